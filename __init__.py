@@ -1,0 +1,33 @@
+"""A trial runner for people who tune PyTorch models with Optuna."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trialyard.observers import Observer, Progress
+    from trialyard.trials import Run, evaluate, fit, observe, set_seed
+
+__all__ = ["Observer", "Progress", "Run", "evaluate", "fit", "observe", "set_seed"]
+
+# Names load on first use, so that `import trialyard` and the quick commands stay quick.
+_HOMES = {
+    "Observer": "observers",
+    "Progress": "observers",
+    "Run": "trials",
+    "evaluate": "trials",
+    "fit": "trials",
+    "observe": "trials",
+    "set_seed": "trials",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(_import_module(f"trialyard.{_HOMES[name]}"), name)
+        if name in ("hpo", "observers", "storage", "trials"):
+            return _import_module(f"trialyard.{name}")
+        raise AttributeError(f"module 'trialyard' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

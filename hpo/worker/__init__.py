@@ -1,0 +1,1 @@
+"""The process that loads the user's file and runs its trials."""

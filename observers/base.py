@@ -1,0 +1,64 @@
+"""The observer interface, and the snapshot that its hooks receive."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Where a run stands. Unknown is ``None``; epochs and steps count from 1."""
+
+    trial: int | None = None
+    worker: int | None = None
+    epoch: int | None = None
+    epochs: int | None = None
+    step: int | None = None
+    """Within the epoch, or within the evaluation that ``phase`` names."""
+    steps: int | None = None
+    global_step: int = 0
+    """Training steps finished, over all epochs and attempts."""
+    samples: int = 0
+    """Training samples seen, over all epochs and attempts."""
+    batch_size: int | None = None
+    elapsed_seconds: float = 0.0
+    eta_seconds: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """In ``on_step`` what the step logged; in ``on_epoch`` and ``on_end`` the epoch's values."""
+    best: float | None = None
+    epochs_no_improve: int | None = None
+    phase: str = "train"
+    dir: Path | None = None
+    outcome: str | None = None
+
+
+class Observer:
+    """Override the hooks that you need; one that you leave alone is never called.
+
+    ``on_step_start`` and ``on_step`` run at every step, unless ``every_n_steps`` or
+    ``every_n_secs`` is set. An observer with ``state_dict`` and ``load_state_dict`` is saved with
+    the trial, and restored before ``on_start``.
+    """
+
+    every_n_steps: int | None = None
+    every_n_secs: float | None = None
+
+    def on_start(self, progress: Progress) -> None:
+        """An attempt begins. After a resume, ``progress.epoch`` is the last epoch kept."""
+
+    def on_epoch_start(self, progress: Progress) -> None:
+        """An epoch begins."""
+
+    def on_step_start(self, progress: Progress) -> None:
+        """A batch is loaded, and its step begins."""
+
+    def on_step(self, progress: Progress) -> None:
+        """A step has ended."""
+
+    def on_epoch(self, progress: Progress) -> None:
+        """An epoch has ended, validation included."""
+
+    def on_end(self, progress: Progress) -> None:
+        """The attempt has ended. ``progress.outcome`` is ``None`` if it was interrupted."""

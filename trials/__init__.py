@@ -1,0 +1,1 @@
+"""The observed training loop."""
