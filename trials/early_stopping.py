@@ -1,0 +1,84 @@
+"""Early stopping's state: arithmetic only, so that the loop and the pruner agree on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Direction = Literal["minimize", "maximize"]
+
+_STATE = ("best", "best_epoch", "ema", "best_ema", "epochs_no_improve", "diverged")
+
+
+@dataclass
+class EarlyStopping:
+    """Follows a curve, one report at a time.
+
+    ``best`` is the best value as reported; patience is judged on the smoothed curve.
+    """
+
+    direction: Direction = "minimize"
+    min_delta: float = 0.0
+    smoothing: float = 0.3
+    patience: int | None = None
+
+    best: float | None = field(default=None, init=False)
+    best_epoch: int | None = field(default=None, init=False)
+    ema: float | None = field(default=None, init=False)
+    best_ema: float | None = field(default=None, init=False)
+    epochs_no_improve: int = field(default=0, init=False)
+    diverged: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        if self.direction not in ("minimize", "maximize"):
+            raise ValueError(f"direction must be 'minimize' or 'maximize', not {self.direction!r}.")
+        if not 0 <= self.min_delta < math.inf:
+            raise ValueError(
+                f"min_delta must be zero or more, in either direction, not {self.min_delta!r}."
+            )
+        if not 0 <= self.smoothing < 1:
+            raise ValueError(
+                f"smoothing must be at least 0 (none) and below 1, not {self.smoothing!r}."
+            )
+        if self.patience is not None and not self.patience >= 1:
+            raise ValueError(
+                f"patience must be 1 or more, or None to never stop early, not {self.patience!r}."
+            )
+
+    @property
+    def plateaued(self) -> bool:
+        return self.patience is not None and self.epochs_no_improve >= self.patience
+
+    def beats(self, value: float, other: float | None, margin: float = 0.0) -> bool:
+        """Whether ``value`` is better than ``other`` by more than ``margin``."""
+        if other is None:
+            return True
+        return (other - value if self.direction == "minimize" else value - other) > margin
+
+    def update(self, value: float, epoch: int) -> None:
+        """Take a report. NaN or infinity sets ``diverged``, and leaves the bests as they were."""
+        if not math.isfinite(value):
+            self.diverged = True
+            self.epochs_no_improve += 1
+            return
+        if self.beats(value, self.best):
+            self.best, self.best_epoch = value, epoch
+        # A constant curve must not creep by a rounding error, which would count as improving.
+        if self.ema is None or self.ema == value:
+            self.ema = value
+        else:
+            self.ema = self.smoothing * self.ema + (1 - self.smoothing) * value
+        if self.beats(self.ema, self.best_ema, self.min_delta):
+            self.best_ema = self.ema
+            self.epochs_no_improve = 0
+        else:
+            self.epochs_no_improve += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STATE}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in _STATE:
+            setattr(self, name, state[name])
