@@ -1,5 +1,33 @@
 """What a trial shows and records."""
 
 from .base import Observer, Progress
+from .board import TensorBoard
+from .epoch_csv import EpochCSV
+from .groups import CSVBatchLogger, GroupMeter
+from .meters import AverageMeter, accuracy
+from .metric_log import LoggingMetrics, MetricLogger
+from .profiler import Profiler
+from .progress_view import ProgressView
+from .speed import ElapsedRealTime, SampleCount, Speed
+from .tee import Tee
+from .throughput import ExamplesPerSecond
 
-__all__ = ["Observer", "Progress"]
+__all__ = [
+    "AverageMeter",
+    "CSVBatchLogger",
+    "ElapsedRealTime",
+    "EpochCSV",
+    "ExamplesPerSecond",
+    "GroupMeter",
+    "LoggingMetrics",
+    "MetricLogger",
+    "Observer",
+    "Profiler",
+    "Progress",
+    "ProgressView",
+    "SampleCount",
+    "Speed",
+    "Tee",
+    "TensorBoard",
+    "accuracy",
+]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,18 @@ class Progress:
     phase: str = "train"
     dir: Path | None = None
     outcome: str | None = None
+    params: Mapping[str, Any] | None = None
+    """The trial's parameters so far; ``None`` unless this run is the one that stands for it."""
+    monitor: str | None = None
+    """The name under which ``metrics`` holds the reported value."""
+    averaged: frozenset[str] = frozenset()
+    """The names in ``metrics`` that are means over the epoch's steps."""
+    curve: tuple[float, ...] = ()
+    """The latest reported values, at most 32, oldest first."""
+    patience: int | None = None
+    samples_per_second: float | None = None
+    readings: Mapping[str, float] = field(default_factory=dict)
+    """In ``on_epoch``, what the loop measured itself, named as in TensorBoard."""
 
 
 class Observer:

@@ -20,6 +20,11 @@ def new_file(folder: Path, kind: str) -> Path:
     return folder / f"{PREFIX}{seconds:010d}.{nanoseconds:09d}.{kind}"
 
 
+def remove_files(folder: Path, kind: str) -> None:
+    for path in list(folder.glob(f"{PREFIX}*.{kind}")):
+        path.unlink(missing_ok=True)
+
+
 def encode(events: Iterable[Any]) -> bytes:
     from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -30,10 +35,10 @@ def encode(events: Iterable[Any]) -> bytes:
     return buffer.getvalue()
 
 
-def event(wall_time: float | None = None, **fields: Any) -> Any:
+def event(**fields: Any) -> Any:
     from tensorboard.compat.proto.event_pb2 import Event
 
-    return Event(wall_time=wall_time or time.time(), **fields)
+    return Event(wall_time=time.time(), **fields)
 
 
 def header() -> Any:
@@ -45,9 +50,9 @@ def restart() -> Any:
     return event(step=1, session_log={"status": "START"})
 
 
-def scalars(values: Mapping[str, float], step: int, wall_time: float | None = None) -> Any:
+def scalars(values: Mapping[str, float], step: int) -> Any:
     entries = [{"tag": tag, "simple_value": _float32(value)} for tag, value in values.items()]
-    return event(wall_time, step=step, summary={"value": entries})
+    return event(step=step, summary={"value": entries})
 
 
 def _float32(value: float) -> float:

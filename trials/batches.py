@@ -1,0 +1,72 @@
+"""Batches: how many there are, and getting them to a device."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    Placement = torch.device | str | Callable[[Any], Any]
+
+
+def default_device() -> torch.device:
+    import torch
+
+    # The runner shows each worker one GPU, which CUDA then numbers 0.
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    import torch
+
+    tensor = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if tensor is None else tensor.device
+
+
+def length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):  # A DataLoader has __len__, though its data may not.
+        return None
+
+
+def mover(placement: Placement) -> Callable[[Any], Any] | None:
+    """``None`` for the CPU, where batches are already."""
+    import torch
+
+    if callable(placement):
+        return placement
+    device = torch.device(placement)
+    return None if device.type == "cpu" else partial(to_device, device=device)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """A copy of the batch, of the same types, with every tensor in it on the device."""
+    import torch
+
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if isinstance(batch, Mapping):
+        moved = {key: to_device(item, device) for key, item in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return moved
+        twin = copy.copy(batch)
+        twin.update(moved)
+        return twin
+    if hasattr(batch, "to"):  # A PackedSequence, a graph: it knows which parts must stay behind.
+        return batch.to(device)
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        names = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(
+            batch, **{n: to_device(getattr(batch, n), device) for n in names}
+        )
+    return batch

@@ -1,0 +1,364 @@
+"""``Run``: the observed loop, and every way in which it ends."""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from ..observers import Observer, Progress
+from ..observers.batch_size import batch_size
+from ..observers.gpu import GpuMonitor
+from ..observers.text import plain
+from ..storage import attrs, folders
+from ..storage.attrs import Outcome
+from .audience import Audience, Seat
+from .batches import default_device, length_of
+from .defaults import with_defaults
+from .failures import is_out_of_memory
+from .generators import set_global_state
+from .means import StepMetrics, single
+from .optuna_link import OptunaLink
+from .place import Place
+from .resume import Keeper
+from .stateful import UserObjects, learning_rates
+from .tally import Epoch, Tally
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+_logger = logging.getLogger("trialyard")
+_active: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+class Run:
+    """One observed training run. ``observe`` makes it; use it in a ``with`` block."""
+
+    def __init__(
+        self,
+        *,
+        link: OptunaLink,
+        place: Place,
+        tally: Tally,
+        checkpoint: Mapping[str, Any] | None,
+        checkpoint_every: int,
+        observers: Sequence[Observer],
+        wanted: Mapping[str, bool],
+    ) -> None:
+        self.dir: Path = place.records
+        """This trial's folder."""
+        self._link = link
+        self._place = place
+        self._context = place.context
+        self._tally = tally
+        self._objects = dict(checkpoint or {})
+        self._checkpoint_every = checkpoint_every
+        self._has_row = link.has_row and (place.context is None or place.context.calls == 1)
+        self._gpu = GpuMonitor("cpu")
+        everyone = with_defaults(observers, wanted, place.context, lambda: self._gpu.latest())
+        self._audience = Audience(everyone)
+        self._keeper = None
+        if checkpoint is not None:
+            objects = UserObjects(checkpoint)
+            self._keeper = Keeper(
+                objects=objects, place=place, link=link, tally=tally, audience=self._audience
+            )
+        self._is_open = self._has_begun = False
+        self._outcome: Outcome | None = None
+        self._epoch: Epoch | None = None
+        self._step_metrics: dict[str, Any] | None = None  # None outside of a step.
+        self._last_step_metrics: dict[str, Any] = {}
+        self._step_seats: Sequence[Seat] | None = None  # None once the step is counted.
+
+    @cached_property
+    def device(self) -> torch.device:
+        """This worker's device."""
+        return default_device()
+
+    @property
+    def best(self) -> float:
+        """The best value reported, unsmoothed. Until there is one, the worst possible."""
+        stopping = self._tally.stopping
+        pending = self._epoch.value if self._epoch else None
+        if (
+            pending is not None
+            and math.isfinite(pending)
+            and stopping.beats(pending, stopping.best)
+        ):
+            return pending
+        if stopping.best is not None:
+            return stopping.best
+        if stopping.diverged:
+            return math.nan
+        if self._is_open and self._outcome is None:
+            return math.inf if stopping.direction == "minimize" else -math.inf
+        raise RuntimeError("There is no best value: call run.report(value) in at least one epoch.")
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The file with the best epoch's state dicts, once there is one."""
+        return self._keeper.best_weights if self._keeper else None
+
+    def epochs(self) -> Iterator[int]:
+        """The epochs left to train, from 1. Between two of them it saves, stops or prunes."""
+        self._begin()
+        while self._tally.outcome is None:
+            if self._tally.has_just_reported and self._link.should_prune():
+                self._prune(Outcome.PRUNED, f"Pruned at epoch {self._tally.done}.")
+            if self._context is not None:
+                self._context.check()
+            yield self._begin_epoch()
+            self._end_epoch()
+        self._conclude()
+
+    def steps(self, batches: Iterable[T], *, total: int | None = None) -> Iterator[T]:
+        """The batches, counted and timed. ``total`` tells their number where ``len`` can't."""
+        epoch = self._current("steps")
+        self._end_step()
+        total = length_of(batches) if total is None else total
+        epoch.steps = None if total is None else epoch.step + total
+        if not epoch.step:
+            epoch.rates = learning_rates(self._objects)
+        if self._keeper is not None:
+            self._keeper.loaders.see(batches)
+        epoch.loading_began = time.monotonic()
+        for batch in batches:
+            self._begin_step(batch)
+            mine = self._step_metrics
+            try:
+                yield batch
+            finally:
+                # After a `break` this runs in a finalizer, where no hook may raise: so the step
+                # is only closed here, and is counted by whatever comes next.
+                if self._step_metrics is mine:
+                    self._step_metrics = None
+            self._end_step()
+
+    def log(self, **metrics: Any) -> None:
+        """Within ``steps``, averaged over the epoch by sample; elsewhere, the epoch's value."""
+        epoch, step = self._epoch, self._step_metrics
+        for name, value in metrics.items():
+            value = single(name, value)
+            if epoch is None:
+                _logger.warning("%s was logged outside of any epoch, so no file records it.", name)
+            elif step is None:
+                epoch.logged[name] = value
+            else:
+                step[name] = value
+                epoch.means.add(name, value, 1 if epoch.batch_size is None else epoch.batch_size)
+
+    def report(self, value: Any) -> None:
+        """Record the epoch's validation value. ``epochs`` acts on it when the epoch ends."""
+        epoch = self._current("report")
+        if epoch.value is not None:
+            raise RuntimeError(
+                f"run.report() was called twice in epoch {epoch.number}. "
+                "Use run.log() for values other than the one that is tuned."
+            )
+        self._end_step()
+        epoch.value = float(single("The reported value", value))
+
+    def __enter__(self) -> Self:
+        if self._is_open or self._has_begun:
+            raise RuntimeError("A run is entered once. Call observe() again for another.")
+        self._is_open = True
+        self._outer = _active.get()
+        _active.set(self)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if self._epoch is not None and (error is None or _is_pruning(error)):
+                self._tally.was_left = True
+                # Resumed from this epoch, a trial that pruned itself would count as finished.
+                self._end_epoch(resumable=error is None)
+                if error is None:
+                    self._conclude()
+        except BaseException as later:
+            error = later
+            raise
+        finally:
+            self._close(error)
+
+    def _begin(self) -> None:
+        if not self._is_open:
+            raise RuntimeError("Use the run in a block: `with observe(...) as run:`.")
+        if self._has_begun:
+            raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
+        self._has_begun = True
+        self._place.check_held()
+        # Not in __enter__: the block may first move the model to its device.
+        random_state = self._keeper.restore() if self._keeper else None
+        if self._context is not None:
+            self._context.seconds_before += self._tally.seconds_before
+        elif random_state and self._tally.outcome is not None:
+            _logger.warning("The run in %s has ended already; it is not trained again.", self.dir)
+        if "torch" in sys.modules:
+            self._gpu = GpuMonitor(self.device)
+            self._gpu.start()
+        self._place.check_held()
+        self._audience.start(self._progress(metrics=dict(self._tally.metrics)))
+        self._tell_study(self._tally.curve)
+        if random_state:
+            set_global_state(random_state)
+
+    def _begin_epoch(self) -> int:
+        now = time.monotonic()
+        rates = learning_rates(self._objects)
+        self._epoch = Epoch(number=self._tally.done + 1, began=now, loading_began=now, rates=rates)
+        self._tally.eta.begin_epoch(now)
+        self._audience.tell("on_epoch_start", self._progress())
+        return self._epoch.number
+
+    def _begin_step(self, batch: object) -> None:
+        if self._context is not None:
+            self._context.check()
+        if self._step_seats is not None:  # Two `steps` iterators take turns.
+            self._end_step()
+        epoch = self._epoch or self._current("steps")
+        epoch.step += 1
+        epoch.batch_size = batch_size(batch)
+        self._step_metrics = self._last_step_metrics = {}
+        seats = self._audience.due(self._tally.global_step + 1, epoch.loading_began)
+        self._step_seats = seats
+        if seats and self._audience.hears("on_step_start", seats):
+            self._audience.tell("on_step_start", self._progress(), seats)
+
+    def _end_step(self) -> None:
+        epoch, tally, seats = self._epoch, self._tally, self._step_seats
+        if epoch is None or seats is None:
+            return
+        self._step_seats = self._step_metrics = None
+        now = time.monotonic()
+        epoch.training_seconds += now - epoch.loading_began
+        epoch.loading_began = now
+        epoch.samples += epoch.batch_size or 0
+        tally.samples += epoch.batch_size or 0
+        tally.global_step += 1
+        tally.eta.end_step(now)
+        if seats and self._audience.hears("on_step", seats):
+            progress = self._progress(metrics=StepMetrics(self._last_step_metrics))
+            self._audience.tell("on_step", progress, seats)
+
+    def _end_epoch(self, *, resumable: bool = True) -> None:
+        self._end_step()
+        self._place.check_held()
+        epoch, tally = self._current("epochs"), self._tally
+        # A `break` at the top of the loop leaves an epoch in which nothing happened.
+        happened = not tally.was_left or epoch.step or epoch.logged or epoch.value is not None
+        if happened:
+            readings = tally.add(epoch)
+            readings |= {f"gpu/{name}": v for name, v in self._gpu.epoch_readings().items()}
+            progress = self._progress(metrics=dict(tally.metrics), readings=readings)
+            self._audience.tell("on_epoch", progress)
+        self._epoch = None
+        # Save first: a report can be sent again from the checkpoint,
+        # but an unsaved epoch has to be trained again.
+        if self._keeper is not None:
+            is_due = tally.outcome is not None or epoch.number % self._checkpoint_every == 0
+            self._keeper.save(epoch.number, resumable=resumable and is_due)
+        self._tell_study([] if epoch.value is None else tally.curve[-1:])
+
+    def _tell_study(self, reports: Sequence[tuple[int, float]]) -> None:
+        place, weights = self._place, self.checkpoint
+        paths = {
+            attrs.CHECKPOINT: weights and place.relative(weights),
+            attrs.DIR: place.relative(place.records) if self._context is None else None,
+        }
+        self._link.tell(self._tally.trial_attrs() | paths)
+        if self._context is not None:
+            self._context.count_epochs(self._context.epochs_before + self._tally.done)
+        self._link.report(reports)
+
+    def _conclude(self) -> None:
+        self._outcome = self._tally.outcome
+        if self._outcome is Outcome.DIVERGED and self._tally.stopping.best is None:
+            epoch, value = self._tally.curve[-1]
+            reason = f"reported {value} at epoch {epoch}, and no finite value before"
+            if self._link.is_live:
+                self._link.tell({attrs.REASON: reason})
+                self._prune(Outcome.DIVERGED, f"The trial {reason}.")
+            _logger.warning("The run %s, so its best value is NaN.", reason)
+
+    def _prune(self, outcome: Outcome, message: str) -> None:
+        import optuna
+
+        self._outcome = outcome
+        raise optuna.TrialPruned(message)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._is_open = False
+        _active.set(self._outer)
+        self._gpu.stop()
+        self._epoch = None
+        outcome = self._outcome = _outcome_after(error, self._outcome)
+        if self._has_begun:
+            ended = {"outcome": outcome.value, "eta_seconds": 0.0} if outcome else {}
+            self._audience.tell("on_end", self._progress(metrics=self._tally.metrics, **ended))
+        if self._context is not None:
+            self._context.epochs_before += self._tally.done
+        elif outcome is not None and not self._place.was_chosen:
+            folders.drop_resume_files(self.dir)
+        if outcome in (Outcome.ERROR, Outcome.OOM):
+            self._tell_failure(outcome, error)
+        elif outcome is not None:
+            self._link.tell({attrs.OUTCOME: outcome.value, attrs.ETA_SECONDS: 0.0})
+
+    def _tell_failure(self, outcome: Outcome, error: BaseException | None) -> None:
+        if not self._tally.curve:
+            self._link.step_down()
+        if self._context is None:  # Otherwise the worker does, if the error gets that far.
+            reason = plain(f"{type(error).__name__}: {error}".partition("\n")[0])[:500]
+            with suppress(Exception):  # The user's own error is the one to show.
+                self._link.tell({attrs.OUTCOME: outcome.value, attrs.ERROR: reason})
+
+    def _current(self, method: str) -> Epoch:
+        if self._epoch is None:
+            raise RuntimeError(f"Call run.{method}() inside `for epoch in run.epochs():`.")
+        return self._epoch
+
+    def _progress(self, **fields: Any) -> Progress:
+        return Progress(
+            trial=self._context.number if self._context else self._link.number,
+            worker=self._context.worker if self._context else None,
+            dir=self.dir,
+            params=self._link.params if self._has_row and self._epoch is None else None,
+            averaged=self._tally.averaged,
+            **self._tally.progress_fields(self._epoch) | fields,
+        )
+
+
+def active_progress() -> Progress | None:
+    """Where the run stands whose block this thread is in."""
+    run = _active.get()
+    return run._progress() if run else None
+
+
+def _is_pruning(error: BaseException) -> bool:
+    optuna = sys.modules.get("optuna")
+    return optuna is not None and isinstance(error, optuna.TrialPruned)
+
+
+def _outcome_after(error: BaseException | None, so_far: Outcome | None) -> Outcome | None:
+    if error is None:
+        return so_far or Outcome.FINISHED
+    if _is_pruning(error):
+        return Outcome.DIVERGED if so_far is Outcome.DIVERGED else Outcome.PRUNED
+    if not isinstance(error, Exception):
+        return None  # Interrupted: the trial has not ended.
+    return Outcome.OOM if is_out_of_memory(error) else Outcome.ERROR
