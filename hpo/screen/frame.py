@@ -42,7 +42,7 @@ class Frame:
         if outage is not None:
             warning = f"Database unreachable; trying again: {self._ink.safe(outage)}"
             lines.insert(1, [Span(warning, f"{BOLD};{RED}")])
-        # A blank line, a heading and one trial are kept for the latest, if the workers can spare it.
+        # Where there is room, the workers leave a blank line, a heading and a row for the rest.
         room = height - len(lines) - 1
         reserved = 3 if overview.recent and room >= 9 else 0
         if workers := self._workers.lines(overview.workers, width, room - reserved):

@@ -22,7 +22,7 @@ class LogLines:
         self._last_of_worker: dict[int, tuple[float, str]] = {}
 
     def news(self, overview: Overview, now: float) -> list[str]:
-        """A line for each trial that has ended since the last call, and for workers that are due."""
+        """A line for each trial that has just ended, and for each worker that is due."""
         ended_count = overview.counts.done + overview.counts.failed
         if self._began is None:
             self._began, self._ended_count = now, ended_count

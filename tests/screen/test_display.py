@@ -61,7 +61,8 @@ def test_a_log_gets_one_line_for_each_trial_however_short():
         for overview in (before, after, after):
             display.update(overview)
     assert log.take().splitlines()[1:] == [
-        "[W:  0] HPO [ 40.00%] Trial 21 Epoch [  3/ 30] pruned after 1m00s: behind | best 0.98 (#17)",
+        "[W:  0] HPO [ 40.00%] Trial 21 Epoch [  3/ 30] pruned after 1m00s: behind"
+        " | best 0.98 (#17)",
         "HPO [ 40.00%] Trial 22 Epoch [ 30/ 30] finished with 0.94 after 1m00s | best 0.98 (#17)",
     ]
 
