@@ -8,7 +8,7 @@ from typing import Any
 
 def batch_size(batch: Any) -> int | None:
     """The first dimension of the outermost tensor, or the length of a list of texts or numbers."""
-    # The commonest batch, at a fifth of the general search's cost.
+    # The commonest batch first, since this runs at every step.
     if type(batch) in (list, tuple) and batch and (shape := getattr(batch[0], "shape", None)):
         return int(shape[0])
     level, length = [batch], None

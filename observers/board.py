@@ -26,7 +26,7 @@ class TensorBoard(Observer):
             self._history = b""
         # A new file, so that epochs past the checkpoint are gone, and whatever a superseded
         # attempt still writes reaches nobody.
-        events.remove_files(folder, _KIND)
+        events.empty_files(folder, _KIND)
         if progress.params is not None:
             hparams.write_row(folder, progress.params)
         self._close()

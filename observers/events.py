@@ -20,9 +20,11 @@ def new_file(folder: Path, kind: str) -> Path:
     return folder / f"{PREFIX}{seconds:010d}.{nanoseconds:09d}.{kind}"
 
 
-def remove_files(folder: Path, kind: str) -> None:
+def empty_files(folder: Path, kind: str) -> None:
+    """Put an empty file in place of each: a watching TensorBoard sticks at one that is gone."""
     for path in list(folder.glob(f"{PREFIX}*.{kind}")):
         path.unlink(missing_ok=True)
+        path.touch()
 
 
 def encode(events: Iterable[Any]) -> bytes:

@@ -42,7 +42,7 @@ def record_trial(
         suffixes = [""] if len(values) == 1 else [f"_{i}" for i in range(len(values))]
         tagged = {OBJECTIVE_TAG + s: float(v) for s, v in zip(suffixes, values, strict=True)}
         records.append(events.scalars(tagged, 0))
-    events.remove_files(folder, "result")
+    events.empty_files(folder, "result")
     events.new_file(folder, "result").write_bytes(events.encode(records))
 
 

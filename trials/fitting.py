@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..observers import CSVBatchLogger, GroupMeter, Observer
-from ..observers.batch_size import batch_size
 from .batches import default_device, device_of
 from .early_stopping import Direction
 from .evaluation import checked_metrics, evaluate
@@ -169,8 +168,8 @@ def _train(
         result = step(batch)
         if result.loss is None:
             raise ValueError("The model's output has no loss. Pass loss=, such as cross_entropy.")
-        updater.add(result.loss, batch_size(batch) or 1)
         run.log(loss=result.loss)
+        updater.add(result.loss, batch)
         if metrics:
             with torch.no_grad():
                 run.log(**{name: fn(result.output, result.target) for name, fn in metrics.items()})
@@ -204,10 +203,13 @@ def _place_model(
 
 
 def _check_data(optimizer: Any, train: Any, val: Any) -> None:
+    from torch.utils.data import Dataset, IterableDataset
+
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be a torch optimizer, not {optimizer!r:.60}.")
     for name, batches in (("train", train), ("val", val)):
-        if not hasattr(batches, "__iter__"):
+        is_unbatched = isinstance(batches, Dataset) and not isinstance(batches, IterableDataset)
+        if is_unbatched or not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
             found = type(batches).__name__
             raise TypeError(f"{name}= takes batches, such as a DataLoader, not a {found}.")
 

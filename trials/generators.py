@@ -17,8 +17,10 @@ def global_state() -> dict[str, Any]:
     import numpy
     import torch
 
+    version, words, spare = random.getstate()
     return {
-        "python": random.getstate(),
+        # An array, because torch.save calls back into Python for each item of a tuple.
+        "python": (version, numpy.array(words), spare),
         "numpy": numpy.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
@@ -29,7 +31,8 @@ def set_global_state(state: Mapping[str, Any]) -> None:
     import numpy
     import torch
 
-    random.setstate(state["python"])
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
     numpy.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if state["cuda"] and torch.cuda.is_available():

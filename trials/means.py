@@ -15,9 +15,10 @@ def single(name: str, value: Any) -> Any:
     """A float, or a tensor of no dimensions that is free of the graph and of later changes."""
     if hasattr(value, "detach"):
         if value.ndim == 0:
-            return value.detach().clone()
+            # The CPU has nothing to wait for, and a number is cheaper than a copy.
+            return float(value.tolist()) if value.is_cpu else value.detach().clone()
         if value.numel() == 1:
-            return value.detach().reshape(()).clone()
+            return single(name, value.detach().reshape(()))
         found = f"a tensor of shape {tuple(value.shape)}. Take its mean"
     elif isinstance(value, list | tuple) and len(value) == 1:
         return single(name, value[0])  # What `accuracy` returns.
@@ -33,7 +34,7 @@ def single(name: str, value: Any) -> Any:
 
 class Means:
     def __init__(self) -> None:
-        self._pending: dict[str, tuple[list[Any], list[int]]] = {}
+        self._pending: dict[tuple[str, int, Any], list[Any]] = {}
         self._sums: dict[str, Any] = {}
         self._weights: dict[str, int] = {}
 
@@ -41,36 +42,27 @@ class Means:
         """``value`` comes from ``single``."""
         if not weight:
             return  # An empty batch's mean is NaN.
-        if name not in self._pending:
-            self._pending[name] = ([], [])
-        values, weights = self._pending[name]
-        values.append(value)
-        weights.append(weight)
-        if len(values) >= _FOLD:
-            self._fold(name)
+        self._weights[name] = self._weights.get(name, 0) + weight
+        if type(value) is float:
+            self._sums[name] = self._sums.get(name, 0.0) + value * weight
+            return
+        # By weight, because sending the weights to the device would wait for it.
+        key = (name, weight, value.device)
+        self._pending.setdefault(key, []).append(value)
+        if len(self._pending[key]) >= _FOLD:
+            self._fold(key)
 
     def read(self) -> dict[str, float]:
-        for name in self._pending:
-            self._fold(name)
-        return {name: float(self._sums[name]) / self._weights[name] for name in self._pending}
+        for key in list(self._pending):
+            self._fold(key)
+        return {name: float(self._sums[name]) / weight for name, weight in self._weights.items()}
 
-    def _fold(self, name: str) -> None:
-        values, weights = self._pending[name]
-        total = self._sums.get(name, 0.0)
-        # By weight, because sending the weights to the device would wait for it.
-        alike: dict[tuple[int, Any], list[Any]] = {}
-        for value, weight in zip(values, weights, strict=True):
-            if isinstance(value, float):
-                total = total + value * weight
-            else:
-                alike.setdefault((weight, value.device), []).append(value)
-        for (weight, device), tensors in alike.items():
-            import torch
+    def _fold(self, key: tuple[str, int, Any]) -> None:
+        import torch
 
-            total = total + torch.stack(tensors).sum(dtype=widest_float(device)) * weight
-        self._sums[name] = total
-        self._weights[name] = self._weights.get(name, 0) + sum(weights)
-        self._pending[name] = ([], [])
+        name, weight, device = key
+        total = torch.stack(self._pending.pop(key)).sum(dtype=widest_float(device))
+        self._sums[name] = self._sums.get(name, 0.0) + total * weight
 
 
 class StepMetrics(Mapping[str, float]):

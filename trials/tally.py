@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from .early_stopping import EarlyStopping
 from .means import Means
 
 _CURVE_SHOWN = 32
-_SAVED = ("done", "global_step", "samples", "curve", "metrics", "samples_per_second", "was_left")
+_SAVED = ("done", "global_step", "samples", "metrics", "samples_per_second", "was_left")
 
 
 @dataclass(kw_only=True)
@@ -139,6 +140,7 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SAVED} | {
+            "curve": json.dumps(self.curve),  # Saving one text is quicker than saving its items.
             "seconds": self.elapsed_seconds,
             "stopping": self.stopping.state_dict(),
             "eta": self.eta.state_dict(),
@@ -147,6 +149,7 @@ class Tally:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
+        self.curve = [(epoch, value) for epoch, value in json.loads(state["curve"])]
         self.seconds_before = state["seconds"]
         self.stopping.load_state_dict(state["stopping"])
         self.eta.load_state_dict(state["eta"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..observers.batch_size import batch_size
 from .early_stopping import Direction
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def _counts_steps(scheduler: Any) -> bool:
     rules = (getattr(rule, "func", rule) for rule in getattr(scheduler, "lr_lambdas", ()))
     return (
         isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-        or any(getattr(rule, "__module__", "").startswith("transformers.") for rule in rules)
+        or any(str(getattr(rule, "__module__", "")).startswith("transformers.") for rule in rules)
         or any(map(_counts_steps, getattr(scheduler, "_schedulers", ())))
     )
 
@@ -83,7 +84,8 @@ class Updater:
         self._schedule = schedule
         self._batches = self._samples = self._expected_samples = 0
 
-    def add(self, loss: Any, samples: int) -> None:
+    def add(self, loss: Any, batch: Any) -> None:
+        samples = 1 if self._accumulate == 1 else batch_size(batch) or 1
         if not self._batches:
             self._optimizer.zero_grad()
             self._expected_samples = samples * self._accumulate

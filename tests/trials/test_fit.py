@@ -1,0 +1,320 @@
+import copy
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import optuna
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim import SGD, lr_scheduler
+from torch.utils.data import DataLoader
+from training import Recorder, accuracy, attempt, batches, data, network, quick_fit, rows, scalars
+
+from trialyard import Observer, evaluate
+from trialyard.trials.batches import to_device
+from trialyard.trials.context import Interrupted
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def per_sample(output, target):
+    return cross_entropy(output, target, reduction="none")
+
+
+def twins():
+    model = network(dropout=0)
+    return model, copy.deepcopy(model)
+
+
+def test_fit_trains_exactly_as_a_bare_loop():
+    model = network()
+    bare = copy.deepcopy(model)
+    train = DataLoader(data(), batch_size=16, shuffle=True)
+    torch.manual_seed(0)
+    quick_fit(model=model, train=train, clip_grad_norm=0.1, device="cpu")
+    torch.manual_seed(0)
+    optimizer = SGD(bare.parameters(), lr=0.1)
+    for _ in range(3):
+        for x, y in train:
+            optimizer.zero_grad()
+            cross_entropy(bare(x), y).backward()
+            nn.utils.clip_grad_norm_(bare.parameters(), 0.1)
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), bare.state_dict(), rtol=0, atol=0)
+
+
+def test_accumulating_equals_larger_batches_also_at_a_ragged_end():
+    small, large = twins()
+    quick_fit(model=small, train=batches(43, 4), accumulate=4)
+    quick_fit(model=large, train=batches(43, 16))
+    torch.testing.assert_close(small.state_dict(), large.state_dict())
+
+
+def test_the_best_weights_give_the_best_value_again():
+    study = optuna.create_study(direction="maximize")
+    options = {"metrics": {"acc": accuracy}, "monitor": "val_acc", "epochs": 5}
+    study.optimize(lambda trial: quick_fit(trial, **options), n_trials=1)
+    saved = torch.load(Path("runs", study.best_trial.user_attrs["yard:checkpoint"]))
+    model = network()
+    model.load_state_dict(saved["model"])
+    assert set(saved) == {"model", "optimizer"}
+    assert evaluate(model, batches(20), metrics={"acc": accuracy}) == {
+        "eval_acc": pytest.approx(study.best_value)
+    }
+    assert study.best_value == max(study.best_trial.intermediate_values.values())
+    assert study.metric_names == ["val_acc"]
+
+
+def test_validation_comes_every_so_often_and_at_the_last():
+    study = optuna.create_study()
+    study.optimize(lambda trial: quick_fit(trial, epochs=7, eval_every=3), n_trials=1)
+    assert list(study.best_trial.intermediate_values) == [3, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "steps"),
+    [
+        (lambda o: lr_scheduler.StepLR(o, 1), {}, 3),
+        (lambda o: lr_scheduler.StepLR(o, 1), {"scheduler_step": "step"}, 9),
+        (lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=9), {}, 9),
+        (lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=6), {"accumulate": 2}, 6),
+        (lr_scheduler.ReduceLROnPlateau, {"eval_every": 2}, 2),
+    ],
+)
+def test_each_scheduler_is_stepped_in_its_own_way(make, options, steps):
+    model = network()
+    optimizer = SGD(model.parameters(), lr=0.1)
+    scheduler = make(optimizer)
+    quick_fit(None, model, optimizer, scheduler=scheduler, **options)
+    assert scheduler.last_epoch == steps
+
+
+def test_a_plateau_scheduler_that_minimizes_is_never_given_an_accuracy():
+    model, heard = network(), Recorder()
+    optimizer = SGD(model.parameters(), lr=0.1)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, threshold=0)
+    options = {"metrics": {"acc": accuracy}, "monitor": "val_acc", "direction": "maximize"}
+    quick_fit(None, model, optimizer, scheduler=scheduler, observers=[heard], **options)
+    assert scheduler.best == min(p.metrics["val_loss"] for p in heard.of("epoch"))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_mixed_precision(dtype):
+    model, seen = network(), set()
+    model[0].register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    assert quick_fit(model=model, amp=True, amp_dtype=dtype, epochs=20, dir="r", device="cpu") < 0.6
+    assert seen == {dtype or torch.bfloat16}
+    assert ("scaler" in torch.load("r/attempt-1/best.pt")) == (dtype is not None)
+
+
+def test_rounds_go_on_where_the_last_one_ended():
+    model, seen = network(), []
+    model.register_forward_pre_hook(
+        lambda m, x: seen.append(int(x[0][0, 0])) if m.training else None
+    )
+    train = [(torch.full((1, 4), float(i)), torch.tensor([0])) for i in range(5)]
+    quick_fit(model=model, train=train, steps_per_epoch=3)
+    assert seen == [0, 1, 2, 3, 4, 0, 1, 2, 3]
+
+
+def test_a_loader_that_knows_its_place_is_not_replayed():
+    class Stream:
+        place = loaded = 0
+
+        def __iter__(self):
+            while True:
+                self.place += 1
+                self.loaded += 1
+                yield batches()[0]
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+    quick_fit(train=Stream(), steps_per_epoch=4, epochs=2, dir="run")
+    stream = Stream()
+    quick_fit(train=stream, steps_per_epoch=4, epochs=3, dir="run")
+    assert (stream.place, stream.loaded) == (12, 4)
+
+
+class Classifier(nn.Module):
+    """Called and answering as Hugging Face's models are."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids=None, attention_mask=None, labels=None):
+        logits = self.inner(input_ids * attention_mask)
+        loss = None if labels is None else cross_entropy(logits, labels)
+        return SimpleNamespace(logits=logits, loss=loss)
+
+
+class TakesDict(Classifier):
+    def forward(self, batch):
+        return self.inner(batch["x"])
+
+
+class TwoInputs(Classifier):
+    def forward(self, left, right):
+        return self.inner(left + right)
+
+
+def encoded(x, y):
+    return UserDict(input_ids=x, attention_mask=torch.ones_like(x), labels=y, id=list(map(str, y)))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "shape", "options"),
+    [
+        (Classifier, encoded, {}),
+        (Classifier, encoded, {"loss": None}),
+        (Classifier, lambda x, y: (encoded(x, y), y), {}),
+        (nn.Sequential, lambda x, y: {"image": x, "label": y}, {}),
+        (TakesDict, lambda x, y: {"x": x, "y": y}, {}),
+        (TwoInputs, lambda x, y: (x / 2, x / 2, y), {}),
+        (nn.Sequential, lambda x, y: (y, x), {"forward": lambda m, b: (m(b[1]), b[0])}),
+        (nn.Sequential, lambda x, y: (x, y), {"loss": per_sample}),
+    ],
+)
+def test_every_kind_of_batch_trains_alike(wrap, shape, options):
+    plain, other = twins()
+    train, val = ([shape(*batch) for batch in batches(samples)] for samples in (40, 20))
+    best = quick_fit(model=wrap(other), train=train, val=val, metrics={"a": accuracy}, **options)
+    assert best == pytest.approx(quick_fit(model=plain))
+
+
+def test_tuning_for_the_worst_group():
+    grouped = [(x, y, (x[:, 2] > 0).long() + 2 * y) for x, y in batches(60)]
+    model = network()
+    best = quick_fit(
+        model=model,
+        train=grouped,
+        val=grouped,
+        loss=per_sample,
+        groups=5,
+        monitor="val_worst_group_loss",
+        epochs=1,
+        dir="run",
+        device="cpu",
+    )
+    x, y, group = map(torch.cat, zip(*grouped, strict=True))
+    output = model.eval()(x).detach()
+    assert best == pytest.approx(max(per_sample(output, y)[group == g].mean() for g in range(4)))
+    worst = min(accuracy(output[group == g], y[group == g]) for g in range(4))
+    assert float(rows(Path("run/epochs.csv"))[0]["val_worst_group_acc"]) == pytest.approx(worst)
+    (row,) = rows(Path("run/batches.csv"))
+    assert row["processed_data_count_group:1"] == str(int((group == 1).sum()))
+    assert row["avg_loss_group:4"] == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"monitor": "val_acc"}, "is not measured"),
+        ({"metrics": {"acc": accuracy}, "monitor": "val_acc"}, "which way"),
+        ({"metrics": [accuracy]}, "dict of functions"),
+        ({"train": iter(batches())}, "only once"),
+        ({"val": iter(batches())}, "only once"),
+        ({"train": data()}, "such as a DataLoader"),
+        ({"train": [torch.ones(2, 4)]}, "forward="),
+        ({"train": [{"x": torch.ones(2, 4)}]}, "its target must be under"),
+        ({"loss": None}, "has no loss"),
+        ({"loss": nn.CrossEntropyLoss}, "with the brackets"),
+        ({"groups": 2}, r"\(input, target, group\)"),
+        ({"groups": 2, "train": [(x, y, y) for x, y in batches()]}, "reduction='none'"),
+        ({"accumulate": 0}, "accumulate"),
+        ({"clip_grad_norm": -1}, "clip_grad_norm"),
+        ({"scheduler_step": "batch"}, "scheduler_step"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises((ValueError, TypeError, KeyError), match=message):
+        quick_fit(**options)
+
+
+def test_evaluate_averages_by_sample_in_full_precision():
+    model = network(dropout=0.9)
+    x, y = data().tensors
+    results = evaluate(model, batches(40, 16), loss=cross_entropy, metrics={"a": accuracy}, tag="t")
+    output = model.eval()(x).detach()
+    expected = {"t_loss": cross_entropy(output, y).item(), "t_a": accuracy(output, y).item()}
+    assert results == pytest.approx(expected)
+    third = torch.tensor(1 / 3, dtype=torch.bfloat16)
+    many = evaluate(model, batches(1) * 2000, metrics={"third": lambda *_: third})
+    assert many == {"eval_third": pytest.approx(third.item(), abs=1e-9)}
+
+
+def test_evaluate_gives_each_module_its_mode_back_also_on_an_error():
+    model, seen = network(), []
+    model[2].eval()
+    model[0].register_forward_hook(lambda m, _, out: seen.append((m.training, out.requires_grad)))
+    evaluate(model, batches(1), grad=True)
+    with pytest.raises(ZeroDivisionError):
+        evaluate(model, batches(1), metrics={"bad": lambda *_: 1 / 0})
+    assert seen == [(False, True), (False, False)]
+    assert [module.training for module in model.modules()] == [True, True, True, False, True]
+
+
+def test_evaluate_tells_its_observers_and_uses_a_placement_function():
+    heard = Recorder()
+    results = evaluate(
+        network(),
+        batches(),
+        metrics={"sum": lambda _, target: target.sum()},
+        device=lambda batch: (batch[0], batch[1] * 0),
+        tag="test",
+        observers=[heard],
+    )
+    assert [hook for hook, _ in heard.heard] == ["start", *["step_start", "step"] * 3, "end"]
+    assert [(p.phase, p.batch_size) for p in heard.of("step")] == [("test", n) for n in (16, 16, 8)]
+    assert heard.of("end")[0].metrics == results == {"test_sum": 0}
+
+
+def test_evaluation_can_be_interrupted(tmp_path):
+    with attempt(tmp_path, stop_at_check=2), pytest.raises(Interrupted):
+        evaluate(network(), batches())
+
+
+def test_nested_batches_reach_the_device_with_their_types():
+    @dataclass
+    class Sample:
+        x: torch.Tensor
+
+    pair, one = namedtuple("Pair", "a b"), torch.ones(1)
+    batch = UserDict(deep=[pair(one, "text"), {"sample": Sample(one)}])
+    moved = to_device(batch, torch.device("meta"))
+    assert type(moved) is UserDict
+    assert moved["deep"][0].a.is_meta and moved["deep"][1]["sample"].x.is_meta
+    assert moved["deep"][0].b == "text"
+    assert batch["deep"][0].a.is_cpu
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_on_a_gpu_fit_moves_the_model_resumes_and_saves_for_the_cpu():
+    quick_fit(amp=True, dir="run")
+    model = network()
+    assert quick_fit(model=model, amp=True, epochs=20, dir="run") < 0.6
+    assert model[0].weight.is_cuda
+    assert torch.load("run/attempt-2/best.pt")["model"]["0.weight"].is_cpu
+    assert len(scalars(Path("run"))["gpu/max_reserved_mb"]) == 20
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_on_a_gpu_no_step_waits_for_the_device():
+    class Strict(Observer):
+        def on_step_start(self, progress):
+            torch.cuda.set_sync_debug_mode(2 * (progress.step < progress.steps))
+
+    on_gpu = to_device(batches(160), torch.device("cuda"))
+    try:
+        assert quick_fit(train=on_gpu, metrics={"acc": accuracy}, observers=[Strict()]) < 1
+    finally:
+        torch.cuda.set_sync_debug_mode(0)

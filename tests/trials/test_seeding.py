@@ -1,0 +1,70 @@
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from trialyard import set_seed
+from trialyard.trials.failures import is_out_of_memory, spoils_process
+from trialyard.trials.seeding import trial_seed
+
+
+def test_set_seed_repeats_all_three_generators(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+
+    def draws(seed):
+        set_seed(seed)
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert draws(1) == draws(1)
+    assert all(a != b for a, b in zip(draws(1), draws(2), strict=True))
+    assert torch.backends.cudnn.deterministic
+
+
+def test_neighbouring_studies_share_no_trial_seed():
+    assert len({trial_seed(study, number) for study in range(10) for number in range(100)}) == 1000
+
+
+def test_seeding_waits_for_torch_and_the_package_imports_nothing_heavy():
+    script = """
+import importlib.util, sys
+import trialyard.trials, trialyard.observers
+assert not {"torch", "tensorboard", "rich", "pynvml", "optuna"} & set(sys.modules)
+from trialyard.trials.seeding import seed_trial
+seed_trial(5)
+seed_trial(7)
+importlib.util.find_spec("torch")
+assert "torch" not in sys.modules
+import torch
+print(torch.rand(1).item())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert float(printed) == torch.rand(1, generator=torch.Generator().manual_seed(7)).item()
+
+
+def test_the_host_allocator_is_recognised_also_as_a_cause():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    wrapper = ValueError("could not build the model")
+    wrapper.__cause__ = caught.value
+    assert is_out_of_memory(caught.value)
+    assert is_out_of_memory(wrapper)
+
+
+@pytest.mark.parametrize(
+    ("error", "out_of_memory", "spoils"),
+    [
+        (MemoryError(), True, False),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), True, False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling create"), True, True),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), True, False),
+        (RuntimeError("CUDA error: device-side assert triggered"), False, True),
+        (torch.AcceleratorError("anything"), False, True),
+        (RuntimeError("shapes cannot be multiplied"), False, False),
+        (KeyError("CUDA out of memory"), False, False),
+    ],
+)
+def test_failures_are_told_apart(error, out_of_memory, spoils):
+    assert (is_out_of_memory(error), spoils_process(error)) == (out_of_memory, spoils)
