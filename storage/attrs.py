@@ -46,3 +46,5 @@ PATIENCE = "yard:patience"
 # A study's system attributes.
 SETTINGS = "yard:settings"
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
+UUID = "yard:uuid"
+METRIC_NAMES = "study:metric_names"  # Optuna's own.

@@ -1,0 +1,24 @@
+"""What can go wrong with a database. No message holds a password."""
+
+from optuna.exceptions import StorageInternalError
+
+
+class StorageError(StorageInternalError):
+    """The database cannot be used as asked. The message names the cause and the remedy."""
+
+
+class Unavailable(StorageError):
+    """The database is down, out of reach, locked or full. The same work may succeed later."""
+
+    def __init__(self, message: str, *, locked: bool = False) -> None:
+        super().__init__(message)
+        self.locked = locked
+
+
+class StudyGone(StorageError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"Study {name!r} was deleted or renamed while it was running.")
+
+
+class LeaseLost(StorageError):
+    """The trial went back to the queue, or somebody else ended it."""

@@ -1,0 +1,108 @@
+"""A study's identity in our own tables.
+
+Ids and names do not last: SQLite reuses the id of a deleted study, and optuna-dashboard renames a
+study by copying it. So a study carries a UUID among its system attributes, which copies inherit.
+"""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, select
+
+from . import attrs, study_rows
+from .backends import Now
+from .database import Session, Statement, upsert
+from .errors import StudyGone
+from .facts import Budget
+from .tables import homes, leases, runners
+
+_is_home = homes.c.study == bindparam("uuid")
+_OWNER = Statement(select(homes.c.study_id).where(_is_home))
+_SETTLE = upsert(homes, ["study"], ["study_id"])
+_NEXT_WORKER = Statement(select(homes.c.next_worker).where(_is_home))
+_ADD_WORKERS = Statement(
+    homes.update().where(_is_home).values(next_worker=homes.c.next_worker + bindparam("count"))
+)
+_TAKE_EPILOGUE = Statement(
+    homes.update()
+    .where(_is_home, homes.c.epilogue_at.is_(None) | (homes.c.epilogue_at < bindparam("since")))
+    .values(epilogue_at=Now())
+)
+_DELETE = [
+    Statement(table.delete().where(table.c.study == bindparam("uuid")))
+    for table in (leases, runners, homes)
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyKey:
+    name: str
+    study_id: int
+    uuid: str
+    """Empty for a study that no runner has joined. It matches none of our rows."""
+
+
+def find_study(session: Session, name: str) -> StudyKey | None:
+    study_id = study_rows.find(session, name)
+    return None if study_id is None else _key(session, study_id)
+
+
+def settle(session: Session, study_id: int) -> StudyKey:
+    """Give the study its rows in our tables, if it lacks them. Its row must be locked."""
+    key = _key(session, study_id)
+    own = key.uuid or uuid.uuid4().hex
+    study_rows.system_attrs.set(session, study_id, attrs.UUID, own)
+    session.run(_SETTLE, study=own, study_id=study_id)
+    return StudyKey(name=key.name, study_id=study_id, uuid=own)
+
+
+def read_budget(session: Session, key: StudyKey, *, lock: bool = False) -> Budget:
+    """Raises ``StudyGone`` if the id no longer names this study."""
+    try:
+        if lock:
+            study_rows.name_of(session, key.study_id, lock=True)
+        stored = study_rows.system_attrs.get(session, key.study_id)
+    except KeyError:
+        raise StudyGone(key.name) from None
+    if key.uuid and stored.get(attrs.UUID) != key.uuid:
+        raise StudyGone(key.name)
+    return Budget(**stored.get(attrs.BUDGET, {}))
+
+
+def reserve_worker_ids(session: Session, key: StudyKey, count: int) -> range:
+    session.run(_ADD_WORKERS, uuid=key.uuid, count=count)
+    end = session.all(_NEXT_WORKER, uuid=key.uuid)[0][0]
+    return range(end - count, end)
+
+
+def take_epilogue(session: Session, key: StudyKey, joined_at: float) -> bool:
+    """Of the runners that finish a study together, one runs the code after ``optimize``."""
+    return session.run(_TAKE_EPILOGUE, uuid=key.uuid, since=joined_at) == 1
+
+
+def delete_study(session: Session, study_id: int) -> None:
+    key = _key(session, study_id)
+    study_rows.delete(session, study_id)
+    for statement in _DELETE:
+        session.run(statement, uuid=key.uuid)
+
+
+def _key(session: Session, study_id: int) -> StudyKey:
+    own = _stored_uuid(session, study_id)
+    owner = session.first(_OWNER, uuid=own)
+    if owner and owner[0] != study_id and _holds(session, owner[0], own):
+        own = ""  # A copy whose original lives on; it is a study of its own.
+    return StudyKey(name=study_rows.name_of(session, study_id), study_id=study_id, uuid=own)
+
+
+def _stored_uuid(session: Session, study_id: int) -> str:
+    return str(study_rows.system_attrs.get(session, study_id).get(attrs.UUID, ""))
+
+
+def _holds(session: Session, study_id: int, own: str) -> bool:
+    try:
+        return _stored_uuid(session, study_id) == own
+    except KeyError:
+        return False

@@ -1,0 +1,43 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+import servers
+from yard import Yard, require
+
+
+@pytest.fixture(scope="session")
+def server():
+    """``server(kind)`` is this test process's shared server. Tests that crash one start their own."""
+    running = {}
+    with ExitStack() as stack:
+
+        def get(kind):
+            require(servers.installed(kind), servers.PACKAGES[kind])
+            if kind not in running:
+                running[kind] = stack.enter_context(servers.Server(kind))
+            return running[kind]
+
+        yield get
+
+
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def url(request, server, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/studies.db"
+    return server(request.param).new_database()
+
+
+@pytest.fixture
+def yard(tmp_path):
+    """The command, on its default storage."""
+    with closing(Yard(tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def any_yard(tmp_path, url):
+    """The command, on each kind of database."""
+    with closing(Yard(tmp_path, url)) as made:
+        yield made
