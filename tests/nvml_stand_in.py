@@ -1,14 +1,13 @@
 """Compiles nvml_stand_in.c, for child processes whose real pynvml then loads it."""
 
 import functools
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import pytest
+from yard import require
 
 
 @functools.cache
@@ -22,8 +21,7 @@ def _library_folder():
 
 def nvml_environment(gpus):
     """The variables under which a child sees these devices; the C file explains the letters."""
-    if sys.platform != "linux" or not shutil.which("cc"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Linux and a C compiler")
+    require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
     return {"LD_LIBRARY_PATH": _library_folder().name, "STAND_IN_GPUS": gpus}
 
 

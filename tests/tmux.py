@@ -8,13 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import pytest
+from yard import require
 
 
 class Pane:
     def __init__(self, command, *, cwd, columns=80, rows=24, env=None):
-        if not shutil.which("tmux"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("tmux is not installed")
+        require(shutil.which("tmux"), "tmux")
         self._folder = tempfile.TemporaryDirectory()  # A socket's path must be short.
         self._env = {k: v for k, v in (env or os.environ).items() if k not in ("TMUX", "NO_COLOR")}
         self._env["LC_ALL"] = "C.UTF-8"

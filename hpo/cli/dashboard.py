@@ -1,0 +1,79 @@
+"""``trialyard dashboard``."""
+
+from __future__ import annotations
+
+import ipaddress
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from ..place import Place
+from .place import place_options
+
+_PORT = click.IntRange(0, 65535)
+
+
+@click.command("dashboard")
+@click.option(
+    "--port", type=_PORT, metavar="N", help="optuna-dashboard's.  [default: 8080, or the next free]"
+)
+@click.option(
+    "--tensorboard-port",
+    type=_PORT,
+    metavar="N",
+    help="TensorBoard's.  [default: 6006, or the next free]",
+)
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="ADDRESS",
+    help="Where to listen. Neither server asks for a password.",
+)
+@place_options
+def command(place: Place, /, *, port: int | None, tensorboard_port: int | None, host: str) -> None:
+    """Serve optuna-dashboard and TensorBoard, until Ctrl-C.
+
+    optuna-dashboard shows every study; --study narrows TensorBoard to one.
+
+    \b
+    Examples:
+      trialyard dashboard
+      trialyard dashboard --study train --port 9000 --tensorboard-port 9001
+    """
+    from ...storage import artifacts
+    from .. import dashboard
+
+    dashboard.require_optuna_dashboard()
+    storage, logdir = place.opened, _logdir(place)
+    with (
+        dashboard.listen(host, port, usual=8080, flag="--port") as first,
+        dashboard.listen(host, tensorboard_port, usual=6006, flag="--tensorboard-port") as second,
+    ):
+        apps = {
+            first: dashboard.optuna_dashboard_app(storage, place.root / artifacts.FOLDER),
+            second: dashboard.tensorboard_app(logdir),
+        }
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        with dashboard.serving(apps):
+            click.echo(f"optuna-dashboard  {dashboard.address_of(first)}")
+            click.echo(f"TensorBoard       {dashboard.address_of(second)}")
+            if not ipaddress.ip_address(first.getsockname()[0]).is_loopback:
+                _note("Anyone who can reach this host can now read, change and delete the studies.")
+            if not logdir.is_dir():
+                _note("The trials' files are not under this --dir, so TensorBoard will be empty.")
+            _note("Ctrl-C stops both.")
+            while True:
+                signal.pause()
+
+
+def _logdir(place: Place) -> Path:
+    if place.study is None and len(place.study_names()) != 1:
+        return place.root
+    return place.within_root(place.settings and place.settings.folder) or place.root
+
+
+def _note(text: str) -> None:
+    click.echo(text, err=True)
