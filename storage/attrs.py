@@ -22,6 +22,7 @@ OUTCOME = "yard:outcome"
 ERROR = "yard:error"  # Why it failed, in one line.
 REASON = "yard:reason"  # Why it was pruned, in one line.
 SECONDS = "yard:seconds"  # Time spent on it, over all attempts, without the time between them.
+RETRY_OF = "yard:retry_of"  # The failed trial whose parameters it took over.
 
 # Where and how it runs. Paths are relative to --dir.
 DIRECTION = "yard:direction"

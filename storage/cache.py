@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import bindparam, func, select, union_all
+from sqlalchemy import Integer, bindparam, func, select, union_all
 
 from . import study_rows
 from .database import IDS, Row, Session, Statement
@@ -29,7 +29,7 @@ _BATCH = 500
 _by_id = attrgetter("_trial_id")
 
 _heads = HEAD.where(trials.c.study_id == bindparam("study_id"))
-_anchor = bindparam("anchor")
+_anchor = bindparam("anchor", type_=Integer)
 _POLL = Statement(
     union_all(
         _heads.where(trials.c.trial_id >= _anchor),

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sqlalchemy import ClauseElement, TableClause, create_engine, literal_column, select
+from sqlalchemy import ClauseElement, Integer, TableClause, create_engine, literal_column, select
 from sqlalchemy.engine import URL, Dialect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
@@ -26,7 +26,7 @@ from .url import scrub, shown
 T = TypeVar("T")
 Row = tuple[Any, ...]
 
-IDS = (literal_column("__ids__"),)
+IDS = (literal_column("__ids__", Integer),)
 """Stands for the ids given to ``Session.among``: ``column.in_(IDS)``."""
 
 # Closing a connection that was inherited through a fork would close it for the parent too.

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from optuna.trial import TrialState
-from sqlalchemy import bindparam, case, exists, null, select
+from sqlalchemy import Integer, bindparam, case, exists, null, select
 
 from . import attrs
 from .database import Session, Statement, upsert
@@ -46,7 +46,7 @@ _RECORD = Statement(
     .where(_is_lease)
 )
 _GRANT = upsert(leases, ["study", "number"], ["attempt", "runner", "worker", "sampling", "ended"])
-_done = bindparam("done")
+_done = bindparam("done", type_=Integer)
 _TOUCH = Statement(
     leases.update()
     .where(_is_held)
@@ -124,7 +124,12 @@ def grant(
 ) -> Lease:
     record = session.first(_RECORD, uuid=key.uuid, trial=number)
     attempt = record[0] + 1 if record else 1
-    holder = {"number": number, "attempt": attempt, "runner": runner, "worker": worker}
+    holder: dict[str, Any] = {
+        "number": number,
+        "attempt": attempt,
+        "runner": runner,
+        "worker": worker,
+    }
     session.run(_GRANT, study=key.uuid, sampling=int(sampling), ended=0, **holder)
     return Lease(study=key, trial_id=trial_id, **holder)
 

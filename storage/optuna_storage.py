@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import uuid
 from collections.abc import Callable, Container, Sequence
 from datetime import datetime
@@ -20,6 +19,7 @@ from sqlalchemy.engine import URL
 from . import homes, study_rows
 from .cache import StudyCache, as_states
 from .database import Session
+from .encoding import store_json
 from .schema import open_database
 from .trial_reads import read_trials
 from .trial_writes import Changes, find_trial, insert_trial, lock_trial, write_trial
@@ -134,10 +134,10 @@ class Storage(BaseStorage):
         self._change(trial_id, Changes(reports={step: intermediate_value}))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(user_attrs={key: json.dumps(value)}))
+        self._change(trial_id, Changes(user_attrs={key: store_json(value)}))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(system_attrs={key: json.dumps(value)}))
+        self._change(trial_id, Changes(system_attrs={key: store_json(value)}))
 
     def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
         trial_id = self._read(lambda session: find_trial(session, study_id, trial_number))

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from optuna.study import StudyDirection
-from sqlalchemy import TableClause, bindparam, select
+from sqlalchemy import Integer, TableClause, bindparam, select
 
 from . import tables
 from .database import Session, Statement, upsert
+from .encoding import store_json
 from .tables import directions, studies, trials
 
 MAX_NAME_LENGTH = 512
 
-_STUDY_ID = bindparam("study_id")
+_STUDY_ID = bindparam("study_id", type_=Integer)
 _ALL = Statement(select(studies.c.study_id, studies.c.study_name).order_by(studies.c.study_id))
 _ID = Statement(select(studies.c.study_id).where(studies.c.study_name == bindparam("name")))
 _name = select(studies.c.study_name).where(studies.c.study_id == _STUDY_ID)
@@ -56,7 +57,7 @@ class Attributes:
 
     def set(self, session: Session, study_id: int, key: str, value: Any) -> None:
         name_of(session, study_id)
-        session.run(self._set, study_id=study_id, key=key, value_json=json.dumps(value))
+        session.run(self._set, study_id=study_id, key=key, value_json=store_json(value))
 
 
 user_attrs = Attributes(tables.study_user_attrs)

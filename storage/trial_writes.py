@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from optuna.distributions import BaseDistribution, distribution_to_json
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import bindparam, func, select
 
 from . import tables
 from .database import Session, Statement, upsert
-from .encoding import store_float, store_time
+from .encoding import store_distribution, store_float, store_json, store_time
 from .tables import reports, trials
 
 _is_trial = trials.c.trial_id == bindparam("trial_id")
@@ -92,7 +91,7 @@ def write_trial(session: Session, trial_id: int, changes: Changes, now: datetime
     """The trial's row must be locked. ``now`` dates a change of state."""
     key = {"trial_id": trial_id}
     for name, (value, distribution) in changes.params.items():
-        text = distribution_to_json(distribution)
+        text = store_distribution(distribution)
         session.run(
             _PARAM, **key, param_name=name, param_value=float(value), distribution_json=text
         )
@@ -130,8 +129,8 @@ def _contents(trial: FrozenTrial) -> Changes:
     spaces = trial.distributions
     return Changes(
         params={k: (spaces[k].to_internal_repr(v), spaces[k]) for k, v in trial.params.items()},
-        user_attrs={key: json.dumps(value) for key, value in trial.user_attrs.items()},
-        system_attrs={key: json.dumps(value) for key, value in trial.system_attrs.items()},
+        user_attrs={key: store_json(value) for key, value in trial.user_attrs.items()},
+        system_attrs={key: store_json(value) for key, value in trial.system_attrs.items()},
         reports=trial.intermediate_values,
         values=trial.values,
     )

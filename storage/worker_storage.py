@@ -24,6 +24,7 @@ from . import claims, leases, runners, study_rows
 from .cache import ENDED, as_states
 from .courier import Courier
 from .database import Database, Session
+from .encoding import store_distribution, store_json
 from .errors import LeaseLost
 from .homes import StudyKey
 from .leases import Lease
@@ -111,6 +112,10 @@ class WorkerStorage(Storage):
                 lambda: self._database.write(lambda s: leases.end_turn(s, outbox.lease))
             )
 
+    def known_trials(self, *states: TrialState) -> list[FrozenTrial]:
+        """As last read. Without states, all of them."""
+        return self._cache(self._key.study_id).trials(as_states(states or None))
+
     def stop_study(self) -> None:
         self._write(lambda session: runners.request_stop(session, self._key, runners.Stop.STUDY))
 
@@ -159,7 +164,7 @@ class WorkerStorage(Storage):
         if self._outbox is None or study_id != self._key.study_id:
             super()._set_study_attr(kind, study_id, key, value)
             return
-        stored = json.loads(json.dumps(value))
+        stored = json.loads(store_json(value))
         self._study_attrs[kind] = self._study_attrs[kind] | {key: stored}
         job = self._fenced(lambda session: kind.set(session, study_id, key, stored))
         self._wait_a_moment(self._courier.send(job))
@@ -189,6 +194,9 @@ class WorkerStorage(Storage):
         return True
 
     def _check_distribution(self, name: str, distribution: BaseDistribution) -> None:
+        store_distribution(
+            distribution
+        )  # Choices that cannot be stored fail here, in the objective.
         cache = self._cache(self._key.study_id)
         self._read(lambda session: cache.check_distribution(session, name, distribution))
 

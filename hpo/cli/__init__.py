@@ -1,1 +1,79 @@
-"""The commands."""
+"""The commands. Each lives in the module of its name, and imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ...observers.text import plain
+from ..errors import Refused
+
+COMMANDS = (
+    *("run", "submit", "status", "dashboard", "logs", "stop"),
+    *("best", "export", "replay", "enqueue", "retry", "list", "delete"),
+)
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        word = args[0]
+        if word not in COMMANDS and not word.startswith("-") and not ctx.resilient_parsing:
+            likely = difflib.get_close_matches(word, COMMANDS, n=1)
+            meant = f"run {word}" if ".py" in word else likely[0] if likely else None
+            ctx.fail(f"No such command {word!r}." + (f" Did you mean {meant!r}?" if meant else ""))
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception as error:
+            from ...storage.errors import StorageError
+
+            if not isinstance(error, Refused | StorageError):
+                raise
+            raise _Refusal("\n".join(map(plain, str(error).split("\n")))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="trialyard", prog_name="trialyard")
+def main() -> None:
+    """Tune PyTorch models with Optuna, on many workers that share one database.
+
+    \b
+    Examples:
+      trialyard run train.py --direction minimize --trials 50 --workers 2
+      trialyard run my_optuna_script.py --workers 8
+      trialyard status --watch
+      trialyard best
+
+    \b
+    Shell completion (or zsh_source, or fish_source):
+      eval "$(_TRIALYARD_COMPLETE=bash_source trialyard)"
+    """

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+# Tunes a small network on scikit-learn's handwritten digits. Running it again starts afresh.
+demo: .venv/demo-ready
+	@rm -rf runs/demo
+	$(BIN)/trialyard run examples/digits.py --dir runs/demo --storage sqlite:///runs/demo/studies.db \
+		--direction maximize --trials 30 --workers 2
+	@echo
+	@$(BIN)/trialyard best --dir runs/demo --storage sqlite:///runs/demo/studies.db
+	@echo
+	@echo "Both dashboards:   $(BIN)/trialyard dashboard --dir runs/demo"
+	@echo "optuna-dashboard:  $(BIN)/optuna-dashboard sqlite:///runs/demo/studies.db"
+	@echo "TensorBoard:       $(BIN)/tensorboard --logdir runs/demo"
+
+test: .venv/dev-ready
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/dev-ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHONPATH=.links $(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-ready: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dashboard,examples]'
+	@touch $@
+
+.venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@

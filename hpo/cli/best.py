@@ -1,0 +1,53 @@
+"""``trialyard best``."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from ...observers.text import plain
+from ..place import Place
+from .place import place_options
+
+if TYPE_CHECKING:
+    from ..results import Result
+
+
+@click.command("best")
+@click.option("--top", type=click.IntRange(1), metavar="K", help="The K best, best first.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="As JSON: a list with --top or several objectives."
+)
+@place_options
+def command(place: Place, /, *, top: int | None, as_json: bool) -> None:
+    """Show the best trial, or for several objectives the Pareto front.
+
+    \b
+    Examples:
+      trialyard best
+      trialyard best --top 5 --json
+    """
+    from ..results import best_results, finite
+
+    results = best_results(place, top)
+    if as_json:
+        described = [finite(asdict(result)) for result in results]
+        several = top is not None or isinstance(results[0].value, list)
+        click.echo(json.dumps(described if several else described[0], indent=2))
+    else:
+        click.echo("\n\n".join(map(_describe, results)))
+
+
+def _describe(result: Result) -> str:
+    values = result.value if isinstance(result.value, list) else [result.value]
+    width = max(map(len, result.params), default=0)
+    lines = [
+        f"Trial {result.number}: {', '.join(f'{value:.6g}' for value in values)}",
+        *(f"  {name:<{width}} = {value!r}" for name, value in result.params.items()),
+        *([f"Folder:  {result.dir}"] if result.dir else []),
+        *([f"Weights: {result.checkpoint}"] if result.checkpoint else []),
+    ]
+    return "\n".join(map(plain, lines))

@@ -1,0 +1,67 @@
+"""``trialyard logs``."""
+
+from __future__ import annotations
+
+import codecs
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from ...observers.text import plain
+from ...storage import attrs, folders
+from ..errors import Refused
+from ..place import Place
+from .place import place_options
+
+
+@click.command("logs")
+@click.argument("number", metavar="TRIAL", type=click.IntRange(0, 2**31 - 1))
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the trial has ended.")
+@place_options
+def command(place: Place, /, *, number: int, follow: bool) -> None:
+    """Print what a trial printed, and its traceback if it failed.
+
+    \b
+    Example:
+      trialyard logs 21 --follow
+    """
+    trial_id = place.trial_id(number)
+    reader = _Reader()
+    while True:
+        trial = place.opened.get_trial(trial_id)
+        usual = place.settings and folders.trial_folder(Path(place.settings.folder), number)
+        folder = place.within_root(trial.user_attrs.get(attrs.DIR) or str(usual or ""))
+        log = folder / folders.LOG if folder else None
+        last = not follow or trial.state.is_finished()
+        if log and log.is_file():
+            reader.print_news(log)
+        elif last:
+            raise Refused(
+                f"Trial {number} has no log under {place.root}. It has not begun, a stock Optuna "
+                "worker ran it, or its folder is on another host or under another --dir."
+            )
+        if last:
+            return
+        time.sleep(0.25)
+
+
+class _Reader:
+    """It goes by offset, because each attempt carries the log over into a new file."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def print_news(self, log: Path) -> None:
+        with log.open("rb") as file:
+            file.seek(self._offset)
+            while data := file.read(1 << 16):
+                self._offset += len(data)
+                if sys.stdout.isatty():
+                    lines = self._decoder.decode(data).split("\n")
+                    shown = ("\r".join(map(plain, line.expandtabs().split("\r"))) for line in lines)
+                    data = "\n".join(shown).encode(sys.stdout.encoding, "replace")
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()

@@ -1,0 +1,142 @@
+"""``trialyard run``, and the options that ``submit`` shares with it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..options import PRUNERS, SAMPLERS, RunOptions, Target
+from ..place import Place
+from .kinds import CountOrAll, Duration, NameOrFactory
+from .place import place_options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_WORKERS = 1024
+_COUNT = click.IntRange(1, 2**31 - 1)
+
+_OPTIONS = (
+    click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path()),
+    click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED),
+    click.option(
+        "--direction",
+        "directions",
+        type=click.Choice(["minimize", "maximize"], case_sensitive=False),
+        multiple=True,
+        help="Needed for a new study, unless the script sets it. Repeat it for several objectives.",
+    ),
+    click.option(
+        "--trials",
+        type=_COUNT,
+        metavar="N",
+        help="The study's total of complete and pruned trials, across hosts and restarts.",
+    ),
+    click.option(
+        "--total-epochs",
+        type=_COUNT,
+        metavar="N",
+        help="The study's total of epochs. No trial starts once they are spent.",
+    ),
+    click.option(
+        "--timeout",
+        type=Duration(),
+        help="Start no trial later than this after the first: 90s, 15m, 2h.",
+    ),
+    click.option(
+        "--workers",
+        type=click.IntRange(1, MAX_WORKERS),
+        metavar="N",
+        help="Processes on this host.  [default: the script's n_jobs, or one for each GPU, or 1]",
+    ),
+    click.option("--gpus", metavar="LIST", help="Such as 0,2, or none.  [default: all visible]"),
+    click.option(
+        "--sampler",
+        type=NameOrFactory(SAMPLERS),
+        help=f"{', '.join(SAMPLERS)}.  [default: the script's, or curve]",
+    ),
+    click.option(
+        "--pruner",
+        type=NameOrFactory(PRUNERS),
+        help=f"{', '.join(PRUNERS)}.  [default: the script's, or curve]",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**32 - 1),
+        metavar="N",
+        help="Seeds the sampler and each trial.  [default: drawn once, and stored]",
+    ),
+    click.option(
+        "--keep-best",
+        type=CountOrAll(),
+        help="Keep the weights of this many of the best trials.  [default: 3]",
+    ),
+    click.option("--isolate", is_flag=True, help="A fresh process for every trial."),
+    click.option(
+        "--max-failures",
+        type=click.IntRange(0, 2**31 - 1),
+        default=RunOptions.max_failures,
+        metavar="N",
+        help="Stop after this many failed trials in a row; 0 never stops.  [default: 10]",
+    ),
+    click.option("--trial-timeout", type=Duration(), help="Fail a trial that runs for longer."),
+    click.option(
+        "--lease-timeout",
+        type=Duration(least=1),
+        default=RunOptions.lease_timeout,
+        help="After this much silence, other hosts take this runner's trials.  [default: 60s]",
+    ),
+    click.option("--no-wait", is_flag=True, help="Return once other hosts hold the last trials."),
+    click.option("--no-progress", is_flag=True, help="Show no progress."),
+    click.option("--no-tensorboard", is_flag=True, help="Write no TensorBoard events."),
+    click.option("--no-csv", is_flag=True, help="Write no epochs.csv."),
+)
+
+
+def run_options(function: F) -> F:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def to_options(place: Place, *, target: str, no_wait: bool, **given: Any) -> RunOptions:
+    """From the values of ``run_options``."""
+    if given["arguments"] and "--" not in sys.argv:
+        raise click.UsageError(
+            f"Got the unexpected argument {given['arguments'][0]!r}. "
+            "The script's own arguments go after `--`."
+        )
+    off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
+    return RunOptions(
+        target=Target.parse(target),
+        root=place.root,
+        storage=place.storage,
+        study=place.study,
+        wait=not no_wait,
+        switched_off=off,
+        **given,
+    )
+
+
+@click.command("run")
+@run_options
+@place_options
+def command(place: Place, /, **given: Any) -> None:
+    """Run a study, or join it, or go on with it.
+
+    FILE is an Optuna script, which is taken over at its first optimize, or a file with a function
+    named objective. FILE:FUNCTION imports that function instead of running the file.
+
+    \b
+    Examples:
+      trialyard run train.py --direction minimize --trials 50 --workers 2
+      trialyard run optuna_script.py --workers 8 -- --data ./images
+      trialyard run train.py:small --direction maximize --timeout 2h
+    """
+    options = to_options(place, **given)
+
+    from ..supervisor.runner import run
+
+    sys.exit(run(options))

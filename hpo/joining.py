@@ -1,0 +1,153 @@
+"""Creating a study, or joining it, in one transaction: a refusal leaves nothing behind."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ..storage import attrs, homes, study_rows
+from ..storage.cache import StudyCache, as_states
+from ..storage.database import Database, Session
+from ..storage.encoding import store_json
+from ..storage.facts import Budget
+from ..storage.folders import study_folder_name
+from ..storage.homes import StudyKey
+from ..storage.optuna_storage import PATIENCE_SECONDS
+from ..storage.schema import open_database
+from ..storage.trial_writes import insert_trial
+from ..storage.url import parse_url, sqlite_file, sqlite_url
+from .declaration import Declaration
+from .errors import Refused
+from .options import RunOptions
+from .place import DATABASE_FILE
+from .settings import Settings, check_directions, first_settings, joined_settings, raised_budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined:
+    key: StudyKey
+    directions: tuple[str, ...]
+    settings: Settings
+    budget: Budget
+    joined_at: float
+    """By the database's clock."""
+    notes: tuple[str, ...]
+
+
+def check_writable(root: Path) -> None:
+    """Without making the folder: the command may still be refused."""
+    nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise Refused(
+            f"Cannot write to {root}: {error.strerror}. Choose another folder with --dir."
+        ) from None
+
+
+def join(options: RunOptions, script: Declaration) -> tuple[Database, Joined]:
+    name = options.study or script.study or options.target.file.stem
+    if len(name) > study_rows.MAX_NAME_LENGTH or "\0" in name or not _is_text(name):
+        raise Refused(
+            f"A study's name is text of at most {study_rows.MAX_NAME_LENGTH} characters. "
+            "Choose another with --study."
+        )
+    storage = options.storage or script.storage
+    url = parse_url(storage) if storage else sqlite_url(options.root / DATABASE_FILE)
+    file = sqlite_file(url)
+    if file and not file.exists() and not (options.directions or script.directions):
+        raise _needs_direction(name)
+    database = open_database(url)
+    return database, database.write(
+        lambda session: _join(session, name, options, script), patience=PATIENCE_SECONDS
+    )
+
+
+def _join(session: Session, name: str, options: RunOptions, script: Declaration) -> Joined:
+    wanted = [StudyDirection[word.upper()] for word in options.directions or script.directions]
+    study_id, created = study_rows.create(session, name, wanted)
+    if created and not wanted:
+        raise _needs_direction(name)
+    key = homes.settle(session, study_id)
+    stored = Settings.load(study_rows.system_attrs.get(session, study_id))
+    folder = study_folder_name(name, key.uuid)
+    if stored is None:
+        settings = first_settings(options, script, folder)
+    else:
+        settings = joined_settings(name, stored, options, script)
+        if not settings.folder.endswith(key.uuid[:8]):  # It is a copy of another study.
+            settings = replace(settings, folder=folder)
+    directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
+    check_directions(name, directions, settings.flags, options, script)
+
+    trials = options.trials or script.trials
+    budget, notes = raised_budget(
+        homes.read_budget(session, key), Budget(trials=trials, epochs=options.total_epochs)
+    )
+    study_rows.system_attrs.set(session, study_id, attrs.SETTINGS, settings.stored())
+    study_rows.system_attrs.set(session, study_id, attrs.BUDGET, asdict(budget))
+    if stored is None or stored.fingerprint != settings.fingerprint:
+        _apply_script(session, study_id, script, len(directions))
+        if stored is not None:
+            notes.append(
+                f"Warning: {options.target.file.name} or its arguments have changed since study "
+                f"{name!r} last ran. Its trials may not be comparable; --study starts another."
+            )
+    if script.asked_to_delete and not created:
+        notes.append(
+            f"The script's delete_study was passed over, so that study {name!r} goes on. "
+            "`trialyard delete` removes it."
+        )
+    return Joined(
+        key=key,
+        directions=directions,
+        settings=settings,
+        budget=budget,
+        joined_at=session.now(),
+        notes=tuple(notes),
+    )
+
+
+def _apply_script(session: Session, study_id: int, script: Declaration, objectives: int) -> None:
+    """What the script did to its study before ``optimize``, now done once to the real one."""
+    for key, value in script.user_attrs.items():
+        study_rows.user_attrs.set(session, study_id, key, value)
+    if len(script.metric_names) == objectives:
+        study_rows.system_attrs.set(session, study_id, attrs.METRIC_NAMES, script.metric_names)
+    for trial in _not_yet_in_study(session, study_id, script.added_trials):
+        insert_trial(session, study_id, trial, datetime.now())
+
+
+def _not_yet_in_study(
+    session: Session, study_id: int, trials: Sequence[FrozenTrial]
+) -> list[FrozenTrial]:
+    if not trials:
+        return []
+    cache, every = StudyCache(study_id), as_states(None)
+    cache.refresh(session, every)
+    present = set(map(_identity, cache.trials(every)))
+    return [trial for trial in trials if _identity(trial) not in present]
+
+
+def _identity(trial: FrozenTrial) -> str:
+    queued = trial.state is TrialState.WAITING or "fixed_params" in trial.system_attrs
+    params = trial.system_attrs.get("fixed_params", trial.params)
+    return store_json([queued, sorted(params.items())])
+
+
+def _is_text(name: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in name)
+
+
+def _needs_direction(name: str) -> Refused:
+    return Refused(
+        f"Study {name!r} is new, and a direction is never guessed. "
+        "Add --direction minimize or --direction maximize."
+    )

@@ -1,0 +1,111 @@
+"""One worker process, as its supervisor sees it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+
+from ...storage.facts import Activity
+from ...storage.leases import Lease
+from ..channel import Channel
+from ..messages import Launch
+from .relay import Tail
+
+
+class Phase(Enum):
+    LOADING = auto()
+    LOADED = auto()
+    WORKING = auto()
+    IDLE = auto()
+    LEAVING = auto()
+
+
+class WorkerProcess:
+    def __init__(self, launch: Launch, environment: Mapping[str, str]) -> None:
+        self.phase = Phase.LOADING
+        self.lease: Lease | None = None
+        self.epochs = 0
+        self.trial_began: float | None = None
+        """While the objective runs."""
+        self.timed_out_after: float | None = None
+        self.ordered_out = False
+        """Whether its death would be our doing, and no fault of its trial."""
+        self.log: Tail | None = None
+        self._kill_at: float | None = None
+        self._activity: tuple[Activity, float] | None = None
+        ours, theirs = socket.socketpair()
+        # What it prints outside a trial.
+        self.output = Tail(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        with theirs:
+            # -P keeps the working folder off the path; the options travel over the socket, since
+            # they may hold a password. In a session of its own, it gets the terminal's signals
+            # from us alone, and all that it starts can be ended with it.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "trialyard.hpo.worker"]
+                + [str(number) for number in (theirs.fileno(), os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=self.output.file,
+                stderr=self.output.file,
+                pass_fds=(theirs.fileno(), *launch.console),
+                env=os.environ | dict(environment),
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        self.channel = Channel(ours)
+        self.channel.send(launch)
+
+    @property
+    def activity(self) -> Activity | None:
+        """The last one heard, moved on by the time since."""
+        if self._activity is None:
+            return None
+        activity, heard_at = self._activity
+        age = time.monotonic() - heard_at
+        elapsed, eta = activity.elapsed_seconds, activity.eta_seconds
+        return replace(
+            activity,
+            elapsed_seconds=None if elapsed is None else elapsed + age,
+            eta_seconds=eta if not eta or age < 1 else eta - age if eta > age else None,
+        )
+
+    @activity.setter
+    def activity(self, activity: Activity | None) -> None:
+        self._activity = None if activity is None else (activity, time.monotonic())
+
+    def poll(self) -> int | None:
+        if self._kill_at is not None and time.monotonic() >= self._kill_at:
+            self.signal_group(signal.SIGKILL)
+        return self._process.poll()
+
+    def kill_in(self, seconds: float) -> None:
+        self.ordered_out = True
+        self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + seconds)
+
+    def spare(self) -> None:
+        self.ordered_out, self._kill_at = False, None
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def close(self) -> None:
+        """End it, and whatever it started."""
+        self.signal_group(signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # It may be stuck on a dead file system.
+            self._process.wait(1)
+        self.channel.close()
+        self.output.close()
+        if self.log:
+            self.log.close()

@@ -1,0 +1,276 @@
+"""``trialyard run`` from start to end: load the script, join the study, work, and wind up."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+from ...storage import homes, runners
+from ...storage.database import Database, Session
+from ...storage.facts import Budget
+from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.runners import Runner
+from ...storage.schema import open_database
+from ...storage.url import parse_url, sqlite_file
+from ..declaration import Declaration
+from ..devices import choose_gpus, device_name, worker_environment
+from ..errors import Refused
+from ..joining import Joined, check_writable, join
+from ..messages import Assignment, GaveUp, Idle, Launch, Leave, Loaded
+from ..options import RunOptions
+from ..screen.display import open_display
+from .crew import TICK_SECONDS, Crew, Ending
+from .deaths import describe_exit
+from .keeper import Keeper
+from .process import Phase, WorkerProcess
+from .signals import Signals
+from .slot import GRACE_SECONDS, Slot
+from .words import closing_words, opening_words
+
+T = TypeVar("T")
+
+
+class _Signalled(Exception):
+    """A signal came while nothing was running that needs to be put back."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Membership:
+    database: Database
+    study: Joined
+    runner: Runner
+    ids: range
+
+
+def run(options: RunOptions) -> int:
+    """Returns the exit status. Raises ``Refused`` or ``StorageError`` for bad input."""
+    check_writable(options.root)
+    gpus = choose_gpus(options.gpus)
+    if options.storage:  # A bad URL is refused before the script takes its time to load.
+        url = parse_url(options.storage)
+        if not (file := sqlite_file(url)) or file.exists():
+            open_database(url)
+    with Signals() as signals, ExitStack() as cleanup:
+        try:
+            code = _Run(options, gpus, signals, cleanup).to_the_end()
+        except _Signalled:
+            code = 0
+        return 128 + signals.received if signals.received else code
+
+
+class _Run:
+    def __init__(
+        self, options: RunOptions, gpus: list[str], signals: Signals, cleanup: ExitStack
+    ) -> None:
+        self._options, self._gpus, self._signals = options, gpus, signals
+        self._count = options.workers or len(gpus) or 1
+        self._launch = Launch(options=options, console=(os.dup(1), os.dup(2)))
+        self._screen = cleanup.enter_context(ExitStack())
+        progress = "progress" not in options.switched_off
+        self._display = self._screen.enter_context(open_display(sys.stderr, progress=progress))
+        self._slots = [self._slot(0)]
+        cleanup.callback(self._end_processes)
+
+    def to_the_end(self) -> int:
+        script = self._load_first()
+        member = self._wait_for(_in_thread(partial(self._enter, script)))
+        study, options = member.study, self._options
+        self._slots += map(self._slot, range(1, self._count))
+        for slot, id_ in zip(self._slots, member.ids, strict=True):
+            slot.id = id_
+        for line in opening_words(study, member.runner, self._count):
+            self._display.say(line)
+        folder = options.root / study.settings.folder
+        keeper = Keeper(member.database, study.key, member.runner, folder, self._signals.wake)
+        url = member.database.url
+        crew = Crew(
+            self._slots,
+            start=self._start,
+            assignment=Assignment(
+                url=url, study=study, runner=member.runner.id, worker=0, is_first=False
+            ),
+            options=options,
+            keeper=keeper,
+            signals=self._signals,
+            display=self._display,
+        )
+        try:
+            crew.run()
+            heir = self._heir(crew, keeper, study) if script.has_study else None
+            self._dismiss(but=heir)
+        finally:
+            self._leave(keeper)
+        self._screen.close()
+        if keeper.closed(0) and not (keeper.error or self._signals.received):
+            words = self._wait_for(
+                _in_thread(partial(closing_words, crew.ending, study, url, options))
+            )
+            # A script's own last words are its result, and have stdout to themselves.
+            print(words, file=sys.stderr if script.has_study else sys.stdout, flush=True)
+        if crew.complaint:
+            print(f"Error: {crew.complaint}", file=sys.stderr)
+            return 1
+        return self._run_epilogue(heir) if heir else 0
+
+    def _slot(self, index: int) -> Slot:
+        return Slot(index, device_name(index, self._gpus), self._display)
+
+    def _environment(self, slot: Slot) -> dict[str, str]:
+        return worker_environment(slot.index, self._count, self._gpus)
+
+    def _start(self, slot: Slot) -> WorkerProcess:
+        return WorkerProcess(self._launch, self._environment(slot))
+
+    def _load_first(self) -> Declaration:
+        """Alone, so that downloads don't collide, and because the script may name the storage."""
+        slot = self._slots[0]
+        environment = self._environment(slot)
+        script = self._load(slot, show=True)
+        self._count = self._options.workers or script.workers or self._count
+        if self._environment(slot) != environment:  # `n_jobs` has changed its share of the CPUs.
+            self._end_processes()
+        return script
+
+    def _load(self, slot: Slot, *, show: bool) -> Declaration:
+        process = slot.process = self._start(slot)
+        loaded = self._await_message(slot, process, Loaded, show=show)
+        process.phase = Phase.LOADED
+        return loaded.script
+
+    def _await_message(self, slot: Slot, process: WorkerProcess, kind: type[T], *, show: bool) -> T:
+        while not self._signals.received:
+            code = process.poll()
+            messages = process.channel.receive()
+            process.output.measure()
+            if show:
+                slot.show(process.output.rest() if messages or code else process.output.lines())
+            for message in messages:
+                if isinstance(message, GaveUp):
+                    raise Refused(message.text)
+                if isinstance(message, kind):
+                    return message
+            if code is not None:
+                name = self._options.target.file.name
+                raise Refused(f"The process died {describe_exit(code)} while it loaded {name}.")
+            self._signals.wait(TICK_SECONDS, [process.channel])
+        raise _Signalled
+
+    def _enter(self, script: Declaration) -> _Membership:
+        database, study = join(self._options, script)
+        timeout = self._options.timeout or script.timeout
+
+        def register(session: Session) -> _Membership:
+            runner = Runner(
+                job=_slurm_job(),
+                lease_seconds=self._options.lease_timeout,
+                timeout_seconds=timeout,
+                seconds_left=timeout,
+            )
+            if timeout is None and study.budget == Budget():
+                runner = _with_peers_timeout(session, study, runner)
+            ids = homes.reserve_worker_ids(session, study.key, self._count)
+            runners.beat(session, study.key, runner)
+            return _Membership(database=database, study=study, runner=runner, ids=ids)
+
+        return database.write(register, patience=PATIENCE_SECONDS)
+
+    def _wait_for(self, future: Future[T], keeper: Keeper | None = None) -> T:
+        future.add_done_callback(lambda _: self._signals.wake())
+        while not future.done():
+            if self._signals.received or (keeper and keeper.error):
+                raise _Signalled
+            self._signals.wait(TICK_SECONDS)
+        return future.result()
+
+    def _heir(self, crew: Crew, keeper: Keeper, study: Joined) -> WorkerProcess | None:
+        """The worker that is to run the code after ``optimize``, if that falls to this runner."""
+        take = partial(homes.take_epilogue, key=study.key, joined_at=study.joined_at)
+        if crew.ending is not Ending.FINISHED or not self._wait_for(keeper.submit(take), keeper):
+            return None
+        for slot in self._slots:
+            if slot.process and slot.process.poll() is None:
+                return slot.process
+        slot = self._slots[0]
+        self._end_processes()
+        self._load(slot, show=False)
+        if slot.process:
+            crew.assign(slot, slot.process)
+            self._await_message(slot, slot.process, Idle, show=False)
+        return slot.process
+
+    def _dismiss(self, *, but: WorkerProcess | None) -> None:
+        leaving = [s.process for s in self._slots if s.process and s.process is not but]
+        for process in leaving:
+            process.channel.send(Leave())
+            process.kill_in(GRACE_SECONDS)
+        while [p for p in leaving if p.poll() is None] and not self._signals.impatient:
+            self._signals.wait(TICK_SECONDS)
+        self._end_processes(but=but)
+
+    def _leave(self, keeper: Keeper) -> None:
+        """If the database stays away, the leases run out by themselves."""
+        keeper.close()
+        began = time.monotonic()
+        while not keeper.closed(0.05):
+            hurry = self._signals.received or keeper.outage
+            if time.monotonic() - began > (1 if self._signals.impatient else 3 if hurry else 600):
+                keeper.abandon()
+                return
+        if keeper.report:
+            self._display.update(keeper.report.overview)
+
+    def _run_epilogue(self, heir: WorkerProcess) -> int:
+        heir.channel.send(Leave(epilogue=True))
+        while (code := heir.poll()) is None:
+            if self._signals.received and not heir.ordered_out:
+                heir.signal_group(self._signals.received)
+                heir.kill_in(GRACE_SECONDS)
+            if self._signals.impatient:
+                heir.signal_group(signal.SIGKILL)
+            self._signals.wait(TICK_SECONDS)
+        for message in heir.channel.receive():
+            if isinstance(message, GaveUp):
+                print(f"Error: {message.text}", file=sys.stderr)
+                return 1
+        return code if code >= 0 else 128 - code
+
+    def _end_processes(self, *, but: WorkerProcess | None = None) -> None:
+        for slot in self._slots:
+            if slot.process and slot.process is not but:
+                slot.process.close()
+                slot.process = None
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """On a thread that does not hold up the exit, as an executor's would."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def _with_peers_timeout(session: Session, study: Joined, runner: Runner) -> Runner:
+    """Joining a study that only time limits, a runner ends when its peers do."""
+    peers = [seen.runner for seen in runners.sightings(session, study.key) if seen.live]
+    last = max(peers, key=lambda peer: peer.seconds_left or 0.0, default=runner)
+    return replace(runner, timeout_seconds=last.timeout_seconds, seconds_left=last.seconds_left)
+
+
+def _slurm_job() -> str | None:
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")

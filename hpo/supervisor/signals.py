@@ -1,0 +1,60 @@
+"""The supervisor's signals. Its handlers only take note, and wake the main loop."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from ..channel import Channel
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        """The first signal that asked us to stop."""
+        self.impatient = False
+        """Whether Ctrl-C came after that."""
+        self.suspended = False
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Signals:
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._read, False)
+        os.set_blocking(self._write, False)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGTSTP]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, we carry on.
+            numbers.append(signal.SIGHUP)
+        self._before = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        # The pipe stays open: the keeper's thread may yet write to it.
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._write, b"\0")
+
+    def wait(self, seconds: float, channels: Iterable[Channel] = ()) -> None:
+        """Until a signal, a message or a ``wake``."""
+        poll = select.poll()
+        for descriptor in (self._read, *(c.fileno() for c in channels if not c.closed)):
+            poll.register(descriptor, select.POLLIN)
+        poll.poll(max(0.0, seconds) * 1000)
+        with suppress(BlockingIOError):
+            os.read(self._read, 4096)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTSTP:
+            self.suspended = True
+        elif number != signal.SIGCHLD:
+            self.impatient |= self.received is not None and number == signal.SIGINT
+            self.received = self.received or number

@@ -1,0 +1,138 @@
+"""One place for a worker: it keeps its id and its device while processes come and go."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from ...storage.attrs import Outcome
+from ...storage.facts import Activity, WorkerFacts
+from ...storage.leases import Failure
+from ...storage.url import scrub
+from ..messages import Counted, Drop, Ended, Returned, Started
+from ..screen.display import Display
+from ..worker.output import PARAMETER_PREFIX
+from .deaths import Death, MemoryKills, describe_exit
+from .keeper import Report
+from .process import Phase, WorkerProcess
+from .relay import Tail
+
+# How long a trial has to notice that it must stop.
+GRACE_SECONDS = 5.0
+
+
+class Slot:
+    def __init__(self, index: int, device: str, display: Display) -> None:
+        self.index, self.device = index, device
+        self.id = 0
+        self.process: WorkerProcess | None = None
+        self.settling: Future[Failure | None] | None = None
+        """Its last process's trial is being seen to. No new process may work before that."""
+        self.assignments = 0
+        self.false_starts = 0
+        self.retired = False
+        self._display = display
+        self._log_path: Path | None = None
+        self._leased_at = 0.0
+        self._dropping = False
+
+    def facts(self, job: str | None) -> WorkerFacts:
+        process = self.process
+        return WorkerFacts(
+            id=self.id,
+            host=socket.gethostname(),
+            pid=process.pid if process else None,
+            device=self.device,
+            job=job,
+            activity=process.activity if process else None,
+        )
+
+    def listen(self, process: WorkerProcess) -> list[object]:
+        """Follow the trial's progress and output. Returns the messages that concern the crew."""
+        if process.log:
+            process.log.measure()
+        others = [message for message in process.channel.receive() if self._hear(process, message)]
+        if process.log:
+            self.show(process.log.lines())
+        return others
+
+    def show(self, lines: list[str]) -> None:
+        for line in lines:
+            if not line.startswith(PARAMETER_PREFIX):
+                self._display.output(self.id, scrub(line))
+
+    def watch(self, process: WorkerProcess, report: Report | None, limit: float | None) -> None:
+        """End a trial that has run for too long, or that is no longer this worker's."""
+        began, lease = process.trial_began, process.lease
+        if began is None or lease is None or process.timed_out_after is not None:
+            return
+        if limit is not None and time.monotonic() - began > limit:
+            process.timed_out_after = limit
+            if process.log:
+                self.show(process.log.rest())
+                self._close_log(process)
+            process.send_signal(signal.SIGUSR2)
+            process.kill_in(1.0)
+        elif report and not self._dropping and report.lacks(lease, self._leased_at):
+            self._dropping = True
+            self._display.say(f"Trial {lease.number} is no longer worker {self.id}'s.")
+            process.channel.send(Drop(lease))
+            process.kill_in(GRACE_SECONDS)
+
+    def death(self, process: WorkerProcess, code: int, memory: MemoryKills) -> Death:
+        failure, crash, self._dropping = None, None, False
+        seconds = None if process.trial_began is None else time.monotonic() - process.trial_began
+        if process.timed_out_after is not None:
+            reason = f"It ran for more than {process.timed_out_after:g} s (--trial-timeout)."
+            failure = Failure(outcome=Outcome.TIMEOUT, reason=reason, seconds=seconds)
+        elif not process.ordered_out and memory.explains(code):
+            reason = "The kernel killed its process for want of memory."
+            failure = Failure(outcome=Outcome.OOM, reason=reason, seconds=seconds)
+        elif not process.ordered_out and (code or process.lease):
+            crash = describe_exit(code)
+        if process.log:
+            self.show(process.log.rest()[:40])
+        if process.lease and self._log_path and (failure or crash):
+            with suppress(OSError), self._log_path.open("a") as log:
+                print(failure.reason if failure else f"The process died {crash}.", file=log)
+        if crash and process.phase is Phase.WORKING:
+            where = f" in trial {process.lease.number}" if process.lease else ""
+            self._display.say(f"Worker {self.id} died {crash}{where}.")
+        return Death(worker=self.id, failure=failure, crash=crash, epochs=process.epochs)
+
+    def _hear(self, process: WorkerProcess, message: object) -> bool:
+        match message:
+            case Activity():
+                process.activity = message
+                return False
+            case Counted(epochs):
+                process.epochs = epochs
+                return False
+            case Started(lease=lease, log=log):
+                process.lease, process.epochs, self._log_path = lease, 0, log
+                process.trial_began = self._leased_at = time.monotonic()
+                process.activity = Activity(trial=lease.number, elapsed_seconds=0.0)
+                with suppress(OSError):
+                    process.log = Tail(log.open("rb"), message.log_offset) if log else None
+            case Returned(log_offset=end):
+                process.trial_began = None
+                if process.log:
+                    self.show(process.log.lines(end=end))
+                self._close_log(process)
+                return False
+            case Ended():
+                self._close_log(process)
+                if self._dropping:
+                    process.spare()
+                process.lease = process.trial_began = process.activity = None
+                self._dropping = False
+        return True
+
+    def _close_log(self, process: WorkerProcess) -> None:
+        if process.log:
+            process.log.close()
+            process.log = None

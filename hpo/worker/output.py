@@ -1,0 +1,96 @@
+"""A trial's ``output.log``: all that the process writes, from C code too."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shlex
+import shutil
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ...observers.text import plain
+from ...storage.folders import DRAFT_SUFFIX
+from ...storage.leases import Lease
+from ...storage.url import scrub
+from ..options import RunOptions
+
+_libc = ctypes.CDLL(None)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    _libc.fflush(None)
+
+
+def note(text: str) -> None:
+    """A line of our own. On a full disk it is lost, and the database still has the reason."""
+    flush()
+    with suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def offset() -> int:
+    flush()
+    return os.fstat(2).st_size
+
+
+@contextmanager
+def captured(log: Path, heading: str) -> Iterator[None]:
+    if log.exists():
+        # A new file: an earlier attempt that wakes up writes on to the old one, which nobody reads.
+        draft = log.with_name(f"{log.name}.{os.getpid()}{DRAFT_SUFFIX}")
+        shutil.copyfile(log, draft)
+        draft.replace(log)
+    with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        print(heading, file=file, flush=True)
+        flush()
+        before = os.dup(1), os.dup(2)
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        flush()
+        for descriptor, saved in enumerate(before, start=1):
+            os.dup2(saved, descriptor)
+            os.close(saved)
+
+
+def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunOptions) -> str:
+    """Parameters that are not known yet follow as they are drawn."""
+    command = shlex.join(["trialyard", "run", str(options.target), *_arguments(options)])
+    lines = [
+        f"Trial {lease.number} of study {lease.study.name!r}, attempt {lease.attempt}",
+        f"started: {datetime.now().astimezone().isoformat(' ', 'seconds')}",
+        f"host: {socket.gethostname()} (worker {lease.worker}, pid {os.getpid()})",
+        f"command: {scrub(command)}",
+        f"seed: {seed}",
+    ]
+    known = [parameter_line(name, value) for name, value in params.items()]
+    return "\n".join([*(f"# {plain(line)}" for line in lines), *known])
+
+
+PARAMETER_PREFIX = "# parameter "
+
+
+def parameter_line(name: str, value: Any) -> str:
+    return plain(f"{PARAMETER_PREFIX}{name} = {value!r}")
+
+
+def _arguments(options: RunOptions) -> list[str]:
+    """The script's own arguments, without the values of those named like a secret."""
+    shown, hide_next = [], False
+    for word in options.arguments:
+        name, equals, _ = word.partition("=")
+        secret = any(part in name.lower() for part in ("password", "secret", "token", "key"))
+        shown.append("***" if hide_next else f"{name}=***" if secret and equals else word)
+        hide_next = secret and not equals and word.startswith("-")
+    return ["--", *shown] if shown else []

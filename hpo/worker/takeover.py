@@ -1,0 +1,141 @@
+"""Taking an unchanged Optuna script over at its first ``optimize``. Nothing else patches Optuna."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage.encoding import store_json
+from ..declaration import Declaration
+from ..devices import usable_cpus
+from ..errors import Refused
+from .staging import Stage, url_of
+
+Callback = Callable[[optuna.Study, FrozenTrial], None]
+
+_OPTIMIZE = inspect.signature(optuna.Study.optimize)
+_ASK_AND_TELL = (
+    "The script runs its own ask/tell loop, which cannot be spread over workers. Move the loop's "
+    "body into a function of the trial that returns the value, and pass it to study.optimize."
+)
+_OWN_PROCESSES = (
+    "The script starts processes of its own to call optimize. Call optimize once, in the script "
+    "itself, and give their number as --workers."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """An objective, and what the script's call of ``optimize`` says, if there is one."""
+
+    objective: Callable[[optuna.Trial], Any]
+    study: optuna.Study | None = None
+    stage: Stage = field(default_factory=Stage)
+    n_trials: int | None = None
+    timeout: float | None = None
+    n_jobs: int = 1
+    catch: tuple[type[Exception], ...] = ()
+    callbacks: Sequence[Callback] = ()
+    gc_after_trial: bool = False
+
+    def declare(self, *, storage_given: bool) -> Declaration:
+        if self.study is None:
+            return Declaration()
+        study, staged = self.study, self.stage.find(self.study)
+        added = study.get_trials(deepcopy=False)[staged.loaded_trials :]
+        done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in added)
+        sampler, pruner = (
+            None if part in staged.defaults else type(part).__name__
+            for part in (study.sampler, study.pruner)
+        )
+        return Declaration(
+            has_study=True,
+            storage=None if storage_given else url_of(staged.storage),
+            study=study.study_name if staged.named else None,
+            directions=tuple(direction.name.lower() for direction in study.directions),
+            sampler=sampler,
+            pruner=pruner,
+            trials=None if self.n_trials is None else max(int(self.n_trials), 0) + done,
+            timeout=None if self.timeout is None else float(self.timeout),
+            workers=usable_cpus() if self.n_jobs < 0 else self.n_jobs if self.n_jobs > 1 else None,
+            user_attrs=json.loads(store_json(study.user_attrs)),
+            metric_names=tuple(study.metric_names or ()),
+            added_trials=tuple(map(_portable, added)),
+            asked_to_delete=any(name == study.study_name for name, _ in self.stage.deleted),
+        )
+
+
+class Takeover:
+    """While this is entered, and until the first ``optimize``, studies are only staged."""
+
+    def __init__(self, work: Callable[[Job | Refused], None]) -> None:
+        self.happened = False
+        self._work = work
+        self._stage = Stage()
+        self._originals: list[tuple[object, str, object]] = []
+        self._pid = os.getpid()
+
+    @property
+    def made_a_study(self) -> bool:
+        return bool(self._stage.studies)
+
+    def __enter__(self) -> Takeover:
+        for name in ("create_study", "load_study", "delete_study"):
+            for module in (optuna, optuna.study):
+                self._replace(module, name, getattr(self._stage, name))
+        self._replace(optuna.Study, "optimize", self._optimize)
+        self._replace(optuna.Study, "ask", lambda *_, **__: self._work(Refused(_ASK_AND_TELL)))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self._originals:
+            setattr(*self._originals.pop())
+
+    def _replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        # `from optuna import create_study` keeps this function after the original is put back.
+        @functools.wraps(original)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if self._originals else original)(*args, **kwargs)
+
+        self._originals.append((owner, name, original))
+        setattr(owner, name, either)
+
+    def _optimize(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(_OPTIMIZE.bind(*args, **kwargs).arguments)
+        if os.getpid() != self._pid:
+            self._work(Refused(_OWN_PROCESSES))
+        self.__exit__()
+        self.happened = True
+        catch = given.get("catch", ())
+        job = Job(
+            objective=given["func"],
+            study=given["self"],
+            stage=self._stage,
+            catch=tuple(catch) if isinstance(catch, Iterable) else (catch,),
+            callbacks=list(given.get("callbacks") or ()),
+            **{
+                k: given[k]
+                for k in ("n_trials", "timeout", "n_jobs", "gc_after_trial")
+                if k in given
+            },
+        )
+        self._work(job)
+
+
+def _portable(trial: FrozenTrial) -> FrozenTrial:
+    """The supervisor cannot unpickle the script's own classes."""
+    trial = copy.copy(trial)
+    trial.user_attrs = json.loads(store_json(trial.user_attrs))
+    trial.system_attrs = json.loads(store_json(trial.system_attrs))
+    return trial
