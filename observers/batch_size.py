@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+_SEQUENCES = (list, tuple)
+
 
 def batch_size(batch: Any) -> int | None:
     """The first dimension of the outermost tensor, or the length of a list of texts or numbers."""
     # The commonest batch first, since this runs at every step.
-    if type(batch) in (list, tuple) and batch and (shape := getattr(batch[0], "shape", None)):
+    if type(batch) in _SEQUENCES and batch and (shape := getattr(batch[0], "shape", None)):
         return int(shape[0])
     level, length = [batch], None
     while level:

@@ -163,8 +163,9 @@ def _train(
 ) -> None:
     import torch
 
-    result = None
+    was_empty = True
     for batch in batches:
+        was_empty = False
         result = step(batch)
         if result.loss is None:
             raise ValueError("The model's output has no loss. Pass loss=, such as cross_entropy.")
@@ -175,7 +176,8 @@ def _train(
                 run.log(**{name: fn(result.output, result.target) for name, fn in metrics.items()})
         if meter is not None:
             meter.update(result.losses, correctness(result), result.groups, None, result.loss)
-    if result is None:
+        del result  # The next step can then use its memory.
+    if was_empty:
         raise ValueError(
             "train gave no batches. An iterator gives its batches only once: pass a DataLoader or "
             "a list, or cut an endless iterator into epochs with steps_per_epoch=."

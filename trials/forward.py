@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from .batches import device_of, mover
 
@@ -17,10 +18,12 @@ Metric = Callable[[Any, Any], Any]
 Forward = Callable[[Any, Any], tuple[Any, Any]]
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_SEQUENCES = (list, tuple)
 _GROUP_KEYS = ("group", "groups")
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Result:
     output: Any
     target: Any
     loss: Any
@@ -53,18 +56,31 @@ class ForwardPass:
         if has_groups and loss is None:
             raise ValueError("groups= needs a loss for each sample: one with reduction='none'.")
         self._model = model
-        self._loss = loss
+        self._loss: Any = loss
         self._forward = forward
         self._has_groups = has_groups
         self._move = mover(device_of(model) if device is None else device)
         self.device_type = device_of(model).type
         self.dtype = (amp_dtype or torch.get_autocast_dtype(self.device_type)) if amp else None
+        self._tensor = torch.Tensor
+        self._is_plain = not (forward or has_groups or amp) and loss is not None
         self._autocast = torch.amp.autocast
         self._plans: dict[tuple[Any, ...], list[Any] | str] = {}
 
     def __call__(self, batch: Any) -> Result:
         if self._move is not None:
             batch = self._move(batch)
+        if self._is_plain and type(batch) in _SEQUENCES and len(batch) == 2:
+            # The commonest case goes straight through: a small model feels each check.
+            inputs, target = batch
+            if type(inputs) is self._tensor:
+                output = self._model(inputs)
+                if type(output) is not self._tensor:
+                    output = _unpack(output)[0]
+                loss = self._loss(output, target)
+                return Result(
+                    output, target, loss.mean() if getattr(loss, "ndim", None) else loss, None, None
+                )
         if self.dtype is None:
             return self._run(batch)
         with self._autocast(self.device_type, dtype=self.dtype):

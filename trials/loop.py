@@ -64,8 +64,8 @@ class Run:
         self._objects = dict(checkpoint or {})
         self._checkpoint_every = checkpoint_every
         self._has_row = link.has_row and (place.context is None or place.context.calls == 1)
-        self._gpu = GpuMonitor("cpu")
-        everyone = with_defaults(observers, wanted, place.context, lambda: self._gpu.latest())
+        self._gpu = GpuMonitor(self.device if "torch" in sys.modules else "cpu")
+        everyone = with_defaults(observers, wanted, place.context, self._gpu.latest)
         self._audience = Audience(everyone)
         self._keeper = None
         if checkpoint is not None:
@@ -208,9 +208,7 @@ class Run:
             self._context.seconds_before += self._tally.seconds_before
         elif random_state and self._tally.outcome is not None:
             _logger.warning("The run in %s has ended already; it is not trained again.", self.dir)
-        if "torch" in sys.modules:
-            self._gpu = GpuMonitor(self.device)
-            self._gpu.start()
+        self._gpu.start()
         self._place.check_held()
         self._audience.start(self._progress(metrics=dict(self._tally.metrics)))
         self._tell_study(self._tally.curve)

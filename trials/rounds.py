@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..observers import Observer
+from ..observers import Observer, Progress
 from . import generators
 from .context import current_context
 
@@ -30,6 +30,9 @@ class Feed(Observer):
 
     def epoch(self) -> Iterable[Any]:
         return self._train if self._steps is None else self._round(self._steps)
+
+    def on_end(self, progress: Progress) -> None:
+        self._iterator = None  # A DataLoader's workers end with it.
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from .failures import is_out_of_memory
 from .generators import GeneratorState
-from .portable import from_plain, to_plain
 
 
 class Stateful(Protocol):
@@ -39,14 +38,14 @@ class UserObjects:
         """Load all of them, or raise ``Misfit`` and leave all as they were."""
         if set(states) != set(self._objects):
             raise Misfit(f"it holds {sorted(states)}, not {sorted(self._objects)}")
-        before = copy.deepcopy(to_plain(self.state_dicts()))
+        before = copy.deepcopy(self.state_dicts())
         for name, thing in self._objects.items():
             try:
                 thing.load_state_dict(states[name])
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                for each, state in from_plain(*before).items():
+                for each, state in before.items():
                     self._objects[each].load_state_dict(state)
                 raise Misfit(f"{name}: {' '.join(str(error).split()):.300}") from error
 

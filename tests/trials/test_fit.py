@@ -1,4 +1,7 @@
 import copy
+import gc
+import multiprocessing
+import weakref
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,6 +121,22 @@ def test_rounds_go_on_where_the_last_one_ended():
     train = [(torch.full((1, 4), float(i)), torch.tensor([0])) for i in range(5)]
     quick_fit(model=model, train=train, steps_per_epoch=3)
     assert seen == [0, 1, 2, 3, 4, 0, 1, 2, 3]
+
+
+def test_a_finished_fit_holds_on_to_no_model_and_no_loader_worker(tmp_path):
+    quick_fit()  # torch's first optimizer keeps its caller's frame.
+    children = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        model = network()
+        alive = weakref.ref(model)
+        with attempt(tmp_path):
+            quick_fit(model=model, train=DataLoader(data(), 2, num_workers=1), steps_per_epoch=2)
+        del model
+        assert alive() is None
+        assert set(multiprocessing.active_children()) <= children
+    finally:
+        gc.enable()
 
 
 def test_a_loader_that_knows_its_place_is_not_replayed():

@@ -262,6 +262,13 @@ def test_a_checkpoint_that_no_longer_fits_restarts_and_leaves_the_new_model_alon
     assert len(list(Path("run").glob("set-aside-*/best.pt"))) == 1
 
 
+def test_a_lazy_module_resumes():
+    first, second = torch.nn.LazyLinear(2), torch.nn.LazyLinear(2)
+    quick_fit(model=first, dir="run")
+    quick_fit(model=second, dir="run")
+    assert torch.equal(first.weight, second.weight)
+
+
 def test_one_dir_for_all_trials_does_not_hand_one_the_result_of_another():
     study = optuna.create_study()
     study.optimize(lambda t: play(t, [t.suggest_float("x", 0, 1)], dir="run").best, n_trials=2)
