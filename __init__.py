@@ -4,10 +4,11 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trialyard.hpo.results import load_best
     from trialyard.observers import Observer, Progress
     from trialyard.trials import Run, evaluate, fit, observe, set_seed
 
-__all__ = ["Observer", "Progress", "Run", "evaluate", "fit", "observe", "set_seed"]
+__all__ = ["Observer", "Progress", "Run", "evaluate", "fit", "load_best", "observe", "set_seed"]
 
 # Names load on first use, so that `import trialyard` and the quick commands stay quick.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "Run": "trials",
     "evaluate": "trials",
     "fit": "trials",
+    "load_best": "hpo.results",
     "observe": "trials",
     "set_seed": "trials",
 }

@@ -12,7 +12,31 @@ from ..storage.database import Session
 from ..storage.homes import read_budget
 from ..storage.overview import count_trials
 from ..storage.trial_writes import insert_trial
+from .errors import Refused
 from .place import Place
+from .space import Misfit, Space, Text
+from .spelling import MARKS
+
+
+def parse_words(words: Sequence[str], space: Space) -> dict[str, Any]:
+    """One trial's parameters, from ``NAME=VALUE`` words."""
+    params: dict[str, Any] = {}
+    for word in words:
+        cuts = [index for index, character in enumerate(word) if character == "="]
+        cut = next((i for i in reversed(cuts) if word[:i] in space), cuts[0] if cuts else 0)
+        written, text = word[:cut], word[cut + 1 :]
+        if not cuts or not (written.strip() or written in space):
+            raise Refused(f"{word!r:.80} is not NAME=VALUE, as in lr=0.01. A file needs --from.")
+        try:
+            name = space.name(written)
+            if name in params:
+                raise Misfit(f"{name!r} is given twice. For several trials, use --from FILE.")
+            if not text.strip():
+                raise Misfit("it has no value. Leave it out, and the sampler chooses one.")
+            params[name] = space.value(name, Text(text, MARKS if "," in text else "."))
+        except Misfit as error:
+            raise Refused(f"{word!r:.80}: {error}") from None
+    return params
 
 
 def waiting_trial(

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +30,65 @@ class Result:
     dir: Path | None
     checkpoint: Path | None
     """``None`` if the trial saved no weights, or they are gone, or out of this host's sight."""
+
+    @cached_property
+    def weights(self) -> dict[str, Any]:
+        """The best epoch's state dicts, on the CPU, under their ``checkpoint=`` names."""
+        if self.checkpoint is None:
+            raise FileNotFoundError(
+                f"Trial {self.number} has no weights here. It saved none (`fit` does, and "
+                "`observe` with checkpoint=), it is not among the --keep-best, or its folder is "
+                f"under another dir=. `trialyard replay FILE {self.number}` trains it again."
+            )
+        import torch
+
+        weights: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+        return weights
+
+
+def load_best(
+    study: str | None = None,
+    *,
+    dir: str | os.PathLike[str] = "runs",
+    storage: str | None = None,
+    trial: int | None = None,
+) -> Result:
+    """The best trial: its ``number``, ``value``, ``params``, ``dir``, ``checkpoint``, ``weights``.
+
+    ::
+
+        best = trialyard.load_best()
+        model = make_model(best.params["width"])
+        model.load_state_dict(best.weights["model"])
+
+    Args:
+        study, dir, storage: As the commands' ``--study``, ``--dir`` and ``--storage``.
+        trial: This trial instead, such as one of a Pareto front.
+
+    Raises:
+        LookupError: There is no such study or trial, or no single best one.
+    """
+    storage = storage or os.environ.get("TRIALYARD_STORAGE") or None
+    place = Place(root=Path(dir).expanduser().absolute(), storage=storage, study=study)
+    try:
+        with closing(place.opened):
+            return result_of(place, chosen_trial(place, trial, how="with trial="))
+    except Refused as error:
+        raise LookupError(re.sub(r"--(dir|storage|study)\b", r"\1=", str(error))) from None
+
+
+def chosen_trial(place: Place, number: int | None, *, how: str) -> FrozenTrial:
+    """That trial, or else the best. ``how`` tells the user how to name one."""
+    if number is None:
+        front = [result.number for result in best_results(place)]
+        if len(front) > 1:
+            listed = ", ".join(map(str, front[:20])) + (", ..." if len(front) > 20 else "")
+            raise Refused(
+                f"Study {place.key.name!r} has several objectives, and trials {listed} are its "
+                f"Pareto front. Choose one {how}."
+            )
+        number = front[0]
+    return place.opened.get_trial(place.trial_id(number))
 
 
 def best_results(place: Place, top: int | None = None) -> list[Result]:
