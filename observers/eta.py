@@ -49,8 +49,9 @@ class TrialEta:
         self._began = self._first_step_end = self._last_step_end = now
         self._steps = 0
 
-    def end_step(self, now: float) -> None:
-        self._steps += 1
+    def end_step(self, step: int, now: float) -> None:
+        """Needs the first ``WARM_STEPS`` steps of an epoch, and after them only the latest."""
+        self._steps = step
         self._last_step_end = now
         if self._steps == 1:
             self._first_step_end = now

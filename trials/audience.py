@@ -33,8 +33,9 @@ class Audience:
             kind = type(observer).__qualname__
             namesakes[kind] += 1
             self._seats.append(Seat(observer, f"{kind}#{namesakes[kind]}", _hooks(observer)))
-        self._next_step: float = 0
-        self._next_time = 0.0
+        self.next_step: float = 0
+        self.next_time = 0.0
+        """Before both this time and that step, nobody is due."""
 
     def start(self, progress: Progress) -> None:
         self.tell("on_start", progress)
@@ -54,11 +55,9 @@ class Audience:
                     self._switch_off(seat, hook)
 
     def due(self, step: int, now: float) -> Sequence[Seat]:
-        """Who hears this step, both its start and its end. Mostly nobody, which is quick to say."""
-        if step < self._next_step and now < self._next_time:
-            return ()
+        """Who hears this step, both its start and its end."""
         due = []
-        self._next_step = self._next_time = math.inf
+        self.next_step = self.next_time = math.inf
         for seat in self._seats:
             if "on_step" not in seat.hooks and "on_step_start" not in seat.hooks:
                 continue
@@ -68,9 +67,9 @@ class Audience:
                 due.append(seat)
                 seat.due_at = now + (seconds or 0.0)
             if steps:
-                self._next_step = min(self._next_step, step - step % steps + steps)
+                self.next_step = min(self.next_step, step - step % steps + steps)
             if seconds:
-                self._next_time = min(self._next_time, seat.due_at)
+                self.next_time = min(self.next_time, seat.due_at)
         return due
 
     def state_dict(self) -> dict[str, Any]:

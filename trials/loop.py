@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from ..observers import Observer, Progress
 from ..observers.batch_size import batch_size
 from ..observers.gpu import GpuMonitor
+from ..observers.speed import WARM_STEPS
 from ..observers.text import plain
 from ..storage import attrs, folders
 from ..storage.attrs import Outcome
@@ -77,7 +78,7 @@ class Run:
         self._outcome: Outcome | None = None
         self._epoch: Epoch | None = None
         self._step_metrics: dict[str, Any] | None = None  # None outside of a step.
-        self._last_step_metrics: dict[str, Any] = {}
+        self._announced_metrics = StepMetrics({})
         self._step_seats: Sequence[Seat] | None = None  # None once the step is counted.
 
     @cached_property
@@ -131,16 +132,30 @@ class Run:
             epoch.rates = learning_rates(self._objects)
         if self._keeper is not None:
             self._keeper.loaders.see(batches)
-        epoch.loading_began = time.monotonic()
+        audience, tally, context = self._audience, self._tally, self._context
+        idle_seconds = time.monotonic() - epoch.last_step_end
         for batch in batches:
-            self._begin_step(batch)
-            mine = self._step_metrics
+            if context is not None:
+                context.check()
+            if self._step_seats is not None or self._epoch is not epoch:
+                # Another `steps` iterator has had a turn, or this one has outlived its epoch.
+                self._end_step()
+                epoch = self._current("steps")
+            if idle_seconds:
+                epoch.idle_seconds, idle_seconds = epoch.idle_seconds + idle_seconds, 0.0
+            epoch.step += 1
+            epoch.batch_size = batch_size(batch)
+            logged: dict[str, Any] = {}
+            self._step_metrics, self._step_seats = logged, ()
+            number = tally.global_step + epoch.step
+            if number >= audience.next_step or epoch.last_step_end >= audience.next_time:
+                self._announce_step(number, epoch.last_step_end, logged)
             try:
                 yield batch
             finally:
                 # After a `break` this runs in a finalizer, where no hook may raise: so the step
                 # is only closed here, and is counted by whatever comes next.
-                if self._step_metrics is mine:
+                if self._step_metrics is logged:
                     self._step_metrics = None
             self._end_step()
 
@@ -218,40 +233,29 @@ class Run:
     def _begin_epoch(self) -> int:
         now = time.monotonic()
         rates = learning_rates(self._objects)
-        self._epoch = Epoch(number=self._tally.done + 1, began=now, loading_began=now, rates=rates)
+        self._epoch = Epoch(number=self._tally.done + 1, began=now, last_step_end=now, rates=rates)
         self._tally.eta.begin_epoch(now)
         self._audience.tell("on_epoch_start", self._progress())
         return self._epoch.number
 
-    def _begin_step(self, batch: object) -> None:
-        if self._context is not None:
-            self._context.check()
-        if self._step_seats is not None:  # Two `steps` iterators take turns.
-            self._end_step()
-        epoch = self._epoch or self._current("steps")
-        epoch.step += 1
-        epoch.batch_size = batch_size(batch)
-        self._step_metrics = self._last_step_metrics = {}
-        seats = self._audience.due(self._tally.global_step + 1, epoch.loading_began)
-        self._step_seats = seats
-        if seats and self._audience.hears("on_step_start", seats):
+    def _announce_step(self, number: int, now: float, logged: Mapping[str, Any]) -> None:
+        seats = self._step_seats = self._audience.due(number, now)
+        self._announced_metrics = StepMetrics(logged)
+        if self._audience.hears("on_step_start", seats):
             self._audience.tell("on_step_start", self._progress(), seats)
 
     def _end_step(self) -> None:
-        epoch, tally, seats = self._epoch, self._tally, self._step_seats
+        epoch, seats = self._epoch, self._step_seats
         if epoch is None or seats is None:
             return
         self._step_seats = self._step_metrics = None
-        now = time.monotonic()
-        epoch.training_seconds += now - epoch.loading_began
-        epoch.loading_began = now
+        epoch.steps_done = epoch.step
+        epoch.last_step_end = time.monotonic()
         epoch.samples += epoch.batch_size or 0
-        tally.samples += epoch.batch_size or 0
-        tally.global_step += 1
-        tally.eta.end_step(now)
+        if epoch.step <= WARM_STEPS:
+            self._tally.eta.end_step(epoch.step, epoch.last_step_end)
         if seats and self._audience.hears("on_step", seats):
-            progress = self._progress(metrics=StepMetrics(self._last_step_metrics))
-            self._audience.tell("on_step", progress, seats)
+            self._audience.tell("on_step", self._progress(metrics=self._announced_metrics), seats)
 
     def _end_epoch(self, *, resumable: bool = True) -> None:
         self._end_step()

@@ -18,9 +18,9 @@ _CURVE_SHOWN = 32
 _SAVED = ("done", "global_step", "samples", "metrics", "samples_per_second", "was_left")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Epoch:
-    """The epoch under way."""
+    """The epoch under way. A step touches only this, and the rest is worked out when asked for."""
 
     number: int
     began: float
@@ -29,8 +29,10 @@ class Epoch:
     steps: int | None = None
     batch_size: int | None = None
     samples: int = 0
-    loading_began: float = 0.0
-    training_seconds: float = 0.0
+    steps_done: int = 0
+    last_step_end: float
+    idle_seconds: float = 0.0
+    """Before the last step, but outside of ``steps``."""
     means: Means = field(default_factory=Means)
     logged: dict[str, Any] = field(default_factory=dict)
     """Outside of steps."""
@@ -38,8 +40,8 @@ class Epoch:
 
     @property
     def samples_per_second(self) -> float | None:
-        known = self.samples and self.training_seconds > 0
-        return self.samples / self.training_seconds if known else None
+        seconds = self.last_step_end - self.began - self.idle_seconds
+        return self.samples / seconds if self.samples and seconds > 0 else None
 
 
 class Tally:
@@ -83,8 +85,11 @@ class Tally:
         self.averaged = frozenset(means)
         self.metrics = means | {name: float(value) for name, value in epoch.logged.items()}
         now = time.monotonic()
+        self.eta.end_step(epoch.steps_done, epoch.last_step_end)
         self.eta.end_epoch(now, reported=epoch.value is not None)
         self.done = epoch.number
+        self.global_step += epoch.steps_done
+        self.samples += epoch.samples
         self.samples_per_second = epoch.samples_per_second
         readings: dict[str, float | None] = {
             **epoch.rates,
@@ -105,11 +110,15 @@ class Tally:
         return {name: value for name, value in readings.items() if value is not None}
 
     def progress_fields(self, epoch: Epoch | None) -> dict[str, Any]:
+        global_step, samples = self.global_step, self.samples
+        if epoch is not None and epoch.number > self.done:
+            self.eta.end_step(epoch.steps_done, epoch.last_step_end)
+            global_step, samples = global_step + epoch.steps_done, samples + epoch.samples
         fields = {
             "epoch": epoch.number if epoch else self.done or None,
             "epochs": self.epochs,
-            "global_step": self.global_step,
-            "samples": self.samples,
+            "global_step": global_step,
+            "samples": samples,
             "elapsed_seconds": self.elapsed_seconds,
             "eta_seconds": self._eta_seconds(epoch.steps if epoch else None),
             "best": self.stopping.best,

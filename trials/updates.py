@@ -82,10 +82,17 @@ class Updater:
         self._accumulate = accumulate
         self._clip_grad_norm = clip_grad_norm
         self._schedule = schedule
+        self._is_plain = scaler is None and accumulate == 1 and clip_grad_norm is None
         self._batches = self._samples = self._expected_samples = 0
 
     def add(self, loss: Any, batch: Any) -> None:
-        samples = 1 if self._accumulate == 1 else batch_size(batch) or 1
+        if self._is_plain:
+            self._optimizer.zero_grad()
+            loss.backward()
+            self._optimizer.step()
+            self._schedule.after_update()
+            return
+        samples = batch_size(batch) or 1
         if not self._batches:
             self._optimizer.zero_grad()
             self._expected_samples = samples * self._accumulate

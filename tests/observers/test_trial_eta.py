@@ -17,7 +17,7 @@ def simulate(*, epochs=9, steps=20, lead=0, every=1, cold=1, length=True, resume
         now += lead
         for step in range(steps):
             now += cold if epoch == 1 and step < 5 else 1
-            eta.end_step(now)
+            eta.end_step(step + 1, now)
             seen.append((epoch, eta.seconds(now, steps if length else None), now))
         reports = epoch % every == 0 or epoch == epochs
         now += 20 * reports
@@ -59,9 +59,9 @@ def test_it_is_unknown_or_above_zero_until_the_end(epochs):
     eta, now = TrialEta(len(epochs)), 0.0
     for step_times, reports in epochs:
         eta.begin_epoch(now)
-        for seconds in step_times:
+        for step, seconds in enumerate(step_times, 1):
             now += seconds
-            eta.end_step(now)
+            eta.end_step(step, now)
             for late in (0, 1000):
                 estimate = eta.seconds(now + late, len(step_times))
                 assert estimate is None or estimate > 0
