@@ -39,12 +39,12 @@ def accuracy(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 def objective(trial) -> float:
     model = make_model(
-        width=trial.suggest_int("width", 16, 256, log=True),
-        dropout=trial.suggest_float("dropout", 0.0, 0.5),
+        width=trial.suggest_int("width", 32, 256, log=True),
+        dropout=trial.suggest_float("dropout", 0.0, 0.4),
     )
     optimizer = torch.optim.AdamW(
         model.parameters(),
-        lr=trial.suggest_float("lr", 1e-4, 3e-2, log=True),
+        lr=trial.suggest_float("lr", 2e-4, 2e-2, log=True),
         weight_decay=trial.suggest_float("weight_decay", 1e-5, 1e-1, log=True),
     )
     train, val = datasets()
@@ -52,7 +52,7 @@ def objective(trial) -> float:
         trial,
         model,
         optimizer,
-        train=DataLoader(train, batch_size=16, shuffle=True),
+        train=DataLoader(train, batch_size=8, shuffle=True),
         val=DataLoader(val, batch_size=256),
         loss=nn.functional.cross_entropy,
         metrics={"acc": accuracy},

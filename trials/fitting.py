@@ -108,10 +108,12 @@ def fit(
     )
     feed = Feed(train, val, steps_per_epoch)
     observers = [*observers, feed]
-    meter = None if groups is None else GroupMeter(groups)
-    if meter is not None:
-        decay = optimizer.param_groups[0].get("weight_decay", 0.0)
-        observers.append(CSVBatchLogger(meter, model, decay))
+    meter = None
+    if groups is not None:
+        if not any(isinstance(observer, CSVBatchLogger) for observer in observers):
+            decay = optimizer.param_groups[0].get("weight_decay", 0.0)
+            observers.append(CSVBatchLogger(GroupMeter(groups), model, decay))
+        meter = next(each._meter for each in observers if isinstance(each, CSVBatchLogger))
 
     saved = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     if isinstance(loss, torch.nn.Module) and loss.state_dict():

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from training import Recorder, accuracy, attempt, batches, data, network, quick_fit, rows, scalars
 
 from trialyard import Observer, evaluate
+from trialyard.observers import CSVBatchLogger, GroupMeter
 from trialyard.trials.batches import to_device
 from trialyard.trials.context import Interrupted
 
@@ -230,6 +231,13 @@ def test_tuning_for_the_worst_group():
     (row,) = rows(Path("run/batches.csv"))
     assert row["processed_data_count_group:1"] == str(int((group == 1).sum()))
     assert row["avg_loss_group:4"] == ""
+
+
+def test_a_batch_logger_of_ones_own_replaces_the_default():
+    grouped = [(x, y, y) for x, y in batches()]
+    own = CSVBatchLogger(GroupMeter(2), every_n_steps=1)
+    quick_fit(train=grouped, val=grouped, loss=per_sample, groups=2, observers=[own], dir="run")
+    assert [row["batch"] for row in rows(Path("run/batches.csv"))] == list("123" * 3)
 
 
 @pytest.mark.parametrize(
