@@ -58,7 +58,7 @@ def address_of(listener: socket.socket) -> str:
 
 def optuna_dashboard_app(storage: BaseStorage, artifacts: Path) -> Any:
     from optuna.artifacts import FileSystemArtifactStore
-    from optuna_dashboard import wsgi
+    from optuna_dashboard import wsgi  # type: ignore[import-untyped, unused-ignore]
 
     return wsgi(storage, artifact_store=FileSystemArtifactStore(artifacts))
 
