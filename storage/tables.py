@@ -110,3 +110,15 @@ leases = _ours(
     _counter("epochs_at_crash"),
     Index("yard_leases_holder", "study", "runner"),
 )
+
+# A Slurm job array. It is older than its study, and so knows it by name.
+submissions = _ours(
+    "yard_submissions",
+    Column("token", String(32), primary_key=True),
+    Column("job", String(32), primary_key=True),
+    Column("job_name", Text, nullable=False),
+    Column("study_name", Text, nullable=False),
+    Column("deadline", Double),
+    _counter("state"),
+    _counter("stalls"),
+)

@@ -49,7 +49,8 @@ class Command(subprocess.Popen):
         self._files = files.with_suffix(".out"), files.with_suffix(".err")
         with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
             options.setdefault("stdin", subprocess.DEVNULL)
-            super().__init__(arguments, stdout=out, stderr=err, start_new_session=True, **options)
+            options.setdefault("process_group", 0)
+            super().__init__(arguments, stdout=out, stderr=err, **options)
 
     @property
     def out(self):
@@ -125,6 +126,24 @@ class Yard:
 
     def folder(self, trial):
         return self.dir / "runs" / trial.user_attrs["yard:dir"]
+
+    def hold(self, name):
+        """Make a script of objectives.py wait when it comes to this point."""
+        (self.dir / f"at-{name}").unlink(missing_ok=True)
+        (self.dir / f"hold-{name}").touch()
+
+    def held(self, name):
+        """Wait until it is there, and return its process."""
+        wait_until((self.dir / f"at-{name}").exists, f"a trial to reach {name}")
+        return psutil.Process(int((self.dir / f"at-{name}").read_text()))
+
+    def release(self, name):
+        (self.dir / f"hold-{name}").unlink()
+
+    def ledger(self):
+        """A tuple of numbers for each line that the script has written to its ledger."""
+        lines = (self.dir / "ledger").read_text().splitlines()
+        return [tuple(map(int, line.split())) for line in lines]
 
     def close(self):
         for command in self._commands:

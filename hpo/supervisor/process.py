@@ -47,8 +47,8 @@ class WorkerProcess:
         self.output = Tail(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         with theirs:
             # -P keeps the working folder off the path; the options travel over the socket, since
-            # they may hold a password. In a session of its own, it gets the terminal's signals
-            # from us alone, and all that it starts can be ended with it.
+            # they may hold a password. In a process group of its own, it gets the terminal's
+            # signals from us alone, and all that it starts can be ended with it.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "trialyard.hpo.worker"]
                 + [str(number) for number in (theirs.fileno(), os.getpid())],
@@ -57,7 +57,7 @@ class WorkerProcess:
                 stderr=self.output.file,
                 pass_fds=(theirs.fileno(), *launch.console),
                 env=os.environ | dict(environment),
-                start_new_session=True,
+                process_group=0,
             )
         self.pid = self._process.pid
         self.channel = Channel(ours)

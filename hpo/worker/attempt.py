@@ -31,6 +31,7 @@ from . import output
 from .link import Link
 from .outcome import BadResult, best_finite, checked_values, classify, one_line
 from .plain_progress import PlainProgress
+from .queued import type_queued_values
 from .script import user_traceback
 from .takeover import Job
 from .turns import Turn
@@ -171,6 +172,7 @@ class Attempt:
             others = [t for t in self._storage.known_trials() if t.number != lease.number]
             self._turn = Turn(trial.study.sampler, others, self._end_turn)
             self._turn.suggested(self._outbox.trial)
+        type_queued_values(trial)
         seed_trial(seed)
         return TrialContext(
             number=lease.number,
@@ -234,8 +236,10 @@ class Attempt:
             return
         if context.calls:
             self._attach_csv()
-        elif trial.intermediate_values:
-            self._note({attrs.EPOCH: len(trial.intermediate_values)})
+        elif curve := trial.intermediate_values:
+            best = best_finite(list(curve.values()), self._study.directions[0])
+            best_step = next((step for step, value in curve.items() if value == best), None)
+            self._note({attrs.EPOCH: len(curve), attrs.BEST_EPOCH: best_step})
         if "tensorboard" in self._options.switched_off or not context.attempt_folder.is_dir():
             return
         try:

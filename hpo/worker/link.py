@@ -41,6 +41,9 @@ class Link:
         if os.getppid() != supervisor:
             os._exit(1)
         self.catch_signals()
+        # Outside the terminal's foreground group, touching the terminal would stop the process.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         # A pool's workers are ended with SIGTERM, and would inherit a handler that ignores it.
         os.register_at_fork(after_in_child=self._restore_in_fork)
         # The supervisor's way to end a trial that hangs: where it stood goes to its log.

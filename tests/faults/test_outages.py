@@ -1,0 +1,108 @@
+"""While the database is away, training goes on; when it is back, nothing is missing or doubled."""
+
+import signal
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+from optuna.trial import TrialState
+
+import servers
+from objectives import PLAIN
+from proxy import Proxy
+from yard import Yard, require, wait_until
+
+RUN = ("run", "tune.py", "--direction", "minimize")
+
+
+def assert_whole_and_trained_once(yard, count):
+    trials = yard.trials()
+    assert [trial.state for trial in trials] == [TrialState.COMPLETE] * count
+    for trial in trials:
+        assert trial.intermediate_values == {e: trial.value + 1 / e for e in range(1, 5)}
+    assert sorted(yard.ledger()) == [(n, e) for n in range(count) for e in range(1, 5)]
+
+
+@pytest.fixture(params=["locked sqlite", "crashed postgres", "crashed mariadb", "silent postgres"])
+def troubled(request, tmp_path, server):
+    """A yard, and a context manager within which its database is away."""
+    trouble, kind = request.param.split()
+    with ExitStack() as stack:
+        url = None
+        if trouble == "crashed":
+            require(servers.installed(kind), servers.PACKAGES[kind])
+            own = stack.enter_context(servers.Server(kind))
+            url, begin, end = own.url, own.crash, own.start
+        elif trouble == "silent":
+            proxy = stack.enter_context(closing(Proxy(server(kind).new_database())))
+            url, begin, end = proxy.url, proxy.flowing.clear, proxy.flowing.set
+        yard = stack.enter_context(closing(Yard(tmp_path, url)))
+
+        @contextmanager
+        def outage():
+            if trouble == "locked":
+                with closing(sqlite3.connect(yard.dir / "runs/studies.db", 60)) as connection:
+                    connection.execute("BEGIN EXCLUSIVE")
+                    yield
+            else:
+                begin()
+                yield
+                end()
+
+        yield yard, outage
+
+
+def test_training_goes_on_and_nobody_takes_a_healthy_trial_afterwards(troubled):
+    yard, outage = troubled
+    yard.write("tune.py", PLAIN)
+    for point in ("0-2", "1-1", "1-4"):
+        yard.hold(point)
+    runners = []
+    for point in ("0-2", "1-1"):
+        runners.append(yard.start(*RUN, "--trials", 3, "--lease-timeout", 4))
+        yard.held(point)
+    with outage():
+        yard.release("0-2"), yard.release("1-1")
+        yard.held("1-4")
+        wait_until(lambda: (0, 4) in yard.ledger())
+        wait_until(lambda: all("database" in runner.err for runner in runners))
+        # Long enough for both leases to have run out.
+        with pytest.raises(AssertionError):
+            wait_until(lambda: any(runner.poll() is not None for runner in runners), seconds=5)
+    wait_until(lambda: yard.json("status")["counts"]["complete"] == 2)
+    yard.release("1-4")
+    for runner in runners:
+        assert "Traceback" not in runner.finish().err
+    assert_whole_and_trained_once(yard, 3)
+
+
+def test_a_signal_during_an_outage_still_ends_the_run(troubled):
+    yard, outage = troubled
+    yard.write("tune.py", PLAIN)
+    yard.hold("0-2")
+    run = yard.start(*RUN, "--trials", 1)
+    yard.held("0-2")
+    with outage():
+        run.send_signal(signal.SIGTERM)
+        run.finish(143)
+    yard.release("0-2")
+    yard("run", "tune.py")
+    assert [len(trial.intermediate_values) for trial in yard.trials()] == [4]
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_commits_whose_answers_are_lost_take_effect_once(tmp_path, server, kind):
+    with (
+        closing(Proxy(server(kind).new_database())) as proxy,
+        closing(Yard(tmp_path, proxy.url)) as yard,
+    ):
+        yard.write("tune.py", PLAIN)
+        yard.hold("0-1")
+        run = yard.start(*RUN, "--trials", 6, "--workers", 2)
+        yard.held("0-1")
+        proxy.lose_every = 3
+        yard.release("0-1")
+        run.finish()
+        assert proxy.lost >= 10
+        proxy.lose_every = 0
+        assert_whole_and_trained_once(yard, 6)

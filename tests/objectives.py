@@ -1,0 +1,95 @@
+"""Scripts that several tests run."""
+
+QUICK = """
+def objective(trial):
+    x, y = trial.suggest_float("x", -5, 5), trial.suggest_float("y", -5, 5)
+    with open("ledger", "a") as ledger:
+        print(trial.number, file=ledger)
+    return x * x + y * y
+"""
+
+# `hold(name)` waits for as long as the file hold-NAME exists, with its pid in the file at-NAME.
+HOLD = """
+import os, pathlib, time
+
+def hold(name, meanwhile=lambda: None):
+    if os.path.exists(f"hold-{name}"):
+        pathlib.Path(f"draft-{os.getpid()}").write_text(str(os.getpid()))
+        os.replace(f"draft-{os.getpid()}", f"at-{name}")
+        while os.path.exists(f"hold-{name}"):
+            time.sleep(0.01)
+            meanwhile()
+"""
+
+# A plain objective of four epochs. It can be held before each: TRIAL-EPOCH.
+PLAIN = (
+    HOLD
+    + """
+def objective(trial):
+    x = trial.suggest_float("x", 0, 1)
+    for epoch in range(1, 5):
+        hold(f"{trial.number}-{epoch}")
+        with open("ledger", "a") as ledger:
+            print(trial.number, epoch, file=ledger)
+        trial.report(x + 1 / epoch, epoch)
+        trial.should_prune()
+    return x
+"""
+)
+
+# Real training that draws on every random generator. It can be held in each epoch's second step.
+TRAINING = (
+    HOLD
+    + """
+import random, sys
+import numpy as np, torch, trialyard
+from torch.utils.data import DataLoader, TensorDataset
+
+data = torch.Generator().manual_seed(0)
+X = torch.randn(96, 6, generator=data)
+Y = (X[:, :1] * X[:, 1:2] + X[:, 2:3]).tanh()
+LOADER_WORKERS = int(os.environ.get("LOADER_WORKERS", 0))
+STEP_SECONDS = float(os.environ.get("STEP_SECONDS", 0))
+
+def objective(trial):
+    width = trial.suggest_int("width", 4, 32, log=True)
+    layers = [torch.nn.Linear(6, width), torch.nn.Tanh(), torch.nn.Dropout(0.1)]
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(width, 1))
+    rate = trial.suggest_float("lr", 3e-3, 0.5, log=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    loader = DataLoader(
+        TensorDataset(X[:64], Y[:64]), batch_size=16, shuffle=True, num_workers=LOADER_WORKERS,
+        generator=torch.Generator().manual_seed(trial.number),
+    )
+    saved = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    with trialyard.observe(trial, epochs=10, patience=2, min_delta=0.01, checkpoint=saved) as run:
+        for epoch in run.epochs():
+            with open("ledger", "a") as ledger:
+                print(trial.number, epoch, file=ledger)
+            model.train()
+            for step, (x, y) in enumerate(run.steps(loader)):
+                if step == 1:
+                    hold(f"{trial.number}-{epoch}")
+                time.sleep(STEP_SECONDS)
+                noise = 0.01 * (random.random() + np.random.rand())
+                loss = ((model(x + noise) - y) ** 2).mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                run.log(loss=loss)
+            model.eval()
+            with torch.no_grad():
+                run.report(((model(X[64:]) - Y[64:]) ** 2).mean())
+            scheduler.step()
+    return run.best
+"""
+)
+
+
+def story(trials):
+    """All of a study that must not depend on what happened to its processes."""
+    return [
+        (t.number, t.state, t.params, t.values, t.intermediate_values, t.user_attrs["yard:outcome"])
+        for t in trials
+    ]
