@@ -39,6 +39,7 @@ _NO_PARAMETER = re.compile(
     r"|values?([_ ].*)?|(datetime|user.attrs|system.attrs)[_ ].*",
     re.DOTALL,
 )
+_FIGURES = re.compile(r"[-+.\s]*\d[-+\d\s.,;|%eE]*")
 _EXPORTED = re.compile(rf"\s*{PARAMETER_PREFIX[:-1]}[_ ](.*)", re.DOTALL | re.IGNORECASE)
 
 Params = dict[str, Any]
@@ -83,25 +84,21 @@ def _from_table(text: str, space: Space) -> Iterator[Params]:
     numeric = [i for i, name in enumerate(names) if name is None or not space.is_choice(name)]
     marks = decimal_marks((row[i] for _, row in body for i in numeric if i < len(row)), usual=usual)
     for number, cells in body:
-        given = {}
-        for index, cell in enumerate(cells):
-            if not cell.strip():
-                continue
-            if index >= len(names) or (names[index] is None and _is_gap(header, index)):
+        filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
+        for index, cell in filled.items():
+            is_index = index == 0 and cell.strip().isdigit()  # pandas gives that column no name.
+            if index >= len(names) or not (header[index].strip() or is_index):
                 raise Refused(
                     f"row {number}, column {index + 1}: {cell!r:.80} has no name above it in row "
                     f"{start}. Name the column, or put quotes round a value that holds "
                     f"{separator!r}."
                 )
+        given = {}
+        for index, cell in filled.items():
             if (name := names[index]) is not None:
                 either = marks if numbers(cell, marks) else MARKS
                 given[name] = _value(space, name, Text(cell, either), number)
         yield given
-
-
-def _is_gap(header: Sequence[str], index: int) -> bool:
-    """pandas writes its index in a first column without a name."""
-    return index > 0 and not header[index].strip()
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -145,11 +142,11 @@ def _columns(header: Sequence[str], row: int, space: Space) -> list[str | None]:
         written = prefixed[1].strip() if prefixed else cell
         exact = bool(prefixed) and written.startswith('"')
         try:
+            if not (prefixed or space.resembles(cell)) and _FIGURES.fullmatch(cell):
+                raise Misfit("this is no name. Put a row of the parameters' names first.")
             name = space.name(str(literal(written)) if exact else written, exact=exact)
             if name in taken:
                 raise Misfit(f"an earlier column holds {name!r} too. Keep one of them.")
-            if numbers(name) and name not in space and not prefixed:
-                raise Misfit("this is a number. Put a row of the parameters' names first.")
         except Misfit as error:
             raise _at(row, cell.strip(), error) from None
         names.append(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -157,8 +158,9 @@ def _choices(given: Any, choices: Sequence[Any]) -> list[Any]:
     readings = [float(number) for number in _readings(given)]
     tests = (
         lambda choice: choice in (raw, word) and isinstance(choice, str),
-        lambda choice: _same(choice, literal(word)),
+        lambda choice: _same(choice, literal(value if isinstance(value, str) else word)),
         lambda choice: _is_near(choice, readings),
+        lambda choice: isinstance(choice, list | tuple) and _same(choice, literal(f"[{word}]")),
         lambda choice: isinstance(choice, str) and _loose(choice) == _loose(word),
         lambda choice: isinstance(choice, bool) and word.lower() in _TRUTH[choice],
         lambda choice: isinstance(choice, str) and _is_near(literal(choice), readings),
@@ -218,7 +220,8 @@ def _describe(span: Range) -> str:
 
 
 def _loose(name: str) -> str:
-    return " ".join(name.replace("_", " ").replace("\u200b", "").casefold().split())
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return " ".join(folded.replace("_", " ").replace("\u200b", "").split())
 
 
 def _shown(given: Any) -> str:

@@ -17,7 +17,7 @@ _NON_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 # Where the separator is a semicolon, a spreadsheet starts a new cell after one.
 _FORMULA_WITHIN = re.compile(r';(?=[\s"\\]*[=+\-@])')
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
+_PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
 _MAX_NUMBER_LENGTH = 400
 _MAX_LITERAL_LENGTH = 100_000
 # By decimal mark.
@@ -36,7 +36,7 @@ def spell(value: Any) -> str:
         if bare and literal(value) == value and not numbers(value):
             return value
     elif not isinstance(value, list | tuple | dict):
-        return repr(value)
+        return '"-inf"' if value == -math.inf else repr(value)  # Bare, it would be a formula.
     return quoted(value)
 
 

@@ -15,17 +15,17 @@ from ..errors import Refused
 from ..options import KeepBest, Target
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
 _PART = re.compile(rf"({_NUMBER})\s*([dhms])\s*", re.ASCII)
 MAX_SECONDS = 10 * 365 * 86400
 
 
 def parse_duration(text: str) -> float:
     """Seconds, from ``90``, ``90s``, ``15m``, ``2h``, ``1d`` or ``1h30m``."""
-    word = text.strip().lower()[:100]
+    word = text.strip().lower() if len(text) <= 100 else ""
     if re.fullmatch(_NUMBER, word, re.ASCII):
         seconds = float(word)
-    elif word and not _PART.sub("", word):
+    elif re.fullmatch(f"(?:{_PART.pattern})+", word, re.ASCII):
         seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(word))
     else:
         raise ValueError(f"{text!r} is not a duration. Write seconds, or 90s, 15m, 2h, 1h30m.")

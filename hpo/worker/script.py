@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import difflib
 import sys
 import traceback
@@ -16,7 +17,7 @@ import optuna
 from ...storage.url import scrub
 from ..errors import Refused
 from ..options import Target
-from .takeover import Job, Takeover
+from .takeover import OWN_PROCESSES, Job, Takeover
 
 _OUR_FOLDERS = (Path(__file__).parents[1], Path(optuna.__file__).parent)
 
@@ -47,7 +48,10 @@ def run_file(
                 raise _exit_like_python(error) from None
             ended_well = isinstance(error, SystemExit) and not error.code
             if not ended_well or {"-h", "--help"} & set(arguments):
-                raise _load_failure(target.file, error) from None
+                failure = _load_failure(target.file, error)
+                if takeover.made_a_study and "Record does not exist" in str(error):
+                    failure = ScriptError(f"{failure}\n{OWN_PROCESSES}")  # They cannot see it.
+                raise failure from None
     if takeover.happened:
         return
     if takeover.made_a_study:
@@ -102,6 +106,7 @@ def _is_ours(filename: str) -> bool:
 def _new_module(name: str, file: Path) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
+    vars(module)["__builtins__"] = builtins
     module.__loader__ = SourceFileLoader(name, str(file))
     return module
 

@@ -6,20 +6,28 @@ the supervisor applies what it did to the real study once.
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
+from optuna.trial import FrozenTrial, TrialState
 
+from ...storage.errors import StorageError
+from ...storage.homes import find_study
 from ...storage.optuna_storage import Storage
+from ...storage.runners import sightings
 from ...storage.url import parse_url, sqlite_file
 from ...storage.worker_storage import WorkerStorage
+from .. import CurvePruner, CurveSampler
 from ..errors import Refused
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
+_OUR_DEFAULTS = (CurveSampler, CurvePruner)
 
 
 @dataclass(kw_only=True)
@@ -28,7 +36,8 @@ class Staged:
     storage: str | BaseStorage | None
     """As the script gave it."""
     named: bool = True
-    loaded_trials: int = 0
+    may_exist: bool = False
+    """The script said ``load_if_exists``."""
     defaults: list[object] = field(default_factory=list)
     """The sampler and pruner that Optuna filled in, where the script chose none."""
 
@@ -37,11 +46,16 @@ class Stage:
     def __init__(self) -> None:
         self.studies: list[Staged] = []
         self.deleted: list[tuple[str, str | BaseStorage]] = []
+        self.spared_a_database = False
         self._memories: dict[object, InMemoryStorage] = {}
-        self._loaded_trials: dict[tuple[object, str], int] = {}
+        self._loaded: dict[tuple[object, str], range] = {}
+        """The numbers of the trials that are copies of stored ones."""
 
     def create_study(self, **given: Any) -> optuna.Study:
         staged: dict[str, Any] = given | {"storage": self._memory(given.get("storage"))}
+        if given.get("load_if_exists") and not (given.get("direction") or given.get("directions")):
+            with _stored(given.get("study_name"), given.get("storage")) as real:
+                staged["directions"] = real.directions if real else None
         return self._note(_create(**staged), given)
 
     def load_study(self, **given: Any) -> optuna.Study:
@@ -50,16 +64,15 @@ class Stage:
             given["study_name"] is None and len(names) == 1
         ):
             real = _load(study_name=given["study_name"], storage=given["storage"])
-            copy = _create(study_name=real.study_name, storage=memory, directions=real.directions)
-            _copy(real, copy, first_trial=0)
-            self._loaded_trials[memory, real.study_name] = len(real.get_trials(deepcopy=False))
+            name, directions = real.study_name, real.directions
+            self._fill(_create(study_name=name, storage=memory, directions=directions), real)
         staged: dict[str, Any] = given | {"storage": memory}
         return self._note(_load(**staged), given | {"study_name": True})
 
     def delete_study(self, *, study_name: str, storage: str | BaseStorage) -> None:
         self.deleted.append((study_name, storage))
         memory = self._memory(storage)
-        self._loaded_trials.pop((memory, study_name), None)
+        self._loaded.pop((memory, study_name), None)
         self.studies = [s for s in self.studies if not _is_at(s.study, memory, study_name)]
         with suppress(KeyError):
             _delete(study_name=study_name, storage=memory)
@@ -68,8 +81,18 @@ class Stage:
         for staged in self.studies:
             if staged.study is study:
                 return staged
-        stored = len(study.get_trials(deepcopy=False))  # It was built without create_study.
-        return Staged(study=study, storage=study._storage, loaded_trials=stored)
+        # It was unpickled, or built by hand. If an earlier run pickled it, it holds our defaults.
+        ours = [p for p in (study.sampler, study.pruner) if isinstance(p, _OUR_DEFAULTS)]
+        named = not study.study_name.startswith("no-name-")
+        return Staged(study=study, storage=study._storage, named=named, defaults=list(ours))
+
+    def added_trials(self, study: optuna.Study) -> list[FrozenTrial]:
+        """Those that no database has yet."""
+        if not isinstance(study._storage, InMemoryStorage):
+            return []
+        loaded = self._loaded.get((study._storage, study.study_name), ())
+        trials = study.get_trials(deepcopy=False)
+        return [t for t in trials if t.number not in loaded and t.state is not TrialState.RUNNING]
 
     def make_real(self, taken: tuple[BaseStorage, str], name: str, storage: BaseStorage) -> None:
         """Before the rest of the script runs, point all its studies at their real storages.
@@ -77,7 +100,7 @@ class Stage:
         ``taken`` is where the study that was run had been staged, and under which name.
         """
         for study_name, where in self.deleted:
-            if study_name not in (name, taken[1]):
+            if study_name not in (name, taken[1]) and not _is_running(study_name, where):
                 with suppress(KeyError):
                     _delete(study_name=study_name, storage=where)
         made: dict[tuple[object, str], optuna.Study] = {}
@@ -94,8 +117,32 @@ class Stage:
                         directions=study.directions,
                         load_if_exists=True,
                     )
-                    _copy(study, made[place], first_trial=staged.loaded_trials)
+                    _copy(study, made[place], self.added_trials(study))
                 rebind(study, study.study_name, made[place]._storage)
+
+    def _fill(self, study: optuna.Study, real: optuna.Study) -> None:
+        first, trials = len(study.get_trials(deepcopy=False)), real.get_trials(deepcopy=False)
+        _copy(real, study, trials)
+        self._loaded[study._storage, study.study_name] = range(first, first + len(trials))
+
+    def _fill_those_that_exist(self) -> None:
+        """A script's only study looks new, so that ``N - len(study.trials)`` is the total, N.
+
+        Of several, one may be there to be read, as when the next starts from its best trial.
+        """
+        if len({(s.study._storage, s.study.study_name) for s in self.studies}) < 2:
+            return
+        deleted = {name for name, _ in self.deleted}
+        for staged in self.studies:
+            study, name = staged.study, staged.study.study_name
+            if (
+                staged.may_exist
+                and name not in deleted
+                and (study._storage, name) not in self._loaded
+            ):
+                with _stored(name, staged.storage) as real:
+                    if real and real.directions == study.directions:
+                        self._fill(study, real)
 
     def _memory(self, storage: str | BaseStorage | None) -> InMemoryStorage:
         if storage is None:
@@ -107,10 +154,11 @@ class Stage:
             study=study,
             storage=given.get("storage"),
             named=given.get("study_name") is not None,
-            loaded_trials=self._loaded_trials.get((study._storage, study.study_name), 0),
+            may_exist=bool(given.get("load_if_exists")),
             defaults=[getattr(study, p) for p in ("sampler", "pruner") if given.get(p) is None],
         )
         self.studies.append(staged)
+        self._fill_those_that_exist()
         return study
 
 
@@ -144,10 +192,33 @@ def _is_at(study: optuna.Study, storage: BaseStorage, name: str) -> bool:
     return study._storage is storage and study.study_name == name
 
 
-def _copy(source: optuna.Study, target: optuna.Study, *, first_trial: int) -> None:
+@contextmanager
+def _stored(name: str | None, storage: str | BaseStorage | None) -> Iterator[optuna.Study | None]:
+    """The real study, if there is one. No database file is made in order to look."""
+    real = None
+    with ExitStack() as stack:
+        with suppress(KeyError, Refused, StorageError):  # --storage may be given in its place.
+            url = url_of(storage)
+            file = sqlite_file(parse_url(url)) if url else None
+            if name and url and (file is None or file.exists()):
+                real = optuna.Study(name, stack.enter_context(closing(Storage(url))))
+        yield real
+
+
+def _is_running(name: str, storage: str | BaseStorage) -> bool:
+    with _stored(name, storage) as real:
+        if real is None or not isinstance(real._storage, Storage):
+            return False
+        read = real._storage._read
+        key = read(lambda session: find_study(session, name))
+        return key is not None and any(seen.live for seen in read(partial(sightings, key=key)))
+
+
+def _copy(source: optuna.Study, target: optuna.Study, trials: Sequence[FrozenTrial]) -> None:
     for key, value in source.user_attrs.items():
         target.set_user_attr(key, value)
     for key, value in source._storage.get_study_system_attrs(source._study_id).items():
-        target._storage.set_study_system_attr(target._study_id, key, value)
-    for trial in source.get_trials(deepcopy=False)[first_trial:]:
+        if not key.startswith("yard:"):
+            target._storage.set_study_system_attr(target._study_id, key, value)
+    for trial in trials:
         target._storage.create_new_trial(target._study_id, trial)

@@ -6,15 +6,22 @@ import copy
 import functools
 import inspect
 import json
+import math
 import os
+import re
+import sqlite3
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage.encoding import store_json
+from ...storage.tables import homes
 from ..declaration import Declaration
 from ..devices import usable_cpus
 from ..errors import Refused
@@ -27,9 +34,9 @@ _ASK_AND_TELL = (
     "The script runs its own ask/tell loop, which cannot be spread over workers. Move the loop's "
     "body into a function of the trial that returns the value, and pass it to study.optimize."
 )
-_OWN_PROCESSES = (
-    "The script starts processes of its own to call optimize. Call optimize once, in the script "
-    "itself, and give their number as --workers."
+OWN_PROCESSES = (
+    "Optimize cannot be taken over in threads or processes that the script starts. Call it once, "
+    "in the script itself, and give their number as --workers."
 )
 
 
@@ -51,8 +58,9 @@ class Job:
         if self.study is None:
             return Declaration()
         study, staged = self.study, self.stage.find(self.study)
-        added = study.get_trials(deepcopy=False)[staged.loaded_trials :]
+        added = self.stage.added_trials(study)
         done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in added)
+        endless = self.n_trials is None or self.n_trials >= 2**31
         sampler, pruner = (
             None if part in staged.defaults else type(part).__name__
             for part in (study.sampler, study.pruner)
@@ -64,13 +72,14 @@ class Job:
             directions=tuple(direction.name.lower() for direction in study.directions),
             sampler=sampler,
             pruner=pruner,
-            trials=None if self.n_trials is None else max(int(self.n_trials), 0) + done,
+            trials=None if endless else max(math.ceil(self.n_trials or 0), 0) + done,
             timeout=None if self.timeout is None else float(self.timeout),
             workers=usable_cpus() if self.n_jobs < 0 else self.n_jobs if self.n_jobs > 1 else None,
             user_attrs=json.loads(store_json(study.user_attrs)),
             metric_names=tuple(study.metric_names or ()),
             added_trials=tuple(map(_portable, added)),
-            asked_to_delete=any(name == study.study_name for name, _ in self.stage.deleted),
+            asked_to_delete=self.stage.spared_a_database
+            or any(name == study.study_name for name, _ in self.stage.deleted),
         )
 
 
@@ -83,6 +92,7 @@ class Takeover:
         self._stage = Stage()
         self._originals: list[tuple[object, str, object]] = []
         self._pid = os.getpid()
+        self._thread = threading.current_thread()
 
     @property
     def made_a_study(self) -> bool:
@@ -94,6 +104,9 @@ class Takeover:
                 self._replace(module, name, getattr(self._stage, name))
         self._replace(optuna.Study, "optimize", self._optimize)
         self._replace(optuna.Study, "ask", lambda *_, **__: self._work(Refused(_ASK_AND_TELL)))
+        self._replace(optuna.storages.RDBStorage, "delete_study", self._delete_by_id)
+        for name in ("remove", "unlink"):
+            self._replace(os, name, functools.partial(self._remove, getattr(os, name)))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -111,10 +124,21 @@ class Takeover:
         self._originals.append((owner, name, original))
         setattr(owner, name, either)
 
+    def _delete_by_id(self, storage: optuna.storages.RDBStorage, study_id: int) -> None:
+        name = storage.get_study_name_from_id(study_id)
+        self._stage.delete_study(study_name=name, storage=storage)
+
+    def _remove(self, remove: Callable[..., None], path: Any, **options: Any) -> None:
+        """``os.remove("study.db")`` is a common way to start afresh, and every worker gets here."""
+        if options.get("dir_fd") is None and _is_our_database(path):
+            self._stage.spared_a_database = True
+        else:
+            remove(path, **options)
+
     def _optimize(self, *args: Any, **kwargs: Any) -> None:
         given = dict(_OPTIMIZE.bind(*args, **kwargs).arguments)
-        if os.getpid() != self._pid:
-            self._work(Refused(_OWN_PROCESSES))
+        if os.getpid() != self._pid or threading.current_thread() is not self._thread:
+            self._work(Refused(OWN_PROCESSES))
         self.__exit__()
         self.happened = True
         catch = given.get("catch", ())
@@ -131,6 +155,16 @@ class Takeover:
             },
         )
         self._work(job)
+
+
+def _is_our_database(path: Any) -> bool:
+    file = Path(re.sub(r"-(wal|shm|journal)$", "", os.fsdecode(path))).absolute()
+    query = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    with suppress(OSError, sqlite3.Error):
+        if file.is_file():
+            with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 60, uri=True)) as database:
+                return database.execute(query, [homes.name]).fetchone() is not None
+    return False
 
 
 def _portable(trial: FrozenTrial) -> FrozenTrial:

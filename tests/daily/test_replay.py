@@ -1,0 +1,123 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from yard import COMMAND
+
+import trialyard
+
+NOISY = """
+import random, sys
+import numpy, optuna
+
+def objective(trial):
+    x = trial.suggest_float("x", 0, 1)
+    layers = trial.suggest_categorical("layers", [(1,), (2, 3)])
+    trial.report(x, 0)
+    if trial.number == 1:
+        raise ArithmeticError("the second one fails")
+    if "stop" in sys.argv:
+        breakpoint()
+    return x + sum(layers) + random.random() + numpy.random.rand() + len(trial.study.user_attrs)
+
+if __name__ == "__main__":
+    study = optuna.create_study(study_name="own", storage="sqlite:///own.db", direction="maximize")
+    study.set_user_attr("data", "toy")
+    try:
+        study.optimize(objective, n_trials=3, catch=ArithmeticError)
+    finally:
+        print("the code after optimize")
+"""
+FIT = """
+import torch, trialyard
+
+x = torch.linspace(-1, 1, 32)[:, None]
+data = torch.utils.data.TensorDataset(x, 2 * x)
+
+def objective(trial):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=trial.suggest_float("lr", 0.01, 0.1))
+    train = torch.utils.data.DataLoader(data, batch_size=8, shuffle=True)
+    return trialyard.fit(trial, model, optimizer, train=train, val=[data.tensors], epochs=3,
+                         loss=torch.nn.functional.mse_loss)
+"""
+
+
+def typed_in(yard, text, *words, program=COMMAND):
+    options = {"cwd": yard.dir, "env": yard.env, "timeout": 240, "text": True}
+    return subprocess.run([*program, *words], input=text, capture_output=True, **options)
+
+
+@pytest.fixture
+def noisy(yard):
+    yard.write("noisy.py", NOISY)
+    yard.url = f"sqlite:///{yard.dir}/own.db"
+    yard("run", "noisy.py")
+    return yard
+
+
+def test_a_replay_gives_the_same_value_and_leaves_the_study_alone(noisy):
+    before, best = noisy.trials(), noisy.study().best_trial
+    out = noisy("replay", "noisy.py").out
+    assert f"Trial {best.number}: {best.value!r} (in the study: {best.value!r})" in out
+    assert "after optimize" not in out
+
+    again = noisy("replay", "noisy.py:objective", 2, "--storage", noisy.url)
+    assert again.out.startswith(f"Trial 2: {before[2].value!r} ")
+    assert "arguments differ" not in again.err
+    assert len(list(noisy.dir.glob("runs/replays/*/trial-*"))) == 2
+    assert "has no trial 9" in noisy("replay", "noisy.py", 9, code=2).err
+    assert noisy.trials() == before
+
+
+def test_debuggers_work(noisy):
+    shown = f"x is {noisy.trials()[0].params['x']}"
+    stopped = typed_in(noisy, "print('x is', x)\nc\n", "replay", "noisy.py", "0", "--", "stop")
+    assert (stopped.returncode, shown in stopped.stdout) == (0, True)
+    assert "arguments differ" in stopped.stderr
+
+    pdb = [sys.executable, "-m", "pdb", "-m", "trialyard"]
+    commands = "b noisy.py:8\nc\nprint('x is', x)\nc\n"
+    assert shown in typed_in(noisy, commands, "replay", "noisy.py", "0", program=pdb).stdout
+
+    failed = typed_in(noisy, "print('in', trial.number)\nq\n", "replay", "noisy.py", "1", "--pdb")
+    assert (failed.returncode, "in 1" in failed.stdout) == (1, True)
+    assert "ArithmeticError: the second one fails" in failed.stderr
+    assert "after optimize" not in failed.stdout
+
+    with pytest.raises(FileNotFoundError, match="replay FILE 0"):
+        _ = trialyard.load_best(dir=noisy.dir / "runs", storage=noisy.url, trial=0).weights
+
+
+def test_from_the_winner_to_a_model(yard, monkeypatch):
+    import torch
+
+    monkeypatch.delenv("TRIALYARD_STORAGE", raising=False)
+    yard.write("train.py", FIT)
+    yard("run", "train.py", "--direction", "minimize", "--trials", 2)
+    monkeypatch.chdir(yard.dir)
+    best, trial = trialyard.load_best(), yard.study().best_trial
+    assert (best.number, best.value, best.params) == (trial.number, trial.value, trial.params)
+    model, x = torch.nn.Linear(1, 1), torch.linspace(-1, 1, 32)[:, None]
+    model.load_state_dict(best.weights["model"])
+    assert torch.nn.functional.mse_loss(model(x), 2 * x).item() == pytest.approx(best.value)
+
+    out = yard("replay", "train.py").out
+    assert out.startswith(f"Trial {best.number}: {best.value!r} ")
+    weights = re.search("Weights: (.*)", out)[1]
+    assert "replays" in weights
+    assert torch.equal(torch.load(weights)["model"]["weight"], model.weight)
+
+
+def test_load_best_says_what_is_missing(desk, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRIALYARD_STORAGE", raising=False)
+    with pytest.raises(LookupError, match="with dir= or storage="):
+        trialyard.load_best(dir=tmp_path / "nowhere")
+    assert not (tmp_path / "nowhere").exists()
+    name = desk.new_study(None, directions=["minimize"] * 2).study_name
+    desk.add({"lr": 0.1}, values=[0, 1])
+    desk.add({"lr": 0.2}, values=[1, 0])
+    with pytest.raises(LookupError, match=r"trials 0, 1 are its Pareto front.*trial="):
+        trialyard.load_best(name, dir=desk.dir)
+    assert trialyard.load_best(name, dir=desk.dir, trial=1).value == [1, 0]
