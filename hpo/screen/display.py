@@ -107,6 +107,10 @@ class _Live(Display):
 
     def _finish(self) -> None:
         self._draw()
+        if self._region:
+            self._terminal.write_lines([""])
+        # The table now belongs to the terminal's history, and later notes go below it.
+        self._overview, self._region = None, []
 
     def _draw(self) -> None:
         region = self._lay_out()

@@ -10,6 +10,9 @@ from statistics import fmean
 
 from ...storage.facts import Activity, Overview, TrialFacts
 
+_ENOUGH_TRIALS = 3
+_PACE_HALF_LIFE_TRIALS = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Work:
@@ -38,9 +41,8 @@ def study_eta_seconds(overview: Overview) -> float | None:
         return 0.0
     if not overview.workers:
         return None
-    ended = [trial for trial in overview.recent if trial.seconds is not None]
-    typical = _typical_trial(ended, running)
-    rests = [_rest_of(activity, ended, typical) for activity in running]
+    rests = [_rest_of(activity, overview.recent) for activity in running]
+    typical = _typical_trial(overview, running, rests)
     busy = [typical.seconds if rest.seconds is None else rest.seconds for rest in rests]
     # Trials that are running but have not been heard from yet, and workers that are between two.
     unheard = min(overview.counts.running, len(overview.workers)) - len(running)
@@ -59,30 +61,65 @@ def study_eta_seconds(overview: Overview) -> float | None:
     return min(ends, default=0.0) or None
 
 
-def _typical_trial(ended: Sequence[TrialFacts], running: Sequence[Activity]) -> _Work:
+def _typical_trial(
+    overview: Overview, running: Sequence[Activity], rests: Sequence[_Work]
+) -> _Work:
     """The cost of one more trial that counts, with its share of those that fail."""
-    counted = sum(trial.state != "failed" for trial in ended)
-    if not counted:
-        whole = [
-            (each.elapsed_seconds or 0.0) + each.eta_seconds
-            for each in running
-            if each.eta_seconds is not None
-        ]
-        planned = [each.epochs for each in running if each.epochs]
-        return _Work(
-            seconds=fmean(whole) if whole else None, epochs=fmean(planned) if planned else None
+    timed = [trial for trial in overview.recent if trial.seconds is not None]
+    # Each worker's first trial met a cold process, and a pruner with nothing to compare it to.
+    first = len(overview.workers)
+    if sum(trial.number >= first and trial.state != "failed" for trial in timed) < _ENOUGH_TRIALS:
+        first = 0
+    ended = [trial for trial in timed if trial.number >= first]
+    # Running trials count too: short trials end first, so the ended ones alone are too short.
+    trials = [_Work(seconds=trial.seconds, epochs=trial.epochs_trained) for trial in ended] + [
+        _Work(
+            seconds=(activity.elapsed_seconds or 0.0) + rest.seconds,
+            epochs=None if rest.epochs is None else _epochs_done(activity) + rest.epochs,
         )
-    seconds = sum(trial.seconds or 0.0 for trial in ended)
-    epochs = sum(trial.epochs_trained or 0 for trial in ended)
-    return _Work(seconds=seconds / counted, epochs=epochs / counted or None)
+        for activity, rest in zip(running, rests, strict=True)
+        if rest.seconds is not None and activity.trial >= first
+    ]
+    counted = len(trials) - sum(trial.state == "failed" for trial in ended)
+    if not counted:
+        return _Work(seconds=None, epochs=None)
+    seconds = _tempered_sum([trial.seconds or 0.0 for trial in trials]) / counted
+    epochs = _tempered_sum([trial.epochs or 0.0 for trial in trials]) / counted
+    return _Work(seconds=seconds * _change_of_pace(trials), epochs=epochs or None)
 
 
-def _rest_of(activity: Activity, ended: Sequence[TrialFacts], typical: _Work) -> _Work:
+def _tempered_sum(values: Sequence[float]) -> float:
+    """The largest counts as the second largest: one trial that hung or led is no pattern."""
+    if len(values) <= _ENOUGH_TRIALS:
+        return sum(values)
+    largest, second = heapq.nlargest(2, values)
+    return sum(values) - largest + second
+
+
+def _change_of_pace(trials: Sequence[_Work]) -> float:
+    """The time of an epoch lately, over its time in all these trials.
+
+    The sampler moves on to other models and the host's load changes. A few trials show that, while
+    it takes many to show how early they end.
+    """
+    paced = [(trial.seconds, trial.epochs) for trial in trials if trial.seconds and trial.epochs]
+    if not paced:
+        return 1.0
+    seconds, epochs = zip(*paced, strict=True)
+    weights = [0.5 ** (age / _PACE_HALF_LIFE_TRIALS) for age in reversed(range(len(paced)))]
+    return float(fmean(seconds, weights) / fmean(epochs, weights) * sum(epochs) / sum(seconds))
+
+
+def _epochs_done(activity: Activity) -> float:
+    within = activity.step / activity.steps if activity.step and activity.steps else 0.0
+    return max((activity.epoch or 0) - 1 + min(within, 1.0), 0.0)
+
+
+def _rest_of(activity: Activity, ended: Sequence[TrialFacts]) -> _Work:
     """A running trial goes on as those did that came as far, but at its own pace."""
     if activity.eta_seconds is None or not activity.epochs or activity.epoch is None:
-        return _Work(seconds=_rest_by_time(activity, ended), epochs=typical.epochs)
-    within = activity.step / activity.steps if activity.step and activity.steps else 0.0
-    done = max(activity.epoch - 1 + min(within, 1.0), 0.0)
+        return _Work(seconds=_rest_by_time(activity, ended), epochs=None)
+    done = _epochs_done(activity)
     left = activity.epochs - done
     if left <= 0:
         return _Work(seconds=activity.eta_seconds, epochs=0.0)
@@ -111,7 +148,9 @@ def _trials_to_start(overview: Overview, rests: Sequence[_Work], typical: _Work)
         limits.append(overview.budget.trials - overview.counts.done - overview.counts.running)
     if overview.budget.epochs:
         left = overview.budget.epochs - overview.epochs_spent
-        unclaimed = left - sum(rest.epochs or 0.0 for rest in rests)
+        unclaimed = left - sum(
+            (typical.epochs or 0.0) if rest.epochs is None else rest.epochs for rest in rests
+        )
         if unclaimed <= 0:
             limits.append(0)
         elif typical.epochs:

@@ -118,3 +118,15 @@ def test_while_a_trial_runs_it_is_unknown_or_above_zero(activities, recent, tria
     timeout = {"timeout_seconds": left and 1e6, "seconds_left": left}
     seconds = eta(workers, trials=trials, epochs=epochs, recent=recent, **timeout)
     assert seconds is None or 0 < seconds < math.inf
+
+
+def test_a_cold_first_trial_and_one_that_hung_are_no_pattern():
+    odd = tuple(ended(n, seconds={0: 600.0, 3: 900.0}.get(n, 60.0)) for n in range(50))
+    calm = tuple(map(ended, range(50)))
+    slow, usual = (eta([at(0, 0)], trials=150, recent=recent) for recent in (odd, calm))
+    assert slow == pytest.approx(usual, rel=0.25)
+
+
+def test_it_follows_a_change_of_pace():
+    slowed = tuple(ended(n, seconds=30.0 if n < 30 else 60.0) for n in range(50))
+    assert eta([at(0, 0)], trials=150, recent=slowed) == pytest.approx(6000, rel=0.1)
