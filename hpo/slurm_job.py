@@ -1,0 +1,244 @@
+"""One job of an array: it runs ``trialyard run``, and decides whether the job comes back.
+
+Batch scripts name this module and its options, so they are part of the stored format.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+
+from ..observers.text import plain
+from ..storage import submissions
+from ..storage.database import Database
+from ..storage.errors import StorageError, Unavailable
+from ..storage.schema import open_database
+from ..storage.submissions import State, Submission
+from ..storage.url import parse_url
+from . import slurm
+from .errors import Refused
+from .slurm_script import IDLE_SECONDS, STORAGE_VARIABLE
+from .slurm_watch import View, follow_runner, look, unfinished
+
+POLL_SECONDS = 2.0
+OUTAGE_SECONDS = 600.0
+# With room in the budget, a runner without trials may only be loading its script again.
+UNEXPLAINED_IDLE_SECONDS = 600.0
+RECHECK_MINUTES = 10
+MAX_STALLS = 3
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Job:
+    def __init__(self, submission: Submission, job: str, words: list[str], idle: float) -> None:
+        self._submission, self._job, self._words, self._idle = submission, job, words, idle
+        self._runner: subprocess.Popen[bytes] | None = None
+        self._signal: int | None = None
+        for number in (*WARNINGS, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        self._database = self._connect()
+        self._database.write(partial(submissions.add, new=submission), patience=OUTAGE_SECONDS)
+        self._view = self._look(patience=OUTAGE_SECONDS)
+        self._first_progress = self._view.progress
+
+    def to_the_end(self) -> int:
+        """Returns the job's exit status. Every way in which it can end is here."""
+        last_overtime = None
+        while not self._signal:
+            view = self._view
+            if view.submission.state is not State.OPEN:
+                _say(f"The study was {view.submission.state.name.lower()}: nothing is left to do.")
+                return 0
+            options = [] if view.seconds_left is None else [f"--timeout={view.seconds_left:.3f}"]
+            if _out_of_time(view):
+                if not self._database.write(
+                    partial(unfinished, view=view), patience=OUTAGE_SECONDS
+                ):
+                    return self._stand_by() if view.holders else self._finish()
+                if view.progress == last_overtime:
+                    return self._finish()
+                # The queue gives out its oldest trial first, and this runner takes only one.
+                options, last_overtime = ["--timeout=0.001", "--workers=1"], view.progress
+            idle, code = self._run(options)
+            if self._signal:
+                break
+            self._look(patience=OUTAGE_SECONDS)
+            if self._view.submission.state is State.STOPPED:
+                return 0
+            if idle and code:
+                return self._stand_by()
+            if code < 0:
+                return self._come_back(f"The runner died by signal {-code}.", 128 - code, True)
+            if code == 128 + signal.SIGTERM:  # Slurm signals a job's processes one by one.
+                time.sleep(1)
+            elif code == 0 and _out_of_time(self._view):
+                continue
+            if not self._signal:
+                return code or self._finish()
+        return self._after_signal()
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        # Passed on from here, since the main loop may be waiting for the database.
+        self._signal = self._signal or number
+        if self._runner:
+            with suppress(ProcessLookupError):
+                self._runner.terminate()
+
+    def _connect(self) -> Database:
+        """A job that comes back during an outage must not be lost to it."""
+        url = parse_url(os.environ.get(STORAGE_VARIABLE, ""))
+        again = "SLURM_RESTART_COUNT" in os.environ
+        deadline = time.monotonic() + (OUTAGE_SECONDS if again else 30)
+        while True:
+            try:
+                return open_database(url)
+            except Unavailable:
+                if self._signal or time.monotonic() > deadline:
+                    raise
+                time.sleep(POLL_SECONDS)
+
+    def _look(self, *, patience: float = 0.0) -> View:
+        seeing = partial(look, known=self._submission, job=self._job)
+        self._view = self._database.read(seeing, patience=patience)
+        return self._view
+
+    def _run(self, options: list[str]) -> tuple[bool, int]:
+        """Returns whether we ended the runner for being idle, and its exit status."""
+        end = self._words.index("--") if "--" in self._words else len(self._words)
+        words = [*self._words[:end], *options, *self._words[end:]]
+        runner = self._runner = subprocess.Popen([sys.executable, "-P", "-m", "trialyard", *words])
+        busy_at, idle = time.monotonic(), False
+        while not self._signal:
+            with suppress(subprocess.TimeoutExpired):
+                return idle, runner.wait(POLL_SECONDS)
+            try:
+                if not self._view.joined:
+                    self._database.write(
+                        partial(follow_runner, known=self._submission, job=self._job)
+                    )
+                view = self._look()
+            except StorageError:  # The runner sits an outage out, and reports anything worse.
+                busy_at = time.monotonic()
+                continue
+            if view.working or not (view.joined and view.holders):
+                busy_at = time.monotonic()
+            patience = self._idle if view.full else max(self._idle, UNEXPLAINED_IDLE_SECONDS)
+            idle = idle or time.monotonic() - busy_at >= patience
+            # `stop` reaches only the runners that had joined by then.
+            if idle or (view.submission.state is State.STOPPED and not view.told_to_stop):
+                runner.terminate()
+        runner.terminate()
+        return False, 0
+
+    def _wait_for_runner(self) -> None:
+        if self._runner:
+            self._runner.wait()
+
+    def _after_signal(self) -> int:
+        """SIGTERM is the same for scancel, requeue, preemption and the limit. Slurm knows which."""
+        warned = self._signal in WARNINGS
+        if warned:
+            self._wait_for_runner()
+        # After SIGTERM we ask first: SIGKILL may come before the runner has gone.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        standing, code = slurm.Standing(), 128 + signal.SIGTERM
+        with suppress(slurm.SlurmError):
+            standing = slurm.standing(self._job)
+        if standing.preempted:
+            code = self._come_back("The job was preempted.", code, False)
+        elif standing.out_of_time:
+            code = self._come_back("The time limit is reached.", code, True)
+        elif warned:
+            code = self._come_back("The time limit is near.", code, standing.share_used > 0.1)
+        self._wait_for_runner()
+        return code
+
+    def _come_back(self, reason: str, code: int, had_its_chance: bool) -> int:
+        # Without the database we cannot tell, and a job too many ends as soon as it starts.
+        with suppress(StorageError):
+            view = self._look()
+            if view.submission.state is not State.OPEN:
+                _say(f"{reason} Not requeued: the study was {view.submission.state.name.lower()}.")
+                return 0
+            stalled = view.progress == self._first_progress
+            count = partial(submissions.count_stall, known=self._submission, stalled=stalled)
+            if (had_its_chance or not stalled) and self._database.write(count) >= MAX_STALLS:
+                _say(
+                    f"{reason} Not requeued: {MAX_STALLS} jobs in a row have ended without one new "
+                    "epoch. Submit again with more --time or --mem, or with shorter epochs."
+                )
+                return 1
+        _say(f"{reason} Requeuing job {self._job}.")
+        self._requeue()
+        return code
+
+    def _stand_by(self) -> int:
+        """Wait in the queue, where it costs nothing, in case the last trials lose their jobs."""
+        array = f"{self._submission.job}_"
+        peers = sorted(job for job in self._view.holders if job and job.startswith(array))
+        _say("Other runners hold the last trials. This job stands by in the queue.")
+        self._requeue()
+        with suppress(slurm.SlurmError):  # Then it only comes back sooner.
+            slurm.postpone(self._job, after=peers, minutes=RECHECK_MINUTES)
+        return 0
+
+    def _requeue(self) -> None:
+        # Slurm answers with SIGTERM, for scontrol too, which inherits this.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        try:
+            slurm.requeue(self._job)
+        except slurm.SlurmError as error:
+            raise Refused(
+                f"Slurm would not requeue this job: {error}. "
+                "If no other job is left, the same `trialyard submit` goes on with the study."
+            ) from None
+
+    def _finish(self) -> int:
+        known = self._submission
+        closing = partial(submissions.close, known=known, state=State.FINISHED)
+        self._database.write(closing, patience=OUTAGE_SECONDS)
+        with suppress(slurm.SlurmError):  # Then they end as soon as they start.
+            if cancelled := slurm.cancel_pending(known.job, known.job_name):
+                _say(f"The study is finished, so its {cancelled} pending job(s) are cancelled.")
+        return 0
+
+
+def _out_of_time(view: View) -> bool:
+    """A little early: a runner's own clock may be that far ahead of the array's."""
+    return view.seconds_left is not None and view.seconds_left < 1.0
+
+
+def _say(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Batch scripts of `trialyard submit` run this.")
+    parser.add_argument("--token", required=True)
+    parser.add_argument("--name", required=True, help="the study's, as far as is known")
+    parser.add_argument("--idle", type=float, default=IDLE_SECONDS)
+    own = sys.argv.index("run") if "run" in sys.argv else len(sys.argv)
+    given = parser.parse_args(sys.argv[1:own])
+    if "SLURM_JOB_ID" not in os.environ:
+        parser.error("This is no Slurm job. Give the script to sbatch.")
+    array = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ["SLURM_JOB_ID"]
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    name = os.environ.get("SLURM_JOB_NAME", "")
+    submission = Submission(token=given.token, job=array, job_name=name, study_name=given.name)
+    try:
+        job = Job(submission, f"{array}_{task}" if task else array, sys.argv[own:], given.idle)
+        return job.to_the_end()
+    except (Refused, StorageError) as error:
+        _say(f"Error: {error}")
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

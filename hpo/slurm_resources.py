@@ -1,0 +1,133 @@
+"""From what ``submit`` was given to sbatch's options."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from .errors import Refused
+from .options import RunOptions
+from .slurm_script import STORAGE_VARIABLE
+
+WARNING_SECONDS = 60
+
+# Options that would undo the script, or hide something from us, and what to do instead.
+_RESERVED = {
+    "--array": "Use --jobs and --at-once",
+    "--job-name": "Use submit's own --job-name",
+    "--signal": "Use submit's own --signal",
+    "--time": "Use submit's own --time",
+    "--no-requeue": "To end at the time limit, give a shorter --timeout",
+    "--wrap": "Use --setup for commands of your own",
+    "--export-file": "Use --setup, or --sbatch=--export=LIST",
+    "--clusters": "Submit from that cluster's login node",
+    "--test-only": "Pipe --dry-run into `sbatch --test-only`",
+    "--wait": "Follow the study with `trialyard status --watch`",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    jobs: int
+    at_once: int | None = None
+    job_name: str | None = None
+    time_seconds: float | None = None
+    signal: str | None = "USR1"
+    warning_seconds: float | None = None
+    named: Mapping[str, str | int | None]
+    """Options that go to sbatch as they are, by its names."""
+    extra: tuple[str, ...] = ()
+
+
+def job_name(resources: Resources, study: str) -> str:
+    return resources.job_name or "trialyard-" + re.sub(r"[^\w.-]+", "_", study, flags=re.ASCII)[:60]
+
+
+def directives(resources: Resources, run: RunOptions, study: str, *, secret: bool) -> list[str]:
+    named = dict(resources.named)
+    extra = [option for text in resources.extra for option in _split(text)]
+    if not any(option.startswith(("--cpus-per-", "--exclusive")) for option in extra):
+        named["cpus-per-task"] = named.get("cpus-per-task") or run.workers
+    throttle = f"%{resources.at_once}" if resources.at_once else ""
+    options = [
+        f"--job-name={job_name(resources, study)}",
+        f"--array=0-{resources.jobs - 1}{throttle}",
+        "--nodes=1",
+        "--ntasks=1",
+        *(f"--{name}={value}" for name, value in named.items() if value is not None),
+        *_time_options(resources),
+        "--requeue",
+        "--open-mode=append",
+        *extra,
+    ]
+    if run.gpus and run.gpus.lower() != "none" and not _asks_for_gpus(options):
+        raise Refused(
+            f"--gpus {run.gpus} chooses among the GPUs that a job has, and these jobs ask for "
+            "none. Ask Slurm for them with --gpus-per-job N."
+        )
+    return _exporting_storage(options) if secret else options
+
+
+def value_of(options: Sequence[str], name: str) -> str | None:
+    """The last one wins, as in sbatch."""
+    values = [option.partition("=")[2] for option in options if option.startswith(f"{name}=")]
+    return values[-1] if values else None
+
+
+def _time_options(resources: Resources) -> Iterator[str]:
+    limit = math.inf
+    if resources.time_seconds:
+        minutes = math.ceil(resources.time_seconds / 60)
+        limit = minutes * 60
+        days = f"{minutes // 1440}-" if minutes >= 1440 else ""
+        yield f"--time={days}{minutes // 60 % 24:02d}:{minutes % 60:02d}:00"
+    if resources.signal:
+        warning = math.ceil(resources.warning_seconds or min(WARNING_SECONDS, limit / 6))
+        if warning >= min(limit, 2**16):
+            raise Refused(
+                f"A warning {warning} s before the time limit leaves a job no time, or is more "
+                "than Slurm's 18 hours. Give a shorter --signal, or a longer --time."
+            )
+        yield f"--signal=B:{resources.signal}@{warning}"
+
+
+def _split(text: str) -> Iterator[str]:
+    """``--comment=two words`` is one option. So is ``--qos high``, and ``--a=1 --b`` is two."""
+    try:
+        one = re.match(r"--[\w-]+=", text) and not re.search(r"\s--?[A-Za-z]", text)
+        words = [text] if one else shlex.split(text)
+    except ValueError as error:
+        raise Refused(f"--sbatch {text!r}: {error}. Give one option as --NAME=VALUE.") from None
+    while words:
+        option = words.pop(0)
+        if "=" not in option and words and not words[0].startswith("-"):
+            option += f"={words.pop(0)}"
+        name = option.partition("=")[0]
+        if not re.fullmatch(r"--[a-z][a-z0-9-]*", name):
+            raise Refused(
+                f"--sbatch {text!r} is not a long option of sbatch. "
+                "Write it as in --sbatch=--constraint=a100."
+            )
+        if name in _RESERVED:
+            raise Refused(f"sbatch's {name} cannot be passed on. {_RESERVED[name]}.")
+        yield option
+
+
+def _asks_for_gpus(options: Sequence[str]) -> bool:
+    ways = ("--gres", "--gpus", "--tres", "--exclusive")
+    by_site = any(name.startswith(("SBATCH_GRES", "SBATCH_GPUS")) for name in os.environ)
+    return by_site or any(option.startswith(ways) for option in options)
+
+
+def _exporting_storage(options: list[str]) -> list[str]:
+    """A user or a site that exports no variables would leave the jobs without their database."""
+    exported = value_of(options, "--export") or os.environ.get("SBATCH_EXPORT", "ALL")
+    if "ALL" in exported.upper().split(","):
+        return options
+    kept = [] if exported.upper() in ("", "NONE", "NIL") else [exported]
+    others = [option for option in options if not option.startswith("--export=")]
+    return [*others, f"--export={','.join([*kept, STORAGE_VARIABLE])}"]

@@ -1,0 +1,176 @@
+"""What reaches a job from the command line, and what is refused before any job."""
+
+import psutil
+import pytest
+from cluster import PLAIN
+from nvml_stand_in import nvml_environment
+from servers import free_port
+
+ODD = """a b'c"d $(touch made) `touch made` %j %% # ; é"""
+PASSWORD = "s3cret-Passw0rd"
+
+
+def test_typed_text_stays_text_and_the_password_stays_in_the_environment(login, slurm):
+    file = login.write(f"{ODD}\n.py", PLAIN)
+    arguments = [ODD, "one\r\n#SBATCH --hold\n", "", "back\\slash", "--timeout=1", "run"]
+    url = login.url.replace("postgres@", f"postgres:{PASSWORD}@")
+    login.hold(0)
+    done = login(
+        *("submit", file, "--direction=minimize", "--trials=1", f"--study=-{ODD}\n"),
+        *(f"--dir={ODD}", f"--job-name={ODD}\\", f"--sbatch=--comment={ODD}\\"),
+        *("--sbatch=--export=NONE", "--setup=export SET_UP='it ran'", "--dry-run"),
+        *("--", *arguments),
+        env={"TRIALYARD_STORAGE": url},
+    )
+    # By hand, so that sbatch has only the #SBATCH lines to go by.
+    login.write("job.sh", done.out)
+    by_hand = login("--parsable", "--hold", "job.sh", program=["sbatch"]).out.strip()
+    assert slurm.field(by_hand, "Name") == slurm.field(by_hand, "Comment") == f"{ODD}\\"
+
+    words = [word for word in done.args[1:] if word != "--dry-run"]
+    array = login(*words, env={"TRIALYARD_STORAGE": url}).out.split()[2].rstrip(":")
+    login.began(0)
+    running = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
+    assert any("slurm_job" in line and str(login.dir) in line for line in running)
+    assert not any(PASSWORD in line for line in running)
+    assert PASSWORD not in slurm("scontrol", "show", "job", array)
+    assert PASSWORD not in slurm("scontrol", "write", "batch_script", array, "-")
+    login.hold()
+    slurm.until(array, "State", "COMPLETED")
+
+    (trial,) = login.trials(f"-{ODD}\n")
+    assert (trial.user_attrs["argv"], trial.user_attrs["SET_UP"]) == (arguments, "it ran")
+    assert (login.dir / ODD / "slurm" / f"{array}_0.log").stat().st_size
+    assert not (login.dir / "made").exists()
+    for path in filter(lambda path: path.is_file(), login.dir.parent.rglob("*")):
+        assert PASSWORD.encode() not in path.read_bytes(), path
+
+
+def test_a_runner_takes_its_cpus_and_gpus_from_its_own_allocation(login, slurm):
+    # As if submitted from within another job, on a node whose driver shows four GPUs.
+    outer = {"SLURM_JOB_ID": "999", "SLURM_CPUS_PER_TASK": "8", "CUDA_VISIBLE_DEVICES": "3"}
+    env = {"OMP_NUM_THREADS": None, **outer, **nvml_environment("gggg")}
+    login.hold(0, 1)
+    login.submit("--trials=2", "--study=two", "--cpus=2", "--gpus-per-job=2", env=env)
+    login.began(0)
+    login.began(1)
+    login.hold()
+    login.submit("--trials=1", "--study=none", env=env)
+    slurm.drained()
+
+    def given(study):
+        attrs = [trial.user_attrs for trial in login.trials(study)]
+        return sorted((a["CUDA_VISIBLE_DEVICES"], a["OMP_NUM_THREADS"]) for a in attrs)
+
+    assert given("two") == [("0", "1"), ("1", "1")]
+    assert given("none") == [("", "1")]
+
+    refused = login("submit", "train.py", "--study=two", "--direction=maximize", code=2)
+    assert "has the direction minimize" in refused.err
+
+
+def test_what_would_fail_in_the_queue_is_refused_and_leaves_nothing(login, slurm):
+    usual = ("submit", "train.py", "--direction=minimize", "--trials=1")
+    closed = f"postgresql://me:{PASSWORD}@127.0.0.1:{free_port()}/none"
+    for arguments, env, message in [
+        ((*usual, "--partition=nowhere"), {"SBATCH_PARTITION": "local"}, "nvalid partition"),
+        (usual, {"PATH": str(login.dir)}, "sbatch is not on the PATH"),
+        (usual, {"TRIALYARD_STORAGE": closed}, "is unavailable"),
+        (usual[:2], {}, "a direction is never guessed"),
+        ((*usual, "--sbatch=--error=missing/log"), {}, "does not exist"),
+    ]:
+        refused = login(*arguments, env=env, code=2)
+        assert message in refused.err
+        assert PASSWORD not in refused.err
+    assert not slurm("squeue", "-h")
+    assert [path.name for path in login.dir.iterdir()] == ["train.py"]
+    assert (
+        login.query("SELECT * FROM studies") == login.query("SELECT * FROM yard_submissions") == []
+    )
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    """In this process, and so without the cost of one: it needs neither Slurm nor a database."""
+    from click.testing import CliRunner
+
+    from trialyard.hpo.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["trialyard", "--"])
+    (tmp_path / "train.py").write_text("def objective(trial): ...")
+    (tmp_path / "broken.py").write_text("def objective(trial)")
+    (tmp_path / "new\nline" / "slurm").mkdir(parents=True)
+
+    def call(*arguments, storage="postgresql://me@127.0.0.1/none"):
+        words = ["submit", "--dry-run", *arguments]
+        return CliRunner().invoke(main, words, env={"TRIALYARD_STORAGE": storage})
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.py"], "does not exist"),
+        (["broken.py"], "cannot be read as Python"),
+        (["train.py", "--storage="], "cannot share SQLite"),
+        (["train.py", "--storage=sqlite:///a.db"], "cannot share SQLite"),
+        (["train.py", "--gpus=2"], "--gpus-per-job"),
+        (["train.py", "--gpus-per-job=two"], "is no count"),
+        (["train.py", "--time=soon"], "no time limit"),
+        (["train.py", "--time=5m", "--signal=5m"], "leaves a job no time"),
+        (["train.py", "--signal=KILL@60"], "no warning"),
+        (["train.py", "--partition=a\n#SBATCH --hold"], "control character"),
+        (["train.py", "--dir=new\nline"], "another --dir"),
+        (["train.py", "--sbatch=touch made"], "not a long option"),
+        (["train.py", "--sbatch=--array=0-9"], "Use --jobs"),
+        (["train.py", "--setup=export PGPASSWORD=abc"], "holds a password"),
+        (["train.py", "--", "--data=postgresql://me:abc@127.0.0.1/data"], "holds a password"),
+    ],
+)
+def test_bad_input_is_refused_with_its_remedy(dry_run, arguments, message):
+    result = dry_run(*arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        (["--time=90"], "#SBATCH --time=01:30:00"),
+        (["--time=90s"], "#SBATCH --time=00:02:00"),
+        (["--time=1-12"], "#SBATCH --time=1-12:00:00"),
+        (["--time=2:30"], "#SBATCH --time=00:03:00"),
+        (["--time=4h"], "#SBATCH --signal=B:USR1@60"),
+        (["--time=1m"], "#SBATCH --signal=B:USR1@10"),
+        (["--workers=3"], "#SBATCH --cpus-per-task=3"),
+        (["--gpus-per-job=a100:2", "--gres=tmp:1G"], "#SBATCH --gres=gpu:a100:2,tmp:1G"),
+        (["--sbatch=--qos high --exclusive"], "#SBATCH --qos=high\n#SBATCH --exclusive"),
+        (["--setup=export PGPASSWORD=$(cat pw)"], "export PGPASSWORD=$(cat pw)"),
+    ],
+)
+def test_the_script_says_what_was_asked(dry_run, arguments, line):
+    assert f"\n{line}\n" in dry_run("train.py", *arguments).stdout
+
+
+def test_every_option_of_run_reaches_the_job(dry_run):
+    from trialyard.hpo.cli.run import command
+
+    given = [
+        *("--direction=minimize", "--trials=7", "--total-epochs=8", "--timeout=9", "--workers=2"),
+        *("--gpus=none", "--sampler=tpe", "--pruner=none", "--seed=0", "--keep-best=all"),
+        *("--isolate", "--max-failures=0", "--trial-timeout=1.5", "--lease-timeout=11"),
+        *("--no-progress", "--no-tensorboard", "--no-csv", "--study=s"),
+    ]
+    flags = {p.opts[0] for p in command.params if p.opts[0].startswith("--")}
+    apart = {"--dir", "--storage", "--single-host", "--no-wait"}
+    assert flags - apart == {word.partition("=")[0] for word in given}
+    assert set(given) <= set(dry_run("train.py", *given).stdout.split())
+
+
+def test_help_imports_nothing_heavy(yard):
+    imports = yard.python("-X", "importtime", "-m", "trialyard", "submit", "--help").err
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "click" in names
+    assert not names & {"optuna", "sqlalchemy", "torch"}
