@@ -1,34 +1,79 @@
 """The default sampler."""
 
+from __future__ import annotations
+
 import hashlib
+import math
 import secrets
 from typing import Any
 
+import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial
 
+from .history import History, read_history
+from .model import Model, horizon_of, model_of
+from .pruner import CurvePruner, maturity
+from .records import Floats
+
+STARTUP = 5  # Curves needed before the model is asked.
+
+# Few candidates, most of them from anywhere: a thorough search of the model gets stuck.
+ANYWHERE = 24
+NEARBY = 4
+CENTRES = 3  # The best trials, which the nearby candidates are drawn around.
+WIDTH = 0.3
+REDRAW = 0.25
+
+OPTIMISM = 0.55  # In deviations,
+OPTIMISM_GROWTH = 0.18  # and its rise with the study's maturity.
+EDGE = 0.15  # People put a range around the values they believe in.
+
 
 class CurveSampler(BaseSampler):
-    """Proposes parameters from the seed, the trial's number and the study's other trials."""
+    """Proposes parameters with a model of every trial's learning curve, pruned or not.
+
+    A proposal depends only on the seed, the trial's number and the study's other trials, so every
+    worker can be given the same seed, and a restart changes nothing. With no curves, several
+    objectives or constraints, the proposals are those of Optuna's TPE.
+
+    Example:
+        >>> import optuna
+        >>> from trialyard.hpo import CurvePruner, CurveSampler
+        >>> study = optuna.create_study(sampler=CurveSampler(seed=0), pruner=CurvePruner())
+
+    Args:
+        seed: Any integer, or None for a different study each time.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
-        self._seed = secrets.randbits(64) if seed is None else seed
+        if seed is not None and not isinstance(seed, int | np.integer):
+            raise TypeError(f"seed must be an integer or None, not {seed!r}.")
+        self._seed = secrets.randbits(64) if seed is None else int(seed)
 
-    def _tpe(self, trial: FrozenTrial, name: str = "") -> TPESampler:
-        digest = hashlib.sha256(repr((self._seed, trial.number, name)).encode()).digest()
-        return TPESampler(seed=int.from_bytes(digest[:4]))
+    def reseed_rng(self) -> None:
+        """Do nothing: each trial already has random numbers of its own."""
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
-        return self._tpe(trial).infer_relative_search_space(study, trial)
+        if (fitted := _fit(study, trial)) is None:
+            return TPESampler().infer_relative_search_space(study, trial)
+        return {name: axis.distribution for name, axis in fitted[1].space.axes.items()}
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        return self._tpe(trial).sample_relative(study, trial, search_space)
+        if not search_space:
+            return {}
+        seed = self._seed_for(trial, None)
+        if (fitted := _fit(study, trial)) is None:
+            return TPESampler(seed=seed % 2**32).sample_relative(study, trial, search_space)
+        fixed = trial.system_attrs.get("fixed_params", {})
+        params = _propose(*fitted, fixed, np.random.default_rng(seed))
+        return {name: value for name, value in params.items() if name in search_space}
 
     def sample_independent(
         self,
@@ -37,5 +82,60 @@ class CurveSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        tpe = self._tpe(trial, param_name)
+        tpe = TPESampler(seed=self._seed_for(trial, param_name) % 2**32)
         return tpe.sample_independent(study, trial, param_name, param_distribution)
+
+    def _seed_for(self, trial: FrozenTrial, name: str | None) -> int:
+        # By name, so that a draw is the same whichever parameters an earlier attempt has stored.
+        key = repr((self._seed, trial.number, name)).encode()
+        return int.from_bytes(hashlib.sha256(key).digest()[:16])
+
+
+def _fit(study: Study, trial: FrozenTrial) -> tuple[History, Model] | None:
+    """None where TPE is to decide."""
+    if len(study.directions) > 1:
+        return None
+    history = read_history(study, trial)
+    curves = [record.epochs for record in history.records if record.epochs]
+    if history.constrained or len(curves) < STARTUP:
+        return None
+    max_epochs = study.pruner._max_epochs if isinstance(study.pruner, CurvePruner) else None
+    if all(len(epochs) == 1 for epochs in curves) and history.best:
+        return None  # One report and a result make no curve.
+    return history, model_of(history, horizon_of(history, max_epochs))
+
+
+def _propose(
+    history: History, model: Model, fixed: dict[str, Any], rng: np.random.Generator
+) -> dict[str, Any]:
+    space = model.space
+    centres = model.best_points[rng.integers(min(CENTRES, len(model.best_points)), size=NEARBY)]
+    nearby = space.near(rng, centres, np.full((NEARBY, 1), WIDTH), REDRAW)
+    candidates = np.vstack([space.uniform(rng, ANYWHERE), nearby])
+    if fixed:
+        given = space.place([fixed])
+        candidates = np.where(np.isnan(given), candidates, given)
+    points = space.as_run(candidates)
+
+    mean, deviation = model.predict(points)
+    optimism = OPTIMISM + OPTIMISM_GROWTH * maturity(history.trials + 1)
+    off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
+    merit = optimism * deviation - mean - EDGE * off_centre / math.sqrt(model.dimensions)
+    order = (-merit).argsort(kind="stable")
+    return space.params(candidates[_first_untried(history, model, points, order)])
+
+
+def _first_untried(history: History, model: Model, points: Floats, order: Any) -> int:
+    """Only in a space of integers and categories can a candidate have been tried."""
+    space = model.space
+    smooth = [getattr(axis.distribution, "step", 1) is None for axis in space.axes.values()]
+    if not np.isnan(points[order[0], smooth]).all():
+        return int(order[0])
+    tried = space.place([record.trial.params for record in history.records])
+    keys = {point.tobytes() for point in _comparable(tried)}
+    fresh = (i for i in order if _comparable(points[i]).tobytes() not in keys)
+    return int(next(fresh, order[0]))
+
+
+def _comparable(points: Floats) -> Floats:
+    return np.nan_to_num(points, nan=-1).round(9)

@@ -1,0 +1,198 @@
+import math
+
+import optuna
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from optuna.trial import TrialState, create_trial
+
+import trialyard
+from trialyard.hpo import CurvePruner, CurveSampler
+from trialyard.storage import attrs
+
+EPOCHS = 40
+both_directions = pytest.mark.parametrize("sign", [1, -1], ids=["minimize", "maximize"])
+
+
+def new_study(sign=1, **options):
+    return optuna.create_study(
+        direction="minimize" if sign == 1 else "maximize",
+        sampler=CurveSampler(seed=0),
+        pruner=CurvePruner(**options),
+    )
+
+
+def falling(start, end, epochs=EPOCHS):
+    return [end + (start - end) * (1 / e - 1 / epochs) for e in range(1, epochs + 1)]
+
+
+def play(study, curve, sign=1, steps=None):
+    """Run one trial. Return the step at which it was pruned, or None."""
+    trial = study.ask()
+    trial.suggest_float("x", 0, 1)
+    for step, value in zip(steps or range(1, len(curve) + 1), curve, strict=False):
+        trial.report(sign * value, step)
+        verdict = trial.should_prune()
+        assert trial.should_prune() == verdict
+        if verdict:
+            study.tell(trial, state=TrialState.PRUNED)
+            return step
+    study.tell(trial, sign * min(value for value in curve if math.isfinite(value)))
+    return None
+
+
+@both_directions
+def test_a_poor_trial_is_pruned_early_and_says_why(sign):
+    study = new_study(sign)
+    assert play(study, falling(1, 0.2), sign) is None
+    assert play(study, falling(3, 2), sign) == 1
+    assert study.trials[1].user_attrs[attrs.REASON] == (
+        f"{sign * 2.975} at epoch 1 ranks 2 of 2, "
+        f"unlikely to beat the study's best ({sign * 0.2}, trial 0)"
+    )
+    assert attrs.REASON not in study.trials[0].user_attrs
+
+
+@both_directions
+def test_a_trial_that_has_beaten_the_best_is_kept_however_long_it_stalls(sign):
+    study = new_study(sign, max_epochs=EPOCHS)
+    play(study, falling(1, 0.2), sign)
+    assert play(study, [0.1] + [5.0] * (EPOCHS - 1), sign) is None
+    assert study.best_trial.number == 1
+
+
+@both_directions
+@pytest.mark.parametrize("max_epochs", [None, EPOCHS])
+def test_a_trial_stalled_behind_the_best_is_pruned_though_it_leads(sign, max_epochs):
+    study = new_study(sign, max_epochs=max_epochs)
+    play(study, [1 - e / 1000 for e in range(EPOCHS - 1)] + [0.1], sign)
+    assert play(study, [0.5] * EPOCHS, sign) <= EPOCHS / 4
+
+
+def test_min_delta_prunes_a_slowly_improving_curve_sooner(tmp_path):
+    def last_epoch(min_delta):
+        study = new_study()
+        play(study, [1 - e / 1000 for e in range(EPOCHS - 1)] + [0.1])
+
+        def objective(trial):
+            with trialyard.observe(trial, epochs=EPOCHS, min_delta=min_delta, dir=folder) as run:
+                for epoch in run.epochs():
+                    run.report(0.5 - epoch / 1000)
+            return run.best
+
+        folder = tmp_path / str(min_delta)
+        study.optimize(objective, n_trials=1)
+        return study.trials[1].last_step
+
+    assert last_epoch(0.0) == EPOCHS
+    assert last_epoch(0.05) <= EPOCHS / 4
+
+
+curves = st.lists(st.integers(0, 30).map(float) | st.just(math.nan), min_size=1, max_size=12)
+
+
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@given(st.lists(curves, min_size=2, max_size=9), st.sampled_from([1, -1]))
+def test_no_winner_or_improving_leader_is_ever_pruned(curves, sign):
+    study = new_study(sign)
+    seen, best = [], math.inf
+    for curve in curves:
+        curve = [20.0, *curve] if math.isnan(curve[0]) else curve
+        epoch = play(study, curve, sign)
+        curve = [math.inf if math.isnan(value) else value for value in curve[:epoch]]
+        if epoch is None:
+            best = min(best, *curve)
+        else:
+            assert min(curve) >= best
+            improving = curve[-1] < min(curve[:-1], default=math.inf)
+            assert not (improving and all(min(curve) < min(other[:epoch]) for other in seen))
+        seen.append(curve)
+
+
+@pytest.mark.parametrize("steps", [range(EPOCHS), range(5, 999, 5), range(0, 10**9, 10**6)])
+def test_steps_may_start_at_zero_or_come_in_strides(steps):
+    study = new_study()
+    ends = [play(study, falling(x + 1, x), steps=steps) for x in (2, 3, 1, 4, 5, 6, 0.5, 7)]
+    assert [end is None for end in ends] == [True, False, True, False, False, False, True, False]
+    assert max(end for end in ends if end is not None) <= steps[4]
+
+
+def test_a_sparse_reporter_is_no_yardstick_for_epochs_before_its_first_report():
+    study = new_study()
+    play(study, [0.3, 0.2], steps=[10, 20])
+    assert play(study, falling(2, 0.1, 20)) is None
+
+
+def test_a_trial_is_not_pruned_at_its_last_epoch():
+    study = new_study(max_epochs=1)
+    play(study, [1.0])
+    assert play(study, [2.0]) is None
+
+
+def test_a_diverged_trial_is_pruned():
+    study = new_study()
+    assert play(study, [math.nan] * 5) == 1
+    play(study, falling(1, 0.2))
+    assert play(study, [0.9, 0.5, math.inf, math.inf]) == 3
+    assert study.trials[2].user_attrs[attrs.REASON].startswith("diverged at epoch 3")
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+@pytest.mark.parametrize("order", [1, -1])
+def test_five_trials_end_with_a_completed_best(workers, order):
+    study = new_study()
+    # The curves cross, so each is behind at some epoch.
+    waiting = [falling(3 - i / 2, i / 10) for i in range(5)][::order]
+    running = []
+    while waiting or running:
+        while waiting and len(running) < workers:
+            running.append((study.ask({"x": unit}), waiting.pop(), 1))
+        trial, curve, epoch = running.pop(0)
+        trial.report(curve[epoch - 1], epoch)
+        if trial.should_prune():
+            study.tell(trial, state=TrialState.PRUNED)
+        elif epoch == EPOCHS:
+            study.tell(trial, min(curve))
+        else:
+            running.append((trial, curve, epoch + 1))
+    assert study.best_trial.last_step == EPOCHS
+
+
+unit = optuna.distributions.FloatDistribution(0, 1)
+
+
+def test_a_running_trial_left_by_a_killed_process_does_not_get_all_others_pruned():
+    study = new_study()
+    dead = study.ask({"x": unit})
+    for epoch in range(1, 20):
+        dead.report(0.1 / epoch, epoch)
+    ends = [play(study, falling(2 + i, 1 + i)) for i in range(5)]
+    assert ends[0] == 1
+    assert None in ends
+
+
+def test_an_infeasible_trial_is_not_the_best_to_beat():
+    study = new_study()
+    curve = dict(enumerate(falling(1, 0.1), start=1))
+    study.add_trial(create_trial(value=0.1, intermediate_values=curve, constraints={"size": 1.0}))
+    assert play(study, falling(3, 2)) is None
+
+
+def test_a_budget_of_trials_buys_each_trial_more_epochs():
+    def epochs(budget=None, **options):
+        study = new_study(**options)
+        if budget:
+            study._storage.set_study_system_attr(study._study_id, attrs.BUDGET, budget)
+        for i in range(20):
+            play(study, falling(1 + i * 0.37 % 1, i * 0.61 % 1 + 1 / (i + 1)))
+        return sum(trial.last_step for trial in study.trials)
+
+    counted = epochs({"trials": 20, "epochs": None})
+    assert counted == epochs(count_trials=True)
+    assert counted > epochs() == epochs({"trials": 20, "epochs": 500})
+
+
+@pytest.mark.parametrize("max_epochs", [0, -3, 2.5, "30", True])
+def test_a_nonsense_max_epochs_is_refused(max_epochs):
+    with pytest.raises((TypeError, ValueError), match="max_epochs must be"):
+        CurvePruner(max_epochs)

@@ -1,0 +1,227 @@
+import math
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import optuna
+import pytest
+from optuna.testing import pytest_samplers
+from optuna.trial import TrialState
+
+from trialyard.hpo import CurvePruner, CurveSampler
+from trialyard.storage import Storage
+
+
+class TestOptunaSuite(
+    pytest_samplers.BasicSamplerTestCase, pytest_samplers.MultiObjectiveSamplerTestCase
+):
+    @pytest.fixture
+    def sampler(self):
+        return lambda: CurveSampler(seed=0)
+
+
+def train(trial, final, sign=1):
+    for epoch in range(1, 11):
+        trial.report(sign * (final + 1 / epoch), epoch)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return sign * (final + 0.1)
+
+
+def mixed(trial, sign=1):
+    """Best with sgd, momentum 0.8, lr 1e-3 and 3 layers."""
+    final = abs(math.log10(trial.suggest_float("lr", 1e-6, 1, log=True)) + 3) / 3
+    if trial.suggest_categorical("optimizer", ["adam", "sgd", None]) == "sgd":
+        final += abs(trial.suggest_float("momentum", 0, 1) - 0.8)
+    else:
+        final += 1
+    layers = trial.suggest_int("layers", 1, 4)
+    for layer in range(layers):
+        trial.suggest_int(f"width_{layer}", 8, 512, log=True)
+    trial.suggest_float("dropout", 0, 0.5, step=0.1)
+    trial.suggest_int("heads", 1, layers)
+    return train(trial, final + abs(layers - 3) / 5, sign)
+
+
+def new_study(seed=0, **options):
+    options.setdefault("pruner", CurvePruner())
+    return optuna.create_study(sampler=CurveSampler(seed), **options)
+
+
+def story(study):
+    return [(t.params, t.state, t.intermediate_values) for t in study.trials]
+
+
+def test_it_learns_a_mixed_conditional_space_alike_in_both_directions():
+    down, up = new_study(), new_study(direction="maximize")
+    down.optimize(mixed, n_trials=60)
+    up.optimize(lambda trial: mixed(trial, -1), n_trials=60)
+    late = [trial.params for trial in down.trials[30:]]
+    assert sum(params["optimizer"] == "sgd" for params in late) >= 21  # Chance gives 10.
+    assert np.median([abs(math.log10(params["lr"]) + 3) for params in late]) < 1  # Chance: 1.5.
+    assert all(params["heads"] <= params["layers"] for params in late)
+    assert all(type(params["layers"]) is int for params in late)
+    assert [t.params for t in up.trials[:5]] == [t.params for t in down.trials[:5]]
+    assert -up.best_value < 0.4 and down.best_value < 0.4
+
+
+@pytest.mark.parametrize("fault", ["nan", "oom", "late timeout"])
+def test_it_learns_to_avoid_settings_that_fail(fault):
+    def objective(trial):
+        size, other = trial.suggest_float("size", 0, 1), trial.suggest_float("other", 0, 1)
+        if size > 0.5 and fault == "nan":
+            trial.report(math.nan, 1)
+            raise optuna.TrialPruned
+        if size > 0.5:
+            if fault == "late timeout":
+                trial.report(-5.0, 1)  # It looks excellent until it fails.
+            raise MemoryError
+        return train(trial, (other - 0.3) ** 2)
+
+    study = new_study()
+    study.optimize(objective, n_trials=60, catch=[MemoryError])
+    assert sum(trial.params["size"] > 0.5 for trial in study.trials[20:]) <= 8  # Chance gives 20.
+
+
+def test_a_restart_after_every_trial_gives_the_same_study(tmp_path):
+    whole = new_study(seed=3)
+    whole.optimize(mixed, n_trials=20)
+    url = f"sqlite:///{tmp_path / 'studies.db'}"
+    for _ in range(20):
+        pieces = new_study(seed=3, storage=Storage(url), study_name="s", load_if_exists=True)
+        pieces.optimize(mixed, n_trials=1)
+    assert story(pieces) == story(whole)
+
+
+@pytest.mark.parametrize("before", [2, 14])
+def test_a_trial_interrupted_between_parameters_gets_the_same_ones(before):
+    whole, broken = new_study(), new_study()
+    whole.optimize(mixed, n_trials=before + 2)
+    broken.optimize(mixed, n_trials=before)
+    trial = broken.ask()
+    trial.suggest_float("lr", 1e-6, 1, log=True)
+    broken._storage.set_trial_state_values(trial._trial_id, TrialState.WAITING)
+    broken._storage._prev_waiting_trial_number[broken._study_id] = 0
+    broken.sampler = CurveSampler(0)
+    broken.optimize(mixed, n_trials=2)
+    assert story(broken) == story(whole)
+
+
+def test_a_long_study_does_not_depend_on_what_the_process_has_seen():
+    def objective(trial):
+        return train(trial, trial.suggest_float("x", 0, 1) + trial.number / 100)
+
+    watched = new_study()
+    watched.optimize(objective, n_trials=20)
+    for _ in range(16):
+        watched.add_trials(watched.trials[1:20])
+    watched.optimize(objective, n_trials=2)
+    joined = new_study()
+    joined.add_trials(watched.trials)
+    for study in (watched, joined):
+        study.optimize(objective, n_trials=3)
+    assert story(joined) == story(watched)
+
+
+def test_a_study_that_reuses_a_deleted_ones_id_starts_afresh(tmp_path):
+    storage = Storage(f"sqlite:///{tmp_path / 'studies.db'}")
+    new_study(seed=1, storage=storage, study_name="old").optimize(mixed, n_trials=8)
+    optuna.delete_study(study_name="old", storage=storage)
+    second, alone = new_study(storage=storage), new_study()
+    for study in (second, alone):
+        study.optimize(mixed, n_trials=10)
+    assert story(second) == story(alone)
+
+
+@pytest.mark.parametrize("curves", [True, False])
+def test_workers_with_one_seed_propose_different_parameters(curves):
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        return train(trial, x) if curves else x
+
+    study = new_study(seed=7)
+    study.optimize(objective, n_trials=40, n_jobs=4)
+    at_once = [study.ask().suggest_float("x", 0, 1) for _ in range(16)]
+    assert len({trial.params["x"] for trial in study.trials}) == 40 + len(at_once)
+
+
+def test_a_discrete_space_is_not_repeated_while_there_is_room():
+    def objective(trial):
+        return train(trial, trial.suggest_int("a", 0, 9) + trial.suggest_int("b", 0, 9))
+
+    study = new_study()
+    study.optimize(objective, n_trials=40)
+    tried = [tuple(trial.params.values()) for trial in study.trials]
+    assert all(tried[i] not in tried[:i] for i in range(5, 40))
+
+
+def test_queued_trials_keep_their_values_even_outside_the_range():
+    study = new_study()
+    study.optimize(mixed, n_trials=8)
+    study.enqueue_trial({"lr": 5.0, "optimizer": None})
+    with pytest.warns(UserWarning, match="out of range"):
+        study.optimize(mixed, n_trials=4)
+    assert study.trials[8].params["lr"] == 5.0
+    assert study.trials[8].params["optimizer"] is None
+    assert all(trial.params["lr"] <= 1 for trial in study.trials[9:])
+
+
+def plain(trial):
+    return trial.suggest_float("x", 0, 1)
+
+
+def constrained(trial):
+    trial.set_constraint("small", plain(trial) - 0.5)
+    return train(trial, plain(trial))
+
+
+@pytest.mark.parametrize(
+    ("objective", "directions"),
+    [(plain, 1), (constrained, 1), (lambda trial: (plain(trial), 1 - plain(trial)), 2)],
+    ids=["no curves", "constraints", "two objectives"],
+)
+def test_it_is_tpe_where_curves_cannot_guide_it(objective, directions):
+    study = new_study(directions=["minimize"] * directions)
+    study.optimize(objective, n_trials=15)
+    twin = optuna.create_study(directions=study.directions)
+    twin.add_trials(study.trials)
+    trial = study.ask()
+    seed = study.sampler._seed_for(trial, None if directions == 1 else "x")
+    twin.sampler = optuna.samplers.TPESampler(seed=seed % 2**32)
+    assert plain(trial) == plain(twin.ask())
+
+
+@pytest.mark.parametrize(
+    ("sampler", "pruner"),
+    [
+        (CurveSampler(0), optuna.pruners.MedianPruner()),
+        (CurveSampler(0), optuna.pruners.HyperbandPruner(1, 10)),
+        (optuna.samplers.TPESampler(seed=0), CurvePruner()),
+        (optuna.samplers.RandomSampler(seed=0), CurvePruner()),
+    ],
+)
+def test_each_works_with_a_stock_partner(sampler, pruner):
+    study = optuna.create_study(study_name="partner", sampler=sampler, pruner=pruner)
+    study.optimize(mixed, n_trials=40)
+    assert study.best_value < 0.7
+    assert sum(trial.state == TrialState.PRUNED for trial in study.trials) >= 5
+
+
+def test_a_pickled_study_goes_on_as_the_original_does():
+    study = new_study(seed=None)
+    study.optimize(mixed, n_trials=8)
+    copy = pickle.loads(pickle.dumps(study))
+    for one in (study, copy):
+        one.optimize(mixed, n_trials=4)
+    assert story(copy) == story(study)
+
+
+def test_the_pair_needs_neither_torch_nor_scipy_and_loads_only_when_asked():
+    code = (
+        "import sys, trialyard.hpo as hpo\n"
+        "assert not {'numpy', 'optuna'} & set(sys.modules)\n"
+        "hpo.CurveSampler(), hpo.CurvePruner()\n"
+        "assert not {'torch', 'scipy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
