@@ -1,14 +1,13 @@
 from contextlib import ExitStack, closing
 
 import pytest
-
 import servers
 from yard import Yard, require
 
 
 @pytest.fixture(scope="session")
 def server():
-    """``server(kind)`` is this test process's shared server. Tests that crash one start their own."""
+    """``server(kind)`` is shared within a test process. A test that crashes one starts its own."""
     running = {}
     with ExitStack() as stack:
 

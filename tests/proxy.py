@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from sqlalchemy import make_url
 
@@ -16,13 +16,19 @@ class Proxy:
         self.lose_every = 0
         """The answer to every nth commit is lost, with its connection."""
         self.lost = 0
-        self.flowing = threading.Event()
-        self.flowing.set()
+        self._flowing = threading.Event()
+        self._flowing.set()
         self._commits = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
+    @contextmanager
+    def silenced(self):
+        self._flowing.clear()
+        yield
+        self._flowing.set()
+
     def close(self):
-        self.flowing.set()
+        self._flowing.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -39,7 +45,7 @@ class Proxy:
         with suppress(OSError), source:
             source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
-                self.flowing.wait()
+                self._flowing.wait()
                 if doomed.is_set() and not from_client:
                     self.lost += 1
                     break

@@ -3,9 +3,11 @@
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import uuid
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy
@@ -25,6 +27,14 @@ def installed(kind):
         return bool(shutil.which("mariadbd", path=f"{os.environ['PATH']}:/usr/sbin"))
     debian = any(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"))
     return bool(debian or shutil.which("pg_ctl") or os.environ.get("PG_BIN"))
+
+
+@contextmanager
+def locked(file):
+    """SQLite's kind of outage."""
+    with closing(sqlite3.connect(file, 60)) as connection:
+        connection.execute("BEGIN EXCLUSIVE")
+        yield
 
 
 class Server:
@@ -50,6 +60,12 @@ class Server:
 
     def crash(self):
         self._script("stop", PG_STOP_MODE="immediate", MARIADB_STOP_SIGNAL="KILL")
+
+    @contextmanager
+    def crashed(self):
+        self.crash()
+        yield
+        self.start()
 
     def execute(self, statement):
         engine = sqlalchemy.create_engine(

@@ -6,11 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from optuna.trial import TrialState
-
 from objectives import HOLD
-from trialyard.hpo.supervisor.deaths import MemoryKills
+from optuna.trial import TrialState
 from yard import COMMAND
+
+from trialyard.hpo.supervisor.deaths import MemoryKills
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 

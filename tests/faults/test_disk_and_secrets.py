@@ -3,9 +3,8 @@ from contextlib import closing
 
 import pytest
 import torch
-from sqlalchemy import make_url
-
 from objectives import PLAIN, QUICK, TRAINING
+from sqlalchemy import make_url
 from yard import Yard
 
 RUN = ("run", "tune.py", "--direction", "minimize")

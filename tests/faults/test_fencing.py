@@ -9,9 +9,8 @@ import optuna
 import psutil
 import pytest
 import torch
-from optuna.trial import TrialState
-
 from objectives import HOLD, PLAIN, TRAINING
+from optuna.trial import TrialState
 from yard import COMMAND, Yard, require, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")

@@ -11,10 +11,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from objectives import HOLD, PLAIN, TRAINING, story
 from optuna.trial import TrialState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-from objectives import HOLD, PLAIN, TRAINING, story
 from yard import COMMAND, is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")
@@ -169,7 +168,9 @@ def test_ctrl_z_and_ctrl_c_on_a_terminal_reach_all_and_leave_it_usable(yard):
     reader.start()
     # A session leader that opens a terminal makes it its own.
     attach = ["sh", "-c", 'exec "$@" <"$0" >"$0" 2>&1', os.ttyname(terminal), *COMMAND]
-    run = yard.start(*RUN, program=attach, env={"TERM": "xterm"}, start_new_session=True, process_group=None)
+    run = yard.start(
+        *RUN, program=attach, env={"TERM": "xterm"}, start_new_session=True, process_group=None
+    )
     worker = yard.held("0-2")
     os.write(master, b"\x1a")
     wait_until(lambda: worker.status() == psutil.Process(run.pid).status() == "stopped")

@@ -1,14 +1,12 @@
 """While the database is away, training goes on; when it is back, nothing is missing or doubled."""
 
 import signal
-import sqlite3
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import pytest
-from optuna.trial import TrialState
-
 import servers
 from objectives import PLAIN
+from optuna.trial import TrialState
 from proxy import Proxy
 from yard import Yard, require, wait_until
 
@@ -28,27 +26,15 @@ def troubled(request, tmp_path, server):
     """A yard, and a context manager within which its database is away."""
     trouble, kind = request.param.split()
     with ExitStack() as stack:
-        url = None
+        url, outage = None, lambda: servers.locked(yard.dir / "runs/studies.db")
         if trouble == "crashed":
             require(servers.installed(kind), servers.PACKAGES[kind])
             own = stack.enter_context(servers.Server(kind))
-            url, begin, end = own.url, own.crash, own.start
+            url, outage = own.url, own.crashed
         elif trouble == "silent":
             proxy = stack.enter_context(closing(Proxy(server(kind).new_database())))
-            url, begin, end = proxy.url, proxy.flowing.clear, proxy.flowing.set
+            url, outage = proxy.url, proxy.silenced
         yard = stack.enter_context(closing(Yard(tmp_path, url)))
-
-        @contextmanager
-        def outage():
-            if trouble == "locked":
-                with closing(sqlite3.connect(yard.dir / "runs/studies.db", 60)) as connection:
-                    connection.execute("BEGIN EXCLUSIVE")
-                    yield
-            else:
-                begin()
-                yield
-                end()
-
         yield yard, outage
 
 

@@ -3,9 +3,8 @@ from collections import Counter
 
 import optuna
 import pytest
-from optuna.trial import TrialState
-
 from objectives import HOLD, PLAIN, QUICK, story
+from optuna.trial import TrialState
 from yard import wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")

@@ -3,7 +3,6 @@ import json
 
 import pytest
 import torch
-
 from objectives import PLAIN, QUICK
 from yard import ROOT, wait_until
 

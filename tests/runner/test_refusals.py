@@ -1,5 +1,4 @@
 import pytest
-
 from objectives import QUICK
 from servers import free_port
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-
 from servers import free_port
+
 from trialyard.storage import Storage
 from trialyard.storage import url as urls
 from trialyard.storage.errors import StorageError

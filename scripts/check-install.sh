@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Installs the project as its users do, and runs the README's example outside the checkout:
+#
+#   1. from a wheel, with no extras and the lowest versions that pyproject.toml allows;
+#   2. from a git URL (this checkout's HEAD), over the same dependencies.
+#
+# The first also runs the tests that touch each dependency most, on those lowest versions.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+python=$root/.venv/bin/python
+bin=$work/venv/bin
+
+"$python" - "$root" "$work" <<'PYTHON'
+import re, sys, tomllib
+from pathlib import Path
+
+root, work = map(Path, sys.argv[1:])
+project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+extras = project["optional-dependencies"]
+declared = [*project["dependencies"], *extras["postgres"], *extras["mysql"]]
+lowest = (re.sub(r"(\[.*\])?>=([^,]+).*", r"==\2", line) for line in declared)
+(work / "lowest.txt").write_text("\n".join(lowest))
+readme = (root / "README.md").read_text()
+(work / "train.py").write_text(re.search(r"```python\n(# train\.py\n.*?)```", readme, re.S)[1])
+(work / "example.sh").write_text("\n".join(re.findall(r"^\$ (trialyard (?:run|best).*)", readme, re.M)[:2]))
+PYTHON
+
+run_example() {
+    rm -rf "$work/runs"
+    (cd "$work" && PATH=$bin:$PATH bash -e example.sh && "$bin/trialyard" best --json >best.json)
+    grep -q 'best\.pt' "$work/best.json"
+}
+
+git clone --quiet "$root" "$work/trialyard-main"
+"$python" -m build --outdir "$work/dist" "$work/trialyard-main" >"$work/build.log" 2>&1 ||
+    { cat "$work/build.log"; exit 1; }
+wheel=$(echo "$work"/dist/*.whl)
+
+# A subpackage that pyproject.toml does not list is left out silently.
+diff <(git -C "$root" ls-tree -r --name-only HEAD | grep -E '^(hpo|trials|observers|storage)/|^[^/]*\.(py|typed)$' | sort) \
+    <("$python" -m zipfile -l "$wheel" | awk '/^trialyard\// { print substr($1, 11) }' | sort)
+
+"$python" -m venv "$work/venv"
+"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel"
+run_example
+
+"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout hypothesis
+(cd "$root" && "$bin/pytest" -q -p no:cacheprovider tests/storage tests/observers tests/release \
+    tests/runner/test_refusals.py::test_the_study_must_be_named_when_there_are_several)
+
+"$bin/pip" install --quiet --force-reinstall --no-deps "git+file://$root"
+run_example
+echo "Installed from a wheel and from git, the README's example runs."

@@ -1,0 +1,129 @@
+"""A storm of seeded faults over two runners. benchmarks/chaos.py runs its long form."""
+
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
+
+import optuna
+import psutil
+from objectives import TRAINING, story
+from yard import COMMAND, Yard, is_gone, wait_until
+
+LEASE_SECONDS = 3
+OUTAGE_SECONDS = 10
+
+# It trains slowly while the file `storm` exists, so that the study outlasts the faults.
+SCRIPT = (
+    TRAINING.replace("trial.number, epoch, file", "trial.number, epoch, os.getpid(), file")
+    .replace("time.sleep(STEP_SECONDS)", "time.sleep(STEP_SECONDS * os.path.exists('storm'))")
+    .replace("patience=2", "patience=None")
+)
+
+
+class Storm:
+    """Each fault is a method. ``outage`` and ``partition`` are context managers that cause one."""
+
+    def __init__(self, yard, *, seed, workers, outage, partition=None, hosts=({}, {})):
+        self.yard, self.faults = yard, Counter()
+        self._random, self._workers = random.Random(seed), workers
+        self._outage, self._partition, self._hosts = outage, partition, hosts
+        self._runners = []
+
+    def run(self, faults, *, trials, step_seconds):
+        """Returns the study's story, and that of the same study undisturbed."""
+        yard = self.yard
+        self._flags = ("--trials", trials, "--seed", 1, "--pruner", "none", "--no-tensorboard")
+        self._variables = {"STEP_SECONDS": str(step_seconds)}
+        with closing(Yard(yard.dir / "calm")) as calm:
+            self._prepare(calm, trials)
+            calm("run", "tune.py", *self._flags)
+            expected = story(calm.trials())
+        self._prepare(yard, trials)
+        (yard.dir / "storm").touch()
+        self._runners = [self._start(0), self._start(1)]
+        for fault in self._random.sample(faults, len(faults)):
+            getattr(self, fault)()
+            self.faults[fault] += 1
+        (yard.dir / "storm").unlink()
+        for runner in self._runners:
+            assert "Traceback" not in runner.finish(seconds=1800).err, runner.err
+        return story(yard.trials()), expected
+
+    def kill_worker(self):
+        worker = self._busy_worker(self._runners)
+        worker.kill()
+        wait_until(lambda: is_gone(worker))
+
+    def kill_runner(self):
+        self._restart(signal.SIGKILL, -signal.SIGKILL)
+
+    def terminate_runner(self):
+        self._restart(signal.SIGTERM, 143)
+
+    def freeze_runner(self):
+        runner = self._random.choice(self._runners)
+        self._busy_worker([runner])
+        frozen = [psutil.Process(runner.pid), *runner.descendants()]
+        with _signalled(frozen, signal.SIGSTOP, then=signal.SIGCONT):
+            time.sleep(2.5 * LEASE_SECONDS)
+
+    def crash_database(self):
+        self._busy_worker(self._runners)
+        with self._outage():
+            time.sleep(OUTAGE_SECONDS)
+
+    def cut_network(self):
+        self._busy_worker(self._runners[1:])
+        with self._partition():
+            time.sleep(2.5 * LEASE_SECONDS)
+
+    def _prepare(self, yard, trials):
+        yard.write("tune.py", SCRIPT)
+        (yard.dir / "runs").mkdir()
+        (yard.dir / "ledger").touch()
+        study = optuna.create_study(storage=yard.url, study_name="tune")
+        for number in range(trials):
+            study.enqueue_trial({"width": 4 + number % 29, "lr": 0.01 * (1 + number % 7)})
+
+    def _start(self, index):
+        host = self._hosts[index]
+        return self.yard.start(
+            *("run", "tune.py", *self._flags, "--workers", self._workers),
+            *("--lease-timeout", LEASE_SECONDS),
+            program=[*host.get("prefix", ()), *COMMAND],
+            env=self._variables | host.get("env", {}),
+        )
+
+    def _restart(self, number, code):
+        index = self._random.randrange(2)
+        self._busy_worker([self._runners[index]])
+        self._runners[index].send_signal(number)
+        self._runners[index].finish(code)
+        self._runners[index] = self._start(index)
+
+    def _busy_worker(self, runners):
+        """One that has ended an epoch: three deaths without one fail a trial, as they should."""
+
+        def busy():
+            assert all(runner.poll() is None for runner in runners), "the study ended too soon"
+            epochs = Counter(pid for _, _, pid in self.yard.ledger())
+            workers = (worker for runner in runners for worker in runner.descendants())
+            return [w for w in workers if epochs[w.pid] >= 2 and not is_gone(w)]
+
+        return self._random.choice(wait_until(busy, "a busy worker"))
+
+
+@contextmanager
+def _signalled(processes, number, *, then):
+    def send(number):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    send(number)
+    try:
+        yield
+    finally:
+        send(then)
