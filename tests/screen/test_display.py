@@ -84,7 +84,7 @@ def test_the_table_is_drawn_twice_a_second_at_most_and_only_when_it_changed():
             display.update(study([busy(0, step=step)]))
         assert screen.take().count("digits") == 5
         screen.now += 10
-        display.update(study([busy(0, step=8, elapsed_seconds=10.1)]))
+        display.update(study([busy(0, step=8, samples_per_second=12346.0)]))
         assert screen.take() == ""
         display.update(study([busy(0, step=99)]))
     assert "99/100" in screen.take(), "the last state is drawn on the way out"
