@@ -73,7 +73,7 @@ def _decode(data: bytes) -> str:
 
 
 def _from_table(text: str, space: Space) -> Iterator[Params]:
-    hint = re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE)
+    hint = re.match(r'"?sep=([^\r\n"])"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE)
     separator, start = _find_header(text, hint[1] if hint else _SEPARATORS, space, bool(hint))
     rows = _rows(text, separator)
     header = next((cells for number, cells in rows if number == start), [])

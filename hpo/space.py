@@ -6,7 +6,7 @@ import difflib
 import json
 import math
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -40,6 +40,7 @@ _TRUTH = {
     True: ("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero", "vero"),
     False: ("false", "f", "no", "n", "off", "0", "falsch", "faux", "falso"),
 }
+_REMOVE = "Rename or remove it; if the script does ask for it, add --unchecked."
 _UNCHECKED = "If the script allows it now, add --unchecked."
 
 
@@ -100,7 +101,7 @@ class Space:
             return written if exact else written.strip()
         likely = difflib.get_close_matches(written.strip().lower()[:200], self._seen, n=1)
         hint = f"Did you mean {likely[0]!r}?" if likely else f"They have {_listed(self.names)}."
-        raise Misfit(f"no trial of the study has such a parameter. {hint} {_UNCHECKED}")
+        raise Misfit(f"no trial of the study has such a parameter. {hint} {_REMOVE}")
 
     def value(self, name: str, given: Any) -> Any:
         if name not in self._seen:
@@ -156,7 +157,7 @@ def _choices(given: Any, choices: Sequence[Any]) -> list[Any]:
         return found[:1]
     word = spell(given) if raw is None else raw.strip()
     readings = [float(number) for number in _readings(given)]
-    tests = (
+    tests: tuple[Callable[[Any], bool], ...] = (
         lambda choice: choice in (raw, word) and isinstance(choice, str),
         lambda choice: _same(choice, literal(value if isinstance(value, str) else word)),
         lambda choice: _is_near(choice, readings),

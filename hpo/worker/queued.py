@@ -30,4 +30,4 @@ def type_queued_values(trial: optuna.Trial) -> None:
         return stock(name, distribution)
 
     trial._fixed_params = queued
-    trial._is_fixed_param = is_fixed  # type: ignore[method-assign,assignment]
+    trial._is_fixed_param = is_fixed  # type: ignore[method-assign]

@@ -13,6 +13,8 @@ from functools import partial
 from typing import Any
 
 import optuna
+from optuna.samplers import BaseSampler
+from optuna.search_space import IntersectionSearchSpace, _GroupDecomposedSearchSpace
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -166,6 +168,24 @@ def rebind(study: optuna.Study, name: str, storage: BaseStorage) -> None:
     """In place: the script, and its objective, hold this very object."""
     real = optuna.Study(name, storage, sampler=study.sampler, pruner=study.pruner)
     vars(study).update(vars(real))
+    _untie(study.sampler)
+
+
+class _AnyStudy:
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+def _untie(sampler: BaseSampler) -> None:
+    """Optuna's samplers refuse a second study id, but all studies in memory have the same one.
+
+    So scripts share a sampler among those, or unpickle it, and the move to a database changes it.
+    """
+    for part in vars(sampler).values():
+        if isinstance(part, BaseSampler) and part is not sampler:
+            _untie(part)
+        elif isinstance(part, IntersectionSearchSpace | _GroupDecomposedSearchSpace):
+            vars(part)["_study_id"] = _AnyStudy()
 
 
 def url_of(storage: str | BaseStorage | None) -> str | None:

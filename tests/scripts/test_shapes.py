@@ -63,22 +63,23 @@ def test_it_ends_as_under_python(yard, name):
 
 def test_lightning_is_pruned_and_shows_epochs_and_an_eta(yard):
     require(find_spec("lightning") and find_spec("optuna_integration"), "lightning")
-    hold = yard.write("hold", "")
-    ours = yard.start("run", SHAPES / "lightning_mlp.py", "--workers", 2, env={"HOLD": str(hold)})
-    wait_until(
-        lambda: ours.poll() is not None or [t for t in yard.trials()[3:4] if t.last_step == 1]
-    )
-    assert ours.poll() is None, ours.err
+    holds = {epoch: yard.write(f"hold-{epoch}", "") for epoch in (2, 3)}
+    ours = yard.start("run", SHAPES / "lightning_mlp.py", "--workers", 2)
+    wait_until(lambda: ours.poll() is not None or yard.trials())
     watch = yard.start("status", "--watch", "--json")
 
-    def held():
+    def seen_in(epoch):
+        assert ours.poll() is None, ours.err
         states = map(json.loads, watch.out.split("\n")[:-1])
-        return [w for s in states for w in s["workers"] if (w["trial"], w["epoch"]) == (3, 3)]
+        return [w for s in states for w in s["workers"] if (w["trial"], w["epoch"]) == (3, epoch)]
 
-    worker = wait_until(held)[0]
+    wait_until(lambda: len(seen_in(2)) > 3)  # An epoch of seconds, so that the ETA lasts a while.
+    holds[2].unlink()
+    worker = wait_until(lambda: seen_in(3))[0]
     assert worker["epochs"] == 5
+    assert worker["eta_seconds"] > 0
     wait_until(lambda: re.search(r"Trial \d Epoch \[ *\d/ *5\].* ETA \d", ours.err), seconds=60)
-    hold.unlink()
+    holds[3].unlink()
     check_same_ending(yard, "lightning_mlp", ours.finish())
     assert "The slow one was PRUNED" in ours.out
 

@@ -373,7 +373,7 @@ def test_several_objectives_work_in_every_command(yard):
     yard("retry", 1)
     yard.write("all.csv", yard("export").out)
     yard("enqueue", "--from", "all.csv")
-    assert states(yard)[3:] == ["WAITING"] * 4
+    assert states(yard)[3:] == ["WAITING"] * 5  # The export held the retry too.
     yard("stop")
     yard("delete", "--yes")
     assert yard.trials() == []

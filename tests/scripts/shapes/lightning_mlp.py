@@ -1,6 +1,5 @@
 """Lightning, with optuna-integration's pruning callback."""
 
-import os
 import time
 from pathlib import Path
 
@@ -30,10 +29,10 @@ class Net(pl.LightningModule):
 
 
 class Hold(pl.Callback):
-    """Lets a test look at the study in the third epoch of a late trial."""
+    """Lets a test look at the study while a late trial is in an epoch."""
 
     def on_train_epoch_start(self, trainer, module):
-        while trainer.current_epoch == 2 and Path(os.environ.get("HOLD", "no such file")).exists():
+        while Path(f"hold-{trainer.current_epoch + 1}").exists():
             time.sleep(0.05)
 
 
