@@ -67,6 +67,7 @@ class Space:
         self._by_loose_name: dict[str, list[str]] = {}
         for name in self._seen:
             self._by_loose_name.setdefault(_loose(name), []).append(name)
+        self._chosen: dict[tuple[str, Text], Any] = {}
         self.checked = checked and bool(self._seen)
 
     @classmethod
@@ -106,7 +107,11 @@ class Space:
     def value(self, name: str, given: Any) -> Any:
         if name not in self._seen:
             return _as_it_looks(given)
-        return typed(given, self._seen[name], checked=self.checked)
+        if not (isinstance(given, Text) and self.is_choice(name)):
+            return typed(given, self._seen[name], checked=self.checked)
+        if (name, given) not in self._chosen:  # A column repeats a few cells, and a match is slow.
+            self._chosen[name, given] = typed(given, self._seen[name], checked=self.checked)
+        return self._chosen[name, given]
 
 
 def typed(given: Any, seen: Sequence[BaseDistribution], *, checked: bool) -> Any:

@@ -6,6 +6,7 @@ the supervisor applies what it did to the real study once.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ class Stage:
         if given.get("load_if_exists") and not (given.get("direction") or given.get("directions")):
             with _stored(given.get("study_name"), given.get("storage")) as real:
                 staged["directions"] = real.directions if real else None
-        return self._note(_create(**staged), given)
+        return self._note(_create_quietly(**staged), given)
 
     def load_study(self, **given: Any) -> optuna.Study:
         memory = self._memory(given["storage"])
@@ -67,7 +68,9 @@ class Stage:
         ):
             real = _load(study_name=given["study_name"], storage=given["storage"])
             name, directions = real.study_name, real.directions
-            self._fill(_create(study_name=name, storage=memory, directions=directions), real)
+            self._fill(
+                _create_quietly(study_name=name, storage=memory, directions=directions), real
+            )
         staged: dict[str, Any] = given | {"storage": memory}
         return self._note(_load(**staged), given | {"study_name": True})
 
@@ -210,6 +213,16 @@ def url_of(storage: str | BaseStorage | None) -> str | None:
 
 def _is_at(study: optuna.Study, storage: BaseStorage, name: str) -> bool:
     return study._storage is storage and study.study_name == name
+
+
+def _create_quietly(**given: Any) -> optuna.Study:
+    """Optuna would say that the study is new and in memory, and the real one may be neither."""
+    logger = logging.getLogger(InMemoryStorage.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        return _create(**given)
+    finally:
+        logger.disabled = before
 
 
 @contextmanager

@@ -83,6 +83,8 @@ def test_the_scripts_choices_hold(yard):
     assert [trial.params["x"] for trial in study.trials] == [0.5] * 3
     assert states(yard) == ["COMPLETE", "PRUNED", "PRUNED"]
     assert notes(yard) == ["0", "1", "2"]
+    exported = json.loads(yard("export", "--format", "json", "--storage", yard.url).out)
+    assert (exported[0]["best_epoch"], exported[0]["outcome"]) == (1, "finished")
 
 
 def test_flags_override_the_script(yard):
@@ -219,6 +221,7 @@ def test_starting_afresh_never_wipes_a_running_or_resumed_study(yard, wipe):
     again = yard("run", "tune.py")
     assert (again.out, len(json.loads(first.out))) == (first.out, 3)
     assert "passed over" in again.err
+    assert "created in memory" not in again.err
 
 
 def test_the_scripts_other_studies_are_real(yard):
