@@ -115,7 +115,7 @@ class Model:
         return self._similarity(described), (described[0] ** 2).sum(axis=1) + JOINT + COMMON
 
     def _fade(self, times: Floats) -> Floats:
-        return np.exp(-np.abs(times[:, None] - self._times) / SHARED_MEMORY)
+        return np.asarray(np.exp(-np.abs(times[:, None] - self._times) / SHARED_MEMORY))
 
     def predict(self, points: Floats) -> tuple[Floats, Floats]:
         """The mean and deviation of the final score that these parameters deserve."""

@@ -24,7 +24,7 @@ MATURITY = 0.75
 EARLY_MATURITY = 1.1
 
 GRACE = 0.033  # The share of its epochs in which every fifth trial is not judged.
-COUNTED = 75  # When trials are what is counted, judge as leniently as a study of this size.
+COUNTED = 80  # When trials are what is counted, act from the start like a study of this size.
 
 
 def maturity(trials: int) -> float:
@@ -81,7 +81,7 @@ class CurvePruner(BasePruner):
             return None
         standing = f"{sign * record.best:.4g} at epoch {step}"
         if not history.best:
-            if at_rung and _trails_running(record, history) and not self._counts_trials(study):
+            if at_rung and _trails_running(record, history) and not _counts_trials(study, self):
                 return f"{standing} is not in the best third, and a running trial is ahead"
             return None
 
@@ -91,17 +91,30 @@ class CurvePruner(BasePruner):
             return f"diverged at epoch {step}, behind {behind}"
         if record.has_stalled(planned):
             return f"{standing}, with no gain in {record.stalled} reports, is behind {behind}"
-        if not at_rung or not history.best[0].epochs or _is_spared(record, planned):
+        leaders = [best for best in history.best if best.best < math.inf][:3]  # With curves.
+        if not at_rung or not leaders or _is_spared(record, planned):
             return None
-        trials = max(history.trials + 1, COUNTED if self._counts_trials(study) else 0)
-        if _promise(record, history, model_of(history, horizon), planned, trials) < 0:
+        trials = age_of(study, history, self)
+        if _promise(record, leaders, model_of(history, horizon), planned, trials) < 0:
             peers = _peers(record, history)
             ahead = sum(value <= record.best for value in peers)
             return f"{standing} ranks {ahead + 1} of {len(peers) + 1}, unlikely to beat {behind}"
         return None
 
-    def _counts_trials(self, study: Study) -> bool:
-        return counts_trials(study) if self._count_trials is None else self._count_trials
+
+def max_epochs_of(pruner: BasePruner) -> int | None:
+    return pruner._max_epochs if isinstance(pruner, CurvePruner) else None
+
+
+def age_of(study: Study, history: History, pruner: BasePruner) -> int:
+    """The number of trials that the policy acts as if the study had."""
+    trials = history.trials + 1
+    return COUNTED if trials < COUNTED and _counts_trials(study, pruner) else trials
+
+
+def _counts_trials(study: Study, pruner: BasePruner) -> bool:
+    told = pruner._count_trials if isinstance(pruner, CurvePruner) else None
+    return counts_trials(study) if told is None else told
 
 
 def _has_beaten(record: Record, history: History) -> bool:
@@ -110,7 +123,7 @@ def _has_beaten(record: Record, history: History) -> bool:
     # An objective may return something other than the best point of its curve.
     leader = history.best[0]
     assert leader.value is not None
-    return record.best < leader.value or (bool(leader.epochs) and record.best < leader.best)
+    return record.best < leader.value or record.best < leader.best < math.inf
 
 
 def _peers(record: Record, history: History) -> list[float]:
@@ -146,7 +159,9 @@ def _is_spared(record: Record, planned: int) -> bool:
     return record.trial.number % 5 == 4 and record.epochs[-1] < GRACE * planned
 
 
-def _promise(record: Record, history: History, model: Model, planned: int, trials: int) -> float:
+def _promise(
+    record: Record, leaders: list[Record], model: Model, planned: int, trials: int
+) -> float:
     ladder = model.ladder
     k = ladder.rung_at(record.epochs[-1])
     if k is None:
@@ -154,14 +169,14 @@ def _promise(record: Record, history: History, model: Model, planned: int, trial
     time = float(ladder.times[k])
     score = float(ladder.rungs[k].score(np.array([record.best]), newcomer=True)[0])
     mean, deviation = model.forecast(record, time, score)
-    best = ladder.scores[[model.records.index(r) for r in history.best[:3] if r.epochs]]
+    best = ladder.scores[[model.records.index(leader) for leader in leaders]]
     return float(
         BASE
         + LATE * time
         + FIRST * (k == 0)
         + CHANCE * max((best[0, -1] - mean) / deviation, -6)
         + PEERS * (best[:, k].mean() - score)
-        + PACE * time * _pace(record, history.best[0].best, planned)
+        + PACE * time * _pace(record, leaders[0].best, planned)
         + (MATURITY + EARLY_MATURITY * (1 - time)) * maturity(trials)
     )
 
@@ -173,5 +188,5 @@ def _pace(record: Record, target: float, planned: int) -> float:
     if earlier == math.inf:
         return 0.0
     gain = (earlier - record.best) * max(math.log2(planned / epoch), 0)
-    gap = record.best - target
+    gap = max(record.best - target, 0)
     return 2 * (gain - gap) / (gain + gap) if gain + gap > 0 else -2.0

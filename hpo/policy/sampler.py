@@ -15,8 +15,9 @@ from optuna.trial import FrozenTrial
 
 from .history import History, read_history
 from .model import Model, horizon_of, model_of
-from .pruner import CurvePruner, maturity
+from .pruner import age_of, maturity, max_epochs_of
 from .records import Floats
+from .space import Space
 
 STARTUP = 5  # Curves needed before the model is asked.
 
@@ -30,6 +31,13 @@ REDRAW = 0.25
 OPTIMISM = 0.55  # In deviations,
 OPTIMISM_GROWTH = 0.18  # and its rise with the study's maturity.
 EDGE = 0.15  # People put a range around the values they believe in.
+
+# Some trials refine instead: all their candidates lie close to the best trials.
+REFINING = 1 / 3  # Their greatest share,
+REFINING_AGES = (30, 70)  # which is reached between these ages,
+REFINING_PATIENCE = 30  # and is halved after this many trials without a new best.
+CLOSE = 24
+CLOSE_WIDTH = 0.14  # At 50 trials. It shrinks with the square root of their number.
 
 
 class CurveSampler(BaseSampler):
@@ -72,7 +80,9 @@ class CurveSampler(BaseSampler):
         if (fitted := _fit(study, trial)) is None:
             return TPESampler(seed=seed % 2**32).sample_relative(study, trial, search_space)
         fixed = trial.system_attrs.get("fixed_params", {})
-        params = _propose(*fitted, fixed, np.random.default_rng(seed))
+        history, model = fitted
+        refine = _is_refinement(trial.number, history, age_of(study, history, study.pruner))
+        params = _propose(history, model, fixed, refine, np.random.default_rng(seed))
         return {name: value for name, value in params.items() if name in search_space}
 
     def sample_independent(
@@ -99,43 +109,59 @@ def _fit(study: Study, trial: FrozenTrial) -> tuple[History, Model] | None:
     curves = [record.epochs for record in history.records if record.epochs]
     if history.constrained or len(curves) < STARTUP:
         return None
-    max_epochs = study.pruner._max_epochs if isinstance(study.pruner, CurvePruner) else None
     if all(len(epochs) == 1 for epochs in curves) and history.best:
         return None  # One report and a result make no curve.
-    return history, model_of(history, horizon_of(history, max_epochs))
+    return history, model_of(history, horizon_of(history, max_epochs_of(study.pruner)))
+
+
+def _is_refinement(number: int, history: History, age: int) -> bool:
+    if not history.best:
+        return False
+    since_best = max(number - history.best[0].trial.number, 0)
+    share = np.interp(age, REFINING_AGES, (0, REFINING)) / (1 + since_best / REFINING_PATIENCE)
+    return bool((number + 1) * 0.7548776662 % 1 < share)  # More even than chance would be.
 
 
 def _propose(
-    history: History, model: Model, fixed: dict[str, Any], rng: np.random.Generator
+    history: History, model: Model, fixed: dict[str, Any], refine: bool, rng: np.random.Generator
 ) -> dict[str, Any]:
-    space = model.space
-    centres = model.best_points[rng.integers(min(CENTRES, len(model.best_points)), size=NEARBY)]
-    nearby = space.near(rng, centres, np.full((NEARBY, 1), WIDTH), REDRAW)
-    candidates = np.vstack([space.uniform(rng, ANYWHERE), nearby])
+    space, trials = model.space, history.trials + 1
+    best = model.best_points[:CENTRES]
+    if refine:
+        width = CLOSE_WIDTH * math.sqrt(50 / trials)
+        candidates = space.near(rng, rng.choice(best, CLOSE), width, redraw=0)
+    else:
+        nearby = space.near(rng, rng.choice(best, NEARBY), WIDTH, REDRAW)
+        candidates = np.vstack([space.uniform(rng, ANYWHERE), nearby])
     if fixed:
         given = space.place([fixed])
         candidates = np.where(np.isnan(given), candidates, given)
     points = space.as_run(candidates)
 
     mean, deviation = model.predict(points)
-    optimism = OPTIMISM + OPTIMISM_GROWTH * maturity(history.trials + 1)
-    off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
-    merit = optimism * deviation - mean - EDGE * off_centre / math.sqrt(model.dimensions)
-    order = (-merit).argsort(kind="stable")
-    return space.params(candidates[_first_untried(history, model, points, order)])
+    hope = mean - OPTIMISM * deviation
+    if not refine:
+        off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
+        hope += EDGE * off_centre / math.sqrt(model.dimensions)
+        hope -= OPTIMISM_GROWTH * maturity(trials) * deviation
+    for row in hope.argsort(kind="stable"):
+        if not _was_tried(points[row], history, model.space):
+            return space.params(candidates[row])
+    if refine:
+        return _propose(history, model, fixed, False, rng)
+    return space.params(candidates[hope.argmin()])
 
 
-def _first_untried(history: History, model: Model, points: Floats, order: Any) -> int:
-    """Only in a space of integers and categories can a candidate have been tried."""
-    space = model.space
+def _was_tried(point: Floats, history: History, space: Space) -> bool:
     smooth = [getattr(axis.distribution, "step", 1) is None for axis in space.axes.values()]
-    if not np.isnan(points[order[0], smooth]).all():
-        return int(order[0])
-    tried = space.place([record.trial.params for record in history.records])
-    keys = {point.tobytes() for point in _comparable(tried)}
-    fresh = (i for i in order if _comparable(points[i]).tobytes() not in keys)
-    return int(next(fresh, order[0]))
+    if not np.isnan(point[smooth]).all():
+        return False  # It has a continuous parameter, drawn just now.
+
+    def tried() -> set[bytes]:
+        return {_key(one) for one in space.place([r.trial.params for r in history.records])}
+
+    return _key(point) in history.memo(("tried", space), tried)
 
 
-def _comparable(points: Floats) -> Floats:
-    return np.nan_to_num(points, nan=-1).round(9)
+def _key(point: Floats) -> bytes:
+    return np.nan_to_num(point, nan=-1).round(9).tobytes()

@@ -21,6 +21,8 @@ from optuna.trial import FrozenTrial
 
 from .records import Floats
 
+_NUMBERS = (float, int, np.number)
+
 
 @dataclass(frozen=True)
 class Number:
@@ -36,7 +38,7 @@ class Number:
 
     def place(self, values: Sequence[Any]) -> Floats:
         # A queued trial can bring anything, even text.
-        numbers = [value if isinstance(value, int | float) else math.nan for value in values]
+        numbers = [value if isinstance(value, _NUMBERS) else math.nan for value in values]
         return self._unit(np.array(numbers, dtype=float))
 
     def _unit(self, values: Floats) -> Floats:
@@ -107,7 +109,7 @@ class Space:
         return np.where(self.choices, np.floor(units * self.choices), units)
 
     def near(
-        self, rng: np.random.Generator, centres: Floats, width: Floats, redraw: float
+        self, rng: np.random.Generator, centres: Floats, width: float, redraw: float
     ) -> Floats:
         """Neighbours of ``centres``, with a share of their parameters drawn anew."""
         moved = centres + width * rng.standard_normal(centres.shape)
@@ -122,8 +124,8 @@ class Space:
             if isinstance(axis, Number):
                 points[:, column] = axis.snap(points[:, column])
         absent = np.isnan(self.points)
-        for column in np.flatnonzero(absent.any(axis=0)):
-            points[self._lacks(points, int(column), absent[:, column]), column] = np.nan
+        for column in np.flatnonzero(absent.any(axis=0)).tolist():
+            points[self._lacks(points, column, absent[:, column]), column] = np.nan
         return points
 
     def _lacks(self, points: Floats, column: int, absent: Any) -> Any:

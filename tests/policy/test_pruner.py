@@ -9,6 +9,7 @@ from optuna.trial import TrialState, create_trial
 import trialyard
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.storage import attrs
+from trialyard.trials.early_stopping import EarlyStopping
 
 EPOCHS = 40
 both_directions = pytest.mark.parametrize("sign", [1, -1], ids=["minimize", "maximize"])
@@ -104,7 +105,10 @@ def test_no_winner_or_improving_leader_is_ever_pruned(curves, sign):
             best = min(best, *curve)
         else:
             assert min(curve) >= best
-            improving = curve[-1] < min(curve[:-1], default=math.inf)
+            stopping = EarlyStopping()
+            for step, value in enumerate(curve):
+                stopping.update(value, step)
+            improving = stopping.epochs_no_improve == 0
             assert not (improving and all(min(curve) < min(other[:epoch]) for other in seen))
         seen.append(curve)
 
@@ -176,6 +180,13 @@ def test_an_infeasible_trial_is_not_the_best_to_beat():
     curve = dict(enumerate(falling(1, 0.1), start=1))
     study.add_trial(create_trial(value=0.1, intermediate_values=curve, constraints={"size": 1.0}))
     assert play(study, falling(3, 2)) is None
+
+
+def test_a_best_trial_without_a_curve_does_not_switch_pruning_off():
+    study = new_study()
+    study.add_trial(create_trial(value=0.01))
+    assert play(study, falling(1, 0.2)) is None
+    assert play(study, falling(3, 2)) == 1
 
 
 def test_a_budget_of_trials_buys_each_trial_more_epochs():

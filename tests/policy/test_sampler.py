@@ -156,6 +156,24 @@ def test_a_discrete_space_is_not_repeated_while_there_is_room():
     assert all(tried[i] not in tried[:i] for i in range(5, 40))
 
 
+@pytest.mark.parametrize("choices", [[0], [0, 1, 2]])
+def test_a_space_with_no_room_left_repeats_itself(choices):
+    study = new_study()
+    study.optimize(lambda t: train(t, t.suggest_categorical("c", choices)), n_trials=12)
+    assert {trial.params["c"] for trial in study.trials} == set(choices)
+    assert study.best_params == {"c": 0}
+
+
+def test_it_closes_in_on_a_smooth_optimum():
+    def objective(trial):
+        point = [trial.suggest_float(name, 0, 1) for name in "xyz"]
+        return train(trial, math.dist(point, (0.2, 0.9, 0.6)))
+
+    study = new_study(pruner=CurvePruner(count_trials=True))
+    study.optimize(objective, n_trials=100)
+    assert study.best_value - 0.1 < 0.05  # 100 random trials get this close one time in 20.
+
+
 def test_queued_trials_keep_their_values_even_outside_the_range():
     study = new_study()
     study.optimize(mixed, n_trials=8)

@@ -1,0 +1,59 @@
+"""CPU time per trial of the sampler and pruner, beside TPE's, in memory.
+
+    python benchmarks/epochs/overhead.py
+
+Each trial has 5 parameters and up to 20 reports, and asks the pruner after each.
+"""
+
+import math
+import time
+
+import numpy as np
+import optuna
+from optuna.pruners import MedianPruner, NopPruner
+from optuna.samplers import RandomSampler, TPESampler
+
+from trialyard.hpo import CurvePruner, CurveSampler
+
+ROUNDS, TRIALS = 5, 10
+PAIRS = {
+    "CurveSampler, CurvePruner": lambda: (CurveSampler(0), CurvePruner()),
+    "TPE, no pruner": lambda: (TPESampler(seed=0), NopPruner()),
+    "TPE, median": lambda: (TPESampler(seed=0), MedianPruner()),
+    "Random, no pruner": lambda: (RandomSampler(seed=0), NopPruner()),
+}
+
+
+def objective(trial: optuna.Trial) -> float:
+    """Runs all its epochs whatever the pruner says, so that every pair has the same work."""
+    final = sum((trial.suggest_float(f"x{i}", 0, 1) - 0.3) ** 2 for i in range(4))
+    final += abs(math.log10(trial.suggest_float("lr", 1e-5, 1, log=True)) + 3) / 5
+    for epoch in range(1, 21):
+        trial.report(final + 1 / epoch, epoch)
+        trial.should_prune()
+    return final + 1 / 20
+
+
+def main() -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    source = optuna.create_study(sampler=RandomSampler(seed=1), pruner=NopPruner())
+    source.optimize(objective, n_trials=1000)
+    print("| Trials stored |", " | ".join(PAIRS), "|\n" + "|---" * (len(PAIRS) + 1) + "|")
+    for stored in (1000, 10_000):
+        studies = []
+        for build in PAIRS.values():
+            sampler, pruner = build()
+            studies.append(study := optuna.create_study(sampler=sampler, pruner=pruner))
+            study.add_trials(source.get_trials(deepcopy=False) * (stored // 1000))
+            study.optimize(objective, n_trials=1)  # Fills the caches.
+        seconds = np.empty((ROUNDS, len(studies)))
+        for turn, index in np.ndindex(seconds.shape):
+            started = time.process_time()
+            studies[index].optimize(objective, n_trials=TRIALS)
+            seconds[turn, index] = (time.process_time() - started) / TRIALS
+        cells = (f"{1000 * value:.1f} ms" for value in np.median(seconds, axis=0))
+        print(f"| {stored:,} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""A real tuning task, small enough to train thousands of times: an MLP on digits or Fashion-MNIST.
+
+The recorder and the live race both train it.
+"""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import optuna
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EPOCHS = 30
+FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist.
+
+
+def suggest(trial: optuna.trial.BaseTrial) -> dict[str, Any]:
+    """Floats, integers, log scales, categories and three conditional parameters."""
+    if trial.suggest_categorical("optimizer", ["adamw", "sgd"]) == "sgd":
+        trial.suggest_float("sgd_lr", 1e-3, 1.0, log=True)
+        trial.suggest_float("momentum", 0.0, 0.95)
+    else:
+        trial.suggest_float("adamw_lr", 1e-4, 1e-1, log=True)
+    trial.suggest_categorical("schedule", ["constant", "cosine"])
+    trial.suggest_int("layers", 1, 3)
+    trial.suggest_int("width", 16, 128, log=True)
+    trial.suggest_int("batch_size", 48, 384, log=True)
+    trial.suggest_float("dropout", 0.0, 0.5)
+    trial.suggest_float("weight_decay", 1e-6, 1e-1, log=True)
+    return trial.params
+
+
+def load(name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Training inputs and labels, then validation inputs and labels."""
+    import torch
+
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        pixels, labels = load_digits(return_X_y=True)
+        n_train = 1000
+    else:
+
+        def read(file: str, header: int) -> np.ndarray:
+            return np.frombuffer(gzip.decompress((FASHION / file).read_bytes())[header:], np.uint8)
+
+        images = read("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 14, 2, 14, 2)[:5000]
+        pixels = images.mean(axis=(2, 4)).reshape(len(images), -1)
+        labels = read("t10k-labels-idx1-ubyte.gz", 8)[:5000]
+        n_train = 3000
+    order = np.random.default_rng(0).permutation(len(labels))
+    x = torch.tensor((pixels[order] - pixels.mean()) / pixels.std(), dtype=torch.float32)
+    y = torch.tensor(labels[order], dtype=torch.int64)
+    return x[:n_train], y[:n_train], x[n_train:], y[n_train:]
+
+
+def train(
+    params: dict[str, Any], data: tuple[Tensor, Tensor, Tensor, Tensor], seed: int
+) -> Iterator[tuple[float, float]]:
+    """Yield the validation loss and error after each epoch."""
+    import torch
+    from torch import nn
+
+    x, y, val_x, val_y = data
+    torch.manual_seed(seed)
+    model, size = nn.Sequential(), x.shape[1]
+    for _ in range(params["layers"]):
+        model.extend([nn.Linear(size, params["width"]), nn.ReLU(), nn.Dropout(params["dropout"])])
+        size = params["width"]
+    model.append(nn.Linear(size, 10))
+    shared = {"params": model.parameters(), "weight_decay": params["weight_decay"], "fused": True}
+    if params["optimizer"] == "sgd":
+        optimizer = torch.optim.SGD(lr=params["sgd_lr"], momentum=params["momentum"], **shared)
+    else:
+        optimizer = torch.optim.AdamW(lr=params["adamw_lr"], **shared)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    for _ in range(EPOCHS):
+        model.train()
+        for batch in torch.randperm(len(y)).split(params["batch_size"]):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+            optimizer.step()
+        if params["schedule"] == "cosine":
+            cosine.step()
+        model.eval()
+        with torch.no_grad():
+            output = model(val_x)
+        loss = nn.functional.cross_entropy(output, val_y).item()
+        yield loss, (output.argmax(dim=1) != val_y).float().mean().item()
