@@ -20,6 +20,7 @@ from ..storage.facts import Budget
 from ..storage.folders import study_folder_name
 from ..storage.homes import StudyKey
 from ..storage.optuna_storage import PATIENCE_SECONDS
+from ..storage.overview import count_trials
 from ..storage.schema import open_database
 from ..storage.trial_writes import insert_trial
 from ..storage.url import parse_url, sqlite_file, sqlite_url
@@ -100,6 +101,8 @@ def _join(session: Session, name: str, options: RunOptions, script: Declaration)
                 f"Warning: {options.target.file.name} or its arguments have changed since study "
                 f"{name!r} last ran. Its trials may not be comparable; --study starts another."
             )
+    if budget.trials is not None and count_trials(session, study_id).done >= budget.trials:
+        notes.append("The study has all its trials. For more, raise --trials or choose a --study.")
     if script.asked_to_delete and not created:
         notes.append(
             f"The script's delete_study was passed over, so that study {name!r} goes on. "

@@ -63,13 +63,19 @@ class Place:
     @cached_property
     def key(self) -> StudyKey:
         """The study that is meant."""
-        from ..storage import homes, study_rows
+        from ..storage import homes, study_rows, submissions
 
         names = list(self.read(study_rows.all_names).values())
         name = names[0] if self.study is None and len(names) == 1 else self.study
         key = self.read(lambda s: homes.find_study(s, str(name))) if name in names else None
         if key is not None:
             return key
+        for array in self.read(submissions.still_open):
+            if array.study_name == name or (name is None and not names):
+                raise Refused(
+                    f"Study {array.study_name!r} was submitted as Slurm array {array.job}, and no "
+                    f"job has joined it yet. See `squeue --jobs={array.job}`, and DIR/slurm."
+                )
         if not names:
             raise Refused("The database has no study yet. Start one with `trialyard run`.")
         listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")

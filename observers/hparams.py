@@ -16,8 +16,9 @@ from typing import Any
 
 from . import events
 
-BEST_TAG = "hparams/best"
-OBJECTIVE_TAG = "hparams/objective"
+# The capital sorts these first, and the tab shows only its first few metrics unasked.
+BEST_TAG = "Result/best"
+OBJECTIVE_TAG = "Result/objective"
 CURVE_TAG = "reported/value"
 
 # TensorBoard believes the first start and the first end that it reads. So they have a file of

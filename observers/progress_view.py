@@ -6,13 +6,12 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, TextIO
 
 from .base import Observer, Progress
-from .text import plain, progress_line
+from .text import plain, progress_line, sparkline
 
-_BARS = "▁▂▃▄▅▆▇█"
 _LIVE_SECONDS = 0.25
 _LOG_SECONDS = 10.0
 
@@ -180,7 +179,7 @@ def _open_surface(file: TextIO) -> _Lines:
 
 
 def _standing(progress: Progress, *, unicode: bool) -> str:
-    parts = [_sparkline(progress.curve[-16:])] if unicode else []
+    parts = [sparkline(progress.curve[-16:])] if unicode else []
     if progress.best is not None:
         parts.append(f"best {progress.best:.6g}")
     if progress.patience is not None and progress.epochs_no_improve is not None:
@@ -188,13 +187,3 @@ def _standing(progress: Progress, *, unicode: bool) -> str:
     if progress.samples_per_second is not None:
         parts.append(f"{progress.samples_per_second:,.0f} samples/s")
     return "  ".join(filter(None, parts))
-
-
-def _sparkline(curve: Sequence[float]) -> str:
-    finite = [value for value in curve if math.isfinite(value)]
-    low, high = min(finite, default=0.0), max(finite, default=0.0)
-    span = (high / 2 - low / 2) or 1.0
-    return "".join(
-        _BARS[round((value / 2 - low / 2) / span * 7)] if math.isfinite(value) else "!"
-        for value in curve
-    )

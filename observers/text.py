@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+BARS = "▁▂▃▄▅▆▇█"
 
 
 def plain(text: object) -> str:
@@ -70,3 +72,19 @@ def _out_of(count: int, total: int | None) -> str:
         return f"[{count:3d}]"
     width = max(3, len(str(total)))
     return f"[{count:{width}d}/{total:{width}d}]"
+
+
+def sparkline(values: Sequence[float], levels: str = BARS) -> str:
+    """One character a value, from the lowest to the highest; ``!`` for NaN and infinity."""
+    # Halved, so that the range between two huge values is finite too.
+    halves = [value / 2 for value in values]
+    finite = [half for half in halves if math.isfinite(half)]
+    low = min(finite, default=0.0)
+    spread = max(finite, default=0.0) - low
+    top = len(levels) - 1
+    return "".join(
+        levels[round((half - low) / spread * top) if spread else top // 2]
+        if math.isfinite(half)
+        else "!"
+        for half in halves
+    )

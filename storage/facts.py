@@ -51,6 +51,7 @@ class TrialFacts:
     outcome: str
     values: tuple[float, ...] = ()
     params: Mapping[str, Any] = field(default_factory=dict)
+    worker: int | None = None
     seconds: float | None = None
     epochs_trained: int | None = None
     epochs_planned: int | None = None

@@ -53,6 +53,7 @@ def trial_facts(trial: FrozenTrial) -> TrialFacts:
         outcome=str(noted.get(attrs.OUTCOME, outcome) if trial.state.is_finished() else ""),
         values=tuple(trial.values or ()),
         params=trial.params,
+        worker=noted.get(attrs.WORKER),
         seconds=noted.get(attrs.SECONDS, seconds),
         epochs_trained=noted.get(attrs.EPOCH, len(trial.intermediate_values) or None),
         epochs_planned=noted.get(attrs.EPOCHS),

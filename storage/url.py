@@ -22,7 +22,8 @@ _DRIVERS = {
 }
 _SECRET_KEY = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
 _SECRET_IN_TEXT = re.compile(
-    r"(?P<user>[a-z][\w+]*://[^\s:/]*:)\S*(?=@)|(?P<key>[?&]\w*(?:pass|pwd|secret|token)\w*=)[^\s&]*",
+    r"(?P<user>://[^\s:/]*:)\S*(?=@)"
+    r"|(?P<key>[?&]\w*(?:pass|pwd|secret|token)\w*=)[^\s&]*",
     re.IGNORECASE,
 )
 _EXAMPLES = "sqlite:///runs/studies.db, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"

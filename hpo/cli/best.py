@@ -10,6 +10,7 @@ import click
 
 from ...observers.text import plain
 from ..place import Place
+from .kinds import Count
 from .place import place_options
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @click.command("best")
-@click.option("--top", type=click.IntRange(1), metavar="K", help="The K best, best first.")
+@click.option("--top", type=Count(1), metavar="K", help="The K best, best first.")
 @click.option(
     "--json", "as_json", is_flag=True, help="As JSON: a list with --top or several objectives."
 )

@@ -10,9 +10,10 @@ from pathlib import Path
 import click
 
 from ..place import Place
+from .kinds import Count
 from .place import place_options
 
-_PORT = click.IntRange(0, 65535)
+_PORT = Count(0, 65535)
 
 
 @click.command("dashboard")

@@ -21,7 +21,7 @@ def command(place: Place, /, *, yes: bool) -> None:
     Example:
       trialyard delete --study old
     """
-    from ...storage import homes, runners
+    from ...storage import homes, runners, submissions
     from ...storage.artifacts import unlink_artifacts
     from ...storage.database import Session
     from ...storage.overview import count_trials
@@ -35,6 +35,9 @@ def command(place: Place, /, *, yes: bool) -> None:
     def delete(session: Session) -> None:
         homes.read_budget(session, key, lock=True)
         check_idle(session)
+        for array in submissions.still_open(session):  # Its pending jobs would make it again.
+            if array.study_name == key.name:
+                submissions.close(session, array, submissions.State.STOPPED)
         homes.delete_study(session, key.study_id)
 
     place.read(check_idle)

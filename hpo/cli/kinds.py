@@ -6,6 +6,7 @@ import difflib
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -50,6 +51,22 @@ class Duration(click.ParamType[float]):
         if seconds < self._least:
             self.fail(f"{value!r} is too short. Give at least {self._least:g} s.", param, ctx)
         return seconds
+
+
+class Count(click.ParamType[int]):
+    """Unlike ``click.IntRange``, it keeps its bounds out of ``--help``."""
+
+    name = "n"
+
+    def __init__(self, least: int = 1, most: int = 2**31 - 1) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        with suppress(ValueError):
+            if self._least <= (number := int(value)) <= self._most:
+                return number
+        bounds = f"from {self._least} to {self._most:,}"
+        self.fail(f"{value!r} is not a whole number {bounds}.", param, ctx)
 
 
 class NameOrFactory(click.ParamType[str | Target]):

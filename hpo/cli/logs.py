@@ -13,11 +13,12 @@ from ...observers.text import plain
 from ...storage import attrs, folders
 from ..errors import Refused
 from ..place import Place
+from .kinds import Count
 from .place import place_options
 
 
 @click.command("logs")
-@click.argument("number", metavar="TRIAL", type=click.IntRange(0, 2**31 - 1))
+@click.argument("number", metavar="TRIAL", type=Count(0))
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the trial has ended.")
 @place_options
 def command(place: Place, /, *, number: int, follow: bool) -> None:

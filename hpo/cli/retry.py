@@ -6,13 +6,12 @@ import click
 
 from ..errors import Refused
 from ..place import Place
+from .kinds import Count
 from .place import place_options
 
 
 @click.command("retry")
-@click.argument(
-    "numbers", metavar="TRIAL...", nargs=-1, required=True, type=click.IntRange(0, 2**31 - 1)
-)
+@click.argument("numbers", metavar="TRIAL...", nargs=-1, required=True, type=Count(0))
 @place_options
 def command(place: Place, /, *, numbers: tuple[int, ...]) -> None:
     """Queue the parameters of failed trials again, as new trials.

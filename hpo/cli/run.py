@@ -10,13 +10,12 @@ import click
 
 from ..options import PRUNERS, SAMPLERS, RunOptions, Target
 from ..place import Place
-from .kinds import CountOrAll, Duration, NameOrFactory
+from .kinds import Count, CountOrAll, Duration, NameOrFactory
 from .place import place_options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_WORKERS = 1024
-_COUNT = click.IntRange(1, 2**31 - 1)
 
 _OPTIONS = (
     click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path()),
@@ -30,13 +29,13 @@ _OPTIONS = (
     ),
     click.option(
         "--trials",
-        type=_COUNT,
+        type=Count(),
         metavar="N",
         help="The study's total of complete and pruned trials, across hosts and restarts.",
     ),
     click.option(
         "--total-epochs",
-        type=_COUNT,
+        type=Count(),
         metavar="N",
         help="The study's total of epochs. No trial starts once they are spent.",
     ),
@@ -47,7 +46,7 @@ _OPTIONS = (
     ),
     click.option(
         "--workers",
-        type=click.IntRange(1, MAX_WORKERS),
+        type=Count(1, MAX_WORKERS),
         metavar="N",
         help="Processes on this host.  [default: the script's n_jobs, or one for each GPU, or 1]",
     ),
@@ -64,7 +63,7 @@ _OPTIONS = (
     ),
     click.option(
         "--seed",
-        type=click.IntRange(0, 2**32 - 1),
+        type=Count(0, 2**32 - 1),
         metavar="N",
         help="Seeds the sampler and each trial.  [default: drawn once, and stored]",
     ),
@@ -76,7 +75,7 @@ _OPTIONS = (
     click.option("--isolate", is_flag=True, help="A fresh process for every trial."),
     click.option(
         "--max-failures",
-        type=click.IntRange(0, 2**31 - 1),
+        type=Count(0),
         default=RunOptions.max_failures,
         metavar="N",
         help="Stop after this many failed trials in a row; 0 never stops.  [default: 10]",

@@ -6,14 +6,13 @@ costs tens of times more than joining strings, so only rich's measure of width i
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
-from ...observers.text import plain
+from ...observers.text import BARS, plain, sparkline
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
 
@@ -35,7 +34,7 @@ class Glyphs:
     divider: str
 
 
-UNICODE = Glyphs(levels="▁▂▃▄▅▆▇█", done="━", to_do="─", cut="…", divider="│")
+UNICODE = Glyphs(levels=BARS, done="━", to_do="─", cut="…", divider="│")
 ASCII = Glyphs(levels="_.-=*#", done="#", to_do="-", cut="~", divider="|")
 
 
@@ -85,19 +84,7 @@ class Ink:
         return [Span(self.glyphs.done * done, GREEN), Span(self.glyphs.to_do * (width - done), DIM)]
 
     def sparkline(self, values: Sequence[float]) -> str:
-        """One character a value, from the lowest to the highest; ``!`` for NaN and infinity."""
-        # Halved, so that the range between two huge values is finite too.
-        halves = [value / 2 for value in values]
-        finite = [half for half in halves if math.isfinite(half)]
-        low = min(finite, default=0.0)
-        spread = max(finite, default=0.0) - low
-        levels, top = self.glyphs.levels, len(self.glyphs.levels) - 1
-        return "".join(
-            levels[round((half - low) / spread * top) if spread else top // 2]
-            if math.isfinite(half)
-            else "!"
-            for half in halves
-        )
+        return sparkline(values, self.glyphs.levels)
 
 
 def values_text(values: Sequence[float], digits: int = 4) -> str:

@@ -18,7 +18,6 @@ class LogLines:
         self._began: float | None = None
         self._announced: set[int] = set()
         self._ended_count = 0
-        self._worker_of_trial: dict[int, int] = {}
         self._last_of_worker: dict[int, tuple[float, str]] = {}
 
     def news(self, overview: Overview, now: float) -> list[str]:
@@ -44,7 +43,6 @@ class LogLines:
             activity = worker.activity
             if activity is None or activity.trial in self._announced:
                 continue
-            self._worker_of_trial[activity.trial] = worker.id
             printed_at, printed = self._last_of_worker.get(worker.id, (now - pause, ""))
             if printed and now - printed_at < pause:
                 continue
@@ -66,7 +64,7 @@ class LogLines:
 
     def _ending(self, trial: TrialFacts, overview: Overview) -> str:
         line = progress_line(
-            worker=self._worker_of_trial.pop(trial.number, None),
+            worker=trial.worker,
             percent=study_percent(overview),
             trial=trial.number,
             epoch=trial.epochs_trained,

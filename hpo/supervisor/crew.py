@@ -160,7 +160,13 @@ class Crew:
             if failure:
                 self._count(Problem(reason=failure.reason))
         if slot.process is None and not (self.ending or slot.retired):
-            slot.process = self._start(slot)
+            try:
+                slot.process = self._start(slot)
+            except OSError as error:
+                self._display.say(
+                    f"Worker {slot.id} could not start: {error}. Use fewer --workers."
+                )
+                slot.retired = True
         if (process := slot.process) is None:
             return
         code = process.poll()

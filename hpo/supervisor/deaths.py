@@ -14,7 +14,7 @@ from ...storage.attrs import Outcome
 from ...storage.database import Session
 from ...storage.errors import LeaseLost
 from ...storage.homes import StudyKey
-from ...storage.leases import Failure
+from ...storage.leases import Failure, Lease
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,8 @@ class Death:
     worker: int
     failure: Failure | None = None
     """Ends the trial for good: a timeout, or the kernel's kill for memory."""
+    only_if: Lease | None = None
+    """The trial that timed out. It may have ended after all, and the worker have taken another."""
     crash: str | None = None
     """How the process died, if that is to count against the trial."""
     epochs: int = 0
@@ -32,7 +34,7 @@ def settle(session: Session, key: StudyKey, runner: str, death: Death) -> Failur
     for lease, running in leases.held_leases(session, key).items():
         if (lease.runner, lease.worker) != (runner, death.worker):
             continue
-        failure = death.failure if running else None
+        failure = death.failure if running and death.only_if in (None, lease) else None
         with suppress(LeaseLost):
             counts = running and death.crash and not failure
             if counts and leases.count_crash(session, lease, death.epochs) >= leases.MAX_CRASHES:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from ...storage.facts import Activity
-from ...storage.leases import Lease
+from ...storage.leases import Failure, Lease
 from ..channel import Channel
 from ..messages import Launch
 from .relay import Tail
@@ -36,7 +36,7 @@ class WorkerProcess:
         self.epochs = 0
         self.trial_began: float | None = None
         """While the objective runs."""
-        self.timed_out_after: float | None = None
+        self.timed_out: tuple[Lease, Failure] | None = None
         self.ordered_out = False
         """Whether its death would be our doing, and no fault of its trial."""
         self.log: Tail | None = None

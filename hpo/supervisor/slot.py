@@ -68,10 +68,12 @@ class Slot:
     def watch(self, process: WorkerProcess, report: Report | None, limit: float | None) -> None:
         """End a trial that has run for too long, or that is no longer this worker's."""
         began, lease = process.trial_began, process.lease
-        if began is None or lease is None or process.timed_out_after is not None:
+        if began is None or lease is None or process.timed_out:
             return
-        if limit is not None and time.monotonic() - began > limit:
-            process.timed_out_after = limit
+        if limit is not None and (seconds := time.monotonic() - began) > limit:
+            reason = f"It ran for more than {limit:g} s (--trial-timeout)."
+            failure = Failure(outcome=Outcome.TIMEOUT, reason=reason, seconds=seconds)
+            process.timed_out = lease, failure
             if process.log:
                 self.show(process.log.rest())
                 self._close_log(process)
@@ -84,11 +86,10 @@ class Slot:
             process.kill_in(GRACE_SECONDS)
 
     def death(self, process: WorkerProcess, code: int, memory: MemoryKills) -> Death:
-        failure, crash, self._dropping = None, None, False
+        failure, only_if, crash, self._dropping = None, None, None, False
         seconds = None if process.trial_began is None else time.monotonic() - process.trial_began
-        if process.timed_out_after is not None:
-            reason = f"It ran for more than {process.timed_out_after:g} s (--trial-timeout)."
-            failure = Failure(outcome=Outcome.TIMEOUT, reason=reason, seconds=seconds)
+        if process.timed_out:
+            only_if, failure = process.timed_out
         elif not process.ordered_out and memory.explains(code):
             reason = "The kernel killed its process for want of memory."
             failure = Failure(outcome=Outcome.OOM, reason=reason, seconds=seconds)
@@ -102,7 +103,9 @@ class Slot:
         if crash and process.phase is Phase.WORKING:
             where = f" in trial {process.lease.number}" if process.lease else ""
             self._display.say(f"Worker {self.id} died {crash}{where}.")
-        return Death(worker=self.id, failure=failure, crash=crash, epochs=process.epochs)
+        return Death(
+            worker=self.id, failure=failure, only_if=only_if, crash=crash, epochs=process.epochs
+        )
 
     def _hear(self, process: WorkerProcess, message: object) -> bool:
         match message:

@@ -16,6 +16,7 @@ from ...storage.url import has_secret, shown, sqlite_file
 from ..joining import Joined
 from ..options import RunOptions
 from ..place import DATABASE_FILE
+from ..screen.ink import counted
 from ..screen.summary import summarize
 from .crew import Ending
 
@@ -28,14 +29,14 @@ _GOES_ON = {
 def opening_words(study: Joined, runner: Runner, workers: int) -> list[str]:
     budget, settings = study.budget, study.settings
     limits = [
-        *([f"{budget.trials} trials"] if budget.trials is not None else []),
-        *([f"{budget.epochs} epochs"] if budget.epochs is not None else []),
+        *([counted(budget.trials, "trial")] if budget.trials is not None else []),
+        *([counted(budget.epochs, "epoch")] if budget.epochs is not None else []),
         *([duration(runner.timeout_seconds)] if runner.timeout_seconds is not None else []),
     ]
     limit = " or ".join(limits) or "no limit (Ctrl-C or `trialyard stop` ends it)"
     return [
         f"Study {study.key.name!r}: {', '.join(study.directions)}, {limit}, "
-        f"{workers} worker{'s' * (workers != 1)}, seed {settings.seed}.",
+        f"{counted(workers, 'worker')}, seed {settings.seed}.",
         *study.notes,
     ]
 

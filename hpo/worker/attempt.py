@@ -91,7 +91,9 @@ class Attempt:
         except BaseException as error:
             self._end_failed(error)
         else:
-            self._end(self._noted(attrs.OUTCOME) or Outcome.FINISHED, values)
+            noted = self._noted(attrs.OUTCOME)
+            ended_early = noted in (Outcome.PLATEAU, Outcome.DIVERGED)
+            self._end(noted if ended_early else Outcome.FINISHED, values)
             return values
         raise TrialFailed
 

@@ -24,7 +24,7 @@ EVERY_RUN = {
     "throughput/samples_per_sec",
     "throughput/epoch_seconds",
     "early_stopping/epochs_no_improve",
-    "hparams/best",
+    "Result/best",
     "loss/train",
     "loss/val",
     "loss/train_val_gap",
@@ -124,10 +124,10 @@ def test_the_real_server_shows_one_row_for_each_trial(fast, tmp_path):
     record_trial(plain.with_name("trial-0002"), params={"kind": "x"}, value=(1, 2), failed=False)
     play(optuna.trial.FixedTrial({}), [4], direction="minimize", dir="runs/without-runner")
     expected = [
-        ({"kind": "deep", "late": 4}, ["STATUS_FAILURE"], {"hparams/best": 1}),
-        ({"kind": "None", "flag": True}, ["STATUS_SUCCESS"], {"hparams/objective": 5}),
-        ({"kind": "x"}, ["STATUS_SUCCESS"], {"hparams/objective_0": 1, "hparams/objective_1": 2}),
-        ({}, ["STATUS_SUCCESS"], {"hparams/best": 4}),
+        ({"kind": "deep", "late": 4}, ["STATUS_FAILURE"], {"Result/best": 1}),
+        ({"kind": "None", "flag": True}, ["STATUS_SUCCESS"], {"Result/objective": 5}),
+        ({"kind": "x"}, ["STATUS_SUCCESS"], {"Result/objective_0": 1, "Result/objective_1": 2}),
+        ({}, ["STATUS_SUCCESS"], {"Result/best": 4}),
     ]
     with tensorboard("runs", fast) as address:
         deadline = time.monotonic() + 30

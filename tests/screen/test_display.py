@@ -55,7 +55,7 @@ def test_a_log_gets_throttled_whole_lines():
 
 def test_a_log_gets_one_line_for_each_trial_however_short():
     log, before = Screen(terminal=False), study(1)
-    endings = (ended(21, "pruned", reason="behind", epochs_trained=3), ended(22))
+    endings = (ended(21, "pruned", reason="behind", epochs_trained=3, worker=0), ended(22))
     after = study(0, recent=before.recent + endings)
     with log.open() as display:
         for overview in (before, after, after):
