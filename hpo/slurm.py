@@ -21,6 +21,7 @@ class SlurmError(Refused):
 class Standing:
     """What Slurm says of a job that has had a signal."""
 
+    running: bool = True
     out_of_time: bool = False
     preempted: bool = False
     share_used: float = 0.0
@@ -77,12 +78,13 @@ def cancel_pending(array: str, name: str) -> int:
 
 
 def standing(job: str) -> Standing:
-    fields = ",".join(f"{name}:|" for name in ("Reason", "PreemptTime", "TimeUsed", "TimeLimit"))
+    fields = "State:|,Reason:|,PreemptTime:|,TimeUsed:|,TimeLimit:|"
     done = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={fields}")
-    if done.stdout.count("|") != 4:
+    if done.stdout.count("|") != 5:
         return Standing()
-    reason, preempted_at, used, limit, _ = map(str.strip, done.stdout.split("|"))
+    state, reason, preempted_at, used, limit, _ = map(str.strip, done.stdout.split("|"))
     return Standing(
+        running=state == "RUNNING",
         out_of_time=reason == "TimeLimit",
         preempted=any(map(str.isdigit, preempted_at)),
         share_used=(parse_time(used) or 0) / (parse_time(limit) or float("inf")),

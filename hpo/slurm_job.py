@@ -41,7 +41,7 @@ class Job:
         self._submission, self._job, self._words, self._idle = submission, job, words, idle
         self._runner: subprocess.Popen[bytes] | None = None
         self._signal: int | None = None
-        for number in (*WARNINGS, signal.SIGTERM):
+        for number in (*WARNINGS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         self._database = self._connect()
         self._database.write(partial(submissions.add, new=submission), patience=OUTAGE_SECONDS)
@@ -73,7 +73,9 @@ class Job:
             if self._view.submission.state is State.STOPPED:
                 return 0
             if idle and code:
-                return self._stand_by()
+                if self._view.holders:
+                    return self._stand_by()
+                continue
             if code < 0:
                 return self._come_back(f"The runner died by signal {-code}.", 128 - code, True)
             if code == 128 + signal.SIGTERM:  # Slurm signals a job's processes one by one.
@@ -82,7 +84,10 @@ class Job:
                 continue
             if not self._signal:
                 return code or self._finish()
-        return self._after_signal()
+        try:
+            return self._after_signal()
+        finally:
+            self._wait_for_runner()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # Passed on from here, since the main loop may be waiting for the database.
@@ -155,9 +160,8 @@ class Job:
             code = self._come_back("The job was preempted.", code, False)
         elif standing.out_of_time:
             code = self._come_back("The time limit is reached.", code, True)
-        elif warned:
+        elif warned and standing.running:  # It may have been cancelled since the warning.
             code = self._come_back("The time limit is near.", code, standing.share_used > 0.1)
-        self._wait_for_runner()
         return code
 
     def _come_back(self, reason: str, code: int, had_its_chance: bool) -> int:

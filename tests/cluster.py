@@ -32,7 +32,7 @@ PLAIN = """
             trial.set_user_attr(name, os.environ.get(name, ""))
         pathlib.Path(f"began-{trial.number}-{os.environ.get('SLURM_RESTART_COUNT', 0)}").touch()
         while os.path.exists(f"hold-{trial.number}"):
-            trial.should_prune()
+            trial.set_user_attr("held", True)  # A write is where a plain objective is interrupted.
             time.sleep(0.1)
         return x
 """

@@ -145,4 +145,5 @@ def command(
     click.echo(f"Submitted array {done.job}: {jobs} for study {done.study!r}.")
     if done.logs:
         click.echo(plain(f"Logs: {done.logs}/{done.job}_*.log"))
-    click.echo(f"\nNext:\n  {request.hint('status')} --watch\n  {request.hint('stop')}")
+    click.echo(f"\nOnce a job has started:\n  {request.hint('status')} --watch")
+    click.echo(f"To stop them:\n  {request.hint('stop')}")

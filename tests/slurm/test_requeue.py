@@ -67,6 +67,7 @@ def test_two_jobs_finish_exactly_through_a_requeue_a_cancel_and_the_time_limit(l
     slurm("scontrol", "update", f"JobId={survivor}", "TimeLimit=1")
     slurm.until(survivor, "RestartCnt", "2")
     assert "DUE TO TIME LIMIT" in login.log(survivor)
+    slurm("scontrol", "update", f"JobId={survivor}", "TimeLimit=10")
 
     login.hold()
     slurm.drained()
@@ -80,7 +81,7 @@ def test_two_jobs_finish_exactly_through_a_requeue_a_cancel_and_the_time_limit(l
     assert slurm.field(cancelled, "RestartCnt") == "0"
 
 
-def test_a_job_comes_back_from_slurms_warning_and_from_preemption_by_cancelling(login, slurm):
+def test_a_job_comes_back_from_slurms_warning_and_from_both_kinds_of_preemption(login, slurm):
     login.hold(0)
     job = login.submit("--trials=1", "--time=1h", "--signal=USR2@30m", "-pcheap", "--cpus=8") + "_0"
     login.began(0)
@@ -92,12 +93,31 @@ def test_a_job_comes_back_from_slurms_warning_and_from_preemption_by_cancelling(
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
 
     login.began(0, restarts=1)
-    slurm("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
-    slurm.until(job, "RestartCnt", "2")
-    assert "DUE TO PREEMPTION" in login.log(job)
-    login.hold()
+    urgent = ("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
+    slurm(*urgent)  # In this partition Slurm only cancels the job; in the next it requeues it too.
+    slurm.until(job, "State", "PENDING")
+    slurm("scontrol", "update", f"JobId={job}", "Partition=local")
+
+    login.began(0, restarts=2)
+    slurm(*urgent)
+    slurm.until(job, "State", "PENDING")
+    assert login.log(job).count("DUE TO PREEMPTION") == 2
+    assert "Error" not in login.log(job)
+    assert login.states() == ["WAITING"]
+    assert "Cancelled 1 pending job" in login("stop").out
+
+
+def test_a_job_that_is_cancelled_after_its_warning_stays_cancelled(login, slurm):
+    # It ignores the request to leave, so its runner takes seconds to end.
+    stubborn = "import time\ndef objective(trial): open('began-0-0', 'w'); time.sleep(600)"
+    login.write("train.py", stubborn)
+    job = login.submit("--trials=1") + "_0"
+    login.began(0)
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    wait_gently(lambda: "Stopping" in login.log(job))
+    slurm("scancel", job)
     slurm.drained()
-    assert login.states() == ["COMPLETE"]
+    assert (slurm.field(job, "State"), slurm.field(job, "RestartCnt")) == ("CANCELLED", "0")
 
 
 def test_an_idle_job_waits_in_the_queue_and_takes_over_from_a_cancelled_one(login, slurm):
