@@ -24,7 +24,7 @@ MATURITY = 0.75
 EARLY_MATURITY = 1.1
 
 GRACE = 0.033  # The share of its epochs in which every fifth trial is not judged.
-COUNTED = 80  # When trials are what is counted, act from the start like a study of this size.
+COUNTED = 75  # When trials are what is counted, act from the start like a study of this size.
 
 
 def maturity(trials: int) -> float:
@@ -109,7 +109,7 @@ def max_epochs_of(pruner: BasePruner) -> int | None:
 def age_of(study: Study, history: History, pruner: BasePruner) -> int:
     """The number of trials that the policy acts as if the study had."""
     trials = history.trials + 1
-    return COUNTED if trials < COUNTED and _counts_trials(study, pruner) else trials
+    return max(COUNTED, trials // 2) if _counts_trials(study, pruner) else trials
 
 
 def _counts_trials(study: Study, pruner: BasePruner) -> bool:
