@@ -113,6 +113,7 @@ class Database:
             self.engine = create_engine(
                 url,
                 poolclass=NullPool,
+                pool_reset_on_return=None,
                 isolation_level="AUTOCOMMIT",
                 paramstyle=self.backend.paramstyle,
                 connect_args=self.backend.connect_args(url),
@@ -188,8 +189,8 @@ class Database:
 
     def _connect(self) -> Session:
         proxy = self.engine.raw_connection()
-        proxy.detach()
-        self._session = Session(proxy, self.engine.dialect)
+        proxy.detach()  # The pool would log a traceback whenever it closes a broken connection.
+        self._session = Session(proxy.dbapi_connection, self.engine.dialect)
         try:
             self.backend.set_up_session(self._session.cursor)
         except BaseException:

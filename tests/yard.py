@@ -81,6 +81,7 @@ class Yard:
         self.dir.mkdir(parents=True)
         self.url = url or f"sqlite:///{self.dir}/runs/studies.db"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("TRIALYARD_")}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # Each command would compile us again.
         self.env["OMP_NUM_THREADS"] = "1"
         if url:
             self.env["TRIALYARD_STORAGE"] = url

@@ -61,6 +61,8 @@ class Slot:
         return others
 
     def show(self, lines: list[str]) -> None:
+        if self.process and self.process.ordered_out:
+            return  # The complaints of a loader that is cut short, say. They are in the log.
         for line in lines:
             if not line.startswith(PARAMETER_PREFIX):
                 self._display.output(self.id, scrub(line))

@@ -37,9 +37,10 @@ class PlainProgress:
             eta = (epochs - done) * min(elapsed, (self._trial_seconds or elapsed) / epochs)
         return Activity(
             trial=trial.number,
-            epoch=min(done + 1, epochs) if epochs else done + 1 if done else None,
+            # Without a total, nothing says that another epoch follows.
+            epoch=min(done + 1, epochs) if epochs else done or None,
             epochs=epochs,
             elapsed_seconds=elapsed,
-            eta_seconds=eta,
+            eta_seconds=eta or None,
             curve=tuple(islice(reversed(trial.intermediate_values.values()), 32))[::-1],
         )

@@ -1,9 +1,12 @@
 """Runners that freeze, and trials that are taken from their workers."""
 
-import os
+import shutil
 import signal
+import subprocess
 import sys
+import time
 from contextlib import closing
+from pathlib import Path
 
 import optuna
 import psutil
@@ -11,7 +14,7 @@ import pytest
 import torch
 from objectives import HOLD, PLAIN, TRAINING
 from optuna.trial import TrialState
-from yard import COMMAND, Yard, require, wait_until
+from yard import Yard, require, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 
@@ -35,19 +38,12 @@ def test_a_runner_frozen_past_its_lease_changes_nothing_when_it_wakes(any_yard):
     on_disk = files(yard.folder(trial))
     yard.release("0-2")
     worker.resume()  # Before its supervisor, so that nobody can warn it.
-    wait_until(lambda: not any("output.log" in link for link in open_files(worker)))
+    wait_until(lambda: "output.log" not in str(Path(f"/proc/{worker.pid}/fd/1").readlink()))
     frozen.send_signal(signal.SIGCONT)
     frozen.finish()
     assert yard.trials() == [trial]
     assert files(yard.folder(trial)) == on_disk
     assert "model" in torch.load(yard.json("best")["checkpoint"])
-
-
-def open_files(process):
-    try:
-        return [os.readlink(f"/proc/{process.pid}/fd/1")]  # noqa: PTH115
-    except OSError:
-        return []
 
 
 def freeze_between_transactions(yard, run):
@@ -98,18 +94,38 @@ def test_a_process_frozen_inside_a_transaction_does_not_block_its_peers(tmp_path
         assert len(yard.trials()) == 3
 
 
-def test_wrong_clocks_and_time_zones_do_not_matter(tmp_path, server):
-    import shutil
+WRONG_CLOCK = """
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
-    require(shutil.which("faketime"), "faketime")
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    int result = syscall(SYS_clock_gettime, clock, now);
+    if (clock == CLOCK_REALTIME) now->tv_sec += DAYS * 86400;
+    return result;
+}
+"""
+
+
+def wrong_clock(folder, days):
+    library = folder / f"clock{days}.so"
+    build = ["cc", "-shared", "-fPIC", f"-DDAYS={days}", "-x", "c", "-", "-o", library]
+    subprocess.run(build, input=WRONG_CLOCK, text=True, check=True)
+    return str(library)
+
+
+def test_wrong_clocks_and_time_zones_do_not_matter(tmp_path, server):
+    require(shutil.which("cc"), "a C compiler")
     with closing(Yard(tmp_path, server("postgres").new_database())) as yard:
         yard.write("tune.py", PLAIN)
         runners = []
-        for number, (offset, zone) in enumerate([("-3d", "Asia/Tokyo"), ("+3d", "America/Lima")]):
+        for number, (days, zone) in enumerate([(-3, "JST-9"), (3, "PET5")]):
             yard.hold(f"{number}-2")
-            program = ["faketime", "--exclude-monotonic", "-f", offset, *COMMAND]
+            env = {"TZ": zone, "LD_PRELOAD": wrong_clock(tmp_path, days)}
+            believed = float(yard.python("-c", "import time; print(time.time())", env=env).out)
+            assert round((believed - time.time()) / 86400) == days
             command = (*RUN, "--trials", 2, "--lease-timeout", 4)
-            runners.append(yard.start(*command, program=program, env={"TZ": zone}))
+            runners.append(yard.start(*command, env=env))
             yard.held(f"{number}-2")
         with pytest.raises(AssertionError):  # For longer than a lease, no trial starts again.
             wait_until(lambda: len(yard.ledger()) > 2, seconds=7)

@@ -62,7 +62,7 @@ def test_a_signal_to_every_process_with_loader_workers_requeues_the_trial(yard, 
     yard.hold("0-2")
     run = yard.start(*RUN, "--trials", 1, env={"LOADER_WORKERS": "2"})
     worker = yard.held("0-2")
-    everyone = [*worker.children(), worker, psutil.Process(run.pid)]
+    everyone = [psutil.Process(run.pid), *worker.children(), worker]
     assert len(everyone) == 4
     for process in everyone:
         with suppress(psutil.NoSuchProcess):
@@ -105,9 +105,8 @@ def test_an_objective_that_never_looks_up_is_stopped_all_the_same(yard, how):
 
 
 def test_killing_the_supervisor_leaves_no_worker_and_its_successor_takes_over_at_once(yard):
-    yard.write("tune.py", PLAIN.replace('{epoch}")', '{epoch}", deaf)') + "import ctypes\n")
-    with (yard.dir / "tune.py").open("a") as file:
-        print("deaf = lambda: ctypes.PyDLL(None).sleep(1000)", file=file)
+    deaf = "import ctypes\ndeaf = lambda: ctypes.PyDLL(None).sleep(1000)\n"
+    yard.write("tune.py", PLAIN.replace('{epoch}")', '{epoch}", deaf)') + deaf)
     yard.hold("0-3")
     run = yard.start(*RUN, "--trials", 1, "--sampler", "random", "--lease-timeout", "10h")
     worker = yard.held("0-3")
