@@ -13,9 +13,9 @@ from ..storage.homes import read_budget
 from ..storage.overview import count_trials
 from ..storage.trial_writes import insert_trial
 from .errors import Refused
+from .exchange.space import Misfit, Space, Text
+from .exchange.spelling import MARKS
 from .place import Place
-from .space import Misfit, Space, Text
-from .spelling import MARKS
 
 
 def parse_words(words: Sequence[str], space: Space) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from ..storage.errors import StorageError
 from ..trials.context import TrialContext, running
 from ..trials.seeding import seed_trial
 from .errors import Refused
-from .exporting import each_trial
+from .exchange.exporting import each_trial
 from .joining import check_writable
 from .options import RunOptions
 from .place import Place

@@ -45,9 +45,9 @@ def command(
     if bool(words) == bool(file):
         raise click.UsageError("Give either NAME=VALUE words or --from FILE.")
 
+    from ..exchange.sheets import read_sheet
+    from ..exchange.space import Space
     from ..queueing import enqueue, parse_words, waiting_trial
-    from ..sheets import read_sheet
-    from ..space import Space
 
     study_id = place.key.study_id
     space = place.read(lambda session: Space.read(session, study_id, checked=not unchecked))

@@ -31,7 +31,7 @@ def command(place: Place, /, *, form: str) -> None:
       trialyard export > trials.csv
       trialyard export --study train --format json
     """
-    from ..exporting import write_csv, write_json
+    from ..exchange.exporting import write_csv, write_json
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -26,8 +26,8 @@ def command(place: Place, /, *, now: bool) -> None:
     from ...observers.text import plain
     from ...storage import homes, runners, submissions
     from ...storage.database import Session
-    from .. import slurm
-    from ..slurm_stop import meant
+    from ..slurm import commands
+    from ..slurm.stop import meant
 
     name, arrays = meant(place)
 
@@ -46,10 +46,10 @@ def command(place: Place, /, *, now: bool) -> None:
         click.echo(f"No runner is working on study {name!r}.")
     for array in arrays:
         try:
-            if pending := slurm.cancel_pending(array.job, array.job_name):
+            if pending := commands.cancel_pending(array.job, array.job_name):
                 jobs = f"{pending} pending job{'s' * (pending > 1)}"
                 click.echo(f"Cancelled {jobs} of array {array.job}.")
-        except slurm.SlurmError as error:
+        except commands.SlurmError as error:
             click.echo(
                 f"Pending jobs of array {array.job} will end as soon as they start. "
                 f"They could not be cancelled from here: {plain(error)}",

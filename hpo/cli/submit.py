@@ -10,14 +10,14 @@ import click
 from ...observers.text import plain
 from ..errors import Refused
 from ..place import Place
-from ..slurm import parse_time
-from ..slurm_resources import Resources
-from ..slurm_script import IDLE_SECONDS
-from .kinds import Duration, parse_duration
+from ..slurm.commands import parse_time
+from ..slurm.resources import Resources
+from ..slurm.script import IDLE_SECONDS
+from .kinds import Count, Duration, parse_duration
 from .place import place_options
 from .run import run_options, to_options
 
-_COUNT = click.IntRange(1, 1_000_000)
+_COUNT = Count(most=1_000_000)
 _SBATCHS_OWN = ("partition", "account", "qos", "cpus_per_task", "mem", "gres")
 
 
@@ -132,7 +132,7 @@ def command(
     )
     options = to_options(place, **given)
 
-    from ..slurm_submit import Request
+    from ..slurm.submit import Request
 
     request = Request(options, resources, setup, idle_timeout if options.wait else 0.0)
     if dry_run:

@@ -26,7 +26,8 @@ class PlainProgress:
         done = len(trial.intermediate_values)
         if done == 1:
             self._first_report_at = elapsed
-        epochs = self._epochs if self._epochs and done <= self._epochs else None
+        # Before a report, the objective may yet turn out to be resuming a checkpoint.
+        epochs = self._epochs if self._epochs and 0 < done <= self._epochs else None
         eta = None
         if not done:
             eta = self._trial_seconds

@@ -12,7 +12,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution
 
-from ..space import ABSENT, Misfit, typed
+from ..exchange.space import ABSENT, Misfit, typed
 
 
 def type_queued_values(trial: optuna.Trial) -> None:

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from trialyard.hpo.errors import Refused
+from trialyard.hpo.exchange.space import Space
+from trialyard.hpo.exchange.spelling import spell
 from trialyard.hpo.queueing import parse_words
-from trialyard.hpo.space import Space
-from trialyard.hpo.spelling import spell
 
 QUEUE = [
     {"lr": 0.001, "batch_size": 1024, "optimizer": "sgd", "momentum": 0.3, "bias": True},

@@ -31,7 +31,7 @@ def test_typed_text_stays_text_and_the_password_stays_in_the_environment(login, 
     array = login(*words, env={"TRIALYARD_STORAGE": url}).out.split()[2].rstrip(":")
     login.began(0)
     running = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
-    assert any("slurm_job" in line and str(login.dir) in line for line in running)
+    assert any("slurm.job" in line and str(login.dir) in line for line in running)
     assert not any(PASSWORD in line for line in running)
     assert PASSWORD not in slurm("scontrol", "show", "job", array)
     assert PASSWORD not in slurm("scontrol", "write", "batch_script", array, "-")

@@ -11,13 +11,13 @@ from typing import Any, TextIO
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import bindparam, select
 
-from ..storage import attrs
-from ..storage.database import Statement
-from ..storage.overview import trial_facts
-from ..storage.tables import state_is, trials
-from ..storage.trial_reads import read_trials
-from .place import Place
-from .results import finite, one_or_several
+from ...storage import attrs
+from ...storage.database import Statement
+from ...storage.overview import trial_facts
+from ...storage.tables import state_is, trials
+from ...storage.trial_reads import read_trials
+from ..place import Place
+from ..results import finite, one_or_several
 from .space import Space
 from .spelling import is_tidy, quoted, spell
 

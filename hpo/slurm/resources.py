@@ -9,9 +9,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from .errors import Refused
-from .options import RunOptions
-from .slurm_script import STORAGE_VARIABLE
+from ..errors import Refused
+from ..options import RunOptions
+from .script import STORAGE_VARIABLE
 
 WARNING_SECONDS = 60
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 from sqlalchemy.engine import URL
 
-from ..storage import homes, study_rows
-from ..storage.database import Session
-from ..storage.facts import Budget
-from ..storage.url import parse_url, scrub
-from .declaration import Declaration
-from .errors import Refused
-from .options import RunOptions
-from .settings import Settings, check_directions, joined_settings
+from ...storage import homes, study_rows
+from ...storage.database import Session
+from ...storage.facts import Budget
+from ...storage.url import parse_url, scrub
+from ..declaration import Declaration
+from ..errors import Refused
+from ..options import RunOptions
+from ..settings import Settings, check_directions, joined_settings
 
 _PASSWORD_VARIABLE = re.compile(r"\b(PGPASSWORD|MYSQL_PWD)=")
 

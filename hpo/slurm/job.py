@@ -15,17 +15,17 @@ from contextlib import suppress
 from functools import partial
 from types import FrameType
 
-from ..observers.text import plain
-from ..storage import submissions
-from ..storage.database import Database
-from ..storage.errors import StorageError, Unavailable
-from ..storage.schema import open_database
-from ..storage.submissions import State, Submission
-from ..storage.url import parse_url
-from . import slurm
-from .errors import Refused
-from .slurm_script import IDLE_SECONDS, STORAGE_VARIABLE
-from .slurm_watch import View, follow_runner, look, unfinished
+from ...observers.text import plain
+from ...storage import submissions
+from ...storage.database import Database
+from ...storage.errors import StorageError, Unavailable
+from ...storage.schema import open_database
+from ...storage.submissions import State, Submission
+from ...storage.url import parse_url
+from ..errors import Refused
+from . import commands
+from .script import IDLE_SECONDS, STORAGE_VARIABLE
+from .watch import View, follow_runner, look, unfinished
 
 POLL_SECONDS = 2.0
 OUTAGE_SECONDS = 600.0
@@ -153,9 +153,9 @@ class Job:
             self._wait_for_runner()
         # After SIGTERM we ask first: SIGKILL may come before the runner has gone.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        standing, code = slurm.Standing(), 128 + signal.SIGTERM
-        with suppress(slurm.SlurmError):
-            standing = slurm.standing(self._job)
+        standing, code = commands.Standing(), 128 + signal.SIGTERM
+        with suppress(commands.SlurmError):
+            standing = commands.standing(self._job)
         if standing.preempted:
             code = self._come_back("The job was preempted.", code, False)
         elif standing.out_of_time:
@@ -189,16 +189,16 @@ class Job:
         peers = sorted(job for job in self._view.holders if job and job.startswith(array))
         _say("Other runners hold the last trials. This job stands by in the queue.")
         self._requeue()
-        with suppress(slurm.SlurmError):  # Then it only comes back sooner.
-            slurm.postpone(self._job, after=peers, minutes=RECHECK_MINUTES)
+        with suppress(commands.SlurmError):  # Then it only comes back sooner.
+            commands.postpone(self._job, after=peers, minutes=RECHECK_MINUTES)
         return 0
 
     def _requeue(self) -> None:
         # Slurm answers with SIGTERM, for scontrol too, which inherits this.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         try:
-            slurm.requeue(self._job)
-        except slurm.SlurmError as error:
+            commands.requeue(self._job)
+        except commands.SlurmError as error:
             raise Refused(
                 f"Slurm would not requeue this job: {error}. "
                 "If no other job is left, the same `trialyard submit` goes on with the study."
@@ -208,8 +208,8 @@ class Job:
         known = self._submission
         closing = partial(submissions.close, known=known, state=State.FINISHED)
         self._database.write(closing, patience=OUTAGE_SECONDS)
-        with suppress(slurm.SlurmError):  # Then they end as soon as they start.
-            if cancelled := slurm.cancel_pending(known.job, known.job_name):
+        with suppress(commands.SlurmError):  # Then they end as soon as they start.
+            if cancelled := commands.cancel_pending(known.job, known.job_name):
                 _say(f"The study is finished, so its {cancelled} pending job(s) are cancelled.")
         return 0
 

@@ -19,9 +19,9 @@ from optuna.distributions import (
 )
 from sqlalchemy import bindparam, func, select
 
-from ..storage.database import Session, Statement
-from ..storage.encoding import load_distribution, store_json
-from ..storage.tables import params, trials
+from ...storage.database import Session, Statement
+from ...storage.encoding import load_distribution, store_json
+from ...storage.tables import params, trials
 from .spelling import MARKS, literal, numbers, spell
 
 Range = FloatDistribution | IntDistribution

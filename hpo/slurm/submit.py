@@ -9,19 +9,19 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..observers.text import plain
-from ..storage import submissions
-from ..storage.facts import Budget
-from ..storage.schema import open_database
-from ..storage.submissions import Submission
-from ..storage.url import has_secret, shown
-from . import slurm
-from .errors import Refused
-from .joining import check_writable
-from .options import RunOptions
-from .slurm_checks import check_no_password, check_study, read_file, shared_url
-from .slurm_resources import Resources, directives, job_name, value_of
-from .slurm_script import STORAGE_VARIABLE, Batch, log_pattern, render
+from ...observers.text import plain
+from ...storage import submissions
+from ...storage.facts import Budget
+from ...storage.schema import open_database
+from ...storage.submissions import Submission
+from ...storage.url import has_secret, shown
+from ..errors import Refused
+from ..joining import check_writable
+from ..options import RunOptions
+from . import commands
+from .checks import check_no_password, check_study, read_file, shared_url
+from .resources import Resources, directives, job_name, value_of
+from .script import STORAGE_VARIABLE, Batch, log_pattern, render
 
 LOG_FOLDER = "slurm"
 # How to reach the cluster. Slurm's other variables describe the job that we may be inside.
@@ -62,7 +62,7 @@ class Request:
     def submit(self) -> Submitted:
         run, study, options = self._run, self._reading.study, self._with_logs()
         script = self._render(options)
-        slurm.require("sbatch")
+        commands.require("sbatch")
         check_writable(self._logs or run.root)
         _check_log_folders(self._options)
         with closing(open_database(self._url)) as database:
@@ -73,7 +73,7 @@ class Request:
             try:
                 database.write(lambda session: submissions.add(session, new), patience=10)
             except BaseException:  # `stop` could not find these jobs.
-                slurm.cancel(job)
+                commands.cancel(job)
                 raise
         notes = (*said.splitlines(), *self._warnings(budget))
         return Submitted(job=job, study=study, logs=self._logs, notes=notes)
@@ -107,8 +107,8 @@ class Request:
             folder.mkdir(exist_ok=True)
         try:
             # A site's SBATCH_ variables outrank the script's lines, but not arguments.
-            return slurm.sbatch(script, options, self._environment())
-        except slurm.SlurmError as error:
+            return commands.sbatch(script, options, self._environment())
+        except commands.SlurmError as error:
             with suppress(OSError):
                 for folder in made:
                     folder.rmdir()

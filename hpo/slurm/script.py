@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import Refused
-from .options import RunOptions
+from ..errors import Refused
+from ..options import RunOptions
 
 STORAGE_VARIABLE = "TRIALYARD_STORAGE"
 IDLE_SECONDS = 30.0
 # Part of the stored format: a script that somebody has kept must go on working.
-JOB_MODULE = "trialyard.hpo.slurm_job"
+JOB_MODULE = "trialyard.hpo.slurm.job"
 
 _VALUES = (
     *("trials", "total_epochs", "timeout", "workers", "gpus", "sampler", "pruner", "seed"),

@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO
 
-from .errors import Refused
+from ..errors import Refused
 from .exporting import PARAMETER_PREFIX
 from .space import ABSENT, Misfit, Space, Text
 from .spelling import MARKS, decimal_marks, literal, numbers

@@ -8,13 +8,13 @@ from socket import gethostname
 from optuna.trial import TrialState
 from sqlalchemy import bindparam, func, select
 
-from ..storage import claims, homes, leases, runners, submissions, tables
-from ..storage.backends import Now
-from ..storage.database import Session, Statement
-from ..storage.overview import count_trials
-from ..storage.runners import Sighting, Stop
-from ..storage.submissions import Submission
-from ..storage.tables import state_is, studies, trials
+from ...storage import claims, homes, leases, runners, submissions, tables
+from ...storage.backends import Now
+from ...storage.database import Session, Statement
+from ...storage.overview import count_trials
+from ...storage.runners import Sighting, Stop
+from ...storage.submissions import Submission
+from ...storage.tables import state_is, studies, trials
 
 _STUDY_OF_JOB = Statement(
     select(studies.c.study_name)

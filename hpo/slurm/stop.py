@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..storage import submissions
-from ..storage.submissions import Submission
-from . import slurm
-from .errors import Refused
-from .place import Place
+from ...storage import submissions
+from ...storage.submissions import Submission
+from ..errors import Refused
+from ..place import Place
+from . import commands
 
 
 def meant(place: Place) -> tuple[str, list[Submission]]:
@@ -26,6 +26,6 @@ def meant(place: Place) -> tuple[str, list[Submission]]:
 
 def _may_be_queued(array: Submission) -> bool:
     try:
-        return bool(slurm.states(array.job, array.job_name))
-    except slurm.SlurmError:
+        return bool(commands.states(array.job, array.job_name))
+    except commands.SlurmError:
         return True

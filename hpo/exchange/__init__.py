@@ -1,0 +1,1 @@
+"""Trials as text: what ``export`` writes and ``enqueue`` reads."""

@@ -1,0 +1,1 @@
+"""Running a study as a Slurm job array."""

@@ -1,0 +1,30 @@
+"""What a release has stored opens, whole, in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+STUDIES = sorted((Path(__file__).parent / "studies").iterdir())
+
+
+@pytest.mark.parametrize("recorded", STUDIES, ids=lambda path: path.name)
+def test_a_recorded_study_opens_and_is_finished_from_where_it_stood(yard, recorded):
+    shutil.copytree(recorded / "stored", yard.dir / "runs", symlinks=True)
+    shutil.copy(recorded / "tune.py.txt", yard.dir / "tune.py")
+    counts = {"complete": 2, "pruned": 0, "failed": 0, "running": 0, "waiting": 2}
+    assert yard.json("status")["counts"] == counts
+    assert "model" in torch.load(yard.json("best")["checkpoint"])
+    assert "Trial 2" in yard("logs", 2).out
+    before = yard.trials()
+
+    assert "Warning" not in yard("run", "tune.py").err
+    assert yard.ledger() == [(2, e) for e in range(6, 11)] + [(3, e) for e in range(1, 11)]
+    after = yard.trials()
+    assert after[:2] == before[:2]
+    for trial, curve in zip(after, json.loads((recorded / "curves.json").read_text()), strict=True):
+        # Another processor rounds differently.
+        assert list(trial.intermediate_values.values()) == pytest.approx(curve, rel=1e-2)
+        assert len((yard.folder(trial) / "epochs.csv").read_text().splitlines()) == 11
