@@ -144,9 +144,7 @@ def server_load(folder):
                 text = log.read_bytes()[offset:]
                 count = text.count(b"LOG:  statement") + text.count(b"LOG:  execute")
                 print(f"4 workers, {epochs / seconds / 4:.2f} epochs a second each, on PostgreSQL")
-                print(
-                    f"  {count / seconds / 4:.1f} statements a second each, with the runner's"
-                )
+                print(f"  {count / seconds / 4:.1f} statements a second each, with the runner's")
             else:
                 print(f"  {100 * cpu / seconds / 4:.2f}% of a server core for each")
             run.terminate()

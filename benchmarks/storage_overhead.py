@@ -19,6 +19,21 @@ from trialyard.storage import Storage
 STORED, RUNNING, STEPS = 1000, 31, 200
 
 
+class ReadsEveryTrial(optuna.pruners.BasePruner):
+    """Our worst case: at each report it wants all the running trials' curves."""
+
+    def prune(self, study, trial):
+        return not study.get_trials(deepcopy=False)
+
+
+# Halving looks at other trials only at its rungs, so its median report is a bare write.
+PRUNERS = (
+    optuna.pruners.MedianPruner(),
+    ReadsEveryTrial(),
+    optuna.pruners.SuccessiveHalvingPruner(),
+)
+
+
 def cpu_ms(work):
     began = time.process_time()
     work()
@@ -97,10 +112,7 @@ def main():
             f"report and should_prune beside {RUNNING} running trials of {STEPS} steps (median ms)"
         )
         for kind, make in new_url.items():
-            for pruner in (
-                optuna.pruners.MedianPruner(),
-                optuna.pruners.SuccessiveHalvingPruner(1, 2),
-            ):
+            for pruner in PRUNERS:
                 ms = busy_reports(make(), pruner, rounds)
                 print(
                     f"  {kind:11}{type(pruner).__name__:24} stock {ms['stock']:6.1f}"
