@@ -88,7 +88,7 @@ def _join(session: Session, name: str, options: RunOptions, script: Declaration)
     directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
     check_directions(name, directions, settings.flags, options, script)
 
-    trials = options.trials or script.trials
+    trials = options.trials if "trials" in settings.flags else script.trials
     budget, notes = raised_budget(
         homes.read_budget(session, key), Budget(trials=trials, epochs=options.total_epochs)
     )
@@ -105,7 +105,7 @@ def _join(session: Session, name: str, options: RunOptions, script: Declaration)
         notes.append("The study has all its trials. For more, raise --trials or choose a --study.")
     if script.asked_to_delete and not created:
         notes.append(
-            f"The script's delete_study was passed over, so that study {name!r} goes on. "
+            f"The script's deletion was passed over, so that study {name!r} goes on. "
             "`trialyard delete` removes it."
         )
     return Joined(

@@ -90,6 +90,13 @@ class Counted:
     epochs: int
 
 
+@dataclass(frozen=True)
+class Waited:
+    """For the database. That time does not count toward ``--trial-timeout``."""
+
+    seconds: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Returned:
     """The objective is over. What the log holds from here on is not the user's output."""

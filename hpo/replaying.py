@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import bdb
-import os
 import pdb
 import secrets
 import sys
@@ -14,7 +12,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
@@ -33,11 +31,11 @@ from .place import Place
 from .queueing import waiting_trial
 from .results import chosen_trial
 from .settings import fingerprint
+from .worker.exiting import exit_process
 from .worker.outcome import checked_values
-from .worker.output import flush
 from .worker.queued import type_queued_values
 from .worker.script import ScriptError, run_file, user_traceback
-from .worker.staging import rebind
+from .worker.staging import create_quietly, rebind
 from .worker.takeover import Job
 
 FOLDER = "replays"
@@ -66,7 +64,7 @@ def replay(options: RunOptions, number: int | None, *, post_mortem: bool) -> Non
             print(user_traceback(error), file=sys.stderr)
             if post_mortem or under_pdb:
                 pdb.post_mortem(error.__traceback__)
-        _exit(code)
+        exit_process(code)
 
     try:
         run_file(options.target, options.arguments, work)
@@ -127,9 +125,9 @@ def _find_study(options: RunOptions, job: Job) -> Place:
 def _stand_in(place: Place, original: FrozenTrial, job: Job) -> optuna.Trial:
     """A live trial under the same number, so that ``trial.study`` and callbacks work."""
     real, memory = place.opened, optuna.storages.InMemoryStorage()
-    study_id = memory.create_new_study(
-        real.get_study_directions(place.key.study_id), place.key.name
-    )
+    directions = real.get_study_directions(place.key.study_id)
+    stand_in = create_quietly(study_name=place.key.name, storage=memory, directions=directions)
+    study_id = stand_in._study_id
     for key, value in real.get_study_user_attrs(place.key.study_id).items():
         memory.set_study_user_attr(study_id, key, value)
     for earlier in takewhile(lambda trial: trial.number < original.number, each_trial(place)):
@@ -140,7 +138,7 @@ def _stand_in(place: Place, original: FrozenTrial, job: Job) -> optuna.Trial:
     own = {k: v for k, v in original.user_attrs.items() if not k.startswith("yard:")}
     memory.create_new_trial(study_id, waiting_trial(params, own))
 
-    study = job.study or optuna.Study(place.key.name, memory)
+    study = job.study or stand_in
     study.sampler = _Drawing(seed=original.user_attrs.get(attrs.SEED))
     study.pruner = optuna.pruners.NopPruner()
     rebind(study, place.key.name, memory)
@@ -178,10 +176,3 @@ def _shown(values: list[float]) -> str:
 
 def _say(line: str) -> None:
     print(plain(line), file=sys.stderr, flush=True)
-
-
-def _exit(code: int) -> NoReturn:
-    """No exception, which would run the script's ``finally`` and ``except`` blocks."""
-    atexit._run_exitfuncs()
-    flush()
-    os._exit(code)

@@ -31,7 +31,7 @@ class Settings:
     """Of the script and its arguments."""
     keep_best: KeepBest = 3
     flags: tuple[str, ...] = ()
-    """Which of direction, sampler and pruner a flag chose. They go on overriding the script."""
+    """Which of direction, sampler, pruner and trials a flag chose, over the script's own."""
 
     def stored(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -65,7 +65,7 @@ def first_settings(options: RunOptions, script: Declaration, folder: str) -> Set
         folder=folder,
         fingerprint=fingerprint(options),
         keep_best=options.keep_best or Settings.keep_best,
-        flags=tuple(name for name, value in given.items() if value),
+        flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
     )
 
 
@@ -92,7 +92,8 @@ def joined_settings(
             source = f"--{part}" if flag else f"the script's {part}"
             raise _conflict(name, f"uses {_describe(part, has)}", _describe(part, wanted), source)
     keep_best = options.keep_best or stored.keep_best
-    return replace(stored, fingerprint=fingerprint(options), keep_best=keep_best)
+    flags = tuple(sorted({*stored.flags, "trials"})) if options.trials else stored.flags
+    return replace(stored, fingerprint=fingerprint(options), keep_best=keep_best, flags=flags)
 
 
 def check_directions(

@@ -21,7 +21,7 @@ from sqlalchemy.pool import NullPool
 
 from .backends import BACKENDS, Backend, Now
 from .errors import StorageError, Unavailable
-from .url import scrub, shown
+from .url import remember_secrets, scrub, shown
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -108,6 +108,7 @@ class Database:
 
     def __init__(self, url: URL) -> None:
         self.url = url
+        remember_secrets(url)
         self.backend = BACKENDS[url.get_backend_name()]
         try:
             self.engine = create_engine(

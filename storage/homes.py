@@ -7,12 +7,12 @@ study by copying it. So a study carries a UUID among its system attributes, whic
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sqlalchemy import bindparam, select
 
 from . import attrs, study_rows
-from .backends import Now
 from .database import Session, Statement, upsert
 from .errors import StudyGone
 from .facts import Budget
@@ -28,8 +28,9 @@ _ADD_WORKERS = Statement(
 _TAKE_EPILOGUE = Statement(
     homes.update()
     .where(_is_home, homes.c.epilogue_at.is_(None) | (homes.c.epilogue_at < bindparam("since")))
-    .values(epilogue_at=Now())
+    .values(epilogue_at=bindparam("now"))
 )
+_EPILOGUE = Statement(select(homes.c.epilogue_at).where(_is_home))
 _DELETE = [
     Statement(table.delete().where(table.c.study == bindparam("uuid")))
     for table in (leases, runners, homes)
@@ -77,9 +78,16 @@ def reserve_worker_ids(session: Session, key: StudyKey, count: int) -> range:
     return range(end - count, end)
 
 
-def take_epilogue(session: Session, key: StudyKey, joined_at: float) -> bool:
+def epilogue_taker(key: StudyKey, joined_at: float) -> Callable[[Session], bool]:
     """Of the runners that finish a study together, one runs the code after ``optimize``."""
-    return session.run(_TAKE_EPILOGUE, uuid=key.uuid, since=joined_at) == 1
+    own_times: list[float] = []  # By these it knows its own write, if the answer was lost.
+
+    def take(session: Session) -> bool:
+        own_times.append(session.now())
+        session.run(_TAKE_EPILOGUE, uuid=key.uuid, since=joined_at, now=own_times[-1])
+        return any(taken_at in own_times for (taken_at,) in session.all(_EPILOGUE, uuid=key.uuid))
+
+    return take
 
 
 def delete_study(session: Session, study_id: int) -> None:

@@ -108,9 +108,15 @@ class Storage(BaseStorage):
         )
 
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
+        tried: list[int] = []
+
         def create(session: Session) -> int:
             study_rows.name_of(session, study_id, lock=True)
-            return insert_trial(session, study_id, template_trial, datetime.now())[0]
+            # A server's answer to a commit can be lost, and it never gives an id out twice.
+            is_server = self._database.backend.name != "sqlite"
+            if not (tried and is_server and read_trials(session, tried[-1:], curves=False)):
+                tried.append(insert_trial(session, study_id, template_trial, datetime.now())[0])
+            return tried[-1]
 
         return self._write(create)
 

@@ -92,8 +92,8 @@ class Outbox:
             self.lost = True
         except Unavailable:
             raise
-        except StorageError as error:  # An attribute too long for its column, say.
-            self._refusal = error
+        except Exception as error:  # An attribute too long for its column, say.
+            self._refusal = StorageError(f"One of the trial's writes was refused: {error}")
         else:
             if changes.state is not None:
                 self.trial.state, self.trial.values = changes.state, changes.values

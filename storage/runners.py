@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import uuid
 from collections.abc import Sequence
@@ -86,7 +87,7 @@ class Sighting:
             reused = abs(_since_boot(found) - process["started"]) > 2
             return bool(reused or found.status() == psutil.STATUS_ZOMBIE)
         except psutil.NoSuchProcess:
-            return True
+            return _is_free(process["pid"])
         except psutil.Error:
             return False
 
@@ -177,6 +178,15 @@ def _machine() -> str:
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
         parts.append(str(Path("/proc/self/ns/pid").readlink()))
     return " ".join(parts)
+
+
+def _is_free(pid: int) -> bool:
+    """Some hosts hide other users' processes from /proc."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _since_boot(process: psutil.Process) -> float:

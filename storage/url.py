@@ -26,6 +26,7 @@ _SECRET_IN_TEXT = re.compile(
     r"|(?P<key>[?&]\w*(?:pass|pwd|secret|token)\w*=)[^\s&]*",
     re.IGNORECASE,
 )
+_known_secrets: set[str] = set()
 _EXAMPLES = "sqlite:///runs/studies.db, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"
 
 
@@ -42,7 +43,8 @@ def parse_url(text: str | URL) -> URL:
         raise StorageError(f"{kind!r} databases are not supported. Use {_EXAMPLES}.")
     if kind == "sqlite":
         return _sqlite_url(url)
-    if "@" in f"{url.host}{url.database}":
+    cut_short = url.password and not url.database and "@" in repr(dict(url.query))
+    if cut_short or "@" in f"{url.host}{url.database}":
         raise StorageError("The storage URL has more than one '@'. In a password, write it as %40.")
     return url.set(drivername=f"{kind}+{_choose_driver(kind, driver)}")
 
@@ -64,12 +66,18 @@ def shown(url: URL) -> str:
     return url.set(query=query).render_as_string(hide_password=True).replace("%2A%2A%2A", "***")
 
 
+def remember_secrets(url: URL) -> None:
+    _known_secrets.update(_secrets(url))
+
+
 def has_secret(url: URL) -> bool:
     return bool(_secrets(url))
 
 
 def scrub(text: str, url: URL | None = None) -> str:
     """Hide the password of any URL in the text, and this URL's secrets wherever they stand."""
+    for secret in _known_secrets:  # The pattern cannot tell where one with a space ends.
+        text = text.replace(f":{secret}@", ":***@").replace(f"password={secret}", "password=***")
     text = _SECRET_IN_TEXT.sub(lambda match: f"{match['user'] or match['key']}***", text)
     for secret in _secrets(url) if url else ():
         for form in (secret, quote(secret, safe="")):

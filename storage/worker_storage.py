@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Container
@@ -44,6 +45,8 @@ LINGER_SECONDS = 1.0
 class Listener(Protocol):
     def check(self) -> None:
         """Raises if the objective must not go on."""
+
+    def waited(self, seconds: float) -> None: ...
 
     def suggested(self, trial: FrozenTrial) -> None: ...
 
@@ -229,16 +232,25 @@ class WorkerStorage(Storage):
             self._wait_a_moment(self._courier.send(job))
 
     def _wait(self, future: Future[T]) -> T:
-        while not wait([future], 0.1).done:
-            if self._listener:
-                self._listener.check()
+        self._is_done_within(future, math.inf)
         return future.result()
 
     def _wait_a_moment(self, future: Future[None]) -> None:
-        if not self._courier.behind and wait([future], MOMENT_SECONDS).done:
+        if not self._courier.behind and self._is_done_within(future, MOMENT_SECONDS):
             future.result()
         else:
             self._courier.give_up_on(future)
+
+    def _is_done_within(self, future: Future[Any], seconds: float) -> bool:
+        began = last = time.monotonic()
+        while not wait([future], 0.1).done:
+            before, last = last, time.monotonic()
+            if self._listener:
+                self._listener.waited(last - before)
+                self._listener.check()
+            if last - began >= seconds:
+                return False
+        return True
 
     def _send_lingering(self) -> None:
         while True:

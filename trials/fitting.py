@@ -13,7 +13,7 @@ from .early_stopping import Direction
 from .evaluation import checked_metrics, evaluate
 from .forward import Forward, ForwardPass, Metric, correctness
 from .loop import Run
-from .observing import count_option, observe
+from .observing import count_option, observe, observer_list
 from .optuna_link import OptunaLink
 from .rounds import Feed
 from .stateful import learning_rates
@@ -90,11 +90,14 @@ def fit(
     chosen = link.direction(direction, is_loss=is_loss)
     if is_loss and chosen == "maximize" and direction is None:
         _logger.warning("The study maximizes, so fit maximizes %s. Is monitor= missing?", monitor)
+    if monitor.endswith(("acc", "accuracy")) and chosen == "minimize" and direction is None:
+        _logger.warning("The study minimizes, so fit minimizes %s. Should it maximize?", monitor)
     eval_every = count_option("eval_every", eval_every)
     if steps_per_epoch is not None:
         steps_per_epoch = count_option("steps_per_epoch", steps_per_epoch)
 
     _place_model(model, optimizer, loss, device)
+    _check_optimizer(model, optimizer)
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "amp": amp, "amp_dtype": amp_dtype}
     step = ForwardPass(model, device=device, has_groups=groups is not None, **shared)
     scaler = torch.amp.GradScaler(step.device_type) if step.dtype == torch.float16 else None
@@ -107,7 +110,7 @@ def fit(
         schedule=schedule,
     )
     feed = Feed(train, val, steps_per_epoch)
-    observers = [*observers, feed]
+    observers = [*observer_list(observers), feed]
     meter = None
     if groups is not None:
         if not any(isinstance(observer, CSVBatchLogger) for observer in observers):
@@ -136,10 +139,10 @@ def fit(
         tensorboard=tensorboard,
         csv=csv,
     ) as run:
-        # A model that is in training mode already keeps its frozen parts in eval mode.
-        if not model.training:
-            model.train()
         for epoch in run.epochs():
+            # A model that is in training mode already keeps its frozen parts in eval mode.
+            if not model.training:
+                model.train()
             if checkpoint in (False, None):
                 run.log(**learning_rates({"optimizer": optimizer}))
             batches = run.steps(feed.epoch(), total=steps_per_epoch)
@@ -216,6 +219,16 @@ def _check_data(optimizer: Any, train: Any, val: Any) -> None:
         if is_unbatched or not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
             found = type(batches).__name__
             raise TypeError(f"{name}= takes batches, such as a DataLoader, not a {found}.")
+
+
+def _check_optimizer(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    import torch
+
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("LBFGS needs a closure. Write the loop yourself, with observe.")
+    updated = {id(weights) for group in optimizer.param_groups for weights in group["params"]}
+    if not any(id(weights) in updated for weights in model.parameters()):
+        _logger.warning("The optimizer has none of this model's parameters. Is it another's?")
 
 
 def _check_monitor(monitor: str, metrics: Mapping[str, Metric], groups: int | None) -> None:

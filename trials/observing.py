@@ -77,7 +77,7 @@ def observe(
         smoothing=smoothing,
         patience=None if patience is None else count_option("patience", patience),
     )
-    observers = list(observers)
+    observers = observer_list(observers)
     Audience(observers)
     if checkpoint is not None:
         UserObjects(checkpoint)
@@ -96,8 +96,14 @@ def observe(
         observers=observers,
         wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
     )
-    link.begin(place.records, monitor)
+    link.begin(place.records, name)
     return run
+
+
+def observer_list(observers: Sequence[Observer]) -> list[Observer]:
+    if isinstance(observers, Observer):
+        raise TypeError(f"observers= takes a list: write [{type(observers).__name__}()].")
+    return list(observers)
 
 
 def count_option(name: str, value: Any) -> int:

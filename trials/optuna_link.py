@@ -84,10 +84,10 @@ class OptunaLink:
             "direction='minimize' or direction='maximize'."
         )
 
-    def begin(self, folder: Path, metric_name: str | None) -> None:
+    def begin(self, folder: Path, metric_name: str) -> None:
         self._calls.folders.append(folder)
         self._calls.has_speaker = True
-        if metric_name is not None and self._has_curve and not self._study.metric_names:
+        if self._has_curve and not self._study.metric_names:
             with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
                 self._study.set_metric_names([metric_name])
 

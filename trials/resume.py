@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +91,12 @@ class Keeper:
         }
 
     def _params(self) -> dict[str, str]:
-        """Only where the user chose the folder can another trial's checkpoint lie in it."""
-        params = self._link.params if self._place.was_chosen else {}
-        return {name: str(value) for name, value in params.items()}
+        """Another trial's checkpoint can lie here: by ``dir=``, or once a backup is restored."""
+        # A queued 1 comes back from the database as 1.0.
+        return {
+            name: repr(float(value)).removesuffix(".0") if isinstance(value, Real) else str(value)
+            for name, value in self._link.params.items()
+        }
 
     def _load_objects(self, checkpoint: Checkpoint) -> bool:
         state = checkpoint.state

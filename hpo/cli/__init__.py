@@ -51,14 +51,17 @@ class _Commands(click.Group):
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)
-        except (click.ClickException, click.exceptions.Exit, click.Abort):
+        except (click.exceptions.Exit, click.Abort):
             raise
         except Exception as error:
             from ...storage.errors import StorageError
+            from ...storage.url import scrub
 
+            if isinstance(error, click.ClickException):
+                vars(error)["message"] = scrub(error.message)  # It may quote a misplaced URL.
             if not isinstance(error, Refused | StorageError):
                 raise
-            raise _Refusal("\n".join(map(plain, str(error).split("\n")))) from None
+            raise _Refusal("\n".join(map(plain, scrub(str(error)).split("\n")))) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

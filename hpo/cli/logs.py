@@ -31,7 +31,10 @@ def command(place: Place, /, *, number: int, follow: bool) -> None:
     trial_id = place.trial_id(number)
     reader = _Reader()
     while True:
-        trial = place.opened.get_trial(trial_id)
+        try:
+            trial = place.opened.get_trial(trial_id)
+        except KeyError:
+            raise Refused(f"Study {place.key.name!r} has been deleted.") from None
         usual = place.settings and folders.trial_folder(Path(place.settings.folder), number)
         folder = place.within_root(trial.user_attrs.get(attrs.DIR) or str(usual or ""))
         log = folder / folders.LOG if folder else None

@@ -102,7 +102,8 @@ def run_options(function: F) -> F:
 
 def to_options(place: Place, *, target: str, no_wait: bool, **given: Any) -> RunOptions:
     """From the values of ``run_options``."""
-    if given["arguments"] and "--" not in sys.argv:
+    after_dashes = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    if len(given["arguments"]) > after_dashes:
         raise click.UsageError(
             f"Got the unexpected argument {given['arguments'][0]!r}. "
             "The script's own arguments go after `--`."

@@ -76,7 +76,7 @@ def _from_table(text: str, space: Space) -> Iterator[Params]:
     hint = re.match(r'"?sep=([^\r\n"])"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE)
     separator, start = _find_header(text, hint[1] if hint else _SEPARATORS, space, bool(hint))
     rows = _rows(text, separator)
-    header = next((cells for number, cells in rows if number == start), [])
+    header = _skip_titles(rows, start, space)
     body = _limited((number, cells) for number, cells in rows if cells != header)
     names = _columns(header, start, space)
     # With semicolons or tabs between the cells, 1.234 may well be a thousand and more.
@@ -99,6 +99,22 @@ def _from_table(text: str, space: Space) -> Iterator[Params]:
                 either = marks if numbers(cell, marks) else MARKS
                 given[name] = _value(space, name, Text(cell, either), number)
         yield given
+
+
+def _skip_titles(rows: Iterator[tuple[int, list[str]]], start: int, space: Space) -> list[str]:
+    """Returns the header. What stands above it must not be a table of its own."""
+    earlier = None
+    for number, cells in rows:
+        if number == start:
+            return cells
+        if earlier is not None:
+            raise Refused(
+                f"rows {earlier} and {start} both name columns, and they differ. "
+                "Keep one header, or queue the two tables from two files."
+            )
+        if all(space.resembles(cell) for cell in cells if cell.strip()):
+            earlier = number
+    return []
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

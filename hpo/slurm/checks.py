@@ -21,7 +21,10 @@ from ..errors import Refused
 from ..options import RunOptions
 from ..settings import Settings, check_directions, joined_settings
 
-_PASSWORD_VARIABLE = re.compile(r"\b(PGPASSWORD|MYSQL_PWD)=")
+_PASSWORD_VARIABLE = re.compile(
+    r"\b(PGPASSWORD|MYSQL_PWD)=|^--[\w-]*(password|passwd|secret|db[_-]pass|pwd)(=|$)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,8 @@ def shared_url(options: RunOptions) -> URL:
         raise Refused(
             "Jobs on several nodes cannot share SQLite, which is "
             f"{'this' if url else 'the default'} storage. Name a PostgreSQL or MariaDB database "
-            "that the nodes can reach: export TRIALYARD_STORAGE=postgresql://USER@HOST/NAME."
+            "that the nodes can reach: export TRIALYARD_STORAGE=postgresql://USER@HOST/NAME. "
+            "`submit` does not read a storage that the script names."
         )
     return url
 

@@ -18,6 +18,8 @@ WARNING_SECONDS = 60
 # Options that would undo the script, or hide something from us, and what to do instead.
 _RESERVED = {
     "--array": "Use --jobs and --at-once",
+    "--nodes": "A job is one runner on one node; use --jobs",
+    "--ntasks": "A job is one runner; use --workers",
     "--job-name": "Use submit's own --job-name",
     "--signal": "Use submit's own --signal",
     "--time": "Use submit's own --time",
@@ -51,7 +53,7 @@ def directives(resources: Resources, run: RunOptions, study: str, *, secret: boo
     named = dict(resources.named)
     extra = [option for text in resources.extra for option in _split(text)]
     if not any(option.startswith(("--cpus-per-", "--exclusive")) for option in extra):
-        named["cpus-per-task"] = named.get("cpus-per-task") or run.workers
+        named["cpus-per-task"] = named.get("cpus-per-task") or run.workers or _gpus(named)
     throttle = f"%{resources.at_once}" if resources.at_once else ""
     options = [
         f"--job-name={job_name(resources, study)}",
@@ -76,6 +78,12 @@ def value_of(options: Sequence[str], name: str) -> str | None:
     """The last one wins, as in sbatch."""
     values = [option.partition("=")[2] for option in options if option.startswith(f"{name}=")]
     return values[-1] if values else None
+
+
+def _gpus(named: Mapping[str, str | int | None]) -> int | None:
+    """By default there is a worker for each."""
+    found = re.search(r"\bgpu:(?:[\w.-]+:)?(\d+)(?:,|$)", str(named.get("gres") or ""))
+    return int(found[1]) if found else None
 
 
 def _time_options(resources: Resources) -> Iterator[str]:
@@ -112,8 +120,10 @@ def _split(text: str) -> Iterator[str]:
                 f"--sbatch {text!r} is not a long option of sbatch. "
                 "Write it as in --sbatch=--constraint=a100."
             )
-        if name in _RESERVED:
-            raise Refused(f"sbatch's {name} cannot be passed on. {_RESERVED[name]}.")
+        for reserved, remedy in _RESERVED.items():
+            # sbatch takes abbreviations. --export is an option in its own right.
+            if reserved.startswith(name) and name != "--export":
+                raise Refused(f"sbatch's {reserved} cannot be passed on. {remedy}.")
         yield option
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -26,6 +26,7 @@ from ..messages import (
 )
 from ..options import RunOptions
 from ..screen.display import Display
+from ..settings import fingerprint
 from .deaths import MemoryKills, describe_exit, settle
 from .failures import Failures
 from .keeper import Keeper
@@ -72,6 +73,7 @@ class Crew:
         self._failures = Failures(options.max_failures)
         self._memory = MemoryKills()
         self._deadline: float | None = None
+        self._fingerprint = assignment.study.settings.fingerprint
         self._interrupting = False
         self._drawn_at = 0.0
 
@@ -90,8 +92,7 @@ class Crew:
                     self._break("No worker is left.")
                     return
             left = TICK_SECONDS if self._deadline is None else self._deadline - time.monotonic()
-            channels = [slot.process.channel for slot in self._slots if slot.process]
-            self._signals.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS, channels)
+            self._signals.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS, self._processes())
 
     def assign(self, slot: Slot, process: WorkerProcess) -> None:
         is_first = slot.id == 0 and not slot.assignments
@@ -107,8 +108,6 @@ class Crew:
     def _follow_orders(self) -> None:
         report, signals = self._keeper.report, self._signals
         stop = report.stop if report else Stop.NO
-        if signals.suspended:
-            self._suspend()
         if self._keeper.error:
             self._break(str(self._keeper.error))
         if signals.received or stop is Stop.NOW or self._keeper.error:
@@ -142,15 +141,6 @@ class Crew:
         self.complaint = self.complaint or complaint
         self._drain(Ending.BROKEN)
 
-    def _suspend(self) -> None:
-        """Ctrl-Z reaches us alone."""
-        self._signals.suspended = False
-        for process in self._processes():
-            process.signal_group(signal.SIGSTOP)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        for process in self._processes():
-            process.signal_group(signal.SIGCONT)
-
     def _processes(self) -> list[WorkerProcess]:
         return [slot.process for slot in self._slots if slot.process]
 
@@ -174,8 +164,10 @@ class Crew:
             self._hear(slot, process, message)
         if code is not None:
             self._bury(slot, process, code)
-        elif process.phase is Phase.LOADED and not (slot.settling or process.ordered_out):
-            self.assign(slot, process)
+        elif process.phase is Phase.LOADED:
+            # After the keeper's first round, a dead runner's trials are first in the queue.
+            if self._keeper.report and not (slot.settling or process.ordered_out):
+                self.assign(slot, process)
         else:
             slot.watch(process, self._keeper.report, self._options.trial_timeout)
 
@@ -183,6 +175,7 @@ class Crew:
         match message:
             case Loaded():
                 process.phase = Phase.LOADED
+                self._check_script()
             case Started():
                 slot.false_starts = 0
                 timeout = self._keeper.runner.timeout_seconds
@@ -206,9 +199,16 @@ class Crew:
                 process.kill_in(GRACE_SECONDS)
                 if process.phase is Phase.LOADING:
                     self._display.say(f"Worker {slot.id} could not start: {text}")
-                    slot.retired = True
+                    slot.false_starts += 1
+                    slot.retired = slot.false_starts >= MAX_FALSE_STARTS
                 else:
                     self._break(text)
+
+    def _check_script(self) -> None:
+        with suppress(OSError):
+            if (found := fingerprint(self._options)) != self._fingerprint:
+                self._fingerprint, name = found, self._options.target.file.name
+                self._display.say(f"Warning: {name} has changed, and new workers run the new code.")
 
     def _count(self, problem: Problem) -> None:
         if self._failures.failed(problem):

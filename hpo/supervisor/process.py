@@ -90,6 +90,11 @@ class WorkerProcess:
         self.ordered_out = True
         self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + seconds)
 
+    def excuse(self, seconds: float) -> None:
+        """Time in which its trial could not run."""
+        if self.trial_began is not None:
+            self.trial_began += seconds
+
     def spare(self) -> None:
         self.ordered_out, self._kill_at = False, None
 

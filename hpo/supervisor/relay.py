@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import IO
 
 # Of a flood, the screen gets the end. The trial's log has it all.
 MAX_BYTES = 8192
+_TQDM = re.compile(rb".*?\[[\d:]+[<,][^\]]*\] *")
 
 
 class Tail:
@@ -33,9 +35,8 @@ class Tail:
         self._unfinished = self._unfinished[-MAX_BYTES:] if end is None else b""
         if skipped:
             whole[:1] = [b"[...]"]
-        # A line that was drawn over is a progress bar.
-        lines = (line.removesuffix(b"\r") for line in whole)
-        return [line.decode(errors="replace") for line in lines if line and b"\r" not in line]
+        lines = (_without_bar(line.removesuffix(b"\r")) for line in whole)
+        return [line.decode(errors="replace") for line in lines if line]
 
     def rest(self) -> list[str]:
         self.measure()
@@ -43,3 +44,10 @@ class Tail:
 
     def close(self) -> None:
         self.file.close()
+
+
+def _without_bar(line: bytes) -> bytes:
+    """A line that was drawn over is a progress bar, but a print may have landed behind it."""
+    _, redrawn, last = line.rpartition(b"\r")
+    bar = _TQDM.match(last) if redrawn else None
+    return last[bar.end() :].replace(b"\x1b[A", b"") if bar else last

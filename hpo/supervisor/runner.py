@@ -161,7 +161,7 @@ class _Run:
             if code is not None:
                 name = self._options.target.file.name
                 raise Refused(f"The process died {describe_exit(code)} while it loaded {name}.")
-            self._signals.wait(TICK_SECONDS, [process.channel])
+            self._signals.wait(TICK_SECONDS, [process])
         raise _Signalled
 
     def _enter(self, script: Declaration) -> _Membership:
@@ -193,7 +193,7 @@ class _Run:
 
     def _heir(self, crew: Crew, keeper: Keeper, study: Joined) -> WorkerProcess | None:
         """The worker that is to run the code after ``optimize``, if that falls to this runner."""
-        take = partial(homes.take_epilogue, key=study.key, joined_at=study.joined_at)
+        take = homes.epilogue_taker(study.key, study.joined_at)
         if crew.ending is not Ending.FINISHED or not self._wait_for(keeper.submit(take), keeper):
             return None
         for slot in self._slots:
@@ -230,14 +230,16 @@ class _Run:
 
     def _run_epilogue(self, heir: WorkerProcess) -> int:
         heir.channel.send(Leave(epilogue=True))
+        said: list[object] = []
         while (code := heir.poll()) is None:
             if self._signals.received and not heir.ordered_out:
                 heir.signal_group(self._signals.received)
                 heir.kill_in(GRACE_SECONDS)
             if self._signals.impatient:
                 heir.signal_group(signal.SIGKILL)
-            self._signals.wait(TICK_SECONDS)
-        for message in heir.channel.receive():
+            said += heir.channel.receive()
+            self._signals.wait(TICK_SECONDS, [heir])
+        for message in said + heir.channel.receive():
             if isinstance(message, GaveUp):
                 print(f"Error: {message.text}", file=sys.stderr)
                 return 1

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import select
 import signal
-from collections.abc import Iterable
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from ..channel import Channel
+from .process import WorkerProcess
 
 
 class Signals:
@@ -19,7 +20,7 @@ class Signals:
         """The first signal that asked us to stop."""
         self.impatient = False
         """Whether Ctrl-C came after that."""
-        self.suspended = False
+        self._suspended = False
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Signals:
@@ -43,18 +44,33 @@ class Signals:
         with suppress(BlockingIOError):
             os.write(self._write, b"\0")
 
-    def wait(self, seconds: float, channels: Iterable[Channel] = ()) -> None:
+    def wait(self, seconds: float, workers: Sequence[WorkerProcess] = ()) -> None:
         """Until a signal, a message or a ``wake``."""
+        channels = (worker.channel for worker in workers)
         poll = select.poll()
         for descriptor in (self._read, *(c.fileno() for c in channels if not c.closed)):
             poll.register(descriptor, select.POLLIN)
         poll.poll(max(0.0, seconds) * 1000)
         with suppress(BlockingIOError):
             os.read(self._read, 4096)
+        if self._suspended:
+            self._suspended = False
+            _suspend(workers)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTSTP:
-            self.suspended = True
+            self._suspended = True
         elif number != signal.SIGCHLD:
             self.impatient |= self.received is not None and number == signal.SIGINT
             self.received = self.received or number
+
+
+def _suspend(workers: Sequence[WorkerProcess]) -> None:
+    """Ctrl-Z reaches us alone."""
+    began = time.monotonic()
+    for worker in workers:
+        worker.signal_group(signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    for worker in workers:
+        worker.signal_group(signal.SIGCONT)
+        worker.excuse(time.monotonic() - began)

@@ -13,7 +13,7 @@ from ...storage.attrs import Outcome
 from ...storage.facts import Activity, WorkerFacts
 from ...storage.leases import Failure
 from ...storage.url import scrub
-from ..messages import Counted, Drop, Ended, Returned, Started
+from ..messages import Counted, Drop, Ended, Returned, Started, Waited
 from ..screen.display import Display
 from ..worker.output import PARAMETER_PREFIX
 from .deaths import Death, MemoryKills, describe_exit
@@ -116,6 +116,9 @@ class Slot:
                 return False
             case Counted(epochs):
                 process.epochs = epochs
+                return False
+            case Waited(seconds):
+                process.excuse(seconds)
                 return False
             case Started(lease=lease, log=log):
                 process.lease, process.epochs, self._log_path = lease, 0, log

@@ -10,6 +10,7 @@ import optuna
 from sqlalchemy.engine import URL
 
 from ...observers.text import duration, plain
+from ...storage.errors import StudyGone
 from ...storage.optuna_storage import Storage
 from ...storage.runners import Runner
 from ...storage.url import has_secret, shown, sqlite_file
@@ -43,7 +44,10 @@ def opening_words(study: Joined, runner: Runner, workers: int) -> list[str]:
 
 def closing_words(ending: Ending, joined: Joined, url: URL, options: RunOptions) -> str:
     with closing(Storage(url)) as storage:
-        study = optuna.Study(joined.key.name, storage)
+        try:
+            study = optuna.Study(joined.key.name, storage)
+        except KeyError:
+            raise StudyGone(joined.key.name) from None
         summary = summarize(study).rstrip()
         several = len(storage.get_all_studies()) > 1
     flags = []

@@ -25,7 +25,7 @@ from ...trials.context import Interrupted, TrialContext, running
 from ...trials.failures import spoils_process
 from ...trials.seeding import seed_trial, trial_seed
 from ..joining import Joined
-from ..messages import Counted, Problem, Returned, Started
+from ..messages import Counted, Problem, Returned, Started, Waited
 from ..options import RunOptions
 from . import output
 from .link import Link
@@ -84,7 +84,7 @@ class Attempt:
         try:
             values = self._values(trial)
         except optuna.TrialPruned as pruned:
-            self._end_pruned(one_line(str(pruned)))
+            self._end_pruned(pruned)
             raise
         except (Interrupted, folders.Superseded):
             raise Interrupted from None
@@ -101,6 +101,9 @@ class Attempt:
         if self._in_objective and self._must_leave():
             self._was_interrupted = True
             raise Interrupted
+
+    def waited(self, seconds: float) -> None:
+        self._link.send(Waited(seconds), droppable=True)
 
     def suggested(self, trial: FrozenTrial) -> None:
         output.note(output.parameter_line(*next(reversed(trial.params.items()))))
@@ -207,17 +210,24 @@ class Attempt:
         if self._context and self._context.calls:
             self._attach_csv()
 
-    def _end_pruned(self, reason: str) -> None:
+    def _end_pruned(self, pruned: optuna.TrialPruned) -> None:
+        if self._was_interrupted or pruned.__context__ is not None:
+            # An objective may turn any exception into this one.
+            self._leave_if_interrupted(pruned.__context__)
+        reason = one_line(str(pruned))
         diverged = self._noted(attrs.OUTCOME) == Outcome.DIVERGED
         if not self._noted(attrs.REASON):
             self._note({attrs.REASON: reason or "The objective raised TrialPruned."})
         self._end(Outcome.DIVERGED if diverged else Outcome.PRUNED, None)
 
-    def _end_failed(self, error: BaseException) -> None:
+    def _leave_if_interrupted(self, error: BaseException | None) -> None:
         if "DataLoader worker" in str(error):
             self._link.pause(1.0)  # A signal to all of a job's processes may reach them first.
         if self._was_interrupted or self._must_leave():
             raise Interrupted from None
+
+    def _end_failed(self, error: BaseException) -> None:
+        self._leave_if_interrupted(error)
         outcome, reason = classify(error)
         shown = "" if isinstance(error, BadResult) else user_traceback(error)
         expected = isinstance(error, self._job.catch)
@@ -240,8 +250,8 @@ class Attempt:
             self._attach_csv()
         elif curve := trial.intermediate_values:
             best = best_finite(list(curve.values()), self._study.directions[0])
-            best_step = next((step for step, value in curve.items() if value == best), None)
-            self._note({attrs.EPOCH: len(curve), attrs.BEST_EPOCH: best_step})
+            best_epoch = None if best is None else list(curve.values()).index(best) + 1
+            self._note({attrs.EPOCH: len(curve), attrs.BEST_EPOCH: best_epoch})
         if "tensorboard" in self._options.switched_off or not context.attempt_folder.is_dir():
             return
         try:

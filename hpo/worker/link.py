@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import faulthandler
 import os
@@ -18,6 +17,7 @@ from typing import NoReturn, TypeVar
 from ...storage.leases import Lease
 from ..channel import Channel
 from ..messages import Drain, Drop, Interrupt
+from .exiting import exit_process
 from .output import flush
 
 T = TypeVar("T")
@@ -78,13 +78,10 @@ class Link:
         self._news.clear()
 
     def exit(self, last_message: object = None) -> NoReturn:
-        """No exception, which would run the script's ``finally`` blocks in every worker."""
         flush()
         if last_message is not None:
             self.send(last_message)
-        atexit._run_exitfuncs()
-        flush()
-        os._exit(0)
+        exit_process(0)
 
     def _restore_in_fork(self) -> None:
         self.restore_signals()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -90,7 +91,7 @@ def _arguments(options: RunOptions) -> list[str]:
     shown, hide_next = [], False
     for word in options.arguments:
         name, equals, _ = word.partition("=")
-        secret = any(part in name.lower() for part in ("password", "secret", "token", "key"))
+        secret = bool(re.search("pass|pwd|secret|token|key", name, re.IGNORECASE))
         shown.append("***" if hide_next else f"{name}=***" if secret and equals else word)
         hide_next = secret and not equals and word.startswith("-")
     return ["--", *shown] if shown else []

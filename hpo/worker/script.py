@@ -15,6 +15,7 @@ from typing import Any
 import optuna
 
 from ...storage.url import scrub
+from ...trials.seeding import seed_trial
 from ..errors import Refused
 from ..options import Target
 from .takeover import OWN_PROCESSES, Job, Takeover
@@ -36,6 +37,9 @@ def run_file(
     """
     sys.argv = [str(target.file), *arguments]
     sys.path.insert(0, str(target.file.resolve().parent))
+    # Or an unseeded split of the data would differ between workers, restarts and replays. The
+    # study's seed is not known yet: the script may be the one to say where the study is.
+    seed_trial(0)
     if target.name:
         work(Job(objective=load_function(target)))
         return

@@ -59,7 +59,7 @@ class Stage:
         if given.get("load_if_exists") and not (given.get("direction") or given.get("directions")):
             with _stored(given.get("study_name"), given.get("storage")) as real:
                 staged["directions"] = real.directions if real else None
-        return self._note(_create_quietly(**staged), given)
+        return self._note(create_quietly(**staged), given)
 
     def load_study(self, **given: Any) -> optuna.Study:
         memory = self._memory(given["storage"])
@@ -68,9 +68,7 @@ class Stage:
         ):
             real = _load(study_name=given["study_name"], storage=given["storage"])
             name, directions = real.study_name, real.directions
-            self._fill(
-                _create_quietly(study_name=name, storage=memory, directions=directions), real
-            )
+            self._fill(create_quietly(study_name=name, storage=memory, directions=directions), real)
         staged: dict[str, Any] = given | {"storage": memory}
         return self._note(_load(**staged), given | {"study_name": True})
 
@@ -215,7 +213,7 @@ def _is_at(study: optuna.Study, storage: BaseStorage, name: str) -> bool:
     return study._storage is storage and study.study_name == name
 
 
-def _create_quietly(**given: Any) -> optuna.Study:
+def create_quietly(**given: Any) -> optuna.Study:
     """Optuna would say that the study is new and in memory, and the real one may be neither."""
     logger = logging.getLogger(InMemoryStorage.__module__)
     before, logger.disabled = logger.disabled, True

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import shutil
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +22,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage.encoding import store_json
+from ...storage.folders import LOG
 from ...storage.tables import homes
 from ..declaration import Declaration
 from ..devices import usable_cpus
@@ -107,6 +109,7 @@ class Takeover:
         self._replace(optuna.storages.RDBStorage, "delete_study", self._delete_by_id)
         for name in ("remove", "unlink"):
             self._replace(os, name, functools.partial(self._remove, getattr(os, name)))
+        self._replace(shutil, "rmtree", functools.partial(self._remove_tree, shutil.rmtree))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -135,6 +138,13 @@ class Takeover:
         else:
             remove(path, **options)
 
+    def _remove_tree(self, remove: Callable[..., None], path: Any, *args: Any, **more: Any) -> None:
+        """So is ``shutil.rmtree("runs")``, which is TensorBoard's usual folder too."""
+        if more.get("dir_fd") is None and _holds_a_study(Path(os.fsdecode(path))):
+            self._stage.spared_a_database = True
+        else:
+            remove(path, *args, **more)
+
     def _optimize(self, *args: Any, **kwargs: Any) -> None:
         given = dict(_OPTIMIZE.bind(*args, **kwargs).arguments)
         if os.getpid() != self._pid or threading.current_thread() is not self._thread:
@@ -155,6 +165,15 @@ class Takeover:
             },
         )
         self._work(job)
+
+
+def _holds_a_study(folder: Path) -> bool:
+    for depth in ("", "*/", "*/*/"):
+        if any(folder.glob(f"{depth}trial-[0-9]*/{LOG}")):
+            return True
+        if any(map(_is_our_database, folder.glob(f"{depth}*.[ds][bq]*"))):  # .db, .sqlite3
+            return True
+    return False
 
 
 def _is_our_database(path: Any) -> bool:

@@ -198,3 +198,11 @@ def test_any_word_is_a_value_in_range_or_a_refusal(text):
     else:
         assert type(value) is int
         assert 0 <= value <= 1000
+
+
+def test_a_table_above_the_header_is_not_dropped_silently(yard):
+    yard.write("tune.py", "objective = lambda t: sum(t.suggest_int(n, 0, 9) for n in 'abc')")
+    yard("run", "tune.py", "--direction=minimize", "--trials=1")
+    yard.write("two.csv", "a,b\n1,5\n2,6\n\na,b,c\n3,4,1\n")
+    assert "rows 1 and 5" in yard("enqueue", "--from", "two.csv", code=2).err
+    assert len(yard.trials()) == 1

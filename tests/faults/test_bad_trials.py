@@ -239,3 +239,17 @@ def objective(trial):
     trials = yard.trials()
     assert [t.user_attrs["yard:outcome"] for t in trials] == ["finished", "error", "finished"]
     assert "No space left" in trials[1].user_attrs["yard:error"]
+
+
+def test_a_worker_with_a_live_executor_can_be_replaced(yard):
+    preamble = "import concurrent.futures as c; pool = c.ProcessPoolExecutor(1)"
+    yard.write("tune.py", script("pool.submit(abs, 1).result()", preamble))
+    yard(*RUN, "--trials", 3, "--isolate")
+    assert [trial.state for trial in yard.trials()] == [TrialState.COMPLETE] * 3
+
+
+def test_a_write_that_the_database_cannot_take_fails_only_its_trial(yard):
+    yard.write("tune.py", script("trial.set_user_attr('caf\\udce9', 1); trial.report(1, 1)"))
+    yard(*RUN, "--trials", 2)
+    assert [trial.state.name for trial in yard.trials()] == ["COMPLETE", "FAIL", "COMPLETE"]
+    assert "refused" in yard.trials()[1].user_attrs["yard:error"]

@@ -4,8 +4,9 @@ from contextlib import closing
 import pytest
 import torch
 from objectives import PLAIN, QUICK, TRAINING
+from servers import free_port
 from sqlalchemy import make_url
-from yard import Yard
+from yard import Yard, is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 
@@ -108,3 +109,27 @@ def test_a_password_reaches_no_argument_list_message_or_file(tmp_path, server, f
         texts = [run.out, run.err, repr(yard.trials()), yard("status", "--json").out]
         texts += [p.read_text("latin-1") for p in (yard.dir / "runs").rglob("*") if p.is_file()]
         assert not any(secret in text for text in texts)
+
+
+def test_a_new_trial_never_resumes_the_checkpoint_of_one_that_the_database_lost(yard):
+    yard.write("tune.py", TRAINING.replace("patience=2", "patience=None"))
+    yard(*RUN, "--trials", 1, "--sampler", "random", "--pruner", "none")
+    backup = (yard.dir / "runs/studies.db").read_bytes()
+    yard.hold("1-4")
+    run = yard.start(*RUN, "--trials", 2)
+    worker = yard.held("1-4")
+    run.kill()
+    wait_until(lambda: is_gone(worker))
+    for file in [*yard.dir.glob("runs/studies.db-*"), yard.dir / "ledger", yard.dir / "hold-1-4"]:
+        file.unlink()
+    (yard.dir / "runs/studies.db").write_bytes(backup)
+    yard(*RUN, "--trials", 2)
+    assert yard.ledger() == [(1, epoch) for epoch in range(1, 11)]
+
+
+@pytest.mark.parametrize("password", ["hunter2", "ab@cd?hunter2=x"])
+@pytest.mark.parametrize("flag", [(), ("--storage",)])
+def test_a_url_in_the_wrong_place_or_form_is_not_repeated(yard, flag, password):
+    yard.write("tune.py", QUICK)
+    url = f"postgresql://me:{password}@127.0.0.1:{free_port()}/db"
+    assert "hunter2" not in yard(*RUN, *flag, url, code=2).err

@@ -121,16 +121,19 @@ def test_killing_the_supervisor_leaves_no_worker_and_its_successor_takes_over_at
     assert list(after.intermediate_values) == [1, 2, 3, 4]
 
 
-def test_an_objective_that_swallows_the_interruption_gets_no_result(yard):
+@pytest.mark.parametrize("instead", ["return 999.0", "raise optuna.TrialPruned"])
+def test_an_objective_that_swallows_the_interruption_gets_no_result(yard, instead):
     yard.write(
         "tune.py",
         HOLD
-        + """
+        + f"""
+import optuna
+
 def objective(trial):
     try:
         hold("here", lambda: trial.set_user_attr("alive", True))
     except BaseException:
-        return 999.0
+        {instead}
 """,
     )
     yard.hold("here")

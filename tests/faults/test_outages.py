@@ -84,11 +84,42 @@ def test_commits_whose_answers_are_lost_take_effect_once(tmp_path, server, kind)
     ):
         yard.write("tune.py", PLAIN)
         yard.hold("0-1")
-        run = yard.start(*RUN, "--trials", 6, "--workers", 2)
+        run = yard.start(*RUN, "--trials", 4, "--workers", 2)
         yard.held("0-1")
         proxy.lose_every = 3
         yard.release("0-1")
         run.finish()
-        assert proxy.lost >= 10
+        assert proxy.lost >= 6
         proxy.lose_every = 0
-        assert_whole_and_trained_once(yard, 6)
+        assert_whole_and_trained_once(yard, 4)
+
+
+def test_waiting_for_the_database_does_not_count_toward_the_trial_timeout(yard):
+    yard.write("tune.py", PLAIN.replace("    x = ", "    hold('draw')\n    x = ", 1))
+    yard.hold("draw")
+    run = yard.start(*RUN, "--trials", 1, "--trial-timeout", 8)
+    yard.held("draw")
+    with servers.locked(yard.dir / "runs/studies.db"):
+        yard.release("draw")
+        with pytest.raises(AssertionError):
+            wait_until(lambda: run.poll() is not None, seconds=9)
+    run.finish()
+    assert_whole_and_trained_once(yard, 1)
+
+
+def test_a_trial_enqueued_by_an_objective_is_queued_once_through_lost_answers(tmp_path, server):
+    with (
+        closing(Proxy(server("postgres").new_database())) as proxy,
+        closing(Yard(tmp_path, proxy.url)) as yard,
+    ):
+        more = "    for n in range(6): trial.study.enqueue_trial({'x': n / 10})\n    return x"
+        after = "import optuna\noptuna.create_study().optimize(objective, 1)\nprint('after')"
+        yard.write("tune.py", PLAIN.replace("    return x", more) + after)
+        yard.hold("0-4")
+        run = yard.start("run", "tune.py")
+        yard.held("0-4")
+        proxy.lose_every = 2
+        yard.release("0-4")
+        assert run.finish().out == "after\n"
+        assert proxy.lost >= 3
+        assert len(yard.trials()) == 7

@@ -36,7 +36,7 @@ def assert_refused(done, *words):
         ((*GOOD, "--sampler", "empty.py:make"), "no function 'make'"),
         ((*GOOD, "--pruner", "empty.py:dict_"), "BasePruner"),
         ((*GOOD, "--study", "x" * 600), "512"),
-        ((*GOOD, "stray"), "after `--`"),
+        ((*GOOD, "stray", "--", "--own"), "after `--`"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(yard, arguments, words):

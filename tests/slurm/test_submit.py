@@ -125,6 +125,9 @@ def dry_run(tmp_path, monkeypatch):
         (["train.py", "--dir=new\nline"], "another --dir"),
         (["train.py", "--sbatch=touch made"], "not a long option"),
         (["train.py", "--sbatch=--array=0-9"], "Use --jobs"),
+        (["train.py", "--sbatch=--arr=0-9"], "Use --jobs"),
+        (["train.py", "--sbatch=--ntasks=4"], "use --workers"),
+        (["train.py", "--", "--db-password", "abc"], "holds a password"),
         (["train.py", "--setup=export PGPASSWORD=abc"], "holds a password"),
         (["train.py", "--", "--data=postgresql://me:abc@127.0.0.1/data"], "holds a password"),
     ],
@@ -138,6 +141,7 @@ def test_bad_input_is_refused_with_its_remedy(dry_run, arguments, message):
 @pytest.mark.parametrize(
     ("arguments", "line"),
     [
+        (["--gpus-per-job=a100:4"], "#SBATCH --cpus-per-task=4"),
         (["--time=90"], "#SBATCH --time=01:30:00"),
         (["--time=90s"], "#SBATCH --time=00:02:00"),
         (["--time=1-12"], "#SBATCH --time=1-12:00:00"),

@@ -345,3 +345,28 @@ def test_on_a_gpu_no_step_waits_for_the_device():
         assert quick_fit(train=on_gpu, metrics={"acc": accuracy}, observers=[Strict()]) < 1
     finally:
         torch.cuda.set_sync_debug_mode(0)
+
+
+def test_an_observer_that_leaves_the_model_in_eval_mode_does_not_switch_dropout_off():
+    model, modes = network(), []
+
+    class Sampler(Observer):
+        def on_step(self, progress):
+            modes.append(model.training)
+
+        def on_epoch(self, progress):
+            model.eval()
+
+    quick_fit(model=model, observers=[Sampler()])
+    assert set(modes) == {True}
+
+
+def test_likely_slips_are_named(caplog):
+    quick_fit(optimizer=SGD(network().parameters(), lr=0.1), epochs=1)
+    assert "none of this model's parameters" in caplog.text
+    quick_fit(optuna.create_study().ask(), metrics={"acc": accuracy}, monitor="val_acc", epochs=1)
+    assert "minimizes val_acc" in caplog.text
+    with pytest.raises(TypeError, match="takes a list"):
+        quick_fit(observers=Observer())
+    with pytest.raises(TypeError, match="with observe"):
+        quick_fit(optimizer=torch.optim.LBFGS(network().parameters()))
