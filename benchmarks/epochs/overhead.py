@@ -2,7 +2,7 @@
 
     python benchmarks/epochs/overhead.py
 
-Each trial has 5 parameters and up to 20 reports, and asks the pruner after each.
+Each trial has 5 parameters and 20 reports, and asks the pruner after each.
 """
 
 import math
@@ -15,7 +15,8 @@ from optuna.samplers import RandomSampler, TPESampler
 
 from trialyard.hpo import CurvePruner, CurveSampler
 
-ROUNDS, TRIALS = 5, 10
+ROUNDS, TRIALS = 9, 5
+SIZES = (1000, 10_000)
 PAIRS = {
     "CurveSampler, CurvePruner": lambda: (CurveSampler(0), CurvePruner()),
     "TPE, no pruner": lambda: (TPESampler(seed=0), NopPruner()),
@@ -38,21 +39,22 @@ def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     source = optuna.create_study(sampler=RandomSampler(seed=1), pruner=NopPruner())
     source.optimize(objective, n_trials=1000)
-    print("| Trials stored |", " | ".join(PAIRS), "|\n" + "|---" * (len(PAIRS) + 1) + "|")
-    for stored in (1000, 10_000):
-        studies = []
+    studies = []
+    for stored in SIZES:
         for build in PAIRS.values():
             sampler, pruner = build()
             studies.append(study := optuna.create_study(sampler=sampler, pruner=pruner))
             study.add_trials(source.get_trials(deepcopy=False) * (stored // 1000))
             study.optimize(objective, n_trials=1)  # Fills the caches.
-        seconds = np.empty((ROUNDS, len(studies)))
-        for turn, index in np.ndindex(seconds.shape):
-            started = time.process_time()
-            studies[index].optimize(objective, n_trials=TRIALS)
-            seconds[turn, index] = (time.process_time() - started) / TRIALS
-        cells = (f"{1000 * value:.1f} ms" for value in np.median(seconds, axis=0))
-        print(f"| {stored:,} |", " | ".join(cells), "|", flush=True)
+    # All take turns, so that a busy machine slows them alike.
+    seconds = np.empty((ROUNDS, len(studies)))
+    for turn, index in np.ndindex(seconds.shape):
+        started = time.process_time()
+        studies[index].optimize(objective, n_trials=TRIALS)
+        seconds[turn, index] = (time.process_time() - started) / TRIALS
+    print("| Trials stored |", " | ".join(PAIRS), "|\n" + "|---" * (len(PAIRS) + 1) + "|")
+    for stored, row in zip(SIZES, np.median(seconds, axis=0).reshape(len(SIZES), -1), strict=True):
+        print(f"| {stored:,} |", " | ".join(f"{1000 * value:.1f} ms" for value in row), "|")
 
 
 if __name__ == "__main__":
