@@ -102,7 +102,7 @@ def main():
             partition=partition,
             hosts=({}, far),
         )
-        found, expected = storm.run(faults, trials=2 * args.faults + 40, step_seconds=0.1)
+        found, expected = storm.run(faults, trials=args.faults + 40, step_seconds=0.15)
         epochs = len(yard.ledger())
     same = sum(a == b for a, b in zip(found, expected, strict=False))
     print(

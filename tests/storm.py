@@ -43,6 +43,8 @@ class Storm:
         self._prepare(yard, trials)
         (yard.dir / "storm").touch()
         self._runners = [self._start(0), self._start(1)]
+        for runner in self._runners:
+            self._await_joining(runner)
         for fault in self._random.sample(faults, len(faults)):
             getattr(self, fault)()
             self.faults[fault] += 1
@@ -96,18 +98,24 @@ class Storm:
             env=self._variables | host.get("env", {}),
         )
 
+    def _await_joining(self, runner):
+        """A database that is unreachable at the start is an error, not an outage."""
+        wait_until(lambda: "Study 'tune'" in runner.err or runner.poll() is not None)
+
     def _restart(self, number, code):
         index = self._random.randrange(2)
         self._busy_worker([self._runners[index]])
         self._runners[index].send_signal(number)
         self._runners[index].finish(code)
         self._runners[index] = self._start(index)
+        self._await_joining(self._runners[index])
 
     def _busy_worker(self, runners):
         """One that has ended an epoch: three deaths without one fail a trial, as they should."""
 
         def busy():
-            assert all(runner.poll() is None for runner in runners), "the study ended too soon"
+            for runner in runners:
+                assert runner.poll() is None, f"a runner ended too soon:\n{runner.err[-3000:]}"
             epochs = Counter(pid for _, _, pid in self.yard.ledger())
             workers = (worker for runner in runners for worker in runner.descendants())
             return [w for w in workers if epochs[w.pid] >= 2 and not is_gone(w)]
