@@ -15,8 +15,9 @@ demo: .venv/demo-ready
 	@echo "optuna-dashboard:  $(BIN)/optuna-dashboard sqlite:///runs/demo/studies.db"
 	@echo "TensorBoard:       $(BIN)/tensorboard --logdir runs/demo"
 
+# Many tests wait on timers and servers, so more processes than cores still help.
 test: .venv/dev-ready
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check

@@ -6,6 +6,7 @@ for statements as small as ours, building and executing them anew costs more tha
 
 from __future__ import annotations
 
+import atexit
 import os
 import random
 import threading
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from sqlalchemy import ClauseElement, Integer, TableClause, create_engine, literal_column, select
 from sqlalchemy.engine import URL, Dialect
@@ -125,6 +127,7 @@ class Database:
         self._session: Session | None = None
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        _databases.add(self)
 
     def read(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
         """Each statement sees what is committed at its own moment."""
@@ -140,6 +143,11 @@ class Database:
             if session is not None:
                 with suppress(self._driver_error):
                     session.connection.close()
+
+    def close_if_idle(self) -> None:
+        if self._pid == os.getpid() and self._lock.acquire(blocking=False):
+            self.close()
+            self._lock.release()
 
     def translate(self, error: Exception) -> StorageError:
         if isinstance(error, DBAPIError) and isinstance(error.orig, Exception):
@@ -204,6 +212,16 @@ class Database:
             session.cursor.execute("ROLLBACK")
         except self._driver_error:
             self.close()
+
+
+_databases: WeakSet[Database] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Left to the interpreter's teardown, PyMySQL prints a traceback."""
+    for database in list(_databases):
+        database.close_if_idle()
 
 
 # Not the global generator: that one belongs to the trial, and is saved with it.

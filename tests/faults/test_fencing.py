@@ -32,7 +32,7 @@ def test_a_runner_frozen_past_its_lease_changes_nothing_when_it_wakes(any_yard):
     worker = yard.held("0-2")
     worker.suspend()
     freeze_between_transactions(yard, frozen)
-    yard(*RUN)
+    assert "Traceback" not in yard(*RUN).err
     (trial,) = yard.trials()
     assert (trial.state, trial.user_attrs["yard:worker"]) == (TrialState.COMPLETE, 1)
     on_disk = files(yard.folder(trial))
@@ -40,7 +40,7 @@ def test_a_runner_frozen_past_its_lease_changes_nothing_when_it_wakes(any_yard):
     worker.resume()  # Before its supervisor, so that nobody can warn it.
     wait_until(lambda: "output.log" not in str(Path(f"/proc/{worker.pid}/fd/1").readlink()))
     frozen.send_signal(signal.SIGCONT)
-    frozen.finish()
+    assert "Traceback" not in frozen.finish().err
     assert yard.trials() == [trial]
     assert files(yard.folder(trial)) == on_disk
     assert "model" in torch.load(yard.json("best")["checkpoint"])
