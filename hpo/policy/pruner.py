@@ -67,7 +67,9 @@ class CurvePruner(BasePruner):
         epoch, step = record.epochs[-1], trial.last_step
         planned = record.planned or self._max_epochs
         if record.best == math.inf:
-            return f"no finite value by epoch {step}"
+            # It may yet give one, and a study needs a trial that completes.
+            hopeful = not read_history(study, trial).best and epoch < 4
+            return None if hopeful else f"no finite value by epoch {step}"
         if epoch == planned:
             return None  # Its epochs are paid for.
         at_rung = epoch.bit_length() > max(record.epochs[-2:-1], default=0).bit_length()
@@ -89,8 +91,11 @@ class CurvePruner(BasePruner):
         behind = f"the study's best ({leader.values[0]:.4g}, trial {leader.number})"
         if record.diverged:
             return f"diverged at epoch {step}, behind {behind}"
+        if _is_warming_up(record, history.best[0]):
+            return None
         if record.has_stalled(planned):
-            return f"{standing}, with no gain in {record.stalled} reports, is behind {behind}"
+            reports = max(record.stalled, record.flat)
+            return f"{standing}, with no gain in {reports} reports, is behind {behind}"
         leaders = [best for best in history.best if best.best < math.inf][:3]  # With curves.
         if not at_rung or not leaders or _is_spared(record, planned):
             return None
@@ -123,7 +128,16 @@ def _has_beaten(record: Record, history: History) -> bool:
     # An objective may return something other than the best point of its curve.
     leader = history.best[0]
     assert leader.value is not None
-    return record.best < leader.value or record.best < leader.best < math.inf
+    if leader.best == math.inf or leader.value == leader.best:
+        return record.best < leader.value
+    # So like is compared with like: best with best, and last with a last value that was returned.
+    return record.best < leader.best or record.latest < leader.value == leader.latest
+
+
+def _is_warming_up(record: Record, leader: Record) -> bool:
+    """A score such as mAP can stand at zero for epochs. The best trial's did too, if so."""
+    never_moved = 0 < record.flat == len(record.epochs) - 1
+    return never_moved and record.best == leader.best_at(record.epochs[-1]) > leader.best
 
 
 def _peers(record: Record, history: History) -> list[float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from ...trials.early_stopping import EarlyStopping
 
 Floats = NDArray[np.float64]
 
-RUNGS = 40  # Rung k is epoch 2**k. There are enough for objectives that count in samples.
+RUNGS = 63  # Rung k is epoch 2**k. There are enough for objectives that count in samples.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,6 +27,8 @@ class Record:
     rungs: Floats  # The best value so far at each rung; NaN at those it did not reach.
     planned: int | None  # The epochs it meant to run, if it said.
     stalled: int  # Reports since it last improved.
+    latest: float  # Its last report.
+    flat: int  # Reports in a row that equal the one before.
     value: float | None  # Its result, if it is COMPLETE.
     diverged: bool
     failed: bool
@@ -41,11 +43,13 @@ class Record:
 
     def has_stalled(self, planned: int) -> bool:
         """Whether it has gone without improving for a good part of its ``planned`` epochs."""
-        if self.stalled < 2 or len(self.epochs) < 2:
+        if len(self.epochs) < 2:
             return False
         # With sparse reports, each one stands for several epochs.
         stride = (self.epochs[-1] - self.epochs[0]) / (len(self.epochs) - 1)
-        return self.stalled * stride >= 0.15 * planned
+        # The smoothed value creeps towards a flat curve for ever, and that counts as improving.
+        is_flat = self.flat >= 2 and self.flat * stride > 0.2 * planned
+        return is_flat or (self.stalled >= 2 and self.stalled * stride >= 0.15 * planned)
 
 
 def record_of(trial: FrozenTrial, sign: int) -> Record:
@@ -72,6 +76,8 @@ def record_of(trial: FrozenTrial, sign: int) -> Record:
         rungs=rungs,
         planned=_count(trial, attrs.EPOCHS) or None,
         stalled=_reports_without_gain(values) if stalled is None else stalled,
+        latest=values[-1] if values else math.inf,
+        flat=sum(1 for _ in takewhile(lambda one: one == values[-1], reversed(values[:-1]))),
         value=value,
         diverged=diverged,
         failed=trial.state == TrialState.FAIL or (diverged and min(bests, default=0) == math.inf),

@@ -135,7 +135,7 @@ def test_a_trial_is_not_pruned_at_its_last_epoch():
 
 def test_a_diverged_trial_is_pruned():
     study = new_study()
-    assert play(study, [math.nan] * 5) == 1
+    assert play(study, [math.nan] * 5) == 4  # Until then, it may become the first to complete.
     play(study, falling(1, 0.2))
     assert play(study, [0.9, 0.5, math.inf, math.inf]) == 3
     assert study.trials[2].user_attrs[attrs.REASON].startswith("diverged at epoch 3")
@@ -207,3 +207,40 @@ def test_a_budget_of_trials_buys_each_trial_more_epochs():
 def test_a_nonsense_max_epochs_is_refused(max_epochs):
     with pytest.raises((TypeError, ValueError), match="max_epochs must be"):
         CurvePruner(max_epochs)
+
+
+def tune(curve_of, result_of, trials=30):
+    def objective(trial):
+        curve = curve_of(trial.suggest_float("x", 0, 1))
+        for epoch, value in enumerate(curve, start=1):
+            trial.report(value, epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return result_of(curve)
+
+    study = new_study(count_trials=True)
+    study.optimize(objective, n_trials=trials)
+    return study
+
+
+@pytest.mark.parametrize("result_of", [lambda curve: curve[-1], lambda curve: 100 * min(curve)])
+def test_it_prunes_when_the_result_is_not_the_curves_best(result_of):
+    study = tune(lambda x: [0.2 + x + 0.1 * ((e - 8) / 8) ** 2 for e in range(1, 31)], result_of)
+    assert len(study.get_trials(states=[TrialState.PRUNED])) >= 10
+    assert study.best_params["x"] < 0.15
+
+
+def test_a_flat_warm_up_that_all_trials_share_is_no_stall():
+    study = tune(lambda x: [0.0] * 6 + [-x * e / 24 for e in range(1, 25)], min)
+    assert study.best_value < -0.85
+
+
+def test_a_curve_that_has_gone_exactly_flat_has_stalled():
+    study = new_study(max_epochs=EPOCHS)
+    play(study, [1.0 - e / 100 for e in range(16)] + [0.1] * 24)
+    assert play(study, [0.8 - e / 50 for e in range(16)] + [0.5] * 24) <= 26
+
+
+def test_a_first_report_of_nan_still_leaves_a_completed_trial():
+    study = tune(lambda x: [math.nan, *falling(1 + x, x)], lambda curve: curve[-1], trials=5)
+    assert study.get_trials(states=[TrialState.COMPLETE])
