@@ -100,7 +100,7 @@ def hparams_rows(address):
             {
                 value["name"]["tag"]: value["value"]
                 for value in group["metricValues"]
-                if value["name"]["tag"].startswith("hparams/") and not value["name"].get("group")
+                if value["name"]["tag"].startswith("Result/") and not value["name"].get("group")
             },
         )
         for group in sorted(groups, key=lambda group: group["name"])
