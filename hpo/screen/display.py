@@ -13,6 +13,7 @@ from ...storage.facts import Overview
 from .frame import Frame
 from .ink import Line
 from .log_lines import LogLines
+from .spool import Spool
 from .terminal import Terminal
 
 _REDRAW_SECONDS = 0.5
@@ -132,7 +133,7 @@ class _Live(Display):
 
 
 def open_display(
-    stream: TextIO, *, progress: bool = True, clock: Callable[[], float] = time.monotonic
+    stream: TextIO | Spool, *, progress: bool = True, clock: Callable[[], float] = time.monotonic
 ) -> Display:
     """The display that suits the stream. Without ``progress`` it prints only notes and output."""
     terminal = Terminal(stream)

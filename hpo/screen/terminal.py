@@ -13,7 +13,9 @@ from contextlib import suppress
 from typing import TextIO
 
 from .ink import Ink, Line, line_width
+from .spool import Spool
 
+_GAP = "[...]"
 _ERASE_TO_LINE_END = "\x1b[K"
 _ERASE_BELOW = "\x1b[J"
 # Erasing from the very first cell makes tmux copy the screen into its history.
@@ -23,9 +25,10 @@ _ERASE_FROM_HERE = f"\x1b[2K {_ERASE_BELOW}\r"
 class Terminal:
     """A terminal, a pipe or a file. Writing never raises."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO | Spool) -> None:
         self._stream = stream
         self._region_widths: list[int] = []
+        self._gap: list[str] = []  # Stands for lines that the stream would not take.
         self.is_terminal = False
         with suppress(OSError, ValueError):
             self.is_terminal = stream.isatty()
@@ -43,7 +46,9 @@ class Terminal:
         return max((columns or 80) - 1, 1), max((rows or 24) - 1, 1)
 
     def write_lines(self, lines: Sequence[str]) -> None:
-        self._write("".join(f"{line}\n" for line in lines))
+        if lines:
+            written = self._write("".join(f"{line}\n" for line in (*self._gap, *lines)))
+            self._gap = [] if written else [_GAP]
 
     def redraw(self, region: Sequence[Line], *, above: Sequence[str] = ()) -> None:
         """Replace the region, in one write; the lines ``above`` it stay for good."""
@@ -51,23 +56,25 @@ class Terminal:
         # A terminal that was made narrower has folded the old lines.
         rows = sum(max(1, -(-width // columns)) for width in self._region_widths)
         parts = [f"\r\x1b[{rows}A"] if rows else []
-        if above:
+        if above := [*self._gap, *above]:
             parts += [_ERASE_FROM_HERE, *(f"{line}\n" for line in above)]
         parts += [f"{self.ink.paint(line)}{_ERASE_TO_LINE_END}\n" for line in region]
-        self._region_widths = [line_width(line) for line in region]
-        self._write("".join(parts) + _ERASE_BELOW)
+        if self._write("".join(parts) + _ERASE_BELOW):
+            self._region_widths, self._gap = [line_width(line) for line in region], []
+        elif above:
+            self._gap = [_GAP]
 
-    def _write(self, text: str) -> None:
-        if not text:
-            return
+    def _write(self, text: str) -> bool:
         try:
             self._stream.write(text)
             self._stream.flush()
+            return True
         except ValueError:
             pass  # The stream was closed.
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EIO):
                 self._discard_from_now_on()
+        return False
 
     def _discard_from_now_on(self) -> None:
         # Python flushes its streams when it exits, and would turn a failure into exit status 120.

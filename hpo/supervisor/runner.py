@@ -28,6 +28,7 @@ from ..joining import Joined, check_writable, join
 from ..messages import Assignment, GaveUp, Idle, Launch, Leave, Loaded
 from ..options import RunOptions
 from ..screen.display import open_display
+from ..screen.spool import Spool
 from .crew import TICK_SECONDS, Crew, Ending
 from .deaths import describe_exit
 from .keeper import Keeper
@@ -76,7 +77,9 @@ class _Run:
         self._launch = Launch(options=options, console=(os.dup(1), os.dup(2)))
         self._screen = cleanup.enter_context(ExitStack())
         progress = "progress" not in options.switched_off
-        self._display = self._screen.enter_context(open_display(sys.stderr, progress=progress))
+        spool = Spool(sys.stderr, hurried=lambda: signals.received is not None)
+        stream = self._screen.enter_context(spool)
+        self._display = self._screen.enter_context(open_display(stream, progress=progress))
         self._slots = [self._slot(0)]
         cleanup.callback(self._end_processes)
 
