@@ -1,8 +1,16 @@
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
 import servers
 from yard import Yard, require
+
+
+def pytest_configure():
+    """Started with `&` or nohup, we would pass an ignored signal on to the commands under test."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

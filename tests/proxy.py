@@ -1,10 +1,14 @@
 """A TCP proxy on loopback that loses the answers to commits, or holds all traffic back."""
 
+import re
 import socket
 import threading
 from contextlib import contextmanager, suppress
 
 from sqlalchemy import make_url
+
+# Counting the AUTOCOMMITs of each new connection would doom every one of them.
+_COMMIT = re.compile(rb"(?<!AUTO)COMMIT(?!TED)")
 
 
 class Proxy:
@@ -14,7 +18,7 @@ class Proxy:
         own = self._target.set(port=self._listener.getsockname()[1])
         self.url = own.render_as_string(hide_password=False)
         self.lose_every = 0
-        """The answer to every nth commit is lost, with its connection."""
+        """The answer to nearly every nth commit is lost, with its connection."""
         self.lost = 0
         self._flowing = threading.Event()
         self._flowing.set()
@@ -49,9 +53,10 @@ class Proxy:
                 if doomed.is_set() and not from_client:
                     self.lost += 1
                     break
-                if from_client and self.lose_every and b"COMMIT" in data.replace(b"COMMITTED", b""):
+                if from_client and self.lose_every and _COMMIT.search(data):
                     self._commits += 1
-                    if self._commits % self.lose_every == 0:
+                    # In strict rhythm, a client's every nth transaction would never get through.
+                    if self._commits % self.lose_every == 0 and self._commits % 7:
                         doomed.set()
                 sink.sendall(data)
         with suppress(OSError):

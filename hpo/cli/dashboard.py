@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import signal
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -67,7 +68,7 @@ def command(place: Place, /, *, port: int | None, tensorboard_port: int | None, 
                 _note("The trials' files are not under this --dir, so TensorBoard will be empty.")
             _note("Ctrl-C stops both.")
             while True:
-                signal.pause()
+                time.sleep(0.5)  # Unlike pause(), it ends even if another thread got the signal.
 
 
 def _logdir(place: Place) -> Path:

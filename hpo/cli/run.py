@@ -94,6 +94,20 @@ _OPTIONS = (
 )
 
 
+class ScriptCommand(click.Command):
+    """Passes on to the script only what stands after ``--``: anything else is a slip."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
+        rest = super().parse_args(ctx, args)
+        if not ctx.resilient_parsing and len(ctx.params["arguments"]) > after_dashes:
+            ctx.fail(
+                f"Got the unexpected argument {ctx.params['arguments'][0]!r}. "
+                "The script's own arguments go after `--`."
+            )
+        return rest
+
+
 def run_options(function: F) -> F:
     for option in reversed(_OPTIONS):
         function = option(function)
@@ -102,12 +116,6 @@ def run_options(function: F) -> F:
 
 def to_options(place: Place, *, target: str, no_wait: bool, **given: Any) -> RunOptions:
     """From the values of ``run_options``."""
-    after_dashes = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
-    if len(given["arguments"]) > after_dashes:
-        raise click.UsageError(
-            f"Got the unexpected argument {given['arguments'][0]!r}. "
-            "The script's own arguments go after `--`."
-        )
     off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
     return RunOptions(
         target=Target.parse(target),
@@ -120,7 +128,7 @@ def to_options(place: Place, *, target: str, no_wait: bool, **given: Any) -> Run
     )
 
 
-@click.command("run")
+@click.command("run", cls=ScriptCommand)
 @run_options
 @place_options
 def command(place: Place, /, **given: Any) -> None:

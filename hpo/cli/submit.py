@@ -15,7 +15,7 @@ from ..slurm.resources import Resources
 from ..slurm.script import IDLE_SECONDS
 from .kinds import Count, Duration, parse_duration
 from .place import place_options
-from .run import run_options, to_options
+from .run import ScriptCommand, run_options, to_options
 
 _COUNT = Count(most=1_000_000)
 _SBATCHS_OWN = ("partition", "account", "qos", "cpus_per_task", "mem", "gres")
@@ -41,7 +41,7 @@ def _signal(text: str) -> tuple[str | None, float | None]:
     return (match[1] or "USR1").upper(), parse_duration(match[2]) if match[2] else None
 
 
-@click.command("submit")
+@click.command("submit", cls=ScriptCommand)
 @click.option("--jobs", type=_COUNT, default=1, metavar="N", help="Runners.  [default: 1]")
 @click.option("--at-once", type=_COUNT, metavar="N", help="The most jobs that run together.")
 @click.option("--partition", "-p", metavar="NAME", help="Slurm's partition.")
