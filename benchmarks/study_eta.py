@@ -1,11 +1,11 @@
 """How far the study's ETA is from the truth, on real training with pruning and two workers.
 
-    python benchmarks/study_eta.py [--seeds 0 1 2] [--trials 50] [--keep FOLDER]
+    python benchmarks/study_eta.py [--seeds 0 1 2] [--trials 50 | --total-epochs 500] [--keep DIR]
 
 Each seed is one `trialyard run examples/digits.py`, read twice a second as `status` reads it. An
 error is |estimate - time that was left| / time that was left, and an unknown estimate is infinitely
 wrong. The figures are medians over the readings after the first quarter of a study's time. Beside
-the ETA stands the usual estimate, from finished trials over the time since the first began.
+the ETA stands the usual estimate, from the share done over the time since the first trial began.
 
 It needs the machine to itself: other work changes the pace, which neither can foresee.
 """
@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from trialyard.hpo.screen.eta import study_eta_seconds
+from trialyard.hpo.screen.eta import study_eta_seconds, study_percent
 from trialyard.storage.facts import Overview
 from trialyard.storage.homes import find_study
 from trialyard.storage.overview import OverviewReader
@@ -33,16 +33,16 @@ POLL_SECONDS = 0.5
 Readings = list[tuple[float, Overview]]
 
 
-def watch(seed: int, trials: int) -> Readings:
+def watch(seed: int, budget: str) -> Readings:
     """The study from its first trial's start to its last trial's end."""
     readings: Readings = []
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         database = open_database(sqlite_url(Path(folder, "studies.db")))
         command = [sys.executable, "-m", "trialyard", "run", str(OBJECTIVE), f"--dir={folder}"]
-        command += ["--direction=maximize", "--workers=2", f"--trials={trials}", f"--seed={seed}"]
+        command += ["--direction=maximize", "--workers=2", budget, f"--seed={seed}"]
         with subprocess.Popen(command, stdout=log, stderr=log) as run:
             reader = None
-            while not readings or readings[-1][1].counts.done < trials:
+            while not readings or not has_ended(readings[-1][1]):
                 time.sleep(POLL_SECONDS)
                 if run.poll():
                     log.seek(0)
@@ -56,9 +56,13 @@ def watch(seed: int, trials: int) -> Readings:
     return [(moment - readings[0][0], overview) for moment, overview in readings]
 
 
+def has_ended(overview: Overview) -> bool:
+    return study_percent(overview) == 100 and not overview.counts.running
+
+
 def finished_over_elapsed(elapsed: float, overview: Overview) -> float | None:
-    done, budget = overview.counts.done, overview.budget.trials
-    return elapsed / done * (budget - done) if done and budget else None
+    percent = study_percent(overview)
+    return elapsed / percent * (100 - percent) if percent else None
 
 
 def errors(readings: Readings) -> tuple[list[float], list[float]]:
@@ -79,16 +83,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--total-epochs", type=int, help="the budget, in place of --trials")
     parser.add_argument("--keep", type=Path, help="save the readings here, and reuse those found")
     options = parser.parse_args()
+    epochs = options.total_epochs
+    budget = f"--total-epochs={epochs}" if epochs else f"--trials={options.trials}"
     all_ours, all_usual = [], []
     print("seed  seconds  pruned  study ETA  finished/elapsed")
     for seed in options.seeds:
-        kept = options.keep and options.keep / f"seed-{seed}-trials-{options.trials}.pickle"
+        kept = options.keep and options.keep / f"seed-{seed}{budget}.pickle"
         if kept and kept.exists():
             readings = pickle.loads(kept.read_bytes())
         else:
-            readings = watch(seed, options.trials)
+            readings = watch(seed, budget)
             if kept:
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 kept.write_bytes(pickle.dumps(readings))

@@ -18,7 +18,7 @@ from sqlalchemy.engine import URL
 
 from . import homes, study_rows
 from .cache import StudyCache, as_states
-from .database import Session
+from .database import Database, Session
 from .encoding import store_json
 from .schema import open_database
 from .trial_reads import read_trials
@@ -200,3 +200,10 @@ class Storage(BaseStorage):
             return True
 
         return self._write(change)
+
+
+def reopen(url: URL) -> Storage:
+    """For a database that was opened before. It connects when used, so it outlasts an outage."""
+    storage = Storage.__new__(Storage)
+    storage._database, storage._caches = Database(url), {}
+    return storage

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ...storage.facts import Activity, Overview, TrialFacts
+from .shrinkage import shrinkage
 
 _ENOUGH_TRIALS = 3
 _PACE_HALF_LIFE_TRIALS = 8
@@ -64,28 +65,36 @@ def study_eta_seconds(overview: Overview) -> float | None:
 def _typical_trial(
     overview: Overview, running: Sequence[Activity], rests: Sequence[_Work]
 ) -> _Work:
-    """The cost of one more trial that counts, with its share of those that fail."""
+    """The mean cost of the trials still to start, each with its share of those that fail."""
     timed = [trial for trial in overview.recent if trial.seconds is not None]
     # Each worker's first trial met a cold process, and a pruner with nothing to compare it to.
     first = len(overview.workers)
     if sum(trial.number >= first and trial.state != "failed" for trial in timed) < _ENOUGH_TRIALS:
         first = 0
     ended = [trial for trial in timed if trial.number >= first]
+    trials = [(t.number, _Work(seconds=t.seconds, epochs=t.epochs_trained)) for t in ended]
     # Running trials count too: short trials end first, so the ended ones alone are too short.
-    trials = [_Work(seconds=trial.seconds, epochs=trial.epochs_trained) for trial in ended] + [
-        _Work(
-            seconds=(activity.elapsed_seconds or 0.0) + rest.seconds,
-            epochs=None if rest.epochs is None else _epochs_done(activity) + rest.epochs,
-        )
+    trials += [
+        (activity.trial, _in_all(activity, rest))
         for activity, rest in zip(running, rests, strict=True)
         if rest.seconds is not None and activity.trial >= first
     ]
     counted = len(trials) - sum(trial.state == "failed" for trial in ended)
     if not counted:
         return _Work(seconds=None, epochs=None)
-    seconds = _tempered_sum([trial.seconds or 0.0 for trial in trials]) / counted
-    epochs = _tempered_sum([trial.epochs or 0.0 for trial in trials]) / counted
-    return _Work(seconds=seconds * _change_of_pace(trials), epochs=epochs or None)
+    scales = shrinkage(overview, [(number, work.epochs) for number, work in trials])
+    works = [work for _, work in trials]
+    pairs = list(zip(works, scales, strict=True))
+    seconds = _tempered_sum([(work.seconds or 0.0) * scale for work, scale in pairs]) / counted
+    epochs = _tempered_sum([(work.epochs or 0.0) * scale for work, scale in pairs]) / counted
+    return _Work(seconds=seconds * _change_of_pace(works), epochs=epochs or None)
+
+
+def _in_all(activity: Activity, rest: _Work) -> _Work:
+    return _Work(
+        seconds=(activity.elapsed_seconds or 0.0) + (rest.seconds or 0.0),
+        epochs=None if rest.epochs is None else _epochs_done(activity) + rest.epochs,
+    )
 
 
 def _tempered_sum(values: Sequence[float]) -> float:

@@ -11,7 +11,7 @@ from sqlalchemy.engine import URL
 
 from ...observers.text import duration, plain
 from ...storage.errors import StudyGone
-from ...storage.optuna_storage import Storage
+from ...storage.optuna_storage import reopen
 from ...storage.runners import Runner
 from ...storage.url import has_secret, shown, sqlite_file
 from ..joining import Joined
@@ -43,7 +43,7 @@ def opening_words(study: Joined, runner: Runner, workers: int) -> list[str]:
 
 
 def closing_words(ending: Ending, joined: Joined, url: URL, options: RunOptions) -> str:
-    with closing(Storage(url)) as storage:
+    with closing(reopen(url)) as storage:
         try:
             study = optuna.Study(joined.key.name, storage)
         except KeyError:

@@ -11,7 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
 from ...storage.claims import NoTrial
-from ...storage.optuna_storage import Storage
+from ...storage.optuna_storage import reopen
 from ...storage.outbox import Outbox
 from ...storage.worker_storage import WorkerStorage
 from ...trials.context import Interrupted
@@ -67,7 +67,7 @@ class Worker:
         for logger in _OPTUNAS_LOGGERS:
             logger.disabled = False
         self._storage.close()
-        name, storage = self._assignment.study.key.name, Storage(self._assignment.url)
+        name, storage = self._assignment.study.key.name, reopen(self._assignment.url)
         self._job.stage.make_real(self._staged_at, name, storage)
         rebind(self._study, name, storage)
 

@@ -122,4 +122,5 @@ def test_a_trial_enqueued_by_an_objective_is_queued_once_through_lost_answers(tm
         yard.release("0-4")
         assert run.finish().out == "after\n"
         assert proxy.lost >= 3
+        proxy.lose_every = 0
         assert len(yard.trials()) == 7

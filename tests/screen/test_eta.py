@@ -130,3 +130,15 @@ def test_a_cold_first_trial_and_one_that_hung_are_no_pattern():
 def test_it_follows_a_change_of_pace():
     slowed = tuple(ended(n, seconds=30.0 if n < 30 else 60.0) for n in range(50))
     assert eta([at(0, 0)], trials=150, recent=slowed) == pytest.approx(6000, rel=0.1)
+
+
+@pytest.mark.parametrize(("power", "tolerance"), [(0.9, 0.15), (0.5, 0.35)])
+def test_trials_that_pruning_has_been_shortening_go_on_getting_shorter(power, tolerance):
+    epochs = [300 * (n + 2) ** -power for n in range(100)]
+    so_far = tuple(
+        ended(n, "pruned", epochs_trained=round(e), epochs_planned=300, seconds=2.0 * round(e))
+        for n, e in enumerate(epochs[:20])
+    )
+    idle, counts = [WorkerFacts(id=0, host="a")], Counts(complete=3, pruned=17)
+    overview = study(idle, budget=Budget(trials=100), counts=counts, recent=so_far)
+    assert study_eta_seconds(overview) == pytest.approx(2 * sum(epochs[20:]), rel=tolerance)
