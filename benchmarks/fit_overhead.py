@@ -132,10 +132,13 @@ def main():
                 spent = cpu_seconds(loops[name], train, val, options.epochs, options.optimizer)
                 seconds[name].append(spent)
 
-    print(f"{'':14} {'µs a step':>10} {'× bare':>7}  quartiles of the rounds' ratios")
+    print(f"{'':14} {'µs a step':>10} {'× bare':>7}  95% interval of that median")
     for name, samples in seconds.items():
         ratios = [own / base for own, base in zip(samples, seconds["bare loop"], strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4)
+        draw = random.Random(0).choices
+        medians = [statistics.median(draw(ratios, k=len(ratios))) for _ in range(2000)]
+        low, *_, high = statistics.quantiles(medians, n=40)
+        middle = statistics.median(ratios)
         step = statistics.median(samples) / options.epochs / TRAIN_STEPS * 1e6
         print(f"{name:14} {step:10.0f} {middle:7.3f}  {low:.3f} to {high:.3f}")
 

@@ -5,7 +5,6 @@
 The peer is a stock Optuna process that loads the same study. It needs tmux and postgresql.
 """
 
-import os
 import shlex
 import subprocess
 import sys
@@ -22,16 +21,27 @@ from servers import Server
 from yard import COMMAND, Yard, wait_until
 
 MORE = 40
+# Not getrusage: a child's peak memory there starts from its parent's.
+PEAK = """
+def peak_kib():
+    return next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
+"""
+MEASURED = (
+    PEAK
+    + """
+import atexit, runpy, sys, time
+atexit.register(lambda: print(time.process_time(), peak_kib(), file=sys.stderr))
+runpy.run_module("trialyard", run_name="__main__")
+"""
+)
 SCRIPT = (
     HOLD
+    + PEAK
     + """
-import resource
-
 def objective(trial):
     value = sum(trial.suggest_float(f"x{i}", 0, 1) for i in range(5))
     with open("ledger", "a") as ledger:
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(time.process_time_ns(), memory, file=ledger)
+        print(time.process_time_ns(), peak_kib(), file=ledger)
     hold("idle")
     for step in range(1, 21):
         trial.report(value + 1 / step, step)
@@ -64,21 +74,31 @@ def objective(trial):
     loss = torch.nn.functional.mse_loss
     return trialyard.fit(trial, model, optimizer, train=Loader(), val=val, loss=loss, epochs=1)
 """
+OBSERVED = """
+import os, time, trialyard
+
+def objective(trial):
+    value = sum(trial.suggest_float(f"x{i}", 0, 1) for i in range(5))
+    with trialyard.observe(trial, epochs=20) as run:
+        for epoch in run.epochs():
+            time.sleep(1)
+            with open("ledger", "a") as ledger:
+                print(os.getpid(), file=ledger)
+            run.report(value + 1 / epoch)
+    return run.best
+"""
 
 
 def usage(yard, *arguments):
-    command = yard.start(*arguments)
-    _, status, used = os.wait4(command.pid, 0)
-    command.returncode = status
-    assert status == 0, command.err
-    return f"{used.ru_utime + used.ru_stime:6.2f} s {used.ru_maxrss / 1024:5.0f} MB"
+    seconds, memory = map(float, yard.python("-c", MEASURED, *arguments).err.split()[-2:])
+    return f"{seconds:6.2f} s {memory / 1024:5.0f} MiB"
 
 
 def joining(yard):
     (first, memory), *_, (last, _) = lines = yard.ledger()
     (yard.dir / "ledger").unlink()
     each = (last - lines[1][0]) / (len(lines) - 2) / 1e6
-    return f"{first / 1e9:6.2f} s {memory / 1024:5.0f} MB; one more trial {each:6.1f} ms"
+    return f"{first / 1e9:6.2f} s {memory / 1024:5.0f} MiB; one more trial {each:6.1f} ms"
 
 
 def idle_supervisor(yard, trials):
@@ -94,7 +114,7 @@ def idle_supervisor(yard, trials):
     memory = supervisor.memory_info().rss / 2**20
     yard.release("idle")
     psutil.wait_procs([supervisor], 120)
-    return f"{share:5.1f}% of a core, {memory:.0f} MB"
+    return f"{share:5.1f}% of a core, {memory:.0f} MiB"
 
 
 def at_size(folder, stored):
@@ -149,21 +169,6 @@ def server_load(folder):
                 print(f"  {100 * cpu / seconds / 4:.2f}% of a server core for each")
             run.terminate()
             run.finish(143)
-
-
-OBSERVED = """
-import os, time, trialyard
-
-def objective(trial):
-    value = sum(trial.suggest_float(f"x{i}", 0, 1) for i in range(5))
-    with trialyard.observe(trial, epochs=20) as run:
-        for epoch in run.epochs():
-            time.sleep(1)
-            with open("ledger", "a") as ledger:
-                print(os.getpid(), file=ledger)
-            run.report(value + 1 / epoch)
-    return run.best
-"""
 
 
 def server_cpu(main):
