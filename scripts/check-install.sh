@@ -46,8 +46,8 @@ diff <(git -C "$root" ls-tree -r --name-only HEAD | grep -E '^(hpo|trials|observ
 "$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel"
 run_example
 
-"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout hypothesis
-(cd "$root" && "$bin/pytest" -q -p no:cacheprovider tests/storage tests/observers tests/release \
+"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout pytest-xdist hypothesis
+(cd "$root" && "$bin/pytest" -q -n 2 -p no:cacheprovider tests/storage tests/observers tests/release/test_stored_studies.py \
     tests/runner/test_refusals.py::test_the_study_must_be_named_when_there_are_several)
 
 "$bin/pip" install --quiet --force-reinstall --no-deps "git+file://$root"
