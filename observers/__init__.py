@@ -1,9 +1,10 @@
 """What a trial shows and records."""
 
 from .base import Observer, Progress
+from .batch_csv import CSVBatchLogger
 from .board import TensorBoard
 from .epoch_csv import EpochCSV
-from .groups import CSVBatchLogger, GroupMeter
+from .groups import GroupMeter
 from .meters import AverageMeter, accuracy
 from .metric_log import LoggingMetrics, MetricLogger
 from .profiler import Profiler

@@ -1,15 +1,10 @@
-"""Loss and accuracy for each group of samples, and their CSV file."""
+"""Loss and accuracy for each group of samples."""
 
 from __future__ import annotations
 
-import csv
-import os
-import uuid
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
-from .base import Observer, Progress
 from .meters import widest_float
 
 if TYPE_CHECKING:
@@ -192,102 +187,3 @@ class GroupMeter:
 
 def _mean(total: float, count: float) -> float | None:
     return total / count if count else None
-
-
-class CSVBatchLogger(Observer):
-    """Writes a ``GroupMeter``'s row every n batches and at each epoch's end, and resets the meter.
-
-    A relative ``path`` is within the trial's folder. Without a model, ``model_norm_sq`` and
-    ``reg_loss`` are blank. The meter is saved and restored with this observer.
-    """
-
-    def __init__(
-        self,
-        meter: GroupMeter,
-        model: torch.nn.Module | None = None,
-        weight_decay: float = 0.0,
-        *,
-        every_n_steps: int = 50,
-        path: str | Path = "batches.csv",
-    ) -> None:
-        if every_n_steps < 1:
-            raise ValueError(f"every_n_steps must be 1 or more, but is {every_n_steps}.")
-        self.every_n_steps = every_n_steps
-        self._meter = meter
-        self._model = model
-        self._weight_decay = weight_decay
-        self._path = Path(path)
-        self._file: TextIO | None = None
-        self._last_batch = 0
-
-    def on_start(self, progress: Progress) -> None:
-        self._close()
-        path = (progress.dir or Path()) / self._path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        header = ",".join(["epoch", "batch", *self._meter.value(), "model_norm_sq", "reg_loss"])
-        kept = _rows_up_to(path, header, progress.epoch or 0)
-        # A new inode, so that a superseded attempt's open file reaches nobody.
-        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
-        self._file = draft.open("x", encoding="utf-8", newline="")
-        self._file.writelines([header, "\n", *kept])
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        draft.replace(path)
-        self._meter.reset()
-
-    def on_epoch_start(self, progress: Progress) -> None:
-        self._last_batch = 0
-
-    def on_step(self, progress: Progress) -> None:
-        if progress.phase == "train":
-            self._write_row(progress)
-
-    def on_epoch(self, progress: Progress) -> None:
-        self._write_row(progress, batch=self._last_batch + self._meter.batches)
-
-    def on_end(self, progress: Progress) -> None:
-        self._close()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"meter": self._meter.state_dict()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._meter.load_state_dict(state["meter"])
-
-    def _write_row(self, progress: Progress, batch: int | None = None) -> None:
-        if self._file is None or not self._meter.batches:
-            return
-        self._last_batch = batch or progress.step or self._last_batch + self._meter.batches
-        norm = self._model_norm_sq()
-        reg_loss = None if norm is None else self._weight_decay / 2 * norm
-        row = [progress.epoch, self._last_batch, *self._meter.value().values(), norm, reg_loss]
-        csv.writer(self._file, lineterminator="\n").writerow(row)
-        self._file.flush()
-        self._meter.reset()
-
-    def _model_norm_sq(self) -> float | None:
-        if self._model is None:
-            return None
-        by_device: dict[torch.device, Any] = {}
-        for weights in self._model.parameters():
-            square = weights.detach().abs().to(widest_float(weights.device)).square().sum()
-            by_device[weights.device] = by_device.get(weights.device, 0.0) + square
-        return sum(map(float, by_device.values()), 0.0)
-
-    def _close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
-
-def _rows_up_to(path: Path, header: str, last_epoch: int) -> list[str]:
-    """The file's whole rows from the epochs that the checkpoint holds."""
-    try:
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-    except FileNotFoundError:
-        return []
-    if lines[:1] != [header + "\n"]:
-        return []
-    whole = (line for line in lines if line[-1] == "\n" and line.count(",") == header.count(","))
-    by_epoch = ((line.partition(",")[0], line) for line in whole)
-    return [line for epoch, line in by_epoch if epoch.isdecimal() and int(epoch) <= last_epoch]

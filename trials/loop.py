@@ -24,7 +24,7 @@ from ..storage.attrs import Outcome
 from .audience import Audience, Seat
 from .batches import default_device, length_of
 from .defaults import with_defaults
-from .failures import is_out_of_memory
+from .failures import is_pruning, outcome_after
 from .generators import set_global_state
 from .means import StepMetrics, single
 from .optuna_link import OptunaLink
@@ -198,7 +198,7 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if self._epoch is not None and (error is None or _is_pruning(error)):
+            if self._epoch is not None and (error is None or is_pruning(error)):
                 self._tally.was_left = True
                 # Resumed from this epoch, a trial that pruned itself would count as finished.
                 self._end_epoch(resumable=error is None)
@@ -308,7 +308,7 @@ class Run:
         _active.set(self._outer)
         self._gpu.stop()
         self._epoch = None
-        outcome = self._outcome = _outcome_after(error, self._outcome)
+        outcome = self._outcome = outcome_after(error, self._outcome)
         if self._has_begun:
             ended = {"outcome": outcome.value, "eta_seconds": 0.0} if outcome else {}
             self._audience.tell("on_end", self._progress(metrics=self._tally.metrics, **ended))
@@ -349,18 +349,3 @@ def active_progress() -> Progress | None:
     """Where the run stands whose block this thread is in."""
     run = _active.get()
     return run._progress() if run else None
-
-
-def _is_pruning(error: BaseException) -> bool:
-    optuna = sys.modules.get("optuna")
-    return optuna is not None and isinstance(error, optuna.TrialPruned)
-
-
-def _outcome_after(error: BaseException | None, so_far: Outcome | None) -> Outcome | None:
-    if error is None:
-        return so_far or Outcome.FINISHED
-    if _is_pruning(error):
-        return Outcome.DIVERGED if so_far is Outcome.DIVERGED else Outcome.PRUNED
-    if not isinstance(error, Exception):
-        return None  # Interrupted: the trial has not ended.
-    return Outcome.OOM if is_out_of_memory(error) else Outcome.ERROR

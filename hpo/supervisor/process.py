@@ -26,7 +26,6 @@ class Phase(Enum):
     LOADED = auto()
     WORKING = auto()
     IDLE = auto()
-    LEAVING = auto()
 
 
 class WorkerProcess:

@@ -8,8 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.observers import Progress
-from trialyard.observers.groups import CSVBatchLogger, GroupMeter
+from trialyard.observers import CSVBatchLogger, GroupMeter, Progress
 
 
 def by_numpy(batches, since, n_groups):
