@@ -58,6 +58,6 @@ def enqueue(place: Place, trials: Sequence[FrozenTrial]) -> tuple[list[int], str
         needed = counts.done + counts.running + counts.waiting
         if budget is None or needed <= budget:
             return numbers, None
-        return numbers, f"The budget is {budget} trials. To run them all, use --trials {needed}."
+        return numbers, f"The budget is --trials {budget}. To run them all, use --trials {needed}."
 
     return place.write(add)

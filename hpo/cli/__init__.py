@@ -44,6 +44,7 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        _open_closed_streams()
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
@@ -62,6 +63,15 @@ class _Commands(click.Group):
             if not isinstance(error, Refused | StorageError):
                 raise
             raise _Refusal("\n".join(map(plain, scrub(str(error)).split("\n")))) from None
+
+
+def _open_closed_streams() -> None:
+    """After ``2>&-`` Python has no stream, and the next file to be opened would get its number."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -81,7 +81,7 @@ class CurvePruner(BasePruner):
         planned = planned or max(horizon, epoch)
         if _has_beaten(record, history) or (record.stalled == 0 and _leads(record, history)):
             return None
-        standing = f"{sign * record.best:.4g} at epoch {step}"
+        standing = f"best {sign * record.best:.4g} by epoch {step}"
         if not history.best:
             if at_rung and _trails_running(record, history) and not _counts_trials(study, self):
                 return f"{standing} is not in the best third, and a running trial is ahead"

@@ -71,7 +71,7 @@ class LogLines:
             epochs=trial.epochs_planned,
         )
         line += f" {trial.outcome}"
-        if trial.values and not trial.reason:  # A reason gives the value that counted.
+        if trial.values:
             line += f" with {values_text(trial.values, 5)}"
         if trial.seconds is not None:
             line += f" after {duration(trial.seconds)}"

@@ -20,9 +20,11 @@ _TRUST = 10  # In the usual power. The first twenty trials or so weigh as much.
 
 def shrinkage(overview: Overview, trials: Sequence[tuple[int, float | None]]) -> list[float]:
     """For each (number, epochs): how long the trials to come should be, relative to that one."""
-    counts = overview.counts
+    counts, recent = overview.counts, overview.recent
+    # A trial that pruned itself before any epoch met no pruner.
+    pruned = sum(trial.state == "pruned" and bool(trial.epochs_trained) for trial in recent)
     # Where under a tenth are pruned, the pruner can't be what sets their length.
-    share = min(10 * counts.pruned / max(counts.done, 1), 1.0)
+    share = min(10 * pruned / max(len(recent), 1), 1.0)
     power = share * _fitted_power([(_age(number), epochs) for number, epochs in trials if epochs])
     to_start = _SETTLED_TRIALS
     if overview.budget.trials:

@@ -12,10 +12,11 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from ...storage import homes, runners
 from ...storage.database import Database, Session
+from ...storage.errors import StudyGone
 from ...storage.facts import Budget
 from ...storage.optuna_storage import PATIENCE_SECONDS
 from ...storage.runners import Runner
@@ -77,8 +78,7 @@ class _Run:
         self._launch = Launch(options=options, console=(os.dup(1), os.dup(2)))
         self._screen = cleanup.enter_context(ExitStack())
         progress = "progress" not in options.switched_off
-        spool = Spool(sys.stderr, hurried=lambda: signals.received is not None)
-        stream = self._screen.enter_context(spool)
+        stream = self._screen.enter_context(self._spool(sys.stderr))
         self._display = self._screen.enter_context(open_display(stream, progress=progress))
         self._slots = [self._slot(0)]
         cleanup.callback(self._end_processes)
@@ -113,16 +113,29 @@ class _Run:
         finally:
             self._leave(keeper)
         self._screen.close()
+        complaint = crew.complaint
         if keeper.closed(0) and not (keeper.error or self._signals.received):
-            words = self._wait_for(
-                _in_thread(partial(closing_words, crew.ending, study, url, options))
-            )
-            # A script's own last words are its result, and have stdout to themselves.
-            print(words, file=sys.stderr if script.has_study else sys.stdout, flush=True)
-        if crew.complaint:
-            print(f"Error: {crew.complaint}", file=sys.stderr)
+            try:
+                words = self._wait_for(
+                    _in_thread(partial(closing_words, crew.ending, study, url, options))
+                )
+            except StudyGone as error:
+                complaint = complaint or str(error)
+            else:
+                # A script's own last words are its result, and have stdout to themselves.
+                self._print(words, sys.stderr if script.has_study else sys.stdout)
+        if complaint:
+            self._print(f"Error: {complaint}", sys.stderr)
             return 1
         return self._run_epilogue(heir) if heir else 0
+
+    def _spool(self, stream: TextIO) -> Spool:
+        return Spool(stream, hurried=lambda: self._signals.received is not None)
+
+    def _print(self, text: str, stream: TextIO) -> None:
+        with self._spool(stream) as spool:
+            spool.write(f"{text}\n")
+            spool.flush()
 
     def _slot(self, index: int) -> Slot:
         return Slot(index, device_name(index, self._gpus), self._display)
@@ -244,7 +257,7 @@ class _Run:
             self._signals.wait(TICK_SECONDS, [heir])
         for message in said + heir.channel.receive():
             if isinstance(message, GaveUp):
-                print(f"Error: {message.text}", file=sys.stderr)
+                self._print(f"Error: {message.text}", sys.stderr)
                 return 1
         return code if code >= 0 else 128 - code
 

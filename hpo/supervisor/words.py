@@ -43,6 +43,8 @@ def opening_words(study: Joined, runner: Runner, workers: int) -> list[str]:
 
 
 def closing_words(ending: Ending, joined: Joined, url: URL, options: RunOptions) -> str:
+    if (file := sqlite_file(url)) and not file.exists():
+        raise StudyGone(joined.key.name)
     with closing(reopen(url)) as storage:
         try:
             study = optuna.Study(joined.key.name, storage)

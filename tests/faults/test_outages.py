@@ -124,3 +124,13 @@ def test_a_trial_enqueued_by_an_objective_is_queued_once_through_lost_answers(tm
         assert proxy.lost >= 3
         proxy.lose_every = 0
         assert len(yard.trials()) == 7
+
+
+def test_a_study_whose_database_file_was_removed_says_so(yard):
+    yard.write("tune.py", PLAIN)
+    yard.hold("0-2")
+    run = yard.start("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    yard.held("0-2")
+    (yard.dir / "runs/studies.db").unlink()
+    yard.release("0-2")
+    assert "was deleted or renamed" in run.finish(1).err

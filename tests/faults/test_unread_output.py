@@ -2,8 +2,10 @@
 
 import os
 import signal
+import subprocess
 
-from objectives import HOLD
+import pytest
+from objectives import HOLD, QUICK
 from optuna.trial import TrialState
 from yard import COMMAND, wait_until
 
@@ -61,3 +63,33 @@ def test_lines_beyond_the_backlog_give_way_to_a_mark():
         wait_until(lambda: has_read(b"again\n"))
     os.close(reading)
     assert seen.lstrip(b"a") == b"\n[...]\nagain\n"
+
+
+STUDY = """
+import optuna
+optuna.create_study().optimize(lambda trial: trial.suggest_float("x", 0, 1), 2)
+print("after")
+"""
+
+
+def test_a_signal_is_obeyed_while_the_summary_waits_for_a_reader(yard):
+    yard.write("tune.py", QUICK)
+    os.mkfifo(yard.dir / "pipe")
+    full = os.open(yard.dir / "pipe", os.O_RDWR | os.O_NONBLOCK)
+    os.write(full, b"x" * MAX_BYTES)
+    piped = ["sh", "-c", 'exec "$@" >pipe', "sh", *COMMAND]
+    run = yard.start("run", "tune.py", "--direction", "minimize", "--trials", 1, program=piped)
+    wait_until(lambda: "HPO [100.00%]" in run.err and not run.descendants())
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.wait(2)
+    run.send_signal(signal.SIGTERM)
+    run.finish(143)
+    os.close(full)
+
+
+@pytest.mark.parametrize("stderr", ["2>&-", "2> >(:)"])
+def test_the_code_after_optimize_runs_though_stderr_is_closed(yard, stderr):
+    yard.write("tune.py", STUDY)
+    closed = ["bash", "-c", f'exec "$@" {stderr}', "bash", *COMMAND]
+    assert yard("run", "tune.py", "--no-progress", program=closed).out == "after\n"
+    assert len(yard.trials()) == 2

@@ -48,7 +48,7 @@ def test_a_poor_trial_is_pruned_early_and_says_why(sign):
     assert play(study, falling(1, 0.2), sign) is None
     assert play(study, falling(3, 2), sign) == 1
     assert study.trials[1].user_attrs[attrs.REASON] == (
-        f"{sign * 2.975} at epoch 1 ranks 2 of 2, "
+        f"best {sign * 2.975} by epoch 1 ranks 2 of 2, "
         f"unlikely to beat the study's best ({sign * 0.2}, trial 0)"
     )
     assert attrs.REASON not in study.trials[0].user_attrs

@@ -62,7 +62,14 @@ def test_early_endings_shorten_new_trials_but_not_one_that_has_outlived_them():
     mixed = tuple(trial for pair in zip(FULL, pruned, strict=True) for trial in pair)
     assert eta([at(0, 10)], trials=21, recent=mixed) == pytest.approx(40)
     assert eta([at(0, 0)], trials=21, recent=mixed) == pytest.approx(33, rel=0.1)
-    assert eta([at(0, 0)], trials=120, recent=mixed) == pytest.approx(3300, rel=0.1)
+
+
+def test_in_a_long_study_new_trials_take_as_long_as_the_latest():
+    short = {"epochs_trained": 3, "seconds": 6.0}
+    mixed = tuple(ended(n) if n % 2 else ended(n, "pruned", **short) for n in range(180, 200))
+    idle, counts = [WorkerFacts(id=0, host="a")], Counts(complete=100, pruned=100)
+    overview = study(idle, budget=Budget(trials=300), counts=counts, recent=mixed)
+    assert study_eta_seconds(overview) == pytest.approx(3300, rel=0.1)
 
 
 def test_failures_take_time_without_using_the_budget():
@@ -142,3 +149,11 @@ def test_trials_that_pruning_has_been_shortening_go_on_getting_shorter(power, to
     idle, counts = [WorkerFacts(id=0, host="a")], Counts(complete=3, pruned=17)
     overview = study(idle, budget=Budget(trials=100), counts=counts, recent=so_far)
     assert study_eta_seconds(overview) == pytest.approx(2 * sum(epochs[20:]), rel=tolerance)
+
+
+def test_trials_that_prune_themselves_without_an_epoch_promise_no_shorter_ones():
+    blank = {"epochs_trained": None, "epochs_planned": None, "seconds": 1.0}
+    so_far = tuple(ended(n, "complete" if n % 5 else "pruned", **blank) for n in range(10))
+    idle, counts = [WorkerFacts(id=0, host="a")], Counts(complete=8, pruned=2)
+    overview = study(idle, budget=Budget(trials=80), counts=counts, recent=so_far)
+    assert study_eta_seconds(overview) == pytest.approx(70)
