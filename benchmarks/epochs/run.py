@@ -150,8 +150,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("tables", type=Path, nargs="*", help="folders of further tables")
-    parser.add_argument("--seeds", type=int, default=6)
-    parser.add_argument("--workers-seeds", type=int, default=2, help="for 4 workers; 0 skips")
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--workers-seeds", type=int, default=6, help="for 4 workers; 0 skips")
     parser.add_argument("--nearest-seeds", type=int, default=1, help="for nearest rows; 0 skips")
     parser.add_argument("--cache", type=Path, help="keep every study in this JSON lines file")
     parser.add_argument("--plot", type=Path, help="draw regret against epochs in this SVG file")
