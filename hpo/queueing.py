@@ -39,6 +39,11 @@ def parse_words(words: Sequence[str], space: Space) -> dict[str, Any]:
     return params
 
 
+def params_of(trial: FrozenTrial) -> dict[str, Any]:
+    """Those that it drew, and those that it was queued with and never asked for."""
+    return {**trial.system_attrs.get("fixed_params", {}), **trial.params}
+
+
 def waiting_trial(
     params: Mapping[str, Any], user_attrs: dict[str, Any] | None = None
 ) -> FrozenTrial:

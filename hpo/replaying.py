@@ -28,7 +28,7 @@ from .exchange.exporting import each_trial
 from .joining import check_writable
 from .options import RunOptions
 from .place import Place
-from .queueing import waiting_trial
+from .queueing import params_of, waiting_trial
 from .results import chosen_trial
 from .settings import fingerprint
 from .worker.exiting import exit_process
@@ -85,7 +85,7 @@ def _train(options: RunOptions, number: int | None, job: Job) -> None:
     seed = original.user_attrs.get(attrs.SEED)
     seeded = "unseeded: it has no stored seed" if seed is None else f"with seed {seed}"
     _say(f"Training trial {original.number} of study {place.key.name!r} again, {seeded}.")
-    for name, value in _params_of(original).items():
+    for name, value in params_of(original).items():
         _say(f"  {name} = {value!r}")
     context = TrialContext(
         number=original.number,
@@ -122,10 +122,6 @@ def _find_study(options: RunOptions, job: Job) -> Place:
     return replace(place, study=name)
 
 
-def _params_of(trial: FrozenTrial) -> dict[str, Any]:
-    return {**trial.system_attrs.get("fixed_params", {}), **trial.params}
-
-
 def _stand_in(place: Place, original: FrozenTrial, job: Job) -> optuna.Trial:
     """A live trial under the same number, so that ``trial.study`` and callbacks work."""
     real, memory = place.opened, optuna.storages.InMemoryStorage()
@@ -139,7 +135,7 @@ def _stand_in(place: Place, original: FrozenTrial, job: Job) -> optuna.Trial:
             earlier.state = TrialState.FAIL
         memory.create_new_trial(study_id, earlier)
     own = {k: v for k, v in original.user_attrs.items() if not k.startswith("yard:")}
-    memory.create_new_trial(study_id, waiting_trial(_params_of(original), own))
+    memory.create_new_trial(study_id, waiting_trial(params_of(original), own))
 
     study = job.study or stand_in
     study.sampler = _Drawing(seed=original.user_attrs.get(attrs.SEED))

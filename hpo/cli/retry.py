@@ -23,7 +23,7 @@ def command(place: Place, /, *, numbers: tuple[int, ...]) -> None:
     from optuna.trial import TrialState
 
     from ...storage import attrs
-    from ..queueing import enqueue, waiting_trial
+    from ..queueing import enqueue, params_of, waiting_trial
 
     failed = [place.opened.get_trial(place.trial_id(number)) for number in dict.fromkeys(numbers)]
     for trial in failed:
@@ -32,10 +32,7 @@ def command(place: Place, /, *, numbers: tuple[int, ...]) -> None:
                 f"Trial {trial.number} has not failed: it is {trial.state.name.lower()}. Nothing "
                 "was queued. `trialyard enqueue` queues any parameters."
             )
-    again = [
-        waiting_trial(t.system_attrs.get("fixed_params", {}) | t.params, {attrs.RETRY_OF: t.number})
-        for t in failed
-    ]
+    again = [waiting_trial(params_of(trial), {attrs.RETRY_OF: trial.number}) for trial in failed]
     queued, note = enqueue(place, again)
     for trial, number in zip(failed, queued, strict=True):
         click.echo(f"Trial {trial.number} is queued again as trial {number}.")
