@@ -1,6 +1,7 @@
 """Record a small study as this release stores it, for tests/release/test_stored_studies.py.
 
-    python scripts/record-study.py tests/release/studies/format-2
+    python scripts/record-study.py observe tests/release/studies/format-2
+    python scripts/record-study.py fit tests/release/studies/format-2-fit
 
 It ends with two trials finished, one interrupted halfway and one queued. The command runs in a
 scratch folder, and that path and the host name are taken out of the logs.
@@ -19,29 +20,30 @@ import optuna
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from objectives import TRAINING
+from objectives import FITTING, TRAINING
 from yard import Yard, wait_until
 
 RUN = ("run", "tune.py", "--direction=minimize", "--trials=4", "--seed=1", "--pruner=none")
 QUEUE = [(8, 0.05), (12, 0.02), (6, 0.03), (10, 0.01)]
+SCRIPTS = {"observe": TRAINING.replace("patience=2", "patience=None"), "fit": FITTING}
 
 
-def prepare(yard):
-    yard.write("tune.py", TRAINING.replace("patience=2", "patience=None"))
+def prepare(yard, script):
+    yard.write("tune.py", script)
     (yard.dir / "runs").mkdir()
     study = optuna.create_study(storage=yard.url, study_name="tune")
     for width, rate in QUEUE:
         study.enqueue_trial({"width": width, "lr": rate})
 
 
-def main(target):
+def main(script, target):
     with tempfile.TemporaryDirectory() as scratch:
         with closing(Yard(Path(scratch, "calm"))) as calm:
-            prepare(calm)
+            prepare(calm, script)
             calm(*RUN)
             curves = [list(trial.intermediate_values.values()) for trial in calm.trials()]
         with closing(Yard(Path(scratch, "kept"))) as yard:
-            prepare(yard)
+            prepare(yard, script)
             yard.hold("2-6")
             run = yard.start(*RUN)
             yard.held("2-6")
@@ -62,4 +64,4 @@ def main(target):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(SCRIPTS[sys.argv[1]], Path(sys.argv[2]))

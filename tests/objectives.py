@@ -86,6 +86,55 @@ def objective(trial):
 """
 )
 
+# `fit` in rounds that end in the middle of a pass, with a scheduler and observers that have state.
+FITTING = (
+    HOLD
+    + """
+import torch, trialyard
+from torch.utils.data import DataLoader, TensorDataset
+from trialyard import observers
+
+X = torch.randn(144, 6, generator=torch.Generator().manual_seed(0))
+Y = (X[:, :1] * X[:, 1:2] + X[:, 2:3]).tanh()
+
+class Ledger(trialyard.Observer):
+    epochs = 0
+
+    def on_epoch_start(self, progress):
+        self.epochs += 1
+        with open("ledger", "a") as ledger:
+            print(progress.trial, progress.epoch, file=ledger)
+
+    def on_step_start(self, progress):
+        if progress.step == 2:
+            hold(f"{progress.trial}-{progress.epoch}")
+
+    def state_dict(self):
+        return {"epochs": self.epochs}
+
+    def load_state_dict(self, state):
+        self.epochs = state["epochs"]
+
+def objective(trial):
+    width = trial.suggest_int("width", 4, 32, log=True)
+    layers = [torch.nn.Linear(6, width), torch.nn.Tanh(), torch.nn.Dropout(0.1)]
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(width, 1))
+    rate = trial.suggest_float("lr", 3e-3, 0.5, log=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 10 * rate, total_steps=30)
+    train = DataLoader(TensorDataset(X[:112], Y[:112]), batch_size=16, shuffle=True)
+    ledger, samples, speed = Ledger(), observers.SampleCount(), observers.Speed()
+    rate_log = observers.ExamplesPerSecond(every_n_steps=1000)
+    best = trialyard.fit(
+        trial, model, optimizer, train=train, val=[(X[112:], Y[112:])], epochs=10,
+        loss=torch.nn.functional.mse_loss, steps_per_epoch=3, scheduler=scheduler,
+        observers=[ledger, samples, speed, rate_log, observers.ElapsedRealTime()],
+    )
+    trial.set_user_attr("counted", [ledger.epochs, samples.value()["sample_count"]])
+    return best
+"""
+)
+
 
 def story(trials):
     """All of a study that must not depend on what happened to its processes."""

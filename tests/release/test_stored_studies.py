@@ -1,11 +1,16 @@
 """What a release has stored opens, whole, in every later one."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
+import optuna
 import pytest
 import torch
+from training import scalars
+
+from trialyard.hpo import CurvePruner, CurveSampler
 
 STUDIES = sorted((Path(__file__).parent / "studies").iterdir())
 
@@ -28,3 +33,25 @@ def test_a_recorded_study_opens_and_is_finished_from_where_it_stood(yard, record
         # Another processor rounds differently.
         assert list(trial.intermediate_values.values()) == pytest.approx(curve, rel=1e-2)
         assert len((yard.folder(trial) / "epochs.csv").read_text().splitlines()) == 11
+        assert [step for step, _ in scalars(yard.folder(trial))["loss/val"]] == [*range(1, 11)]
+        if recorded.name.endswith("-fit"):  # What its observers counted, over both attempts.
+            assert trial.user_attrs["counted"] == [10, 480]
+
+
+def test_a_pickled_sampler_and_pruner_act_like_new_ones_with_their_options():
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        for epoch in range(1, 9):
+            trial.report(x + 1 / epoch, epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return x
+
+    def story(sampler, pruner):
+        study = optuna.create_study(sampler=sampler, pruner=pruner)
+        study.optimize(objective, n_trials=20)
+        return [(trial.params, trial.last_step) for trial in study.trials]
+
+    stored = pickle.loads(Path(__file__).with_name("sampler-and-pruner-1.pickle").read_bytes())
+    assert story(*stored) == story(CurveSampler(7), CurvePruner(40, count_trials=True))
+    assert story(*stored) != story(CurveSampler(7), CurvePruner())
