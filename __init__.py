@@ -4,20 +4,20 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trialyard.hpo.results import load_best
+    from trialyard.hpo.study.results import load_best
     from trialyard.observers import Observer, Progress
     from trialyard.trials import Run, evaluate, fit, observe, set_seed
 
 __all__ = ["Observer", "Progress", "Run", "evaluate", "fit", "load_best", "observe", "set_seed"]
 
 # Names load on first use, so that `import trialyard` and the quick commands stay quick.
-_HOMES = {
+_LAZY = {
     "Observer": "observers",
     "Progress": "observers",
     "Run": "trials",
     "evaluate": "trials",
     "fit": "trials",
-    "load_best": "hpo.results",
+    "load_best": "hpo.study.results",
     "observe": "trials",
     "set_seed": "trials",
 }
@@ -25,8 +25,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            return getattr(_import_module(f"trialyard.{_HOMES[name]}"), name)
+        if name in _LAZY:
+            return getattr(_import_module(f"trialyard.{_LAZY[name]}"), name)
         if name in ("hpo", "observers", "storage", "trials"):
             return _import_module(f"trialyard.{name}")
         raise AttributeError(f"module 'trialyard' has no attribute {name!r}")

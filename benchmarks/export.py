@@ -13,8 +13,8 @@ TRIALS, PARAMETERS, EPOCHS = 10_000, 8, 20
 def fill(root):
     import optuna
 
-    from trialyard.hpo.place import Place
-    from trialyard.hpo.queueing import enqueue
+    from trialyard.hpo.import_export.enqueue import enqueue
+    from trialyard.hpo.study.locator import StudyLocator
     from trialyard.storage import Storage
 
     optuna.create_study(study_name="s", storage=Storage(f"sqlite:///{root}/studies.db"))
@@ -29,7 +29,7 @@ def fill(root):
         )
         for _ in range(TRIALS)
     ]
-    enqueue(Place(root=Path(root)), trials)
+    enqueue(StudyLocator(root=Path(root)), trials)
 
 
 def measure(command, output):

@@ -8,9 +8,9 @@ from pathlib import Path
 import optuna
 
 from trialyard.storage import Storage
-from trialyard.storage.trial_writes import insert_trial
+from trialyard.storage.rows.trial_writes import insert_trial
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 NAMES = [f"x{i}" for i in range(5)]
 REPORTS = 20

@@ -12,8 +12,15 @@ import termios
 import threading
 import time
 
-from trialyard.hpo.screen.display import open_display
-from trialyard.storage.facts import Activity, Budget, Counts, Overview, TrialFacts, WorkerFacts
+from trialyard.hpo.display.live import open_display
+from trialyard.storage.snapshots import (
+    Budget,
+    Counts,
+    LiveProgress,
+    Overview,
+    TrialStatus,
+    WorkerStatus,
+)
 
 UPDATES_A_SECOND = 4
 SECONDS = 60
@@ -21,7 +28,7 @@ SECONDS = 60
 
 def overview(workers: int, step: int) -> Overview:
     recent = tuple(
-        TrialFacts(
+        TrialStatus(
             number=number,
             state="complete",
             outcome="plateau",
@@ -34,7 +41,7 @@ def overview(workers: int, step: int) -> Overview:
         for number in range(50)
     )
     activities = (
-        Activity(
+        LiveProgress(
             trial=50 + worker,
             epoch=1 + worker % 30,
             epochs=30,
@@ -56,7 +63,7 @@ def overview(workers: int, step: int) -> Overview:
         best=recent[:1],
         recent=recent,
         workers=tuple(
-            WorkerFacts(id=id, host="node", activity=each) for id, each in enumerate(activities)
+            WorkerStatus(id=id, host="node", activity=each) for id, each in enumerate(activities)
         ),
     )
 

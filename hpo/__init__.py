@@ -10,13 +10,13 @@ if TYPE_CHECKING:
 __all__ = ["CurvePruner", "CurveSampler"]
 
 # Names load on first use, so that `--help` imports neither Optuna nor NumPy.
-_HOMES = {"CurvePruner": ".policy.pruner", "CurveSampler": ".policy.sampler"}
+_LAZY = {"CurvePruner": ".policy.pruner", "CurveSampler": ".policy.sampler"}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            return getattr(_import_module(_HOMES[name], __name__), name)
+        if name in _LAZY:
+            return getattr(_import_module(_LAZY[name], __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

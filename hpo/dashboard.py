@@ -18,14 +18,14 @@ from typing import Any
 
 from optuna.storages import BaseStorage
 
-from .errors import Refused
+from .errors import UsageError
 
 _PORTS_TO_TRY = 20
 
 
 def require_optuna_dashboard() -> None:
     if importlib.util.find_spec("optuna_dashboard") is None:
-        raise Refused(
+        raise UsageError(
             "optuna-dashboard is not installed. It comes with trialyard's `dashboard` extra, "
             "or with: pip install optuna-dashboard"
         )
@@ -36,19 +36,21 @@ def listen(host: str, port: int | None, *, usual: int, flag: str) -> socket.sock
     try:
         family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
-        raise Refused(f"--host {host!r} is no known address ({error}). Try 127.0.0.1.") from None
+        raise UsageError(f"--host {host!r} is no known address ({error}). Try 127.0.0.1.") from None
     candidates = range(usual, usual + _PORTS_TO_TRY) if port is None else [port]
     for candidate in candidates:
         try:
             return socket.create_server((address[0], candidate), family=family)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
-                raise Refused(
+                raise UsageError(
                     f"Can't listen on {host}, port {candidate}: {os.strerror(error.errno or 0)}. "
                     f"Choose another --host or {flag}."
                 ) from None
     taken = f"Ports {usual} to {candidates[-1]} are" if port is None else f"Port {port} is"
-    raise Refused(f"{taken} in use on {host}. Choose another with {flag}; 0 takes any free port.")
+    raise UsageError(
+        f"{taken} in use on {host}. Choose another with {flag}; 0 takes any free port."
+    )
 
 
 def address_of(listener: socket.socket) -> str:

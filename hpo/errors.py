@@ -1,5 +1,5 @@
 """The error that every command turns into one message and exit status 2."""
 
 
-class Refused(Exception):
+class UsageError(Exception):
     """Bad input. The message names the cause and the remedy."""

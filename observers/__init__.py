@@ -2,15 +2,15 @@
 
 from .base import Observer, Progress
 from .batch_csv import CSVBatchLogger
-from .board import TensorBoard
 from .epoch_csv import EpochCSV
-from .groups import GroupMeter
+from .group_meter import GroupMeter
 from .meters import AverageMeter, accuracy
 from .metric_log import LoggingMetrics, MetricLogger
 from .profiler import Profiler
 from .progress_view import ProgressView
 from .speed import ElapsedRealTime, SampleCount, Speed
 from .tee import Tee
+from .tensorboard.scalars import TensorBoard
 from .throughput import ExamplesPerSecond
 
 __all__ = [

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from .base import Observer, Progress
-from .groups import GroupMeter
+from .group_meter import GroupMeter
 from .meters import widest_float
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class CSVBatchLogger(Observer):
         if every_n_steps < 1:
             raise ValueError(f"every_n_steps must be 1 or more, but is {every_n_steps}.")
         self.every_n_steps = every_n_steps
-        self._meter = meter
+        self.meter = meter
         self._model = model
         self._weight_decay = weight_decay
         self._path = Path(path)
@@ -47,7 +47,7 @@ class CSVBatchLogger(Observer):
         self._close()
         path = (progress.dir or Path()) / self._path
         path.parent.mkdir(parents=True, exist_ok=True)
-        header = ",".join(["epoch", "batch", *self._meter.value(), "model_norm_sq", "reg_loss"])
+        header = ",".join(["epoch", "batch", *self.meter.value(), "model_norm_sq", "reg_loss"])
         kept = _rows_up_to(path, header, progress.epoch or 0)
         # A new inode, so that a superseded attempt's open file reaches nobody.
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
@@ -56,7 +56,7 @@ class CSVBatchLogger(Observer):
         self._file.flush()
         os.fsync(self._file.fileno())
         draft.replace(path)
-        self._meter.reset()
+        self.meter.reset()
 
     def on_epoch_start(self, progress: Progress) -> None:
         self._last_batch = 0
@@ -66,27 +66,27 @@ class CSVBatchLogger(Observer):
             self._write_row(progress)
 
     def on_epoch(self, progress: Progress) -> None:
-        self._write_row(progress, batch=self._last_batch + self._meter.batches)
+        self._write_row(progress, batch=self._last_batch + self.meter.batches)
 
     def on_end(self, progress: Progress) -> None:
         self._close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"meter": self._meter.state_dict()}
+        return {"meter": self.meter.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._meter.load_state_dict(state["meter"])
+        self.meter.load_state_dict(state["meter"])
 
     def _write_row(self, progress: Progress, batch: int | None = None) -> None:
-        if self._file is None or not self._meter.batches:
+        if self._file is None or not self.meter.batches:
             return
-        self._last_batch = batch or progress.step or self._last_batch + self._meter.batches
+        self._last_batch = batch or progress.step or self._last_batch + self.meter.batches
         norm = self._model_norm_sq()
         reg_loss = None if norm is None else self._weight_decay / 2 * norm
-        row = [progress.epoch, self._last_batch, *self._meter.value().values(), norm, reg_loss]
+        row = [progress.epoch, self._last_batch, *self.meter.value().values(), norm, reg_loss]
         csv.writer(self._file, lineterminator="\n").writerow(row)
         self._file.flush()
-        self._meter.reset()
+        self.meter.reset()
 
     def _model_norm_sq(self) -> float | None:
         if self._model is None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TextIO
 
 from .base import Observer, Progress
-from .text import plain, progress_line, sparkline
+from .formatting import escape_controls, progress_line, sparkline
 
 _LIVE_SECONDS = 0.25
 _LOG_SECONDS = 10.0
@@ -72,9 +72,11 @@ class ProgressView(Observer):
         self._close()
         parts = [self._line(progress, eta=False), progress.outcome or "interrupted"]
         if progress.outcome is None and progress.phase != "train":
-            parts[1] = plain(progress.phase)
+            parts[1] = escape_controls(progress.phase)
         if progress.best is not None:
-            parts.append(f"(best {plain(progress.monitor or 'value')} {progress.best:.6g})")
+            parts.append(
+                f"(best {escape_controls(progress.monitor or 'value')} {progress.best:.6g})"
+            )
         print(*filter(None, parts), file=self._file or sys.stderr, flush=True)
 
     def _is_due(self) -> bool:
@@ -140,7 +142,7 @@ class _Cell(_Lines):
         print("\r" + " " * self._width, end="\r", file=self._file, flush=True)
 
 
-class _Terminal(_Lines):
+class _LiveTerminal(_Lines):
     is_live = True
     interval_seconds = _LIVE_SECONDS
 
@@ -174,7 +176,7 @@ def _open_surface(file: TextIO) -> _Lines:
         from rich.console import Console
 
         console = Console(file=file)
-        surface = None if console.is_dumb_terminal else _Terminal(console)
+        surface = None if console.is_dumb_terminal else _LiveTerminal(console)
     return surface if surface is not None and _screen.acquire(blocking=False) else _Lines(file)
 
 

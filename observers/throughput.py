@@ -12,7 +12,7 @@ from .metric_log import MetricLogger
 
 
 @dataclass(kw_only=True)
-class _Tally:
+class _Window:
     steps: int = 0
     examples: int = 0
     seconds: float = 0.0
@@ -50,14 +50,14 @@ class ExamplesPerSecond(Observer):
         self._interval_seconds = every_n_secs
         self._warm_steps = warm_steps
         self._metric_logger = metric_logger or MetricLogger()
-        self._current = _Tally()
-        self._average = _Tally()
+        self._current = _Window()
+        self._average = _Window()
         self._attempt_steps = 0
         self._mark = time.monotonic()
 
     def on_start(self, progress: Progress) -> None:
         if not progress.global_step:
-            self._current, self._average = _Tally(), _Tally()
+            self._current, self._average = _Window(), _Window()
         self._attempt_steps = 0
         self._mark = time.monotonic()
 
@@ -76,20 +76,20 @@ class ExamplesPerSecond(Observer):
         if self._is_due():
             self._log("average_examples_per_sec", self._average, progress)
             self._log("current_examples_per_sec", self._current, progress)
-            self._current = _Tally()
+            self._current = _Window()
 
     def state_dict(self) -> dict[str, Any]:
         return {"current": asdict(self._current), "average": asdict(self._average)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._current, self._average = _Tally(**state["current"]), _Tally(**state["average"])
+        self._current, self._average = _Window(**state["current"]), _Window(**state["average"])
 
     def _is_due(self) -> bool:
         if self._interval_seconds is not None:
             return self._current.seconds >= self._interval_seconds
         return self._interval_steps is not None and self._current.steps >= self._interval_steps
 
-    def _log(self, name: str, tally: _Tally, progress: Progress) -> None:
-        if tally.seconds > 0:
-            rate = tally.examples / tally.seconds
+    def _log(self, name: str, window: _Window, progress: Progress) -> None:
+        if window.seconds > 0:
+            rate = window.examples / window.seconds
             self._metric_logger.log_metric(name, rate, global_step=progress.global_step)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import optuna
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 from objectives import FITTING, TRAINING
 from yard import Yard, wait_until

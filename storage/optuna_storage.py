@@ -12,18 +12,18 @@ from optuna.distributions import BaseDistribution
 from optuna.exceptions import DuplicatedStudyError, UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
-from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.engine import URL
 
-from . import homes, study_rows
-from .cache import StudyCache, as_states
-from .database import Database, Session
-from .encoding import store_json
-from .schema import open_database
-from .trial_reads import read_trials
-from .trial_writes import Changes, find_trial, insert_trial, lock_trial, write_trial
-from .url import parse_url, shown
+from .optuna_private import FrozenStudy
+from .rows import study_identity, study_rows
+from .rows.trial_cache import StudyCache, as_states
+from .rows.trial_reads import read_trials
+from .rows.trial_writes import Changes, find_trial, insert_trial, lock_trial, write_trial
+from .sql.connection import Database, Session
+from .sql.encoding import store_json
+from .sql.schema import open_database
+from .sql.url import parse_url, shown
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Storage(BaseStorage):
         return study_id
 
     def delete_study(self, study_id: int) -> None:
-        self._write(lambda session: homes.delete_study(session, study_id))
+        self._write(lambda session: study_identity.delete_study(session, study_id))
         self._caches.pop(study_id, None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
@@ -205,5 +205,9 @@ class Storage(BaseStorage):
 def reopen(url: URL) -> Storage:
     """For a database that was opened before. It connects when used, so it outlasts an outage."""
     storage = Storage.__new__(Storage)
-    storage._database, storage._caches = Database(url), {}
+    vars(storage).update(_database=Database(url), _caches={})
     return storage
+
+
+def database_of(storage: Storage) -> Database:
+    return storage._database  # noqa: SLF001

@@ -1,9 +1,9 @@
 """The observed training loop."""
 
-from .evaluation import evaluate
-from .fitting import fit
-from .loop import Run
-from .observing import observe
+from .run import Run
+from .run_factory import observe
 from .seeding import set_seed
+from .supervised.evaluation import evaluate
+from .supervised.train import fit
 
 __all__ = ["Run", "evaluate", "fit", "observe", "set_seed"]

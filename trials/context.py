@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..storage.facts import Activity
+from ..storage.snapshots import LiveProgress
 
 
 class Interrupted(BaseException):
@@ -31,7 +31,7 @@ class TrialContext:
     """Default observers that flags switched off: ``progress``, ``tensorboard``, ``csv``."""
     check: Callable[[], None]
     """Raises ``Interrupted`` after a signal or the loss of the lease. Cheap enough for a step."""
-    publish: Callable[[Activity], None] | None
+    publish: Callable[[LiveProgress], None] | None
     """Sends live progress to the supervisor's display. Without it the loop draws its own."""
     count_epochs: Callable[[int], None]
     """Takes the epochs finished so far, over all ``observe`` calls and attempts."""

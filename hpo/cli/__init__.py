@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from ...observers.text import plain
-from ..errors import Refused
+from ...observers.formatting import escape_controls
+from ..errors import UsageError
 
 COMMANDS = (
     *("run", "submit", "status", "dashboard", "logs", "stop"),
@@ -19,7 +19,7 @@ COMMANDS = (
 )
 
 
-class _Refusal(click.ClickException):
+class _UsageExit(click.ClickException):
     exit_code = 2
 
 
@@ -56,13 +56,15 @@ class _Commands(click.Group):
             raise
         except Exception as error:
             from ...storage.errors import StorageError
-            from ...storage.url import scrub
+            from ...storage.sql.url import scrub
 
             if isinstance(error, click.ClickException):
                 vars(error)["message"] = scrub(error.message)  # It may quote a misplaced URL.
-            if not isinstance(error, Refused | StorageError):
+            if not isinstance(error, UsageError | StorageError):
                 raise
-            raise _Refusal("\n".join(map(plain, scrub(str(error)).split("\n")))) from None
+            raise _UsageExit(
+                "\n".join(map(escape_controls, scrub(str(error)).split("\n")))
+            ) from None
 
 
 def _open_closed_streams() -> None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...observers.text import plain
-from ..place import Place
-from .kinds import Count
-from .place import place_options
+from ...observers.formatting import escape_controls
+from ..study.locator import StudyLocator
+from .common_options import common_options
+from .param_types import Count
 
 if TYPE_CHECKING:
-    from ..results import Result
+    from ..study.results import TrialResult
 
 
 @click.command("best")
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 @click.option(
     "--json", "as_json", is_flag=True, help="As JSON: a list with --top or several objectives."
 )
-@place_options
-def command(place: Place, /, *, top: int | None, as_json: bool) -> None:
+@common_options
+def command(locator: StudyLocator, /, *, top: int | None, as_json: bool) -> None:
     """Show the best trial, or for several objectives the Pareto front.
 
     \b
@@ -31,9 +31,9 @@ def command(place: Place, /, *, top: int | None, as_json: bool) -> None:
       trialyard best
       trialyard best --top 5 --json
     """
-    from ..results import best_results, finite
+    from ..study.results import best_results, finite
 
-    results = best_results(place, top)
+    results = best_results(locator, top)
     if as_json:
         described = [finite(asdict(result)) for result in results]
         several = top is not None or isinstance(results[0].value, list)
@@ -42,7 +42,7 @@ def command(place: Place, /, *, top: int | None, as_json: bool) -> None:
         click.echo("\n\n".join(map(_describe, results)))
 
 
-def _describe(result: Result) -> str:
+def _describe(result: TrialResult) -> str:
     values = result.value if isinstance(result.value, list) else [result.value]
     width = max(map(len, result.params), default=0)
     lines = [
@@ -51,4 +51,4 @@ def _describe(result: Result) -> str:
         *([f"Folder:  {result.dir}"] if result.dir else []),
         *([f"Weights: {result.checkpoint}"] if result.checkpoint else []),
     ]
-    return "\n".join(map(plain, lines))
+    return "\n".join(map(escape_controls, lines))

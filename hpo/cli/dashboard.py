@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
-from ..place import Place
-from .kinds import Count
-from .place import place_options
+from ..study.locator import StudyLocator
+from .common_options import common_options
+from .param_types import Count
 
 _PORT = Count(0, 65535)
 
@@ -34,8 +34,10 @@ _PORT = Count(0, 65535)
     metavar="ADDRESS",
     help="Where to listen. Neither server asks for a password.",
 )
-@place_options
-def command(place: Place, /, *, port: int | None, tensorboard_port: int | None, host: str) -> None:
+@common_options
+def command(
+    locator: StudyLocator, /, *, port: int | None, tensorboard_port: int | None, host: str
+) -> None:
     """Serve optuna-dashboard and TensorBoard, until Ctrl-C.
 
     optuna-dashboard shows every study; --study narrows TensorBoard to one.
@@ -45,17 +47,17 @@ def command(place: Place, /, *, port: int | None, tensorboard_port: int | None, 
       trialyard dashboard
       trialyard dashboard --study train --port 9000 --tensorboard-port 9001
     """
-    from ...storage import artifacts
+    from ...storage.files import artifacts
     from .. import dashboard
 
     dashboard.require_optuna_dashboard()
-    storage, logdir = place.opened, _logdir(place)
+    storage, logdir = locator.opened, _logdir(locator)
     with (
         dashboard.listen(host, port, usual=8080, flag="--port") as first,
         dashboard.listen(host, tensorboard_port, usual=6006, flag="--tensorboard-port") as second,
     ):
         apps = {
-            first: dashboard.optuna_dashboard_app(storage, place.root / artifacts.FOLDER),
+            first: dashboard.optuna_dashboard_app(storage, locator.root / artifacts.FOLDER),
             second: dashboard.tensorboard_app(logdir),
         }
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -71,10 +73,10 @@ def command(place: Place, /, *, port: int | None, tensorboard_port: int | None, 
                 time.sleep(0.5)  # Unlike pause(), it ends even if another thread got the signal.
 
 
-def _logdir(place: Place) -> Path:
-    if place.study is None and len(place.study_names()) != 1:
-        return place.root
-    return place.within_root(place.settings and place.settings.folder) or place.root
+def _logdir(locator: StudyLocator) -> Path:
+    if locator.study is None and len(locator.study_names()) != 1:
+        return locator.root
+    return locator.within_root(locator.settings and locator.settings.folder) or locator.root
 
 
 def _note(text: str) -> None:

@@ -6,10 +6,10 @@ from typing import BinaryIO
 
 import click
 
-from ...observers.text import plain
-from ..errors import Refused
-from ..place import Place
-from .place import place_options
+from ...observers.formatting import escape_controls
+from ..errors import UsageError
+from ..study.locator import StudyLocator
+from .common_options import common_options
 
 _SHOWN = 10
 
@@ -27,9 +27,9 @@ _SHOWN = 10
 @click.option(
     "--unchecked", is_flag=True, help="Allow names, choices and ranges that no trial has had."
 )
-@place_options
+@common_options
 def command(
-    place: Place, /, *, words: tuple[str, ...], file: BinaryIO | None, unchecked: bool
+    locator: StudyLocator, /, *, words: tuple[str, ...], file: BinaryIO | None, unchecked: bool
 ) -> None:
     """Queue trials with parameters of your choice.
 
@@ -45,20 +45,22 @@ def command(
     if bool(words) == bool(file):
         raise click.UsageError("Give either NAME=VALUE words or --from FILE.")
 
-    from ..exchange.sheets import read_sheet
-    from ..exchange.space import Space
-    from ..queueing import enqueue, parse_words, waiting_trial
+    from ..import_export.enqueue import enqueue, parse_words, waiting_trial
+    from ..import_export.param_coercion import KnownParams
+    from ..import_export.param_files import read_param_file
 
-    study_id = place.key.study_id
-    space = place.read(lambda session: Space.read(session, study_id, checked=not unchecked))
+    study_id = locator.key.study_id
+    space = locator.read(lambda session: KnownParams.read(session, study_id, checked=not unchecked))
     try:
-        rows = read_sheet(file, space) if file else [parse_words(words, space)]
-    except (Refused, OSError) as error:
-        raise Refused(f"{f'{file.name}: ' if file else ''}{error}\nNothing was queued.") from None
-    numbers, note = enqueue(place, [waiting_trial(row) for row in rows])
+        rows = read_param_file(file, space) if file else [parse_words(words, space)]
+    except (UsageError, OSError) as error:
+        raise UsageError(
+            f"{f'{file.name}: ' if file else ''}{error}\nNothing was queued."
+        ) from None
+    numbers, note = enqueue(locator, [waiting_trial(row) for row in rows])
     for number, row in zip(numbers[:_SHOWN], rows, strict=False):
         shown = ", ".join(f"{name}={value!r}" for name, value in row.items())
-        click.echo(plain(f"Queued trial {number}: {shown}"))
+        click.echo(escape_controls(f"Queued trial {number}: {shown}"))
     if len(numbers) > _SHOWN:
         click.echo(f"Queued {len(numbers) - _SHOWN} more, up to trial {numbers[-1]}.")
     if not space.names:

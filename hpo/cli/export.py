@@ -7,8 +7,8 @@ import sys
 
 import click
 
-from ..place import Place
-from .place import place_options
+from ..study.locator import StudyLocator
+from .common_options import common_options
 
 
 @click.command("export")
@@ -19,8 +19,8 @@ from .place import place_options
     default="csv",
     show_default=True,
 )
-@place_options
-def command(place: Place, /, *, form: str) -> None:
+@common_options
+def command(locator: StudyLocator, /, *, form: str) -> None:
     """Print every trial, as CSV or JSON.
 
     Each has its parameters, values, outcome, best epoch and duration. `enqueue --from` reads
@@ -31,9 +31,9 @@ def command(place: Place, /, *, form: str) -> None:
       trialyard export > trials.csv
       trialyard export --study train --format json
     """
-    from ..exchange.exporting import write_csv, write_json
+    from ..import_export.export import write_csv, write_json
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    (write_csv if form == "csv" else write_json)(place, sys.stdout)
+    (write_csv if form == "csv" else write_json)(locator, sys.stdout)
     sys.stdout.flush()

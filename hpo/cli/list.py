@@ -7,30 +7,30 @@ from dataclasses import asdict
 
 import click
 
-from ...observers.text import plain
-from ...storage.facts import Overview
-from ..place import Place
-from .place import place_options
+from ...observers.formatting import escape_controls
+from ...storage.snapshots import Overview
+from ..study.locator import StudyLocator
+from .common_options import common_options
 
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="As JSON.")
-@place_options
-def command(place: Place, /, *, as_json: bool) -> None:
+@common_options
+def command(locator: StudyLocator, /, *, as_json: bool) -> None:
     """List the studies in the database.
 
     \b
     Example:
       trialyard list --dir experiments
     """
-    from ...storage.homes import find_study
-    from ...storage.overview import OverviewReader
+    from ...storage.rows.study_identity import find_study
+    from ...storage.status.overview import OverviewReader
 
-    names = [place.key.name] if place.study else place.study_names()
+    names = [locator.key.name] if locator.study else locator.study_names()
     keys = (
-        place.read(lambda session: [find_study(session, name) for name in names]) if names else []
+        locator.read(lambda session: [find_study(session, name) for name in names]) if names else []
     )
-    studies = [place.read(OverviewReader(key).read) for key in keys if key]
+    studies = [locator.read(OverviewReader(key).read) for key in keys if key]
     if as_json:
         described = [
             {"study": s.study, "directions": s.directions, "budget": s.budget.trials}
@@ -50,7 +50,7 @@ def command(place: Place, /, *, as_json: bool) -> None:
 def _row(study: Overview) -> tuple[str, str, str, str, str, str]:
     done, budget = study.counts.done, study.budget.trials
     return (
-        plain(study.study),
+        escape_controls(study.study),
         ",".join(study.directions),
         f"{done}" if budget is None else f"{done}/{budget}",
         f"{study.counts.failed}",

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import click
 
-from ..errors import Refused
-from ..place import Place
-from .kinds import Count
-from .place import place_options
+from ..errors import UsageError
+from ..study.locator import StudyLocator
+from .common_options import common_options
+from .param_types import Count
 
 
 @click.command("retry")
 @click.argument("numbers", metavar="TRIAL...", nargs=-1, required=True, type=Count(0))
-@place_options
-def command(place: Place, /, *, numbers: tuple[int, ...]) -> None:
+@common_options
+def command(locator: StudyLocator, /, *, numbers: tuple[int, ...]) -> None:
     """Queue the parameters of failed trials again, as new trials.
 
     \b
@@ -23,17 +23,19 @@ def command(place: Place, /, *, numbers: tuple[int, ...]) -> None:
     from optuna.trial import TrialState
 
     from ...storage import attrs
-    from ..queueing import enqueue, params_of, waiting_trial
+    from ..import_export.enqueue import enqueue, params_of, waiting_trial
 
-    failed = [place.opened.get_trial(place.trial_id(number)) for number in dict.fromkeys(numbers)]
+    failed = [
+        locator.opened.get_trial(locator.trial_id(number)) for number in dict.fromkeys(numbers)
+    ]
     for trial in failed:
         if trial.state is not TrialState.FAIL:
-            raise Refused(
+            raise UsageError(
                 f"Trial {trial.number} has not failed: it is {trial.state.name.lower()}. Nothing "
                 "was queued. `trialyard enqueue` queues any parameters."
             )
     again = [waiting_trial(params_of(trial), {attrs.RETRY_OF: trial.number}) for trial in failed]
-    queued, note = enqueue(place, again)
+    queued, note = enqueue(locator, again)
     for trial, number in zip(failed, queued, strict=True):
         click.echo(f"Trial {trial.number} is queued again as trial {number}.")
     if note:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import click
 
-from ..options import PRUNERS, SAMPLERS, RunOptions, Target
-from ..place import Place
-from .kinds import Count, CountOrAll, Duration, NameOrFactory
-from .place import place_options
+from ..study.locator import StudyLocator
+from ..study.run_options import PRUNERS, SAMPLERS, RunOptions, Target
+from .common_options import common_options
+from .param_types import Count, CountOrAll, Duration, NameOrFactory
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -114,14 +114,14 @@ def run_options(function: F) -> F:
     return function
 
 
-def to_options(place: Place, *, target: str, no_wait: bool, **given: Any) -> RunOptions:
+def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: Any) -> RunOptions:
     """From the values of ``run_options``."""
     off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
     return RunOptions(
         target=Target.parse(target),
-        root=place.root,
-        storage=place.storage,
-        study=place.study,
+        root=locator.root,
+        storage=locator.storage,
+        study=locator.study,
         wait=not no_wait,
         switched_off=off,
         **given,
@@ -130,8 +130,8 @@ def to_options(place: Place, *, target: str, no_wait: bool, **given: Any) -> Run
 
 @click.command("run", cls=ScriptCommand)
 @run_options
-@place_options
-def command(place: Place, /, **given: Any) -> None:
+@common_options
+def command(locator: StudyLocator, /, **given: Any) -> None:
     """Run a study, or join it, or go on with it.
 
     FILE is an Optuna script, which is taken over at its first optimize, or a file with a function
@@ -143,8 +143,8 @@ def command(place: Place, /, **given: Any) -> None:
       trialyard run optuna_script.py --workers 8 -- --data ./images
       trialyard run train.py:small --direction maximize --timeout 2h
     """
-    options = to_options(place, **given)
+    options = to_options(locator, **given)
 
-    from ..supervisor.runner import run
+    from ..supervisor.main import run
 
     sys.exit(run(options))

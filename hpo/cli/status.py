@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from ...storage.facts import Activity, Overview
-from ..place import Place
-from .place import place_options
+from ...storage.snapshots import LiveProgress, Overview
+from ..study.locator import StudyLocator
+from .common_options import common_options
 
 _ACTIVITY = ("trial", "epoch", "epochs", "step", "steps", "eta_seconds")
 
@@ -20,8 +20,8 @@ _ACTIVITY = ("trial", "epoch", "epochs", "step", "steps", "eta_seconds")
 @click.command("status")
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="As JSON; with --watch, a line a second.")
-@place_options
-def command(place: Place, /, *, watch: bool, as_json: bool) -> None:
+@common_options
+def command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> None:
     """Show a study's progress and its workers, from any host.
 
     \b
@@ -30,11 +30,11 @@ def command(place: Place, /, *, watch: bool, as_json: bool) -> None:
       trialyard status --study train --json
     """
     from ...storage.errors import Unavailable
-    from ...storage.overview import OverviewReader
-    from ..screen.display import open_display, print_status
+    from ...storage.status.overview import OverviewReader
+    from ..display.live import open_display, print_status
 
-    reader = OverviewReader(place.key)
-    overview = place.read(reader.read)
+    reader = OverviewReader(locator.key)
+    overview = locator.read(reader.read)
     if not watch:
         if as_json:
             click.echo(json.dumps(_as_json(overview), indent=2))
@@ -50,14 +50,14 @@ def command(place: Place, /, *, watch: bool, as_json: bool) -> None:
                 display.update(overview, outage=outage)
             time.sleep(1.0)
             try:
-                overview, outage = place.read(reader.read, patience=0), None
+                overview, outage = locator.read(reader.read, patience=0), None
             except Unavailable as error:
                 outage = str(error)
 
 
 def _as_json(overview: Overview) -> dict[str, Any]:
-    from ..results import finite, one_or_several
-    from ..screen.eta import study_eta_seconds, study_percent
+    from ..eta.study_eta import study_eta_seconds, study_percent
+    from ..study.results import finite, one_or_several
 
     best = [
         {"number": trial.number, "value": one_or_several(trial.values), "params": trial.params}
@@ -86,5 +86,5 @@ def _as_json(overview: Overview) -> dict[str, Any]:
     return described
 
 
-def _activity(activity: Activity | None) -> dict[str, Any]:
+def _activity(activity: LiveProgress | None) -> dict[str, Any]:
     return {name: getattr(activity, name, None) for name in _ACTIVITY}

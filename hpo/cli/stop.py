@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import click
 
-from ..place import Place
-from .place import place_options
+from ..study.locator import StudyLocator
+from .common_options import common_options
 
 
 @click.command("stop")
 @click.option(
     "--now", is_flag=True, help="Put running trials back in the queue, at their next step."
 )
-@place_options
-def command(place: Place, /, *, now: bool) -> None:
+@common_options
+def command(locator: StudyLocator, /, *, now: bool) -> None:
     """Stop a study's runners on every host, once their running trials have ended.
 
     Its pending Slurm jobs are cancelled, and none is requeued. The same `trialyard run` or
@@ -23,23 +23,24 @@ def command(place: Place, /, *, now: bool) -> None:
     Example:
       trialyard stop --now
     """
-    from ...observers.text import plain
-    from ...storage import homes, runners, submissions
-    from ...storage.database import Session
+    from ...observers.formatting import escape_controls
+    from ...storage.queue import runners, slurm_arrays
+    from ...storage.rows import study_identity
+    from ...storage.sql.connection import Session
     from ..slurm import commands
     from ..slurm.stop import meant
 
-    name, arrays = meant(place)
+    name, arrays = meant(locator)
 
     def request(session: Session) -> int:
         for array in arrays:
-            submissions.close(session, array, submissions.State.STOPPED)
-        if (key := homes.find_study(session, name)) is None:
+            slurm_arrays.close(session, array, slurm_arrays.State.STOPPED)
+        if (key := study_identity.find_study(session, name)) is None:
             return 0
         runners.request_stop(session, key, runners.Stop.NOW if now else runners.Stop.SOON)
-        return sum(seen.live for seen in runners.sightings(session, key))
+        return sum(seen.live for seen in runners.heartbeats(session, key))
 
-    if live := place.write(request):
+    if live := locator.write(request):
         when = "now" if now else "after the trials that are running"
         click.echo(f"Asked {live} runner{'s' * (live > 1)} of study {name!r} to stop {when}.")
     else:
@@ -52,6 +53,6 @@ def command(place: Place, /, *, now: bool) -> None:
         except commands.SlurmError as error:
             click.echo(
                 f"Pending jobs of array {array.job} will end as soon as they start. "
-                f"They could not be cancelled from here: {plain(error)}",
+                f"They could not be cancelled from here: {escape_controls(error)}",
                 err=True,
             )

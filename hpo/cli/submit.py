@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from ...observers.text import plain
-from ..errors import Refused
-from ..place import Place
+from ...observers.formatting import escape_controls
+from ..errors import UsageError
+from ..slurm.batch_script import IDLE_SECONDS
 from ..slurm.commands import parse_time
 from ..slurm.resources import Resources
-from ..slurm.script import IDLE_SECONDS
-from .kinds import Count, Duration, parse_duration
-from .place import place_options
+from ..study.locator import StudyLocator
+from .common_options import common_options
+from .param_types import Count, Duration, parse_duration
 from .run import ScriptCommand, run_options, to_options
 
 _COUNT = Count(most=1_000_000)
@@ -96,9 +96,9 @@ def _signal(text: str) -> tuple[str | None, float | None]:
 )
 @click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
 @run_options
-@place_options
+@common_options
 def command(
-    place: Place,
+    locator: StudyLocator,
     /,
     *,
     warning: tuple[str | None, float | None],
@@ -122,7 +122,7 @@ def command(
     named = {name.replace("_", "-"): given.pop(name) for name in _SBATCHS_OWN}
     if gpus_per_job is not None:
         if not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", gpus_per_job, re.ASCII):
-            raise Refused(f"--gpus-per-job {gpus_per_job!r} is no count. Write 2, or a100:2.")
+            raise UsageError(f"--gpus-per-job {gpus_per_job!r} is no count. Write 2, or a100:2.")
         named["gres"] = ",".join(filter(None, [f"gpu:{gpus_per_job}", named["gres"]]))
     resources = Resources(
         **{n: given.pop(n) for n in ("jobs", "at_once", "job_name", "time_seconds", "extra")},
@@ -130,7 +130,7 @@ def command(
         warning_seconds=warning[1],
         named=named,
     )
-    options = to_options(place, **given)
+    options = to_options(locator, **given)
 
     from ..slurm.submit import Request
 
@@ -140,10 +140,10 @@ def command(
         return
     done = request.submit()
     for note in done.notes:
-        click.echo(plain(note), err=True)
+        click.echo(escape_controls(note), err=True)
     jobs = f"{resources.jobs} job{'s' * (resources.jobs > 1)}"
     click.echo(f"Submitted array {done.job}: {jobs} for study {done.study!r}.")
     if done.logs:
-        click.echo(plain(f"Logs: {done.logs}/{done.job}_*.log"))
+        click.echo(escape_controls(f"Logs: {done.logs}/{done.job}_*.log"))
     click.echo(f"\nOnce a job has started:\n  {request.hint('status')} --watch")
     click.echo(f"To stop them:\n  {request.hint('stop')}")

@@ -18,7 +18,14 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
-from .records import Record, record_of
+from ...storage.optuna_private import (
+    constraints_of,
+    is_feasible,
+    storage_of,
+    study_id_of,
+    trial_id_of,
+)
+from .curves import TrialCurve, curve_of
 
 T = TypeVar("T")
 
@@ -31,9 +38,9 @@ BEST = 20
 class History:
     """A study's trials, less the one that is asking."""
 
-    records: list[Record]  # The newest, the best and the running ones, by number.
-    running: list[Record]
-    best: list[Record]  # The best feasible COMPLETE trials, best first.
+    records: list[TrialCurve]  # The newest, the best and the running ones, by number.
+    running: list[TrialCurve]
+    best: list[TrialCurve]  # The best feasible COMPLETE trials, best first.
     trials: int
     constrained: bool
     _memo: dict[Hashable, Any]
@@ -45,16 +52,16 @@ class History:
         return cast(T, self._memo[key])
 
 
-class _Ledger:
+class _HistoryCache:
     """Reads each finished trial once."""
 
     def __init__(self) -> None:
         self._seen = 0  # Trials are listed by number, and only ever added.
         self._open: list[int] = []
         self._anchor: tuple[int, FrozenTrial] | None = None
-        self._newest: list[Record] = []
-        self._best: list[Record] = []
-        self._running: dict[int, Record] = {}
+        self._newest: list[TrialCurve] = []
+        self._best: list[TrialCurve] = []
+        self._running: dict[int, TrialCurve] = {}
         self._trials = 0
         self._constrained = False
         self._last: History | None = None
@@ -75,30 +82,29 @@ class _Ledger:
         for index in news:
             trial = trials[index]
             if trial.state.is_finished():
-                self._add(record_of(trial, sign))
+                self._add(curve_of(trial, sign))
                 self._anchor, self._last = (index, trial), None
                 continue
             self._open.append(index)
             if trial.state == TrialState.RUNNING and trial.number != asking and trial.params:
                 known = self._running.get(index)
                 same = known is not None and _is_unchanged(known.trial, trial)
-                running[index] = known if known and same else record_of(trial, sign)
+                running[index] = known if known and same else curve_of(trial, sign)
         if self._last is None or running != self._running:
             self._running = running
             self._last = self._snapshot(list(running.values()))
         return self._last
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: TrialCurve) -> None:
         self._trials += 1
-        constraints = record.trial.constraints
-        self._constrained |= bool(constraints)
+        self._constrained |= bool(constraints_of(record.trial))
         insort(self._newest, record, key=lambda other: other.trial.number)
         del self._newest[:-NEWEST]
-        if record.value is not None and all(value <= 0 for value in constraints.values()):
+        if record.value is not None and is_feasible(record.trial):
             insort(self._best, record, key=lambda other: (other.value, other.trial.number))
             del self._best[BEST:]
 
-    def _snapshot(self, running: list[Record]) -> History:
+    def _snapshot(self, running: list[TrialCurve]) -> History:
         records = {*self._newest, *self._best, *running}
         return History(
             records=sorted(records, key=lambda record: record.trial.number),
@@ -119,7 +125,7 @@ def _is_unchanged(old: FrozenTrial, new: FrozenTrial) -> bool:
 
 
 # Kept beside the storage, not in the sampler or pruner: they share it, and stay picklable.
-_ledgers: WeakKeyDictionary[BaseStorage, dict[int, _Ledger]] = WeakKeyDictionary()
+_caches: WeakKeyDictionary[BaseStorage, dict[int, _HistoryCache]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -128,21 +134,21 @@ def sign_of(study: Study) -> int:
 
 
 def read_history(study: Study, trial: FrozenTrial) -> History:
-    storage, study_id = study._storage, study._study_id
+    storage, study_id = storage_of(study), study_id_of(study)
     with _lock:
         # Not study.get_trials: under Hyperband that hides the other brackets.
         trials = storage.get_all_trials(study_id, deepcopy=False)
-        ledgers = _ledgers.setdefault(storage, {})
-        if study_id not in ledgers or not ledgers[study_id].describes(trials):
-            ledgers[study_id] = _Ledger()
-        return ledgers[study_id].history(trials, sign_of(study), trial.number)
+        caches = _caches.setdefault(storage, {})
+        if study_id not in caches or not caches[study_id].describes(trials):
+            caches[study_id] = _HistoryCache()
+        return caches[study_id].history(trials, sign_of(study), trial.number)
 
 
 def counts_trials(study: Study) -> bool:
     """Whether the runner has given the study a budget of trials and none of epochs."""
-    budget = study._storage.get_study_system_attrs(study._study_id).get(attrs.BUDGET) or {}
+    budget = storage_of(study).get_study_system_attrs(study_id_of(study)).get(attrs.BUDGET) or {}
     return bool(budget.get("trials")) and not budget.get("epochs")
 
 
 def write_reason(study: Study, trial: FrozenTrial, reason: str) -> None:
-    study._storage.set_trial_user_attr(trial._trial_id, attrs.REASON, reason)
+    storage_of(study).set_trial_user_attr(trial_id_of(trial), attrs.REASON, reason)

@@ -9,9 +9,9 @@ from optuna import Study
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial
 
+from .curves import TrialCurve, curve_of
+from .gaussian_process import Model, horizon_of, model_of
 from .history import History, counts_trials, read_history, sign_of, write_reason
-from .model import Model, horizon_of, model_of
-from .records import Record, record_of
 
 # A trial goes on while its promise, a weighted sum, is above zero. docs/pruning.md has the terms.
 BASE = 1.8
@@ -63,7 +63,7 @@ class CurvePruner(BasePruner):
 
     def _reason(self, study: Study, trial: FrozenTrial) -> str | None:
         sign = sign_of(study)
-        record = record_of(trial, sign)
+        record = curve_of(trial, sign)
         epoch, step = record.epochs[-1], trial.last_step
         planned = record.planned or self._max_epochs
         if record.best == math.inf:
@@ -108,7 +108,7 @@ class CurvePruner(BasePruner):
 
 
 def max_epochs_of(pruner: BasePruner) -> int | None:
-    return pruner._max_epochs if isinstance(pruner, CurvePruner) else None
+    return pruner._max_epochs if isinstance(pruner, CurvePruner) else None  # noqa: SLF001
 
 
 def age_of(study: Study, history: History, pruner: BasePruner) -> int:
@@ -118,11 +118,11 @@ def age_of(study: Study, history: History, pruner: BasePruner) -> int:
 
 
 def _counts_trials(study: Study, pruner: BasePruner) -> bool:
-    told = pruner._count_trials if isinstance(pruner, CurvePruner) else None
+    told = pruner._count_trials if isinstance(pruner, CurvePruner) else None  # noqa: SLF001
     return counts_trials(study) if told is None else told
 
 
-def _has_beaten(record: Record, history: History) -> bool:
+def _has_beaten(record: TrialCurve, history: History) -> bool:
     if not history.best:
         return False
     # An objective may return something other than the best point of its curve.
@@ -134,13 +134,13 @@ def _has_beaten(record: Record, history: History) -> bool:
     return record.best < leader.best or record.latest < leader.value == leader.latest
 
 
-def _is_warming_up(record: Record, leader: Record) -> bool:
+def _is_warming_up(record: TrialCurve, leader: TrialCurve) -> bool:
     """A score such as mAP can stand at zero for epochs. The best trial's did too, if so."""
     never_moved = 0 < record.flat == len(record.epochs) - 1
     return never_moved and record.best == leader.best_at(record.epochs[-1]) > leader.best
 
 
-def _peers(record: Record, history: History) -> list[float]:
+def _peers(record: TrialCurve, history: History) -> list[float]:
     """The best values so far of the trials that got as far as this one, or completed sooner."""
     epoch = record.epochs[-1]
     return [
@@ -153,11 +153,11 @@ def _peers(record: Record, history: History) -> list[float]:
     ]
 
 
-def _leads(record: Record, history: History) -> bool:
+def _leads(record: TrialCurve, history: History) -> bool:
     return record.best < min(_peers(record, history), default=math.inf)
 
 
-def _trails_running(record: Record, history: History) -> bool:
+def _trails_running(record: TrialCurve, history: History) -> bool:
     """Before any trial is complete, the best running one is left to complete."""
     # That one may yet fail, or be what a killed process left behind.
     if record.trial.number % 100 == 4:
@@ -168,22 +168,22 @@ def _trails_running(record: Record, history: History) -> bool:
     return is_led and ahead > 0 and ahead + 0.5 > (len(peers) + 1) / 3
 
 
-def _is_spared(record: Record, planned: int) -> bool:
+def _is_spared(record: TrialCurve, planned: int) -> bool:
     """Without a few such trials, the model would never learn that some settings start slowly."""
     return record.trial.number % 5 == 4 and record.epochs[-1] < GRACE * planned
 
 
 def _promise(
-    record: Record, leaders: list[Record], model: Model, planned: int, trials: int
+    record: TrialCurve, leaders: list[TrialCurve], model: Model, planned: int, trials: int
 ) -> float:
-    ladder = model.ladder
-    k = ladder.rung_at(record.epochs[-1])
+    rung_scores = model.rung_scores
+    k = rung_scores.rung_at(record.epochs[-1])
     if k is None:
         return math.inf
-    time = float(ladder.times[k])
-    score = float(ladder.rungs[k].score(np.array([record.best]), newcomer=True)[0])
+    time = float(rung_scores.times[k])
+    score = float(rung_scores.rungs[k].score(np.array([record.best]), newcomer=True)[0])
     mean, deviation = model.forecast(record, time, score)
-    best = ladder.scores[[model.records.index(leader) for leader in leaders]]
+    best = rung_scores.scores[[model.records.index(leader) for leader in leaders]]
     return float(
         BASE
         + LATE * time
@@ -195,7 +195,7 @@ def _promise(
     )
 
 
-def _pace(record: Record, target: float, planned: int) -> float:
+def _pace(record: TrialCurve, target: float, planned: int) -> float:
     """From -2 to 2: above 0 if gaining as much with each doubling of epochs reaches ``target``."""
     epoch = record.epochs[-1]
     earlier = record.best_at(epoch / 2)

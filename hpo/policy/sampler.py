@@ -13,11 +13,12 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial
 
+from ...storage.optuna_private import FIXED_PARAMS
+from .curves import Floats
+from .gaussian_process import Model, horizon_of, model_of
 from .history import History, read_history
-from .model import Model, horizon_of, model_of
 from .pruner import age_of, maturity, max_epochs_of
-from .records import Floats
-from .space import Space
+from .search_space import SearchSpace
 
 STARTUP = 5  # Curves needed before the model is asked.
 
@@ -79,7 +80,7 @@ class CurveSampler(BaseSampler):
         seed = self._seed_for(trial, None)
         if (fitted := _fit(study, trial)) is None:
             return TPESampler(seed=seed % 2**32).sample_relative(study, trial, search_space)
-        fixed = trial.system_attrs.get("fixed_params", {})
+        fixed = trial.system_attrs.get(FIXED_PARAMS, {})
         history, model = fitted
         refine = _is_refinement(trial.number, history, age_of(study, history, study.pruner))
         params = _propose(history, model, fixed, refine, np.random.default_rng(seed))
@@ -152,7 +153,7 @@ def _propose(
     return space.params(candidates[hope.argmin()])
 
 
-def _was_tried(point: Floats, history: History, space: Space) -> bool:
+def _was_tried(point: Floats, history: History, space: SearchSpace) -> bool:
     smooth = [getattr(axis.distribution, "step", 1) is None for axis in space.axes.values()]
     if not np.isnan(point[smooth]).all():
         return False  # It has a continuous parameter, drawn just now.

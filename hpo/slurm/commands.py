@@ -8,17 +8,17 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..errors import Refused
+from ..errors import UsageError
 
 _TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
 
 
-class SlurmError(Refused):
+class SlurmError(UsageError):
     """A command is missing, or said no."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class JobStatus:
     """What Slurm says of a job that has had a signal."""
 
     running: bool = True
@@ -77,13 +77,13 @@ def cancel_pending(array: str, name: str) -> int:
     return pending
 
 
-def standing(job: str) -> Standing:
+def job_status(job: str) -> JobStatus:
     fields = "State:|,Reason:|,PreemptTime:|,TimeUsed:|,TimeLimit:|"
     done = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={fields}")
     if done.stdout.count("|") != 5:
-        return Standing()
+        return JobStatus()
     state, reason, preempted_at, used, limit, _ = map(str.strip, done.stdout.split("|"))
-    return Standing(
+    return JobStatus(
         running=state == "RUNNING",
         out_of_time=reason == "TimeLimit",
         preempted=any(map(str.isdigit, preempted_at)),

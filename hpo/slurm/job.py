@@ -15,17 +15,17 @@ from contextlib import suppress
 from functools import partial
 from types import FrameType
 
-from ...observers.text import plain
-from ...storage import submissions
-from ...storage.database import Database
+from ...observers.formatting import escape_controls
 from ...storage.errors import StorageError, Unavailable
-from ...storage.schema import open_database
-from ...storage.submissions import State, Submission
-from ...storage.url import parse_url
-from ..errors import Refused
+from ...storage.queue import slurm_arrays
+from ...storage.queue.slurm_arrays import State, Submission
+from ...storage.sql.connection import Database
+from ...storage.sql.schema import open_database
+from ...storage.sql.url import parse_url
+from ..errors import UsageError
 from . import commands
-from .script import IDLE_SECONDS, STORAGE_VARIABLE
-from .watch import View, follow_runner, look, unfinished
+from .batch_script import IDLE_SECONDS, STORAGE_VARIABLE
+from .study_state import StudyState, follow_runner, read_study_state, unfinished
 
 POLL_SECONDS = 2.0
 OUTAGE_SECONDS = 600.0
@@ -36,7 +36,7 @@ MAX_STALLS = 3
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Job:
+class ArrayJob:
     def __init__(self, submission: Submission, job: str, words: list[str], idle: float) -> None:
         self._submission, self._job, self._words, self._idle = submission, job, words, idle
         self._runner: subprocess.Popen[bytes] | None = None
@@ -44,43 +44,43 @@ class Job:
         for number in (*WARNINGS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         self._database = self._connect()
-        self._database.write(partial(submissions.add, new=submission), patience=OUTAGE_SECONDS)
-        self._view = self._look(patience=OUTAGE_SECONDS)
-        self._first_progress = self._view.progress
+        self._database.write(partial(slurm_arrays.add, new=submission), patience=OUTAGE_SECONDS)
+        self._state = self._refresh(patience=OUTAGE_SECONDS)
+        self._first_progress = self._state.progress
 
-    def to_the_end(self) -> int:
+    def run(self) -> int:
         """Returns the job's exit status. Every way in which it can end is here."""
         last_overtime = None
         while not self._signal:
-            view = self._view
-            if view.submission.state is not State.OPEN:
-                _say(f"The study was {view.submission.state.name.lower()}: nothing is left to do.")
+            state = self._state
+            if state.submission.state is not State.OPEN:
+                _say(f"The study was {state.submission.state.name.lower()}: nothing is left to do.")
                 return 0
-            options = [] if view.seconds_left is None else [f"--timeout={view.seconds_left:.3f}"]
-            if _out_of_time(view):
+            options = [] if state.seconds_left is None else [f"--timeout={state.seconds_left:.3f}"]
+            if _out_of_time(state):
                 if not self._database.write(
-                    partial(unfinished, view=view), patience=OUTAGE_SECONDS
+                    partial(unfinished, state=state), patience=OUTAGE_SECONDS
                 ):
-                    return self._stand_by() if view.holders else self._finish()
-                if view.progress == last_overtime:
+                    return self._stand_by() if state.holders else self._finish()
+                if state.progress == last_overtime:
                     return self._finish()
                 # The queue gives out its oldest trial first, and this runner takes only one.
-                options, last_overtime = ["--timeout=0.001", "--workers=1"], view.progress
+                options, last_overtime = ["--timeout=0.001", "--workers=1"], state.progress
             idle, code = self._run(options)
             if self._signal:
                 break
-            self._look(patience=OUTAGE_SECONDS)
-            if self._view.submission.state is State.STOPPED:
+            self._refresh(patience=OUTAGE_SECONDS)
+            if self._state.submission.state is State.STOPPED:
                 return 0
             if idle and code:
-                if self._view.holders:
+                if self._state.holders:
                     return self._stand_by()
                 continue
             if code < 0:
-                return self._come_back(f"The runner died by signal {-code}.", 128 - code, True)
+                return self._requeue_job(f"The runner died by signal {-code}.", 128 - code, True)
             if code == 128 + signal.SIGTERM:  # Slurm signals a job's processes one by one.
                 time.sleep(1)
-            elif code == 0 and _out_of_time(self._view):
+            elif code == 0 and _out_of_time(self._state):
                 continue
             if not self._signal:
                 return code or self._finish()
@@ -109,10 +109,10 @@ class Job:
                     raise
                 time.sleep(POLL_SECONDS)
 
-    def _look(self, *, patience: float = 0.0) -> View:
-        seeing = partial(look, known=self._submission, job=self._job)
-        self._view = self._database.read(seeing, patience=patience)
-        return self._view
+    def _refresh(self, *, patience: float = 0.0) -> StudyState:
+        seeing = partial(read_study_state, known=self._submission, job=self._job)
+        self._state = self._database.read(seeing, patience=patience)
+        return self._state
 
     def _run(self, options: list[str]) -> tuple[bool, int]:
         """Returns whether we ended the runner for being idle, and its exit status."""
@@ -124,20 +124,20 @@ class Job:
             with suppress(subprocess.TimeoutExpired):
                 return idle, runner.wait(POLL_SECONDS)
             try:
-                if not self._view.joined:
+                if not self._state.joined:
                     self._database.write(
                         partial(follow_runner, known=self._submission, job=self._job)
                     )
-                view = self._look()
+                state = self._refresh()
             except StorageError:  # The runner sits an outage out, and reports anything worse.
                 busy_at = time.monotonic()
                 continue
-            if view.working or not (view.joined and view.holders):
+            if state.working or not (state.joined and state.holders):
                 busy_at = time.monotonic()
-            patience = self._idle if view.full else max(self._idle, UNEXPLAINED_IDLE_SECONDS)
+            patience = self._idle if state.full else max(self._idle, UNEXPLAINED_IDLE_SECONDS)
             idle = idle or time.monotonic() - busy_at >= patience
             # `stop` reaches only the runners that had joined by then.
-            if idle or (view.submission.state is State.STOPPED and not view.told_to_stop):
+            if idle or (state.submission.state is State.STOPPED and not state.told_to_stop):
                 runner.terminate()
         runner.terminate()
         return False, 0
@@ -153,26 +153,26 @@ class Job:
             self._wait_for_runner()
         # After SIGTERM we ask first: SIGKILL may come before the runner has gone.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        standing, code = commands.Standing(), 128 + signal.SIGTERM
+        standing, code = commands.JobStatus(), 128 + signal.SIGTERM
         with suppress(commands.SlurmError):
-            standing = commands.standing(self._job)
+            standing = commands.job_status(self._job)
         if standing.preempted:
-            code = self._come_back("The job was preempted.", code, False)
+            code = self._requeue_job("The job was preempted.", code, False)
         elif standing.out_of_time:
-            code = self._come_back("The time limit is reached.", code, True)
+            code = self._requeue_job("The time limit is reached.", code, True)
         elif warned and standing.running:  # It may have been cancelled since the warning.
-            code = self._come_back("The time limit is near.", code, standing.share_used > 0.1)
+            code = self._requeue_job("The time limit is near.", code, standing.share_used > 0.1)
         return code
 
-    def _come_back(self, reason: str, code: int, had_its_chance: bool) -> int:
+    def _requeue_job(self, reason: str, code: int, had_its_chance: bool) -> int:
         # Without the database we cannot tell, and a job too many ends as soon as it starts.
         with suppress(StorageError):
-            view = self._look()
-            if view.submission.state is not State.OPEN:
-                _say(f"{reason} Not requeued: the study was {view.submission.state.name.lower()}.")
+            state = self._refresh()
+            if state.submission.state is not State.OPEN:
+                _say(f"{reason} Not requeued: the study was {state.submission.state.name.lower()}.")
                 return 0
-            stalled = view.progress == self._first_progress
-            count = partial(submissions.count_stall, known=self._submission, stalled=stalled)
+            stalled = state.progress == self._first_progress
+            count = partial(slurm_arrays.count_stall, known=self._submission, stalled=stalled)
             if (had_its_chance or not stalled) and self._database.write(count) >= MAX_STALLS:
                 _say(
                     f"{reason} Not requeued: {MAX_STALLS} jobs in a row have ended without one new "
@@ -186,7 +186,7 @@ class Job:
     def _stand_by(self) -> int:
         """Wait in the queue, where it costs nothing, in case the last trials lose their jobs."""
         array = f"{self._submission.job}_"
-        peers = sorted(job for job in self._view.holders if job and job.startswith(array))
+        peers = sorted(job for job in self._state.holders if job and job.startswith(array))
         _say("Other runners hold the last trials. This job stands by in the queue.")
         self._requeue()
         with suppress(commands.SlurmError):  # Then it only comes back sooner.
@@ -199,14 +199,14 @@ class Job:
         try:
             commands.requeue(self._job)
         except commands.SlurmError as error:
-            raise Refused(
+            raise UsageError(
                 f"Slurm would not requeue this job: {error}. "
                 "If no other job is left, the same `trialyard submit` goes on with the study."
             ) from None
 
     def _finish(self) -> int:
         known = self._submission
-        closing = partial(submissions.close, known=known, state=State.FINISHED)
+        closing = partial(slurm_arrays.close, known=known, state=State.FINISHED)
         self._database.write(closing, patience=OUTAGE_SECONDS)
         with suppress(commands.SlurmError):  # Then they end as soon as they start.
             if cancelled := commands.cancel_pending(known.job, known.job_name):
@@ -214,13 +214,13 @@ class Job:
         return 0
 
 
-def _out_of_time(view: View) -> bool:
+def _out_of_time(state: StudyState) -> bool:
     """A little early: a runner's own clock may be that far ahead of the array's."""
-    return view.seconds_left is not None and view.seconds_left < 1.0
+    return state.seconds_left is not None and state.seconds_left < 1.0
 
 
 def _say(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def main() -> int:
@@ -237,9 +237,9 @@ def main() -> int:
     name = os.environ.get("SLURM_JOB_NAME", "")
     submission = Submission(token=given.token, job=array, job_name=name, study_name=given.name)
     try:
-        job = Job(submission, f"{array}_{task}" if task else array, sys.argv[own:], given.idle)
-        return job.to_the_end()
-    except (Refused, StorageError) as error:
+        job = ArrayJob(submission, f"{array}_{task}" if task else array, sys.argv[own:], given.idle)
+        return job.run()
+    except (UsageError, StorageError) as error:
         _say(f"Error: {error}")
         return 2
 

@@ -9,9 +9,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..errors import Refused
-from ..options import RunOptions
-from .script import STORAGE_VARIABLE
+from ..errors import UsageError
+from ..study.run_options import RunOptions
+from .batch_script import STORAGE_VARIABLE
 
 WARNING_SECONDS = 60
 
@@ -67,7 +67,7 @@ def directives(resources: Resources, run: RunOptions, study: str, *, secret: boo
         *extra,
     ]
     if run.gpus and run.gpus.lower() != "none" and not _asks_for_gpus(options):
-        raise Refused(
+        raise UsageError(
             f"--gpus {run.gpus} chooses among the GPUs that a job has, and these jobs ask for "
             "none. Ask Slurm for them with --gpus-per-job N."
         )
@@ -96,7 +96,7 @@ def _time_options(resources: Resources) -> Iterator[str]:
     if resources.signal:
         warning = math.ceil(resources.warning_seconds or min(WARNING_SECONDS, limit / 6))
         if warning >= min(limit, 2**16):
-            raise Refused(
+            raise UsageError(
                 f"A warning {warning} s before the time limit leaves a job no time, or is more "
                 "than Slurm's 18 hours. Give a shorter --signal, or a longer --time."
             )
@@ -109,21 +109,21 @@ def _split(text: str) -> Iterator[str]:
         one = re.match(r"--[\w-]+=", text) and not re.search(r"\s--?[A-Za-z]", text)
         words = [text] if one else shlex.split(text)
     except ValueError as error:
-        raise Refused(f"--sbatch {text!r}: {error}. Give one option as --NAME=VALUE.") from None
+        raise UsageError(f"--sbatch {text!r}: {error}. Give one option as --NAME=VALUE.") from None
     while words:
         option = words.pop(0)
         if "=" not in option and words and not words[0].startswith("-"):
             option += f"={words.pop(0)}"
         name = option.partition("=")[0]
         if not re.fullmatch(r"--[a-z][a-z0-9-]*", name):
-            raise Refused(
+            raise UsageError(
                 f"--sbatch {text!r} is not a long option of sbatch. "
                 "Write it as in --sbatch=--constraint=a100."
             )
         for reserved, remedy in _RESERVED.items():
             # sbatch takes abbreviations. --export is an option in its own right.
             if reserved.startswith(name) and name != "--export":
-                raise Refused(f"sbatch's {reserved} cannot be passed on. {remedy}.")
+                raise UsageError(f"sbatch's {reserved} cannot be passed on. {remedy}.")
         yield option
 
 

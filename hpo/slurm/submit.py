@@ -9,19 +9,19 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...observers.text import plain
-from ...storage import submissions
-from ...storage.facts import Budget
-from ...storage.schema import open_database
-from ...storage.submissions import Submission
-from ...storage.url import has_secret, shown
-from ..errors import Refused
-from ..joining import check_writable
-from ..options import RunOptions
+from ...observers.formatting import escape_controls
+from ...storage.queue import slurm_arrays
+from ...storage.queue.slurm_arrays import Submission
+from ...storage.snapshots import Budget
+from ...storage.sql.schema import open_database
+from ...storage.sql.url import has_secret, shown
+from ..errors import UsageError
+from ..study.join import check_writable
+from ..study.run_options import RunOptions
 from . import commands
-from .checks import check_no_password, check_study, read_file, shared_url
+from .batch_script import STORAGE_VARIABLE, Batch, log_pattern, render
+from .preflight import check_no_password, check_study, scan_script, shared_url
 from .resources import Resources, directives, job_name, value_of
-from .script import STORAGE_VARIABLE, Batch, log_pattern, render
 
 LOG_FOLDER = "slurm"
 # How to reach the cluster. Slurm's other variables describe the job that we may be inside.
@@ -45,10 +45,10 @@ class Request:
         self._run, self._resources = run, resources
         self._setup, self._idle_seconds = setup, idle_seconds
         self._url = shared_url(run)
-        self._reading = read_file(run)
+        self._scan = scan_script(run)
         self._token = secrets.token_hex(6)
         secret = has_secret(self._url)
-        self._options = directives(resources, run, self._reading.study, secret=secret)
+        self._options = directives(resources, run, self._scan.study, secret=secret)
         check_no_password([*run.arguments, *setup, *self._options])
         own_log = value_of(self._options, "--output")
         self._logs = None if own_log else run.root / LOG_FOLDER
@@ -60,18 +60,18 @@ class Request:
         )
 
     def submit(self) -> Submitted:
-        run, study, options = self._run, self._reading.study, self._with_logs()
+        run, study, options = self._run, self._scan.study, self._with_logs()
         script = self._render(options)
         commands.require("sbatch")
         check_writable(self._logs or run.root)
         _check_log_folders(self._options)
         with closing(open_database(self._url)) as database:
-            budget = database.read(lambda session: check_study(session, run, self._reading))
+            budget = database.read(lambda session: check_study(session, run, self._scan))
             job, said = self._sbatch(script, options)
             name = job_name(self._resources, study)
             new = Submission(token=self._token, job=job, job_name=name, study_name=study)
             try:
-                database.write(lambda session: submissions.add(session, new), patience=10)
+                database.write(lambda session: slurm_arrays.add(session, new), patience=10)
             except BaseException:  # `stop` could not find these jobs.
                 commands.cancel(job)
                 raise
@@ -79,10 +79,10 @@ class Request:
         return Submitted(job=job, study=study, logs=self._logs, notes=notes)
 
     def hint(self, command: str) -> str:
-        words = ["trialyard", command, "--study", self._reading.study]
+        words = ["trialyard", command, "--study", self._scan.study]
         if self._run.storage != os.environ.get(STORAGE_VARIABLE):
             words += ["--storage", "URL" if has_secret(self._url) else shown(self._url)]
-        return plain(shlex.join(words))
+        return escape_controls(shlex.join(words))
 
     def _with_logs(self) -> list[str]:
         return self._options + ([f"--output={log_pattern(self._logs)}"] if self._logs else [])
@@ -93,7 +93,7 @@ class Request:
             folder=Path.cwd(),
             setup=self._setup,
             token=self._token,
-            study=self._reading.study,
+            study=self._scan.study,
             idle_seconds=self._idle_seconds,
             storage=None if has_secret(self._url) else self._run.storage,
             run=self._run,
@@ -112,7 +112,7 @@ class Request:
             with suppress(OSError):
                 for folder in made:
                     folder.rmdir()
-            raise Refused(
+            raise UsageError(
                 f"Slurm refused the job.\n{error}\n"
                 "`sinfo` lists the partitions and their limits, and --dry-run shows what was asked."
             ) from None
@@ -129,7 +129,7 @@ class Request:
     def _warnings(self, budget: Budget) -> list[str]:
         run, warnings = self._run, []
         limited = run.trials or run.total_epochs or run.timeout or budget != Budget()
-        if self._reading.only_objective and not limited:
+        if self._scan.only_objective and not limited:
             warnings.append(
                 "Warning: the study has no --trials, --total-epochs or --timeout. "
                 "Its jobs will be requeued until `trialyard stop`."
@@ -146,6 +146,6 @@ def _check_log_folders(options: list[str]) -> None:
     for name in ("--output", "--error"):
         folder = (base / (value_of(options, name) or "log")).parent
         if "%" not in str(folder) and not folder.is_dir():
-            raise Refused(
+            raise UsageError(
                 f"The folder of sbatch's {name}, {folder}, does not exist. Make it first."
             )

@@ -14,11 +14,11 @@ from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
-from ...storage.facts import Activity
-from ...storage.leases import Failure, Lease
-from ..channel import Channel
-from ..messages import Launch
-from .relay import Tail
+from ...storage.queue.leases import Failure, Lease
+from ...storage.snapshots import LiveProgress
+from ..ipc.channel import Channel
+from ..ipc.messages import Launch
+from .log_tail import LogTail
 
 
 class Phase(Enum):
@@ -36,14 +36,14 @@ class WorkerProcess:
         self.trial_began: float | None = None
         """While the objective runs."""
         self.timed_out: tuple[Lease, Failure] | None = None
-        self.ordered_out = False
+        self.stop_requested = False
         """Whether its death would be our doing, and no fault of its trial."""
-        self.log: Tail | None = None
+        self.log: LogTail | None = None
         self._kill_at: float | None = None
-        self._activity: tuple[Activity, float] | None = None
+        self._activity: tuple[LiveProgress, float] | None = None
         ours, theirs = socket.socketpair()
         # What it prints outside a trial.
-        self.output = Tail(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        self.output = LogTail(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         with theirs:
             # -P keeps the working folder off the path; the options travel over the socket, since
             # they may hold a password. In a process group of its own, it gets the terminal's
@@ -63,7 +63,7 @@ class WorkerProcess:
         self.channel.send(launch)
 
     @property
-    def activity(self) -> Activity | None:
+    def activity(self) -> LiveProgress | None:
         """The last one heard, moved on by the time since."""
         if self._activity is None:
             return None
@@ -77,7 +77,7 @@ class WorkerProcess:
         )
 
     @activity.setter
-    def activity(self, activity: Activity | None) -> None:
+    def activity(self, activity: LiveProgress | None) -> None:
         self._activity = None if activity is None else (activity, time.monotonic())
 
     def poll(self) -> int | None:
@@ -86,16 +86,16 @@ class WorkerProcess:
         return self._process.poll()
 
     def kill_in(self, seconds: float) -> None:
-        self.ordered_out = True
+        self.stop_requested = True
         self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + seconds)
 
-    def excuse(self, seconds: float) -> None:
+    def extend_timeout(self, seconds: float) -> None:
         """Time in which its trial could not run."""
         if self.trial_began is not None:
             self.trial_began += seconds
 
-    def spare(self) -> None:
-        self.ordered_out, self._kill_at = False, None
+    def cancel_kill(self) -> None:
+        self.stop_requested, self._kill_at = False, None
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)

@@ -18,7 +18,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         """The first signal that asked us to stop."""
-        self.impatient = False
+        self.forced = False
         """Whether Ctrl-C came after that."""
         self._suspended = False
         self._before: dict[int, Any] = {}
@@ -35,7 +35,7 @@ class Signals:
         return self
 
     def __exit__(self, *error: object) -> None:
-        # The pipe stays open: the keeper's thread may yet write to it.
+        # The pipe stays open: the heartbeat thread may yet write to it.
         signal.set_wakeup_fd(-1)
         for number, handler in self._before.items():
             signal.signal(number, handler)
@@ -61,7 +61,7 @@ class Signals:
         if number == signal.SIGTSTP:
             self._suspended = True
         elif number != signal.SIGCHLD:
-            self.impatient |= self.received is not None and number == signal.SIGINT
+            self.forced |= self.received is not None and number == signal.SIGINT
             self.received = self.received or number
 
 
@@ -73,4 +73,4 @@ def _suspend(workers: Sequence[WorkerProcess]) -> None:
     os.kill(os.getpid(), signal.SIGSTOP)
     for worker in workers:
         worker.signal_group(signal.SIGCONT)
-        worker.excuse(time.monotonic() - began)
+        worker.extend_timeout(time.monotonic() - began)

@@ -1,4 +1,4 @@
-"""One place for a worker: it keeps its id and its device while processes come and go."""
+"""A worker's slot in the pool: it keeps its id and its device while processes come and go."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...storage.attrs import Outcome
-from ...storage.facts import Activity, WorkerFacts
-from ...storage.leases import Failure
-from ...storage.url import scrub
-from ..messages import Counted, Drop, Ended, Returned, Started, Waited
-from ..screen.display import Display
+from ...storage.queue.leases import Failure
+from ...storage.snapshots import LiveProgress, WorkerStatus
+from ...storage.sql.url import scrub
+from ..display.live import Display
+from ..ipc.messages import DatabaseWait, Ended, EpochsDone, LeaseRevoked, Returned, Started
 from ..worker.output import PARAMETER_PREFIX
-from .deaths import Death, MemoryKills, describe_exit
-from .keeper import Report
+from .heartbeat import StudySnapshot
+from .log_tail import LogTail
 from .process import Phase, WorkerProcess
-from .relay import Tail
+from .worker_exits import OomKillCounter, WorkerExit, describe_exit
 
 # How long a trial has to notice that it must stop.
 GRACE_SECONDS = 5.0
@@ -30,19 +30,19 @@ class Slot:
         self.index, self.device = index, device
         self.id = 0
         self.process: WorkerProcess | None = None
-        self.settling: Future[Failure | None] | None = None
+        self.pending_requeue: Future[Failure | None] | None = None
         """Its last process's trial is being seen to. No new process may work before that."""
         self.assignments = 0
-        self.false_starts = 0
+        self.failed_starts = 0
         self.retired = False
         self._display = display
         self._log_path: Path | None = None
         self._leased_at = 0.0
         self._dropping = False
 
-    def facts(self, job: str | None) -> WorkerFacts:
+    def status(self, job: str | None) -> WorkerStatus:
         process = self.process
-        return WorkerFacts(
+        return WorkerStatus(
             id=self.id,
             host=socket.gethostname(),
             pid=process.pid if process else None,
@@ -52,22 +52,26 @@ class Slot:
         )
 
     def listen(self, process: WorkerProcess) -> list[object]:
-        """Follow the trial's progress and output. Returns the messages that concern the crew."""
+        """Follow the trial's progress and output. Returns the messages that concern the pool."""
         if process.log:
             process.log.measure()
-        others = [message for message in process.channel.receive() if self._hear(process, message)]
+        others = [
+            message for message in process.channel.receive() if self._handle(process, message)
+        ]
         if process.log:
             self.show(process.log.lines())
         return others
 
     def show(self, lines: list[str]) -> None:
-        if self.process and self.process.ordered_out:
+        if self.process and self.process.stop_requested:
             return  # The complaints of a loader that is cut short, say. They are in the log.
         for line in lines:
             if not line.startswith(PARAMETER_PREFIX):
                 self._display.output(self.id, scrub(line))
 
-    def watch(self, process: WorkerProcess, report: Report | None, limit: float | None) -> None:
+    def watch(
+        self, process: WorkerProcess, snapshot: StudySnapshot | None, limit: float | None
+    ) -> None:
         """End a trial that has run for too long, or that is no longer this worker's."""
         began, lease = process.trial_began, process.lease
         if began is None or lease is None or process.timed_out:
@@ -81,21 +85,21 @@ class Slot:
                 self._close_log(process)
             process.send_signal(signal.SIGUSR2)
             process.kill_in(1.0)
-        elif report and not self._dropping and report.lacks(lease, self._leased_at):
+        elif snapshot and not self._dropping and snapshot.lacks(lease, self._leased_at):
             self._dropping = True
             self._display.say(f"Trial {lease.number} is no longer worker {self.id}'s.")
-            process.channel.send(Drop(lease))
+            process.channel.send(LeaseRevoked(lease))
             process.kill_in(GRACE_SECONDS)
 
-    def death(self, process: WorkerProcess, code: int, memory: MemoryKills) -> Death:
+    def worker_exit(self, process: WorkerProcess, code: int, memory: OomKillCounter) -> WorkerExit:
         failure, only_if, crash, self._dropping = None, None, None, False
         seconds = None if process.trial_began is None else time.monotonic() - process.trial_began
         if process.timed_out:
             only_if, failure = process.timed_out
-        elif not process.ordered_out and memory.explains(code):
+        elif not process.stop_requested and memory.explains(code):
             reason = "The kernel killed its process for want of memory."
             failure = Failure(outcome=Outcome.OOM, reason=reason, seconds=seconds)
-        elif not process.ordered_out and (code or process.lease):
+        elif not process.stop_requested and (code or process.lease):
             crash = describe_exit(code)
         if process.log:
             self.show(process.log.rest()[:40])
@@ -105,27 +109,27 @@ class Slot:
         if crash and process.phase is Phase.WORKING:
             where = f" in trial {process.lease.number}" if process.lease else ""
             self._display.say(f"Worker {self.id} died {crash}{where}.")
-        return Death(
+        return WorkerExit(
             worker=self.id, failure=failure, only_if=only_if, crash=crash, epochs=process.epochs
         )
 
-    def _hear(self, process: WorkerProcess, message: object) -> bool:
+    def _handle(self, process: WorkerProcess, message: object) -> bool:
         match message:
-            case Activity():
+            case LiveProgress():
                 process.activity = message
                 return False
-            case Counted(epochs):
+            case EpochsDone(epochs):
                 process.epochs = epochs
                 return False
-            case Waited(seconds):
-                process.excuse(seconds)
+            case DatabaseWait(seconds):
+                process.extend_timeout(seconds)
                 return False
             case Started(lease=lease, log=log):
                 process.lease, process.epochs, self._log_path = lease, 0, log
                 process.trial_began = self._leased_at = time.monotonic()
-                process.activity = Activity(trial=lease.number, elapsed_seconds=0.0)
+                process.activity = LiveProgress(trial=lease.number, elapsed_seconds=0.0)
                 with suppress(OSError):
-                    process.log = Tail(log.open("rb"), message.log_offset) if log else None
+                    process.log = LogTail(log.open("rb"), message.log_offset) if log else None
             case Returned(log_offset=end):
                 process.trial_began = None
                 if process.log:
@@ -135,7 +139,7 @@ class Slot:
             case Ended():
                 self._close_log(process)
                 if self._dropping:
-                    process.spare()
+                    process.cancel_kill()
                 process.lease = process.trial_began = process.activity = None
                 self._dropping = False
         return True

@@ -12,29 +12,31 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from ...observers.hparams import record_trial
-from ...storage import attrs, folders
-from ...storage.artifacts import link_artifact
+from ...observers.tensorboard.hparams import record_trial
+from ...storage import attrs
 from ...storage.attrs import Outcome
-from ...storage.encoding import store_json
-from ...storage.facts import Activity
-from ...storage.outbox import Outbox
-from ...storage.trial_writes import Changes
-from ...storage.worker_storage import WorkerStorage
+from ...storage.files import trial_folders
+from ...storage.files.artifacts import link_artifact
+from ...storage.optuna_private import is_stopped
+from ...storage.rows.trial_writes import Changes
+from ...storage.snapshots import LiveProgress
+from ...storage.sql.encoding import store_json
+from ...storage.worker.worker_storage import WorkerStorage
+from ...storage.worker.write_buffer import WriteBuffer
 from ...trials.context import Interrupted, TrialContext, running
-from ...trials.failures import spoils_process
+from ...trials.error_kinds import corrupts_cuda_context
 from ...trials.seeding import seed_trial, trial_seed
-from ..joining import Joined
-from ..messages import Counted, Problem, Returned, Started, Waited
-from ..options import RunOptions
+from ..ipc.messages import DatabaseWait, EpochsDone, Returned, Started, TrialError
+from ..script.fixed_params import type_queued_values
+from ..script.loader import user_traceback
+from ..script.spec import ObjectiveSpec
+from ..study.join import JoinedStudy
+from ..study.run_options import RunOptions
 from . import output
-from .link import Link
 from .outcome import BadResult, best_finite, checked_values, classify, one_line
 from .plain_progress import PlainProgress
-from .queued import type_queued_values
-from .script import user_traceback
-from .takeover import Job
-from .turns import Turn
+from .sampling_lock import SamplingLock
+from .supervisor_connection import SupervisorConnection
 
 logger = logging.getLogger(__name__)
 
@@ -48,26 +50,26 @@ class Attempt:
 
     def __init__(
         self,
-        link: Link,
+        supervisor: SupervisorConnection,
         storage: WorkerStorage,
-        outbox: Outbox,
+        buffer: WriteBuffer,
         *,
-        job: Job,
+        spec: ObjectiveSpec,
         options: RunOptions,
-        study: Joined,
+        study: JoinedStudy,
     ) -> None:
-        self.problem: Problem | None = None
-        self.spoiled = False
+        self.error_report: TrialError | None = None
+        self.needs_new_process = False
         """Whether this process is unfit for another trial."""
         self.asked_to_stop = False
         """Whether the objective called ``study.stop()``."""
-        self._link, self._storage, self._outbox = link, storage, outbox
-        self._job, self._options, self._study = job, options, study
-        self._folder = folders.trial_folder(
-            options.root / study.settings.folder, outbox.lease.number
+        self._supervisor, self._storage, self._buffer = supervisor, storage, buffer
+        self._spec, self._options, self._study = spec, options, study
+        self._folder = trial_folders.trial_folder(
+            options.root / study.settings.folder, buffer.lease.number
         )
         self._context: TrialContext | None = None
-        self._turn: Turn | None = None
+        self._sampling_lock: SamplingLock | None = None
         self._progress = PlainProgress(())
         self._cleanup = ExitStack()
         self._began = time.monotonic()
@@ -86,7 +88,7 @@ class Attempt:
         except optuna.TrialPruned as pruned:
             self._end_pruned(pruned)
             raise
-        except (Interrupted, folders.Superseded):
+        except (Interrupted, trial_folders.Superseded):
             raise Interrupted from None
         except BaseException as error:
             self._end_failed(error)
@@ -103,12 +105,12 @@ class Attempt:
             raise Interrupted
 
     def waited(self, seconds: float) -> None:
-        self._link.send(Waited(seconds), droppable=True)
+        self._supervisor.send(DatabaseWait(seconds), droppable=True)
 
     def suggested(self, trial: FrozenTrial) -> None:
         output.note(output.parameter_line(*next(reversed(trial.params.items()))))
-        if self._turn:
-            self._turn.suggested(trial)
+        if self._sampling_lock:
+            self._sampling_lock.suggested(trial)
 
     def reported(self, trial: FrozenTrial) -> None:
         if self._context is None or self._context.calls:
@@ -118,14 +120,14 @@ class Attempt:
         self._count_epochs(done)
         if done < 100 or now - self._published > 0.25:
             self._published = now
-            self._link.send(activity, droppable=True)
+            self._supervisor.send(activity, droppable=True)
             self._note({attrs.EPOCH: done, attrs.ETA_SECONDS: _rounded(activity.eta_seconds)})
 
     def fail_outside_objective(self, error: Exception) -> None:
         """The sampler raised, or the database refused the result."""
         with suppress(Interrupted):
             self._end_failed(error)
-            self._storage.set_trial_state_values(self._outbox.lease.trial_id, TrialState.FAIL)
+            self._storage.set_trial_state_values(self._buffer.lease.trial_id, TrialState.FAIL)
 
     def _values(self, trial: optuna.Trial) -> list[float]:
         context = self._context = self._prepare(trial)
@@ -133,17 +135,17 @@ class Attempt:
         try:
             with running(context):
                 self.check()
-                result = self._job.objective(trial)
+                result = self._spec.objective(trial)
         finally:
             self._in_objective = False
-            self.asked_to_stop = trial.study._stop_flag
-            self._link.send(Returned(log_offset=output.offset()))
+            self.asked_to_stop = is_stopped(trial.study)
+            self._supervisor.send(Returned(log_offset=output.offset()))
         if self._was_interrupted:  # The objective caught it, and what it returned means nothing.
             raise Interrupted
         values = checked_values(result, len(self._study.directions))
         if any(map(math.isnan, values)):
             self._note({attrs.OUTCOME: Outcome.DIVERGED})
-            curve = list(self._outbox.trial.intermediate_values.values())
+            curve = list(self._buffer.trial.intermediate_values.values())
             best = None if context.calls else best_finite(curve, self._study.directions[0])
             if best is None:
                 raise optuna.TrialPruned("The objective returned NaN.")
@@ -151,7 +153,7 @@ class Attempt:
         return values
 
     def _prepare(self, trial: optuna.Trial) -> TrialContext:
-        lease, root, directions = self._outbox.lease, self._options.root, self._study.directions
+        lease, root, directions = self._buffer.lease, self._options.root, self._study.directions
         seed = trial_seed(self._study.settings.seed, lease.number)
         self._note(
             {
@@ -161,22 +163,24 @@ class Attempt:
                 attrs.DIRECTION: directions[0] if len(directions) == 1 else None,
             }
         )
-        log = self._folder / folders.LOG
+        log = self._folder / trial_folders.LOG
         try:
-            attempt_folder = folders.begin_attempt(self._folder, lease.attempt)
+            attempt_folder = trial_folders.begin_attempt(self._folder, lease.attempt)
             heading = output.heading(lease, seed, trial.params, self._options)
             self._cleanup.enter_context(output.captured(log, heading))
         except OSError:
-            self._link.send(Started(lease=lease, log=None, log_offset=0))
+            self._supervisor.send(Started(lease=lease, log=None, log_offset=0))
             raise
-        self._link.send(Started(lease=lease, log=log, log_offset=output.offset()))
-        self._attach(folders.LOG)
+        self._supervisor.send(Started(lease=lease, log=log, log_offset=output.offset()))
+        self._attach(trial_folders.LOG)
         self._progress = PlainProgress(self._storage.known_trials(TrialState.COMPLETE)[-20:])
-        self._link.send(self._progress.activity(self._outbox.trial, 0.0), droppable=True)
-        if self._outbox.sampling:
+        self._supervisor.send(self._progress.activity(self._buffer.trial, 0.0), droppable=True)
+        if self._buffer.sampling:
             others = [t for t in self._storage.known_trials() if t.number != lease.number]
-            self._turn = Turn(trial.study.sampler, others, self._end_turn)
-            self._turn.suggested(self._outbox.trial)
+            self._sampling_lock = SamplingLock(
+                trial.study.sampler, others, self._release_sampling_lock
+            )
+            self._sampling_lock.suggested(self._buffer.trial)
         type_queued_values(trial)
         seed_trial(seed)
         return TrialContext(
@@ -192,21 +196,21 @@ class Attempt:
         )
 
     def _must_leave(self) -> bool:
-        link, outbox = self._link, self._outbox
-        dropped = link.dropped is not None and link.dropped == outbox.lease
-        return link.interrupted or outbox.lost or dropped
+        supervisor, buffer = self._supervisor, self._buffer
+        revoked = supervisor.revoked is not None and supervisor.revoked == buffer.lease
+        return supervisor.interrupted or buffer.lost or revoked
 
-    def _publish(self, activity: Activity) -> None:
-        self._link.send(activity, droppable=True)
+    def _publish(self, activity: LiveProgress) -> None:
+        self._supervisor.send(activity, droppable=True)
 
-    def _end_turn(self) -> None:
-        self._storage.end_turn(self._outbox)
+    def _release_sampling_lock(self) -> None:
+        self._storage.release_sampling_lock(self._buffer)
 
     def _count_epochs(self, epochs: int) -> None:
-        self._outbox.epochs = epochs
-        self._link.send(Counted(epochs), droppable=True)
-        if self._turn:
-            self._turn.end()
+        self._buffer.epochs = epochs
+        self._supervisor.send(EpochsDone(epochs), droppable=True)
+        if self._sampling_lock:
+            self._sampling_lock.end()
         if self._context and self._context.calls:
             self._attach_csv()
 
@@ -222,7 +226,9 @@ class Attempt:
 
     def _leave_if_interrupted(self, error: BaseException | None) -> None:
         if "DataLoader worker" in str(error):
-            self._link.pause(1.0)  # A signal to all of a job's processes may reach them first.
+            self._supervisor.pause(
+                1.0
+            )  # A signal to all of a job's processes may reach them first.
         if self._was_interrupted or self._must_leave():
             raise Interrupted from None
 
@@ -230,15 +236,15 @@ class Attempt:
         self._leave_if_interrupted(error)
         outcome, reason = classify(error)
         shown = "" if isinstance(error, BadResult) else user_traceback(error)
-        expected = isinstance(error, self._job.catch)
-        self.problem = Problem(reason=reason, traceback=shown, expected=expected)
-        self.spoiled = outcome is Outcome.OOM or spoils_process(error)
+        expected = isinstance(error, self._spec.catch)
+        self.error_report = TrialError(reason=reason, traceback=shown, expected=expected)
+        self.needs_new_process = outcome is Outcome.OOM or corrupts_cuda_context(error)
         output.note(shown or reason)
         self._note({attrs.ERROR: reason})
         self._end(outcome, None)
 
     def _end(self, outcome: str, values: list[float] | None) -> None:
-        context, trial = self._context, self._outbox.trial
+        context, trial = self._context, self._buffer.trial
         seconds = time.monotonic() - self._began + (context.seconds_before if context else 0.0)
         eta = None if self._noted(attrs.ETA_SECONDS) is None else 0.0
         self._note(
@@ -259,27 +265,27 @@ class Attempt:
                 self._folder,
                 params=trial.params,
                 value=values[0] if values and len(values) == 1 else values,
-                failed=self.problem is not None,
+                failed=self.error_report is not None,
                 curve=None if context.calls else trial.intermediate_values,
             )
         except Exception as error:
             logger.warning("This trial has no row in TensorBoard: %r", error)
 
     def _attach_csv(self) -> None:
-        if not self._csv_linked and (self._folder / folders.EPOCH_CSV).exists():
+        if not self._csv_linked and (self._folder / trial_folders.EPOCH_CSV).exists():
             self._csv_linked = True
-            self._attach(folders.EPOCH_CSV)
+            self._attach(trial_folders.EPOCH_CSV)
 
     def _attach(self, name: str) -> None:
         described = link_artifact(self._options.root, self._folder / name)
-        self._outbox.add(Changes(system_attrs={k: store_json(v) for k, v in described.items()}))
+        self._buffer.add(Changes(system_attrs={k: store_json(v) for k, v in described.items()}))
 
     def _note(self, noted: Mapping[str, Any]) -> None:
         known = {key: store_json(value) for key, value in noted.items() if value is not None}
-        self._outbox.add(Changes(user_attrs=known))
+        self._buffer.add(Changes(user_attrs=known))
 
     def _noted(self, key: str) -> Any:
-        return self._outbox.trial.user_attrs.get(key)
+        return self._buffer.trial.user_attrs.get(key)
 
 
 def _rounded(seconds: float | None) -> float | None:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...observers.text import plain
+from ...observers.formatting import escape_controls
 from ...storage.attrs import Outcome
-from ...storage.url import scrub
-from ...trials.failures import is_out_of_memory
+from ...storage.sql.url import scrub
+from ...trials.error_kinds import is_out_of_memory
 
 MAX_REASON_LENGTH = 500
 
@@ -54,4 +54,6 @@ def classify(error: BaseException) -> tuple[Outcome, str]:
 
 
 def one_line(text: str) -> str:
-    return plain(scrub(" ".join(text[: 20 * MAX_REASON_LENGTH].split())))[:MAX_REASON_LENGTH]
+    return escape_controls(scrub(" ".join(text[: 20 * MAX_REASON_LENGTH].split())))[
+        :MAX_REASON_LENGTH
+    ]

@@ -15,11 +15,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ...observers.text import plain
-from ...storage.folders import DRAFT_SUFFIX
-from ...storage.leases import Lease
-from ...storage.url import scrub
-from ..options import RunOptions
+from ...observers.formatting import escape_controls
+from ...storage.files.trial_folders import DRAFT_SUFFIX
+from ...storage.queue.leases import Lease
+from ...storage.sql.url import scrub
+from ..study.run_options import RunOptions
 
 _libc = ctypes.CDLL(None)
 
@@ -76,14 +76,14 @@ def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunOpti
         f"seed: {seed}",
     ]
     known = [parameter_line(name, value) for name, value in params.items()]
-    return "\n".join([*(f"# {plain(line)}" for line in lines), *known])
+    return "\n".join([*(f"# {escape_controls(line)}" for line in lines), *known])
 
 
 PARAMETER_PREFIX = "# parameter "
 
 
 def parameter_line(name: str, value: Any) -> str:
-    return plain(f"{PARAMETER_PREFIX}{name} = {value!r}")
+    return escape_controls(f"{PARAMETER_PREFIX}{name} = {value!r}")
 
 
 def _arguments(options: RunOptions) -> list[str]:

@@ -8,20 +8,20 @@ from statistics import median
 
 from optuna.trial import FrozenTrial
 
-from ...storage.facts import Activity
-from ...storage.overview import trial_facts
+from ...storage.snapshots import LiveProgress
+from ...storage.status.overview import trial_status
 
 
 class PlainProgress:
     def __init__(self, complete: Sequence[FrozenTrial]) -> None:
         """``complete``: the latest trials that ran to their end."""
         lengths = [len(trial.intermediate_values) for trial in complete]
-        seconds = [facts.seconds for facts in map(trial_facts, complete) if facts.seconds]
+        seconds = [facts.seconds for facts in map(trial_status, complete) if facts.seconds]
         self._epochs = max(lengths, default=0) or None
         self._trial_seconds = median(seconds) if seconds else None
         self._first_report_at: float | None = None
 
-    def activity(self, trial: FrozenTrial, elapsed: float) -> Activity:
+    def activity(self, trial: FrozenTrial, elapsed: float) -> LiveProgress:
         """As of the trial's start, or of a report just made."""
         done = len(trial.intermediate_values)
         if done == 1:
@@ -36,7 +36,7 @@ class PlainProgress:
             eta = (epochs - done) * (elapsed - self._first_report_at) / (done - 1)
         elif epochs:
             eta = (epochs - done) * min(elapsed, (self._trial_seconds or elapsed) / epochs)
-        return Activity(
+        return LiveProgress(
             trial=trial.number,
             # Without a total, nothing says that another epoch follows.
             epoch=min(done + 1, epochs) if epochs else done or None,

@@ -10,7 +10,7 @@ import torch
 from nvml_stand_in import nvml_environment, uuid_of
 
 from trialyard.observers.gpu import GpuMonitor
-from trialyard.observers.groups import GroupMeter
+from trialyard.observers.group_meter import GroupMeter
 from trialyard.observers.meters import AverageMeter, accuracy
 
 # NVML is the stand-in behind the real pynvml. torch's side is made up, since it needs CUDA.

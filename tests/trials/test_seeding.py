@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trialyard import set_seed
-from trialyard.trials.failures import is_out_of_memory, spoils_process
+from trialyard.trials.error_kinds import corrupts_cuda_context, is_out_of_memory
 from trialyard.trials.seeding import trial_seed
 
 
@@ -67,4 +67,4 @@ def test_the_host_allocator_is_recognised_also_as_a_cause():
     ],
 )
 def test_failures_are_told_apart(error, out_of_memory, spoils):
-    assert (is_out_of_memory(error), spoils_process(error)) == (out_of_memory, spoils)
+    assert (is_out_of_memory(error), corrupts_cuda_context(error)) == (out_of_memory, spoils)

@@ -1,0 +1,123 @@
+"""The kinds of value that options take."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from ..errors import UsageError
+from ..study.run_options import KeepBest, Target
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    _ParamType = click.ParamType
+else:
+
+    class _ParamType(click.ParamType, Generic[T]):
+        """Click's own class takes a type argument only from 8.4 on."""
+
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
+_PART = re.compile(rf"({_NUMBER})\s*([dhms])\s*", re.ASCII)
+MAX_SECONDS = 10 * 365 * 86400
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from ``90``, ``90s``, ``15m``, ``2h``, ``1d`` or ``1h30m``."""
+    word = text.strip().lower() if len(text) <= 100 else ""
+    if re.fullmatch(_NUMBER, word, re.ASCII):
+        seconds = float(word)
+    elif re.fullmatch(f"(?:{_PART.pattern})+", word, re.ASCII):
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(word))
+    else:
+        raise ValueError(f"{text!r} is not a duration. Write seconds, or 90s, 15m, 2h, 1h30m.")
+    if not (math.isfinite(seconds) and 0 < seconds <= MAX_SECONDS):
+        raise ValueError(f"{text!r} is out of range. Give more than 0 s, and at most 10 years.")
+    return seconds
+
+
+class Duration(_ParamType[float]):
+    name = "duration"
+
+    def __init__(self, *, least: float = 0.0) -> None:
+        self._least = least
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = parse_duration(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if seconds < self._least:
+            self.fail(f"{value!r} is too short. Give at least {self._least:g} s.", param, ctx)
+        return seconds
+
+
+class Count(_ParamType[int]):
+    """Unlike ``click.IntRange``, it keeps its bounds out of ``--help``."""
+
+    name = "n"
+
+    def __init__(self, least: int = 1, most: int = 2**31 - 1) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        with suppress(ValueError):
+            if self._least <= (number := int(value)) <= self._most:
+                return number
+        bounds = f"from {self._least} to {self._most:,}"
+        self.fail(f"{value!r} is not a whole number {bounds}.", param, ctx)
+
+
+class NameOrFactory(_ParamType[str | Target]):
+    name = "name|file:factory"
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> str | Target:
+        if isinstance(value, Target):
+            return value
+        if value.lower() in self._names:
+            return str(value.lower())
+        if ":" in value:
+            try:
+                if (target := Target.parse(value)).name:
+                    return target
+            except UsageError as error:
+                self.fail(str(error), param, ctx)
+        likely = difflib.get_close_matches(value.lower(), self._names, n=1)
+        hint = f" Did you mean {likely[0]!r}?" if likely else ""
+        self.fail(
+            f"{value!r} is none of {', '.join(self._names)} or FILE:FACTORY.{hint}", param, ctx
+        )
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return [CompletionItem(name) for name in self._names if name.startswith(incomplete)]
+
+
+class CountOrAll(_ParamType[KeepBest]):
+    name = "k|all"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> KeepBest:
+        if str(value).lower() == "all":
+            return "all"
+        if not re.fullmatch(r"[1-9]\d{0,8}", str(value), re.ASCII):
+            self.fail(f"{value!r} is neither a number from 1 nor 'all'.", param, ctx)
+        return int(value)

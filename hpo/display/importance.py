@@ -1,0 +1,144 @@
+"""Which parameters mattered, judged from how a study's trials rank.
+
+Optuna's evaluators see complete trials only, which under pruning are a lucky few, and they always
+name a winner. Here pruned trials take part, and an effect that chance could give is not reported.
+The ranks are fitted by a sum of one curve for each parameter, and a parameter's effect is what the
+fit loses without it. So one that the sampler merely moved in step with another gets no credit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from .styled_text import param_text
+
+_Array = NDArray[np.float64]
+
+_FEWEST_TRIALS = 12
+_MOST_TRIALS = 2000
+_MOST_PARAMETERS = 40
+_MOST_CHOICES = 12
+_CHANCE = 0.05  # Of naming any parameter in a study where none matters.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect:
+    name: str
+    share: float
+    """Of all the effects that stand out from chance."""
+    among_best: str
+    """What the best trials had."""
+
+
+def effects(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> list[Effect]:
+    """The largest first; none when the trials are too few to tell."""
+    standings = [(_standing(trial, objective, maximize), trial) for trial in trials]
+    ranked = [(standing, trial) for standing, trial in standings if standing is not None]
+    if len(ranked) < _FEWEST_TRIALS:
+        return []
+    best_first = [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
+    sample = ranked[:: math.ceil(len(ranked) / _MOST_TRIALS)]
+    ranks = _ranks([standing for standing, _ in sample])
+    gains = _gains(_curves([trial for _, trial in sample]), ranks)
+    total = sum(gains.values())
+    return [
+        Effect(name=name, share=gain / total, among_best=_among_best(best_first, name))
+        for name, gain in sorted(gains.items(), key=lambda pair: -pair[1])
+    ]
+
+
+def _standing(trial: FrozenTrial, objective: int, maximize: bool) -> tuple[float, ...] | None:
+    """Lower is better. Pruned trials follow complete ones, in the order of how far they came."""
+    sign = -1 if maximize else 1
+    if trial.state == TrialState.COMPLETE:
+        return (0, 0, sign * trial.values[objective])
+    if trial.state == TrialState.PRUNED and trial.last_step is not None:
+        value = sign * trial.intermediate_values[trial.last_step]
+        return (1, -trial.last_step, math.inf if math.isnan(value) else value)
+    return None
+
+
+def _ranks(keys: Sequence[Any]) -> _Array:
+    """From -1 to 1; equal keys share their mean rank."""
+    order = {key: place for place, key in enumerate(sorted(set(keys)))}
+    places = np.array([order[key] for key in keys])
+    counts = np.bincount(places)
+    middles = np.cumsum(counts) - counts / 2
+    return np.asarray(2 * middles[places] / len(keys) - 1)
+
+
+def _curves(trials: Sequence[FrozenTrial]) -> dict[str, _Array]:
+    """For each parameter that varies, the columns from which its curve is made."""
+    names = list(dict.fromkeys(name for trial in trials for name in trial.params))
+    if len(names) > _MOST_PARAMETERS:
+        return {}
+    degree = min(max(len(trials) // (4 * len(names) or 1), 2), 4)
+    curves = {}
+    for name in names:
+        having = [index for index, trial in enumerate(trials) if name in trial.params]
+        values = [trials[index].params[name] for index in having]
+        if any(isinstance(trials[i].distributions[name], CategoricalDistribution) for i in having):
+            _, codes, counts = np.unique(
+                list(map(repr, values)), return_inverse=True, return_counts=True
+            )
+            columns = (codes[:, None] == np.argsort(-counts)[1:_MOST_CHOICES]).astype(float)
+        else:
+            powers = np.arange(1, min(degree, len(set(values)) - 1) + 1)
+            columns = _ranks(values)[:, None] ** powers
+        if columns.size:
+            # Centred where it applies and zero elsewhere: that a conditional parameter exists at
+            # all is the doing of the one that it depends on.
+            curves[name] = np.zeros((len(trials), columns.shape[1]))
+            curves[name][having] = columns - columns.mean(axis=0)
+    return curves
+
+
+def _gains(curves: Mapping[str, _Array], ranks: _Array) -> dict[str, float]:
+    if not curves or not ranks.any():
+        return {}
+    columns = np.hstack(list(curves.values()))
+    owners = np.array([i for i, curve in enumerate(curves.values()) for _ in curve.T])
+    products, moments = columns.T @ columns, columns.T @ ranks
+
+    def fit(used: NDArray[np.bool_]) -> tuple[float, int]:
+        weights, _, rank, _ = np.linalg.lstsq(products[np.ix_(used, used)], moments[used], 1e-10)
+        return float(weights @ moments[used]), int(rank)
+
+    explained, terms = fit(owners >= 0)
+    spare = len(ranks) - terms - 1
+    if spare < 4:
+        return {}
+    noise = max(float(ranks @ ranks) - explained, 1e-9) / spare
+    gains = {}
+    for index, name in enumerate(curves):
+        explained_without, terms_without = fit(owners != index)
+        gain, own = explained - explained_without, terms - terms_without
+        if own > 0 and _f_tail(gain / own / noise, own, spare) < _CHANCE / len(curves):
+            gains[name] = gain - own * noise
+    return gains
+
+
+def _f_tail(ratio: float, above: int, below: int) -> float:
+    """The chance of an F ratio this large, by Paulson's approximation; SciPy is no dependency."""
+    a, b, root = 2 / (9 * above), 2 / (9 * below), max(ratio, 0.0) ** (1 / 3)
+    z = ((1 - b) * root - (1 - a)) / math.sqrt(b * root**2 + a)
+    return math.erfc(z / math.sqrt(2)) / 2
+
+
+def _among_best(best_first: Sequence[FrozenTrial], name: str) -> str:
+    having = [trial for trial in best_first if name in trial.params]
+    best = having[: min(max(len(having) // 10, 3), 20)]
+    values = [trial.params[name] for trial in best]
+    if any(isinstance(trial.distributions[name], CategoricalDistribution) for trial in best):
+        span = " or ".join(dict.fromkeys(map(param_text, values)))
+    else:
+        span = " to ".join(dict.fromkeys(map(param_text, (min(values), max(values)))))
+    return f"the best {len(best)} had {span}"

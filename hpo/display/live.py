@@ -1,0 +1,153 @@
+"""The one display of a run: a live table on a terminal, and whole lines anywhere else."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Self, TextIO
+
+from ...observers.formatting import progress_line
+from ...storage.snapshots import Overview
+from .log_lines import LogLines
+from .nonblocking_writer import NonBlockingWriter
+from .study_table import StudyTable
+from .styled_text import Line
+from .terminal import Terminal
+
+_REDRAW_SECONDS = 0.5
+_UNLIMITED = 10**6
+# The colours and cursor movements with which progress bars and loggers dress their lines.
+_DRESSING = re.compile(r"\x1b\[[0-9;?]*[A-HJKhlm]")
+
+
+class Display:
+    """Shows notes and the workers' output. Its subclasses show progress too."""
+
+    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
+        self._terminal = terminal
+        self._clock = clock
+        self._lock = threading.RLock()
+        self._outage: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._finish()
+
+    def update(self, overview: Overview, *, outage: str | None = None) -> None:
+        """Show the study as it is now. ``outage`` is why the database can't be reached."""
+        with self._lock:
+            if outage is not None and self._outage is None:
+                self.say(f"The database is unreachable; training goes on. {outage}")
+            elif outage is None and self._outage is not None:
+                self.say("The database is back.")
+            self._outage = outage
+            self._show(overview)
+
+    def say(self, text: str) -> None:
+        """Print a note of our own, at once."""
+        lines = text.rstrip("\n").expandtabs().split("\n")
+        with self._lock:
+            self._print([self._terminal.text_style.safe(line) for line in lines], urgent=True)
+
+    def output(self, worker_id: int, line: str) -> None:
+        """Print a line of a user's code. Of a progress bar's many states, the last is kept."""
+        states = [
+            state for state in _DRESSING.sub("", line).rstrip("\n").split("\r") if state.strip()
+        ]
+        if states:
+            text = self._terminal.text_style.safe(states[-1].expandtabs().rstrip())
+            with self._lock:
+                self._print([f"{progress_line(worker=worker_id)} {text}"], urgent=False)
+
+    def _print(self, lines: list[str], *, urgent: bool) -> None:
+        self._terminal.write_lines(lines)
+
+    def _show(self, overview: Overview) -> None:
+        pass
+
+    def _finish(self) -> None:
+        pass
+
+
+class _Log(Display):
+    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
+        super().__init__(terminal, clock)
+        self._lines = LogLines()
+
+    def _show(self, overview: Overview) -> None:
+        news = self._lines.news(overview, self._clock())
+        self._terminal.write_lines([self._terminal.text_style.safe(line) for line in news])
+
+
+class _Live(Display):
+    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
+        super().__init__(terminal, clock)
+        self._frame = StudyTable(terminal.text_style)
+        self._overview: Overview | None = None
+        self._region: list[Line] = []
+        self._region_source: object = None
+        self._laid_out_at = self._printed_at = -_REDRAW_SECONDS + clock()
+        self._waiting: list[str] = []
+
+    def _print(self, lines: list[str], *, urgent: bool) -> None:
+        self._waiting += lines
+        # Printing moves the table, so a flood of lines goes out in batches.
+        if urgent or not self._region or self._clock() - self._printed_at >= _REDRAW_SECONDS:
+            self._draw()
+
+    def _show(self, overview: Overview) -> None:
+        self._overview = overview
+        if self._clock() - self._laid_out_at >= _REDRAW_SECONDS:
+            self._laid_out_at = self._clock()
+            self._draw()
+
+    def _finish(self) -> None:
+        self._draw()
+        if self._region:
+            self._terminal.write_lines([""])
+        # The table now belongs to the terminal's history, and later notes go below it.
+        self._overview, self._region = None, []
+
+    def _draw(self) -> None:
+        region = self._lay_out()
+        if not region:
+            self._terminal.write_lines(self._waiting)
+        elif self._waiting or region != self._region:
+            self._terminal.redraw(region, above=self._waiting)
+        if self._waiting:
+            self._printed_at = self._clock()
+        self._region, self._waiting = region, []
+
+    def _lay_out(self) -> list[Line]:
+        width, height = self._terminal.size()
+        source = (self._overview, self._outage, width, height)
+        if self._overview is None or source == self._region_source:
+            return self._region
+        self._region_source = source
+        return self._frame.lines(self._overview, width=width, height=height, outage=self._outage)
+
+
+def open_display(
+    stream: TextIO | NonBlockingWriter,
+    *,
+    progress: bool = True,
+    clock: Callable[[], float] = time.monotonic,
+) -> Display:
+    """The display that suits the stream. Without ``progress`` it prints only notes and output."""
+    terminal = Terminal(stream)
+    if not progress:
+        return Display(terminal, clock)
+    return _Live(terminal, clock) if terminal.can_redraw else _Log(terminal, clock)
+
+
+def print_status(overview: Overview, stream: TextIO) -> None:
+    """Print the live view once, with a row for every worker."""
+    terminal = Terminal(stream)
+    width = terminal.size()[0] if terminal.is_terminal else _UNLIMITED
+    lines = StudyTable(terminal.text_style).lines(overview, width=width, height=_UNLIMITED)
+    terminal.write_lines([terminal.text_style.paint(line) for line in lines])

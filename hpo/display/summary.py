@@ -1,0 +1,127 @@
+"""What a finished run found, as plain text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import optuna
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ...observers.formatting import duration, escape_controls
+from ...storage.attrs import Outcome
+from ...storage.optuna_private import is_feasible
+from ...storage.snapshots import TrialStatus
+from ...storage.status.overview import trial_status
+from .importance import effects
+from .styled_text import counted, params_text, values_text, width_of
+
+_MOST_BEST = 3
+_MOST_OF_FRONT = 10
+_MOST_EFFECTS = 5
+
+
+def summarize(study: optuna.Study) -> str:
+    """The best trials, the outcomes, the epochs saved and the parameters that mattered."""
+    trials = [trial for trial in study.get_trials(deepcopy=False) if trial.state.is_finished()]
+    if not trials:
+        return f"Study {escape_controls(study.study_name)}: no trial has ended."
+    facts = [trial_status(trial) for trial in trials]
+    names = study.metric_names
+    sections = [
+        [_outcomes(study.study_name, facts), *_savings(facts), *_commonest_failure(facts)],
+        _best(study, trials, names),
+        *(_mattered(study, trials, index, names) for index in range(len(study.directions))),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _outcomes(study_name: str, facts: Sequence[TrialStatus]) -> str:
+    outcomes = Counter(trial.outcome for trial in facts).most_common()
+    counts = ", ".join(f"{count:,} {escape_controls(outcome)}" for outcome, count in outcomes)
+    seconds = sum(trial.seconds or 0.0 for trial in facts)
+    spent = f" in {duration(seconds)} of worker time" if seconds else ""
+    name = escape_controls(study_name)
+    return f"Study {name}: {counted(len(facts), 'trial')}{spent}\nOutcomes: {counts}"
+
+
+def _savings(facts: Sequence[TrialStatus]) -> list[str]:
+    # An objective that only calls `trial.report` has no plan, but its complete trials show one.
+    longest = max((t.epochs_trained or 0 for t in facts if t.state == "complete"), default=0)
+    trained = pruned = stopped = 0
+    for trial in facts:
+        if trial.state == "failed" or trial.epochs_trained is None:
+            continue
+        trained += trial.epochs_trained
+        if trial.state == "pruned":
+            pruned += max((trial.epochs_planned or longest) - trial.epochs_trained, 0)
+        elif trial.outcome in (Outcome.PLATEAU, Outcome.DIVERGED):
+            stopped += max((trial.epochs_planned or 0) - trial.epochs_trained, 0)
+    if not trained:
+        return []
+    if not pruned + stopped:
+        return [f"Epochs: {trained:,} trained"]
+    planned = trained + pruned + stopped
+    causes = {"pruning": pruned, "early stopping": stopped}
+    saved = ", ".join(f"{count:,} by {cause}" for cause, count in causes.items() if count)
+    return [
+        f"Epochs: {trained:,} of {planned:,} trained; {1 - trained / planned:.0%} saved ({saved})"
+    ]
+
+
+def _commonest_failure(facts: Sequence[TrialStatus]) -> list[str]:
+    failed = [trial for trial in facts if trial.state == "failed" and trial.reason]
+    if not failed:
+        return []
+    reason, count = Counter(trial.reason for trial in failed).most_common(1)[0]
+    number = next(trial.number for trial in reversed(failed) if trial.reason == reason)
+    others = f" and {counted(count - 1, 'other')}" if count > 1 else ""
+    return [f"Trial {number}{others} failed with {escape_controls(reason)}"]
+
+
+def _best(study: optuna.Study, trials: Sequence[FrozenTrial], names: list[str] | None) -> list[str]:
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    feasible = [t for t in complete if is_feasible(t)]
+    if not feasible:
+        return ["No complete trial meets the constraints." if complete else "No trial is complete."]
+    sign = -1 if study.directions[0] == StudyDirection.MAXIMIZE else 1
+    if len(study.directions) == 1:
+        title = "Best trials"
+        best = sorted(feasible, key=lambda trial: sign * trial.values[0])[:_MOST_BEST]
+    else:
+        front = sorted(study.best_trials, key=lambda trial: sign * trial.values[0])
+        shown = min(len(front), _MOST_OF_FRONT)
+        best = [front[i * (len(front) - 1) // max(shown - 1, 1)] for i in range(shown)]
+        spread = f"{shown} spread over its " if shown < len(front) else ""
+        title = f"Pareto front ({spread}{counted(len(front), 'trial')})"
+    header = ("Trial", escape_controls(", ".join(names or ["Value"])), "Parameters")
+    rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
+    return [title, *_table([header, *rows])]
+
+
+def _mattered(
+    study: optuna.Study, trials: Sequence[FrozenTrial], objective: int, names: list[str] | None
+) -> list[str]:
+    maximize = study.directions[objective] == StudyDirection.MAXIMIZE
+    found = effects(trials, objective=objective, maximize=maximize)[:_MOST_EFFECTS]
+    rows = [
+        (escape_controls(e.name), f"{e.share:4.0%}", e.among_best) for e in found if e.share >= 0.01
+    ]
+    if not rows:
+        return []
+    title = "Parameters that mattered"
+    if len(study.directions) > 1:
+        title += f" for {escape_controls(names[objective]) if names else f'objective {objective}'}"
+    return [title, *_table(rows)]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+    return [
+        "".join(
+            f"  {cell}{' ' * (width - width_of(cell))}"
+            for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,82 @@
+"""The stream that a display writes to, and the region at its end that is redrawn.
+
+No mode of the terminal is ever changed, not even the cursor's, so none needs restoring after a
+``kill -9``.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
+
+from .nonblocking_writer import NonBlockingWriter
+from .styled_text import Line, TextStyle, line_width
+
+_GAP = "[...]"
+_ERASE_TO_LINE_END = "\x1b[K"
+_ERASE_BELOW = "\x1b[J"
+# Erasing from the very first cell makes tmux copy the screen into its history.
+_ERASE_FROM_HERE = f"\x1b[2K {_ERASE_BELOW}\r"
+
+
+class Terminal:
+    """A terminal, a pipe or a file. Writing never raises."""
+
+    def __init__(self, stream: TextIO | NonBlockingWriter) -> None:
+        self._stream = stream
+        self._region_widths: list[int] = []
+        self._gap: list[str] = []  # Stands for lines that the stream would not take.
+        self.is_terminal = False
+        with suppress(OSError, ValueError):
+            self.is_terminal = stream.isatty()
+        self.can_redraw = self.is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
+        self.text_style = TextStyle(
+            encoding=getattr(stream, "encoding", None) or "utf-8",
+            colour=self.can_redraw and not os.environ.get("NO_COLOR"),
+        )
+
+    def size(self) -> tuple[int, int]:
+        """The columns and rows to draw in. The last of each stays free, so that nothing wraps."""
+        columns = rows = 0
+        with suppress(OSError, ValueError):
+            columns, rows = os.get_terminal_size(self._stream.fileno())
+        return max((columns or 80) - 1, 1), max((rows or 24) - 1, 1)
+
+    def write_lines(self, lines: Sequence[str]) -> None:
+        if lines:
+            written = self._write("".join(f"{line}\n" for line in (*self._gap, *lines)))
+            self._gap = [] if written else [_GAP]
+
+    def redraw(self, region: Sequence[Line], *, above: Sequence[str] = ()) -> None:
+        """Replace the region, in one write; the lines ``above`` it stay for good."""
+        columns = self.size()[0] + 1
+        # A terminal that was made narrower has folded the old lines.
+        rows = sum(max(1, -(-width // columns)) for width in self._region_widths)
+        parts = [f"\r\x1b[{rows}A"] if rows else []
+        if above := [*self._gap, *above]:
+            parts += [_ERASE_FROM_HERE, *(f"{line}\n" for line in above)]
+        parts += [f"{self.text_style.paint(line)}{_ERASE_TO_LINE_END}\n" for line in region]
+        if self._write("".join(parts) + _ERASE_BELOW):
+            self._region_widths, self._gap = [line_width(line) for line in region], []
+        elif above:
+            self._gap = [_GAP]
+
+    def _write(self, text: str) -> bool:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+            return True
+        except ValueError:
+            pass  # The stream was closed.
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                self._discard_from_now_on()
+        return False
+
+    def _discard_from_now_on(self) -> None:
+        # Python flushes its streams when it exits, and would turn a failure into exit status 120.
+        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self._stream.fileno())

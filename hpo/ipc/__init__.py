@@ -1,0 +1,1 @@
+"""How a supervisor and its workers talk to each other."""

@@ -1,0 +1,71 @@
+"""What a worker is to run: the objective, and what the script says about its study."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage.sql.encoding import store_json
+from ..cpus import usable_cpus
+from ..study.script_settings import ScriptSettings
+from .staged_studies import StagedStudies, url_of
+
+Callback = Callable[[optuna.Study, FrozenTrial], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveSpec:
+    """An objective, and what the script's call of ``optimize`` says, if there is one."""
+
+    objective: Callable[[optuna.Trial], Any]
+    study: optuna.Study | None = None
+    staged_studies: StagedStudies = field(default_factory=StagedStudies)
+    n_trials: int | None = None
+    timeout: float | None = None
+    n_jobs: int = 1
+    catch: tuple[type[Exception], ...] = ()
+    callbacks: Sequence[Callback] = ()
+    gc_after_trial: bool = False
+
+    def script_settings(self, *, storage_given: bool) -> ScriptSettings:
+        if self.study is None:
+            return ScriptSettings()
+        study, staged = self.study, self.staged_studies.find(self.study)
+        added = self.staged_studies.added_trials(study)
+        done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in added)
+        endless = self.n_trials is None or self.n_trials >= 2**31
+        sampler, pruner = (
+            None if part in staged.defaults else type(part).__name__
+            for part in (study.sampler, study.pruner)
+        )
+        return ScriptSettings(
+            has_study=True,
+            storage=None if storage_given else url_of(staged.storage),
+            study=study.study_name if staged.named else None,
+            directions=tuple(direction.name.lower() for direction in study.directions),
+            sampler=sampler,
+            pruner=pruner,
+            trials=None if endless else max(math.ceil(self.n_trials or 0), 0) + done,
+            timeout=None if self.timeout is None else float(self.timeout),
+            workers=usable_cpus() if self.n_jobs < 0 else self.n_jobs if self.n_jobs > 1 else None,
+            user_attrs=json.loads(store_json(study.user_attrs)),
+            metric_names=tuple(study.metric_names or ()),
+            added_trials=tuple(map(_portable, added)),
+            asked_to_delete=self.staged_studies.spared_a_database
+            or any(name == study.study_name for name, _ in self.staged_studies.deleted),
+        )
+
+
+def _portable(trial: FrozenTrial) -> FrozenTrial:
+    """The supervisor cannot unpickle the script's own classes."""
+    trial = copy.copy(trial)
+    trial.user_attrs = json.loads(store_json(trial.user_attrs))
+    trial.system_attrs = json.loads(store_json(trial.system_attrs))
+    return trial

@@ -1,0 +1,159 @@
+"""Creating a study, or joining it, in one transaction: a refusal leaves nothing behind."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage import attrs
+from ...storage.files.trial_folders import study_folder_name
+from ...storage.optuna_private import FIXED_PARAMS
+from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.rows import study_identity, study_rows
+from ...storage.rows.study_identity import StudyKey
+from ...storage.rows.trial_cache import StudyCache, as_states
+from ...storage.rows.trial_writes import insert_trial
+from ...storage.snapshots import Budget
+from ...storage.sql.connection import Database, Session
+from ...storage.sql.encoding import store_json
+from ...storage.sql.schema import open_database
+from ...storage.sql.url import parse_url, sqlite_file, sqlite_url
+from ...storage.status.overview import count_trials
+from ..errors import UsageError
+from .locator import DATABASE_FILE
+from .run_options import RunOptions
+from .script_settings import ScriptSettings
+from .settings import Settings, check_directions, first_settings, joined_settings, raised_budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinedStudy:
+    key: StudyKey
+    directions: tuple[str, ...]
+    settings: Settings
+    budget: Budget
+    joined_at: float
+    """By the database's clock."""
+    notes: tuple[str, ...]
+
+
+def check_writable(root: Path) -> None:
+    """Without making the folder: the command may still be refused."""
+    nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {root}: {error.strerror}. Choose another folder with --dir."
+        ) from None
+
+
+def join(options: RunOptions, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
+    name = options.study or script.study or options.target.file.stem
+    check_study_name(name)
+    storage = options.storage or script.storage
+    url = parse_url(storage) if storage else sqlite_url(options.root / DATABASE_FILE)
+    file = sqlite_file(url)
+    if file and not file.exists() and not (options.directions or script.directions):
+        raise needs_direction(name)
+    database = open_database(url)
+    return database, database.write(
+        lambda session: _join(session, name, options, script), patience=PATIENCE_SECONDS
+    )
+
+
+def _join(session: Session, name: str, options: RunOptions, script: ScriptSettings) -> JoinedStudy:
+    wanted = [StudyDirection[word.upper()] for word in options.directions or script.directions]
+    study_id, created = study_rows.create(session, name, wanted)
+    if created and not wanted:
+        raise needs_direction(name)
+    key = study_identity.register(session, study_id)
+    stored = Settings.load(study_rows.system_attrs.get(session, study_id))
+    folder = study_folder_name(name, key.uuid)
+    if stored is None:
+        settings = first_settings(options, script, folder)
+    else:
+        settings = joined_settings(name, stored, options, script)
+        if not settings.folder.endswith(key.uuid[:8]):  # It is a copy of another study.
+            settings = replace(settings, folder=folder)
+    directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
+    check_directions(name, directions, settings.flags, options, script)
+
+    trials = options.trials if "trials" in settings.flags else script.trials
+    budget, notes = raised_budget(
+        study_identity.read_budget(session, key), Budget(trials=trials, epochs=options.total_epochs)
+    )
+    study_rows.system_attrs.set(session, study_id, attrs.SETTINGS, settings.stored())
+    study_rows.system_attrs.set(session, study_id, attrs.BUDGET, asdict(budget))
+    if stored is None or stored.fingerprint != settings.fingerprint:
+        _apply_script(session, study_id, script, len(directions))
+        if stored is not None:
+            notes.append(
+                f"Warning: {options.target.file.name} or its arguments have changed since study "
+                f"{name!r} last ran. Its trials may not be comparable; --study starts another."
+            )
+    if budget.trials is not None and count_trials(session, study_id).done >= budget.trials:
+        notes.append("The study has all its trials. For more, raise --trials or choose a --study.")
+    if script.asked_to_delete and not created:
+        notes.append(
+            f"The script's deletion was passed over, so that study {name!r} goes on. "
+            "`trialyard delete` removes it."
+        )
+    return JoinedStudy(
+        key=key,
+        directions=directions,
+        settings=settings,
+        budget=budget,
+        joined_at=session.now(),
+        notes=tuple(notes),
+    )
+
+
+def _apply_script(session: Session, study_id: int, script: ScriptSettings, objectives: int) -> None:
+    """What the script did to its study before ``optimize``, now done once to the real one."""
+    for key, value in script.user_attrs.items():
+        study_rows.user_attrs.set(session, study_id, key, value)
+    if len(script.metric_names) == objectives:
+        study_rows.system_attrs.set(session, study_id, attrs.METRIC_NAMES, script.metric_names)
+    for trial in _not_yet_in_study(session, study_id, script.added_trials):
+        insert_trial(session, study_id, trial, datetime.now())
+
+
+def _not_yet_in_study(
+    session: Session, study_id: int, trials: Sequence[FrozenTrial]
+) -> list[FrozenTrial]:
+    if not trials:
+        return []
+    cache, every = StudyCache(study_id), as_states(None)
+    cache.refresh(session, every)
+    present = set(map(_identity, cache.trials(every)))
+    return [trial for trial in trials if _identity(trial) not in present]
+
+
+def _identity(trial: FrozenTrial) -> str:
+    queued = trial.state is TrialState.WAITING or FIXED_PARAMS in trial.system_attrs
+    params = trial.system_attrs.get(FIXED_PARAMS, trial.params)
+    return store_json([queued, sorted(params.items())])
+
+
+def check_study_name(name: str) -> None:
+    is_text = name == name.encode(errors="replace").decode()
+    if len(name) > study_rows.MAX_NAME_LENGTH or "\0" in name or not is_text:
+        raise UsageError(
+            f"A study's name is text of at most {study_rows.MAX_NAME_LENGTH} characters. "
+            "Choose another with --study."
+        )
+
+
+def needs_direction(name: str) -> UsageError:
+    return UsageError(
+        f"Study {name!r} is new, and a direction is never guessed. "
+        "Add --direction minimize or --direction maximize."
+    )

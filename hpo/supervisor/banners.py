@@ -1,0 +1,70 @@
+"""What ``run`` says before its first trial and after its last."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from contextlib import closing
+
+import optuna
+from sqlalchemy.engine import URL
+
+from ...observers.formatting import duration, escape_controls
+from ...storage.errors import StudyGone
+from ...storage.optuna_storage import reopen
+from ...storage.queue.runners import Runner
+from ...storage.sql.url import has_secret, shown, sqlite_file
+from ..display.styled_text import counted
+from ..display.summary import summarize
+from ..study.join import JoinedStudy
+from ..study.locator import DATABASE_FILE
+from ..study.run_options import RunOptions
+from .worker_pool import StopReason
+
+_GOES_ON = {
+    StopReason.ELSEWHERE: "Other runners hold the remaining trials.",
+    StopReason.STOPPED: "Stopped. The same command goes on with the study.",
+}
+
+
+def start_message(study: JoinedStudy, runner: Runner, workers: int) -> list[str]:
+    budget, settings = study.budget, study.settings
+    limits = [
+        *([counted(budget.trials, "trial")] if budget.trials is not None else []),
+        *([counted(budget.epochs, "epoch")] if budget.epochs is not None else []),
+        *([duration(runner.timeout_seconds)] if runner.timeout_seconds is not None else []),
+    ]
+    limit = " or ".join(limits) or "no limit (Ctrl-C or `trialyard stop` ends it)"
+    return [
+        f"Study {study.key.name!r}: {', '.join(study.directions)}, {limit}, "
+        f"{counted(workers, 'worker')}, seed {settings.seed}.",
+        *study.notes,
+    ]
+
+
+def final_report(
+    stop_reason: StopReason, joined: JoinedStudy, url: URL, options: RunOptions
+) -> str:
+    if (file := sqlite_file(url)) and not file.exists():
+        raise StudyGone(joined.key.name)
+    with closing(reopen(url)) as storage:
+        try:
+            study = optuna.Study(joined.key.name, storage)
+        except KeyError:
+            raise StudyGone(joined.key.name) from None
+        summary = summarize(study).rstrip()
+        several = len(storage.get_all_studies()) > 1
+    flags = []
+    root = os.path.relpath(options.root)
+    if root != "runs":
+        flags += ["--dir", root if not root.startswith("..") else str(options.root)]
+    by_variable = options.storage and options.storage == os.environ.get("TRIALYARD_STORAGE")
+    if not by_variable and sqlite_file(url) != options.root / DATABASE_FILE:
+        flags += ["--storage", "URL" if has_secret(url) else shown(url)]
+    if several:
+        flags += ["--study", joined.key.name]
+    commands = [
+        escape_controls(shlex.join(["trialyard", name, *flags])) for name in ("best", "dashboard")
+    ]
+    parts = [summary, _GOES_ON.get(stop_reason), "Next:\n  " + "\n  ".join(commands)]
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,142 @@
+"""Which GPU and how many CPU threads each worker gets. Nothing here touches CUDA or torch."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from ..cpus import count_from_env, usable_cpus
+from ..errors import UsageError
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_TOKEN = re.compile(r"[0-9]+|(GPU|MIG)-[0-9A-Za-z/-]+")
+# Unlike having no token, this one hides a GPU that NVML can't see, such as AMD's.
+_HIDE_ALL = ""
+
+
+def choose_gpus(flag: str | None) -> list[str]:
+    """One value of ``CUDA_VISIBLE_DEVICES`` for each GPU to use, given ``--gpus``.
+
+    With no GPU in sight the list is empty. Where GPUs must be hidden, as for ``none``, it holds the
+    empty token alone. So the default number of workers is ``len(gpus) or 1``.
+    """
+    word = None if flag is None else flag.strip().lower()
+    if word == "none":
+        return [_HIDE_ALL]
+    inherited = os.environ.get(_VISIBLE)
+    if flag is None:
+        return _allocated(list(_installed())) if inherited is None else _parse(inherited)
+    asked = [entry.strip() for entry in flag.split(",")]
+    if not all(map(_TOKEN.fullmatch, asked)):
+        raise UsageError(
+            f"--gpus {flag!r} is not a list of GPUs. "
+            "Give their numbers, as in --gpus 0,2, or their UUIDs, or --gpus none."
+        )
+    visible = _installed() if inherited is None else {token: token for token in _parse(inherited)}
+    chosen = [_find(entry, visible, inherited) for entry in asked]
+    if len(set(chosen)) < len(chosen):
+        raise UsageError(
+            f"--gpus {flag} names a GPU twice. Name each once; to share them, raise --workers."
+        )
+    return chosen
+
+
+def worker_environment(slot: int, workers: int, gpus: list[str]) -> dict[str, str]:
+    """The variables to add for the worker in this slot, which counts from 0."""
+    added = {}
+    if gpus:
+        added[_VISIBLE] = gpus[slot % len(gpus)]
+    if any(gpus) and _VISIBLE not in os.environ:
+        # These numbers are NVML's. Left alone, CUDA would put the fastest GPU first.
+        added["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    # torch, MKL and OpenBLAS all follow this one, unless the user has set their own.
+    if not os.environ.get("OMP_NUM_THREADS"):
+        cpus = usable_cpus()
+        cores = psutil.cpu_count(logical=False) or cpus
+        added["OMP_NUM_THREADS"] = str(max(1, min(cpus, cores) // workers))
+    return added
+
+
+def device_name(slot: int, gpus: list[str]) -> str:
+    token = gpus[slot % len(gpus)] if gpus else _HIDE_ALL
+    if token == _HIDE_ALL:
+        return "cpu"
+    return f"gpu{token}" if token.isdecimal() else token[: len("GPU-12345678")]
+
+
+def _parse(visible: str) -> list[str]:
+    """Read the list as CUDA does: an invalid entry ends it, and a repeated one empties it."""
+    tokens = []
+    for entry in map(str.strip, visible.split(",")):
+        if not _TOKEN.fullmatch(entry):
+            break
+        if entry in tokens:
+            return []
+        tokens.append(entry)
+    return tokens
+
+
+def _allocated(installed: list[str]) -> list[str]:
+    """Where Slurm hides no devices, NVML also lists those that belong to other jobs."""
+    if not installed or "SLURM_JOB_ID" not in os.environ:
+        return installed
+    return installed[: count_from_env("SLURM_GPUS_ON_NODE")] or [_HIDE_ALL]
+
+
+def _find(entry: str, visible: dict[str, str], inherited: str | None) -> str:
+    tokens = list(visible)
+    if entry.isdecimal():
+        matches = tokens[int(entry) : int(entry) + 1]
+    else:
+        matches = [token for token, uuid in visible.items() if uuid.startswith(entry)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise UsageError(f"--gpus {entry} fits {len(matches)} GPUs. Give more of the UUID.")
+    if tokens:
+        within = "" if inherited is None else f" within {_VISIBLE}={inherited!r}"
+        numbers = ", ".join(map(str, range(len(tokens))))
+        raise UsageError(f"There is no GPU {entry}{within}. Give --gpus some of: {numbers}.")
+    if inherited is not None:
+        raise UsageError(
+            f"--gpus asks for GPU {entry}, but {_VISIBLE}={inherited!r} hides every GPU. "
+            "Unset it, or drop --gpus."
+        )
+    raise UsageError(
+        f"--gpus asks for GPU {entry}, but NVIDIA's driver is missing or reports no GPU. "
+        f"Check nvidia-smi, or drop --gpus and name the devices in {_VISIBLE}, which is trusted."
+    )
+
+
+def _installed() -> dict[str, str]:
+    """The token of each device that NVML lists, with its UUID."""
+    import pynvml
+
+    found: dict[str, str] = {}
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError):
+                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    found |= _instances(handle) or {str(index): pynvml.nvmlDeviceGetUUID(handle)}
+        finally:
+            pynvml.nvmlShutdown()
+    return found
+
+
+def _instances(handle: Any) -> dict[str, str]:
+    """A partitioned GPU can be used only through its MIG instances."""
+    import pynvml
+
+    uuids = []
+    with suppress(pynvml.NVMLError):
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with suppress(pynvml.NVMLError):
+                instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+                uuids.append(pynvml.nvmlDeviceGetUUID(instance))
+    return {uuid: uuid for uuid in uuids}

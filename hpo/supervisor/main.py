@@ -1,0 +1,303 @@
+"""``trialyard run`` from start to end: load the script, join the study, work, and wind up."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TextIO, TypeVar
+
+from ...storage.errors import StudyGone
+from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.queue import runners
+from ...storage.queue.runners import Runner
+from ...storage.rows import study_identity
+from ...storage.snapshots import Budget
+from ...storage.sql.connection import Database, Session
+from ...storage.sql.schema import open_database
+from ...storage.sql.url import parse_url, sqlite_file
+from ..display.live import open_display
+from ..display.nonblocking_writer import NonBlockingWriter
+from ..errors import UsageError
+from ..ipc.messages import Assignment, FatalError, Idle, Launch, Loaded, Shutdown
+from ..study.join import JoinedStudy, check_writable, join
+from ..study.run_options import RunOptions
+from ..study.script_settings import ScriptSettings
+from .banners import final_report, start_message
+from .devices import choose_gpus, device_name, worker_environment
+from .heartbeat import HeartbeatThread
+from .process import Phase, WorkerProcess
+from .signals import Signals
+from .slot import GRACE_SECONDS, Slot
+from .worker_exits import describe_exit
+from .worker_pool import TICK_SECONDS, StopReason, WorkerPool
+
+T = TypeVar("T")
+
+
+class _Signalled(Exception):
+    """A signal came while nothing was running that needs to be put back."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Membership:
+    database: Database
+    study: JoinedStudy
+    runner: Runner
+    ids: range
+
+
+def run(options: RunOptions) -> int:
+    """Returns the exit status. Raises ``UsageError`` or ``StorageError`` for bad input."""
+    check_writable(options.root)
+    gpus = choose_gpus(options.gpus)
+    if options.storage:  # A bad URL is refused before the script takes its time to load.
+        url = parse_url(options.storage)
+        if not (file := sqlite_file(url)) or file.exists():
+            open_database(url)
+    with Signals() as signals, ExitStack() as cleanup:
+        try:
+            code = Supervisor(options, gpus, signals, cleanup).run()
+        except _Signalled:
+            code = 0
+        return 128 + signals.received if signals.received else code
+
+
+class Supervisor:
+    def __init__(
+        self, options: RunOptions, gpus: list[str], signals: Signals, cleanup: ExitStack
+    ) -> None:
+        self._options, self._gpus, self._signals = options, gpus, signals
+        self._count = options.workers or len(gpus) or 1
+        self._launch = Launch(options=options, console=(os.dup(1), os.dup(2)))
+        self._screen = cleanup.enter_context(ExitStack())
+        progress = "progress" not in options.switched_off
+        stream = self._screen.enter_context(self._writer(sys.stderr))
+        self._display = self._screen.enter_context(open_display(stream, progress=progress))
+        self._slots = [self._slot(0)]
+        cleanup.callback(self._end_processes)
+
+    def run(self) -> int:
+        script = self._load_first()
+        member = self._wait_for(_in_thread(partial(self._enter, script)))
+        study, options = member.study, self._options
+        self._slots += map(self._slot, range(1, self._count))
+        for slot, id_ in zip(self._slots, member.ids, strict=True):
+            slot.id = id_
+        for line in start_message(study, member.runner, self._count):
+            self._display.say(line)
+        folder = options.root / study.settings.folder
+        heartbeat = HeartbeatThread(
+            member.database, study.key, member.runner, folder, self._signals.wake
+        )
+        url = member.database.url
+        pool = WorkerPool(
+            self._slots,
+            start=self._start,
+            assignment=Assignment(
+                url=url, study=study, runner=member.runner.id, worker=0, is_first=False
+            ),
+            options=options,
+            heartbeat=heartbeat,
+            signals=self._signals,
+            display=self._display,
+        )
+        try:
+            pool.run()
+            epilogue_worker = (
+                self._epilogue_worker(pool, heartbeat, study) if script.has_study else None
+            )
+            self._shut_down_workers(but=epilogue_worker)
+        finally:
+            self._leave(heartbeat)
+        self._screen.close()
+        error_text = pool.error_text
+        if heartbeat.closed(0) and not (heartbeat.error or self._signals.received):
+            try:
+                words = self._wait_for(
+                    _in_thread(partial(final_report, pool.stop_reason, study, url, options))
+                )
+            except StudyGone as error:
+                error_text = error_text or str(error)
+            else:
+                # A script's own last words are its result, and have stdout to themselves.
+                self._print(words, sys.stderr if script.has_study else sys.stdout)
+        if error_text:
+            self._print(f"Error: {error_text}", sys.stderr)
+            return 1
+        return self._run_epilogue(epilogue_worker) if epilogue_worker else 0
+
+    def _writer(self, stream: TextIO) -> NonBlockingWriter:
+        return NonBlockingWriter(stream, hurried=lambda: self._signals.received is not None)
+
+    def _print(self, text: str, stream: TextIO) -> None:
+        with self._writer(stream) as writer:
+            writer.write(f"{text}\n")
+            writer.flush()
+
+    def _slot(self, index: int) -> Slot:
+        return Slot(index, device_name(index, self._gpus), self._display)
+
+    def _environment(self, slot: Slot) -> dict[str, str]:
+        return worker_environment(slot.index, self._count, self._gpus)
+
+    def _start(self, slot: Slot) -> WorkerProcess:
+        return WorkerProcess(self._launch, self._environment(slot))
+
+    def _load_first(self) -> ScriptSettings:
+        """Alone, so that downloads don't collide, and because the script may name the storage."""
+        slot = self._slots[0]
+        environment = self._environment(slot)
+        script = self._load(slot, show=True)
+        self._count = self._options.workers or script.workers or self._count
+        if self._environment(slot) != environment:  # `n_jobs` has changed its share of the CPUs.
+            self._end_processes()
+        return script
+
+    def _load(self, slot: Slot, *, show: bool) -> ScriptSettings:
+        process = slot.process = self._start(slot)
+        loaded = self._await_message(slot, process, Loaded, show=show)
+        process.phase = Phase.LOADED
+        return loaded.script
+
+    def _await_message(self, slot: Slot, process: WorkerProcess, kind: type[T], *, show: bool) -> T:
+        while not self._signals.received:
+            code = process.poll()
+            messages = process.channel.receive()
+            process.output.measure()
+            if show:
+                slot.show(process.output.rest() if messages or code else process.output.lines())
+            for message in messages:
+                if isinstance(message, FatalError):
+                    raise UsageError(message.text)
+                if isinstance(message, kind):
+                    return message
+            if code is not None:
+                name = self._options.target.file.name
+                raise UsageError(f"The process died {describe_exit(code)} while it loaded {name}.")
+            self._signals.wait(TICK_SECONDS, [process])
+        raise _Signalled
+
+    def _enter(self, script: ScriptSettings) -> _Membership:
+        database, study = join(self._options, script)
+        timeout = self._options.timeout or script.timeout
+
+        def register(session: Session) -> _Membership:
+            runner = Runner(
+                job=_slurm_job(),
+                lease_seconds=self._options.lease_timeout,
+                timeout_seconds=timeout,
+                seconds_left=timeout,
+            )
+            if timeout is None and study.budget == Budget():
+                runner = _with_peers_timeout(session, study, runner)
+            ids = study_identity.reserve_worker_ids(session, study.key, self._count)
+            runners.write_heartbeat(session, study.key, runner)
+            return _Membership(database=database, study=study, runner=runner, ids=ids)
+
+        return database.write(register, patience=PATIENCE_SECONDS)
+
+    def _wait_for(self, future: Future[T], heartbeat: HeartbeatThread | None = None) -> T:
+        future.add_done_callback(lambda _: self._signals.wake())
+        while not future.done():
+            if self._signals.received or (heartbeat and heartbeat.error):
+                raise _Signalled
+            self._signals.wait(TICK_SECONDS)
+        return future.result()
+
+    def _epilogue_worker(
+        self, pool: WorkerPool, heartbeat: HeartbeatThread, study: JoinedStudy
+    ) -> WorkerProcess | None:
+        """The worker that is to run the code after ``optimize``, if that falls to this runner."""
+        take = study_identity.epilogue_taker(study.key, study.joined_at)
+        if pool.stop_reason is not StopReason.FINISHED or not self._wait_for(
+            heartbeat.submit(take), heartbeat
+        ):
+            return None
+        for slot in self._slots:
+            if slot.process and slot.process.poll() is None:
+                return slot.process
+        slot = self._slots[0]
+        self._end_processes()
+        self._load(slot, show=False)
+        if slot.process:
+            pool.assign(slot, slot.process)
+            self._await_message(slot, slot.process, Idle, show=False)
+        return slot.process
+
+    def _shut_down_workers(self, *, but: WorkerProcess | None) -> None:
+        leaving = [s.process for s in self._slots if s.process and s.process is not but]
+        for process in leaving:
+            process.channel.send(Shutdown())
+            process.kill_in(GRACE_SECONDS)
+        while [p for p in leaving if p.poll() is None] and not self._signals.forced:
+            self._signals.wait(TICK_SECONDS)
+        self._end_processes(but=but)
+
+    def _leave(self, heartbeat: HeartbeatThread) -> None:
+        """If the database stays away, the leases run out by themselves."""
+        heartbeat.close()
+        began = time.monotonic()
+        while not heartbeat.closed(0.05):
+            hurry = self._signals.received or heartbeat.outage
+            if time.monotonic() - began > (1 if self._signals.forced else 3 if hurry else 600):
+                heartbeat.abandon()
+                return
+        if heartbeat.snapshot:
+            self._display.update(heartbeat.snapshot.overview)
+
+    def _run_epilogue(self, epilogue_worker: WorkerProcess) -> int:
+        epilogue_worker.channel.send(Shutdown(epilogue=True))
+        said: list[object] = []
+        while (code := epilogue_worker.poll()) is None:
+            if self._signals.received and not epilogue_worker.stop_requested:
+                epilogue_worker.signal_group(self._signals.received)
+                epilogue_worker.kill_in(GRACE_SECONDS)
+            if self._signals.forced:
+                epilogue_worker.signal_group(signal.SIGKILL)
+            said += epilogue_worker.channel.receive()
+            self._signals.wait(TICK_SECONDS, [epilogue_worker])
+        for message in said + epilogue_worker.channel.receive():
+            if isinstance(message, FatalError):
+                self._print(f"Error: {message.text}", sys.stderr)
+                return 1
+        return code if code >= 0 else 128 - code
+
+    def _end_processes(self, *, but: WorkerProcess | None = None) -> None:
+        for slot in self._slots:
+            if slot.process and slot.process is not but:
+                slot.process.close()
+                slot.process = None
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """On a thread that does not hold up the exit, as an executor's would."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def _with_peers_timeout(session: Session, study: JoinedStudy, runner: Runner) -> Runner:
+    """Joining a study that only time limits, a runner ends when its peers do."""
+    peers = [seen.runner for seen in runners.heartbeats(session, study.key) if seen.live]
+    last = max(peers, key=lambda peer: peer.seconds_left or 0.0, default=runner)
+    return replace(runner, timeout_seconds=last.timeout_seconds, seconds_left=last.seconds_left)
+
+
+def _slurm_job() -> str | None:
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")

@@ -1,0 +1,106 @@
+"""A worker's tie to its supervisor: the orders it has heard, and dying when the supervisor dies."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn, TypeVar
+
+from ...storage.queue.leases import Lease
+from ..ipc.channel import Channel
+from ..ipc.messages import Drain, Interrupt, LeaseRevoked
+from .hard_exit import exit_process
+from .output import flush
+
+T = TypeVar("T")
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+
+
+class SupervisorConnection:
+    def __init__(self, descriptor: int, *, supervisor: int) -> None:
+        self.interrupted = False
+        self.draining = False
+        self.revoked: Lease | None = None
+        self._message_arrived = threading.Event()
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        os.set_inheritable(descriptor, False)
+        self._channel = Channel(socket.socket(fileno=descriptor))
+        self.send = self._channel.send
+        if sys.platform == "linux":  # It works even while the objective holds the interpreter lock.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if os.getppid() != supervisor:
+            os._exit(1)
+        self.catch_signals()
+        # Outside the terminal's foreground group, touching the terminal would stop the process.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        # A pool's workers are ended with SIGTERM, and would inherit a handler that ignores it.
+        os.register_at_fork(after_in_child=self._restore_in_fork)
+        # The supervisor's way to end a trial that hangs: where it stood goes to its log.
+        faulthandler.register(signal.SIGUSR2, 2, chain=True)
+        threading.Thread(target=self._listen, name="trialyard-link", daemon=True).start()
+
+    def catch_signals(self) -> None:
+        """Again before each trial: a library may have put its own handler in place of ours."""
+        with suppress(ValueError):  # `optimize` was called in a thread.
+            for number in _STOP_SIGNALS:
+                signal.signal(number, self._on_signal)
+
+    def restore_signals(self) -> None:
+        with suppress(ValueError):
+            for number in _STOP_SIGNALS:
+                if signal.getsignal(number) == self._on_signal:
+                    usual = (
+                        signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+                    )
+                    signal.signal(number, usual)
+
+    def expect(self, kind: type[T]) -> T:
+        while not self.interrupted:
+            with suppress(queue.Empty):
+                if isinstance(message := self._inbox.get(timeout=0.2), kind):
+                    return message
+        self.exit()
+
+    def pause(self, seconds: float) -> None:
+        """Sleep, until the supervisor says something."""
+        self._message_arrived.wait(seconds)
+        self._message_arrived.clear()
+
+    def exit(self, last_message: object = None) -> NoReturn:
+        flush()
+        if last_message is not None:
+            self.send(last_message)
+        exit_process(0)
+
+    def _restore_in_fork(self) -> None:
+        self.restore_signals()
+        self._channel.forget_sender()
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.interrupted = True
+
+    def _listen(self) -> None:
+        while not self._channel.closed:
+            for message in self._channel.receive(wait=True):
+                match message:
+                    case Interrupt():
+                        self.interrupted = True
+                    case Drain():
+                        self.draining = True
+                    case LeaseRevoked(lease):
+                        self.revoked = lease
+                    case _:
+                        self._inbox.put(message)
+                self._message_arrived.set()
+        os.killpg(0, signal.SIGKILL)  # The supervisor is gone. This group is the worker's own.

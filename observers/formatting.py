@@ -1,0 +1,90 @@
+"""Progress as text that is safe in a terminal and in a log."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+BARS = "▁▂▃▄▅▆▇█"
+
+
+def escape_controls(text: object) -> str:
+    """The text on one line, with control and escape codes spelt out, as in ``\\x1b[2J``."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(char if _harmless(char) else ascii(char)[1:-1] for char in text)
+
+
+def _harmless(char: str) -> bool:
+    return char.isprintable() or unicodedata.category(char) == "Zs"
+
+
+def duration(seconds: float) -> str:
+    """``45s``, ``1m30s``, ``2h05m`` or ``3d04h``. Only zero itself reads ``0s``."""
+    if not math.isfinite(seconds):
+        return "?"
+    whole = max(round(seconds), 1) if seconds > 0 else 0
+    if whole < 60:
+        return f"{whole}s"
+    if whole < 3600:
+        return f"{whole // 60}m{whole % 60:02d}s"
+    minutes = whole // 60
+    if minutes < 24 * 60:
+        return f"{minutes // 60}h{minutes % 60:02d}m"
+    hours = minutes // 60
+    return f"{hours // 24}d{hours % 24:02d}h"
+
+
+def progress_line(
+    *,
+    worker: int | None = None,
+    percent: float | None = None,
+    trial: int | None = None,
+    epoch: int | None = None,
+    epochs: int | None = None,
+    step: int | None = None,
+    steps: int | None = None,
+    eta_seconds: float | None = None,
+    metrics: Mapping[str, float] | None = None,
+) -> str:
+    """``[W:  2] HPO [ 40.00%] Trial 21 Epoch [  3/ 30] Step [ 12/100] ETA 1m30s``, then metrics."""
+    parts = []
+    if worker is not None:
+        parts.append(f"[W:{worker:3d}]")
+    if percent is not None:
+        parts.append(f"HPO [{min(percent, 100.0):6.2f}%]")
+    if trial is not None:
+        parts.append(f"Trial {trial}")
+    if epoch is not None:
+        parts.append(f"Epoch {_out_of(epoch, epochs)}")
+    if step is not None:
+        parts.append(f"Step {_out_of(step, steps)}")
+    if eta_seconds is not None:
+        parts.append(f"ETA {duration(eta_seconds)}")
+    parts.extend(f"{escape_controls(name)}={value:.4g}" for name, value in (metrics or {}).items())
+    return " ".join(parts)
+
+
+def _out_of(count: int, total: int | None) -> str:
+    if total is None:
+        return f"[{count:3d}]"
+    width = max(3, len(str(total)))
+    return f"[{count:{width}d}/{total:{width}d}]"
+
+
+def sparkline(values: Sequence[float], levels: str = BARS) -> str:
+    """One character a value, from the lowest to the highest; ``!`` for NaN and infinity."""
+    # Halved, so that the range between two huge values is finite too.
+    halves = [value / 2 for value in values]
+    finite = [half for half in halves if math.isfinite(half)]
+    low = min(finite, default=0.0)
+    spread = max(finite, default=0.0) - low
+    top = len(levels) - 1
+    return "".join(
+        levels[round((half - low) / spread * top) if spread else top // 2]
+        if math.isfinite(half)
+        else "!"
+        for half in halves
+    )

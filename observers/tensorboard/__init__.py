@@ -1,0 +1,1 @@
+"""A trial's curves and its HParams row in TensorBoard."""

@@ -1,0 +1,1 @@
+"""A study's folders on disk."""

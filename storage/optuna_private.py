@@ -1,0 +1,116 @@
+"""Every use of Optuna's private names, and of what differs between its versions.
+
+A new release of Optuna can change any of these, so each has a test of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler, GridSampler
+from optuna.search_space import IntersectionSearchSpace, _GroupDecomposedSearchSpace
+from optuna.storages import BaseStorage
+from optuna.study._frozen import FrozenStudy as FrozenStudy
+from optuna.trial import FrozenTrial
+
+FIXED_PARAMS = "fixed_params"
+"""The system attribute that holds the parameters that a trial was queued with."""
+
+
+def storage_of(study: optuna.Study) -> BaseStorage:
+    return study._storage
+
+
+def study_id_of(study: optuna.Study) -> int:
+    return study._study_id
+
+
+def trial_id_of(trial: FrozenTrial) -> int:
+    return trial._trial_id
+
+
+def without_cache(storage: Any) -> Any:
+    """A study wraps an ``RDBStorage`` in a cache, which hides its URL."""
+    return getattr(storage, "_backend", storage)
+
+
+def table_models() -> ModuleType:
+    from optuna.storages._rdb import models
+
+    return models
+
+
+def is_stopped(study: optuna.Study) -> bool:
+    return study._stop_flag
+
+
+def set_stopped(study: optuna.Study, stopped: bool) -> None:
+    """This also lets ``study.stop()`` be called outside of ``optimize``."""
+    study._stop_flag, study._thread_local.in_optimize_loop = stopped, True
+
+
+def is_feasible(trial: FrozenTrial) -> bool:
+    return all(value <= 0 for value in constraints_of(trial))
+
+
+def constraints_of(trial: FrozenTrial) -> list[float]:
+    if hasattr(trial, "constraints"):  # From Optuna 5 on.
+        return list(trial.constraints.values())
+    return list(trial.system_attrs.get("constraints") or ())
+
+
+def contains(distribution: BaseDistribution, internal_value: float) -> bool:
+    return distribution._contains(internal_value)
+
+
+def attributes_of(distribution: BaseDistribution) -> dict[str, Any]:
+    return distribution._asdict()
+
+
+def grid_of(sampler: GridSampler) -> tuple[dict[str, Any], int]:
+    """Its search space, and the number of its cells."""
+    return sampler._search_space, len(sampler._all_grids)
+
+
+def edit_fixed_params(
+    trial: optuna.Trial, edit: Callable[[dict[str, Any], str, BaseDistribution], None]
+) -> None:
+    """Let ``edit`` change the queued values just before the trial looks one of them up."""
+    if not trial._fixed_params:
+        return
+    queued, stock = dict(trial._fixed_params), trial._is_fixed_param
+
+    def is_fixed(name: str, distribution: BaseDistribution) -> bool:
+        if name in queued:
+            edit(queued, name, distribution)
+        return stock(name, distribution)
+
+    vars(trial).update(_fixed_params=queued, _is_fixed_param=is_fixed)
+
+
+def rebind(study: optuna.Study, name: str, storage: BaseStorage) -> None:
+    """Move the study to another storage in place, since the script holds this very object."""
+    real = optuna.Study(name, storage, sampler=study.sampler, pruner=study.pruner)
+    vars(study).update(vars(real))
+    _allow_any_study(study.sampler)
+
+
+class _AnyStudy:
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+def _allow_any_study(sampler: BaseSampler) -> None:
+    """Optuna's samplers refuse a second study id, but all studies in memory have the same one.
+
+    So scripts share a sampler among those, or unpickle it, and the move to a database changes it.
+    """
+    for part in vars(sampler).values():
+        if isinstance(part, BaseSampler) and part is not sampler:
+            _allow_any_study(part)
+        elif isinstance(part, IntersectionSearchSpace | _GroupDecomposedSearchSpace):
+            vars(part)["_study_id"] = _AnyStudy()

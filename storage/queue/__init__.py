@@ -1,0 +1,1 @@
+"""Who runs which trial: claims, leases and the runners that hold them."""

@@ -1,0 +1,124 @@
+"""Giving a worker its next trial: the budget, the queue and the lease in one transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from optuna.trial import TrialState
+from sqlalchemy import bindparam, func, select
+
+from ..rows.study_identity import StudyKey, read_budget
+from ..rows.trial_writes import insert_trial, set_state
+from ..sql import tables
+from ..sql.connection import Session, Statement
+from ..sql.tables import state_is, trials
+from . import leases, runners
+from .leases import Lease, is_held_in_study
+
+_rows = tables.leases
+_in_study = trials.c.study_id == bindparam("study_id")
+_held = select(func.count()).select_from(_rows).where(is_held_in_study)
+_its_state = select(trials.c.state).where(_in_study, trials.c.number == _rows.c.number)
+# One statement, so that a trial that ends meanwhile is counted once: as held, or as done.
+_TAKEN = Statement(
+    select(
+        select(func.count())
+        .where(_in_study, state_is(TrialState.COMPLETE, TrialState.PRUNED))
+        .scalar_subquery(),
+        _held.where(_its_state.scalar_subquery() == tables.literal("RUNNING")).scalar_subquery(),
+    )
+)
+_SAMPLING = Statement(_held.where(_rows.c.sampling == 1))
+_EPOCHS = Statement(select(func.sum(_rows.c.epochs)).where(_rows.c.study == bindparam("uuid")))
+_waiting = select(trials.c.trial_id, trials.c.number).where(_in_study, state_is(TrialState.WAITING))
+_was_begun = (
+    select(_rows.c.number)
+    .where(_rows.c.study == bindparam("uuid"), _rows.c.number == trials.c.number)
+    .exists()
+)
+# `+ 0` keeps the planner on the index of states, however many trials have ended.
+_NEXT_QUEUED = Statement(_waiting.order_by(trials.c.number + 0).limit(1))
+_NEXT_INTERRUPTED = Statement(_waiting.where(_was_begun).order_by(trials.c.number + 0).limit(1))
+_INTERRUPTED = Statement(_waiting.where(_was_begun))
+_TAKE = Statement(
+    trials.update()
+    .where(trials.c.trial_id == bindparam("trial_id"), state_is(TrialState.WAITING))
+    .values(state=tables.literal("RUNNING"))
+)
+
+
+class NoTrial(Enum):
+    FINISHED = auto()
+    STOPPED = auto()
+    ELSEWHERE = auto()  # Other runners hold all the trials that are left.
+    LATER = auto()
+
+
+def epochs_spent(session: Session, key: StudyKey) -> int:
+    return int(session.all(_EPOCHS, uuid=key.uuid)[0][0] or 0)
+
+
+def count_interrupted(session: Session, key: StudyKey) -> int:
+    return len(session.all(_INTERRUPTED, uuid=key.uuid, study_id=key.study_id))
+
+
+def claim(
+    session: Session,
+    key: StudyKey,
+    *,
+    runner: str,
+    worker: int,
+    exhausted: Callable[[Session], bool] | None = None,
+) -> Lease | NoTrial:
+    """With ``exhausted``, trials draw their parameters one at a time, until it says true.
+
+    Running trials of stock Optuna workers reserve no budget: nothing tells whether they live.
+    """
+    budget = read_budget(session, key, lock=True)
+    held = [lease for lease, running in leases.held_leases(session, key).items() if running]
+    for lease in held:
+        if (lease.runner, lease.worker) == (runner, worker):
+            return lease  # The answer to an earlier claim was lost.
+    stop, alive = runners.runner_status(session, runner)
+    if stop:
+        return NoTrial.STOPPED
+    where = {"uuid": key.uuid, "study_id": key.study_id}
+    if not alive or (exhausted and session.all(_SAMPLING, uuid=key.uuid)[0][0]):
+        return NoTrial.LATER
+    if budget.trials is not None:
+        done, running = session.all(_TAKEN, **where)[0]
+        if done + running >= budget.trials:
+            return _wait_for(held, runner) if running else NoTrial.FINISHED
+    spent = budget.epochs is not None and epochs_spent(session, key) >= budget.epochs
+    found = _take_waiting(session, _NEXT_INTERRUPTED if spent else _NEXT_QUEUED, key)
+    if found is None:
+        if spent or (exhausted and exhausted(session)):
+            return _wait_for(held, runner) if held else NoTrial.FINISHED
+        found = insert_trial(session, key.study_id, None, leases.database_time(session))
+    trial_id, number = found
+    lease = leases.grant(
+        session,
+        key,
+        trial_id=trial_id,
+        number=number,
+        runner=runner,
+        worker=worker,
+        sampling=exhausted is not None,
+    )
+    if lease.attempt == 1:  # A resumed trial keeps its first date.
+        set_state(session, trial_id, TrialState.RUNNING, leases.database_time(session))
+    return lease
+
+
+def _wait_for(held: list[Lease], runner: str) -> NoTrial:
+    mine = any(lease.runner == runner for lease in held)
+    return NoTrial.LATER if mine else NoTrial.ELSEWHERE
+
+
+def _take_waiting(session: Session, first: Statement, key: StudyKey) -> tuple[int, int] | None:
+    # Stock workers take queued trials without the study's lock, so one may get there first.
+    while row := session.first(first, uuid=key.uuid, study_id=key.study_id):
+        if session.run(_TAKE, trial_id=row[0]):
+            return row[0], row[1]
+    return None

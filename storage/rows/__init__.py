@@ -1,0 +1,1 @@
+"""Reading and writing studies and trials in Optuna's tables."""

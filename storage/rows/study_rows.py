@@ -1,0 +1,112 @@
+"""Reading and writing a study's own rows in Optuna's tables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from optuna.study import StudyDirection
+from sqlalchemy import Integer, TableClause, bindparam, select
+
+from ..sql import tables
+from ..sql.connection import Session, Statement, upsert
+from ..sql.encoding import store_json
+from ..sql.tables import directions, studies, trials
+
+MAX_NAME_LENGTH = 512
+
+_STUDY_ID = bindparam("study_id", type_=Integer)
+_ALL = Statement(select(studies.c.study_id, studies.c.study_name).order_by(studies.c.study_id))
+_ID = Statement(select(studies.c.study_id).where(studies.c.study_name == bindparam("name")))
+_name = select(studies.c.study_name).where(studies.c.study_id == _STUDY_ID)
+_NAME, _LOCK = Statement(_name), Statement(_name.with_for_update())
+_INSERT = upsert(studies, ["study_name"], ["study_name"])
+_ADD_DIRECTION = upsert(directions, ["study_id", "objective"], ["direction"])
+_DIRECTIONS = Statement(
+    select(directions.c.direction)
+    .where(directions.c.study_id == _STUDY_ID)
+    .order_by(directions.c.objective)
+)
+_its_trials = select(trials.c.trial_id).where(trials.c.study_id == _STUDY_ID)
+_DELETE = [
+    *(Statement(t.delete().where(t.c.trial_id.in_(_its_trials))) for t in tables.TRIAL_PARTS),
+    *(
+        Statement(t.delete().where(t.c.study_id == _STUDY_ID))
+        for t in (trials, *tables.STUDY_PARTS, studies)
+    ),
+]
+
+
+class Attributes:
+    """A study's user attributes, or its system attributes."""
+
+    def __init__(self, table: TableClause) -> None:
+        self._set = upsert(table, ["study_id", "key"], ["value_json"])
+        self._get = Statement(
+            select(table.c.key, table.c.value_json)
+            .select_from(studies.outerjoin(table, table.c.study_id == studies.c.study_id))
+            .where(studies.c.study_id == _STUDY_ID)
+        )
+
+    def get(self, session: Session, study_id: int) -> dict[str, Any]:
+        rows = session.all(self._get, study_id=study_id)
+        if not rows:
+            raise _missing(study_id)
+        return {key: json.loads(text) for key, text in rows if key is not None}
+
+    def set(self, session: Session, study_id: int, key: str, value: Any) -> None:
+        name_of(session, study_id)
+        session.run(self._set, study_id=study_id, key=key, value_json=store_json(value))
+
+
+user_attrs = Attributes(tables.study_user_attrs)
+system_attrs = Attributes(tables.study_system_attrs)
+
+
+def all_names(session: Session) -> dict[int, str]:
+    return {study_id: name for study_id, name in session.all(_ALL)}  # noqa: C416
+
+
+def find(session: Session, name: str) -> int | None:
+    row = session.first(_ID, name=name)
+    return None if row is None else int(row[0])
+
+
+def name_of(session: Session, study_id: int, *, lock: bool = False) -> str:
+    """With ``lock``, the transaction takes the row that stock Optuna locks to number a trial."""
+    row = session.first(_LOCK if lock else _NAME, study_id=study_id)
+    if row is None:
+        raise _missing(study_id)
+    return str(row[0])
+
+
+def directions_of(session: Session, study_id: int) -> list[StudyDirection]:
+    rows = session.all(_DIRECTIONS, study_id=study_id)
+    if not rows:
+        name_of(session, study_id)
+    return [StudyDirection[name] for (name,) in rows]
+
+
+def create(session: Session, name: str, wanted: Sequence[StudyDirection]) -> tuple[int, bool]:
+    """The study's id, and whether this call made it. Either way its row is locked."""
+    session.run(_INSERT, study_name=name)
+    study_id = int(session.all(_ID, name=name)[0][0])
+    if session.all(_DIRECTIONS, study_id=study_id):
+        return study_id, False
+    rows = (
+        {"study_id": study_id, "objective": objective, "direction": direction.name}
+        for objective, direction in enumerate(wanted)
+    )
+    session.run_each(_ADD_DIRECTION, rows)
+    return study_id, True
+
+
+def delete(session: Session, study_id: int) -> None:
+    name_of(session, study_id, lock=True)
+    for statement in _DELETE:
+        session.run(statement, study_id=study_id)
+
+
+def _missing(study_id: int) -> KeyError:
+    return KeyError(f"No study has the id {study_id}.")

@@ -1,0 +1,145 @@
+"""One study's trials in memory, brought up to date by reading only what may have changed.
+
+Stock Optuna writes to the same tables and leaves no change log. But a trial that has ended never
+changes, so it is read once; the others are read only for a caller who asks for their state.
+"""
+
+from __future__ import annotations
+
+import threading
+from bisect import insort
+from collections.abc import Container, Iterable
+
+from optuna.distributions import BaseDistribution, check_distribution_compatibility
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import Integer, bindparam, func, select, union_all
+
+from ..optuna_private import trial_id_of
+from ..sql.connection import IDS, Row, Session, Statement
+from ..sql.tables import reports, state_is, trials
+from . import study_rows
+from .trial_reads import HEAD, build_trials, first_distribution, read_trials
+
+States = frozenset[TrialState]
+OPEN = frozenset({TrialState.RUNNING, TrialState.WAITING})
+ENDED = frozenset(TrialState) - OPEN
+
+_OPEN_NAMES = {state.name for state in OPEN}
+_BATCH = 500
+
+_heads = HEAD.where(trials.c.study_id == bindparam("study_id"))
+_anchor = bindparam("anchor", type_=Integer)
+_POLL = Statement(
+    union_all(
+        _heads.where(trials.c.trial_id >= _anchor),
+        # `+ 0` keeps the planner on the index of states, however many trials have ended.
+        _heads.where(state_is(*sorted(OPEN)), trials.c.trial_id + 0 < _anchor),
+    )
+)
+_CURVE_MARKS = Statement(
+    select(reports.c.trial_id, func.count(), func.max(reports.c.trial_intermediate_value_id))
+    .where(reports.c.trial_id.in_(IDS))
+    .group_by(reports.c.trial_id)
+)
+
+
+def as_states(states: Container[TrialState] | None) -> States:
+    return frozenset(state for state in TrialState if states is None or state in states)
+
+
+class StudyCache:
+    """``refresh`` runs under the database's lock; ``trials`` never waits for the database."""
+
+    def __init__(self, study_id: int) -> None:
+        self._study_id = study_id
+        self._lock = threading.Lock()
+        self._forget()
+
+    def _forget(self) -> None:
+        with self._lock:
+            self._ended: dict[int, FrozenTrial] = {}
+            self._views: dict[States, list[FrozenTrial]] = {}
+            self._open: dict[int, FrozenTrial] = {}
+        self._open_ids: set[int] = set()
+        self._curve_marks: dict[int, Row] = {}
+        self._distributions: dict[str, BaseDistribution] = {}
+        self._anchor: Row | None = None  # The row of the ended trial with the highest id.
+
+    def trials(self, states: States, own: FrozenTrial | None = None) -> list[FrozenTrial]:
+        """In order of number. ``own`` stands in for the stored copy of a running trial."""
+        with self._lock:
+            ended = states & ENDED
+            if ended not in self._views:
+                chosen = (trial for trial in self._ended.values() if trial.state in ended)
+                self._views[ended] = sorted(chosen, key=trial_id_of)
+            found = self._views[ended].copy()
+            unfinished = self._open
+            if own is not None and trial_id_of(own) not in self._ended:
+                unfinished = unfinished | {trial_id_of(own): own}
+        _merge(found, (trial for trial in unfinished.values() if trial.state in states))
+        return found
+
+    def refresh(self, session: Session, states: States) -> None:
+        anchor = self._anchor
+        heads = session.all(_POLL, study_id=self._study_id, anchor=anchor[0] if anchor else 0)
+        if anchor and anchor not in heads:
+            # The study was deleted; SQLite may since have given its ids to another.
+            self._forget()
+            self.refresh(session, states)
+            return
+        if not heads:
+            study_rows.name_of(session, self._study_id)
+        unfinished = [head for head in heads if head[2] in _OPEN_NAMES]
+        open_ids = {head[0] for head in unfinished}
+        ended = [head for head in heads if head[2] not in _OPEN_NAMES]
+        news = ({head[0] for head in ended} | self._open_ids) - open_ids
+        self._add_ended(session, sorted(i for i in news if i not in self._ended))
+        self._open_ids = open_ids
+        self._anchor = max(ended, default=None, key=lambda head: head[0])
+        wanted = [head for head in unfinished if TrialState[head[2]] in states]
+        if wanted or self._open:
+            self._reload_open(session, wanted, states)
+
+    def forget_curve(self, trial_id: int) -> None:
+        """A report that replaces another leaves the curve's mark as it was."""
+        self._curve_marks.pop(trial_id, None)
+
+    def check_distribution(
+        self, session: Session, name: str, distribution: BaseDistribution
+    ) -> None:
+        """Optuna's rule: within a study, a parameter keeps its kind and its choices."""
+        known = self._distributions.get(name) or first_distribution(session, self._study_id, name)
+        if known is not None:
+            self._distributions[name] = known
+            check_distribution_compatibility(known, distribution)
+
+    def _add_ended(self, session: Session, trial_ids: list[int]) -> None:
+        for start in range(0, len(trial_ids), _BATCH):
+            found = read_trials(session, trial_ids[start : start + _BATCH])
+            batch = [trial for trial in found if trial.state in ENDED]
+            with self._lock:
+                self._ended |= {trial_id_of(trial): trial for trial in batch}
+                self._open = {i: t for i, t in self._open.items() if i not in self._ended}
+                for states, view in self._views.items():
+                    _merge(view, (trial for trial in batch if trial.state in states))
+
+    def _reload_open(self, session: Session, heads: list[Row], states: States) -> None:
+        ids = [head[0] for head in heads]
+        marks = {row[0]: row for row in session.among(_CURVE_MARKS, ids)}
+        same = {i for i in marks if i in self._open and marks[i] == self._curve_marks.get(i)}
+        fresh = build_trials(session, heads, curves_of=marks.keys() - same)
+        for trial in fresh:
+            if trial_id_of(trial) in same:
+                trial.intermediate_values = self._open[trial_id_of(trial)].intermediate_values
+        kept = {
+            i: t for i, t in self._open.items() if i in self._open_ids and t.state not in states
+        }
+        with self._lock:
+            self._open = kept | {trial_id_of(trial): trial for trial in fresh}
+        old_marks = {i: mark for i, mark in self._curve_marks.items() if i in kept}
+        self._curve_marks = old_marks | marks
+
+
+def _merge(ordered: list[FrozenTrial], more: Iterable[FrozenTrial]) -> None:
+    for trial in more:
+        insort(ordered, trial, key=trial_id_of)

@@ -1,0 +1,1 @@
+"""Connections, tables, migrations, and what differs between the databases."""

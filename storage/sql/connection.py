@@ -1,0 +1,228 @@
+"""One connection, its transactions, and statements that are compiled once.
+
+Statements are written in SQLAlchemy Core, and their compiled text goes straight to the driver:
+for statements as small as ours, building and executing them anew costs more than running them.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from sqlalchemy import ClauseElement, Integer, TableClause, create_engine, literal_column, select
+from sqlalchemy.engine import URL, Dialect
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import NullPool
+
+from ..errors import StorageError, Unavailable
+from .dialects import BACKENDS, Backend, Now
+from .url import remember_secrets, scrub, shown
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+IDS = (literal_column("__ids__", Integer),)
+"""Stands for the ids given to ``Session.among``: ``column.in_(IDS)``."""
+
+# Closing a connection that was inherited through a fork would close it for the parent too.
+_inherited: list[object] = []
+
+
+class Statement:
+    def __init__(self, clause: ClauseElement | Callable[[Backend], ClauseElement]) -> None:
+        self._clause = clause
+        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
+
+    def compile(self, dialect: Dialect) -> tuple[str, dict[str, Any]]:
+        """The text, and the values that the statement itself binds."""
+        key = f"{dialect.name}+{dialect.driver}"
+        if key not in self._compiled:
+            clause = self._clause
+            if not isinstance(clause, ClauseElement):
+                clause = clause(BACKENDS[dialect.name])
+            compiled = clause.compile(dialect=dialect)
+            bound = {k: v for k, v in (compiled.params or {}).items() if v is not None}
+            self._compiled[key] = str(compiled), bound
+        return self._compiled[key]
+
+
+def upsert(table: TableClause, keys: Sequence[str], rest: Sequence[str]) -> Statement:
+    return Statement(lambda backend: backend.upsert(table, keys, rest))
+
+
+_NOW = Statement(select(Now()))
+
+
+class Session:
+    """Runs statements on an open connection."""
+
+    def __init__(self, connection: Any, dialect: Dialect) -> None:
+        self.connection = connection
+        self.cursor = connection.cursor()
+        self._dialect = dialect
+
+    def run(self, statement: Statement, /, **values: Any) -> int:
+        """Returns the number of rows matched."""
+        text, bound = statement.compile(self._dialect)
+        self.cursor.execute(text, bound | values)
+        return int(self.cursor.rowcount)
+
+    def run_each(self, statement: Statement, rows: Iterable[Mapping[str, Any]]) -> None:
+        text, bound = statement.compile(self._dialect)
+        batch = [{**bound, **row} for row in rows]
+        if len(batch) == 1:
+            self.cursor.execute(text, batch[0])
+        elif batch:
+            self.cursor.executemany(text, batch)
+
+    def all(self, statement: Statement, /, **values: Any) -> Sequence[Row]:
+        self.run(statement, **values)
+        rows: Sequence[Row] = self.cursor.fetchall()
+        return rows
+
+    def first(self, statement: Statement, /, **values: Any) -> Row | None:
+        rows = self.all(statement, **values)
+        return rows[0] if rows else None
+
+    def among(self, statement: Statement, ids: Collection[int]) -> list[Row]:
+        text, bound = statement.compile(self._dialect)
+        words = [str(int(id_)) for id_ in ids]
+        rows: list[Row] = []
+        for start in range(0, len(words), 500):
+            chunk = ",".join(words[start : start + 500])
+            self.cursor.execute(text.replace("__ids__", chunk), bound)
+            rows += self.cursor.fetchall()
+        return rows
+
+    def now(self) -> float:
+        return float(self.all(_NOW)[0][0])
+
+
+class Database:
+    """Threads take turns on the one connection, which is opened again when it has broken."""
+
+    def __init__(self, url: URL) -> None:
+        self.url = url
+        remember_secrets(url)
+        self.backend = BACKENDS[url.get_backend_name()]
+        try:
+            self.engine = create_engine(
+                url,
+                poolclass=NullPool,
+                pool_reset_on_return=None,
+                isolation_level="AUTOCOMMIT",
+                paramstyle=self.backend.paramstyle,
+                connect_args=self.backend.connect_args(url),
+            )
+        except (ImportError, TypeError, ValueError) as error:
+            raise self.translate(error) from None
+        self._driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
+        self._session: Session | None = None
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        _databases.add(self)
+
+    def read(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
+        """Each statement sees what is committed at its own moment."""
+        return self._attempt(work, transaction=False, patience=patience)
+
+    def write(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
+        """One transaction, tried again for ``patience`` seconds while it surely had no effect."""
+        return self._attempt(work, transaction=True, patience=patience)
+
+    def close(self) -> None:
+        with self._lock:
+            session, self._session = self._session, None
+            if session is not None:
+                with suppress(self._driver_error):
+                    session.connection.close()
+
+    def close_if_idle(self) -> None:
+        if self._pid == os.getpid() and self._lock.acquire(blocking=False):
+            self.close()
+            self._lock.release()
+
+    def translate(self, error: Exception) -> StorageError:
+        if isinstance(error, DBAPIError) and isinstance(error.orig, Exception):
+            error = error.orig
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        cause = scrub(lines[0], self.url).rstrip(".")
+        if self.backend.is_locked(error):
+            return Unavailable(f"The database {shown(self.url)} is locked: {cause}.", locked=True)
+        if self.backend.is_down(error):
+            return Unavailable(f"The database {shown(self.url)} is unavailable: {cause}.")
+        return StorageError(f"The database {shown(self.url)} cannot be used: {cause}.")
+
+    def _attempt(self, work: Callable[[Session], T], *, transaction: bool, patience: float) -> T:
+        if self._pid != os.getpid():
+            _inherited.append(self._session)
+            self._session, self._lock, self._pid = None, threading.RLock(), os.getpid()
+        deadline = time.monotonic() + patience
+        while True:
+            with self._lock:
+                was_open, committing = self._session is not None, False
+                try:
+                    session = self._session or self._connect()
+                    if not transaction:
+                        return work(session)
+                    session.cursor.execute(self.backend.begin)
+                    try:
+                        result = work(session)
+                    except BaseException:
+                        self._roll_back(session)
+                        raise
+                    committing = True
+                    session.cursor.execute("COMMIT")
+                    return result
+                except (self._driver_error, DBAPIError) as error:
+                    failure = self.translate(error)
+                    if committing or isinstance(failure, Unavailable):
+                        self.close()
+                except (KeyboardInterrupt, SystemExit):
+                    self.close()  # It may have fallen between BEGIN and COMMIT.
+                    raise
+            if not isinstance(failure, Unavailable) or (committing and not failure.locked):
+                raise failure
+            if was_open and not failure.locked:
+                continue  # The server may only have dropped an idle connection.
+            if time.monotonic() >= deadline:
+                raise failure
+            time.sleep(_jitter.uniform(0.05, 0.25))
+
+    def _connect(self) -> Session:
+        proxy = self.engine.raw_connection()
+        proxy.detach()  # The pool would log a traceback whenever it closes a broken connection.
+        self._session = Session(proxy.dbapi_connection, self.engine.dialect)
+        try:
+            self.backend.set_up_session(self._session.cursor)
+        except BaseException:
+            self.close()
+            raise
+        return self._session
+
+    def _roll_back(self, session: Session) -> None:
+        try:
+            session.cursor.execute("ROLLBACK")
+        except self._driver_error:
+            self.close()
+
+
+_databases: WeakSet[Database] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Left to the interpreter's teardown, PyMySQL prints a traceback."""
+    for database in list(_databases):
+        database.close_if_idle()
+
+
+# Not the global generator: that one belongs to the trial, and is saved with it.
+_jitter = random.SystemRandom()

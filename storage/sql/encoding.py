@@ -1,0 +1,80 @@
+"""How Optuna's tables spell numbers, times, attributes and distributions."""
+
+from __future__ import annotations
+
+import json
+import math
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, json_to_distribution
+
+from ..optuna_private import attributes_of
+
+_SPECIAL = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
+
+
+def store_float(value: float) -> tuple[float | None, str]:
+    if math.isfinite(value):
+        return float(value), "FINITE"
+    return None, "NAN" if math.isnan(value) else "INF_POS" if value > 0 else "INF_NEG"
+
+
+def load_float(value: float | None, kind: str) -> float:
+    return _SPECIAL[kind] if value is None else value
+
+
+def store_time(moment: datetime | None) -> str | None:
+    """Optuna's objects hold naive local time, and its tables naive UTC."""
+    if moment is None:
+        return None
+    return moment.astimezone(UTC).replace(tzinfo=None).isoformat(" ", "microseconds")
+
+
+def load_time(stored: datetime | str | None) -> datetime | None:
+    if stored is None:
+        return None
+    moment = datetime.fromisoformat(stored) if isinstance(stored, str) else stored
+    return moment.replace(tzinfo=UTC).astimezone().replace(tzinfo=None)
+
+
+def store_json(value: Any) -> str:
+    """NumPy values and tensors are stored as the numbers that they hold."""
+    return _ENCODER.encode(value)
+
+
+def store_distribution(distribution: BaseDistribution) -> str:
+    stored = {"name": type(distribution).__name__, "attributes": attributes_of(distribution)}
+    # Choices such as (64, 32) work in a study in memory, and JSON would give them back as lists.
+    # Stock Optuna passes over this key.
+    if any(isinstance(choice, tuple) for choice in getattr(distribution, "choices", ())):
+        return store_json({**stored, "yard:tuples": True})
+    return store_json(stored)
+
+
+@lru_cache(maxsize=4096)
+def load_distribution(text: str) -> BaseDistribution:
+    stored = json.loads(text)
+    if stored.get("name") != "CategoricalDistribution":
+        return json_to_distribution(text)
+    choices = stored["attributes"]["choices"]
+    distribution = CategoricalDistribution([None])  # Given unusual choices, it would warn again.
+    distribution.choices = _tuples(choices) if "yard:tuples" in stored else tuple(choices)
+    return distribution
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    raise TypeError(
+        f"A database cannot hold {value!r:.80} as an attribute or a choice. Use numbers, text, "
+        "lists and dicts: choose among names, and save other objects in files."
+    )
+
+
+_ENCODER = json.JSONEncoder(default=_plain)

@@ -1,0 +1,114 @@
+"""Reading a study's ``Overview``, at a cost that hardly grows with its trials."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import bindparam, func, select
+
+from .. import attrs
+from ..optuna_private import trial_id_of
+from ..queue import runners
+from ..queue.claims import epochs_spent
+from ..rows import study_rows
+from ..rows.study_identity import StudyKey, read_budget
+from ..rows.trial_reads import read_trials
+from ..snapshots import Counts, Overview, TrialStatus
+from ..sql.connection import Session, Statement
+from ..sql.tables import state_is, trials
+from .ranking import Ranking, rank
+
+RECENT = 50
+
+_STATES = {
+    TrialState.COMPLETE: ("complete", attrs.Outcome.FINISHED),
+    TrialState.PRUNED: ("pruned", attrs.Outcome.PRUNED),
+    TrialState.FAIL: ("failed", attrs.Outcome.ERROR),
+    TrialState.RUNNING: ("running", ""),
+    TrialState.WAITING: ("waiting", ""),
+}
+_in_study = trials.c.study_id == bindparam("study_id")
+_COUNTS = Statement(select(trials.c.state, func.count()).where(_in_study).group_by(trials.c.state))
+_RECENT = Statement(
+    select(trials.c.trial_id)
+    .where(_in_study, state_is(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))
+    .order_by(trials.c.datetime_complete.desc(), trials.c.trial_id.desc())
+    .limit(RECENT)
+)
+
+
+def count_trials(session: Session, study_id: int) -> Counts:
+    rows = session.all(_COUNTS, study_id=study_id)
+    return Counts(**{_STATES[TrialState[state]][0]: count for state, count in rows})
+
+
+def trial_status(trial: FrozenTrial) -> TrialStatus:
+    """It works for the trials of stock Optuna workers too, which have none of our attributes."""
+    noted = trial.user_attrs
+    state, outcome = _STATES[trial.state]
+    if trial.state is TrialState.FAIL and attrs.ERROR not in noted:
+        noted = {key: value for key, value in noted.items() if key != attrs.OUTCOME}
+    seconds = trial.duration.total_seconds() if trial.duration else None
+    return TrialStatus(
+        number=trial.number,
+        state=state,
+        outcome=str(noted.get(attrs.OUTCOME, outcome) if trial.state.is_finished() else ""),
+        values=tuple(trial.values or ()),
+        params=trial.params,
+        worker=noted.get(attrs.WORKER),
+        seconds=noted.get(attrs.SECONDS, seconds),
+        epochs_trained=noted.get(attrs.EPOCH, len(trial.intermediate_values) or None),
+        epochs_planned=noted.get(attrs.EPOCHS),
+        reason=noted.get(attrs.ERROR) or noted.get(attrs.REASON),
+    )
+
+
+class OverviewReader:
+    """Keeps what it has read of the trials that have ended, until another one ends."""
+
+    def __init__(self, key: StudyKey) -> None:
+        self._key = key
+        self._statuses: dict[int, TrialStatus] = {}
+        self._recent: list[int] = []
+        self._counts: Counts | None = None
+        self.ranking = Ranking(best=(), others=(), infeasible=())
+
+    def read(self, session: Session) -> Overview:
+        key = self._key
+        budget = read_budget(session, key)
+        counts = count_trials(session, key.study_id)
+        ended = replace(counts, running=0, waiting=0)
+        if ended != self._counts:
+            self._read_ended(session, ended)
+        live = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
+        workers = (worker for runner in live for worker in runner.workers)
+        # The study goes on for as long as any of its runners does.
+        timed = live and all(runner.seconds_left is not None for runner in live)
+        last = max(live, key=lambda runner: runner.seconds_left or 0.0) if timed else None
+        names = study_rows.system_attrs.get(session, key.study_id).get(attrs.METRIC_NAMES, ())
+        directions = study_rows.directions_of(session, key.study_id)
+        return Overview(
+            study=key.name,
+            directions=tuple(direction.name.lower() for direction in directions),
+            metric_names=tuple(names),
+            budget=budget,
+            epochs_spent=epochs_spent(session, key),
+            timeout_seconds=last.timeout_seconds if last else None,
+            seconds_left=last.seconds_left if last else None,
+            counts=counts,
+            best=tuple(self._statuses[i] for i in self.ranking.best[:5] if i in self._statuses),
+            workers=tuple(sorted(workers, key=lambda worker: worker.id)),
+            recent=tuple(self._statuses[i] for i in self._recent if i in self._statuses),
+        )
+
+    def _read_ended(self, session: Session, counts: Counts) -> None:
+        study_id = self._key.study_id
+        if self._counts is None or counts.complete != self._counts.complete:
+            self.ranking = rank(session, study_id)
+        self._recent = [row[0] for row in reversed(session.all(_RECENT, study_id=study_id))]
+        wanted = {*self._recent, *self.ranking.best[:5]}
+        news = read_trials(session, wanted - self._statuses.keys())
+        self._statuses = {i: status for i, status in self._statuses.items() if i in wanted}
+        self._statuses |= {trial_id_of(trial): trial_status(trial) for trial in news}
+        self._counts = counts

@@ -1,0 +1,1 @@
+"""The storage inside a worker, which buffers and retries its writes."""

@@ -1,0 +1,265 @@
+"""The storage inside a worker: fenced by its lease, and in no hurry when the database is away.
+
+The running trial lives in memory, and a background thread writes its changes to the database.
+Drawing a parameter and ending the trial wait for the database. Everything else waits a moment at
+most, and then goes on with what was last read.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Container
+from concurrent.futures import Future, wait
+from typing import Any, Protocol, TypeVar
+
+from optuna.distributions import BaseDistribution
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.engine import URL
+
+from ..errors import LeaseLost
+from ..optuna_storage import Storage
+from ..queue import claims, leases, runners
+from ..queue.leases import Lease
+from ..rows import study_rows
+from ..rows.study_identity import StudyKey
+from ..rows.trial_cache import ENDED, as_states
+from ..rows.trial_reads import read_trials
+from ..rows.trial_writes import Changes
+from ..sql.connection import Database, Session
+from ..sql.encoding import store_distribution, store_json
+from .write_buffer import WriteBuffer
+from .write_retries import RetryExecutor
+
+T = TypeVar("T")
+
+# The longest that training waits for the database, once for each outage.
+BRIEF_WAIT_SECONDS = 1.0
+# Attributes travel with the next report, or after this long.
+FLUSH_INTERVAL_SECONDS = 1.0
+
+
+class Listener(Protocol):
+    def check(self) -> None:
+        """Raises if the objective must not go on."""
+
+    def waited(self, seconds: float) -> None: ...
+
+    def suggested(self, trial: FrozenTrial) -> None: ...
+
+    def reported(self, trial: FrozenTrial) -> None: ...
+
+
+class WorkerStorage(Storage):
+    def __init__(self, url: URL, key: StudyKey, directions: list[StudyDirection]) -> None:
+        self._database = Database(url)  # The supervisor has checked the schema.
+        self._caches = {}
+        self._key = key
+        self._directions = directions
+        self._executor = RetryExecutor()
+        self._study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
+        self._buffer: WriteBuffer | None = None
+        self._listener: Listener | None = None
+        self._unasked = False
+        threading.Thread(
+            target=self._flush_periodically, name="trialyard-flush", daemon=True
+        ).start()
+
+    def claim(
+        self, runner: str, worker: int, exhausted: Callable[[list[FrozenTrial]], bool] | None
+    ) -> Future[WriteBuffer | claims.NoTrial]:
+        """Take a trial, and read all that it needs to get through an outage."""
+        key, cache, every = self._key, self._cache(self._key.study_id), as_states(None)
+
+        def is_exhausted(session: Session) -> bool:
+            cache.refresh(session, every)
+            return exhausted is not None and exhausted(cache.trials(every))
+
+        def take(session: Session) -> Lease | claims.NoTrial:
+            check = is_exhausted if exhausted else None
+            return claims.claim(session, key, runner=runner, worker=worker, exhausted=check)
+
+        def prepare(session: Session, lease: Lease) -> WriteBuffer:
+            cache.refresh(session, ENDED)
+            for kind in (study_rows.user_attrs, study_rows.system_attrs):
+                self._study_attrs[kind] = kind.get(session, key.study_id)
+            trial = read_trials(session, [lease.trial_id], curves=False)[0]
+            return WriteBuffer(self._database, lease, trial, sampling=exhausted is not None)
+
+        def job() -> WriteBuffer | claims.NoTrial:
+            answer = self._database.write(take)
+            if isinstance(answer, claims.NoTrial):
+                return answer
+            return self._database.read(lambda session: prepare(session, answer))
+
+        return self._executor.submit(job)
+
+    def begin(self, buffer: WriteBuffer, listener: Listener) -> None:
+        """The study's next ``ask`` gets this trial."""
+        self._buffer, self._listener, self._unasked = buffer, listener, True
+
+    def end(self) -> None:
+        """Put the trial back in the queue, unless it has ended."""
+        buffer, self._buffer, self._listener = self._buffer, None, None
+        if buffer is not None and not buffer.ended:
+            self._executor.submit(buffer.flush)
+            self._write(lambda session: leases.release(session, buffer.lease))
+
+    def release_sampling_lock(self, buffer: WriteBuffer) -> None:
+        """Let the next trial draw its parameters. Any thread may call this."""
+        if buffer.sampling:
+            buffer.sampling = False
+            self._executor.submit(buffer.flush)
+            self._executor.submit(
+                lambda: self._database.write(
+                    lambda s: leases.release_sampling_lock(s, buffer.lease)
+                )
+            )
+
+    def known_trials(self, *states: TrialState) -> list[FrozenTrial]:
+        """As last read. Without states, all of them."""
+        return self._cache(self._key.study_id).trials(as_states(states or None))
+
+    def stop_study(self) -> None:
+        self._write(lambda session: runners.request_stop(session, self._key, runners.Stop.STUDY))
+
+    def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
+        if self._unasked and self._buffer and template_trial is None:
+            self._unasked = False
+            return self._buffer.lease.trial_id
+        return super().create_new_trial(study_id, template_trial)
+
+    def get_study_directions(self, study_id: int) -> list[StudyDirection]:
+        if study_id == self._key.study_id:
+            return list(self._directions)
+        return super().get_study_directions(study_id)
+
+    def get_trial(self, trial_id: int) -> FrozenTrial:
+        if self._buffer and trial_id == self._buffer.lease.trial_id:
+            return self._buffer.snapshot()
+        return super().get_trial(trial_id)
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        buffer = self._buffer
+        if buffer is None or study_id != self._key.study_id:
+            return super().get_all_trials(study_id, deepcopy, states)
+        if self._unasked:
+            return []  # `ask` is looking for a queued trial, and the claim has seen to the queue.
+        cache, wanted = self._cache(study_id), as_states(states)
+        self._try(lambda: self._database.read(lambda session: cache.refresh(session, wanted)))
+        trials = cache.trials(wanted, own=buffer.snapshot())
+        return copy.deepcopy(trials) if deepcopy else trials
+
+    def _get_study_attrs(self, kind: study_rows.Attributes, study_id: int) -> dict[str, Any]:
+        if self._buffer is None or study_id != self._key.study_id:
+            return super()._get_study_attrs(kind, study_id)
+
+        def refresh(session: Session) -> None:
+            self._study_attrs[kind] = kind.get(session, study_id)
+
+        self._try(lambda: self._database.read(refresh))
+        return copy.deepcopy(self._study_attrs[kind])
+
+    def _set_study_attr(
+        self, kind: study_rows.Attributes, study_id: int, key: str, value: Any
+    ) -> None:
+        if self._buffer is None or study_id != self._key.study_id:
+            super()._set_study_attr(kind, study_id, key, value)
+            return
+        stored = json.loads(store_json(value))
+        self._study_attrs[kind] = self._study_attrs[kind] | {key: stored}
+        job = self._fenced(lambda session: kind.set(session, study_id, key, stored))
+        self._wait_briefly(self._executor.submit(job))
+
+    def _change(self, trial_id: int, changes: Changes) -> bool:
+        buffer, listener = self._buffer, self._listener
+        if not (buffer and listener) or trial_id != buffer.lease.trial_id or buffer.ended:
+            return super()._change(trial_id, changes)
+        if changes.state is TrialState.RUNNING:
+            return False
+        listener.check()
+        buffer.raise_rejected_write()
+        for name, (_, distribution) in changes.params.items():
+            self._check_distribution(name, distribution)
+        buffer.add(changes)
+        if changes.params or changes.state is not None:
+            # No checkpoint may be written for parameters that the database does not have.
+            self._wait(self._executor.submit(buffer.flush))
+            if changes.params:
+                listener.suggested(buffer.trial)
+        elif changes.reports or self._executor.forked:
+            if changes.reports:
+                listener.reported(buffer.trial)
+            self._wait_briefly(self._executor.submit(buffer.flush))
+        listener.check()
+        buffer.raise_rejected_write()
+        return True
+
+    def _check_distribution(self, name: str, distribution: BaseDistribution) -> None:
+        store_distribution(
+            distribution
+        )  # Choices that cannot be stored fail here, in the objective.
+        cache = self._cache(self._key.study_id)
+        self._read(lambda session: cache.check_distribution(session, name, distribution))
+
+    def _read(self, work: Callable[[Session], T]) -> T:
+        return self._wait(self._executor.submit(lambda: self._database.read(work)))
+
+    def _write(self, work: Callable[[Session], T]) -> T:
+        return self._wait(self._executor.submit(self._fenced(work)))
+
+    def _fenced(self, work: Callable[[Session], T]) -> Callable[[], T]:
+        buffer = self._buffer if self._buffer and not self._buffer.ended else None
+
+        def fenced(session: Session) -> T:
+            if buffer is not None:
+                study_rows.name_of(session, self._key.study_id, lock=True)
+                try:
+                    leases.hold(session, buffer.lease)
+                except LeaseLost:
+                    buffer.lost = True
+                    raise
+            return work(session)
+
+        return lambda: self._database.write(fenced)
+
+    def _try(self, job: Callable[[], None]) -> None:
+        """Read, if the database answers soon. Under the sampling lock, always wait for it."""
+        if self._buffer and self._buffer.sampling:
+            self._wait(self._executor.submit(job))
+        elif not self._executor.lagging:
+            self._wait_briefly(self._executor.submit(job))
+
+    def _wait(self, future: Future[T]) -> T:
+        self._is_done_within(future, math.inf)
+        return future.result()
+
+    def _wait_briefly(self, future: Future[None]) -> None:
+        if not self._executor.lagging and self._is_done_within(future, BRIEF_WAIT_SECONDS):
+            future.result()
+        else:
+            self._executor.give_up_on(future)
+
+    def _is_done_within(self, future: Future[Any], seconds: float) -> bool:
+        began = last = time.monotonic()
+        while not wait([future], 0.1).done:
+            before, last = last, time.monotonic()
+            if self._listener:
+                self._listener.waited(last - before)
+                self._listener.check()
+            if last - began >= seconds:
+                return False
+        return True
+
+    def _flush_periodically(self) -> None:
+        while True:
+            time.sleep(FLUSH_INTERVAL_SECONDS)
+            buffer = self._buffer
+            if buffer is not None and buffer.has_pending and not self._executor.lagging:
+                self._executor.submit(buffer.flush)

@@ -1,0 +1,95 @@
+import math
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from overviews import busy, ended, study
+from rich.cells import cell_len
+
+from trialyard.hpo.display.study_table import StudyTable
+from trialyard.hpo.display.styled_text import TextStyle
+from trialyard.storage.snapshots import Budget, LiveProgress, Overview, WorkerStatus
+
+
+def drawn(overview, width=79, height=23, encoding="utf-8", **options):
+    text_style = TextStyle(encoding=encoding)
+    lines = StudyTable(text_style).lines(overview, width=width, height=height, **options)
+    return [text_style.paint(line) for line in lines]
+
+
+def test_eighty_columns_hold_everything_about_a_worker():
+    worker = busy(3, host="node-7.example.org", device="gpu1", gpu={"sm_utilization_pct": 87})
+    title, counts, best, _, _, row, *rest = drawn(study([worker]))
+    assert re.fullmatch(r"digits  ━+─+  40%  20/50 trials  ETA \d+m\d\ds", title)
+    assert counts == "12 complete, 8 pruned, 1 failed, 1 running; 1 worker"
+    assert best.startswith("Best val_acc 0.98 in trial 17  lr=0.00312 width=128")
+    assert row.split() == [
+        *("3", "node-7", "gpu1", "87%", "24", "6/30", "12/100", "1m30s", "12.3k/s"),
+        *("█▆▄▂▁", "0.4679", "3/6"),
+    ]
+    assert rest[2].split()[:5] == ["18", "plateau", "0.9", "14/30", "28s"]
+    assert rest[-1].endswith("ValueError: bad width"), "the latest failure stays in sight"
+
+
+def test_sixty_four_workers_fit_a_standard_terminal():
+    text = "\n".join(drawn(study(64, budget=Budget(trials=1000))))
+    shown = re.findall(r"(?:^|│) *(\d+) [ \d]*?\d+/30 +1m30s", text, re.MULTILINE)
+    assert sorted(map(int, shown)) == list(range(64))
+    assert "plateau" in text
+
+
+def test_workers_that_do_not_fit_are_counted():
+    text = "\n".join(drawn(study(300), height=12)[1:])
+    assert text.count("1m30s") + int(re.search(r"and (\d+) more workers", text)[1]) == 300
+
+
+def test_chosen_metrics_are_shown_at_any_usual_width():
+    overview = study([busy(0, metrics={"val_acc": 0.75})])
+    assert all("val_acc=0.75" in "\n".join(drawn(overview, width)) for width in (59, 79, 99, 159))
+
+
+def test_the_table_stands_still_between_trials():
+    frame = StudyTable(TextStyle())
+    idle = study([WorkerStatus(id=0, host="node-1")])
+    headers = [frame.lines(each, width=79, height=23)[4] for each in (study(1), idle)]
+    assert headers[0] == headers[1]
+
+
+def test_what_is_unknown_is_left_out():
+    worker = WorkerStatus(id=0, host="10.0.0.7", activity=LiveProgress(trial=0))
+    lines = drawn(Overview(study="new", directions=("minimize",), workers=(worker,)))
+    assert [line.split() for line in (lines[0], *lines[3:])] == [
+        ["new", "0", "trials"],
+        ["W", "Host", "Device", "Trial"],
+        ["0", "10.0.0.7", "cpu", "0"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("curve", "line"),
+    [((1, math.nan, 3, -math.inf), "▁!█!"), ((2, 2), "▄▄"), ((1e308, -1e308), "█▁"), ((), "")],
+)
+def test_sparklines_of_odd_curves(curve, line):
+    assert TextStyle().sparkline(curve) == line
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    st.integers(1, 200),
+    st.integers(1, 40),
+    st.sampled_from([0, 1, 3, 20, 70]),
+    st.text(max_size=60) | st.just("\x1b[2J学习率" * 9),
+    st.sampled_from(["utf-8", "ascii", "latin-1"]),
+    st.floats(),
+)
+def test_any_study_fits_any_terminal(width, height, workers, text, encoding, value):
+    trial = ended(1, "failed", reason=text, params={text: text}, values=(value,))
+    odd = {"host": text, "job": text, "metrics": {text: value}, "curve": (value, 1.0)}
+    named = {"study": text, "metric_names": (text,), "best": (trial,), "recent": (trial,)}
+    overview = study([busy(id, **odd) for id in range(workers)], **named)
+    lines = drawn(overview, width, height, encoding, outage=text or None)
+    assert 0 < len(lines) <= height
+    for line in lines:
+        assert cell_len(line) <= width
+        assert not re.search("[\x00-\x1f\x7f-\x9f]", line.encode(encoding).decode(encoding))

@@ -1,0 +1,109 @@
+import math
+
+import numpy as np
+import optuna
+import pytest
+from optuna.distributions import CategoricalDistribution, FloatDistribution
+from optuna.trial import TrialState, create_trial
+
+from trialyard.hpo.display.importance import effects
+from trialyard.hpo.display.summary import summarize
+from trialyard.storage import attrs
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def trial(value=None, *, state=TrialState.COMPLETE, params=None, **fields):
+    distributions = {
+        name: CategoricalDistribution([each])
+        if isinstance(each, str)
+        else FloatDistribution(-100, 100)
+        for name, each in (params or {}).items()
+    }
+    return create_trial(
+        value=value, state=state, params=params, distributions=distributions, **fields
+    )
+
+
+def study_of(trials, **options):
+    study = optuna.create_study(**{"study_name": "demo"} | options)
+    study.add_trials(trials)
+    return study
+
+
+def trained(outcome, epochs):
+    return {
+        attrs.OUTCOME: outcome,
+        attrs.EPOCH: epochs,
+        attrs.EPOCHS: 20,
+        attrs.SECONDS: 2 * epochs,
+    }
+
+
+def test_a_small_studys_summary():
+    error = {attrs.OUTCOME: "error", attrs.ERROR: "ValueError: \x1b[2J"}
+    trials = [
+        trial(0.5, params={"lr": 0.1}, user_attrs=trained("finished", 20)),
+        trial(0.75, params={"lr": 0.012345, "act": "\x1b[1m"}, user_attrs=trained("plateau", 15)),
+        trial(state=TrialState.PRUNED, user_attrs=trained("pruned", 1)),
+        *[trial(state=TrialState.FAIL, user_attrs=error) for _ in range(2)],
+    ]
+    assert summarize(study_of(trials, direction="maximize")).splitlines() == [
+        "Study demo: 5 trials in 1m12s of worker time",
+        "Outcomes: 2 error, 1 finished, 1 plateau, 1 pruned",
+        "Epochs: 36 of 60 trained; 40% saved (19 by pruning, 5 by early stopping)",
+        r"Trial 4 and 1 other failed with ValueError: \x1b[2J",
+        "",
+        "Best trials",
+        "  Trial  Value  Parameters",
+        r"  1      0.75   lr=0.0123 act=\x1b[1m",
+        "  0      0.5    lr=0.1",
+    ]
+
+
+def test_studies_without_a_winner():
+    assert "no trial has ended" in summarize(study_of([]))
+    assert "No trial is complete" in summarize(study_of([trial(state=TrialState.PRUNED)]))
+    study = study_of([])
+    study.optimize(lambda trial: trial.set_constraint("memory", 1.0) or 0.0, n_trials=1)
+    assert "No complete trial meets the constraints" in summarize(study)
+
+
+def test_a_long_pareto_front_is_shown_from_end_to_end():
+    trials = [trial(values=[x, 29 - x]) for x in range(30)] + [trial(values=[50, 50])]
+    text = summarize(study_of(trials, directions=["minimize"] * 2))
+    assert "Pareto front (10 spread over its 30 trials)" in text
+    assert "0, 29" in text and "29, 0" in text and "50, 50" not in text
+
+
+@pytest.mark.parametrize("sampler", [optuna.samplers.RandomSampler, optuna.samplers.TPESampler])
+def test_the_parameters_that_matter_are_named_and_no_other(sampler):
+    def objective(trial):
+        trial.suggest_float("idle", 0, 1)
+        trial.suggest_categorical("idle_choice", [None, 1, "b"])
+        loss = (math.log10(trial.suggest_float("lr", 1e-5, 1e-1, log=True)) + 3) ** 2
+        return loss + 0.7 * (trial.suggest_categorical("act", ["relu", "tanh"]) == "tanh")
+
+    study = optuna.create_study(sampler=sampler(seed=0))
+    study.optimize(objective, n_trials=60)
+    rows = summarize(study).split("Parameters that mattered\n")[1].splitlines()
+    assert [row.split()[0] for row in rows] == ["lr", "act"]
+    assert rows[1].endswith("the best 6 had relu")
+
+
+def test_pruned_trials_and_conditional_parameters_take_part():
+    random, trials = np.random.default_rng(0), []
+    for idle, momentum in random.random((80, 2)):
+        params = {"optimizer": "sgd", "momentum": momentum} if idle < 0.6 else {"optimizer": "adam"}
+        curve = {1: math.nan if idle > 0.95 else params.get("momentum", 0.5)}
+        trials.append(trial(state=TrialState.PRUNED, params=params, intermediate_values=curve))
+    assert effects(trials, objective=0, maximize=True)[0].name == "momentum"
+
+
+def test_noise_seldom_names_a_parameter():
+    def noise(random):
+        draws = random.random((30, 5))
+        return [trial(row[0], params=dict(zip("abcd", row[1:], strict=True))) for row in draws]
+
+    studies = (noise(np.random.default_rng(seed)) for seed in range(100))
+    assert sum(bool(effects(trials, objective=0, maximize=False)) for trials in studies) <= 10

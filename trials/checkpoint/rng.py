@@ -1,0 +1,162 @@
+"""Saving and restoring random generators: the global ones, and a loader's own."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+def global_state() -> dict[str, Any]:
+    import numpy
+    import torch
+
+    version, words, spare = random.getstate()
+    return {
+        # An array, because torch.save calls back into Python for each item of a tuple.
+        "python": (version, numpy.array(words), spare),
+        "numpy": numpy.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
+    }
+
+
+def set_global_state(state: Mapping[str, Any]) -> None:
+    import numpy
+    import torch
+
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
+    numpy.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+class GeneratorState:
+    """Gives a generator of Python, NumPy or torch the two methods that a checkpoint needs."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    @staticmethod
+    def suits(thing: object) -> bool:
+        import numpy
+        import torch
+
+        kinds = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
+        return isinstance(thing, kinds)
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(self._generator, random.Random):
+            return {"state": self._generator.getstate()}
+        if hasattr(self._generator, "bit_generator"):
+            return {"state": self._generator.bit_generator.state}
+        return {"state": self._generator.get_state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if isinstance(self._generator, random.Random):
+            self._generator.setstate(state["state"])
+        elif hasattr(self._generator, "bit_generator"):
+            self._generator.bit_generator.state = state["state"]
+        else:
+            self._generator.set_state(state["state"])
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """Those of a loader and of its samplers, also inside a tqdm bar."""
+    import torch
+
+    found: list[torch.Generator] = []
+    owners = [loader]
+    for _ in range(4):
+        for owner in owners:
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator) and not any(g is generator for g in found):
+                found.append(generator)
+        inner = ("iterable", "batch_sampler", "sampler")
+        owners = [
+            o for owner in owners for n in inner if (o := getattr(owner, n, None)) is not None
+        ]
+    return found
+
+
+@dataclass
+class _LoaderGenerator:
+    generator: torch.Generator
+    origin: str  # A fingerprint of the loader and the generator, when first seen.
+    carried: bool | None = None  # Whether it goes on from epoch to epoch; unknown in the first.
+    at_boundary: torch.Tensor | None = None
+
+
+class LoaderGenerators:
+    """The generators of the loaders that pass through ``steps``.
+
+    After a resume, a loader is first seen in the middle of an epoch, so its generator is restored
+    then. One that the user makes or seeds anew for each epoch must be left as it is.
+    """
+
+    def __init__(self) -> None:
+        self._slots: dict[tuple[int, int], _LoaderGenerator] = {}
+        self._saved: dict[tuple[int, int], dict[str, Any]] = {}
+        self._loaders_seen = 0
+
+    def see(self, loader: Any) -> None:
+        self._loaders_seen += 1
+        for index, generator in enumerate(generators_of(loader)):
+            key = (self._loaders_seen, index)
+            if any(k < key and s.generator is generator for k, s in self._slots.items()):
+                continue
+            if slot := self._slots.get(key):
+                before = slot.at_boundary
+                slot.carried = before is not None and before.equal(generator.get_state())
+                slot.generator = generator
+                continue
+            slot = self._slots[key] = _LoaderGenerator(generator, _fingerprint(loader, generator))
+            if saved := self._saved.pop(key, None):
+                untouched = saved["origin"] == slot.origin
+                slot.carried = untouched if saved["carried"] is None else saved["carried"]
+                if slot.carried:
+                    generator.set_state(saved["state"])
+                    slot.origin = saved["origin"]
+
+    def end_epoch(self) -> None:
+        self._loaders_seen = 0
+        for slot in self._slots.values():
+            slot.at_boundary = slot.generator.get_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        slots = {
+            key: {"origin": slot.origin, "carried": slot.carried, "state": slot.at_boundary}
+            for key, slot in self._slots.items()
+        }
+        return {"slots": [(*key, slot) for key, slot in (self._saved | slots).items()]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved = {(loader, index): slot for loader, index, slot in state["slots"]}
+
+    def catch_up_unseen(self) -> None:
+        """For a finished call, whose loaders never pass by, though a later call may use them."""
+        from torch.utils.data import DataLoader
+
+        if not self._saved:
+            return
+        loaders = [each for each in gc.get_objects() if issubclass(type(each), DataLoader)]
+        living = [(_fingerprint(each, g), g) for each in loaders for g in generators_of(each)]
+        for saved in self._saved.values():
+            matches = {id(g): g for origin, g in living if origin == saved["origin"]}
+            # Several alike belong to a fold each, and this fold's is not used again.
+            if len(matches) == 1:
+                matches.popitem()[1].set_state(saved["state"])
+
+
+def _fingerprint(loader: Any, generator: torch.Generator) -> str:
+    sampler = getattr(getattr(loader, "iterable", loader), "sampler", None)
+    digest = hashlib.sha256(generator.get_state().numpy().tobytes()).hexdigest()
+    return f"{type(sampler).__name__}:{digest}"

@@ -1,0 +1,128 @@
+"""Calling observers: each at its own interval, and none at the trial's expense."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..observers.base import Observer, Progress
+from .weights_only import to_plain
+
+_HOOKS = ("on_start", "on_epoch_start", "on_step_start", "on_step", "on_epoch", "on_end")
+_logger = logging.getLogger("trialyard")
+
+
+@dataclass(eq=False)
+class ObserverEntry:
+    observer: Any
+    name: str
+    hooks: frozenset[str]
+    due_at: float = 0.0
+
+
+class ObserverList:
+    def __init__(self, observers: Iterable[Observer]) -> None:
+        self._entries: list[ObserverEntry] = []
+        namesakes: Counter[str] = Counter()
+        for observer in observers:
+            kind = type(observer).__qualname__
+            namesakes[kind] += 1
+            self._entries.append(
+                ObserverEntry(observer, f"{kind}#{namesakes[kind]}", _hooks(observer))
+            )
+        self.next_step: float = 0
+        self.next_time = 0.0
+        """Before both this time and that step, nobody is due."""
+
+    def start(self, progress: Progress) -> None:
+        self.tell("on_start", progress)
+        now = time.monotonic()
+        for entry in self._entries:
+            entry.due_at = now + (getattr(entry.observer, "every_n_secs", None) or 0.0)
+
+    def has_hook(self, hook: str, entries: Sequence[ObserverEntry] | None = None) -> bool:
+        return any(hook in entry.hooks for entry in (self._entries if entries is None else entries))
+
+    def tell(
+        self, hook: str, progress: Progress, entries: Sequence[ObserverEntry] | None = None
+    ) -> None:
+        for entry in self._entries if entries is None else entries:
+            if hook in entry.hooks:
+                try:
+                    getattr(entry.observer, hook)(progress)
+                except Exception:
+                    self._switch_off(entry, hook)
+
+    def due(self, step: int, now: float) -> Sequence[ObserverEntry]:
+        """Who hears this step, both its start and its end."""
+        due = []
+        self.next_step = self.next_time = math.inf
+        for entry in self._entries:
+            if "on_step" not in entry.hooks and "on_step_start" not in entry.hooks:
+                continue
+            seconds = getattr(entry.observer, "every_n_secs", None)
+            steps = getattr(entry.observer, "every_n_steps", None) or (None if seconds else 1)
+            if (steps and step % steps == 0) or (seconds and now >= entry.due_at):
+                due.append(entry)
+                entry.due_at = now + (seconds or 0.0)
+            if steps:
+                self.next_step = min(self.next_step, step - step % steps + steps)
+            if seconds:
+                self.next_time = min(self.next_time, entry.due_at)
+        return due
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {}
+        for entry in self._stateful():
+            try:
+                state = entry.observer.state_dict()
+                to_plain(state)  # An observer's odd state must not fail the whole checkpoint.
+                states[entry.name] = state
+            except Exception:
+                self._switch_off(entry, "state_dict")
+        return states
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        for entry in self._stateful():
+            try:
+                if entry.name in states:
+                    entry.observer.load_state_dict(states[entry.name])
+            except Exception:
+                self._switch_off(entry, "load_state_dict")
+
+    def _stateful(self) -> list[ObserverEntry]:
+        methods = ("state_dict", "load_state_dict")
+        return [
+            entry for entry in self._entries if all(hasattr(entry.observer, m) for m in methods)
+        ]
+
+    def _switch_off(self, entry: ObserverEntry, hook: str) -> None:
+        kind = type(entry.observer).__name__
+        _logger.warning(
+            "%s.%s failed, so it is switched off. Training goes on.", kind, hook, exc_info=True
+        )
+        entry.hooks = frozenset()
+        self._entries = [other for other in self._entries if other is not entry]
+
+
+def _hooks(observer: Any) -> frozenset[str]:
+    if isinstance(observer, type):
+        name = observer.__name__
+        raise TypeError(f"observers= takes instances: write {name}() in place of {name}.")
+    methods = {hook: getattr(observer, hook) for hook in _HOOKS if hasattr(observer, hook)}
+    if not methods:
+        raise TypeError(f"{observer!r} has no hook, such as on_epoch. Subclass trialyard.Observer.")
+    for name in ("every_n_steps", "every_n_secs"):
+        interval = getattr(observer, name, None)
+        if interval is not None and not interval > 0:
+            raise ValueError(f"{type(observer).__name__}.{name} must be above 0, not {interval}.")
+    return frozenset(
+        hook
+        for hook, method in methods.items()
+        if getattr(method, "__func__", None) is not getattr(Observer, hook)
+    )

@@ -1,0 +1,88 @@
+"""Where one ``observe`` call keeps its records and its checkpoints."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..storage.files import trial_folders
+from .context import Interrupted, TrialContext
+
+STANDALONE_ROOT = "runs"
+
+_logger = logging.getLogger("trialyard")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPaths:
+    root: Path
+    records: Path
+    checkpoints: Path
+    context: TrialContext | None = None
+    user_dir: bool = False
+    """By the user, with ``dir=``: it is how a lone run resumes."""
+
+    def relative(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.root)).as_posix()
+
+    def check_held(self) -> None:
+        if self.checkpoints.is_dir():
+            return
+        if self.context is not None:
+            raise Interrupted("A later attempt has taken this trial over.")
+        raise RuntimeError(
+            f"{self.checkpoints} is gone: it was deleted, or another run was given the same dir=."
+        )
+
+
+def paths_in_runner(context: TrialContext, dir: str | Path | None) -> RunPaths:
+    if dir is not None:
+        _logger.warning("Ignoring dir=%s: `trialyard run` gives each trial its own folder.", dir)
+    context.calls += 1
+    inner = "" if context.calls == 1 else f"call-{context.calls}"
+    place = RunPaths(
+        root=context.root,
+        records=context.folder / inner,
+        checkpoints=context.attempt_folder / inner,
+        context=context,
+    )
+    if inner and context.attempt_folder.is_dir():
+        try:
+            place.checkpoints.mkdir(exist_ok=True)
+            place.records.mkdir(exist_ok=True)
+        except FileNotFoundError:
+            place.check_held()
+            raise
+    place.check_held()
+    return place
+
+
+def standalone_paths(
+    dir: str | Path | None, *, study: str | None, number: int | None, earlier: list[Path]
+) -> RunPaths:
+    """``earlier`` holds the folders of the same trial's calls so far."""
+    root = Path(STANDALONE_ROOT).absolute()
+    call = f"call-{len(earlier) + 1}"
+    if dir is not None:
+        records = Path(dir).expanduser().absolute()
+        if records in earlier:
+            records /= call
+    elif earlier:
+        records = earlier[0] / call
+    else:
+        stem = "run" if number is None else f"trial-{number:04d}"
+        name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        records = root / (
+            "local" if study is None else trial_folders.study_folder_name(study, "local")
+        )
+        records /= name
+    checkpoints = trial_folders.begin_attempt(records)
+    if dir is None and earlier:
+        # Within the first call's dir=, and yet not chosen: it must not resume another trial's.
+        for path in list(checkpoints.iterdir()):
+            path.unlink()
+    return RunPaths(root=root, records=records, checkpoints=checkpoints, user_dir=dir is not None)

@@ -1,0 +1,118 @@
+"""``observe``: checks its options, and puts a run together."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..observers import Observer
+from .checkpoint.objects import Stateful, UserObjects
+from .context import current_context
+from .early_stopping import Direction, EarlyStopping
+from .observer_list import ObserverList
+from .paths import paths_in_runner, standalone_paths
+from .reporter import TrialReporter
+from .run import Run
+from .state import RunState
+
+if TYPE_CHECKING:
+    import random
+
+    import numpy
+    import torch
+    from optuna.trial import BaseTrial
+
+    Saved = Stateful | torch.Generator | numpy.random.Generator | random.Random
+
+
+def observe(
+    trial: BaseTrial | None,
+    *,
+    epochs: int,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    smoothing: float = 0.3,
+    direction: Direction | None = None,
+    checkpoint: Mapping[str, Saved] | None = None,
+    checkpoint_every: int = 1,
+    dir: str | Path | None = None,
+    observers: Sequence[Observer] = (),
+    monitor: str | None = None,
+    progress: bool = True,
+    tensorboard: bool = True,
+    csv: bool = True,
+) -> Run:
+    """Give your own training loop progress, records, early stopping, pruning and resume.
+
+    ::
+
+        with observe(trial, epochs=30, patience=6, checkpoint={"model": model}) as run:
+            for epoch in run.epochs():
+                for x, y in run.steps(loader):
+                    run.log(loss=train_step(x, y))
+                run.report(validation_loss())
+        return run.best
+
+    Args:
+        trial: An Optuna trial, live, frozen or fixed; or ``None``.
+        patience: Stop after this many reports in a row that do not improve.
+        min_delta: By how much the smoothed value must beat its best, to count as improving.
+        smoothing: The weight of the past in that smoothed value; 0 is none.
+        direction: Needed only where no study gives it.
+        checkpoint: What to save and restore, by name. Without it, a resumed trial starts again.
+        dir: The folder of a run outside ``trialyard run``. The same folder again resumes it.
+        monitor: The reported value's name in the records: by default ``val_loss`` when
+            minimizing, and ``val_score`` when maximizing.
+        progress, tensorboard, csv: ``False`` switches that default observer off.
+    """
+    # Everything is checked before a folder is made.
+    reporter = TrialReporter(trial)
+    epochs = count_option("epochs", epochs)
+    checkpoint_every = count_option("checkpoint_every", checkpoint_every)
+    stopping = EarlyStopping(
+        direction=reporter.direction(direction),
+        min_delta=min_delta,
+        smoothing=smoothing,
+        patience=None if patience is None else count_option("patience", patience),
+    )
+    observers = checked_observers(observers)
+    ObserverList(observers)
+    if checkpoint is not None:
+        UserObjects(checkpoint)
+
+    if context := current_context():
+        place = paths_in_runner(context, dir)
+    else:
+        place = standalone_paths(
+            dir, study=reporter.study_name, number=reporter.number, earlier=reporter.folders
+        )
+    name = monitor or ("val_loss" if stopping.direction == "minimize" else "val_score")
+    run = Run(
+        reporter=reporter,
+        place=place,
+        run_state=RunState(epochs, stopping, name),
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        observers=observers,
+        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+    )
+    reporter.begin(place.records, name)
+    return run
+
+
+def checked_observers(observers: Sequence[Observer]) -> list[Observer]:
+    if isinstance(observers, Observer):
+        raise TypeError(f"observers= takes a list: write [{type(observers).__name__}()].")
+    return list(observers)
+
+
+def count_option(name: str, value: Any) -> int:
+    try:
+        count = 0 if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        count = 0
+    if count < 1:
+        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return count

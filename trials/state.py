@@ -1,0 +1,167 @@
+"""A run's numbers: what it has counted, timed and been told. Nothing here acts on them."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..observers.tensorboard.scalars import tag
+from ..storage import attrs
+from .early_stopping import EarlyStopping
+from .metrics import Means
+from .trial_eta import TrialEta
+
+_CURVE_SHOWN = 32
+_SAVED = ("done", "global_step", "samples", "metrics", "samples_per_second", "was_left")
+
+
+@dataclass(kw_only=True, slots=True)
+class EpochState:
+    """The epoch under way. A step touches only this, and the rest is worked out when asked for."""
+
+    number: int
+    began: float
+    rates: dict[str, float]
+    step: int = 0
+    steps: int | None = None
+    batch_size: int | None = None
+    samples: int = 0
+    steps_done: int = 0
+    last_step_end: float
+    idle_seconds: float = 0.0
+    """Before the last step, but outside of ``steps``."""
+    means: Means = field(default_factory=Means)
+    logged: dict[str, Any] = field(default_factory=dict)
+    """Outside of steps."""
+    value: float | None = None
+
+    @property
+    def samples_per_second(self) -> float | None:
+        seconds = self.last_step_end - self.began - self.idle_seconds
+        return self.samples / seconds if self.samples and seconds > 0 else None
+
+
+class RunState:
+    def __init__(self, epochs: int, stopping: EarlyStopping, monitor: str) -> None:
+        self.epochs = epochs
+        self.stopping = stopping
+        self.monitor = monitor
+        self.eta = TrialEta(epochs)
+        self.done = 0
+        self.global_step = 0
+        self.samples = 0
+        self.curve: list[tuple[int, float]] = []
+        self.metrics: dict[str, float] = {}
+        self.averaged: frozenset[str] = frozenset()
+        self.samples_per_second: float | None = None
+        self.was_left = False
+        """By ``break`` or ``return``."""
+        self.seconds_before = 0.0
+        self._began = time.monotonic()
+
+    @property
+    def outcome(self) -> attrs.Outcome | None:
+        """How the loop ends by its own rules, or ``None`` while it goes on."""
+        if self.stopping.diverged:
+            return attrs.Outcome.DIVERGED
+        if self.was_left or self.done >= self.epochs:
+            return attrs.Outcome.FINISHED
+        return attrs.Outcome.PLATEAU if self.stopping.plateaued else None
+
+    @property
+    def has_just_reported(self) -> bool:
+        return bool(self.curve) and self.curve[-1][0] == self.done
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return self.seconds_before + time.monotonic() - self._began
+
+    def add(self, epoch: EpochState) -> dict[str, float]:
+        """Count a finished epoch in, and return its readings."""
+        means = epoch.means.read()
+        self.averaged = frozenset(means)
+        self.metrics = means | {name: float(value) for name, value in epoch.logged.items()}
+        now = time.monotonic()
+        self.eta.end_step(epoch.steps_done, epoch.last_step_end)
+        self.eta.end_epoch(now, reported=epoch.value is not None)
+        self.done = epoch.number
+        self.global_step += epoch.steps_done
+        self.samples += epoch.samples
+        self.samples_per_second = epoch.samples_per_second
+        readings: dict[str, float | None] = {
+            **epoch.rates,
+            "throughput/samples_per_sec": epoch.samples_per_second,
+            "throughput/epoch_seconds": now - epoch.began,
+        }
+        if epoch.value is not None:
+            self.stopping.update(epoch.value, epoch.number)
+            self.curve.append((epoch.number, epoch.value))
+            self.metrics[self.monitor] = epoch.value
+            group, _, name = tag(self.monitor).rpartition("/")
+            readings[f"{group}/{name}_ema"] = None if self.stopping.diverged else self.stopping.ema
+            readings[f"{group}/best_{name}_ema"] = self.stopping.best_ema
+            readings["early_stopping/epochs_no_improve"] = self.stopping.epochs_no_improve
+        train_loss = self.metrics.get("loss", self.metrics.get("train_loss"))
+        if train_loss is not None and "val_loss" in self.metrics:
+            readings["loss/train_val_gap"] = train_loss - self.metrics["val_loss"]
+        return {name: value for name, value in readings.items() if value is not None}
+
+    def progress_fields(self, epoch: EpochState | None) -> dict[str, Any]:
+        global_step, samples = self.global_step, self.samples
+        if epoch is not None and epoch.number > self.done:
+            self.eta.end_step(epoch.steps_done, epoch.last_step_end)
+            global_step, samples = global_step + epoch.steps_done, samples + epoch.samples
+        fields = {
+            "epoch": epoch.number if epoch else self.done or None,
+            "epochs": self.epochs,
+            "global_step": global_step,
+            "samples": samples,
+            "elapsed_seconds": self.elapsed_seconds,
+            "eta_seconds": self._eta_seconds(epoch.steps if epoch else None),
+            "best": self.stopping.best,
+            "epochs_no_improve": self.stopping.epochs_no_improve if self.curve else None,
+            "patience": self.stopping.patience,
+            "monitor": self.monitor,
+            "curve": tuple([value for _, value in self.curve[-_CURVE_SHOWN:]]),
+            "samples_per_second": (epoch and epoch.samples_per_second) or self.samples_per_second,
+        }
+        if epoch is not None:
+            fields.update(step=epoch.step or None, steps=epoch.steps, batch_size=epoch.batch_size)
+        return fields
+
+    def trial_attrs(self) -> dict[str, Any]:
+        stopping = self.stopping
+        return {
+            attrs.DIRECTION: stopping.direction,
+            attrs.EPOCHS: self.epochs,
+            attrs.PATIENCE: stopping.patience,
+            attrs.EPOCH: self.done or None,
+            attrs.ETA_SECONDS: self._eta_seconds(None),
+            attrs.BEST: stopping.best,
+            attrs.BEST_EPOCH: stopping.best_epoch,
+            attrs.EMA: stopping.ema,
+            attrs.BEST_EMA: stopping.best_ema,
+            attrs.EPOCHS_NO_IMPROVE: stopping.epochs_no_improve if self.curve else None,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SAVED} | {
+            "curve": json.dumps(self.curve),  # Saving one text is quicker than saving its items.
+            "seconds": self.elapsed_seconds,
+            "stopping": self.stopping.state_dict(),
+            "eta": self.eta.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in _SAVED:
+            setattr(self, name, state[name])
+        self.curve = [(epoch, value) for epoch, value in json.loads(state["curve"])]
+        self.seconds_before = state["seconds"]
+        self.stopping.load_state_dict(state["stopping"])
+        self.eta.load_state_dict(state["eta"])
+
+    def _eta_seconds(self, steps: int | None) -> float | None:
+        return 0.0 if self.outcome else self.eta.seconds(time.monotonic(), steps)

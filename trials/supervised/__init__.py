@@ -1,0 +1,1 @@
+"""``fit`` and ``evaluate``: the usual supervised loop."""

@@ -1,0 +1,114 @@
+"""What ``fit`` feeds its epochs with, and where in its data a resumed run stands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ...observers import Observer, Progress
+from ..checkpoint import rng
+from ..context import current_context
+
+_END = object()
+
+
+class DataPosition(Observer):
+    """Gives each epoch the whole loader, or a round of ``steps`` batches from where it was.
+
+    It is an observer only to be saved with the trial, without showing up in ``best.pt``.
+    """
+
+    def __init__(self, train: Iterable[Any], val: Iterable[Any], steps: int | None) -> None:
+        self._train: Any = train
+        self._steps = steps
+        self._generators = rng.generators_of(train) + rng.generators_of(val)
+        self._keeps_own_place = hasattr(train, "state_dict") and hasattr(train, "load_state_dict")
+        self._iterator: Iterator[Any] | None = None
+        self._at_pass_start: dict[str, Any] | None = None
+        self._taken = 0
+        self._torch_state: Any = None
+
+    def epoch(self) -> Iterable[Any]:
+        return self._train if self._steps is None else self._round(self._steps)
+
+    def on_end(self, progress: Progress) -> None:
+        self._iterator = None  # A DataLoader's workers end with it.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "generators": [generator.get_state() for generator in self._generators],
+            "at_pass_start": self._at_pass_start,
+            "taken": self._taken,
+            "torch": self._torch_state,
+            "loader": self._train.state_dict() if self._keeps_own_place else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._set_generators(state["generators"])
+        self._at_pass_start, self._taken = state["at_pass_start"], state["taken"]
+        self._torch_state = state["torch"]
+        if self._keeps_own_place and state["loader"] is not None:
+            self._train.load_state_dict(state["loader"])
+
+    def _round(self, steps: int) -> Iterator[Any]:
+        if self._iterator is None and self._at_pass_start is not None:
+            self._find_place(self._at_pass_start)
+        for _ in range(steps):
+            batch = _END if self._iterator is None else self._next()
+            if batch is _END:
+                self._begin_pass()
+                if (batch := self._next()) is _END:
+                    return
+            self._taken += 1
+            yield batch
+
+    def _begin_pass(self) -> None:
+        import torch
+
+        seed = int(torch.empty((), dtype=torch.int64).random_())
+        self._torch_state = torch.Generator().manual_seed(seed).get_state()
+        self._at_pass_start = self._random_state() | {"torch": self._torch_state}
+        self._iterator, self._taken = self._lazily(), 0
+
+    def _lazily(self) -> Iterator[Any]:
+        yield from self._train  # Starting a loader draws numbers too.
+
+    def _next(self) -> Any:
+        # The loader draws from a stream of its own. Mixed with dropout's draws, its shuffling
+        # could not be repeated without repeating the training.
+        import torch
+
+        assert self._iterator is not None
+        outer = torch.get_rng_state()
+        torch.set_rng_state(self._torch_state)
+        try:
+            return next(self._iterator, _END)
+        finally:
+            self._torch_state = torch.get_rng_state()
+            torch.set_rng_state(outer)
+
+    def _find_place(self, at_pass_start: Mapping[str, Any]) -> None:
+        """Load the pass again up to the checkpoint's batch, unless the loader knows its place."""
+        self._iterator = self._lazily()
+        if self._keeps_own_place:
+            return
+        now, context = self._random_state(), current_context()
+        self._set_random_state(at_pass_start)
+        self._torch_state = at_pass_start["torch"]
+        for _ in range(self._taken):
+            if context is not None:
+                context.check()
+            self._next()
+        self._set_random_state(now)
+
+    def _random_state(self) -> dict[str, Any]:
+        own = [generator.get_state() for generator in self._generators]
+        return {"global": rng.global_state(), "own": own}
+
+    def _set_random_state(self, state: Mapping[str, Any]) -> None:
+        rng.set_global_state(state["global"])
+        self._set_generators(state["own"])
+
+    def _set_generators(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state)

@@ -1,0 +1,130 @@
+"""From losses to new weights: scaling, accumulation, clipping and the schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from ...observers.batch_size import batch_size
+from ..early_stopping import Direction
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Schedule:
+    """Steps a scheduler when its kind needs it: each update, each epoch, or on a result."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        step: Literal["step", "epoch"] | None,
+        monitor: str,
+        direction: Direction,
+    ) -> None:
+        from torch.optim import lr_scheduler
+
+        if step not in ("step", "epoch", None):
+            raise ValueError(f"scheduler_step must be 'step' or 'epoch', not {step!r}.")
+        self._scheduler = scheduler
+        self._when: str | None = step or ("step" if _counts_steps(scheduler) else "epoch")
+        self._watched = monitor
+        if scheduler is None:
+            self._when = None
+        elif isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+            self._when = "result"
+            if scheduler.mode == "min" and direction == "maximize":
+                self._watched = "val_loss"
+            elif scheduler.mode == "max" and direction == "minimize":
+                raise ValueError(
+                    f"The scheduler has mode='max', but {monitor} is minimized. Use mode='min'."
+                )
+
+    def after_update(self) -> None:
+        if self._when == "step":
+            self._scheduler.step()
+
+    def after_epoch(self, results: Mapping[str, float]) -> None:
+        if self._when == "epoch":
+            self._scheduler.step()
+        elif self._when == "result" and self._watched in results:
+            self._scheduler.step(results[self._watched])
+
+
+def _counts_steps(scheduler: Any) -> bool:
+    from torch.optim import lr_scheduler
+
+    # Hugging Face's warm-up schedules are a LambdaLR around one of their functions.
+    rules = (getattr(rule, "func", rule) for rule in getattr(scheduler, "lr_lambdas", ()))
+    return (
+        isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+        or any(str(getattr(rule, "__module__", "")).startswith("transformers.") for rule in rules)
+        or any(map(_counts_steps, getattr(scheduler, "_schedulers", ())))
+    )
+
+
+class Updater:
+    """Updates the weights every ``accumulate`` batches, as one batch of them all would."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        scaler: torch.amp.GradScaler | None,
+        accumulate: int,
+        clip_grad_norm: float | None,
+        schedule: Schedule,
+    ) -> None:
+        if clip_grad_norm is not None and not clip_grad_norm > 0:
+            raise ValueError(f"clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.")
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._accumulate = accumulate
+        self._clip_grad_norm = clip_grad_norm
+        self._schedule = schedule
+        self._is_plain = scaler is None and accumulate == 1 and clip_grad_norm is None
+        self._batches = self._samples = self._expected_samples = 0
+
+    def add(self, loss: Any, batch: Any) -> None:
+        if self._is_plain:
+            self._optimizer.zero_grad()
+            loss.backward()
+            self._optimizer.step()
+            self._schedule.after_update()
+            return
+        samples = batch_size(batch) or 1
+        if not self._batches:
+            self._optimizer.zero_grad()
+            self._expected_samples = samples * self._accumulate
+        if self._accumulate > 1:
+            loss = loss * (samples / self._expected_samples)
+        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        self._batches += 1
+        self._samples += samples
+        if self._batches == self._accumulate:
+            self.flush()
+
+    def flush(self) -> None:
+        """Update with what has been added, however little."""
+        if not self._batches:
+            return
+        if self._samples != self._expected_samples:
+            for weights in self._parameters():
+                if weights.grad is not None:
+                    weights.grad.mul_(self._expected_samples / self._samples)
+        self._batches = self._samples = 0
+        if self._clip_grad_norm is not None:
+            from torch.nn.utils import clip_grad_norm_
+
+            if self._scaler is not None:
+                self._scaler.unscale_(self._optimizer)
+            clip_grad_norm_(self._parameters(), self._clip_grad_norm)
+        if self._scaler is None:
+            self._optimizer.step()
+        else:
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+        self._schedule.after_update()
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        return (weights for group in self._optimizer.param_groups for weights in group["params"])
