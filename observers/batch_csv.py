@@ -24,6 +24,8 @@ class CSVBatchLogger(Observer):
     ``reg_loss`` are blank. The meter is saved and restored with this observer.
     """
 
+    _state_key = "CSVBatchLogger"
+
     def __init__(
         self,
         meter: GroupMeter,

@@ -18,6 +18,8 @@ class EpochCSV(Observer):
     A value that an epoch lacks is blank. A relative ``path`` is within the trial's folder.
     """
 
+    _state_key = "EpochCSV"
+
     def __init__(self, path: str | Path = "epochs.csv") -> None:
         self._path = Path(path)
         self._columns = ["epoch"]

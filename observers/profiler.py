@@ -16,6 +16,8 @@ class Profiler(Observer):
     Other options go to ``torch.profiler.profile``, such as ``profile_memory=True``.
     """
 
+    _state_key = "Profiler"
+
     def __init__(
         self, *, steps: int = 3, skip: int = 2, dir: str | Path | None = None, **options: Any
     ) -> None:

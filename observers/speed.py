@@ -42,6 +42,8 @@ class Speed(Observer):
     includes loading its batch.
     """
 
+    _state_key = "Speed"
+
     def __init__(self) -> None:
         self._step = _Moments()
         self._epoch = _Moments()
@@ -97,6 +99,8 @@ class Speed(Observer):
 class SampleCount(Observer):
     """The samples seen, and the current epoch. Outside a run, give ``update`` each batch."""
 
+    _state_key = "SampleCount"
+
     def __init__(self) -> None:
         self._samples = 0
         self._epoch = 0
@@ -128,6 +132,8 @@ class SampleCount(Observer):
 
 class ElapsedRealTime(Observer):
     """Seconds spent, summed over attempts, without the time between them."""
+
+    _state_key = "ElapsedRealTime"
 
     def __init__(self) -> None:
         self._before = 0.0

@@ -30,6 +30,8 @@ class ExamplesPerSecond(Observer):
     leaves out the first ``warm_steps`` steps of each attempt.
     """
 
+    _state_key = "ExamplesPerSecond"
+
     def __init__(
         self,
         every_n_steps: int | None = None,

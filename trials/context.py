@@ -1,61 +1,90 @@
-"""What a worker of ``trialyard run`` tells the loop about the trial that it is running."""
+"""All that a run knows of the runner: facts about its trial, and a small interface to its host."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..storage.snapshots import LiveProgress
+from ..storage.worker.interruption import Interrupted as Interrupted
+
+if TYPE_CHECKING:
+    from .ending import Ending
+    from .state import RunState
 
 
-class Interrupted(BaseException):
-    """This attempt must end now; the trial itself has not ended.
-
-    It is no ``Exception``, so that neither the objective nor Optuna takes it for a failure.
-    """
-
-
-@dataclass(kw_only=True)
-class TrialContext:
+@dataclass(frozen=True, kw_only=True)
+class TrialInfo:
     number: int
-    worker: int | None
+    worker: int | None = None
     """``None`` when a trial is trained again outside its study."""
     root: Path
     """``--dir``. Paths are stored relative to it."""
     folder: Path
     attempt_folder: Path
     """From ``begin_attempt``. It vanishes when a later attempt takes over: never make it again."""
-    switched_off: frozenset[str]
+    switched_off: frozenset[str] = frozenset()
     """Default observers that flags switched off: ``progress``, ``tensorboard``, ``csv``."""
-    check: Callable[[], None]
-    """Raises ``Interrupted`` after a signal or the loss of the lease. Cheap enough for a step."""
-    publish: Callable[[LiveProgress], None] | None
-    """Sends live progress to the supervisor's display. Without it the loop draws its own."""
-    count_epochs: Callable[[int], None]
-    """Takes the epochs finished so far, over all ``observe`` calls and attempts."""
-    calls: int = 0
-    """``observe`` calls begun in this attempt. The loop counts them here."""
-    epochs_before: int = 0
-    """Epochs finished by the calls that have ended. The loop counts them here."""
-    seconds_before: float = 0.0
-    """Time that earlier attempts spent on the epochs that were kept. The loop adds it up here."""
 
 
-_current: TrialContext | None = None
+class Host:
+    """The process that runs a trial. A worker overrides the methods; ``replay`` needs none."""
+
+    draws_progress = False
+    """Whether progress goes to ``publish``, in place of the run's own ProgressView."""
+
+    def __init__(self, info: TrialInfo) -> None:
+        self.info = info
+        self.runs: list[RunState] = []
+        """One for each call of ``observe`` or its kin in this attempt."""
+        self.ending: Ending | None = None
+        """How the run that reports to Optuna has ended."""
+
+    @property
+    def epochs_done(self) -> int:
+        return sum(run.done for run in self.runs)
+
+    @property
+    def has_open_run(self) -> bool:
+        return any(run.is_open for run in self.runs)
+
+    @property
+    def seconds_before(self) -> float:
+        """Time that earlier attempts spent on what was kept."""
+        return sum(run.seconds_before for run in self.runs)
+
+    def must_leave(self) -> bool:
+        """True after a signal or the loss of the lease. Cheap enough for every step."""
+        return False
+
+    def publish(self, progress: LiveProgress) -> None:
+        """Show this on the supervisor's display."""
+
+    def on_progress(self) -> None:
+        """A run has started, or has finished an epoch."""
 
 
-def current_context() -> TrialContext | None:
-    """The running trial's context, or ``None`` outside ``trialyard run``."""
+_current: Host | None = None
+
+
+def current_host() -> Host | None:
+    """The running trial's host, or ``None`` outside ``trialyard run``."""
     return _current
 
 
+def leave_if_told() -> None:
+    if _current is not None and _current.must_leave():
+        raise Interrupted
+
+
 @contextmanager
-def running(context: TrialContext) -> Iterator[None]:
+def running(host: Host) -> Iterator[None]:
     # A global, not a context variable: an objective may train in a thread of its own.
     global _current
-    _current = context
+    _current = host
     try:
         yield
     finally:

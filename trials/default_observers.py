@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
 
 from ..observers import EpochCSV, Observer, Progress, ProgressView, TensorBoard
 from ..storage.snapshots import LiveProgress
-from .context import TrialContext
+from .context import Host
 
 _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochCSV}
 
@@ -14,21 +16,19 @@ _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochC
 def with_defaults(
     observers: Sequence[Observer],
     wanted: Mapping[str, bool],
-    context: TrialContext | None,
+    host: Host | None,
     gpu: Callable[[], Mapping[str, float]],
 ) -> list[Observer]:
     chosen = list(observers)
     for name, kind in _DEFAULTS.items():
-        if context is not None and name in context.switched_off:
+        if host is not None and name in host.info.switched_off:
             chosen = [observer for observer in chosen if not isinstance(observer, kind)]
         elif wanted[name] and not any(isinstance(observer, kind) for observer in chosen):
             chosen.append(kind())
-    if context is None or context.publish is None:
+    if host is None or not host.draws_progress:
         return chosen
     views = [observer for observer in chosen if isinstance(observer, ProgressView)]
-    publisher = _Publisher(
-        context.publish, context.number, gpu, views[0].metrics if views else None
-    )
+    publisher = _Publisher(host, gpu, views[0].metrics if views else None)
     return [*(observer for observer in chosen if not isinstance(observer, ProgressView)), publisher]
 
 
@@ -38,16 +38,9 @@ class _Publisher(Observer):
     every_n_secs = 0.25
 
     def __init__(
-        self,
-        publish: Callable[[LiveProgress], None],
-        trial: int,
-        gpu: Callable[[], Mapping[str, float]],
-        metrics_per: str | None,
+        self, host: Host, gpu: Callable[[], Mapping[str, float]], metrics_per: str | None
     ) -> None:
-        self._publish = publish
-        self._trial = trial
-        self._gpu = gpu
-        self._metrics_per = metrics_per
+        self._host, self._gpu, self._metrics_per = host, gpu, metrics_per
         self._shown: Mapping[str, float] = {}
 
     def on_start(self, progress: Progress) -> None:
@@ -67,19 +60,10 @@ class _Publisher(Observer):
         self._send(progress)
 
     def _send(self, progress: Progress) -> None:
-        activity = LiveProgress(
-            trial=self._trial,
-            epoch=progress.epoch,
-            epochs=progress.epochs,
-            step=progress.step,
-            steps=progress.steps,
-            elapsed_seconds=progress.elapsed_seconds,
-            eta_seconds=progress.eta_seconds,
-            samples_per_second=progress.samples_per_second,
-            curve=progress.curve,
-            epochs_no_improve=progress.epochs_no_improve,
-            patience=progress.patience,
-            metrics=self._shown,
-            gpu=self._gpu(),
-        )
-        self._publish(activity)
+        self._host.publish(live_progress(progress, metrics=self._shown, gpu=self._gpu()))
+
+
+def live_progress(progress: Progress, **changes: Any) -> LiveProgress:
+    """What the supervisor's display needs of it."""
+    shared = (field.name for field in fields(LiveProgress) if field.name != "gpu")
+    return LiveProgress(**{name: getattr(progress, name) for name in shared} | changes)

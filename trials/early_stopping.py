@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 Direction = Literal["minimize", "maximize"]
 
+# The keys of its state in a checkpoint. They stay as they are, should a field be renamed.
 _STATE = ("best", "best_epoch", "ema", "best_ema", "epochs_no_improve", "diverged")
 
 

@@ -7,8 +7,6 @@ import re
 import sys
 from collections.abc import Iterator
 
-from ..storage.attrs import Outcome
-
 # By name and message, so that a worker whose objective needs no torch never imports it.
 _OUT_OF_MEMORY = re.compile(
     r"(cuda|cuda error:|cuda driver error:|hip|hip error:|xpu|mps backend) out of memory"
@@ -28,16 +26,6 @@ _STICKY = re.compile(
 def is_pruning(error: BaseException) -> bool:
     optuna = sys.modules.get("optuna")
     return optuna is not None and isinstance(error, optuna.TrialPruned)
-
-
-def outcome_after(error: BaseException | None, so_far: Outcome | None) -> Outcome | None:
-    if error is None:
-        return so_far or Outcome.FINISHED
-    if is_pruning(error):
-        return Outcome.DIVERGED if so_far is Outcome.DIVERGED else Outcome.PRUNED
-    if not isinstance(error, Exception):
-        return None  # Interrupted: the trial has not ended.
-    return Outcome.OOM if is_out_of_memory(error) else Outcome.ERROR
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -30,7 +30,8 @@ class ObserverList:
         self._entries: list[ObserverEntry] = []
         namesakes: Counter[str] = Counter()
         for observer in observers:
-            kind = type(observer).__qualname__
+            # Ours name their key in a checkpoint. Any other class goes by its own name.
+            kind = vars(type(observer)).get("_state_key", type(observer).__qualname__)
             namesakes[kind] += 1
             self._entries.append(
                 ObserverEntry(observer, f"{kind}#{namesakes[kind]}", _hooks(observer))
@@ -40,7 +41,7 @@ class ObserverList:
         """Before both this time and that step, nobody is due."""
 
     def start(self, progress: Progress) -> None:
-        self.tell("on_start", progress)
+        self.emit("on_start", progress)
         now = time.monotonic()
         for entry in self._entries:
             entry.due_at = now + (getattr(entry.observer, "every_n_secs", None) or 0.0)
@@ -48,7 +49,7 @@ class ObserverList:
     def has_hook(self, hook: str, entries: Sequence[ObserverEntry] | None = None) -> bool:
         return any(hook in entry.hooks for entry in (self._entries if entries is None else entries))
 
-    def tell(
+    def emit(
         self, hook: str, progress: Progress, entries: Sequence[ObserverEntry] | None = None
     ) -> None:
         for entry in self._entries if entries is None else entries:
@@ -59,7 +60,7 @@ class ObserverList:
                     self._switch_off(entry, hook)
 
     def due(self, step: int, now: float) -> Sequence[ObserverEntry]:
-        """Who hears this step, both its start and its end."""
+        """The observers to call for this step, at both its start and its end."""
         due = []
         self.next_step = self.next_time = math.inf
         for entry in self._entries:

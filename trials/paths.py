@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..storage.files import trial_folders
-from .context import Interrupted, TrialContext
+from .context import Interrupted, TrialInfo
+from .reporter import TrialReporter
 
 STANDALONE_ROOT = "runs"
 
@@ -22,9 +23,9 @@ class RunPaths:
     root: Path
     records: Path
     checkpoints: Path
-    context: TrialContext | None = None
+    in_runner: bool = False
     user_dir: bool = False
-    """By the user, with ``dir=``: it is how a lone run resumes."""
+    """By the user, with ``dir=``: it is how a standalone run resumes."""
 
     def relative(self, path: Path) -> str:
         return Path(os.path.relpath(path, self.root)).as_posix()
@@ -32,39 +33,36 @@ class RunPaths:
     def check_held(self) -> None:
         if self.checkpoints.is_dir():
             return
-        if self.context is not None:
+        if self.in_runner:
             raise Interrupted("A later attempt has taken this trial over.")
         raise RuntimeError(
             f"{self.checkpoints} is gone: it was deleted, or another run was given the same dir=."
         )
 
 
-def paths_in_runner(context: TrialContext, dir: str | Path | None) -> RunPaths:
+def paths_in_runner(info: TrialInfo, call: int, dir: str | Path | None) -> RunPaths:
     if dir is not None:
         _logger.warning("Ignoring dir=%s: `trialyard run` gives each trial its own folder.", dir)
-    context.calls += 1
-    inner = "" if context.calls == 1 else f"call-{context.calls}"
-    place = RunPaths(
-        root=context.root,
-        records=context.folder / inner,
-        checkpoints=context.attempt_folder / inner,
-        context=context,
+    inner = "" if call == 1 else f"call-{call}"
+    paths = RunPaths(
+        root=info.root,
+        records=info.folder / inner,
+        checkpoints=info.attempt_folder / inner,
+        in_runner=True,
     )
-    if inner and context.attempt_folder.is_dir():
+    if inner and info.attempt_folder.is_dir():
         try:
-            place.checkpoints.mkdir(exist_ok=True)
-            place.records.mkdir(exist_ok=True)
+            paths.checkpoints.mkdir(exist_ok=True)
+            paths.records.mkdir(exist_ok=True)
         except FileNotFoundError:
-            place.check_held()
+            paths.check_held()
             raise
-    place.check_held()
-    return place
+    paths.check_held()
+    return paths
 
 
-def standalone_paths(
-    dir: str | Path | None, *, study: str | None, number: int | None, earlier: list[Path]
-) -> RunPaths:
-    """``earlier`` holds the folders of the same trial's calls so far."""
+def standalone_paths(dir: str | Path | None, reporter: TrialReporter) -> RunPaths:
+    study, number, earlier = reporter.study_name, reporter.number, reporter.folders
     root = Path(STANDALONE_ROOT).absolute()
     call = f"call-{len(earlier) + 1}"
     if dir is not None:

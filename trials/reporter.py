@@ -1,4 +1,4 @@
-"""What the loop asks of its Optuna trial, and tells it."""
+"""What the loop asks of its Optuna trial, and reports to it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _calls: WeakKeyDictionary[Any, _Calls] = WeakKeyDictionary()
 
 
 class TrialReporter:
-    """Only a live trial is told anything, and only by its first call: that call speaks for it."""
+    """Only a live trial is told anything, and only by its first run, the primary one."""
 
     def __init__(self, trial: Any) -> None:
         if trial is not None and not (hasattr(trial, "params") and hasattr(trial, "report")):
@@ -34,8 +34,8 @@ class TrialReporter:
         self._trial = trial
         self._study: Any = getattr(trial, "study", None)
         self._calls = _Calls() if self._study is None else _calls.setdefault(trial, _Calls())
-        self._is_primary = self._study is not None and not self._calls.has_primary
-        self._has_curve = self._is_primary and len(self._directions()) == 1
+        self.is_primary = self._study is not None and not self._calls.has_primary
+        self._has_curve = self.is_primary and len(self._directions()) == 1
         self._told: dict[str, Any] = {}
 
     @property
@@ -92,13 +92,13 @@ class TrialReporter:
                 self._study.set_metric_names([metric_name])
 
     def release_primary(self) -> None:
-        """Let the next call speak, as when an objective retries with a smaller batch."""
-        if self._is_primary:
+        """Let the next call be the primary one, as after a retry with a smaller batch."""
+        if self.is_primary:
             self._calls.has_primary = False
 
-    def tell(self, values: Mapping[str, Any]) -> None:
+    def set_attrs(self, values: Mapping[str, Any]) -> None:
         """Set the attributes that are known and have changed."""
-        if not self._is_primary:
+        if not self.is_primary:
             return
         for key, value in values.items():
             unknown = value is None or (isinstance(value, float) and not math.isfinite(value))

@@ -1,21 +1,27 @@
-"""``observe``: checks its options, and puts a run together."""
+"""Checking a run's options, and putting its tracker together."""
 
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..observers import Observer
+from ..observers.gpu import GpuMonitor
+from .batches import default_device
+from .checkpoint.manager import CheckpointManager, Content
 from .checkpoint.objects import Stateful, UserObjects
-from .context import current_context
+from .context import current_host
+from .default_observers import with_defaults
 from .early_stopping import Direction, EarlyStopping
 from .observer_list import ObserverList
 from .paths import paths_in_runner, standalone_paths
 from .reporter import TrialReporter
 from .run import Run
 from .state import RunState
+from .tracker import Tracker
 
 if TYPE_CHECKING:
     import random
@@ -67,8 +73,42 @@ def observe(
             minimizing, and ``val_score`` when maximizing.
         progress, tensorboard, csv: ``False`` switches that default observer off.
     """
+    tracker = open_tracker(
+        trial,
+        epochs=epochs,
+        content=None if checkpoint is None else UserObjects(checkpoint),
+        checkpoint_every=checkpoint_every,
+        patience=patience,
+        min_delta=min_delta,
+        smoothing=smoothing,
+        direction=direction,
+        dir=dir,
+        observers=observers,
+        monitor=monitor,
+        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+    )
+    return Run(tracker, checkpoint or {})
+
+
+def open_tracker(
+    trial: BaseTrial | None,
+    *,
+    epochs: int,
+    content: Content | None,
+    checkpoint_every: int = 1,
+    parts: Mapping[str, Stateful] | None = None,
+    patience: int | None,
+    min_delta: float,
+    smoothing: float,
+    direction: Direction | None,
+    dir: str | Path | None,
+    observers: Sequence[Observer],
+    monitor: str | None,
+    wanted: Mapping[str, bool],
+) -> Tracker:
+    """For every driver. ``content`` writes the checkpoints; ``parts`` are its own state."""
     # Everything is checked before a folder is made.
-    reporter = TrialReporter(trial)
+    reporter, host = TrialReporter(trial), current_host()
     epochs = count_option("epochs", epochs)
     checkpoint_every = count_option("checkpoint_every", checkpoint_every)
     stopping = EarlyStopping(
@@ -77,29 +117,25 @@ def observe(
         smoothing=smoothing,
         patience=None if patience is None else count_option("patience", patience),
     )
-    observers = checked_observers(observers)
-    ObserverList(observers)
-    if checkpoint is not None:
-        UserObjects(checkpoint)
-
-    if context := current_context():
-        place = paths_in_runner(context, dir)
-    else:
-        place = standalone_paths(
-            dir, study=reporter.study_name, number=reporter.number, earlier=reporter.folders
-        )
     name = monitor or ("val_loss" if stopping.direction == "minimize" else "val_score")
-    run = Run(
-        reporter=reporter,
-        place=place,
-        run_state=RunState(epochs, stopping, name),
-        checkpoint=checkpoint,
-        checkpoint_every=checkpoint_every,
-        observers=observers,
-        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+    state = RunState(epochs, stopping, name)
+    gpu = GpuMonitor(default_device() if "torch" in sys.modules else "cpu")
+    everyone = ObserverList(with_defaults(checked_observers(observers), wanted, host, gpu.latest))
+
+    if host is not None:
+        host.runs.append(state)
+        paths = paths_in_runner(host.info, len(host.runs), dir)
+    else:
+        paths = standalone_paths(dir, reporter)
+    checkpoints = None
+    if content is not None:
+        saved = {"observers": everyone, **(parts or {})}
+        checkpoints = CheckpointManager(content, saved, state, paths, reporter, checkpoint_every)
+    tracker = Tracker(
+        state, reporter, everyone, gpu=gpu, paths=paths, checkpoints=checkpoints, host=host
     )
-    reporter.begin(place.records, name)
-    return run
+    reporter.begin(paths.records, name)
+    return tracker
 
 
 def checked_observers(observers: Sequence[Observer]) -> list[Observer]:

@@ -15,7 +15,6 @@ from .metrics import Means
 from .trial_eta import TrialEta
 
 _CURVE_SHOWN = 32
-_SAVED = ("done", "global_step", "samples", "metrics", "samples_per_second", "was_left")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -57,8 +56,10 @@ class RunState:
         self.metrics: dict[str, float] = {}
         self.averaged: frozenset[str] = frozenset()
         self.samples_per_second: float | None = None
-        self.was_left = False
+        self.exited_early = False
         """By ``break`` or ``return``."""
+        self.is_open = False
+        """From the tracker's ``start`` to its ``close``."""
         self.seconds_before = 0.0
         self._began = time.monotonic()
 
@@ -67,7 +68,7 @@ class RunState:
         """How the loop ends by its own rules, or ``None`` while it goes on."""
         if self.stopping.diverged:
             return attrs.Outcome.DIVERGED
-        if self.was_left or self.done >= self.epochs:
+        if self.exited_early or self.done >= self.epochs:
             return attrs.Outcome.FINISHED
         return attrs.Outcome.PLATEAU if self.stopping.plateaued else None
 
@@ -148,7 +149,13 @@ class RunState:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED} | {
+        return {
+            "done": self.done,
+            "global_step": self.global_step,
+            "samples": self.samples,
+            "metrics": self.metrics,
+            "samples_per_second": self.samples_per_second,
+            "was_left": self.exited_early,
             "curve": json.dumps(self.curve),  # Saving one text is quicker than saving its items.
             "seconds": self.elapsed_seconds,
             "stopping": self.stopping.state_dict(),
@@ -156,8 +163,9 @@ class RunState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in _SAVED:
-            setattr(self, name, state[name])
+        self.done, self.global_step = state["done"], state["global_step"]
+        self.samples, self.samples_per_second = state["samples"], state["samples_per_second"]
+        self.metrics, self.exited_early = state["metrics"], state["was_left"]
         self.curve = [(epoch, value) for epoch, value in json.loads(state["curve"])]
         self.seconds_before = state["seconds"]
         self.stopping.load_state_dict(state["stopping"])

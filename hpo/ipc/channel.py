@@ -31,9 +31,9 @@ class Channel:
             if not droppable or self._ready(select.POLLOUT, 0):
                 self._socket.sendall(_LENGTH.pack(len(data)) + data)
 
-    def receive(self, *, wait: bool = False) -> list[object]:
-        """The whole messages that have come."""
-        timeout = None if wait else 0
+    def receive(self, *, seconds: float = 0.0) -> list[object]:
+        """The whole messages that have come, or that come within that time."""
+        timeout = round(seconds * 1000)
         while not self.closed and self._ready(select.POLLIN, timeout):
             try:
                 data = self._socket.recv(1 << 16)
@@ -58,7 +58,7 @@ class Channel:
         self.closed = True
         self._socket.close()
 
-    def _ready(self, event: int, timeout: int | None) -> bool:
+    def _ready(self, event: int, timeout: int) -> bool:
         poll = select.poll()
         poll.register(self._socket, event)
         return bool(poll.poll(timeout))

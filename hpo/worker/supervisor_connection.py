@@ -1,4 +1,4 @@
-"""A worker's tie to its supervisor: the orders it has heard, and dying when the supervisor dies."""
+"""A worker's connection to its supervisor: its messages, and dying when the supervisor dies."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from types import FrameType
 from typing import NoReturn, TypeVar
 
 from ...storage.queue.leases import Lease
+from ...storage.worker.interruption import WaitState
+from ...storage.worker.write_buffer import WriteBuffer
 from ..ipc.channel import Channel
-from ..ipc.messages import Drain, Interrupt, LeaseRevoked
+from ..ipc.messages import DatabaseWait, Drain, Interrupt, LeaseRevoked
 from .hard_exit import exit_process
 from .output import flush
 
@@ -28,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 
 class SupervisorConnection:
     def __init__(self, descriptor: int, *, supervisor: int) -> None:
-        self.interrupted = False
+        self.waits = WaitState()
         self.draining = False
         self.revoked: Lease | None = None
         self._message_arrived = threading.Event()
@@ -48,7 +50,15 @@ class SupervisorConnection:
         os.register_at_fork(after_in_child=self._restore_in_fork)
         # The supervisor's way to end a trial that hangs: where it stood goes to its log.
         faulthandler.register(signal.SIGUSR2, 2, chain=True)
-        threading.Thread(target=self._listen, name="trialyard-link", daemon=True).start()
+        threading.Thread(target=self._listen, name="trialyard-supervisor", daemon=True).start()
+
+    @property
+    def interrupted(self) -> bool:
+        return self.waits.interrupted
+
+    def must_leave(self, buffer: WriteBuffer) -> bool:
+        revoked = self.revoked is not None and self.revoked == buffer.lease
+        return self.waits.interrupted or buffer.lost or revoked
 
     def catch_signals(self) -> None:
         """Again before each trial: a library may have put its own handler in place of ours."""
@@ -72,7 +82,7 @@ class SupervisorConnection:
                     return message
         self.exit()
 
-    def pause(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
         """Sleep, until the supervisor says something."""
         self._message_arrived.wait(seconds)
         self._message_arrived.clear()
@@ -88,14 +98,18 @@ class SupervisorConnection:
         self._channel.forget_sender()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.interrupted = True
+        self.waits.interrupted = True
 
     def _listen(self) -> None:
+        told_seconds = 0.0
         while not self._channel.closed:
-            for message in self._channel.receive(wait=True):
+            if (waited := self.waits.seconds) > told_seconds:
+                self.send(DatabaseWait(waited - told_seconds), droppable=True)
+                told_seconds = waited
+            for message in self._channel.receive(seconds=0.2):
                 match message:
                     case Interrupt():
-                        self.interrupted = True
+                        self.waits.interrupted = True
                     case Drain():
                         self.draining = True
                     case LeaseRevoked(lease):

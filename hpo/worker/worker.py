@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from concurrent.futures import wait
+from contextlib import closing
 
 import optuna
 import psutil
@@ -48,7 +49,7 @@ class Worker:
         )
         joined = assignment.study
         directions = [StudyDirection[word.upper()] for word in joined.directions]
-        self._storage = WorkerStorage(assignment.url, joined.key, directions)
+        self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
         self._study = spec.study or optuna.Study(joined.key.name, self._storage)
         self._staged_at = storage_of(self._study), self._study.study_name
         self._study.sampler = factory.sampler(joined.settings, reseed=not assignment.is_first)
@@ -64,9 +65,9 @@ class Worker:
         while isinstance(claimed := self._claim(), WriteBuffer):
             self._supervisor.catch_signals()
             attempt = self._run_trial(claimed)
-            error_report = attempt.error_report if claimed.ended else None
-            self._supervisor.send(Ended(stored=claimed.ended, error=error_report))
-            if error_report:
+            error = attempt.error if claimed.ended else None
+            self._supervisor.send(Ended(stored=claimed.ended, error=error))
+            if error:
                 self._supervisor.expect(Proceed)
             if self._options.isolate or attempt.needs_new_process or self._has_grown():
                 self._supervisor.exit()
@@ -94,7 +95,7 @@ class Worker:
                 answer is NoTrial.LATER or (answer is NoTrial.ELSEWHERE and self._options.wait)
             ):
                 return answer
-            supervisor.pause(pause)
+            supervisor.sleep(pause)
             pause = min(1.0, pause * 1.5)
         if supervisor.interrupted:
             supervisor.exit()
@@ -102,14 +103,8 @@ class Worker:
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
         spec, study = self._spec, self._study
-        attempt = Attempt(
-            self._supervisor,
-            self._storage,
-            buffer,
-            spec=spec,
-            options=self._options,
-            study=self._assignment.study,
-        )
+        joined = self._assignment.study
+        attempt = Attempt(self._supervisor, self._storage, buffer, spec, self._options, joined)
 
         def call_back(study: optuna.Study, trial: FrozenTrial) -> None:
             if self._exhausted:  # Such a sampler may stop too early; our own test is exact.
@@ -117,8 +112,8 @@ class Worker:
             for callback in spec.callbacks if buffer.ended else ():
                 callback(study, trial)
 
-        self._storage.begin(buffer, attempt)
-        with attempt:
+        self._storage.begin(buffer)
+        with closing(attempt):
             try:
                 study.optimize(
                     attempt,

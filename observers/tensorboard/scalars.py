@@ -15,6 +15,8 @@ _KIND = "epochs"
 class TensorBoard(Observer):
     """Writes one run into the trial's folder, with the epoch as step, and its HParams row."""
 
+    _state_key = "TensorBoard"
+
     def __init__(self) -> None:
         self._history = b""
         self._file: BinaryIO | None = None

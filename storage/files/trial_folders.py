@@ -19,10 +19,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from .checkpoint_names import PREFIX
+
 LOG = "output.log"
 EPOCH_CSV = "epochs.csv"
 BEST_WEIGHTS = "best.pt"
-RESUME_PREFIX = "resume-"
 DRAFT_SUFFIX = ".draft"
 
 _ATTEMPT = re.compile(r"attempt-(\d+)")
@@ -69,9 +70,9 @@ def begin_attempt(folder: Path, attempt: int | None = None) -> Path:
 
 def drop_resume_files(folder: Path) -> None:
     """Leave only the best weights of a trial that has ended."""
-    for pattern in (f"{RESUME_PREFIX}*", f"*{DRAFT_SUFFIX}"):
+    for pattern in (f"{PREFIX}*", f"*{DRAFT_SUFFIX}"):
         for path in list(folder.glob(f"attempt-*/**/{pattern}")):
-            path.unlink(missing_ok=True)
+            remove(path)
 
 
 def drop_checkpoints(folder: Path) -> None:
@@ -84,10 +85,21 @@ def _attempts(folder: Path) -> dict[int, Path]:
     return {int(match[1]): path for match, path in matches if match}
 
 
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copyfile(source, target)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def _link_or_copy(source: str, target: str) -> None:
     # The old attempt may still be alive, and retiring a checkpoint just now.
     with suppress(FileNotFoundError):
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
+        link_or_copy(source, target)

@@ -1,4 +1,4 @@
-"""Opening a database: checking its schema, and creating what is missing under one lock."""
+"""Opening a database: checking its schema, and creating or migrating it under one lock."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from ..errors import StorageError, Unavailable
 from ..optuna_private import table_models
 from . import tables
 from .connection import Database
+from .migrations import VERSION, migrate
 from .url import shown, sqlite_file
 
 OPTUNA_REVISION = "v3.2.0.a"
-VERSION = 1
 SINGLE_HOST_VARIABLE = "TRIALYARD_SINGLE_HOST"
 
 _OPTUNA_TABLES = (tables.studies, tables.trials, *tables.STUDY_PARTS, *tables.TRIAL_PARTS)
@@ -126,12 +126,12 @@ def _is_complete(database: Database, connection: Connection, *, locked: bool = F
             "upgrade trialyard; otherwise choose another database."
         )
     version = _only_value(connection, names, tables.version.name)
-    if version not in (None, VERSION):
+    if version not in (None, *range(1, VERSION + 1)):
         raise StorageError(
             f"{prefix} has version {version} of trialyard's tables, and this release knows "
             f"version {VERSION}. It was left untouched. Upgrade trialyard."
         )
-    if revision and version:
+    if revision and version == VERSION:
         return True
     if locked:  # Before that, a peer may be halfway through creating the tables.
         present = [table for table in _OPTUNA_TABLES if table.name in names]
@@ -161,6 +161,7 @@ def _create(connection: Connection) -> None:
         if name not in indexes:
             connection.exec_driver_sql(f"CREATE INDEX {name} ON trials ({columns})")
     tables.metadata.create_all(connection)
+    migrate(connection)
     connection.execute(tables.version.delete())
     connection.execute(tables.version.insert().values(version=VERSION))
 

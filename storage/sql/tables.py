@@ -108,6 +108,8 @@ leases = _ours(
     _counter("epochs"),
     _counter("crashes"),
     _counter("epochs_at_crash"),
+    _counter("steps"),  # As of its last checkpoint within an epoch.
+    _counter("steps_at_crash"),
     Index("yard_leases_holder", "study", "runner"),
 )
 

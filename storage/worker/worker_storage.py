@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Container
 from concurrent.futures import Future, wait
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
@@ -32,6 +32,7 @@ from ..rows.trial_reads import read_trials
 from ..rows.trial_writes import Changes
 from ..sql.connection import Database, Session
 from ..sql.encoding import store_distribution, store_json
+from .interruption import Interrupted, WaitState
 from .write_buffer import WriteBuffer
 from .write_retries import RetryExecutor
 
@@ -43,19 +44,10 @@ BRIEF_WAIT_SECONDS = 1.0
 FLUSH_INTERVAL_SECONDS = 1.0
 
 
-class Listener(Protocol):
-    def check(self) -> None:
-        """Raises if the objective must not go on."""
-
-    def waited(self, seconds: float) -> None: ...
-
-    def suggested(self, trial: FrozenTrial) -> None: ...
-
-    def reported(self, trial: FrozenTrial) -> None: ...
-
-
 class WorkerStorage(Storage):
-    def __init__(self, url: URL, key: StudyKey, directions: list[StudyDirection]) -> None:
+    def __init__(
+        self, url: URL, key: StudyKey, directions: list[StudyDirection], waits: WaitState
+    ) -> None:
         self._database = Database(url)  # The supervisor has checked the schema.
         self._caches = {}
         self._key = key
@@ -63,7 +55,7 @@ class WorkerStorage(Storage):
         self._executor = RetryExecutor()
         self._study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
         self._buffer: WriteBuffer | None = None
-        self._listener: Listener | None = None
+        self._waits = waits
         self._unasked = False
         threading.Thread(
             target=self._flush_periodically, name="trialyard-flush", daemon=True
@@ -98,13 +90,13 @@ class WorkerStorage(Storage):
 
         return self._executor.submit(job)
 
-    def begin(self, buffer: WriteBuffer, listener: Listener) -> None:
+    def begin(self, buffer: WriteBuffer) -> None:
         """The study's next ``ask`` gets this trial."""
-        self._buffer, self._listener, self._unasked = buffer, listener, True
+        self._buffer, self._unasked = buffer, True
 
     def end(self) -> None:
         """Put the trial back in the queue, unless it has ended."""
-        buffer, self._buffer, self._listener = self._buffer, None, None
+        buffer, self._buffer = self._buffer, None
         if buffer is not None and not buffer.ended:
             self._executor.submit(buffer.flush)
             self._write(lambda session: leases.release(session, buffer.lease))
@@ -178,12 +170,11 @@ class WorkerStorage(Storage):
         self._wait_briefly(self._executor.submit(job))
 
     def _change(self, trial_id: int, changes: Changes) -> bool:
-        buffer, listener = self._buffer, self._listener
-        if not (buffer and listener) or trial_id != buffer.lease.trial_id or buffer.ended:
+        buffer = self._buffer
+        if not buffer or trial_id != buffer.lease.trial_id or buffer.ended:
             return super()._change(trial_id, changes)
         if changes.state is TrialState.RUNNING:
             return False
-        listener.check()
         buffer.raise_rejected_write()
         for name, (_, distribution) in changes.params.items():
             self._check_distribution(name, distribution)
@@ -191,20 +182,13 @@ class WorkerStorage(Storage):
         if changes.params or changes.state is not None:
             # No checkpoint may be written for parameters that the database does not have.
             self._wait(self._executor.submit(buffer.flush))
-            if changes.params:
-                listener.suggested(buffer.trial)
         elif changes.reports or self._executor.forked:
-            if changes.reports:
-                listener.reported(buffer.trial)
             self._wait_briefly(self._executor.submit(buffer.flush))
-        listener.check()
         buffer.raise_rejected_write()
         return True
 
     def _check_distribution(self, name: str, distribution: BaseDistribution) -> None:
-        store_distribution(
-            distribution
-        )  # Choices that cannot be stored fail here, in the objective.
+        store_distribution(distribution)  # So that bad choices fail here, in the objective.
         cache = self._cache(self._key.study_id)
         self._read(lambda session: cache.check_distribution(session, name, distribution))
 
@@ -250,9 +234,10 @@ class WorkerStorage(Storage):
         began = last = time.monotonic()
         while not wait([future], 0.1).done:
             before, last = last, time.monotonic()
-            if self._listener:
-                self._listener.waited(last - before)
-                self._listener.check()
+            self._waits.seconds += last - before
+            if self._waits.interrupted and (buffer := self._buffer) and buffer.in_objective:
+                buffer.abandoned = True
+                raise Interrupted
             if last - began >= seconds:
                 return False
         return True

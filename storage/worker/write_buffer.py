@@ -26,6 +26,9 @@ class WriteBuffer:
         self.sampling = sampling
         """Whether other trials wait for this one to draw its parameters."""
         self.epochs = 0
+        self.in_objective = False
+        self.abandoned = False
+        """Whether the objective has been told to leave."""
         self.lost = False
         self.ended = False
         """Whether the database has taken the result."""

@@ -1,6 +1,7 @@
 """Small training jobs, and readers of what they record, for the tests of the loop."""
 
 import csv
+import math
 import random
 from contextlib import contextmanager
 
@@ -12,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import trialyard
 from trialyard.storage.files.trial_folders import begin_attempt
-from trialyard.trials.context import Interrupted, TrialContext, running
+from trialyard.trials.context import Host, TrialInfo, running
 
 
 class NoisyData(TensorDataset):
@@ -83,34 +84,32 @@ class StopAt(trialyard.Observer):
             raise KeyboardInterrupt
 
 
+class RecordingHost(Host):
+    draws_progress = True
+
+    def __init__(self, info, stop_at_check):
+        super().__init__(info)
+        self.folder, self.attempt_folder = info.folder, info.attempt_folder
+        self.checks, self.published, self.counted = 0, [], []
+        self.publish = self.published.append
+        self._stop_at_check = stop_at_check or math.inf
+
+    def must_leave(self):
+        self.checks += 1
+        return self.checks >= self._stop_at_check
+
+    def on_progress(self):
+        self.counted.append(self.epochs_done)
+
+
 @contextmanager
 def attempt(root, *, stop_at_check=None, **fields):
     """An attempt at trial 0, as a worker sets it up."""
-
-    def check():
-        context.checks += 1
-        if context.checks == stop_at_check:
-            raise Interrupted
-
     folder = root / "study" / "trial-0000"
-    published, counted = [], []
-    defaults = {
-        "switched_off": frozenset(),
-        "check": check,
-        "publish": published.append,
-        "count_epochs": counted.append,
-    }
-    context = TrialContext(
-        number=0,
-        worker=2,
-        root=root,
-        folder=folder,
-        attempt_folder=begin_attempt(folder),
-        **defaults | fields,
-    )
-    context.checks, context.published, context.counted = 0, published, counted
-    with running(context):
-        yield context
+    fields |= {"root": root, "folder": folder, "attempt_folder": begin_attempt(folder)}
+    host = RecordingHost(TrialInfo(number=0, worker=2, **fields), stop_at_check)
+    with running(host):
+        yield host
 
 
 def rows(path):

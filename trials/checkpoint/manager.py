@@ -1,4 +1,4 @@
-"""Saving a run at an epoch's end, and taking it up from there."""
+"""The checkpoint manager: when a run is saved, what is saved with it, and resuming from there."""
 
 from __future__ import annotations
 
@@ -8,85 +8,110 @@ import time
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from ..observer_list import ObserverList
+from ...storage.files import trial_folders
+from ...storage.files.checkpoint_names import Position
+from ..ending import Ending
 from ..paths import RunPaths
 from ..reporter import TrialReporter
 from ..state import RunState
 from . import rng
-from .objects import CheckpointMismatch, UserObjects
-from .store import Checkpoint, CheckpointFiles
+from .objects import CheckpointMismatch, Stateful
+from .store import Checkpoint, CheckpointStore
 
 _logger = logging.getLogger("trialyard")
+
+
+class Content(Protocol):
+    """What a driver saves: the objects in ``checkpoint=``, or a framework's own files."""
+
+    has_weights: bool
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write the weights, at least if it is the best; and other files into its folder."""
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Raises ``CheckpointMismatch``, with nothing changed, if it is not this run's."""
 
 
 class CheckpointManager:
     def __init__(
         self,
-        *,
-        objects: UserObjects,
-        place: RunPaths,
+        content: Content,
+        parts: Mapping[str, Stateful],
+        state: RunState,
+        paths: RunPaths,
         reporter: TrialReporter,
-        run_state: RunState,
-        observers: ObserverList,
+        every: int,
     ) -> None:
-        self._objects = objects
-        self._paths = place
-        self._reporter = reporter
-        self._run_state = run_state
-        self._observers = observers
-        self._files = CheckpointFiles(place.checkpoints)
         self.loaders = rng.LoaderGenerators()
+        self._content, self._state, self._paths, self._reporter = content, state, paths, reporter
+        # These keys are part of the format.
+        self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
+        self._every = every
+        self._store = CheckpointStore(paths.checkpoints)
+        self._random_state: Mapping[str, Any] | None = None
 
     @property
     def best_weights(self) -> Path | None:
-        return self._files.best if self._objects and self._run_state.stopping.best_epoch else None
+        has_best = self._content.has_weights and self._state.stopping.best_epoch
+        return self._store.best if has_best else None
 
-    def save(self, epoch: int, *, resumable: bool) -> None:
+    def end_epoch(self, epoch: int, *, resumable: bool) -> None:
         self.loaders.end_epoch()
-        best_epoch = self._run_state.stopping.best_epoch
-        if not resumable and best_epoch != epoch:
-            return
-        state = self._state() if resumable else None
+        resumable &= self._state.outcome is not None or epoch % self._every == 0
+        if resumable or self._state.stopping.best_epoch == epoch:
+            self.save(Position(epoch), resumable=resumable)
+
+    def save(self, position: Position, *, resumable: bool = True) -> None:
+        checkpoint = Checkpoint(
+            position=position,
+            base=self._store.folder,
+            best_epoch=self._state.stopping.best_epoch,
+            state=self._own_state() if resumable else None,
+        )
         try:
-            self._files.save(epoch, best_epoch, self._objects.state_dicts(), state)
+            self._content.save(checkpoint)
+            self._store.commit(checkpoint)
         except OSError:
             self._paths.check_held()
             raise
 
-    def restore(self) -> Mapping[str, Any] | None:
-        """Load the newest checkpoint that is whole and fits.
-
-        Returns the state of the global generators, for the caller to set last.
-        """
+    def restore(self) -> bool:
+        """Load the newest checkpoint that is whole and fits. Returns whether there was one."""
         try:
-            checkpoint = self._files.newest()
-            if checkpoint is not None and not self._load_objects(checkpoint):
+            checkpoint = self._store.latest()
+            if checkpoint is not None and not self._load_content(checkpoint):
                 checkpoint = None
-            self._files.go_back_to(checkpoint)
+            self._store.discard_after(checkpoint)
         except OSError:
             self._paths.check_held()
             raise
-        if checkpoint is None:
-            return None
-        state = checkpoint.state
-        self._run_state.load_state_dict(state["tally"])
-        self.loaders.load_state_dict(state["loaders"])
-        if self._run_state.outcome is not None:
+        if checkpoint is None or checkpoint.state is None:
+            return False
+        for key, part in self._parts.items():
+            if checkpoint.state.get(key) is not None:
+                part.load_state_dict(checkpoint.state[key])
+        if self._state.outcome is not None:
             self.loaders.catch_up_unseen()
-        self._observers.load_state_dict(state["observers"])
-        random_state: Mapping[str, Any] = state["random"]
-        return random_state
+        self._random_state = checkpoint.state["random"]
+        return True
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            "direction": self._run_state.stopping.direction,
-            "monitor": self._run_state.monitor,
+    def restore_random_state(self) -> None:
+        """Last of all, since observers and the sampler may draw numbers as a run starts."""
+        if self._random_state is not None:
+            rng.set_global_state(self._random_state)
+
+    def close(self, ending: Ending | None) -> None:
+        if ending is not None and not (self._paths.in_runner or self._paths.user_dir):
+            trial_folders.drop_resume_files(self._paths.records)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {key: part.state_dict() for key, part in self._parts.items()} | {
+            "direction": self._state.stopping.direction,
+            "monitor": self._state.monitor,
             "params": self._params(),
-            "tally": self._run_state.state_dict(),
-            "observers": self._observers.state_dict(),
-            "loaders": self.loaders.state_dict(),
             "random": rng.global_state(),
         }
 
@@ -98,21 +123,21 @@ class CheckpointManager:
             for name, value in self._reporter.params.items()
         }
 
-    def _load_objects(self, checkpoint: Checkpoint) -> bool:
-        state = checkpoint.state
+    def _load_content(self, checkpoint: Checkpoint) -> bool:
+        state = checkpoint.state or {}
         try:
             goal = (state["direction"], state["monitor"])
-            if goal != (self._run_state.stopping.direction, self._run_state.monitor):
+            if goal != (self._state.stopping.direction, self._state.monitor):
                 raise CheckpointMismatch("its goal was to {} {}".format(*goal))
             for name, value in self._params().items():
                 if state["params"].get(name, value) != value:
                     raise CheckpointMismatch(f"it was trained with {name}={state['params'][name]}")
-            self._objects.load(checkpoint.weights)
-        except CheckpointMismatch as misfit:
+            self._content.load(checkpoint)
+        except CheckpointMismatch as mismatch:
             _logger.warning(
                 "The checkpoint in %s no longer fits (%s). Starting again from epoch 1.%s",
                 self._paths.records,
-                misfit,
+                mismatch,
                 self._set_aside(),
             )
             return False

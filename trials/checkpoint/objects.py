@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ..error_kinds import is_out_of_memory
 from .rng import GeneratorState
+from .store import Checkpoint
 
 
 class Stateful(Protocol):
@@ -27,15 +28,17 @@ class UserObjects:
                 f"not a {type(objects).__name__}."
             )
         self._objects = {name: _stateful(name, thing) for name, thing in objects.items()}
+        self.has_weights = bool(objects)
 
-    def __len__(self) -> int:
-        return len(self._objects)
+    def save(self, checkpoint: Checkpoint) -> None:
+        checkpoint.write_weights(self.state_dicts())
 
     def state_dicts(self) -> dict[str, Any]:
         return {name: thing.state_dict() for name, thing in self._objects.items()}
 
-    def load(self, states: Mapping[str, Any]) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
+        states = checkpoint.read_weights()
         if set(states) != set(self._objects):
             raise CheckpointMismatch(f"it holds {sorted(states)}, not {sorted(self._objects)}")
         before = copy.deepcopy(self.state_dicts())

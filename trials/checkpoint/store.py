@@ -1,35 +1,33 @@
-"""The checkpoint files of one ``observe`` call.
+"""The checkpoint store: the files of one run, in format 2.
 
 ::
 
-    resume-7.weights   the state dicts after epoch 7, under their `checkpoint=` names
-    resume-7.pt        the loop's own state then, which names the best epoch so far
-    best.pt            a hard link to the best epoch's weights
+    resume-7.pt         the manifest of the checkpoint after epoch 7, with the run's own state
+    resume-7.weights    the state dicts then, under their `checkpoint=` names
+    resume-7.files/     whatever a framework or the other ranks have written
+    resume-7+120.pt     a checkpoint 120 steps into epoch 8, with files named likewise
+    best.pt             a hard link to the best epoch's weights
 
-An epoch's weights are written once, also when it is the best. A state is written after the
-weights that it needs, and they stay as long as it does: wherever a kill falls, the newest state
-is whole, and so is the one before it.
+The manifest is written last, and the files that it needs stay as long as it does. So wherever a
+kill falls, the newest checkpoint is whole, and so is the one before it. An epoch's weights are
+written once, also when it is the best. No folder is ever renamed, since some mounts refuse that.
 """
 
 from __future__ import annotations
 
 import logging
-import os
-import re
-import shutil
-import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from ...storage.files.trial_folders import BEST_WEIGHTS, DRAFT_SUFFIX, RESUME_PREFIX
-from ..weights_only import from_plain, to_plain
+from ...storage.files.checkpoint_names import MANIFEST, WEIGHTS, Position, checkpoint_files
+from ...storage.files.trial_folders import BEST_WEIGHTS, link_or_copy, remove
+from ..weights_only import Recipe, from_plain, to_plain
+from . import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_NAME = re.compile(rf"{re.escape(RESUME_PREFIX)}(\d+)\.(pt|weights)")
 _logger = logging.getLogger("trialyard")
 
 
@@ -37,170 +35,129 @@ class NewerCheckpoint(RuntimeError):
     """Written by a later release. Starting over would destroy what that release can resume."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Checkpoint:
-    epoch: int
+    """One that is being written, or one that was read."""
+
+    position: Position
+    base: Path
+    """The attempt's folder."""
     best_epoch: int | None
-    weights: dict[str, Any]
-    state: dict[str, Any]
+    state: dict[str, Any] | None
+    """The run's own. Without it, the epoch can be the best but can't be resumed from."""
+    weights_recipe: Recipe | None = None
+    """``None`` if it has no weights file."""
+
+    @property
+    def is_best(self) -> bool:
+        return self.position == (self.best_epoch, 0)
+
+    @property
+    def weights_file(self) -> Path:
+        return self.base / self.position.name(WEIGHTS)
+
+    @property
+    def folder(self) -> Path:
+        """For files that others write. Whoever needs it makes it."""
+        return self.base / self.position.name(".files")
+
+    def write_weights(self, weights: Mapping[str, Any]) -> None:
+        plain, self.weights_recipe = to_plain(dict(weights))
+        files.write(self.weights_file, plain)
+
+    def read_weights(self) -> Any:
+        return from_plain(files.read(self.weights_file), self.weights_recipe or [])
 
 
-class CheckpointFiles:
+class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.best = folder / BEST_WEIGHTS
-        self._kept: list[tuple[int, int | None]] = []  # (epoch, best epoch), oldest first.
+        self._kept: list[tuple[Position, int | None]] = []  # With the best epoch; oldest first.
 
-    def save(
-        self,
-        epoch: int,
-        best_epoch: int | None,
-        weights: Mapping[str, Any],
-        state: Mapping[str, Any] | None,
-    ) -> None:
-        """Without a ``state``, the epoch can be the best but can't be resumed from."""
-        plain_weights, weights_recipe = to_plain(dict(weights))
-        _write(self._weights(epoch), plain_weights)
-        if state is not None:
-            plain_state, state_recipe = to_plain(dict(state))
-            record = {
+    def commit(self, checkpoint: Checkpoint) -> None:
+        """Its other files are written. Add the manifest, and remove what is no longer needed."""
+        if checkpoint.state is not None:
+            state, state_recipe = to_plain(checkpoint.state)
+            manifest = {
                 "version": FORMAT_VERSION,
-                "best_epoch": best_epoch,
-                "state": plain_state,
+                "best_epoch": checkpoint.best_epoch,
+                "state": state,
                 "state_recipe": state_recipe,
-                "weights_recipe": weights_recipe,
+                "weights_recipe": checkpoint.weights_recipe,
+                "files": files.seal(checkpoint.folder),
             }
-            _write(self._state(epoch), record)
-            self._kept = [*self._kept[-1:], (epoch, best_epoch)]
-        if best_epoch == epoch:
-            self._link_best(epoch)
-        needed = {self._state(kept) for kept, _ in self._kept}
-        needed |= {self._weights(e) for pair in [*self._kept, [best_epoch]] for e in pair if e}
-        for _, path in self._files():
-            if path not in needed:
-                path.unlink(missing_ok=True)
+            files.write(self.folder / checkpoint.position.name(MANIFEST), manifest)
+            self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.best_epoch)]
+        if checkpoint.is_best:
+            self._link_best(checkpoint.position.epoch)
+        kept = {position for position, _ in self._kept}
+        bests = {(epoch, 0) for epoch in [*(best for _, best in self._kept), checkpoint.best_epoch]}
+        for position, path in checkpoint_files(self.folder):
+            if position not in kept and not (position in bests and path.suffix == WEIGHTS):
+                remove(path)
 
-    def newest(self) -> Checkpoint | None:
+    def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
-        epochs = {epoch for epoch, path in self._files() if path.suffix == ".pt"}
-        for epoch in sorted(epochs, reverse=True):
+        for position, path in reversed(checkpoint_files(self.folder)):
             try:
-                return self._load(epoch)
+                if path.suffix == MANIFEST:
+                    return self._read(position, path)
             except (NewerCheckpoint, MemoryError, PermissionError):
                 raise
             except Exception as error:
                 reason = str(error).partition("\n")[0]
-                _logger.warning("Skipping the damaged checkpoint of epoch %d: %s", epoch, reason)
+                _logger.warning("Skipping the damaged checkpoint of %s: %s", position, reason)
         return None
 
-    def go_back_to(self, checkpoint: Checkpoint | None) -> None:
+    def discard_after(self, checkpoint: Checkpoint | None) -> None:
         """Remove what was written after it, and make ``best.pt`` its best epoch's."""
         if checkpoint is None or checkpoint.best_epoch is None:
-            self.best.unlink(missing_ok=True)
+            remove(self.best)
         else:
             self._link_best(checkpoint.best_epoch)
-        self._kept = [(checkpoint.epoch, checkpoint.best_epoch)] if checkpoint else []
-        for epoch, path in self._files():
-            if checkpoint is None or epoch > checkpoint.epoch:
-                path.unlink(missing_ok=True)
+        self._kept = [(checkpoint.position, checkpoint.best_epoch)] if checkpoint else []
+        for position, path in checkpoint_files(self.folder):
+            if checkpoint is None or position > checkpoint.position:
+                remove(path)
 
-    def _load(self, epoch: int) -> Checkpoint:
-        record = _read(self._state(epoch))
-        if record["version"] > FORMAT_VERSION:
+    def _read(self, position: Position, path: Path) -> Checkpoint:
+        manifest = files.read(path)
+        if manifest["version"] > FORMAT_VERSION:
             raise NewerCheckpoint(
-                f"{self._state(epoch)} has checkpoint format {record['version']}, and this "
-                f"trialyard reads up to {FORMAT_VERSION}. Upgrade trialyard."
+                f"{path} has checkpoint format {manifest['version']}, and this trialyard reads "
+                f"up to {FORMAT_VERSION}. Upgrade trialyard."
             )
-        if record["best_epoch"] not in (None, epoch):
-            _verify(self._weights(record["best_epoch"]))
-        return Checkpoint(
-            epoch=epoch,
-            best_epoch=record["best_epoch"],
-            weights=from_plain(_read(self._weights(epoch)), record["weights_recipe"]),
-            state=from_plain(record["state"], record["state_recipe"]),
+        manifest["state"] = from_plain(manifest["state"], manifest["state_recipe"])
+        for version in range(manifest["version"], FORMAT_VERSION):
+            _MIGRATIONS[version](manifest)
+        checkpoint = Checkpoint(
+            position=position,
+            base=self.folder,
+            best_epoch=manifest["best_epoch"],
+            state=manifest["state"],
+            weights_recipe=manifest["weights_recipe"],
         )
+        if checkpoint.weights_recipe is not None:
+            files.verify(checkpoint.weights_file)
+        if checkpoint.best_epoch is not None and not checkpoint.is_best:
+            files.verify(self.folder / Position(checkpoint.best_epoch).name(WEIGHTS))
+        files.verify_folder(checkpoint.folder, manifest["files"])
+        return checkpoint
 
     def _link_best(self, epoch: int) -> None:
-        draft = _draft(self.best)
+        draft = files.draft_of(self.best)
         draft.unlink(missing_ok=True)
-        try:
-            os.link(self._weights(epoch), draft)
-        except OSError:  # Some file systems have no hard links.
-            shutil.copyfile(self._weights(epoch), draft)
+        link_or_copy(self.folder / Position(epoch).name(WEIGHTS), draft)
         draft.replace(self.best)
         draft.unlink(missing_ok=True)  # Renaming does nothing if both are links to one file.
 
-    def _files(self) -> Iterator[tuple[int, Path]]:
-        for path in list(self.folder.iterdir()):
-            if match := _NAME.fullmatch(path.name):
-                yield int(match[1]), path
 
-    def _state(self, epoch: int) -> Path:
-        return self.folder / f"{RESUME_PREFIX}{epoch}.pt"
-
-    def _weights(self, epoch: int) -> Path:
-        return self.folder / f"{RESUME_PREFIX}{epoch}.weights"
+def _from_format_1(manifest: dict[str, Any]) -> None:
+    """It had no other files, and kept ``fit``'s place in its data among the observers."""
+    state = manifest["state"]
+    manifest["files"], state["data"] = {}, state["observers"].pop("Feed#1", None)
 
 
-class _Sink:
-    """Keeps the OSError of a failed write, for which torch raises "unexpected pos"."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.error: OSError | None = None
-
-    def write(self, data: bytes) -> int:
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.error = error
-            raise
-
-    def flush(self) -> None:
-        """The owner flushes."""
-
-
-def _write(path: Path, content: Any) -> None:
-    import torch
-
-    draft = _draft(path)
-    had_checksums = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
-    try:
-        with draft.open("wb") as file:
-            sink: Any = _Sink(file)
-            try:
-                torch.save(content, sink)
-            except RuntimeError:
-                if sink.error is None:
-                    raise
-            if sink.error is not None:
-                raise sink.error
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        message = f"Can't save a checkpoint: {error.strerror}"
-        raise OSError(error.errno, message, str(path)) from None
-    finally:
-        torch.serialization.set_crc32_options(had_checksums)
-
-
-def _read(path: Path) -> Any:
-    import torch
-
-    _verify(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _verify(path: Path) -> None:
-    # torch.load ignores the checksums, and would hand back a tensor with a flipped bit.
-    with zipfile.ZipFile(path) as archive:
-        if archive.testzip() is not None:
-            raise zipfile.BadZipFile(f"{path.name} fails its checksum")
-
-
-def _draft(path: Path) -> Path:
-    return path.with_name(path.name + DRAFT_SUFFIX)
+# Each changes a manifest of that format, in memory, into one of the next.
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1}

@@ -1,22 +1,18 @@
-"""What ``fit`` feeds its epochs with, and where in its data a resumed run stands."""
+"""The batches of each of ``fit``'s epochs, and where in its data a resumed run stands."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ...observers import Observer, Progress
 from ..checkpoint import rng
-from ..context import current_context
+from ..context import leave_if_told
 
 _END = object()
 
 
-class DataPosition(Observer):
-    """Gives each epoch the whole loader, or a round of ``steps`` batches from where it was.
-
-    It is an observer only to be saved with the trial, without showing up in ``best.pt``.
-    """
+class DataPosition:
+    """Gives each epoch the whole loader, or a round of ``steps`` batches from where it was."""
 
     def __init__(self, train: Iterable[Any], val: Iterable[Any], steps: int | None) -> None:
         self._train: Any = train
@@ -31,7 +27,7 @@ class DataPosition(Observer):
     def epoch(self) -> Iterable[Any]:
         return self._train if self._steps is None else self._round(self._steps)
 
-    def on_end(self, progress: Progress) -> None:
+    def close(self) -> None:
         self._iterator = None  # A DataLoader's workers end with it.
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,12 +88,11 @@ class DataPosition(Observer):
         self._iterator = self._lazily()
         if self._keeps_own_place:
             return
-        now, context = self._random_state(), current_context()
+        now = self._random_state()
         self._set_random_state(at_pass_start)
         self._torch_state = at_pass_start["torch"]
         for _ in range(self._taken):
-            if context is not None:
-                context.check()
+            leave_if_told()
             self._next()
         self._set_random_state(now)
 

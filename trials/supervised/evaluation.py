@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from ...observers import GroupMeter, Observer, Progress
 from ...observers.batch_size import batch_size
 from ..batches import length_of
-from ..context import current_context
+from ..context import current_host, leave_if_told
 from ..metrics import Means, StepMetrics, to_scalar
 from ..observer_list import ObserverList
-from ..run import active_progress
+from ..run import active_tracker
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
 
 if TYPE_CHECKING:
@@ -98,9 +98,9 @@ class _Evaluation:
         self._tag = tag
         self._steps = steps
         self._meter = None if groups is None else GroupMeter(groups)
-        self._context = current_context()
-        folder = self._context.folder if self._context else None
-        self._outer = active_progress() or Progress(dir=folder)
+        host, tracker = current_host(), active_tracker.get()
+        folder = host.info.folder if host else None
+        self._outer = tracker.progress() if tracker else Progress(dir=folder)
         self._began = time.monotonic()
         self._done = self._samples = 0
 
@@ -110,11 +110,10 @@ class _Evaluation:
         observers, means = self._observers, Means()
         observers.start(self._progress())
         for number, batch in enumerate(batches, 1):
-            if self._context is not None:
-                self._context.check()
+            leave_if_told()
             size = batch_size(batch)
             if entries := observers.due(number, time.monotonic()):
-                observers.tell(
+                observers.emit(
                     "on_step_start", self._progress(step=number, batch_size=size), entries
                 )
             values = self._measure(step(batch), metrics)
@@ -123,7 +122,7 @@ class _Evaluation:
             self._done, self._samples = number, self._samples + (size or 0)
             if entries:
                 progress = self._progress(step=number, batch_size=size, metrics=StepMetrics(values))
-                observers.tell("on_step", progress, entries)
+                observers.emit("on_step", progress, entries)
         if not self._done:
             raise ValueError(
                 f"There are no batches to evaluate for {self._tag!r}. An iterator gives its "
@@ -132,7 +131,7 @@ class _Evaluation:
         return means.read() | self._group_results()
 
     def end(self, results: Mapping[str, float]) -> None:
-        self._observers.tell("on_end", self._progress(step=self._done or None, metrics=results))
+        self._observers.emit("on_end", self._progress(step=self._done or None, metrics=results))
 
     def _measure(self, result: StepOutput, metrics: Mapping[str, Metric]) -> dict[str, Any]:
         values = {} if result.loss is None else {"loss": result.loss}

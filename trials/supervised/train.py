@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import default_device, device_of
-from ..checkpoint.objects import learning_rates
+from ..checkpoint.objects import UserObjects
 from ..early_stopping import Direction
 from ..reporter import TrialReporter
 from ..run import Run
-from ..run_factory import checked_observers, count_option, observe
+from ..run_factory import checked_observers, count_option, open_tracker
 from .data_position import DataPosition
 from .evaluation import checked_metrics, evaluate
 from .forward import Forward, ForwardPass, Metric, correctness
@@ -110,7 +111,7 @@ def fit(
         schedule=schedule,
     )
     position = DataPosition(train, val, steps_per_epoch)
-    observers = [*checked_observers(observers), position]
+    observers = checked_observers(observers)
     meter = None
     if groups is not None:
         if not any(isinstance(observer, CSVBatchLogger) for observer in observers):
@@ -123,28 +124,27 @@ def fit(
         saved["loss"] = loss
     saved |= checkpoint if isinstance(checkpoint, Mapping) else {}
     saved = {name: thing for name, thing in saved.items() if thing is not None}
-    with observe(
+    saved = {} if checkpoint in (False, None) else saved
+    tracker = open_tracker(
         trial,
         epochs=epochs,
         patience=patience,
         min_delta=min_delta,
         smoothing=smoothing,
         direction=chosen,
-        checkpoint=None if checkpoint in (False, None) else saved,
+        content=UserObjects(saved) if saved else None,
+        parts={"data": position},
         checkpoint_every=checkpoint_every,
         dir=dir,
         observers=observers,
         monitor=monitor,
-        progress=progress,
-        tensorboard=tensorboard,
-        csv=csv,
-    ) as run:
+        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+    )
+    with Run(tracker, saved or {"optimizer": optimizer}) as run, closing(position):
         for epoch in run.epochs():
             # A model that is in training mode already keeps its frozen parts in eval mode.
             if not model.training:
                 model.train()
-            if checkpoint in (False, None):
-                run.log(**learning_rates({"optimizer": optimizer}))
             batches = run.steps(position.epoch(), total=steps_per_epoch)
             _train(run, batches, step, updater, metrics, meter)
             results: dict[str, float] = {}

@@ -1,0 +1,68 @@
+"""The trial that an objective gets: Optuna's own, which also tells its attempt what it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, Protocol
+
+import optuna
+
+
+class TrialEvents(Protocol):
+    def check(self) -> None:
+        """Raises ``Interrupted`` if the objective must not go on."""
+
+    def on_suggest(self, name: str, value: Any) -> None: ...
+
+    def on_report(self, value: float) -> None: ...
+
+
+def _suggesting(stock: Callable[..., Any]) -> Any:
+    @wraps(stock)
+    def suggest(self: ObservedTrial, name: str, *args: Any, **kwargs: Any) -> Any:
+        self.events.check()
+        is_new = name not in self.params
+        value = stock(self, name, *args, **kwargs)
+        if is_new:
+            self.events.on_suggest(name, value)
+        self.events.check()
+        return value
+
+    return suggest
+
+
+class ObservedTrial(optuna.Trial):
+    events: TrialEvents
+    _steps: set[int]
+
+    suggest_float = _suggesting(optuna.Trial.suggest_float)
+    suggest_int = _suggesting(optuna.Trial.suggest_int)
+    suggest_categorical = _suggesting(optuna.Trial.suggest_categorical)
+
+    def report(self, value: float, step: int) -> None:
+        self.events.check()
+        # First, so that one transaction takes the report and the count of epochs. Optuna itself
+        # refuses a bad report, and passes over a step that it has already.
+        with suppress(TypeError, ValueError):
+            if 0 <= int(step) not in self._steps and len(self.study.directions) == 1:
+                self.events.on_report(float(value))
+                self._steps.add(int(step))
+        super().report(value, step)
+        self.events.check()
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self.events.check()
+        super().set_user_attr(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as in another process, is a stock trial."""
+        state = {key: value for key, value in vars(self).items() if key != "events"}
+        return object.__new__, (optuna.Trial,), state
+
+
+def observe_trial(trial: optuna.Trial, events: TrialEvents) -> None:
+    """In place, since a second ``Trial`` for the same id would start the sampler again."""
+    trial.__class__ = ObservedTrial
+    vars(trial).update(events=events, _steps=set())

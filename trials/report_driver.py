@@ -1,0 +1,48 @@
+"""Drives the tracker from the ``trial.report`` calls of a plain objective."""
+
+from __future__ import annotations
+
+import time
+
+from ..storage.snapshots import LiveProgress
+from .default_observers import live_progress
+from .early_stopping import Direction, EarlyStopping
+from .observer_list import ObserverList
+from .reporter import TrialReporter
+from .state import RunState
+from .tracker import Tracker
+
+
+class ReportDriver:
+    """Each report ends an epoch. The objective steers itself, so the verdicts are not used."""
+
+    def __init__(
+        self, number: int, direction: Direction, epochs: int, seconds: float | None
+    ) -> None:
+        """``epochs`` and ``seconds`` are what complete trials have taken; 0 epochs is unknown."""
+        self.state = RunState(epochs, EarlyStopping(direction), "value")
+        self._number, self._usual_seconds = number, seconds
+        self._published_at = 0.0
+        self._tracker = Tracker(self.state, TrialReporter(None), ObserverList([]))
+        self._tracker.begin_epoch()
+
+    def report(self, value: float) -> LiveProgress | None:
+        """Returns the progress to show, unless reports come too quickly for that."""
+        self._tracker.end_epoch(value)
+        self._tracker.begin_epoch()
+        if self.state.done >= 100 and time.monotonic() - self._published_at < 0.25:
+            return None
+        self._published_at = time.monotonic()
+        return self.progress()
+
+    def progress(self) -> LiveProgress:
+        progress, done = self._tracker.progress(), self.state.done
+        # Before a report, the objective may yet turn out to be resuming a checkpoint.
+        epochs = self.state.epochs if 0 < done <= self.state.epochs else None
+        eta = progress.eta_seconds if done else self._usual_seconds
+        if done == 1 and epochs and eta and self._usual_seconds:  # It holds the trial's set-up.
+            eta = min(eta, self._usual_seconds * (1 - 1 / epochs))
+        # Without a total, nothing says that another epoch follows.
+        epoch = min(done + 1, epochs) if epochs else done or None
+        shown = {"epoch": epoch, "epochs": epochs, "eta_seconds": eta or None}
+        return live_progress(progress, trial=self._number, epochs_no_improve=None, **shown)
