@@ -17,8 +17,11 @@ _LAZY = {
     "Run": "trials",
     "evaluate": "trials",
     "fit": "trials",
+    "fit_lightning": "trials.integrations.lightning",
+    "fit_transformers": "trials.integrations.transformers",
     "load_best": "hpo.study.results",
     "observe": "trials",
+    "run_command": "trials.command",
     "set_seed": "trials",
 }
 

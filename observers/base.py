@@ -45,6 +45,9 @@ class Progress:
     samples_per_second: float | None = None
     readings: Mapping[str, float] = field(default_factory=dict)
     """In ``on_epoch``, what the loop measured itself, named as in TensorBoard."""
+    update: int | None = None
+    """In a run with ``max_steps``, the update of the weights that it is at."""
+    max_steps: int | None = None
 
 
 class Observer:
@@ -52,7 +55,8 @@ class Observer:
 
     ``on_step_start`` and ``on_step`` run at every step, unless ``every_n_steps`` or
     ``every_n_secs`` is set. An observer with ``state_dict`` and ``load_state_dict`` is saved with
-    the trial, and restored before ``on_start``.
+    the trial, and restored before ``on_start``; after a resume within an epoch, once more at
+    that step.
     """
 
     every_n_steps: int | None = None

@@ -44,13 +44,14 @@ class CSVBatchLogger(Observer):
         self._path = Path(path)
         self._file: TextIO | None = None
         self._last_batch = 0
+        self._rows_in_epoch = 0
 
     def on_start(self, progress: Progress) -> None:
         self._close()
         path = (progress.dir or Path()) / self._path
         path.parent.mkdir(parents=True, exist_ok=True)
         header = ",".join(["epoch", "batch", *self.meter.value(), "model_norm_sq", "reg_loss"])
-        kept = _rows_up_to(path, header, progress.epoch or 0)
+        kept = _rows_up_to(path, header, progress.epoch or 0, self._rows_in_epoch)
         # A new inode, so that a superseded attempt's open file reaches nobody.
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
         self._file = draft.open("x", encoding="utf-8", newline="")
@@ -61,7 +62,7 @@ class CSVBatchLogger(Observer):
         self.meter.reset()
 
     def on_epoch_start(self, progress: Progress) -> None:
-        self._last_batch = 0
+        self._last_batch = self._rows_in_epoch = 0
 
     def on_step(self, progress: Progress) -> None:
         if progress.phase == "train":
@@ -69,15 +70,21 @@ class CSVBatchLogger(Observer):
 
     def on_epoch(self, progress: Progress) -> None:
         self._write_row(progress, batch=self._last_batch + self.meter.batches)
+        self._rows_in_epoch = 0
 
     def on_end(self, progress: Progress) -> None:
+        self._rows_in_epoch = 0
         self._close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"meter": self.meter.state_dict()}
+        return {
+            "meter": self.meter.state_dict(),
+            "in_epoch": (self._rows_in_epoch, self._last_batch),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.meter.load_state_dict(state["meter"])
+        self._rows_in_epoch, self._last_batch = state.get("in_epoch", (0, 0))
 
     def _write_row(self, progress: Progress, batch: int | None = None) -> None:
         if self._file is None or not self.meter.batches:
@@ -88,6 +95,7 @@ class CSVBatchLogger(Observer):
         row = [progress.epoch, self._last_batch, *self.meter.value().values(), norm, reg_loss]
         csv.writer(self._file, lineterminator="\n").writerow(row)
         self._file.flush()
+        self._rows_in_epoch += 1
         self.meter.reset()
 
     def _model_norm_sq(self) -> float | None:
@@ -105,8 +113,8 @@ class CSVBatchLogger(Observer):
             self._file = None
 
 
-def _rows_up_to(path: Path, header: str, last_epoch: int) -> list[str]:
-    """The file's whole rows from the epochs that the checkpoint holds."""
+def _rows_up_to(path: Path, header: str, last_epoch: int, more: int) -> list[str]:
+    """The file's whole rows from the epochs that the checkpoint holds, and some of the next."""
     try:
         lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
     except FileNotFoundError:
@@ -115,4 +123,6 @@ def _rows_up_to(path: Path, header: str, last_epoch: int) -> list[str]:
         return []
     whole = (line for line in lines if line[-1] == "\n" and line.count(",") == header.count(","))
     by_epoch = ((line.partition(",")[0], line) for line in whole)
-    return [line for epoch, line in by_epoch if epoch.isdecimal() and int(epoch) <= last_epoch]
+    rows = [(int(epoch), line) for epoch, line in by_epoch if epoch.isdecimal()]
+    following = [line for epoch, line in rows if epoch == last_epoch + 1]
+    return [line for epoch, line in rows if epoch <= last_epoch] + following[:more]

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .base import Progress
 
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -88,3 +91,10 @@ def sparkline(values: Sequence[float], levels: str = BARS) -> str:
         else "!"
         for half in halves
     )
+
+
+def shown_steps(progress: Progress) -> dict[str, Any]:
+    """A run whose length is given in steps shows those of the whole run."""
+    if progress.max_steps and progress.phase == "train":
+        return {"step": progress.update, "steps": progress.max_steps}
+    return {"step": progress.step, "steps": progress.steps}

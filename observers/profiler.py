@@ -51,7 +51,7 @@ class Profiler(Observer):
         return {"trace": self.path and self.path.name}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.path = state["trace"] and Path(state["trace"])
+        self.path = self.path or (state["trace"] and Path(state["trace"]))
 
     def on_start(self, progress: Progress) -> None:
         self._seen = 0

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TextIO
 
 from .base import Observer, Progress
-from .formatting import escape_controls, progress_line, sparkline
+from .formatting import escape_controls, progress_line, shown_steps, sparkline
 
 _LIVE_SECONDS = 0.25
 _LOG_SECONDS = 10.0
@@ -97,8 +97,7 @@ class ProgressView(Observer):
             trial=progress.trial,
             epoch=progress.epoch,
             epochs=progress.epochs,
-            step=progress.step,
-            steps=progress.steps,
+            **shown_steps(progress),
             eta_seconds=progress.eta_seconds if eta else None,
             metrics=self._shown,
         )

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..observers import EpochCSV, Observer, Progress, ProgressView, TensorBoard
+from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
 from .context import Host
 
@@ -66,4 +67,6 @@ class _Publisher(Observer):
 def live_progress(progress: Progress, **changes: Any) -> LiveProgress:
     """What the supervisor's display needs of it."""
     shared = (field.name for field in fields(LiveProgress) if field.name != "gpu")
-    return LiveProgress(**{name: getattr(progress, name) for name in shared} | changes)
+    return LiveProgress(
+        **{name: getattr(progress, name) for name in shared} | shown_steps(progress) | changes
+    )

@@ -57,6 +57,15 @@ class Means:
             self._fold(key)
         return {name: float(self._sums[name]) / weight for name, weight in self._weights.items()}
 
+    def state_dict(self) -> dict[str, Any]:
+        for key in list(self._pending):
+            self._fold(key)
+        sums = {name: float(total) for name, total in self._sums.items()}
+        return {"sums": sums, "weights": dict(self._weights)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._pending, self._sums, self._weights = {}, dict(state["sums"]), dict(state["weights"])
+
     def _fold(self, key: tuple[str, int, Any]) -> None:
         import torch
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..storage.files import trial_folders
+from ..storage.files.passing_errors import retried
 from .context import Interrupted, TrialInfo
 from .reporter import TrialReporter
 
@@ -21,6 +22,8 @@ _logger = logging.getLogger("trialyard")
 @dataclass(frozen=True, kw_only=True)
 class RunPaths:
     root: Path
+    trial: Path
+    """The trial's folder, which for its first call is ``records`` too."""
     records: Path
     checkpoints: Path
     in_runner: bool = False
@@ -31,7 +34,7 @@ class RunPaths:
         return Path(os.path.relpath(path, self.root)).as_posix()
 
     def check_held(self) -> None:
-        if self.checkpoints.is_dir():
+        if retried(self.checkpoints.is_dir):
             return
         if self.in_runner:
             raise Interrupted("A later attempt has taken this trial over.")
@@ -46,6 +49,7 @@ def paths_in_runner(info: TrialInfo, call: int, dir: str | Path | None) -> RunPa
     inner = "" if call == 1 else f"call-{call}"
     paths = RunPaths(
         root=info.root,
+        trial=info.folder,
         records=info.folder / inner,
         checkpoints=info.attempt_folder / inner,
         in_runner=True,
@@ -82,5 +86,7 @@ def standalone_paths(dir: str | Path | None, reporter: TrialReporter) -> RunPath
     if dir is None and earlier:
         # Within the first call's dir=, and yet not chosen: it must not resume another trial's.
         for path in list(checkpoints.iterdir()):
-            path.unlink()
-    return RunPaths(root=root, records=records, checkpoints=checkpoints, user_dir=dir is not None)
+            trial_folders.remove(path)
+    return RunPaths(
+        root=root, trial=records, records=records, checkpoints=checkpoints, user_dir=dir is not None
+    )

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ..observers.batch_size import batch_size
 from .batches import default_device, length_of
-from .checkpoint.objects import learning_rates
+from .checkpoint.objects import UserObjects, learning_rates
+from .checkpoint.step_resume import StepResume, UpdateWatcher
 from .context import Interrupted
 from .ending import Verdict
 from .error_kinds import is_pruning
 from .metrics import to_scalar
 from .state import EpochState
 from .tracker import Tracker, goes_on
+from .traps import EarlierIterators, warn_if_sized_for_steps
 
 if TYPE_CHECKING:
     import torch
@@ -33,11 +36,23 @@ active_tracker: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
 class Run:
     """One observed training run. ``observe`` makes it; use it in a ``with`` block."""
 
-    def __init__(self, tracker: Tracker, objects: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        tracker: Tracker,
+        objects: Mapping[str, Any],
+        *,
+        step_resume: StepResume | None = None,
+        has_updated: Callable[[], bool] | None = None,
+        own_loop: UserObjects | None = None,
+    ) -> None:
+        """``has_updated`` says whether a step may be saved. ``fit`` gives no ``own_loop``."""
         assert tracker.paths is not None
         self.dir: Path = tracker.paths.records
         """This trial's folder."""
         self._tracker, self._objects = tracker, dict(objects)
+        self._step_resume, self._has_updated, self._own_loop = step_resume, has_updated, own_loop
+        self._watcher: UpdateWatcher | None = None
+        self._earlier_iterators: EarlierIterators | None = None
         self._is_open = False
 
     @cached_property
@@ -73,10 +88,18 @@ class Run:
         if tracker.has_started:
             raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
         verdict = tracker.start()  # Not in __enter__: the block may first move the model.
+        if self._own_loop and tracker.checkpoints and tracker.checkpoints.resumed:
+            self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())
+        if self._step_resume and self._has_updated is None:
+            self._watcher = UpdateWatcher(self._objects.values())
+            self._has_updated = self._watcher.has_updated
         while goes_on(verdict, tracker):
-            yield tracker.begin_epoch(learning_rates(self._objects))
-            self._current("epochs")
-            verdict = tracker.end_epoch()
+            number = tracker.begin_epoch(learning_rates(self._objects))
+            if self._step_resume:
+                self._step_resume.begin_epoch()
+            yield number
+            self._check_epoch(self._current("epochs"))
+            verdict = self._end_epoch()
 
     def steps(self, batches: Iterable[T], *, total: int | None = None) -> Iterator[T]:
         """The batches, counted and timed. ``total`` tells their number where ``len`` can't."""
@@ -88,6 +111,11 @@ class Run:
             epoch.rates = learning_rates(self._objects)
         if tracker.checkpoints:
             tracker.checkpoints.loaders.see(batches)
+        if self._earlier_iterators:
+            self._earlier_iterators.warn_if_used(batches)
+        if self._step_resume:
+            batches = self._step_resume.batches(batches, self._resume_epoch)
+        has_updated = self._has_updated if self._step_resume else None
         idle_seconds = time.monotonic() - epoch.last_step_end
         for batch in batches:
             if tracker.epoch is not epoch:  # This iterator has outlived its epoch.
@@ -103,7 +131,7 @@ class Run:
                 # is only closed here, and is counted by whatever comes next.
                 if tracker.step_metrics is logged:
                     tracker.step_metrics = None
-            if tracker.end_step() is Verdict.LEAVE:
+            if tracker.end_step(has_updated is not None and has_updated()) is Verdict.LEAVE:
                 raise Interrupted
 
     def log(self, **metrics: Any) -> None:
@@ -139,7 +167,7 @@ class Run:
             if tracker.epoch is not None and (error is None or is_pruning(error)):
                 tracker.state.exited_early = True
                 # Resumed from this epoch, a trial that pruned itself would count as finished.
-                verdict = tracker.end_epoch(resumable=error is None)
+                verdict = self._end_epoch(resumable=error is None)
                 if error is None or verdict is Verdict.LEAVE:
                     goes_on(verdict, tracker)
         except BaseException as later:
@@ -148,9 +176,41 @@ class Run:
         finally:
             self._is_open = False
             active_tracker.set(self._outer)
+            if self._watcher:
+                self._watcher.close()
             tracker.close(error)
+
+    def _end_epoch(self, *, resumable: bool = True) -> Verdict:
+        if self._step_resume:
+            self._step_resume.end_epoch()
+        return self._tracker.end_epoch(resumable=resumable)
+
+    def _resume_epoch(self) -> None:
+        checkpoints = self._tracker.checkpoints
+        if self._own_loop and checkpoints and checkpoints.resumed:
+            self._own_loop.load_again(checkpoints.resumed)  # The top of the epoch has run again.
+        self._tracker.resume_epoch()
+
+    def _check_epoch(self, epoch: EpochState) -> None:
+        if self._earlier_iterators and not epoch.step:
+            self._earlier_iterators.warn_if_used(range(0))
+        self._earlier_iterators = None
+        if self._own_loop and epoch.number == 1 and epoch.step > 1:
+            epochs = self._tracker.state.epochs
+            for thing in self._objects.values():
+                if getattr(thing, "last_epoch", None) == 1:
+                    remedy = "Step it after each update, or size it in epochs."
+                    warn_if_sized_for_steps(thing, epochs, epochs * epoch.step, remedy)
 
     def _current(self, method: str) -> EpochState:
         if self._tracker.epoch is None:
             raise RuntimeError(f"Call run.{method}() inside `for epoch in run.epochs():`.")
         return self._tracker.epoch
+
+
+def _users_frame() -> FrameType:
+    """That of the loop over ``epochs``, which may be inside a progress bar."""
+    frame = sys._getframe(2)  # noqa: SLF001
+    while frame.f_back and frame.f_code.co_name == "__iter__":
+        frame = frame.f_back
+    return frame

@@ -5,14 +5,17 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..observers import Observer
+from ..observers.durations import parse_duration
 from ..observers.gpu import GpuMonitor
 from .batches import default_device
-from .checkpoint.manager import CheckpointManager, Content
+from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
+from .checkpoint.step_resume import StepResume
 from .context import current_host
 from .default_observers import with_defaults
 from .early_stopping import Direction, EarlyStopping
@@ -42,7 +45,8 @@ def observe(
     smoothing: float = 0.3,
     direction: Direction | None = None,
     checkpoint: Mapping[str, Saved] | None = None,
-    checkpoint_every: int = 1,
+    checkpoint_every: int | str | timedelta = 1,
+    resume_steps: bool = False,
     dir: str | Path | None = None,
     observers: Sequence[Observer] = (),
     monitor: str | None = None,
@@ -68,15 +72,24 @@ def observe(
         smoothing: The weight of the past in that smoothed value; 0 is none.
         direction: Needed only where no study gives it.
         checkpoint: What to save and restore, by name. Without it, a resumed trial starts again.
+        checkpoint_every: A number of epochs, or a duration such as ``"10m"``.
+        resume_steps: Save within an epoch too: when told to leave, and as that duration passes.
+            The loop's own variables must then be in ``checkpoint=``.
         dir: The folder of a run outside ``trialyard run``. The same folder again resumes it.
         monitor: The reported value's name in the records: by default ``val_loss`` when
             minimizing, and ``val_score`` when maximizing.
         progress, tensorboard, csv: ``False`` switches that default observer off.
     """
+    if resume_steps and checkpoint is None:
+        raise ValueError("resume_steps=True needs checkpoint=, with the objects to save.")
+    objects = None if checkpoint is None else UserObjects(checkpoint)
+    step_resume = StepResume(objects) if resume_steps else None
     tracker = open_tracker(
         trial,
         epochs=epochs,
-        content=None if checkpoint is None else UserObjects(checkpoint),
+        content=objects,
+        resume_steps=resume_steps,
+        parts={"steps": step_resume} if step_resume else None,
         checkpoint_every=checkpoint_every,
         patience=patience,
         min_delta=min_delta,
@@ -87,7 +100,8 @@ def observe(
         monitor=monitor,
         wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
     )
-    return Run(tracker, checkpoint or {})
+    tracker.finishes_evaluation = resume_steps
+    return Run(tracker, checkpoint or {}, step_resume=step_resume, own_loop=objects)
 
 
 def open_tracker(
@@ -95,7 +109,8 @@ def open_tracker(
     *,
     epochs: int,
     content: Content | None,
-    checkpoint_every: int = 1,
+    checkpoint_every: int | str | timedelta = 1,
+    resume_steps: bool = False,
     parts: Mapping[str, Stateful] | None = None,
     patience: int | None,
     min_delta: float,
@@ -110,7 +125,7 @@ def open_tracker(
     # Everything is checked before a folder is made.
     reporter, host = TrialReporter(trial), current_host()
     epochs = count_option("epochs", epochs)
-    checkpoint_every = count_option("checkpoint_every", checkpoint_every)
+    every = _interval(checkpoint_every)
     stopping = EarlyStopping(
         direction=reporter.direction(direction),
         min_delta=min_delta,
@@ -130,9 +145,16 @@ def open_tracker(
     checkpoints = None
     if content is not None:
         saved = {"observers": everyone, **(parts or {})}
-        checkpoints = CheckpointManager(content, saved, state, paths, reporter, checkpoint_every)
+        checkpoints = CheckpointManager(content, saved, state, paths, reporter, every, resume_steps)
     tracker = Tracker(
-        state, reporter, everyone, gpu=gpu, paths=paths, checkpoints=checkpoints, host=host
+        state,
+        reporter,
+        everyone,
+        gpu=gpu,
+        paths=paths,
+        checkpoints=checkpoints,
+        host=host,
+        resumes_steps=resume_steps,
     )
     reporter.begin(paths.records, name)
     return tracker
@@ -152,3 +174,19 @@ def count_option(name: str, value: Any) -> int:
     if count < 1:
         raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
     return count
+
+
+def _interval(every: int | str | timedelta) -> Interval:
+    if isinstance(every, timedelta):
+        every = f"{every.total_seconds()}s"
+    if not isinstance(every, str):
+        return Interval(epochs=count_option("checkpoint_every", every))
+    if not every.strip()[-1:].isalpha():
+        raise ValueError(
+            f"checkpoint_every={every!r} has no unit. Write a duration such as '10m', or a number "
+            "of epochs without quotes."
+        )
+    try:
+        return Interval(seconds=parse_duration(every))
+    except ValueError as error:
+        raise ValueError(f"checkpoint_every: {error}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -42,6 +43,36 @@ class EpochState:
         seconds = self.last_step_end - self.began - self.idle_seconds
         return self.samples / seconds if self.samples and seconds > 0 else None
 
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.steps_done,
+            "steps": self.steps,
+            "samples": self.samples,
+            "seconds": self.last_step_end - self.began - self.idle_seconds,
+            "rates": self.rates,
+            "means": self.means.state_dict(),
+            "logged": {name: float(value) for name, value in self.logged.items()},
+            "value": self.value,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step = self.steps_done = state["step"]
+        self.steps, self.samples, self.value = state["steps"], state["samples"], state["value"]
+        self.last_step_end, self.idle_seconds = time.monotonic(), 0.0
+        self.began = self.last_step_end - state["seconds"]
+        self.rates, self.logged = dict(state["rates"]), dict(state["logged"])
+        self.means.load_state_dict(state["means"])
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """For a run whose length is given in updates. Its epochs lie between two validations."""
+
+    max_steps: int
+    eval_every_steps: int
+    accumulate: int = 1
+    """The tracker's steps in one update."""
+
 
 class RunState:
     def __init__(self, epochs: int, stopping: EarlyStopping, monitor: str) -> None:
@@ -49,6 +80,9 @@ class RunState:
         self.stopping = stopping
         self.monitor = monitor
         self.eta = TrialEta(epochs)
+        self.plan: StepPlan | None = None
+        self.saved_step = 0
+        """The global step of the last checkpoint within an epoch."""
         self.done = 0
         self.global_step = 0
         self.samples = 0
@@ -79,6 +113,16 @@ class RunState:
     @property
     def elapsed_seconds(self) -> float:
         return self.seconds_before + time.monotonic() - self._began
+
+    def set_epochs(self, epochs: int) -> None:
+        self.epochs = self.eta.epochs = epochs
+
+    def set_plan(self, plan: StepPlan) -> None:
+        """The epochs follow from it, and from the steps taken so far."""
+        self.plan = plan
+        left = max(plan.max_steps - self.global_step // plan.accumulate, 0)
+        self.set_epochs(self.done + math.ceil(left / plan.eval_every_steps))
+        self.eta.steps_short = -left % plan.eval_every_steps * plan.accumulate
 
     def add(self, epoch: EpochState) -> dict[str, float]:
         """Count a finished epoch in, and return its readings."""
@@ -131,6 +175,10 @@ class RunState:
         }
         if epoch is not None:
             fields.update(step=epoch.step or None, steps=epoch.steps, batch_size=epoch.batch_size)
+        if self.plan is not None:
+            begun = self.global_step + (epoch.step if epoch and epoch.number > self.done else 0)
+            update = math.ceil(begun / self.plan.accumulate)
+            fields.update(update=update or None, max_steps=self.plan.max_steps)
         return fields
 
     def trial_attrs(self) -> dict[str, Any]:
@@ -170,6 +218,8 @@ class RunState:
         self.seconds_before = state["seconds"]
         self.stopping.load_state_dict(state["stopping"])
         self.eta.load_state_dict(state["eta"])
+        if self.plan is not None:
+            self.set_plan(self.plan)
 
     def _eta_seconds(self, steps: int | None) -> float | None:
         return 0.0 if self.outcome else self.eta.seconds(time.monotonic(), steps)

@@ -50,12 +50,16 @@ class Tracker:
         paths: RunPaths | None = None,
         checkpoints: CheckpointManager | None = None,
         host: Host | None = None,
+        resumes_steps: bool = False,
     ) -> None:
+        self.resumes_steps = resumes_steps and checkpoints is not None
         self.state, self.paths, self.checkpoints = state, paths, checkpoints
         self.epoch: EpochState | None = None
         """The one under way."""
         self.ending: Ending | None = None
         self.has_started = False
+        self.finishes_evaluation = False
+        """Whether ``evaluate`` goes on when told to leave, so that the run can save afterwards."""
         self.step_metrics: dict[str, Any] | None = None
         """What the step under way has logged; ``None`` outside of a step."""
         self._reporter, self._observers, self._host = reporter, observers, host
@@ -63,6 +67,12 @@ class Tracker:
         self._has_row = reporter.has_row and (host is None or len(host.runs) == 1)
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.
         self._announced_metrics = StepMetrics({})
+
+    @property
+    def resumed_step(self) -> int:
+        """The steps that the restored checkpoint holds of the next epoch, or of this one."""
+        resumed = self.checkpoints.resumed if self.checkpoints else None
+        return resumed.position.step if resumed and resumed.position.epoch == self.state.done else 0
 
     def start(self) -> Verdict:
         """Restore the newest checkpoint, if there is one. That run may have ended already."""
@@ -104,10 +114,37 @@ class Tracker:
                 step[name] = value
                 epoch.means.add(name, value, 1 if epoch.batch_size is None else epoch.batch_size)
 
-    def end_step(self) -> Verdict:
-        """``CONTINUE`` or ``LEAVE``."""
+    def end_step(self, can_save: bool = False) -> Verdict:
+        """``CONTINUE`` or ``LEAVE``. ``can_save`` says that the step ended with an update.
+
+        Told to leave, a run that ``resumes_steps`` goes on to such a step, and saves there.
+        """
         self.count_step()
-        return Verdict.LEAVE if self._host and self._host.must_leave() else Verdict.CONTINUE
+        must_leave = self._host is not None and self._host.must_leave()
+        if self.resumes_steps and self.checkpoints and self.epoch:
+            if not can_save:
+                return Verdict.CONTINUE
+            if must_leave or self.epoch.last_step_end >= self.checkpoints.due_at:
+                must_leave |= not self.save_step()
+        return Verdict.LEAVE if must_leave else Verdict.CONTINUE
+
+    def save_step(self) -> bool:
+        """Save within the epoch. Returns ``False`` if the trial is no longer this attempt's."""
+        assert self.checkpoints and self.epoch
+        try:
+            self.checkpoints.save(self.epoch)
+        except Interrupted:
+            return False
+        self.state.saved_step = self.state.global_step + self.epoch.steps_done
+        if self._host:
+            self._host.on_progress()
+        return True
+
+    def resume_epoch(self) -> None:
+        """After ``begin_epoch``, once the batches before the checkpoint's step are skipped."""
+        assert self.checkpoints and self.epoch
+        self.checkpoints.restore_epoch(self.epoch)
+        self.state.eta.resume_epoch(self.epoch.step, self.epoch.began, self.epoch.last_step_end)
 
     def count_step(self) -> None:
         """Finish the step under way, if there is one, and ask for no verdict."""
@@ -188,7 +225,10 @@ class Tracker:
     def _verdict_after(self, event: Callable[[], None]) -> Verdict:
         try:
             event()
-            return self._verdict()
+            verdict = self._verdict()
+            if verdict is Verdict.LEAVE and self.checkpoints:
+                self.checkpoints.save(None)  # Unless this epoch is saved already.
+            return verdict
         except Interrupted:  # The folder was taken over, or a wait for the database cut short.
             return Verdict.LEAVE
 
@@ -202,7 +242,7 @@ class Tracker:
         if state.outcome is not None:
             self.ending = Ending(state.outcome)
             return Verdict[state.outcome.name]
-        if state.has_just_reported and self._reporter.should_prune():
+        if state.has_just_reported and not self.resumed_step and self._reporter.should_prune():
             self.ending = Ending(Outcome.PRUNED)
             return Verdict.PRUNE
         return Verdict.LEAVE if self._host and self._host.must_leave() else Verdict.CONTINUE

@@ -27,7 +27,9 @@ class TrialEta:
     """
 
     def __init__(self, epochs: int) -> None:
-        self._epochs = epochs
+        self.epochs = epochs
+        self.steps_short = 0
+        """How many steps fewer the last epoch has than the others."""
         self._warm: list[_EpochTiming] = []
         self._cold: _EpochTiming | None = None
         # From the last step to the epoch's end, by whether it reported: that is validation.
@@ -48,6 +50,12 @@ class TrialEta:
             self._gaps = [*self._gaps, now - self._ended][-_WINDOW:]
         self._began = self._first_step_end = self._last_step_end = now
         self._steps = 0
+
+    def resume_epoch(self, step: int, began: float, now: float) -> None:
+        """An earlier attempt took this many steps, as if from ``began`` until ``now``."""
+        self._began, pace = began, (now - began) / max(step, 1)
+        self._first_step_end, self._warm_step_end = began + pace, began + pace * WARM_STEPS
+        self._steps, self._last_step_end = step, now
 
     def end_step(self, step: int, now: float) -> None:
         """Needs the first ``WARM_STEPS`` steps of an epoch, and after them only the latest."""
@@ -75,7 +83,7 @@ class TrialEta:
 
     def seconds(self, now: float, steps: int | None = None) -> float | None:
         """``steps`` is this epoch's total, if the loader knows it."""
-        if self._done >= self._epochs:
+        if self._done >= self.epochs:
             return 0.0
         past = self._warm or ([self._cold] if self._cold else [])
         if past:
@@ -87,11 +95,11 @@ class TrialEta:
         lead = self._lead(past) if past else pace
         training = lead + pace * (steps - 1) if steps else 0.0
 
-        left = self._epochs - self._done
+        left = self.epochs - self._done
         tails = [self._tail(reported=False), self._tail(reported=True)]
         reports = self._reports_left()
         total = left * (training + _mean(self._gaps)) + reports * tails[1]
-        total += (left - reports) * tails[0]
+        total += (left - reports) * tails[0] - (pace * self.steps_short if past or left > 1 else 0)
         if self._began is not None:
             if self._steps >= steps:
                 spent = training + min(now - self._last_step_end, tails[self._reports_now()])
@@ -148,14 +156,14 @@ class TrialEta:
 
     def _reports_now(self) -> bool:
         epoch = self._done + 1
-        is_due = epoch == self._epochs or (epoch - self._last_report) % self._report_every == 0
+        is_due = epoch == self.epochs or (epoch - self._last_report) % self._report_every == 0
         return self._last_report > 0 and is_due
 
     def _reports_left(self) -> int:
         """Every so many epochs, as lately, and at the last."""
         if not self._last_report:
             return 0
-        due = range(self._last_report, self._epochs, self._report_every)
+        due = range(self._last_report, self.epochs, self._report_every)
         return 1 + len(due) - len(range(self._last_report, self._done + 1, self._report_every))
 
 

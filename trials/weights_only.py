@@ -20,7 +20,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)
 
 
 def to_plain(state: Any) -> tuple[Any, Recipe]:
-    """Tensors come to the CPU. Raises ``TypeError`` for a value that could not be loaded again."""
+    """Copies no tensor. Raises ``TypeError`` for a value that could not be loaded again."""
     import numpy
     import torch
 
@@ -30,7 +30,7 @@ def to_plain(state: Any) -> tuple[Any, Recipe]:
         if type(value) in _PLAIN:
             return value
         if type(value) in (torch.Tensor, torch.nn.Parameter):
-            return value if value.is_cpu else value.detach().cpu()
+            return value
         if isinstance(value, dict):
             return visit_dict(value, where)
         if isinstance(value, list | tuple | deque):

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ...observers.durations import parse_duration
 from ...observers.formatting import escape_controls
 from ..errors import UsageError
 from ..slurm.batch_script import IDLE_SECONDS
@@ -14,7 +15,7 @@ from ..slurm.commands import parse_time
 from ..slurm.resources import Resources
 from ..study.locator import StudyLocator
 from .common_options import common_options
-from .param_types import Count, Duration, parse_duration
+from .param_types import Count, Duration
 from .run import ScriptCommand, run_options, to_options
 
 _COUNT = Count(most=1_000_000)

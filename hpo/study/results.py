@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from optuna.trial import FrozenTrial
 
@@ -20,6 +20,11 @@ from ...storage.rows.trial_reads import read_trials
 from ...storage.status.ranking import rank
 from ..errors import UsageError
 from .locator import StudyLocator
+
+if TYPE_CHECKING:
+    import torch
+
+M = TypeVar("M", bound="torch.nn.Module")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,17 @@ class TrialResult:
         weights: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
         return weights
 
+    def load_into(self, model: M) -> M:
+        """Give the model the best epoch's weights, and return it.
+
+        Either may have been compiled, or wrapped for parallel training. After
+        ``checkpoint="trainable"`` the model must have its frozen weights already.
+        """
+        from ...trials.checkpoint.load_into import load_into
+
+        load_into(model, self.weights)
+        return model
+
 
 def load_best(
     study: str | None = None,
@@ -59,8 +75,7 @@ def load_best(
     ::
 
         best = trialyard.load_best()
-        model = make_model(best.params["width"])
-        model.load_state_dict(best.weights["model"])
+        model = best.load_into(make_model(best.params["width"]))
 
     Args:
         study, dir, storage: As the commands' ``--study``, ``--dir`` and ``--storage``.

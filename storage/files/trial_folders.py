@@ -19,12 +19,14 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from .checkpoint_names import PREFIX
+from .checkpoint_names import MANIFEST, PREFIX
+from .passing_errors import retried
 
 LOG = "output.log"
 EPOCH_CSV = "epochs.csv"
 BEST_WEIGHTS = "best.pt"
 DRAFT_SUFFIX = ".draft"
+SET_ASIDE = "set-aside-"
 
 _ATTEMPT = re.compile(r"attempt-(\d+)")
 
@@ -43,29 +45,43 @@ def trial_folder(study_folder: Path, number: int) -> Path:
     return study_folder / f"trial-{number:04d}"
 
 
-def begin_attempt(folder: Path, attempt: int | None = None) -> Path:
+def begin_attempt(folder: Path, attempt: int | None = None, *, source: Path | None = None) -> Path:
     """Make this attempt's folder, holding its predecessor's checkpoints, and return it.
 
-    Without a number, the attempt follows the last one found.
+    Without a number, the attempt follows the last one found. A trial that has no checkpoints of
+    its own takes those of the trial in ``source``.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = _attempts(folder)
+    earlier = retried(lambda: _attempts(folder))
     last = max(earlier, default=0)
     attempt = last + 1 if attempt is None else attempt
     if last >= attempt:
         raise Superseded(f"{earlier[last]} belongs to a later attempt")
     target = folder / f"attempt-{attempt}"
-    if not earlier:
-        target.mkdir()
-        return target
-    draft = target.with_name(target.name + DRAFT_SUFFIX)
-    shutil.rmtree(draft, ignore_errors=True)
-    drafts = shutil.ignore_patterns(f"*{DRAFT_SUFFIX}")
-    shutil.copytree(earlier[last], draft, ignore=drafts, copy_function=_link_or_copy)
-    draft.rename(target)
+    previous = retried(lambda: _last_attempt(folder) or (source and _last_attempt(source)))
+    if not previous:
+        retried(lambda: target.mkdir(exist_ok=True))
+    else:
+        # A marker in place of a draft folder, since some mounts cannot rename a folder.
+        retried(_marker(target).touch)
+        retried(lambda: _copy_folder(previous, target))
+        retried(lambda: remove(_marker(target)))
     for old in earlier.values():
-        shutil.rmtree(old, ignore_errors=True)
+        with suppress(OSError):  # The next attempt tries again.
+            remove(old)
+            if not old.exists():
+                remove(_marker(old))
     return target
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether the trial in this folder has one to resume from."""
+    attempt = _last_attempt(folder)
+    return attempt is not None and any(attempt.rglob(f"{PREFIX}*{MANIFEST}"))
+
+
+def has_set_aside(folder: Path) -> bool:
+    return any(folder.glob(f"{SET_ASIDE}*"))
 
 
 def drop_resume_files(folder: Path) -> None:
@@ -76,20 +92,27 @@ def drop_resume_files(folder: Path) -> None:
 
 
 def drop_checkpoints(folder: Path) -> None:
-    for path in list(folder.glob("attempt-*")):
-        shutil.rmtree(path, ignore_errors=True)
+    for path in [*folder.glob("attempt-*"), *folder.glob(f"{SET_ASIDE}*")]:
+        remove(path)
 
 
-def _attempts(folder: Path) -> dict[int, Path]:
-    matches = ((_ATTEMPT.fullmatch(path.name), path) for path in folder.iterdir())
-    return {int(match[1]): path for match, path in matches if match}
-
-
-def link_or_copy(source: Path | str, target: Path | str) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
     try:
         os.link(source, target)
-    except OSError:  # Some file systems have no hard links.
+    except OSError:  # Some mounts have no hard links. They may refuse chmod too, so not `copy2`.
         shutil.copyfile(source, target)
+
+
+def move(source: Path, target: Path) -> None:
+    """File by file, since some mounts cannot rename a folder."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not source.is_dir():
+        source.replace(target)
+        return
+    for path in list(source.iterdir()):
+        move(path, target / path.name)
+    source.rmdir()
 
 
 def remove(path: Path) -> None:
@@ -99,7 +122,26 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    # The old attempt may still be alive, and retiring a checkpoint just now.
-    with suppress(FileNotFoundError):
-        link_or_copy(source, target)
+def _attempts(folder: Path) -> dict[int, Path]:
+    matches = ((_ATTEMPT.fullmatch(path.name), path) for path in folder.iterdir())
+    return {int(match[1]): path for match, path in matches if match}
+
+
+def _last_attempt(folder: Path) -> Path | None:
+    """The latest one that has all of its predecessor's files."""
+    attempts = _attempts(folder) if folder.is_dir() else {}
+    whole = [number for number, path in attempts.items() if not _marker(path).exists()]
+    return attempts[max(whole)] if whole else None
+
+
+def _marker(attempt: Path) -> Path:
+    return attempt.with_name(f"{attempt.name}.incomplete")
+
+
+def _copy_folder(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for path in list(source.iterdir()):
+        # The old attempt may still be alive, and retiring a checkpoint just now.
+        with suppress(FileNotFoundError):
+            if path.suffix != DRAFT_SUFFIX:
+                (_copy_folder if path.is_dir() else link_or_copy)(path, target / path.name)

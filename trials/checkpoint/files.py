@@ -1,54 +1,75 @@
-"""Writing and reading one file of a checkpoint, with checksums."""
+"""Writing and checking the files of a checkpoint."""
 
 from __future__ import annotations
 
+import errno
 import os
+import threading
 import zipfile
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...storage.files.trial_folders import DRAFT_SUFFIX
 
+_writing = threading.local()
 
-class _Sink:
-    """Keeps the OSError of a failed write, for which torch raises "unexpected pos"."""
+
+class Damaged(Exception):
+    """A file is missing, or was read without an error and is not what was written."""
+
+
+class _WatchedFile:
+    """Keeps the OSError of a read or a write. torch and zipfile both raise another in its place."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.error: OSError | None = None
 
-    def write(self, data: bytes) -> int:
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.error = error
-            raise
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._file, name)
 
-    def flush(self) -> None:
-        """The owner flushes."""
+        def watched(*args: Any) -> Any:
+            try:
+                return attribute(*args)
+            except OSError as error:
+                if not (name == "seek" and error.errno == errno.EINVAL):  # The file is too short.
+                    self.error = error
+                raise
+
+        setattr(self, name, watched if callable(attribute) else attribute)
+        return getattr(self, name)
+
+
+@contextmanager
+def _opened(path: Path, mode: str) -> Iterator[Any]:
+    file: Any
+    with path.open(mode) as file:
+        watched = _WatchedFile(file)
+        try:
+            yield watched
+        finally:
+            if watched.error is not None:
+                raise watched.error
 
 
 def write(path: Path, content: Any) -> None:
+    """Beside the target, and then swapped in. Tensors leave their device one at a time."""
     import torch
 
+    _record_tensors_as_on_cpu()
     draft = draft_of(path)
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
+    _writing.is_ours = True
     try:
-        with draft.open("wb") as file:
-            sink: Any = _Sink(file)
-            try:
-                torch.save(content, sink)
-            except RuntimeError:
-                if sink.error is None:
-                    raise
-            if sink.error is not None:
-                raise sink.error
+        with _opened(draft, "wb") as file:
+            torch.save(content, file)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         draft.replace(path)
     except OSError as error:
         with suppress(OSError):
@@ -56,21 +77,29 @@ def write(path: Path, content: Any) -> None:
         message = f"Can't save a checkpoint: {error.strerror}"
         raise OSError(error.errno, message, str(path)) from None
     finally:
+        _writing.is_ours = False
         torch.serialization.set_crc32_options(had_checksums)
 
 
 def read(path: Path) -> Any:
     import torch
 
-    verify(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
+    with _opened(path, "rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def verify(path: Path) -> None:
-    # torch.load ignores the checksums, and would hand back a tensor with a flipped bit.
-    with zipfile.ZipFile(path) as archive:
-        if archive.testzip() is not None:
-            raise zipfile.BadZipFile(f"{path.name} fails its checksum")
+    """torch.load ignores the checksums, and would hand back a tensor with a flipped bit."""
+    with _required(path), _opened(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                is_whole = archive.testzip() is None
+        except MemoryError:
+            raise
+        except Exception as error:  # Garbage gives errors of many kinds.
+            raise Damaged(f"{path.name} is cut short or garbled ({error})") from None
+        if not is_whole:
+            raise Damaged(f"{path.name} fails its checksum")
 
 
 def seal(folder: Path) -> dict[str, int]:
@@ -79,15 +108,27 @@ def seal(folder: Path) -> dict[str, int]:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             checksums[path.relative_to(folder).as_posix()] = _checksum(file)
-            os.fsync(file.fileno())
+            _sync(file.fileno())
     return checksums
 
 
 def verify_folder(folder: Path, checksums: Mapping[str, int]) -> None:
     for name, expected in checksums.items():
-        with (folder / name).open("rb") as file:
+        with _required(folder / name), (folder / name).open("rb") as file:
             if _checksum(file) != expected:
-                raise zipfile.BadZipFile(f"{name} fails its checksum")
+                raise Damaged(f"{name} fails its checksum")
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(path.name + DRAFT_SUFFIX)
+
+
+@contextmanager
+def _required(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Damaged(f"{path.name} is missing") from None
 
 
 def _checksum(file: BinaryIO) -> int:
@@ -97,5 +138,22 @@ def _checksum(file: BinaryIO) -> int:
     return checksum
 
 
-def draft_of(path: Path) -> Path:
-    return path.with_name(path.name + DRAFT_SUFFIX)
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # The mount lacks it.
+            raise
+
+
+@cache
+def _record_tensors_as_on_cpu() -> None:
+    """So that our files load on a machine without a GPU, though no copy was made to save them."""
+    import torch
+
+    def location(storage: Any) -> str | None:
+        is_ours = getattr(_writing, "is_ours", False) and storage.device.type != "meta"
+        return "cpu" if is_ours else None
+
+    # torch asks in order of priority, and its own begin at 10.
+    torch.serialization.register_package(7, location, lambda storage, location: None)

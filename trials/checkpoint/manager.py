@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import logging
-import shutil
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any, Protocol
 
 from ...storage.files import trial_folders
 from ...storage.files.checkpoint_names import Position
+from ...storage.files.passing_errors import retried
 from ..ending import Ending
 from ..paths import RunPaths
 from ..reporter import TrialReporter
-from ..state import RunState
+from ..state import EpochState, RunState
 from . import rng
 from .objects import CheckpointMismatch, Stateful
 from .store import Checkpoint, CheckpointStore
+
+SLOW_SHARE = 0.1
+_SLOW = (
+    "Saving checkpoints takes %.0f%% of this trial's time. Save less often, as with "
+    "checkpoint_every='10m'; leave frozen weights out, with fit's checkpoint='trainable'; or put "
+    "--dir on a faster disk."
+)
 
 _logger = logging.getLogger("trialyard")
 
@@ -35,7 +45,17 @@ class Content(Protocol):
         """Raises ``CheckpointMismatch``, with nothing changed, if it is not this run's."""
 
 
+@dataclass(frozen=True)
+class Interval:
+    """``checkpoint_every``: a number of epochs, or a time."""
+
+    epochs: int | None = None
+    seconds: float = math.inf
+
+
 class CheckpointManager:
+    _has_said_it_is_slow = False  # Once in each process, and not for each of its trials.
+
     def __init__(
         self,
         content: Content,
@@ -43,15 +63,22 @@ class CheckpointManager:
         state: RunState,
         paths: RunPaths,
         reporter: TrialReporter,
-        every: int,
+        every: Interval,
+        resumes_steps: bool,
     ) -> None:
         self.loaders = rng.LoaderGenerators()
+        self.resumed: Checkpoint | None = None
+        """The one that the run was restored from."""
+        self.due_at = math.inf
+        """When the next save is due by the clock."""
         self._content, self._state, self._paths, self._reporter = content, state, paths, reporter
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
-        self._every = every
-        self._store = CheckpointStore(paths.checkpoints)
-        self._random_state: Mapping[str, Any] | None = None
+        self._every, self._resumes_steps = every, resumes_steps
+        self._store = CheckpointStore(paths.checkpoints, paths.trial)
+        self._saved_at = Position(0)
+        self._began = time.monotonic()
+        self._saving_seconds = 0.0
 
     @property
     def best_weights(self) -> Path | None:
@@ -60,58 +87,92 @@ class CheckpointManager:
 
     def end_epoch(self, epoch: int, *, resumable: bool) -> None:
         self.loaders.end_epoch()
-        resumable &= self._state.outcome is not None or epoch % self._every == 0
-        if resumable or self._state.stopping.best_epoch == epoch:
-            self.save(Position(epoch), resumable=resumable)
+        is_best = self._state.stopping.best_epoch == epoch
+        if self._every.epochs:
+            is_due = epoch % self._every.epochs == 0
+        else:  # Beside the best weights, the rest costs next to nothing.
+            is_due = is_best or time.monotonic() >= self.due_at
+        resumable &= is_due or self._state.outcome is not None
+        if resumable or is_best:
+            self._write(Position(epoch), self._own_state(None) if resumable else None)
 
-    def save(self, position: Position, *, resumable: bool = True) -> None:
-        checkpoint = Checkpoint(
-            position=position,
-            base=self._store.folder,
-            best_epoch=self._state.stopping.best_epoch,
-            state=self._own_state() if resumable else None,
-        )
-        try:
-            self._content.save(checkpoint)
-            self._store.commit(checkpoint)
-        except OSError:
-            self._paths.check_held()
-            raise
+    def save(self, epoch: EpochState | None) -> None:
+        """After a step of this epoch; or, with ``None``, between two epochs."""
+        position = Position(self._state.done, epoch.steps_done if epoch else 0)
+        if position > self._saved_at:
+            self._write(position, self._own_state(epoch))
 
     def restore(self) -> bool:
         """Load the newest checkpoint that is whole and fits. Returns whether there was one."""
-        try:
+        with self._fenced():
             checkpoint = self._store.latest()
             if checkpoint is not None and not self._load_content(checkpoint):
                 checkpoint = None
-            self._store.discard_after(checkpoint)
-        except OSError:
-            self._paths.check_held()
-            raise
-        if checkpoint is None or checkpoint.state is None:
+            retried(lambda: self._store.go_back_to(checkpoint))
+        self._began = time.monotonic()
+        self.due_at = self._began + self._every.seconds
+        if checkpoint is None:
             return False
-        for key, part in self._parts.items():
-            if checkpoint.state.get(key) is not None:
-                part.load_state_dict(checkpoint.state[key])
+        self.resumed, self._saved_at = checkpoint, checkpoint.position
+        for key in self._parts:
+            self._restore_part(key)
         if self._state.outcome is not None:
             self.loaders.catch_up_unseen()
-        self._random_state = checkpoint.state["random"]
         return True
 
     def restore_random_state(self) -> None:
         """Last of all, since observers and the sampler may draw numbers as a run starts."""
-        if self._random_state is not None:
-            rng.set_global_state(self._random_state)
+        if self.resumed and self.resumed.state:
+            rng.set_global_state(self.resumed.state["random"])
+
+    def restore_epoch(self, epoch: EpochState) -> None:
+        """For a checkpoint within an epoch, once the driver has come to its step again."""
+        assert self.resumed and self.resumed.state
+        epoch.load_state_dict(self.resumed.state["epoch"])
+        self._restore_part("observers")  # They have heard the epoch begin a second time.
+        self.restore_random_state()
+        self.due_at = time.monotonic() + self._every.seconds
+
+    def _restore_part(self, key: str) -> None:
+        if self.resumed and self.resumed.state and self.resumed.state.get(key) is not None:
+            self._parts[key].load_state_dict(self.resumed.state[key])
+
+    def _write(self, position: Position, state: dict[str, Any] | None) -> None:
+        began, best_epoch = time.monotonic(), self._state.stopping.best_epoch
+        checkpoint = Checkpoint(
+            position=position, base=self._store.folder, best_epoch=best_epoch, state=state
+        )
+        with self._fenced():
+            self._paths.check_held()
+            self._content.save(checkpoint)
+            self._store.commit(checkpoint)
+        now = time.monotonic()
+        if state is not None:
+            self._saved_at, self.due_at = position, now + self._every.seconds
+        self._saving_seconds += now - began
+        share = self._saving_seconds / (now - self._began)
+        if share > SLOW_SHARE and self._saving_seconds > 1 and not self._has_said_it_is_slow:
+            CheckpointManager._has_said_it_is_slow = True
+            _logger.warning(_SLOW, 100 * share)
+
+    @contextmanager
+    def _fenced(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._paths.check_held()  # If the folder was taken over, that is the cause.
+            raise
 
     def close(self, ending: Ending | None) -> None:
         if ending is not None and not (self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 
-    def _own_state(self) -> dict[str, Any]:
+    def _own_state(self, epoch: EpochState | None) -> dict[str, Any]:
         return {key: part.state_dict() for key, part in self._parts.items()} | {
             "direction": self._state.stopping.direction,
             "monitor": self._state.monitor,
             "params": self._params(),
+            "epoch": epoch and epoch.state_dict(),
             "random": rng.global_state(),
         }
 
@@ -132,22 +193,16 @@ class CheckpointManager:
             for name, value in self._params().items():
                 if state["params"].get(name, value) != value:
                     raise CheckpointMismatch(f"it was trained with {name}={state['params'][name]}")
+            if checkpoint.position.step and not self._resumes_steps:
+                raise CheckpointMismatch("it lies within an epoch, and resume_steps is off")
             self._content.load(checkpoint)
         except CheckpointMismatch as mismatch:
             _logger.warning(
-                "The checkpoint in %s no longer fits (%s). Starting again from epoch 1.%s",
+                "The checkpoint in %s no longer fits (%s). Starting again from epoch 1. "
+                "The old files are in %s.",
                 self._paths.records,
                 mismatch,
-                self._set_aside(),
+                self._store.aside,
             )
             return False
         return True
-
-    def _set_aside(self) -> str:
-        if not self._paths.user_dir:
-            return ""
-        # It may be another run's only copy, in a folder named by mistake.
-        aside = self._paths.records / f"set-aside-{time.time_ns()}"
-        shutil.move(self._paths.checkpoints, aside)
-        self._paths.checkpoints.mkdir()
-        return f" The old files are in {aside}."

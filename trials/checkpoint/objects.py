@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from tempfile import SpooledTemporaryFile
 from typing import Any, Protocol
 
-from ..error_kinds import is_out_of_memory
+from ...storage.files.passing_errors import retried
+from ..error_kinds import corrupts_cuda_context, is_out_of_memory
+from .in_place import InPlaceReader
 from .rng import GeneratorState
 from .store import Checkpoint
+from .trainable import TrainableOnly
+
+_BACKUP_IN_MEMORY_BYTES = 8 << 20
 
 
 class Stateful(Protocol):
@@ -31,26 +37,83 @@ class UserObjects:
         self.has_weights = bool(objects)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        checkpoint.write_weights(self.state_dicts())
-
-    def state_dicts(self) -> dict[str, Any]:
-        return {name: thing.state_dict() for name, thing in self._objects.items()}
+        checkpoint.write_weights(_states(self._objects))
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
-        states = checkpoint.read_weights()
+        before = _states(self._objects)
+        reader = retried(lambda: self._reader(checkpoint, before))
+        # What is overwritten in place is backed up on disk, and only the rest in memory.
+        before = copy.deepcopy(before, {id(tensor): tensor for tensor in reader.overwritten})
+        with SpooledTemporaryFile(_BACKUP_IN_MEMORY_BYTES, dir=str(checkpoint.base)) as backup:
+            retried(lambda: reader.back_up(backup))
+            try:
+                self._load(checkpoint.with_types(retried(reader.read)))
+            except CheckpointMismatch:
+                reader.undo(backup)
+                _load_states(self._objects, before)
+                raise
+
+    def load_again(self, checkpoint: Checkpoint) -> None:
+        """After an epoch was replayed up to the checkpoint's step. Data has got there by itself."""
+        reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
+        others = {name: thing for name, thing in self._objects.items() if not _is_data(thing)}
+        _load_states(others, checkpoint.with_types(retried(reader.read)))
+
+    def data_state(self) -> dict[str, Any]:
+        """That of the loaders and random generators, from which an epoch can be replayed."""
+        return copy.deepcopy(_states(self._data_sources()))
+
+    def set_data_state(self, states: Mapping[str, Any]) -> None:
+        _load_states(self._data_sources(), states)
+
+    def _data_sources(self) -> dict[str, Stateful]:
+        things = self._objects.items()
+        return {name: t for name, t in things if _is_data(t) or isinstance(t, GeneratorState)}
+
+    def _reader(self, checkpoint: Checkpoint, states: Mapping[str, Any]) -> InPlaceReader:
+        import torch
+
+        live, devices = {}, {}
+        for name, thing in self._objects.items():
+            if isinstance(thing, torch.nn.Module | torch.optim.Optimizer | TrainableOnly):
+                live[name] = states[name]
+            if isinstance(thing, torch.optim.Optimizer):
+                parameters = (p for group in thing.param_groups for p in group["params"])
+                devices[name] = {"state": {i: p.device for i, p in enumerate(parameters)}}
+        return InPlaceReader(checkpoint.weights_file, live, devices)
+
+    def _load(self, states: Mapping[str, Any]) -> None:
         if set(states) != set(self._objects):
             raise CheckpointMismatch(f"it holds {sorted(states)}, not {sorted(self._objects)}")
-        before = copy.deepcopy(self.state_dicts())
         for name, thing in self._objects.items():
             try:
                 thing.load_state_dict(states[name])
             except Exception as error:
-                if is_out_of_memory(error):
+                # These say nothing about the checkpoint. Nor does a slip in an edited script.
+                is_slip = isinstance(error, NameError | ImportError | AttributeError | OSError)
+                if is_slip or is_out_of_memory(error) or corrupts_cuda_context(error):
                     raise
-                for each, state in before.items():
-                    self._objects[each].load_state_dict(state)
                 raise CheckpointMismatch(f"{name}: {' '.join(str(error).split()):.300}") from error
+
+
+def _states(objects: Mapping[str, Stateful]) -> dict[str, Any]:
+    return {name: thing.state_dict() for name, thing in objects.items()}
+
+
+def _load_states(objects: Mapping[str, Stateful], states: Mapping[str, Any]) -> None:
+    for name, thing in objects.items():
+        thing.load_state_dict(states[name])
+
+
+def _is_data(thing: object) -> bool:
+    import torch
+
+    return isinstance(thing, Iterable) and not isinstance(thing, torch.nn.Module | Mapping)
+
+
+def is_stateful(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 def learning_rates(objects: Mapping[str, Any]) -> dict[str, float]:
@@ -60,7 +123,7 @@ def learning_rates(objects: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _stateful(name: str, thing: Any) -> Stateful:
-    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+    if is_stateful(thing):
         stateful: Stateful = thing
         return stateful
     if GeneratorState.suits(thing):

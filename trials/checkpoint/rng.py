@@ -135,6 +135,7 @@ class LoaderGenerators:
         slots = {
             key: {"origin": slot.origin, "carried": slot.carried, "state": slot.at_boundary}
             for key, slot in self._slots.items()
+            if slot.at_boundary is not None
         }
         return {"slots": [(*key, slot) for key, slot in (self._saved | slots).items()]}
 

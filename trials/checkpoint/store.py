@@ -16,13 +16,17 @@ written once, also when it is the best. No folder is ever renamed, since some mo
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...storage.files.checkpoint_names import MANIFEST, WEIGHTS, Position, checkpoint_files
-from ...storage.files.trial_folders import BEST_WEIGHTS, link_or_copy, remove
+from ...storage.files.passing_errors import retried
+from ...storage.files.trial_folders import BEST_WEIGHTS, SET_ASIDE, link_or_copy, move, remove
 from ..weights_only import Recipe, from_plain, to_plain
 from . import files
 
@@ -63,15 +67,18 @@ class Checkpoint:
 
     def write_weights(self, weights: Mapping[str, Any]) -> None:
         plain, self.weights_recipe = to_plain(dict(weights))
-        files.write(self.weights_file, plain)
+        retried(lambda: files.write(self.weights_file, plain))
 
-    def read_weights(self) -> Any:
-        return from_plain(files.read(self.weights_file), self.weights_recipe or [])
+    def with_types(self, weights: Any) -> Any:
+        """What was read from ``weights_file``, with its NumPy values and the like as they were."""
+        return from_plain(weights, self.weights_recipe or [])
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, set_aside_in: Path) -> None:
         self.folder = folder
+        self.aside = set_aside_in / f"{SET_ASIDE}{time.time_ns()}"
+        """Where files go that can't be used. It is made when the first one does."""
         self.best = folder / BEST_WEIGHTS
         self._kept: list[tuple[Position, int | None]] = []  # With the best epoch; oldest first.
 
@@ -85,43 +92,51 @@ class CheckpointStore:
                 "state": state,
                 "state_recipe": state_recipe,
                 "weights_recipe": checkpoint.weights_recipe,
-                "files": files.seal(checkpoint.folder),
+                "files": retried(lambda: files.seal(checkpoint.folder)),
             }
-            files.write(self.folder / checkpoint.position.name(MANIFEST), manifest)
+            retried(lambda: files.write(self.folder / checkpoint.position.name(MANIFEST), manifest))
             self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.best_epoch)]
         if checkpoint.is_best:
-            self._link_best(checkpoint.position.epoch)
+            retried(lambda: self._link_best(checkpoint.position.epoch))
         kept = {position for position, _ in self._kept}
         bests = {(epoch, 0) for epoch in [*(best for _, best in self._kept), checkpoint.best_epoch]}
-        for position, path in checkpoint_files(self.folder):
-            if position not in kept and not (position in bests and path.suffix == WEIGHTS):
-                remove(path)
+        with suppress(OSError):  # The next save tries again.
+            for position, path in checkpoint_files(self.folder):
+                if position not in kept and not (position in bests and path.suffix == WEIGHTS):
+                    remove(path)
 
     def latest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole."""
-        for position, path in reversed(checkpoint_files(self.folder)):
+        """The newest checkpoint that is whole. Only proven damage makes it pass over one."""
+        for position, path in reversed(retried(lambda: checkpoint_files(self.folder))):
             try:
                 if path.suffix == MANIFEST:
-                    return self._read(position, path)
-            except (NewerCheckpoint, MemoryError, PermissionError):
-                raise
-            except Exception as error:
-                reason = str(error).partition("\n")[0]
-                _logger.warning("Skipping the damaged checkpoint of %s: %s", position, reason)
+                    return retried(partial(self._read, position, path))
+            except files.Damaged as damage:
+                _logger.warning(
+                    "Skipping the damaged checkpoint of %s: %s. Its files are set aside in %s.",
+                    *(position, damage, self.aside),
+                )
         return None
 
-    def discard_after(self, checkpoint: Checkpoint | None) -> None:
-        """Remove what was written after it, and make ``best.pt`` its best epoch's."""
-        if checkpoint is None or checkpoint.best_epoch is None:
-            remove(self.best)
-        else:
+    def go_back_to(self, checkpoint: Checkpoint | None) -> None:
+        """Clear away what was written after it, and make ``best.pt`` its best epoch's."""
+        found = checkpoint_files(self.folder)
+        later = [path for at, path in found if checkpoint is None or at > checkpoint.position]
+        # Without a later manifest, these are only the remains of a save that was cut short.
+        manifests = [path for path in later if path.suffix == MANIFEST]
+        if (checkpoint is None or checkpoint.best_epoch is None) and self.best.exists():
+            later.append(self.best)
+        for path in sorted(later, key=manifests.__contains__):  # Manifests last.
+            if manifests:
+                move(path, self.aside / path.name)
+            else:
+                remove(path)
+        if checkpoint is not None and checkpoint.best_epoch is not None:
             self._link_best(checkpoint.best_epoch)
         self._kept = [(checkpoint.position, checkpoint.best_epoch)] if checkpoint else []
-        for position, path in checkpoint_files(self.folder):
-            if checkpoint is None or position > checkpoint.position:
-                remove(path)
 
     def _read(self, position: Position, path: Path) -> Checkpoint:
+        files.verify(path)
         manifest = files.read(path)
         if manifest["version"] > FORMAT_VERSION:
             raise NewerCheckpoint(
@@ -147,7 +162,6 @@ class CheckpointStore:
 
     def _link_best(self, epoch: int) -> None:
         draft = files.draft_of(self.best)
-        draft.unlink(missing_ok=True)
         link_or_copy(self.folder / Position(epoch).name(WEIGHTS), draft)
         draft.replace(self.best)
         draft.unlink(missing_ok=True)  # Renaming does nothing if both are links to one file.

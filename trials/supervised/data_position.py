@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..checkpoint import rng
+from ..checkpoint.objects import is_stateful
 from ..context import leave_if_told
 
 _END = object()
@@ -16,16 +17,17 @@ class DataPosition:
 
     def __init__(self, train: Iterable[Any], val: Iterable[Any], steps: int | None) -> None:
         self._train: Any = train
-        self._steps = steps
+        self.steps = steps
+        self._in_round = 0
         self._generators = rng.generators_of(train) + rng.generators_of(val)
-        self._keeps_own_place = hasattr(train, "state_dict") and hasattr(train, "load_state_dict")
+        self._keeps_own_place = is_stateful(train)
         self._iterator: Iterator[Any] | None = None
         self._at_pass_start: dict[str, Any] | None = None
         self._taken = 0
         self._torch_state: Any = None
 
     def epoch(self) -> Iterable[Any]:
-        return self._train if self._steps is None else self._round(self._steps)
+        return self._train if self.steps is None else self
 
     def close(self) -> None:
         self._iterator = None  # A DataLoader's workers end with it.
@@ -35,6 +37,7 @@ class DataPosition:
             "generators": [generator.get_state() for generator in self._generators],
             "at_pass_start": self._at_pass_start,
             "taken": self._taken,
+            "in_round": self._in_round,
             "torch": self._torch_state,
             "loader": self._train.state_dict() if self._keeps_own_place else None,
         }
@@ -42,28 +45,31 @@ class DataPosition:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._set_generators(state["generators"])
         self._at_pass_start, self._taken = state["at_pass_start"], state["taken"]
-        self._torch_state = state["torch"]
+        self._torch_state, self._in_round = state["torch"], state.get("in_round", 0)
+        self._iterator = None
         if self._keeps_own_place and state["loader"] is not None:
             self._train.load_state_dict(state["loader"])
 
-    def _round(self, steps: int) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:
         if self._iterator is None and self._at_pass_start is not None:
             self._find_place(self._at_pass_start)
-        for _ in range(steps):
+        while self._in_round < (self.steps or 0):
             batch = _END if self._iterator is None else self._next()
             if batch is _END:
                 self._begin_pass()
                 if (batch := self._next()) is _END:
                     return
             self._taken += 1
+            self._in_round += 1
             yield batch
+        self._in_round = 0
 
     def _begin_pass(self) -> None:
         import torch
 
         seed = int(torch.empty((), dtype=torch.int64).random_())
         self._torch_state = torch.Generator().manual_seed(seed).get_state()
-        self._at_pass_start = self._random_state() | {"torch": self._torch_state}
+        self._at_pass_start = self.random_state() | {"torch": self._torch_state}
         self._iterator, self._taken = self._lazily(), 0
 
     def _lazily(self) -> Iterator[Any]:
@@ -88,19 +94,19 @@ class DataPosition:
         self._iterator = self._lazily()
         if self._keeps_own_place:
             return
-        now = self._random_state()
-        self._set_random_state(at_pass_start)
+        now = self.random_state()
+        self.set_random_state(at_pass_start)
         self._torch_state = at_pass_start["torch"]
         for _ in range(self._taken):
             leave_if_told()
             self._next()
-        self._set_random_state(now)
+        self.set_random_state(now)
 
-    def _random_state(self) -> dict[str, Any]:
+    def random_state(self) -> dict[str, Any]:
         own = [generator.get_state() for generator in self._generators]
         return {"global": rng.global_state(), "own": own}
 
-    def _set_random_state(self, state: Mapping[str, Any]) -> None:
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
         rng.set_global_state(state["global"])
         self._set_generators(state["own"])
 

@@ -99,6 +99,7 @@ class _Evaluation:
         self._steps = steps
         self._meter = None if groups is None else GroupMeter(groups)
         host, tracker = current_host(), active_tracker.get()
+        self._may_leave = not (tracker and tracker.finishes_evaluation)
         folder = host.info.folder if host else None
         self._outer = tracker.progress() if tracker else Progress(dir=folder)
         self._began = time.monotonic()
@@ -110,7 +111,8 @@ class _Evaluation:
         observers, means = self._observers, Means()
         observers.start(self._progress())
         for number, batch in enumerate(batches, 1):
-            leave_if_told()
+            if self._may_leave:
+                leave_if_told()
             size = batch_size(batch)
             if entries := observers.due(number, time.monotonic()):
                 observers.emit(

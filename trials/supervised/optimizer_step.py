@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -40,13 +41,20 @@ class Schedule:
                     f"The scheduler has mode='max', but {monitor} is minimized. Use mode='min'."
                 )
 
+    @property
+    def is_by_epoch(self) -> bool:
+        return self._when == "epoch"
+
     def after_update(self) -> None:
         if self._when == "step":
             self._scheduler.step()
 
     def after_epoch(self, results: Mapping[str, float]) -> None:
         if self._when == "epoch":
-            self._scheduler.step()
+            with warnings.catch_warnings():
+                # Resumed after an epoch's last step, this process has made no update yet.
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self._scheduler.step()
         elif self._when == "result" and self._watched in results:
             self._scheduler.step(results[self._watched])
 
@@ -103,6 +111,10 @@ class Updater:
         self._samples += samples
         if self._batches == self._accumulate:
             self.flush()
+
+    def has_updated(self) -> bool:
+        """Whether no gradients are waiting for an update."""
+        return not self._batches
 
     def flush(self) -> None:
         """Update with what has been added, however little."""

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...observers import CSVBatchLogger, GroupMeter, Observer
-from ..batches import default_device, device_of
+from ..batches import default_device, device_of, length_of
 from ..checkpoint.objects import UserObjects
+from ..checkpoint.step_resume import StepResume
+from ..checkpoint.trainable import TrainableOnly
+from ..context import Interrupted
 from ..early_stopping import Direction
 from ..reporter import TrialReporter
 from ..run import Run
 from ..run_factory import checked_observers, count_option, open_tracker
+from ..state import StepPlan
+from ..tracker import Tracker
+from ..traps import warn_if_sized_for_steps
 from .data_position import DataPosition
 from .evaluation import checked_metrics, evaluate
 from .forward import Forward, ForwardPass, Metric, correctness
@@ -38,7 +47,9 @@ def fit(
     train: Iterable[Any],
     val: Iterable[Any],
     loss: Metric | None = None,
-    epochs: int,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    eval_every_steps: int | None = None,
     metrics: Mapping[str, Metric] | None = None,
     monitor: str = "val_loss",
     scheduler: Any = None,
@@ -52,8 +63,8 @@ def fit(
     groups: int | None = None,
     device: Placement | None = None,
     forward: Forward | None = None,
-    checkpoint: bool | Mapping[str, Saved] = True,
-    checkpoint_every: int = 1,
+    checkpoint: bool | Literal["trainable"] | Mapping[str, Saved] = True,
+    checkpoint_every: int | str | timedelta = 1,
     patience: int | None = None,
     min_delta: float = 0.0,
     smoothing: float = 0.3,
@@ -72,6 +83,9 @@ def fit(
     Args:
         train, val: Batches: ``(input, target)``, or dicts with a ``labels`` key.
         loss: A function of ``(output, target)``; or ``None``, if the output has a ``loss``.
+        max_steps: In place of ``epochs``: the number of updates of the weights.
+        eval_every_steps: With ``max_steps``: the updates between two validations. That stretch is
+            what records and the pruner call an epoch. By default it is one pass over ``train``.
         metrics: Functions of ``(output, target)`` that give the batch's mean, by name.
         monitor: What to report: ``val_loss``, or ``val_`` and a metric's name.
         scheduler_step: When to step the scheduler, where its class does not say.
@@ -79,7 +93,8 @@ def fit(
         eval_every: Validate every so many epochs, and at the last.
         steps_per_epoch: Makes an epoch this many batches, going on from where the last one ended.
         groups: The number of groups in ``(x, y, group)`` batches. ``loss`` is then per sample.
-        checkpoint: ``False`` saves nothing; a dict names more objects to save.
+        checkpoint: ``False`` saves nothing; a dict names more objects to save; ``"trainable"``
+            leaves out the parameters that need no gradient.
     """
     import torch
 
@@ -96,17 +111,27 @@ def fit(
     eval_every = count_option("eval_every", eval_every)
     if steps_per_epoch is not None:
         steps_per_epoch = count_option("steps_per_epoch", steps_per_epoch)
+    accumulate = count_option("accumulate", accumulate)
+    if isinstance(checkpoint, str) and checkpoint != "trainable":
+        raise ValueError(f"checkpoint= is True, False, 'trainable' or a dict, not {checkpoint!r}.")
+    by_epochs = {"epochs": epochs, "steps_per_epoch": steps_per_epoch, "eval_every": eval_every > 1}
+    plan = _step_plan(max_steps, eval_every_steps, accumulate, train, by_epochs)
+    epochs = 1 if plan else count_option("epochs", epochs)
 
     _place_model(model, optimizer, loss, device)
     _check_optimizer(model, optimizer)
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "amp": amp, "amp_dtype": amp_dtype}
     step = ForwardPass(model, device=device, has_groups=groups is not None, **shared)
     scaler = torch.amp.GradScaler(step.device_type) if step.dtype == torch.float16 else None
-    schedule = Schedule(scheduler, scheduler_step, monitor, chosen)
+    schedule = Schedule(scheduler, scheduler_step or ("step" if plan else None), monitor, chosen)
+    if schedule.is_by_epoch and scheduler_step is None:
+        updates = epochs * math.ceil((steps_per_epoch or length_of(train) or 0) / accumulate)
+        remedy = "Pass scheduler_step='step'; or, if that is meant, scheduler_step='epoch'."
+        warn_if_sized_for_steps(scheduler, epochs, updates, remedy)
     updater = Updater(
         optimizer,
         scaler=scaler,
-        accumulate=count_option("accumulate", accumulate),
+        accumulate=accumulate,
         clip_grad_norm=clip_grad_norm,
         schedule=schedule,
     )
@@ -122,9 +147,12 @@ def fit(
     saved = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     if isinstance(loss, torch.nn.Module) and loss.state_dict():
         saved["loss"] = loss
+    if checkpoint == "trainable":
+        saved["model"] = TrainableOnly(model)
     saved |= checkpoint if isinstance(checkpoint, Mapping) else {}
     saved = {name: thing for name, thing in saved.items() if thing is not None}
     saved = {} if checkpoint in (False, None) else saved
+    step_resume = StepResume(None)
     tracker = open_tracker(
         trial,
         epochs=epochs,
@@ -133,29 +161,85 @@ def fit(
         smoothing=smoothing,
         direction=chosen,
         content=UserObjects(saved) if saved else None,
-        parts={"data": position},
+        parts={"data": position, "steps": step_resume},
+        resume_steps=True,
         checkpoint_every=checkpoint_every,
         dir=dir,
         observers=observers,
         monitor=monitor,
         wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
     )
-    with Run(tracker, saved or {"optimizer": optimizer}) as run, closing(position):
+    if plan:
+        tracker.state.set_plan(plan)
+    validate = partial(
+        evaluate, model, val, metrics=metrics, tag="val", device=device, groups=groups, **shared
+    )
+    run = Run(
+        tracker,
+        saved or {"optimizer": optimizer},
+        step_resume=step_resume if saved else None,
+        has_updated=updater.has_updated,
+    )
+    with run, closing(position):
         for epoch in run.epochs():
             # A model that is in training mode already keeps its frozen parts in eval mode.
             if not model.training:
                 model.train()
-            batches = run.steps(position.epoch(), total=steps_per_epoch)
+            if plan:
+                left = plan.max_steps * accumulate - tracker.state.global_step
+                position.steps = min(plan.eval_every_steps * accumulate, left)
+            batches = run.steps(position.epoch(), total=position.steps)
             _train(run, batches, step, updater, metrics, meter)
+            if not (tracker.epoch and tracker.epoch.step):
+                raise ValueError(
+                    "train gave no batches. An iterator gives its batches only once: pass a "
+                    "DataLoader or a list, or cut an endless one into epochs with steps_per_epoch=."
+                )
             results: dict[str, float] = {}
             if epoch % eval_every == 0 or epoch == epochs:
-                results = evaluate(
-                    model, val, metrics=metrics, tag="val", device=device, groups=groups, **shared
-                )
+                results = _validated(validate, tracker, position)
                 run.log(**results)
                 run.report(results[monitor])
             schedule.after_epoch(results)
     return run.best
+
+
+def _validated(
+    validate: Callable[[], dict[str, float]], tracker: Tracker, position: DataPosition
+) -> dict[str, float]:
+    """Told to leave meanwhile, it saves the epoch's training, as if validation had not begun."""
+    before = position.random_state()
+    try:
+        return validate()
+    except Interrupted:
+        position.set_random_state(before)
+        if tracker.resumes_steps:
+            tracker.save_step()
+        raise
+
+
+def _step_plan(
+    max_steps: int | None,
+    eval_every_steps: int | None,
+    accumulate: int,
+    train: Iterable[Any],
+    by_epochs: Mapping[str, object],
+) -> StepPlan | None:
+    """``by_epochs`` has the options that only a run by epochs takes."""
+    if max_steps is None:
+        if eval_every_steps is not None:
+            raise ValueError("eval_every_steps goes with max_steps. With epochs, use eval_every.")
+        if by_epochs["epochs"] is None:
+            raise TypeError("fit needs epochs= or max_steps=.")
+        return None
+    if given := [name for name, value in by_epochs.items() if value not in (None, False)]:
+        raise ValueError(f"Drop {given[0]}=: max_steps and eval_every_steps take its place.")
+    if eval_every_steps is None:
+        if not (batches := length_of(train)):
+            raise ValueError("train has no length, so say when to validate: eval_every_steps=.")
+        eval_every_steps = math.ceil(batches / accumulate)
+    every = count_option("eval_every_steps", eval_every_steps)
+    return StepPlan(count_option("max_steps", max_steps), every, accumulate)
 
 
 def _train(
@@ -168,9 +252,7 @@ def _train(
 ) -> None:
     import torch
 
-    was_empty = True
     for batch in batches:
-        was_empty = False
         result = step(batch)
         if result.loss is None:
             raise ValueError("The model's output has no loss. Pass loss=, such as cross_entropy.")
@@ -182,11 +264,6 @@ def _train(
         if meter is not None:
             meter.update(result.losses, correctness(result), result.groups, None, result.loss)
         del result  # The next step can then use its memory.
-    if was_empty:
-        raise ValueError(
-            "train gave no batches. An iterator gives its batches only once: pass a DataLoader or "
-            "a list, or cut an endless iterator into epochs with steps_per_epoch=."
-        )
     updater.flush()
 
 

@@ -1,0 +1,138 @@
+"""Resuming within an epoch, for a loop whose batches pass through ``Run.steps``.
+
+The epoch starts again with the random state that it first began with, and so gets the same
+batches. Those that were trained on are skipped, and then the checkpoint's state is put in place.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from ..context import leave_if_told
+from . import rng
+from .objects import UserObjects, is_stateful
+
+
+class _Pass:
+    """One call of ``steps``."""
+
+    def __init__(self, batches: Any) -> None:
+        self.taken = 0
+        self.is_over = False
+        self._generators = rng.generators_of(batches)
+        self._loader = batches if is_stateful(batches) else None
+        self._start = {"random": rng.global_state(), **self._source_state()}
+        self._after_first_batch: str | None = None
+
+    def count(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.taken += 1
+            if self.taken == 1 and self._loader is not None:
+                self._after_first_batch = repr(self._loader.state_dict())
+            yield batch
+        self.is_over = True
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self._source_state()
+        # A loader's state may count only its epochs. Then it has to be replayed like any other.
+        knows_its_place = (
+            self._loader is not None and repr(now["loader"]) != self._after_first_batch
+        )
+        state = {"start": self._start, "now": now, "knows_its_place": knows_its_place}
+        return state | {"taken": self.taken, "is_over": self.is_over}
+
+    def resume(self, batches: Iterable[Any], state: Mapping[str, Any]) -> Iterator[Any]:
+        """The batches that are left."""
+        self.taken, self._start = state["taken"], state["start"]
+        has_to_move = isinstance(batches, Iterator) and self._loader is None
+        if state["is_over"] and not has_to_move:
+            self._set_source_state(state["now"])
+            return iter(())
+        rng.set_global_state(self._start["random"])
+        self._set_source_state(state["now" if state["knows_its_place"] else "start"])
+        left = iter(batches)
+        for _ in islice(left, 0 if state["knows_its_place"] else self.taken + state["is_over"]):
+            leave_if_told()
+        self._set_source_state(state["now"] | {"loader": None})
+        return left
+
+    def _source_state(self) -> dict[str, Any]:
+        loader = None if self._loader is None else copy.deepcopy(self._loader.state_dict())
+        return {"generators": [each.get_state() for each in self._generators], "loader": loader}
+
+    def _set_source_state(self, state: Mapping[str, Any]) -> None:
+        for generator, saved in zip(self._generators, state["generators"], strict=False):
+            generator.set_state(saved)
+        if self._loader is not None and state["loader"] is not None:
+            self._loader.load_state_dict(copy.deepcopy(state["loader"]))
+
+
+class StepResume:
+    def __init__(self, objects: UserObjects | None) -> None:
+        """``objects`` are those that code at the top of an epoch may change; ``fit`` has none."""
+        self._objects = objects
+        self._epoch_start: dict[str, Any] | None = None
+        self._passes: list[_Pass] = []
+        self._saved: list[Mapping[str, Any]] = []  # The passes still to be replayed.
+
+    def begin_epoch(self) -> None:
+        if self._objects is None:
+            return
+        if self._saved and self._epoch_start:
+            self._objects.set_data_state(self._epoch_start["data"])
+            rng.set_global_state(self._epoch_start["random"])
+        else:
+            self._epoch_start = {"data": self._objects.data_state(), "random": rng.global_state()}
+
+    def end_epoch(self) -> None:
+        if self._saved:
+            raise RuntimeError(
+                "This epoch was saved within a call of run.steps() that has not come again. With "
+                "resume_steps=True, an epoch must make the same calls each time."
+            )
+        self._passes = []
+
+    def batches(self, batches: Iterable[Any], on_arrival: Callable[[], None]) -> Iterator[Any]:
+        """Those not yet trained on. ``on_arrival`` is called at the checkpoint's own step."""
+        self._passes.append(current := _Pass(batches))
+        if not self._saved:
+            return current.count(batches)
+        left = current.resume(batches, self._saved.pop(0))
+        if self._saved:
+            current.is_over = True
+            return iter(())
+        on_arrival()
+        return current.count(left)
+
+    def state_dict(self) -> dict[str, Any]:
+        passes = [each.state_dict() for each in self._passes]
+        return {"epoch_start": self._epoch_start if passes else None, "passes": passes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._epoch_start, self._saved = state["epoch_start"], list(state["passes"])
+
+
+class UpdateWatcher:
+    """Tells whether a step of a user's loop ended with an update. Gradients are not saved."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        optimizers = [each for each in objects if hasattr(each, "register_step_post_hook")]
+        self._ever: set[int] = set()
+        self._now: set[int] = set()
+        self._hooks = [each.register_step_post_hook(self._note) for each in optimizers]
+
+    def has_updated(self) -> bool:
+        """Since the last call, with every optimizer that is in use."""
+        now, self._now = self._now, set()
+        self._ever |= now
+        return not self._hooks or (bool(now) and now == self._ever)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._now.add(id(optimizer))

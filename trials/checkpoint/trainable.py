@@ -1,0 +1,79 @@
+"""``checkpoint="trainable"``: a model's state without the parameters that never change."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+# In a state dict's `_metadata`: a few values of each parameter that was left out. They show whether
+# the model that it is loaded into has the same frozen weights.
+_FROZEN = "yard:frozen"
+_SAMPLED = 8
+
+
+class TrainableOnly:
+    """A parameter that needs a gradient at any time, or changes without one, is saved after all."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._frozen = self._frozen_now()
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self._frozen_now()
+        self._frozen = {name: was for name, was in self._frozen.items() if now.get(name) == was}
+        state = self._model.state_dict()
+        left_out = {name: self._frozen[name][0] for name in self._frozen if name in state}
+        for name in left_out:
+            del state[name]
+        vars(state).setdefault("_metadata", {})[_FROZEN] = left_out
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_without_frozen(self._model, state, frozen_of(state), tolerance=0.0)
+        self._frozen = {name: was for name, was in self._frozen.items() if name not in state}
+
+    def _frozen_now(self) -> dict[str, tuple[list[float], int]]:
+        parameters = self._model.named_parameters(remove_duplicate=False)
+        # The version counts changes in place, except for those made through `.data`.
+        return {n: (_sample(p), p._version) for n, p in parameters if not p.requires_grad}  # noqa: SLF001
+
+
+def frozen_of(state: Mapping[str, Any]) -> dict[str, list[float]]:
+    return dict(getattr(state, "_metadata", {}).get(_FROZEN, {}))
+
+
+def load_without_frozen(
+    model: torch.nn.Module,
+    state: Mapping[str, Any],
+    frozen: Mapping[str, list[float]],
+    *,
+    tolerance: float,
+) -> None:
+    """Like a strict load, except that the model must have the ``frozen`` weights already."""
+    own = model.state_dict()
+    if lacking := [name for name in own if name not in state and name not in frozen]:
+        raise ValueError(f"The saved weights lack {_some(lacking)}. Build the model as it was.")
+    if extra := [name for name in [*state, *frozen] if name not in own]:
+        raise ValueError(f"The model has no {_some(extra)}. Build the model as it was.")
+    for name, saved in frozen.items():
+        found, allowed = _sample(own[name]), tolerance * max(map(abs, saved), default=0.0)
+        if len(found) != len(saved) or any(
+            abs(a - b) > allowed for a, b in zip(found, saved, strict=True)
+        ):
+            raise ValueError(
+                f"The frozen parameter {name!r} differs from the one in training. Only trainable "
+                "parameters were saved, so load the same pretrained weights first."
+            )
+    model.load_state_dict(state, strict=False)
+
+
+def _sample(tensor: torch.Tensor) -> list[float]:
+    values = tensor.detach().reshape(-1)
+    return values[:: max(len(values) // _SAMPLED, 1)][:_SAMPLED].float().tolist()
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" * (len(names) > 3))

@@ -1,0 +1,79 @@
+"""Warnings of two slips that would otherwise spoil a run without a word."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import io
+import logging
+from collections.abc import Iterable, Iterator
+from types import FrameType, GeneratorType, ModuleType
+from typing import Any
+
+_logger = logging.getLogger("trialyard")
+
+# Where torch's schedulers keep the number of their steps that the schedule spans.
+_SPANS = ("T_max", "T_0", "total_iters", "total_steps", "step_size", "milestones", "_milestones")
+
+
+def warn_if_sized_for_steps(scheduler: Any, epochs: int, updates: int | None, remedy: str) -> None:
+    """For a scheduler that is stepped once an epoch. ``updates`` are those of the whole run."""
+    for part in [scheduler, *getattr(scheduler, "_schedulers", ())]:
+        for name in _SPANS:
+            value = getattr(part, name, None)
+            span = min(value, default=0) if isinstance(value, Iterable) else value
+            if not isinstance(span, int | float) or span <= epochs:
+                continue
+            # A short trial may well end before a decay at epoch 30 or 100.
+            limit = 100 if name.endswith(("step_size", "milestones")) else 20
+            if (span >= 5 * epochs and span > limit) or span == updates:
+                _logger.warning(
+                    "Warning: %s has %s=%g, which looks like a number of updates. It is stepped "
+                    "once an epoch, so only %d times, and its schedule hardly begins. %s",
+                    *(type(part).__name__, name.lstrip("_"), span, epochs, remedy),
+                )
+                return
+
+
+class EarlierIterators:
+    """The iterators that a resumed loop made before its epochs, and that start from the top."""
+
+    def __init__(self, frame: FrameType, saved: Iterable[Any]) -> None:
+        named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+        owner = getattr(frame.f_locals.get("self"), "__dict__", {})
+        is_module = frame.f_locals is frame.f_globals
+        variables = [*named, *owner.values(), *(() if is_module else frame.f_locals.values())]
+        restored = set(map(id, saved))
+        self._iterators = {
+            id(each): each
+            for each in variables
+            if _is_data_iterator(each) and not _reaches(each, restored, depth=3)
+        }
+
+    def warn_if_used(self, batches: Any) -> None:
+        """``batches`` is what ``steps`` got. Given a range, the loop fetches its own."""
+        is_direct = isinstance(batches, Iterator) and _reaches(batches, set(self._iterators), 3)
+        if is_direct or (self._iterators and isinstance(batches, range)):
+            self._iterators = {}
+            _logger.warning(
+                "Warning: this run was resumed, but its data comes from an iterator that was made "
+                "before its epochs and has started again, so it trains on its first batches twice. "
+                "Loop over a loader in each epoch, or put one that has a state_dict, such as "
+                "torchdata's StatefulDataLoader, in checkpoint=."
+            )
+
+
+def _is_data_iterator(thing: Any) -> bool:
+    if isinstance(thing, GeneratorType):
+        is_over = inspect.getgeneratorstate(thing) in (inspect.GEN_CLOSED, inspect.GEN_RUNNING)
+        return not is_over and thing.__name__ not in ("parameters", "named_parameters", "split")
+    return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase)
+
+
+def _reaches(thing: Any, targets: set[int], depth: int) -> bool:
+    """Whether it is one of them or wraps one, as ``islice`` and ``zip`` do."""
+    if id(thing) in targets:
+        return True
+    if not depth or isinstance(thing, type | ModuleType | list) or inspect.isfunction(thing):
+        return False
+    return any(_reaches(inner, targets, depth - 1) for inner in gc.get_referents(thing)[:50])
