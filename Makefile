@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 # Tunes a small network on scikit-learn's handwritten digits. Running it again starts afresh.
 demo: .venv/demo-ready
@@ -14,6 +14,9 @@ demo: .venv/demo-ready
 	@echo "Both dashboards:   $(BIN)/trialyard dashboard --dir runs/demo"
 	@echo "optuna-dashboard:  $(BIN)/optuna-dashboard sqlite:///runs/demo/studies.db"
 	@echo "TensorBoard:       $(BIN)/tensorboard --logdir runs/demo"
+
+quick: .venv/dev-ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 # Many tests wait on timers and servers, so more processes than cores still help.
 test: .venv/dev-ready

@@ -1,16 +1,22 @@
 #!/usr/bin/env bash
 # Installs the project as its users do, and runs the README's example outside the checkout:
 #
-#   1. from a wheel, with no extras and the lowest versions that pyproject.toml allows;
+#   1. from a wheel, under Python 3.12, with the oldest versions that pyproject.toml allows;
 #   2. from a git URL (this checkout's HEAD), over the same dependencies.
 #
-# The first also runs the tests that touch each dependency most, on those lowest versions.
+# The first also runs the core tests on that oldest set. It needs micromamba, because only
+# conda-forge has a small build of the oldest torch.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 python=$root/.venv/bin/python
 bin=$work/venv/bin
+core_tests=(
+    tests/storage tests/observers tests/trials --ignore tests/trials/integrations
+    tests/hpo/policy tests/hpo/cli tests/hpo/supervisor tests/hpo/script/test_intercept.py
+    tests/release/test_stored_studies.py
+)
 
 "$python" - "$root" "$work" <<'PYTHON'
 import re, sys, tomllib
@@ -21,7 +27,7 @@ project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 declared = [*project["dependencies"], *extras["postgres"], *extras["mysql"]]
 lowest = (re.sub(r"(\[.*\])?>=([^,]+).*", r"==\2", line) for line in declared)
-(work / "lowest.txt").write_text("\n".join(lowest))
+(work / "lowest.txt").write_text("\n".join([*lowest, "protobuf<5", "setuptools<81"]))  # For the oldest TensorBoard.
 readme = (root / "README.md").read_text()
 (work / "train.py").write_text(re.search(r"```python\n(# train\.py\n.*?)```", readme, re.S)[1])
 (work / "example.sh").write_text("\n".join(re.findall(r"^\$ (trialyard (?:run|best).*)", readme, re.M)[:2]))
@@ -42,13 +48,15 @@ wheel=$(echo "$work"/dist/*.whl)
 diff <(git -C "$root" ls-tree -r --name-only HEAD | grep -E '^(hpo|trials|observers|storage)/|^[^/]*\.(py|typed)$' | sort) \
     <("$python" -m zipfile -l "$wheel" | awk '/^trialyard\// { print substr($1, 11) }' | sort)
 
-"$python" -m venv "$work/venv"
+oldest() { sed -n "s/^$1==//p" "$work/lowest.txt"; }
+micromamba create --quiet --yes --prefix "$work/venv" -c conda-forge \
+    python=3.12 "pytorch=$(oldest torch).0=cpu_generic*" "numpy=$(oldest numpy)" pip >/dev/null
 "$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel"
 run_example
 
-"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout pytest-xdist hypothesis
-(cd "$root" && "$bin/pytest" -q -n 2 -p no:cacheprovider tests/storage tests/observers tests/release/test_stored_studies.py \
-    tests/runner/test_refusals.py::test_the_study_must_be_named_when_there_are_several)
+"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout pytest-xdist hypothesis \
+    torchdata setuptools
+(cd "$root" && OMP_NUM_THREADS=1 "$bin/pytest" -q -n 2 -p no:cacheprovider "${core_tests[@]}")
 
 "$bin/pip" install --quiet --force-reinstall --no-deps "git+file://$root"
 run_example

@@ -44,6 +44,9 @@ BEST_EMA = "yard:best_ema"
 EPOCHS_NO_IMPROVE = "yard:epochs_no_improve"
 PATIENCE = "yard:patience"
 
+# A trial's system attribute, from `retry --resume`: {"number": int, "seed": int, "epochs": int}.
+RESUMES = "yard:resumes"
+
 # A study's system attributes.
 SETTINGS = "yard:settings"
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}

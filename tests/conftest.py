@@ -48,3 +48,13 @@ def any_yard(tmp_path, url):
     """The command, on each kind of database."""
     with closing(Yard(tmp_path, url)) as made:
         yield made
+
+
+def pytest_collection_modifyitems(items):
+    """``make quick`` leaves out whatever starts the command or a server."""
+    for item in items:
+        needs = set(item.fixturenames)
+        if "url" in needs and "sqlite" in item.callspec.params.values():
+            needs.remove("server")
+        if needs & {"yard", "any_yard", "server", "running_slurm"} or "e2e" in item.path.parts:
+            item.add_marker(pytest.mark.slow)

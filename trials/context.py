@@ -26,6 +26,8 @@ class TrialInfo:
     folder: Path
     attempt_folder: Path
     """From ``begin_attempt``. It vanishes when a later attempt takes over: never make it again."""
+    resumes_from: Path | None = None
+    """After ``retry --resume``, the failed trial's folder. Its checkpoints are here already."""
     switched_off: frozenset[str] = frozenset()
     """Default observers that flags switched off: ``progress``, ``tensorboard``, ``csv``."""
 

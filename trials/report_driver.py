@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from ..storage.snapshots import LiveProgress
 from .default_observers import live_progress
@@ -25,6 +26,17 @@ class ReportDriver:
         self._published_at = 0.0
         self._tracker = Tracker(self.state, TrialReporter(None), ObserverList([]))
         self._tracker.begin_epoch()
+
+    def restore(self, values: Iterable[float]) -> None:
+        """Count in what an earlier attempt reported."""
+        state = self.state
+        for value in values:
+            state.done += 1
+            state.stopping.update(value, state.done)
+            state.curve.append((state.done, value))
+        state.eta.load_state_dict(state.eta.state_dict() | {"done": state.done})
+        if self._tracker.epoch:
+            self._tracker.epoch.number = state.done + 1
 
     def report(self, value: float) -> LiveProgress | None:
         """Returns the progress to show, unless reports come too quickly for that."""

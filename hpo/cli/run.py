@@ -87,6 +87,12 @@ _OPTIONS = (
         default=RunOptions.lease_timeout,
         help="After this much silence, other hosts take this runner's trials.  [default: 60s]",
     ),
+    click.option(
+        "--grace",
+        type=Duration(least=1),
+        help="How long the runner may take to save and leave after a signal.  "
+        "[default: 10s; for submit, most of --signal's time]",
+    ),
     click.option("--no-wait", is_flag=True, help="Return once other hosts hold the last trials."),
     click.option("--no-progress", is_flag=True, help="Show no progress."),
     click.option("--no-tensorboard", is_flag=True, help="Write no TensorBoard events."),

@@ -112,7 +112,7 @@ def command(
     """Submit a Slurm job array of runners that join one study.
 
     It needs PostgreSQL or MariaDB, and a --dir that all the nodes share. A job that is preempted
-    or out of time is requeued, and its trials go on from their last epoch.
+    or out of time is requeued, and its trials go on from their last checkpoint.
 
     \b
     Examples:

@@ -1,7 +1,7 @@
 """What a supervisor and its workers say to each other.
 
 A worker's life: ``Launch``, ``Loaded``, ``Assignment``; for each trial ``Started``,
-``LiveProgress`` and ``EpochsDone`` messages, ``Returned`` and ``Ended``; then ``Idle`` and
+``LiveProgress`` and ``Progressed`` messages, ``Returned`` and ``Ended``; then ``Idle`` and
 ``Shutdown``. A worker that exits with status 0 before that is asking to be replaced.
 """
 
@@ -86,8 +86,10 @@ class Started:
 
 
 @dataclass(frozen=True)
-class EpochsDone:
+class Progressed:
     epochs: int
+    steps: int
+    """As of the last checkpoint within an epoch."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ JOB_MODULE = "trialyard.hpo.slurm.job"
 
 _VALUES = (
     *("trials", "total_epochs", "timeout", "workers", "gpus", "sampler", "pruner", "seed"),
-    *("keep_best", "max_failures", "trial_timeout", "lease_timeout", "study"),
+    *("keep_best", "max_failures", "trial_timeout", "lease_timeout", "grace", "study"),
 )
 
 

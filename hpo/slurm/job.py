@@ -176,7 +176,8 @@ class ArrayJob:
             if (had_its_chance or not stalled) and self._database.write(count) >= MAX_STALLS:
                 _say(
                     f"{reason} Not requeued: {MAX_STALLS} jobs in a row have ended without one new "
-                    "epoch. Submit again with more --time or --mem, or with shorter epochs."
+                    "epoch or checkpoint. Submit again with more --time or --mem, or with "
+                    "shorter epochs."
                 )
                 return 1
         _say(f"{reason} Requeuing job {self._job}.")

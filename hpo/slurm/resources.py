@@ -7,13 +7,14 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import UsageError
 from ..study.run_options import RunOptions
 from .batch_script import STORAGE_VARIABLE
 
 WARNING_SECONDS = 60
+_REQUEUE_SECONDS = 10  # Of the warning's time, what a job keeps for requeuing itself.
 
 # Options that would undo the script, or hide something from us, and what to do instead.
 _RESERVED = {
@@ -86,19 +87,37 @@ def _gpus(named: Mapping[str, str | int | None]) -> int | None:
     return int(found[1]) if found else None
 
 
+def fit_grace(resources: Resources, run: RunOptions) -> tuple[Resources, RunOptions]:
+    """Make the warning signal and ``--grace`` fit each other, whichever of them was given."""
+    if not resources.signal:
+        return resources, run
+    needed = run.grace + min(_REQUEUE_SECONDS, run.grace / 5) if run.grace else 0.0
+    if resources.warning_seconds and resources.warning_seconds < (run.grace or 0.0):
+        raise UsageError(
+            f"--grace is {run.grace:g} s, but --signal warns a job only "
+            f"{resources.warning_seconds:g} s before its time limit. Leave one of them out."
+        )
+    usual = min(WARNING_SECONDS, _limit_seconds(resources) / 6)
+    warning = math.ceil(resources.warning_seconds or max(usual, needed))
+    grace = run.grace or float(math.floor(warning - min(_REQUEUE_SECONDS, warning / 6)) or 1)
+    return replace(resources, warning_seconds=warning), replace(run, grace=grace)
+
+
+def _limit_seconds(resources: Resources) -> float:
+    return math.ceil(resources.time_seconds / 60) * 60 if resources.time_seconds else math.inf
+
+
 def _time_options(resources: Resources) -> Iterator[str]:
-    limit = math.inf
+    limit = _limit_seconds(resources)
     if resources.time_seconds:
-        minutes = math.ceil(resources.time_seconds / 60)
-        limit = minutes * 60
+        minutes = int(limit) // 60
         days = f"{minutes // 1440}-" if minutes >= 1440 else ""
         yield f"--time={days}{minutes // 60 % 24:02d}:{minutes % 60:02d}:00"
-    if resources.signal:
-        warning = math.ceil(resources.warning_seconds or min(WARNING_SECONDS, limit / 6))
+    if resources.signal and (warning := resources.warning_seconds):
         if warning >= min(limit, 2**16):
             raise UsageError(
                 f"A warning {warning} s before the time limit leaves a job no time, or is more "
-                "than Slurm's 18 hours. Give a shorter --signal, or a longer --time."
+                "than Slurm's 18 hours. Give a shorter --signal or --grace, or a longer --time."
             )
         yield f"--signal=B:{resources.signal}@{warning}"
 

@@ -27,7 +27,7 @@ class StudyState:
     full: bool = False
     """Whether the budget surely allows no further trial."""
     progress: int = 0
-    """It grows with every epoch, and with every trial that ends."""
+    """It grows with every epoch, every checkpoint within one, and every trial that ends."""
 
 
 def read_study_state(session: Session, known: Submission, job: str) -> StudyState:
@@ -56,7 +56,7 @@ def read_study_state(session: Session, known: Submission, job: str) -> StudyStat
         ),
         full=(budget.trials is not None and counts.done + len(held) >= budget.trials)
         or (budget.epochs is not None and epochs >= budget.epochs),
-        progress=epochs + counts.done + counts.failed,
+        progress=epochs + claims.steps_saved(session, key) + counts.done + counts.failed,
     )
 
 

@@ -21,7 +21,7 @@ from ..study.run_options import RunOptions
 from . import commands
 from .batch_script import STORAGE_VARIABLE, Batch, log_pattern, render
 from .preflight import check_no_password, check_study, scan_script, shared_url
-from .resources import Resources, directives, job_name, value_of
+from .resources import Resources, directives, fit_grace, job_name, value_of
 
 LOG_FOLDER = "slurm"
 # How to reach the cluster. Slurm's other variables describe the job that we may be inside.
@@ -42,6 +42,7 @@ class Request:
     def __init__(
         self, run: RunOptions, resources: Resources, setup: tuple[str, ...], idle_seconds: float
     ) -> None:
+        resources, run = fit_grace(resources, run)
         self._run, self._resources = run, resources
         self._setup, self._idle_seconds = setup, idle_seconds
         self._url = shared_url(run)

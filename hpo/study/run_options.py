@@ -10,6 +10,7 @@ from ..errors import UsageError
 
 SAMPLERS = ("curve", "tpe", "random", "qmc", "cmaes", "gp", "brute-force")
 PRUNERS = ("curve", "median", "hyperband", "halving", "none")
+DEFAULT_GRACE_SECONDS = 10.0
 KeepBest = int | Literal["all"]
 
 
@@ -61,8 +62,15 @@ class RunOptions:
     max_failures: int = 10
     trial_timeout: float | None = None
     lease_timeout: float = 60.0
+    grace: float | None = None
     wait: bool = True
     switched_off: frozenset[str] = frozenset()
+
+    @property
+    def seconds_to_save(self) -> float:
+        """The trials' share of ``--grace``. The rest is for putting them back in the queue."""
+        grace = self.grace or DEFAULT_GRACE_SECONDS
+        return max(grace - 5, grace / 2)
 
 
 def _is_file(text: str) -> bool:

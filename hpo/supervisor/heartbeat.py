@@ -136,7 +136,8 @@ class HeartbeatThread:
         overview = database.read(self._reader.read)
         ended = replace(overview.counts, running=0, waiting=0)
         if ended != self._retention_counts:
-            database.read(lambda session: self._retention.apply(session, self._reader.ranking))
+            ranking, workers = self._reader.ranking, max(len(overview.workers), len(runner.workers))
+            database.read(lambda session: self._retention.apply(session, ranking, workers))
             self._retention_counts = ended
         self.snapshot = StudySnapshot(
             overview=overview,

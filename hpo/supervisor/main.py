@@ -244,10 +244,10 @@ class Supervisor:
     def _leave(self, heartbeat: HeartbeatThread) -> None:
         """If the database stays away, the leases run out by themselves."""
         heartbeat.close()
-        began = time.monotonic()
+        began, brief = time.monotonic(), min(3.0, 0.6 * self._options.seconds_to_save)
         while not heartbeat.closed(0.05):
             hurry = self._signals.received or heartbeat.outage
-            if time.monotonic() - began > (1 if self._signals.forced else 3 if hurry else 600):
+            if time.monotonic() - began > (1 if self._signals.forced else brief if hurry else 600):
                 heartbeat.abandon()
                 return
         if heartbeat.snapshot:

@@ -32,7 +32,7 @@ class WorkerProcess:
     def __init__(self, launch: Launch, environment: Mapping[str, str]) -> None:
         self.phase = Phase.LOADING
         self.lease: Lease | None = None
-        self.epochs = 0
+        self.progress = (0, 0)
         self.trial_began: float | None = None
         """While the objective runs."""
         self.timed_out: tuple[Lease, Failure] | None = None

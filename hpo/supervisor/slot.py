@@ -10,18 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...storage.attrs import Outcome
+from ...storage.files.trial_folders import has_checkpoint
 from ...storage.queue.leases import Failure
 from ...storage.snapshots import LiveProgress, WorkerStatus
 from ...storage.sql.url import scrub
 from ..display.live import Display
-from ..ipc.messages import DatabaseWait, Ended, EpochsDone, LeaseRevoked, Returned, Started
+from ..ipc.messages import DatabaseWait, Ended, LeaseRevoked, Progressed, Returned, Started
 from ..worker.output import PARAMETER_PREFIX
 from .heartbeat import StudySnapshot
 from .log_tail import LogTail
 from .process import Phase, WorkerProcess
 from .worker_exits import OomKillCounter, WorkerExit, describe_exit
 
-# How long a trial has to notice that it must stop.
+# How long a worker has to exit, or to drop a trial that is no longer its own.
 GRACE_SECONDS = 5.0
 
 
@@ -37,6 +38,7 @@ class Slot:
         self.retired = False
         self._display = display
         self._log_path: Path | None = None
+        self._trial: int | None = None
         self._leased_at = 0.0
         self._dropping = False
 
@@ -68,6 +70,18 @@ class Slot:
         for line in lines:
             if not line.startswith(PARAMETER_PREFIX):
                 self._display.output(self.id, scrub(line))
+
+    def mention_checkpoint(self) -> None:
+        """After its trial has failed."""
+        with suppress(OSError):
+            if self._log_path and self._trial is not None and has_checkpoint(self._log_path.parent):
+                hint = (
+                    f"Trial {self._trial} keeps its checkpoint: "
+                    f"`trialyard retry {self._trial} --resume` goes on from it."
+                )
+                self._display.say(hint)
+                with self._log_path.open("a") as log:
+                    print(hint, file=log)
 
     def watch(
         self, process: WorkerProcess, snapshot: StudySnapshot | None, limit: float | None
@@ -110,7 +124,7 @@ class Slot:
             where = f" in trial {process.lease.number}" if process.lease else ""
             self._display.say(f"Worker {self.id} died {crash}{where}.")
         return WorkerExit(
-            worker=self.id, failure=failure, only_if=only_if, crash=crash, epochs=process.epochs
+            worker=self.id, failure=failure, only_if=only_if, crash=crash, progress=process.progress
         )
 
     def _handle(self, process: WorkerProcess, message: object) -> bool:
@@ -118,14 +132,15 @@ class Slot:
             case LiveProgress():
                 process.activity = message
                 return False
-            case EpochsDone(epochs):
-                process.epochs = epochs
+            case Progressed(epochs, steps):
+                process.progress = epochs, steps
                 return False
             case DatabaseWait(seconds):
                 process.extend_timeout(seconds)
                 return False
             case Started(lease=lease, log=log):
-                process.lease, process.epochs, self._log_path = lease, 0, log
+                process.lease, process.progress, self._log_path = lease, (0, 0), log
+                self._trial = lease.number
                 process.trial_began = self._leased_at = time.monotonic()
                 process.activity = LiveProgress(trial=lease.number, elapsed_seconds=0.0)
                 with suppress(OSError):

@@ -26,7 +26,7 @@ class WorkerExit:
     """The trial that timed out. It may have ended after all, and the worker have taken another."""
     crash: str | None = None
     """How the process died, if that is to count against the trial."""
-    epochs: int = 0
+    progress: tuple[int, int] = (0, 0)
 
 
 def requeue_or_fail(
@@ -41,9 +41,9 @@ def requeue_or_fail(
             counts = running and worker_exit.crash and not failure
             if (
                 counts
-                and leases.count_crash(session, lease, worker_exit.epochs) >= leases.MAX_CRASHES
+                and leases.count_crash(session, lease, *worker_exit.progress) >= leases.MAX_CRASHES
             ):
-                times = f"{leases.MAX_CRASHES} times with no new epoch between"
+                times = f"{leases.MAX_CRASHES} times with no new epoch or checkpoint between"
                 reason = f"Its process died {times}, last {worker_exit.crash}."
                 failure = Failure(outcome=Outcome.CRASHED, reason=reason)
             if failure:

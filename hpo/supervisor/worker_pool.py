@@ -133,7 +133,7 @@ class WorkerPool:
             self._display.say("Stopping: running trials go back to the queue.")
             for process in self._processes():
                 process.channel.send(Interrupt())
-                process.kill_in(GRACE_SECONDS)
+                process.kill_in(self._options.seconds_to_save)
         for process in self._processes() if self._signals.forced else ():
             process.kill_in(0)
 
@@ -148,7 +148,7 @@ class WorkerPool:
         if slot.pending_requeue and slot.pending_requeue.done():
             failure, slot.pending_requeue = slot.pending_requeue.result(), None
             if failure:
-                self._count(TrialError(reason=failure.reason))
+                self._count(slot, TrialError(reason=failure.reason))
         if slot.process is None and not (self.stop_reason or slot.retired):
             try:
                 slot.process = self._start(slot)
@@ -184,7 +184,7 @@ class WorkerPool:
             case Ended(stored=stored, error=error):
                 self._heartbeat.wake()
                 if error:
-                    self._count(error)
+                    self._count(slot, error)
                     process.channel.send(Proceed())
                 elif stored:
                     self._failures.succeeded()
@@ -210,9 +210,10 @@ class WorkerPool:
                 self._fingerprint, name = found, self._options.target.file.name
                 self._display.say(f"Warning: {name} has changed, and new workers run the new code.")
 
-    def _count(self, error: TrialError) -> None:
+    def _count(self, slot: Slot, error: TrialError) -> None:
         if self._failures.failed(error):
             self._display.say(error.traceback)
+        slot.mention_checkpoint()
         if stop_message := self._failures.stop_message:
             self._abort(f"{stop_message} The last: {error.reason}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -109,6 +110,14 @@ class Attempt:
         if self._sampling_lock:
             self._sampling_lock.suggested(self._buffer.trial)
 
+    def resume_reports(self, step: float) -> dict[int, float]:
+        """An objective that first reports at this step has resumed from a checkpoint of its own."""
+        if (host := self._host) is None or host.runs or host.reports.state.done:
+            return {}
+        kept = {at: value for at, value in self._buffer.earlier_reports.items() if at < step}
+        host.reports.restore(kept.values())
+        return kept
+
     def on_report(self, value: float) -> None:
         if (host := self._host) is None or host.runs:
             return
@@ -139,7 +148,10 @@ class Attempt:
 
     def _prepare(self, trial: optuna.Trial) -> WorkerHost:
         lease, root, directions = self._buffer.lease, self._options.root, self._study.directions
-        seed = trial_seed(self._study.settings.seed, lease.number)
+        seed, source = trial_seed(self._study.settings.seed, lease.number), None
+        if resumes := self._buffer.trial.system_attrs.get(attrs.RESUMES):
+            seed = seed if resumes["seed"] is None else resumes["seed"]
+            source = trial_folders.trial_folder(self._folder.parent, resumes["number"])
         self._note(
             {
                 attrs.WORKER: lease.worker,
@@ -150,7 +162,7 @@ class Attempt:
         )
         log = self._folder / trial_folders.LOG
         try:
-            attempt_folder = trial_folders.begin_attempt(self._folder, lease.attempt)
+            attempt_folder = trial_folders.begin_attempt(self._folder, lease.attempt, source=source)
             heading = output.heading(lease, seed, trial.params, self._options)
             self._cleanup.enter_context(output.captured(log, heading))
         except OSError:
@@ -169,6 +181,7 @@ class Attempt:
             root=root,
             folder=self._folder,
             attempt_folder=attempt_folder,
+            resumes_from=source,
             switched_off=self._options.switched_off,
         )
         reports = self._report_driver()
@@ -231,6 +244,7 @@ class Attempt:
         if host is None:
             return
         if not host.runs:
+            self.resume_reports(math.inf)
             state = host.reports.state
             self._note(
                 {attrs.EPOCH: state.done or None, attrs.BEST_EPOCH: state.stopping.best_epoch}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ...storage import attrs
 from ...storage.snapshots import LiveProgress
 from ...storage.worker.write_buffer import WriteBuffer
 from ...trials.context import Host, TrialInfo
 from ...trials.report_driver import ReportDriver
-from ..ipc.messages import EpochsDone
+from ..ipc.messages import Progressed
 from .supervisor_connection import SupervisorConnection
 
 
@@ -25,6 +26,8 @@ class WorkerHost(Host):
     ) -> None:
         super().__init__(info)
         self.reports = reports
+        # A failed trial whose checkpoint this one took over has paid for these.
+        self._inherited_epochs = buffer.trial.system_attrs.get(attrs.RESUMES, {}).get("epochs", 0)
         self._supervisor, self._buffer, self._after_progress = supervisor, buffer, after_progress
 
     @property
@@ -40,6 +43,7 @@ class WorkerHost(Host):
         self._supervisor.send(progress, droppable=True)
 
     def on_progress(self) -> None:
-        self._buffer.epochs = self.epochs_done
-        self._supervisor.send(EpochsDone(self._buffer.epochs), droppable=True)
+        epochs = max(self.epochs_done - self._inherited_epochs, 0)
+        self._buffer.progress = epochs, sum(run.saved_step for run in self.runs)
+        self._supervisor.send(Progressed(*self._buffer.progress), droppable=True)
         self._after_progress()

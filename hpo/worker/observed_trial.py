@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from typing import Any, Protocol
 
@@ -15,6 +14,8 @@ class TrialEvents(Protocol):
         """Raises ``Interrupted`` if the objective must not go on."""
 
     def on_suggest(self, name: str, value: Any) -> None: ...
+
+    def resume_reports(self, step: float) -> dict[int, float]: ...
 
     def on_report(self, value: float) -> None: ...
 
@@ -43,18 +44,27 @@ class ObservedTrial(optuna.Trial):
 
     def report(self, value: float, step: int) -> None:
         self.events.check()
-        # First, so that one transaction takes the report and the count of epochs. Optuna itself
-        # refuses a bad report, and passes over a step that it has already.
-        with suppress(TypeError, ValueError):
-            if 0 <= int(step) not in self._steps and len(self.study.directions) == 1:
-                self.events.on_report(float(value))
-                self._steps.add(int(step))
+        if self._is_new(value, step):
+            for at, earlier in self.events.resume_reports(int(step)).items():
+                super().report(earlier, at)
+                self._steps.add(at)
+            self._steps.add(int(step))
+            # First, so that one transaction takes both the report and the count of epochs.
+            self.events.on_report(float(value))
         super().report(value, step)
         self.events.check()
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self.events.check()
         super().set_user_attr(key, value)
+
+    def _is_new(self, value: float, step: int) -> bool:
+        """Optuna itself refuses a bad report, and passes over a step that it has already."""
+        try:
+            float(value)
+            return 0 <= int(step) not in self._steps and len(self.study.directions) == 1
+        except (TypeError, ValueError):
+            return False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as in another process, is a stock trial."""

@@ -31,6 +31,7 @@ _TAKEN = Statement(
 )
 _SAMPLING = Statement(_held.where(_rows.c.sampling == 1))
 _EPOCHS = Statement(select(func.sum(_rows.c.epochs)).where(_rows.c.study == bindparam("uuid")))
+_STEPS = Statement(select(func.sum(_rows.c.steps)).where(_rows.c.study == bindparam("uuid")))
 _waiting = select(trials.c.trial_id, trials.c.number).where(_in_study, state_is(TrialState.WAITING))
 _was_begun = (
     select(_rows.c.number)
@@ -57,6 +58,11 @@ class NoTrial(Enum):
 
 def epochs_spent(session: Session, key: StudyKey) -> int:
     return int(session.all(_EPOCHS, uuid=key.uuid)[0][0] or 0)
+
+
+def steps_saved(session: Session, key: StudyKey) -> int:
+    """It grows with every checkpoint that is saved within an epoch."""
+    return int(session.all(_STEPS, uuid=key.uuid)[0][0] or 0)
 
 
 def count_interrupted(session: Session, key: StudyKey) -> int:

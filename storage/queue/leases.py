@@ -41,16 +41,19 @@ _LOCK_TRIAL = Statement(
     .with_for_update()
 )
 _RECORD = Statement(
-    select(leases.c.attempt, leases.c.ended, leases.c.epochs, leases.c.crashes)
-    .add_columns(leases.c.epochs_at_crash)
+    select(leases.c.attempt, leases.c.ended, leases.c.crashes)
+    .add_columns(
+        (leases.c.epochs > leases.c.epochs_at_crash) | (leases.c.steps > leases.c.steps_at_crash)
+    )
     .where(_is_lease)
 )
 _GRANT = upsert(leases, ["study", "number"], ["attempt", "runner", "worker", "sampling", "ended"])
-_done = bindparam("done", type_=Integer)
+_done, _saved = bindparam("done", type_=Integer), bindparam("saved", type_=Integer)
 _TOUCH = Statement(
     leases.update()
     .where(_is_held)
     .values(epochs=case((leases.c.epochs < _done, _done), else_=leases.c.epochs))
+    .values(steps=case((leases.c.steps < _saved, _saved), else_=leases.c.steps))
 )
 _RELEASE_SAMPLING = Statement(leases.update().where(_is_held).values(sampling=0))
 _FREE = Statement(
@@ -62,6 +65,7 @@ _COUNT_CRASH = Statement(
     leases.update()
     .where(_is_lease)
     .values(crashes=bindparam("count"), epochs_at_crash=leases.c.epochs)
+    .values(steps_at_crash=leases.c.steps)
 )
 _HELD = Statement(
     select(leases.c.number, leases.c.attempt, leases.c.runner, leases.c.worker)
@@ -134,17 +138,18 @@ def grant(
     return Lease(study=key, trial_id=trial_id, **holder)
 
 
-def hold(session: Session, lease: Lease, epochs: int = 0) -> None:
+def hold(session: Session, lease: Lease, epochs: int = 0, steps: int = 0) -> None:
     """Keep the lease to the end of this transaction, or raise ``LeaseLost``."""
-    if not (_is_running(session, lease) and session.run(_TOUCH, **lease.where, done=epochs)):
+    progress = {"done": epochs, "saved": min(steps, 2**31 - 1)}
+    if not (_is_running(session, lease) and session.run(_TOUCH, **lease.where, **progress)):
         raise LeaseLost(f"This worker no longer holds trial {lease.number}.")
 
 
-def write(session: Session, lease: Lease, changes: Changes, epochs: int) -> None:
+def write(session: Session, lease: Lease, changes: Changes, epochs: int, steps: int = 0) -> None:
     """Write under the lease; a result ends it. After a lost answer, this can be called again."""
     try:
         # A trial that ends without a report still costs one epoch of the study's budget.
-        hold(session, lease, max(epochs, int(changes.state is not None)))
+        hold(session, lease, max(epochs, int(changes.state is not None)), steps)
     except LeaseLost:
         record = session.first(_RECORD, uuid=lease.study.uuid, trial=lease.number)
         if changes.state is not None and record and record[:2] == (lease.attempt, 1):
@@ -182,12 +187,12 @@ def fail(session: Session, lease: Lease, failure: Failure) -> None:
     write(session, lease, Changes(user_attrs=stored, state=TrialState.FAIL), 0)
 
 
-def count_crash(session: Session, lease: Lease, epochs: int) -> int:
-    """Returns how often the trial's process has now died with no new epoch between."""
-    hold(session, lease, epochs)
+def count_crash(session: Session, lease: Lease, epochs: int, steps: int = 0) -> int:
+    """Returns how often the trial's process has now died with no progress between."""
+    hold(session, lease, epochs, steps)
     where = {"uuid": lease.study.uuid, "trial": lease.number}
-    *_, reached, crashes, reached_before = session.all(_RECORD, **where)[0]
-    count: int = 1 if reached > reached_before else crashes + 1
+    *_, crashes, has_moved = session.all(_RECORD, **where)[0]
+    count: int = 1 if has_moved else crashes + 1
     session.run(_COUNT_CRASH, **where, count=count)
     return count
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Iterable, Sequence
 from sys import intern
+from typing import Any
 
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
@@ -62,6 +63,19 @@ _STATES = Statement(
     .where(trials.c.study_id == bindparam("study_id"))
     .order_by(trials.c.number)
 )
+_WITH_ATTR = Statement(
+    select(trials.c.state, tables.system_attrs.c.value_json)
+    .join_from(trials, tables.system_attrs, tables.system_attrs.c.trial_id == trials.c.trial_id)
+    .where(
+        trials.c.study_id == bindparam("study_id"), tables.system_attrs.c.key == bindparam("key")
+    )
+)
+
+
+def system_attr_values(session: Session, study_id: int, key: str) -> list[tuple[TrialState, Any]]:
+    """For each trial that has this system attribute: its state, and the value."""
+    rows = session.all(_WITH_ATTR, study_id=study_id, key=key)
+    return [(TrialState[state], json.loads(text)) for state, text in rows]
 
 
 def list_trials(session: Session, study_id: int) -> list[tuple[int, int, TrialState]]:

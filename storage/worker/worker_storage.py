@@ -79,8 +79,10 @@ class WorkerStorage(Storage):
             cache.refresh(session, ENDED)
             for kind in (study_rows.user_attrs, study_rows.system_attrs):
                 self._study_attrs[kind] = kind.get(session, key.study_id)
-            trial = read_trials(session, [lease.trial_id], curves=False)[0]
-            return WriteBuffer(self._database, lease, trial, sampling=exhausted is not None)
+            trial = read_trials(session, [lease.trial_id], curves=lease.attempt > 1)[0]
+            buffer = WriteBuffer(self._database, lease, trial, sampling=exhausted is not None)
+            buffer.earlier_reports, trial.intermediate_values = trial.intermediate_values, {}
+            return buffer
 
         def job() -> WriteBuffer | claims.NoTrial:
             answer = self._database.write(take)

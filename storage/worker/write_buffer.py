@@ -25,7 +25,10 @@ class WriteBuffer:
         """Its curve holds this attempt's reports only."""
         self.sampling = sampling
         """Whether other trials wait for this one to draw its parameters."""
-        self.epochs = 0
+        self.progress = (0, 0)
+        """Its epochs, and its steps as of the last checkpoint within an epoch."""
+        self.earlier_reports: dict[int, float] = {}
+        """What its earlier attempts reported."""
         self.in_objective = False
         self.abandoned = False
         """Whether the objective has been told to leave."""
@@ -36,12 +39,12 @@ class WriteBuffer:
         self._lock = threading.Lock()
         self._pending = Changes()
         self._in_flight: Changes | None = None
-        self._epochs_sent = 0
+        self._progress_sent = self.progress
         self._rejected_write: StorageError | None = None
 
     @property
     def has_pending(self) -> bool:
-        return self._pending != _NOTHING or self.epochs > self._epochs_sent
+        return self._pending != _NOTHING or self.progress != self._progress_sent
 
     def snapshot(self) -> FrozenTrial:
         trial = copy.copy(self.trial)
@@ -88,9 +91,11 @@ class WriteBuffer:
             raise rejected
 
     def _send(self, changes: Changes) -> None:
-        epochs = self.epochs
+        progress = self.progress
         try:
-            self._database.write(lambda session: leases.write(session, self.lease, changes, epochs))
+            self._database.write(
+                lambda session: leases.write(session, self.lease, changes, *progress)
+            )
         except LeaseLost:
             self.lost = True
         except Unavailable:
@@ -102,7 +107,7 @@ class WriteBuffer:
                 self.trial.state, self.trial.values = changes.state, changes.values
                 self.trial.datetime_complete = datetime.now()
                 self.ended = True
-        self._epochs_sent = epochs
+        self._progress_sent = progress
 
 
 _NOTHING = Changes()

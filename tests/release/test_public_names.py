@@ -18,7 +18,7 @@ PUBLIC = {
 EVERYWHERE = "--dir --storage --study --single-host"
 RUN = (
     "--direction --trials --total-epochs --timeout --workers --gpus --sampler --pruner --seed "
-    "--keep-best --isolate --max-failures --trial-timeout --lease-timeout --no-wait "
+    "--keep-best --isolate --max-failures --trial-timeout --lease-timeout --grace --no-wait "
     "--no-progress --no-tensorboard --no-csv"
 )
 FLAGS = {
@@ -34,7 +34,7 @@ FLAGS = {
     "export": "--format",
     "replay": "--pdb",
     "enqueue": "--from --unchecked",
-    "retry": "",
+    "retry": "--resume",
     "list": "--json",
     "delete": "--yes -y",
 }

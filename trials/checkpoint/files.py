@@ -23,11 +23,11 @@ class Damaged(Exception):
 
 
 class _WatchedFile:
-    """Keeps the OSError of a read or a write. torch and zipfile both raise another in its place."""
+    """Keeps the error of a read or a write. torch and zipfile both raise another in its place."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.error: OSError | None = None
+        self.error: BaseException | None = None
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._file, name)
@@ -35,9 +35,12 @@ class _WatchedFile:
         def watched(*args: Any) -> Any:
             try:
                 return attribute(*args)
-            except OSError as error:
-                if not (name == "seek" and error.errno == errno.EINVAL):  # The file is too short.
-                    self.error = error
+            except BaseException as error:
+                is_garbage = isinstance(error, ValueError | OverflowError)
+                if not (
+                    name == "seek" and (is_garbage or getattr(error, "errno", 0) == errno.EINVAL)
+                ):
+                    self.error = error  # A seek to an impossible place is the file's own fault.
                 raise
 
         setattr(self, name, watched if callable(attribute) else attribute)
@@ -45,7 +48,7 @@ class _WatchedFile:
 
 
 @contextmanager
-def _opened(path: Path, mode: str) -> Iterator[Any]:
+def opened(path: Path, mode: str) -> Iterator[Any]:
     file: Any
     with path.open(mode) as file:
         watched = _WatchedFile(file)
@@ -66,7 +69,7 @@ def write(path: Path, content: Any) -> None:
     torch.serialization.set_crc32_options(True)
     _writing.is_ours = True
     try:
-        with _opened(draft, "wb") as file:
+        with opened(draft, "wb") as file:
             torch.save(content, file)
             file.flush()
             _sync(file.fileno())
@@ -84,13 +87,13 @@ def write(path: Path, content: Any) -> None:
 def read(path: Path) -> Any:
     import torch
 
-    with _opened(path, "rb") as file:
+    with opened(path, "rb") as file:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def verify(path: Path) -> None:
     """torch.load ignores the checksums, and would hand back a tensor with a flipped bit."""
-    with _required(path), _opened(path, "rb") as file:
+    with _required(path), opened(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 is_whole = archive.testzip() is None

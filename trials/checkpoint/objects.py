@@ -88,7 +88,7 @@ class UserObjects:
             raise CheckpointMismatch(f"it holds {sorted(states)}, not {sorted(self._objects)}")
         for name, thing in self._objects.items():
             try:
-                thing.load_state_dict(states[name])
+                load_state(thing, states[name])
             except Exception as error:
                 # These say nothing about the checkpoint. Nor does a slip in an edited script.
                 is_slip = isinstance(error, NameError | ImportError | AttributeError | OSError)
@@ -103,7 +103,15 @@ def _states(objects: Mapping[str, Stateful]) -> dict[str, Any]:
 
 def _load_states(objects: Mapping[str, Stateful], states: Mapping[str, Any]) -> None:
     for name, thing in objects.items():
-        thing.load_state_dict(states[name])
+        load_state(thing, states[name])
+
+
+def load_state(thing: Stateful, state: Any) -> None:
+    thing.load_state_dict(state)
+    if _is_data(thing):
+        # torchdata's loader applies a state only when next used, and draws random numbers then.
+        # This makes it do so now, before the generators are restored.
+        thing.state_dict()
 
 
 def _is_data(thing: object) -> bool:

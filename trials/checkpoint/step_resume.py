@@ -12,8 +12,9 @@ from itertools import islice
 from typing import Any
 
 from ..context import leave_if_told
+from ..weights_only import to_plain
 from . import rng
-from .objects import UserObjects, is_stateful
+from .objects import UserObjects, is_stateful, load_state
 
 
 class _Pass:
@@ -24,37 +25,41 @@ class _Pass:
         self.is_over = False
         self._generators = rng.generators_of(batches)
         self._loader = batches if is_stateful(batches) else None
-        self._start = {"random": rng.global_state(), **self._source_state()}
+        self._start = {**self._source_state(), "random": rng.global_state()}
         self._after_first_batch: str | None = None
 
     def count(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             self.taken += 1
             if self.taken == 1 and self._loader is not None:
-                self._after_first_batch = repr(self._loader.state_dict())
+                self._after_first_batch = _described(self._loader.state_dict())
             yield batch
         self.is_over = True
 
     def state_dict(self) -> dict[str, Any]:
-        now = self._source_state()
-        # A loader's state may count only its epochs. Then it has to be replayed like any other.
-        knows_its_place = (
-            self._loader is not None and repr(now["loader"]) != self._after_first_batch
-        )
-        state = {"start": self._start, "now": now, "knows_its_place": knows_its_place}
-        return state | {"taken": self.taken, "is_over": self.is_over}
+        return {
+            "start": self._start,
+            "now": self._source_state(),
+            "after_first_batch": self._after_first_batch,
+            "taken": self.taken,
+            "is_over": self.is_over,
+        }
 
     def resume(self, batches: Iterable[Any], state: Mapping[str, Any]) -> Iterator[Any]:
         """The batches that are left."""
         self.taken, self._start = state["taken"], state["start"]
+        self._after_first_batch = state["after_first_batch"]
+        # A loader's state may count only its epochs. Then it has to be replayed like any other.
+        now = state["now"]["loader"]
+        knows_its_place = self._loader is not None and _described(now) != self._after_first_batch
         has_to_move = isinstance(batches, Iterator) and self._loader is None
         if state["is_over"] and not has_to_move:
             self._set_source_state(state["now"])
             return iter(())
+        self._set_source_state(state["now" if knows_its_place else "start"])
         rng.set_global_state(self._start["random"])
-        self._set_source_state(state["now" if state["knows_its_place"] else "start"])
         left = iter(batches)
-        for _ in islice(left, 0 if state["knows_its_place"] else self.taken + state["is_over"]):
+        for _ in islice(left, 0 if knows_its_place else self.taken + state["is_over"]):
             leave_if_told()
         self._set_source_state(state["now"] | {"loader": None})
         return left
@@ -64,10 +69,15 @@ class _Pass:
         return {"generators": [each.get_state() for each in self._generators], "loader": loader}
 
     def _set_source_state(self, state: Mapping[str, Any]) -> None:
+        if self._loader is not None and state["loader"] is not None:
+            load_state(self._loader, copy.deepcopy(state["loader"]))
         for generator, saved in zip(self._generators, state["generators"], strict=False):
             generator.set_state(saved)
-        if self._loader is not None and state["loader"] is not None:
-            self._loader.load_state_dict(copy.deepcopy(state["loader"]))
+
+
+def _described(state: Any) -> str:
+    """Equal for equal states, also once one of them has been saved and read again."""
+    return repr(to_plain({"loader": state})[0])
 
 
 class StepResume:

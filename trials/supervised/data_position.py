@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..checkpoint import rng
-from ..checkpoint.objects import is_stateful
+from ..checkpoint.objects import is_stateful, load_state
 from ..context import leave_if_told
 
 _END = object()
@@ -33,22 +33,23 @@ class DataPosition:
         self._iterator = None  # A DataLoader's workers end with it.
 
     def state_dict(self) -> dict[str, Any]:
+        loader = self._train.state_dict() if self._keeps_own_place else None
         return {
             "generators": [generator.get_state() for generator in self._generators],
             "at_pass_start": self._at_pass_start,
             "taken": self._taken,
             "in_round": self._in_round,
             "torch": self._torch_state,
-            "loader": self._train.state_dict() if self._keeps_own_place else None,
+            "loader": loader,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._set_generators(state["generators"])
         self._at_pass_start, self._taken = state["at_pass_start"], state["taken"]
         self._torch_state, self._in_round = state["torch"], state.get("in_round", 0)
         self._iterator = None
         if self._keeps_own_place and state["loader"] is not None:
-            self._train.load_state_dict(state["loader"])
+            load_state(self._train, state["loader"])
+        self._set_generators(state["generators"])
 
     def __iter__(self) -> Iterator[Any]:
         if self._iterator is None and self._at_pass_start is not None:

@@ -5,41 +5,17 @@ from functools import partial
 
 import optuna
 import pytest
-from optuna.study import StudyDirection
+from leased_study import Study
 from optuna.trial import TrialState
 
-from trialyard.storage import Storage, attrs
+from trialyard.storage import Storage
 from trialyard.storage.errors import LeaseLost, StudyGone
-from trialyard.storage.queue import leases, runners
-from trialyard.storage.queue.claims import NoTrial, claim
-from trialyard.storage.rows import study_identity, study_rows
+from trialyard.storage.queue import leases
+from trialyard.storage.queue.claims import NoTrial, steps_saved
 from trialyard.storage.rows.trial_writes import Changes
 from trialyard.storage.status.ranking import rank
 
 RESULT = Changes(state=TrialState.COMPLETE, values=[1.0], reports={1: 1.0})
-
-
-class Study:
-    def __init__(self, url, budget=2, name="s"):
-        self.storage = Storage(url)
-        self.write = self.storage._write
-        self.runner = runners.Runner(lease_seconds=600)
-
-        def create(session):
-            study_id, _ = study_rows.create(session, name, [StudyDirection.MINIMIZE])
-            study_rows.system_attrs.set(session, study_id, attrs.BUDGET, {"trials": budget})
-            key = study_identity.register(session, study_id)
-            runners.write_heartbeat(session, key, self.runner)
-            return key
-
-        self.key = self.write(create)
-        self.optuna = optuna.load_study(study_name=name, storage=self.storage)
-
-    def claim(self, worker):
-        return self.write(partial(claim, key=self.key, runner=self.runner.id, worker=worker))
-
-    def send(self, lease, changes):
-        self.write(lambda session: leases.write(session, lease, changes, 0))
 
 
 def test_the_budget_counts_running_trials_and_not_failed_ones(url):
@@ -115,3 +91,14 @@ def test_the_ranking_agrees_with_optuna(url, directions):
     expected = study.best_trials if len(directions) > 1 else [study.best_trial]
     assert sorted(ranking.best) == [trial._trial_id for trial in expected]
     assert len(ranking.infeasible) == sum(trial.params["c"] > 0 for trial in study.trials)
+
+
+def test_a_checkpoint_within_an_epoch_is_progress_between_two_crashes(url):
+    study = Study(url)
+    lease = study.claim(0)
+    counts = [
+        study.write(partial(leases.count_crash, lease=lease, epochs=0, steps=steps))
+        for steps in (0, 0, 40, 40, 80)
+    ]
+    assert counts == [1, 2, 1, 2, 1]
+    assert study.write(partial(steps_saved, key=study.key)) == 80
