@@ -1,15 +1,16 @@
-"""replay.py's study with three additions: several workers, a trial budget, and a real space.
+"""replay.py's study, with pausing, several workers, budgets, an earlier study and a real space.
 
-With one worker on a table of plain floats, the costs are exactly those of ``replay.run_study``.
-Workers take turns, an epoch each, and every worker's epochs are paid for.
+With one worker on a table of plain floats, and no pausing, the costs are exactly those of
+``replay.run_study``. Workers take turns, an epoch each, and every worker's epochs are paid for.
+A scheduler is asked what the runner asks it, about a real Optuna study.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ import numpy as np
 import optuna
 import task
 from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.trial import TrialState
-from replay import CAP, MAX_TRIALS, PATIENCE, TARGETS, Floats, Policy, Table
+from optuna.trial import TrialState, create_trial
+from replay import CAP, MAX_TRIALS, TARGETS, Policy, Table
 
-from trialyard.storage.attrs import BUDGET
+from trialyard.hpo.policy import keys
+from trialyard.hpo.policy.scheduler import EARLIER_SETTINGS, Action, BudgetLeft, Decision
+from trialyard.storage import attrs
+
+EARLIER_WORK = 15  # The budget of an earlier study, in full trials. It is not charged.
 
 
 @dataclass(frozen=True)
@@ -28,19 +33,22 @@ class Setting:
     workers: int = 1
     rows: str = "fresh"
     trials: int | None = None  # Run exactly this many, and tell the policy so.
-    least_trials: int = 0  # Go on this far, untold, even when every target is reached.
-    least_work: float = 0  # The same, in full trials.
+    work: float | None = None  # Or spend this many full trials. With neither, reach the targets.
+    shows_rates: bool = False  # Whether trials say that they have a schedule, as `fit` does.
+    set_up: float = 0  # Epochs charged for each start and resume. The budget is then one of time.
+    earlier: Path | None = None  # The table of a study to start from,
+    misleading: bool = False  # with its axes mirrored.
 
 
 class Rows:
     """Suggests a trial's parameters and rounds them to a row of the table."""
 
-    def __init__(self, table: Table, path: Path, seed: int, fresh: bool) -> None:
+    def __init__(self, table: Table, path: Path, seed: int, fresh: bool, mirror: bool) -> None:
         with np.load(path) as data:
             settings = json.loads(data["settings"].item()) if "settings" in data else None
         self._mixed = settings is not None
         if settings is None:
-            self._points = table.layout(seed)
+            self._points = 1 - table.layout(seed) if mirror else table.layout(seed)
         else:
             self._space: dict[str, BaseDistribution] = {}
             for params in {tuple(params): params for params in settings}.values():
@@ -48,6 +56,8 @@ class Rows:
                 task.suggest(probe)
                 self._space |= probe.distributions
             self._points = np.array([self._place(params) for params in settings])
+            if mirror:
+                self._points = self._points[::-1]  # No mirror fits categories, so mix the rows.
         self._fresh = fresh
         self._used = np.zeros(len(self._points), dtype=bool)
         self._row_of: dict[tuple[float, ...], int] = {}
@@ -88,71 +98,171 @@ def targets(table: Table) -> list[float]:
     return [minima[math.ceil(len(minima) * (1 - 0.5 ** (1 / n))) - 1] for n in TARGETS]
 
 
-def _train(trial: optuna.Trial, curve: Floats) -> Generator[None, None, float | None]:
-    """Pause between epochs. Return the best value, or None if pruned."""
-    best, best_step = math.inf, 0
-    for step, value in enumerate(curve.tolist(), start=1):
-        trial.report(value, step)
-        if math.isnan(value):
-            return best if best_step else None
-        if value < best:
-            best, best_step = value, step
-        if step == len(curve) or step - best_step >= PATIENCE * len(curve):
-            break
-        if trial.should_prune():
-            return None
-        yield
-    return best
+@dataclass
+class Training:
+    trial: optuna.Trial
+    row: int
+    epoch: int = 0
+    best: float = math.inf
+    best_epoch: int = 0
 
 
-def simulate(path: Path, policy: Policy, seed: int, setting: Setting) -> dict[str, Any]:
+class Simulation:
+    """One study. ``scheduler`` makes one like ``PauseScheduler``, or is None for no pausing."""
+
+    def __init__(
+        self,
+        table: Table,
+        rows: Rows,
+        study: optuna.Study,
+        scheduler: Any,
+        setting: Setting,
+    ) -> None:
+        self.table, self.rows, self.study, self.setting = table, rows, study, setting
+        self.scheduler = scheduler and scheduler()
+        self.storage, self.max_epochs = study._storage, table.curves.shape[1]
+        self.limit = None if setting.trials else round((setting.work or CAP) * self.max_epochs)
+        budget = {"trials": setting.trials, "epochs": None if setting.set_up else self.limit}
+        self.storage.set_study_system_attr(study._study_id, attrs.BUDGET, budget)
+        self.queue: list[dict[str, Any]] = []
+        self.running: list[Training] = []
+        self.paused: dict[int, Training] = {}
+        self.ends: list[tuple[float, float]] = []  # Work and best value so far, as each trial ends.
+        self.epochs, self.started, self.resumes, self.best = 0.0, 0, 0, math.inf
+
+    def run(self) -> None:
+        exhaustive = self.setting.trials or self.setting.work
+        goal = -math.inf if exhaustive else min(targets(self.table))
+        while self.best > goal:
+            if len(self.running) < self.setting.workers:
+                self._claim()
+            if not self.running:
+                return
+            self._train_epoch(self.running.pop(0))
+
+    def _budget(self) -> BudgetLeft:
+        workers, set_up = self.setting.workers, self.setting.set_up
+        if self.limit is None:
+            return BudgetLeft(trials=self.setting.trials - self.started, workers=workers)
+        if not set_up:
+            return BudgetLeft(epochs=self.limit - int(self.epochs), workers=workers)
+        costs = {"epoch_seconds": 1.0, "start_seconds": set_up, "resume_seconds": set_up}
+        return BudgetLeft(seconds=(self.limit - self.epochs) / workers, workers=workers, **costs)
+
+    def _claim(self) -> None:
+        if self.scheduler and not self.queue:
+            plan = self.scheduler.next_work(self.study, self._budget(), lambda number: True)
+            self._prune_paused(plan.prune)
+            if plan.resume is not None:
+                training = self.paused.pop(plan.resume)
+                self._set_state(training, TrialState.RUNNING, "resumed")
+                self.resumes += 1
+                self._begin(training)
+                return
+        is_spent = self.limit is not None and self.epochs >= self.limit
+        if is_spent or self.started == (self.setting.trials or MAX_TRIALS):
+            return
+        # Not study.ask, which would take a paused trial.
+        fixed = {"fixed_params": self.queue.pop(0)} if self.queue else {}
+        template = create_trial(state=TrialState.RUNNING, system_attrs=fixed) if fixed else None
+        self.study._thread_local.cached_all_trials = None
+        trial_id = self.storage.create_new_trial(self.study._study_id, template)
+        trial = optuna.Trial(self.study, trial_id)
+        self.started += 1
+        self._begin(Training(trial, self.rows.pick(trial)))
+
+    def _begin(self, training: Training) -> None:
+        self.epochs += self.setting.set_up
+        self.running.insert(0, training)
+
+    def _train_epoch(self, training: Training) -> None:
+        value, rates = float(self.table.curves[training.row, training.epoch]), self.table.lr_factor
+        self.epochs += 1
+        training.epoch = epoch = training.epoch + 1
+        if self.setting.shows_rates and rates is not None:
+            training.trial.set_user_attr(keys.LR_SCHEDULED, True)
+            training.trial.set_user_attr(
+                keys.LR_RATIO, float(rates[epoch - 1] / max(rates[:epoch]))
+            )
+        training.trial.report(value, epoch)
+        if value < training.best:
+            training.best, training.best_epoch = value, epoch
+        plateaued = epoch - training.best_epoch >= self.table.patience
+        if math.isnan(value) or plateaued or epoch == self.max_epochs:
+            self._end(training, training.best if training.best_epoch else None)
+            return
+        decision = self._decide(training.trial)
+        self._prune_paused(decision.prune)
+        if decision.action is Action.PRUNE:
+            self._end(training, None)
+        elif decision.action is Action.PAUSE:
+            self._set_state(training, TrialState.WAITING, keys.PAUSED)
+            self.paused[training.trial.number] = training
+        else:
+            self.running.append(training)
+
+    def _decide(self, trial: optuna.Trial) -> Decision:
+        if self.scheduler is None:
+            return Decision(Action.PRUNE if trial.should_prune() else Action.CONTINUE)
+        frozen = self.storage.get_trial(trial._trial_id)
+        return self.scheduler.on_result(self.study, frozen, self._budget())
+
+    def _set_state(self, training: Training, state: TrialState, outcome: str) -> None:
+        training.trial.set_user_attr(attrs.OUTCOME, outcome)
+        self.storage.set_trial_state_values(training.trial._trial_id, state)
+
+    def _prune_paused(self, reasons: Mapping[int, str]) -> None:
+        for number in reasons:
+            training = self.paused.pop(number)
+            self._set_state(training, TrialState.RUNNING, attrs.Outcome.PRUNED)
+            self._end(training, None)
+
+    def _end(self, training: Training, value: float | None) -> None:
+        if value is None:
+            self.study.tell(training.trial, state=TrialState.PRUNED)
+        else:
+            self.study.tell(training.trial, value)
+            self.best = min(self.best, value)
+        self.ends.append((self.epochs / self.max_epochs, self.best))
+
+    def start_from(self, earlier: optuna.Study) -> None:
+        """As ``--from`` does: its best completed settings come first."""
+        self.storage.set_study_system_attr(self.study._study_id, keys.FROM, earlier.study_name)
+        complete = earlier.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        best = sorted(complete, key=lambda trial: trial.value)[:EARLIER_SETTINGS]
+        self.queue = [trial.params for trial in best]
+
+
+def simulate(
+    path: Path, policy: Policy, seed: int, setting: Setting, scheduler: Any = None
+) -> dict[str, Any]:
     """Run one study. Work is in full trials, and regret is replay.py's."""
-    table = Table.load(path)
-    max_epochs = table.curves.shape[1]
-    minima, goals = table.minima(), targets(table)
-    rows = Rows(table, path, seed, setting.rows == "fresh")
-    sampler, pruner = policy.build(seed, max_epochs)
-    storage = optuna.storages.InMemoryStorage()
-    name = f"replay-{seed}"
-    study = optuna.create_study(storage=storage, study_name=name, sampler=sampler, pruner=pruner)
-    if setting.trials:
-        budget = {"trials": setting.trials, "epochs": None}
-        storage.set_study_system_attr(storage.get_study_id_from_name(name), BUDGET, budget)
+    table, storage = Table.load(path), optuna.storages.InMemoryStorage()
 
-    workers: list[tuple[optuna.Trial, Generator[None, None, float | None]]] = []
-    ends: list[tuple[float, float]] = []  # Work so far and best value so far, as each trial ends.
-    epochs, started, best = 0, 0, math.inf
+    def prepare(source: Path, study_seed: int, setting: Setting, mirror: bool) -> Simulation:
+        # The name fixes the order and direction of the axes.
+        laid_out = replace(Table.load(source), name=table.name)
+        rows = Rows(laid_out, source, seed, setting.rows == "fresh", mirror)
+        sampler, pruner = policy.build(study_seed, laid_out.curves.shape[1])
+        study = optuna.create_study(
+            storage=storage, study_name=f"replay-{study_seed}", sampler=sampler, pruner=pruner
+        )
+        return Simulation(laid_out, rows, study, scheduler, setting)
 
-    def wanted() -> bool:
-        if setting.trials:
-            return len(ends) < setting.trials
-        unmet = len(ends) < setting.least_trials or epochs < setting.least_work * max_epochs
-        return epochs < CAP * max_epochs and (unmet or best > min(goals))
+    simulation = prepare(path, seed, setting, False)
+    if setting.earlier:
+        before = Setting(work=EARLIER_WORK)
+        earlier = prepare(setting.earlier, seed + 10**6, before, setting.misleading)
+        earlier.run()
+        simulation.start_from(earlier.study)
+    simulation.run()
 
-    while wanted():
-        if len(workers) < setting.workers and started < (setting.trials or MAX_TRIALS):
-            trial, started = study.ask(), started + 1
-            workers.insert(0, (trial, _train(trial, table.curves[rows.pick(trial)])))
-        if not workers:
-            break
-        trial, training = workers.pop(0)
-        epochs += 1
-        try:
-            next(training)
-            workers.append((trial, training))
-        except StopIteration as end:
-            if end.value is None:
-                study.tell(trial, state=TrialState.PRUNED)
-            else:
-                study.tell(trial, end.value)
-                best = min(best, end.value)
-            ends.append((epochs / max_epochs, best))
-
-    def regret(value: float) -> float:
-        return float(min(1.0, (value - minima[0]) / (minima[len(minima) // 2] - minima[0])))
-
+    minima, ends = table.minima(), simulation.ends
+    regret = (simulation.best - minima[0]) / (minima[len(minima) // 2] - minima[0])
     return {
-        "costs": [min([CAP, *(w for w, value in ends if value <= goal)]) for goal in goals],
+        "costs": [min([CAP, *(w for w, best in ends if best <= goal)]) for goal in targets(table)],
         "work": [round(work, 4) for work, _ in ends],
-        "regret": [round(regret(value), 5) for _, value in ends],
+        "regret": round(float(min(1.0, regret)), 5),
+        "starts": simulation.started,
+        "resumes": simulation.resumes,
     }

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,85 +14,176 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...trials.early_stopping import EarlyStopping
+from . import keys
 
 Floats = NDArray[np.float64]
 
-RUNGS = 63  # Rung k is epoch 2**k. There are enough for objectives that count in samples.
+# The epochs at which trials are compared: 1, 2, 3, 5, 8, 13 and so on. There are enough for
+# objectives that count in samples.
+RUNGS = [1, 2]
+while RUNGS[-1] < 2**62:
+    RUNGS.append(RUNGS[-1] + RUNGS[-2])
+
+STALL = 0.15  # The share of its epochs without a gain after which a trial has stalled.
+HUGE = 1e150  # At a rung, it stands for infinity, so that differences stay finite.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrialCurve:
     trial: FrozenTrial
-    epochs: list[int]  # Of its reports, counted from 1.
-    bests: list[float]  # The best value so far at each report; infinity before a finite one.
+    reports: int
+    first_epoch: int  # Epochs are counted from 1. These three are 0 without such a report.
+    previous_epoch: int
+    epoch: int
+    step: int  # Its last report's, as the objective counted it.
+    best: float  # Infinity before a finite report.
+    latest: float
     rungs: Floats  # The best value so far at each rung; NaN at those it did not reach.
     planned: int | None  # The epochs it meant to run, if it said.
     stalled: int  # Reports since it last improved.
-    latest: float  # Its last report.
     flat: int  # Reports in a row that equal the one before.
     value: float | None  # Its result, if it is COMPLETE.
     diverged: bool
     failed: bool
+    # Shared with the reader, which only appends: the first ``reports`` items are this curve's.
+    _epochs: list[int]
+    _bests: list[float]
 
     @property
-    def best(self) -> float:
-        return self.bests[-1] if self.bests else math.inf
+    def number(self) -> int:
+        return self.trial.number
+
+    @property
+    def is_protected(self) -> bool:
+        return self.trial.user_attrs.get(keys.NO_PRUNE) is True
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether its loop has seen a learning-rate schedule."""
+        return self.trial.user_attrs.get(keys.LR_SCHEDULED) is True
+
+    @cached_property
+    def rung_bytes(self) -> bytes:
+        return self.rungs.tobytes()
+
+    @property
+    def is_at_rung(self) -> bool:
+        """Whether its last report is the first at or after a rung."""
+        return bisect_right(RUNGS, self.epoch) > bisect_right(RUNGS, self.previous_epoch)
 
     def best_at(self, epoch: float) -> float:
-        reports = bisect_right(self.epochs, epoch)
-        return self.bests[reports - 1] if reports else math.inf
+        reports = bisect_right(self._epochs, epoch, hi=self.reports)
+        return self._bests[reports - 1] if reports else math.inf
 
     def has_stalled(self, planned: int) -> bool:
         """Whether it has gone without improving for a good part of its ``planned`` epochs."""
-        if len(self.epochs) < 2:
+        if self.reports < 2:
             return False
         # With sparse reports, each one stands for several epochs.
-        stride = (self.epochs[-1] - self.epochs[0]) / (len(self.epochs) - 1)
+        stride = (self.epoch - self.first_epoch) / (self.reports - 1)
         # The smoothed value creeps towards a flat curve for ever, and that counts as improving.
         is_flat = self.flat >= 2 and self.flat * stride > 0.2 * planned
-        return is_flat or (self.stalled >= 2 and self.stalled * stride >= 0.15 * planned)
+        return is_flat or (self.stalled >= 2 and self.stalled * stride >= STALL * planned)
 
 
-def curve_of(trial: FrozenTrial, sign: int) -> TrialCurve:
-    reports = sorted(trial.intermediate_values.items())
-    shift = 1 if reports and reports[0][0] == 0 else 0
-    epochs = [step + shift for step, _ in reports]
-    values = [sign * value if math.isfinite(value) else math.inf for _, value in reports]
-    bests = list(accumulate(values, min))
-    rungs = np.full(RUNGS, np.nan)
-    reached = 0
-    for epoch, best in zip(epochs, bests, strict=True):
-        if epoch.bit_length() > reached:
-            rungs[reached : epoch.bit_length()] = best
-            reached = epoch.bit_length()
+class CurveReader:
+    """Follows one trial, and takes in only the reports that are new since it last looked."""
 
-    value = sign * trial.values[0] if trial.state == TrialState.COMPLETE else None
-    diverged = values[-1:] == [math.inf]
-    diverged |= trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.DIVERGED
-    stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)
-    return TrialCurve(
-        trial=trial,
-        epochs=epochs,
-        bests=bests,
-        rungs=rungs,
-        planned=_count(trial, attrs.EPOCHS) or None,
-        stalled=_reports_without_gain(values) if stalled is None else stalled,
-        latest=values[-1] if values else math.inf,
-        flat=sum(1 for _ in takewhile(lambda one: one == values[-1], reversed(values[:-1]))),
-        value=value,
-        diverged=diverged,
-        failed=trial.state == TrialState.FAIL or (diverged and min(bests, default=0) == math.inf),
-    )
+    def __init__(self, sign: int) -> None:
+        self._sign = sign
+        self._last: TrialCurve | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._step = -1  # Of the last report taken in.
+        self._shift = 0
+        self._epochs: list[int] = []
+        self._bests: list[float] = []
+        self._rungs = np.full(len(RUNGS), np.nan)
+        self._stopping = EarlyStopping()
+        self._latest = math.inf
+        self._flat = 0
+
+    def read(self, trial: FrozenTrial) -> TrialCurve:
+        if (news := self._news(trial)) is None:
+            self._clear()
+            news = sorted(trial.intermediate_values.items())
+        elif not news and self._last and _is_idle(self._last.trial, trial):
+            return self._last
+        for step, value in news:
+            self._take(step, self._signed(value))
+        self._last = self._curve(trial)
+        return self._last
+
+    def _signed(self, value: float) -> float:
+        return self._sign * value if math.isfinite(value) else math.inf
+
+    def _news(self, trial: FrozenTrial) -> list[tuple[int, float]] | None:
+        """None unless the same attempt has only added later reports."""
+        reports = trial.intermediate_values
+        count = len(reports) - len(self._epochs)
+        if not (self._last and self._epochs) or count < 0:
+            return None
+        if trial.datetime_start != self._last.trial.datetime_start:
+            return None
+        if self._step not in reports or self._signed(reports[self._step]) != self._latest:
+            return None
+        news = sorted(islice(reversed(reports.items()), count))
+        return None if news and news[0][0] <= self._step else news
+
+    def _take(self, step: int, value: float) -> None:
+        if step == 0:
+            self._shift = 1
+        epoch = step + self._shift
+        best = min(value, self._bests[-1]) if self._bests else value
+        reached = bisect_right(RUNGS, self._epochs[-1]) if self._epochs else 0
+        if reached < len(RUNGS) and RUNGS[reached] <= epoch:
+            self._rungs = self._rungs.copy()  # Earlier curves hold the old one.
+            self._rungs[reached : bisect_right(RUNGS, epoch)] = min(max(best, -HUGE), HUGE)
+        self._flat = self._flat + 1 if self._epochs and value == self._latest else 0
+        self._step, self._latest = step, value
+        self._stopping.update(value, epoch)
+        self._epochs.append(epoch)
+        self._bests.append(best)
+
+    def _curve(self, trial: FrozenTrial) -> TrialCurve:
+        reports = len(self._epochs)
+        best = self._bests[-1] if reports else math.inf
+        diverged = reports > 0 and self._latest == math.inf
+        diverged |= trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.DIVERGED
+        stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)
+        return TrialCurve(
+            trial=trial,
+            reports=reports,
+            first_epoch=self._epochs[0] if reports else 0,
+            previous_epoch=self._epochs[-2] if reports > 1 else 0,
+            epoch=self._epochs[-1] if reports else 0,
+            step=self._step,
+            best=best,
+            latest=self._latest,
+            rungs=self._rungs,
+            planned=_count(trial, attrs.EPOCHS) or None,
+            stalled=self._stopping.epochs_no_improve if stalled is None else stalled,
+            flat=self._flat,
+            value=self._sign * trial.values[0] if trial.state == TrialState.COMPLETE else None,
+            diverged=diverged,
+            failed=trial.state == TrialState.FAIL
+            or (diverged and reports > 0 and best == math.inf),
+            _epochs=self._epochs,
+            _bests=self._bests,
+        )
+
+
+def is_paused(trial: FrozenTrial) -> bool:
+    return trial.state == TrialState.WAITING and trial.user_attrs.get(attrs.OUTCOME) == keys.PAUSED
+
+
+def _is_idle(old: FrozenTrial, new: FrozenTrial) -> bool:
+    """A running trial is always read again: its object may be changed in place."""
+    return old.state == new.state == TrialState.WAITING and old.user_attrs == new.user_attrs
 
 
 def _count(trial: FrozenTrial, key: str) -> int | None:
     """Anyone can write a trial's attributes, so what is not a count is ignored."""
     count = trial.user_attrs.get(key)
     return count if isinstance(count, int) and count >= 0 else None
-
-
-def _reports_without_gain(values: list[float]) -> int:
-    stopping = EarlyStopping()
-    for report, value in enumerate(values, start=1):
-        stopping.update(value, report)
-    return stopping.epochs_no_improve

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import threading
 from bisect import insort
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -25,46 +26,59 @@ from ...storage.optuna_private import (
     study_id_of,
     trial_id_of,
 )
-from .curves import TrialCurve, curve_of
+from . import keys
+from .curves import CurveReader, TrialCurve, is_paused
+from .discrete import is_discrete_setting
 
 T = TypeVar("T")
 
 # Only the newest and the best trials are looked at, so that a trial's cost stays level.
-NEWEST = 300
+NEWEST = 400
 BEST = 20
+
+_number = attrgetter("number")
 
 
 @dataclass(frozen=True, kw_only=True)
 class History:
     """A study's trials, less the one that is asking."""
 
-    records: list[TrialCurve]  # The newest, the best and the running ones, by number.
+    records: list[TrialCurve]  # The newest, the best, the running and the paused ones, by number.
     running: list[TrialCurve]
+    paused: list[TrialCurve]
     best: list[TrialCurve]  # The best feasible COMPLETE trials, best first.
+    discrete: list[FrozenTrial]  # All that have no continuous parameter, however old, by number.
+    earlier: list[TrialCurve]  # The records of the study that this one starts from.
     trials: int
+    sign: int  # -1 if the study maximizes.
     constrained: bool
-    _memo: dict[Hashable, Any]
+    counts_trials: bool  # Whether the runner has set a budget of trials and none of epochs.
+    _memo: dict[str, tuple[object, Any]]
 
-    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """``compute()``, which must depend on nothing but this history and ``key``."""
-        if key not in self._memo:
-            self._memo[key] = compute()
-        return cast(T, self._memo[key])
+    def memo(self, name: str, key: object, compute: Callable[[], T]) -> T:
+        """``compute()``, which must depend on ``key`` alone. The study keeps the latest result."""
+        known = self._memo.get(name)
+        if known is None or known[0] != key:
+            known = self._memo[name] = key, compute()
+        return cast(T, known[1])
 
 
 class _HistoryCache:
-    """Reads each finished trial once."""
+    """Reads each finished trial once, and each report of the others once."""
 
-    def __init__(self) -> None:
+    def __init__(self, sign: int) -> None:
+        self.sign = sign
+        self.earlier: tuple[object, list[TrialCurve]] = None, []  # With the study's name.
         self._seen = 0  # Trials are listed by number, and only ever added.
         self._open: list[int] = []
         self._anchor: tuple[int, FrozenTrial] | None = None
+        self._readers: dict[int, CurveReader] = {}
         self._newest: list[TrialCurve] = []
         self._best: list[TrialCurve] = []
-        self._running: dict[int, TrialCurve] = {}
+        self._discrete: list[FrozenTrial] = []
         self._trials = 0
         self._constrained = False
-        self._last: History | None = None
+        self._memo: dict[str, tuple[object, Any]] = {}
 
     def describes(self, trials: list[FrozenTrial]) -> bool:
         """False once the study was deleted and its id given to another."""
@@ -75,53 +89,56 @@ class _HistoryCache:
         index, anchor = self._anchor
         return trials[index].datetime_complete == anchor.datetime_complete
 
-    def history(self, trials: list[FrozenTrial], sign: int, asking: int) -> History:
+    def curve(self, trial: FrozenTrial) -> TrialCurve:
+        if trial.number not in self._readers:
+            self._readers[trial.number] = CurveReader(self.sign)
+        return self._readers[trial.number].read(trial)
+
+    def history(self, trials: list[FrozenTrial], asking: int | None, counted: bool) -> History:
         news, self._open = [*self._open, *range(self._seen, len(trials))], []
         self._seen = len(trials)
-        running = {}
+        running, paused = [], []
         for index in news:
             trial = trials[index]
             if trial.state.is_finished():
-                self._add(curve_of(trial, sign))
-                self._anchor, self._last = (index, trial), None
+                # From its start, since another worker may have run it again in the meantime.
+                self._readers.pop(trial.number, None)
+                self._add(CurveReader(self.sign).read(trial))
+                self._anchor = index, trial
                 continue
             self._open.append(index)
-            if trial.state == TrialState.RUNNING and trial.number != asking and trial.params:
-                known = self._running.get(index)
-                same = known is not None and _is_unchanged(known.trial, trial)
-                running[index] = known if known and same else curve_of(trial, sign)
-        if self._last is None or running != self._running:
-            self._running = running
-            self._last = self._snapshot(list(running.values()))
-        return self._last
+            if trial.number == asking:
+                continue
+            if is_paused(trial):
+                paused.append(self.curve(trial))
+            elif trial.state == TrialState.RUNNING and (trial.params or trial.intermediate_values):
+                running.append(self.curve(trial))
+        unfinished = running + paused
+        discrete = [record.trial for record in unfinished if is_discrete_setting(record.trial)]
+        return History(
+            records=sorted({*self._newest, *self._best, *unfinished}, key=_number),
+            running=running,
+            paused=paused,
+            best=self._best.copy(),
+            discrete=sorted(self._discrete + discrete, key=_number),
+            earlier=self.earlier[1],
+            trials=self._trials + len(unfinished),
+            sign=self.sign,
+            constrained=self._constrained,
+            counts_trials=counted,
+            _memo=self._memo,
+        )
 
     def _add(self, record: TrialCurve) -> None:
         self._trials += 1
         self._constrained |= bool(constraints_of(record.trial))
-        insort(self._newest, record, key=lambda other: other.trial.number)
+        insort(self._newest, record, key=_number)
         del self._newest[:-NEWEST]
+        if is_discrete_setting(record.trial):
+            self._discrete.append(record.trial)
         if record.value is not None and is_feasible(record.trial):
-            insort(self._best, record, key=lambda other: (other.value, other.trial.number))
+            insort(self._best, record, key=lambda other: (other.value, other.number))
             del self._best[BEST:]
-
-    def _snapshot(self, running: list[TrialCurve]) -> History:
-        records = {*self._newest, *self._best, *running}
-        return History(
-            records=sorted(records, key=lambda record: record.trial.number),
-            running=running,
-            best=self._best.copy(),
-            trials=self._trials + len(running),
-            constrained=self._constrained,
-            _memo={},
-        )
-
-
-def _is_unchanged(old: FrozenTrial, new: FrozenTrial) -> bool:
-    return (
-        old.intermediate_values == new.intermediate_values
-        and old.params == new.params
-        and old.user_attrs == new.user_attrs
-    )
 
 
 # Kept beside the storage, not in the sampler or pruner: they share it, and stay picklable.
@@ -129,25 +146,48 @@ _caches: WeakKeyDictionary[BaseStorage, dict[int, _HistoryCache]] = WeakKeyDicti
 _lock = threading.Lock()
 
 
-def sign_of(study: Study) -> int:
-    return -1 if study.direction == StudyDirection.MAXIMIZE else 1
+def _sign(direction: StudyDirection) -> int:
+    return -1 if direction == StudyDirection.MAXIMIZE else 1
 
 
-def read_history(study: Study, trial: FrozenTrial) -> History:
+def _cache_of(study: Study, trials: list[FrozenTrial] | None = None) -> _HistoryCache:
+    caches, study_id = _caches.setdefault(storage_of(study), {}), study_id_of(study)
+    cache, sign = caches.get(study_id), _sign(study.directions[0])
+    if cache is None or cache.sign != sign or not (trials is None or cache.describes(trials)):
+        cache = caches[study_id] = _HistoryCache(sign)
+    return cache
+
+
+def read_curve(study: Study, trial: FrozenTrial) -> TrialCurve:
+    """It does not look at the database, and its cost does not grow with the curve."""
+    with _lock:
+        return _cache_of(study).curve(trial)
+
+
+def read_history(study: Study, asking: FrozenTrial | None = None) -> History:
     storage, study_id = storage_of(study), study_id_of(study)
     with _lock:
         # Not study.get_trials: under Hyperband that hides the other brackets.
         trials = storage.get_all_trials(study_id, deepcopy=False)
-        caches = _caches.setdefault(storage, {})
-        if study_id not in caches or not caches[study_id].describes(trials):
-            caches[study_id] = _HistoryCache()
-        return caches[study_id].history(trials, sign_of(study), trial.number)
+        stored = storage.get_study_system_attrs(study_id)
+        cache = _cache_of(study, trials)
+        if (name := stored.get(keys.FROM)) != cache.earlier[0]:
+            cache.earlier = name, _read_earlier(storage, name)
+        budget = stored.get(attrs.BUDGET) or {}
+        counted = bool(budget.get("trials")) and not budget.get("epochs")
+        return cache.history(trials, None if asking is None else asking.number, counted)
 
 
-def counts_trials(study: Study) -> bool:
-    """Whether the runner has given the study a budget of trials and none of epochs."""
-    budget = storage_of(study).get_study_system_attrs(study_id_of(study)).get(attrs.BUDGET) or {}
-    return bool(budget.get("trials")) and not budget.get("epochs")
+def _read_earlier(storage: BaseStorage, name: object) -> list[TrialCurve]:
+    try:
+        study_id = storage.get_study_id_from_name(str(name))
+        directions = storage.get_study_directions(study_id)
+        trials = storage.get_all_trials(study_id, deepcopy=False)
+    except KeyError:  # It has been deleted.
+        return []
+    if len(directions) > 1:
+        return []
+    return _HistoryCache(_sign(directions[0])).history(trials, None, False).records
 
 
 def write_reason(study: Study, trial: FrozenTrial, reason: str) -> None:

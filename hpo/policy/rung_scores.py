@@ -8,100 +8,83 @@ scores at the rung before predict, not around 0.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
 
 import numpy as np
 
-from .curves import RUNGS, Floats, TrialCurve
+from .curves import HUGE, RUNGS, Floats, TrialCurve
 
-MEMORY = 0.65  # Scores this far apart in time correlate by 1/e.
-MAGNITUDE = 0.75  # The share of a score that comes from the value's size, not from its rank.
-WORST = 0.2  # However bad a value is, its size counts as this much of the best value's.
-
-
-def _normal(share: Floats) -> Floats:
-    """Tukey's approximation to the normal quantile."""
-    return np.asarray(4.91 * (share**0.14 - (1 - share) ** 0.14))
-
-
-@dataclass(frozen=True)
-class Rung:
-    values: Floats  # Of the trials that reached it, sorted.
-    mean: float
-    spread: float
-
-    def score(self, values: Floats, *, newcomer: bool = False) -> Floats:
-        """Score the rung's own values, or a newcomer's as if it were among them."""
-        count = len(self.values) + newcomer
-        ranks = self.values.searchsorted(values) + self.values.searchsorted(values, "right")
-        scores = _normal((ranks + newcomer) / (2 * count))
-        if count >= 3:
-            best, median = float(self.values[0]), float(self.values[len(self.values) // 2])
-            if 0 < median - best < math.inf:
-                size = np.clip(values, median - 1.3 * (median - best), median + (median - best))
-                size = np.minimum((size - median) / (median - best), WORST)
-                scores += MAGNITUDE * (size * _normal(np.asarray(1 - 0.5 / count)) - scores)
-        return self.mean + self.spread * scores
+MEMORY = 0.87  # Scores this far apart in time correlate by 1/e.
+MAGNITUDE = 0.44  # The share of a score that comes from the value's size, not from its rank.
+WORST = 0.36  # However bad a value is, its size counts as this much of the best value's.
 
 
 class RungScores:
-    """Rungs at epochs 1, 2, 4 and so on below ``horizon``, then one for the final results.
+    """The rungs that lie well before ``horizon``, then one for the final results.
 
-    Time runs from 0 at the first report to 1 at the horizon, on a log scale.
+    Time runs from 0 at the first report to 1 at the horizon, on a log scale. Each table has a row
+    for each rung and a column for each record. The records must have a report, or have failed.
     """
 
     def __init__(self, records: list[TrialCurve], horizon: int) -> None:
-        first = min(record.epochs[0] for record in records if record.epochs)
-        self._lowest = min(first.bit_length(), RUNGS) - 1
-        top = min(max((horizon - 1).bit_length(), self._lowest + 1), RUNGS)
-        epochs = np.maximum(2.0 ** np.arange(self._lowest, top), first)
-        self.times = np.append(np.log(epochs / first) / math.log(max(horizon / first, 2)), 1.0)
+        first = min((record.first_epoch for record in records if record.reports), default=1)
+        self.lowest = bisect_right(RUNGS, first) - 1
+        top = max(bisect_left(RUNGS, horizon / 1.2), self.lowest + 1)
+        self.epochs = np.array([first, *RUNGS[self.lowest + 1 : top], horizon], dtype=float)
+        self.times = np.log(self.epochs / first) / math.log(max(horizon / first, 2))
+        self.times[-1] = 1
 
         values = np.full((len(records), len(self.times)), np.nan)
-        values[:, :-1] = np.array([record.rungs for record in records])[:, self._lowest : top]
+        values[:, :-1] = np.array([record.rungs for record in records])[:, self.lowest : top]
         for row, record in enumerate(records):
             if record.failed:
                 values[row] = np.nan
-                values[row, 0] = np.inf
-            elif record.epochs and _has_settled(record, horizon):
+                values[row, 0] = HUGE
+            elif has_settled(record, horizon):
                 # It had nothing more to give, so its best stands for the rungs it did not reach.
                 values[row, np.isnan(values[row])] = record.best
                 values[row, -1] = np.nan if record.value is None else record.value
+        self.values = values = values.T.clip(-HUGE, HUGE)
 
         reached = ~np.isnan(values)
-        self.depths = reached.sum(axis=1)
-        self.scores = np.full(values.shape, np.nan)
-        self.rungs: list[Rung] = []
-        for k, rows in enumerate(reached.T):
-            mean, spread = 0.0, 1.0
-            if k and rows.any():
-                before = self.scores[rows, k - 1]
+        self.counts = reached.sum(axis=1)  # The trials at each rung.
+        self.depths = reached.sum(axis=0) - 1  # Each trial's highest rung.
+        self.ranks = np.zeros(values.shape)  # The others that are as good or better.
+        self.scores = np.zeros(values.shape)
+        for k in np.flatnonzero(self.counts).tolist():
+            rows = reached[k]
+            self.ranks[k, rows], scores = _score(values[k, rows])
+            if k:
+                before = self.scores[k - 1, rows]
                 kept = math.exp((self.times[k - 1] - self.times[k]) / MEMORY)
-                mean = kept * float(before.sum()) / len(before)
-                square = kept**2 * float(before @ before) / len(before)
-                spread = math.sqrt(max(square - mean**2 + 1 - kept**2, 0))
-            here = values[rows, k]
-            self.rungs.append(Rung(np.sort(here), mean, spread))
-            if len(here):
-                self.scores[rows, k] = self.rungs[k].score(here)
+                mean = before.sum() / len(before)
+                variance = max(before @ before / len(before) - mean**2, 0)
+                scores = kept * mean + math.sqrt(kept**2 * (variance - 1) + 1) * scores
+            self.scores[k, rows] = scores
 
-    def rung_at(self, epoch: int) -> int | None:
-        """The highest rung at or below ``epoch``; None outside the rungs."""
-        k = epoch.bit_length() - 1 - self._lowest
-        return k if 0 <= k < len(self.times) - 1 else None
-
-    def best_first(self) -> list[int]:
-        """The rows that have a score, by the final score it leads one to expect."""
-        rows = np.flatnonzero(self.depths)
-        last = self.depths[rows] - 1
-        expected = self.scores[rows, last] * np.exp((self.times[last] - 1) / MEMORY)
-        return [int(row) for row in rows[expected.argsort(kind="stable")]]
+    def is_past_last_rung(self, epoch: int) -> bool:
+        """Whether it has reached a rung too near the horizon to be among these."""
+        return bisect_right(RUNGS, epoch) - self.lowest >= len(self.times)
 
 
-def _has_settled(record: TrialCurve, horizon: int) -> bool:
+def _score(values: Floats) -> tuple[Floats, Floats]:
+    """Ranks, and scores around 0. The logit over 1.7 is close to the normal quantile."""
+    ordered, count = np.sort(values), len(values)
+    up_to = ordered.searchsorted(values, "right")
+    twice = ordered.searchsorted(values) + up_to
+    scores = np.log(twice / (2 * count - twice)) / 1.7
+    median = ordered[count // 2]
+    if count > 2 and ordered[0] < median < HUGE:
+        span = median - ordered[0]
+        size = np.minimum(values - median, WORST * span) / span
+        scores += MAGNITUDE * (size * (math.log(2 * count - 1) / 1.7) - scores)
+    return up_to - 1.0, scores
+
+
+def has_settled(record: TrialCurve, horizon: int) -> bool:
     if record.value is not None:
         return True
     if record.stalled < 2 and not record.diverged:
         return False
-    stopped = record.diverged or record.has_stalled(record.planned or horizon)
-    return stopped and record.trial.state.is_finished()
+    stalled = record.has_stalled(record.planned or horizon) and not record.is_scheduled
+    return (record.diverged or stalled) and record.trial.state.is_finished()

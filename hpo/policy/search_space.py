@@ -41,6 +41,9 @@ class Number:
         numbers = [value if isinstance(value, _NUMBERS) else math.nan for value in values]
         return self._unit(np.array(numbers, dtype=float))
 
+    def holds(self, value: Any) -> bool:
+        return isinstance(value, _NUMBERS) and bool(self.low <= value <= self.high)
+
     def _unit(self, values: Floats) -> Floats:
         start, end = self._edges()
         values = values.clip(self.low, self.high)
@@ -69,6 +72,9 @@ class Category:
     def place(self, values: Sequence[Any]) -> Floats:
         choices = self.distribution.choices
         return np.array([choices.index(v) if v in choices else math.nan for v in values], float)
+
+    def holds(self, value: Any) -> bool:
+        return value in self.distribution.choices
 
     def value(self, index: float) -> Any:
         return self.distribution.choices[int(index)]
@@ -101,6 +107,11 @@ class SearchSpace:
             points[:, column] = axis.place([one.get(name, _ABSENT) for one in params])
         return points
 
+    def holds(self, params: Mapping[str, Any]) -> bool:
+        """Whether they share a parameter with the space, and none of those lies outside it."""
+        shared = [axis.holds(params[name]) for name, axis in self.axes.items() if name in params]
+        return bool(shared) and all(shared)
+
     def params(self, point: Floats) -> dict[str, Any]:
         return {name: a.value(x) for (name, a), x in zip(self.axes.items(), point, strict=True)}
 
@@ -111,10 +122,10 @@ class SearchSpace:
     def near(
         self, rng: np.random.Generator, centres: Floats, width: float, redraw: float
     ) -> Floats:
-        """Neighbours of ``centres``, with a share of their parameters drawn anew."""
+        """Neighbours of ``centres``, with a share of their categories drawn anew."""
         moved = centres + width * rng.standard_normal(centres.shape)
         moved = np.where(self.choices, centres, 1 - np.abs(1 - moved % 2))  # Reflect at the ends.
-        anew = np.isnan(centres) | (rng.random(centres.shape) < redraw)
+        anew = np.isnan(centres) | (rng.random(centres.shape) < redraw * (self.choices > 0))
         return np.where(anew, self.uniform(rng, len(centres)), moved)
 
     def as_run(self, points: Floats) -> Floats:

@@ -1,0 +1,73 @@
+"""A trial's promise: above zero, its next rung is worth more than a new trial.
+
+It is a weighted sum, and docs/pruning.md explains the terms.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .curves import HUGE, Floats, TrialCurve
+from .history import History
+from .model import Model
+
+BASE = -2.0
+FIRST = -0.9
+FORECAST = 1.0
+CHANCE = 0.9
+SHARE = 1.0
+LEAD = 0.5
+PEER = 0.4
+PACE = 0.8
+ROOM = 0.5
+MATURITY = 1.9
+LENGTH = 0.6
+
+COUNTED_AGE = 75  # When trials are what is counted, act from the start like a study of this size.
+OLDEST = 500
+HEAD_START = 10  # An earlier study counts as this many trials.
+
+
+def age_of(history: History, trials: int, *, counted: bool) -> int:
+    """The number of trials that the policy acts as if a study of ``trials`` had."""
+    age = max(COUNTED_AGE, trials // 2) if counted else trials + HEAD_START * bool(history.earlier)
+    return min(age, OLDEST)
+
+
+def promises(records: list[TrialCurve], history: History, model: Model, age: int) -> Floats:
+    """For unfinished trials that are in the model."""
+    rungs, rows = model.rungs, np.array([model.rows[record.number] for record in records])
+    k = rungs.depths[rows]
+    time, forecast, rank = rungs.times[k], model.forecasts[rows], rungs.ranks[k, rows]
+    chance = ((model.forecasts.min() - forecast) / model.deviations[rows]).clip(min=-5)
+    leader = next((model.rows[best.number] for best in history.best if best.reports), None)
+    peer = 0 if leader is None else (rungs.scores[k, leader] - rungs.scores[k, rows]).clip(-2, 2)
+    return np.asarray(
+        BASE
+        + FIRST * (k == 0)
+        - FORECAST * forecast
+        + CHANCE * chance
+        - SHARE * np.log((rank + 0.5) / (rungs.counts[k] + 1))
+        + LEAD * (rank == 0)
+        + PEER * peer
+        + PACE * time * _pace(records, history, model, rows)
+        + ROOM * np.log((rungs.counts[k] + 1) / (rungs.counts[k + 1] + 1))
+        + MATURITY * math.log(age / 50)
+        - LENGTH * time * math.log(min(max(rungs.epochs[-1] / rungs.epochs[0], 10), 300) / 50)
+    )
+
+
+def _pace(
+    records: list[TrialCurve], history: History, model: Model, rows: NDArray[np.int_]
+) -> Floats:
+    """From -1 to 1: above 0 if gaining as over its last two rungs reaches the best value seen."""
+    times, values, k = model.rungs.times, model.rungs.values, model.rungs.depths[rows]
+    back = np.maximum(k - 2, 0)
+    stretch = (1 - times[k]).clip(min=0) / (times[k] - times[back]).clip(min=0.01)
+    gain = (values[back, rows] - values[k, rows]) * stretch
+    best = min((r.best for r in (*history.records, *records) if not r.failed), default=HUGE)
+    gap = (values[k, rows] - best).clip(0, HUGE)
+    return np.asarray(np.divide(gain - gap, gain + gap, out=-np.ones(len(k)), where=gain + gap > 0))

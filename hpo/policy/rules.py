@@ -1,0 +1,115 @@
+"""The rules that hold whatever the model says, for the pruner and the scheduler alike."""
+
+from __future__ import annotations
+
+import math
+
+from .curves import TrialCurve
+from .history import History
+from .schedules import may_recover
+from .widening import widenings
+
+SPARED = 5  # Every fifth trial is not judged at first,
+GRACE = 0.0006  # for this share of its epochs for each trial before it,
+LONGEST_GRACE = 0.15  # up to this share. A trial in a range's new part gets all of that.
+
+
+def needs_verdict(record: TrialCurve, planned: int | None) -> bool:
+    """Most reports end here, without a look at the database."""
+    if not record.reports or record.is_protected:
+        return False
+    if record.best == math.inf:
+        return True
+    if record.epoch == planned:
+        return False  # Its epochs are paid for.
+    if record.is_at_rung:
+        return True
+    # A long curve may stall for many reports, so it is looked at after each 1 to 2% of its length.
+    coarse = max(record.epoch.bit_length() - 7, 0)
+    is_due = record.epoch >> coarse > record.previous_epoch >> coarse
+    return is_due and (record.diverged or record.has_stalled(planned or record.epoch))
+
+
+def has_beaten(record: TrialCurve, history: History) -> bool:
+    if not history.best:
+        return False
+    # An objective may return something other than the best point of its curve.
+    leader = history.best[0]
+    assert leader.value is not None
+    if leader.best == math.inf or leader.value == leader.best:
+        return record.best < leader.value
+    # So like is compared with like: best with best, and last with a last value that was returned.
+    return record.best < leader.best or record.latest < leader.value == leader.latest
+
+
+def leads(record: TrialCurve, history: History) -> bool:
+    """Whether it is ahead of all others at its epoch, and still improving."""
+    return record.stalled == 0 and record.best < min(peers_of(record, history), default=math.inf)
+
+
+def peers_of(record: TrialCurve, history: History) -> list[float]:
+    """The best values so far of the trials that got as far as this one, or completed sooner."""
+    epoch = record.epoch
+    return [
+        other.best_at(epoch)
+        for other in history.records
+        if (other.epoch >= epoch or other.value is not None)
+        and 0 < other.first_epoch <= epoch
+        and not other.failed
+        and other is not record
+    ]
+
+
+def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
+    """Why more epochs would be of no use to it: it has diverged, or stalled for good."""
+    if record.best == math.inf:
+        # It may yet give one, and a study needs a trial that completes.
+        hopeful = not history.best and record.epoch < 4
+        return None if hopeful else f"no finite value by epoch {record.step}"
+    is_stuck = record.diverged or record.has_stalled(planned)
+    if not (is_stuck and history.best) or has_beaten(record, history) or leads(record, history):
+        return None
+    if record.diverged:
+        return f"diverged at epoch {record.step}, behind {the_best(history)}"
+    if _is_warming_up(record, history) or may_recover(record, history, planned):
+        return None
+    no_gain = f"with no gain in {max(record.stalled, record.flat)} reports"
+    return f"{standing(record, history)}, {no_gain}, is behind {the_best(history)}"
+
+
+def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
+    """Without a few such trials, the model would never learn that some settings start slowly."""
+    if _is_warming_up(record, history):
+        return True
+    if record.epoch >= LONGEST_GRACE * planned:
+        return False
+    if record.number % SPARED == SPARED - 1 and record.epoch < GRACE * record.number * planned:
+        return True
+    trials = [*(r.trial for r in history.records if r.number < record.number), record.trial]
+    return any(widening.is_new(record.trial.params) for widening in widenings(trials))
+
+
+def _is_warming_up(record: TrialCurve, history: History) -> bool:
+    """A score such as mAP can stand at zero for epochs. The best trial's did too, if so."""
+    if not (history.best and 0 < record.flat == record.reports - 1):
+        return False
+    return record.best == history.best[0].best_at(record.epoch) > history.best[0].best
+
+
+def standing(record: TrialCurve, history: History) -> str:
+    return f"best {history.sign * record.best:.4g} by epoch {record.step}"
+
+
+def ranking(record: TrialCurve, history: History) -> str:
+    peers = peers_of(record, history)
+    ahead = sum(value <= record.best for value in peers)
+    return f"{standing(record, history)} ranks {ahead + 1} of {len(peers) + 1}"
+
+
+def unlikely(record: TrialCurve, history: History) -> str:
+    return f"{ranking(record, history)}, unlikely to beat {the_best(history)}"
+
+
+def the_best(history: History) -> str:
+    leader = history.best[0].trial
+    return f"the study's best ({leader.values[0]:.4g}, trial {leader.number})"
