@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...storage import attrs
 from ...trials.early_stopping import EarlyStopping
 from . import keys
+from .discrete import is_discrete
 
 Floats = NDArray[np.float64]
 
@@ -31,6 +32,9 @@ HUGE = 1e150  # At a rung, it stands for infinity, so that differences stay fini
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrialCurve:
     trial: FrozenTrial
+    number: int
+    ranges: str  # Equal for trials that have the same parameters with the same ranges.
+    is_discrete: bool  # Whether it has parameters, and none of them is continuous.
     reports: int
     first_epoch: int  # Epochs are counted from 1. These three are 0 without such a report.
     previous_epoch: int
@@ -50,10 +54,6 @@ class TrialCurve:
     _bests: list[float]
 
     @property
-    def number(self) -> int:
-        return self.trial.number
-
-    @property
     def is_protected(self) -> bool:
         return self.trial.user_attrs.get(keys.NO_PRUNE) is True
 
@@ -63,8 +63,16 @@ class TrialCurve:
         return self.trial.user_attrs.get(keys.LR_SCHEDULED) is True
 
     @cached_property
-    def rung_bytes(self) -> bytes:
-        return self.rungs.tobytes()
+    def evidence(self) -> object:
+        """Equal for two readings of a trial that tell the model the same."""
+        end = (self.value, self.best, self.stalled, self.flat) if self.has_ended else None
+        return self.number, self.ranges, self.first_epoch, self.rungs.tobytes(), self.failed, end
+
+    @cached_property
+    def has_ended(self) -> bool:
+        """Whether it may have had no more to give, as opposed to being cut short."""
+        stuck = self.stalled >= 2 or self.diverged
+        return self.value is not None or (stuck and self.trial.state.is_finished())
 
     @property
     def is_at_rung(self) -> bool:
@@ -92,6 +100,7 @@ class CurveReader:
     def __init__(self, sign: int) -> None:
         self._sign = sign
         self._last: TrialCurve | None = None
+        self._ranges = 0, "[]", False  # With the number of parameters.
         self._clear()
 
     def _clear(self) -> None:
@@ -105,6 +114,8 @@ class CurveReader:
         self._flat = 0
 
     def read(self, trial: FrozenTrial) -> TrialCurve:
+        if self._last and trial is self._last.trial and trial.state == TrialState.WAITING:
+            return self._last
         if (news := self._news(trial)) is None:
             self._clear()
             news = sorted(trial.intermediate_values.items())
@@ -147,6 +158,9 @@ class CurveReader:
         self._bests.append(best)
 
     def _curve(self, trial: FrozenTrial) -> TrialCurve:
+        if len(kinds := trial.distributions) != self._ranges[0]:
+            discrete = bool(kinds) and all(map(is_discrete, kinds.values()))
+            self._ranges = len(kinds), repr(sorted(kinds.items())), discrete
         reports = len(self._epochs)
         best = self._bests[-1] if reports else math.inf
         diverged = reports > 0 and self._latest == math.inf
@@ -154,6 +168,9 @@ class CurveReader:
         stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)
         return TrialCurve(
             trial=trial,
+            number=trial.number,
+            ranges=self._ranges[1],
+            is_discrete=self._ranges[2],
             reports=reports,
             first_epoch=self._epochs[0] if reports else 0,
             previous_epoch=self._epochs[-2] if reports > 1 else 0,

@@ -27,10 +27,6 @@ def is_discrete(distribution: BaseDistribution) -> bool:
     return isinstance(distribution, IntDistribution | CategoricalDistribution)
 
 
-def is_discrete_setting(trial: FrozenTrial) -> bool:
-    return bool(trial.params) and all(map(is_discrete, trial.distributions.values()))
-
-
 def untried_value(
     tried: Sequence[FrozenTrial],
     trial: FrozenTrial,

@@ -28,7 +28,6 @@ from ...storage.optuna_private import (
 )
 from . import keys
 from .curves import CurveReader, TrialCurve, is_paused
-from .discrete import is_discrete_setting
 
 T = TypeVar("T")
 
@@ -114,7 +113,7 @@ class _HistoryCache:
             elif trial.state == TrialState.RUNNING and (trial.params or trial.intermediate_values):
                 running.append(self.curve(trial))
         unfinished = running + paused
-        discrete = [record.trial for record in unfinished if is_discrete_setting(record.trial)]
+        discrete = [record.trial for record in unfinished if record.is_discrete]
         return History(
             records=sorted({*self._newest, *self._best, *unfinished}, key=_number),
             running=running,
@@ -134,7 +133,7 @@ class _HistoryCache:
         self._constrained |= bool(constraints_of(record.trial))
         insort(self._newest, record, key=_number)
         del self._newest[:-NEWEST]
-        if is_discrete_setting(record.trial):
+        if record.is_discrete:
             self._discrete.append(record.trial)
         if record.value is not None and is_feasible(record.trial):
             insort(self._best, record, key=lambda other: (other.value, other.number))

@@ -7,15 +7,16 @@ are fixed: scores and points have no units, so one set serves every study.
 
 from __future__ import annotations
 
+from bisect import insort
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
 from .curves import Floats, TrialCurve
-from .features import Features
+from .features import Features, describe
 from .history import History
-from .rung_scores import RungScores, has_settled
-from .search_space import SearchSpace
+from .rung_scores import RungScores
 
 OWN = 0.46  # The variance of what the parameters do not explain,
 OWN_MEMORY = 0.54  # and the time over which it is forgotten.
@@ -30,33 +31,27 @@ CHANGE = 0.8  # The share of the weights' variance that is left for what is new.
 
 def horizon_of(records: list[TrialCurve], max_epochs: int | None) -> int:
     """How long the study's trials run when nothing stops them."""
-    return max_epochs or max((r.planned or r.epoch for r in records if r.reports), default=1)
+    return max_epochs or max([r.planned or r.epoch for r in records if r.reports], default=1)
 
 
 def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None = None) -> Model:
     """There must be a curve. It is fitted again only when a trial has reached a rung, or ended."""
     records = _scored(history.records)
     if asking is not None:
-        records = sorted([*records, asking], key=lambda record: record.number)
+        insort(records, asking, key=attrgetter("number"))
     horizon = horizon_of(records, max_epochs)
-    settings = [(record.number, record.trial.params) for record in records]
-    results = [(r.rung_bytes, r.first_epoch, r.value, r.failed) for r in records]
-    settled = [record.best if has_settled(record, horizon) else None for record in records]
-
-    def describe() -> tuple[Features, Floats]:
-        features = Features(SearchSpace([record.trial for record in records]))
-        return features, features.of(features.space.points)
 
     def fit() -> Model:
-        features, described = history.memo("features", settings, describe)
+        features, described = describe(records, history)
         earlier = history.memo(
             "earlier",
-            (history.earlier, features.space.axes, features.dimensions),
+            (history.earlier, features.key),
             lambda: _earlier_weights(_scored(history.earlier), features),
         )
         return Model(records, horizon, features, described, earlier)
 
-    return history.memo("model", (settings, results, settled, horizon, history.earlier), fit)
+    evidence = [record.evidence for record in records]
+    return history.memo("model", (evidence, horizon, history.earlier), fit)
 
 
 def _scored(records: list[TrialCurve]) -> list[TrialCurve]:

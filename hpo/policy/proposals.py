@@ -52,7 +52,7 @@ def propose(
 ) -> dict[str, Any]:
     space, search = model.space, NARROW if counted else WIDE
     best = space.points[model.forecasts.argsort(kind="stable")[:CENTRES]]
-    widened = widenings([record.trial for record in history.records]) if number % 2 else []
+    widened = widenings(history.records) if number % 2 else []
     age = age_of(history, history.trials + 1, counted=counted)
     refine = not widened and _is_refinement(number, history, age, search)
     if refine:

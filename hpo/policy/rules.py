@@ -85,8 +85,8 @@ def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
         return False
     if record.number % SPARED == SPARED - 1 and record.epoch < GRACE * record.number * planned:
         return True
-    trials = [*(r.trial for r in history.records if r.number < record.number), record.trial]
-    return any(widening.is_new(record.trial.params) for widening in widenings(trials))
+    records = [*(other for other in history.records if other.number < record.number), record]
+    return any(widening.is_new(record.trial.params) for widening in widenings(records))
 
 
 def _is_warming_up(record: TrialCurve, history: History) -> bool:

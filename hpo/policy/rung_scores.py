@@ -40,7 +40,7 @@ class RungScores:
             if record.failed:
                 values[row] = np.nan
                 values[row, 0] = HUGE
-            elif has_settled(record, horizon):
+            elif record.has_ended and _has_settled(record, horizon):
                 # It had nothing more to give, so its best stands for the rungs it did not reach.
                 values[row, np.isnan(values[row])] = record.best
                 values[row, -1] = np.nan if record.value is None else record.value
@@ -81,10 +81,7 @@ def _score(values: Floats) -> tuple[Floats, Floats]:
     return up_to - 1.0, scores
 
 
-def has_settled(record: TrialCurve, horizon: int) -> bool:
-    if record.value is not None:
+def _has_settled(record: TrialCurve, horizon: int) -> bool:
+    if record.value is not None or record.diverged:
         return True
-    if record.stalled < 2 and not record.diverged:
-        return False
-    stalled = record.has_stalled(record.planned or horizon) and not record.is_scheduled
-    return (record.diverged or stalled) and record.trial.state.is_finished()
+    return record.has_stalled(record.planned or horizon) and not record.is_scheduled

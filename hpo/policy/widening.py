@@ -9,6 +9,8 @@ from typing import Any
 from optuna.distributions import FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
+from .curves import TrialCurve
+
 RECENT = 12  # The look lasts for this many trials.
 STEADY = 5  # A range that changed within this many trials before is one that varies by trial.
 
@@ -24,8 +26,11 @@ class Widening:
         return isinstance(value, int | float) and not self.low <= value <= self.high
 
 
-def widenings(trials: Sequence[FrozenTrial]) -> list[Widening]:
-    """Of the last trial's parameters. The trials are in order of number."""
+def widenings(records: Sequence[TrialCurve]) -> list[Widening]:
+    """Of the last trial's parameters. The records are in order of number."""
+    if len({record.ranges for record in records[-RECENT - 1 :]}) < 2:
+        return []
+    trials = [record.trial for record in records if record.trial.params]
     found = []
     for name, newest in sorted(trials[-1].distributions.items()):
         if not isinstance(newest, FloatDistribution | IntDistribution):
