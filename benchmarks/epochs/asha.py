@@ -15,7 +15,7 @@ ETA = 3
 
 
 class Asha:
-    """Pauses at epochs 1, 3, 9 and so on, and resumes the best third of each, highest rung first."""
+    """Pauses at epochs 1, 3, 9 and so on, and resumes the best third, highest rung first."""
 
     def __init__(self) -> None:
         self._rungs: dict[int, list[tuple[float, int]]] = {ETA**k: [] for k in range(20)}

@@ -1,135 +1,141 @@
-"""A live race: the default pair against plain Optuna, training for real on 2 worker processes.
+"""A live race on Fashion-MNIST with a cosine schedule: real training, 2 workers, equal wall time.
 
-    python benchmarks/epochs/race.py --seeds 5 --seconds 12
+    python benchmarks/epochs/race.py --seeds 10 --seconds 30 --release PATH
 
-Both sides tune task.py on Fashion-MNIST for the same time, with stock ``study.optimize`` and
-replay.py's patience. Ours has trialyard's Storage and pair; plain Optuna has its own defaults.
-Both use SQLite. The clock starts when both workers have loaded torch and the data.
+The sides are `trialyard run --pause`, the same without `--pause`, another checkout of trialyard
+(the folder that holds its `.links`), and plain Optuna with its defaults. All use SQLite, and all
+tune race_objective.py. Each side's clock starts with its first trial, once the data is loaded,
+and only trials that complete within the time count. Run it on an idle machine.
 """
 
 from __future__ import annotations
 
 import argparse
 import math
-import multiprocessing
+import os
+import subprocess
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import optuna
-import task
-from replay import PATIENCE, Table
-from simulate import targets
 
-from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.storage import Storage
-
-SIDES = ("trialyard", "plain Optuna")
+HERE = Path(__file__).resolve().parent
+OBJECTIVE = HERE / "race_objective.py"
 WORKERS = 2
-CLOCKS = {"wall": time.monotonic, "cpu": time.process_time}
+PAUSING, PLAIN = "trialyard --pause", "plain Optuna"
 
 
-@cache
-def data() -> Any:
-    return task.load("fashion")
+@dataclass(frozen=True)
+class Result:
+    trials: int
+    epochs: int
+    completed: list[tuple[float, float]]  # Seconds and value.
+
+    def best(self, seconds: float) -> float:
+        return min((value for at, value in self.completed if at <= seconds), default=math.inf)
+
+    def seconds_to(self, goal: float) -> float:
+        return min((at for at, value in self.completed if value <= goal), default=math.inf)
 
 
-def warm_up(barrier: Any) -> None:
-    import torch
-
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    next(task.train(task.suggest(optuna.create_study().ask()), data(), seed=0))
-    barrier.wait()
-
-
-def open_study(side: str, url: str, seed: int, worker: int) -> optuna.Study:
-    if side == "trialyard":
-        parts = {"storage": Storage(url), "sampler": CurveSampler(seed), "pruner": CurvePruner()}
+def run_side(side: str, checkout: Path, seed: int, seconds: float, folder: Path) -> Result:
+    url = f"sqlite:///{folder}/race.db"
+    if side == PLAIN:
+        optuna.create_study(storage=url, study_name="race")  # Stock workers would race for this.
+        seeds = range(seed * WORKERS, (seed + 1) * WORKERS)
+        commands = [[OBJECTIVE, url, own, seconds] for own in seeds]
     else:
-        parts = {
-            "storage": url,
-            "sampler": optuna.samplers.TPESampler(seed=seed * WORKERS + worker),
-        }
-    return optuna.create_study(study_name="race", load_if_exists=True, **parts)
+        options = {"study": "race", "storage": url, "dir": folder / "runs", "seed": seed}
+        options |= {"workers": WORKERS, "timeout": f"{seconds:g}s", "direction": "minimize"}
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        flags += ["--pause"] * (side == PAUSING)
+        commands = [["-m", "trialyard", "run", f"{OBJECTIVE}:objective", *flags]]
+    paths = os.pathsep.join(map(str, (checkout / ".links", HERE)))
+    env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "RACE_FOLDER": str(folder)}
+    with (folder / "output").open("w") as output:
+        workers = [
+            subprocess.Popen(
+                [sys.executable, *map(str, words)],
+                cwd=folder,
+                env=env,
+                stdout=output,
+                stderr=output,
+            )
+            for words in commands
+        ]
+        failures = [worker.wait() != 0 for worker in workers]
+    if any(failures):
+        sys.exit(f"{side} failed with seed {seed}:\n{(folder / 'output').read_text()[-4000:]}")
+
+    # A paused trial's start may be moved when it is resumed, so the objective notes the first.
+    began = min(float(path.read_text()) for path in folder.glob("began-*"))
+    trials = optuna.load_study(storage=url, study_name="race").get_trials(deepcopy=False)
+    ends = [
+        (trial.datetime_complete.timestamp() - began, trial.value)
+        for trial in trials
+        if trial.state == optuna.trial.TrialState.COMPLETE
+    ]
+    epochs = sum(len(trial.intermediate_values) for trial in trials)
+    return Result(len(trials), epochs, [end for end in ends if end[0] <= seconds])
 
 
-def work(
-    side: str, url: str, seed: int, worker: int, seconds: float, clock: str
-) -> list[tuple[float, float]]:
-    """The time and value of each trial that this worker completed before the bell."""
-    study, now = open_study(side, url, seed, worker), CLOCKS[clock]
-    started, completed = now(), []
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
-    def objective(trial: optuna.Trial) -> float:
-        best, best_epoch = math.inf, 0
-        curve = task.train(task.suggest(trial), data(), seed=1000 * seed + trial.number)
-        for epoch, (loss, _) in enumerate(curve, start=1):
-            if now() - started > seconds:
-                study.stop()
-                raise optuna.TrialPruned
-            trial.report(loss, epoch)
-            if loss < best:
-                best, best_epoch = loss, epoch
-            stalled = epoch - best_epoch >= PATIENCE * task.EPOCHS
-            if stalled or epoch == task.EPOCHS or not math.isfinite(loss):
-                break
-            if trial.should_prune():
-                raise optuna.TrialPruned
-        if best == math.inf:
-            raise optuna.TrialPruned
-        completed.append((now() - started, best))
-        return best
 
-    study.optimize(objective)
-    return completed
+def summarize(results: dict[str, list[Result]], seconds: float) -> None:
+    bests = {side: np.array([r.best(seconds) for r in runs]) for side, runs in results.items()}
+    goal = float(np.median(bests[PLAIN]))
+    print(f"\nThe goal is a loss of {goal:.4f}, plain Optuna's median best.\n")
+    titles = ["Side", "Median best loss", "At half time", "Seeds lost to --pause"]
+    row(*titles, "Median seconds to the goal", "Trials a seed", "Epochs a seed")
+    print("|---" * 7 + "|")
+    for side, runs in results.items():
+        lost = f"{np.sum(bests[side] > bests[PAUSING])} of {len(runs)}" if side != PAUSING else ""
+        row(
+            side,
+            f"{np.median(bests[side]):.4f}",
+            f"{np.median([run.best(seconds / 2) for run in runs]):.4f}",
+            lost,
+            f"{np.median([run.seconds_to(goal) for run in runs]):.1f}",
+            f"{np.median([run.trials for run in runs]):.0f}",
+            f"{np.median([run.epochs for run in runs]):.0f}",
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=12)
-    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu, on a busy machine")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--release", type=Path, help="another checkout of trialyard")
+    parser.add_argument("--skip-unpaused", action="store_true", help="leave out that side")
     args = parser.parse_args()
+    if args.seeds < 1:
+        parser.error("--seeds must be 1 or more")
+    if args.release and not (args.release / ".links" / "trialyard").is_dir():
+        parser.error(f"{args.release} is not a checkout of trialyard: it has no .links/trialyard")
 
+    ours = HERE.parents[1]
+    sides = {PAUSING: ours} | ({} if args.skip_unpaused else {"trialyard": ours})
+    sides |= ({"the other checkout": args.release.resolve()} if args.release else {}) | {
+        PLAIN: ours
+    }
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    goal = targets(Table.load(Path(__file__).parent / "tables" / "fashion-loss.npz"))[0]
-    print(f"The goal is a loss of {goal:.4f}, the median best of 20 unpruned random trials.\n")
-    print(
-        "| Seed | Side | Trials | Epochs | Best loss | Seconds to the goal |\n" + "|---" * 6 + "|"
-    )
-    context = multiprocessing.get_context("spawn")
-    results: dict[str, list[tuple[float, float]]] = {side: [] for side in SIDES}
-    with (
-        ProcessPoolExecutor(WORKERS, context, warm_up, (context.Barrier(WORKERS),)) as pool,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        for seed in range(args.seeds):
-            for side in SIDES[:: -1 if seed % 2 else 1]:  # Neither side always goes first.
-                url = f"sqlite:///{folder}/{seed}-{SIDES.index(side)}.db"
-                study = open_study(side, url, seed, 0)  # Stock workers crash if they race for this.
-                jobs = [
-                    pool.submit(work, side, url, seed, worker, args.seconds, args.clock)
-                    for worker in range(WORKERS)
-                ]
-                completed = [end for job in jobs for end in job.result()]
-                best = min((value for _, value in completed), default=math.inf)
-                reached = min((at for at, value in completed if value <= goal), default=math.inf)
-                results[side].append((best, reached))
-                trials = study.get_trials(deepcopy=False)
-                epochs = sum(len(trial.intermediate_values) for trial in trials)
-                cells = f"{len(trials)} | {epochs} | {best:.4f} | {reached:.1f}"
-                print(f"| {seed} | {side} | {cells} |", flush=True)
-    for side, rows in results.items():
-        best, reached = np.median(rows, axis=0)
-        print(f"| Median | {side} | | | {best:.4f} | {reached:.1f} |")
+    row("Seed", "Side", "Trials", "Epochs", "Best loss")
+    print("|---" * 5 + "|")
+    results: dict[str, list[Result]] = {side: [] for side in sides}
+    for seed in range(args.seeds):
+        for side in np.roll(list(sides), seed).tolist():  # No side always goes first.
+            with tempfile.TemporaryDirectory() as folder:
+                result = run_side(side, sides[side], seed, args.seconds, Path(folder))
+            results[side].append(result)
+            row(seed, side, result.trials, result.epochs, f"{result.best(args.seconds):.4f}")
+    summarize(results, args.seconds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""How many epochs the default sampler and pruner need, beside stock Optuna's.
+"""How many epochs the default policy needs, with and without pausing, beside others.
 
-    python benchmarks/epochs/run.py                # the tables committed here
-    python benchmarks/epochs/run.py MORE_TABLES    # and a folder of others, in replay.py's format
+    python benchmarks/epochs/run.py                                  # the tables committed here
+    python benchmarks/epochs/run.py FOLDER --policies pause prune default --workers 4
 
-It prints Markdown tables. The measure is replay.py's; simulate.py adds workers and budgets.
+It prints Markdown tables. The measure is replay.py's; simulate.py adds the rest.
 """
 
 from __future__ import annotations
@@ -12,41 +12,39 @@ import argparse
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optuna
 import replay
+from asha import Asha
 from plot import draw
 from simulate import Setting, simulate
 
 import trialyard.hpo.policy
 from trialyard.hpo import CurvePruner, CurveSampler
+from trialyard.hpo.policy.scheduler import PauseScheduler
 
 HERE = Path(__file__).parent
-POLICIES = replay.BASELINES | {
-    "curve": replay.Policy(lambda seed, epochs: (CurveSampler(seed), CurvePruner(epochs)))
+PAIR = replay.Policy(lambda seed, epochs: (CurveSampler(seed), CurvePruner(epochs)))
+POLICIES = {  # A label, a sampler and pruner, and a scheduler.
+    "pause": ("trialyard, pausing", PAIR, PauseScheduler),
+    "prune": ("trialyard, pruning only", PAIR, None),
+    "default": ("TPE, median (Optuna's default)", replay.BASELINES["default"], None),
+    "asha": ("Random, ASHA with promotion", replay.BASELINES["random_sha3"], Asha),
+    "hyperband": ("TPE, Hyperband", replay.BASELINES["tpe_hyperband"], None),
+    "halving": ("TPE, successive halving", replay.BASELINES["tpe_sha3"], None),
+    "unpruned": ("TPE, no pruner", replay.BASELINES["tpe_unpruned"], None),
 }
-LABELS = {
-    "curve": "CurveSampler, CurvePruner",
-    "default": "TPE, median (Optuna's default)",
-    "tpe_hyperband": "TPE, Hyperband",
-    "tpe_sha3": "TPE, successive halving",
-}
-PLOT_WORK = 20
 
 # The policy's constants were fitted without these tables.
-HELD_OUT = ("gru64", "embed128", "167168", "3945", "resnet_cifar10", "fashion")
-RECORDED_HERE = ("digits", "fashion")
-GROUPS = {
-    "All": lambda name: True,
-    "Held out": lambda name: any(part in name for part in HELD_OUT),
-    "Outside tables": lambda name: not name.startswith(RECORDED_HERE),
-    "Outside, recorded runs": lambda name: not name.startswith((*RECORDED_HERE, "yahpo")),
-    "Outside, surrogate": lambda name: name.startswith("yahpo"),
-    "Recorded here": lambda name: name.startswith(RECORDED_HERE),
-}
+HELD_OUT = (
+    *("gru64", "embed128", "167168", "3945", "resnet_cifar10"),
+    *("digits-step", "fashion-cosine", "teacher-wsd"),
+    *("digits-error", "digits-loss", "fashion-error", "fashion-loss"),
+)
 
 Results = list[dict[str, Any]]
 
@@ -54,130 +52,129 @@ Results = list[dict[str, Any]]
 class Bench:
     """Runs studies, and keeps them in ``cache`` so that a second run only does what is new."""
 
-    def __init__(self, paths: Sequence[Path], cache: Path | None) -> None:
-        self.paths, self._cache = paths, cache
+    def __init__(self, cache: Path | None) -> None:
+        self._cache = cache
         lines = cache.read_text().splitlines() if cache and cache.exists() else []
         self._known = {result["key"]: result for result in map(json.loads, lines)}
         sources = sorted(Path(trialyard.hpo.policy.__file__).parent.glob("*.py"))
-        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-        self._versions = {"curve": f"curve-{digest[:8]}"}
+        self._version = hashlib.sha256(b"".join(p.read_bytes() for p in sources)).hexdigest()[:8]
 
-    def run(self, policy: str, seeds: int, setting: Setting) -> Results:
-        results = []
-        for seed in range(seeds):
-            for path in self.paths:
-                key = f"{path.stem} {self._versions.get(policy, policy)} {seed} {setting}"
-                if key not in self._known:
-                    self._known[key] = {"key": key} | simulate(
-                        path, POLICIES[policy], seed, setting
-                    )
-                    if self._cache:
-                        with self._cache.open("a") as file:
-                            print(json.dumps(self._known[key]), file=file)
-                results.append(self._known[key] | {"table": path.stem, "seed": seed})
-        return results
+    def run(self, path: Path, policy: str, seed: int, setting: Setting) -> dict[str, Any]:
+        _, pair, scheduler = POLICIES[policy]
+        key = f"{path.stem} {policy} {self._version if pair is PAIR else '-'} {seed} {setting}"
+        if key not in self._known:
+            self._known[key] = {"key": key} | simulate(path, pair, seed, setting, scheduler)
+            if self._cache:
+                with self._cache.open("a") as file:
+                    print(json.dumps(self._known[key]), file=file)
+        return self._known[key] | {"table": path.stem, "seed": seed}
 
-    def long(self, policy: str, seeds: int) -> Results:
-        """One worker, far enough for the plot, and for the trial counts where they are needed."""
-        trials = 0 if policy.startswith("tpe_") else 100
-        return self.run(policy, seeds, Setting(least_trials=trials, least_work=PLOT_WORK))
+
+def siblings(path: Path, paths: Sequence[Path]) -> list[Path]:
+    """Other tasks with the same parameters. Two metrics of one recording are not two tasks."""
+
+    def kind(name: str) -> str:
+        family, _, rest = name.partition("-")
+        return family if family in ("taskset", "yahpo") else rest
+
+    return [other for other in paths if other != path and kind(other.stem) == kind(path.stem)]
 
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def header(title: str, *cells: str) -> None:
-    print(f"\n## {title}\n")
+def header(*cells: str) -> None:
+    print()
     row(*cells)
     print("|---" * len(cells) + "|")
 
 
-def as_runs(results: Results, group: str = "All") -> list[replay.Run]:
-    return [
-        replay.Run(r["table"], r["seed"], r["costs"], [], [], len(r["work"]), 0, 0)
-        for r in results
-        if GROUPS[group](r["table"])
-    ]
+def as_runs(results: Results) -> list[replay.Run]:
+    return [replay.Run(r["table"], r["seed"], r["costs"], [], [], 0, 0, 0) for r in results]
 
 
-def cost(runs: Sequence[replay.Run]) -> str:
-    missed = np.mean([run.costs[-1] >= replay.CAP for run in runs])
-    return f"{np.exp(np.log(replay.table_costs(runs)).mean()):.1f} ({missed:.0%})"
+def cost(results: Results) -> str:
+    if not results:
+        return ""
+    missed = np.mean([result["costs"][-1] >= replay.CAP for result in results])
+    return f"{np.exp(np.log(replay.table_costs(as_runs(results))).mean()):.2f} ({missed:.1%})"
 
 
-def compare(title: str, results: dict[str, Results]) -> None:
-    groups = [group for group in GROUPS if as_runs(results["curve"], group)]
-    header(f"{title}: cost in full trials (missed)", "Tables", *(LABELS[p] for p in results))
-    for group in groups:
-        row(group, *(cost(as_runs(runs, group)) for runs in results.values()))
-    peers = [policy for policy in results if policy != "curve"]
-    header(f"{title}: speed-up (95% interval; worst table)", "Tables", *(LABELS[p] for p in peers))
-    for group in groups:
-        ours = as_runs(results["curve"], group)
-        gains = [replay.speed_up(ours, as_runs(results[peer], group)) for peer in peers]
-        row(group, *("{:.2f} ({:.2f}–{:.2f}; {:.2f})".format(*gain) for gain in gains))
-
-
-def by_table(results: dict[str, Results]) -> None:
-    header("Each table: cost in full trials", "Table", *(LABELS[policy] for policy in results))
+def print_costs(results: dict[str, Results]) -> None:
+    first = next(iter(results))
+    titles = ["Policy", "Cost (missed)", "On held-out tables", "Starts", "Resumes"]
+    header(*titles, f"Speed-up of {first} (95% interval; worst table)")
+    for label, runs in results.items():
+        held_out = [run for run in runs if any(part in run["table"] for part in HELD_OUT)]
+        counts = (f"{np.mean([run[key] for run in runs]):.0f}" for key in ("starts", "resumes"))
+        gain = replay.speed_up(as_runs(results[first]), as_runs(runs))
+        row(
+            label,
+            cost(runs),
+            cost(held_out),
+            *counts,
+            "{:.2f} ({:.2f}–{:.2f}; {:.2f})".format(*gain),
+        )
+    header("Table", *results)
     costs = [replay.table_costs(as_runs(runs)) for runs in results.values()]
-    names = sorted({result["table"] for result in results["curve"]})
-    for name, *cells in zip(names, *costs, strict=True):
+    for name, *cells in zip(sorted({run["table"] for run in results[first]}), *costs, strict=True):
         row(name, *(f"{cell:.1f}" for cell in cells))
 
 
-def by_trials(bench: Bench, seeds: int) -> None:
-    header("A fixed number of trials", "Trials", "Policy", "Regret ± standard error", "Full trials")
-    for trials in (30, 100):
-        for label, results in (
-            (LABELS["default"], bench.long("default", seeds)),
-            ("The pair, told the budget", bench.run("curve", seeds, Setting(trials=trials))),
-            ("The pair, not told", bench.long("curve", seeds)),
-        ):
-            last = [min(trials, len(result["work"])) - 1 for result in results]
-            regret, work = (
-                np.array([result[key][i] for result, i in zip(results, last, strict=True)])
-                for key in ("regret", "work")
-            )
-            per_table = regret.reshape(seeds, -1)
-            error = np.sqrt(per_table.var(axis=0, ddof=min(1, seeds - 1)).mean() / len(regret))
-            row(trials, label, f"{regret.mean():.1%} ± {error:.1%}", f"{work.mean():.1f}")
+def print_regrets(results: dict[str, Results], seeds: int) -> None:
+    header("Policy", "Regret ± standard error", "Full trials", "Resumes")
+    for label, runs in results.items():
+        regret = np.array([run["regret"] for run in runs])
+        per_table = regret.reshape(seeds, -1)
+        error = np.sqrt(per_table.var(axis=0, ddof=min(1, seeds - 1)).mean() / len(regret))
+        work, resumes = np.mean([(run["work"][-1], run["resumes"]) for run in runs], axis=0)
+        row(label, f"{regret.mean():.1%} ± {error:.1%}", f"{work:.1f}", f"{resumes:.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("tables", type=Path, nargs="*", help="folders of further tables")
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--workers-seeds", type=int, default=6, help="for 4 workers; 0 skips")
-    parser.add_argument("--nearest-seeds", type=int, default=1, help="for nearest rows; 0 skips")
-    parser.add_argument("--cache", type=Path, help="keep every study in this JSON lines file")
-    parser.add_argument("--plot", type=Path, help="draw regret against epochs in this SVG file")
+    add = parser.add_argument
+    add("tables", type=Path, nargs="*", default=[HERE / "tables"], help="tables, or their folders")
+    add("--policies", nargs="+", choices=POLICIES, default=["pause", "prune", "default", "asha"])
+    add("--seeds", type=int, default=20)
+    add("--workers", type=int, default=1)
+    add("--rows", choices=("fresh", "nearest"), default="fresh")
+    add("--trials", type=int, help="run this many, and report regret")
+    add("--shows-rates", action="store_true", help="tell the policy of a table's schedule")
+    add("--set-up", type=float, default=0, help="the epochs that a start or a resume costs")
+    add("--earlier", choices=("related", "misleading"), help="start from a sibling table's study")
+    add("--cache", type=Path, help="keep every study in this JSON lines file")
+    add("--plot", type=Path, help="draw the targets reached against epochs in this SVG file")
     args = parser.parse_args()
-    if args.seeds < 1:
-        parser.error("--seeds must be 1 or more")
+    if args.seeds < 1 or args.workers < 1:
+        parser.error("--seeds and --workers must be 1 or more")
     paths = []
-    for folder in (*args.tables, HERE / "tables"):
-        if not (found := sorted(folder.glob("*.npz"))):
-            parser.error(f"{folder} holds no .npz tables")
+    for given in args.tables:
+        if not (found := [given] if given.is_file() else sorted(given.glob("*.npz"))):
+            parser.error(f"{given} holds no .npz tables")
         paths += found
+    if args.earlier and not (paths := [path for path in paths if siblings(path, paths)]):
+        parser.error("--earlier needs two tables with the same parameters")
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    bench = Bench(paths, args.cache)
-    results = {policy: bench.long(policy, args.seeds) for policy in LABELS}
-    compare("One worker", results)
-    by_table(results)
+    setting = Setting(args.workers, args.rows, args.trials, None, args.shows_rates, args.set_up)
+    bench, results = Bench(args.cache), {POLICIES[policy][0]: [] for policy in args.policies}
+    for seed, path in ((seed, path) for seed in range(args.seeds) for path in paths):
+        if args.earlier:
+            others = siblings(path, paths)
+            misleading = args.earlier == "misleading"
+            setting = replace(setting, earlier=others[seed % len(others)], misleading=misleading)
+        for policy in args.policies:
+            results[POLICIES[policy][0]].append(bench.run(path, policy, seed, setting))
+    if args.trials:
+        print_regrets(results, args.seeds)
+    else:
+        print_costs(results)
     if args.plot:
-        args.plot.write_text(draw({LABELS[p]: runs for p, runs in results.items()}, PLOT_WORK))
-    by_trials(bench, args.seeds)
-    for title, seeds, setting in (
-        ("Four workers", args.workers_seeds, Setting(workers=4)),
-        ("Nearest rows", args.nearest_seeds, Setting(rows="nearest")),
-    ):
-        if seeds > 0:
-            compare(title, {policy: bench.run(policy, seeds, setting) for policy in LABELS})
+        args.plot.write_text(draw(results))
 
 
 if __name__ == "__main__":

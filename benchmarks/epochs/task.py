@@ -20,14 +20,15 @@ EPOCHS = 30
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist.
 
 
-def suggest(trial: optuna.trial.BaseTrial) -> dict[str, Any]:
+def suggest(trial: optuna.trial.BaseTrial, *, schedules: bool = True) -> dict[str, Any]:
     """Floats, integers, log scales, categories and three conditional parameters."""
     if trial.suggest_categorical("optimizer", ["adamw", "sgd"]) == "sgd":
         trial.suggest_float("sgd_lr", 1e-3, 1.0, log=True)
         trial.suggest_float("momentum", 0.0, 0.95)
     else:
         trial.suggest_float("adamw_lr", 1e-4, 1e-1, log=True)
-    trial.suggest_categorical("schedule", ["constant", "cosine"])
+    if schedules:
+        trial.suggest_categorical("schedule", ["constant", "cosine"])
     trial.suggest_int("layers", 1, 3)
     trial.suggest_int("width", 16, 128, log=True)
     trial.suggest_int("batch_size", 48, 384, log=True)
@@ -60,36 +61,53 @@ def load(name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return x[:n_train], y[:n_train], x[n_train:], y[n_train:]
 
 
+class Training:
+    def __init__(self, params: dict[str, Any], data: tuple[Tensor, Tensor, Tensor, Tensor]) -> None:
+        import torch
+        from torch import nn
+
+        self._params, self._data = params, data
+        self.model, size = nn.Sequential(), data[0].shape[1]
+        for _ in range(params["layers"]):
+            layer = nn.Linear(size, params["width"])
+            self.model.extend([layer, nn.ReLU(), nn.Dropout(params["dropout"])])
+            size = params["width"]
+        self.model.append(nn.Linear(size, 10))
+        weights, shared = self.model.parameters(), {"weight_decay": params["weight_decay"]}
+        if params["optimizer"] == "sgd":
+            shared |= {"lr": params["sgd_lr"], "momentum": params["momentum"]}
+            self.optimizer = torch.optim.SGD(weights, fused=True, **shared)
+        else:
+            self.optimizer = torch.optim.AdamW(weights, params["adamw_lr"], fused=True, **shared)
+        self.cosine = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, EPOCHS)
+
+    def epoch(self) -> tuple[float, float]:
+        """Train for one, and return the validation loss and error."""
+        import torch
+        from torch.nn.functional import cross_entropy
+
+        x, y, val_x, val_y = self._data
+        self.model.train()
+        for batch in torch.randperm(len(y)).split(self._params["batch_size"]):
+            self.optimizer.zero_grad()
+            cross_entropy(self.model(x[batch]), y[batch]).backward()
+            self.optimizer.step()
+        if self._params["schedule"] == "cosine":
+            self.cosine.step()
+        self.model.eval()
+        with torch.no_grad():
+            output = self.model(val_x)
+        error = (output.argmax(dim=1) != val_y).float().mean().item()
+        return cross_entropy(output, val_y).item(), error
+
+
 def train(
     params: dict[str, Any], data: tuple[Tensor, Tensor, Tensor, Tensor], seed: int
 ) -> Iterator[tuple[float, float]]:
     """Yield the validation loss and error after each epoch."""
     import torch
-    from torch import nn
 
-    x, y, val_x, val_y = data
     torch.manual_seed(seed)
-    model, size = nn.Sequential(), x.shape[1]
-    for _ in range(params["layers"]):
-        model.extend([nn.Linear(size, params["width"]), nn.ReLU(), nn.Dropout(params["dropout"])])
-        size = params["width"]
-    model.append(nn.Linear(size, 10))
-    shared = {"params": model.parameters(), "weight_decay": params["weight_decay"], "fused": True}
-    if params["optimizer"] == "sgd":
-        optimizer = torch.optim.SGD(lr=params["sgd_lr"], momentum=params["momentum"], **shared)
-    else:
-        optimizer = torch.optim.AdamW(lr=params["adamw_lr"], **shared)
-    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    training = Training(params, data)
     for _ in range(EPOCHS):
-        model.train()
-        for batch in torch.randperm(len(y)).split(params["batch_size"]):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
-            optimizer.step()
-        if params["schedule"] == "cosine":
-            cosine.step()
-        model.eval()
-        with torch.no_grad():
-            output = model(val_x)
-        loss = nn.functional.cross_entropy(output, val_y).item()
-        yield loss, (output.argmax(dim=1) != val_y).float().mean().item()
+        yield training.epoch()
