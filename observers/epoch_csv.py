@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .base import Observer, Progress
+from .text_log import TextLog
 
 
 class EpochCSV(Observer):
@@ -23,12 +24,12 @@ class EpochCSV(Observer):
     def __init__(self, path: str | Path = "epochs.csv") -> None:
         self._path = Path(path)
         self._columns = ["epoch"]
-        self._rows = ""
+        self._rows = TextLog()
         self._file: TextIO | None = None
 
     def on_start(self, progress: Progress) -> None:
         if not progress.epoch:
-            self._columns, self._rows = ["epoch"], ""
+            self._columns, self._rows = ["epoch"], TextLog()
         path = (progress.dir or Path()) / self._path
         path.parent.mkdir(parents=True, exist_ok=True)
         self._close()
@@ -42,9 +43,9 @@ class EpochCSV(Observer):
         values = {**progress.metrics, **progress.readings, "epoch": progress.epoch}
         if added := [name for name in values if name not in self._columns]:
             self._columns += added
-            self._rows = self._rows.replace("\n", "," * len(added) + "\n")
+            self._rows = TextLog(self._rows.text().replace("\n", "," * len(added) + "\n"))
         row = _line(values.get(name) for name in self._columns)
-        self._rows += row
+        self._rows.append(row)
         if added:
             self._write_all()
         elif self._file is not None:
@@ -55,16 +56,16 @@ class EpochCSV(Observer):
         self._close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": list(self._columns), "rows": self._rows}
+        return {"columns": list(self._columns), "rows": self._rows.blocks()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._columns, self._rows = list(state["columns"]), state["rows"]
+        self._columns, self._rows = list(state["columns"]), TextLog(state["rows"])
 
     def _write_all(self) -> None:
         # Through the open file, never by name: the name may be a later attempt's by now.
         if self._file is not None:
             self._file.seek(0)
-            self._file.write(_line(map(_inert, self._columns)) + self._rows)
+            self._file.write(_line(map(_inert, self._columns)) + self._rows.text())
             self._file.flush()
 
     def _close(self) -> None:

@@ -15,6 +15,7 @@ class Outcome(StrEnum):
     OOM = "oom"
     TIMEOUT = "timeout"
     CRASHED = "crashed"
+    PAUSED = "paused"  # Not an end: the trial is waiting, and may go on.
 
 
 # A trial's user attributes: how it ended.
@@ -23,6 +24,11 @@ ERROR = "yard:error"  # Why it failed, in one line.
 REASON = "yard:reason"  # Why it was pruned, in one line.
 SECONDS = "yard:seconds"  # Time spent on it, over all attempts, without the time between them.
 RETRY_OF = "yard:retry_of"  # The failed trial whose parameters it took over.
+
+# How it was queued.
+NO_PRUNE = "yard:no_prune"  # True: it is never pruned or paused.
+BASELINE = "yard:baseline"  # True: it is the user's own setting, from --baseline.
+FROM_TRIAL = "yard:from_trial"  # The earlier study's trial whose parameters it took, with --from.
 
 # Where and how it runs. Paths are relative to --dir.
 DIRECTION = "yard:direction"
@@ -35,6 +41,8 @@ CHECKPOINT = "yard:checkpoint"  # The best epoch's weights.
 EPOCH = "yard:epoch"
 EPOCHS = "yard:epochs"
 ETA_SECONDS = "yard:eta_seconds"
+LR_RATIO = "yard:lr_ratio"  # That epoch's learning rate over the highest so far.
+LR_SCHEDULED = "yard:lr_scheduled"  # Whether a schedule was seen. Absent if the loop can't tell.
 
 # Its early-stopping state, as of the last report.
 BEST = "yard:best"
@@ -44,11 +52,13 @@ BEST_EMA = "yard:best_ema"
 EPOCHS_NO_IMPROVE = "yard:epochs_no_improve"
 PATIENCE = "yard:patience"
 
-# A trial's system attribute, from `retry --resume`: {"number": int, "seed": int, "epochs": int}.
-RESUMES = "yard:resumes"
+# A trial's system attributes.
+RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, "epochs": int}
+PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
 
 # A study's system attributes.
 SETTINGS = "yard:settings"
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
+FROM = "yard:from"  # The name of the earlier study that it starts from.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.

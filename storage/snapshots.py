@@ -43,11 +43,11 @@ class WorkerStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialStatus:
-    """A trial that has ended."""
+    """A trial that has ended, or is paused."""
 
     number: int
     state: str
-    """``complete``, ``pruned`` or ``failed``."""
+    """``complete``, ``pruned``, ``failed`` or ``waiting``."""
     outcome: str
     values: tuple[float, ...] = ()
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -99,3 +99,5 @@ class Overview:
     """The live ones, on every host, by id."""
     recent: tuple[TrialStatus, ...] = ()
     """The latest 50 trials to end, oldest first."""
+    paused: tuple[TrialStatus, ...] = ()
+    """By number. ``counts`` has them among the waiting."""

@@ -12,7 +12,7 @@ from ..storage.snapshots import LiveProgress
 from ..storage.worker.interruption import Interrupted as Interrupted
 
 if TYPE_CHECKING:
-    from .ending import Ending
+    from .ending import Ending, Verdict
     from .state import RunState
 
 
@@ -61,6 +61,13 @@ class Host:
     def must_leave(self) -> bool:
         """True after a signal or the loss of the lease. Cheap enough for every step."""
         return False
+
+    def judge(self, run: RunState) -> Verdict | None:
+        """In place of the pruner, after a report. ``None`` leaves it to the pruner."""
+        return None
+
+    def on_paused(self) -> None:
+        """The run is saved, as ``PAUSE`` asked."""
 
     def publish(self, progress: LiveProgress) -> None:
         """Show this on the supervisor's display."""

@@ -23,6 +23,7 @@ class Verdict(Enum):
     PLATEAU = auto()
     DIVERGED = auto()
     PRUNE = auto()
+    PAUSE = auto()  # The run is saved, and goes on later if it comes to look hopeful.
     LEAVE = auto()  # This attempt ends, and a later one goes on with the trial.
 
 

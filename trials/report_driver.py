@@ -32,8 +32,7 @@ class ReportDriver:
         state = self.state
         for value in values:
             state.done += 1
-            state.stopping.update(value, state.done)
-            state.curve.append((state.done, value))
+            state.add_report(state.done, value)
         state.eta.load_state_dict(state.eta.state_dict() | {"done": state.done})
         if self._tracker.epoch:
             self._tracker.epoch.number = state.done + 1

@@ -35,7 +35,7 @@ class TrialReporter:
         self._study: Any = getattr(trial, "study", None)
         self._calls = _Calls() if self._study is None else _calls.setdefault(trial, _Calls())
         self.is_primary = self._study is not None and not self._calls.has_primary
-        self._has_curve = self.is_primary and len(self._directions()) == 1
+        self.has_curve = self.is_primary and len(self._directions()) == 1
         self._told: dict[str, Any] = {}
 
     @property
@@ -62,7 +62,7 @@ class TrialReporter:
 
     def direction(self, given: Direction | None, *, is_loss: bool = False) -> Direction:
         directions = self._directions()
-        if self._has_curve and given in ("minimize", "maximize") and given != directions[0]:
+        if self.has_curve and given in ("minimize", "maximize") and given != directions[0]:
             raise ValueError(
                 f"direction={given!r}, but the study's is {directions[0]!r}, and its pruner reads "
                 "the reported values that way. Drop direction=, and report what the study tunes."
@@ -87,7 +87,7 @@ class TrialReporter:
     def begin(self, folder: Path, metric_name: str) -> None:
         self._calls.folders.append(folder)
         self._calls.has_primary = True
-        if self._has_curve and not self._study.metric_names:
+        if self.has_curve and not self._study.metric_names:
             with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
                 self._study.set_metric_names([metric_name])
 
@@ -107,12 +107,12 @@ class TrialReporter:
                 self._told[key] = value
 
     def report(self, curve: Iterable[tuple[int, float]]) -> None:
-        if self._has_curve:
+        if self.has_curve:
             for epoch, value in curve:
                 self._trial.report(value, epoch)
 
     def should_prune(self) -> bool:
-        return self._has_curve and bool(self._trial.should_prune())
+        return self.has_curve and bool(self._trial.should_prune())
 
     @property
     def is_live(self) -> bool:

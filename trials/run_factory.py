@@ -101,6 +101,10 @@ def observe(
         wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
     )
     tracker.finishes_evaluation = resume_steps
+    things = (checkpoint or {}).values()
+    # Without its optimizer, a resumed loop would not be the one that was paused.
+    tracker.state.can_pause = any(hasattr(thing, "param_groups") for thing in things)
+    tracker.state.has_scheduler = any(hasattr(thing, "last_epoch") for thing in things)
     return Run(tracker, checkpoint or {}, step_resume=step_resume, own_loop=objects)
 
 
@@ -134,6 +138,7 @@ def open_tracker(
     )
     name = monitor or ("val_loss" if stopping.direction == "minimize" else "val_score")
     state = RunState(epochs, stopping, name)
+    state.can_pause = content is not None
     gpu = GpuMonitor(default_device() if "torch" in sys.modules else "cpu")
     everyone = ObserverList(with_defaults(checked_observers(observers), wanted, host, gpu.latest))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..observers.tensorboard.scalars import tag
+from ..observers.text_log import TextLog
 from ..storage import attrs
 from .early_stopping import EarlyStopping
 from .metrics import Means
@@ -81,12 +82,17 @@ class RunState:
         self.monitor = monitor
         self.eta = TrialEta(epochs)
         self.plan: StepPlan | None = None
+        self.can_pause = False
+        self.has_scheduler = False
+        self.rates: list[float] = []
+        """The lowest, the highest and the latest learning rate of its epochs."""
         self.saved_step = 0
         """The global step of the last checkpoint within an epoch."""
         self.done = 0
         self.global_step = 0
         self.samples = 0
         self.curve: list[tuple[int, float]] = []
+        self._curve_text = TextLog()  # Saving text is quicker than saving a list's items.
         self.metrics: dict[str, float] = {}
         self.averaged: frozenset[str] = frozenset()
         self.samples_per_second: float | None = None
@@ -124,6 +130,11 @@ class RunState:
         self.set_epochs(self.done + math.ceil(left / plan.eval_every_steps))
         self.eta.steps_short = -left % plan.eval_every_steps * plan.accumulate
 
+    def add_report(self, epoch: int, value: float) -> None:
+        self.stopping.update(value, epoch)
+        self.curve.append((epoch, value))
+        self._curve_text.append(f",{json.dumps([epoch, value])}")
+
     def add(self, epoch: EpochState) -> dict[str, float]:
         """Count a finished epoch in, and return its readings."""
         means = epoch.means.read()
@@ -136,14 +147,15 @@ class RunState:
         self.global_step += epoch.steps_done
         self.samples += epoch.samples
         self.samples_per_second = epoch.samples_per_second
+        if (rate := max(epoch.rates.values(), default=0.0)) or self.rates:
+            self.rates = [min([*self.rates, rate]), max([*self.rates, rate]), rate]
         readings: dict[str, float | None] = {
             **epoch.rates,
             "throughput/samples_per_sec": epoch.samples_per_second,
             "throughput/epoch_seconds": now - epoch.began,
         }
         if epoch.value is not None:
-            self.stopping.update(epoch.value, epoch.number)
-            self.curve.append((epoch.number, epoch.value))
+            self.add_report(epoch.number, epoch.value)
             self.metrics[self.monitor] = epoch.value
             group, _, name = tag(self.monitor).rpartition("/")
             readings[f"{group}/{name}_ema"] = None if self.stopping.diverged else self.stopping.ema
@@ -183,7 +195,10 @@ class RunState:
 
     def trial_attrs(self) -> dict[str, Any]:
         stopping = self.stopping
+        lowest, highest, latest = self.rates or (0.0, 0.0, 0.0)
         return {
+            attrs.LR_RATIO: latest / highest if highest else None,
+            attrs.LR_SCHEDULED: (self.has_scheduler or lowest < highest) if highest else None,
             attrs.DIRECTION: stopping.direction,
             attrs.EPOCHS: self.epochs,
             attrs.PATIENCE: stopping.patience,
@@ -204,7 +219,8 @@ class RunState:
             "metrics": self.metrics,
             "samples_per_second": self.samples_per_second,
             "was_left": self.exited_early,
-            "curve": json.dumps(self.curve),  # Saving one text is quicker than saving its items.
+            "curve": self._curve_text.blocks(),
+            "rates": self.rates,
             "seconds": self.elapsed_seconds,
             "stopping": self.stopping.state_dict(),
             "eta": self.eta.state_dict(),
@@ -214,7 +230,10 @@ class RunState:
         self.done, self.global_step = state["done"], state["global_step"]
         self.samples, self.samples_per_second = state["samples"], state["samples_per_second"]
         self.metrics, self.exited_early = state["metrics"], state["was_left"]
-        self.curve = [(epoch, value) for epoch, value in json.loads(state["curve"])]
+        self._curve_text, self.rates = TextLog(state["curve"]), state["rates"]
+        self.curve = [
+            (epoch, value) for epoch, value in json.loads(f"[{self._curve_text.text()[1:]}]")
+        ]
         self.seconds_before = state["seconds"]
         self.stopping.load_state_dict(state["stopping"])
         self.eta.load_state_dict(state["eta"])

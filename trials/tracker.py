@@ -226,8 +226,10 @@ class Tracker:
         try:
             event()
             verdict = self._verdict()
-            if verdict is Verdict.LEAVE and self.checkpoints:
+            if verdict in (Verdict.LEAVE, Verdict.PAUSE) and self.checkpoints:
                 self.checkpoints.save(None)  # Unless this epoch is saved already.
+            if verdict is Verdict.PAUSE and self._host:
+                self._host.on_paused()
             return verdict
         except Interrupted:  # The folder was taken over, or a wait for the database cut short.
             return Verdict.LEAVE
@@ -242,9 +244,13 @@ class Tracker:
         if state.outcome is not None:
             self.ending = Ending(state.outcome)
             return Verdict[state.outcome.name]
-        if state.has_just_reported and not self.resumed_step and self._reporter.should_prune():
-            self.ending = Ending(Outcome.PRUNED)
-            return Verdict.PRUNE
+        if state.has_just_reported and not self.resumed_step and self._reporter.has_curve:
+            verdict = self._host.judge(state) if self._host else None
+            if verdict is Verdict.PAUSE:
+                return verdict
+            if verdict is Verdict.PRUNE or (verdict is None and self._reporter.should_prune()):
+                self.ending = Ending(Outcome.PRUNED)
+                return Verdict.PRUNE
         return Verdict.LEAVE if self._host and self._host.must_leave() else Verdict.CONTINUE
 
     def _report(self, reports: Sequence[tuple[int, float]]) -> None:
@@ -285,7 +291,7 @@ class Tracker:
 def goes_on(verdict: Verdict, tracker: Tracker) -> bool:
     """For a driver that steers by exceptions: raises what an objective must for this verdict."""
     reason = tracker.ending.reason if tracker.ending else None
-    if verdict is Verdict.LEAVE:
+    if verdict in (Verdict.LEAVE, Verdict.PAUSE):
         raise Interrupted
     if verdict is Verdict.PRUNE:
         import optuna

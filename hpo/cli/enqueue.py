@@ -7,6 +7,7 @@ from typing import BinaryIO
 import click
 
 from ...observers.formatting import escape_controls
+from ...storage import attrs
 from ..errors import UsageError
 from ..study.locator import StudyLocator
 from .common_options import common_options
@@ -27,9 +28,16 @@ _SHOWN = 10
 @click.option(
     "--unchecked", is_flag=True, help="Allow names, choices and ranges that no trial has had."
 )
+@click.option("--no-prune", is_flag=True, help="Train them to their end.")
 @common_options
 def command(
-    locator: StudyLocator, /, *, words: tuple[str, ...], file: BinaryIO | None, unchecked: bool
+    locator: StudyLocator,
+    /,
+    *,
+    words: tuple[str, ...],
+    file: BinaryIO | None,
+    unchecked: bool,
+    no_prune: bool,
 ) -> None:
     """Queue trials with parameters of your choice.
 
@@ -57,7 +65,9 @@ def command(
         raise UsageError(
             f"{f'{file.name}: ' if file else ''}{error}\nNothing was queued."
         ) from None
-    numbers, note = enqueue(locator, [waiting_trial(row) for row in rows])
+    numbers, note = enqueue(
+        locator, [waiting_trial(row, {attrs.NO_PRUNE: True} if no_prune else None) for row in rows]
+    )
     for number, row in zip(numbers[:_SHOWN], rows, strict=False):
         shown = ", ".join(f"{name}={value!r}" for name, value in row.items())
         click.echo(escape_controls(f"Queued trial {number}: {shown}"))

@@ -62,6 +62,27 @@ _OPTIONS = (
         help=f"{', '.join(PRUNERS)}.  [default: the script's, or curve]",
     ),
     click.option(
+        "--pause",
+        is_flag=True,
+        help="Pause trials in place of pruning them, and go on with those that come to look "
+        "hopeful. It is stored with the study.",
+    ),
+    click.option(
+        "--max-paused",
+        type=Count(0),
+        metavar="N",
+        help="The most trials that are paused at once.  [default: 40]",
+    ),
+    click.option(
+        "--from", "from_study", metavar="STUDY", help="Start from an earlier study's best settings."
+    ),
+    click.option(
+        "--baseline",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Your present setting: the first trial, never pruned. Repeat it for each parameter.",
+    ),
+    click.option(
         "--seed",
         type=Count(0, 2**32 - 1),
         metavar="N",

@@ -56,9 +56,10 @@ def command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> None:
 
 
 def _as_json(overview: Overview) -> dict[str, Any]:
-    from ..eta.study_eta import study_eta_seconds, study_percent
+    from ..eta.study_eta import study_eta_range, study_eta_seconds, study_percent
     from ..study.results import finite, one_or_several
 
+    low, high = study_eta_range(overview) or (None, None)
     best = [
         {"number": trial.number, "value": one_or_several(trial.values), "params": trial.params}
         for trial in overview.best
@@ -78,7 +79,10 @@ def _as_json(overview: Overview) -> dict[str, Any]:
             "epochs_spent": overview.epochs_spent,
             "percent": study_percent(overview),
             "eta_seconds": study_eta_seconds(overview),
+            "eta_low_seconds": low,
+            "eta_high_seconds": high,
             "counts": asdict(overview.counts),
+            "paused": len(overview.paused),
             "best": best if len(overview.directions) > 1 else best[0] if best else None,
             "workers": workers,
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...observers.formatting import duration, progress_line
 from ...storage.snapshots import Overview, TrialStatus
-from ..eta.study_eta import study_eta_seconds, study_percent
+from ..eta.study_eta import eta_text, study_percent
 from .styled_text import counted, values_text
 
 # Lines come often at first, to show that all is well, and seldom once a study has run for long.
@@ -18,6 +18,7 @@ class LogLines:
         self._began: float | None = None
         self._announced: set[int] = set()
         self._ended_count = 0
+        self._paused: set[tuple[int, int | None]] = set()
         self._last_of_worker: dict[int, tuple[float, str]] = {}
 
     def news(self, overview: Overview, now: float) -> list[str]:
@@ -26,12 +27,15 @@ class LogLines:
         if self._began is None:
             self._began, self._ended_count = now, ended_count
             self._announced = {trial.number for trial in overview.recent}
+            self._paused = {(trial.number, trial.epochs_trained) for trial in overview.paused}
+        paused = [t for t in overview.paused if (t.number, t.epochs_trained) not in self._paused]
+        self._paused.update((trial.number, trial.epochs_trained) for trial in paused)
         ended = [trial for trial in overview.recent if trial.number not in self._announced]
         self._announced.update(trial.number for trial in ended)
         missed = ended_count - self._ended_count - len(ended)
         self._ended_count = ended_count
 
-        lines = [self._ending(trial, overview) for trial in ended]
+        lines = [self._ending(trial, overview) for trial in [*paused, *ended]]
         if missed > 0 and ended and len(ended) == len(overview.recent):
             lines.insert(0, f"{counted(missed, 'more trial')} ended; `trialyard export` lists all.")
         return lines + self._running(overview, now, age=now - self._began)
@@ -81,6 +85,6 @@ class LogLines:
         if len(overview.directions) == 1 and overview.best:
             best = overview.best[0]
             study.append(f"best {values_text(best.values, 5)} (#{best.number})")
-        if eta := study_eta_seconds(overview):
-            study.append(f"study ETA {duration(eta)}")
+        if eta := eta_text(overview):
+            study.append(f"study ETA {eta}")
         return f"{line} | {', '.join(study)}" if study else line

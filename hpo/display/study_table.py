@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...observers.formatting import duration
 from ...storage.snapshots import Overview, TrialStatus
-from ..eta.study_eta import study_eta_seconds, study_percent
+from ..eta.study_eta import eta_text, is_uncertain, study_percent
 from .styled_text import (
     BOLD,
     DIM,
@@ -52,16 +52,20 @@ class StudyTable:
         return [self._style.fit(line, width) for line in lines[:height]]
 
     def _title(self, overview: Overview, width: int) -> Line:
-        percent, eta = study_percent(overview), study_eta_seconds(overview)
+        percent, eta = study_percent(overview), eta_text(overview)
         figures = []
         if percent is not None:
             figures.append(Span(f" {int(percent):3d}%", BOLD))
         if width >= 50:
             figures.append(Span(f"  {_spent(overview)}"))
         if eta:
-            figures.append(Span(f"  ETA {duration(eta)}", BOLD))
+            figures.append(Span(f"  ETA {eta}", BOLD))
         # The ETA's room is kept even without one, so that the bar keeps its length.
-        room = width - line_width(figures[:-1] if eta else figures) - len("  ETA 59m59s")
+        room = (
+            width
+            - line_width(figures[:-1] if eta else figures)
+            - len("  ETA 59m59s" + "-59m59s" * is_uncertain(overview))
+        )
         name = self._style.cut(self._style.safe(overview.study), max(room - 12, 8))
         bar_width = min(room - width_of(name) - 2, _LONGEST_BAR)
         if percent is None or bar_width < 5:
@@ -71,8 +75,10 @@ class StudyTable:
     def _counts(self, overview: Overview) -> Line:
         counts = overview.counts
         line = [Span(f"{counts.complete:,} complete")]
-        for name in ("pruned", "failed", "running", "waiting"):
-            if count := getattr(counts, name):
+        shown = {name: getattr(counts, name) for name in ("pruned", "failed", "running")}
+        shown |= {"paused": len(overview.paused), "waiting": counts.waiting - len(overview.paused)}
+        for name, count in shown.items():
+            if count > 0:
                 line += [Span(", "), Span(f"{count:,} {name}", RED if name == "failed" else "")]
         if overview.workers:
             hosts = len({worker.host for worker in overview.workers})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ...observers.formatting import duration, escape_controls
+from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
 from ...storage.snapshots import TrialStatus
@@ -24,14 +26,16 @@ _MOST_EFFECTS = 5
 
 def summarize(study: optuna.Study) -> str:
     """The best trials, the outcomes, the epochs saved and the parameters that mattered."""
-    trials = [trial for trial in study.get_trials(deepcopy=False) if trial.state.is_finished()]
-    if not trials:
+    everyone = study.get_trials(deepcopy=False)
+    trials = [trial for trial in everyone if trial.state.is_finished()]
+    facts = [status for status in map(trial_status, everyone) if status.outcome]  # Paused ones too.
+    if not facts:
         return f"Study {escape_controls(study.study_name)}: no trial has ended."
-    facts = [trial_status(trial) for trial in trials]
     names = study.metric_names
     sections = [
         [_outcomes(study.study_name, facts), *_savings(facts), *_commonest_failure(facts)],
         _best(study, trials, names),
+        _against_baseline(study, trials),
         *(_mattered(study, trials, index, names) for index in range(len(study.directions))),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -98,6 +102,27 @@ def _best(study: optuna.Study, trials: Sequence[FrozenTrial], names: list[str] |
     header = ("Trial", escape_controls(", ".join(names or ["Value"])), "Parameters")
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
     return [title, *_table([header, *rows])]
+
+
+def _against_baseline(study: optuna.Study, trials: Sequence[FrozenTrial]) -> list[str]:
+    baseline = next((t for t in reversed(trials) if t.user_attrs.get(attrs.BASELINE)), None)
+    if baseline is None:
+        return []
+    if baseline.state != TrialState.COMPLETE:
+        return [f"The baseline, trial {baseline.number}, has no result to compare with."]
+    line = f"The baseline, trial {baseline.number}, gave {values_text(baseline.values, 6)}."
+    feasible = [t for t in trials if t.state == TrialState.COMPLETE and is_feasible(t)]
+    if len(study.directions) > 1 or not is_feasible(baseline):
+        return [line]
+    sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
+    best = min(feasible, key=lambda trial: sign * trial.values[0])
+    gain = sign * (baseline.values[0] - best.values[0])
+    if not gain > 0:
+        return [f"{line} No trial has beaten it."]
+    share = (
+        f" ({gain / abs(baseline.values[0]):.1%})" if 0 < abs(baseline.values[0]) < math.inf else ""
+    )
+    return [f"{line} Trial {best.number} is better by {gain:.4g}{share}."]
 
 
 def _mattered(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from ...observers.formatting import duration
 from ...storage.snapshots import LiveProgress, Overview, TrialStatus
 from .trial_length_trend import length_trend
 
@@ -62,11 +63,35 @@ def study_eta_seconds(overview: Overview) -> float | None:
     return min(ends, default=0.0) or None
 
 
+def is_uncertain(overview: Overview) -> bool:
+    """With only a number of trials to go by, nobody knows how long the pruner will let them run."""
+    return (
+        bool(overview.budget.trials)
+        and not overview.budget.epochs
+        and overview.seconds_left is None
+    )
+
+
+def study_eta_range(overview: Overview) -> tuple[float, float] | None:
+    """It holds the truth about four times in five."""
+    if (eta := study_eta_seconds(overview)) is None:
+        return None
+    low, high = (0.6, 1.7) if is_uncertain(overview) else (0.85, 1.2)
+    return low * eta, high * eta
+
+
+def eta_text(overview: Overview) -> str | None:
+    eta, bounds = study_eta_seconds(overview), study_eta_range(overview)
+    if not eta or bounds is None:
+        return None
+    return "-".join(dict.fromkeys(map(duration, bounds if is_uncertain(overview) else [eta])))
+
+
 def _typical_trial(
     overview: Overview, running: Sequence[LiveProgress], rests: Sequence[_Work]
 ) -> _Work:
     """The mean cost of the trials still to start, each with its share of those that fail."""
-    timed = [trial for trial in overview.recent if trial.seconds is not None]
+    timed = [trial for trial in (*overview.paused, *overview.recent) if trial.seconds is not None]
     # Each worker's first trial met a cold process, and a pruner with nothing to compare it to.
     first = len(overview.workers)
     if sum(trial.number >= first and trial.state != "failed" for trial in timed) < _ENOUGH_TRIALS:
@@ -154,7 +179,12 @@ def _rest_by_time(activity: LiveProgress, ended: Sequence[TrialStatus]) -> float
 def _trials_to_start(overview: Overview, rests: Sequence[_Work], typical: _Work) -> int | None:
     limits = []
     if overview.budget.trials:
-        limits.append(overview.budget.trials - overview.counts.done - overview.counts.running)
+        limits.append(
+            overview.budget.trials
+            - overview.counts.done
+            - overview.counts.running
+            - len(overview.paused)
+        )
     if overview.budget.epochs:
         left = overview.budget.epochs - overview.epochs_spent
         unclaimed = left - sum(

@@ -8,6 +8,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS
 from ...storage.rows.study_identity import read_budget
 from ...storage.rows.trial_writes import insert_trial
@@ -42,7 +43,8 @@ def parse_words(words: Sequence[str], space: KnownParams) -> dict[str, Any]:
 
 def params_of(trial: FrozenTrial) -> dict[str, Any]:
     """Those that it drew, and those that it was queued with and never asked for."""
-    return {**trial.system_attrs.get(FIXED_PARAMS, {}), **trial.params}
+    unfitted = attrs.FROM_TRIAL in trial.user_attrs  # What it did not draw may not fit its study.
+    return {**({} if unfitted else trial.system_attrs.get(FIXED_PARAMS, {})), **trial.params}
 
 
 def waiting_trial(

@@ -117,8 +117,15 @@ class TrialError:
 @dataclass(frozen=True, kw_only=True)
 class Ended:
     stored: bool
-    """False if the trial went back to the queue, or was taken away."""
+    """False if the trial was interrupted, or was taken away."""
     error: TrialError | None = None
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the user, which the supervisor shows once however many workers send it."""
+
+    text: str
 
 
 @dataclass(frozen=True)

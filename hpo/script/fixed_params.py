@@ -12,12 +12,13 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution
 
-from ...storage.optuna_private import edit_fixed_params
+from ...storage.optuna_private import contains, edit_fixed_params
 from ..import_export.param_coercion import ABSENT, InvalidParam, typed
 
 
-def type_queued_values(trial: optuna.Trial) -> None:
-    edit_fixed_params(trial, _give_type)
+def type_queued_values(trial: optuna.Trial, *, only_fitting: bool = False) -> None:
+    """With ``only_fitting``, the sampler replaces a value that its distribution does not hold."""
+    edit_fixed_params(trial, _drop_unless_fitting if only_fitting else _give_type)
 
 
 def _give_type(queued: dict[str, Any], name: str, distribution: BaseDistribution) -> None:
@@ -25,3 +26,11 @@ def _give_type(queued: dict[str, Any], name: str, distribution: BaseDistribution
         queued[name] = typed(queued[name], [distribution], checked=False)
     if queued[name] is ABSENT:
         del queued[name]
+
+
+def _drop_unless_fitting(queued: dict[str, Any], name: str, distribution: BaseDistribution) -> None:
+    _give_type(queued, name, distribution)
+    with suppress(KeyError, TypeError, ValueError):
+        if contains(distribution, distribution.to_internal_repr(queued[name])):
+            return
+    queued.pop(name, None)

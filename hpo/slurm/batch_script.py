@@ -20,7 +20,15 @@ JOB_MODULE = "trialyard.hpo.slurm.job"
 
 _VALUES = (
     *("trials", "total_epochs", "timeout", "workers", "gpus", "sampler", "pruner", "seed"),
-    *("keep_best", "max_failures", "trial_timeout", "lease_timeout", "grace", "study"),
+    *(
+        "keep_best",
+        "max_paused",
+        "max_failures",
+        "trial_timeout",
+        "lease_timeout",
+        "grace",
+        "study",
+    ),
 )
 
 
@@ -86,8 +94,13 @@ def _run_words(options: RunOptions) -> Iterator[list[str]]:
         if (value := getattr(options, name)) != getattr(RunOptions, name):
             text = str(value).removesuffix(".0") if isinstance(value, float) else value
             yield [f"--{name.replace('_', '-')}={text}"]
-    if options.isolate:
-        yield ["--isolate"]
+    for name in ("isolate", "pause"):
+        if getattr(options, name):
+            yield [f"--{name}"]
+    if options.from_study:
+        yield [f"--from={options.from_study}"]
+    for word in options.baseline:
+        yield [f"--baseline={word}"]
     for name in sorted(options.switched_off):
         yield [f"--no-{name}"]
     if options.arguments:

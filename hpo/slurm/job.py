@@ -13,6 +13,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import FrameType
 
 from ...observers.formatting import escape_controls
@@ -23,9 +24,10 @@ from ...storage.sql.connection import Database
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url
 from ..errors import UsageError
+from ..study.paused import record_pruned
 from . import commands
 from .batch_script import IDLE_SECONDS, STORAGE_VARIABLE
-from .study_state import StudyState, follow_runner, read_study_state, unfinished
+from .study_state import StudyState, follow_runner, prune_paused, read_study_state, unfinished
 
 POLL_SECONDS = 2.0
 OUTAGE_SECONDS = 600.0
@@ -207,6 +209,11 @@ class ArrayJob:
 
     def _finish(self) -> int:
         known = self._submission
+        pruning = partial(prune_paused, known=known)
+        folders = [word.removeprefix("--dir=") for word in self._words if word.startswith("--dir=")]
+        record_pruned(
+            Path([*folders, "runs"][0]), self._database.write(pruning, patience=OUTAGE_SECONDS)
+        )
         closing = partial(slurm_arrays.close, known=known, state=State.FINISHED)
         self._database.write(closing, patience=OUTAGE_SECONDS)
         with suppress(commands.SlurmError):  # Then they end as soon as they start.

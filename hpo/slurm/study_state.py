@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from socket import gethostname
 
+from optuna.trial import FrozenTrial
+
 from ...storage.queue import claims, leases, runners, slurm_arrays
 from ...storage.queue.runners import Heartbeat, Stop
 from ...storage.queue.slurm_arrays import Submission
 from ...storage.rows import study_identity
 from ...storage.sql.connection import Session
 from ...storage.status.overview import count_trials
+from ..study.paused import prune_at_end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +80,12 @@ def unfinished(session: Session, state: StudyState) -> int:
         if lease.runner not in live:
             leases.release(session, lease)
     return claims.count_interrupted(session, key)
+
+
+def prune_paused(session: Session, known: Submission) -> list[FrozenTrial]:
+    """The array's time may run out while none of its jobs has a runner."""
+    key = study_identity.find_study(session, known.study_name)
+    return [] if key is None else prune_at_end(session, key)
 
 
 def _own(live: list[Heartbeat], job: str) -> Heartbeat | None:

@@ -7,6 +7,7 @@ import secrets
 import shlex
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ...observers.formatting import escape_controls
@@ -18,6 +19,7 @@ from ...storage.sql.url import has_secret, shown
 from ..errors import UsageError
 from ..study.join import check_writable
 from ..study.run_options import RunOptions
+from ..study.starting_points import baseline_of, find_earlier
 from . import commands
 from .batch_script import STORAGE_VARIABLE, Batch, log_pattern, render
 from .preflight import check_no_password, check_study, scan_script, shared_url
@@ -47,6 +49,7 @@ class Request:
         self._setup, self._idle_seconds = setup, idle_seconds
         self._url = shared_url(run)
         self._scan = scan_script(run)
+        baseline_of(run)
         self._token = secrets.token_hex(6)
         secret = has_secret(self._url)
         self._options = directives(resources, run, self._scan.study, secret=secret)
@@ -68,6 +71,8 @@ class Request:
         _check_log_folders(self._options)
         with closing(open_database(self._url)) as database:
             budget = database.read(lambda session: check_study(session, run, self._scan))
+            if run.from_study:
+                database.read(partial(find_earlier, name=run.from_study, own_name=study))
             job, said = self._sbatch(script, options)
             name = job_name(self._resources, study)
             new = Submission(token=self._token, job=job, job_name=name, study_name=study)

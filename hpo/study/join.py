@@ -31,6 +31,7 @@ from .locator import DATABASE_FILE
 from .run_options import RunOptions
 from .script_settings import ScriptSettings
 from .settings import Settings, check_directions, first_settings, joined_settings, raised_budget
+from .starting_points import baseline_of, no_earlier_study, queue_baseline, start_from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,9 @@ def join(options: RunOptions, script: ScriptSettings) -> tuple[Database, JoinedS
     file = sqlite_file(url)
     if file and not file.exists() and not (options.directions or script.directions):
         raise needs_direction(name)
+    if file and not file.exists() and options.from_study:
+        raise no_earlier_study(options.from_study)
+    baseline_of(options)
     database = open_database(url)
     return database, database.write(
         lambda session: _join(session, name, options, script), patience=PATIENCE_SECONDS
@@ -92,6 +96,10 @@ def _join(session: Session, name: str, options: RunOptions, script: ScriptSettin
     )
     study_rows.system_attrs.set(session, study_id, attrs.SETTINGS, settings.stored())
     study_rows.system_attrs.set(session, study_id, attrs.BUDGET, asdict(budget))
+    if options.baseline:
+        queue_baseline(session, study_id, baseline_of(options))
+    if options.from_study:
+        notes += start_from(session, study_id, name, options.from_study)
     if stored is None or stored.fingerprint != settings.fingerprint:
         _apply_script(session, study_id, script, len(directions))
         if stored is not None:

@@ -56,6 +56,11 @@ class RunOptions:
     pruner: str | Target | None = None
     seed: int | None = None
     keep_best: KeepBest | None = None
+    pause: bool = False
+    max_paused: int | None = None
+    from_study: str | None = None
+    baseline: tuple[str, ...] = ()
+    """``NAME=VALUE`` words."""
     workers: int | None = None
     gpus: str | None = None
     isolate: bool = False

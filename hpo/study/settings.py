@@ -30,6 +30,8 @@ class Settings:
     fingerprint: str
     """Of the script and its arguments."""
     keep_best: KeepBest = 3
+    pause: bool = False
+    max_paused: int | None = None
     flags: tuple[str, ...] = ()
     """Which of direction, sampler, pruner and trials a flag chose, over the script's own."""
 
@@ -58,7 +60,7 @@ def fingerprint(options: RunOptions) -> str:
 
 def first_settings(options: RunOptions, script: ScriptSettings, folder: str) -> Settings:
     given = {"direction": options.directions, "sampler": options.sampler, "pruner": options.pruner}
-    return Settings(
+    settings = Settings(
         seed=secrets.randbelow(2**31) if options.seed is None else options.seed,
         sampler=_choice(options.sampler, script.sampler) or "curve",
         pruner=_choice(options.pruner, script.pruner) or "curve",
@@ -67,6 +69,7 @@ def first_settings(options: RunOptions, script: ScriptSettings, folder: str) -> 
         keep_best=options.keep_best or Settings.keep_best,
         flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
     )
+    return _with_pausing(settings, options)
 
 
 def joined_settings(
@@ -93,7 +96,22 @@ def joined_settings(
             raise _conflict(name, f"uses {_describe(part, has)}", _describe(part, wanted), source)
     keep_best = options.keep_best or stored.keep_best
     flags = tuple(sorted({*stored.flags, "trials"})) if options.trials else stored.flags
-    return replace(stored, fingerprint=fingerprint(options), keep_best=keep_best, flags=flags)
+    settings = replace(stored, fingerprint=fingerprint(options), keep_best=keep_best, flags=flags)
+    return _with_pausing(settings, options)
+
+
+def _with_pausing(settings: Settings, options: RunOptions) -> Settings:
+    pause = settings.pause or options.pause
+    if pause and settings.pruner not in ("curve", FROM_FACTORY, f"{FROM_SCRIPT}:CurvePruner"):
+        raise UsageError(
+            f"--pause needs the curve pruner, and this study uses "
+            f"{_describe('pruner', settings.pruner)}. Drop --pause, or start a study with "
+            "--pruner curve."
+        )
+    if options.max_paused is not None and not pause:
+        raise UsageError("--max-paused bounds the trials that --pause pauses. Add --pause.")
+    most = settings.max_paused if options.max_paused is None else options.max_paused
+    return replace(settings, pause=pause, max_paused=most)
 
 
 def check_directions(

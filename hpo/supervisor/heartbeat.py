@@ -78,6 +78,10 @@ class HeartbeatThread:
             return "The database is not answering."
         return self._outage
 
+    @property
+    def sees_paused(self) -> bool:
+        return self.snapshot is not None and bool(self.snapshot.overview.paused)
+
     def submit(self, job: Callable[[Session], T]) -> Future[T]:
         """One transaction, tried until the database takes it."""
         future: Future[T] = Future()

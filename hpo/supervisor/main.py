@@ -28,6 +28,7 @@ from ..display.nonblocking_writer import NonBlockingWriter
 from ..errors import UsageError
 from ..ipc.messages import Assignment, FatalError, Idle, Launch, Loaded, Shutdown
 from ..study.join import JoinedStudy, check_writable, join
+from ..study.paused import prune_at_end, record_pruned
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
 from .banners import final_report, start_message
@@ -111,6 +112,11 @@ class Supervisor:
         )
         try:
             pool.run()
+            if pool.stop_reason is StopReason.FINISHED and (
+                study.settings.pause or heartbeat.sees_paused
+            ):
+                ending = partial(prune_at_end, key=study.key, own_runner=member.runner.id)
+                record_pruned(options.root, self._wait_for(heartbeat.submit(ending), heartbeat))
             epilogue_worker = (
                 self._epilogue_worker(pool, heartbeat, study) if script.has_study else None
             )

@@ -21,6 +21,7 @@ from ..ipc.messages import (
     Idle,
     Interrupt,
     Loaded,
+    Notice,
     Proceed,
     Started,
     TrialError,
@@ -76,6 +77,7 @@ class WorkerPool:
         self._fingerprint = assignment.study.settings.fingerprint
         self._interrupting = False
         self._drawn_at = 0.0
+        self._said: set[str] = set()
 
     def run(self) -> None:
         """Returns when every worker is idle or gone."""
@@ -190,6 +192,9 @@ class WorkerPool:
                     self._failures.succeeded()
                 if self._interrupting:
                     process.kill_in(GRACE_SECONDS)
+            case Notice(text) if text not in self._said:
+                self._said.add(text)
+                self._display.say(text)
             case Idle(reason):
                 process.phase = Phase.IDLE
                 self._heartbeat.wake()

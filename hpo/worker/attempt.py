@@ -18,7 +18,7 @@ from ...observers.tensorboard.hparams import record_trial
 from ...storage import attrs
 from ...storage.files import trial_folders
 from ...storage.files.artifacts import link_artifact
-from ...storage.optuna_private import is_stopped
+from ...storage.optuna_private import FIXED_PARAMS, is_stopped
 from ...storage.rows.trial_writes import Changes
 from ...storage.sql.encoding import store_json
 from ...storage.status.overview import trial_status
@@ -30,7 +30,8 @@ from ...trials.ending import BadResult, Ending, checked_values, ending_after, en
 from ...trials.error_kinds import corrupts_cuda_context, is_pruning
 from ...trials.report_driver import ReportDriver
 from ...trials.seeding import seed_trial, trial_seed
-from ..ipc.messages import Returned, Started, TrialError
+from ..ipc.messages import Notice, Returned, Started, TrialError
+from ..policy.pruner import CurvePruner
 from ..script.fixed_params import type_queued_values
 from ..script.loader import user_traceback
 from ..script.spec import ObjectiveSpec
@@ -39,8 +40,19 @@ from ..study.run_options import RunOptions
 from . import output
 from .host import WorkerHost
 from .observed_trial import observe_trial
+from .pausing import Pausing
 from .sampling_lock import SamplingLock
 from .supervisor_connection import SupervisorConnection
+
+_CANNOT_PAUSE = (
+    "Warning: --pause has no effect on trials of this kind, which are pruned or kept as without "
+    "it. A trial can pause if it uses fit, fit_lightning, fit_transformers, or observe with an "
+    "optimizer in checkpoint=, in a study of one objective with the curve pruner and no callbacks."
+)
+_COULD_PAUSE = (
+    "Tip: with --pause, trials such as these are paused in place of being pruned, and go on if "
+    "they come to look hopeful. That usually finds as good a model in fewer epochs."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +72,9 @@ class Attempt:
         spec: ObjectiveSpec,
         options: RunOptions,
         study: JoinedStudy,
+        pausing: Pausing,
     ) -> None:
+        self._pausing = pausing
         self.error: TrialError | None = None
         self.needs_new_process = False
         self.asked_to_stop = False
@@ -73,7 +87,7 @@ class Attempt:
         self._sampling_lock: SamplingLock | None = None
         self._cleanup = ExitStack()
         self._began = time.monotonic()
-        self._csv_linked = False
+        self._csv_linked = self._could_pause = False
 
     def close(self) -> None:
         self._cleanup.close()
@@ -139,6 +153,8 @@ class Attempt:
             self._buffer.in_objective = False
             self.asked_to_stop = is_stopped(trial.study)
             self._supervisor.send(Returned(log_offset=output.offset()))
+            if host.is_paused:
+                self._leave_paused(host)
         if self._buffer.abandoned:  # The objective caught it, and what it returned means nothing.
             raise Interrupted
         values = checked_values(result, len(self._study.directions))
@@ -185,10 +201,21 @@ class Attempt:
             switched_off=self._options.switched_off,
         )
         reports = self._report_driver()
-        host = WorkerHost(info, self._supervisor, self._buffer, reports, self._after_progress)
+        self._could_pause = isinstance(trial.study.pruner, CurvePruner) and len(directions) == 1
+        self._could_pause &= not self._spec.callbacks
+        may_pause = self._study.settings.pause and self._could_pause
+        host = WorkerHost(
+            info,
+            self._supervisor,
+            self._buffer,
+            reports,
+            self._after_progress,
+            self._pausing,
+            may_pause,
+        )
         host.publish(reports.progress())
         observe_trial(trial, self)
-        type_queued_values(trial)
+        type_queued_values(trial, only_fitting=attrs.FROM_TRIAL in trial.user_attrs)
         seed_trial(seed)
         return host
 
@@ -209,6 +236,36 @@ class Attempt:
             self._csv_linked = (self._folder / trial_folders.EPOCH_CSV).exists()
             if self._csv_linked:
                 self._attach(trial_folders.EPOCH_CSV)
+
+    def _leave_paused(self, host: WorkerHost) -> None:
+        epoch, reason = host.runs[-1].done, host.pause_reason
+        output.note(f"# Paused after epoch {epoch}" + (f": {reason}" if reason else "."))
+        noted = {attrs.OUTCOME: attrs.Outcome.PAUSED, attrs.REASON: reason}
+        self._buffer.pause = Changes(
+            user_attrs=_stored({**noted, attrs.SECONDS: self._seconds()}),
+            system_attrs=_stored({attrs.PAUSED_AT: epoch}),
+        )
+
+    def _advise(self, host: WorkerHost, ending: Ending) -> None:
+        trial, settings = self._buffer.trial, self._study.settings
+        can_pause = self._could_pause and any(run.can_pause for run in host.runs)
+        if settings.pause and not can_pause and not ending.failed:
+            self._supervisor.send(Notice(_CANNOT_PAUSE))
+        elif can_pause and not settings.pause and ending.outcome is attrs.Outcome.PRUNED:
+            self._supervisor.send(Notice(_COULD_PAUSE))
+        if trial.user_attrs.get(attrs.BASELINE) and not ending.failed:
+            given = trial.system_attrs.get(FIXED_PARAMS, {}).keys()
+            for names, what in (
+                (given - trial.params.keys(), "names {}, which the objective never asked for"),
+                (trial.params.keys() - given, "lacks {}, so the sampler chose that"),
+            ):
+                if names:
+                    listed = ", ".join(map(repr, sorted(names)))
+                    self._supervisor.send(Notice(f"Warning: --baseline {what.format(listed)}."))
+
+    def _seconds(self) -> float:
+        before = self._host.seconds_before if self._host else 0.0
+        return round(time.monotonic() - self._began + before, 3)
 
     def _ending_after(self, error: BaseException) -> Ending:
         # An objective may turn any exception into TrialPruned.
@@ -231,18 +288,18 @@ class Attempt:
 
     def _end(self, ending: Ending) -> None:
         host, trial = self._host, self._buffer.trial
-        seconds = time.monotonic() - self._began + (host.seconds_before if host else 0.0)
         reason = ending.reason if ending.failed or attrs.REASON not in trial.user_attrs else None
         self._note(
             {
                 attrs.OUTCOME: ending.outcome,
                 attrs.ERROR if ending.failed else attrs.REASON: reason,  # The pruner's own stays.
-                attrs.SECONDS: round(seconds, 3),
+                attrs.SECONDS: self._seconds(),
                 attrs.ETA_SECONDS: 0.0 if attrs.ETA_SECONDS in trial.user_attrs else None,
             }
         )
         if host is None:
             return
+        self._advise(host, ending)
         if not host.runs:
             self.resume_reports(math.inf)
             state = host.reports.state
@@ -264,8 +321,11 @@ class Attempt:
 
     def _attach(self, name: str) -> None:
         described = link_artifact(self._options.root, self._folder / name)
-        self._buffer.add(Changes(system_attrs={k: store_json(v) for k, v in described.items()}))
+        self._buffer.add(Changes(system_attrs=_stored(described)))
 
     def _note(self, noted: Mapping[str, Any]) -> None:
-        known = {key: store_json(value) for key, value in noted.items() if value is not None}
-        self._buffer.add(Changes(user_attrs=known))
+        self._buffer.add(Changes(user_attrs=_stored(noted)))
+
+
+def _stored(noted: Mapping[str, Any]) -> dict[str, str]:
+    return {key: store_json(value) for key, value in noted.items() if value is not None}

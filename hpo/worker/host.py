@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...storage import attrs
+from ...storage.rows.trial_writes import Changes
 from ...storage.snapshots import LiveProgress
+from ...storage.sql.encoding import store_json
 from ...storage.worker.write_buffer import WriteBuffer
 from ...trials.context import Host, TrialInfo
+from ...trials.ending import Verdict
 from ...trials.report_driver import ReportDriver
+from ...trials.state import RunState
 from ..ipc.messages import Progressed
+from ..policy.scheduler import Action
+from .pausing import Pausing
 from .supervisor_connection import SupervisorConnection
 
 
@@ -23,9 +29,15 @@ class WorkerHost(Host):
         buffer: WriteBuffer,
         reports: ReportDriver,
         after_progress: Callable[[], None],
+        pausing: Pausing,
+        may_pause: bool,
     ) -> None:
         super().__init__(info)
         self.reports = reports
+        self.pause_reason: str | None = None
+        self.is_paused = False
+        self._pausing, self._may_pause = pausing, may_pause
+        self._epochs_heard: int | None = None
         # A failed trial whose checkpoint this one took over has paid for these.
         self._inherited_epochs = buffer.trial.system_attrs.get(attrs.RESUMES, {}).get("epochs", 0)
         self._supervisor, self._buffer, self._after_progress = supervisor, buffer, after_progress
@@ -39,6 +51,22 @@ class WorkerHost(Host):
             self._buffer.abandoned = True
         return self._buffer.abandoned
 
+    def judge(self, run: RunState) -> Verdict | None:
+        trial = self._buffer.trial
+        if not (self._may_pause and run.can_pause):
+            return None
+        was_just_resumed = trial.system_attrs.get(attrs.PAUSED_AT) == run.done
+        if was_just_resumed or trial.user_attrs.get(attrs.NO_PRUNE):
+            return Verdict.CONTINUE
+        decision = self._pausing.on_result(trial)
+        if decision.action is Action.PRUNE and decision.reason:
+            self._buffer.add(Changes(user_attrs={attrs.REASON: store_json(decision.reason)}))
+        self.pause_reason = decision.reason
+        return Verdict[decision.action.name]
+
+    def on_paused(self) -> None:
+        self.is_paused = self._buffer.abandoned = True
+
     def publish(self, progress: LiveProgress) -> None:
         self._supervisor.send(progress, droppable=True)
 
@@ -46,4 +74,9 @@ class WorkerHost(Host):
         epochs = max(self.epochs_done - self._inherited_epochs, 0)
         self._buffer.progress = epochs, sum(run.saved_step for run in self.runs)
         self._supervisor.send(Progressed(*self._buffer.progress), droppable=True)
+        if self._epochs_heard is None:
+            self._pausing.lap("resume" if self.epochs_done else "start")
+        elif self.epochs_done > self._epochs_heard:
+            self._pausing.lap("epoch")
+        self._epochs_heard = self.epochs_done
         self._after_progress()

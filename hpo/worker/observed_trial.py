@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import optuna
 
+from ...storage import attrs
+
 
 class TrialEvents(Protocol):
     def check(self) -> None:
@@ -37,6 +39,7 @@ def _suggesting(stock: Callable[..., Any]) -> Any:
 class ObservedTrial(optuna.Trial):
     events: TrialEvents
     _steps: set[int]
+    _is_protected: bool
 
     suggest_float = _suggesting(optuna.Trial.suggest_float)
     suggest_int = _suggesting(optuna.Trial.suggest_int)
@@ -53,6 +56,9 @@ class ObservedTrial(optuna.Trial):
             self.events.on_report(float(value))
         super().report(value, step)
         self.events.check()
+
+    def should_prune(self) -> bool:
+        return not self._is_protected and super().should_prune()
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self.events.check()
@@ -75,4 +81,5 @@ class ObservedTrial(optuna.Trial):
 def observe_trial(trial: optuna.Trial, events: TrialEvents) -> None:
     """In place, since a second ``Trial`` for the same id would start the sampler again."""
     trial.__class__ = ObservedTrial
-    vars(trial).update(events=events, _steps=set())
+    is_protected = bool(trial.user_attrs.get(attrs.NO_PRUNE))
+    vars(trial).update(events=events, _steps=set(), _is_protected=is_protected)

@@ -22,6 +22,7 @@ from ..script.loader import ScriptError, user_traceback
 from ..script.spec import ObjectiveSpec
 from ..study.run_options import RunOptions
 from .attempt import Attempt, TrialFailed
+from .pausing import Pausing
 from .sampler_factory import SamplerFactory
 from .sampling_lock import exhaustion_test
 from .supervisor_connection import SupervisorConnection
@@ -41,12 +42,8 @@ class Worker:
         spec: ObjectiveSpec,
         factory: SamplerFactory,
     ) -> None:
-        self._supervisor, self._options, self._assignment, self._spec = (
-            supervisor,
-            options,
-            assignment,
-            spec,
-        )
+        self._supervisor, self._options = supervisor, options
+        self._assignment, self._spec = assignment, spec
         joined = assignment.study
         directions = [StudyDirection[word.upper()] for word in joined.directions]
         self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
@@ -56,6 +53,9 @@ class Worker:
         self._study.pruner = factory.pruner(joined.settings)
         rebind(self._study, joined.key.name, self._storage)
         self._exhausted = exhaustion_test(self._study.sampler)
+        self._pausing = Pausing(
+            self._study, self._storage, joined.settings, options.root, assignment.runner
+        )
         self._first_size: int | None = None
 
     def run(self) -> None:
@@ -66,7 +66,7 @@ class Worker:
             self._supervisor.catch_signals()
             attempt = self._run_trial(claimed)
             error = attempt.error if claimed.ended else None
-            self._supervisor.send(Ended(stored=claimed.ended, error=error))
+            self._supervisor.send(Ended(stored=claimed.ended or bool(claimed.pause), error=error))
             if error:
                 self._supervisor.expect(Proceed)
             if self._options.isolate or attempt.needs_new_process or self._has_grown():
@@ -83,19 +83,26 @@ class Worker:
         rebind(self._study, name, storage)
 
     def _claim(self) -> WriteBuffer | NoTrial:
-        supervisor, pause = self._supervisor, 0.02
+        supervisor, pause, choice = self._supervisor, 0.02, None
+        self._pausing.lap(None)
         while not (supervisor.draining or supervisor.interrupted):
             assignment = self._assignment
-            future = self._storage.claim(assignment.runner, assignment.worker, self._exhausted)
+            future = self._storage.claim(
+                assignment.runner, assignment.worker, self._exhausted, choice
+            )
             while not wait([future], 0.1).done:
                 if supervisor.interrupted:
                     supervisor.exit()
-            answer = future.result()
+            answer, choice = future.result(), None
+            if answer is NoTrial.NEEDS_CHOICE:
+                choice = self._pausing.choose()
+                continue
             if not (
                 answer is NoTrial.LATER or (answer is NoTrial.ELSEWHERE and self._options.wait)
             ):
                 return answer
             supervisor.sleep(pause)
+            self._pausing.lap(None)
             pause = min(1.0, pause * 1.5)
         if supervisor.interrupted:
             supervisor.exit()
@@ -104,7 +111,9 @@ class Worker:
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
         spec, study = self._spec, self._study
         joined = self._assignment.study
-        attempt = Attempt(self._supervisor, self._storage, buffer, spec, self._options, joined)
+        attempt = Attempt(
+            self._supervisor, self._storage, buffer, spec, self._options, joined, self._pausing
+        )
 
         def call_back(study: optuna.Study, trial: FrozenTrial) -> None:
             if self._exhausted:  # Such a sampler may stop too early; our own test is exact.

@@ -49,6 +49,10 @@ def record_trial(
     event_file.new_file(folder, "result").write_bytes(event_file.encode(records))
 
 
+def has_row(folder: Path) -> bool:
+    return (folder / _ROW_FILE).exists()
+
+
 def write_row(folder: Path, params: Mapping[str, Any], *, failed: bool | None = None) -> None:
     """``failed`` is ``None`` while the trial runs."""
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData

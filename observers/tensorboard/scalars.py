@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..base import Observer, Progress
+from ..text_log import TextLog
 from . import event_file, hparams
 
 _KIND = "epochs"
@@ -18,14 +19,14 @@ class TensorBoard(Observer):
     _state_key = "TensorBoard"
 
     def __init__(self) -> None:
-        self._history = b""
+        self._history = TextLog()
         self._file: BinaryIO | None = None
 
     def on_start(self, progress: Progress) -> None:
         folder = _folder(progress)
         folder.mkdir(parents=True, exist_ok=True)
         if not progress.epoch:
-            self._history = b""
+            self._history = TextLog()
         # A new file, so that epochs past the checkpoint are gone, and whatever a superseded
         # attempt still writes reaches nobody.
         event_file.empty_files(folder, _KIND)
@@ -33,7 +34,10 @@ class TensorBoard(Observer):
             hparams.write_row(folder, progress.params)
         self._close()
         self._file = event_file.new_file(folder, _KIND).open("xb")
-        self._write(event_file.encode([event_file.header(), event_file.restart()]) + self._history)
+        self._write(
+            event_file.encode([event_file.header(), event_file.restart()])
+            + bytes.fromhex(self._history.text())
+        )
 
     def on_epoch(self, progress: Progress) -> None:
         values = {tag(name, progress.averaged): value for name, value in progress.metrics.items()}
@@ -41,7 +45,7 @@ class TensorBoard(Observer):
         if progress.best is not None:
             values[hparams.BEST_TAG] = progress.best
         record = event_file.encode([event_file.scalars(values, progress.epoch or 0)])
-        self._history += record
+        self._history.append(record.hex())
         self._write(record)
 
     def on_end(self, progress: Progress) -> None:
@@ -51,10 +55,10 @@ class TensorBoard(Observer):
             hparams.write_row(_folder(progress), progress.params, failed=failed)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self._history.hex()}
+        return {"history": self._history.blocks()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._history = bytes.fromhex(state["history"])
+        self._history = TextLog(state["history"])
 
     def _write(self, records: bytes) -> None:
         if self._file is not None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from optuna.trial import TrialState
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, exists, func, select
 
 from ..rows.study_identity import StudyKey, read_budget
 from ..rows.trial_writes import insert_trial, set_state
 from ..sql import tables
 from ..sql.connection import Session, Statement
 from ..sql.tables import state_is, trials
-from . import leases, runners
+from . import leases, paused, runners
 from .leases import Lease, is_held_in_study
 
 _rows = tables.leases
@@ -32,7 +33,9 @@ _TAKEN = Statement(
 _SAMPLING = Statement(_held.where(_rows.c.sampling == 1))
 _EPOCHS = Statement(select(func.sum(_rows.c.epochs)).where(_rows.c.study == bindparam("uuid")))
 _STEPS = Statement(select(func.sum(_rows.c.steps)).where(_rows.c.study == bindparam("uuid")))
-_waiting = select(trials.c.trial_id, trials.c.number).where(_in_study, state_is(TrialState.WAITING))
+_waiting = select(trials.c.trial_id, trials.c.number).where(
+    _in_study, state_is(TrialState.WAITING), ~exists().where(paused.is_paused)
+)
 _was_begun = (
     select(_rows.c.number)
     .where(_rows.c.study == bindparam("uuid"), _rows.c.number == trials.c.number)
@@ -54,6 +57,45 @@ class NoTrial(Enum):
     STOPPED = auto()
     ELSEWHERE = auto()  # Other runners hold all the trials that are left.
     LATER = auto()
+    NEEDS_CHOICE = auto()  # Trials are paused, so the policy must choose.
+
+
+@dataclass(frozen=True)
+class Choice:
+    resume: int | None
+    """The paused trial to go on with; or ``None`` for a new one, if the budget has room."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyLeft:
+    """What is left of a study's budget, and who is working on it."""
+
+    trials: int | None
+    """The new trials that may still start."""
+    epochs: int | None
+    seconds: float | None
+    workers: dict[int, str]
+    """The runner of each live worker."""
+
+
+def read_study_left(session: Session, key: StudyKey) -> StudyLeft:
+    budget = read_budget(session, key)
+    trials_left = epochs_left = None
+    if budget.trials is not None:
+        done, running = session.all(_TAKEN, uuid=key.uuid, study_id=key.study_id)[0]
+        taken = done + running + len(paused.paused_trials(session, key))
+        trials_left = max(budget.trials - taken - count_interrupted(session, key), 0)
+    if budget.epochs is not None:
+        epochs_left = budget.epochs - epochs_spent(session, key)
+    live = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
+    # The study goes on for as long as any of its runners does.
+    seconds = [runner.seconds_left for runner in live if runner.seconds_left is not None]
+    return StudyLeft(
+        trials=trials_left,
+        epochs=epochs_left,
+        seconds=max(seconds) if live and len(seconds) == len(live) else None,
+        workers={worker.id: runner.id for runner in live for worker in runner.workers},
+    )
 
 
 def epochs_spent(session: Session, key: StudyKey) -> int:
@@ -76,6 +118,7 @@ def claim(
     runner: str,
     worker: int,
     exhausted: Callable[[Session], bool] | None = None,
+    choice: Choice | None = None,
 ) -> Lease | NoTrial:
     """With ``exhausted``, trials draw their parameters one at a time, until it says true.
 
@@ -92,16 +135,29 @@ def claim(
     where = {"uuid": key.uuid, "study_id": key.study_id}
     if not alive or (exhausted and session.all(_SAMPLING, uuid=key.uuid)[0][0]):
         return NoTrial.LATER
+    waiting, has_room = paused.paused_trials(session, key), True
     if budget.trials is not None:
         done, running = session.all(_TAKEN, **where)[0]
-        if done + running >= budget.trials:
-            return _wait_for(held, runner) if running else NoTrial.FINISHED
+        has_room = done + running + len(waiting) < budget.trials
     spent = budget.epochs is not None and epochs_spent(session, key) >= budget.epochs
-    found = _take_waiting(session, _NEXT_INTERRUPTED if spent else _NEXT_QUEUED, key)
-    if found is None:
-        if spent or (exhausted and exhausted(session)):
-            return _wait_for(held, runner) if held else NoTrial.FINISHED
+    found = None
+    if has_room:
+        found = _take_waiting(session, _NEXT_INTERRUPTED if spent else _NEXT_QUEUED, key)
+    if found is None and waiting and choice is None:
+        return NoTrial.NEEDS_CHOICE
+    if found is None and choice is not None and choice.resume is not None:
+        trial_id, _ = waiting.get(choice.resume, (None, None))
+        if trial_id is None or not session.run(_TAKE, trial_id=trial_id):
+            return NoTrial.NEEDS_CHOICE  # Another worker has got there first.
+        found = trial_id, choice.resume
+    if found is not None:
+        paused.forget_outcome(session, found[0])
+    elif has_room and not spent and not (exhausted and exhausted(session)):
         found = insert_trial(session, key.study_id, None, leases.database_time(session))
+    elif held:
+        return _wait_for(held, runner)
+    else:
+        return NoTrial.LATER if waiting else NoTrial.FINISHED
     trial_id, number = found
     lease = leases.grant(
         session,

@@ -47,7 +47,9 @@ _RECORD = Statement(
     )
     .where(_is_lease)
 )
-_GRANT = upsert(leases, ["study", "number"], ["attempt", "runner", "worker", "sampling", "ended"])
+_GRANT = upsert(
+    leases, ["study", "number"], ["attempt", "runner", "worker", "sampling", "ended", "paused"]
+)
 _done, _saved = bindparam("done", type_=Integer), bindparam("saved", type_=Integer)
 _TOUCH = Statement(
     leases.update()
@@ -134,7 +136,7 @@ def grant(
         "runner": runner,
         "worker": worker,
     }
-    session.run(_GRANT, study=key.uuid, sampling=int(sampling), ended=0, **holder)
+    session.run(_GRANT, study=key.uuid, sampling=int(sampling), ended=0, paused=0, **holder)
     return Lease(study=key, trial_id=trial_id, **holder)
 
 

@@ -11,7 +11,9 @@ from .tables import leases
 
 # The columns that each version added. Each has a default, so that runners of an earlier release
 # that are at work in the same database can finish.
-_ADDED: dict[int, list[Column[Any]]] = {2: [leases.c.steps, leases.c.steps_at_crash]}
+_ADDED: dict[int, list[Column[Any]]] = {
+    2: [leases.c.steps, leases.c.steps_at_crash, leases.c.paused]
+}
 
 VERSION = max(_ADDED)
 

@@ -110,6 +110,7 @@ leases = _ours(
     _counter("epochs_at_crash"),
     _counter("steps"),  # As of its last checkpoint within an epoch.
     _counter("steps_at_crash"),
+    _counter("paused"),  # 1 while it waits for the policy to choose it, and not for any worker.
     Index("yard_leases_holder", "study", "runner"),
 )
 

@@ -11,6 +11,7 @@ from .. import attrs
 from ..optuna_private import trial_id_of
 from ..queue import runners
 from ..queue.claims import epochs_spent
+from ..queue.paused import paused_trials
 from ..rows import study_rows
 from ..rows.study_identity import StudyKey, read_budget
 from ..rows.trial_reads import read_trials
@@ -49,11 +50,14 @@ def trial_status(trial: FrozenTrial) -> TrialStatus:
     state, outcome = _STATES[trial.state]
     if trial.state is TrialState.FAIL and attrs.ERROR not in noted:
         noted = {key: value for key, value in noted.items() if key != attrs.OUTCOME}
+    is_paused = trial.state is TrialState.WAITING and noted.get(attrs.OUTCOME) == "paused"
     seconds = trial.duration.total_seconds() if trial.duration else None
     return TrialStatus(
         number=trial.number,
         state=state,
-        outcome=str(noted.get(attrs.OUTCOME, outcome) if trial.state.is_finished() else ""),
+        outcome=str(
+            noted.get(attrs.OUTCOME, outcome) if trial.state.is_finished() or is_paused else ""
+        ),
         values=tuple(trial.values or ()),
         params=trial.params,
         worker=noted.get(attrs.WORKER),
@@ -70,6 +74,7 @@ class OverviewReader:
     def __init__(self, key: StudyKey) -> None:
         self._key = key
         self._statuses: dict[int, TrialStatus] = {}
+        self._paused: dict[tuple[int, int], TrialStatus] = {}
         self._recent: list[int] = []
         self._counts: Counts | None = None
         self.ranking = Ranking(best=(), others=(), infeasible=())
@@ -88,7 +93,9 @@ class OverviewReader:
         last = max(live, key=lambda runner: runner.seconds_left or 0.0) if timed else None
         names = study_rows.system_attrs.get(session, key.study_id).get(attrs.METRIC_NAMES, ())
         directions = study_rows.directions_of(session, key.study_id)
+        self._read_paused(session)
         return Overview(
+            paused=tuple(self._paused.values()),
             study=key.name,
             directions=tuple(direction.name.lower() for direction in directions),
             metric_names=tuple(names),
@@ -101,6 +108,16 @@ class OverviewReader:
             workers=tuple(sorted(workers, key=lambda worker: worker.id)),
             recent=tuple(self._statuses[i] for i in self._recent if i in self._statuses),
         )
+
+    def _read_paused(self, session: Session) -> None:
+        """Each once for each time that it is paused."""
+        pauses = [pause for _, pause in sorted(paused_trials(session, self._key).items())]
+        news = read_trials(session, [pause[0] for pause in pauses if pause not in self._paused])
+        by_id = {trial_id_of(trial): trial_status(trial) for trial in news}
+        found = {pause: self._paused.get(pause) or by_id.get(pause[0]) for pause in pauses}
+        self._paused = {
+            p: status for p, status in found.items() if status and status.outcome == "paused"
+        }
 
     def _read_ended(self, session: Session, counts: Counts) -> None:
         study_id = self._key.study_id

@@ -12,8 +12,9 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
 from optuna.distributions import BaseDistribution
@@ -23,7 +24,7 @@ from sqlalchemy.engine import URL
 
 from ..errors import LeaseLost
 from ..optuna_storage import Storage
-from ..queue import claims, leases, runners
+from ..queue import claims, leases, paused, runners
 from ..queue.leases import Lease
 from ..rows import study_rows
 from ..rows.study_identity import StudyKey
@@ -57,12 +58,17 @@ class WorkerStorage(Storage):
         self._buffer: WriteBuffer | None = None
         self._waits = waits
         self._unasked = False
+        self._study_left: claims.StudyLeft | None = None
         threading.Thread(
             target=self._flush_periodically, name="trialyard-flush", daemon=True
         ).start()
 
     def claim(
-        self, runner: str, worker: int, exhausted: Callable[[list[FrozenTrial]], bool] | None
+        self,
+        runner: str,
+        worker: int,
+        exhausted: Callable[[list[FrozenTrial]], bool] | None,
+        choice: claims.Choice | None = None,
     ) -> Future[WriteBuffer | claims.NoTrial]:
         """Take a trial, and read all that it needs to get through an outage."""
         key, cache, every = self._key, self._cache(self._key.study_id), as_states(None)
@@ -73,7 +79,9 @@ class WorkerStorage(Storage):
 
         def take(session: Session) -> Lease | claims.NoTrial:
             check = is_exhausted if exhausted else None
-            return claims.claim(session, key, runner=runner, worker=worker, exhausted=check)
+            return claims.claim(
+                session, key, runner=runner, worker=worker, exhausted=check, choice=choice
+            )
 
         def prepare(session: Session, lease: Lease) -> WriteBuffer:
             cache.refresh(session, ENDED)
@@ -97,11 +105,44 @@ class WorkerStorage(Storage):
         self._buffer, self._unasked = buffer, True
 
     def end(self) -> None:
-        """Put the trial back in the queue, unless it has ended."""
+        """Put the trial back in the queue, or leave it paused, unless it has ended."""
         buffer, self._buffer = self._buffer, None
         if buffer is not None and not buffer.ended:
             self._executor.submit(buffer.flush)
-            self._write(lambda session: leases.release(session, buffer.lease))
+            if buffer.pause is None:
+                self._write(lambda session: leases.release(session, buffer.lease))
+            else:
+                self._write(partial(paused.pause, lease=buffer.lease, changes=buffer.pause))
+
+    def study_left(self) -> claims.StudyLeft:
+        """During a trial, as last read if the database does not answer soon."""
+
+        def refresh(session: Session) -> None:
+            self._study_left = claims.read_study_left(session, self._key)
+
+        if self._buffer is None or self._study_left is None:
+            self._read(refresh)
+        else:
+            self._try(lambda: self._database.read(refresh))
+        assert self._study_left is not None
+        return self._study_left
+
+    def prune_paused(self, reasons: Mapping[int, str]) -> list[FrozenTrial]:
+        """Returns those that it has ended. During a trial it leaves them, in an outage."""
+        ended: list[FrozenTrial] = []
+
+        def prune(session: Session) -> list[FrozenTrial]:
+            study_rows.name_of(session, self._key.study_id, lock=True)
+            return paused.prune(session, self._key, reasons)
+
+        def job() -> None:
+            ended.extend(self._database.write(prune))
+
+        if self._buffer is None:
+            self._wait(self._executor.submit(job))
+        else:
+            self._try(job)
+        return ended
 
     def release_sampling_lock(self, buffer: WriteBuffer) -> None:
         """Let the next trial draw its parameters. Any thread may call this."""

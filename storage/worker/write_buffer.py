@@ -32,6 +32,8 @@ class WriteBuffer:
         self.in_objective = False
         self.abandoned = False
         """Whether the objective has been told to leave."""
+        self.pause: Changes | None = None
+        """If the trial is to be left paused: what to write with that."""
         self.lost = False
         self.ended = False
         """Whether the database has taken the result."""

@@ -19,7 +19,7 @@ EVERYWHERE = "--dir --storage --study --single-host"
 RUN = (
     "--direction --trials --total-epochs --timeout --workers --gpus --sampler --pruner --seed "
     "--keep-best --isolate --max-failures --trial-timeout --lease-timeout --grace --no-wait "
-    "--no-progress --no-tensorboard --no-csv"
+    "--pause --max-paused --from --baseline --no-progress --no-tensorboard --no-csv"
 )
 FLAGS = {
     "run": RUN,
@@ -33,7 +33,7 @@ FLAGS = {
     "best": "--top --json",
     "export": "--format",
     "replay": "--pdb",
-    "enqueue": "--from --unchecked",
+    "enqueue": "--from --unchecked --no-prune",
     "retry": "--resume",
     "list": "--json",
     "delete": "--yes -y",

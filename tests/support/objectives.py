@@ -135,6 +135,30 @@ def objective(trial):
 """
 )
 
+# Curves that cross, at next to no cost. It has an optimizer of sorts, and so can pause.
+PAUSABLE = (
+    HOLD
+    + """
+import random, trialyard
+
+class Walk:
+    param_groups, level = [], 0.0
+    def state_dict(self): return {"level": self.level}
+    def load_state_dict(self, state): self.level = state["level"]
+
+def objective(trial):
+    x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
+    with trialyard.observe(trial, epochs=16, checkpoint={"walk": (walk := Walk())}) as run:
+        for epoch in run.epochs():
+            hold(f"{trial.number}-{epoch}")
+            with open("ledger", "a") as ledger:
+                print(trial.number, epoch, file=ledger)
+            walk.level += random.gauss(0, 0.01)
+            run.report((x - 0.3) ** 2 + (0.1 + y) / epoch + walk.level)
+    return run.best
+"""
+)
+
 
 def story(trials):
     """All of a study that must not depend on what happened to its processes."""

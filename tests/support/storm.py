@@ -31,14 +31,15 @@ class Storm:
         self._outage, self._partition, self._hosts = outage, partition, hosts
         self._runners = []
 
-    def run(self, faults, *, trials, step_seconds):
-        """Returns the study's story, and that of the same study undisturbed."""
+    def run(self, faults, *, trials, step_seconds, pause=False):
+        """Returns the study's story, and that of the same study undisturbed and unpruned."""
         yard = self.yard
-        self._flags = ("--trials", trials, "--seed", 1, "--pruner", "none", "--no-tensorboard")
+        flags = ("--trials", trials, "--seed", 1, "--no-tensorboard")
+        self._flags = (*flags, "--pause") if pause else (*flags, "--pruner", "none")
         self._variables = {"STEP_SECONDS": str(step_seconds)}
         with closing(Yard(yard.dir / "calm")) as calm:
             self._prepare(calm, trials)
-            calm("run", "tune.py", *self._flags)
+            calm("run", "tune.py", *flags, "--pruner", "none")
             expected = story(calm.trials())
         self._prepare(yard, trials)
         (yard.dir / "storm").touch()

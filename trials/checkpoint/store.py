@@ -6,6 +6,7 @@
     resume-7.weights    the state dicts then, under their `checkpoint=` names
     resume-7.files/     whatever a framework or the other ranks have written
     resume-7+120.pt     a checkpoint 120 steps into epoch 8, with files named likewise
+    resume-texts/       long texts of the run's state, shared between the manifests
     best.pt             a hard link to the best epoch's weights
 
 The manifest is written last, and the files that it needs stay as long as it does. So wherever a
@@ -29,6 +30,7 @@ from ...storage.files.passing_errors import retried
 from ...storage.files.trial_folders import BEST_WEIGHTS, SET_ASIDE, link_or_copy, move, remove
 from ..weights_only import Recipe, from_plain, to_plain
 from . import files
+from .long_texts import LongTexts
 
 FORMAT_VERSION = 2
 
@@ -79,6 +81,8 @@ class CheckpointStore:
         self.folder = folder
         self.aside = set_aside_in / f"{SET_ASIDE}{time.time_ns()}"
         """Where files go that can't be used. It is made when the first one does."""
+        self._texts = LongTexts(folder)
+        self._kept_texts: list[set[str]] = [set()]
         self.best = folder / BEST_WEIGHTS
         self._kept: list[tuple[Position, int | None]] = []  # With the best epoch; oldest first.
 
@@ -86,21 +90,26 @@ class CheckpointStore:
         """Its other files are written. Add the manifest, and remove what is no longer needed."""
         if checkpoint.state is not None:
             state, state_recipe = to_plain(checkpoint.state)
+            texts = self._texts.take_out(state)
             manifest = {
                 "version": FORMAT_VERSION,
                 "best_epoch": checkpoint.best_epoch,
                 "state": state,
                 "state_recipe": state_recipe,
                 "weights_recipe": checkpoint.weights_recipe,
+                "texts": texts,
                 "files": retried(lambda: files.seal(checkpoint.folder)),
             }
             retried(lambda: files.write(self.folder / checkpoint.position.name(MANIFEST), manifest))
+            self._kept_texts = [self._kept_texts[-1], {name for _, _, name in texts}]
             self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.best_epoch)]
         if checkpoint.is_best:
             retried(lambda: self._link_best(checkpoint.position.epoch))
         kept = {position for position, _ in self._kept}
         bests = {(epoch, 0) for epoch in [*(best for _, best in self._kept), checkpoint.best_epoch]}
         with suppress(OSError):  # The next save tries again.
+            if len(self._kept_texts) > 1:
+                self._texts.keep_only(set().union(*self._kept_texts))
             for position, path in checkpoint_files(self.folder):
                 if position not in kept and not (position in bests and path.suffix == WEIGHTS):
                     remove(path)
@@ -143,6 +152,8 @@ class CheckpointStore:
                 f"{path} has checkpoint format {manifest['version']}, and this trialyard reads "
                 f"up to {FORMAT_VERSION}. Upgrade trialyard."
             )
+        self._texts.put_back(manifest["state"], manifest.get("texts", []))
+        self._kept_texts = [{name for _, _, name in manifest.get("texts", [])}]
         manifest["state"] = from_plain(manifest["state"], manifest["state_recipe"])
         for version in range(manifest["version"], FORMAT_VERSION):
             _MIGRATIONS[version](manifest)
@@ -171,6 +182,8 @@ def _from_format_1(manifest: dict[str, Any]) -> None:
     """It had no other files, and kept ``fit``'s place in its data among the observers."""
     state = manifest["state"]
     manifest["files"], state["data"] = {}, state["observers"].pop("Feed#1", None)
+    curve = state["tally"]["curve"][1:-1]
+    state["tally"] |= {"curve": f",{curve}" if curve else "", "rates": []}
 
 
 # Each changes a manifest of that format, in memory, into one of the next.

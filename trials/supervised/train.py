@@ -169,6 +169,7 @@ def fit(
         monitor=monitor,
         wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
     )
+    tracker.state.has_scheduler = scheduler is not None
     if plan:
         tracker.state.set_plan(plan)
     validate = partial(

@@ -20,3 +20,16 @@ def test_a_storm_of_faults_changes_no_curve(tmp_path, kind):
         found, expected = storm.run(faults, trials=60, step_seconds=0.2)
     assert found == expected
     assert [len(curve) for *_, curve, _ in found] == [10] * 60
+
+
+def test_nor_does_it_with_pausing_on(tmp_path):
+    require(servers.installed("postgres"), servers.PACKAGES["postgres"])
+    with servers.Server("postgres") as server, closing(Yard(tmp_path, server.url)) as yard:
+        storm = Storm(yard, seed=3, workers=1, outage=server.crashed)
+        faults = ["kill_worker", "terminate_runner", "freeze_runner", "crash_database"]
+        found, expected = storm.run(faults, trials=100, step_seconds=0.3, pause=True)
+        pauses = [trial.system_attrs.get("yard:paused_at") for trial in yard.trials()]
+    assert {outcome for *_, outcome in found} == {"finished", "pruned"}
+    for (*_, curve, _), (*_, whole, _) in zip(found, expected, strict=True):
+        assert curve and curve.items() <= whole.items()
+    assert any(at and len(curve) > at for at, (*_, curve, _) in zip(pauses, found, strict=True))

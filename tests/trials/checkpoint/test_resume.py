@@ -365,3 +365,13 @@ def test_a_resumed_trial_asks_the_pruner_again(tmp_path):
     assert study.trials[1].intermediate_values == {1: 3, 2: 5}
     assert (context.checks, context.counted) == (0, [2])
     assert context.seconds_before > 0
+
+
+def test_long_records_are_written_once_and_come_back_whole():
+    curve = [1 / epoch for epoch in range(1, 401)]
+    folder = interrupted_before(400, curve, progress=False)
+    texts = list(folder.glob("resume-texts/*"))
+    assert sum(path.stat().st_size for path in texts) > (folder / "resume-399.pt").stat().st_size
+    run, trained = resumed(curve, progress=False)
+    assert (trained, len(rows(run.dir / "epochs.csv"))) == ([400], 400)
+    assert [step for step, _ in scalars(run.dir)["loss/val"]] == list(range(1, 401))

@@ -1,0 +1,202 @@
+"""``--pause``, ``--from`` and ``--baseline`` under the real command."""
+
+import csv
+import io
+import shutil
+import signal
+from collections import Counter
+
+import optuna
+import pytest
+from objectives import PAUSABLE, PLAIN, story
+from optuna.trial import TrialState
+from training import scalars
+from yard import wait_until
+
+RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
+
+
+def paused(yard, name=None):
+    return [t for t in yard.trials(name) if t.user_attrs.get("yard:outcome") == "paused"]
+
+
+def resumed(yard, name=None):
+    return [
+        trial
+        for trial in yard.trials(name)
+        if trial.last_step > trial.system_attrs.get("yard:paused_at", trial.last_step)
+    ]
+
+
+def hold_with_some_paused(yard, *flags):
+    yard.hold("9-1")
+    run = yard.start(*RUN, "--pause", *flags)
+    yard.held("9-1")
+    assert paused(yard)
+    return run
+
+
+def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yard):
+    yard = any_yard
+    yard.write("tune.py", PAUSABLE)
+    done = yard(*RUN, "--pause", "--trials", 24, "--workers", 2)
+    trials = yard.trials()
+    assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
+    assert (len(trials), max(Counter(yard.ledger()).values())) == (24, 1)
+    assert resumed(yard) and "Warning" not in done.err
+    for trial in trials:
+        assert trial.state is TrialState.COMPLETE or trial.user_attrs["yard:reason"]
+        assert any(yard.folder(trial).glob("*.result"))
+        assert len(scalars(yard.folder(trial))["loss/val"]) == trial.last_step
+
+    calm = optuna.create_study(storage=yard.url, study_name="calm")
+    for trial in trials:
+        calm.enqueue_trial(trial.params)
+    yard(*RUN, "--study", "calm", "--pruner", "none", "--trials", 24, "--no-tensorboard")
+    for trial, whole in zip(trials, yard.trials("calm"), strict=True):
+        assert trial.intermediate_values.items() <= whole.intermediate_values.items()
+
+
+def test_one_worker_repeats_its_study_through_interruptions(yard):
+    yard.write("tune.py", PAUSABLE)
+    flags = ("--pause", "--total-epochs", 90)
+    yard(*RUN, *flags, "--study", "calm")
+    trial = resumed(yard, "calm")[0]
+    points = {(trial.number, trial.system_attrs["yard:paused_at"] + 1), (3, 1)}
+    for number, (at, epoch) in zip(
+        (signal.SIGKILL, signal.SIGTERM), sorted(points, key=yard.ledger().index), strict=True
+    ):
+        yard.hold(f"{at}-{epoch}")
+        run = yard.start(*RUN, *flags)
+        yard.held(f"{at}-{epoch}")
+        run.send_signal(number)
+        wait_until(lambda run=run: "Stopping" in run.err or run.poll())
+        yard.release(f"{at}-{epoch}")
+        run.finish(None)
+    yard(*RUN)
+    assert story(yard.trials("tune")) == story(yard.trials("calm"))
+    assert not paused(yard, "tune")
+
+
+def test_paused_trials_are_shown_and_stay_paused_after_a_stop(yard):
+    yard.write("tune.py", PAUSABLE)
+    run = hold_with_some_paused(yard, "--trials", 30, "--max-paused", 3)
+    numbers = [trial.number for trial in paused(yard)]
+    assert yard.json("status")["paused"] == len(numbers) <= 3
+    assert f"{len(numbers)} paused" in yard("status").out
+    exported = csv.DictReader(io.StringIO(yard("export").out))
+    assert [int(row["number"]) for row in exported if row["outcome"] == "paused"] == numbers
+    assert "# Paused after epoch" in yard("logs", numbers[0]).out
+    stock = optuna.load_study(study_name="tune", storage=yard.url).trials
+    assert {stock[number].state for number in numbers} == {TrialState.WAITING}
+    yard("stop")
+    wait_until(lambda: "Stopping" in run.err)
+    yard.release("9-1")
+    assert f"{len(paused(yard)) if run.finish() else 0} paused" in run.out
+    assert paused(yard) and "] paused after" in run.err
+
+
+def test_paused_trials_are_pruned_when_the_time_is_up(yard):
+    yard.write("tune.py", PAUSABLE)
+    run = hold_with_some_paused(yard)
+    run.kill()
+    waiting = paused(yard)
+    yard.release("9-1")
+    yard(*RUN, "--timeout", 0.001)
+    for trial in (yard.trials()[each.number] for each in waiting):
+        assert (trial.state, trial.user_attrs["yard:outcome"]) == (TrialState.PRUNED, "pruned")
+        assert any(yard.folder(trial).glob("*.result"))
+    assert all(trial.state.is_finished() for trial in yard.trials())
+
+
+def test_a_worker_that_cannot_reach_a_checkpoint_leaves_that_trial_alone(yard):
+    yard.write("tune.py", PAUSABLE)
+    run = hold_with_some_paused(yard, "--trials", 20)
+    run.kill()
+    waiting = paused(yard)
+    yard.release("9-1")
+    yard(*RUN, "--storage", yard.url, "--dir", "elsewhere")
+    trials = yard.trials()
+    assert sum(trial.state.is_finished() for trial in trials) == len(trials) == 20
+    for before in waiting:
+        assert trials[before.number].intermediate_values == before.intermediate_values
+    shutil.rmtree(yard.dir / "elsewhere")
+
+
+def test_trials_that_cannot_pause_get_one_warning_and_those_that_could_one_tip(yard):
+    yard.write("tune.py", PLAIN)
+    assert yard(*RUN, "--pause", "--trials", 4, "--workers", 2).err.count("--pause has no") == 1
+    yard.write("tune.py", PAUSABLE)
+    assert yard(*RUN, "--study", "other", "--trials", 12).err.count("Tip: with --pause") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--pause", "--pruner", "median"], "needs the curve pruner"),
+        (["--max-paused", 3], "Add --pause"),
+        (["--from", "nothing"], "names no study"),
+        (["--baseline", "x"], "not NAME=VALUE"),
+    ],
+)
+def test_flags_that_cannot_work_leave_no_study(yard, flags, message):
+    yard.write("tune.py", PLAIN)
+    assert message in yard(*RUN, *flags, code=2).err
+    assert not yard.trials()
+
+
+PRUNES_ALL = """
+import os, optuna
+
+class Always(optuna.pruners.BasePruner):
+    def prune(self, study, trial):
+        return trial.number > 0 or "yard:baseline" in trial.user_attrs
+
+def always():
+    return Always()
+
+def objective(trial):
+    x = trial.suggest_float("x", 0, float(os.environ.get("HIGH", 1)))
+    kind = trial.suggest_categorical("kind", os.environ.get("KINDS", "a b").split())
+    width = trial.suggest_int("width", 1, 100)
+    trial.report(x, 1)
+    if trial.should_prune():
+        raise optuna.TrialPruned
+    return -x
+"""
+
+
+def test_the_baseline_and_protected_trials_are_never_pruned_and_are_compared(yard):
+    yard.write("tune.py", PRUNES_ALL)
+    flags = ("--pruner", "tune.py:always", "--baseline", "x=0.5", "--baseline", "kidn=a")
+    first = yard(*RUN, *flags, "--trials", 2)
+    assert "names 'kidn'" in first.err and "lacks 'kind', 'width'" in first.err
+    assert "No trial has beaten it" in first.out
+    yard("enqueue", "x=0.75", "--no-prune")
+    assert (
+        "trial 0, gave -0.5. Trial 2 is better by 0.25 (50.0%)"
+        in yard(*RUN, *flags, "--trials", 4).out
+    )
+    assert [trial.state.name[0] for trial in yard.trials()] == list("CPCP")
+
+
+def test_an_earlier_studys_best_settings_come_first_as_far_as_they_fit(yard):
+    yard.write("tune.py", PRUNES_ALL)
+    yard(*RUN, "--pruner", "none", "--trials", 8)
+    best = sorted(yard.trials(), key=lambda trial: trial.value)[:3]
+    narrower = {"HIGH": str(best[1].params["x"]), "KINDS": "c d"}
+    for trials in (4, 5):
+        yard(*RUN, "--study", "new", "--from", "tune", "--trials", trials, env=narrower)
+    new = yard.trials("new")
+    assert [t.user_attrs.get("yard:from_trial") for t in new] == [
+        *(t.number for t in best),
+        None,
+        None,
+    ]
+    assert [t.params["width"] for t in new[:3]] == [t.params["width"] for t in best]
+    assert [a.params["x"] == b.params["x"] for a, b in zip(new, best, strict=False)] == [
+        False,
+        True,
+        True,
+    ]
+    assert {trial.params["kind"] for trial in new} <= {"c", "d"}

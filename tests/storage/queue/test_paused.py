@@ -1,0 +1,68 @@
+"""Paused trials in the queue, on each kind of database."""
+
+from functools import partial
+
+from leased_study import Study
+from optuna.trial import TrialState
+
+from trialyard.storage.queue import leases, paused
+from trialyard.storage.queue.claims import Choice, NoTrial, claim, read_study_left
+from trialyard.storage.rows.trial_writes import Changes
+
+PAUSE = Changes(user_attrs={"yard:outcome": '"paused"', "yard:reason": '"behind"'})
+
+
+def with_one_paused(url, budget=2):
+    study = Study(url, budget)
+    lease = study.claim(0)
+    study.send(lease, Changes(reports={1: 0.5}))
+    study.write(partial(paused.pause, lease=lease, changes=PAUSE))
+    return study, lease
+
+
+def choose(study, worker, resume):
+    who = {"key": study.key, "runner": study.runner.id, "worker": worker}
+    return study.write(partial(claim, **who, choice=Choice(resume)))
+
+
+def test_a_paused_trial_holds_its_place_in_the_budget_and_is_resumed_once(url):
+    study, _ = with_one_paused(url)
+    assert study.optuna.trials[0].state is TrialState.WAITING
+    assert study.claim(0) is NoTrial.NEEDS_CHOICE
+    assert study.write(partial(read_study_left, key=study.key)).trials == 1
+    assert choose(study, 0, None).number == 1
+    assert choose(study, 1, None) is NoTrial.LATER
+    resumed = choose(study, 1, 0)
+    assert (resumed.number, resumed.attempt, study.optuna.trials[0].user_attrs) == (0, 2, {})
+    assert choose(study, 2, 0) is NoTrial.NEEDS_CHOICE
+
+
+def test_interrupted_and_queued_trials_come_before_a_paused_one(url):
+    study, _ = with_one_paused(url, budget=3)
+    study.write(partial(leases.release, lease=choose(study, 0, None)))
+    study.optuna.enqueue_trial({"x": 1})
+    assert [choose(study, worker, 0).number for worker in range(3)] == [1, 2, 0]
+
+
+def test_an_attempt_that_has_lost_its_lease_pauses_nothing(url):
+    study, first = with_one_paused(url)
+    choose(study, 1, 0)
+    study.write(partial(paused.pause, lease=first, changes=PAUSE))
+    assert (study.optuna.trials[0].state, study.optuna.trials[0].user_attrs) == (
+        TrialState.RUNNING,
+        {},
+    )
+
+
+def test_only_a_trial_that_is_still_paused_is_pruned(url):
+    study, _ = with_one_paused(url)
+    choose(study, 0, None)
+    prune = partial(paused.prune, key=study.key, reasons={0: "hopeless", 1: "running"})
+    assert [trial.number for trial in study.write(prune)] == [0]
+    assert study.write(prune) == []
+    first, second = study.optuna.trials
+    assert (first.state, first.value, second.state) == (TrialState.PRUNED, 0.5, TrialState.RUNNING)
+    assert (first.user_attrs["yard:outcome"], first.user_attrs["yard:reason"]) == (
+        "pruned",
+        "hopeless",
+    )
