@@ -9,6 +9,8 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from .context import current_ranks
+
 if TYPE_CHECKING:
     import torch
 
@@ -18,8 +20,10 @@ if TYPE_CHECKING:
 def default_device() -> torch.device:
     import torch
 
-    # The runner shows each worker one GPU, which CUDA then numbers 0.
-    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # The runner shows each worker only its own GPUs, which CUDA then numbers from 0.
+    return torch.device("cuda", current_ranks().rank % torch.cuda.device_count())
 
 
 def device_of(model: torch.nn.Module) -> torch.device:

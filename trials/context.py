@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..storage.snapshots import LiveProgress
 from ..storage.worker.interruption import Interrupted as Interrupted
+from .ranks import Ranks
 
 if TYPE_CHECKING:
     from .ending import Ending, Verdict
@@ -38,10 +39,13 @@ class Host:
     draws_progress = False
     """Whether progress goes to ``publish``, in place of the run's own ProgressView."""
 
-    def __init__(self, info: TrialInfo) -> None:
+    def __init__(self, info: TrialInfo, ranks: Ranks | None = None) -> None:
         self.info = info
+        self.ranks = ranks or Ranks()
         self.runs: list[RunState] = []
         """One for each call of ``observe`` or its kin in this attempt."""
+        self.is_asking_pruner = False
+        """True while it is the tracker, and not the objective, that calls ``should_prune``."""
         self.ending: Ending | None = None
         """How the run that reports to Optuna has ended."""
 
@@ -84,8 +88,13 @@ def current_host() -> Host | None:
     return _current
 
 
+def current_ranks() -> Ranks:
+    return _current.ranks if _current else Ranks()
+
+
 def leave_if_told() -> None:
-    if _current is not None and _current.must_leave():
+    """Several ranks leave only at steps that they have agreed on, so there it does nothing."""
+    if _current is not None and _current.ranks.size == 1 and _current.must_leave():
         raise Interrupted
 
 

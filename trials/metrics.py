@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..observers.meters import widest_float
@@ -65,6 +65,16 @@ class Means:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pending, self._sums, self._weights = {}, dict(state["sums"]), dict(state["weights"])
+
+    @classmethod
+    def merged(cls, states: Iterable[Mapping[str, Any]]) -> Means:
+        """Those of several ranks, as one."""
+        means = cls()
+        for state in states:
+            for name, weight in state["weights"].items():
+                means._sums[name] = means._sums.get(name, 0.0) + state["sums"][name]
+                means._weights[name] = means._weights.get(name, 0) + weight
+        return means
 
     def _fold(self, key: tuple[str, int, Any]) -> None:
         import torch

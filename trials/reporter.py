@@ -11,6 +11,7 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from ..storage import attrs
+from .context import current_host
 from .early_stopping import Direction
 
 
@@ -30,6 +31,11 @@ class TrialReporter:
         if trial is not None and not (hasattr(trial, "params") and hasattr(trial, "report")):
             raise TypeError(
                 f"The first argument must be an Optuna trial or None, not a {type(trial).__name__}."
+            )
+        if type(trial).__name__ == "TorchDistributedTrial":
+            raise TypeError(
+                "A TorchDistributedTrial could neither report nor be pruned here. Pass the trial "
+                "itself, and start the ranks with `trialyard run --nproc-per-trial N`."
             )
         self._trial = trial
         self._study: Any = getattr(trial, "study", None)
@@ -112,7 +118,13 @@ class TrialReporter:
                 self._trial.report(value, epoch)
 
     def should_prune(self) -> bool:
-        return self.has_curve and bool(self._trial.should_prune())
+        if (host := current_host()) is None:
+            return bool(self._trial.should_prune())
+        host.is_asking_pruner = True
+        try:
+            return bool(self._trial.should_prune())
+        finally:
+            host.is_asking_pruner = False
 
     @property
     def is_live(self) -> bool:

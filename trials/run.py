@@ -57,8 +57,18 @@ class Run:
 
     @cached_property
     def device(self) -> torch.device:
-        """This worker's device."""
+        """This process's device."""
         return default_device()
+
+    @property
+    def rank(self) -> int:
+        """This process's number among those of its trial, from 0."""
+        return self._tracker.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes that train this trial together."""
+        return self._tracker.ranks.size
 
     @property
     def best(self) -> float:

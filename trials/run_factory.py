@@ -16,7 +16,7 @@ from .batches import default_device
 from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
 from .checkpoint.step_resume import StepResume
-from .context import current_host
+from .context import current_host, current_ranks
 from .default_observers import with_defaults
 from .early_stopping import Direction, EarlyStopping
 from .observer_list import ObserverList
@@ -141,6 +141,8 @@ def open_tracker(
     state.can_pause = content is not None
     gpu = GpuMonitor(default_device() if "torch" in sys.modules else "cpu")
     everyone = ObserverList(with_defaults(checked_observers(observers), wanted, host, gpu.latest))
+    if current_ranks().rank:
+        everyone = ObserverList([])  # Rank 0 alone shows and records the trial.
 
     if host is not None:
         host.runs.append(state)

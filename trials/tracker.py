@@ -30,9 +30,10 @@ from ..storage.attrs import Outcome
 from .checkpoint.manager import CheckpointManager
 from .context import Host, Interrupted
 from .ending import Ending, Verdict, ending_after
-from .metrics import StepMetrics, to_scalar
+from .metrics import Means, StepMetrics, to_scalar
 from .observer_list import ObserverEntry, ObserverList
 from .paths import RunPaths
+from .ranks import Ranks, StepAction
 from .reporter import TrialReporter
 from .state import EpochState, RunState
 
@@ -63,6 +64,7 @@ class Tracker:
         self.step_metrics: dict[str, Any] | None = None
         """What the step under way has logged; ``None`` outside of a step."""
         self._reporter, self._observers, self._host = reporter, observers, host
+        self.ranks = host.ranks if host else Ranks()
         self._gpu = gpu or GpuMonitor("cpu")
         self._has_row = reporter.has_row and (host is None or len(host.runs) == 1)
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.
@@ -120,13 +122,24 @@ class Tracker:
         Told to leave, a run that ``resumes_steps`` goes on to such a step, and saves there.
         """
         self.count_step()
-        must_leave = self._host is not None and self._host.must_leave()
-        if self.resumes_steps and self.checkpoints and self.epoch:
-            if not can_save:
-                return Verdict.CONTINUE
-            if must_leave or self.epoch.last_step_end >= self.checkpoints.due_at:
-                must_leave |= not self.save_step()
-        return Verdict.LEAVE if must_leave else Verdict.CONTINUE
+        epoch, host = self.epoch, self._host
+        saves = self.resumes_steps and self.checkpoints is not None
+        wanted = StepAction.LEAVE if host is not None and host.must_leave() else None
+        if epoch is None or (saves and not can_save):
+            return Verdict.CONTINUE
+        if (
+            saves
+            and not wanted
+            and self.checkpoints
+            and epoch.last_step_end >= self.checkpoints.due_at
+        ):
+            wanted = StepAction.SAVE
+        if host is not None and self.ranks.size > 1:
+            wanted = self.ranks.action_at((len(host.runs), epoch.number, epoch.step), wanted)
+        if wanted is None:
+            return Verdict.CONTINUE
+        is_held = not saves or self.save_step()
+        return Verdict.CONTINUE if is_held and wanted is StepAction.SAVE else Verdict.LEAVE
 
     def save_step(self) -> bool:
         """Save within the epoch. Returns ``False`` if the trial is no longer this attempt's."""
@@ -154,7 +167,7 @@ class Tracker:
         self._step_observers = self.step_metrics = None
         epoch.steps_done = epoch.step
         epoch.last_step_end = time.monotonic()
-        epoch.samples += epoch.batch_size or 0
+        epoch.samples += (epoch.batch_size or 0) * self.ranks.size
         if epoch.step <= WARM_STEPS:
             self.state.eta.end_step(epoch.step, epoch.last_step_end)
         if due:
@@ -210,6 +223,9 @@ class Tracker:
         self._check_held()
         epoch, state = self.epoch, self.state
         assert epoch is not None
+        if self.ranks.size > 1:
+            epoch.value = self.ranks.share(lambda: epoch.value)
+            epoch.means = Means.merged(self.ranks.gather(epoch.means.state_dict()))
         # A `break` at the top of the loop leaves an epoch in which nothing happened.
         if not state.exited_early or epoch.step or epoch.logged or epoch.value is not None:
             readings = state.add(epoch)
@@ -244,13 +260,18 @@ class Tracker:
         if state.outcome is not None:
             self.ending = Ending(state.outcome)
             return Verdict[state.outcome.name]
-        if state.has_just_reported and not self.resumed_step and self._reporter.has_curve:
-            verdict = self._host.judge(state) if self._host else None
-            if verdict is Verdict.PAUSE:
-                return verdict
-            if verdict is Verdict.PRUNE or (verdict is None and self._reporter.should_prune()):
-                self.ending = Ending(Outcome.PRUNED)
+        verdict = self.ranks.share(self._ask)
+        self.ending = Ending(Outcome.PRUNED) if verdict is Verdict.PRUNE else None
+        return verdict
+
+    def _ask(self) -> Verdict:
+        """The scheduler or the pruner, and then whether to leave."""
+        if self.state.has_just_reported and not self.resumed_step and self._reporter.has_curve:
+            verdict = self._host.judge(self.state) if self._host else None
+            if verdict is None and self._reporter.should_prune():
                 return Verdict.PRUNE
+            if verdict in (Verdict.PRUNE, Verdict.PAUSE):
+                return verdict
         return Verdict.LEAVE if self._host and self._host.must_leave() else Verdict.CONTINUE
 
     def _report(self, reports: Sequence[tuple[int, float]]) -> None:

@@ -17,6 +17,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_WORKERS = 1024
 
+nproc_option = click.option(
+    "--nproc-per-trial",
+    type=Count(1, MAX_WORKERS),
+    default=1,
+    metavar="N",
+    help="Processes that train each trial together, as under torchrun.  [default: 1]",
+)
+gpus_per_trial_option = click.option(
+    "--gpus-per-trial",
+    type=Count(0, MAX_WORKERS),
+    metavar="N",
+    help="GPUs for each trial.  [default: --nproc-per-trial]",
+)
+
 _OPTIONS = (
     click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path()),
     click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED),
@@ -48,9 +62,12 @@ _OPTIONS = (
         "--workers",
         type=Count(1, MAX_WORKERS),
         metavar="N",
-        help="Processes on this host.  [default: the script's n_jobs, or one for each GPU, or 1]",
+        help="Trials at a time on this host.  [default: the script's n_jobs, or as many as the "
+        "GPUs fit, or 1]",
     ),
     click.option("--gpus", metavar="LIST", help="Such as 0,2, or none.  [default: all visible]"),
+    nproc_option,
+    gpus_per_trial_option,
     click.option(
         "--sampler",
         type=NameOrFactory(SAMPLERS),

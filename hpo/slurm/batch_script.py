@@ -20,15 +20,8 @@ JOB_MODULE = "trialyard.hpo.slurm.job"
 
 _VALUES = (
     *("trials", "total_epochs", "timeout", "workers", "gpus", "sampler", "pruner", "seed"),
-    *(
-        "keep_best",
-        "max_paused",
-        "max_failures",
-        "trial_timeout",
-        "lease_timeout",
-        "grace",
-        "study",
-    ),
+    *("keep_best", "max_paused", "nproc_per_trial", "gpus_per_trial", "max_failures"),
+    *("trial_timeout", "lease_timeout", "grace", "study"),
 )
 
 

@@ -53,8 +53,17 @@ def job_name(resources: Resources, study: str) -> str:
 def directives(resources: Resources, run: RunOptions, study: str, *, secret: bool) -> list[str]:
     named = dict(resources.named)
     extra = [option for text in resources.extra for option in _split(text)]
+    ranks, gpus = run.nproc_per_trial, _gpus(named)
+    each = ranks if run.gpus_per_trial is None else run.gpus_per_trial
+    if (gpus and each > gpus) or 0 < each < ranks:
+        raise UsageError(
+            f"A trial of {ranks} process(es) and {each} GPU(s) does not fit a job. Each process "
+            "needs a GPU of its own, and --gpus-per-job must be at least --gpus-per-trial."
+        )
     if not any(option.startswith(("--cpus-per-", "--exclusive")) for option in extra):
-        named["cpus-per-task"] = named.get("cpus-per-task") or run.workers or _gpus(named)
+        workers = run.workers or (gpus and gpus // max(each, 1))
+        processes = (workers or 1) * ranks if workers or ranks > 1 else None
+        named["cpus-per-task"] = named.get("cpus-per-task") or processes
     throttle = f"%{resources.at_once}" if resources.at_once else ""
     options = [
         f"--job-name={job_name(resources, study)}",
@@ -72,6 +81,8 @@ def directives(resources: Resources, run: RunOptions, study: str, *, secret: boo
             f"--gpus {run.gpus} chooses among the GPUs that a job has, and these jobs ask for "
             "none. Ask Slurm for them with --gpus-per-job N."
         )
+    if run.gpus_per_trial and not _asks_for_gpus(options):
+        raise UsageError("--gpus-per-trial needs GPUs. Ask Slurm for them with --gpus-per-job N.")
     return _exporting_storage(options) if secret else options
 
 

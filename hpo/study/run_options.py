@@ -63,6 +63,8 @@ class RunOptions:
     """``NAME=VALUE`` words."""
     workers: int | None = None
     gpus: str | None = None
+    nproc_per_trial: int = 1
+    gpus_per_trial: int | None = None
     isolate: bool = False
     max_failures: int = 10
     trial_timeout: float | None = None

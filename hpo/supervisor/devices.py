@@ -11,6 +11,7 @@ import psutil
 
 from ..cpus import count_from_env, usable_cpus
 from ..errors import UsageError
+from ..study.run_options import RunOptions
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _TOKEN = re.compile(r"[0-9]+|(GPU|MIG)-[0-9A-Za-z/-]+")
@@ -45,7 +46,31 @@ def choose_gpus(flag: str | None) -> list[str]:
     return chosen
 
 
-def worker_environment(slot: int, workers: int, gpus: list[str]) -> dict[str, str]:
+def gpu_sets(gpus: list[str], options: RunOptions) -> list[str]:
+    """A value of ``CUDA_VISIBLE_DEVICES`` for each trial that fits. No two share a GPU."""
+    ranks, asked, count = (
+        options.nproc_per_trial,
+        options.gpus_per_trial,
+        len(list(filter(None, gpus))),
+    )
+    size = ranks if asked is None else asked
+    if asked == 0:
+        return [_HIDE_ALL]
+    if size < ranks:
+        raise UsageError(
+            f"Each of the {ranks} processes needs its own GPU, and --gpus-per-trial is {size}. "
+            f"Make it {ranks} or more, or 0 to train on the CPU."
+        )
+    if size > count and (count or asked):
+        flag = "--gpus-per-trial" if asked else "--nproc-per-trial"
+        raise UsageError(
+            f"{flag} {size} needs {size} GPU(s) for a trial, and this runner has {count}. "
+            "Ask for fewer, or give it more with --gpus. --gpus none trains on the CPU."
+        )
+    return [",".join(gpus[at : at + size]) for at in range(0, count - size + 1, size)] or gpus
+
+
+def worker_environment(slot: int, workers: int, gpus: list[str], ranks: int = 1) -> dict[str, str]:
     """The variables to add for the worker in this slot, which counts from 0."""
     added = {}
     if gpus:
@@ -57,15 +82,17 @@ def worker_environment(slot: int, workers: int, gpus: list[str]) -> dict[str, st
     if not os.environ.get("OMP_NUM_THREADS"):
         cpus = usable_cpus()
         cores = psutil.cpu_count(logical=False) or cpus
-        added["OMP_NUM_THREADS"] = str(max(1, min(cpus, cores) // workers))
+        added["OMP_NUM_THREADS"] = str(max(1, min(cpus, cores) // (workers * ranks)))
     return added
 
 
-def device_name(slot: int, gpus: list[str]) -> str:
+def device_name(slot: int, gpus: list[str], ranks: int = 1) -> str:
     token = gpus[slot % len(gpus)] if gpus else _HIDE_ALL
     if token == _HIDE_ALL:
-        return "cpu"
-    return f"gpu{token}" if token.isdecimal() else token[: len("GPU-12345678")]
+        return "cpu" if ranks == 1 else f"{ranks}xcpu"
+    if token.replace(",", "").isdecimal():
+        return f"gpu{token}"
+    return ",".join(each[: len("GPU-12345678")] for each in token.split(","))
 
 
 def _parse(visible: str) -> list[str]:

@@ -27,12 +27,14 @@ from ..display.live import open_display
 from ..display.nonblocking_writer import NonBlockingWriter
 from ..errors import UsageError
 from ..ipc.messages import Assignment, FatalError, Idle, Launch, Loaded, Shutdown
+from ..ranks.messages import RankEnded
+from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.join import JoinedStudy, check_writable, join
 from ..study.paused import prune_at_end, record_pruned
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
 from .banners import final_report, start_message
-from .devices import choose_gpus, device_name, worker_environment
+from .devices import choose_gpus, device_name, gpu_sets, worker_environment
 from .heartbeat import HeartbeatThread
 from .process import Phase, WorkerProcess
 from .signals import Signals
@@ -58,7 +60,8 @@ class _Membership:
 def run(options: RunOptions) -> int:
     """Returns the exit status. Raises ``UsageError`` or ``StorageError`` for bad input."""
     check_writable(options.root)
-    gpus = choose_gpus(options.gpus)
+    refuse_under_torchrun()
+    gpus = gpu_sets(choose_gpus(options.gpus), options)
     if options.storage:  # A bad URL is refused before the script takes its time to load.
         url = parse_url(options.storage)
         if not (file := sqlite_file(url)) or file.exists():
@@ -149,10 +152,14 @@ class Supervisor:
             writer.flush()
 
     def _slot(self, index: int) -> Slot:
-        return Slot(index, device_name(index, self._gpus), self._display)
+        return Slot(
+            index, device_name(index, self._gpus, self._options.nproc_per_trial), self._display
+        )
 
     def _environment(self, slot: Slot) -> dict[str, str]:
-        return worker_environment(slot.index, self._count, self._gpus)
+        return worker_environment(
+            slot.index, self._count, self._gpus, self._options.nproc_per_trial
+        )
 
     def _start(self, slot: Slot) -> WorkerProcess:
         return WorkerProcess(self._launch, self._environment(slot))
@@ -183,6 +190,9 @@ class Supervisor:
             for message in messages:
                 if isinstance(message, FatalError):
                     raise UsageError(message.text)
+                if isinstance(message, RankEnded):
+                    died = f"Rank {message.rank} died {describe_exit(message.exit_code or 0)}."
+                    raise UsageError(message.ending.reason if message.ending else died)
                 if isinstance(message, kind):
                     return message
             if code is not None:

@@ -18,6 +18,7 @@ from ...storage.queue.leases import Failure, Lease
 from ...storage.snapshots import LiveProgress
 from ..ipc.channel import Channel
 from ..ipc.messages import Launch
+from ..ranks.messages import RankEnded
 from .log_tail import LogTail
 
 
@@ -35,7 +36,9 @@ class WorkerProcess:
         self.progress = (0, 0)
         self.trial_began: float | None = None
         """While the objective runs."""
-        self.timed_out: tuple[Lease, Failure] | None = None
+        self.verdict: tuple[Lease, Failure] | None = None
+        """How its trial is to end once it is killed: after a timeout, or another rank's error."""
+        self.rank_ended: RankEnded | None = None
         self.stop_requested = False
         """Whether its death would be our doing, and no fault of its trial."""
         self.log: LogTail | None = None
@@ -85,8 +88,8 @@ class WorkerProcess:
             self.signal_group(signal.SIGKILL)
         return self._process.poll()
 
-    def kill_in(self, seconds: float) -> None:
-        self.stop_requested = True
+    def kill_in(self, seconds: float, *, is_crash: bool = False) -> None:
+        self.stop_requested |= not is_crash
         self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + seconds)
 
     def extend_timeout(self, seconds: float) -> None:

@@ -16,6 +16,7 @@ from ...storage.snapshots import LiveProgress, WorkerStatus
 from ...storage.sql.url import scrub
 from ..display.live import Display
 from ..ipc.messages import DatabaseWait, Ended, LeaseRevoked, Progressed, Returned, Started
+from ..ranks.messages import RankEnded
 from ..worker.output import PARAMETER_PREFIX
 from .heartbeat import StudySnapshot
 from .log_tail import LogTail
@@ -38,6 +39,8 @@ class Slot:
         self.retired = False
         self._display = display
         self._log_path: Path | None = None
+        self.traceback = ""
+        """Of the rank whose error has ended its last process."""
         self._trial: int | None = None
         self._leased_at = 0.0
         self._dropping = False
@@ -88,12 +91,12 @@ class Slot:
     ) -> None:
         """End a trial that has run for too long, or that is no longer this worker's."""
         began, lease = process.trial_began, process.lease
-        if began is None or lease is None or process.timed_out:
+        if began is None or lease is None or process.verdict:
             return
         if limit is not None and (seconds := time.monotonic() - began) > limit:
             reason = f"It ran for more than {limit:g} s (--trial-timeout)."
             failure = Failure(outcome=Outcome.TIMEOUT, reason=reason, seconds=seconds)
-            process.timed_out = lease, failure
+            process.verdict = lease, failure
             if process.log:
                 self.show(process.log.rest())
                 self._close_log(process)
@@ -107,14 +110,18 @@ class Slot:
 
     def worker_exit(self, process: WorkerProcess, code: int, memory: OomKillCounter) -> WorkerExit:
         failure, only_if, crash, self._dropping = None, None, None, False
+        where = ""
+        if process.rank_ended and process.rank_ended.exit_code is not None:
+            code, where = process.rank_ended.exit_code or 1, f" (rank {process.rank_ended.rank})"
         seconds = None if process.trial_began is None else time.monotonic() - process.trial_began
-        if process.timed_out:
-            only_if, failure = process.timed_out
+        self.traceback = process.rank_ended.traceback if process.rank_ended else ""
+        if process.verdict:
+            only_if, failure = process.verdict
         elif not process.stop_requested and memory.explains(code):
-            reason = "The kernel killed its process for want of memory."
+            reason = f"The kernel killed its process{where} for want of memory."
             failure = Failure(outcome=Outcome.OOM, reason=reason, seconds=seconds)
         elif not process.stop_requested and (code or process.lease):
-            crash = describe_exit(code)
+            crash = describe_exit(code) + where
         if process.log:
             self.show(process.log.rest()[:40])
         if process.lease and self._log_path and (failure or crash):
@@ -150,6 +157,20 @@ class Slot:
                 if process.log:
                     self.show(process.log.lines(end=end))
                 self._close_log(process)
+                return False
+            case RankEnded(ending=ending) if not (process.rank_ended or process.stop_requested):
+                process.rank_ended = message
+                if ending is not None and process.lease is not None:
+                    process.verdict = (
+                        process.lease,
+                        Failure(outcome=ending.outcome, reason=str(ending.reason)),
+                    )
+                    # Rank 0 may be about to end the trial by itself. If not, it is in a collective.
+                    process.kill_in(1.0 if ending.failed else GRACE_SECONDS)
+                elif ending is not None:
+                    self._display.say(str(ending.reason))
+                if process.verdict is None:
+                    process.kill_in(0, is_crash=True)
                 return False
             case Ended():
                 self._close_log(process)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
+from ...storage.attrs import Outcome
 from ...storage.queue.claims import NoTrial
 from ...storage.queue.runners import Stop
 from ..display.live import Display
@@ -149,8 +150,8 @@ class WorkerPool:
     def _poll(self, slot: Slot) -> None:
         if slot.pending_requeue and slot.pending_requeue.done():
             failure, slot.pending_requeue = slot.pending_requeue.result(), None
-            if failure:
-                self._count(slot, TrialError(reason=failure.reason))
+            if failure and failure.outcome is not Outcome.PRUNED:
+                self._count(slot, TrialError(reason=failure.reason, traceback=slot.traceback))
         if slot.process is None and not (self.stop_reason or slot.retired):
             try:
                 slot.process = self._start(slot)
@@ -229,7 +230,7 @@ class WorkerPool:
             job = partial(requeue_or_fail, key=key, runner=runner, worker_exit=worker_exit)
             slot.pending_requeue = self._heartbeat.submit(job)
         # Somebody's kill says nothing about the script, which has loaded before.
-        killed = code == -signal.SIGKILL and worker_exit.failure is None
+        killed = code == -signal.SIGKILL and not (worker_exit.failure or process.rank_ended)
         if not (process.stop_requested or process.lease or killed) and (
             code or process.phase is Phase.LOADING
         ):

@@ -11,8 +11,10 @@ from functools import partial
 from ...storage.errors import StorageError
 from ..errors import UsageError
 from ..ipc.messages import Assignment, FatalError, Launch, Loaded, Shutdown
+from ..ranks.leader import Leader, RankFailure
 from ..script.loader import ScriptError, run_file, user_traceback
 from ..script.spec import ObjectiveSpec
+from .hard_exit import await_kill
 from .sampler_factory import SamplerFactory
 from .supervisor_connection import SupervisorConnection
 from .worker import Worker
@@ -30,14 +32,22 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(2)
     options = launch.options
+    leader = None
+    if options.nproc_per_trial > 1:
+        leader = Leader(
+            options, lambda ended: None if supervisor.interrupted else supervisor.send(ended)
+        )
     try:
-        run_file(options.target, options.arguments, partial(_work, supervisor, launch))
+        run_file(options.target, options.arguments, partial(_work, supervisor, launch, leader))
     except (UsageError, ScriptError) as error:
         supervisor.exit(FatalError(str(error)))
 
 
 def _work(
-    supervisor: SupervisorConnection, launch: Launch, spec: ObjectiveSpec | UsageError
+    supervisor: SupervisorConnection,
+    launch: Launch,
+    leader: Leader | None,
+    spec: ObjectiveSpec | UsageError,
 ) -> None:
     """Returns only in the one worker that is to go on with the script."""
     if gc.get_threshold() == _LOADING_GC:
@@ -46,14 +56,22 @@ def _work(
         supervisor.exit(FatalError(str(spec)))
     try:
         factory = SamplerFactory(launch.options, spec)
+        if leader:
+            leader.await_loading()
         supervisor.send(Loaded(spec.script_settings(storage_given=bool(launch.options.storage))))
-        worker = Worker(supervisor, launch.options, supervisor.expect(Assignment), spec, factory)
+        worker = Worker(
+            supervisor, launch.options, supervisor.expect(Assignment), spec, factory, leader
+        )
         worker.run()
         if not supervisor.expect(Shutdown).epilogue:
             supervisor.exit()
+        if leader:
+            leader.close()
         worker.return_study_to_script()
     except (UsageError, ScriptError, StorageError) as error:
         supervisor.exit(FatalError(str(error)))
+    except RankFailure:
+        await_kill()
     except Exception as error:
         # After a signal, torch may tell of its loader workers' deaths at any line.
         supervisor.exit(None if supervisor.interrupted else FatalError(user_traceback(error)))

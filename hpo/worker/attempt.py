@@ -32,12 +32,16 @@ from ...trials.report_driver import ReportDriver
 from ...trials.seeding import seed_trial, trial_seed
 from ..ipc.messages import Notice, Returned, Started, TrialError
 from ..policy.pruner import CurvePruner
+from ..ranks.leader import Leader, RankFailure
+from ..ranks.leader_events import LeaderEvents
+from ..ranks.marked_output import marked_as_rank_0
 from ..script.fixed_params import type_queued_values
 from ..script.loader import user_traceback
 from ..script.spec import ObjectiveSpec
 from ..study.join import JoinedStudy
 from ..study.run_options import RunOptions
 from . import output
+from .hard_exit import await_kill
 from .host import WorkerHost
 from .observed_trial import observe_trial
 from .pausing import Pausing
@@ -61,7 +65,7 @@ class TrialFailed(Exception):
     """Tells Optuna to fail the trial. It holds no traceback, which would keep tensors alive."""
 
 
-class Attempt:
+class Attempt(LeaderEvents):
     """Optuna calls it as the objective."""
 
     def __init__(
@@ -73,7 +77,9 @@ class Attempt:
         options: RunOptions,
         study: JoinedStudy,
         pausing: Pausing,
+        leader: Leader | None,
     ) -> None:
+        super().__init__(leader)
         self._pausing = pausing
         self.error: TrialError | None = None
         self.needs_new_process = False
@@ -120,6 +126,7 @@ class Attempt:
             raise Interrupted
 
     def on_suggest(self, name: str, value: Any) -> None:
+        super().on_suggest(name, value)
         output.note(output.parameter_line(name, value))
         if self._sampling_lock:
             self._sampling_lock.suggested(self._buffer.trial)
@@ -148,7 +155,7 @@ class Attempt:
         try:
             with running(host):
                 self.check()
-                result = self._spec.objective(trial)
+                result = self._call_objective(trial, host)
         finally:
             self._buffer.in_objective = False
             self.asked_to_stop = is_stopped(trial.study)
@@ -161,6 +168,16 @@ class Attempt:
         return ending_with(
             values, host.ending, None if host.runs else host.reports.state.stopping.best
         )
+
+    def _call_objective(self, trial: optuna.Trial, host: WorkerHost) -> Any:
+        objective, seed = (
+            partial(self._spec.objective, trial),
+            self._buffer.trial.user_attrs[attrs.SEED],
+        )
+        if self._leader is None:
+            return objective()
+        with marked_as_rank_0():
+            return self._leader.run(objective, trial, host.info, seed)
 
     def _prepare(self, trial: optuna.Trial) -> WorkerHost:
         lease, root, directions = self._buffer.lease, self._options.root, self._study.directions
@@ -212,6 +229,7 @@ class Attempt:
             self._after_progress,
             self._pausing,
             may_pause,
+            self._leader,
         )
         host.publish(reports.progress())
         observe_trial(trial, self)
@@ -276,6 +294,12 @@ class Attempt:
             )  # A signal to all of a job's processes may reach them first.
         if self._buffer.abandoned or (cause and self._supervisor.must_leave(self._buffer)):
             raise Interrupted from None
+        if isinstance(error, RankFailure):
+            if (ended := error.ended).ending is None:
+                await_kill()
+            if ended.ending.failed:
+                self.error = TrialError(reason=str(ended.ending.reason), traceback=ended.traceback)
+            return ended.ending
         ending = ending_after(self._host.ending if self._host else None, error)
         if ending.failed:
             shown = "" if isinstance(error, BadResult) else user_traceback(error)

@@ -11,6 +11,7 @@ import gc
 import io
 import os
 import threading
+import time
 from contextlib import suppress
 from typing import NoReturn
 
@@ -32,6 +33,12 @@ def exit_process(code: int) -> NoReturn:
     atexit._run_exitfuncs()  # noqa: SLF001
     flush()
     os._exit(code)
+
+
+def await_kill() -> NoReturn:
+    """The supervisor has heard of a rank's end. It kills all ranks, and sees to their trial."""
+    time.sleep(2 * PATIENCE_SECONDS)
+    os._exit(1)
 
 
 def _flush_files() -> None:

@@ -15,6 +15,7 @@ from ...trials.report_driver import ReportDriver
 from ...trials.state import RunState
 from ..ipc.messages import Progressed
 from ..policy.scheduler import Action
+from ..ranks.leader import Leader
 from .pausing import Pausing
 from .supervisor_connection import SupervisorConnection
 
@@ -31,8 +32,10 @@ class WorkerHost(Host):
         after_progress: Callable[[], None],
         pausing: Pausing,
         may_pause: bool,
+        leader: Leader | None,
     ) -> None:
-        super().__init__(info)
+        super().__init__(info, leader)
+        self._leader = leader
         self.reports = reports
         self.pause_reason: str | None = None
         self.is_paused = False
@@ -49,6 +52,8 @@ class WorkerHost(Host):
     def must_leave(self) -> bool:
         if self._supervisor.must_leave(self._buffer):
             self._buffer.abandoned = True
+            if self._leader:
+                self._leader.tell_to_leave()
         return self._buffer.abandoned
 
     def judge(self, run: RunState) -> Verdict | None:

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Protocol
+from typing import Any
 
 import optuna
 
 from ...storage import attrs
 
 
-class TrialEvents(Protocol):
+class TrialEvents:
+    """Override those that matter."""
+
     def check(self) -> None:
         """Raises ``Interrupted`` if the objective must not go on."""
 
-    def on_suggest(self, name: str, value: Any) -> None: ...
+    def on_suggest(self, name: str, value: Any) -> None:
+        """A parameter is drawn."""
 
-    def resume_reports(self, step: float) -> dict[int, float]: ...
+    def resume_reports(self, step: float) -> dict[int, float]:
+        """Before a report: those of an earlier attempt that are to come before it."""
+        return {}
 
-    def on_report(self, value: float) -> None: ...
+    def on_report(self, value: float) -> None:
+        """A new step is reported."""
+
+    def on_should_prune(self, answer: bool) -> None:
+        """The pruner has answered."""
 
 
 def _suggesting(stock: Callable[..., Any]) -> Any:
@@ -58,7 +67,9 @@ class ObservedTrial(optuna.Trial):
         self.events.check()
 
     def should_prune(self) -> bool:
-        return not self._is_protected and super().should_prune()
+        answer = not self._is_protected and bool(super().should_prune())
+        self.events.on_should_prune(answer)
+        return answer
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self.events.check()

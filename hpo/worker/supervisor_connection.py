@@ -107,14 +107,20 @@ class SupervisorConnection:
                 self.send(DatabaseWait(waited - told_seconds), droppable=True)
                 told_seconds = waited
             for message in self._channel.receive(seconds=0.2):
-                match message:
-                    case Interrupt():
-                        self.waits.interrupted = True
-                    case Drain():
-                        self.draining = True
-                    case LeaseRevoked(lease):
-                        self.revoked = lease
-                    case _:
-                        self._inbox.put(message)
+                self._handle(message)
                 self._message_arrived.set()
+        self._on_close()
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case Interrupt():
+                self.waits.interrupted = True
+            case Drain():
+                self.draining = True
+            case LeaseRevoked(lease):
+                self.revoked = lease
+            case _:
+                self._inbox.put(message)
+
+    def _on_close(self) -> None:
         os.killpg(0, signal.SIGKILL)  # The supervisor is gone. This group is the worker's own.

@@ -18,6 +18,7 @@ from ...storage.worker.worker_storage import WorkerStorage
 from ...storage.worker.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
 from ..ipc.messages import Assignment, Ended, Idle, Proceed
+from ..ranks.leader import Leader
 from ..script.loader import ScriptError, user_traceback
 from ..script.spec import ObjectiveSpec
 from ..study.run_options import RunOptions
@@ -41,7 +42,9 @@ class Worker:
         assignment: Assignment,
         spec: ObjectiveSpec,
         factory: SamplerFactory,
+        leader: Leader | None,
     ) -> None:
+        self._leader = leader
         self._supervisor, self._options = supervisor, options
         self._assignment, self._spec = assignment, spec
         joined = assignment.study
@@ -69,7 +72,8 @@ class Worker:
             self._supervisor.send(Ended(stored=claimed.ended or bool(claimed.pause), error=error))
             if error:
                 self._supervisor.expect(Proceed)
-            if self._options.isolate or attempt.needs_new_process or self._has_grown():
+            is_spoiled = attempt.needs_new_process or (self._leader and not self._leader.is_usable)
+            if self._options.isolate or is_spoiled or self._has_grown():
                 self._supervisor.exit()
         self._supervisor.send(Idle(claimed))
 
@@ -112,7 +116,14 @@ class Worker:
         spec, study = self._spec, self._study
         joined = self._assignment.study
         attempt = Attempt(
-            self._supervisor, self._storage, buffer, spec, self._options, joined, self._pausing
+            self._supervisor,
+            self._storage,
+            buffer,
+            spec,
+            self._options,
+            joined,
+            self._pausing,
+            self._leader,
         )
 
         def call_back(study: optuna.Study, trial: FrozenTrial) -> None:

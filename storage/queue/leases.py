@@ -180,13 +180,15 @@ def release(session: Session, lease: Lease) -> bool:
 
 def fail(session: Session, lease: Lease, failure: Failure) -> None:
     """End the trial on behalf of a worker that cannot."""
+    is_pruned = failure.outcome is attrs.Outcome.PRUNED  # By a rank other than 0.
     noted: Mapping[str, Any] = {
         attrs.OUTCOME: failure.outcome,
-        attrs.ERROR: failure.reason,
+        attrs.REASON if is_pruned else attrs.ERROR: failure.reason,
         attrs.SECONDS: failure.seconds,
     }
     stored = {key: json.dumps(value) for key, value in noted.items() if value is not None}
-    write(session, lease, Changes(user_attrs=stored, state=TrialState.FAIL), 0)
+    state = TrialState.PRUNED if is_pruned else TrialState.FAIL
+    write(session, lease, Changes(user_attrs=stored, state=state), 0)
 
 
 def count_crash(session: Session, lease: Lease, epochs: int, steps: int = 0) -> int:

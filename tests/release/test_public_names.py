@@ -19,6 +19,7 @@ EVERYWHERE = "--dir --storage --study --single-host"
 RUN = (
     "--direction --trials --total-epochs --timeout --workers --gpus --sampler --pruner --seed "
     "--keep-best --isolate --max-failures --trial-timeout --lease-timeout --grace --no-wait "
+    "--nproc-per-trial --gpus-per-trial "
     "--pause --max-paused --from --baseline --no-progress --no-tensorboard --no-csv"
 )
 FLAGS = {
@@ -32,7 +33,7 @@ FLAGS = {
     "stop": "--now",
     "best": "--top --json",
     "export": "--format",
-    "replay": "--pdb",
+    "replay": "--pdb --nproc-per-trial --gpus-per-trial",
     "enqueue": "--from --unchecked --no-prune",
     "retry": "--resume",
     "list": "--json",

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from ...storage.files import trial_folders
 from ...storage.files.checkpoint_names import Position
 from ...storage.files.passing_errors import retried
+from ..context import current_ranks
 from ..ending import Ending
 from ..paths import RunPaths
 from ..reporter import TrialReporter
@@ -22,6 +23,8 @@ from ..state import EpochState, RunState
 from . import rng
 from .objects import CheckpointMismatch, Stateful
 from .store import Checkpoint, CheckpointStore
+
+_SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params")
 
 SLOW_SHARE = 0.1
 _SLOW = (
@@ -39,7 +42,10 @@ class Content(Protocol):
     has_weights: bool
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Write the weights, at least if it is the best; and other files into its folder."""
+        """Write the weights, at least if it is the best; and other files into its folder.
+
+        Every rank calls this. Only rank 0 may write the weights.
+        """
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Raises ``CheckpointMismatch``, with nothing changed, if it is not this run's."""
@@ -74,6 +80,7 @@ class CheckpointManager:
         self._content, self._state, self._paths, self._reporter = content, state, paths, reporter
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
+        self._ranks = current_ranks()
         self._every, self._resumes_steps = every, resumes_steps
         self._store = CheckpointStore(paths.checkpoints, paths.trial)
         self._saved_at = Position(0)
@@ -91,7 +98,7 @@ class CheckpointManager:
         if self._every.epochs:
             is_due = epoch % self._every.epochs == 0
         else:  # Beside the best weights, the rest costs next to nothing.
-            is_due = is_best or time.monotonic() >= self.due_at
+            is_due = is_best or self._ranks.share(lambda: time.monotonic() >= self.due_at)
         resumable &= is_due or self._state.outcome is not None
         if resumable or is_best:
             self._write(Position(epoch), self._own_state(None) if resumable else None)
@@ -105,10 +112,11 @@ class CheckpointManager:
     def restore(self) -> bool:
         """Load the newest checkpoint that is whole and fits. Returns whether there was one."""
         with self._fenced():
-            checkpoint = self._store.latest()
-            if checkpoint is not None and not self._load_content(checkpoint):
-                checkpoint = None
-            retried(lambda: self._store.go_back_to(checkpoint))
+            checkpoint = self._ranks.share(self._restore_content)
+            if checkpoint is not None and checkpoint.state is not None:
+                checkpoint = replace(checkpoint, state=self._state_of_rank(checkpoint.state))
+                if self._ranks.rank:
+                    self._content.load(checkpoint)
         self._began = time.monotonic()
         self.due_at = self._began + self._every.seconds
         if checkpoint is None:
@@ -133,6 +141,26 @@ class CheckpointManager:
         self.restore_random_state()
         self.due_at = time.monotonic() + self._every.seconds
 
+    def _restore_content(self) -> Checkpoint | None:
+        checkpoint = self._store.latest()
+        if checkpoint is not None and not self._load_content(checkpoint):
+            checkpoint = None
+        retried(lambda: self._store.go_back_to(checkpoint))
+        return checkpoint
+
+    def _state_of_rank(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Rank 0's, with this rank's own generators and place in the data."""
+        others, rank = state.get("ranks", []), self._ranks.rank
+        if len(others) + 1 == self._ranks.size:
+            return state | others[rank - 1] if rank else state
+        if not rank:
+            _logger.warning(
+                "Warning: the checkpoint was saved by %d process(es), and %d go on from it. "
+                "Their batches and random numbers differ, so the resume is not exact.",
+                *(len(others) + 1, self._ranks.size),
+            )
+        return state
+
     def _restore_part(self, key: str) -> None:
         if self.resumed and self.resumed.state and self.resumed.state.get(key) is not None:
             self._parts[key].load_state_dict(self.resumed.state[key])
@@ -145,13 +173,18 @@ class CheckpointManager:
         with self._fenced():
             self._paths.check_held()
             self._content.save(checkpoint)
-            self._store.commit(checkpoint)
+            if state is not None and self._ranks.size > 1:  # It also waits for their files.
+                own = {key: part for key, part in state.items() if key not in _SAME_ON_ALL_RANKS}
+                state["ranks"] = self._ranks.gather(own if self._ranks.rank else {})[1:]
+            if not self._ranks.rank:
+                self._store.commit(checkpoint)
         now = time.monotonic()
         if state is not None:
             self._saved_at, self.due_at = position, now + self._every.seconds
         self._saving_seconds += now - began
         share = self._saving_seconds / (now - self._began)
-        if share > SLOW_SHARE and self._saving_seconds > 1 and not self._has_said_it_is_slow:
+        is_slow = share > SLOW_SHARE and self._saving_seconds > 1
+        if is_slow and not (self._has_said_it_is_slow or self._ranks.rank):
             CheckpointManager._has_said_it_is_slow = True
             _logger.warning(_SLOW, 100 * share)
 

@@ -8,6 +8,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any, Protocol
 
 from ...storage.files.passing_errors import retried
+from ..context import current_ranks
 from ..error_kinds import corrupts_cuda_context, is_out_of_memory
 from .in_place import InPlaceReader
 from .rng import GeneratorState
@@ -37,7 +38,15 @@ class UserObjects:
         self.has_weights = bool(objects)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        checkpoint.write_weights(_states(self._objects))
+        import torch
+
+        if not current_ranks().rank:
+            checkpoint.write_weights(_states(self._objects))
+        elif checkpoint.state is not None:
+            # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
+            alike = torch.nn.Module | torch.optim.Optimizer | TrainableOnly
+            own = {name: t for name, t in self._objects.items() if not isinstance(t, alike)}
+            checkpoint.state["objects"] = _states(own)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
@@ -48,7 +57,7 @@ class UserObjects:
         with SpooledTemporaryFile(_BACKUP_IN_MEMORY_BYTES, dir=str(checkpoint.base)) as backup:
             retried(lambda: reader.back_up(backup))
             try:
-                self._load(checkpoint.with_types(retried(reader.read)))
+                self._load(_read(checkpoint, reader))
             except CheckpointMismatch:
                 reader.undo(backup)
                 _load_states(self._objects, before)
@@ -58,7 +67,7 @@ class UserObjects:
         """After an epoch was replayed up to the checkpoint's step. Data has got there by itself."""
         reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
         others = {name: thing for name, thing in self._objects.items() if not _is_data(thing)}
-        _load_states(others, checkpoint.with_types(retried(reader.read)))
+        _load_states(others, _read(checkpoint, reader))
 
     def data_state(self) -> dict[str, Any]:
         """That of the loaders and random generators, from which an epoch can be replayed."""
@@ -95,6 +104,11 @@ class UserObjects:
                 if is_slip or is_out_of_memory(error) or corrupts_cuda_context(error):
                     raise
                 raise CheckpointMismatch(f"{name}: {' '.join(str(error).split()):.300}") from error
+
+
+def _read(checkpoint: Checkpoint, reader: InPlaceReader) -> dict[str, Any]:
+    own = (checkpoint.state or {}).get("objects", {})
+    return {**checkpoint.with_types(retried(reader.read)), **copy.deepcopy(own)}
 
 
 def _states(objects: Mapping[str, Stateful]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful, load_state
 from ..context import leave_if_told
+from .sharding import Shard
 
 _END = object()
 
@@ -18,7 +19,7 @@ class DataPosition:
     def __init__(self, train: Iterable[Any], val: Iterable[Any], steps: int | None) -> None:
         self._train: Any = train
         self.steps = steps
-        self._in_round = 0
+        self._in_round = self._passes = 0
         self._generators = rng.generators_of(train) + rng.generators_of(val)
         self._keeps_own_place = is_stateful(train)
         self._iterator: Iterator[Any] | None = None
@@ -26,7 +27,10 @@ class DataPosition:
         self._taken = 0
         self._torch_state: Any = None
 
-    def epoch(self) -> Iterable[Any]:
+    def epoch(self, number: int) -> Iterable[Any]:
+        if self.steps is None:
+            self._passes = number
+            self._announce_pass()
         return self._train if self.steps is None else self
 
     def close(self) -> None:
@@ -38,6 +42,7 @@ class DataPosition:
             "generators": [generator.get_state() for generator in self._generators],
             "at_pass_start": self._at_pass_start,
             "taken": self._taken,
+            "passes": self._passes,
             "in_round": self._in_round,
             "torch": self._torch_state,
             "loader": loader,
@@ -46,7 +51,7 @@ class DataPosition:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._at_pass_start, self._taken = state["at_pass_start"], state["taken"]
         self._torch_state, self._in_round = state["torch"], state.get("in_round", 0)
-        self._iterator = None
+        self._iterator, self._passes = None, state.get("passes", 0)
         if self._keeps_own_place and state["loader"] is not None:
             load_state(self._train, state["loader"])
         self._set_generators(state["generators"])
@@ -72,8 +77,14 @@ class DataPosition:
         self._torch_state = torch.Generator().manual_seed(seed).get_state()
         self._at_pass_start = self.random_state() | {"torch": self._torch_state}
         self._iterator, self._taken = self._lazily(), 0
+        self._passes += 1
+
+    def _announce_pass(self) -> None:
+        if isinstance(self._train, Shard):
+            self._train.set_epoch(self._passes - 1)
 
     def _lazily(self) -> Iterator[Any]:
+        self._announce_pass()
         yield from self._train  # Starting a loader draws numbers too.
 
     def _next(self) -> Any:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from ...observers import GroupMeter, Observer, Progress
 from ...observers.batch_size import batch_size
 from ..batches import length_of
-from ..context import current_host, leave_if_told
+from ..context import Interrupted, current_host, leave_if_told
 from ..metrics import Means, StepMetrics, to_scalar
 from ..observer_list import ObserverList
+from ..ranks import Ranks
 from ..run import active_tracker
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
+from .sharding import Shard
 
 if TYPE_CHECKING:
     import torch
@@ -109,10 +111,14 @@ class _Evaluation:
         self, batches: Iterable[Any], step: ForwardPass, metrics: Mapping[str, Metric]
     ) -> dict[str, float]:
         observers, means = self._observers, Means()
+        host = current_host() if isinstance(batches, Shard) else None
+        was_cut_short = False
         observers.start(self._progress())
         for number, batch in enumerate(batches, 1):
             if self._may_leave:
                 leave_if_told()
+            if host and (was_cut_short := host.must_leave()):
+                break
             size = batch_size(batch)
             if entries := observers.due(number, time.monotonic()):
                 observers.emit(
@@ -125,12 +131,33 @@ class _Evaluation:
             if entries:
                 progress = self._progress(step=number, batch_size=size, metrics=StepMetrics(values))
                 observers.emit("on_step", progress, entries)
+        if host:
+            means = self._merged(host.ranks, means, was_cut_short)
         if not self._done:
             raise ValueError(
                 f"There are no batches to evaluate for {self._tag!r}. An iterator gives its "
                 "batches only once: pass a DataLoader or a list."
             )
         return means.read() | self._group_results()
+
+    def _merged(self, ranks: Ranks, means: Means, was_cut_short: bool) -> Means:
+        """Over the ranks, each of which has seen its own part of the batches."""
+        import numpy
+
+        own = (
+            was_cut_short,
+            self._done,
+            means.state_dict(),
+            self._meter and self._meter.state_dict(),
+        )
+        cut_short, done, states, meters = zip(*ranks.all_gather(own), strict=True)
+        if any(cut_short):
+            raise Interrupted
+        self._done = sum(done)
+        if self._meter is not None:
+            sums = numpy.sum([meter["sums"] for meter in meters], axis=0).tolist()
+            self._meter.load_state_dict(meters[0] | {"sums": sums})
+        return Means.merged(states)
 
     def end(self, results: Mapping[str, float]) -> None:
         self._observers.emit("on_end", self._progress(step=self._done or None, metrics=results))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...observers.batch_size import batch_size
@@ -82,6 +82,7 @@ class Updater:
         accumulate: int,
         clip_grad_norm: float | None,
         schedule: Schedule,
+        before_update: Callable[[], None] | None = None,
     ) -> None:
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise ValueError(f"clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.")
@@ -91,16 +92,20 @@ class Updater:
         self._clip_grad_norm = clip_grad_norm
         self._schedule = schedule
         self._is_plain = scaler is None and accumulate == 1 and clip_grad_norm is None
-        self._batches = self._samples = self._expected_samples = 0
+        self._is_plain &= before_update is None
+        self._before_update = before_update
+        self._batches = 0
+        self._samples = self._expected_samples = 0.0
 
-    def add(self, loss: Any, batch: Any) -> None:
+    def add(self, loss: Any, batch: Any, samples: float = 0.0) -> None:
+        """``samples`` is how many the batch counts for, if not its own size."""
         if self._is_plain:
             self._optimizer.zero_grad()
             loss.backward()
             self._optimizer.step()
             self._schedule.after_update()
             return
-        samples = batch_size(batch) or 1
+        samples = samples or batch_size(batch) or 1
         if not self._batches:
             self._optimizer.zero_grad()
             self._expected_samples = samples * self._accumulate
@@ -112,6 +117,10 @@ class Updater:
         if self._batches == self._accumulate:
             self.flush()
 
+    def updates_next(self) -> bool:
+        """Whether the next batch completes an update."""
+        return self._batches + 1 == self._accumulate
+
     def has_updated(self) -> bool:
         """Whether no gradients are waiting for an update."""
         return not self._batches
@@ -120,11 +129,13 @@ class Updater:
         """Update with what has been added, however little."""
         if not self._batches:
             return
+        if self._before_update:
+            self._before_update()
         if self._samples != self._expected_samples:
             for weights in self._parameters():
                 if weights.grad is not None:
                     weights.grad.mul_(self._expected_samples / self._samples)
-        self._batches = self._samples = 0
+        self._batches, self._samples = 0, 0.0
         if self._clip_grad_norm is not None:
             from torch.nn.utils import clip_grad_norm_
 

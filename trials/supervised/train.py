@@ -16,7 +16,7 @@ from ..batches import default_device, device_of, length_of
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
-from ..context import Interrupted
+from ..context import Interrupted, current_ranks
 from ..early_stopping import Direction
 from ..reporter import TrialReporter
 from ..run import Run
@@ -26,8 +26,9 @@ from ..tracker import Tracker
 from ..traps import warn_if_sized_for_steps
 from .data_position import DataPosition
 from .evaluation import checked_metrics, evaluate
-from .forward import Forward, ForwardPass, Metric, correctness
+from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
 from .optimizer_step import Schedule, Updater
+from .sharding import Shard
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
 
     from ..batches import Placement
     from ..run_factory import Saved
+    from .data_parallel import GradientAveraging
+
+_NO_LOSS = "The model's output has no loss. Pass loss=, such as cross_entropy."
 
 _logger = logging.getLogger("trialyard")
 
@@ -115,6 +119,9 @@ def fit(
     if isinstance(checkpoint, str) and checkpoint != "trainable":
         raise ValueError(f"checkpoint= is True, False, 'trainable' or a dict, not {checkpoint!r}.")
     by_epochs = {"epochs": epochs, "steps_per_epoch": steps_per_epoch, "eval_every": eval_every > 1}
+    if (ranks := current_ranks()).size > 1:
+        train = Shard("train", train, ranks, training=True)
+        val = Shard("val", val, ranks, training=False)
     plan = _step_plan(max_steps, eval_every_steps, accumulate, train, by_epochs)
     epochs = 1 if plan else count_option("epochs", epochs)
 
@@ -128,12 +135,20 @@ def fit(
         updates = epochs * math.ceil((steps_per_epoch or length_of(train) or 0) / accumulate)
         remedy = "Pass scheduler_step='step'; or, if that is meant, scheduler_step='epoch'."
         warn_if_sized_for_steps(scheduler, epochs, updates, remedy)
+    averaging, validated = None, model
+    if ranks.size > 1:
+        from .data_parallel import GradientAveraging, own_wrapper
+
+        averaging = GradientAveraging(step, model, optimizer)
+        # Ranks validate on unequal numbers of batches, which a wrapper would not stand.
+        validated = wrapper.module if (wrapper := own_wrapper(model)) else model
     updater = Updater(
         optimizer,
         scaler=scaler,
         accumulate=accumulate,
         clip_grad_norm=clip_grad_norm,
         schedule=schedule,
+        before_update=averaging.before_update if averaging else None,
     )
     position = DataPosition(train, val, steps_per_epoch)
     observers = checked_observers(observers)
@@ -172,8 +187,11 @@ def fit(
     tracker.state.has_scheduler = scheduler is not None
     if plan:
         tracker.state.set_plan(plan)
+    learn = partial(_learn, step, updater)
+    if averaging and isinstance(train, Shard):
+        learn = partial(_learn_together, averaging, train, updater)
     validate = partial(
-        evaluate, model, val, metrics=metrics, tag="val", device=device, groups=groups, **shared
+        evaluate, validated, val, metrics=metrics, tag="val", device=device, groups=groups, **shared
     )
     run = Run(
         tracker,
@@ -189,8 +207,9 @@ def fit(
             if plan:
                 left = plan.max_steps * accumulate - tracker.state.global_step
                 position.steps = min(plan.eval_every_steps * accumulate, left)
-            batches = run.steps(position.epoch(), total=position.steps)
-            _train(run, batches, step, updater, metrics, meter)
+            batches = run.steps(position.epoch(epoch), total=position.steps)
+            _train(run, batches, learn, metrics, meter)
+            updater.flush()
             if not (tracker.epoch and tracker.epoch.step):
                 raise ValueError(
                     "train gave no batches. An iterator gives its batches only once: pass a "
@@ -198,6 +217,8 @@ def fit(
                 )
             results: dict[str, float] = {}
             if epoch % eval_every == 0 or epoch == epochs:
+                if averaging:
+                    averaging.before_validation()
                 results = _validated(validate, tracker, position)
                 run.log(**results)
                 run.report(results[monitor])
@@ -246,26 +267,41 @@ def _step_plan(
 def _train(
     run: Run,
     batches: Iterable[Any],
-    step: ForwardPass,
-    updater: Updater,
+    learn: Callable[[Any], StepOutput],
     metrics: Mapping[str, Metric],
     meter: GroupMeter | None,
 ) -> None:
     import torch
 
     for batch in batches:
-        result = step(batch)
-        if result.loss is None:
-            raise ValueError("The model's output has no loss. Pass loss=, such as cross_entropy.")
+        result = learn(batch)
         run.log(loss=result.loss)
-        updater.add(result.loss, batch)
         if metrics:
             with torch.no_grad():
                 run.log(**{name: fn(result.output, result.target) for name, fn in metrics.items()})
         if meter is not None:
             meter.update(result.losses, correctness(result), result.groups, None, result.loss)
         del result  # The next step can then use its memory.
-    updater.flush()
+
+
+def _learn(step: ForwardPass, updater: Updater, batch: Any) -> StepOutput:
+    result = step(batch)
+    if result.loss is None:
+        raise ValueError(_NO_LOSS)
+    updater.add(result.loss, batch)
+    return result
+
+
+def _learn_together(
+    averaging: GradientAveraging, shard: Shard, updater: Updater, batch: Any
+) -> StepOutput:
+    with averaging.averaging(updater.updates_next()):
+        result = averaging.forward(batch)
+        if result.loss is None:
+            raise ValueError(_NO_LOSS)
+        loss = result.loss if shard.weight == 1 else result.loss * shard.weight
+        updater.add(loss, batch, shard.samples)
+    return result
 
 
 def _place_model(

@@ -1,0 +1,267 @@
+"""Rank 0's side: starting the other ranks, leading them through each trial, and watching them."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import optuna
+
+from ...storage.attrs import Outcome
+from ...trials.context import Interrupted, TrialInfo
+from ...trials.ending import Ending
+from ...trials.error_kinds import is_pruning
+from ...trials.ranks import Ranks, StepAction, StepPosition
+from ..ipc.channel import Channel
+from ..ipc.messages import Launch, Shutdown
+from ..study.run_options import RunOptions
+from . import rendezvous
+from .marked_output import MarkedLines
+from .messages import (
+    ActAt,
+    AskPosition,
+    Begin,
+    CleanUp,
+    ObjectiveOver,
+    RankEnded,
+    Sent,
+    ToldToLeave,
+)
+
+T = TypeVar("T")
+
+# How long the others get to end their objective: after rank 0's has raised, and has returned.
+STRAGGLER_SECONDS = 5.0
+RETURN_SECONDS = 300.0
+_PATIENT_SECONDS = 120.0
+
+
+class RankFailure(Exception):
+    """Another rank has ended the trial."""
+
+    def __init__(self, ended: RankEnded) -> None:
+        super().__init__(ended.traceback)
+        self.ended = ended
+
+
+class _RankProcess:
+    def __init__(self, rank: int, options: RunOptions) -> None:
+        self.rank, self.lines = rank, MarkedLines(rank)
+        self.inbox: dict[tuple[Any, ...], Any] = {}
+        self.ended: RankEnded | None = None
+        ours, theirs = socket.socketpair()
+        self.output, writing = os.pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "trialyard.hpo.ranks.follower"]
+                + [str(number) for number in (theirs.fileno(), os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=writing,
+                stderr=writing,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | rendezvous.variables(rank, options.nproc_per_trial),
+            )
+        os.close(writing)
+        os.set_blocking(self.output, False)
+        self.channel = Channel(ours)
+        self.channel.send(Launch(options=replace(options, storage=None), console=(1, 2)))
+
+
+class Leader(Ranks):
+    def __init__(self, options: RunOptions, on_trouble: Callable[[RankEnded], None]) -> None:
+        """``on_trouble`` is called on another thread, since this one may sit in a collective."""
+        self.size = options.nproc_per_trial
+        self.is_usable = True
+        """False once a rank may be stuck, so that all must be replaced."""
+        self._on_trouble, self._pid = on_trouble, os.getpid()
+        self._news = threading.Condition()
+        self._is_closing = False
+        self._reset()
+        os.environ.update(rendezvous.variables(0, self.size))
+        self._for_set_up = self._rendezvous = rendezvous.Rendezvous()
+        rendezvous.use_port(self._rendezvous.port)
+        self._others = [_RankProcess(rank, options) for rank in range(1, self.size)]
+        threading.Thread(target=self._listen, name="trialyard-ranks", daemon=True).start()
+        atexit.register(self.close)
+        self._rendezvous.serve()
+
+    def _reset(self) -> None:
+        self._shares, self._gathers = itertools.count(), itertools.count()
+        self._agreed: ActAt | None = None
+        self._has_told_to_leave = False
+
+    def await_loading(self) -> None:
+        self._collect(("loaded",), "to call optimize, or to find its objective")
+
+    def run(
+        self, objective: Callable[[], T], trial: optuna.Trial, info: TrialInfo, seed: int | None
+    ) -> T:
+        """Have every rank call its objective. Returns rank 0's result once they all have ended."""
+        is_own_group = self._begin(trial, info, seed)
+        self.is_usable = False
+        try:
+            result = objective()
+        except BaseException as error:
+            self._send(ObjectiveOver())
+            if is_pruning(error) or isinstance(error, Interrupted):
+                with suppress(RankFailure):
+                    self._finish(STRAGGLER_SECONDS, is_own_group)
+            elif rendezvous.is_echo(error):
+                self._wait(lambda: False, STRAGGLER_SECONDS)  # It raises the cause, if that comes.
+            raise
+        self._send(ObjectiveOver())
+        if not self._finish(RETURN_SECONDS, is_own_group):
+            raise RuntimeError(
+                f"Rank 0's objective returned, and another's had not {RETURN_SECONDS:g} s later. "
+                "Do all ranks make the same collective calls?"
+            )
+        return result
+
+    def send(self, key: tuple[Any, ...], value: Any) -> None:
+        self._send(Sent(key, value))
+
+    def tell_to_leave(self) -> None:
+        if not self._has_told_to_leave:
+            self._has_told_to_leave = True
+            self._send(ToldToLeave())
+
+    def share(self, value: Callable[[], T]) -> T:
+        shared = value()
+        self.send(("share", next(self._shares)), shared)
+        return shared
+
+    def gather(self, value: T) -> list[T]:
+        return [value, *self._collect(("gather", next(self._gathers)), "to come to the same point")]
+
+    def action_at(self, position: StepPosition, wanted: StepAction | None) -> StepAction | None:
+        if self._agreed is None and wanted is not None:
+            self._send(AskPosition())
+            passed = self._collect(("position",), "to answer")
+            first_unpassed = [(call, epoch, step + 1) for call, epoch, step in passed]
+            self._agreed = ActAt(max(position, *first_unpassed), wanted)
+            self._send(self._agreed)
+        if self._agreed is None or position < self._agreed.position:
+            return None
+        action, self._agreed = self._agreed.action, None
+        return action
+
+    def close(self) -> None:
+        if os.getpid() != self._pid or self._is_closing:
+            return
+        self._is_closing = True
+        self._send(Shutdown())
+        deadline = time.monotonic() + (2.0 if self.is_usable else 0.0)
+        for other in self._others:
+            with suppress(subprocess.TimeoutExpired):
+                other.process.wait(max(deadline - time.monotonic(), 0))
+            other.process.kill()
+
+    def _begin(self, trial: optuna.Trial, info: TrialInfo, seed: int | None) -> bool:
+        """Returns whether a process group would be this trial's own."""
+        self._reset()
+        self._wait(lambda: True)
+        for other in self._others:
+            other.ended, other.inbox = None, {}
+        if is_own_group := not rendezvous.has_process_group():
+            self._rendezvous = rendezvous.Rendezvous()
+            self._rendezvous.serve()
+            rendezvous.use_port(self._rendezvous.port)
+        begin = Begin(
+            info=info,
+            seed=seed,
+            port=self._rendezvous.port if is_own_group else None,
+            study=trial.study.study_name,
+            directions=trial.study.directions,
+            params=trial.params,
+            user_attrs=trial.user_attrs,
+            study_attrs=trial.study.user_attrs,
+        )
+        self._send(begin)
+        return is_own_group
+
+    def _finish(self, seconds: float, is_own_group: bool) -> bool:
+        if not self._wait(lambda: all(other.ended for other in self._others), seconds):
+            return False
+        if echo := next((o.ended for o in self._others if o.ended and o.ended.is_echo), None):
+            raise RankFailure(echo)
+        self._send(CleanUp())
+        if is_own_group:
+            rendezvous.destroy_process_group()
+        self.is_usable = True
+        return True
+
+    def _send(self, message: object) -> None:
+        for other in self._others:
+            other.channel.send(message)
+
+    def _collect(self, key: tuple[Any, ...], what: str) -> list[Any]:
+        def has_all() -> bool:
+            return all(key in other.inbox or other.ended for other in self._others)
+
+        if not self._wait(has_all, _PATIENT_SECONDS):
+            print(f"Warning: rank 0 is still waiting for the other ranks {what}.", file=sys.stderr)
+            self._wait(has_all)
+        for other in self._others:
+            if key not in other.inbox:
+                reason = f"Rank {other.rank} ended its objective early. All ranks must do the same."
+                raise RankFailure(RankEnded(rank=other.rank, ending=Ending(Outcome.ERROR, reason)))
+        return [other.inbox.pop(key) for other in self._others]
+
+    def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Raises ``RankFailure`` if another rank ends the trial meanwhile."""
+        with self._news:
+            is_met = self._news.wait_for(lambda: self._trouble() or condition(), seconds)
+            if trouble := self._trouble():
+                raise RankFailure(trouble)
+        return bool(is_met)
+
+    def _trouble(self) -> RankEnded | None:
+        return next((o.ended for o in self._others if o.ended and _is_trouble(o.ended)), None)
+
+    def _listen(self) -> None:
+        living = list(self._others)
+        while living and not self._is_closing:
+            poll = select.poll()
+            for other in living:
+                if not other.channel.closed:
+                    poll.register(other.output, select.POLLIN)
+                    poll.register(other.channel, select.POLLIN)
+            # A rank's loader workers may keep its socket open, so its process is looked at too.
+            poll.poll(20 if any(other.channel.closed for other in living) else 200)
+            for other in list(living):
+                code, messages = other.process.poll(), other.channel.receive()
+                with suppress(BlockingIOError):  # After the messages, so that no line comes late.
+                    other.lines.add(os.read(other.output, 1 << 20))
+                if code is not None and not self._is_closing:
+                    living.remove(other)
+                    if not any(isinstance(message, RankEnded) for message in messages):
+                        messages.append(RankEnded(rank=other.rank, exit_code=code))
+                for message in messages:
+                    self._handle(other, message)
+
+    def _handle(self, other: _RankProcess, message: object) -> None:
+        if isinstance(message, RankEnded):
+            other.lines.finish()
+            if _is_trouble(message):
+                self._on_trouble(message)
+        with self._news:
+            if isinstance(message, RankEnded):
+                other.ended = message
+            elif isinstance(message, Sent):
+                other.inbox[message.key] = message.value
+            self._news.notify_all()
+
+
+def _is_trouble(ended: RankEnded) -> bool:
+    return ended.exit_code is not None or (ended.ending is not None and not ended.is_echo)

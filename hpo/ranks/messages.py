@@ -1,0 +1,66 @@
+"""What rank 0 and the other ranks say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...trials.context import TrialInfo
+from ...trials.ending import Ending
+from ...trials.ranks import StepAction, StepPosition
+
+
+@dataclass(frozen=True, kw_only=True)
+class Begin:
+    info: TrialInfo
+    seed: int | None
+    port: int | None
+    """For the trial's process group; ``None`` if the script's set-up has made one."""
+    study: str
+    directions: list[Any]
+    params: dict[str, Any]
+    user_attrs: dict[str, Any]
+    study_attrs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sent:
+    """A value under a key: a parameter, a pruner's answer, or one shared or gathered."""
+
+    key: tuple[Any, ...]
+    value: Any
+
+
+class AskPosition:
+    """Say which step you have last passed, and pass no other until ``ActAt`` has come."""
+
+
+@dataclass(frozen=True)
+class ActAt:
+    position: StepPosition
+    action: StepAction
+
+
+class ToldToLeave:
+    """Only for cutting a validation short."""
+
+
+class ObjectiveOver:
+    """Rank 0's is, so nothing more will be sent."""
+
+
+class CleanUp:
+    """Every rank's objective is over."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankEnded:
+    """A rank's objective is over, or its process has died."""
+
+    rank: int
+    ending: Ending | None = None
+    """Only if that rank has ended the trial by itself, with an error or by pruning it."""
+    traceback: str = ""
+    exit_code: int | None = None
+    is_echo: bool = False
+    """Its error says only that another rank has gone."""

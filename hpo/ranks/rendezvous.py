@@ -1,0 +1,81 @@
+"""torchrun's variables, and the port at which a trial's ranks find each other."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+from typing import Any
+
+from ..errors import UsageError
+
+_ADDRESS = "127.0.0.1"
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|\bgloo/"
+)
+
+
+def variables(rank: int, size: int) -> dict[str, str]:
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    return {
+        **{name: os.environ.get(name, loopback) for name in interfaces},
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": _ADDRESS,
+        "TORCHELASTIC_RUN_ID": "trialyard",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+    }
+
+
+def refuse_under_torchrun() -> None:
+    is_one_of_several = "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if is_one_of_several or "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UsageError(
+            "This was started by torchrun or its kin, and each rank would take trials of its own. "
+            "Start trialyard by itself, with --nproc-per-trial N: it then starts the ranks."
+        )
+
+
+class Rendezvous:
+    """It holds its port from the start, so no other trial or runner can take that."""
+
+    def __init__(self) -> None:
+        self._listener = socket.create_server((_ADDRESS, 0))
+        self.port: int = self._listener.getsockname()[1]
+        self._store: Any = None
+
+    def serve(self) -> None:
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        # `init_process_group` in this process finds this server, and starts none of its own.
+        self._store = TCPStore(
+            _ADDRESS,
+            self.port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=self._listener.detach(),
+        )
+
+
+def use_port(port: int) -> None:
+    os.environ.update(MASTER_ADDR=_ADDRESS, MASTER_PORT=str(port))
+
+
+def has_process_group() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and bool(dist.is_available() and dist.is_initialized())
+
+
+def destroy_process_group() -> None:
+    if has_process_group():
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether a collective has failed because another rank has gone."""
+    return isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error)))

@@ -1,0 +1,258 @@
+"""One trial on several processes, with Gloo."""
+
+import re
+import signal
+
+import pytest
+import torch
+from objectives import HOLD, story
+from optuna.trial import TrialState
+from yard import is_gone, wait_until
+
+RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
+TWO = ("--nproc-per-trial", 2, "--gpus", "none")
+
+DATA = (
+    HOLD
+    + """
+import torch, trialyard
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+X = torch.randn(166, 6, generator=torch.Generator().manual_seed(0))
+Y = (X[:, :1] * X[:, 1:2] + X[:, 2:3]).tanh()
+TRAIN, VAL = TensorDataset(X[:129], Y[:129]), TensorDataset(X[129:], Y[129:])
+mse = nn.functional.mse_loss
+"""
+)
+
+FIT = (
+    DATA
+    + """
+def network(noisy):
+    layers = [nn.BatchNorm1d(16), nn.Dropout(0.1)] if noisy else []
+    model = nn.Sequential(nn.Linear(6, 16), *layers, nn.Tanh(), nn.Linear(16, 1))
+    if not noisy:
+        model.register_parameter("unused", nn.Parameter(torch.ones(1)))
+    return model
+
+def objective(trial):
+    noisy = "NOISY" in os.environ
+    model = network(noisy)
+    rate = trial.suggest_float("lr", 3e-3, 0.3, log=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+
+    def on_update(*_):
+        with open(f"ledger-{RANK}", "a") as ledger:
+            print(scheduler.last_epoch, file=ledger)
+        hold(f"{RANK}-{scheduler.last_epoch}")
+
+    optimizer.register_step_post_hook(on_update)
+    print("hello from", RANK)
+    train = DataLoader(TRAIN, 32 // SIZE, shuffle=True, drop_last=noisy)
+    return trialyard.fit(
+        trial, model, optimizer, train=train, val=DataLoader(VAL, 8), loss=mse, epochs=8,
+        accumulate=2, scheduler=scheduler, scheduler_step="step",
+    )
+"""
+)
+
+
+def test_two_ranks_at_batch_16_follow_one_process_at_batch_32(yard):
+    yard.write("tune.py", FIT)
+    flags = ("--trials", 2, "--pruner", "none")
+    yard(*RUN, *flags, "--study", "one")
+    done = yard(*RUN, *flags, *TWO)
+    for one, two in zip(yard.trials("one"), yard.trials("tune"), strict=True):
+        assert two.intermediate_values == pytest.approx(one.intermediate_values, abs=1e-5)
+    log = yard("logs", 1, "--study", "tune").out
+    assert "[rank 0] hello from 0" in log and "[rank 1] hello from 1" in log
+    assert "Warning" not in done.err
+    replayed = yard("replay", "tune.py", 1, *TWO[:2], "--gpus-per-trial", 0).out
+    assert re.search(r"Trial 1: (\S+) \(in the study: \1\)", replayed)
+
+
+def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):
+    yard.write("tune.py", FIT)
+    yard.env["NOISY"] = "1"
+    yard(*RUN, *TWO, "--trials", 1, "--study", "calm")
+    (yard.dir / "ledger-0").unlink()
+    points = ["1-3", "0-7", "1-10"]
+    for point in points:
+        yard.hold(point)
+    run, seen = yard.start(*RUN, *TWO, "--trials", 1, "--grace", 100), []
+    for point in points:
+        rank = yard.held(point)
+        seen += run.descendants()
+        if point == points[-1]:
+            assert (
+                wait_until(lambda: yard.json("status", "--study", "tune")["workers"])[0]["device"]
+                == "2xcpu"
+            )
+            run.terminate()
+            wait_until(lambda: "Stopping" in run.err)
+        else:
+            rank.kill()
+        yard.release(point)
+    assert "died by SIGKILL (rank 1)" in run.finish(143).err
+    wait_until(lambda: all(map(is_gone, seen)))
+    before = (yard.dir / "ledger-0").read_text().split()
+    yard(*RUN, *TWO)
+    after = (yard.dir / "ledger-0").read_text().split()[len(before) :]
+    assert list(map(int, after)) == list(range(int(before[-1]) + 1, 16))
+    assert story(yard.trials("tune")) == story(yard.trials("calm"))
+
+    check = """
+        import tune, trialyard
+        best = trialyard.load_best("tune")
+        model = best.load_into(tune.network(noisy=True))
+        loss = trialyard.evaluate(model, [tune.VAL.tensors], loss=tune.mse)["eval_loss"]
+        assert abs(loss - best.value) < 1e-6, (loss, best.value)
+    """
+    yard.python(yard.write("check.py", check))
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_one_and_no_rank_outlives_its_runner(yard):
+    yard.write("tune.py", FIT)
+    yard.hold("1-7")
+    run = yard.start(*RUN, *TWO, "--trials", 1)
+    yard.held("1-7")
+    ranks = run.descendants()
+    run.send_signal(signal.SIGKILL)
+    wait_until(lambda: all(map(is_gone, ranks)))
+    (yard.dir / "ledger-0").unlink()
+    assert "not exact" in yard(*RUN).err
+    assert (yard.dir / "ledger-0").read_text().split()[0] == "6"
+
+
+def test_two_workers_of_two_ranks_prune_and_pause_within_an_exact_budget(yard):
+    yard.write("tune.py", FIT)
+    assert "Traceback" not in yard(*RUN, *TWO, "--workers", 2, "--trials", 14, "--pause").err
+    trials = yard.trials()
+    assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
+    assert len(trials) == 14 and any("yard:paused_at" in trial.system_attrs for trial in trials)
+    updates = sum(3 * len(trial.intermediate_values) for trial in trials)
+    assert [len((yard.dir / f"ledger-{r}").read_text().split()) for r in "01"] == [updates] * 2
+
+
+OWN = (
+    DATA
+    + """
+import optuna
+
+def train(trial, loop):
+    dist.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(nn.Linear(6, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=trial.suggest_float("lr", 0.01, 0.1))
+    sampler = DistributedSampler(TRAIN)
+    loader = DataLoader(TRAIN, 16, sampler=sampler)
+    def step(x, y):
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.step()
+    try:
+        return loop(model, optimizer, sampler, loader, step)
+    finally:
+        with open(f"weights-{trial.number}-{RANK}", "w") as file:
+            print(trial.params, os.getpid(), model.module.weight.tolist(), file=file)
+
+def objective(trial):
+    def plain(model, optimizer, sampler, loader, step):
+        for epoch in range(1, 4):
+            for x, y in loader:
+                step(x, y)
+            trial.report(epoch + 100 * RANK, epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+    def observed(model, optimizer, sampler, loader, step):
+        with trialyard.observe(trial, epochs=3, checkpoint={"model": model}) as run:
+            assert (run.rank, run.world_size) == (RANK, 2)
+            for epoch in run.epochs():
+                for x, y in run.steps(loader):
+                    step(x, y)
+                run.report(epoch + 100 * RANK)
+    def fitted(model, optimizer, sampler, loader, step):
+        val = DataLoader(VAL, 8, sampler=DistributedSampler(VAL))
+        best = trialyard.fit(trial, model, optimizer, train=loader, val=val, loss=mse, epochs=3)
+        assert sampler.epoch == 2 and abs(best - mse(model.module(X[129:]), Y[129:])) < 1e-6
+        return RANK
+    return train(trial, [plain, observed, fitted][trial.number])
+
+def pruner():
+    return optuna.pruners.ThresholdPruner(upper=1.5)
+"""
+)
+
+
+def test_own_loops_wrappers_and_groups_work_and_the_ranks_live_on(yard):
+    yard.write("tune.py", OWN)
+    yard(*RUN, *TWO, "--trials", 3, "--pruner", "tune.py:pruner", "--max-failures", 1)
+    plain, observed, fitted = yard.trials()
+    assert plain.intermediate_values == observed.intermediate_values == {1: 1, 2: 2}
+    assert (plain.state, observed.state, fitted.value) == (TrialState.PRUNED, TrialState.PRUNED, 0)
+    pids = set()
+    for number in range(3):
+        texts = [(yard.dir / f"weights-{number}-{rank}").read_text() for rank in "01"]
+        assert len({re.sub(r"} \d+", "", text) for text in texts}) == 1
+        pids |= {re.search(r"} (\d+)", text)[1] for text in texts}
+    assert len(pids) == 2
+
+
+FAULTY = (
+    DATA
+    + """
+import optuna
+dist.init_process_group("gloo")
+
+def objective(trial):
+    if (trial.number, RANK) == (0, 1):
+        raise ValueError("only here")
+    if (trial.number, RANK) == (1, 1):
+        raise optuna.TrialPruned("my loss is NaN")
+    if (trial.number, RANK) == (2, 0):
+        raise MemoryError("too big")
+    dist.all_reduce(total := torch.ones(1))
+    return total
+"""
+)
+
+
+def test_one_rank_ends_all_though_they_sit_in_a_collective_and_the_next_trial_is_clean(yard):
+    yard.write("tune.py", FAULTY)
+    done = yard(*RUN, *TWO, "--trials", 3)
+    trials = yard.trials()
+    assert [t.user_attrs["yard:outcome"] for t in trials] == [
+        "error",
+        "pruned",
+        "oom",
+        "finished",
+        "finished",
+    ]
+    assert trials[0].user_attrs["yard:error"] == "Rank 1: ValueError: only here"
+    assert (trials[1].user_attrs["yard:reason"], trials[4].value) == ("Rank 1: my loss is NaN", 2)
+    assert 'raise ValueError("only here")' in done.err
+    assert '[rank 1]     raise ValueError("only here")' in yard("logs", 0).out
+
+
+def test_a_script_that_fails_to_load_on_one_rank_is_refused(yard):
+    yard.write("tune.py", "import os\nassert os.environ['RANK'] == '0', 'not me'\nobjective = abs")
+    assert "not me" in yard(*RUN, *TWO, code=2).err
+
+
+def test_under_torchrun_it_is_refused(yard):
+    yard.write("tune.py", "objective = abs")
+    variables = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
+    assert "--nproc-per-trial" in yard(*RUN, env=variables, code=2).err
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_with_nccl_two_ranks_follow_one_process(yard):
+    yard.write("tune.py", FIT)
+    yard(*RUN, "--trials", 1, "--study", "one", "--workers", 1)
+    yard(*RUN, "--trials", 1, "--nproc-per-trial", 2, "--workers", 1)
+    (one,), (two,) = yard.trials("one"), yard.trials("tune")
+    assert two.intermediate_values == pytest.approx(one.intermediate_values, abs=1e-3)
