@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...observers.batch_size import batch_size
@@ -24,12 +24,12 @@ _LOADER_OPTIONS = (
 class Shard:
     """One rank's part. For training, all ranks get equally many batches."""
 
-    def __init__(self, name: str, batches: Iterable[Any], ranks: Ranks, *, training: bool) -> None:
+    def __init__(self, name: str, batches: Any, ranks: Ranks, *, training: bool) -> None:
         from torch.utils.data import BatchSampler, DistributedSampler
 
         self.weight, self.samples = 1.0, 0.0
         """For the latest batch: what its loss counts for, and the ranks' mean number of samples."""
-        self._source: Any = batches
+        self._source = batches
         self._ranks, self._training = ranks, training
         self._plan: list[tuple[Any, float, float]] = []
         self.generator = getattr(batches, "generator", None)  # For `generators_of`, as are these.

@@ -11,6 +11,7 @@ from nvml_stand_in import nvml_environment, uuid_of
 from trialyard.hpo import cpus
 from trialyard.hpo.cpus import usable_cpus
 from trialyard.hpo.errors import UsageError
+from trialyard.hpo.study.run_options import RunOptions
 from trialyard.hpo.supervisor import devices
 from trialyard.hpo.supervisor.devices import (
     choose_gpus,
@@ -166,3 +167,27 @@ def test_a_parent_cgroups_quota_is_found(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cpus._cgroup_quotas(tmp_path / "self", tmp_path)) == [3]
+
+
+def sets(gpus, ranks=1, each=None):
+    options = RunOptions(target=None, root=None, nproc_per_trial=ranks, gpus_per_trial=each)
+    return devices.gpu_sets(gpus, options)
+
+
+def test_gpus_are_dealt_in_whole_sets_and_threads_among_all_ranks(monkeypatch):
+    five = list("01234")
+    assert (sets(five, 2), sets(five, 1, 4), sets(five)) == (["0,1", "2,3"], ["0,1,2,3"], five)
+    assert (sets([], 2), sets([""], 2), sets(five, 2, 0)) == ([], [""], [""])
+    assert [device_name(slot, sets(five, 2), 2) for slot in (1, 2)] == ["gpu2,3", "gpu0,1"]
+    monkeypatch.setattr(devices, "usable_cpus", lambda: 16)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    added = worker_environment(1, 2, sets(five, 2), 2)
+    assert (added[VISIBLE], added["OMP_NUM_THREADS"]) == ("2,3", "4")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ranks", "each"), [(["0"], 2, None), ([], 1, 2), (["0", "1"], 2, 1)]
+)
+def test_a_trial_that_the_gpus_cannot_hold_is_refused(gpus, ranks, each):
+    with pytest.raises(UsageError, match="GPU"):
+        sets(gpus, ranks, each)
