@@ -120,6 +120,10 @@ def dry_run(tmp_path, monkeypatch):
         (["train.py", "--gpus-per-job=two"], "is no count"),
         (["train.py", "--time=soon"], "no time limit"),
         (["train.py", "--time=5m", "--signal=5m"], "leaves a job no time"),
+        (["train.py", "--signal=30", "--grace=2m"], "Leave one of them out"),
+        (["train.py", "--gpus-per-job=2", "--nproc-per-trial=4"], "does not fit a job"),
+        (["train.py", "--gpus-per-trial=2"], "--gpus-per-job"),
+        (["train.py", "--baseline=lr"], "not NAME=VALUE"),
         (["train.py", "--signal=KILL@60"], "no warning"),
         (["train.py", "--partition=a\n#SBATCH --hold"], "control character"),
         (["train.py", "--dir=new\nline"], "another --dir"),
@@ -178,3 +182,33 @@ def test_help_imports_nothing_heavy(yard):
     names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "click" in names
     assert not names & {"optuna", "sqlalchemy", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning", "grace"),
+    [([], 60, 50), (["--signal=5m"], 300, 290), (["--grace=3m"], 190, 180), (["--time=1m"], 10, 8)],
+)
+def test_the_grace_and_the_warning_fit_each_other(dry_run, arguments, warning, grace):
+    words = dry_run("train.py", *arguments).stdout.split()
+    assert {f"--signal=B:USR1@{warning}", f"--grace={grace}"} <= set(words)
+
+
+def test_a_job_runs_two_ranks_with_pausing_and_a_baseline(login, slurm):
+    login.write(
+        "train.py",
+        """
+        import os, torch, trialyard
+        data = [(torch.full((4, 1), float(n)), torch.ones(4, 1)) for n in range(5)]
+
+        def objective(trial):
+            open(f"rank-{os.environ['RANK']}", "w").close()
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), trial.suggest_float("lr", 1e-3, 0.1))
+            loss = torch.nn.functional.mse_loss
+            return trialyard.fit(trial, model, optimizer, train=data, val=data, loss=loss, epochs=4)
+        """,
+    )
+    login.submit("--trials=5", "--nproc-per-trial=2", "--pause", "--baseline=lr=0.01")
+    wait_gently(lambda: sum(state in ("COMPLETE", "PRUNED") for state in login.states()) == 5)
+    assert (login.trials()[0].params, len(login.trials())) == ({"lr": 0.01}, 5)
+    assert sorted(path.name for path in login.dir.glob("rank-*")) == ["rank-0", "rank-1"]
