@@ -8,7 +8,6 @@ are fixed: scores and points have no units, so one set serves every study.
 from __future__ import annotations
 
 from bisect import insort
-from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -21,6 +20,7 @@ from .rung_scores import RungScores
 OWN = 0.46  # The variance of what the parameters do not explain,
 OWN_MEMORY = 0.54  # and the time over which it is forgotten.
 TURN = 0.95  # The angle between the parameters' first effect and their final one.
+WEIGHT_ERROR = 0.3  # The variance that a forecast from the first rung owes to the weights.
 FAILED = 1.5  # The final score of a trial that failed or never gave a number.
 
 # The weights start as an earlier study's, times a factor that the new results estimate.
@@ -117,15 +117,14 @@ class Model:
 
         expected = described @ self.weights.T
         own = scores[depths, np.arange(len(depths))] - (expected * effect[depths]).sum(axis=1)
-        self._lasting = np.exp((times[depths] - 1) / OWN_MEMORY)
-        self.forecasts: Floats = expected[:, 0] + self._lasting * own  # Of the final scores.
+        lasting = np.exp((times[depths] - 1) / OWN_MEMORY)
+        self.forecasts: Floats = expected[:, 0] + lasting * own  # Of the final scores.
         self.forecasts[failed] = FAILED
 
-    @cached_property
-    def deviations(self) -> Floats:
-        """Of the forecasts. The second part is a plain allowance for the weights' own error."""
-        left = (1 - self.rungs.times[self.rungs.depths]).clip(min=0.01)
-        return np.asarray(np.sqrt(OWN * np.maximum(1 - self._lasting**2, 0) + 0.3 * left))
+        # How many deviations each forecast lies from the best one, as a number up to zero.
+        left = (1 - times[depths]).clip(min=0.01)
+        deviations = np.sqrt(OWN * np.maximum(1 - lasting**2, 0) + WEIGHT_ERROR * left)
+        self.chances: Floats = (self.forecasts.min() - self.forecasts) / deviations
 
     def predict(self, points: Floats) -> tuple[Floats, Floats, Floats]:
         """The final effect of these parameters, its deviation, and their early effect."""

@@ -26,7 +26,12 @@ ROOM = 0.5
 MATURITY = 1.9
 LENGTH = 0.6
 
-COUNTED_AGE = 75  # When trials are what is counted, act from the start like a study of this size.
+# When trials are what is counted, a new one costs more than its epochs. So the policy acts from the
+# start like a study of this size, and gives each trial more of its early epochs.
+COUNTED_AGE = 75
+COUNTED = 1.8
+COUNTED_LATE = 3.2
+
 OLDEST = 500
 HEAD_START = 10  # An earlier study counts as this many trials.
 
@@ -37,26 +42,29 @@ def age_of(history: History, trials: int, *, counted: bool) -> int:
     return min(age, OLDEST)
 
 
-def promises(records: list[TrialCurve], history: History, model: Model, age: int) -> Floats:
-    """For unfinished trials that are in the model."""
+def promises(
+    records: list[TrialCurve], history: History, model: Model, *, trials: int, counted: bool
+) -> Floats:
+    """For unfinished trials that are in the model, in a study of ``trials``."""
     rungs, rows = model.rungs, np.array([model.rows[record.number] for record in records])
     k = rungs.depths[rows]
     time, forecast, rank = rungs.times[k], model.forecasts[rows], rungs.ranks[k, rows]
-    chance = ((model.forecasts.min() - forecast) / model.deviations[rows]).clip(min=-5)
     leader = next((model.rows[best.number] for best in history.best if best.reports), None)
     peer = 0 if leader is None else (rungs.scores[k, leader] - rungs.scores[k, rows]).clip(-2, 2)
+    length = min(max(rungs.epochs[-1] / rungs.epochs[0], 10), 300)  # In first reports.
     return np.asarray(
         BASE
         + FIRST * (k == 0)
         - FORECAST * forecast
-        + CHANCE * chance
+        + CHANCE * model.chances[rows].clip(min=-5)
         - SHARE * np.log((rank + 0.5) / (rungs.counts[k] + 1))
         + LEAD * (rank == 0)
         + PEER * peer
         + PACE * time * _pace(records, history, model, rows)
         + ROOM * np.log((rungs.counts[k] + 1) / (rungs.counts[k + 1] + 1))
-        + MATURITY * math.log(age / 50)
-        - LENGTH * time * math.log(min(max(rungs.epochs[-1] / rungs.epochs[0], 10), 300) / 50)
+        + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
+        - LENGTH * time * math.log(length / 27)
+        + counted * (COUNTED - COUNTED_LATE * time)
     )
 
 

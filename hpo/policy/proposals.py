@@ -99,4 +99,5 @@ def _move_to_new_part(
 
 def _were_tried(points: Floats, space: SearchSpace) -> Floats:
     ours, known = (np.nan_to_num(some, nan=-1) for some in (points, space.points))
-    return np.asarray((np.abs(ours[:, None] - known) < 1e-9).all(axis=2).any(axis=1), dtype=float)
+    distances = np.abs(ours[:, None] - known).sum(axis=2).min(axis=1)
+    return np.asarray(distances < 1e-9, dtype=float)

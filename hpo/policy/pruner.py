@@ -11,11 +11,10 @@ from . import rules
 from .curves import TrialCurve
 from .history import History, read_curve, read_history, write_reason
 from .model import horizon_of, model_of
-from .promise import age_of, promises
+from .promise import promises
+from .schedules import is_too_close_to_call
 
-# Added to a trial's promise,
-FINALITY = 0.8  # since a prune cannot be undone,
-COUNTED = 1.0  # and since it uses up a trial, where those are what is counted.
+FINALITY = 0.8  # Added to a trial's promise, since a prune cannot be undone.
 
 
 class CurvePruner(BasePruner):
@@ -81,13 +80,13 @@ def reason_to_prune(study: Study, trial: FrozenTrial, pruner: BasePruner) -> str
         return f"{standing} is not in the best third, and a running trial is ahead"
     if not any(best.reports for best in history.best) or rules.is_spared(record, history, planned):
         return None
+    if counted and is_too_close_to_call(record, history):
+        return None
     model = model_of(history, max_epochs, record)
     if model.rungs.is_past_last_rung(record.epoch):
         return None
-    age = age_of(history, history.trials + 1, counted=counted)
-    if promises([record], history, model, age)[0] + FINALITY + COUNTED * counted >= 0:
-        return None
-    return rules.unlikely(record, history)
+    (promise,) = promises([record], history, model, trials=history.trials + 1, counted=counted)
+    return rules.unlikely(record, history) if promise + FINALITY < 0 else None
 
 
 def _trails_running(record: TrialCurve, history: History) -> bool:

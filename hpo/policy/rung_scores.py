@@ -78,7 +78,7 @@ def _score(values: Floats) -> tuple[Floats, Floats]:
         span = median - ordered[0]
         size = np.minimum(values - median, WORST * span) / span
         scores += MAGNITUDE * (size * (math.log(2 * count - 1) / 1.7) - scores)
-    return up_to - 1.0, scores
+    return np.asarray(up_to - 1, dtype=float), scores
 
 
 def _has_settled(record: TrialCurve, horizon: int) -> bool:

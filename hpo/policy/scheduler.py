@@ -18,17 +18,18 @@ from . import rules
 from .curves import TrialCurve
 from .history import History, read_curve, read_history
 from .model import Model, model_of
-from .promise import age_of, promises
+from .promise import promises
 from .pruner import counts_trials, max_epochs_of, planned_epochs, reason_to_prune
+from .schedules import is_too_close_to_call
 
-DEFAULT_MAX_PAUSED = 40
+DEFAULT_MAX_PAUSED = 50
 EARLIER_SETTINGS = 3  # How many of an earlier study's best settings are worth queueing.
 
 # Added to a trial's promise:
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
-COUNTED = 0.0  # when trials are what is counted,
 CLOSING = 1.0  # and when the budget leaves no room for a new trial to complete.
 
+UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 15  # After this many trials, the leader is completed if none has been.
 
 
@@ -98,7 +99,7 @@ class PauseScheduler:
                 return Decision(Action.PRUNE, rules.unlikely(record, history))
             if max(worth.values()) < 0:
                 return Decision(Action.CONTINUE)  # There is nothing better to do.
-        surplus = self._surplus(worth, history)
+        surplus = self._surplus(worth, history, model)
         if record.number in surplus:
             return Decision(Action.PRUNE, surplus[record.number])
         return Decision(Action.PAUSE, rules.ranking(record, history), surplus)
@@ -110,10 +111,11 @@ class PauseScheduler:
             return Plan()
         if _is_spent(budget):
             return Plan(prune={r.number: "paused when the budget ran out" for r in history.paused})
-        worth = {record: 0.0 for record in history.paused if not record.reports}
-        if len(worth) < len(history.paused):
-            model = model_of(history, max_epochs_of(study.pruner))
-            worth |= _worth(study, history, model, budget)
+        for blank in (record.number for record in history.paused if not record.reports):
+            # Its curve is gone, so there is nothing to judge it by.
+            return Plan(resume=blank) if reachable(blank) else Plan(prune={blank: UNREACHABLE})
+        model = model_of(history, max_epochs_of(study.pruner))
+        worth = _worth(study, history, model, budget)
 
         must_finish_one = not (_has_room(budget) or history.best)
         hopeful = [r for r in _best_first(worth) if worth[r] >= 0 or must_finish_one]
@@ -122,16 +124,27 @@ class PauseScheduler:
             del worth[chosen]
         if chosen is not None or _has_room(budget):
             resume = None if chosen is None else chosen.number
-            return Plan(resume=resume, prune=self._surplus(worth, history))
+            return Plan(resume=resume, prune=self._surplus(worth, history, model))
 
         # The study is ending. A worker that is still busy may be able to reach the hopeful ones.
         prune = {r.number: rules.unlikely(r, history) for r in worth if r not in hopeful}
         if not history.running:
-            prune |= {r.number: "no worker could reach its checkpoint" for r in hopeful}
+            prune |= {r.number: UNREACHABLE for r in hopeful}
         return Plan(prune=prune)
 
-    def _surplus(self, worth: dict[TrialCurve, float], history: History) -> dict[int, str]:
-        surplus = _best_first(worth)[self._max_paused :]
+    def _surplus(
+        self, worth: dict[TrialCurve, float], history: History, model: Model
+    ) -> dict[int, str]:
+        """Past the bound, those with the least chance of being the best are given up."""
+
+        def hope(record: TrialCurve) -> tuple[float, bool, float]:
+            row = model.rows[record.number]
+            leads = model.rungs.ranks[model.rungs.depths[row], row] == 0 and record.stalled == 0
+            return max(worth[record], 0), leads, model.chances[row]
+
+        if len(worth) <= self._max_paused:
+            return {}
+        surplus = sorted(_best_first(worth), key=hope, reverse=True)[self._max_paused :]
         why = f"the least hopeful with {self._max_paused} others paused"
         return {
             record.number: f"{rules.ranking(record, history)}, {why}"
@@ -154,18 +167,18 @@ def _worth(
     turns_left = _epochs_left(budget) / (model.horizon + resume) / max(budget.workers, 1)
     closing = not _has_room(budget) or turns_left <= 1
 
-    values = promises(records, history, model, age_of(history, trials, counted=counted))
-    values += COUNTED * counted + CLOSING * closing + math.log1p(start)
+    values = promises(records, history, model, trials=trials, counted=counted)
+    values += CLOSING * closing + math.log1p(start)
     worth = dict(zip(records, values.tolist(), strict=True))
     for record in records:
         if record is not asking:  # The next rung is about 0.6 times its epochs further on.
             worth[record] -= math.log1p(resume / max(0.6 * record.epoch, 1))
-        if closing and rules.leads(record, history):
+        if closing and (rules.leads(record, history) or is_too_close_to_call(record, history)):
             worth[record] = max(worth[record], 0)
         if record.is_protected or rules.has_beaten(record, history):
             worth[record] = math.inf
 
-    is_late = turns_left <= 3 or (budget.trials is not None and budget.trials <= 2 * trials)
+    is_late = turns_left <= 3 or (budget.trials is not None and budget.trials <= 1.7 * trials)
     if not history.best and (is_late or trials * (1 + start) >= FIRST_RESULT):
         leader = min(records + history.running, key=lambda record: (record.best, record.number))
         if leader in worth:

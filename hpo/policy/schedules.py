@@ -1,4 +1,4 @@
-"""Whether a stall is one that a learning-rate schedule will end."""
+"""What a learning-rate schedule may yet do for a trial that has stalled or fallen behind."""
 
 from __future__ import annotations
 
@@ -11,6 +11,15 @@ from .history import History
 LATE_DROP = 1.2  # A late drop gains this many times as much as the epochs before it,
 WORTHWHILE = 0.1  # and at least this share of what the stalled trial lacks.
 SECOND_LOOK = 10  # From this trial on, a single late drop is put to the test.
+FEW = 5  # Among this many trials, a rank says little.
+
+
+def is_too_close_to_call(record: TrialCurve, history: History) -> bool:
+    """Among a few trials under a schedule, a lag counts for little beside the gain yet to come."""
+    if not (record.is_scheduled and history.best and history.trials <= FEW):
+        return False
+    then = history.best[0].best_at(record.epoch)
+    return record.best - then < (then - history.best[0].best) / 2
 
 
 def may_recover(record: TrialCurve, history: History, planned: int) -> bool:
@@ -26,7 +35,14 @@ def may_recover(record: TrialCurve, history: History, planned: int) -> bool:
     drops = sum(_dropped_late(peer, record.epoch, window, gap) for peer in peers)
     if drops == len(peers) == 1:
         # If all stalled trials were pruned, no second curve would ever confirm or refute it.
-        return record.number >= SECOND_LOOK
+        is_refuted = any(
+            other.epoch > record.epoch
+            and other is not peers[0]
+            and not _dropped_late(peers[0], other.epoch, window, gap)
+            and not _dropped_late(other, record.epoch, window, gap)
+            for other in history.records
+        )
+        return record.number >= SECOND_LOOK and not is_refuted
     return drops >= max(2, len(peers) / 2)
 
 

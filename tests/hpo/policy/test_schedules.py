@@ -9,9 +9,10 @@ EPOCHS = 40
 
 
 def stepped(level, drop=0.3):
-    """It stalls from epoch 3 until the rate drops, after epoch 20."""
-    noise = [0.05, 0.0] + [0.02 + 0.01 * (epoch % 2) for epoch in range(EPOCHS - 2)]
-    return [level + more - drop * (epoch >= 20) for epoch, more in enumerate(noise)]
+    """It stalls from epoch 3 until the rate drops, after epoch 24."""
+    noise = [0.05, 0.0] + [0.03] * 22 + [0.0, 0.0]
+    noise = [more + 0.001 * (epoch % 2) for epoch, more in enumerate(noise + [0.03] * 14)]
+    return [level + more - drop * (epoch >= 24) for epoch, more in enumerate(noise)]
 
 
 def steady(level):
@@ -44,11 +45,11 @@ def pruned_at(study, curve, attributes=lambda epoch: {}):
 
 
 def rates(epoch):
-    return {keys.LR_SCHEDULED: True, keys.LR_RATIO: 0.1 if epoch > 20 else 1.0}
+    return {keys.LR_SCHEDULED: True, keys.LR_RATIO: 0.1 if epoch > 24 else 1.0}
 
 
 def by_hand(epoch):
-    return rates(epoch) | {keys.LR_SCHEDULED: epoch > 20}
+    return rates(epoch) | {keys.LR_SCHEDULED: epoch > 24}
 
 
 @pytest.mark.parametrize("attributes", [rates, by_hand])
@@ -58,9 +59,15 @@ def test_a_stall_before_the_rate_drops_is_no_reason_to_prune(attributes):
     assert study.best_trial.number == 1
 
 
+def test_the_first_few_counted_trials_are_not_told_apart_by_less_than_the_drop_will_bring():
+    study = study_of(*(stepped(1 + i / 100) for i in range(3)), attributes=rates(EPOCHS))
+    assert pruned_at(study, stepped(1.05, drop=0.5), rates) is None
+    assert pruned_at(study, stepped(2.0), rates) < 10
+
+
 def test_a_stall_after_the_last_drop_is_one():
     study = study_of(stepped(1.0), attributes=rates(EPOCHS))
-    assert 21 < pruned_at(study, stepped(0.8, drop=0.09), rates) < EPOCHS
+    assert 25 < pruned_at(study, stepped(0.8, drop=0.05), rates) < EPOCHS
 
 
 def test_without_rates_two_late_drops_show_a_schedule():
