@@ -17,9 +17,9 @@ from .features import Features, describe
 from .history import History
 from .rung_scores import RungScores
 
-OWN = 0.46  # The variance of what the parameters do not explain,
-OWN_MEMORY = 0.54  # and the time over which it is forgotten.
-TURN = 0.95  # The angle between the parameters' first effect and their final one.
+OWN = 0.5  # The variance of what the parameters do not explain,
+OWN_MEMORY = 0.3  # and the time over which it is forgotten.
+TURN = 1.3  # The angle between the parameters' first effect and their final one.
 WEIGHT_ERROR = 0.3  # The variance that a forecast from the first rung owes to the weights.
 FAILED = 1.5  # The final score of a trial that failed or never gave a number.
 

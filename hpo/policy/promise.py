@@ -15,22 +15,22 @@ from .history import History
 from .model import Model
 
 BASE = -2.0
-FIRST = -0.9
-FORECAST = 1.0
+FIRST = -1.0
+FORECAST = 1.1
 CHANCE = 0.9
-SHARE = 1.0
-LEAD = 0.5
-PEER = 0.4
-PACE = 0.8
-ROOM = 0.5
-MATURITY = 1.9
-LENGTH = 0.6
+SHARE = 1.05
+LEAD = 0.4
+PEER = 0.6
+PACE = 0.85
+ROOM = 0.4
+MATURITY = 2.2
+LENGTH = 0.85
 
 # When trials are what is counted, a new one costs more than its epochs. So the policy acts from the
 # start like a study of this size, and gives each trial more of its early epochs.
 COUNTED_AGE = 75
-COUNTED = 1.8
-COUNTED_LATE = 3.2
+COUNTED = 3.25
+COUNTED_LATE = 5.0
 
 OLDEST = 500
 HEAD_START = 10  # An earlier study counts as this many trials.
@@ -63,7 +63,7 @@ def promises(
         + PACE * time * _pace(records, history, model, rows)
         + ROOM * np.log((rungs.counts[k] + 1) / (rungs.counts[k + 1] + 1))
         + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
-        - LENGTH * time * math.log(length / 27)
+        - LENGTH * time * math.log(length / 30)
         + counted * (COUNTED - COUNTED_LATE * time)
     )
 

@@ -26,14 +26,14 @@ class Search:
     refining: float  # The greatest share of trials whose candidates all lie close to the best.
 
 
-WIDE = Search(anywhere=9, nearby=2, optimism=1.4, refining=0.1)  # When a poor trial costs little,
-NARROW = Search(anywhere=24, nearby=4, optimism=0.8, refining=0.33)  # and when trials are counted.
+WIDE = Search(anywhere=11, nearby=2, optimism=1.5, refining=0.1)  # When a poor trial costs little,
+NARROW = Search(anywhere=22, nearby=4, optimism=1.1, refining=0.33)  # and when trials are counted.
 
 CENTRES = 3  # The best trials, which the nearby candidates are drawn around.
-WIDTH = 0.33
+WIDTH = 0.36
 REDRAW = 0.25  # The chance that a nearby candidate has another category.
-EDGE = 0.4  # People put a range around the values they believe in.
-EARLY = 0.2  # A trial that starts well is found out sooner.
+EDGE = 0.45  # People put a range around the values they believe in.
+EARLY = 0.15  # A trial that starts well is found out sooner.
 
 REFINING_AGES = (30, 70)  # The share of refining trials grows between these ages,
 REFINING_PATIENCE = 30  # and is halved after this many trials without a new best.

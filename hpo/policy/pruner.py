@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from optuna import Study
 from optuna.pruners import BasePruner
@@ -11,10 +13,14 @@ from . import rules
 from .curves import TrialCurve
 from .history import History, read_curve, read_history, write_reason
 from .model import horizon_of, model_of
-from .promise import promises
+from .promise import age_of, promises
 from .schedules import is_too_close_to_call
 
-FINALITY = 0.8  # Added to a trial's promise, since a prune cannot be undone.
+# A prune cannot be undone, so it takes a promise below zero by a margin. That is widest early on,
+# when the model knows least.
+MARGIN = 1.4  # At 50 trials.
+COUNTED_MARGIN = -0.6  # In its place when trials are counted, which adds much to the promise.
+NARROWING = 0.7
 
 
 class CurvePruner(BasePruner):
@@ -85,8 +91,11 @@ def reason_to_prune(study: Study, trial: FrozenTrial, pruner: BasePruner) -> str
     model = model_of(history, max_epochs, record)
     if model.rungs.is_past_last_rung(record.epoch):
         return None
-    (promise,) = promises([record], history, model, trials=history.trials + 1, counted=counted)
-    return rules.unlikely(record, history) if promise + FINALITY < 0 else None
+    trials = history.trials + 1
+    (promise,) = promises([record], history, model, trials=trials, counted=counted)
+    margin = COUNTED_MARGIN if counted else MARGIN
+    margin -= NARROWING * math.log(age_of(history, trials, counted=False) / 50)
+    return rules.unlikely(record, history) if promise + margin < 0 else None
 
 
 def _trails_running(record: TrialCurve, history: History) -> bool:

@@ -10,7 +10,7 @@ from .schedules import may_recover
 from .widening import widenings
 
 SPARED = 5  # Every fifth trial is not judged at first,
-GRACE = 0.0006  # for this share of its epochs for each trial before it,
+GRACE = 0.0008  # for this share of its epochs for each trial before it,
 LONGEST_GRACE = 0.15  # up to this share. A trial in a range's new part gets all of that.
 
 

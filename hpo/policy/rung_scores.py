@@ -14,8 +14,8 @@ import numpy as np
 
 from .curves import HUGE, RUNGS, Floats, TrialCurve
 
-MEMORY = 0.87  # Scores this far apart in time correlate by 1/e.
-MAGNITUDE = 0.44  # The share of a score that comes from the value's size, not from its rank.
+MEMORY = 0.77  # Scores this far apart in time correlate by 1/e.
+MAGNITUDE = 0.47  # The share of a score that comes from the value's size, not from its rank.
 WORST = 0.36  # However bad a value is, its size counts as this much of the best value's.
 
 

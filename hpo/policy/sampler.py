@@ -19,7 +19,7 @@ from .model import Model, model_of
 from .proposals import propose
 from .pruner import counts_trials, max_epochs_of
 
-STARTUP = 5  # Curves needed before the model is asked, those of an earlier study included.
+STARTUP = 2  # Curves needed before the model is asked, those of an earlier study included.
 
 
 class CurveSampler(BaseSampler):

@@ -27,10 +27,11 @@ EARLIER_SETTINGS = 3  # How many of an earlier study's best settings are worth q
 
 # Added to a trial's promise:
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
-CLOSING = 1.0  # and when the budget leaves no room for a new trial to complete.
+CLOSING = 0.5  # and when the budget leaves no room for a new trial to complete.
+SET_UP = 1.2  # The weight of what a start or a resume takes, under a limit of time.
 
 UNREACHABLE = "no worker could reach its checkpoint"
-FIRST_RESULT = 15  # After this many trials, the leader is completed if none has been.
+FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,11 +169,11 @@ def _worth(
     closing = not _has_room(budget) or turns_left <= 1
 
     values = promises(records, history, model, trials=trials, counted=counted)
-    values += CLOSING * closing + math.log1p(start)
+    values += CLOSING * closing + SET_UP * math.log1p(start)
     worth = dict(zip(records, values.tolist(), strict=True))
     for record in records:
         if record is not asking:  # The next rung is about 0.6 times its epochs further on.
-            worth[record] -= math.log1p(resume / max(0.6 * record.epoch, 1))
+            worth[record] -= SET_UP * math.log1p(resume / max(0.6 * record.epoch, 1))
         if closing and (rules.leads(record, history) or is_too_close_to_call(record, history)):
             worth[record] = max(worth[record], 0)
         if record.is_protected or rules.has_beaten(record, history):
