@@ -26,18 +26,19 @@ class Search:
     refining: float  # The greatest share of trials whose candidates all lie close to the best.
 
 
-WIDE = Search(anywhere=11, nearby=2, optimism=1.5, refining=0.1)  # When a poor trial costs little,
+WIDE = Search(anywhere=11, nearby=2, optimism=1.5, refining=0.2)  # When a poor trial costs little,
 NARROW = Search(anywhere=22, nearby=4, optimism=1.1, refining=0.33)  # and when trials are counted.
 
 CENTRES = 3  # The best trials, which the nearby candidates are drawn around.
 WIDTH = 0.36
 REDRAW = 0.25  # The chance that a nearby candidate has another category.
-EDGE = 0.45  # People put a range around the values they believe in.
+EDGE = 0.55  # People put a range around the values they believe in.
+EDGE_TRIALS = 33  # After this many trials that counts half as much.
 EARLY = 0.15  # A trial that starts well is found out sooner.
 
 REFINING_AGES = (30, 70)  # The share of refining trials grows between these ages,
 REFINING_PATIENCE = 30  # and is halved after this many trials without a new best.
-CLOSE = 12
+CLOSE = 24
 CLOSE_WIDTH = 0.14  # At 50 trials. It shrinks with the square root of their number.
 CLOSE_OPTIMISM = 0.5
 
@@ -72,7 +73,12 @@ def propose(
     score = final + EARLY * early - (CLOSE_OPTIMISM if refine else search.optimism) * deviation
     if not refine:
         off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
-        score += EDGE * off_centre / math.sqrt(model.features.dimensions)
+        score += (
+            EDGE
+            / (1 + history.trials / EDGE_TRIALS)
+            * off_centre
+            / math.sqrt(model.features.dimensions)
+        )
     if history.discrete:
         score += 1000 * _were_tried(points, space)
     return space.params(candidates[score.argmin()])
