@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from optuna import Study
 from optuna.pruners import BasePruner
@@ -12,10 +14,13 @@ from .curves import TrialCurve
 from .history import History, read_curve, read_history, write_reason
 from .model import horizon_of, model_of
 from .promise import age_of, promises
+from .schedules import is_too_close_to_call
 
-# Added to a trial's promise,
-FINALITY = 0.8  # since a prune cannot be undone,
-COUNTED = 1.0  # and since it uses up a trial, where those are what is counted.
+# A prune cannot be undone, so it takes a promise below zero by a margin. That is widest early on,
+# when the model knows least.
+MARGIN = 1.4  # At 50 trials.
+COUNTED_MARGIN = -0.6  # In its place when trials are counted, which adds much to the promise.
+NARROWING = 0.7
 
 
 class CurvePruner(BasePruner):
@@ -81,13 +86,16 @@ def reason_to_prune(study: Study, trial: FrozenTrial, pruner: BasePruner) -> str
         return f"{standing} is not in the best third, and a running trial is ahead"
     if not any(best.reports for best in history.best) or rules.is_spared(record, history, planned):
         return None
+    if counted and is_too_close_to_call(record, history):
+        return None
     model = model_of(history, max_epochs, record)
     if model.rungs.is_past_last_rung(record.epoch):
         return None
-    age = age_of(history, history.trials + 1, counted=counted)
-    if promises([record], history, model, age)[0] + FINALITY + COUNTED * counted >= 0:
-        return None
-    return rules.unlikely(record, history)
+    trials = history.trials + 1
+    (promise,) = promises([record], history, model, trials=trials, counted=counted)
+    margin = COUNTED_MARGIN if counted else MARGIN
+    margin -= NARROWING * math.log(age_of(history, trials, counted=False) / 50)
+    return rules.unlikely(record, history) if promise + margin < 0 else None
 
 
 def _trails_running(record: TrialCurve, history: History) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 
 from .curves import HUGE, RUNGS, Floats, TrialCurve
 
-MEMORY = 0.87  # Scores this far apart in time correlate by 1/e.
-MAGNITUDE = 0.44  # The share of a score that comes from the value's size, not from its rank.
+MEMORY = 0.77  # Scores this far apart in time correlate by 1/e.
+MAGNITUDE = 0.47  # The share of a score that comes from the value's size, not from its rank.
 WORST = 0.36  # However bad a value is, its size counts as this much of the best value's.
 
 
@@ -78,7 +78,7 @@ def _score(values: Floats) -> tuple[Floats, Floats]:
         span = median - ordered[0]
         size = np.minimum(values - median, WORST * span) / span
         scores += MAGNITUDE * (size * (math.log(2 * count - 1) / 1.7) - scores)
-    return up_to - 1.0, scores
+    return np.asarray(up_to - 1, dtype=float), scores
 
 
 def _has_settled(record: TrialCurve, horizon: int) -> bool:
