@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import difflib
 import sys
+import time
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -18,10 +20,14 @@ from ...storage.sql.url import scrub
 from ...trials.seeding import seed_trial
 from ..errors import UsageError
 from ..study.run_options import Target
+from ..sweep import is_sweep_file
+from . import first_try
 from .intercept import OWN_PROCESSES, Interceptor
 from .spec import ObjectiveSpec
 
 _OUR_FOLDERS = (Path(__file__).parents[1], Path(optuna.__file__).parent)
+# Long enough for the supervisor to show a notice before the program's own output buries it.
+_NOTICE_SECONDS = 0.6
 
 
 class ScriptError(Exception):
@@ -36,13 +42,22 @@ def run_file(
     A refusal that arises inside the script goes to ``work`` too, which must then end the process:
     raised there, it could be caught. If ``work`` returns, the script goes on to its end.
     """
+    if is_sweep_file(target.file):
+        from ..sweep.sweep_file import read_sweep
+
+        sweep = read_sweep(target, arguments)
+        work(ObjectiveSpec(objective=sweep, direction=sweep.direction))
+        return
+    advice = _look_before_running(target)
     sys.argv = [str(target.file), *arguments]
     sys.path.insert(0, str(target.file.resolve().parent))
     # Or an unseeded split of the data would differ between workers, restarts and replays. The
     # study's seed is not known yet: the script may be the one to say where the study is.
     seed_trial(0)
     if target.name:
-        work(ObjectiveSpec(objective=load_function(target)))
+        function = load_function(target)
+        first_try.check_function(target.file, target.name, function)
+        work(ObjectiveSpec(objective=function))
         return
     main = _new_module("__main__", target.file)
     with Interceptor(work) as interceptor:
@@ -64,7 +79,12 @@ def run_file(
             f"{target.file.name} makes a study, but ends without calling its optimize. Add that "
             f"call, or name the objective: {target.file.name}:FUNCTION."
         )
-    work(ObjectiveSpec(objective=_find(main, "objective", target.file)))
+    try:
+        function = _find(main, "objective", target.file)
+    except UsageError as error:
+        raise UsageError(f"{error}{advice}") from None
+    first_try.check_function(target.file, "objective", function)
+    work(ObjectiveSpec(objective=function))
 
 
 def load_function(target: Target) -> Callable[..., Any]:
@@ -101,6 +121,19 @@ def user_traceback(error: BaseException) -> str:
     if frames is None and not isinstance(error, SyntaxError):
         frames = error.__traceback__
     return scrub("".join(traceback.format_exception(type(error), error, frames))).rstrip()
+
+
+def _look_before_running(target: Target) -> str:
+    """Returns what to add to the error, should the file have no objective."""
+    with warnings.catch_warnings(action="ignore"):  # Running the file gives them.
+        tree = first_try.parse_quietly(target.file)
+    if tree and target.name:
+        first_try.check_definition(target.file, tree, target.name)
+    elif tree and (notice := first_try.plain_program_notice(target.file, tree)):
+        print(notice, file=sys.stderr, flush=True)
+        time.sleep(_NOTICE_SECONDS)
+        return f"\n{first_try.sweep_advice(target.file, tree)}"
+    return ""
 
 
 def _is_ours(filename: str) -> bool:

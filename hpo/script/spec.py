@@ -33,10 +33,12 @@ class ObjectiveSpec:
     catch: tuple[type[Exception], ...] = ()
     callbacks: Sequence[Callback] = ()
     gc_after_trial: bool = False
+    direction: str | None = None
+    """A sweep file's. A script's is in its study."""
 
     def script_settings(self, *, storage_given: bool) -> ScriptSettings:
         if self.study is None:
-            return ScriptSettings()
+            return ScriptSettings(directions=(self.direction,) if self.direction else ())
         study, staged = self.study, self.staged_studies.find(self.study)
         added = self.staged_studies.added_trials(study)
         done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in added)

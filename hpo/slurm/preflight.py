@@ -17,10 +17,12 @@ from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.sql.url import parse_url, scrub
 from ..errors import UsageError
+from ..script.first_try import check_definition
 from ..study.join import check_study_name, needs_direction
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
 from ..study.settings import Settings, check_directions, joined_settings
+from ..sweep import is_sweep_file
 
 _PASSWORD_VARIABLE = re.compile(
     r"\b(PGPASSWORD|MYSQL_PWD)=|^--[\w-]*(password|passwd|secret|db[_-]pass|pwd)(=|$)",
@@ -33,7 +35,9 @@ class ScriptScan:
     study: str
     """Its likely name. The first job to join it puts that right."""
     only_objective: bool
-    """Whether the file surely says nothing about its study."""
+    """Whether the file surely says nothing about its study, other than ``directions``."""
+    directions: tuple[str, ...] = ()
+    """A sweep file's."""
 
 
 def shared_url(options: RunOptions) -> URL:
@@ -61,10 +65,14 @@ def check_no_password(typed: Iterable[str]) -> None:
 
 def scan_script(options: RunOptions) -> ScriptScan:
     file = options.target.file
+    if is_sweep_file(file):
+        return _scan_sweep(options)
     try:
         tree = ast.parse(file.read_bytes(), file.name)
     except (SyntaxError, ValueError, OSError) as error:
         raise UsageError(f"{file.name} cannot be read as Python: {error}. Mend it first.") from None
+    if options.target.name:
+        check_definition(file, tree, options.target.name)
     nodes = [] if options.target.name else list(ast.walk(tree))
     names = {
         str(keyword.value.value)
@@ -86,16 +94,26 @@ def scan_script(options: RunOptions) -> ScriptScan:
     )
 
 
+def _scan_sweep(options: RunOptions) -> ScriptScan:
+    from ..sweep.sweep_file import read_sweep
+
+    # A job's set-up lines may be what puts the program on the PATH.
+    direction = read_sweep(options.target, options.arguments, on_path=False).direction
+    name = options.study or options.target.file.stem
+    check_study_name(name)
+    return ScriptScan(study=name, only_objective=True, directions=(direction,) if direction else ())
+
+
 def check_study(session: Session, options: RunOptions, scan: ScriptScan) -> Budget:
     """Refuse what each job would. Returns the study's budget so far."""
     name = scan.study
     key = study_identity.find_study(session, name)
     if key is None:
-        if scan.only_objective and not options.directions:
+        if scan.only_objective and not (options.directions or scan.directions):
             raise needs_direction(name)
         return Budget()
     if scan.only_objective or options.study:
-        script = ScriptSettings(has_study=not scan.only_objective)
+        script = ScriptSettings(has_study=not scan.only_objective, directions=scan.directions)
         stored = Settings.load(study_rows.system_attrs.get(session, key.study_id))
         if stored:
             joined_settings(name, stored, options, script)

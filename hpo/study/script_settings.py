@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptSettings:
-    """Empty for a file that only has an objective."""
+    """Empty for a file that only has an objective. A sweep file gives only its direction."""
 
     has_study: bool = False
     storage: str | None = field(default=None, repr=False)

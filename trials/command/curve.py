@@ -1,0 +1,136 @@
+"""Making one curve of a program's reports, over all its attempts.
+
+Only the first report after a resume shows where the program's checkpoint was. So the earlier
+attempts' reports wait until then. Those before that point count, and those that the program
+trains again give way to the new ones.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+
+from .record import RecordedReport, ReportRecord
+from .sources.base import MetricReport
+
+_logger = logging.getLogger("trialyard")
+
+
+class CommandCurve:
+    def __init__(self, record: ReportRecord) -> None:
+        self.counted: list[RecordedReport] = []
+        self.earlier_length = 0
+        self._record = record
+        self._waiting: list[RecordedReport] = []
+        self._saved_at: float | None = None
+        self._values: dict[float, float] = {}  # By the program's epoch.
+        self._last_epoch: float | None = None
+        self._last_at = time.monotonic()
+        self._has_warned = False
+
+    def start(
+        self, *, resumes: bool, found: Sequence[MetricReport], saved_at: float | None
+    ) -> None:
+        """``found`` is in the program's files, and ``saved_at`` is its checkpoint's time."""
+        self._waiting = self._record.load() if resumes else []
+        self._waiting += self._unread(found) if resumes else []
+        self.earlier_length, self._saved_at = len(self._waiting), saved_at
+        self._record.replace(self._waiting)
+
+    def add(self, report: MetricReport) -> list[RecordedReport]:
+        """Returns what now joins the curve: any earlier reports, then this one; or nothing."""
+        if self._is_repeated(report):
+            return []
+        now = time.monotonic()
+        new = RecordedReport(
+            value=report.value,
+            epoch=report.epoch,
+            step=report.step,
+            seconds=now - self._last_at,
+            is_first=not self.counted,
+            read_at=self._record.now(),
+        )
+        self._last_at, had_waiting = now, bool(self._waiting)
+        joining = [*self._take_before(report), new]
+        self.counted += joining
+        if had_waiting:
+            self._record.replace(self.counted + self._waiting)
+        else:
+            self._record.append(new)
+        return joining
+
+    def finish(self) -> list[RecordedReport]:
+        """For a resumed program that had nothing left to train: the earlier reports."""
+        joining = [] if self.counted else self._waiting
+        self.counted, self._waiting = self.counted + joining, []
+        return joining
+
+    def _is_repeated(self, report: MetricReport) -> bool:
+        if report.epoch is None:
+            return False
+        if self._last_epoch is None or report.epoch > self._last_epoch:
+            self._last_epoch, self._values[report.epoch] = report.epoch, report.value
+            return False
+        if self._values.get(report.epoch, report.value) != report.value and not self._has_warned:
+            self._has_warned = True
+            _logger.warning(
+                "The program has reported epoch %g again, with another value. Only an epoch's "
+                "first report counts.",
+                report.epoch,
+            )
+        return True
+
+    def _take_before(self, report: MetricReport) -> list[RecordedReport]:
+        waiting = self._waiting
+        if not waiting:
+            return []
+        if unit := _shared_unit(waiting, report):
+            at = getattr(report, unit)
+            self._waiting = [old for old in waiting if getattr(old, unit) > at]
+            return [old for old in waiting if getattr(old, unit) < at]
+        self._waiting = []
+        if (epoch := report.epoch) is not None:  # Only some of the program's reports name theirs.
+            return list(takewhile(lambda old: old.epoch is None or old.epoch < epoch, waiting))
+        _logger.warning(
+            "The program's reports name no epoch, so it is not certain where it has resumed. "
+            "The curve may have an epoch twice, or lack one."
+        )
+        if (saved_at := self._saved_at) is None:
+            return waiting
+        # A program saves just before a report, or just after it.
+        nearest = min(
+            reversed(range(len(waiting))), key=lambda i: abs(waiting[i].read_at - saved_at)
+        )
+        return waiting[: nearest + 1]
+
+    def _unread(self, found: Sequence[MetricReport]) -> list[RecordedReport]:
+        """What the program wrote after the last attempt's last look at its files."""
+        known = [repr(MetricReport(old.value, old.epoch, old.step)) for old in self._waiting]
+        texts = list(map(repr, found))
+        if texts[: len(known)] == known:
+            start = len(known)
+        else:
+            start = len(texts) - texts[::-1].index(known[-1]) if known[-1] in texts else len(texts)
+        read_at = self._waiting[-1].read_at if self._waiting else 0.0
+        unread, last = (
+            [],
+            max((old.epoch for old in self._waiting if old.epoch is not None), default=-1.0),
+        )
+        for new in found[start:]:
+            if new.epoch is None or new.epoch > last:
+                last = last if new.epoch is None else new.epoch
+                unread.append(
+                    RecordedReport(**vars(new), seconds=0.0, is_first=True, read_at=read_at)
+                )
+        return unread
+
+
+def _shared_unit(waiting: Sequence[RecordedReport], report: MetricReport) -> str | None:
+    """``epoch`` or ``step``, if all of them have it, and it has only ever grown."""
+    for unit in ("epoch", "step"):
+        counts = [getattr(old, unit) for old in waiting]
+        if None not in [*counts, getattr(report, unit)] and all(a < b for a, b in pairwise(counts)):
+            return unit
+    return None

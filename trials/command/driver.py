@@ -1,0 +1,237 @@
+"""``run_command``: one attempt at a program, from its command to the trial's value."""
+
+from __future__ import annotations
+
+import math
+import re
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...observers import Observer
+from ...storage import attrs
+from ..context import Interrupted, current_host
+from ..early_stopping import Direction
+from ..ending import Verdict
+from ..reporter import TrialReporter
+from ..run_factory import count_option, open_tracker
+from ..tracker import Tracker, goes_on
+from . import failures, record, template
+from .curve import CommandCurve
+from .folder import ProgramFolder, saved_at
+from .monitor import ProgramMonitor
+from .options import (
+    OUTPUT,
+    CommandOptions,
+    Words,
+    checked_monitor,
+    checked_pattern,
+    checked_source,
+    path_in_dir,
+    split_words,
+)
+from .program import Program
+from .sources import open_source
+from .state import CommandState
+from .values import free_port, seed_of, shown_command
+
+if TYPE_CHECKING:
+    from optuna.trial import BaseTrial
+
+
+def run_command(
+    trial: BaseTrial | None,
+    command: Words,
+    *,
+    monitor: str,
+    direction: Direction | None = None,
+    epochs: int | None = None,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    smoothing: float = 0.3,
+    source: str = OUTPUT,
+    pattern: str | re.Pattern[str] | None = None,
+    resume: Words | bool | None = None,
+    weights: str | None = None,
+    observers: Sequence[Observer] = (),
+    progress: bool = True,
+    tensorboard: bool = True,
+    csv: bool = True,
+) -> float:
+    """Run a program as this trial, and return the best value that it reports.
+
+    ::
+
+        lr = trial.suggest_float("lr", 1e-4, 1e-1, log=True)
+        command = ["python", "train.py", f"--lr={lr}", "--out={dir}"]
+        return run_command(trial, command, monitor="val_acc")
+
+    Args:
+        trial: An Optuna trial, live, frozen or fixed; or ``None``.
+        command: Its words, or one text to split into words. No shell runs. ``{dir}``, ``{seed}``,
+            ``{port}`` and the names of the trial's parameters in braces are filled in.
+        monitor: The metric's name, as the program prints or logs it.
+        epochs: How many the program trains, for the ETA and the pruner. It is no limit.
+        source: ``"output"``, ``"tensorboard"``, or a CSV or JSON Lines file in ``{dir}``.
+        pattern: A regular expression with a group round the number, for other kinds of output.
+        resume: The words to add in a later attempt, once the path in ``{dir}`` that they name
+            exists; or ``True`` if the program finds its own checkpoint.
+        weights: The file in ``{dir}`` that is the trial's checkpoint.
+
+    The other options are as in ``observe``.
+    """
+    source = checked_source(str(source))
+    options = CommandOptions(
+        command=split_words("command", command),
+        monitor=checked_monitor(monitor),
+        epochs=None if epochs is None else count_option("epochs", epochs),
+        patience=patience,
+        min_delta=min_delta,
+        smoothing=smoothing,
+        source=source,
+        pattern=None if pattern is None else checked_pattern(pattern, source),
+        resume=resume is True or (split_words("resume", resume) if resume else False),
+        weights=None if weights is None else path_in_dir("weights", str(weights)),
+    )
+    wanted = {"progress": progress, "tensorboard": tensorboard, "csv": csv}
+    return run_checked(trial, options, direction=direction, observers=observers, wanted=wanted)
+
+
+def run_checked(
+    trial: BaseTrial | None,
+    options: CommandOptions,
+    *,
+    texts: Mapping[str, str] | None = None,
+    direction: Direction | None = None,
+    observers: Sequence[Observer] = (),
+    wanted: Mapping[str, bool] | None = None,
+) -> float:
+    """``texts`` spells parameters in another way than Python does."""
+    reporter = TrialReporter(trial)
+    values = {name: str(value) for name, value in reporter.params.items()} | dict(texts or {})
+    used = template.placeholders(options.templates, {*values, *template.BUILT_IN})
+    if "seed" in used - values.keys():
+        values["seed"] = str(seed_of(trial))
+    if "port" in used - values.keys():
+        values["port"] = str(free_port())
+    tracker, state = _open(trial, options, direction, observers, wanted or {})
+    try:
+        _attempt(tracker, state, options, values, reporter)
+    except BaseException as error:
+        tracker.close(error)
+        raise
+    tracker.close()
+    return math.nan if state.stopping.best is None else state.stopping.best
+
+
+def _open(
+    trial: Any,
+    options: CommandOptions,
+    direction: Direction | None,
+    observers: Sequence[Observer],
+    wanted: Mapping[str, bool],
+) -> tuple[Tracker, CommandState]:
+    usual = 0 if options.epochs else _usual_epochs(trial)
+    tracker = open_tracker(
+        trial,
+        epochs=options.epochs or 1,
+        content=None,
+        patience=options.patience,
+        min_delta=options.min_delta,
+        smoothing=options.smoothing,
+        direction=direction,
+        dir=None,
+        observers=observers,
+        monitor=options.monitor,
+        wanted={"progress": True, "tensorboard": True, "csv": True, **wanted},
+    )
+    state = CommandState(options.epochs, usual, tracker.state.stopping, options.monitor)
+    if host := current_host():
+        host.runs[host.runs.index(tracker.state)] = state
+    tracker.state = state
+    return tracker, state
+
+
+def _attempt(
+    tracker: Tracker,
+    state: CommandState,
+    options: CommandOptions,
+    values: dict[str, str],
+    reporter: TrialReporter,
+) -> None:
+    paths, host = tracker.paths, current_host()
+    assert paths is not None
+    goes_on(tracker.start(), tracker)
+    folder = ProgramFolder(paths)
+    values = {"dir": str(folder.path)} | values
+    weights = _in_folder(folder.path, options.weights, values)
+    if options.resume and (failed := host and getattr(host.info, "resumes_from", None)):
+        folder.take_over(failed)
+    if weights:
+        folder.take_back(weights)
+    resume = () if isinstance(options.resume, bool) else options.resume
+    checkpoints = folder.checkpoints(resume, values)
+    resumes = folder.path.is_dir() and _can_resume(options, checkpoints)
+    if not resumes:
+        folder.make_empty()
+
+    source = open_source(options, "".join(template.fill([options.source], values)), folder.path)
+    curve = CommandCurve(record.ReportRecord(paths.checkpoints / record.FILE_NAME, options.monitor))
+    is_named = checkpoints != [folder.path]
+    checkpoint_time = saved_at(checkpoints[0]) if resumes and is_named else None
+    words = template.fill([*options.command, *(resume if resumes else ())], values)
+    try:
+        curve.start(resumes=resumes, found=source.read_earlier(), saved_at=checkpoint_time)
+        with suppress(OSError):
+            print(f"# running: {shown_command(words)}", file=sys.stderr, flush=True)
+        with closing(Program(words or [""])) as program:
+            verdict = ProgramMonitor(program, source, curve, tracker, state, host, weights).run()
+    except OSError:
+        paths.check_held()  # If the folder was taken over, that is the cause.
+        raise
+
+    if program.start_error is not None:
+        raise failures.not_started("".join(words[:1]), program.start_error)
+    if verdict is Verdict.CONTINUE and program.status:
+        # As with a worker that is killed. Only while it gains epochs, so that this has an end.
+        was_killed = program.status == -signal.SIGKILL and len(curve.counted) > curve.earlier_length
+        if (
+            was_killed
+            and host
+            and host.info.worker is not None
+            and _can_resume(options, checkpoints)
+        ):
+            raise Interrupted("The program was killed, and goes on from its checkpoint.")
+        raise failures.exited(program.status, program.tail)
+    if verdict is Verdict.CONTINUE and not state.curve:
+        raise failures.nothing_reported(source.why_none(), program.tail)
+    is_expected = verdict is not Verdict.PRUNE
+    if weights and verdict is not Verdict.LEAVE and (is_expected or weights.exists()):
+        kept = folder.hand_over(weights)
+        reporter.set_attrs({attrs.CHECKPOINT: kept and paths.relative(kept)})
+    goes_on(verdict, tracker)
+
+
+def _can_resume(options: CommandOptions, checkpoints: Sequence[Path]) -> bool:
+    if isinstance(options.resume, bool):
+        return options.resume
+    return all(saved_at(path) is not None for path in checkpoints)
+
+
+def _in_folder(folder: Path, name: str | None, values: Mapping[str, str]) -> Path | None:
+    if name is None:
+        return None
+    return folder / path_in_dir("weights", "".join(template.fill([name], values)))
+
+
+def _usual_epochs(trial: Any) -> int:
+    """What the latest complete trials have taken, or 0."""
+    if (study := getattr(trial, "study", None)) is None:
+        return 0
+    from optuna.trial import TrialState
+
+    complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))[-20:]
+    return max((other.last_step or 0 for other in complete), default=0)

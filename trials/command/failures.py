@@ -1,0 +1,90 @@
+"""Saying why a command's trial has failed."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+
+from ...observers.formatting import escape_controls
+from ..ending import MAX_REASON_LENGTH, BadResult
+from ..error_kinds import is_out_of_memory
+from .lines import visible
+
+_LINES_SHOWN = 8
+_LINES_JUDGED = 20
+_EXCEPTION = re.compile(r"(\[\w+\]: )?[\w.]*(Error|Exception)(:|$)")
+# These only say that a child has failed.
+_WRAPPERS = ("ChildFailedError", "CalledProcessError")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|MemoryError|cannot allocate (memory|vector)|RESOURCE_?EXHAUSTED|oom.kill",
+    re.IGNORECASE,
+)
+
+
+class CommandFailed(BadResult):
+    """The program failed, or gave no value. The message says it all, so no traceback is shown."""
+
+
+class CommandOutOfMemory(CommandFailed, MemoryError):
+    """The program failed, and said that it had run out of memory."""
+
+
+def not_started(program: str, errno: int) -> CommandFailed:
+    return CommandFailed(
+        f"The program {program!r} could not be started: {os.strerror(errno)}. The command's first "
+        "word must be on the PATH, or be the path of an executable file."
+    )
+
+
+def exited(status: int, tail: str) -> CommandFailed:
+    lines = _lines(tail)
+    raised = [
+        index
+        for index, line in enumerate(lines)
+        if _EXCEPTION.match(line) and not any(name in line for name in _WRAPPERS)
+    ]
+    # From the last exception on: the program may have recovered from an earlier one.
+    cause = lines[raised[-1] :] if raised else lines[-_LINES_JUDGED:]
+    said = "\n".join(cause)
+    is_oom = _OUT_OF_MEMORY.search(said) or is_out_of_memory(RuntimeError(said))
+    message = f"The command {_describe(status)}."
+    if raised and any(name in said for name in _WRAPPERS):
+        lines = lines[: raised[-1] + 1]
+    return (CommandOutOfMemory if is_oom else CommandFailed)(_with_end(message, lines))
+
+
+def nothing_reported(why: str, tail: str) -> CommandFailed:
+    return CommandFailed(_with_end(why, _lines(tail)))
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL, which the kernel also sends when memory runs short"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def _lines(tail: str) -> list[str]:
+    from ...storage.sql.url import scrub  # It imports SQLAlchemy.
+
+    lines = (visible(line).strip()[:2000] for line in tail.split("\n"))
+    return [scrub(line) for line in lines if line]
+
+
+def _with_end(message: str, lines: list[str]) -> str:
+    """With as many of the last lines as a trial's reason has room for."""
+    if not lines:
+        return f"{message} It printed nothing."
+    message += " Its output ends:"
+    room = MAX_REASON_LENGTH - len(message)
+    shown: list[str] = []
+    for line in reversed(lines[-_LINES_SHOWN:]):
+        line = escape_controls(line.expandtabs(1))
+        room -= len(line) + 1
+        if shown and room < 0:
+            break
+        shown.insert(0, line)
+    return "\n  ".join([message, *shown])

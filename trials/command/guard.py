@@ -1,0 +1,163 @@
+"""The guard: a small process between a trial and its program, which ends all that it started.
+
+It runs as ``python -I -S guard.py SOCKET OWNER WORD...``, so it imports nothing of ours and starts
+in milliseconds. It has a session of its own, and so survives the SIGKILL that ends its owner. On
+Linux it is a subreaper: every orphan below it becomes its child, also after ``setsid``.
+
+It sends the lines ``pid N``, ``errno N`` and ``exit N``, and exits once it has no child left. A
+byte from the owner asks the program to end. The socket's closing, or the owner's death, kills it.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+
+_TICK_SECONDS = 0.1
+# What the program leaves behind gets a tick to end by itself, then SIGTERM, and this long.
+_LEFTOVER_SECONDS = 2.0
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Guard:
+    def __init__(self, socket: int, owner: int) -> None:
+        self._socket, self._owner = socket, owner
+        self._program = 0
+        self._ended_at: float | None = None
+        self._terminated: set[int] = set()
+        self._is_suspended = False
+
+    def run(self, words: list[str]) -> None:
+        os.set_inheritable(self._socket, False)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # Slurm signals every process of a job. A handler, unlike SIG_IGN, is not inherited.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        self._program = os.fork() or self._become(words)
+        try:
+            self._say("pid", self._program)
+            self._watch(woken)
+        finally:
+            self._kill_all()
+
+    def _become(self, words: list[str]) -> int:
+        try:
+            os.setpgid(0, 0)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+                signal.signal(number, signal.SIG_DFL)
+            os.execvp(words[0], words)
+        except OSError as error:
+            self._say("errno", error.errno or 0)
+        finally:
+            os._exit(127)
+
+    def _watch(self, woken: int) -> None:
+        poll, must_end = select.poll(), False
+        poll.register(self._socket, select.POLLIN)
+        poll.register(woken, select.POLLIN)
+        while self._reap() and os.getppid() == self._owner:
+            since_end = 0.0 if self._ended_at is None else time.monotonic() - self._ended_at
+            if since_end > _LEFTOVER_SECONDS and not must_end:
+                return
+            if must_end or since_end > _TICK_SECONDS:
+                self._terminate()
+            self._follow_suspension()
+            for descriptor, _ in poll.poll(_TICK_SECONDS * 1000):
+                if not _read(descriptor):
+                    return
+                must_end |= descriptor == self._socket
+
+    def _reap(self) -> bool:
+        """Returns whether a child is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._program and self._ended_at is None:
+                    self._ended_at = time.monotonic()
+                    self._say("exit", os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:
+            return False
+        return True
+
+    def _terminate(self) -> None:
+        """Only the program while it lives, since it may need its own children in order to save."""
+        targets = [self._program] if self._ended_at is None else _children().get(os.getpid(), [])
+        for pid in set(targets) - self._terminated:
+            self._terminated.add(pid)
+            _kill(pid, signal.SIGTERM)
+
+    def _follow_suspension(self) -> None:
+        """Ctrl-Z stops only the owner, and nothing announces that to a child."""
+        is_suspended = _status(self._owner)[:1] == [b"T"]
+        if is_suspended != self._is_suspended:
+            self._is_suspended = is_suspended
+            self._signal_all(signal.SIGSTOP if is_suspended else signal.SIGCONT)
+
+    def _kill_all(self) -> None:
+        while self._reap():  # A process may fork between the listing and the kill.
+            self._signal_all(signal.SIGKILL)
+            time.sleep(0.002)
+        if sys.platform != "linux":
+            _kill(-self._program, signal.SIGKILL)
+
+    def _signal_all(self, number: int) -> None:
+        if self._ended_at is None:
+            _kill(-self._program, number)
+        children = _children()
+        pending = children.pop(os.getpid(), [])
+        while pending:
+            pid = pending.pop()
+            _kill(pid, number)
+            pending += children.pop(pid, [])
+
+    def _say(self, word: str, number: int) -> None:
+        try:
+            os.write(self._socket, f"{word} {number}\n".encode())
+        except OSError:
+            return
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
+
+
+def _read(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, 4096)
+    except OSError:
+        return b""
+
+
+def _kill(pid: int, number: int) -> None:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return
+
+
+def _status(pid: int) -> list[bytes]:
+    """Its state, its parent and so on. Empty if it is gone, or there is no ``/proc``."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def _children() -> dict[int, list[int]]:
+    """By parent. Importing psutil would take longer than all the rest."""
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc") if sys.platform == "linux" else ():  # noqa: PTH208
+        if name.isdigit() and (status := _status(int(name))):
+            children.setdefault(int(status[1]), []).append(int(name))
+    return children
+
+
+if __name__ == "__main__":
+    Guard(int(sys.argv[1]), int(sys.argv[2])).run(sys.argv[3:])
