@@ -49,7 +49,7 @@ def read_document(file: Path) -> Node:
         raise SweepProblem(None, "It is empty. It needs a command, a monitor and parameters.")
     if len(documents) > 1:
         raise SweepProblem(documents[1], "A second document begins here. A file holds one sweep.")
-    return documents[0]  # type: ignore[no-any-return]
+    return documents[0]
 
 
 def entries(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
@@ -113,7 +113,7 @@ def _check_size(data: bytes) -> None:
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(data, yaml.BaseLoader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else None
         if getattr(event, "tag", None):
             raise SweepProblem(line, "A tag has no meaning here. For text, use quotes.")
         if isinstance(event, yaml.AliasEvent):
@@ -154,4 +154,5 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> SweepProblem:
             "Check the indentation and the brackets, and put a value in single quotes if it "
             "begins with { or holds ': '."
         )
-    return SweepProblem(mark and mark.line + 1, f"This is not YAML: {error.problem}. {remedy}")
+    line = mark.line + 1 if mark else None
+    return SweepProblem(line, f"This is not YAML: {error.problem}. {remedy}")

@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...observers import Observer
@@ -19,9 +18,9 @@ from ..ending import Verdict
 from ..reporter import TrialReporter
 from ..run_factory import count_option, open_tracker
 from ..tracker import Tracker, goes_on
-from . import failures, record, template
+from . import failures, template
 from .curve import CommandCurve
-from .folder import ProgramFolder, saved_at
+from .folder import ProgramFolder
 from .monitor import ProgramMonitor
 from .options import (
     OUTPUT,
@@ -34,6 +33,7 @@ from .options import (
     split_words,
 )
 from .program import Program
+from .record import ReportRecord
 from .sources import open_source
 from .state import CommandState
 from .values import free_port, seed_of, shown_command
@@ -165,66 +165,39 @@ def _attempt(
     paths, host = tracker.paths, current_host()
     assert paths is not None
     goes_on(tracker.start(), tracker)
-    folder = ProgramFolder(paths)
-    values = {"dir": str(folder.path)} | values
-    weights = _in_folder(folder.path, options.weights, values)
-    if options.resume and (failed := host and getattr(host.info, "resumes_from", None)):
-        folder.take_over(failed)
-    if weights:
-        folder.take_back(weights)
-    resume = () if isinstance(options.resume, bool) else options.resume
-    checkpoints = folder.checkpoints(resume, values)
-    resumes = folder.path.is_dir() and _can_resume(options, checkpoints)
-    if not resumes:
-        folder.make_empty()
-
-    source = open_source(options, "".join(template.fill([options.source], values)), folder.path)
-    curve = CommandCurve(record.ReportRecord(paths.checkpoints / record.FILE_NAME, options.monitor))
-    is_named = checkpoints != [folder.path]
-    checkpoint_time = saved_at(checkpoints[0]) if resumes and is_named else None
-    words = template.fill([*options.command, *(resume if resumes else ())], values)
-    try:
-        curve.start(resumes=resumes, found=source.read_earlier(), saved_at=checkpoint_time)
+    folder = ProgramFolder(paths, options, values)
+    resumes = folder.prepare(host.info.resumes_from if host else None)
+    added = options.resume_words if resumes else ()
+    words = template.fill([*options.command, *added], folder.values) or [""]
+    source = open_source(
+        options, "".join(template.fill([options.source], folder.values)), folder.path
+    )
+    with closing(ReportRecord(paths, options.monitor)) as record:
+        curve = CommandCurve(record)
+        curve.start(resumes=resumes, found=source.read_earlier(), saved_at=folder.saved_at())
+        state.is_resuming = curve.earlier_length > 0
         with suppress(OSError):
             print(f"# running: {shown_command(words)}", file=sys.stderr, flush=True)
-        with closing(Program(words or [""])) as program:
-            verdict = ProgramMonitor(program, source, curve, tracker, state, host, weights).run()
-    except OSError:
-        paths.check_held()  # If the folder was taken over, that is the cause.
-        raise
+        with closing(Program(words)) as program:
+            monitor = ProgramMonitor(program, source, curve, tracker, state, host, folder.weights)
+            verdict = monitor.run()
 
     if program.start_error is not None:
-        raise failures.not_started("".join(words[:1]), program.start_error)
+        raise failures.not_started(words[0], program.start_error)
     if verdict is Verdict.CONTINUE and program.status:
-        # As with a worker that is killed. Only while it gains epochs, so that this has an end.
-        was_killed = program.status == -signal.SIGKILL and len(curve.counted) > curve.earlier_length
-        if (
-            was_killed
-            and host
-            and host.info.worker is not None
-            and _can_resume(options, checkpoints)
-        ):
-            raise Interrupted("The program was killed, and goes on from its checkpoint.")
+        # As with a worker that is killed; but only while it gains epochs, so that this has an end.
+        has_gained = len(curve.counted) > curve.earlier_length
+        has_queue = host is not None and host.info.worker is not None
+        if program.status == -signal.SIGKILL and has_gained and has_queue and folder.can_resume():
+            print("The program was killed, and goes on from its checkpoint.", file=sys.stderr)
+            raise Interrupted
         raise failures.exited(program.status, program.tail)
     if verdict is Verdict.CONTINUE and not state.curve:
         raise failures.nothing_reported(source.why_none(), program.tail)
-    is_expected = verdict is not Verdict.PRUNE
-    if weights and verdict is not Verdict.LEAVE and (is_expected or weights.exists()):
-        kept = folder.hand_over(weights)
-        reporter.set_attrs({attrs.CHECKPOINT: kept and paths.relative(kept)})
+    if verdict is not Verdict.LEAVE:
+        weights = folder.hand_over_weights(are_expected=verdict is not Verdict.PRUNE)
+        reporter.set_attrs({attrs.CHECKPOINT: weights and paths.relative(weights)})
     goes_on(verdict, tracker)
-
-
-def _can_resume(options: CommandOptions, checkpoints: Sequence[Path]) -> bool:
-    if isinstance(options.resume, bool):
-        return options.resume
-    return all(saved_at(path) is not None for path in checkpoints)
-
-
-def _in_folder(folder: Path, name: str | None, values: Mapping[str, str]) -> Path | None:
-    if name is None:
-        return None
-    return folder / path_in_dir("weights", "".join(template.fill([name], values)))
 
 
 def _usual_epochs(trial: Any) -> int:

@@ -37,10 +37,13 @@ class CommandOptions:
     weights: str | None = None
 
     @property
+    def resume_words(self) -> tuple[str, ...]:
+        return () if isinstance(self.resume, bool) else self.resume
+
+    @property
     def templates(self) -> tuple[str, ...]:
         """All that may hold a placeholder."""
-        resume = () if isinstance(self.resume, bool) else self.resume
-        return (*self.command, *resume, self.source, self.weights or "")
+        return (*self.command, *self.resume_words, self.source, self.weights or "")
 
 
 def split_words(name: str, given: Words) -> tuple[str, ...]:

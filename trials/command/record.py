@@ -1,23 +1,24 @@
 """The reports so far, on disk, for the attempt that resumes a program.
 
 The tracker's own checkpoint would import torch. This file is JSON Lines: a header with the format
-and the metric's name, then one line for each report.
+and the metric's name, then one line for each report. It lies beside ``{dir}``, and stays as long.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from typing import TextIO
 
-from ...storage.files.checkpoint_names import PREFIX
 from ...storage.files.trial_folders import DRAFT_SUFFIX
+from ..paths import RunPaths
 from .failures import CommandFailed
 
-FILE_NAME = f"{PREFIX}reports.jsonl"
+FILE_NAME = "reports.jsonl"
 FORMAT_VERSION = 1
 
 
@@ -37,8 +38,9 @@ class RecordedReport:
 
 
 class ReportRecord:
-    def __init__(self, path: Path, monitor: str) -> None:
-        self._path, self._monitor = path, monitor
+    def __init__(self, paths: RunPaths, monitor: str) -> None:
+        self._paths, self._path, self._monitor = paths, paths.records / FILE_NAME, monitor
+        self._file: TextIO | None = None
         self._clock_offset = 0.0
 
     def now(self) -> float:
@@ -60,17 +62,29 @@ class ReportRecord:
         return reports
 
     def replace(self, reports: Sequence[RecordedReport]) -> None:
-        """With a new file, since the old one is a hard link to the earlier attempt's."""
+        """With a new file, so that whatever a superseded attempt appends reaches nobody."""
+        self._paths.check_held()
+        self.close()
         header = json.dumps({"version": FORMAT_VERSION, "monitor": self._monitor})
-        draft = self._path.with_name(self._path.name + DRAFT_SUFFIX)
-        draft.write_text("".join([header, "\n", *map(_line, reports)]))
+        draft = self._path.with_name(f"{FILE_NAME}.{os.getpid()}{DRAFT_SUFFIX}")
+        self._file = draft.open("w")
+        self._write("".join([header, "\n", *map(_line, reports)]))
         offset = draft.stat().st_mtime - time.time()
         self._clock_offset = offset if abs(offset) > 0.05 else 0.0  # The stamps are coarse.
         draft.replace(self._path)
 
     def append(self, report: RecordedReport) -> None:
-        with self._path.open("a") as file:
-            file.write(_line(report))
+        self._write(_line(report))
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):  # The write has raised it already.
+                self._file.close()
+
+    def _write(self, text: str) -> None:
+        assert self._file
+        self._file.write(text)
+        self._file.flush()
 
 
 def _line(report: RecordedReport) -> str:

@@ -23,6 +23,8 @@ class CommandState(RunState):
         super().__init__(planned or usual, stopping, monitor)
         self.asks_pruner = True
         """Not about an earlier attempt's reports, which it has seen, nor after the verdict."""
+        self.is_resuming = False
+        """Then the epoch is unknown until the program's first report."""
         self._planned = planned
         self._first_epoch = 1
         self._reported_at = time.monotonic()
@@ -52,6 +54,8 @@ class CommandState(RunState):
 
     def progress_fields(self, epoch: EpochState | None) -> dict[str, Any]:
         fields = super().progress_fields(epoch) | {"eta_seconds": self._seconds_left()}
+        if self.is_resuming and not self.done:
+            return fields | {"epochs": None, "epoch": None}
         if not self.epochs or self.done > self.epochs:
             return fields | {"epochs": None, "epoch": self.done or None}
         return fields | {"epoch": fields["epoch"] and min(fields["epoch"], self.epochs)}

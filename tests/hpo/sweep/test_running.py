@@ -1,0 +1,217 @@
+"""A sweep under ``trialyard run``, with real processes and signals."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from objectives import HOLD
+from yard import is_gone, wait_until
+
+# Five epochs. It saves after each even one and on SIGTERM, and can be held before each.
+PROGRAM = (
+    HOLD
+    + """
+import argparse, json, signal, subprocess, sys
+
+parser = argparse.ArgumentParser()
+for name in ("--x", "--out", "--resume", "--seed"):
+    parser.add_argument(name)
+args = parser.parse_args()
+out, style = pathlib.Path(args.out), os.environ.get("STYLE", "")
+with open("starts", "a") as file:
+    print(json.dumps([args.out, bool(args.resume), os.listdir(out), args.seed]), file=file)
+done = int(pathlib.Path(args.resume).read_text()) if args.resume else 0
+
+def save_and_exit(*_):
+    (out / "last.pt").write_text(str(done))
+    sys.exit(0)
+
+signal.signal(signal.SIGTERM, save_and_exit)
+if style == "family":
+    subprocess.run(["sh", "-c", "setsid sleep 600 & sleep 600 &"])
+(out / "best.pt").write_text(args.x)
+for epoch in range(done + 1, 6):
+    hold(f"epoch-{epoch}")
+    if os.path.exists(f"fail-{epoch}"):
+        sys.exit("It broke.")
+    done, value = epoch, float(args.x) + epoch + (0.5 if args.resume else 0)
+    if style == "csv":
+        with open(out / "log.csv", "a") as file:
+            print(f"{'' if file.tell() else 'epoch,acc' + chr(10)}{epoch},{value}", file=file)
+    else:
+        print("" if style == "no epoch" else f"epoch {epoch - 1}", f"acc={value}")
+    if epoch % 2 == 0:
+        (out / "last.pt").write_text(str(epoch))
+"""
+)
+RESUME = "resume: --resume {dir}/last.pt"
+RESUMED_AFTER_2 = {1: 1, 2: 2, 3: 3.5, 4: 4.5, 5: 5.5}
+
+
+def sweep(yard, *more, x="[0]"):
+    yard.write("train.py", PROGRAM)
+    lines = [
+        f"command: {sys.executable} -S train.py --x {{x}} --out {{dir}} --seed {{seed}}",
+        *("monitor: acc", "direction: maximize", f"parameters: {{x: {x}}}", *more),
+    ]
+    yard.write("sweep.yaml", "\n".join(lines))
+
+
+def start(yard, *more, style=""):
+    options = ("--trials=1", "--no-tensorboard", *more)
+    return yard.start("run", "sweep.yaml", *options, env={"STYLE": style})
+
+
+def starts(yard):
+    return [json.loads(line) for line in (yard.dir / "starts").read_text().splitlines()]
+
+
+def reported(yard, epochs):
+    wait_until(lambda: [len(t.intermediate_values) for t in yard.trials()] == [epochs])
+
+
+def test_keep_best_governs_the_weights_and_replay_has_the_seed(yard):
+    sweep(yard, "weights: best.pt", x="{low: 0.0, high: 1}")
+    yard("run", "sweep.yaml", "--trials=3", "--keep-best=1", "--pruner=none")
+    best = yard.json("best")
+    assert best["checkpoint"] == f"{best['dir']}/files/best.pt"
+    assert float(Path(best["checkpoint"]).read_text()) == best["params"]["x"]
+    folders = [Path(folder) for folder, *_ in starts(yard)]
+    assert sum((folder / "best.pt").exists() for folder in folders) == 1
+    assert all((folder / "last.pt").exists() for folder in folders)
+
+    trial = yard.trials()[1]
+    assert "epoch 4 acc=" in (yard.folder(trial) / "output.log").read_text()
+    assert f"Trial 1: {trial.value!r} " in yard("replay", "sweep.yaml", 1).out
+    assert starts(yard)[1][3] == starts(yard)[3][3] == str(trial.user_attrs["yard:seed"])
+
+
+def test_a_bad_file_makes_no_study(yard):
+    sweep(yard, "patiense: 3")
+    assert "sweep.yaml, line 5: " in yard("run", "sweep.yaml", code=2).err
+    assert not (yard.dir / "runs").exists()
+
+
+@pytest.mark.parametrize("style", ["family", "csv", "no epoch"])
+def test_a_killed_study_leaves_no_process_and_resumes_with_each_epoch_once(yard, style):
+    sweep(yard, RESUME, "source: log.csv" if style == "csv" else "")
+    yard.hold("epoch-2"), yard.hold("epoch-3"), yard.hold("epoch-4")
+    first = start(yard, style=style)
+    for epoch in (2, 3):  # So that the epochs lie apart in time, as real ones do.
+        reported(yard, epoch - 1)
+        yard.held(f"epoch-{epoch}")
+        yard.release(f"epoch-{epoch}")
+    yard.held("epoch-4")
+    reported(yard, 3)
+    family = first.descendants()
+    assert len(family) == (5 if style == "family" else 3)
+    first.kill()
+    wait_until(lambda: all(map(is_gone, family)))
+
+    yard.release("epoch-4")
+    start(yard, style=style).finish()
+    (trial,) = yard.trials()
+    assert trial.intermediate_values == RESUMED_AFTER_2
+    assert [(folder, resumed) for folder, resumed, *_ in starts(yard)] == [
+        (str(yard.folder(trial) / "files"), resumed) for resumed in (False, True)
+    ]
+    assert len((yard.folder(trial) / "epochs.csv").read_text().splitlines()) == 1 + 5
+
+
+def test_ctrl_z_suspends_the_program_and_sigterm_lets_it_save(yard):
+    sweep(yard, RESUME)
+    yard.hold("epoch-4")
+    first = start(yard, style="family")
+    program = yard.held("epoch-4")
+    family = program.parent().children()
+    for number, is_stopped in ((signal.SIGTSTP, True), (signal.SIGCONT, False)):
+        first.send_signal(number)
+        wait_until(lambda s=is_stopped: all((p.status() == "stopped") == s for p in family))
+    first.terminate()
+    first.finish(128 + signal.SIGTERM)
+    assert all(map(is_gone, family))
+    assert yard.trials()[0].state.name == "WAITING"  # Although the program exited with 0.
+    yard.release("epoch-4")
+    start(yard).finish()
+    assert yard.trials()[0].intermediate_values == {1: 1, 2: 2, 3: 3, 4: 4.5, 5: 5.5}
+
+
+@pytest.mark.parametrize(("resume", "epoch"), [("", 4), (RESUME, 2)])
+def test_without_a_checkpoint_to_name_it_starts_again_in_an_empty_folder(yard, resume, epoch):
+    sweep(yard, resume)
+    yard.hold(f"epoch-{epoch}")
+    command = start(yard)
+    program = yard.held(f"epoch-{epoch}")
+    program.parent().parent().kill()  # The worker.
+    wait_until(lambda: is_gone(program))
+    yard.release(f"epoch-{epoch}")
+    command.finish()
+    assert starts(yard)[1][1:3] == [False, []]
+    assert yard.trials()[0].intermediate_values == {n: n for n in range(1, 6)}
+
+
+def test_a_program_that_is_killed_alone_resumes(yard):
+    sweep(yard, RESUME)
+    yard.hold("epoch-4")
+    command = start(yard)
+    yard.held("epoch-4").kill()
+    yard.release("epoch-4")
+    command.finish()
+    assert [trial.intermediate_values for trial in yard.trials()] == [RESUMED_AFTER_2]
+
+
+def test_a_failed_trial_is_retried_from_its_checkpoint(yard):
+    sweep(yard, RESUME)
+    broken = yard.write("fail-4", "")
+    assert "Traceback" not in start(yard, "--max-failures=1").finish(1).err
+    assert yard.trials()[0].user_attrs["yard:error"].endswith("It broke.")
+    broken.unlink()
+    yard("retry", 0, "--resume")
+    start(yard).finish()
+    assert yard.trials()[1].intermediate_values == RESUMED_AFTER_2
+
+
+def test_a_timeout_ends_all_that_the_program_started(yard):
+    sweep(yard)
+    yard.hold("epoch-2")
+    command = start(yard, "--trial-timeout=3s", "--max-failures=1", style="family")
+    family = yard.held("epoch-2").parent().children()
+    command.finish(1)
+    wait_until(lambda: all(map(is_gone, family)))
+    assert (len(family), yard.trials()[0].user_attrs["yard:outcome"]) == (3, "timeout")
+
+
+def test_the_worker_never_imports_torch(yard):
+    sweep(yard, RESUME, "weights: best.pt")
+    yard.hold("epoch-3")
+    yard.start("run", "sweep.yaml", "--trials=1")
+    worker = yard.held("epoch-3").parent().parent()
+    reported(yard, 2)
+    libraries = " ".join(mapped.path for mapped in worker.memory_maps())
+    assert "numpy" in libraries and "libtorch" not in libraries
+
+
+def test_torchrun_with_a_port_of_its_own(yard):
+    yard.write(
+        "ranks.py",
+        HOLD
+        + """
+print("epoch 1 acc", os.environ["MASTER_PORT"] + "\\n", end="")
+hold("rank-" + os.environ["RANK"])
+""",
+    )
+    torchrun = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2"
+    command = f"{torchrun} --master-addr 127.0.0.1 --master-port {{port}} ranks.py {{x}}"
+    yard.write("sweep.yaml", f"command: {command}\nmonitor: acc\nparameters: {{x: [1]}}")
+    yard.hold("rank-0"), yard.hold("rank-1")
+    first = start(yard, "--direction=maximize")
+    ranks = [yard.held("rank-0"), yard.held("rank-1")]
+    reported(yard, 1)
+    port = yard.trials()[0].intermediate_values[1]
+    assert str(int(port)) in ranks[0].parent().cmdline()
+    assert os.getsid(ranks[0].pid) != os.getsid(ranks[1].pid)
+    first.kill()
+    wait_until(lambda: all(map(is_gone, ranks)))

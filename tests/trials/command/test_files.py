@@ -1,0 +1,95 @@
+"""Reports from CSV, JSON Lines and TensorBoard files that are still being written."""
+
+import numpy
+import pytest
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from trialyard.observers.tensorboard import event_file
+from trialyard.trials.command.failures import CommandFailed
+from trialyard.trials.command.sources.events import EventSource
+from trialyard.trials.command.sources.tables import TableSource
+
+
+def values(source, is_last=False):
+    return [report.value for report in source.read("", is_last=is_last)]
+
+
+def append(path, data):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("m.csv", b"epoch,val_acc\n0,0.5\n1,0.75"),
+        ("m.csv", b'\xef\xbb\xbf"Epoch", "Val_Acc"\r\n0, 0.5\r\n\r\n1, 7.5e-1\r\n'),
+        ("m.csv", b"A title\nepoch;val_acc\n0;0,5\n1;0,75\n"),
+        (
+            "m.csv",
+            b"epoch,loss,val_acc\n0,3,\n0,,0.5\nepoch,loss,val_acc\n1,2,NA\n1,,tensor(0.75)\n",
+        ),
+        ("m.csv", b'note,epoch,val_acc\n"a\n7,8,9\nb",0,0.5\n\xe9,1,0.75\n'),
+        ("m.tsv", b"epoch\tnote\tval_acc\n0\t\t0.5\n1\t\t0.75\n"),
+        ("m.jsonl", b'{"epoch":0,"val_acc":0.5}\nnoise\n{"loss":1}\n{"epoch":1,"val_acc":"0.75"}'),
+    ],
+)
+def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
+    source, reports = TableSource("val_acc", tmp_path, name), []
+    for byte in data:
+        append(tmp_path / name, bytes([byte]))
+        reports += source.read("", is_last=False)
+    reports += source.read("", is_last=True)
+    assert [(report.epoch, report.value) for report in reports] == [(0, 0.5), (1, 0.75)]
+
+
+def test_a_file_that_is_written_again_gives_each_row_once(tmp_path):
+    source, seen = TableSource("acc", tmp_path, "*.csv"), []
+    for text in ("acc\n1\n1\n", "", "acc\n1\n", "acc,x\n1,\n1,\n1,5\n", "acc\n4\n"):
+        (tmp_path / "m.csv").write_text(text)
+        seen += values(source)
+    assert seen == [1, 1, 1, 4]
+
+
+def test_a_row_that_a_kill_cut_short_does_not_spoil_the_next(tmp_path):
+    append(tmp_path / "m.csv", b"epoch,acc\n1,0.5\n2,0.")
+    source = TableSource("acc", tmp_path, "m.csv")
+    assert [report.value for report in source.read_earlier()] == [0.5]
+    append(tmp_path / "m.csv", b"2,0.75\n")
+    assert values(source) == [0.75]
+
+
+@pytest.mark.parametrize("row", [b"1,high", b"1,0,91"])
+def test_a_cell_that_is_not_one_number_is_an_error(tmp_path, row):
+    append(tmp_path / "m.csv", b"epoch,acc\n" + row + b"\n")
+    with pytest.raises(CommandFailed, match=r"m\.csv"):
+        values(TableSource("acc", tmp_path, "m.csv"))
+
+
+def test_a_missing_column_lists_the_others(tmp_path):
+    append(tmp_path / "m.csv", b"epoch,accuracy\n1,0.5\n")
+    source = TableSource("acc", tmp_path, "m.csv")
+    assert values(source, is_last=True) == []
+    assert "'accuracy', 'epoch'" in source.why_none()
+
+
+def test_events_of_both_kinds_that_arrive_in_pieces(tmp_path):
+    tensor = {"tag": "val/acc", "tensor": make_tensor_proto(numpy.float32(0.75))}
+    first = event_file.scalars({"val/acc": 0.5, "acc": 9}, 100)
+    last = event_file.event(step=200, summary={"value": [tensor]})
+    data = event_file.encode([event_file.header(), first, first, last])
+    source, seen = EventSource("val/acc", tmp_path), []
+    for start in range(0, len(data), 7):
+        append(tmp_path / "logs" / "events.out.tfevents.1", data[start : start + 7])
+        seen += values(source)
+    assert seen == [0.5, 0.75]
+
+
+def test_one_tag_in_two_runs_is_never_guessed(tmp_path):
+    for run, value in (("train", 1), ("validation", 2)):
+        data = event_file.encode([event_file.scalars({"epoch_loss": value}, 1)])
+        append(tmp_path / run / "events.out.tfevents.1", data)
+    with pytest.raises(CommandFailed, match="validation/epoch_loss"):
+        values(EventSource("epoch_loss", tmp_path))
+    assert values(EventSource("validation/epoch_loss", tmp_path)) == [2]

@@ -1,0 +1,148 @@
+"""``run_command`` under stock Optuna, with real programs."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import optuna
+import psutil
+import pytest
+from yard import is_gone
+
+import trialyard
+from trialyard.trials.command.failures import CommandFailed
+from trialyard.trials.command.template import fill
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(code, *words, pruner=None, **options):
+    """A trial of this Python program, which is given as a file so that its braces stay."""
+    Path("program.py").write_text(f"import json, os, signal, subprocess, sys, time\n{code}")
+    command = [sys.executable, "-S", "program.py", *words]
+    options = {"monitor": "acc", "tensorboard": False} | options
+
+    def objective(trial):
+        trial.suggest_categorical("text", ["a b; $(touch made) {dir}"])
+        return trialyard.run_command(trial, command, **options)
+
+    study = optuna.create_study(direction="maximize", pruner=pruner)
+    study.optimize(objective, n_trials=1, catch=CommandFailed)
+    return study.trials[0]
+
+
+def printing(*lines):
+    return "".join(f"print({line!r})\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("word", "filled"),
+    [
+        ("--a={a}/{a}", ["--a={b}/{b}"]),
+        ("{b}", []),
+        ("{{a}}{{{a}}}", ["{a}{{b}}"]),
+        ("${a}/${now:${a}}", ["${a}/${now:${a}}"]),
+        ('{"x":{"y":{a}}}', ['{"x":{"y":{b}}}']),
+    ],
+)
+def test_filling_a_word(word, filled):
+    assert fill([word], {"a": "{b}", "b": ""}) == filled
+
+
+def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd):
+    source = "json.dump(sys.argv[1:], open('argv', 'w')); print('acc=1', end='')"
+    trial = run(source, "{text}", "{dir}", "{seed}", "{port}", "--api-key", "hunter2")
+    text, folder, seed, port, *_ = json.loads(Path("argv").read_text())
+    assert (text, trial.value) == (trial.params["text"], 1)
+    assert Path(folder).is_dir() and seed.isdigit() and int(port) > 1023
+    assert "--api-key '***'" in (log := capfd.readouterr().err) and "hunter2" not in log
+
+
+def test_the_curve_has_the_programs_epochs_once_and_the_value_is_the_best():
+    lines = ["epoch 0 acc=1", "epoch 0 acc=1", "epoch 1 acc=3", "epoch 4 acc=2", "epoch 1 acc=3"]
+    trial = run(printing(*lines))
+    assert (trial.intermediate_values, trial.value) == ({1: 1, 2: 3, 5: 2}, 3)
+    assert "yard:epochs" not in trial.user_attrs
+
+
+def test_epochs_gives_an_eta_and_is_no_limit():
+    class Etas(trialyard.Observer):
+        def on_epoch(self, progress):
+            seen.append((progress.epoch, progress.epochs, bool(progress.eta_seconds)))
+
+    seen = []
+    trial = run(printing("acc=1", "acc=2", "acc=3"), epochs=2, observers=[Etas()])
+    assert seen == [(1, 2, True), (2, 2, False), (3, None, False)]
+    assert trial.value == 3
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "state", "outcome", "value"),
+    [
+        (["acc=2", "acc=1", "acc=1"], {"patience": 2}, "COMPLETE", "plateau", 2),
+        (["acc=2", "acc=nan"], {}, "COMPLETE", "diverged", 2),
+        (["acc=NaN"], {}, "PRUNED", "diverged", math.nan),
+        (["acc=2"], {"pruner": optuna.pruners.ThresholdPruner(lower=5)}, "PRUNED", "pruned", 2),
+    ],
+)
+def test_a_verdict_ends_the_program(lines, options, state, outcome, value):
+    source = f"open('pid', 'w').write(str(os.getpid()))\n{printing(*lines)}signal.pause()"
+    trial = run(source, **options)
+    assert (trial.state.name, trial.user_attrs["yard:outcome"]) == (state, outcome)
+    assert math.isnan(value) or trial.value == value
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+def test_at_a_plateau_the_weights_are_those_of_the_value():
+    source = "open(sys.argv[1], 'w').write('9')\nos.write(1, b'acc=2\\nacc=1\\nacc=9\\n')\n"
+    trial = run(source + "signal.pause()", "{dir}/w.pt", patience=1, weights="w.pt")
+    assert (trial.value, trial.user_attrs["yard:outcome"]) == (9, "plateau")
+    assert Path("runs", trial.user_attrs["yard:checkpoint"]).read_text() == "9"
+
+
+@pytest.mark.parametrize(
+    ("source", "outcome", "said"),
+    [
+        ("print('acc=1\\n' + 'noise\\n' * 999); sys.exit('no data')", "error", "no data"),
+        ("raise RuntimeError('CUDA out of memory. Tried')", "oom", "Tried"),
+        ("raise MemoryError", "oom", "status 1"),
+        ("print('out of memory, retrying'); raise KeyError('x')", "error", "KeyError"),
+        ("print('acc=1'); os.kill(os.getpid(), signal.SIGTERM)", "error", "SIGTERM"),
+        ("print('accuracy \\x1b[1mis\\x07 0.9')", "error", r"accuracy is\x07 0.9"),
+        ("sys.exit('postgresql://me:hunter2@db/x')", "error", "me:***@db"),
+    ],
+)
+def test_a_failure_shows_the_end_of_the_output(source, outcome, said):
+    noted = run(source).user_attrs
+    assert noted["yard:outcome"] == outcome
+    assert said in noted["yard:error"]
+
+
+def test_a_missing_program():
+    with pytest.raises(CommandFailed, match="'no-such-program' could not be started"):
+        trialyard.run_command(None, "no-such-program -x", monitor="acc", direction="maximize")
+
+
+def test_a_flood_of_bytes_hides_no_report():
+    source = "os.write(2, b'\\xff' * 5_000_000); print('x\\n' * 500_000 + 'acc=7')"
+    assert run(source).value == 7
+
+
+def test_what_the_program_leaves_behind_is_ended_with_it():
+    source = """
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid, file=open('pid', 'w'))
+print('acc=1')
+"""
+    assert run(source).value == 1
+    pid = int(Path("pid").read_text())
+    assert not psutil.pid_exists(pid) or is_gone(psutil.Process(pid))
+
+
+def test_a_file_in_the_folder_as_the_source():
+    source = "open(sys.argv[1] + '/m.csv', 'w').write('acc\\n1\\n4\\n2'); print('acc=9')"
+    assert run(source, "{dir}", source="m.csv").intermediate_values == {1: 1, 2: 4, 3: 2}
