@@ -12,14 +12,15 @@ PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.mark.parametrize(
-    ("name", "epochs", "checkpoint"),
-    [("argparse_app", 20, "last.pt"), ("hydra_app", 30, "last.pkl")],
+    ("name", "argument", "epochs", "checkpoint"),
+    [("argparse_app", "--epochs=60", 60, "last.pt"), ("hydra_app", "epochs=150", 150, "last.pkl")],
 )
-def test_a_killed_trial_goes_on_from_its_own_checkpoint(yard, name, epochs, checkpoint):
+def test_a_killed_trial_goes_on_from_its_own_checkpoint(yard, name, argument, epochs, checkpoint):
     shutil.copytree(ROOT / "examples" / name, yard.dir, dirs_exist_ok=True)
     assert "trialyard" not in (yard.dir / "train.py").read_text()
     assert len((yard.dir / "sweep.yaml").read_text().splitlines()) <= 10
-    words = ("run", "sweep.yaml", "--trials=1", "--seed=1")
+    # More epochs than usual, so that the kill comes before the last.
+    words = ("run", "sweep.yaml", "--trials=1", "--seed=1", "--", argument)
     first = yard.start(*words, env=PATH)
     wait_until(lambda: list(yard.dir.glob(f"runs/*/trial-0000/files/{checkpoint}")))
     family = first.descendants()

@@ -31,11 +31,16 @@ class CommandCurve:
         self._has_warned = False
 
     def start(
-        self, *, resumes: bool, found: Sequence[MetricReport], saved_at: float | None
+        self,
+        resumes: bool,
+        found: Sequence[MetricReport],
+        *,
+        are_all_new: bool,
+        saved_at: float | None,
     ) -> None:
-        """``found`` is in the program's files, and ``saved_at`` is its checkpoint's time."""
+        """``found`` is what earlier attempts left, and ``saved_at`` is the checkpoint's time."""
         self._waiting = self._record.load() if resumes else []
-        self._waiting += self._unread(found) if resumes else []
+        self._add_unread(found if are_all_new else self._after_recorded(found))
         self.earlier_length, self._saved_at = len(self._waiting), saved_at
         self._record.replace(self._waiting)
 
@@ -105,26 +110,23 @@ class CommandCurve:
         )
         return waiting[: nearest + 1]
 
-    def _unread(self, found: Sequence[MetricReport]) -> list[RecordedReport]:
-        """What the program wrote after the last attempt's last look at its files."""
+    def _after_recorded(self, found: Sequence[MetricReport]) -> Sequence[MetricReport]:
+        """Compared as text, since NaN equals nothing."""
         known = [repr(MetricReport(old.value, old.epoch, old.step)) for old in self._waiting]
         texts = list(map(repr, found))
         if texts[: len(known)] == known:
-            start = len(known)
-        else:
-            start = len(texts) - texts[::-1].index(known[-1]) if known[-1] in texts else len(texts)
+            return found[len(known) :]
+        return found[len(texts) - texts[::-1].index(known[-1]) :] if known[-1] in texts else []
+
+    def _add_unread(self, unread: Sequence[MetricReport]) -> None:
+        """What the program reported just before the last attempt died."""
         read_at = self._waiting[-1].read_at if self._waiting else 0.0
-        unread, last = (
-            [],
-            max((old.epoch for old in self._waiting if old.epoch is not None), default=-1.0),
-        )
-        for new in found[start:]:
-            if new.epoch is None or new.epoch > last:
-                last = last if new.epoch is None else new.epoch
-                unread.append(
-                    RecordedReport(**vars(new), seconds=0.0, is_first=True, read_at=read_at)
-                )
-        return unread
+        epochs = {old.epoch for old in self._waiting}
+        for new in unread:
+            if new.epoch is None or new.epoch not in epochs:
+                epochs.add(new.epoch)
+                late = RecordedReport(**vars(new), seconds=0.0, is_first=True, read_at=read_at)
+                self._waiting.append(late)
 
 
 def _shared_unit(waiting: Sequence[RecordedReport], report: MetricReport) -> str | None:

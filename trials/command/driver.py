@@ -8,10 +8,12 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...observers import Observer
 from ...storage import attrs
+from ...storage.files.checkpoint_names import PREFIX
 from ..context import Interrupted, current_host
 from ..early_stopping import Direction
 from ..ending import Verdict
@@ -40,6 +42,8 @@ from .values import free_port, seed_of, shown_command
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
+
+_UNREAD_OUTPUT = f"{PREFIX}unread.log"
 
 
 def run_command(
@@ -172,13 +176,16 @@ def _attempt(
     source = open_source(
         options, "".join(template.fill([options.source], folder.values)), folder.path
     )
+    unread = paths.checkpoints / _UNREAD_OUTPUT
     with closing(ReportRecord(paths, options.monitor)) as record:
         curve = CommandCurve(record)
-        curve.start(resumes=resumes, found=source.read_earlier(), saved_at=folder.saved_at())
+        output = _take_text(unread)
+        found = source.read_earlier(output) if resumes else []
+        curve.start(resumes, found, are_all_new=source.reads_output, saved_at=folder.saved_at())
         state.is_resuming = curve.earlier_length > 0
         with suppress(OSError):
             print(f"# running: {shown_command(words)}", file=sys.stderr, flush=True)
-        with closing(Program(words)) as program:
+        with closing(Program(words, unread)) as program:
             monitor = ProgramMonitor(program, source, curve, tracker, state, host, folder.weights)
             verdict = monitor.run()
 
@@ -198,6 +205,14 @@ def _attempt(
         weights = folder.hand_over_weights(are_expected=verdict is not Verdict.PRUNE)
         reporter.set_attrs({attrs.CHECKPOINT: weights and paths.relative(weights)})
     goes_on(verdict, tracker)
+
+
+def _take_text(path: Path) -> str:
+    with suppress(FileNotFoundError):
+        text = path.read_bytes().decode(errors="replace")
+        path.unlink()
+        return text
+    return ""
 
 
 def _usual_epochs(trial: Any) -> int:

@@ -1,11 +1,13 @@
 """The guard: a small process between a trial and its program, which ends all that it started.
 
-It runs as ``python -I -S guard.py SOCKET OWNER WORD...``, so it imports nothing of ours and starts
-in milliseconds. It has a session of its own, and so survives the SIGKILL that ends its owner. On
-Linux it is a subreaper: every orphan below it becomes its child, also after ``setsid``.
+It runs as ``python -I -S guard.py OWNER SOCKET STDOUT STDERR UNREAD WORD...``, so it imports
+nothing of ours and starts in milliseconds. It has a session of its own, and so survives the SIGKILL
+that ends its owner. On Linux it is a subreaper: every orphan below it becomes its child, also after
+``setsid``.
 
-It sends the lines ``pid N``, ``errno N`` and ``exit N``, and exits once it has no child left. A
-byte from the owner asks the program to end. The socket's closing, or the owner's death, kills it.
+It sends the lines ``pid N``, ``errno N`` and ``exit N``, and ``done 0`` once it has no child left.
+A byte from the owner asks the program to end. The socket's closing, or the owner's death, kills it.
+Last of all, what the owner has not read from the two pipes is saved in the file UNREAD.
 """
 
 import ctypes
@@ -30,7 +32,6 @@ class Guard:
         self._is_suspended = False
 
     def run(self, words: list[str]) -> None:
-        os.set_inheritable(self._socket, False)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -44,6 +45,12 @@ class Guard:
             self._watch(woken)
         finally:
             self._kill_all()
+        self._say("done", 0)
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        while os.getppid() == self._owner:
+            if poll.poll(_TICK_SECONDS * 1000) and not _read(self._socket):
+                break
 
     def _become(self, words: list[str]) -> int:
         try:
@@ -127,9 +134,9 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
 
 
-def _read(descriptor: int) -> bytes:
+def _read(descriptor: int, size: int = 4096) -> bytes:
     try:
-        return os.read(descriptor, 4096)
+        return os.read(descriptor, size)
     except OSError:
         return b""
 
@@ -159,5 +166,21 @@ def _children() -> dict[int, list[int]]:
     return children
 
 
+def _save_unread(pipes: list[int], path: str) -> None:
+    """The program's checkpoint may be later than the last report that its owner has seen."""
+    unread = [_read(pipe, 1 << 20).rpartition(b"\n")[0] for pipe in pipes]
+    if any(unread):
+        with open(path, "wb") as file:  # noqa: PTH123
+            file.write(b"\n".join([*unread, b""]))
+
+
+def main() -> None:
+    owner, socket, *pipes = map(int, sys.argv[1:5])
+    for descriptor in (socket, *pipes):
+        os.set_inheritable(descriptor, False)
+    Guard(socket, owner).run(sys.argv[6:])
+    _save_unread(pipes, sys.argv[5])
+
+
 if __name__ == "__main__":
-    Guard(int(sys.argv[1]), int(sys.argv[2])).run(sys.argv[3:])
+    main()

@@ -73,8 +73,8 @@ class ProgramMonitor:
         if self._source.reads_output or is_due or program.has_ended:
             is_last = program.has_ended and program.status == 0
             is_last &= self._verdict is Verdict.CONTINUE
-            for report in self._source.read(output, is_last=is_last):
-                joining = self._curve.add(report)
+            # Record them all first: the tracker may have to wait for the database.
+            for joining in list(map(self._curve.add, self._source.read(output, is_last=is_last))):
                 self._count(joining[:-1], are_earlier=True)
                 self._count(joining[-1:])
             self._read_at = time.monotonic()

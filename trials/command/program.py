@@ -23,34 +23,40 @@ _TAIL_CHARACTERS = 1 << 15
 class Program:
     """Starts it below a guard. What it prints is passed on to this process's own streams."""
 
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], unread: Path) -> None:
+        """If this process dies, the output that it has not read yet is saved in ``unread``."""
         self.has_ended = False
         """Whether all that it started is gone too, and all its output is read."""
         self.tail = ""
         """The end of its output."""
         self._said = b""
         self._socket, theirs = socket.socketpair()
-        with theirs:
-            numbers = (str(theirs.fileno()), str(os.getpid()))
+        # Two pipes, so that a progress bar on one does not cut into a line on the other.
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        self._pipes = {out: ("stdout", LineBuffer()), err: ("stderr", LineBuffer())}
+        self._selector = selectors.DefaultSelector()
+        for descriptor in (out, err, self._socket.fileno()):
+            os.set_blocking(descriptor, False)
+            self._selector.register(descriptor, selectors.EVENT_READ)
+        shared = (theirs.fileno(), out, err)
+        arguments = [str(os.getpid()), *map(str, shared), str(unread), *words]
+        try:
             self._guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", _GUARD, *numbers, *words],
+                [sys.executable, "-I", "-S", _GUARD, *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                stdout=their_out,
+                stderr=their_err,
+                pass_fds=shared,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"},
                 start_new_session=True,
             )
-        assert self._guard.stdout and self._guard.stderr
-        # Two pipes, so that a progress bar on one does not cut into a line on the other.
-        self._pipes = {
-            self._guard.stdout.fileno(): ("stdout", LineBuffer()),
-            self._guard.stderr.fileno(): ("stderr", LineBuffer()),
-        }
-        self._selector = selectors.DefaultSelector()
-        for descriptor in (*self._pipes, self._socket.fileno()):
-            os.set_blocking(descriptor, False)
-            self._selector.register(descriptor, selectors.EVENT_READ)
+        except BaseException:
+            self._close_descriptors()
+            raise
+        finally:
+            theirs.close()
+            os.close(their_out)
+            os.close(their_err)
 
     @property
     def status(self) -> int | None:
@@ -85,26 +91,31 @@ class Program:
         with suppress(OSError):
             self._socket.send(b"\0")
 
-    def kill(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-
     def close(self) -> None:
-        self.kill()
-        with suppress(subprocess.TimeoutExpired):  # It may be stuck on a dead file system.
-            self._guard.wait(5)
-        for thing in (self._selector, self._socket, self._guard.stdout, self._guard.stderr):
-            if thing:
-                thing.close()
+        """Kill whatever is left of it."""
+        with suppress(OSError):  # Closing is not enough, if a fork of this process has a copy.
+            self._socket.shutdown(socket.SHUT_WR)
+        with suppress(OSError):
+            self._socket.settimeout(5)  # It may be stuck on a dead file system.
+            while self._socket.recv(4096):
+                pass
+            self._guard.wait()
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
+        self._selector.close()
+        self._socket.close()
+        for pipe in self._pipes:
+            os.close(pipe)
 
     def _listen(self) -> bool:
-        """Returns whether the guard is still there."""
+        """Returns whether anything is still running."""
         try:
             said = self._socket.recv(4096)
         except ConnectionError:
             return False
         self._said += said
-        return bool(said)
+        return bool(said) and self._heard("done") is None
 
     def _heard(self, word: str) -> int | None:
         words = self._said.decode().split()
@@ -112,7 +123,7 @@ class Program:
 
     def _finish(self) -> str:
         self.has_ended, text = True, ""
-        if self._guard.wait() and (pid := self._heard("pid")):  # Somebody killed the guard.
+        if self._heard("done") is None and (pid := self._heard("pid")):  # The guard was killed.
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
         for pipe in self._pipes:

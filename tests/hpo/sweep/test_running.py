@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,35 @@ def test_a_killed_study_leaves_no_process_and_resumes_with_each_epoch_once(yard,
         (str(yard.folder(trial) / "files"), resumed) for resumed in (False, True)
     ]
     assert len((yard.folder(trial) / "epochs.csv").read_text().splitlines()) == 1 + 5
+
+
+def test_reports_that_a_killed_worker_had_not_read_are_not_lost(yard):
+    sweep(yard, RESUME)
+    objective = """
+        import sys, trialyard
+
+        class Slow(trialyard.Observer):
+            def on_epoch(self, progress):
+                hold("worker")
+
+        def objective(trial):
+            command = [sys.executable, "train.py", "--x=0", "--out={dir}"]
+            resume = "--resume {dir}/last.pt"
+            return trialyard.run_command(
+                trial, command, monitor="acc", resume=resume, observers=[Slow()]
+            )
+    """
+    yard.write("tune.py", HOLD + textwrap.dedent(objective))
+    yard.hold("worker"), yard.hold("epoch-2"), yard.hold("epoch-5")
+    command = yard.start("run", "tune.py", "--direction=maximize", "--trials=1")
+    worker = yard.held("worker")
+    yard.release("epoch-2")
+    program = yard.held("epoch-5")
+    worker.kill()
+    wait_until(lambda: is_gone(program))
+    yard.release("worker"), yard.release("epoch-5")
+    command.finish()
+    assert yard.trials()[0].intermediate_values == {1: 1, 2: 2, 3: 3, 4: 4, 5: 5.5}
 
 
 def test_ctrl_z_suspends_the_program_and_sigterm_lets_it_save(yard):

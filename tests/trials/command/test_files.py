@@ -55,9 +55,10 @@ def test_a_file_that_is_written_again_gives_each_row_once(tmp_path):
 def test_a_row_that_a_kill_cut_short_does_not_spoil_the_next(tmp_path):
     append(tmp_path / "m.csv", b"epoch,acc\n1,0.5\n2,0.")
     source = TableSource("acc", tmp_path, "m.csv")
-    assert [report.value for report in source.read_earlier()] == [0.5]
+    assert [report.value for report in source.read_earlier("")] == [0.5]
     append(tmp_path / "m.csv", b"2,0.75\n")
     assert values(source) == [0.75]
+    assert len(TableSource("acc", tmp_path, "m.csv").read_earlier("")) == 1
 
 
 @pytest.mark.parametrize("row", [b"1,high", b"1,0,91"])

@@ -21,8 +21,8 @@ class Source(Protocol):
     reads_output: bool
     """If not, it looks at files, and is asked only a few times a second."""
 
-    def read_earlier(self) -> list[MetricReport]:
-        """Before the program starts: what earlier attempts have left in its files."""
+    def read_earlier(self, output: str) -> list[MetricReport]:
+        """Before a program resumes: the reports in its files, or in output that went unread."""
 
     def read(self, output: str, *, is_last: bool) -> list[MetricReport]:
         """The new reports. ``output`` is the lines printed since the last call."""

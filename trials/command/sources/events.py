@@ -28,7 +28,7 @@ class EventSource:
         self._run: str | None = None
         self._seen: set[MetricReport] = set()
 
-    def read_earlier(self) -> list[MetricReport]:
+    def read_earlier(self, output: str) -> list[MetricReport]:
         return [report for _, report in self._new_reports()]
 
     def read(self, output: str, *, is_last: bool) -> list[MetricReport]:

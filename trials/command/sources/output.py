@@ -36,8 +36,8 @@ class OutputSource:
         # "Best val_acc: 0.9" repeats a report, unless the program prints nothing else.
         self._bests: list[MetricReport] = []
 
-    def read_earlier(self) -> list[MetricReport]:
-        return []
+    def read_earlier(self, output: str) -> list[MetricReport]:
+        return self.read(output, is_last=False)
 
     def read(self, output: str, *, is_last: bool) -> list[MetricReport]:
         lines = output.split("\n")[:-1]

@@ -33,8 +33,8 @@ class TableSource:
         self._files: dict[Path, TableFile] = {}
         self._reporting: Path | None = None
 
-    def read_earlier(self) -> list[MetricReport]:
-        reports = [report for file in self._found() for report in file.read()]
+    def read_earlier(self, output: str) -> list[MetricReport]:
+        reports = [report for file in self._found() for report in file.read(skips_bad_rows=True)]
         for file in self._files.values():
             file.drop_unfinished_line()
         return reports
@@ -79,12 +79,15 @@ class TableFile:
         self._given: list[str] = []
         self._start_over()
 
-    def read(self, *, is_last: bool = False) -> list[MetricReport]:
-        new = []
+    def read(self, *, is_last: bool = False, skips_bad_rows: bool = False) -> list[MetricReport]:
+        """An earlier kill may have left half a row, with another behind it."""
+        new, is_csv = [], self.path.suffix.lower() in CSV_SUFFIXES
         for line in self._new_lines(is_last):
-            is_csv = self.path.suffix.lower() in CSV_SUFFIXES
-            row = self._csv_row(line) if is_csv else self._json_row(line)
-            if (value := self._number(row, self._monitor)) is None:
+            value = None
+            with suppress(*([CommandFailed] if skips_bad_rows else [])):
+                row = self._csv_row(line) if is_csv else self._json_row(line)
+                value = self._number(row, self._monitor)
+            if value is None:
                 continue
             report = MetricReport(value, self._count(row, "epoch"), self._count(row, "step"))
             if self._given[self._index : self._index + 1] != [repr(report)]:
