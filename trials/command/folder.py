@@ -56,9 +56,8 @@ class ProgramFolder:
         return all(_written_at(path) is not None for path in self._checkpoints or [self.path])
 
     def saved_at(self) -> float | None:
-        """When the program's checkpoint was written, if that can be told from its other files."""
-        named = [path for path in self._checkpoints if path != self.path]
-        return _written_at(named[0]) if named else None
+        """When the program's checkpoint was written. If none is named, it is the newest file."""
+        return _written_at(self._checkpoints[0] if self._checkpoints else self.path)
 
     def hand_over_weights(self, *, are_expected: bool) -> Path | None:
         """Put the weights where ``--keep-best`` governs them, and leave a link in their place."""

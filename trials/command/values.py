@@ -41,6 +41,7 @@ def shown_command(words: Sequence[str]) -> str:
     for word in words:
         name, equals, _ = word.partition("=")
         is_secret = bool(_SECRET.search(name))
+        hides_next |= " " in word and bool(_SECRET.search(word))  # It may be a shell's script.
         shown.append("***" if hides_next else f"{name}=***" if is_secret and equals else word)
         hides_next = is_secret and not equals and word.startswith("-")
     return escape_controls(scrub(shlex.join(shown)))

@@ -68,6 +68,12 @@ def test_a_cell_that_is_not_one_number_is_an_error(tmp_path, row):
         values(TableSource("acc", tmp_path, "m.csv"))
 
 
+def test_a_line_with_the_name_that_is_not_json_is_an_error(tmp_path):
+    append(tmp_path / "m.jsonl", b'{"acc": 0.5,}\n')
+    with pytest.raises(CommandFailed, match="not JSON"):
+        values(TableSource("acc", tmp_path, "m.jsonl"))
+
+
 def test_a_missing_column_lists_the_others(tmp_path):
     append(tmp_path / "m.csv", b"epoch,accuracy\n1,0.5\n")
     source = TableSource("acc", tmp_path, "m.csv")

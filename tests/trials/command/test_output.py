@@ -79,6 +79,8 @@ def test_a_name_with_two_values_is_never_guessed():
     line = "train loss: 0.5, val loss: 0.7"
     with pytest.raises(CommandFailed, match=r"both 0\.5 and 0\.7"):
         read(line, "loss")
+    with pytest.raises(CommandFailed, match="both train and val"):
+        read("[Train] loss: 0.5\nValidation loss: 0.7", "loss")
     assert read(line, "val loss")[0].value == 0.7
 
 

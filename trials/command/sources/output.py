@@ -17,7 +17,10 @@ _THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
 _NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])"
 _BEST = r"(?P<best>\bbest\s{1,3})?"
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:\.\d{1,9})?)"""
-_EPOCH = re.compile(rf"{_BEST}(?<!\w)(?<!per )(?<!s/)epoch{_COUNT}", re.IGNORECASE)
+_NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
+_PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
+_PHASE_BEFORE = re.compile(rf"{_PHASE}\W{{1,3}}$", re.IGNORECASE)
+_EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
 _STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
 _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
 # The end of one of tqdm's bars: [00:01<00:00, 9.5it/s, val_acc=0.9]
@@ -32,6 +35,8 @@ class OutputSource:
         name = r"\s+".join(map(re.escape, monitor.split()))
         self._first_word = monitor.split()[0].lower()
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{name}{_THEN}{_VALUE}", re.IGNORECASE)
+        self._names_its_phase = bool(re.search(_PHASE, monitor, re.IGNORECASE))
+        self._phases: set[str] = set()
         self._has_reported = False
         # "Best val_acc: 0.9" repeats a report, unless the program prints nothing else.
         self._bests: list[MetricReport] = []
@@ -70,10 +75,21 @@ class OutputSource:
                 "such as 'val loss', or give a pattern that finds the right one."
             )
         if values:
+            self._check_phase(text[: next(m.start() for m in found if not m["best"])][-20:])
             return _report(values[0], text)
         if found and not self._has_reported:
             self._bests.append(_report(found[0]["number"], text))
         return None
+
+    def _check_phase(self, before: str) -> None:
+        """Training's loss on one line and validation's on the next must not make one curve."""
+        if not self._names_its_phase and (phase := _PHASE_BEFORE.search(before)):
+            self._phases.add(phase[1].lower())
+            if len(self._phases) > 1:
+                raise CommandFailed(
+                    f"The output gives {self._monitor!r} for both {' and '.join(sorted(self._phases))}. "
+                    "Set monitor to the whole name, such as 'val loss', or give a pattern."
+                )
 
     def _by_pattern(self, text: str, pattern: re.Pattern[str]) -> MetricReport | None:
         if not (match := pattern.search(text)):

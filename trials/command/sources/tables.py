@@ -157,7 +157,12 @@ class TableFile:
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):
-            return {}
+            if self._monitor not in line.lower():
+                return {}
+            raise CommandFailed(
+                f"A line of {self.path.name!r} has {self._monitor!r}, but is not JSON. Write one "
+                "whole object on each line, as json.dumps does."
+            ) from None
         flat = dict(_flattened(row)) if isinstance(row, dict) else {}
         self.names.update(flat if len(self.names) < 1000 else ())
         return {name.lower(): value for name, value in flat.items()}
