@@ -86,9 +86,10 @@ class OutputSource:
         if not self._names_its_phase and (phase := _PHASE_BEFORE.search(before)):
             self._phases.add(phase[1].lower())
             if len(self._phases) > 1:
+                both = " and ".join(sorted(self._phases))
                 raise CommandFailed(
-                    f"The output gives {self._monitor!r} for both {' and '.join(sorted(self._phases))}. "
-                    "Set monitor to the whole name, such as 'val loss', or give a pattern."
+                    f"The output gives {self._monitor!r} for both {both}. Set monitor to the "
+                    "whole name, such as 'val loss', or give a pattern."
                 )
 
     def _by_pattern(self, text: str, pattern: re.Pattern[str]) -> MetricReport | None:

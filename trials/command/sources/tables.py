@@ -151,7 +151,8 @@ class TableFile:
             if self._monitor in (header := [cell.lower() for cell in cells]):
                 self._header, self._separator, self.names = header, separator, set(cells)
                 return
-        self.names = self.names or set(max(split.values(), key=len))
+        longest = max(split.values(), key=len)
+        self.names = self.names or set(longest)
 
     def _json_row(self, line: str) -> dict[str, Any]:
         try:
