@@ -1,0 +1,158 @@
+"""A running program, as its trial sees it: its output, its exit status, and ending it."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+from .lines import LineBuffer
+
+_GUARD = Path(__file__).with_name("guard.py")
+_CHUNK_BYTES = 1 << 16
+_TAIL_CHARACTERS = 1 << 15
+
+
+class Program:
+    """Starts it below a guard. What it prints is passed on to this process's own streams."""
+
+    def __init__(self, words: Sequence[str], unread: Path) -> None:
+        """If this process dies, the output that it has not read yet is saved in ``unread``."""
+        self.has_ended = False
+        """Whether all that it started is gone too, and all its output is read."""
+        self.tail = ""
+        """The end of its output."""
+        self._said = b""
+        self._socket, theirs = socket.socketpair()
+        # Two pipes, so that a progress bar on one does not cut into a line on the other.
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        self._pipes = {out: ("stdout", LineBuffer()), err: ("stderr", LineBuffer())}
+        self._selector = selectors.DefaultSelector()
+        for descriptor in (out, err, self._socket.fileno()):
+            os.set_blocking(descriptor, False)
+            self._selector.register(descriptor, selectors.EVENT_READ)
+        shared = (theirs.fileno(), out, err)
+        arguments = [str(os.getpid()), *map(str, shared), str(unread), *words]
+        try:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-I", "-S", _GUARD, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=their_out,
+                stderr=their_err,
+                pass_fds=shared,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                start_new_session=True,
+            )
+        except BaseException:
+            self._close_descriptors()
+            raise
+        finally:
+            theirs.close()
+            os.close(their_out)
+            os.close(their_err)
+
+    @property
+    def status(self) -> int | None:
+        """Negative for a signal. ``None`` while it runs."""
+        status = self._heard("exit")
+        return -signal.SIGKILL if status is None and self.has_ended else status
+
+    @property
+    def start_error(self) -> int | None:
+        """The ``errno``, if it could not be started."""
+        return self._heard("errno")
+
+    def read(self, seconds: float) -> str:
+        """Wait this long at most, and return the lines that it has finished since the last call."""
+        ready = {key.fd for key, _ in self._selector.select(seconds)}
+        text = "".join(self._read_pipe(pipe) or "" for pipe in self._pipes if pipe in ready)
+        if self._socket.fileno() in ready and not self._listen():
+            text += self._finish()
+        shown = text
+        for name, buffer in self._pipes.values() if self.has_ended else ():
+            if rest := buffer.rest():
+                _pass_on(b"\n", getattr(sys, name))
+                shown += rest
+                # A kill may have cut a number short, and a line that is drawn over is not final.
+                if self.status == 0 and "\r" not in rest:
+                    text += rest
+        self.tail = (self.tail + shown)[-_TAIL_CHARACTERS:]
+        return text
+
+    def terminate(self) -> None:
+        """Send it SIGTERM, once."""
+        with suppress(OSError):
+            self._socket.send(b"\0")
+
+    def close(self) -> None:
+        """Kill whatever is left of it."""
+        with suppress(OSError):  # Closing is not enough, if a fork of this process has a copy.
+            self._socket.shutdown(socket.SHUT_WR)
+        with suppress(OSError):
+            self._socket.settimeout(5)  # It may be stuck on a dead file system.
+            while self._socket.recv(4096):
+                pass
+            self._guard.wait()
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
+        self._selector.close()
+        self._socket.close()
+        for pipe in self._pipes:
+            os.close(pipe)
+
+    def _listen(self) -> bool:
+        """Returns whether anything is still running."""
+        try:
+            said = self._socket.recv(4096)
+        except ConnectionError:
+            return False
+        self._said += said
+        return bool(said) and self._heard("done") is None
+
+    def _heard(self, word: str) -> int | None:
+        words = self._said.decode().split()
+        return int(words[words.index(word) + 1]) if word in words else None
+
+    def _finish(self) -> str:
+        self.has_ended, text = True, ""
+        if self._heard("done") is None and (pid := self._heard("pid")):  # The guard was killed.
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        for pipe in self._pipes:
+            for _ in range(32):  # More than a pipe holds. A process that escaped could write on.
+                if (more := self._read_pipe(pipe)) is None:
+                    break
+                text += more
+        return text
+
+    def _read_pipe(self, pipe: int) -> str | None:
+        try:
+            data = os.read(pipe, _CHUNK_BYTES)
+        except BlockingIOError:
+            return None
+        if not data:
+            with suppress(KeyError):
+                self._selector.unregister(pipe)
+            return None
+        name, buffer = self._pipes[pipe]
+        _pass_on(data, getattr(sys, name))
+        return buffer.add(data)
+
+
+def _pass_on(data: bytes, stream: TextIO) -> None:
+    """On a full disk it is lost, and the reports in it still count."""
+    with suppress(OSError, ValueError):
+        if hasattr(stream, "buffer"):
+            stream.flush()
+            stream.buffer.write(data)
+        else:  # A notebook's.
+            stream.write(data.decode(errors="replace"))
+        stream.flush()
