@@ -1,0 +1,284 @@
+"""What the drivers of all frameworks share: turning a trainer's steps into the tracker's events.
+
+The tracker's epoch is the stretch between two validations. It ends at a *step boundary*: a moment
+between two steps at which the framework has done all that belongs to the first, including its
+validation, its schedulers and the user's callbacks. Checkpoints are only written there, so a
+resumed trainer has nothing to make up for and nothing to repeat.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...storage.attrs import Outcome
+from ..checkpoint import rng
+from ..checkpoint.objects import CheckpointMismatch, learning_rates
+from ..checkpoint.store import Checkpoint
+from ..context import current_host
+from ..early_stopping import Direction
+from ..ending import Ending, Verdict
+from ..metrics import to_scalar
+from ..reporter import TrialReporter
+from ..run_factory import open_tracker
+from ..state import StepPlan
+from ..tracker import goes_on
+from .output_folders import OutputFolders
+from .overrides import Overrides
+from .validation_plan import ValidationPlan
+
+if TYPE_CHECKING:
+    import torch
+    from optuna.trial import BaseTrial
+
+_ENDED = (Verdict.FINISHED, Verdict.PLATEAU, Verdict.DIVERGED)
+
+_logger = logging.getLogger("trialyard")
+
+
+class Driver(ABC):
+    """It is also the checkpoints' ``Content``, and a part of their state."""
+
+    framework: str
+    """The key of that part, and the name of the folder for the framework's own output."""
+    requirement: str
+    how_to_log: str
+    has_weights = True
+
+    def __init__(
+        self,
+        trial: BaseTrial | None,
+        *,
+        monitor: str,
+        direction: Direction | None,
+        epochs: int,
+        limits: list[float | None],
+        wanted: Mapping[str, bool],
+        **options: Any,
+    ) -> None:
+        """``epochs`` is a first guess. ``limits`` are the trainer's settings for when it ends."""
+        if not isinstance(monitor, str) or not monitor:
+            raise TypeError(f"monitor= takes the name of a logged metric, not {monitor!r}.")
+        self.monitor = monitor
+        self.resumed: Checkpoint | None = None
+        self.names_seen: set[str] = set()
+        self.why_no_validation: str | None = None
+        """Set where it is known in advance. The error waits for the names that one step logs."""
+        self._verdict = Verdict.CONTINUE
+        self._plan = ValidationPlan(total=None, every=None)
+        self._limits, self._first_guess = limits, epochs
+        self._has_plateaued = False
+        self._shapes_at_start = _shapes(self.model)
+        self._random_at_start = rng.global_state()
+        self.tracker = open_tracker(
+            trial,
+            epochs=epochs,
+            content=self,
+            parts={self.framework: self},
+            resume_steps=True,
+            monitor=monitor,
+            direction=_direction(trial, monitor, direction),
+            wanted=wanted,
+            **options,
+        )
+        assert self.tracker.paths is not None
+        self.folders = OutputFolders(self.tracker.paths, self.framework, is_trial=trial is not None)
+        host = current_host()
+        self.hides_progress_bar = wanted["progress"] or bool(host and host.draws_progress)
+
+    @property
+    @abstractmethod
+    def model(self) -> torch.nn.Module: ...
+
+    @abstractmethod
+    def train(self, overrides: Overrides) -> None:
+        """Run the trainer. If ``has_stopped`` already, it only restores the checkpoint."""
+
+    @abstractmethod
+    def stop_training(self) -> None:
+        """Have the trainer end in its regular way, without another step."""
+
+    @abstractmethod
+    def optimizers(self) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def save(self, checkpoint: Checkpoint) -> None:
+        """The only place where a driver writes files."""
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._verdict is not Verdict.CONTINUE
+
+    def run(self) -> float:
+        tracker, error = self.tracker, None
+        try:
+            self._verdict = tracker.start()
+            if self.has_stopped and self._verdict not in _ENDED:
+                goes_on(self._verdict, tracker)
+            # The trainer's set-up may split the data at random, and must do so as it first did.
+            rng.set_global_state(self._random_at_start)
+            with Overrides(self.requirement) as overrides:
+                self.train(overrides)
+            goes_on(self._verdict, tracker)
+            if not tracker.state.curve:
+                raise self._never_validates("Have it validate before its training ends.")
+            if self._has_plateaued and not tracker.state.stopping.diverged:
+                tracker.ending = Ending(Outcome.PLATEAU)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            tracker.close(error)
+        best = tracker.state.stopping.best
+        return math.nan if best is None else best
+
+    def set_plan(self, plan: ValidationPlan, by_steps: StepPlan | None) -> None:
+        """With ``by_steps``, the screen shows the steps of the whole run."""
+        state = self.tracker.state
+        self._plan, state.plan = plan, by_steps
+        if not self.has_stopped:
+            self._expect_more_after(state.done, state.global_step)
+        if plan.total and plan.every and not plan.period:
+            state.eta.steps_short = -plan.total % plan.every
+
+    def resume_tracker(self) -> None:
+        """Call it once the trainer stands where the checkpoint was written."""
+        if self.tracker.resumed_step:
+            self._begin_epoch()
+            self.tracker.resume_epoch()
+
+    def begin_step(self, batch_size: int | None) -> None:
+        if self.tracker.epoch is None:
+            self._begin_epoch()
+        self.tracker.begin_step(batch_size)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Frameworks also log what is not one number. That is left to their own loggers."""
+        for name, value in metrics.items():
+            try:
+                self.tracker.log({name: value})
+            except TypeError:
+                continue
+            self.names_seen.add(name)
+
+    def monitored(self, metrics: Mapping[str, Any]) -> float:
+        if self.monitor not in metrics:
+            raise ValueError(
+                f"monitor={self.monitor!r} was not logged by the validation. The names seen are "
+                f"{sorted({*metrics, *self.names_seen})}. Choose one that the validation logs, or "
+                f"{self.how_to_log.format(name=self.monitor)}."
+            )
+        return float(to_scalar(f"monitor={self.monitor!r}", metrics[self.monitor]))
+
+    def end_step(self, *, can_save: bool = True) -> None:
+        """At a step boundary within a stretch."""
+        if self.why_no_validation:
+            raise self._never_validates(self.why_no_validation)
+        self._act_on(self.tracker.end_step(can_save))
+
+    def end_stretch(
+        self, value: float | None, *, is_last: bool = False, cut_short: Outcome | None = None
+    ) -> None:
+        """At a step boundary after a validation, or at the trainer's last one.
+
+        ``is_last`` says that the trainer has reached its limit, and ``cut_short`` that a callback
+        has stopped it before that.
+        """
+        tracker, epoch = self.tracker, self.tracker.epoch
+        cut_short = None if is_last else cut_short
+        self._has_plateaued = cut_short is Outcome.PLATEAU
+        if epoch is None:  # The data ran out just after a validation.
+            return
+        if value is None and not tracker.state.curve:
+            raise self._never_validates(
+                self.why_no_validation or "Have it validate before its training ends."
+            )
+        tracker.count_step()
+        if is_last:
+            tracker.state.set_epochs(epoch.number)
+        else:
+            step = tracker.state.global_step + epoch.step
+            self._expect_more_after(epoch.number, step, epoch.step)
+        tracker.state.exited_early = cut_short is not None
+        self._act_on(tracker.end_epoch(value))
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        saved = (checkpoint.state or {}).get(self.framework)
+        if saved is None:
+            raise CheckpointMismatch(f"it was not written by fit_{self.framework}")
+        # A model may get some of its layers only as the trainer sets it up.
+        if self._shapes_at_start not in (saved["shapes_at_start"], saved["shapes"]):
+            raise CheckpointMismatch("its model has parameters of other names or shapes")
+        self.resumed = checkpoint
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "shapes_at_start": self._shapes_at_start,
+            "shapes": _shapes(self.model),
+            "random_at_start": self._random_at_start,
+            "limits": self._limits,
+            "epochs": self.tracker.state.epochs,
+            "has_plateaued": self._has_plateaued,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._random_at_start = state["random_at_start"]
+        self._has_plateaued = state["has_plateaued"]
+        # A run that ended at its limit goes on if that was raised.
+        at_least = 0 if state["limits"] == self._limits else self.tracker.state.done + 1
+        self.tracker.state.set_epochs(max(state["epochs"], at_least))
+
+    def _begin_epoch(self) -> None:
+        tracker = self.tracker
+        optimizers = {str(index): each for index, each in enumerate(self.optimizers())}
+        tracker.begin_epoch(learning_rates(optimizers))
+        assert tracker.epoch is not None
+        tracker.epoch.steps = self._plan.stretch_after(tracker.state.global_step)
+
+    def _expect_more_after(self, done: int, step: int, last_stretch: int | None = None) -> None:
+        """At least one more, whatever the plan says: only the trainer knows when it ends."""
+        left = self._plan.stretches_after(step, last_stretch)
+        left = self._first_guess - done if left is None else left
+        self.tracker.state.set_epochs(done + max(left, 1))
+
+    def _act_on(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        if verdict is Verdict.LEAVE:
+            # The training is not over, so the hooks for its end must not run.
+            goes_on(verdict, self.tracker)
+        elif self.has_stopped:
+            self.stop_training()
+
+    def _never_validates(self, remedy: str) -> ValueError:
+        return ValueError(
+            f"The trainer never validates, so there is no {self.monitor!r} to report. {remedy} "
+            f"The names seen are {sorted(self.names_seen)}."
+        )
+
+
+def _direction(trial: BaseTrial | None, monitor: str, given: Direction | None) -> Direction:
+    words = set(re.split(r"[^a-z]+", monitor.lower()))
+    chosen = TrialReporter(trial).direction(given, is_loss="loss" in words)
+    contradicting = {"loss"} if chosen == "maximize" else {"acc", "accuracy"}
+    if given is None and words & contradicting:
+        _logger.warning(
+            "The study %ss, so %s is %sd. Check monitor= and the study's direction.",
+            *(chosen, monitor, chosen),
+        )
+    return chosen
+
+
+def _shapes(model: torch.nn.Module) -> str:
+    """A digest of the parameters' names and shapes."""
+    from torch.nn.parameter import is_lazy
+
+    shapes = [
+        (name.replace("_orig_mod.", ""), None if is_lazy(weights) else tuple(weights.shape))
+        for name, weights in model.named_parameters()
+    ]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()

@@ -1,0 +1,266 @@
+"""``fit_lightning``: a Lightning trainer as a driver of the tracker."""
+
+# No callback hook runs at a step boundary, so this file reaches into Lightning's loops.
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import math
+import signal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...observers import Observer
+from ...observers.batch_size import batch_size
+from ...storage.attrs import Outcome
+from ...storage.files.passing_errors import retried
+from ..checkpoint import files
+from ..checkpoint.store import Checkpoint
+from ..context import current_host
+from ..early_stopping import Direction
+from ..state import StepPlan
+from . import lightning_setup as setup
+from .driver import Driver
+from .lightning_resume import LoopResume
+from .overrides import Overrides
+
+if TYPE_CHECKING:
+    import torch
+    from optuna.trial import BaseTrial
+
+CHECKPOINT_FILE = "lightning.ckpt"
+_OUR_KEY = "trialyard"  # In that file, for what Lightning leaves out.
+
+
+def fit_lightning(
+    trial: BaseTrial | None,
+    trainer: Any,
+    model: torch.nn.Module,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    *,
+    monitor: str = "val_loss",
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    smoothing: float = 0.3,
+    direction: Direction | None = None,
+    checkpoint_every: int | str | timedelta = 1,
+    dir: str | Path | None = None,
+    observers: Sequence[Observer] = (),
+    progress: bool = True,
+    tensorboard: bool = True,
+    csv: bool = True,
+) -> float:
+    """Take the place of ``trainer.fit``, and return the best value of ``monitor``.
+
+    ::
+
+        return fit_lightning(trial, trainer, model, monitor="val_acc", patience=5, datamodule=data)
+
+    Each validation is one report. Options not listed here are those of ``observe``.
+
+    Args:
+        trainer: A new ``Trainer`` of ``lightning`` or of ``pytorch_lightning``.
+        train_dataloaders, val_dataloaders, datamodule: As for ``Trainer.fit``.
+        monitor: A name that the validation passes to ``self.log``.
+    """
+    return _LightningDriver(
+        trial,
+        trainer,
+        model,
+        (train_dataloaders, val_dataloaders, datamodule),
+        monitor=monitor,
+        patience=patience,
+        min_delta=min_delta,
+        smoothing=smoothing,
+        direction=direction,
+        checkpoint_every=checkpoint_every,
+        dir=dir,
+        observers=observers,
+        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+    ).run()
+
+
+class _LightningDriver(Driver):
+    framework = "lightning"
+    requirement = "Lightning 2.6"
+    how_to_log = "call self.log({name!r}, value) in validation_step"
+
+    def __init__(
+        self,
+        trial: BaseTrial | None,
+        trainer: Any,
+        model: torch.nn.Module,
+        data: tuple[Any, Any, Any],
+        **options: Any,
+    ) -> None:
+        self._package = setup.package_of(trainer)
+        setup.check(self._package, trainer, model)
+        self._trainer, self._model, self._data = trainer, model, data
+        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._resume = LoopResume(trainer, self._on_resumed)
+        self._has_validated = False
+        self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
+        self._last_monitored: Any = None
+        limits = [trainer.max_epochs, trainer.max_steps]
+        super().__init__(trial, epochs=setup.guess_epochs(trainer), limits=limits, **options)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._model
+
+    def optimizers(self) -> Iterable[Any]:
+        return list(self._trainer.optimizers)
+
+    def train(self, overrides: Overrides) -> None:
+        trainer, self._overrides = self._trainer, overrides
+        path = self.resumed and str(self.resumed.folder / CHECKPOINT_FILE)
+        setup.separate_logs(self._package, trainer, self.folders)
+        self._add_callback()
+        self._resume.install(overrides)
+        overrides.wrap(self._loop, "run", self._run_loop)
+        overrides.wrap(self._loop, "on_advance_end", self._after_pass)
+        overrides.wrap(self._epoch_loop, "on_advance_end", self._after_batch)
+        # Given no path, Lightning would look for one that Slurm or an exception has left behind.
+        overrides.set(trainer._checkpoint_connector, "_select_ckpt_path", lambda *_, **__: path)
+        if self.resumed:
+            overrides.set(trainer, "num_sanity_val_steps", 0)
+        if current_host() is not None:  # Signals and requeueing are the runner's business.
+            overrides.disable(trainer._signal_connector, "register_signal_handlers")
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        try:
+            trainer.fit(self._model, *self._data, ckpt_path=path, weights_only=False)
+        except SystemExit as exit:
+            # Lightning turns Ctrl-C into sys.exit(1), which would count as the trial's error.
+            if not isinstance(exit.__context__, KeyboardInterrupt):
+                raise
+            with suppress(ValueError, TypeError):
+                signal.signal(signal.SIGINT, on_interrupt)
+            raise KeyboardInterrupt from None
+
+    def stop_training(self) -> None:
+        self._trainer.should_stop = True
+        self._overrides.set(self._loop, "min_epochs", 0)
+        self._overrides.set(self._epoch_loop, "min_steps", None)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        saved = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        if checkpoint.state is not None:
+            saved[_OUR_KEY] = self._resume.state_dict()
+            retried(lambda: checkpoint.folder.mkdir(exist_ok=True))
+            # Trainer.save_checkpoint goes through /tmp, changes modes, and hides a refused write.
+            retried(lambda: files.write(checkpoint.folder / CHECKPOINT_FILE, saved))
+        if checkpoint.is_best:
+            # A callback that validates with averaged weights has put those in the checkpoint.
+            weights = self._trainer.lightning_module.state_dict()
+            weights.update((k, v) for k, v in saved.get("state_dict", {}).items() if k in weights)
+            checkpoint.write_weights({"model": weights})
+
+    def _add_callback(self) -> None:
+        hooks = {
+            "setup": self._set_up_callbacks,
+            "on_load_checkpoint": self._on_load_checkpoint,
+            "on_train_batch_start": self._on_batch_start,
+            "on_train_batch_end": self._on_batch_end,
+            "on_validation_end": self._on_validation_end,
+        }
+        callback = type("TrialyardCallback", (self._package.Callback,), hooks)()
+        self._trainer.callbacks = [callback, *self._trainer.callbacks]
+        self._overrides.callback(lambda: self._trainer.callbacks.remove(callback))
+
+    def _set_up_callbacks(self, trainer: Any, module: Any, stage: str) -> None:
+        """By now the trainer also has those of the model's ``configure_callbacks``."""
+        setup.adapt_callbacks(self._package, trainer, self.folders)
+        if self.hides_progress_bar and (bar := trainer.progress_bar_callback):
+            trainer.callbacks = [each for each in trainer.callbacks if each is not bar]
+            self._overrides.callback(lambda: trainer.callbacks.insert(0, bar))
+
+    def _on_load_checkpoint(self, trainer: Any, module: Any, saved: Mapping[str, Any]) -> None:
+        self._resume.load_state_dict(saved[_OUR_KEY])
+
+    def _on_resumed(self) -> None:
+        self._last_monitored = self._trainer._logger_connector._callback_metrics.get(self.monitor)
+        self.resume_tracker()
+
+    def _run_loop(self, run: Callable[[], None]) -> None:
+        trainer = self._trainer
+        self._resume.before_loop()
+        self._loop.setup_data()
+        plan = setup.validation_plan(trainer)
+        by_steps = None
+        if plan.every and setup.counts_steps(trainer, plan):
+            accumulate = trainer.accumulate_grad_batches
+            by_steps = StepPlan(trainer.max_steps, math.ceil(plan.every / accumulate), accumulate)
+        self.set_plan(plan, by_steps)
+        self.why_no_validation = setup.why_no_validation(trainer, plan)
+        if not self.has_stopped:
+            run()
+            return
+        # The last attempt may have been killed before the hooks for the training's end had run.
+        self._loop.on_run_start()
+        self._resume.between_passes()
+        self._loop.on_run_end()
+
+    def _on_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        self.begin_step(batch_size(batch))
+
+    def _on_batch_end(self, trainer: Any, module: Any, output: Any, batch: Any, index: int) -> None:
+        if self.tracker.step_metrics is None:  # The loader gave None, and so no step began.
+            self.begin_step(None)
+        self._resume.add_earlier_sums()
+        metrics = {}
+        if isinstance(output, Mapping) and (loss := output.get("loss")) is not None:
+            shares = trainer.accumulate_grad_batches  # Lightning has divided the loss by this.
+            metrics["loss"] = loss if shares == 1 else loss * shares
+        for result in self._epoch_loop._results.values():
+            name, value = result.meta.name, result._forward_cache
+            is_new = value is not None and value is not self._step_values.get(name)
+            if result.meta.on_step and is_new:
+                metrics[name] = self._step_values[name] = value
+        self.log(metrics)
+        self.names_seen.update(each.meta.name for each in self._epoch_loop._results.values())
+        self.tracker.count_step()
+
+    def _on_validation_end(self, trainer: Any, module: Any) -> None:
+        self._has_validated = not trainer.sanity_checking
+
+    def _after_batch(self, on_advance_end: Callable[[Any], None], fetcher: Any) -> None:
+        on_advance_end(fetcher)
+        if not self._epoch_loop.done:  # Otherwise the end of the pass still belongs to this step.
+            self._at_step_boundary()
+
+    def _after_pass(self, on_advance_end: Callable[[], None]) -> None:
+        on_advance_end()
+        self._resume.end_pass()
+        if self.has_stopped:
+            return
+        trainer, loop = self._trainer, self._loop
+        is_last = (
+            0 <= trainer.max_steps <= trainer.global_step
+            or 0 <= trainer.max_epochs <= loop.epoch_progress.current.processed
+        )
+        cut_short = None
+        if trainer.should_stop and loop._can_stop_early:
+            is_late = setup.is_out_of_time(self._package, trainer)
+            cut_short = Outcome.FINISHED if is_late else Outcome.PLATEAU
+        self._at_step_boundary(is_last, cut_short)
+
+    def _at_step_boundary(self, is_last: bool = False, cut_short: Outcome | None = None) -> None:
+        has_validated, self._has_validated = self._has_validated, False
+        if not (has_validated or is_last or cut_short):
+            self.end_step(can_save=not self._resume.is_accumulating)
+            return
+        metrics, value = self._trainer._logger_connector._callback_metrics, None
+        # Lightning keeps a metric until it is logged again, and an old one is not a report.
+        if has_validated and metrics.get(self.monitor, ()) is not self._last_monitored:
+            value, self._last_monitored = self.monitored(metrics), metrics[self.monitor]
+        if self.tracker.epoch is not None:
+            endings = ("", "_step", "_epoch")
+            left_out = {name + ending for name in self._step_values for ending in endings}
+            if has_validated:
+                self.log({k: v for k, v in metrics.items() if k not in {*left_out, self.monitor}})
+        self.end_stretch(value, is_last=is_last, cut_short=cut_short)

@@ -1,0 +1,224 @@
+"""Resuming a Lightning trainer exactly where it was, also within a pass over the data.
+
+Lightning's checkpoint has the weights, optimizers, callbacks and counters. It lacks the random
+generators, the place in the data, gradients that are being accumulated, and the metrics so far.
+Lightning also expects a checkpoint to lie in the middle of a step's work, and makes up for that by
+skipping or repeating hooks. Ours lie at step boundaries, so that is switched off here.
+"""
+
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..checkpoint import rng
+from ..checkpoint.objects import is_stateful
+from ..context import leave_if_told
+from . import random_snapshot
+from .overrides import Overrides
+
+_logger = logging.getLogger("trialyard")
+
+
+class LoopResume:
+    def __init__(self, trainer: Any, on_resumed: Callable[[], None]) -> None:
+        self._trainer, self._on_resumed = trainer, on_resumed
+        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._val_loop = self._epoch_loop.val_loop
+        self._is_in_pass = False
+        # The random state as the loader was made, as `iter` was called, and at the first batch.
+        self._random: dict[str, Any] = {}
+        self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
+        self._earlier_sums: dict[str, Any] = {}
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self._is_in_pass and bool(self._epoch_loop._should_accumulate())
+
+    def install(self, overrides: Overrides) -> None:
+        self._loop._combined_loader = None  # Lightning's Tuner may have left its own.
+        overrides.wrap(self._loop, "setup_data", self._set_up_data)
+        overrides.set(self._loop, "_load_combined_loader_states", self._before_iter)
+        overrides.wrap(self._loop, "on_advance_start", self._before_pass)
+        overrides.wrap(self._epoch_loop, "reset", self._reset_counters)
+        overrides.wrap(self._epoch_loop, "on_run_start", self._start_pass)
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        keeps_gradients = self.is_accumulating or not module.automatic_optimization
+        parameters = module.named_parameters() if keeps_gradients else ()
+        return {
+            "random": self._random | {"now": random_snapshot.take(self._all_loaders())},
+            "pass": self._pass_state() if self._is_in_pass else None,
+            "has_val_loaders": self._val_loop._combined_loader is not None,
+            "loaded_in_epoch": (
+                self._loop._last_train_dl_reload_epoch,
+                self._val_loop._last_val_dl_reload_epoch,
+            ),
+            "gradients": {name: each.grad for name, each in parameters if each.grad is not None},
+            "should_stop": trainer.should_stop,  # It waits there while min_epochs is not reached.
+            "callback_metrics": dict(trainer._logger_connector._callback_metrics),
+            "torchmetrics": {
+                name: {**each.metric_state, "_update_count": each._update_count}
+                for name, each in module.named_modules()
+                if hasattr(type(each), "metric_state")
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved = state
+
+    def before_loop(self) -> None:
+        if self._saved and not self._saved["pass"]:
+            self._forget_restart()
+
+    def between_passes(self) -> None:
+        """Put back a checkpoint that was written at the end of a pass."""
+        if not self._saved or self._saved["pass"]:
+            return
+        self._load_loader_states()
+        for loader in self._train_loaders():
+            if getattr(loader, "next_iter_state", None) is not None:
+                iter(loader)  # torchdata's loader first gives the rest of the pass that has ended.
+        self._restore(self._saved)
+
+    def end_pass(self) -> None:
+        self._is_in_pass, self._earlier_sums = False, {}
+
+    def add_earlier_sums(self) -> None:
+        """Lightning makes the sum behind ``self.log(on_epoch=True)`` when it is first logged."""
+        if not self._earlier_sums:
+            return
+        for key in self._earlier_sums.keys() & self._epoch_loop._results.keys():
+            result = self._epoch_loop._results[key]
+            total, samples = self._on_device(self._earlier_sums.pop(key))
+            if result.meta.is_max_reduction or result.meta.is_min_reduction:
+                result.value = result.meta.reduce_fx(total, result.value)
+            else:
+                result.value = total + result.value
+            if result.meta.is_mean_reduction:
+                result.cumulated_batch_size = samples + result.cumulated_batch_size
+
+    def _pass_state(self) -> dict[str, Any]:
+        fetcher = self._loop._data_fetcher
+        sums = {
+            key: (each.value, getattr(each, "cumulated_batch_size", None))
+            for key, each in self._epoch_loop._results.items()
+            if each.is_tensor and each.meta.on_epoch and not each.has_reset
+        }
+        return {
+            "fetched": fetcher.fetched,
+            "prefetched": getattr(fetcher, "batches", []),
+            "accumulate": self._trainer.accumulate_grad_batches,  # A callback may set it by epoch.
+            "sums": self._earlier_sums | sums,
+        }
+
+    def _set_up_data(self, setup_data: Callable[[], None]) -> None:
+        if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
+            if self._saved:
+                rng.set_global_state(self._saved["random"]["made"])
+            self._random["made"] = rng.global_state()
+        setup_data()
+
+    def _before_iter(self) -> None:
+        self._random["iter"] = random_snapshot.take(self._train_loaders())
+
+    def _before_pass(self, on_advance_start: Callable[[], None]) -> None:
+        self.between_passes()
+        on_advance_start()
+
+    def _reset_counters(self, reset: Callable[[], None]) -> None:
+        if not self._saved:
+            reset()
+
+    def _start_pass(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+        self._is_in_pass = True
+        if self._saved:
+            on_run_start(fetcher)
+            self._skip_batches(fetcher, self._saved)
+            self._forget_restart()
+            self._restore(self._saved)
+            return
+        if self._trainer.current_epoch > 0:  # The first pass has had its `iter` during set-up.
+            self._before_iter()
+        on_run_start(fetcher)
+        self._random["first_batch"] = random_snapshot.take(self._train_loaders())
+
+    def _skip_batches(self, fetcher: Any, saved: Mapping[str, Any]) -> None:
+        loaders, place = self._train_loaders(), saved["pass"]
+        knows_its_place = all(map(is_stateful, loaders))
+        if knows_its_place:
+            self._load_loader_states()
+        elif any(map(is_stateful, loaders)):
+            _logger.warning(
+                "Only some of the training loaders have a state_dict, so their states are not "
+                "restored, and the rest of this epoch may get other batches than before."
+            )
+        random_snapshot.restore(saved["random"]["iter"], loaders)
+        fetcher.iterator = iter(fetcher.combined_loader)
+        fetcher.reset()
+        # Without a length, Lightning takes one batch as it calls `iter`.
+        for index in range(0 if knows_its_place else place["fetched"]):
+            if index == len(place["prefetched"]):
+                random_snapshot.restore(saved["random"]["first_batch"], loaders)
+            if next(fetcher.iterator, None) is None:
+                raise RuntimeError(
+                    f"The training data now ends after {index} batches, and the checkpoint lies "
+                    f"after {place['fetched']}. Put the data back, or start the run again."
+                )
+            leave_if_told()
+        fetcher.fetched = place["fetched"]
+        if place["prefetched"]:
+            fetcher.batches = list(place["prefetched"])
+        self._trainer.accumulate_grad_batches = place["accumulate"]
+        self._earlier_sums = dict(place["sums"])
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        self._saved = None
+        if saved["has_val_loaders"] and self._val_loop._combined_loader is None:
+            trainer.validating = True
+            self._val_loop.setup_data()
+            trainer.training = True
+        train_epoch, val_epoch = saved["loaded_in_epoch"]
+        self._loop._last_train_dl_reload_epoch = train_epoch
+        self._val_loop._last_val_dl_reload_epoch = val_epoch
+        for name, gradient in saved["gradients"].items():
+            parameter = module.get_parameter(name)
+            parameter.grad = gradient.to(parameter.device)
+        for name, metric in module.named_modules():
+            for key, value in saved["torchmetrics"].get(name, {}).items():
+                setattr(metric, key, self._on_device(value))
+        trainer.should_stop = saved["should_stop"]
+        metrics = self._on_device(saved["callback_metrics"])
+        trainer._logger_connector._callback_metrics.update(metrics)
+        self._random = dict(saved["random"])
+        random_snapshot.restore(self._random.pop("now"), self._all_loaders())
+        self._on_resumed()
+
+    def _forget_restart(self) -> None:
+        for loop in (self._loop, self._epoch_loop, self._val_loop):
+            loop.on_iteration_done()
+
+    def _load_loader_states(self) -> None:
+        states, self._loop._combined_loader_states_to_load = (
+            self._loop._combined_loader_states_to_load,
+            [],
+        )
+        self._loop._combined_loader._load_state_dicts(states)
+
+    def _on_device(self, value: Any) -> Any:
+        from lightning_utilities.core.apply_func import apply_to_collection
+        from torch import Tensor
+
+        return apply_to_collection(value, Tensor, Tensor.to, self._trainer.strategy.root_device)
+
+    def _train_loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
+
+    def _all_loaders(self) -> list[Any]:
+        val = self._val_loop._combined_loader
+        return [*self._train_loaders(), *(() if val is None else val.flattened)]

@@ -1,0 +1,146 @@
+"""Reading a Lightning trainer's settings, and changing those that trials can't share."""
+
+# Lightning offers no public way to move a logger or the root folder.
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import logging
+import math
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from .output_folders import OutputFolders
+from .validation_plan import ValidationPlan
+
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+_DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.
+
+_logger = logging.getLogger("trialyard")
+
+
+def package_of(trainer: Any) -> Any:
+    """Lightning is published under two names, whose classes can't be mixed."""
+    for kind in type(trainer).__mro__:
+        name = _PACKAGES.get(kind.__module__.partition(".")[0])
+        if name and kind.__name__ == "Trainer":
+            return import_module(name)
+    raise TypeError(
+        f"The second argument must be a Lightning Trainer, not a {type(trainer).__name__}. "
+        "Call fit_lightning(trial, trainer, model, ...)."
+    )
+
+
+def check(package: Any, trainer: Any, model: Any) -> None:
+    if not isinstance(getattr(model, "_orig_mod", model), package.LightningModule):
+        raise TypeError(
+            f"The model must be a {package.__name__}.LightningModule, from the same package as the "
+            f"trainer, but is a {type(model).__name__}."
+        )
+    processes = trainer.num_devices * trainer.num_nodes
+    if processes != 1:
+        raise ValueError(
+            f"The trainer would use {processes} processes, and this trial has one. "
+            "Pass Trainer(devices=1, num_nodes=1)."
+        )
+    launcher = type(trainer.strategy.launcher).__name__
+    is_sharded = trainer.strategy.restore_checkpoint_after_setup
+    if is_sharded or launcher == "_MultiProcessingLauncher":
+        raise ValueError(
+            f"fit_lightning can't follow a {type(trainer.strategy).__name__} that shards the model "
+            "or trains in another process. Pass Trainer(strategy='auto')."
+        )
+    if trainer.global_step or trainer.current_epoch:
+        raise ValueError(
+            "This trainer has trained already, and would go on from there. "
+            "Make a new Trainer for each call, inside the objective."
+        )
+    if trainer._checkpoint_connector._user_managed:
+        raise ValueError(
+            "trainer.ckpt_path is set, but fit_lightning chooses the checkpoint to resume from. "
+            "To start from trained weights, load them into the model."
+        )
+
+
+def separate_logs(package: Any, trainer: Any, folders: OutputFolders) -> None:
+    def own(folder: str) -> str:
+        return folders.own(None if Path(folder) == Path.cwd() else folder)
+
+    trainer._default_root_dir = own(trainer.default_root_dir)
+    for logger in trainer.loggers:
+        if not isinstance(logger, package.loggers.TensorBoardLogger | package.loggers.CSVLogger):
+            continue
+        if (folder := own(logger.save_dir)) != logger.save_dir:
+            if logger._experiment is not None:  # It has a file open in the shared folder.
+                logger.finalize("success")
+            logger._root_dir, logger._save_dir, logger._experiment = folder, folder, None
+
+
+def adapt_callbacks(package: Any, trainer: Any, folders: OutputFolders) -> None:
+    kinds = package.callbacks
+    for callback in trainer.callbacks:
+        name = type(callback).__name__
+        if isinstance(callback, kinds.LearningRateFinder | kinds.BatchSizeFinder):
+            raise ValueError(
+                f"{name} trains within the training, which would be reported as the trial's. "
+                "Remove it, and use Lightning's Tuner before fit_lightning."
+            )
+        if isinstance(callback, kinds.ModelCheckpoint):
+            callback.dirpath = folders.own(callback.dirpath, "checkpoints")
+        elif isinstance(callback, kinds.OnExceptionCheckpoint):
+            callback.dirpath = folders.own(callback.dirpath)
+        elif name == "PyTorchLightningPruningCallback":
+            _logger.warning("Leaving out %s: fit_lightning reports and prunes by itself.", name)
+            trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
+
+
+def is_out_of_time(package: Any, trainer: Any) -> bool:
+    timers = [each for each in trainer.callbacks if isinstance(each, package.callbacks.Timer)]
+    return any((left := timer.time_remaining()) is not None and left <= 0 for timer in timers)
+
+
+def guess_epochs(trainer: Any) -> int:
+    """The number of validations, as far as it can be told before the data is set up."""
+    interval, every_epochs = trainer.val_check_interval, trainer.check_val_every_n_epoch or 1
+    if trainer.max_steps > 0 and isinstance(interval, int) and interval > 0:
+        return math.ceil(trainer.max_steps * trainer.accumulate_grad_batches / interval)
+    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _DEFAULT_EPOCHS
+    in_epoch = int(1 / interval) if isinstance(interval, float) and interval > 0 else 1
+    return math.ceil(epochs / every_epochs) * in_epoch
+
+
+def validation_plan(trainer: Any) -> ValidationPlan:
+    """In batches, once the training data is set up."""
+    batches, accumulate = trainer.num_training_batches, trainer.accumulate_grad_batches
+    is_sized = 0 < batches < math.inf
+    limits = [trainer.max_epochs * batches] if is_sized and trainer.max_epochs > 0 else []
+    if trainer.max_steps > 0 and is_sized:
+        passes, updates = divmod(trainer.max_steps, math.ceil(batches / accumulate))
+        limits.append(passes * batches + updates * accumulate)
+    elif trainer.max_steps > 0:
+        limits.append(trainer.max_steps * accumulate)
+    total, every = min(limits, default=None), getattr(trainer, "val_check_batch", None)
+    every = every if isinstance(every, int) else None
+    epochs = trainer.check_val_every_n_epoch
+    if not (is_sized and every and epochs) or (epochs == 1 and batches % every == 0):
+        return ValidationPlan(total=total, every=every)
+    return ValidationPlan(
+        total=total, every=every, period=epochs * batches, offset=(epochs - 1) * batches
+    )
+
+
+def counts_steps(trainer: Any, plan: ValidationPlan) -> bool:
+    """Whether ``max_steps`` ends the training, and its steps follow from the batches."""
+    batches = trainer.max_steps * trainer.accumulate_grad_batches
+    return bool(trainer.lightning_module.automatic_optimization and plan.total == batches)
+
+
+def why_no_validation(trainer: Any, plan: ValidationPlan) -> str | None:
+    if trainer.limit_val_batches == 0:
+        return "Raise limit_val_batches above 0."
+    if not trainer.enable_validation:
+        return "Give the model a validation_step, and pass val_dataloaders= or a datamodule."
+    if plan.never_validates:
+        return "Its training ends first: lower val_check_interval or check_val_every_n_epoch."
+    return None
