@@ -213,16 +213,16 @@ class _LightningDriver(Driver):
             self.begin_step(None)
         self._resume.add_earlier_sums()
         metrics = {}
-        if isinstance(output, Mapping) and (loss := output.get("loss")) is not None:
+        if isinstance(output, dict) and (loss := output.get("loss")) is not None:
             shares = trainer.accumulate_grad_batches  # Lightning has divided the loss by this.
             metrics["loss"] = loss if shares == 1 else loss * shares
         for result in self._epoch_loop._results.values():
             name, value = result.meta.name, result._forward_cache
-            is_new = value is not None and value is not self._step_values.get(name)
-            if result.meta.on_step and is_new:
+            if not result.meta.on_step:
+                self.names_seen.add(name)
+            elif value is not None and value is not self._step_values.get(name):
                 metrics[name] = self._step_values[name] = value
         self.log(metrics)
-        self.names_seen.update(each.meta.name for each in self._epoch_loop._results.values())
         self.tracker.count_step()
 
     def _on_validation_end(self, trainer: Any, module: Any) -> None:

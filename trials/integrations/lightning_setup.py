@@ -104,10 +104,10 @@ def guess_epochs(trainer: Any) -> int:
     """The number of validations, as far as it can be told before the data is set up."""
     interval, every_epochs = trainer.val_check_interval, trainer.check_val_every_n_epoch or 1
     if trainer.max_steps > 0 and isinstance(interval, int) and interval > 0:
-        return math.ceil(trainer.max_steps * trainer.accumulate_grad_batches / interval)
+        return math.ceil(int(trainer.max_steps * trainer.accumulate_grad_batches) / interval)
     epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _DEFAULT_EPOCHS
     in_epoch = int(1 / interval) if isinstance(interval, float) and interval > 0 else 1
-    return math.ceil(epochs / every_epochs) * in_epoch
+    return math.ceil(int(epochs) / int(every_epochs)) * in_epoch
 
 
 def validation_plan(trainer: Any) -> ValidationPlan:
