@@ -7,8 +7,23 @@ if TYPE_CHECKING:
     from trialyard.hpo.study.results import load_best
     from trialyard.observers import Observer, Progress
     from trialyard.trials import Run, evaluate, fit, observe, set_seed
+    from trialyard.trials.command import run_command
+    from trialyard.trials.integrations.lightning import fit_lightning
+    from trialyard.trials.integrations.transformers import fit_transformers
 
-__all__ = ["Observer", "Progress", "Run", "evaluate", "fit", "load_best", "observe", "set_seed"]
+__all__ = [
+    "Observer",
+    "Progress",
+    "Run",
+    "evaluate",
+    "fit",
+    "fit_lightning",
+    "fit_transformers",
+    "load_best",
+    "observe",
+    "run_command",
+    "set_seed",
+]
 
 # Names load on first use, so that `import trialyard` and the quick commands stay quick.
 _LAZY = {

@@ -7,7 +7,8 @@ import pytest
 from trialyard.hpo.cli import COMMANDS, main
 
 PUBLIC = {
-    "trialyard": "Observer Progress Run evaluate fit load_best observe set_seed",
+    "trialyard": "Observer Progress Run evaluate fit load_best observe set_seed "
+    "fit_lightning fit_transformers run_command",
     "trialyard.hpo": "CurvePruner CurveSampler",
     "trialyard.storage": "Storage",
     "trialyard.trials": "Run evaluate fit observe set_seed",

@@ -2,7 +2,7 @@
 
 import psutil
 import pytest
-from cluster import PLAIN
+from cluster import PLAIN, wait_gently
 from nvml_stand_in import nvml_environment
 from servers import free_port
 
