@@ -1,6 +1,6 @@
 """What `fit_lightning` and `fit_transformers` cost beside the trainer alone, in CPU time.
 
-    python benchmarks/framework_overhead.py [--rounds 7] [--epochs 3] [--only lightning]
+    python benchmarks/framework_overhead.py [--rounds 11] [--epochs 1] [--only lightning]
 
 Alone, each trainer saves a checkpoint after every epoch, and keeps the last and the best. It shows
 no progress and has no logger. Our functions run with all their defaults: progress, TensorBoard, CSV
@@ -116,8 +116,8 @@ def cpu_seconds(job, epochs, with_us):
 def main():
     jobs = {"lightning": lightning_job, "transformers": transformers_job}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--only", choices=jobs)
     options = parser.parse_args()
     torch.set_num_threads(1)
