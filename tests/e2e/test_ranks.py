@@ -5,31 +5,15 @@ import signal
 
 import pytest
 import torch
-from objectives import HOLD, story
+from objectives import RANK_DATA, story
 from optuna.trial import TrialState
 from yard import is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 TWO = ("--nproc-per-trial", 2, "--gpus", "none")
 
-DATA = (
-    HOLD
-    + """
-import torch, trialyard
-import torch.distributed as dist
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-
-RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-X = torch.randn(166, 6, generator=torch.Generator().manual_seed(0))
-Y = (X[:, :1] * X[:, 1:2] + X[:, 2:3]).tanh()
-TRAIN, VAL = TensorDataset(X[:129], Y[:129]), TensorDataset(X[129:], Y[129:])
-mse = nn.functional.mse_loss
-"""
-)
-
 FIT = (
-    DATA
+    RANK_DATA
     + """
 def network(noisy):
     layers = [nn.BatchNorm1d(16), nn.Dropout(0.1)] if noisy else []
@@ -139,7 +123,7 @@ def test_two_workers_of_two_ranks_prune_and_pause_within_an_exact_budget(yard):
 
 
 OWN = (
-    DATA
+    RANK_DATA
     + """
 import optuna
 
@@ -202,7 +186,7 @@ def test_own_loops_wrappers_and_groups_work_and_the_ranks_live_on(yard):
 
 
 FAULTY = (
-    DATA
+    RANK_DATA
     + """
 import optuna
 dist.init_process_group("gloo")
@@ -246,6 +230,11 @@ def test_under_torchrun_it_is_refused(yard):
     yard.write("tune.py", "objective = abs")
     variables = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
     assert "--nproc-per-trial" in yard(*RUN, env=variables, code=2).err
+
+
+def test_a_sweep_file_is_told_to_start_its_own_ranks(yard):
+    yard.write("sweep.yaml", "command: python train.py\nmetric: loss\nparameters: {lr: [1, 2]}\n")
+    assert "--gpus-per-trial 2" in yard("run", "sweep.yaml", *TWO, code=2).err
 
 
 @pytest.mark.gpu

@@ -166,3 +166,21 @@ def story(trials):
         (t.number, t.state, t.params, t.values, t.intermediate_values, t.user_attrs["yard:outcome"])
         for t in trials
     ]
+
+
+# For a trial of one rank or several.
+RANK_DATA = (
+    HOLD
+    + """
+import torch, trialyard
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+X = torch.randn(166, 6, generator=torch.Generator().manual_seed(0))
+Y = (X[:, :1] * X[:, 1:2] + X[:, 2:3]).tanh()
+TRAIN, VAL = TensorDataset(X[:129], Y[:129]), TensorDataset(X[129:], Y[129:])
+mse = nn.functional.mse_loss
+"""
+)

@@ -14,6 +14,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...storage.attrs import Outcome
@@ -108,7 +109,7 @@ class Driver(ABC):
 
     @abstractmethod
     def save(self, checkpoint: Checkpoint) -> None:
-        """The only place where a driver writes files."""
+        """The only place where a driver writes files. Every rank calls it."""
 
     @property
     def has_stopped(self) -> bool:
@@ -136,6 +137,12 @@ class Driver(ABC):
             tracker.close(error)
         best = tracker.state.stopping.best
         return math.nan if best is None else best
+
+    def file_of_rank(self, checkpoint: Checkpoint) -> Path:
+        """For this rank's generators and place in the data. A rank that is new reads rank 0's."""
+        own = checkpoint.folder / f"trialyard-{self.tracker.ranks.rank}.pt"
+        is_new = checkpoint is self.resumed and not own.exists()
+        return own.with_name("trialyard-0.pt") if is_new else own
 
     def set_plan(self, plan: ValidationPlan, by_steps: StepPlan | None) -> None:
         """With ``by_steps``, the screen shows the steps of the whole run."""
@@ -248,7 +255,7 @@ class Driver(ABC):
 
     def _act_on(self, verdict: Verdict) -> None:
         self._verdict = verdict
-        if verdict is Verdict.LEAVE:
+        if verdict in (Verdict.LEAVE, Verdict.PAUSE):
             # The training is not over, so the hooks for its end must not run.
             goes_on(verdict, self.tracker)
         elif self.has_stopped:

@@ -5,9 +5,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -24,7 +25,7 @@ from ..early_stopping import Direction
 from ..state import StepPlan
 from . import lightning_setup as setup
 from .driver import Driver
-from .lightning_resume import LoopResume
+from .lightning_resume import LightningResume
 from .overrides import Overrides
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
 CHECKPOINT_FILE = "lightning.ckpt"
-_OUR_KEY = "trialyard"  # In that file, for what Lightning leaves out.
+
+_logger = logging.getLogger("trialyard")
 
 
 def fit_lightning(
@@ -102,8 +104,8 @@ class _LightningDriver(Driver):
         setup.check(self._package, trainer, model)
         self._trainer, self._model, self._data = trainer, model, data
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._resume = LoopResume(trainer, self._on_resumed)
-        self._has_validated = False
+        self._resume = LightningResume(trainer, self._on_resumed)
+        self._has_validated = self._has_warned_of_sync = False
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
         limits = [trainer.max_epochs, trainer.max_steps]
@@ -150,8 +152,12 @@ class _LightningDriver(Driver):
     def save(self, checkpoint: Checkpoint) -> None:
         saved = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         if checkpoint.state is not None:
-            saved[_OUR_KEY] = self._resume.state_dict()
+            own = {"loops": saved["loops"], "resume": self._resume.state_dict()}
             retried(lambda: checkpoint.folder.mkdir(exist_ok=True))
+            retried(lambda: files.write(self.file_of_rank(checkpoint), own))
+        if self.tracker.ranks.rank:
+            return
+        if checkpoint.state is not None:
             # Trainer.save_checkpoint goes through /tmp, changes modes, and hides a refused write.
             retried(lambda: files.write(checkpoint.folder / CHECKPOINT_FILE, saved))
         if checkpoint.is_best:
@@ -179,8 +185,14 @@ class _LightningDriver(Driver):
             trainer.callbacks = [each for each in trainer.callbacks if each is not bar]
             self._overrides.callback(lambda: trainer.callbacks.insert(0, bar))
 
-    def _on_load_checkpoint(self, trainer: Any, module: Any, saved: Mapping[str, Any]) -> None:
-        self._resume.load_state_dict(saved[_OUR_KEY])
+    def _on_load_checkpoint(self, trainer: Any, module: Any, saved: dict[str, Any]) -> None:
+        import torch
+
+        assert self.resumed is not None
+        path = self.file_of_rank(self.resumed)
+        own = retried(lambda: torch.load(path, map_location="cpu", weights_only=False))
+        saved["loops"] = own["loops"]  # They hold the states of this rank's loaders.
+        self._resume.load_state_dict(own["resume"])
 
     def _on_resumed(self) -> None:
         self._last_monitored = self._trainer._logger_connector._callback_metrics.get(self.monitor)
@@ -196,6 +208,7 @@ class _LightningDriver(Driver):
             accumulate = trainer.accumulate_grad_batches
             by_steps = StepPlan(trainer.max_steps, math.ceil(plan.every / accumulate), accumulate)
         self.set_plan(plan, by_steps)
+        self.tracker.state.has_scheduler = bool(trainer.lr_scheduler_configs)
         self.why_no_validation = setup.why_no_validation(trainer, plan)
         if not self.has_stopped:
             run()
@@ -256,11 +269,28 @@ class _LightningDriver(Driver):
             return
         metrics, value = self._trainer._logger_connector._callback_metrics, None
         # Lightning keeps a metric until it is logged again, and an old one is not a report.
-        if has_validated and metrics.get(self.monitor, ()) is not self._last_monitored:
+        is_new = metrics.get(self.monitor, ()) is not self._last_monitored
+        if has_validated and is_new and (self.monitor in metrics or not self.tracker.ranks.rank):
             value, self._last_monitored = self.monitored(metrics), metrics[self.monitor]
+        if has_validated:
+            value = self._of_all_ranks(value)
         if self.tracker.epoch is not None:
             endings = ("", "_step", "_epoch")
             left_out = {name + ending for name in self._step_values for ending in endings}
             if has_validated:
                 self.log({k: v for k, v in metrics.items() if k not in {*left_out, self.monitor}})
         self.end_stretch(value, is_last=is_last, cut_short=cut_short)
+
+    def _of_all_ranks(self, own: float | None) -> float | None:
+        """Unless it is told otherwise, Lightning logs on each rank what that rank has seen."""
+        values = [value for value in self.tracker.ranks.all_gather(own) if value is not None]
+        if len(set(map(repr, values))) <= 1:
+            return values[0] if values else None
+        if not (self._has_warned_of_sync or self.tracker.ranks.rank):
+            self._has_warned_of_sync = True
+            _logger.warning(
+                "Warning: %s differs between the ranks, so their mean is reported. "
+                "Log it with sync_dist=True, or as a TorchMetrics object.",
+                self.monitor,
+            )
+        return sum(values) / len(values)

@@ -23,7 +23,7 @@ from .overrides import Overrides
 _logger = logging.getLogger("trialyard")
 
 
-class LoopResume:
+class LightningResume:
     def __init__(self, trainer: Any, on_resumed: Callable[[], None]) -> None:
         self._trainer, self._on_resumed = trainer, on_resumed
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -111,6 +111,7 @@ class LoopResume:
         }
         return {
             "fetched": fetcher.fetched,
+            "ranks": self._trainer.world_size,
             "prefetched": getattr(fetcher, "batches", []),
             "accumulate": self._trainer.accumulate_grad_batches,  # A callback may set it by epoch.
             "sums": self._earlier_sums | sums,
@@ -165,6 +166,8 @@ class LoopResume:
             if index == len(place["prefetched"]):
                 random_snapshot.restore(saved["random"]["first_batch"], loaders)
             if next(fetcher.iterator, None) is None:
+                if place["ranks"] != self._trainer.world_size:
+                    break  # With more ranks, each has fewer batches.
                 raise RuntimeError(
                     f"The training data now ends after {index} batches, and the checkpoint lies "
                     f"after {place['fetched']}. Put the data back, or start the run again."

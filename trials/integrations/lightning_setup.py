@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..context import current_ranks
 from .output_folders import OutputFolders
 from .validation_plan import ValidationPlan
 
@@ -38,11 +39,18 @@ def check(package: Any, trainer: Any, model: Any) -> None:
             f"The model must be a {package.__name__}.LightningModule, from the same package as the "
             f"trainer, but is a {type(model).__name__}."
         )
-    processes = trainer.num_devices * trainer.num_nodes
-    if processes != 1:
+    processes, ranks = trainer.num_devices * trainer.num_nodes, current_ranks().size
+    if processes != ranks:
         raise ValueError(
-            f"The trainer would use {processes} processes, and this trial has one. "
-            "Pass Trainer(devices=1, num_nodes=1)."
+            f"The trainer would use {processes} process(es), and this trial has {ranks}. Pass "
+            f"Trainer(devices={ranks}, num_nodes=1), or start it with trialyard run "
+            f"--nproc-per-trial {trainer.num_devices}."
+        )
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if ranks > 1 and not (environment and environment.creates_processes_externally):
+        raise ValueError(
+            "The trainer would start processes of its own, beside this trial's ranks. "
+            "Pass Trainer(strategy='ddp'), and no cluster environment."
         )
     launcher = type(trainer.strategy.launcher).__name__
     is_sharded = trainer.strategy.restore_checkpoint_after_setup

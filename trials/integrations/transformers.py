@@ -15,6 +15,7 @@ from ...observers.batch_size import batch_size
 from ...storage.attrs import Outcome
 from ...storage.files.passing_errors import retried
 from ..checkpoint import files
+from ..checkpoint.objects import CheckpointMismatch
 from ..checkpoint.store import Checkpoint
 from ..checkpoint.trainable import TrainableOnly
 from ..early_stopping import Direction
@@ -22,7 +23,7 @@ from ..state import StepPlan
 from . import transformers_setup as setup
 from .driver import Driver
 from .overrides import Overrides
-from .transformers_resume import LoopResume
+from .transformers_resume import TransformersResume
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 # The records have these already, from the tracker's own measurements.
 _MEASURED = ("loss", "learning_rate", "epoch", "step")
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
-_OUR_FILE = "trialyard.pt"  # For what the Trainer leaves out of its checkpoint.
 
 
 def fit_transformers(
@@ -87,7 +87,7 @@ class _TransformersDriver(Driver):
     def __init__(self, trial: BaseTrial | None, trainer: Any, **options: Any) -> None:
         setup.check(trainer)
         self._trainer = trainer
-        self._resume = LoopResume(trainer, self.resume_tracker)
+        self._resume = TransformersResume(trainer, self.resume_tracker)
         self._batches_in_pass = 0
         self._losses: list[torch.Tensor] = []  # Of the step under way.
         self._value: float | None = None  # Of an evaluation that is not reported yet.
@@ -107,8 +107,9 @@ class _TransformersDriver(Driver):
         trainer = self._trainer
         setup.separate_output(trainer, self.folders)
         setup.adapt_callbacks(trainer, overrides, hides_progress_bar=self.hides_progress_bar)
-        if self.resumed:
-            saved = retried(lambda: files.read(self._resumed_folder() / _OUR_FILE))
+        self.tracker.state.has_scheduler = trainer.args.lr_scheduler_type != "constant"
+        if resumed := self.resumed:
+            saved = retried(lambda: files.read(self.file_of_rank(resumed)))
             self._resume.load_state_dict(saved)
             overrides.set(trainer, "_load_from_checkpoint", self._load_weights)
         self._resume.install(overrides)
@@ -127,19 +128,32 @@ class _TransformersDriver(Driver):
     def save(self, checkpoint: Checkpoint) -> None:
         # One file serves as the best weights and for resuming. `save_model` would write them a
         # second time, and under names that the Trainer does not always find again.
-        checkpoint.write_weights({"model": self._weights().state_dict()})
+        if not self.tracker.ranks.rank:
+            checkpoint.write_weights({"model": self._weights().state_dict()})
         if checkpoint.state is not None:
-            retried(lambda: self._write_trainer_files(checkpoint.folder))
+            self._trainer.store_flos()  # All ranks take part in this, so it is not tried again.
+            retried(lambda: self._write_trainer_files(checkpoint))
 
-    def _write_trainer_files(self, folder: Path) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"samples": setup.samples_per_update(self._trainer.args)}
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        samples = setup.samples_per_update(self._trainer.args)
+        before = (checkpoint.state or {}).get(self.framework, {}).get("samples", samples)
+        if before != samples:  # The schedule and the end of the training are counted in updates.
+            raise CheckpointMismatch(f"its updates had {before} samples each, and now {samples}")
+        super().load(checkpoint)
+
+    def _write_trainer_files(self, checkpoint: Checkpoint) -> None:
         from transformers.trainer import TRAINER_STATE_NAME
 
+        folder = checkpoint.folder
         folder.mkdir(exist_ok=True)
-        self._trainer._save_optimizer_and_scheduler(str(folder))
-        self._trainer._save_scaler(str(folder))
-        self._trainer.store_flos()
-        self._trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
-        files.write(folder / _OUR_FILE, self._resume.state_dict())
+        files.write(self.file_of_rank(checkpoint), self._resume.state_dict())
+        if not self.tracker.ranks.rank:
+            self._trainer._save_optimizer_and_scheduler(str(folder))
+            self._trainer._save_scaler(str(folder))
+            self._trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
     def _resumed_folder(self) -> Path:
         assert self.resumed is not None

@@ -19,7 +19,7 @@ from . import random_snapshot
 from .overrides import Overrides
 
 
-class LoopResume:
+class TransformersResume:
     def __init__(self, trainer: Any, on_resumed: Callable[[], None]) -> None:
         self.batches_taken = 0
         """In the pass under way."""

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from ..context import current_ranks
 from .output_folders import OutputFolders
 from .overrides import Overrides
 from .validation_plan import ValidationPlan
@@ -24,10 +25,15 @@ def check(trainer: Any) -> None:
             f"The second argument must be a transformers.Trainer, not a {type(trainer).__name__}. "
             "Call fit_transformers(trial, trainer)."
         )
-    if trainer.args.world_size != 1:
+    processes, ranks = trainer.args.world_size, current_ranks().size
+    if processes != ranks:
+        remedy = (
+            "Without GPUs, pass TrainingArguments(use_cpu=True), so that it joins the ranks."
+            if ranks > 1
+            else f"In place of torchrun, start it with trialyard run --nproc-per-trial {processes}."
+        )
         raise ValueError(
-            f"The trainer has {trainer.args.world_size} processes, and this trial has one. "
-            "Start it without torchrun or accelerate launch, and with WORLD_SIZE unset."
+            f"The trainer has {processes} process(es), and this trial has {ranks}. {remedy}"
         )
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         raise ValueError("fit_transformers can't save a sharded model. Drop deepspeed= or fsdp=.")
@@ -41,6 +47,10 @@ def check(trainer: Any) -> None:
             "This trainer has trained already, and would go on with those weights. "
             "Make a new Trainer for each call, inside the objective."
         )
+
+
+def samples_per_update(args: Any) -> int:
+    return int(args.world_size * args.train_batch_size * args.gradient_accumulation_steps)
 
 
 def has_adapters(model: Any) -> bool:

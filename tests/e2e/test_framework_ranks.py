@@ -1,0 +1,151 @@
+"""Lightning and Transformers on two ranks, with Gloo."""
+
+import pytest
+from objectives import RANK_DATA, story
+from optuna.trial import TrialState
+from yard import is_gone, wait_until
+
+RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
+TWO = ("--nproc-per-trial", 2, "--gpus", "none")
+
+COMMON = (
+    RANK_DATA
+    + """
+import optuna
+
+def network():
+    return nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.1), nn.Tanh(), nn.Linear(16, 1))
+
+def on_update(step):
+    with open(f"ledger-{RANK}", "a") as ledger:
+        print(step, os.getpid(), file=ledger)
+    torch.rand(RANK + 1)  # So that the ranks' generators differ.
+    hold(f"{RANK}-{step}")
+
+def rate(trial):
+    return trial.suggest_float("lr", 3e-3, 0.3, log=True)
+"""
+)
+
+LIGHTNING = (
+    COMMON
+    + """
+import lightning
+
+class Module(lightning.LightningModule):
+    def __init__(self, lr=0.0):
+        super().__init__()
+        self.layers, self.lr = network(), lr
+    def training_step(self, batch, index):
+        on_update(self.global_step)
+        return mse(self.layers(batch[0]), batch[1])
+    def validation_step(self, batch, index):
+        self.log("val_loss", mse(self.layers(batch[0]), batch[1]))
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+def objective(trial):
+    trainer = lightning.Trainer(max_epochs=6, devices=SIZE, accelerator="cpu")
+    train = DataLoader(TRAIN, 32 // SIZE, shuffle=True, drop_last=True)
+    val = DataLoader(TensorDataset(X[130:], Y[130:]), 8)
+    return trialyard.fit_lightning(trial, trainer, Module(rate(trial)), train, val)
+"""
+)
+
+TRANSFORMERS = (
+    COMMON
+    + """
+import transformers
+
+class Module(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+    def forward(self, x, labels):
+        return {"loss": mse(self.layers(x), labels)}
+
+class Ledger(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        on_update(state.global_step)
+
+def objective(trial):
+    arguments = transformers.TrainingArguments(
+        learning_rate=rate(trial), num_train_epochs=6, eval_strategy="epoch", use_cpu=True,
+        per_device_train_batch_size=32 // SIZE, per_device_eval_batch_size=6,
+    )
+    samples = [{"x": x, "labels": y} for x, y in zip(X, Y)]
+    trainer = transformers.Trainer(
+        Module(), arguments, train_dataset=samples[:128], eval_dataset=samples[130:],
+        callbacks=[Ledger()],
+    )
+    return trialyard.fit_transformers(trial, trainer)
+"""
+)
+
+CHECK = """
+    import tune, trialyard
+    best = trialyard.load_best("tune")
+    layers = best.load_into(tune.Module()).eval().layers
+    loss = tune.mse(layers(tune.X[130:]), tune.Y[130:])
+    assert abs(loss - best.value) < 1e-6, (loss, best.value)
+"""
+
+frameworks = pytest.mark.parametrize(
+    "script", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"]
+)
+
+
+def ledger(yard, rank):
+    lines = (yard.dir / f"ledger-{rank}").read_text().splitlines()
+    return [tuple(map(int, line.split())) for line in lines]
+
+
+@frameworks
+def test_two_ranks_prune_and_pause_a_study_in_the_same_two_processes(yard, script):
+    yard.write("tune.py", script)
+    assert "Traceback" not in yard(*RUN, *TWO, "--trials", 14, "--pause").err
+    trials = yard.trials()
+    assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
+    assert len(trials) == 14 and any("yard:paused_at" in trial.system_attrs for trial in trials)
+    for rank in (0, 1):
+        assert len(ledger(yard, rank)) == sum(4 * len(t.intermediate_values) for t in trials)
+        assert len({pid for _, pid in ledger(yard, rank)}) == 1
+    yard.python(yard.write("check.py", CHECK))
+
+
+@frameworks
+def test_a_kill_and_a_sigterm_change_no_curve(yard, script):
+    yard.write("tune.py", script)
+    yard(*RUN, *TWO, "--trials", 1, "--study", "calm")
+    yard.hold("1-6")
+    yard.hold("0-12")
+    run = yard.start(*RUN, *TWO, "--trials", 1, "--grace", 100)
+    yard.held("1-6").kill()
+    yard.release("1-6")
+    yard.held("0-12")
+    seen = run.descendants()
+    run.terminate()
+    wait_until(lambda: "Stopping" in run.err)
+    yard.release("0-12")
+    run.finish(143)
+    wait_until(lambda: all(map(is_gone, seen)))
+    before = ledger(yard, 0)
+    yard(*RUN, *TWO)
+    after = [step for step, _ in ledger(yard, 0)[len(before) :]]
+    assert after == list(range(before[-1][0] + 1, 24))
+    assert story(yard.trials("tune")) == story(yard.trials("calm"))
+
+
+@frameworks
+def test_a_checkpoint_of_one_process_resumes_on_two(yard, script):
+    yard.write("tune.py", script)
+    yard.hold("0-9")
+    run = yard.start(*RUN, "--trials", 1, "--grace", 100, "--gpus", "none")
+    yard.held("0-9")
+    run.terminate()
+    wait_until(lambda: "Stopping" in run.err)
+    yard.release("0-9")
+    run.finish(143)
+    done = len(ledger(yard, 0))
+    assert "not exact" in yard(*RUN, *TWO).err
+    assert [step for step, _ in ledger(yard, 1)] == list(range(done, 24))
