@@ -1,11 +1,13 @@
 """How far the study's ETA is from the truth, on real training with pruning and two workers.
 
-    python benchmarks/study_eta.py [--seeds 0 1 2] [--trials 50 | --total-epochs 500] [--keep DIR]
+    python benchmarks/study_eta.py [--seeds 0 1 2] [--trials 50 | --total-epochs 500] [--pause]
+                                   [--keep DIR]
 
 Each seed is one `trialyard run examples/digits.py`, read twice a second as `status` reads it. An
 error is |estimate - time that was left| / time that was left, and an unknown estimate is infinitely
 wrong. The figures are medians over the readings after the first quarter of a study's time. Beside
 the ETA stands the usual estimate, from the share done over the time since the first trial began.
+The last column is the share of those readings whose range held the time that was left.
 
 It needs the machine to itself: other work changes the pace, which neither can foresee.
 """
@@ -18,9 +20,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-from trialyard.hpo.eta.study_eta import study_eta_seconds, study_percent
+from trialyard.hpo.eta.study_eta import study_eta_range, study_eta_seconds, study_percent
 from trialyard.storage.rows.study_identity import find_study
 from trialyard.storage.snapshots import Overview
 from trialyard.storage.sql.schema import open_database
@@ -33,13 +35,13 @@ POLL_SECONDS = 0.5
 Readings = list[tuple[float, Overview]]
 
 
-def watch(seed: int, budget: str) -> Readings:
+def watch(seed: int, flags: list[str]) -> Readings:
     """The study from its first trial's start to its last trial's end."""
     readings: Readings = []
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         database = open_database(sqlite_url(Path(folder, "studies.db")))
         command = [sys.executable, "-m", "trialyard", "run", str(OBJECTIVE), f"--dir={folder}"]
-        command += ["--direction=maximize", "--workers=2", budget, f"--seed={seed}"]
+        command += ["--direction=maximize", "--workers=2", *flags, f"--seed={seed}"]
         with subprocess.Popen(command, stdout=log, stderr=log) as run:
             reader = None
             while not readings or not has_ended(readings[-1][1]):
@@ -65,6 +67,18 @@ def finished_over_elapsed(elapsed: float, overview: Overview) -> float | None:
     return elapsed / percent * (100 - percent) if percent else None
 
 
+def judged_readings(readings: Readings) -> Readings:
+    end = readings[-1][0]
+    return [(elapsed, overview) for elapsed, overview in readings if end / 4 <= elapsed < end]
+
+
+def hits(readings: Readings) -> list[bool]:
+    """Whether each range held the truth. An unknown one did not."""
+    end = readings[-1][0]
+    ranges = [(end - elapsed, study_eta_range(each)) for elapsed, each in judged_readings(readings)]
+    return [bounds is not None and bounds[0] <= left <= bounds[1] for left, bounds in ranges]
+
+
 def errors(readings: Readings) -> tuple[list[float], list[float]]:
     """Those of our ETA, and those of the usual estimate."""
     end = readings[-1][0]
@@ -72,7 +86,7 @@ def errors(readings: Readings) -> tuple[list[float], list[float]]:
     def error(estimate: float | None, elapsed: float) -> float:
         return math.inf if estimate is None else abs(estimate / (end - elapsed) - 1)
 
-    judged = [(elapsed, overview) for elapsed, overview in readings if end / 4 <= elapsed < end]
+    judged = judged_readings(readings)
     return (
         [error(study_eta_seconds(overview), elapsed) for elapsed, overview in judged],
         [error(finished_over_elapsed(elapsed, overview), elapsed) for elapsed, overview in judged],
@@ -84,28 +98,32 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--trials", type=int, default=50)
     parser.add_argument("--total-epochs", type=int, help="the budget, in place of --trials")
+    parser.add_argument("--pause", action="store_true")
     parser.add_argument("--keep", type=Path, help="save the readings here, and reuse those found")
     options = parser.parse_args()
     epochs = options.total_epochs
     budget = f"--total-epochs={epochs}" if epochs else f"--trials={options.trials}"
-    all_ours, all_usual = [], []
-    print("seed  seconds  pruned  study ETA  finished/elapsed")
+    flags = [budget, "--pause"] if options.pause else [budget]
+    all_ours, all_usual, all_hits = [], [], []
+    print("seed  seconds  pruned  study ETA  finished/elapsed  in range")
     for seed in options.seeds:
-        kept = options.keep and options.keep / f"seed-{seed}{budget}.pickle"
+        kept = options.keep and options.keep / f"seed-{seed}{''.join(flags)}.pickle"
         if kept and kept.exists():
             readings = pickle.loads(kept.read_bytes())
         else:
-            readings = watch(seed, budget)
+            readings = watch(seed, flags)
             if kept:
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 kept.write_bytes(pickle.dumps(readings))
-        ours, usual = errors(readings)
+        (ours, usual), held = errors(readings), hits(readings)
         seconds, last = readings[-1]
-        figures = f"{median(ours):9.1%}  {median(usual):16.1%}"
+        figures = f"{median(ours):9.1%}  {median(usual):16.1%}  {fmean(held):8.0%}"
         print(f"{seed:4}  {seconds:7.0f}  {last.counts.pruned:6}  {figures}", flush=True)
         all_ours += ours
         all_usual += usual
-    print(f"{'all readings':21}  {median(all_ours):9.1%}  {median(all_usual):16.1%}")
+        all_hits += held
+    figures = f"{median(all_ours):9.1%}  {median(all_usual):16.1%}  {fmean(all_hits):8.0%}"
+    print(f"{'all readings':21}  {figures}")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,18 @@ from statistics import fmean
 
 from ...observers.formatting import duration
 from ...storage.snapshots import LiveProgress, Overview, TrialStatus
-from .trial_length_trend import length_trend
+from .ranges import Estimate, around, earliest, latest, overrun, variation
+from .trial_length_trend import length_trend, pruner_share
 
 _ENOUGH_TRIALS = 3
 _PACE_HALF_LIFE_TRIALS = 8
+
+# These are round figures, which benchmarks/study_eta_replay.py checks.
+_KNOWN_TRIALS = 5  # Fewer do not show how much trials differ, or whether they will be pruned.
+_LEFT_BY_PRUNING = 0.2  # The least of the expected time that a pruner is likely to leave.
+_CLOSING_SHARE = 0.25  # Of a paused trial's rest, trained on once no new trial may start.
+_DRIFT = 0.25  # The change in the mean trial as the sampler moves on, over the trials' spread.
+_PACE_DRIFT = 0.4  # Likewise for the time of an epoch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +30,19 @@ class _Work:
 
     seconds: float | None
     epochs: float | None
+    spread: float = 0.0  # The standard deviation of the seconds.
+    longest: float = math.inf  # The seconds if nothing ends it early.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Typical(_Work):
+    """The mean of the trials still to start."""
+
+    samples: Sequence[float] = ()  # The seconds of the trials that it is judged by.
+    pace_doubt: float = 0.0  # The relative error of its time for an epoch.
+
+
+_NOTHING = _Work(seconds=0.0, epochs=0.0)
 
 
 def study_percent(overview: Overview) -> float | None:
@@ -38,60 +59,146 @@ def study_percent(overview: Overview) -> float | None:
 
 def study_eta_seconds(overview: Overview) -> float | None:
     """The time until the last trial ends; ``None`` when it can't be told, or nobody is working."""
-    running = [worker.activity for worker in overview.workers if worker.activity]
-    if study_percent(overview) == 100 and not running and not overview.counts.running:
-        return 0.0
-    if not overview.workers:
-        return None
-    rests = [_rest_of(activity, overview.recent) for activity in running]
-    typical = _typical_trial(overview, running, rests)
-    busy = [typical.seconds if rest.seconds is None else rest.seconds for rest in rests]
-    # Trials that are running but have not been heard from yet, and workers that are between two.
-    unheard = min(overview.counts.running, len(overview.workers)) - len(running)
-    busy += [typical.seconds] * unheard
-    free_in = [seconds or 0.0 for seconds in busy] + [0.0] * (len(overview.workers) - len(busy))
-
-    ends = []
-    to_start = _trials_to_start(overview, rests, typical)
-    if to_start == 0:
-        ends.append(max(free_in))
-    elif to_start is not None and typical.seconds is not None:
-        ends.append(_last_end(free_in, to_start, typical.seconds))
-    if overview.seconds_left is not None:
-        ends.append(_end_after_timeout(free_in, overview.seconds_left, typical.seconds))
-    # Something is still running, so zero would be a guess.
-    return min(ends, default=0.0) or None
+    estimate = _estimate(overview)
+    return None if estimate is None else estimate.seconds
 
 
 def is_uncertain(overview: Overview) -> bool:
-    """With only a number of trials to go by, nobody knows how long the pruner will let them run."""
-    return (
-        bool(overview.budget.trials)
-        and not overview.budget.epochs
-        and overview.seconds_left is None
-    )
+    """With a budget of trials, nobody knows how long the pruner will let them run."""
+    return bool(overview.budget.trials)
 
 
 def study_eta_range(overview: Overview) -> tuple[float, float] | None:
-    """It holds the truth about four times in five."""
-    if (eta := study_eta_seconds(overview)) is None:
-        return None
-    low, high = (0.6, 1.7) if is_uncertain(overview) else (0.85, 1.2)
-    return low * eta, high * eta
+    """The ETA's low and high ends, which hold the truth about four times in five."""
+    estimate = _estimate(overview)
+    return None if estimate is None else (estimate.low, estimate.high)
 
 
 def eta_text(overview: Overview) -> str | None:
-    eta, bounds = study_eta_seconds(overview), study_eta_range(overview)
-    if not eta or bounds is None:
+    """A range or one figure, as the screen shows it."""
+    estimate = _estimate(overview)
+    if estimate is None or not estimate.seconds:
         return None
-    return "-".join(dict.fromkeys(map(duration, bounds if is_uncertain(overview) else [eta])))
+    shown = (estimate.low, estimate.high) if is_uncertain(overview) else (estimate.seconds,)
+    return "-".join(dict.fromkeys(map(duration, shown)))
+
+
+def _estimate(overview: Overview) -> Estimate | None:
+    running = [worker.activity for worker in overview.workers if worker.activity]
+    if study_percent(overview) == 100 and not (
+        running or overview.counts.running or overview.paused
+    ):
+        return Estimate(0.0, 0.0, 0.0)
+    if not overview.workers:
+        return None
+    peers = (*overview.paused, *overview.recent)
+    least_doubt = pruner_share(overview)  # A running trial may be cut short at any report.
+    rests = [_rest_of(activity, peers, least_doubt) for activity in running]
+    typical = _typical_trial(overview, running, rests)
+    busy = [typical if rest.seconds is None else rest for rest in rests]
+    # Trials that are running but have not been heard from yet, and workers that are between two.
+    busy += [typical] * (min(overview.counts.running, len(overview.workers)) - len(running))
+    busy += [_NOTHING] * (len(overview.workers) - len(busy))
+
+    limits = (
+        _end_by_trials(overview, busy, typical),
+        _end_by_epochs(overview, busy, typical),
+        _end_by_timeout(overview, busy, typical),
+    )
+    if not (ends := [end for end in limits if end is not None]):
+        return None
+    estimate = earliest(ends)
+    # Something is still running or paused, so zero would be a guess.
+    return estimate if estimate.low > 0 else None
+
+
+def _end_by_trials(overview: Overview, busy: Sequence[_Work], typical: _Typical) -> Estimate | None:
+    if not overview.budget.trials:
+        return None
+    started = overview.counts.done + overview.counts.running + len(overview.paused)
+    to_start = max(overview.budget.trials - started, 0)
+    if to_start and typical.seconds is None:
+        return None
+    if not to_start and not overview.paused:
+        return _last_to_finish(busy)
+    closing = _closing_work(overview, to_start)
+    seconds = _last_end(busy, to_start, typical.seconds or 0.0) + (closing.seconds or 0.0)
+    # The trials to come differ by chance, the mean is of few, and the sampler moves on.
+    chance = to_start + to_start**2 * (1 / max(len(typical.samples), 1) + _DRIFT**2)
+    new = typical.spread * math.sqrt(chance) / max(min(len(busy), to_start), 1)
+    end = around(seconds, math.hypot(new, closing.spread, max(work.spread for work in busy)))
+    if _may_yet_be_pruned(overview, typical):
+        return end._replace(low=min(end.low, _LEFT_BY_PRUNING * seconds))
+    return end
+
+
+def _end_by_epochs(overview: Overview, busy: Sequence[_Work], typical: _Typical) -> Estimate | None:
+    if not overview.budget.epochs:
+        return None
+    left = overview.budget.epochs - overview.epochs_spent
+    claims = [(typical.epochs or 0.0) if work.epochs is None else work.epochs for work in busy]
+    if left <= 0 or not (typical.epochs and typical.seconds):
+        return _last_to_finish(busy) if left <= sum(claims) else None
+    to_start = max(math.ceil((left - sum(claims)) / typical.epochs), 0)
+    seconds = _last_end(busy, to_start, typical.seconds)
+    spent_in = left * typical.seconds / typical.epochs / len(busy)
+    end = _end_after(around(spent_in, spent_in * typical.pace_doubt), busy, typical)
+    # Where trials are alike, playing them out shows at which point of one the budget is spent.
+    played = around(seconds)
+    return Estimate(min(end.low, played.low), seconds, max(end.high, played.high))
+
+
+def _end_by_timeout(
+    overview: Overview, busy: Sequence[_Work], typical: _Typical
+) -> Estimate | None:
+    if overview.seconds_left is None:
+        return None
+    left = max(overview.seconds_left, 0.0)
+    return _end_after(Estimate(left, left, left), busy, typical)
+
+
+def _end_after(limit: Estimate, busy: Sequence[_Work], typical: _Typical) -> Estimate:
+    """No trial starts after the limit, but those under way finish."""
+    workers = sum((work.seconds or 0.0) < limit.seconds for work in busy)
+    after = overrun(typical.samples, workers)
+    end = Estimate(limit.low + after.low, limit.seconds + after.seconds, limit.high + after.high)
+    return latest([end, _last_to_finish(busy)])
+
+
+def _last_to_finish(busy: Sequence[_Work]) -> Estimate:
+    return latest(
+        earliest([around(work.seconds or 0.0, work.spread), around(work.longest)]) for work in busy
+    )
+
+
+def _may_yet_be_pruned(overview: Overview, typical: _Typical) -> bool:
+    has_begun = overview.counts.pruned or overview.paused
+    return bool(typical.epochs) and not has_begun and overview.counts.done < _KNOWN_TRIALS
+
+
+def _closing_work(overview: Overview, to_start: int) -> _Work:
+    """When no new trial may start, the hopeful paused ones are trained on.
+
+    Earlier resumes are not counted here, since they are in the time of the typical trial.
+    """
+    timed = [t for t in overview.paused if t.seconds and t.epochs_trained]
+    if not timed:
+        return _NOTHING
+    furthest = max(timed, key=lambda trial: trial.epochs_trained or 0)
+    done = furthest.epochs_trained or 1
+    rest = max((furthest.epochs_planned or 0) - done, 1) * (furthest.seconds or 0.0) / done
+    # A study does not end without a complete trial.
+    has_other = overview.counts.complete or overview.counts.running or to_start
+    share = _CLOSING_SHARE if has_other else 1.0
+    return _Work(seconds=share * rest, epochs=None, spread=_CLOSING_SHARE * rest)
 
 
 def _typical_trial(
     overview: Overview, running: Sequence[LiveProgress], rests: Sequence[_Work]
-) -> _Work:
+) -> _Typical:
     """The mean cost of the trials still to start, each with its share of those that fail."""
     timed = [trial for trial in (*overview.paused, *overview.recent) if trial.seconds is not None]
+    timed.sort(key=lambda trial: trial.number)
     # Each worker's first trial met a cold process, and a pruner with nothing to compare it to.
     first = len(overview.workers)
     if sum(trial.number >= first and trial.state != "failed" for trial in timed) < _ENOUGH_TRIALS:
@@ -106,13 +213,22 @@ def _typical_trial(
     ]
     counted = len(trials) - sum(trial.state == "failed" for trial in ended)
     if not counted:
-        return _Work(seconds=None, epochs=None)
+        return _Typical(seconds=None, epochs=None)
     scales = length_trend(overview, [(number, work.epochs) for number, work in trials])
     works = [work for _, work in trials]
     pairs = list(zip(works, scales, strict=True))
-    seconds = _tempered_sum([(work.seconds or 0.0) * scale for work, scale in pairs]) / counted
+    times = [(work.seconds or 0.0) * scale for work, scale in pairs]
+    seconds = _tempered_sum(times) / counted * _change_of_pace(works)
     epochs = _tempered_sum([(work.epochs or 0.0) * scale for work, scale in pairs]) / counted
-    return _Work(seconds=seconds * _change_of_pace(works), epochs=epochs or None)
+    unknown = float(len(timed) < _KNOWN_TRIALS)
+    paces = [work.seconds / work.epochs for work in works if work.seconds and work.epochs]
+    return _Typical(
+        seconds=seconds,
+        epochs=epochs or None,
+        spread=seconds * max(variation(times), unknown),
+        samples=[work.seconds or 0.0 for work in works],
+        pace_doubt=_PACE_DRIFT * max(variation(paces), unknown / 2),
+    )
 
 
 def _in_all(activity: LiveProgress, rest: _Work) -> _Work:
@@ -149,57 +265,39 @@ def _epochs_done(activity: LiveProgress) -> float:
     return max((activity.epoch or 0) - 1 + min(within, 1.0), 0.0)
 
 
-def _rest_of(activity: LiveProgress, ended: Sequence[TrialStatus]) -> _Work:
+def _rest_of(activity: LiveProgress, peers: Sequence[TrialStatus], least_doubt: float) -> _Work:
     """A running trial goes on as those did that came as far, but at its own pace."""
     if activity.eta_seconds is None or not activity.epochs or activity.epoch is None:
-        return _Work(seconds=_rest_by_time(activity, ended), epochs=None)
+        return _rest_by_time(activity, peers)
     done = _epochs_done(activity)
     left = activity.epochs - done
     if left <= 0:
         return _Work(seconds=activity.eta_seconds, epochs=0.0)
     lasts = [
         activity.epochs * trial.epochs_trained / (trial.epochs_planned or activity.epochs)
-        for trial in ended
+        for trial in peers
         if trial.epochs_trained and trial.epochs_trained >= activity.epoch
     ]
-    expected = min(max(fmean(lasts or [activity.epochs]), activity.epoch) - done, left)
-    return _Work(seconds=activity.eta_seconds * expected / left, epochs=expected)
+    rests = [min(max(last, activity.epoch) - done, left) for last in lasts or [activity.epochs]]
+    expected = fmean(rests)
+    seconds = activity.eta_seconds * expected / left
+    spread = seconds * max(variation(rests), least_doubt)
+    return _Work(seconds=seconds, epochs=expected, spread=spread, longest=activity.eta_seconds)
 
 
-def _rest_by_time(activity: LiveProgress, ended: Sequence[TrialStatus]) -> float | None:
+def _rest_by_time(activity: LiveProgress, peers: Sequence[TrialStatus]) -> _Work:
     if activity.eta_seconds is not None:
-        return activity.eta_seconds
+        return _Work(seconds=activity.eta_seconds, epochs=None)
     elapsed = activity.elapsed_seconds or 0.0
-    longer = [
-        trial.seconds - elapsed for trial in ended if trial.seconds and trial.seconds > elapsed
-    ]
-    return fmean(longer) if longer else None
+    rests = [t.seconds - elapsed for t in peers if t.seconds and t.seconds > elapsed]
+    if not rests:
+        return _Work(seconds=None, epochs=None)
+    return _Work(seconds=fmean(rests), epochs=None, spread=fmean(rests) * variation(rests))
 
 
-def _trials_to_start(overview: Overview, rests: Sequence[_Work], typical: _Work) -> int | None:
-    limits = []
-    if overview.budget.trials:
-        limits.append(
-            overview.budget.trials
-            - overview.counts.done
-            - overview.counts.running
-            - len(overview.paused)
-        )
-    if overview.budget.epochs:
-        left = overview.budget.epochs - overview.epochs_spent
-        unclaimed = left - sum(
-            (typical.epochs or 0.0) if rest.epochs is None else rest.epochs for rest in rests
-        )
-        if unclaimed <= 0:
-            limits.append(0)
-        elif typical.epochs:
-            limits.append(math.ceil(unclaimed / typical.epochs))
-    return max(min(limits), 0) if limits else None
-
-
-def _last_end(free_in: Sequence[float], trials: int, seconds: float) -> float:
+def _last_end(busy: Sequence[_Work], trials: int, seconds: float) -> float:
     """Each trial goes to the worker that is free first."""
-    workers = len(free_in)
+    free_in, workers = [work.seconds or 0.0 for work in busy], len(busy)
     if trials > 8 * workers:
         level = (sum(free_in) + trials * seconds) / workers
         return max(*free_in, level + seconds * (workers - 1) / (2 * workers))
@@ -207,12 +305,3 @@ def _last_end(free_in: Sequence[float], trials: int, seconds: float) -> float:
     for _ in range(trials):
         heapq.heapreplace(ends, ends[0] + seconds)
     return max(ends)
-
-
-def _end_after_timeout(free_in: Sequence[float], left: float, seconds: float | None) -> float:
-    """No trial starts after the timeout, but those under way finish."""
-    if left <= 0 or not seconds:
-        return max(*free_in, left)
-    workers = sum(free < left for free in free_in)
-    # Each of them will be at some unknown point of a trial, and the study waits for the slowest.
-    return max(*free_in, left + seconds * workers / (workers + 1))

@@ -1,6 +1,7 @@
 import io
 import os
 import pty
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -65,6 +66,25 @@ def test_a_log_gets_one_line_for_each_trial_however_short():
         " | best 0.98 (#17)",
         "HPO [ 40.00%] Trial 22 Epoch [ 30/ 30] finished with 0.94 after 1m00s | best 0.98 (#17)",
     ]
+
+
+def test_a_log_tells_of_each_pause_once_with_the_studys_range():
+    log, before = Screen(terminal=False), study(1)
+    first = replace(
+        ended(19, "pruned", reason="behind", epochs_trained=3, seconds=6.0, worker=0),
+        state="waiting",
+        outcome="paused",
+    )
+    second = replace(first, epochs_trained=8, seconds=16.0)
+    with log.open() as display:
+        for paused in ((), (first,), (first,), (), (second,), (second,)):
+            display.update(replace(before, paused=paused))
+    lines = [line.split(" | ") for line in log.take().splitlines()[1:]]
+    assert [trial for trial, _ in lines] == [
+        "[W:  0] HPO [ 40.00%] Trial 19 Epoch [  3/ 30] paused after 6s: behind",
+        "[W:  0] HPO [ 40.00%] Trial 19 Epoch [  8/ 30] paused after 16s: behind",
+    ]
+    assert all(re.fullmatch(r"best 0.98 \(#17\), study ETA \w+-\w+", rest) for _, rest in lines)
 
 
 def test_a_log_owns_up_to_trials_that_it_never_saw():

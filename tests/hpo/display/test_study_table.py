@@ -9,7 +9,14 @@ from rich.cells import cell_len
 
 from trialyard.hpo.display.study_table import StudyTable
 from trialyard.hpo.display.styled_text import TextStyle
-from trialyard.storage.snapshots import Budget, LiveProgress, Overview, WorkerStatus
+from trialyard.storage.snapshots import (
+    Budget,
+    Counts,
+    LiveProgress,
+    Overview,
+    TrialStatus,
+    WorkerStatus,
+)
 
 
 def drawn(overview, width=79, height=23, encoding="utf-8", **options):
@@ -21,7 +28,7 @@ def drawn(overview, width=79, height=23, encoding="utf-8", **options):
 def test_eighty_columns_hold_everything_about_a_worker():
     worker = busy(3, host="node-7.example.org", device="gpu1", gpu={"sm_utilization_pct": 87})
     title, counts, best, _, _, row, *rest = drawn(study([worker]))
-    assert re.fullmatch(r"digits  ━+─+  40%  20/50 trials  ETA \d+m\d\ds", title)
+    assert re.fullmatch(r"digits  ━+─+  40%  20/50 trials  ETA \d+m\d\ds-\d+m\d\ds", title)
     assert counts == "12 complete, 8 pruned, 1 failed, 1 running; 1 worker"
     assert best.startswith("Best val_acc 0.98 in trial 17  lr=0.00312 width=128")
     assert row.split() == [
@@ -30,6 +37,36 @@ def test_eighty_columns_hold_everything_about_a_worker():
     ]
     assert rest[2].split()[:5] == ["18", "plateau", "0.9", "14/30", "28s"]
     assert rest[-1].endswith("ValueError: bad width"), "the latest failure stays in sight"
+
+
+@pytest.mark.parametrize(
+    ("limits", "figures"),
+    [
+        ({"budget": Budget(trials=50)}, 2),
+        ({"budget": Budget(trials=50), "timeout_seconds": 9000, "seconds_left": 8000}, 2),
+        ({"budget": Budget(epochs=500), "epochs_spent": 200}, 1),
+        ({"budget": Budget(), "timeout_seconds": 900, "seconds_left": 600}, 1),
+    ],
+)
+def test_the_eta_is_a_range_only_with_a_budget_of_trials(limits, figures):
+    shown = drawn(study(**limits))[0].split("  ETA ")[1].split("-")
+    assert len(shown) == figures
+    assert all(re.fullmatch(r"\d+m\d\ds", figure) for figure in shown)
+
+
+def test_the_bar_keeps_its_length_when_the_range_appears():
+    titles = [drawn(study(workers))[0] for workers in (0, 2)]
+    assert ["ETA" in title for title in titles] == [False, True]
+    assert titles[0].index("40%") == titles[1].index("40%")
+
+
+@pytest.mark.parametrize(("waiting", "shown"), [(3, "3 paused"), (5, "3 paused, 2 waiting")])
+def test_paused_trials_are_counted_apart_from_the_waiting(waiting, shown):
+    paused = tuple(
+        TrialStatus(number=n, state="waiting", outcome="paused", epochs_trained=3) for n in range(3)
+    )
+    overview = study(1, counts=Counts(complete=4, running=1, waiting=waiting), paused=paused)
+    assert drawn(overview)[1] == f"4 complete, 1 running, {shown}; 1 worker"
 
 
 def test_sixty_four_workers_fit_a_standard_terminal():

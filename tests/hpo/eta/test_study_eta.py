@@ -1,11 +1,12 @@
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from overviews import busy, ended, study
 
-from trialyard.hpo.eta.study_eta import study_eta_seconds, study_percent
+from trialyard.hpo.eta.study_eta import eta_text, study_eta_range, study_eta_seconds, study_percent
 from trialyard.storage.snapshots import Budget, Counts, LiveProgress, WorkerStatus
 
 FULL = tuple(map(ended, range(10)))  # Each took 60 s for its 30 epochs.
@@ -157,3 +158,124 @@ def test_trials_that_prune_themselves_without_an_epoch_promise_no_shorter_ones()
     idle, counts = [WorkerStatus(id=0, host="a")], Counts(complete=8, pruned=2)
     overview = study(idle, budget=Budget(trials=80), counts=counts, recent=so_far)
     assert study_eta_seconds(overview) == pytest.approx(70)
+
+
+IDLE = (WorkerStatus(id=0, host="a"),)
+MIXED = tuple(
+    ended(n, "pruned", epochs_trained=2, seconds=4.0) if n % 5 else ended(n) for n in range(20)
+)
+
+
+def paused(number, epochs=2):
+    trial = ended(number, "pruned", epochs_trained=epochs, seconds=2.0 * epochs)
+    return replace(trial, state="waiting", outcome="paused")
+
+
+def snapshot(workers, *, trials=None, epochs=None, recent=FULL, paused=(), **changes):
+    states = [trial.state for trial in recent]
+    counts = Counts(
+        complete=states.count("complete"),
+        pruned=states.count("pruned"),
+        running=sum(worker.activity is not None for worker in workers),
+        waiting=len(paused),
+    )
+    budget = Budget(trials=trials, epochs=epochs)
+    return study(workers, budget=budget, counts=counts, recent=recent, paused=paused, **changes)
+
+
+def width(overview):
+    low, high = study_eta_range(overview)
+    return high / low
+
+
+@pytest.mark.parametrize("trials", [12, 13, 50, 5000])
+def test_the_range_is_narrow_when_all_trials_take_the_same_time(trials):
+    assert 1.05 < width(snapshot([at(0, 25), at(1, 10)], trials=trials)) < 1.2
+
+
+def test_the_range_is_narrow_for_an_objective_without_epochs_whose_trials_are_alike():
+    blank = {"epochs_trained": None, "epochs_planned": None}
+    recent = tuple(ended(n, seconds=57.0 + n % 7, **blank) for n in range(10))
+    assert width(snapshot(IDLE, trials=50, recent=recent)) < 1.2
+
+
+def test_without_a_pruner_the_range_follows_how_much_trials_differ():
+    uneven = tuple(ended(n, seconds=40.0 + 20 * (n % 3)) for n in range(20))
+    alike, differing, pruned = (
+        width(snapshot(IDLE, trials=50, recent=recent)) for recent in (FULL, uneven, MIXED)
+    )
+    assert alike < differing < 1.5 < 2 < pruned < 6
+
+
+def test_at_first_the_range_allows_for_a_pruner_that_has_not_yet_acted():
+    overview = snapshot([at(0, 10)], trials=50, recent=())
+    assert study_eta_range(overview)[0] <= study_eta_seconds(overview) / 4
+
+
+def test_the_last_trial_is_not_expected_to_outlast_its_own_epochs():
+    low, high = study_eta_range(snapshot([at(0, 10)], trials=21, recent=MIXED))
+    assert low < 20 and 40 <= high < 44
+
+
+def test_the_range_of_a_timeout_begins_after_it_and_ends_within_a_trial():
+    overview = snapshot([at(0, 3)], recent=MIXED, timeout_seconds=9000, seconds_left=6000)
+    low, high = study_eta_range(overview)
+    assert 6000 < low < 6005 and 6030 < high <= 6060
+
+
+def test_a_long_budget_of_epochs_has_a_narrow_range_despite_pruning():
+    overview = snapshot([at(0, 3)], recent=MIXED, epochs=5155, epochs_spent=155)
+    low, high = study_eta_range(overview)
+    assert 9000 < low < 10_000 < high < 11_000
+
+
+def test_paused_trials_have_been_started_and_do_not_start_again():
+    waiting = tuple(map(paused, range(10, 40)))
+    assert study_eta_seconds(snapshot(IDLE, trials=41, paused=waiting)) < 60
+
+
+def test_a_running_trial_may_be_paused_as_others_were():
+    waiting = tuple(map(paused, range(10, 40)))
+    assert study_eta_seconds(snapshot([at(0, 0)], trials=41, paused=waiting)) < 40
+
+
+def test_paused_trials_leave_work_when_no_new_one_may_start():
+    low, high = study_eta_range(snapshot(IDLE, trials=12, paused=(paused(10), paused(11, 10))))
+    assert 0 < low < high <= 40
+
+
+def test_with_no_complete_trial_the_furthest_paused_one_is_trained_to_its_end():
+    overview = snapshot(IDLE, trials=2, recent=(), paused=(paused(0), paused(1, 10)))
+    assert study_eta_seconds(overview) == pytest.approx(40)
+
+
+def test_a_spent_budget_is_not_the_end_while_trials_are_paused():
+    spent = {"epochs": 300, "epochs_spent": 302}
+    assert study_eta_range(snapshot(IDLE, **spent, paused=(paused(10),))) is None
+    assert study_eta_range(snapshot(IDLE, **spent)) == (0, 0)
+    assert eta_text(snapshot(IDLE, **spent)) is None
+
+
+def test_a_range_whose_ends_read_the_same_is_one_figure():
+    assert eta_text(snapshot([at(0, 29)], trials=11)) == "2s"
+
+
+PAUSED = ENDED.map(lambda trial: replace(trial, state="waiting", outcome="paused"))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.lists(maybe(ACTIVITIES), min_size=1, max_size=3),
+    st.lists(ENDED),
+    st.lists(PAUSED, min_size=1),
+    *(EPOCHS, EPOCHS, SECONDS),
+)
+def test_while_trials_are_paused_the_range_is_above_zero_and_holds_the_eta(
+    activities, recent, waiting, trials, epochs, left
+):
+    workers = [WorkerStatus(id=0, host="a", activity=each) for each in activities]
+    limits = {"trials": trials, "epochs": epochs, "timeout_seconds": 1e6, "seconds_left": left}
+    overview = snapshot(workers, recent=recent, paused=waiting, **limits)
+    seconds, bounds = study_eta_seconds(overview), study_eta_range(overview)
+    assert (seconds is None) == (bounds is None)
+    assert bounds is None or 0 < bounds[0] <= seconds <= bounds[1] < math.inf
