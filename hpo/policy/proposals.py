@@ -60,8 +60,10 @@ def propose(
         width = CLOSE_WIDTH * math.sqrt(50 / (history.trials + 1))
         candidates = space.near(rng, rng.choice(best, CLOSE), width, redraw=0)
     else:
-        nearby = space.near(rng, rng.choice(best, search.nearby), WIDTH, REDRAW)
-        candidates = np.vstack([space.uniform(rng, search.anywhere), nearby])
+        # Candidates in poor categories are wasted, so a space with categories gets more.
+        more = math.sqrt(min(math.prod(space.choices.clip(min=1).tolist()), 9))
+        nearby = space.near(rng, rng.choice(best, round(search.nearby * more)), WIDTH, REDRAW)
+        candidates = np.vstack([space.uniform(rng, round(search.anywhere * more)), nearby])
     if widened:
         _move_to_new_part(candidates, space, widened[number // 2 % len(widened)], rng)
     if fixed:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from trialyard.hpo import CurvePruner, CurveSampler
+from trialyard.hpo.policy.scheduler import PauseScheduler
 
 FOLDER = Path(__file__).parents[3] / "benchmarks" / "epochs"
 
@@ -37,3 +38,18 @@ def test_the_pair_needs_fewer_epochs_than_unpruned_random_search_can(bench):
     ]
     # The targets are what 20, 50 and 100 random trials reach.
     assert np.all(np.median(costs, axis=0) < np.array(replay.TARGETS) / 2)
+
+
+def test_on_equal_epochs_the_policy_is_well_ahead_of_optunas_default(bench):
+    replay, simulate = bench
+    pair = replay.Policy(lambda seed, epochs: (CurveSampler(seed), CurvePruner(epochs)))
+
+    def regret(policy, scheduler=None):
+        setting = simulate.Setting(work=7)
+        paths = sorted((FOLDER / "tables").glob("*.npz"))
+        runs = [simulate.simulate(p, policy, s, setting, scheduler) for p in paths for s in (0, 1)]
+        return np.mean([run["regret"] for run in runs])
+
+    default = regret(replay.BASELINES["default"])
+    assert regret(pair) < 0.7 * default
+    assert regret(pair, PauseScheduler) < 0.7 * default

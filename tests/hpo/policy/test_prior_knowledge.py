@@ -44,8 +44,12 @@ def xs(study, objective, trials):
 def test_the_first_proposals_lean_on_an_earlier_study(sign):
     direction = "minimize" if sign == 1 else "maximize"
     storage = storage_with_earlier(peak_at(0.75, sign), direction=direction)
-    early = [xs(new_study(storage, seed, "old"), peak_at(0.75), 5)[1:] for seed in range(4)]
-    assert np.median(np.abs(np.array(early) - 0.75)) < 0.15  # Chance gives 0.25.
+
+    def distance(earlier):
+        early = [xs(new_study(storage, seed, earlier), peak_at(0.75), 3)[1:] for seed in range(12)]
+        return np.abs(np.array(early) - 0.75).mean()
+
+    assert distance("old") < 0.7 * distance(None)
 
 
 def test_new_results_overrule_a_misleading_study():
