@@ -2,7 +2,8 @@
 
     python benchmarks/epochs/overhead.py
 
-Each trial has 5 parameters and 20 reports, and asks the pruner after each.
+Each trial has 5 parameters and 20 reports, and asks the pruner after each. Then the time of one
+verdict, on a short curve and on a long one.
 """
 
 import math
@@ -35,6 +36,21 @@ def objective(trial: optuna.Trial) -> float:
     return final + 1 / 20
 
 
+def verdict_seconds(reports: int) -> float:
+    """The mean over 2,000 further reports, of a trial that has beaten the best and then stalled."""
+    study = optuna.create_study(pruner=CurvePruner())
+    study.add_trial(optuna.trial.create_trial(value=1.0, intermediate_values={1: 1.0}))
+    study.ask()
+    trial = study.trials[-1]  # A copy: the storage's own cost of a report is not the pruner's.
+    trial.intermediate_values = dict.fromkeys(range(1, reports + 1), 0.5)
+    study.pruner.prune(study, trial)
+    started = time.process_time()
+    for step in range(reports + 1, reports + 2001):
+        trial.intermediate_values[step] = 0.5
+        study.pruner.prune(study, trial)
+    return (time.process_time() - started) / 2000
+
+
 def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     source = optuna.create_study(sampler=RandomSampler(seed=1), pruner=NopPruner())
@@ -55,6 +71,8 @@ def main() -> None:
     print("| Trials stored |", " | ".join(PAIRS), "|\n" + "|---" * (len(PAIRS) + 1) + "|")
     for stored, row in zip(SIZES, np.median(seconds, axis=0).reshape(len(SIZES), -1), strict=True):
         print(f"| {stored:,} |", " | ".join(f"{1000 * value:.1f} ms" for value in row), "|")
+    for reports in (1000, 100_000):
+        print(f"A verdict after {reports:,} reports: {1000 * verdict_seconds(reports):.3f} ms")
 
 
 if __name__ == "__main__":

@@ -29,24 +29,33 @@ def is_discrete(distribution: BaseDistribution) -> bool:
 
 def untried_value(
     tried: Sequence[FrozenTrial],
+    continuous: Sequence[FrozenTrial],
     trial: FrozenTrial,
     name: str,
     distribution: BaseDistribution,
     preferred: Any,
     rng: np.random.Generator,
 ) -> Any:
-    """The value nearest to ``preferred`` that, with the trial's others, can make a new setting."""
-    alike = tried
-    for other, value in trial.params.items():
-        alike = _by_value(alike, other)[_key(value, trial.distributions[other])]
-    groups = _by_value(alike, name)
+    """The value nearest to ``preferred`` that, with the trial's others, can make a new setting.
+
+    ``tried`` have discrete parameters only. A value that led one of ``continuous`` to a continuous
+    parameter always can.
+    """
+    groups, endless = (_by_value(_alike(some, trial), name) for some in (tried, continuous))
     spent = []
     for value in _nearest_first(distribution, preferred, rng):
-        if not _is_exhausted(groups[_key(value, distribution)], {*trial.params, name}):
+        key = _key(value, distribution)
+        if endless[key] or not _is_exhausted(groups[key], {*trial.params, name}):
             return value
         spent.append(value)
     # If a later parameter's range has grown, the least tried value is where there may be room.
     return min(spent, key=lambda value: len(groups[_key(value, distribution)]))
+
+
+def _alike(trials: Sequence[FrozenTrial], trial: FrozenTrial) -> Sequence[FrozenTrial]:
+    for name, value in trial.params.items():
+        trials = _by_value(trials, name)[_key(value, trial.distributions[name])]
+    return trials
 
 
 def _is_exhausted(trials: list[FrozenTrial], fixed: set[str]) -> bool:

@@ -74,7 +74,7 @@ class _HistoryCache:
         self._readers: dict[int, CurveReader] = {}
         self._newest: list[TrialCurve] = []
         self._best: list[TrialCurve] = []
-        self._discrete: list[FrozenTrial] = []
+        self._discrete: list[TrialCurve] = []
         self._trials = 0
         self._constrained = False
         self._memo: dict[str, tuple[object, Any]] = {}
@@ -113,13 +113,13 @@ class _HistoryCache:
             elif trial.state == TrialState.RUNNING and (trial.params or trial.intermediate_values):
                 running.append(self.curve(trial))
         unfinished = running + paused
-        discrete = [record.trial for record in unfinished if record.is_discrete]
+        discrete = self._discrete + [record for record in unfinished if record.is_discrete]
         return History(
             records=sorted({*self._newest, *self._best, *unfinished}, key=_number),
             running=running,
             paused=paused,
             best=self._best.copy(),
-            discrete=sorted(self._discrete + discrete, key=_number),
+            discrete=_whole_settings(discrete),
             earlier=self.earlier[1],
             trials=self._trials + len(unfinished),
             sign=self.sign,
@@ -134,10 +134,16 @@ class _HistoryCache:
         insort(self._newest, record, key=_number)
         del self._newest[:-NEWEST]
         if record.is_discrete:
-            self._discrete.append(record.trial)
+            self._discrete.append(record)
         if record.value is not None and is_feasible(record.trial):
             insort(self._best, record, key=lambda other: (other.value, other.number))
             del self._best[BEST:]
+
+
+def _whole_settings(records: list[TrialCurve]) -> list[FrozenTrial]:
+    """A trial may have failed before it had asked for all its parameters."""
+    whole = {record.ranges for record in records if record.reports or not record.failed}
+    return sorted((record.trial for record in records if record.ranges in whole), key=_number)
 
 
 # Kept beside the storage, not in the sampler or pruner: they share it, and stay picklable.

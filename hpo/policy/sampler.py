@@ -83,7 +83,10 @@ class CurveSampler(BaseSampler):
         if not (history.discrete and is_discrete(param_distribution)):
             return value
         rng = np.random.default_rng(seed)
-        return untried_value(history.discrete, trial, param_name, param_distribution, value, rng)
+        continuous = [record.trial for record in history.records if not record.is_discrete]
+        return untried_value(
+            history.discrete, continuous, trial, param_name, param_distribution, value, rng
+        )
 
     def _propose(
         self, study: Study, trial: FrozenTrial, history: History, space: dict[str, BaseDistribution]

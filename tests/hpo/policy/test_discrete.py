@@ -53,3 +53,18 @@ def test_the_settings_of_a_widened_range_are_all_tried():
 
     study = run(space(4), 6, False, run(space(2), 6, False))
     assert distinct(study.trials) == 12
+
+
+@pytest.mark.parametrize("error", [MemoryError, optuna.TrialPruned])
+def test_a_trial_that_ends_between_two_parameters_does_not_rule_its_value_out(error):
+    def objective(trial):
+        optimizer = trial.suggest_categorical("optimizer", ["adam", "sgd"])
+        if trial.number == 1:
+            raise error
+        return trial.suggest_float("lr", 0, 1) + (optimizer == "adam")
+
+    study = optuna.create_study(sampler=CurveSampler(0))
+    for _ in range(2):
+        study.enqueue_trial({"optimizer": "sgd"})
+    study.optimize(objective, n_trials=20, catch=[MemoryError])
+    assert sum(trial.params["optimizer"] == "sgd" for trial in study.trials[2:]) >= 5
