@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +19,11 @@ from .checkpoint.step_resume import StepResume, UpdateWatcher
 from .context import Interrupted
 from .ending import Verdict
 from .error_kinds import is_pruning
+from .loader_workers import is_told_to_leave_soon
 from .metrics import to_scalar
+from .misuse_warnings import EarlierIterators, warn_if_sized_for_steps
 from .state import EpochState
 from .tracker import Tracker, goes_on
-from .traps import EarlierIterators, warn_if_sized_for_steps
 
 if TYPE_CHECKING:
     import torch
@@ -53,7 +54,7 @@ class Run:
         self._step_resume, self._has_updated, self._own_loop = step_resume, has_updated, own_loop
         self._watcher: UpdateWatcher | None = None
         self._earlier_iterators: EarlierIterators | None = None
-        self._is_open = False
+        self._is_open = self._can_save = False
 
     @cached_property
     def device(self) -> torch.device:
@@ -105,6 +106,7 @@ class Run:
             self._has_updated = self._watcher.has_updated
         while goes_on(verdict, tracker):
             number = tracker.begin_epoch(learning_rates(self._objects))
+            self._can_save = False
             if self._step_resume:
                 self._step_resume.begin_epoch()
             yield number
@@ -121,14 +123,18 @@ class Run:
             epoch.rates = learning_rates(self._objects)
         if tracker.checkpoints:
             tracker.checkpoints.loaders.see(batches)
+        if self._own_loop and tracker.resumed_step and isinstance(batches, range):
+            self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())
         if self._earlier_iterators:
             self._earlier_iterators.warn_if_used(batches)
         if self._step_resume:
             batches = self._step_resume.batches(batches, self._resume_epoch)
         has_updated = self._has_updated if self._step_resume else None
         idle_seconds = time.monotonic() - epoch.last_step_end
-        for batch in batches:
+        for batch in self._saving_if_cut_off(batches) if self._step_resume else batches:
             if tracker.epoch is not epoch:  # This iterator has outlived its epoch.
+                if self._step_resume:
+                    raise RuntimeError("With resume_steps=True, call run.steps() in each epoch.")
                 epoch = self._current("steps")
             if idle_seconds:
                 epoch.idle_seconds, idle_seconds = epoch.idle_seconds + idle_seconds, 0.0
@@ -141,7 +147,8 @@ class Run:
                 # is only closed here, and is counted by whatever comes next.
                 if tracker.step_metrics is logged:
                     tracker.step_metrics = None
-            if tracker.end_step(has_updated is not None and has_updated()) is Verdict.LEAVE:
+            self._can_save = has_updated is not None and has_updated()
+            if tracker.end_step(self._can_save) is Verdict.LEAVE:
                 raise Interrupted
 
     def log(self, **metrics: Any) -> None:
@@ -176,6 +183,8 @@ class Run:
         try:
             if tracker.epoch is not None and (error is None or is_pruning(error)):
                 tracker.state.exited_early = True
+                if self._step_resume:
+                    self._step_resume.skip_replay(self._resume_epoch)
                 # Resumed from this epoch, a trial that pruned itself would count as finished.
                 verdict = self._end_epoch(resumable=error is None)
                 if error is None or verdict is Verdict.LEAVE:
@@ -195,10 +204,21 @@ class Run:
             self._step_resume.end_epoch()
         return self._tracker.end_epoch(resumable=resumable)
 
-    def _resume_epoch(self) -> None:
+    def _saving_if_cut_off(self, batches: Iterable[T]) -> Iterator[T]:
+        """The signal that tells this process to leave may have ended the loader's workers."""
+        try:
+            for batch in batches:  # noqa: UP028, since `yield from` would close the user's iterator
+                yield batch
+        except Exception:
+            if self._can_save and self.world_size == 1 and is_told_to_leave_soon():
+                self._tracker.save_step()
+                raise Interrupted from None
+            raise
+
+    def _resume_epoch(self, moved: Collection[str]) -> None:
         checkpoints = self._tracker.checkpoints
         if self._own_loop and checkpoints and checkpoints.resumed:
-            self._own_loop.load_again(checkpoints.resumed)  # The top of the epoch has run again.
+            self._own_loop.load_again(checkpoints.resumed, but=moved)
         self._tracker.resume_epoch()
 
     def _check_epoch(self, epoch: EpochState) -> None:
@@ -219,7 +239,7 @@ class Run:
 
 
 def _users_frame() -> FrameType:
-    """That of the loop over ``epochs``, which may be inside a progress bar."""
+    """That of the loop over ``epochs`` or ``steps``, which may be inside a progress bar."""
     frame = sys._getframe(2)  # noqa: SLF001
     while frame.f_back and frame.f_code.co_name == "__iter__":
         frame = frame.f_back

@@ -30,6 +30,7 @@ from ..storage.attrs import Outcome
 from .checkpoint.manager import CheckpointManager
 from .context import Host, Interrupted
 from .ending import Ending, Verdict, ending_after
+from .loader_workers import tolerate_deaths_when_leaving
 from .metrics import Means, StepMetrics, to_scalar
 from .observer_list import ObserverEntry, ObserverList
 from .paths import RunPaths
@@ -69,6 +70,7 @@ class Tracker:
         self._has_row = reporter.has_row and (host is None or len(host.runs) == 1)
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.
         self._announced_metrics = StepMetrics({})
+        self._first_step = 0  # Within the epoch; later than 0 only just after a resume.
 
     @property
     def resumed_step(self) -> int:
@@ -85,6 +87,7 @@ class Tracker:
         now, number = time.monotonic(), self.state.done + 1
         rates = dict(learning_rates or {})
         self.epoch = EpochState(number=number, began=now, last_step_end=now, rates=rates)
+        self._first_step = self.resumed_step
         self.state.eta.begin_epoch(now)
         self._emit("on_epoch_start")
         return number
@@ -94,6 +97,8 @@ class Tracker:
             self.count_step()
         epoch, observers = self.epoch, self._observers
         assert epoch is not None
+        if epoch.step == self._first_step and self._host:
+            tolerate_deaths_when_leaving()
         epoch.step += 1
         epoch.batch_size = batch_size
         self.step_metrics, self._step_observers = {}, ()

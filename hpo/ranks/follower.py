@@ -123,6 +123,7 @@ def main() -> None:
     launch = follower.next_order()
     assert isinstance(launch, Launch)
     faulthandler.enable(2)
+    rendezvous.use_own_gpu(follower.rank)
     try:
         run_file(launch.options.target, launch.options.arguments, partial(_work, follower))
     except (UsageError, ScriptError) as error:

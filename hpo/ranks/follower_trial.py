@@ -44,6 +44,7 @@ def follower_trial(begin: Begin, receive: Receive) -> optuna.Trial:
         sampler=_LeadersParams(begin.params, receive),
         pruner=_LeadersVerdicts(receive),
     )
+    vars(study)["stop"] = lambda: None  # Rank 0's call counts.
     for key, value in begin.study_attrs.items():
         study.set_user_attr(key, value)
     trial = study.ask()

@@ -156,6 +156,15 @@ class Leader(Ranks):
         action, self._agreed = self._agreed.action, None
         return action
 
+    def go_on_alone(self) -> None:
+        """For the code after ``optimize``, which would otherwise wait for the other ranks."""
+        self.close()
+        rendezvous.destroy_process_group()
+        os.environ.update(rendezvous.variables(0, 1))
+        self._rendezvous = rendezvous.Rendezvous()
+        self._rendezvous.serve()
+        rendezvous.use_port(self._rendezvous.port)
+
     def close(self) -> None:
         if os.getpid() != self._pid or self._is_closing:
             return

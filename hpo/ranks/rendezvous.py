@@ -79,3 +79,11 @@ def destroy_process_group() -> None:
 def is_echo(error: BaseException) -> bool:
     """Whether a collective has failed because another rank has gone."""
     return isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error)))
+
+
+def use_own_gpu(rank: int) -> None:
+    """So that ``.cuda()`` and ``"cuda"`` mean this rank's GPU, as they do with one process."""
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())

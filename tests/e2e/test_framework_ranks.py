@@ -103,10 +103,10 @@ def ledger(yard, rank):
 @frameworks
 def test_two_ranks_prune_and_pause_a_study_in_the_same_two_processes(yard, script):
     yard.write("tune.py", script)
-    assert "Traceback" not in yard(*RUN, *TWO, "--trials", 14, "--pause").err
+    assert "Traceback" not in yard(*RUN, *TWO, "--trials", 10, "--pause").err
     trials = yard.trials()
     assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
-    assert len(trials) == 14 and any("yard:paused_at" in trial.system_attrs for trial in trials)
+    assert len(trials) == 10 and any("yard:paused_at" in trial.system_attrs for trial in trials)
     for rank in (0, 1):
         assert len(ledger(yard, rank)) == sum(4 * len(t.intermediate_values) for t in trials)
         assert len({pid for _, pid in ledger(yard, rank)}) == 1

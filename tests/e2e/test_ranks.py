@@ -1,5 +1,6 @@
 """One trial on several processes, with Gloo."""
 
+import json
 import re
 import signal
 
@@ -185,6 +186,60 @@ def test_own_loops_wrappers_and_groups_work_and_the_ranks_live_on(yard):
     assert len(pids) == 2
 
 
+TWO_STAGES = (
+    RANK_DATA
+    + """
+import json, optuna
+
+class EveryOther:
+    rank, num_replicas = RANK, SIZE
+    def __iter__(self):
+        return iter(range(RANK, 64, SIZE))
+    def __len__(self):
+        return 64 // SIZE
+
+def stage(trial, loader):
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+    seen = []
+    def forward(model, batch):
+        seen.extend(batch[0][:, 0].tolist() if model.training else [])
+        return model(batch[0])
+    trialyard.fit(trial, model, torch.optim.SGD(model.parameters()), train=loader,
+                  val=DataLoader(VAL, 8), loss=mse, epochs=1, forward=forward)
+    return seen
+
+def objective(trial):
+    stage(trial, DataLoader(TensorDataset(X[:35], Y[:35]), 16, shuffle=True))
+    found = {"split": torch.randperm(100).tolist()}
+    found["seen"] = stage(None, DataLoader(TRAIN, 16, sampler=EveryOther()))
+    saved = {"model": (model := nn.Linear(1, 300_000))}
+    with trialyard.observe(None, epochs=2, checkpoint=saved) as run:
+        for epoch in run.epochs():
+            model.bias.data.fill_(epoch)
+            run.report(-epoch)
+    found["best"] = torch.load(run.checkpoint)["model"]["bias"][0].item()
+    with open(f"found-{RANK}", "w") as file:
+        json.dump(found, file)
+    trial.study.stop()
+    return 0
+
+optuna.create_study().optimize(objective, n_trials=2)
+dist.init_process_group("gloo")
+print("afterwards", dist.get_world_size())
+"""
+)
+
+
+def test_ranks_agree_after_a_stage_and_the_code_after_optimize_is_alone(yard):
+    yard.write("tune.py", TWO_STAGES)
+    assert "afterwards 1" in yard(*RUN, *TWO).out
+    assert [trial.state for trial in yard.trials()] == [TrialState.COMPLETE]
+    first, second = (json.loads((yard.dir / f"found-{rank}").read_text()) for rank in "01")
+    assert first["split"] == second["split"]
+    assert len({*first["seen"], *second["seen"]}) == 64
+    assert first["best"] == second["best"] == 2
+
+
 FAULTY = (
     RANK_DATA
     + """
@@ -233,8 +288,9 @@ def test_under_torchrun_it_is_refused(yard):
 
 
 def test_a_sweep_file_is_told_to_start_its_own_ranks(yard):
-    yard.write("sweep.yaml", "command: python train.py\nmetric: loss\nparameters: {lr: [1, 2]}\n")
-    assert "--gpus-per-trial 2" in yard("run", "sweep.yaml", *TWO, code=2).err
+    yard.write("sweep.yaml", "command: echo {lr}\nmonitor: loss\nparameters: {lr: [1, 2]}\n")
+    refused = yard("run", "sweep.yaml", "--direction", "minimize", *TWO, code=2)
+    assert "--gpus-per-trial 2" in refused.err
 
 
 @pytest.mark.gpu

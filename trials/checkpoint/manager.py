@@ -176,8 +176,7 @@ class CheckpointManager:
             if state is not None and self._ranks.size > 1:  # It also waits for their files.
                 own = {key: part for key, part in state.items() if key not in _SAME_ON_ALL_RANKS}
                 state["ranks"] = self._ranks.gather(own if self._ranks.rank else {})[1:]
-            if not self._ranks.rank:
-                self._store.commit(checkpoint)
+            self._ranks.share(lambda: self._store.commit(checkpoint))  # The others wait for it.
         now = time.monotonic()
         if state is not None:
             self._saved_at, self.due_at = position, now + self._every.seconds
@@ -197,7 +196,7 @@ class CheckpointManager:
             raise
 
     def close(self, ending: Ending | None) -> None:
-        if ending is not None and not (self._paths.in_runner or self._paths.user_dir):
+        if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 
     def _own_state(self, epoch: EpochState | None) -> dict[str, Any]:

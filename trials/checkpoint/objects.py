@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from tempfile import SpooledTemporaryFile
 from typing import Any, Protocol
 
@@ -63,15 +63,18 @@ class UserObjects:
                 _load_states(self._objects, before)
                 raise
 
-    def load_again(self, checkpoint: Checkpoint) -> None:
-        """After an epoch was replayed up to the checkpoint's step. Data has got there by itself."""
+    def load_again(self, checkpoint: Checkpoint, *, but: Collection[str]) -> None:
+        """After an epoch was replayed up to the checkpoint's step, with the code at its top."""
         reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
-        others = {name: thing for name, thing in self._objects.items() if not _is_data(thing)}
+        others = {name: thing for name, thing in self._objects.items() if name not in but}
         _load_states(others, _read(checkpoint, reader))
 
     def data_state(self) -> dict[str, Any]:
         """That of the loaders and random generators, from which an epoch can be replayed."""
         return copy.deepcopy(_states(self._data_sources()))
+
+    def iterables(self) -> dict[str, Stateful]:
+        return {name: thing for name, thing in self._objects.items() if _is_data(thing)}
 
     def set_data_state(self, states: Mapping[str, Any]) -> None:
         _load_states(self._data_sources(), states)
@@ -99,9 +102,9 @@ class UserObjects:
             try:
                 load_state(thing, states[name])
             except Exception as error:
-                # These say nothing about the checkpoint. Nor does a slip in an edited script.
-                is_slip = isinstance(error, NameError | ImportError | AttributeError | OSError)
-                if is_slip or is_out_of_memory(error) or corrupts_cuda_context(error):
+                # These say nothing about the checkpoint. Nor does a typo in an edited script.
+                is_typo = isinstance(error, NameError | ImportError | AttributeError | OSError)
+                if is_typo or is_out_of_memory(error) or corrupts_cuda_context(error):
                     raise
                 raise CheckpointMismatch(f"{name}: {' '.join(str(error).split()):.300}") from error
 

@@ -7,7 +7,7 @@ batches. Those that were trained on are skipped, and then the checkpoint's state
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,9 @@ from ..context import leave_if_told
 from ..weights_only import to_plain
 from . import rng
 from .objects import UserObjects, is_stateful, load_state
+
+OnArrival = Callable[[Collection[str]], None]
+"""Called at the checkpoint's own step, with the names of the loaders that are there already."""
 
 
 class _Pass:
@@ -32,7 +35,7 @@ class _Pass:
         for batch in batches:
             self.taken += 1
             if self.taken == 1 and self._loader is not None:
-                self._after_first_batch = _described(self._loader.state_dict())
+                self._after_first_batch = described(self._loader.state_dict())
             yield batch
         self.is_over = True
 
@@ -51,7 +54,7 @@ class _Pass:
         self._after_first_batch = state["after_first_batch"]
         # A loader's state may count only its epochs. Then it has to be replayed like any other.
         now = state["now"]["loader"]
-        knows_its_place = self._loader is not None and _described(now) != self._after_first_batch
+        knows_its_place = self._loader is not None and described(now) != self._after_first_batch
         has_to_move = isinstance(batches, Iterator) and self._loader is None
         if state["is_over"] and not has_to_move:
             self._set_source_state(state["now"])
@@ -75,7 +78,7 @@ class _Pass:
             generator.set_state(saved)
 
 
-def _described(state: Any) -> str:
+def described(state: Any) -> str:
     """Equal for equal states, also once one of them has been saved and read again."""
     return repr(to_plain({"loader": state})[0])
 
@@ -87,6 +90,7 @@ class StepResume:
         self._epoch_start: dict[str, Any] | None = None
         self._passes: list[_Pass] = []
         self._saved: list[Mapping[str, Any]] = []  # The passes still to be replayed.
+        self._moved: set[str] = set()
 
     def begin_epoch(self) -> None:
         if self._objects is None:
@@ -105,17 +109,29 @@ class StepResume:
             )
         self._passes = []
 
-    def batches(self, batches: Iterable[Any], on_arrival: Callable[[], None]) -> Iterator[Any]:
-        """Those not yet trained on. ``on_arrival`` is called at the checkpoint's own step."""
+    def batches(self, batches: Iterable[Any], on_arrival: OnArrival) -> Iterator[Any]:
+        """Those not yet trained on."""
         self._passes.append(current := _Pass(batches))
         if not self._saved:
             return current.count(batches)
+        before = self._places()
         left = current.resume(batches, self._saved.pop(0))
+        self._moved |= {name for name, now in self._places().items() if now != before[name]}
         if self._saved:
             current.is_over = True
             return iter(())
-        on_arrival()
+        on_arrival(self._moved)
         return current.count(left)
+
+    def skip_replay(self, on_arrival: OnArrival) -> None:
+        """The loop has ended before it came to the checkpoint's step again."""
+        if self._saved:
+            self._saved = []
+            on_arrival(())
+
+    def _places(self) -> dict[str, str]:
+        things = self._objects.iterables() if self._objects else {}
+        return {name: described(thing.state_dict()) for name, thing in things.items()}
 
     def state_dict(self) -> dict[str, Any]:
         passes = [each.state_dict() for each in self._passes]
@@ -135,10 +151,12 @@ class UpdateWatcher:
         self._hooks = [each.register_step_post_hook(self._note) for each in optimizers]
 
     def has_updated(self) -> bool:
-        """Since the last call, with every optimizer that is in use."""
-        now, self._now = self._now, set()
-        self._ever |= now
-        return not self._hooks or (bool(now) and now == self._ever)
+        """Whether every optimizer that is in use has stepped since this last said yes."""
+        self._ever |= self._now
+        if self._hooks and not (self._now and self._now == self._ever):
+            return False
+        self._now = set()
+        return True
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -136,7 +136,7 @@ class CheckpointStore:
         if (checkpoint is None or checkpoint.best_epoch is None) and self.best.exists():
             later.append(self.best)
         for path in sorted(later, key=manifests.__contains__):  # Manifests last.
-            if manifests:
+            if manifests or (checkpoint is None and self.best in later):
                 move(path, self.aside / path.name)
             else:
                 remove(path)

@@ -59,7 +59,9 @@ def load_without_frozen(
     if extra := [name for name in [*state, *frozen] if name not in own]:
         raise ValueError(f"The model has no {_some(extra)}. Build the model as it was.")
     for name, saved in frozen.items():
-        found, allowed = _sample(own[name]), tolerance * max(map(abs, saved), default=0.0)
+        found = _sample(own[name])
+        was_cast = _has_16_bits(found) != _has_16_bits(saved) or own[name].element_size() < 4
+        allowed = was_cast * tolerance * max(map(abs, saved), default=0.0)
         if len(found) != len(saved) or any(
             abs(a - b) > allowed for a, b in zip(found, saved, strict=True)
         ):
@@ -72,7 +74,16 @@ def load_without_frozen(
 
 def _sample(tensor: torch.Tensor) -> list[float]:
     values = tensor.detach().reshape(-1)
-    return values[:: max(len(values) // _SAMPLED, 1)][:_SAMPLED].float().tolist()
+    # Steps of the golden ratio spread over the rows and the columns, whatever the shape.
+    places = [int(len(values) * (0.6180339887 * i % 1)) for i in range(min(_SAMPLED, len(values)))]
+    return values[places].float().tolist()
+
+
+def _has_16_bits(values: list[float]) -> bool:
+    import torch
+
+    exact = torch.tensor(values)
+    return values in (exact.half().tolist(), exact.bfloat16().tolist())
 
 
 def _some(names: list[str]) -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ...observers import Observer
 from ...storage import attrs
 from ...storage.files.checkpoint_names import PREFIX
-from ..context import Interrupted, current_host
+from ..context import Interrupted, current_host, current_ranks
 from ..early_stopping import Direction
 from ..ending import Verdict
 from ..reporter import TrialReporter
@@ -114,6 +114,11 @@ def run_checked(
     wanted: Mapping[str, bool] | None = None,
 ) -> float:
     """``texts`` spells parameters in another way than Python does."""
+    if (ranks := current_ranks().size) > 1:
+        raise ValueError(
+            "Each rank would run the whole command. Have the command start its own ranks, as "
+            f"torchrun does, and pass --gpus-per-trial {ranks} in place of --nproc-per-trial."
+        )
     reporter = TrialReporter(trial)
     values = {name: str(value) for name, value in reporter.params.items()} | dict(texts or {})
     used = template.placeholders(options.templates, {*values, *template.BUILT_IN})

@@ -11,13 +11,19 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..batches import device_of
+from ..batches import default_device, device_of
+from ..context import current_ranks
 from .forward import ForwardPass, StepOutput
 
 
 def join_process_group(device: torch.device) -> None:
     """Unless the user's own code has made one."""
     if device.type == "cuda":
+        if (rank := current_ranks().rank) and device.index == 0 != default_device().index:
+            raise ValueError(
+                f"Rank {rank}'s model is on cuda:0, which is rank 0's GPU. Write 'cuda' in place "
+                "of 'cuda:0', or leave the model on the CPU for fit to move."
+            )
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -96,4 +102,6 @@ class GradientAveraging:
     def _broadcast(self, tensors: Iterator[torch.Tensor]) -> None:
         for tensor in tensors:
             if not torch.nn.parameter.is_lazy(tensor):
-                dist.broadcast(tensor.detach(), 0)
+                dist.broadcast(dense := tensor.detach().contiguous(), 0)  # As NCCL needs it.
+                if not tensor.is_contiguous():
+                    tensor.detach().copy_(dense)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful, load_state
+from ..checkpoint.step_resume import described
 from ..context import leave_if_told
 from .sharding import Shard
 
@@ -66,6 +68,8 @@ class DataPosition:
                 if (batch := self._next()) is _END:
                     return
             self._taken += 1
+            if self._taken == 1 and self._at_pass_start and "loader" in self._at_pass_start:
+                self._at_pass_start["after_first_batch"] = described(self._train.state_dict())
             self._in_round += 1
             yield batch
         self._in_round = 0
@@ -76,6 +80,9 @@ class DataPosition:
         seed = int(torch.empty((), dtype=torch.int64).random_())
         self._torch_state = torch.Generator().manual_seed(seed).get_state()
         self._at_pass_start = self.random_state() | {"torch": self._torch_state}
+        # torchdata's loader always knows its place, and asking for its state would start it.
+        if self._keeps_own_place and not hasattr(self._train, "next_iter_state"):
+            self._at_pass_start["loader"] = copy.deepcopy(self._train.state_dict())
         self._iterator, self._taken = self._lazily(), 0
         self._passes += 1
 
@@ -105,7 +112,10 @@ class DataPosition:
         """Load the pass again up to the checkpoint's batch, unless the loader knows its place."""
         self._iterator = self._lazily()
         if self._keeps_own_place:
-            return
+            if described(self._train.state_dict()) != at_pass_start.get("after_first_batch"):
+                return
+            # Its state may count only its passes.
+            load_state(self._train, copy.deepcopy(at_pass_start["loader"]))
         now = self.random_state()
         self.set_random_state(at_pass_start)
         self._torch_state = at_pass_start["torch"]

@@ -6,9 +6,11 @@ So two ranks at batch 16 train on the very samples that one process at batch 32 
 
 from __future__ import annotations
 
+import logging
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from ...observers.batch_size import batch_size
@@ -20,12 +22,14 @@ _LOADER_OPTIONS = (
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
+_logger = logging.getLogger("trialyard")
+
 
 class Shard:
     """One rank's part. For training, all ranks get equally many batches."""
 
     def __init__(self, name: str, batches: Any, ranks: Ranks, *, training: bool) -> None:
-        from torch.utils.data import BatchSampler, DistributedSampler
+        from torch.utils.data import BatchSampler
 
         self.weight, self.samples = 1.0, 0.0
         """For the latest batch: what its loss counts for, and the ranks' mean number of samples."""
@@ -36,7 +40,8 @@ class Shard:
         self.sampler = getattr(batches, "sampler", None)
         self.batch_sampler = getattr(batches, "batch_sampler", None)
         inner = getattr(self.batch_sampler, "sampler", self.sampler)
-        self._own_sampler = inner if isinstance(inner, DistributedSampler) else None
+        self._own_sampler = next(filter(_is_distributed, (self.batch_sampler, inner)), None)
+        self._name, self._has_drawn = name, False
         if isinstance(batches, Sequence):
             self._order: Any = [[index] for index in range(len(batches))]
             return
@@ -49,8 +54,8 @@ class Shard:
         self._loader = _loader_over(self._source, _Planned(self))
 
     def set_epoch(self, epoch: int) -> None:
-        if self._own_sampler is not None:
-            self._own_sampler.set_epoch(epoch)
+        if set_epoch := getattr(self._own_sampler, "set_epoch", None):
+            set_epoch(epoch)
 
     def __len__(self) -> int:
         total, ranks = len(self._order), self._ranks
@@ -58,7 +63,7 @@ class Shard:
             return len(range(ranks.rank, total, ranks.size))
         if self._own_sampler is not None:
             return total
-        return total // ranks.size if self._drops_last else math.ceil(total / ranks.size)
+        return self._steps_for(total)
 
     def __iter__(self) -> Iterator[Any]:
         if self._training and self._own_sampler is not None:
@@ -72,17 +77,36 @@ class Shard:
 
     def draw(self) -> list[Any]:
         """The indices of this rank's batches for a new pass."""
-        order, ranks = self._ranks.share(lambda: list(self._order)), self._ranks
+        own, ranks = list(self._order), self._ranks  # All draw, so their generators stay alike.
+        order = ranks.share(lambda: own)
+        if not self._has_drawn:
+            self._has_drawn = True
+            self._warn_if_shared_out_already(own, order)
         if not self._training:
             self._plan = [(each, 1.0, 0.0) for each in order[ranks.rank :: ranks.size]]
         else:
-            starts = range(0, len(self) * ranks.size, ranks.size)
+            starts = range(0, self._steps_for(len(order)) * ranks.size, ranks.size)
             self._plan = [self._part_of(order[start : start + ranks.size]) for start in starts]
         return [indices for indices, _, _ in self._plan]
 
-    @property
-    def _drops_last(self) -> bool:
-        return bool(getattr(self.batch_sampler, "drop_last", False))
+    def _steps_for(self, batches: int) -> int:
+        rounded = math.floor if getattr(self.batch_sampler, "drop_last", False) else math.ceil
+        return rounded(batches / self._ranks.size)
+
+    def _warn_if_shared_out_already(self, own: list[Any], order: list[Any]) -> None:
+        def samples(drawn: list[Any]) -> set[Any]:
+            indices = chain.from_iterable(drawn) if self.batch_sampler else drawn
+            return {index for index in indices if isinstance(index, Hashable)}
+
+        mine = samples(own) if self._ranks.rank else set()
+        is_apart = bool(mine) and mine.isdisjoint(samples(order))
+        if any(self._ranks.gather(is_apart)) and not self._ranks.rank:
+            _logger.warning(
+                "Warning: the sampler of %s= gives each rank other samples, but fit shares out "
+                "rank 0's alone. If it is meant to share them out itself, give it the attributes "
+                "`rank` and `num_replicas`, as DistributedSampler has them.",
+                self._name,
+            )
 
     def _part_of(self, step: list[Any]) -> tuple[Any, float, float]:
         rank, size = self._ranks.rank, self._ranks.size
@@ -91,9 +115,12 @@ class Shard:
         elif self.batch_sampler is None:
             counts = [1] * len(step)
         else:
-            if len(step) < size:  # A pass's last samples are split anew, so that none is repeated.
+            # A pass's last samples are split anew, so that none is repeated. A batch of one
+            # sample is avoided, since batch norm can't train on that.
+            if len(step) < size or len(step[-1]) == 1:
                 indices = [index for batch in step for index in batch]
-                step = [indices[r::size] for r in range(min(size, len(indices)))]
+                parts = min(size, max(len(indices) // 2, len(step)))
+                step = [indices[part::parts] for part in range(parts)]
             counts = [len(batch) for batch in step]
         mean = sum(counts) / size
         # A rank for which nothing is left goes through the motions, with a loss that counts nil.
@@ -111,6 +138,10 @@ class _Planned:
 
     def __len__(self) -> int:
         return len(self._shard)
+
+
+def _is_distributed(sampler: Any) -> bool:
+    return hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
 
 
 def _check_shareable(name: str, batches: Any) -> None:

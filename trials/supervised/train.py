@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import default_device, device_of, length_of
+from ..checkpoint import rng
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
 from ..context import Interrupted, current_ranks
 from ..early_stopping import Direction
+from ..loader_workers import is_told_to_leave_soon
+from ..misuse_warnings import warn_if_sized_for_steps
 from ..reporter import TrialReporter
 from ..run import Run
 from ..run_factory import checked_observers, count_option, open_tracker
 from ..state import StepPlan
 from ..tracker import Tracker
-from ..traps import warn_if_sized_for_steps
 from .data_position import DataPosition
 from .evaluation import checked_metrics, evaluate
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
@@ -210,10 +212,12 @@ def fit(
             batches = run.steps(position.epoch(epoch), total=position.steps)
             _train(run, batches, learn, metrics, meter)
             updater.flush()
-            if not (tracker.epoch and tracker.epoch.step):
+            steps = tracker.epoch.step if tracker.epoch else 0
+            if not steps or (plan and steps < (position.steps or 0)):
                 raise ValueError(
-                    "train gave no batches. An iterator gives its batches only once: pass a "
-                    "DataLoader or a list, or cut an endless one into epochs with steps_per_epoch=."
+                    f"train gave no {'more ' * bool(steps)}batches. An iterator gives its batches "
+                    "only once: pass a DataLoader or a list, or cut an endless one into epochs "
+                    "with steps_per_epoch=."
                 )
             results: dict[str, float] = {}
             if epoch % eval_every == 0 or epoch == epochs:
@@ -223,6 +227,9 @@ def fit(
                 run.log(**results)
                 run.report(results[monitor])
             schedule.after_epoch(results)
+    if ranks.size > 1 and len(set(ranks.all_gather(torch.initial_seed()))) == 1:
+        # They have drawn unequally many numbers, and must agree on a later random split.
+        rng.set_global_state(ranks.share(rng.global_state) | {"cuda": []})
     return run.best
 
 
@@ -233,7 +240,10 @@ def _validated(
     before = position.random_state()
     try:
         return validate()
-    except Interrupted:
+    except (Interrupted, Exception) as error:
+        is_cut_off = not isinstance(error, Interrupted)  # The signal may have ended the loader.
+        if is_cut_off and not (tracker.ranks.size == 1 and is_told_to_leave_soon()):
+            raise
         position.set_random_state(before)
         if tracker.resumes_steps:
             tracker.save_step()

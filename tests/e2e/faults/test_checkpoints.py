@@ -47,7 +47,10 @@ def interrupt(yard, point, number=signal.SIGTERM, *flags):
     run.send_signal(number)
     wait_until(lambda: "Stopping" in run.err or is_gone(worker))
     if number == signal.SIGTERM:
-        worker.terminate()  # As Slurm does. It has now surely heard.
+        loaders = worker.children()
+        for process in (*loaders, worker):
+            process.terminate()  # As Slurm does. The worker has now surely heard.
+        wait_until(lambda: all(map(is_gone, loaders)))
     yard.release(point)
     run.finish(143 if number == signal.SIGTERM else -number)
 

@@ -151,3 +151,29 @@ def test_slow_saving_is_pointed_out_once(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         quick_fit()
     assert caplog.text.count("checkpoint_every='10m'") == 1
+
+
+@pytest.mark.parametrize("change", [lambda w: w[:, 1:].zero_(), lambda w: w.add_(5e-4)])
+def test_trainable_notices_a_change_in_some_columns_and_a_slight_one(change):
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 2))
+
+    quick_fit(
+        model=model(),
+        train=(data := [(torch.ones(2, 64), torch.tensor([0, 1]))]),
+        val=data,
+        checkpoint="trainable",
+        dir="run",
+    )
+    change((other := model())[0].weight)
+    with pytest.raises(ValueError, match="load the same pretrained weights"):
+        result().load_into(other)
+
+
+def test_best_weights_without_a_manifest_are_set_aside_and_not_deleted(tmp_path):
+    quick_fit(dir="run")
+    for manifest in list(tmp_path.rglob("resume-*.pt")):
+        manifest.unlink()
+    quick_fit(dir="run")
+    assert len(list(tmp_path.glob("run/set-aside-*/best.pt"))) == 1

@@ -55,6 +55,32 @@ def with_groups(trial, on_update):
     return by_fit(trial, on_update, train, loss=loss, **options), counter.value()
 
 
+class Memory(list):
+    """It can be iterated, like a loader, but the loop fills it."""
+
+    def state_dict(self):
+        return {"items": list(self)}
+
+    def load_state_dict(self, state):
+        self[:] = state["items"]
+
+
+def fetching_by_itself(trial, on_update):
+    """With two optimizers that take turns."""
+    loader, memory = StatefulDataLoader(range(100), batch_size=None), Memory()
+    optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in "ab"]
+    saved = {"loader": loader, "memory": memory, "a": optimizers[0], "b": optimizers[1]}
+    stream = (batch for _ in count() for batch in loader)
+    with trialyard.observe(trial, epochs=2, checkpoint=saved, resume_steps=True) as run:
+        for _ in run.epochs():
+            for step in run.steps(range(12)):
+                memory.append(next(stream))
+                optimizers[step % 2].step()
+                on_update(memory[-1])
+            run.report(sum(memory))
+    return memory
+
+
 JOBS = {name: job for name, job in step_jobs.JOBS.items() if name != "loader workers"} | {
     "stateful loader": lambda t, u: by_fit(t, u, shuffled(StatefulDataLoader)),
     "stateful loader, by steps": lambda t, u: by_fit(
@@ -62,6 +88,8 @@ JOBS = {name: job for name, job in step_jobs.JOBS.items() if name != "loader wor
     ),
     "stateful loader, own loop": with_stateful_loader,
     "loader that counts epochs": lambda t, u: by_fit(t, u, CountsEpochs()),
+    "loader that counts epochs, by steps": lambda t, u: by_fit(t, u, CountsEpochs(), **BY_STEPS),
+    "loop that fetches by itself": fetching_by_itself,
     "rare saves": lambda t, u: by_fit(t, u, shuffled(), checkpoint_every="1h"),
     "two loaders": lambda t, u: by_own_loop(t, u, shuffled(), shuffled()),
     "generator in checkpoint=": with_own_generator,
@@ -231,3 +259,50 @@ def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, c
     seen = train([])
     assert ("started again" in caplog.text) == warns
     assert way != "stateful" or seen == [8, 9, 10, 11]
+
+
+def own_loop(body, **options):
+    options |= {"checkpoint": {"memory": (memory := Memory())}, "direction": "minimize"}
+    with trialyard.observe(None, epochs=2, resume_steps=True, **options) as run:
+        body(run, memory)
+    return memory
+
+
+def remember(run, memory):
+    for _ in run.epochs():
+        items = iter(range(5))
+        for step in run.steps(range(5)):
+            if step == 3 and not run.dir.joinpath("was-here").exists():
+                run.dir.joinpath("was-here").touch()
+                raise KeyboardInterrupt
+            memory.append(next(items))
+
+
+def test_an_iterator_that_is_made_within_a_resumed_epoch_is_warned_of(caplog):
+    with pytest.raises(KeyboardInterrupt):
+        own_loop(remember, dir="run", checkpoint_every="0.000001s")
+    assert "first batches twice" not in caplog.text
+    own_loop(remember, dir="run")
+    assert "first batches twice" in caplog.text
+
+
+def test_a_break_at_the_top_of_a_resumed_epoch_keeps_the_checkpoints_state():
+    with pytest.raises(KeyboardInterrupt):
+        own_loop(remember, dir="run", checkpoint_every="0.000001s")
+    assert own_loop(lambda run, _: next(run.epochs()), dir="run") == [0, 1, 2]
+
+
+def test_steps_that_outlive_their_epoch_cannot_be_resumed_and_are_refused():
+    def body(run, memory):
+        steps = None
+        for _ in run.epochs():
+            steps = steps or run.steps(range(10))
+            memory.extend(islice(steps, 5))
+
+    with pytest.raises(RuntimeError, match="in each epoch"):
+        own_loop(body)
+
+
+def test_data_that_ends_before_max_steps_is_an_error():
+    with pytest.raises(ValueError, match="no more batches"):
+        quick_fit(train=iter(batches(28, 4)), epochs=None, max_steps=10, eval_every_steps=5)

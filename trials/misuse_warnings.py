@@ -1,4 +1,4 @@
-"""Warnings of two slips that would otherwise spoil a run without a word."""
+"""Warnings of two mistakes that would otherwise spoil a run without a word."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import inspect
 import io
 import logging
 from collections.abc import Iterable, Iterator
+from itertools import count, repeat
 from types import FrameType, GeneratorType, ModuleType
 from typing import Any
 
@@ -57,8 +58,8 @@ class EarlierIterators:
             self._iterators = {}
             _logger.warning(
                 "Warning: this run was resumed, but its data comes from an iterator that was made "
-                "before its epochs and has started again, so it trains on its first batches twice. "
-                "Loop over a loader in each epoch, or put one that has a state_dict, such as "
+                "before its steps and has started again, so it trains on its first batches twice. "
+                "Pass a loader to run.steps(), or put one that has a state_dict, such as "
                 "torchdata's StatefulDataLoader, in checkpoint=."
             )
 
@@ -67,7 +68,7 @@ def _is_data_iterator(thing: Any) -> bool:
     if isinstance(thing, GeneratorType):
         is_over = inspect.getgeneratorstate(thing) in (inspect.GEN_CLOSED, inspect.GEN_RUNNING)
         return not is_over and thing.__name__ not in ("parameters", "named_parameters", "split")
-    return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase)
+    return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase | count | repeat)
 
 
 def _reaches(thing: Any, targets: set[int], depth: int) -> bool:

@@ -1,0 +1,38 @@
+"""Saving a run although the signal that tells it to leave has ended its loader's workers."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from .context import current_host
+
+# The signal may reach the loader's workers this much sooner than it reaches their parent.
+_SIGNAL_DELAY_SECONDS = 1.0
+
+
+def tolerate_deaths_when_leaving() -> None:
+    """torch tells of a worker's death by raising at whatever line is running, even in a save."""
+    handler = signal.getsignal(signal.SIGCHLD)
+    if callable(handler) and getattr(handler, "__module__", "").startswith("torch.utils.data"):
+        with suppress(ValueError):  # Only the main thread gets signals, and may set a handler.
+            signal.signal(signal.SIGCHLD, partial(_on_child_exit, handler))
+
+
+def is_told_to_leave_soon() -> bool:
+    host, deadline = current_host(), time.monotonic() + _SIGNAL_DELAY_SECONDS
+    while host and not host.must_leave() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(host and host.must_leave())
+
+
+def _on_child_exit(torch_handler: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        torch_handler(*arguments)
+    except RuntimeError:
+        if not is_told_to_leave_soon():
+            raise
