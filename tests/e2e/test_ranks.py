@@ -203,7 +203,7 @@ def stage(trial, loader):
     seen = []
     def forward(model, batch):
         seen.extend(batch[0][:, 0].tolist() if model.training else [])
-        return model(batch[0])
+        return model(batch[0]), batch[1]
     trialyard.fit(trial, model, torch.optim.SGD(model.parameters()), train=loader,
                   val=DataLoader(VAL, 8), loss=mse, epochs=1, forward=forward)
     return seen

@@ -26,7 +26,7 @@ class CommandCurve:
         self._waiting: list[RecordedReport] = []
         self._saved_at: float | None = None
         self._values: dict[float, float] = {}  # By the program's epoch.
-        self._last_epoch: float | None = None
+        self._last: MetricReport | None = None  # Of those that name their epoch.
         self._last_at = time.monotonic()
         self._has_warned = False
 
@@ -74,15 +74,19 @@ class CommandCurve:
 
     def _is_repeated(self, report: MetricReport) -> bool:
         if report.epoch is None:
-            return False
-        if self._last_epoch is None or report.epoch > self._last_epoch:
-            self._last_epoch, self._values[report.epoch] = report.epoch, report.value
+            # Such as "Saved the checkpoint (val_acc=0.91)", beside lines that name their epoch.
+            earlier = (*self.counted, *self._waiting) if self._last or self._waiting else ()
+            known = [old.value for old in earlier if old.epoch is not None]
+            roundings = (round(value, digits) for value in known for digits in (*range(1, 9), 99))
+            return report.step is None and report.value in roundings
+        if self._last is None or _is_later(report, self._last):
+            self._last, self._values[report.epoch] = report, report.value
             return False
         if self._values.get(report.epoch, report.value) != report.value and not self._has_warned:
             self._has_warned = True
             _logger.warning(
-                "The program has reported epoch %g again, with another value. Only an epoch's "
-                "first report counts.",
+                "The program has reported epoch %g again, with another value and no later step. "
+                "Only its first report counts.",
                 report.epoch,
             )
         return True
@@ -121,12 +125,18 @@ class CommandCurve:
     def _add_unread(self, unread: Sequence[MetricReport]) -> None:
         """What the program reported just before the last attempt died."""
         read_at = self._waiting[-1].read_at if self._waiting else 0.0
-        epochs = {old.epoch for old in self._waiting}
+        places = {(old.epoch, old.step) for old in self._waiting}
         for new in unread:
-            if new.epoch is None or new.epoch not in epochs:
-                epochs.add(new.epoch)
+            if new.epoch is None or (new.epoch, new.step) not in places:
+                places.add((new.epoch, new.step))
                 late = RecordedReport(**vars(new), seconds=0.0, is_first=True, read_at=read_at)
                 self._waiting.append(late)
+
+
+def _is_later(report: MetricReport, last: MetricReport) -> bool:
+    """A program may validate several times in one epoch."""
+    counts = ((report.epoch, last.epoch), (report.step, last.step))
+    return any(new is not None and old is not None and new > old for new, old in counts)
 
 
 def _shared_unit(waiting: Sequence[RecordedReport], report: MetricReport) -> str | None:

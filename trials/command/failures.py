@@ -30,6 +30,10 @@ class CommandOutOfMemory(CommandFailed, MemoryError):
     """The program failed, and said that it had run out of memory."""
 
 
+class NothingReported(CommandFailed):
+    """The program ended well, and never gave the metric."""
+
+
 def not_started(program: str, errno: int) -> CommandFailed:
     return CommandFailed(
         f"The program {program!r} could not be started: {os.strerror(errno)}. The command's first "
@@ -55,7 +59,7 @@ def exited(status: int, tail: str) -> CommandFailed:
 
 
 def nothing_reported(why: str, tail: str) -> CommandFailed:
-    return CommandFailed(_with_end(why, _lines(tail)))
+    return NothingReported(_with_end(why, _lines(tail)))
 
 
 def _describe(status: int) -> str:

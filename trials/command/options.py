@@ -16,7 +16,9 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 Words = str | Sequence[str | os.PathLike[str] | int | float]
 
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
-_SHELL_WORD = re.compile(r"(?<!\S)(\|\|?|&&?|<|[12&]?>>?\S*|#)(?!\S)|;(?!\S)")
+_SHELL_WORD = re.compile(
+    r"(?<!\S)(\|\|?|&&?|<|[12&]?>>?\S*|#)(?!\S)|;(?!\S)|(?<![^\s=])~/|\$[A-Za-z_]\w*"
+)
 # YAML folds a line's end into a space, and leaves the backslash before it.
 _CONTINUATION = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)\\(?:\s|$)|\\\r?\n|\\ (?=-)""")
 

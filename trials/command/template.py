@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 def fill(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """A value is never split, nor read for placeholders. A word that becomes empty is dropped."""
     filled = (join(list(pieces(word, values)), values) for word in words)
-    return [word for word in filled if word]
+    return [word for word, typed in zip(filled, words, strict=True) if word or not typed]
 
 
 def join(parts: Sequence[Piece], values: Mapping[str, str]) -> str:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import signal
@@ -108,6 +109,7 @@ class _LightningDriver(Driver):
         self._has_validated = self._has_warned_of_sync = False
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
+        self._validated_weights: dict[str, Any] | None = None  # Until the next step.
         limits = [trainer.max_epochs, trainer.max_steps]
         super().__init__(trial, epochs=setup.guess_epochs(trainer), limits=limits, **options)
 
@@ -161,10 +163,8 @@ class _LightningDriver(Driver):
             # Trainer.save_checkpoint goes through /tmp, changes modes, and hides a refused write.
             retried(lambda: files.write(checkpoint.folder / CHECKPOINT_FILE, saved))
         if checkpoint.is_best:
-            # A callback that validates with averaged weights has put those in the checkpoint.
-            weights = self._trainer.lightning_module.state_dict()
-            weights.update((k, v) for k, v in saved.get("state_dict", {}).items() if k in weights)
-            checkpoint.write_weights({"model": weights})
+            assert self._validated_weights is not None
+            checkpoint.write_weights({"model": self._validated_weights})
 
     def _add_callback(self) -> None:
         hooks = {
@@ -172,6 +172,7 @@ class _LightningDriver(Driver):
             "on_load_checkpoint": self._on_load_checkpoint,
             "on_train_batch_start": self._on_batch_start,
             "on_train_batch_end": self._on_batch_end,
+            "on_validation_epoch_end": self._keep_validated_weights,
             "on_validation_end": self._on_validation_end,
         }
         callback = type("TrialyardCallback", (self._package.Callback,), hooks)()
@@ -219,6 +220,7 @@ class _LightningDriver(Driver):
         self._loop.on_run_end()
 
     def _on_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        self._validated_weights = None
         self.begin_step(batch_size(batch))
 
     def _on_batch_end(self, trainer: Any, module: Any, output: Any, batch: Any, index: int) -> None:
@@ -237,6 +239,11 @@ class _LightningDriver(Driver):
                 metrics[name] = self._step_values[name] = value
         self.log(metrics)
         self.tracker.count_step()
+
+    def _keep_validated_weights(self, trainer: Any, module: Any) -> None:
+        """Later hooks may change them before the save, as one that swaps in an average does."""
+        if not (trainer.sanity_checking or self.tracker.ranks.rank):
+            self._validated_weights = _copy_of_weights(module)
 
     def _on_validation_end(self, trainer: Any, module: Any) -> None:
         self._has_validated = not trainer.sanity_checking
@@ -294,3 +301,17 @@ class _LightningDriver(Driver):
                 self.monitor,
             )
         return sum(values) / len(values)
+
+
+def _copy_of_weights(module: torch.nn.Module) -> dict[str, Any]:
+    """On the CPU, and as a new module can load them."""
+    import torch
+
+    weights = module.state_dict(keep_vars=True)
+    tensors = {id(each): each for each in weights.values() if isinstance(each, torch.Tensor)}
+    copies = {key: each.detach().to("cpu", copy=True) for key, each in tensors.items()}
+    weights = copy.deepcopy(weights, copies)
+    for name in [key.removesuffix("_mask") for key in weights if key.endswith("_mask")]:
+        if f"{name}_orig" in weights:  # That is how torch stores a pruned parameter.
+            weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+    return weights

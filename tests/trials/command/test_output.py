@@ -81,6 +81,8 @@ def test_a_name_with_two_values_is_never_guessed():
         read(line, "loss")
     with pytest.raises(CommandFailed, match="both train and val"):
         read("[Train] loss: 0.5\nValidation loss: 0.7", "loss")
+    with pytest.raises(CommandFailed, match="both train and val"):
+        read("train Loss: 0.5 Acc: 0.90\nval Loss: 0.7 Acc: 0.60", "Acc")
     assert read(line, "val loss")[0].value == 0.7
 
 

@@ -44,6 +44,7 @@ def printing(*lines):
     [
         ("--a={a}/{a}", ["--a={b}/{b}"]),
         ("{b}", []),
+        ("", [""]),
         ("{{a}}{{{a}}}", ["{a}{{b}}"]),
         ("${a}/${now:${a}}", ["${a}/${now:${a}}"]),
         ('{"x":{"y":{a}}}', ['{"x":{"y":{b}}}']),
@@ -67,6 +68,17 @@ def test_the_curve_has_the_programs_epochs_once_and_the_value_is_the_best():
     trial = run(printing(*lines))
     assert (trial.intermediate_values, trial.value) == ({1: 1, 2: 3, 5: 2}, 3)
     assert "yard:epochs" not in trial.user_attrs
+
+
+def test_a_later_step_of_an_epoch_is_a_report_and_a_line_that_repeats_one_is_not():
+    lines = ["epoch 0 step 5 acc=0.123", "Saved (acc=0.12)", "epoch 0 step 9 acc=0.8", "acc=0.9"]
+    assert run(printing(*lines)).intermediate_values == {1: 0.123, 2: 0.8, 3: 0.9}
+
+
+@pytest.mark.parametrize("word", ["~/data", "--data=~/data", "$HOME/data"])
+def test_what_only_a_shell_would_expand_is_refused(word):
+    with pytest.raises(ValueError, match="No shell runs the command"):
+        trialyard.run_command(None, f"echo {word}", monitor="acc", direction="maximize")
 
 
 def test_epochs_gives_an_eta_and_is_no_limit():

@@ -337,9 +337,19 @@ def test_a_value_left_over_from_an_earlier_validation_is_not_reported():
     assert list(trial.intermediate_values) == [1, 3]
 
 
-def test_the_best_weights_are_the_averaged_ones_that_were_validated():
+class Clamping(lightning.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        for weights in module.parameters():
+            weights.data.clamp_(-0.1, 0.1)
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [callbacks.WeightAveraging, Clamping, lambda: callbacks.ModelPruning("l1_unstructured")],
+)
+def test_the_best_weights_are_those_that_were_validated(callback):
     x, y = digits()
-    trainer = make_trainer(callbacks=[callbacks.WeightAveraging()])
+    trainer = make_trainer(callbacks=[callback()])
     loaders = (DataLoader(TensorDataset(x, y), batch_size=size) for size in (16, 80))
     best = trialyard.fit_lightning(None, trainer, Classifier(), *loaders, dir="run")
     model = Classifier().eval()

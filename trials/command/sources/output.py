@@ -19,7 +19,7 @@ _BEST = r"(?P<best>\bbest\s{1,3})?"
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
-_PHASE_BEFORE = re.compile(rf"{_PHASE}\W{{1,3}}$", re.IGNORECASE)
+_PHASES = re.compile(_PHASE, re.IGNORECASE)
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
 _STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
 _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
@@ -35,7 +35,7 @@ class OutputSource:
         name = r"\s+".join(map(re.escape, monitor.split()))
         self._first_word = monitor.split()[0].lower()
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{name}{_THEN}{_VALUE}", re.IGNORECASE)
-        self._names_its_phase = bool(re.search(_PHASE, monitor, re.IGNORECASE))
+        self._names_its_phase = bool(_PHASES.search(monitor))
         self._phases: set[str] = set()
         self._has_reported = False
         # "Best val_acc: 0.9" repeats a report, unless the program prints nothing else.
@@ -75,7 +75,7 @@ class OutputSource:
                 "such as 'val loss', or give a pattern that finds the right one."
             )
         if values:
-            self._check_phase(text[: next(m.start() for m in found if not m["best"])][-20:])
+            self._check_phase(text[: next(m.start() for m in found if not m["best"])])
             return _report(values[0], text)
         if found and not self._has_reported:
             self._bests.append(_report(found[0]["number"], text))
@@ -83,13 +83,13 @@ class OutputSource:
 
     def _check_phase(self, before: str) -> None:
         """Training's loss on one line and validation's on the next must not make one curve."""
-        if not self._names_its_phase and (phase := _PHASE_BEFORE.search(before)):
-            self._phases.add(phase[1].lower())
+        if not self._names_its_phase and (phases := _PHASES.findall(before)):
+            self._phases.add(phases[-1].lower())
             if len(self._phases) > 1:
                 both = " and ".join(sorted(self._phases))
                 raise CommandFailed(
                     f"The output gives {self._monitor!r} for both {both}. Set monitor to the "
-                    "whole name, such as 'val loss', or give a pattern."
+                    r"whole name, such as 'val loss', or give a pattern such as 'val .*loss: (\S+)'"
                 )
 
     def _by_pattern(self, text: str, pattern: re.Pattern[str]) -> MetricReport | None:
