@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/demo-ready
 	@rm -rf runs/demo
 	$(BIN)/trialyard run examples/digits.py --dir runs/demo --storage sqlite:///runs/demo/studies.db \
-		--direction maximize --trials 30 --workers 2
+		--direction maximize --trials 30 --workers 2 --pause
 	@echo
 	@$(BIN)/trialyard best --dir runs/demo --storage sqlite:///runs/demo/studies.db
 	@echo
