@@ -45,9 +45,11 @@ def test_on_equal_epochs_the_policy_is_well_ahead_of_optunas_default(bench):
     pair = replay.Policy(lambda seed, epochs: (CurveSampler(seed), CurvePruner(epochs)))
 
     def regret(policy, scheduler=None):
-        setting = simulate.Setting(work=7)
+        setting = simulate.Setting(work=3)
         paths = sorted((FOLDER / "tables").glob("*.npz"))
-        runs = [simulate.simulate(p, policy, s, setting, scheduler) for p in paths for s in (0, 1)]
+        runs = [
+            simulate.simulate(p, policy, s, setting, scheduler) for p in paths for s in range(4)
+        ]
         return np.mean([run["regret"] for run in runs])
 
     default = regret(replay.BASELINES["default"])
