@@ -1,9 +1,10 @@
 from contextlib import closing
 
 import pytest
-from optuna.testing.pytest_storages import StorageTestCase
 
 from trialyard.storage import Storage
+
+suite = pytest.importorskip("optuna.testing.pytest_storages", reason="older Optuna has no suite")
 
 
 @pytest.fixture
@@ -12,5 +13,5 @@ def storage(url):
         yield opened
 
 
-class TestOptunasOwnSuite(StorageTestCase):
+class TestOptunasOwnSuite(suite.StorageTestCase):
     pass

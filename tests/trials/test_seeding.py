@@ -61,7 +61,7 @@ def test_the_host_allocator_is_recognised_also_as_a_cause():
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling create"), True, True),
         (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), True, False),
         (RuntimeError("CUDA error: device-side assert triggered"), False, True),
-        (torch.AcceleratorError("anything"), False, True),
+        (type("AcceleratorError", (RuntimeError,), {})("anything"), False, True),
         (RuntimeError("shapes cannot be multiplied"), False, False),
         (KeyError("CUDA out of memory"), False, False),
     ],

@@ -52,13 +52,13 @@ def test_help_imports_nothing_heavy(yard):
 def test_a_slip_suggests_the_right_word(words, meant):
     result = CliRunner().invoke(main, words.split())
     assert result.exit_code == 2
-    assert meant in result.stderr.partition("Did you mean")[2]
+    assert meant in result.output.partition("Did you mean")[2]
 
 
 def test_a_mistyped_study_suggests_the_right_one(desk):
     desk.new_study()
     desk.storage.create_new_study(desk.study.directions, "resnet-sweep")
-    said = desk("best", "--study", "resnet-swep", code=2).stderr
+    said = desk("best", "--study", "resnet-swep", code=2).output
     assert "Did you mean 'resnet-sweep'?" in said
 
 

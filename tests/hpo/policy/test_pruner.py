@@ -178,7 +178,9 @@ def test_a_running_trial_left_by_a_killed_process_does_not_get_all_others_pruned
 def test_an_infeasible_trial_is_not_the_best_to_beat():
     study = new_study()
     curve = dict(enumerate(falling(1, 0.1), start=1))
-    study.add_trial(create_trial(value=0.1, intermediate_values=curve, constraints={"size": 1.0}))
+    is_new = hasattr(optuna.Trial, "set_constraint")
+    unmet = {"constraints": {"size": 1.0}} if is_new else {"system_attrs": {"constraints": [1.0]}}
+    study.add_trial(create_trial(value=0.1, intermediate_values=curve, **unmet))
     assert play(study, falling(3, 2)) is None
 
 

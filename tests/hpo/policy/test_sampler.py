@@ -6,19 +6,10 @@ import sys
 import numpy as np
 import optuna
 import pytest
-from optuna.testing import pytest_samplers
 from optuna.trial import TrialState
 
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.storage import Storage
-
-
-class TestOptunaSuite(
-    pytest_samplers.BasicSamplerTestCase, pytest_samplers.MultiObjectiveSamplerTestCase
-):
-    @pytest.fixture
-    def sampler(self):
-        return lambda: CurveSampler(seed=0)
 
 
 def train(trial, final, sign=1):

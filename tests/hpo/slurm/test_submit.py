@@ -167,9 +167,11 @@ def test_every_option_of_run_reaches_the_job(dry_run):
 
     given = [
         *("--direction=minimize", "--trials=7", "--total-epochs=8", "--timeout=9", "--workers=2"),
-        *("--gpus=none", "--sampler=tpe", "--pruner=none", "--seed=0", "--keep-best=all"),
+        *("--gpus=none", "--sampler=tpe", "--pruner=curve", "--seed=0", "--keep-best=all"),
         *("--isolate", "--max-failures=0", "--trial-timeout=1.5", "--lease-timeout=11"),
-        *("--no-progress", "--no-tensorboard", "--no-csv", "--study=s"),
+        *("--no-progress", "--no-tensorboard", "--no-csv", "--study=s", "--grace=20"),
+        *("--pause", "--max-paused=3", "--from=old", "--baseline=x=1"),
+        *("--nproc-per-trial=2", "--gpus-per-trial=0"),
     ]
     flags = {p.opts[0] for p in command.params if p.opts[0].startswith("--")}
     apart = {"--dir", "--storage", "--single-host", "--no-wait"}

@@ -80,7 +80,11 @@ def test_a_renamed_study_keeps_its_identity_and_a_copy_gets_its_own(url):
 @pytest.mark.parametrize("directions", [["maximize"], ["minimize", "maximize"]])
 def test_the_ranking_agrees_with_optuna(url, directions):
     def objective(trial):
-        trial.set_constraint("c", trial.suggest_int("c", -2, 1))
+        constraint = trial.suggest_int("c", -2, 1)
+        if hasattr(trial, "set_constraint"):
+            trial.set_constraint("c", constraint)
+        else:  # As samplers store it before Optuna 5.
+            storage.set_trial_system_attr(trial._trial_id, "constraints", [constraint])
         return [trial.suggest_int(f"v{i}", 0, 6) for i in range(len(directions))]
 
     storage = Storage(url)
