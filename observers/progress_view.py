@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TextIO
 
 from .base import Observer, Progress
@@ -15,8 +16,9 @@ from .formatting import escape_controls, progress_line, shown_steps, sparkline
 _LIVE_SECONDS = 0.25
 _LOG_SECONDS = 10.0
 
-# Trials in threads share one screen: the first draws on it, and the others print lines.
-_screen = threading.Lock()
+# Trials in threads share one screen: the first draws on it, and the others print lines above.
+_on_screen: list[_Lines] = []
+_writing = threading.RLock()
 
 
 class ProgressView(Observer):
@@ -42,53 +44,60 @@ class ProgressView(Observer):
         self.every_n_steps = every_n_steps
         self.every_n_secs = self._chosen_seconds = every_n_secs
         self._file = file
-        self._shown: Mapping[str, float] = {}
-        self._surface: _Lines | None = None
-        self._drawn_at = -math.inf
+        self._by_trial: dict[int | None, _Drawing] = {}  # Trials in threads may share one view.
 
     def on_start(self, progress: Progress) -> None:
-        self._close()
-        self._surface = _open_surface(self._file or sys.stderr)
-        self._shown, self._drawn_at = {}, -math.inf
+        self._close(progress)
+        surface = _open_surface(self._file or sys.stderr)
+        self._by_trial[progress.trial] = _Drawing(surface)
         if self.every_n_steps is None and self._chosen_seconds is None:
-            self.every_n_secs = self._surface.interval_seconds
+            self.every_n_secs = surface.interval_seconds
 
     def on_epoch_start(self, progress: Progress) -> None:
-        if self._surface is not None and self._surface.is_live and self._is_due():
+        if self._drawing(progress).surface.is_live and self._is_due(progress):
             self._draw(progress)
 
     def on_step(self, progress: Progress) -> None:
         if self.metrics == "batch":
-            self._shown = dict(progress.metrics)
+            self._drawing(progress).metrics = dict(progress.metrics)
         self._draw(progress)
 
     def on_epoch(self, progress: Progress) -> None:
+        drawing = self._drawing(progress)
         if self.metrics == "epoch":
-            self._shown = progress.metrics
-        if self._is_due():
+            drawing.metrics = progress.metrics
+        # The epoch's last step may have printed this very line.
+        is_new = drawing.surface.is_live or drawing.line != self._line(progress, eta=False)
+        if is_new and self._is_due(progress):
             self._draw(progress)
 
     def on_end(self, progress: Progress) -> None:
-        self._close()
         parts = [self._line(progress, eta=False), progress.outcome or "interrupted"]
+        self._close(progress)
         if progress.outcome is None and progress.phase != "train":
             parts[1] = escape_controls(progress.phase)
         if progress.best is not None:
             parts.append(
                 f"(best {escape_controls(progress.monitor or 'value')} {progress.best:.6g})"
             )
-        print(*filter(None, parts), file=self._file or sys.stderr, flush=True)
+        _Lines(self._file or sys.stderr).show(" ".join(filter(None, parts)), progress)
 
-    def _is_due(self) -> bool:
-        return time.monotonic() - self._drawn_at >= (self.every_n_secs or 0.0)
+    def _drawing(self, progress: Progress) -> _Drawing:
+        if progress.trial not in self._by_trial:
+            self._by_trial[progress.trial] = _Drawing(_Lines(self._file or sys.stderr))
+        return self._by_trial[progress.trial]
+
+    def _is_due(self, progress: Progress) -> bool:
+        return time.monotonic() - self._drawing(progress).drawn_at >= (self.every_n_secs or 0.0)
 
     def _draw(self, progress: Progress) -> None:
-        self._drawn_at = time.monotonic()
-        surface = self._surface or _Lines(self._file or sys.stderr)
+        drawing = self._drawing(progress)
+        drawing.drawn_at, drawing.line = time.monotonic(), self._line(progress, eta=False)
         try:
-            surface.show(self._line(progress), progress)
+            with _writing:
+                drawing.surface.show(self._line(progress), progress)
         except Exception:
-            self._close()  # This observer is about to be switched off, and hears no on_end.
+            self._close(progress)  # This observer is about to be switched off, and hears no on_end.
             raise
 
     def _line(self, progress: Progress, *, eta: bool = True) -> str:
@@ -99,16 +108,24 @@ class ProgressView(Observer):
             epochs=progress.epochs,
             **shown_steps(progress),
             eta_seconds=progress.eta_seconds if eta else None,
-            metrics=self._shown,
+            metrics=self._drawing(progress).metrics,
         )
 
-    def _close(self) -> None:
-        surface, self._surface = self._surface, None
-        if surface is not None and surface.is_live:
-            try:
-                surface.erase()
-            finally:
-                _screen.release()
+    def _close(self, progress: Progress) -> None:
+        drawing = self._by_trial.pop(progress.trial, None)
+        if drawing is not None and drawing.surface.is_live:
+            with _writing:
+                _on_screen.clear()
+                drawing.surface.erase()
+
+
+@dataclass
+class _Drawing:
+    surface: _Lines
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    drawn_at: float = -math.inf
+    line: str = ""
+    """The last one, without its ETA."""
 
 
 class _Lines:
@@ -119,7 +136,13 @@ class _Lines:
         self._file = file
 
     def show(self, line: str, progress: Progress) -> None:
-        print(line, file=self._file, flush=True)
+        with _writing:
+            is_shared = _on_screen and (_is_notebook(self._file) or self._file.isatty())
+            (_on_screen[0] if is_shared else self).print_line(line)
+
+    def print_line(self, line: str) -> None:
+        self._file.write(f"{line}\n")  # In one piece, which `print` does not do.
+        self._file.flush()
 
     def erase(self) -> None:
         pass
@@ -136,6 +159,9 @@ class _Cell(_Lines):
         line = f"{line}  {_standing(progress, unicode=True)}"
         print("\r" + line.ljust(self._width), end="", file=self._file, flush=True)
         self._width = len(line)
+
+    def print_line(self, line: str) -> None:
+        super().print_line("\r" + line.ljust(self._width))
 
     def erase(self) -> None:
         print("\r" + " " * self._width, end="\r", file=self._file, flush=True)
@@ -163,20 +189,31 @@ class _LiveTerminal(_Lines):
         self._live.start()
         self._live.update(text, refresh=True)
 
+    def print_line(self, line: str) -> None:
+        self._live.console.print(line, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
     def erase(self) -> None:
         self._live.stop()
 
 
 def _open_surface(file: TextIO) -> _Lines:
     surface: _Lines | None = None
-    if type(file).__module__.startswith("ipykernel"):
+    if _is_notebook(file):
         surface = _Cell(file)
     elif file.isatty():
         from rich.console import Console
 
         console = Console(file=file)
         surface = None if console.is_dumb_terminal else _LiveTerminal(console)
-    return surface if surface is not None and _screen.acquire(blocking=False) else _Lines(file)
+    with _writing:
+        if surface is None or _on_screen:
+            return _Lines(file)
+        _on_screen.append(surface)
+    return surface
+
+
+def _is_notebook(file: TextIO) -> bool:
+    return type(file).__module__.startswith("ipykernel")
 
 
 def _standing(progress: Progress, *, unicode: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,22 +13,27 @@ from typing import Any, Self, TextIO
 class Tee:
     """Copies text to the console (``sys.stdout`` by default) and appends it to a file.
 
+    Without a path it writes to the console only. ``flush`` reaches the disk.
     Closing it closes the file and never the console, to which later writes still go.
 
     >>> with Tee("train.log") as tee, contextlib.redirect_stdout(tee):  # doctest: +SKIP
     ...     print("seen in both")
     """
 
-    def __init__(self, path: str | Path, console: TextIO | None = None, *, mode: str = "a") -> None:
+    def __init__(
+        self, path: str | Path | None, console: TextIO | None = None, *, mode: str = "a"
+    ) -> None:
         if mode not in ("a", "w"):
             raise ValueError(f'mode is "a" to append or "w" to replace, not {mode!r}.')
         self._console = sys.stdout if console is None else console
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open(mode, buffering=1, encoding="utf-8", errors="backslashreplace")
+        self._file = None
+        if path is not None:
+            path = Path(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open(mode, buffering=1, encoding="utf-8", errors="backslashreplace")
 
     def write(self, text: str) -> int:
-        if not self._file.closed:
+        if self._file and not self._file.closed:
             self._file.write(text)
         # The file outlives a closed terminal or a `| head`.
         with suppress(OSError):
@@ -39,14 +45,17 @@ class Tee:
             self.write(line)
 
     def flush(self) -> None:
-        if not self._file.closed:
+        if self._file and not self._file.closed:
             self._file.flush()
+            with suppress(OSError):  # A pipe or a device has no disk.
+                os.fsync(self._file.fileno())
         with suppress(OSError):
             self._console.flush()
 
     def close(self) -> None:
         self.flush()
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def __enter__(self) -> Self:
         return self

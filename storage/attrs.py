@@ -44,6 +44,10 @@ ETA_SECONDS = "yard:eta_seconds"
 LR_RATIO = "yard:lr_ratio"  # That epoch's learning rate over the highest so far.
 LR_SCHEDULED = "yard:lr_scheduled"  # Whether a schedule was seen. Absent if the loop can't tell.
 
+# If it trained more than once, as in k-fold: the sums over all its calls.
+TOTAL_EPOCH = "yard:total_epoch"
+TOTAL_EPOCHS = "yard:total_epochs"
+
 # Its early-stopping state, as of the last report.
 BEST = "yard:best"
 BEST_EPOCH = "yard:best_epoch"

@@ -5,13 +5,16 @@ A new release of Optuna can change any of these, so each has a test of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import numpy
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, GridSampler
+from optuna.samplers._lazy_random_state import LazyRandomState
 from optuna.search_space import IntersectionSearchSpace, _GroupDecomposedSearchSpace
 from optuna.storages import BaseStorage
 from optuna.study._frozen import FrozenStudy as FrozenStudy
@@ -51,6 +54,33 @@ def is_stopped(study: optuna.Study) -> bool:
 def set_stopped(study: optuna.Study, stopped: bool) -> None:
     """This also lets ``study.stop()`` be called outside of ``optimize``."""
     study._stop_flag, study._thread_local.in_optimize_loop = stopped, True
+
+
+def default_log_handler() -> logging.Handler | None:
+    """The one by which Optuna writes to stderr."""
+    return optuna.logging._default_handler
+
+
+def generators_of(sampler: BaseSampler) -> list[numpy.random.RandomState]:
+    """Those that exist. Optuna makes an unseeded sampler's only when it first draws."""
+    found = (
+        part._rng if isinstance(part, LazyRandomState) else part for _, part in _parts(sampler)
+    )
+    return [part for part in found if isinstance(part, numpy.random.RandomState)]
+
+
+def seeds_of(sampler: BaseSampler) -> list[int]:
+    """For the samplers that keep a number in place of a generator."""
+    found = (part for name, part in _parts(sampler) if name in ("seed", "_seed"))
+    return [int(seed) for seed in found if isinstance(seed, int | numpy.integer)]
+
+
+def _parts(sampler: BaseSampler) -> Iterator[tuple[str, Any]]:
+    for name, part in vars(sampler).items():
+        if isinstance(part, BaseSampler) and part is not sampler:
+            yield from _parts(part)
+        else:
+            yield name, part
 
 
 def is_feasible(trial: FrozenTrial) -> bool:

@@ -72,6 +72,10 @@ class Counts:
         """The trials that count toward the budget."""
         return self.complete + self.pruned
 
+    @property
+    def total(self) -> int:
+        return self.done + self.failed + self.running + self.waiting
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:

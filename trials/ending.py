@@ -62,13 +62,14 @@ def ending_after(so_far: Ending | None, error: BaseException | None) -> Ending:
     return Ending(Outcome.OOM if is_out_of_memory(error) else Outcome.ERROR, one_line(reason))
 
 
-def ending_with(values: list[float], so_far: Ending | None, best: float | None) -> Ending:
-    """For an objective that returned these values. ``best`` stands in for a NaN."""
+def ending_with(values: list[float], so_far: Ending | None) -> Ending:
+    """For an objective that returned these values.
+
+    No report stands in for a NaN: it may be one fold's, which does not compare with a mean.
+    """
     if not any(map(math.isnan, values)):
         return replace(ending_after(so_far, None), reason=None, values=values)
-    if best is None:
-        return Ending(Outcome.DIVERGED, "The objective returned NaN.")
-    return Ending(Outcome.DIVERGED, values=[best])
+    return Ending(Outcome.DIVERGED, "The objective returned NaN.")
 
 
 def checked_values(result: Any, objectives: int) -> list[float]:

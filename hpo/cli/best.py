@@ -38,6 +38,8 @@ def command(locator: StudyLocator, /, *, top: int | None, as_json: bool) -> None
         described = [finite(asdict(result)) for result in results]
         several = top is not None or isinstance(results[0].value, list)
         click.echo(json.dumps(described if several else described[0], indent=2))
+        for note in filter(None, map(_which_fold, results[:1])):
+            click.echo(note, err=True)
     else:
         click.echo("\n\n".join(map(_describe, results)))
 
@@ -50,5 +52,17 @@ def _describe(result: TrialResult) -> str:
         *(f"  {name:<{width}} = {value!r}" for name, value in result.params.items()),
         *([f"Folder:  {result.dir}"] if result.dir else []),
         *([f"Weights: {result.checkpoint}"] if result.checkpoint else []),
+        *filter(None, [_which_fold(result)]),
     ]
     return "\n".join(map(escape_controls, lines))
+
+
+def _which_fold(result: TrialResult) -> str | None:
+    if not (result.checkpoint and result.dir) or result.checkpoint.parent.name.startswith("call-"):
+        return None
+    if later := len(list(result.dir.glob("call-*"))):
+        return (
+            f"Trial {result.number} trained {later + 1} times, as in k-fold, and these are the "
+            "first fold's weights only."
+        )
+    return None

@@ -31,9 +31,14 @@ gpus_per_trial_option = click.option(
     help="GPUs for each trial.  [default: --nproc-per-trial]",
 )
 
+module_option = click.option(
+    "-m", "is_module", is_flag=True, help="FILE is a module, PACKAGE.MODULE, as for python -m."
+)
+
 _OPTIONS = (
     click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path()),
     click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED),
+    module_option,
     click.option(
         "--direction",
         "directions",
@@ -162,7 +167,7 @@ def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: An
     """From the values of ``run_options``."""
     off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
     return RunOptions(
-        target=Target.parse(target),
+        target=Target.parse(target, is_module=given.pop("is_module")),
         root=locator.root,
         storage=locator.storage,
         study=locator.study,
@@ -186,6 +191,7 @@ def command(locator: StudyLocator, /, **given: Any) -> None:
       trialyard run train.py --direction minimize --trials 50 --workers 2
       trialyard run optuna_script.py --workers 8 -- --data ./images
       trialyard run train.py:small --direction maximize --timeout 2h
+      trialyard run -m project.tune --workers 4
     """
     options = to_options(locator, **given)
 

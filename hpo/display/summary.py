@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import optuna
 from optuna.study import StudyDirection
@@ -33,7 +34,7 @@ def summarize(study: optuna.Study) -> str:
         return f"Study {escape_controls(study.study_name)}: no trial has ended."
     names = study.metric_names
     sections = [
-        [_outcomes(study.study_name, facts), *_savings(facts), *_commonest_failure(facts)],
+        [_outcomes(study.study_name, facts), *_savings(everyone), *_commonest_failure(facts)],
         _best(study, trials, names),
         _against_baseline(study, trials),
         *(_mattered(study, trials, index, names) for index in range(len(study.directions))),
@@ -50,7 +51,17 @@ def _outcomes(study_name: str, facts: Sequence[TrialStatus]) -> str:
     return f"Study {name}: {counted(len(facts), 'trial')}{spent}\nOutcomes: {counts}"
 
 
-def _savings(facts: Sequence[TrialStatus]) -> list[str]:
+def _over_all_calls(trial: FrozenTrial) -> TrialStatus:
+    """With the epochs of every fold. Early stopping may have ended any of them."""
+    status, noted = trial_status(trial), trial.user_attrs
+    if attrs.TOTAL_EPOCH not in noted:
+        return status
+    trained, planned = noted[attrs.TOTAL_EPOCH], noted[attrs.TOTAL_EPOCHS]
+    return replace(status, epochs_trained=trained, epochs_planned=planned, outcome=Outcome.PLATEAU)
+
+
+def _savings(trials: Sequence[FrozenTrial]) -> list[str]:
+    facts = [status for status in map(_over_all_calls, trials) if status.outcome]
     # An objective that only calls `trial.report` has no plan, but its complete trials show one.
     longest = max((t.epochs_trained or 0 for t in facts if t.state == "complete"), default=0)
     trained = pruned = stopped = 0

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import json
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, TextIO
 
-from optuna.trial import FrozenTrial
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS, trial_id_of
@@ -21,7 +23,8 @@ from .value_text import is_tidy, quoted, spell
 
 PARAMETER_PREFIX = "params_"  # As in Optuna's `trials_dataframe`.
 _BATCH = 500
-_BEFORE, _AFTER = ("number", "state", "outcome"), ("best_epoch", "epochs", "seconds", "reason")
+_BEFORE = ("number", "state", "outcome")
+_AFTER = ("best_epoch", "epochs", "seconds", "reason", "best_value")
 
 
 def write_json(locator: StudyLocator, out: TextIO) -> None:
@@ -71,7 +74,25 @@ def _read(locator: StudyLocator, ids: Sequence[int]) -> Iterator[FrozenTrial]:
         batch = locator.read(
             partial(read_trials, trial_ids=ids[start : start + _BATCH], curves=False)
         )
+        _fill_in_best(locator, batch)
         yield from sorted(batch, key=lambda trial: trial.number)
+
+
+def _fill_in_best(locator: StudyLocator, trials: Sequence[FrozenTrial]) -> None:
+    """From its curve, for a trial of stock Optuna or of an earlier release."""
+    lacking = {
+        trial_id_of(trial): trial
+        for trial in trials
+        if attrs.BEST not in trial.user_attrs
+        and (trial.state is TrialState.PRUNED or attrs.BEST_EPOCH in trial.user_attrs)
+    }
+    if not lacking:
+        return
+    direction = locator.opened.get_study_directions(locator.key.study_id)[0]
+    best_of = max if direction is StudyDirection.MAXIMIZE else min
+    for read in locator.read(partial(read_trials, trial_ids=list(lacking))):
+        if values := list(filter(math.isfinite, read.intermediate_values.values())):
+            lacking[trial_id_of(read)].user_attrs[attrs.BEST] = best_of(values)
 
 
 def _record(trial: FrozenTrial) -> dict[str, Any]:
@@ -83,9 +104,10 @@ def _record(trial: FrozenTrial) -> dict[str, Any]:
         "value": one_or_several(status.values),
         "params": _params(trial),
         "best_epoch": trial.user_attrs.get(attrs.BEST_EPOCH),
-        "epochs": status.epochs_trained,
+        "epochs": trial.user_attrs.get(attrs.TOTAL_EPOCH, status.epochs_trained),
         "seconds": status.seconds,
         "reason": status.reason,
+        "best_value": trial.user_attrs.get(attrs.BEST),
         "user_attrs": {k: v for k, v in trial.user_attrs.items() if not k.startswith("yard:")},
     }
 

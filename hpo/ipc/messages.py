@@ -8,12 +8,14 @@ A worker's life: ``Launch``, ``Loaded``, ``Assignment``; for each trial ``Starte
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from sqlalchemy.engine import URL
 
 from ...storage.queue.claims import NoTrial
 from ...storage.queue.leases import Lease
+from ..script.setup_record import SetUpRecord
 from ..study.join import JoinedStudy
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
@@ -26,6 +28,9 @@ class Launch:
     options: RunOptions
     console: tuple[int, int]
     """Descriptors of the command's own stdout and stderr, for the code after ``optimize``."""
+    study_folder: Path | None = None
+    first_setup: SetUpRecord | None = None
+    """Both are known once the runner's first worker has loaded the script."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,8 @@ class Assignment:
     worker: int
     is_first: bool
     """The study's very first process, whose sampler keeps the seed that it was built with."""
+    predecessors: int = 0
+    """The processes that were this worker before."""
 
 
 class Proceed:
@@ -46,8 +53,12 @@ class Drain:
     """Finish the trial in hand, and take no other."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Interrupt:
     """Put the trial in hand back in the queue, and exit."""
+
+    stay: bool = False
+    """Become idle instead, since the script is to go on."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class LeaseRevoked:
 class Shutdown:
     epilogue: bool = False
     """Go on with the script, after its ``optimize``."""
+    ctrl_c: bool = False
 
 
 # To the supervisor.
@@ -69,6 +81,7 @@ class Shutdown:
 @dataclass(frozen=True)
 class Loaded:
     script: ScriptSettings
+    setup: SetUpRecord
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,17 @@ class FatalError:
     """The worker cannot go on, and neither could its replacement."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The script does not fit its study. The trial that showed it is back in the queue."""
+
+    text: str
+
+
+class CallbackRaised:
+    """The worker takes no more trials, and keeps the exception for the script."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,11 +145,17 @@ class Ended:
     error: TrialError | None = None
 
 
+class Condition(Enum):
+    SEVERAL_WORKERS = auto()  # Of this runner.
+    SEVERAL_PROCESSES = auto()  # Run the study's trials, at once or one after another.
+
+
 @dataclass(frozen=True)
 class Notice:
     """A line for the user, which the supervisor shows once however many workers send it."""
 
     text: str
+    only_if: Condition | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import difflib
+import importlib
+import importlib.util
 import sys
 import time
 import traceback
@@ -28,6 +30,10 @@ from .spec import ObjectiveSpec
 _OUR_FOLDERS = (Path(__file__).parents[1], Path(optuna.__file__).parent)
 # Long enough for the supervisor to show a notice before the program's own output buries it.
 _NOTICE_SECONDS = 0.6
+SETUP_RUNS_AGAIN = (
+    "The script's set-up runs in every worker, and again at every restart. Make it safe to "
+    "repeat, as with exist_ok=True, or move that step out of the script."
+)
 
 
 class ScriptError(Exception):
@@ -50,7 +56,7 @@ def run_file(
         return
     advice = _look_before_running(target)
     sys.argv = [str(target.file), *arguments]
-    sys.path.insert(0, str(target.file.resolve().parent))
+    sys.path.insert(0, str(Path.cwd() if target.module else target.file.resolve().parent))
     # Or an unseeded split of the data would differ between workers, restarts and replays. The
     # study's seed is not known yet: the script may be the one to say where the study is.
     seed_trial(0)
@@ -62,6 +68,8 @@ def run_file(
     main = _new_module("__main__", target.file)
     with Interceptor(work) as interceptor:
         try:
+            if target.module:
+                _enter_package(main, target.module)
             _execute(main)
         except BaseException as error:
             if interceptor.intercepted:
@@ -90,12 +98,11 @@ def run_file(
 def load_function(target: Target) -> Callable[..., Any]:
     """Import the file under its own name, so that its main block does not run."""
     file = target.file
-    for module in (sys.modules.get("__main__"), sys.modules.get(file.stem)):
+    for module in map(sys.modules.get, ("__main__", target.module or file.stem)):
         if module is not None and getattr(module, "__file__", None) == str(file):
             return _find(module, str(target.name), file)
-    if str(file.resolve().parent) not in sys.path:
+    if not target.module and str(file.resolve().parent) not in sys.path:
         sys.path.append(str(file.resolve().parent))
-    module = _new_module(f"_{file.stem}_" if file.stem in sys.modules else file.stem, file)
 
     def refuse(spec: ObjectiveSpec | UsageError) -> None:
         raise UsageError(
@@ -105,7 +112,11 @@ def load_function(target: Target) -> Callable[..., Any]:
 
     try:
         with Interceptor(refuse):
-            _execute(module)
+            if target.module:
+                module = importlib.import_module(target.module)
+            else:
+                name = f"_{file.stem}_" if file.stem in sys.modules else file.stem
+                _execute(module := _new_module(name, file))
     except UsageError:
         raise
     except BaseException as error:
@@ -129,7 +140,9 @@ def _look_before_running(target: Target) -> str:
         tree = first_try.parse_quietly(target.file)
     if tree and target.name:
         first_try.check_definition(target.file, tree, target.name)
-    elif tree and (notice := first_try.plain_program_notice(target.file, tree)):
+    elif (
+        tree and not target.module and (notice := first_try.plain_program_notice(target.file, tree))
+    ):
         print(notice, file=sys.stderr, flush=True)
         time.sleep(_NOTICE_SECONDS)
         return f"\n{first_try.sweep_advice(target.file, tree)}"
@@ -147,6 +160,12 @@ def _new_module(name: str, file: Path) -> ModuleType:
     vars(module)["__builtins__"] = builtins
     module.__loader__ = SourceFileLoader(name, str(file))
     return module
+
+
+def _enter_package(main: ModuleType, name: str) -> None:
+    """As under ``python -m``: its packages are imported first, and relative imports work."""
+    main.__spec__ = importlib.util.find_spec(name)
+    main.__package__ = name.rpartition(".")[0]
 
 
 def _execute(module: ModuleType) -> None:
@@ -178,7 +197,12 @@ def _load_failure(file: Path, error: BaseException) -> ScriptError:
             f"{file.name} exited ({error.code or 0}) before any trial. "
             "Its own arguments go after `--`."
         )
-    return ScriptError(f"{file.name} failed before any trial.\n{user_traceback(error)}")
+    hint = ""
+    if isinstance(error, FileExistsError) or "already exist" in str(error):
+        hint = f"\nIt may have failed only because it ran before. {SETUP_RUNS_AGAIN}"
+    elif isinstance(error, ImportError) and "no known parent package" in str(error):
+        hint = f"\nFor a script inside a package, write -m {file.parent.name}.{file.stem}."
+    return ScriptError(f"{file.name} failed before any trial.\n{user_traceback(error)}{hint}")
 
 
 def _exit_like_python(error: BaseException) -> SystemExit:

@@ -10,11 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
+from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from ...storage import attrs
+from ...storage.optuna_private import storage_of, study_id_of
 from ...storage.sql.encoding import store_json
 from ..cpus import usable_cpus
 from ..study.script_settings import ScriptSettings
+from .sampler_seed import seed_from
 from .staged_studies import StagedStudies, url_of
 
 Callback = Callable[[optuna.Study, FrozenTrial], None]
@@ -36,12 +40,23 @@ class ObjectiveSpec:
     direction: str | None = None
     """A sweep file's. A script's is in its study."""
 
+    is_in_memory: bool = field(init=False)
+    """Whether the script has a study, and named no storage for it."""
+
+    def __post_init__(self) -> None:
+        storage = self.staged_studies.find(self.study).storage if self.study else ""
+        in_memory = storage is None or isinstance(storage, InMemoryStorage)
+        object.__setattr__(self, "is_in_memory", in_memory)
+
     def script_settings(self, *, storage_given: bool) -> ScriptSettings:
         if self.study is None:
             return ScriptSettings(directions=(self.direction,) if self.direction else ())
         study, staged = self.study, self.staged_studies.find(self.study)
         added = self.staged_studies.added_trials(study)
-        done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in added)
+        # The trials that an earlier run has left in a pickle are part of that run's total.
+        is_ours = attrs.UUID in storage_of(study).get_study_system_attrs(study_id_of(study))
+        own = [trial for trial in added if not (is_ours and attrs.WORKER in trial.user_attrs)]
+        done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in own)
         endless = self.n_trials is None or self.n_trials >= 2**31
         sampler, pruner = (
             None if part in staged.defaults else type(part).__name__
@@ -54,6 +69,7 @@ class ObjectiveSpec:
             directions=tuple(direction.name.lower() for direction in study.directions),
             sampler=sampler,
             pruner=pruner,
+            seed=seed_from(study.sampler) if sampler else None,
             trials=None if endless else max(math.ceil(self.n_trials or 0), 0) + done,
             timeout=None if self.timeout is None else float(self.timeout),
             workers=usable_cpus() if self.n_jobs < 0 else self.n_jobs if self.n_jobs > 1 else None,

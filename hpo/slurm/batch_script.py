@@ -79,7 +79,7 @@ def log_pattern(folder: Path) -> str:
 
 
 def _run_words(options: RunOptions) -> Iterator[list[str]]:
-    yield ["run", str(options.target)]
+    yield ["run", *options.target.words]
     yield [f"--dir={options.root}"]
     for direction in options.directions:
         yield [f"--direction={direction}"]

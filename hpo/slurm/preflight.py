@@ -81,7 +81,7 @@ def scan_script(options: RunOptions) -> ScriptScan:
         for keyword in call.keywords
         if keyword.arg == "study_name" and isinstance(keyword.value, ast.Constant)
     }
-    name = options.study or (names.pop() if len(names) == 1 else None) or file.stem
+    name = options.study or (names.pop() if len(names) == 1 else None) or options.target.stem
     check_study_name(name)
     defined = any(isinstance(n, ast.FunctionDef) and n.name == "objective" for n in nodes)
     used = any(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -16,17 +16,19 @@ from ...storage import attrs
 from ...storage.files.trial_folders import study_folder_name
 from ...storage.optuna_private import FIXED_PARAMS
 from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.queue.claims import epochs_spent
 from ...storage.rows import study_identity, study_rows
 from ...storage.rows.study_identity import StudyKey
 from ...storage.rows.trial_cache import StudyCache, as_states
 from ...storage.rows.trial_writes import insert_trial
-from ...storage.snapshots import Budget
+from ...storage.snapshots import Budget, Counts
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.encoding import store_json
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file, sqlite_url
 from ...storage.status.overview import count_trials
 from ..errors import UsageError
+from .changed_question import old_answer_refusal, what_changed
 from .locator import DATABASE_FILE
 from .run_options import RunOptions
 from .script_settings import ScriptSettings
@@ -43,6 +45,12 @@ class JoinedStudy:
     joined_at: float
     """By the database's clock."""
     notes: tuple[str, ...]
+    counts: Counts = field(default_factory=Counts)
+    """Of its trials, as this runner joined it."""
+    before: tuple[Settings, Budget] | None = None
+    """What it held until then, if a runner had joined it before."""
+    refusal_if_idle: str | None = None
+    """What to say if no trial turns out to be left, as in a grid that is exhausted."""
 
 
 def check_writable(root: Path) -> None:
@@ -57,7 +65,7 @@ def check_writable(root: Path) -> None:
 
 
 def join(options: RunOptions, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
-    name = options.study or script.study or options.target.file.stem
+    name = options.study or script.study or options.target.stem
     check_study_name(name)
     storage = options.storage or script.storage
     url = parse_url(storage) if storage else sqlite_url(options.root / DATABASE_FILE)
@@ -91,23 +99,34 @@ def _join(session: Session, name: str, options: RunOptions, script: ScriptSettin
     check_directions(name, directions, settings.flags, options, script)
 
     trials = options.trials if "trials" in settings.flags else script.trials
-    budget, notes = raised_budget(
-        study_identity.read_budget(session, key), Budget(trials=trials, epochs=options.total_epochs)
-    )
-    study_rows.system_attrs.set(session, study_id, attrs.SETTINGS, settings.stored())
-    study_rows.system_attrs.set(session, study_id, attrs.BUDGET, asdict(budget))
+    old_budget = study_identity.read_budget(session, key)
+    budget, notes = raised_budget(old_budget, Budget(trials=trials, epochs=options.total_epochs))
     if options.baseline:
         queue_baseline(session, study_id, baseline_of(options))
     if options.from_study:
         notes += start_from(session, study_id, name, options.from_study)
     if stored is None or stored.fingerprint != settings.fingerprint:
         _apply_script(session, study_id, script, len(directions))
-        if stored is not None:
-            notes.append(
-                f"Warning: {options.target.file.name} or its arguments have changed since study "
-                f"{name!r} last ran. Its trials may not be comparable; --study starts another."
-            )
-    if budget.trials is not None and count_trials(session, study_id).done >= budget.trials:
+    counts, refusal = count_trials(session, study_id), None
+    has_all_trials = budget.trials is not None and counts.done >= budget.trials
+    if stored and (change := what_changed(stored, settings)):
+        if script.has_study and not (options.study or script.study):
+            refusal = old_answer_refusal(name, change)
+        if has_all_trials or (budget.epochs and epochs_spent(session, key) >= budget.epochs):
+            if refusal:
+                raise UsageError(refusal)
+            settings = replace(settings, arguments=stored.arguments, function=stored.function)
+        notes.append(
+            f"Warning: the command has changed: study {name!r} last ran {options.target.file.name} "
+            f"with {change}. Its trials may not be comparable; --study starts another."
+        )
+    elif stored and stored.fingerprint != settings.fingerprint:
+        notes.append(
+            f"Warning: {options.target.file.name} or its arguments have changed since study "
+            f"{name!r} last ran. Its trials may not be comparable; --study starts another."
+        )
+    _store(session, study_id, settings, budget)
+    if has_all_trials:
         notes.append("The study has all its trials. For more, raise --trials or choose a --study.")
     if script.asked_to_delete and not created:
         notes.append(
@@ -121,7 +140,26 @@ def _join(session: Session, name: str, options: RunOptions, script: ScriptSettin
         budget=budget,
         joined_at=session.now(),
         notes=tuple(notes),
+        counts=counts,
+        before=(stored, old_budget) if stored else None,
+        refusal_if_idle=refusal,
     )
+
+
+def undo_joining(session: Session, study: JoinedStudy) -> bool:
+    """For a refusal that comes late. It does nothing, and says so, if a trial has ended since."""
+    study_id = study.key.study_id
+    study_identity.read_budget(session, study.key, lock=True)
+    is_unchanged = count_trials(session, study_id).done == study.counts.done
+    if is_unchanged and study.before:
+        settings, budget = study.before
+        _store(session, study_id, replace(settings, folder=study.settings.folder), budget)
+    return is_unchanged
+
+
+def _store(session: Session, study_id: int, settings: Settings, budget: Budget) -> None:
+    study_rows.system_attrs.set(session, study_id, attrs.SETTINGS, settings.stored())
+    study_rows.system_attrs.set(session, study_id, attrs.BUDGET, asdict(budget))
 
 
 def _apply_script(session: Session, study_id: int, script: ScriptSettings, objectives: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import UsageError
+from .module_files import find_module
 
 SAMPLERS = ("curve", "tpe", "random", "qmc", "cmaes", "gp", "brute-force")
 PRUNERS = ("curve", "median", "hyperband", "halving", "none")
@@ -16,13 +17,20 @@ KeepBest = int | Literal["all"]
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """``FILE[:NAME]``."""
+    """``FILE[:NAME]``, or ``-m MODULE[:NAME]``."""
 
     file: Path
     name: str | None = None
+    module: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Target:
+    def parse(cls, text: str, *, is_module: bool = False) -> Target:
+        if is_module:
+            module, colon, name = text.partition(":")
+            if colon and not all(part.isidentifier() for part in name.split(".")):
+                raise UsageError(f"{name!r} is no function. Write -m MODULE[:FUNCTION].")
+            module, path = find_module(module, to_run=not name)
+            return cls(file=path, name=name or None, module=module)
         file, colon, name = text.rpartition(":")
         if not colon or _is_file(text):
             file, name = text, ""
@@ -32,13 +40,26 @@ class Target:
             )
         if not _is_file(file):
             what = "is a folder" if Path(file[:255]).is_dir() else "does not exist"
-            raise UsageError(f"{file!r} {what}. Name a Python file, such as train.py.")
+            hint = f" For a module, write -m {text}." if _is_file(_as_path(file)) else ""
+            raise UsageError(f"{file!r} {what}. Name a Python file, such as train.py.{hint}")
         if file.endswith(".ipynb"):
             raise UsageError(f"{file!r} is a notebook. Export it as a Python file, and run that.")
         return cls(file=Path(file).absolute(), name=name or None)
 
+    @property
+    def stem(self) -> str:
+        """The name of its study, if nothing else gives one."""
+        is_package = self.module and self.file.stem in ("__main__", "__init__")
+        return self.file.parent.name if is_package else self.file.stem
+
+    @property
+    def words(self) -> list[str]:
+        """As on the command line."""
+        return ["-m", str(self)] if self.module else [str(self)]
+
     def __str__(self) -> str:
-        return f"{self.file}:{self.name}" if self.name else str(self.file)
+        place = self.module or str(self.file)
+        return f"{place}:{self.name}" if self.name else place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +99,10 @@ class RunOptions:
         """The trials' share of ``--grace``. The rest is for putting them back in the queue."""
         grace = self.grace or DEFAULT_GRACE_SECONDS
         return max(grace - 5, grace / 2)
+
+
+def _as_path(module: str) -> str:
+    return module.replace(".", "/") + ".py"
 
 
 def _is_file(text: str) -> bool:

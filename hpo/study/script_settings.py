@@ -21,6 +21,8 @@ class ScriptSettings:
     sampler: str | None = None
     """Its class's name, if the script chose one."""
     pruner: str | None = None
+    seed: int | None = None
+    """For a new study, if the script has seeded its sampler."""
     trials: int | None = None
     timeout: float | None = None
     workers: int | None = None

@@ -29,6 +29,10 @@ class Settings:
     """Within ``--dir``."""
     fingerprint: str
     """Of the script and its arguments."""
+    arguments: str | None = None
+    """A hash of the ``ARGS`` with which trials last ran."""
+    function: str | None = None
+    """The ``FUNCTION`` with which trials last ran. It is empty for a script's own ``optimize``."""
     keep_best: KeepBest = 3
     pause: bool = False
     max_paused: int | None = None
@@ -58,10 +62,19 @@ def fingerprint(options: RunOptions) -> str:
     return digest.hexdigest()[:16]
 
 
+def _with_question(settings: Settings, options: RunOptions, script: ScriptSettings) -> Settings:
+    return replace(
+        settings,
+        arguments=hashlib.sha256(repr(options.arguments).encode()).hexdigest()[:16],
+        function=options.target.name or ("" if script.has_study else "objective"),
+    )
+
+
 def first_settings(options: RunOptions, script: ScriptSettings, folder: str) -> Settings:
     given = {"direction": options.directions, "sampler": options.sampler, "pruner": options.pruner}
+    seed = script.seed if options.seed is None else options.seed
     settings = Settings(
-        seed=secrets.randbelow(2**31) if options.seed is None else options.seed,
+        seed=secrets.randbelow(2**31) if seed is None else seed,
         sampler=_choice(options.sampler, script.sampler) or "curve",
         pruner=_choice(options.pruner, script.pruner) or "curve",
         folder=folder,
@@ -69,7 +82,7 @@ def first_settings(options: RunOptions, script: ScriptSettings, folder: str) -> 
         keep_best=options.keep_best or Settings.keep_best,
         flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
     )
-    return _with_pausing(settings, options)
+    return _with_pausing(_with_question(settings, options, script), options)
 
 
 def joined_settings(
@@ -97,7 +110,7 @@ def joined_settings(
     keep_best = options.keep_best or stored.keep_best
     flags = tuple(sorted({*stored.flags, "trials"})) if options.trials else stored.flags
     settings = replace(stored, fingerprint=fingerprint(options), keep_best=keep_best, flags=flags)
-    return _with_pausing(settings, options)
+    return _with_pausing(_with_question(settings, options, script), options)
 
 
 def _with_pausing(settings: Settings, options: RunOptions) -> Settings:

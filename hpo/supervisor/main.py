@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TextIO, TypeVar
 
 from ...storage.errors import StudyGone
@@ -26,16 +27,18 @@ from ...storage.sql.url import parse_url, sqlite_file
 from ..display.live import open_display
 from ..display.nonblocking_writer import NonBlockingWriter
 from ..errors import UsageError
-from ..ipc.messages import Assignment, FatalError, Idle, Launch, Loaded, Shutdown
+from ..ipc.messages import Assignment, Condition, FatalError, Idle, Launch, Loaded, Notice, Shutdown
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
-from ..study.join import JoinedStudy, check_writable, join
+from ..script.written_files import written_paths
+from ..study.join import JoinedStudy, check_writable, join, undo_joining
 from ..study.paused import prune_at_end, record_pruned
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
 from .banners import final_report, start_message
 from .devices import choose_gpus, device_name, gpu_sets, worker_environment
 from .heartbeat import HeartbeatThread
+from .notices import Notices
 from .process import Phase, WorkerProcess
 from .signals import Signals
 from .slot import GRACE_SECONDS, Slot
@@ -85,19 +88,28 @@ class Supervisor:
         progress = "progress" not in options.switched_off
         stream = self._screen.enter_context(self._writer(sys.stderr))
         self._display = self._screen.enter_context(open_display(stream, progress=progress))
+        self._notices = Notices(self._display)
         self._slots = [self._slot(0)]
         cleanup.callback(self._end_processes)
 
     def run(self) -> int:
-        script = self._load_first()
+        loaded = self._load_first()
+        script = loaded.script
         member = self._wait_for(_in_thread(partial(self._enter, script)))
         study, options = member.study, self._options
+        folder = options.root / study.settings.folder
+        self._prepare_later_loads(loaded, folder)
+        if self._count > 1:
+            self._notices.meet(Condition.SEVERAL_WORKERS)
+        if self._count > 1 or (study.before and study.counts.done):
+            self._notices.meet(Condition.SEVERAL_PROCESSES)
+        is_endless = study.budget == Budget() and member.runner.timeout_seconds is None
+        ends_by_hand = script.has_study and is_endless
         self._slots += map(self._slot, range(1, self._count))
         for slot, id_ in zip(self._slots, member.ids, strict=True):
             slot.id = id_
         for line in start_message(study, member.runner, self._count):
             self._display.say(line)
-        folder = options.root / study.settings.folder
         heartbeat = HeartbeatThread(
             member.database, study.key, member.runner, folder, self._signals.wake
         )
@@ -112,17 +124,25 @@ class Supervisor:
             heartbeat=heartbeat,
             signals=self._signals,
             display=self._display,
+            notices=self._notices,
+            ends_by_hand=ends_by_hand,
         )
         try:
             pool.run()
+            self._refuse_late(pool, heartbeat, study)
+            ctrl_c = ends_by_hand and not pool.error_text and self._signals.take_ctrl_c()
             if pool.stop_reason is StopReason.FINISHED and (
                 study.settings.pause or heartbeat.sees_paused
             ):
                 ending = partial(prune_at_end, key=study.key, own_runner=member.runner.id)
                 record_pruned(options.root, self._wait_for(heartbeat.submit(ending), heartbeat))
-            epilogue_worker = (
-                self._epilogue_worker(pool, heartbeat, study) if script.has_study else None
-            )
+            epilogue_worker = None
+            is_stopped = pool.stop_reason is StopReason.STOPPED and not self._signals.received
+            if script.has_study and (
+                pool.stop_reason is StopReason.FINISHED
+                or (is_stopped and (ends_by_hand or pool.with_callback_error))
+            ):
+                epilogue_worker = self._epilogue_worker(pool, heartbeat, study, ctrl_c=ctrl_c)
             self._shut_down_workers(but=epilogue_worker)
         finally:
             self._leave(heartbeat)
@@ -141,7 +161,7 @@ class Supervisor:
         if error_text:
             self._print(f"Error: {error_text}", sys.stderr)
             return 1
-        return self._run_epilogue(epilogue_worker) if epilogue_worker else 0
+        return self._run_epilogue(epilogue_worker, ctrl_c=ctrl_c) if epilogue_worker else 0
 
     def _writer(self, stream: TextIO) -> NonBlockingWriter:
         return NonBlockingWriter(stream, hurried=lambda: self._signals.received is not None)
@@ -150,6 +170,14 @@ class Supervisor:
         with self._writer(stream) as writer:
             writer.write(f"{text}\n")
             writer.flush()
+        try:
+            writer.write("")  # It raises the error that the text has met.
+        except OSError as error:
+            if stream is not sys.stderr and not isinstance(error, BrokenPipeError):
+                why = (
+                    f"Warning: stdout cannot be written ({error.strerror}), so the summary is here."
+                )
+                self._print(f"{why}\n{text}", sys.stderr)
 
     def _slot(self, index: int) -> Slot:
         return Slot(
@@ -164,21 +192,29 @@ class Supervisor:
     def _start(self, slot: Slot) -> WorkerProcess:
         return WorkerProcess(self._launch, self._environment(slot))
 
-    def _load_first(self) -> ScriptSettings:
+    def _load_first(self) -> Loaded:
         """Alone, so that downloads don't collide, and because the script may name the storage."""
         slot = self._slots[0]
         environment = self._environment(slot)
-        script = self._load(slot, show=True)
-        self._count = self._options.workers or script.workers or self._count
+        loaded = self._load(slot, show=True)
+        self._count = self._options.workers or loaded.script.workers or self._count
         if self._environment(slot) != environment:  # `n_jobs` has changed its share of the CPUs.
             self._end_processes()
-        return script
+            loaded = self._load(slot, show=False)
+        return loaded
 
-    def _load(self, slot: Slot, *, show: bool) -> ScriptSettings:
+    def _prepare_later_loads(self, loaded: Loaded, folder: Path) -> None:
+        self._launch = replace(self._launch, study_folder=folder)
+        if loaded.setup.spared and not loaded.setup.spared <= written_paths([folder]):
+            self._end_processes()  # Files were spared for a study that turns out to be another.
+            loaded = self._load(self._slots[0], show=False)
+        self._launch = replace(self._launch, first_setup=loaded.setup)
+
+    def _load(self, slot: Slot, *, show: bool) -> Loaded:
         process = slot.process = self._start(slot)
         loaded = self._await_message(slot, process, Loaded, show=show)
         process.phase = Phase.LOADED
-        return loaded.script
+        return loaded
 
     def _await_message(self, slot: Slot, process: WorkerProcess, kind: type[T], *, show: bool) -> T:
         while not self._signals.received:
@@ -190,6 +226,8 @@ class Supervisor:
             for message in messages:
                 if isinstance(message, FatalError):
                     raise UsageError(message.text)
+                if isinstance(message, Notice):
+                    self._notices.add(message)
                 if isinstance(message, RankEnded):
                     died = f"Rank {message.rank} died {describe_exit(message.exit_code or 0)}."
                     raise UsageError(message.ending.reason if message.ending else died)
@@ -228,17 +266,32 @@ class Supervisor:
             self._signals.wait(TICK_SECONDS)
         return future.result()
 
-    def _epilogue_worker(
+    def _refuse_late(
         self, pool: WorkerPool, heartbeat: HeartbeatThread, study: JoinedStudy
+    ) -> None:
+        """Raise what only the workers could find out about the script and its study."""
+        was_idle = pool.stop_reason is StopReason.FINISHED and not pool.has_started_a_trial
+        text = pool.error_text if pool.is_refused else study.refusal_if_idle if was_idle else None
+        if text:
+            is_undone = self._wait_for(
+                heartbeat.submit(partial(undo_joining, study=study)), heartbeat
+            )
+            if is_undone or pool.is_refused:
+                self._shut_down_workers(but=None)
+                raise UsageError(text)
+
+    def _epilogue_worker(
+        self, pool: WorkerPool, heartbeat: HeartbeatThread, study: JoinedStudy, *, ctrl_c: bool
     ) -> WorkerProcess | None:
         """The worker that is to run the code after ``optimize``, if that falls to this runner."""
+        if pool.with_callback_error:
+            return pool.with_callback_error
         take = study_identity.epilogue_taker(study.key, study.joined_at)
-        if pool.stop_reason is not StopReason.FINISHED or not self._wait_for(
-            heartbeat.submit(take), heartbeat
-        ):
+        # Ctrl-C ends this runner's part alone, and the last of its peers is still to run that code.
+        if not (ctrl_c or self._wait_for(heartbeat.submit(take), heartbeat)):
             return None
         for slot in self._slots:
-            if slot.process and slot.process.poll() is None:
+            if slot.process and slot.process.poll() is None and not slot.process.stop_requested:
                 return slot.process
         slot = self._slots[0]
         self._end_processes()
@@ -269,8 +322,8 @@ class Supervisor:
         if heartbeat.snapshot:
             self._display.update(heartbeat.snapshot.overview)
 
-    def _run_epilogue(self, epilogue_worker: WorkerProcess) -> int:
-        epilogue_worker.channel.send(Shutdown(epilogue=True))
+    def _run_epilogue(self, epilogue_worker: WorkerProcess, *, ctrl_c: bool) -> int:
+        epilogue_worker.channel.send(Shutdown(epilogue=True, ctrl_c=ctrl_c))
         said: list[object] = []
         while (code := epilogue_worker.poll()) is None:
             if self._signals.received and not epilogue_worker.stop_requested:

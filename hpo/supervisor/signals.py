@@ -40,6 +40,12 @@ class Signals:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
+    def take_ctrl_c(self) -> bool:
+        """Whether one Ctrl-C has come. If so it is dealt with, and the next counts as the first."""
+        if taken := self.received == signal.SIGINT and not self.forced:
+            self.received = None
+        return taken
+
     def wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._write, b"\0")

@@ -16,6 +16,8 @@ from ...storage.queue.runners import Stop
 from ..display.live import Display
 from ..ipc.messages import (
     Assignment,
+    CallbackRaised,
+    Condition,
     Drain,
     Ended,
     FatalError,
@@ -24,13 +26,16 @@ from ..ipc.messages import (
     Loaded,
     Notice,
     Proceed,
+    Refused,
     Started,
     TrialError,
 )
+from ..script.loader import SETUP_RUNS_AGAIN
 from ..study.run_options import RunOptions
 from ..study.settings import fingerprint
 from .failure_limit import FailureLimit
 from .heartbeat import HeartbeatThread
+from .notices import Notices
 from .process import Phase, WorkerProcess
 from .signals import Signals
 from .slot import GRACE_SECONDS, Slot
@@ -61,10 +66,18 @@ class WorkerPool:
         heartbeat: HeartbeatThread,
         signals: Signals,
         display: Display,
+        notices: Notices | None = None,
+        ends_by_hand: bool = False,
     ) -> None:
+        """With ``ends_by_hand``, Ctrl-C and ``stop`` leave the workers to go on with the script."""
         self.stop_reason = StopReason.NONE
         self.error_text: str | None = None
         """Why it is ``BROKEN``."""
+        self.is_refused = False
+        """Whether that is because the script does not fit the study."""
+        self.has_started_a_trial = False
+        self.with_callback_error: WorkerProcess | None = None
+        self._notices, self._ends_by_hand = notices or Notices(display), ends_by_hand
         self._slots, self._start, self._assignment = slots, start, assignment
         self._options, self._heartbeat, self._signals, self._display = (
             options,
@@ -76,9 +89,8 @@ class WorkerPool:
         self._memory = OomKillCounter()
         self._deadline: float | None = None
         self._fingerprint = assignment.study.settings.fingerprint
-        self._interrupting = False
+        self._interrupting = self._keeps_idle_workers = False
         self._drawn_at = 0.0
-        self._said: set[str] = set()
 
     def run(self) -> None:
         """Returns when every worker is idle or gone."""
@@ -99,11 +111,16 @@ class WorkerPool:
 
     def assign(self, slot: Slot, process: WorkerProcess) -> None:
         is_first = slot.id == 0 and not slot.assignments
+        assignment = replace(
+            self._assignment, worker=slot.id, is_first=is_first, predecessors=slot.assignments
+        )
+        if slot.assignments:
+            self._notices.meet(Condition.SEVERAL_PROCESSES)
         slot.assignments += 1
         process.phase = Phase.WORKING
         if self.stop_reason:
             process.channel.send(Drain())
-        process.channel.send(replace(self._assignment, worker=slot.id, is_first=is_first))
+        process.channel.send(assignment)
 
     def _has_pending_requeue(self) -> bool:
         return any(slot.pending_requeue for slot in self._slots)
@@ -134,9 +151,12 @@ class WorkerPool:
         if not self._interrupting:
             self._interrupting = True
             self._display.say("Stopping: running trials go back to the queue.")
+            stay = self._ends_by_hand and self._signals.received in (None, signal.SIGINT)
+            self._keeps_idle_workers = stay
             for process in self._processes():
-                process.channel.send(Interrupt())
-                process.kill_in(self._options.seconds_to_save)
+                if not (stay and process.phase is Phase.IDLE):
+                    process.channel.send(Interrupt(stay=stay))
+                    process.kill_in(self._options.seconds_to_save)
         for process in self._processes() if self._signals.forced else ():
             process.kill_in(0)
 
@@ -180,7 +200,7 @@ class WorkerPool:
                 process.phase = Phase.LOADED
                 self._check_script()
             case Started():
-                slot.failed_starts = 0
+                slot.failed_starts, self.has_started_a_trial = 0, True
                 timeout = self._heartbeat.runner.timeout_seconds
                 if self._deadline is None and timeout is not None:
                     self._deadline = time.monotonic() + (self._heartbeat.runner.seconds_left or 0.0)
@@ -193,22 +213,42 @@ class WorkerPool:
                     self._failures.succeeded()
                 if self._interrupting:
                     process.kill_in(GRACE_SECONDS)
-            case Notice(text) if text not in self._said:
-                self._said.add(text)
-                self._display.say(text)
+            case Notice():
+                self._notices.add(message)
+            case Refused(text):
+                self.is_refused |= self.error_text is None
+                self._abort(text)
+            case CallbackRaised():
+                self._set_idle(process)
+                self.with_callback_error = self.with_callback_error or process
+                self._drain(StopReason.FINISHED)
             case Idle(reason):
-                process.phase = Phase.IDLE
-                self._heartbeat.wake()
+                self._set_idle(process)
                 if reason is not NoTrial.STOPPED:  # The next snapshot tells who stopped it.
                     self._drain(StopReason[reason.name])
             case FatalError(text):
                 process.kill_in(GRACE_SECONDS)
                 if process.phase is Phase.LOADING:
                     self._display.say(f"Worker {slot.id} could not start: {text}")
+                    self._explain_failed_start()
                     slot.failed_starts += 1
                     slot.retired = slot.failed_starts >= MAX_FAILED_STARTS
                 else:
                     self._abort(text)
+
+    def _set_idle(self, process: WorkerProcess) -> None:
+        process.phase = Phase.IDLE
+        self._heartbeat.wake()
+        if self._keeps_idle_workers and not self._signals.forced:
+            process.cancel_kill()
+
+    def _explain_failed_start(self) -> None:
+        with suppress(OSError):
+            if fingerprint(self._options) == self._fingerprint:
+                what = f"{self._options.target.file.name} loaded in the first worker"
+                self._notices.add(
+                    Notice(f"Warning: {what}, and not in another. {SETUP_RUNS_AGAIN}")
+                )
 
     def _check_script(self) -> None:
         with suppress(OSError):
@@ -260,5 +300,7 @@ class WorkerPool:
         if heartbeat.snapshot:
             overview, ids = heartbeat.snapshot.overview, {slot.id for slot in self._slots}
             workers = [*own, *(worker for worker in overview.workers if worker.id not in ids)]
+            if len(workers) > 1:
+                self._notices.meet(Condition.SEVERAL_PROCESSES)
             workers.sort(key=lambda worker: worker.id)
             self._display.update(replace(overview, workers=tuple(workers)), outage=heartbeat.outage)

@@ -6,14 +6,20 @@ import faulthandler
 import gc
 import os
 import sys
-from functools import partial
+import threading
+from dataclasses import dataclass, field
 
 from ...storage.errors import StorageError
 from ..errors import UsageError
 from ..ipc.messages import Assignment, FatalError, Launch, Loaded, Shutdown
 from ..ranks.leader import Leader, RankFailure
+from ..script.after_optimize import pass_on_ctrl_c, warn_of_later_optimize
+from ..script.habits import VISIBLE_DEVICES, ScriptHabits
 from ..script.loader import ScriptError, run_file, user_traceback
+from ..script.setup_files import SetUpFiles
 from ..script.spec import ObjectiveSpec
+from ..sweep import is_sweep_file
+from . import lingering_threads
 from .hard_exit import await_kill
 from .sampler_factory import SamplerFactory
 from .supervisor_connection import SupervisorConnection
@@ -37,47 +43,75 @@ def main() -> None:
         leader = Leader(
             options, lambda ended: None if supervisor.interrupted else supervisor.send(ended)
         )
+    setup = SetUpFiles(options, launch.study_folder, launch.first_setup)
+    takeover = _Takeover(supervisor, launch, leader, setup, os.environ.get(VISIBLE_DEVICES))
     try:
-        run_file(options.target, options.arguments, partial(_work, supervisor, launch, leader))
+        run_file(options.target, options.arguments, takeover)
     except (UsageError, ScriptError) as error:
         supervisor.exit(FatalError(str(error)))
+    except SystemExit as end:
+        code = end.code if isinstance(end.code, int) else int(end.code is not None)
+        lingering_threads.exit_despite(takeover.older_threads, code)
+        raise
+    lingering_threads.exit_despite(takeover.older_threads, 0)
 
 
-def _work(
-    supervisor: SupervisorConnection,
-    launch: Launch,
-    leader: Leader | None,
-    spec: ObjectiveSpec | UsageError,
-) -> None:
-    """Returns only in the one worker that is to go on with the script."""
-    if gc.get_threshold() == _LOADING_GC:
-        gc.set_threshold(*_USUAL_GC)
-    if isinstance(spec, UsageError):
-        supervisor.exit(FatalError(str(spec)))
-    try:
-        factory = SamplerFactory(launch.options, spec)
-        if leader:
-            leader.await_loading()
-        supervisor.send(Loaded(spec.script_settings(storage_given=bool(launch.options.storage))))
-        worker = Worker(
-            supervisor, launch.options, supervisor.expect(Assignment), spec, factory, leader
-        )
-        worker.run()
-        if not supervisor.expect(Shutdown).epilogue:
-            supervisor.exit()
-        if leader:
-            leader.close()
-        worker.return_study_to_script()
-    except (UsageError, ScriptError, StorageError) as error:
-        supervisor.exit(FatalError(str(error)))
-    except RankFailure:
-        await_kill()
-    except Exception as error:
-        # After a signal, torch may tell of its loader workers' deaths at any line.
-        supervisor.exit(None if supervisor.interrupted else FatalError(user_traceback(error)))
-    supervisor.restore_signals()
-    os.dup2(launch.console[0], 1)
-    os.dup2(launch.console[1], 2)
+@dataclass
+class _Takeover:
+    """What the script's ``optimize`` does. It returns only in the worker that is to go on."""
+
+    supervisor: SupervisorConnection
+    launch: Launch
+    leader: Leader | None
+    setup: SetUpFiles
+    devices: str | None
+    older_threads: set[threading.Thread] = field(default_factory=set)
+
+    def __call__(self, spec: ObjectiveSpec | UsageError) -> None:
+        supervisor = self.supervisor
+        if gc.get_threshold() == _LOADING_GC:
+            gc.set_threshold(*_USUAL_GC)
+        if isinstance(spec, UsageError):
+            supervisor.exit(FatalError(str(spec)))
+        supervisor.remember_scripts_handlers()
+        try:
+            worker = self._join(spec)
+            worker.run()
+            if not (shutdown := supervisor.expect(Shutdown)).epilogue:
+                supervisor.exit()
+            supervisor.waits.interrupted = False
+            if self.leader:
+                self.leader.close()
+            worker.return_study_to_script()
+        except (UsageError, ScriptError, StorageError) as error:
+            supervisor.exit(FatalError(str(error)))
+        except RankFailure:
+            await_kill()
+        except Exception as error:
+            # After a signal, torch may tell of its loader workers' deaths at any line.
+            supervisor.exit(None if supervisor.interrupted else FatalError(user_traceback(error)))
+        supervisor.restore_signals()
+        os.dup2(self.launch.console[0], 1)
+        os.dup2(self.launch.console[1], 2)
+        self.older_threads = lingering_threads.waited_for()
+        warn_of_later_optimize()
+        if worker.callback_error:
+            raise worker.callback_error
+        if shutdown.ctrl_c and spec.study:
+            pass_on_ctrl_c(spec.study)
+
+    def _join(self, spec: ObjectiveSpec) -> Worker:
+        supervisor, options = self.supervisor, self.launch.options
+        record = self.setup.finish()
+        factory = SamplerFactory(options, spec)
+        if self.leader:
+            self.leader.await_loading()
+        supervisor.send(Loaded(spec.script_settings(storage_given=bool(options.storage)), record))
+        assignment, habits = supervisor.expect(Assignment), None
+        if not is_sweep_file(options.target.file):
+            folder = options.root / assignment.study.settings.folder
+            habits = ScriptHabits(spec, self.setup, folder, self.devices, supervisor.send)
+        return Worker(supervisor, options, assignment, spec, factory, self.leader, habits)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any, cast
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState
 
 from ...observers.tensorboard.hparams import record_trial
@@ -38,9 +39,11 @@ from ..ranks.marked_output import marked_as_rank_0
 from ..script.fixed_params import type_queued_values
 from ..script.loader import user_traceback
 from ..script.spec import ObjectiveSpec
+from ..study.changed_question import changed_space_refusal
 from ..study.join import JoinedStudy
 from ..study.run_options import RunOptions
 from . import output
+from .epoch_totals import epoch_totals
 from .hard_exit import await_kill
 from .host import WorkerHost
 from .observed_trial import observe_trial
@@ -82,6 +85,7 @@ class Attempt(LeaderEvents):
         super().__init__(leader)
         self._pausing = pausing
         self.error: TrialError | None = None
+        self.refusal: str | None = None
         self.needs_new_process = False
         self.asked_to_stop = False
         """Whether the objective called ``study.stop()``."""
@@ -108,7 +112,7 @@ class Attempt(LeaderEvents):
             ending = self._ending_after(error)
         self._end(ending)
         if ending.failed:
-            raise TrialFailed
+            raise TrialFailed(ending.reason)
         if ending.values is None:
             raise optuna.TrialPruned(ending.reason)
         return ending.values
@@ -130,6 +134,14 @@ class Attempt(LeaderEvents):
         output.note(output.parameter_line(name, value))
         if self._sampling_lock:
             self._sampling_lock.suggested(self._buffer.trial)
+
+    def on_suggest_error(self, name: str, distribution: BaseDistribution) -> None:
+        key, older = self._study.key, self._study.counts.total
+        trials = self._storage.get_all_trials(key.study_id, deepcopy=False)
+        earlier = (trial for trial in trials if trial.number < older)
+        if refusal := changed_space_refusal(key.name, name, distribution, earlier):
+            self.refusal, self._buffer.abandoned = refusal, True
+            raise Interrupted
 
     def resume_reports(self, step: float) -> dict[int, float]:
         """An objective that first reports at this step has resumed from a checkpoint of its own."""
@@ -165,9 +177,7 @@ class Attempt(LeaderEvents):
         if self._buffer.abandoned:  # The objective caught it, and what it returned means nothing.
             raise Interrupted
         values = checked_values(result, len(self._study.directions))
-        return ending_with(
-            values, host.ending, None if host.runs else host.reports.state.stopping.best
-        )
+        return ending_with(values, host.ending)
 
     def _call_objective(self, trial: optuna.Trial, host: WorkerHost) -> Any:
         objective, seed = (
@@ -324,12 +334,12 @@ class Attempt(LeaderEvents):
         if host is None:
             return
         self._advise(host, ending)
+        self._note(epoch_totals(host.runs))
         if not host.runs:
             self.resume_reports(math.inf)
             state = host.reports.state
-            self._note(
-                {attrs.EPOCH: state.done or None, attrs.BEST_EPOCH: state.stopping.best_epoch}
-            )
+            self._note({attrs.EPOCH: state.done or None, attrs.BEST: state.stopping.best})
+            self._note({attrs.BEST_EPOCH: state.stopping.best_epoch})
         if "tensorboard" in self._options.switched_off or not host.info.attempt_folder.is_dir():
             return
         try:

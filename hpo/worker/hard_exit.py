@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 4.0
 
 
 def exit_process(code: int) -> NoReturn:
-    _flush_files()
+    flush_files()
     # An exit handler may wait for a child or a thread that will never end.
     deadline = threading.Timer(PATIENCE_SECONDS, os._exit, [code])
     deadline.daemon = True
@@ -41,7 +41,7 @@ def await_kill() -> NoReturn:
     os._exit(1)
 
 
-def _flush_files() -> None:
+def flush_files() -> None:
     """The script may have opened one before ``optimize``, and only close it after."""
     for kind in (io.TextIOWrapper, (io.BufferedWriter, io.BufferedRandom)):
         # By type, since `isinstance` would wake every lazy proxy in the process.

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
 import optuna
+from optuna import distributions
 
 from ...storage import attrs
+from ..script.memory_pickle import as_pointer
 
 
 class TrialEvents:
@@ -19,6 +23,9 @@ class TrialEvents:
 
     def on_suggest(self, name: str, value: Any) -> None:
         """A parameter is drawn."""
+
+    def on_suggest_error(self, name: str, distribution: distributions.BaseDistribution) -> None:
+        """Drawing it has raised. This may raise something else instead."""
 
     def resume_reports(self, step: float) -> dict[int, float]:
         """Before a report: those of an earlier attempt that are to come before it."""
@@ -36,13 +43,32 @@ def _suggesting(stock: Callable[..., Any]) -> Any:
     def suggest(self: ObservedTrial, name: str, *args: Any, **kwargs: Any) -> Any:
         self.events.check()
         is_new = name not in self.params
-        value = stock(self, name, *args, **kwargs)
+        try:
+            value = stock(self, name, *args, **kwargs)
+        except (ValueError, TypeError):
+            if distribution := _asked_for(stock, self, name, *args, **kwargs):
+                self.events.on_suggest_error(name, distribution)
+            raise
         if is_new:
             self.events.on_suggest(name, value)
         self.events.check()
         return value
 
     return suggest
+
+
+def _asked_for(
+    stock: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> distributions.BaseDistribution | None:
+    """Its kind, scale and choices. ``None`` if the arguments themselves are wrong."""
+    with suppress(ValueError, TypeError, KeyError):
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        if "choices" in given:
+            return distributions.CategoricalDistribution(given["choices"])
+        is_int = stock.__name__ == "suggest_int"
+        kind = distributions.IntDistribution if is_int else distributions.FloatDistribution
+        return kind(given["low"], given["high"], log=given.get("log", False))
+    return None
 
 
 class ObservedTrial(optuna.Trial):
@@ -86,7 +112,7 @@ class ObservedTrial(optuna.Trial):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as in another process, is a stock trial."""
         state = {key: value for key, value in vars(self).items() if key != "events"}
-        return object.__new__, (optuna.Trial,), state
+        return object.__new__, (optuna.Trial,), state | {"study": as_pointer(self.study)}
 
 
 def observe_trial(trial: optuna.Trial, events: TrialEvents) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import os
 import re
 import shlex
@@ -29,6 +30,24 @@ def flush() -> None:
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
     _libc.fflush(None)
+
+
+def reopen_closed_streams() -> None:
+    """A trial may have closed one. The descriptors beneath Python's own stay open."""
+    for descriptor, name in enumerate(("stdout", "stderr"), start=1):
+        if _is_closed(own := getattr(sys, f"__{name}__")):
+            raw = io.FileIO(descriptor, "w", closefd=False)
+            fresh = io.TextIOWrapper(raw, own.encoding, own.errors, write_through=True)
+            setattr(sys, f"__{name}__", fresh)
+        if _is_closed(getattr(sys, name)):
+            setattr(sys, name, getattr(sys, f"__{name}__"))
+
+
+def _is_closed(stream: object) -> bool:
+    try:
+        return getattr(stream, "closed", False) is True
+    except ValueError:  # It is detached from its buffer, for a wrapper that took its place.
+        return True
 
 
 def note(text: str) -> None:
@@ -67,7 +86,7 @@ def captured(log: Path, heading: str) -> Iterator[None]:
 
 def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunOptions) -> str:
     """Parameters that are not known yet follow as they are drawn."""
-    command = shlex.join(["trialyard", "run", str(options.target), *_arguments(options)])
+    command = shlex.join(["trialyard", "run", *options.target.words, *_arguments(options)])
     lines = [
         f"Trial {lease.number} of study {lease.study.name!r}, attempt {lease.attempt}",
         f"started: {datetime.now().astimezone().isoformat(' ', 'seconds')}",

@@ -15,7 +15,9 @@ from optuna.samplers import BaseSampler
 
 from .. import CurvePruner, CurveSampler
 from ..errors import UsageError
+from ..ipc.messages import Assignment
 from ..script.loader import ScriptError, load_function, user_traceback
+from ..script.sampler_seed import reseed_repeatably
 from ..script.spec import ObjectiveSpec
 from ..study.run_options import RunOptions, Target
 from ..study.settings import FROM_FACTORY, FROM_SCRIPT, Settings
@@ -54,8 +56,9 @@ class SamplerFactory:
         if isinstance(options.pruner, Target):
             _call(options.pruner, BasePruner, options.seed or 0)
 
-    def sampler(self, settings: Settings, *, reseed: bool) -> BaseSampler:
+    def sampler(self, assignment: Assignment) -> BaseSampler:
         """Built alike in every worker, because a grid's order depends on its seed."""
+        settings = assignment.study.settings
         if settings.sampler == FROM_FACTORY and isinstance(self._options.sampler, Target):
             sampler = _call(self._options.sampler, BaseSampler, settings.seed)
         elif settings.sampler.startswith(FROM_SCRIPT) and self._study:
@@ -64,8 +67,12 @@ class SamplerFactory:
             _check_installed(settings.sampler)
             with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
                 sampler = _named(_SAMPLERS, settings.sampler)(seed=settings.seed)
-        if reseed and not isinstance(sampler, CurveSampler):
+        if not (assignment.is_first or isinstance(sampler, CurveSampler)):
             sampler.reseed_rng()
+            if settings.sampler.startswith(FROM_SCRIPT):
+                reseed_repeatably(
+                    sampler, settings.seed, assignment.worker, assignment.predecessors
+                )
         return sampler
 
     def pruner(self, settings: Settings) -> BasePruner:

@@ -12,7 +12,7 @@ import sys
 import threading
 from contextlib import suppress
 from types import FrameType
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ...storage.queue.leases import Lease
 from ...storage.worker.interruption import WaitState
@@ -32,6 +32,9 @@ class SupervisorConnection:
     def __init__(self, descriptor: int, *, supervisor: int) -> None:
         self.waits = WaitState()
         self.draining = False
+        self.stays = False
+        """Whether an interruption ends only the trial, and leaves the process to the script."""
+        self._scripts_handlers: dict[int, Any] = {}
         self.revoked: Lease | None = None
         self._message_arrived = threading.Event()
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -66,6 +69,15 @@ class SupervisorConnection:
             for number in _STOP_SIGNALS:
                 signal.signal(number, self._on_signal)
 
+    def remember_scripts_handlers(self) -> None:
+        """As the script calls ``optimize``, so that ``restore_signals`` can put them back."""
+        handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        self._scripts_handlers = {
+            number: handler
+            for number, handler in handlers.items()
+            if handler not in (None, self._on_signal)
+        }
+
     def restore_signals(self) -> None:
         with suppress(ValueError):
             for number in _STOP_SIGNALS:
@@ -73,14 +85,18 @@ class SupervisorConnection:
                     usual = (
                         signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
                     )
-                    signal.signal(number, usual)
+                    signal.signal(number, self._scripts_handlers.get(number, usual))
+
+    def exit_if_interrupted(self) -> None:
+        if self.interrupted and not self.stays:
+            self.exit()
 
     def expect(self, kind: type[T]) -> T:
-        while not self.interrupted:
+        while True:
+            self.exit_if_interrupted()
             with suppress(queue.Empty):
                 if isinstance(message := self._inbox.get(timeout=0.2), kind):
                     return message
-        self.exit()
 
     def sleep(self, seconds: float) -> None:
         """Sleep, until the supervisor says something."""
@@ -113,8 +129,8 @@ class SupervisorConnection:
 
     def _handle(self, message: object) -> None:
         match message:
-            case Interrupt():
-                self.waits.interrupted = True
+            case Interrupt(stay=stay):
+                self.stays, self.waits.interrupted = stay, True
             case Drain():
                 self.draining = True
             case LeaseRevoked(lease):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from concurrent.futures import wait
 from contextlib import closing
+from dataclasses import replace
 
 import optuna
 import psutil
@@ -17,11 +17,15 @@ from ...storage.queue.claims import NoTrial
 from ...storage.worker.worker_storage import WorkerStorage
 from ...storage.worker.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
-from ..ipc.messages import Assignment, Ended, Idle, Proceed
+from ..ipc.messages import Assignment, CallbackRaised, Ended, Idle, Proceed, Refused
 from ..ranks.leader import Leader
+from ..script.habits import ScriptHabits
 from ..script.loader import ScriptError, user_traceback
+from ..script.memory_pickle import pickle_with_trials
 from ..script.spec import ObjectiveSpec
+from ..script.trial_log import only_to_own_handlers
 from ..study.run_options import RunOptions
+from . import output
 from .attempt import Attempt, TrialFailed
 from .pausing import Pausing
 from .sampler_factory import SamplerFactory
@@ -29,9 +33,6 @@ from .sampling_lock import exhaustion_test
 from .supervisor_connection import SupervisorConnection
 
 MAX_GROWTH_BYTES = 1 << 30
-
-# The supervisor tells of each trial's end, and of each traceback once.
-_OPTUNAS_LOGGERS = [logging.getLogger(f"optuna.study.{name}") for name in ("_optimize", "study")]
 
 
 class Worker:
@@ -43,18 +44,26 @@ class Worker:
         spec: ObjectiveSpec,
         factory: SamplerFactory,
         leader: Leader | None,
+        habits: ScriptHabits | None,
     ) -> None:
-        self._leader = leader
+        self.callback_error: BaseException | None = None
+        """It is to come out of the script's ``optimize``."""
+        self._leader, self._habits = leader, habits
         self._supervisor, self._options = supervisor, options
         self._assignment, self._spec = assignment, spec
+        self._watched_spec = replace(spec, objective=habits.call_objective) if habits else spec
         joined = assignment.study
         directions = [StudyDirection[word.upper()] for word in joined.directions]
         self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
         self._study = spec.study or optuna.Study(joined.key.name, self._storage)
         self._staged_at = storage_of(self._study), self._study.study_name
-        self._study.sampler = factory.sampler(joined.settings, reseed=not assignment.is_first)
+        self._study.sampler = factory.sampler(assignment)
         self._study.pruner = factory.pruner(joined.settings)
         rebind(self._study, joined.key.name, self._storage)
+        if spec.is_in_memory:
+            pickle_with_trials(self._study)
+        if habits:
+            self._storage.on_user_attr = habits.check_attribute
         self._exhausted = exhaustion_test(self._study.sampler)
         self._pausing = Pausing(
             self._study, self._storage, joined.settings, options.root, assignment.runner
@@ -63,15 +72,20 @@ class Worker:
 
     def run(self) -> None:
         """Returns when no trial is left for it. If it should be replaced, it exits instead."""
-        for logger in _OPTUNAS_LOGGERS:
-            logger.disabled = True
         while isinstance(claimed := self._claim(), WriteBuffer):
             self._supervisor.catch_signals()
             attempt = self._run_trial(claimed)
             error = attempt.error if claimed.ended else None
+            if attempt.refusal:
+                self._supervisor.send(Refused(attempt.refusal))
             self._supervisor.send(Ended(stored=claimed.ended or bool(claimed.pause), error=error))
             if error:
                 self._supervisor.expect(Proceed)
+            if attempt.refusal:
+                self._supervisor.exit()
+            if self.callback_error:
+                self._supervisor.send(CallbackRaised())
+                return
             is_spoiled = attempt.needs_new_process or (self._leader and not self._leader.is_usable)
             if self._options.isolate or is_spoiled or self._has_grown():
                 self._supervisor.exit()
@@ -79,8 +93,6 @@ class Worker:
 
     def return_study_to_script(self) -> None:
         """Leave the script a real study, on which further ``optimize`` calls work as usual."""
-        for logger in _OPTUNAS_LOGGERS:
-            logger.disabled = False
         self._storage.close()
         name, storage = self._assignment.study.key.name, reopen(self._assignment.url)
         self._spec.staged_studies.make_real(self._staged_at, name, storage)
@@ -95,8 +107,7 @@ class Worker:
                 assignment.runner, assignment.worker, self._exhausted, choice
             )
             while not wait([future], 0.1).done:
-                if supervisor.interrupted:
-                    supervisor.exit()
+                supervisor.exit_if_interrupted()
             answer, choice = future.result(), None
             if answer is NoTrial.NEEDS_CHOICE:
                 choice = self._pausing.choose()
@@ -108,8 +119,7 @@ class Worker:
             supervisor.sleep(pause)
             self._pausing.lap(None)
             pause = min(1.0, pause * 1.5)
-        if supervisor.interrupted:
-            supervisor.exit()
+        supervisor.exit_if_interrupted()
         return NoTrial.STOPPED
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
@@ -119,7 +129,7 @@ class Worker:
             self._supervisor,
             self._storage,
             buffer,
-            spec,
+            self._watched_spec,
             self._options,
             joined,
             self._pausing,
@@ -129,11 +139,11 @@ class Worker:
         def call_back(study: optuna.Study, trial: FrozenTrial) -> None:
             if self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 set_stopped(study, attempt.asked_to_stop)
-            for callback in spec.callbacks if buffer.ended else ():
-                callback(study, trial)
+            if buffer.ended:
+                self._call_back(trial)
 
         self._storage.begin(buffer)
-        with closing(attempt):
+        with closing(attempt), only_to_own_handlers():
             try:
                 study.optimize(
                     attempt,
@@ -144,18 +154,40 @@ class Worker:
                 )
             except Interrupted:
                 pass
-            except Exception as error:
+            except Exception as raised:
+                error = _real_cause(raised)
                 if buffer.ended:
-                    what = "A callback, or the sampler, failed after a trial"
+                    what = "The sampler, or the database, failed after a trial"
                     raise ScriptError(f"{what}.\n{user_traceback(error)}") from None
                 attempt.fail_outside_objective(error)
             finally:
                 self._storage.end()
+                output.reopen_closed_streams()
+                if self._habits:
+                    self._habits.end_trial()
         if is_stopped(study) and buffer.ended:
             self._storage.stop_study()
         return attempt
+
+    def _call_back(self, trial: FrozenTrial) -> None:
+        try:
+            for callback in self._spec.callbacks:
+                callback(self._study, trial)
+        except Interrupted:
+            raise
+        except BaseException as error:
+            self.callback_error = error
+        if self._habits:
+            self._habits.after_callbacks(trial)
 
     def _has_grown(self) -> bool:
         size = psutil.Process().memory_info().rss
         self._first_size = self._first_size or size
         return bool(size - self._first_size > MAX_GROWTH_BYTES)
+
+
+def _real_cause(error: Exception) -> Exception:
+    """When a trial's result cannot be stored, Optuna trips over an assertion of its own."""
+    cause = error.__context__
+    is_optunas = isinstance(error, AssertionError) and str(error).startswith("Should not reach")
+    return cause if is_optunas and isinstance(cause, Exception) else error

@@ -58,6 +58,8 @@ class WorkerStorage(Storage):
         self._buffer: WriteBuffer | None = None
         self._waits = waits
         self._unasked = False
+        self.on_user_attr: Callable[[str, Any], None] | None = None
+        """It sees each value as it was given, before that becomes JSON."""
         self._study_left: claims.StudyLeft | None = None
         threading.Thread(
             target=self._flush_periodically, name="trialyard-flush", daemon=True
@@ -167,6 +169,16 @@ class WorkerStorage(Storage):
             self._unasked = False
             return self._buffer.lease.trial_id
         return super().create_new_trial(study_id, template_trial)
+
+    def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
+        super().set_trial_user_attr(trial_id, key, value)
+        if self.on_user_attr:
+            self.on_user_attr(key, value)
+
+    def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
+        super().set_study_user_attr(study_id, key, value)
+        if self.on_user_attr:
+            self.on_user_attr(key, value)
 
     def get_study_directions(self, study_id: int) -> list[StudyDirection]:
         if study_id == self._key.study_id:

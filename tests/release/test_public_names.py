@@ -20,7 +20,7 @@ EVERYWHERE = "--dir --storage --study --single-host"
 RUN = (
     "--direction --trials --total-epochs --timeout --workers --gpus --sampler --pruner --seed "
     "--keep-best --isolate --max-failures --trial-timeout --lease-timeout --grace --no-wait "
-    "--nproc-per-trial --gpus-per-trial "
+    "--nproc-per-trial --gpus-per-trial -m "
     "--pause --max-paused --from --baseline --no-progress --no-tensorboard --no-csv"
 )
 FLAGS = {
@@ -34,7 +34,7 @@ FLAGS = {
     "stop": "--now",
     "best": "--top --json",
     "export": "--format",
-    "replay": "--pdb --nproc-per-trial --gpus-per-trial",
+    "replay": "--pdb -m --nproc-per-trial --gpus-per-trial",
     "enqueue": "--from --unchecked --no-prune",
     "retry": "--resume",
     "list": "--json",

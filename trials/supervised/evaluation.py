@@ -56,6 +56,12 @@ def evaluate(
     import torch
 
     metrics = checked_metrics(metrics)
+    is_stepped = callable(getattr(profiler, "step", None)) and not isinstance(profiler, type)
+    if not (profiler is None or isinstance(profiler, Observer) or is_stepped):
+        raise TypeError(
+            f"profiler= takes a Profiler() or a running torch.profiler.profile, "
+            f"not {profiler!r:.80}."
+        )
     step = ForwardPass(
         model,
         loss=loss,

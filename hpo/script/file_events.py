@@ -1,0 +1,96 @@
+"""Hearing which files and folders this process is about to write, through an audit hook."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+
+class FileEvent(Enum):
+    OVERWRITE = auto()
+    EXTEND = auto()  # Any write that keeps what the file holds.
+    MAKE_FOLDER = auto()
+
+
+Listener = Callable[[FileEvent, Path], None]
+
+_EVENTS = frozenset({"open", "os.mkdir", "os.rename", "tempfile.mkdtemp", "tempfile.mkstemp"})
+_LIBRARY_FOLDERS = frozenset({"__pycache__", "site-packages", "dist-packages"})
+_listener: Listener | None = None
+_temporary: set[Path] = set()
+_within = threading.local()
+
+
+def listen(listener: Listener | None) -> None:
+    """It replaces the listener before it. Files that libraries keep for themselves are left out."""
+    global _listener
+    _listener = listener
+    _add_hook()
+    if listener and hasattr(torch := sys.modules.get("torch"), "save"):
+        _report_saves(torch)
+
+
+def real_path(path: Any) -> Path:
+    return Path(os.fsdecode(path)).resolve()
+
+
+@functools.cache
+def _add_hook() -> None:
+    sys.addaudithook(_hook)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _EVENTS and _listener and not getattr(_within, "hook", False):
+        _within.hook = True
+        try:
+            with suppress(Exception):  # It would come out of the script's own call.
+                _report(event, arguments, _listener)
+        finally:
+            _within.hook = False
+
+
+def _report(event: str, arguments: tuple[Any, ...], listener: Listener) -> None:
+    if event == "open":
+        if isinstance(arguments[0], int) or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            return
+        kind = FileEvent.OVERWRITE if arguments[2] & os.O_TRUNC else FileEvent.EXTEND
+    elif event.startswith("tempfile."):
+        _temporary.add(real_path(arguments[0]))
+        return
+    else:
+        kind = FileEvent.MAKE_FOLDER if event == "os.mkdir" else FileEvent.OVERWRITE
+    name = os.fsdecode(arguments[event == "os.rename"])
+    if not name.startswith(("/dev/", "/proc/")) and not _is_a_librarys(path := real_path(name)):
+        listener(kind, path)
+
+
+def _is_a_librarys(path: Path) -> bool:
+    if path.suffix == ".lock" or _LIBRARY_FOLDERS.intersection(path.parts):
+        return True
+    if path in _temporary or (_temporary and _temporary.intersection(path.parents)):
+        return True
+    shared = os.path.commonpath([path, Path.cwd()])
+    if path.is_relative_to(Path.cwd()) and Path.cwd() != Path.home():
+        return False
+    return any(part.startswith((".", "torchinductor_")) for part in path.relative_to(shared).parts)
+
+
+@functools.cache
+def _report_saves(torch: Any) -> None:
+    """``torch.save`` opens its file in C++, where no audit hook hears of it."""
+    stock = torch.save
+
+    @functools.wraps(stock)
+    def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(f, str | os.PathLike):
+            _hook("open", (f, "wb", os.O_WRONLY | os.O_TRUNC))
+        return stock(obj, f, *args, **kwargs)
+
+    torch.save = torch.serialization.save = save

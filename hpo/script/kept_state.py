@@ -1,0 +1,186 @@
+"""Finding the variables in which an objective or a callback keeps state from trial to trial.
+
+A variable that changes is not yet state. A cache is filled once and then only read, and a setting
+such as ``args.lr`` is set by each trial before that trial reads it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import zlib
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy
+from optuna.trial import FrozenTrial
+
+from .source_accesses import Accesses, UserSource
+from .user_code import users_modules
+from .variables import Variable, codes_of, variables
+
+_MOST_FILES = 60
+_MOST_ARRAY_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialFacts:
+    number: int
+    params: Mapping[str, Any]
+    values: Sequence[float]
+
+
+class _Kind(Enum):
+    UNSET = auto()
+    SCALAR = auto()
+    COLLECTION = auto()
+    OTHER = auto()
+
+
+class _Mark(NamedTuple):
+    """Enough to tell a change, without keeping a model or a tensor alive."""
+
+    kind: _Kind
+    identity: object = None
+    size: int = 0
+
+
+_UNSET = _Mark(_Kind.UNSET)
+
+
+class KeptState:
+    def __init__(
+        self, objective: object, callbacks: Sequence[object], stack: Sequence[tuple[str, int]]
+    ) -> None:
+        """``stack`` has the user's calls that led to ``optimize``."""
+        self._callables, self._stack = [objective, *callbacks], stack
+        self._marks: dict[str, _Mark] = {}
+        self._changes: Counter[str] = Counter()
+
+    @cached_property
+    def source(self) -> UserSource:
+        codes = (code for each in self._callables for code in codes_of(each))
+        needed = {*(file for file, _ in self._stack), *(code.co_filename for code in codes)}
+        files = sorted(users_modules(), key=lambda file: file not in needed)
+        return UserSource(files[:_MOST_FILES])
+
+    def remember(self) -> None:
+        self._marks = {each.place: _mark(each.value) for each in variables(self._callables)}
+
+    def changed(self, trial: TrialFacts, *, by_callback: bool) -> list[str]:
+        """The names of the state that has changed since the last look."""
+        before, self._marks, names = self._marks, {}, []
+        for variable in variables(self._callables):
+            new = self._marks[variable.place] = _mark(variable.value)
+            old = before.get(variable.place, _UNSET)
+            owner = before.get(variable.owner.place, _UNSET) if variable.owner else None
+            # A new entry, or a part of a new object, is judged with what holds it.
+            is_part = owner and (owner.kind is _Kind.UNSET or variable.label.endswith("]"))
+            if new != old and not (is_part and variable.place not in before):
+                self._changes[variable.place] += 1
+                if self._is_state(variable, old, new, trial, by_callback):
+                    names.append(variable.label)
+        return names
+
+    def _is_state(
+        self, variable: Variable, old: _Mark, new: _Mark, trial: TrialFacts, by_callback: bool
+    ) -> bool:
+        value = variable.value
+        is_again = self._changes[variable.place] > 1
+        is_result = _holds_result(value, trial.values)
+        # Filling a cache is none of these.
+        is_telling = is_again or is_result or by_callback
+        if old.kind is new.kind is _Kind.COLLECTION and new.size > old.size:
+            is_one = new.size == old.size + 1
+            if issubclass(type(value), dict):
+                is_by_trial = is_one and _names_trial(next(reversed(dict.keys(value))), trial)
+                grows = (is_by_trial and is_again) or (
+                    (is_by_trial or is_result or by_callback) and self._is_read_later(variable)
+                )
+            else:
+                grows = is_telling or (is_one and self._is_read_later(variable))
+            return grows and not self._accesses(by_callback).resets(variable.key)
+        if type(value) is itertools.count:
+            return old.kind is new.kind
+        if _Kind.SCALAR not in (old.kind, new.kind):
+            return is_telling and new.kind is not _Kind.UNSET and self._is_read_later(variable)
+        if not is_result and new.kind is _Kind.SCALAR and _is_param(value, trial):
+            return False
+        if is_telling or isinstance(old.identity, float):
+            accesses = self._accesses(by_callback)
+            return any(map(accesses.carries, _keys(variable))) or self._is_read_later(variable)
+        return type(old.identity) is int and self._is_read_later(variable)
+
+    def _accesses(self, by_callback: bool) -> Accesses:
+        return self._of_callbacks if by_callback else self._of_objective
+
+    @cached_property
+    def _of_objective(self) -> Accesses:
+        return self.source.of_calling(codes_of(self._callables[0]))
+
+    @cached_property
+    def _of_callbacks(self) -> Accesses:
+        return self.source.of_calling(c for each in self._callables[1:] for c in codes_of(each))
+
+    @cached_property
+    def _of_later_code(self) -> Accesses:
+        return self.source.after(self._stack, self._of_objective.followed)
+
+    def _is_read_later(self, variable: Variable) -> bool:
+        """By the code after ``optimize``."""
+        later, key = self._of_later_code, variable.key
+        if variable.owner is None:
+            return key in later.read_first
+        if variable.label.endswith("]"):
+            return variable.owner.key + key in later.read_first
+        return key in later.attributes_read_first
+
+
+def _keys(variable: Variable) -> list[str]:
+    """The ways in which the source may spell it."""
+    if variable.owner is None:
+        return [variable.key, f".{variable.key}"]  # A global is also its module's attribute.
+    is_entry = variable.label.endswith("]")
+    return [variable.key, f"{variable.owner.key}[]"] if is_entry else [variable.key]
+
+
+def _mark(value: Any) -> _Mark:
+    kind = type(value)
+    if value is None:
+        return _UNSET
+    if issubclass(kind, str | numbers.Real):
+        return _Mark(_Kind.SCALAR, value if value == value else "nan")
+    for collection in (list, dict, set, deque, tuple):
+        if issubclass(kind, collection):
+            return _Mark(_Kind.COLLECTION, id(value), collection.__len__(value))
+    if kind is numpy.ndarray:
+        content = zlib.crc32(value.tobytes()) if value.nbytes <= _MOST_ARRAY_BYTES else None
+        return _Mark(_Kind.COLLECTION, (id(value), content), value.size)
+    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
+        return _Mark(_Kind.COLLECTION, id(value), len(value))
+    return _Mark(_Kind.OTHER, repr(value) if kind is itertools.count else id(value))
+
+
+def _holds_result(value: Any, results: Sequence[float], depth: int = 0) -> bool:
+    """Whether it is the trial's value, or has that among its last few parts."""
+    kind = type(value)
+    if issubclass(kind, float | numpy.floating):
+        return float(value) in results and not float(value).is_integer()  # 0 and 1 are everywhere.
+    if depth < 3 and issubclass(kind, dict | list | tuple | deque):
+        parts = reversed(dict.values(value) if issubclass(kind, dict) else value)
+        return any(_holds_result(part, results, depth + 1) for part in islice(parts, 12))
+    return kind is FrozenTrial
+
+
+def _is_param(value: Any, trial: TrialFacts) -> bool:
+    return any(type(param) is type(value) and param == value for param in trial.params.values())
+
+
+def _names_trial(key: Any, trial: TrialFacts) -> bool:
+    digits = "".join(filter(str.isdecimal, str(key))) if type(key) in (str, int) else ""
+    return 0 < len(digits) < 10 and int(digits) == trial.number and not _is_param(key, trial)
