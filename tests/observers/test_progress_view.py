@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import termios
+import threading
 from contextlib import suppress
 
 import optuna
@@ -82,3 +83,32 @@ with trialyard.observe(None, epochs=5, patience=4, direction="minimize", observe
     assert "█▁▅  best 1  patience 1/4" in screen
     assert screen.rindex("\x1b[?25h") > screen.rindex("\x1b[?25l")
     assert "Epoch [  3/  5] error (best val_loss 1)" in screen
+
+
+def test_a_step_and_an_epoch_that_end_together_print_one_line(capsys):
+    quick_fit(None, observers=[ProgressView(every_n_steps=1)])
+    lines = [line.partition(" ETA")[0] for line in capsys.readouterr().err.splitlines()]
+    assert len(lines) == len(set(lines)) > 2
+
+
+def test_trials_in_threads_print_whole_lines_with_their_own_metrics():
+    both = threading.Barrier(2, timeout=60)
+
+    class Pieces(io.StringIO):
+        def write(self, text):
+            pieces.append(text)
+
+    pieces, view = [], ProgressView(every_n_steps=1, metrics="batch", file=Pieces())
+
+    def train(number):
+        progress = Progress(trial=number, epoch=1, epochs=1, metrics={f"of{number}": 1.0})
+        for hook in (view.on_start, view.on_step, view.on_end):
+            hook(progress)
+            both.wait()
+
+    threads = [threading.Thread(target=train, args=[number]) for number in (0, 1)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            act(thread)
+    assert len(pieces) == 4
+    assert all(re.fullmatch(r"Trial (\d) .*of\1.*\n", piece) for piece in pieces), pieces

@@ -73,7 +73,7 @@ def test_a_result_that_is_no_value_says_what_to_return(yard, result, words):
     assert words in yard.trials()[1].user_attrs["yard:error"]
 
 
-def test_nan_is_divergence_and_keeps_the_best_finite_report(yard):
+def test_nan_is_divergence_and_is_pruned_whatever_was_reported(yard):
     yard.write(
         "tune.py",
         """
@@ -85,7 +85,7 @@ def test_nan_is_divergence_and_keeps_the_best_finite_report(yard):
     )
     yard(*RUN, "--trials", 2)
     ends = [(t.state, t.value, t.user_attrs["yard:outcome"]) for t in yard.trials()]
-    assert ends == [(TrialState.PRUNED, None, "diverged"), (TrialState.COMPLETE, 2.0, "diverged")]
+    assert ends == [(TrialState.PRUNED, None, "diverged"), (TrialState.PRUNED, 2.5, "diverged")]
 
 
 def test_deaths_with_a_new_epoch_between_are_forgiven(yard):

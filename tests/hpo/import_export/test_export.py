@@ -84,15 +84,16 @@ def test_every_trial_is_there(desk):
     desk.study.enqueue_trial({"depth": 3})
     assert desk("export").stdout.splitlines() == [
         "number,state,outcome,value,params_lr,params_bias,params_depth,"
-        "best_epoch,epochs,seconds,reason",
-        '0,complete,plateau,"""-inf""",0.1,,,4,9,1.5,',
-        "1,failed,oom,,,True,,,,2,No room",
-        "2,waiting,,,,,3,,,,",
+        "best_epoch,epochs,seconds,reason,best_value",
+        '0,complete,plateau,"""-inf""",0.1,,,4,9,1.5,,',
+        "1,failed,oom,,,True,,,,2,No room,",
+        "2,waiting,,,,,3,,,,,",
     ]
     first, *others = json.loads(desk("export", "--format", "json").stdout)
     assert first == {
         **{"number": 0, "state": "complete", "outcome": "plateau", "value": "-inf"},
         **{"params": {"lr": 0.1}, "best_epoch": 4, "epochs": 9, "seconds": 1.5, "reason": None},
+        "best_value": None,
         "user_attrs": {"memo": "hi"},
     }
     assert [trial["params"] for trial in others] == [{"bias": True}, {"depth": 3}]

@@ -257,7 +257,7 @@ def test_the_code_after_optimize_runs_in_one_of_two_runners(yard):
 
 
 @pytest.mark.parametrize("how", ["stop", "signal"])
-def test_the_code_after_optimize_waits_for_a_finished_study(yard, how):
+def test_an_endless_study_ends_with_stop_and_is_only_interrupted_by_sigterm(yard, how):
     script(
         yard,
         """
@@ -271,7 +271,7 @@ def test_the_code_after_optimize_waits_for_a_finished_study(yard, how):
     wait_until(yard.trials)
     yard("stop") if how == "stop" else runner.send_signal(signal.SIGTERM)
     runner.finish(0 if how == "stop" else 143)
-    assert notes(yard) == []
+    assert notes(yard) == (["after"] if how == "stop" else [])
 
 
 def test_a_failure_after_optimize_is_the_commands_failure(yard):

@@ -45,6 +45,10 @@ def check_same_ending(yard, name, ours):
     assert ours.out.startswith(first), ours.err
     assert without_numbers(ours.out) == without_numbers(theirs[theirs.index(first) :])
     assert "Traceback" not in ours.err
+    warnings = [line for line in ours.err.splitlines() if line.startswith("Warning")]
+    assert ["later call of optimize" in line for line in warnings] == [True] * (
+        name == "two_stages"
+    )
 
 
 @pytest.mark.parametrize("name", sorted({p.stem for p in SHAPES.glob("*.py")} - {"lightning_mlp"}))

@@ -1,0 +1,15 @@
+"""Each trial keeps its out-of-fold predictions, an array, in an attribute."""
+
+import numpy as np
+import optuna
+
+
+def objective(trial):
+    predictions = np.full(3, trial.suggest_int("depth", 1, 6))
+    trial.set_user_attr("oof", predictions)
+    return predictions.mean()
+
+
+study = optuna.create_study(sampler=optuna.samplers.BruteForceSampler())
+study.optimize(objective)
+print(study.best_trial.user_attrs["oof"] * 2)

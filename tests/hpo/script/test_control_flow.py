@@ -1,0 +1,208 @@
+"""The script's own control flow: its ends, exceptions, handlers, seeds and ways of being started."""
+
+import json
+import logging
+import signal
+
+import optuna
+import pytest
+from tuning import script, the_warning, warnings_of
+from yard import COMMAND, wait_until
+
+from trialyard.hpo import CurveSampler
+from trialyard.hpo.script.sampler_seed import seed_from
+from trialyard.hpo.slurm.batch_script import _run_words
+from trialyard.hpo.study.run_options import RunOptions, Target
+from trialyard.storage.optuna_private import default_log_handler
+
+ENDLESS = """
+import signal
+{}
+seen = []
+def objective(trial):
+    seen.append(trial.number)
+    if trial.number == 2:
+        Path("going").touch()
+    return draw(trial)
+study = optuna.create_study()
+try:
+    study.optimize(objective)
+    print("returned", 0 in seen)
+except KeyboardInterrupt:
+    print("raised", 0 in seen)
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "handler", "out"),
+    [
+        ("ctrl-c", "", "raised True\n"),
+        ("ctrl-c", "signal.signal(signal.SIGINT, lambda *_: study.stop())", "returned True\n"),
+        ("stop --now", "", "returned True\n"),
+    ],
+)
+def test_a_study_with_no_limit_ends_by_hand_and_the_script_goes_on(yard, how, handler, out):
+    script(yard, ENDLESS.format(handler))
+    runner = yard.start("run", "tune.py")
+    wait_until((yard.dir / "going").exists)
+    runner.send_signal(signal.SIGINT) if how == "ctrl-c" else yard(*how.split())
+    assert (runner.finish().out, warnings_of(runner)) == (out, [])
+
+
+def test_ctrl_c_reaches_the_script_although_its_trial_had_to_be_killed(yard):
+    script(yard, ENDLESS.replace(".touch()", ".touch(); until(lambda: False)").format(""))
+    runner = yard.start("run", "tune.py", "--grace", 1)
+    wait_until((yard.dir / "going").exists)
+    runner.send_signal(signal.SIGINT)
+    assert runner.finish().out == "raised False\n"
+    assert "`seen`" in the_warning(runner)
+
+
+def test_a_study_with_a_limit_is_only_interrupted(yard):
+    script(yard, ENDLESS.format(""))
+    runner = yard.start("run", "tune.py", "--trials", 10**6)
+    wait_until((yard.dir / "going").exists)
+    runner.send_signal(signal.SIGINT)
+    assert runner.finish(130).out == ""
+
+
+def test_a_callbacks_exception_comes_out_of_optimize(yard):
+    script(
+        yard,
+        """
+        class Enough(Exception): pass
+        def stop(study, trial):
+            if trial.number >= 2: raise (Enough if len(sys.argv) == 1 else KeyError)("now")
+        study = optuna.create_study()
+        try: study.optimize(meet, n_trials=1000, callbacks=[stop])
+        except Enough as error: print(error, {trial.state.name for trial in study.trials})
+        """,
+    )
+    done = yard("run", "tune.py", "--workers", 2)
+    assert (done.out, warnings_of(done)) == ("now {'COMPLETE'}\n", [])
+    assert "KeyError: 'now'" in yard("run", "tune.py", "--", "other", code=1).err
+
+
+def test_handlers_for_signals_and_logs_and_a_later_optimize(yard):
+    script(
+        yard,
+        """
+        import logging, signal
+        signal.signal(signal.SIGTERM, mine := lambda *_: None)
+        optuna.logging.get_logger("optuna").addHandler(logging.FileHandler("search.log", "w"))
+        study = optuna.create_study()
+        study.optimize(meet, n_trials=3)
+        print(signal.getsignal(signal.SIGTERM) is mine)
+        print(Path("search.log").read_text().count("finished with value"))
+        optuna.logging.disable_default_handler()
+        for _ in range(2): study.optimize(draw, n_trials=1)
+        """,
+    )
+    done = yard("run", "tune.py", "--workers", 2)
+    assert done.out == "True\n3\n"
+    assert "later call of optimize (tune.py, line" in the_warning(done)
+    assert "finished with value" not in done.err + yard("logs", 0).out
+
+
+def test_an_objectives_exception_that_the_script_waits_for_gets_a_warning(yard):
+    script(
+        yard,
+        """
+        def objective(trial):
+            if trial.number < 2: raise (KeyError, OverflowError)[trial.number]
+            return draw(trial)
+        try: optuna.create_study().optimize(objective, n_trials=1)
+        except OverflowError: pass
+        """,
+    )
+    assert "OverflowError" in the_warning(yard("run", "tune.py"))
+
+
+def test_a_script_that_seeds_its_sampler_repeats(yard):
+    script(
+        yard,
+        """
+        import random
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=7))
+        study.optimize(lambda trial: draw(trial) + random.random(), n_trials=2)
+        print([trial.value for trial in study.trials])
+        """,
+    )
+    first, second = (yard("run", "tune.py", "--isolate", "--dir", name).out for name in "ab")
+    assert first == second
+    assert len(set(json.loads(first))) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["TPE", "Random", "NSGAII", "QMC", "Curve"])
+def test_a_samplers_seed_is_found(name):
+    kind = CurveSampler if name == "Curve" else getattr(optuna.samplers, f"{name}Sampler")
+    assert seed_from(kind(seed=1)) == seed_from(kind(seed=1)) != seed_from(kind(seed=2))
+    assert (unseeded := seed_from(kind())) is None or unseeded != seed_from(kind())
+
+
+def test_optunas_default_log_handler_is_found():
+    assert default_log_handler() in logging.getLogger("optuna").handlers
+
+
+def test_a_module_runs_as_under_python_m(yard, monkeypatch):
+    yard.write("pkg/__init__.py", "HIGH = 3")
+    yard.write(
+        "pkg/inner/tune.py",
+        """
+        import optuna
+        from .. import HIGH
+        def objective(trial): return trial.suggest_int("n", HIGH, HIGH)
+        if __name__ == "__main__":
+            (study := optuna.create_study()).optimize(objective, n_trials=1)
+            print(study.best_value, __spec__.name)
+        """,
+    )
+    assert yard("run", "-m", "pkg.inner.tune").out == yard.python("-m", "pkg.inner.tune").out
+    assert "Trial 0: 3.0" in yard("replay", "-m", "pkg.inner.tune:objective").out
+    assert "write -m pkg.inner.tune" in yard("run", "pkg/inner/tune.py", code=2).err
+    assert "__main__.py" in yard("run", "-m", "pkg", code=2).err
+    assert "'pkg.nope'" in yard("run", "-m", "pkg.nope", code=2).err
+    yard.write("pkg/__main__.py", "")
+    monkeypatch.chdir(yard.dir)
+    options = RunOptions(target=Target.parse("pkg", is_module=True), root=yard.dir)
+    assert (options.target.stem, next(_run_words(options))) == (
+        "pkg",
+        ["run", "-m", "pkg.__main__"],
+    )
+
+
+def test_closed_streams_a_refused_write_and_a_thread_that_never_ends(yard):
+    script(
+        yard,
+        """
+        import sqlite3, threading
+        def objective(trial):
+            print("training")
+            sys.stdout.close()
+            if trial.number == 0:
+                threading.Thread(target=threading.Event().wait, name="stuck").start()
+                sqlite3.connect("runs/studies.db", timeout=60).execute(
+                    "CREATE TRIGGER no BEFORE INSERT ON trial_values WHEN NEW.value = 0 "
+                    "BEGIN SELECT RAISE(ABORT, 'no zeros'); END"
+                )
+            return trial.number
+        optuna.create_study().optimize(objective, n_trials=2)
+        print("after")
+        sys.exit(3)
+        """,
+    )
+    done = yard("run", "tune.py", code=3)
+    assert (done.out, "thread stuck" in the_warning(done)) == ("after\n", True)
+    refused, *others = yard.trials()
+    assert [trial.value for trial in others] == [1, 2]
+    assert "no zeros" in refused.user_attrs["yard:error"]
+    assert "Should not reach" not in done.err
+
+
+def test_the_summary_goes_to_stderr_if_stdout_is_full(yard):
+    script(yard, "objective = draw")
+    shell = ["sh", "-c", '"$@" > /dev/full', "sh", *COMMAND]
+    done = yard("run", "tune.py", "--direction", "minimize", "--trials", 1, program=shell)
+    assert "stdout cannot be written" in the_warning(done)
+    assert "Best trials" in done.err

@@ -1,0 +1,63 @@
+"""What the commands show of a pruned trial's reports, and of a trial that trains several times."""
+
+import json
+
+import optuna
+import pytest
+from tuning import script
+
+import trialyard
+from trialyard.observers import Profiler
+
+
+def test_export_has_a_pruned_trials_best_value(yard):
+    script(
+        yard,
+        """
+        def objective(trial):
+            for epoch, value in enumerate([5.5, 1.25, 4.5], 1): trial.report(value, epoch)
+            raise optuna.TrialPruned
+        """,
+    )
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    state, curve = optuna.trial.TrialState.PRUNED, {1: 3.0, 2: float("nan"), 3: 4.0}
+    yard.study().add_trial(optuna.trial.create_trial(state=state, intermediate_values=curve))
+    ours, stock = json.loads(yard("export", "--format", "json").out)
+    assert (ours["value"], ours["best_value"], stock["best_value"]) == (4.5, 1.25, 3.0)
+    last = [line.rpartition(",")[2] for line in yard("export").out.splitlines()]
+    assert last == ["best_value", "1.25", "3.0"]
+
+
+def test_every_folds_epochs_count_and_best_says_whose_weights_it_names(yard):
+    script(
+        yard,
+        """
+        import torch, trialyard
+        def objective(trial):
+            for fold in range(3):
+                model = torch.nn.Linear(1, 1)
+                with trialyard.observe(trial, epochs=2, checkpoint={"model": model}) as run:
+                    for epoch in run.epochs():
+                        run.report(1 / (epoch + 1))
+            return run.best
+        """,
+    )
+    done = yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    assert "Epochs: 6 trained" in done.out
+    assert "Warning" not in done.err
+    assert "first fold's weights" in yard("best").out
+
+
+def test_a_password_stays_out_of_the_error_outside_the_runner(tmp_path):
+    def objective(trial):
+        with trialyard.observe(trial, epochs=1, dir=tmp_path, progress=False):
+            raise OSError("cannot reach postgresql://me:hunter2@db/x")
+
+    (study := optuna.create_study()).optimize(objective, n_trials=1, catch=OSError)
+    assert study.trials[0].user_attrs["yard:error"].endswith("me:***@db/x")
+
+
+@pytest.mark.parametrize("wrong", [True, "simple", Profiler])
+def test_a_wrong_profiler_is_refused(wrong):
+    with pytest.raises(TypeError, match="profiler= takes"):
+        trialyard.evaluate(None, [], profiler=wrong)
