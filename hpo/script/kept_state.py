@@ -48,6 +48,7 @@ class _Mark(NamedTuple):
     kind: _Kind
     identity: object = None
     size: int = 0
+    is_repeat: bool = False
 
 
 _UNSET = _Mark(_Kind.UNSET)
@@ -70,18 +71,24 @@ class KeptState:
         return UserSource(files[:_MOST_FILES])
 
     def remember(self) -> None:
-        self._marks = {each.place: _mark(each.value) for each in variables(self._callables)}
+        self._marks = {each.place: _mark_of(each) for each in variables(self._callables)}
 
     def changed(self, trial: TrialFacts, *, by_callback: bool) -> list[str]:
         """The names of the state that has changed since the last look."""
         before, self._marks, names = self._marks, {}, []
         for variable in variables(self._callables):
-            new = self._marks[variable.place] = _mark(variable.value)
+            new = self._marks[variable.place] = _mark_of(variable)
             old = before.get(variable.place, _UNSET)
             owner = before.get(variable.owner.place, _UNSET) if variable.owner else None
             # A new entry, or a part of a new object, is judged with what holds it.
-            is_part = owner and (owner.kind is _Kind.UNSET or variable.label.endswith("]"))
-            if new != old and not (is_part and variable.place not in before):
+            is_part = owner and (
+                owner.kind is _Kind.UNSET or owner.is_repeat or variable.label.endswith("]")
+            )
+            # The growth of a repeat shows under its other name.
+            has_changed = new.identity != old.identity or (
+                new.size != old.size and not new.is_repeat
+            )
+            if has_changed and not (is_part and variable.place not in before):
                 self._changes[variable.place] += 1
                 if self._is_state(variable, old, new, trial, by_callback):
                     names.append(variable.label)
@@ -99,6 +106,8 @@ class KeptState:
             is_one = new.size == old.size + 1
             if issubclass(type(value), dict):
                 is_by_trial = is_one and _names_trial(next(reversed(dict.keys(value))), trial)
+                # Trials read a cache's entries, though its keys may be 0, 1, 2 as well.
+                is_by_trial = is_by_trial and not self._reads_entries(variable, by_callback)
                 grows = (is_by_trial and is_again) or (
                     (is_by_trial or is_result or by_callback) and self._is_read_later(variable)
                 )
@@ -108,13 +117,21 @@ class KeptState:
         if type(value) is itertools.count:
             return old.kind is new.kind
         if _Kind.SCALAR not in (old.kind, new.kind):
-            return is_telling and new.kind is not _Kind.UNSET and self._is_read_later(variable)
+            if not is_telling or new.kind is _Kind.UNSET:
+                return False
+            # A library sets some, as when Lightning calls a data module's `setup`.
+            assigned = self._accesses(by_callback).assigned
+            is_users = not assigned.isdisjoint([*_keys(variable), f"{variable.key}[]"])
+            return is_users and self._is_read_later(variable)
         if not is_result and new.kind is _Kind.SCALAR and _is_param(value, trial):
             return False
         if is_telling or isinstance(old.identity, float):
             accesses = self._accesses(by_callback)
             return any(map(accesses.carries, _keys(variable))) or self._is_read_later(variable)
         return type(old.identity) is int and self._is_read_later(variable)
+
+    def _reads_entries(self, variable: Variable, by_callback: bool) -> bool:
+        return f"{variable.key}[]" in self._accesses(by_callback).read_first
 
     def _accesses(self, by_callback: bool) -> Accesses:
         return self._of_callbacks if by_callback else self._of_objective
@@ -147,6 +164,11 @@ def _keys(variable: Variable) -> list[str]:
         return [variable.key, f".{variable.key}"]  # A global is also its module's attribute.
     is_entry = variable.label.endswith("]")
     return [variable.key, f"{variable.owner.key}[]"] if is_entry else [variable.key]
+
+
+def _mark_of(variable: Variable) -> _Mark:
+    mark = _mark(variable.value)
+    return mark._replace(is_repeat=True) if variable.is_repeat else mark
 
 
 def _mark(value: Any) -> _Mark:

@@ -140,7 +140,7 @@ class _Reader(ast.NodeVisitor):
             if call.attr == "clear":
                 self._assign(_key(call.value))
                 return
-            if call.attr == "get" and node.args:
+            if call.attr in ("get", "setdefault") and node.args:
                 self._read(ast.Subscript(call.value, node.args[0]))
             if call.attr == "update":
                 texts = [k for a in node.args if isinstance(a, ast.Dict) for k in a.keys if k]

@@ -33,6 +33,8 @@ class Variable(NamedTuple):
     """As ``source_accesses`` spells it: ``name``, ``.attribute`` or ``container[]``."""
     owner: Variable | None
     value: Any
+    is_repeat: bool = False
+    """Its value has been listed under another name, with its parts."""
 
 
 def variables(callables: Sequence[object]) -> Iterator[Variable]:
@@ -50,7 +52,9 @@ def variables(callables: Sequence[object]) -> Iterator[Variable]:
             variable, depth = pending.popleft()
             if type(variable.value) in (int, float, str, bool, type(None)):
                 yield variable
-            elif id(variable.value) not in seen:
+            elif id(variable.value) in seen:
+                yield variable._replace(is_repeat=True)
+            else:
                 seen.add(id(variable.value))
                 yield variable
                 if depth < _MOST_DEPTH and room > 0:
@@ -64,7 +68,9 @@ def codes_of(function: Any, depth: int = 0) -> Iterator[CodeType]:
     """The code that calling it runs first, through partials, instances and decorators."""
     if isinstance(function, FunctionType):
         yield function.__code__
-        inner = [value for _, value in _cells(function) if isinstance(value, FunctionType)]
+        inner: list[Any] = [
+            value for _, value in _cells(function) if isinstance(value, FunctionType)
+        ]
     elif isinstance(function, MethodType):
         inner = [function.__func__]
     elif isinstance(function, functools.partial):

@@ -1,4 +1,4 @@
-"""The script's own control flow: its ends, exceptions, handlers, seeds and ways of being started."""
+"""The script's own control flow: its ends, exceptions, handlers and seeds, and `-m`."""
 
 import json
 import logging

@@ -82,6 +82,10 @@ SCRIPTS = {
         OPTIMIZE = 1
         load(16), len(CACHE)
         """),
+    "cache by index": (None, """
+        FOLDS = {}
+        def objective(n, x, value): return FOLDS.setdefault(n % 3, [1, 2])
+        """),
     "lazy data": (None, """
         DATA, SIZE, LOADED, ROWS = None, None, False, []
         class Set:

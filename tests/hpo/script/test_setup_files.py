@@ -16,7 +16,8 @@ WAYS = {
     ),
     "another program appends": (HEADER, 'os.system(f"echo {trial.number} >> out/rows.csv")', False),
     "removed": (
-        'Path("out/rows.csv").unlink(missing_ok=True); print("header", file=open("out/rows.csv", "a"))',
+        'Path("out/rows.csv").unlink(missing_ok=True)\n'
+        'print("header", file=open("out/rows.csv", "a"))',
         APPEND,
         False,
     ),
