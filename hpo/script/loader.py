@@ -201,7 +201,9 @@ def _load_failure(file: Path, error: BaseException) -> ScriptError:
     if isinstance(error, FileExistsError) or "already exist" in str(error):
         hint = f"\nIt may have failed only because it ran before. {SETUP_RUNS_AGAIN}"
     elif isinstance(error, ImportError) and "no known parent package" in str(error):
-        hint = f"\nFor a script inside a package, write -m {file.parent.name}.{file.stem}."
+        top = Path.cwd() if file.parent.parent.is_relative_to(Path.cwd()) else file.parent.parent
+        module = ".".join(file.relative_to(top).with_suffix("").parts)
+        hint = f"\nFor a script inside a package, write -m {module}."
     return ScriptError(f"{file.name} failed before any trial.\n{user_traceback(error)}{hint}")
 
 
