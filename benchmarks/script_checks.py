@@ -11,8 +11,10 @@ import os
 import sys
 import tempfile
 import time
+from copy import deepcopy
 from pathlib import Path
 from statistics import median
+from types import ModuleType
 
 import optuna
 import torch
@@ -56,6 +58,9 @@ def audit_events():
 
 def main():
     script = Path(__file__).resolve()
+    # The variables of a second module are looked at too.
+    sys.modules["helpers"] = helpers = ModuleType("helpers")
+    vars(helpers).update(__file__=str(script.with_name("helpers.py")), TABLES=deepcopy(TABLES))
     os.chdir(tempfile.mkdtemp())
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
     train_for_a_second()  # It imports what it needs.

@@ -35,7 +35,7 @@ _OTHER_FORMATS = {
 }
 # The other columns of `trialyard export`, and of Optuna's `trials_dataframe`.
 _NO_PARAMETER = re.compile(
-    r"|number|state|outcome|best.epoch|epochs|seconds|reason|duration|unnamed: 0"
+    r"|number|state|outcome|best.(epoch|value)|epochs|seconds|reason|duration|unnamed: 0"
     r"|values?([_ ].*)?|(datetime|user.attrs|system.attrs)[_ ].*",
     re.DOTALL,
 )

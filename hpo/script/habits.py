@@ -62,8 +62,9 @@ class ScriptHabits:
         with self._checking():
             self._trials += 1
             allowed = _SHARE_OF_TIME * (time.monotonic() - self._began)
+            was_comparing = self._is_comparing
             self._is_comparing = self._trials <= _ALWAYS_COMPARED or self._seconds_spent < allowed
-            if self._is_comparing:
+            if self._is_comparing and not was_comparing:
                 self._state.remember()
             self._files.begin_objective()
         result = None

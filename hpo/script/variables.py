@@ -13,12 +13,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from .user_code import is_users_file, users_modules
 
-_MOST_VARIABLES = 1500
+_MOST_OF_SCRIPT, _MOST_OF_OTHERS = 700, 300
 _MOST_ENTRIES = 64
 _MOST_ITEMS = 8
 _MOST_DEPTH = 4
@@ -45,9 +52,10 @@ def variables(callables: Sequence[object]) -> Iterator[Variable]:
         for index, each in enumerate(callables)
     ]
     seen: set[int] = set()
-    for roots in ([*_globals([main]), *held], _globals(others)):
-        pending = deque((root, 0) for root in islice(roots, _MOST_VARIABLES))
-        room = _MOST_VARIABLES - len(pending)
+    own = [*_globals([main]), *held][-_MOST_OF_SCRIPT // 2 :]
+    for roots, most in ((iter(own), _MOST_OF_SCRIPT), (_globals(others), _MOST_OF_OTHERS)):
+        pending = deque((root, 0) for root in islice(roots, most))
+        room = most - len(pending)
         while pending:
             variable, depth = pending.popleft()
             if type(variable.value) in (int, float, str, bool, type(None)):
@@ -84,8 +92,17 @@ def codes_of(function: Any, depth: int = 0) -> Iterator[CodeType]:
 def _globals(modules: Iterable[ModuleType]) -> Iterator[Variable]:
     for module in modules:
         for name, value in list(vars(module).items()):
-            if not name.startswith("__") and not issubclass(type(value), ModuleType):
+            if not name.startswith("__") and _may_hold_state(value):
                 yield Variable(f"{module.__name__}:{name}", name, name, None, value)
+
+
+def _may_hold_state(value: Any) -> bool:
+    """Imports, and most functions, take none of the room."""
+    if type(value) is FunctionType:
+        return bool(value.__closure__ or value.__defaults__ or vars(value))
+    if _makes_classes(type(value)):
+        return _is_users(value)
+    return not issubclass(type(value), ModuleType | BuiltinFunctionType)
 
 
 def _parts(owner: Variable) -> Iterator[Variable]:
