@@ -39,18 +39,18 @@ class SetUpFiles:
         self.warnings: list[str] = []
         self.handles: dict[Any, Path] = {}
         """The files that the set-up has left open for writing."""
-        self._folders = (
-            [study_folder] if study_folder else possible_study_folders(options.root, options.study)
-        )
-        self._of_trials = written_paths(self._folders)
+        self._options, self._study_folder = options, study_folder
+        self._of_trials = self._read_list()
+        # Beside a later worker, a trial may write its first file at any moment of the set-up.
+        # A rank other than 0 cannot tell whether its worker is one.
+        self._trials_may_run = first is not None or options.nproc_per_trial > 1
         self._events: dict[Path, FileEvent] = {}
         self._made: set[Path] = set()
         self._guard = SetUpGuard(self._is_guarded, first.tables if first else frozenset())
         self._of_first = {*first.sizes, *filter(Path.is_dir, first.made)} if first else set()
         if is_sweep_file(options.target.file):
             return
-        # In a later worker, a trial may write its first file at any moment of the set-up.
-        if self._of_trials or first:
+        if self._of_trials or self._trials_may_run:
             self._guard.start()
         file_events.listen(self._note)
 
@@ -93,11 +93,17 @@ class SetUpFiles:
     def _is_guarded(self, path: Path) -> bool:
         if path in self._made:
             return False
-        if self.first is None:  # An empty file holds no row, and may be a stale lock.
-            return path in self._of_trials and _file_size(path) != 0
-        if path not in self._of_first and path not in self._of_trials:
-            self._of_trials = written_paths(self._folders)
-        return path in self._of_first or path in self._of_trials
+        if path in self._of_first:
+            return True
+        if self._trials_may_run and path not in self._of_trials:
+            self._of_trials = self._read_list()
+        # At a restart, an empty file holds no row, and may be a stale lock.
+        return path in self._of_trials and (self._trials_may_run or _file_size(path) != 0)
+
+    def _read_list(self) -> set[Path]:
+        if self._study_folder:
+            return written_paths([self._study_folder])
+        return written_paths(possible_study_folders(self._options.root, self._options.study))
 
     def _adopt_handles(self) -> None:
         """Make each open file write at the real file's end, where other workers write too."""
@@ -133,7 +139,7 @@ class SetUpFiles:
             self._warn(path, "overwrite")
         elif not (
             path in self.handles.values()
-            or path in written_paths(self._folders)
+            or path in self._read_list()
             or path.stat().st_size > self.first.sizes.get(path, 0)
         ):
             stand_in.seek(0)
