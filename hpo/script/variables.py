@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from .user_code import is_users_file, users_modules
 
-_MOST_OF_SCRIPT, _MOST_OF_OTHERS = 700, 300
+_MOST_OF_SCRIPT, _MOST_OF_OTHERS = 400, 150
 _MOST_ENTRIES = 64
 _MOST_ITEMS = 8
 _MOST_DEPTH = 4
