@@ -7,7 +7,6 @@ such as ``args.lr`` is set by each trial before that trial reads it.
 from __future__ import annotations
 
 import itertools
-import numbers
 import zlib
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -24,6 +23,7 @@ from .source_accesses import Accesses, UserSource
 from .user_code import users_modules
 from .variables import Variable, codes_of, variables
 
+_SCALARS = (int, float, str, numpy.integer, numpy.floating)
 _MOST_FILES = 60
 _MOST_ARRAY_BYTES = 1 << 14
 
@@ -175,7 +175,7 @@ def _mark(value: Any) -> _Mark:
     kind = type(value)
     if value is None:
         return _UNSET
-    if issubclass(kind, str | numbers.Real):
+    if issubclass(kind, _SCALARS):
         return _Mark(_Kind.SCALAR, value if value == value else "nan")
     for collection in (list, dict, set, deque, tuple):
         if issubclass(kind, collection):
