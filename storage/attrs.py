@@ -66,3 +66,4 @@ BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
+MONITOR = "yard:monitor"  # Of a sweep file.

@@ -21,7 +21,6 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 from replay import CAP, MAX_TRIALS, TARGETS, Policy, Table
 
-from trialyard.hpo.policy import keys
 from trialyard.hpo.policy.scheduler import EARLIER_SETTINGS, Action, BudgetLeft, Decision
 from trialyard.storage import attrs
 
@@ -180,9 +179,9 @@ class Simulation:
         self.epochs += 1
         training.epoch = epoch = training.epoch + 1
         if self.setting.shows_rates and rates is not None:
-            training.trial.set_user_attr(keys.LR_SCHEDULED, True)
+            training.trial.set_user_attr(attrs.LR_SCHEDULED, True)
             training.trial.set_user_attr(
-                keys.LR_RATIO, float(rates[epoch - 1] / max(rates[:epoch]))
+                attrs.LR_RATIO, float(rates[epoch - 1] / max(rates[:epoch]))
             )
         training.trial.report(value, epoch)
         if value < training.best:
@@ -196,7 +195,7 @@ class Simulation:
         if decision.action is Action.PRUNE:
             self._end(training, None)
         elif decision.action is Action.PAUSE:
-            self._set_state(training, TrialState.WAITING, keys.PAUSED)
+            self._set_state(training, TrialState.WAITING, attrs.Outcome.PAUSED)
             self.paused[training.trial.number] = training
         else:
             self.running.append(training)
@@ -227,7 +226,7 @@ class Simulation:
 
     def start_from(self, earlier: optuna.Study) -> None:
         """As ``--from`` does: its best completed settings come first."""
-        self.storage.set_study_system_attr(self.study._study_id, keys.FROM, earlier.study_name)
+        self.storage.set_study_system_attr(self.study._study_id, attrs.FROM, earlier.study_name)
         complete = earlier.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         best = sorted(complete, key=lambda trial: trial.value)[:EARLIER_SETTINGS]
         self.queue = [trial.params for trial in best]

@@ -26,6 +26,7 @@ def command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume: bool)
 
     from ...storage import attrs
     from ...storage.files.trial_folders import has_checkpoint
+    from ...trials.command.record import FILE_NAME
     from ..import_export.enqueue import enqueue, params_of, waiting_trial
 
     failed = [
@@ -38,6 +39,9 @@ def command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume: bool)
                 "was queued. `trialyard enqueue` queues any parameters."
             )
     again = [waiting_trial(params_of(trial), {attrs.RETRY_OF: trial.number}) for trial in failed]
+    for trial, new in zip(failed, again, strict=True):
+        for key in {attrs.BASELINE, attrs.NO_PRUNE} & trial.user_attrs.keys():
+            new.user_attrs[key] = trial.user_attrs[key]
     for trial, new in zip(failed, again, strict=True) if resume else ():
         noted = trial.user_attrs
         source = {"number": trial.number, "seed": noted.get(attrs.SEED)}
@@ -46,7 +50,7 @@ def command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume: bool)
     for trial, number in zip(failed, queued, strict=True):
         click.echo(f"Trial {trial.number} is queued again as trial {number}.")
         folder = locator.within_root(trial.user_attrs.get(attrs.DIR))
-        is_saved = folder is not None and has_checkpoint(folder)
+        is_saved = folder is not None and (has_checkpoint(folder) or (folder / FILE_NAME).exists())
         if is_saved and not resume:
             click.echo(
                 "It starts over. With --resume it would go on from its checkpoint.", err=True

@@ -93,7 +93,7 @@ _OPTIONS = (
         "--max-paused",
         type=Count(0),
         metavar="N",
-        help="The most trials that are paused at once.  [default: 40]",
+        help="The most trials that are paused at once.  [default: 50]",
     ),
     click.option(
         "--from", "from_study", metavar="STUDY", help="Start from an earlier study's best settings."
@@ -184,7 +184,8 @@ def command(locator: StudyLocator, /, **given: Any) -> None:
     """Run a study, or join it, or go on with it.
 
     FILE is an Optuna script, which is taken over at its first optimize, or a file with a function
-    named objective. FILE:FUNCTION imports that function instead of running the file.
+    named objective. FILE:FUNCTION imports that function instead of running the file. A .yaml
+    file is a sweep file, which describes any command and its parameters.
 
     \b
     Examples:

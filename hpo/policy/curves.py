@@ -14,7 +14,6 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...trials.early_stopping import EarlyStopping
-from . import keys
 from .discrete import is_discrete
 
 Floats = NDArray[np.float64]
@@ -55,12 +54,12 @@ class TrialCurve:
 
     @property
     def is_protected(self) -> bool:
-        return self.trial.user_attrs.get(keys.NO_PRUNE) is True
+        return self.trial.user_attrs.get(attrs.NO_PRUNE) is True
 
     @property
     def is_scheduled(self) -> bool:
         """Whether its loop has seen a learning-rate schedule."""
-        return self.trial.user_attrs.get(keys.LR_SCHEDULED) is True
+        return self.trial.user_attrs.get(attrs.LR_SCHEDULED) is True
 
     @cached_property
     def evidence(self) -> object:
@@ -192,7 +191,10 @@ class CurveReader:
 
 
 def is_paused(trial: FrozenTrial) -> bool:
-    return trial.state == TrialState.WAITING and trial.user_attrs.get(attrs.OUTCOME) == keys.PAUSED
+    return (
+        trial.state == TrialState.WAITING
+        and trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.PAUSED
+    )
 
 
 def _is_idle(old: FrozenTrial, new: FrozenTrial) -> bool:

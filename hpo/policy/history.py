@@ -26,7 +26,6 @@ from ...storage.optuna_private import (
     study_id_of,
     trial_id_of,
 )
-from . import keys
 from .curves import CurveReader, TrialCurve, is_paused
 
 T = TypeVar("T")
@@ -176,7 +175,7 @@ def read_history(study: Study, asking: FrozenTrial | None = None) -> History:
         trials = storage.get_all_trials(study_id, deepcopy=False)
         stored = storage.get_study_system_attrs(study_id)
         cache = _cache_of(study, trials)
-        if (name := stored.get(keys.FROM)) != cache.earlier[0]:
+        if (name := stored.get(attrs.FROM)) != cache.earlier[0]:
             cache.earlier = name, _read_earlier(storage, name)
         budget = stored.get(attrs.BUDGET) or {}
         counted = bool(budget.get("trials")) and not budget.get("epochs")

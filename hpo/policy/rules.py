@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ...storage import attrs
 from .curves import TrialCurve
 from .history import History
 from .schedules import may_recover
@@ -65,12 +66,12 @@ def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
     if record.best == math.inf:
         # It may yet give one, and a study needs a trial that completes.
         hopeful = not history.best and record.epoch < 4
-        return None if hopeful else f"no finite value by epoch {record.step}"
+        return None if hopeful else f"no finite value by {_latest_epoch(record)}"
     is_stuck = record.diverged or record.has_stalled(planned)
     if not (is_stuck and history.best) or has_beaten(record, history) or leads(record, history):
         return None
     if record.diverged:
-        return f"diverged at epoch {record.step}, behind {the_best(history)}"
+        return f"diverged at {_latest_epoch(record)}, behind {the_best(history)}"
     if _is_warming_up(record, history) or may_recover(record, history, planned):
         return None
     no_gain = f"with no gain in {max(record.stalled, record.flat)} reports"
@@ -97,7 +98,7 @@ def _is_warming_up(record: TrialCurve, history: History) -> bool:
 
 
 def standing(record: TrialCurve, history: History) -> str:
-    return f"best {history.sign * record.best:.4g} by epoch {record.step}"
+    return f"best {history.sign * record.best:.4g} by {_latest_epoch(record)}"
 
 
 def ranking(record: TrialCurve, history: History) -> str:
@@ -113,3 +114,9 @@ def unlikely(record: TrialCurve, history: History) -> str:
 def the_best(history: History) -> str:
     leader = history.best[0].trial
     return f"the study's best ({leader.values[0]:.4g}, trial {leader.number})"
+
+
+def _latest_epoch(record: TrialCurve) -> str:
+    """As the screen counts, for an objective that reports at steps or from 0."""
+    epoch = record.trial.user_attrs.get(attrs.EPOCH, record.step)
+    return f"epoch {epoch}" + (f" (step {record.step})" if epoch != record.step else "")

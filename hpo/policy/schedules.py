@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from . import keys
 from .curves import STALL, TrialCurve
 from .history import History
 
@@ -48,7 +47,7 @@ def may_recover(record: TrialCurve, history: History, planned: int) -> bool:
 
 def _schedule_is_spent(record: TrialCurve, leader: TrialCurve, window: int, gap: float) -> bool:
     """Its rate is as low as the leader's ever got, and that did little for the leader of late."""
-    own, final = (one.trial.user_attrs.get(keys.LR_RATIO) for one in (record, leader))
+    own, final = (one.trial.user_attrs.get(attrs.LR_RATIO) for one in (record, leader))
     if not (isinstance(own, int | float) and isinstance(final, int | float) and leader.reports):
         return False
     gain = leader.best_at(record.epoch - window) - leader.best

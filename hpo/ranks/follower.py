@@ -21,6 +21,7 @@ from ...trials.seeding import seed_trial
 from ..errors import UsageError
 from ..ipc.messages import Launch, Shutdown
 from ..script.loader import ScriptError, run_file, user_traceback
+from ..script.setup_files import SetUpFiles
 from ..script.spec import ObjectiveSpec
 from ..worker.output import flush
 from ..worker.supervisor_connection import SupervisorConnection
@@ -124,8 +125,9 @@ def main() -> None:
     assert isinstance(launch, Launch)
     faulthandler.enable(2)
     rendezvous.use_own_gpu(follower.rank)
+    setup = SetUpFiles(launch.options)
     try:
-        run_file(launch.options.target, launch.options.arguments, partial(_work, follower))
+        run_file(launch.options.target, launch.options.arguments, partial(_work, follower, setup))
     except (UsageError, ScriptError) as error:
         _give_up(follower, error)
 
@@ -135,9 +137,10 @@ def _give_up(follower: Follower, error: Exception) -> NoReturn:
     follower.exit(RankEnded(rank=follower.rank, ending=ending))
 
 
-def _work(follower: Follower, spec: ObjectiveSpec | UsageError) -> NoReturn:
+def _work(follower: Follower, setup: SetUpFiles, spec: ObjectiveSpec | UsageError) -> NoReturn:
     if isinstance(spec, UsageError):
         _give_up(follower, spec)
+    setup.finish()
     follower.send(Sent(("loaded",), None))
     is_own_group = False
     while not isinstance(order := follower.next_order(), Shutdown):

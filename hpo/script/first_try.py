@@ -15,7 +15,7 @@ from ...observers.formatting import escape_controls
 from ..errors import UsageError
 
 _PACKAGES = ("optuna", "optuna_integration", "optunahub", "trialyard")
-_STUDY_CALLS = ("optimize", "create_study", "load_study")
+_STUDY_CALLS = ("hyperparameter_search", "optimize", "create_study", "load_study")
 _SETTINGS_TYPES = ("Namespace", "DictConfig")
 
 

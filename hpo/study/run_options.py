@@ -41,7 +41,9 @@ class Target:
         if not _is_file(file):
             what = "is a folder" if Path(file[:255]).is_dir() else "does not exist"
             hint = f" For a module, write -m {text}." if _is_file(_as_path(file)) else ""
-            raise UsageError(f"{file!r} {what}. Name a Python file, such as train.py.{hint}")
+            raise UsageError(
+                f"{file!r} {what}. Name a Python file, such as train.py, or a sweep file.{hint}"
+            )
         if file.endswith(".ipynb"):
             raise UsageError(f"{file!r} is a notebook. Export it as a Python file, and run that.")
         return cls(file=Path(file).absolute(), name=name or None)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any
 
+from optuna.trial import TrialState
+
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS, trial_id_of
 from ...storage.rows import study_rows
@@ -47,7 +49,7 @@ def queue_baseline(session: Session, study_id: int, params: dict[str, Any]) -> N
     trials = read_trials(session, [row[0] for row in list_trials(session, study_id)], curves=False)
     for trial in trials:
         is_same = trial.system_attrs.get(FIXED_PARAMS) == params
-        if is_same and trial.user_attrs.get(attrs.BASELINE):
+        if is_same and trial.user_attrs.get(attrs.BASELINE) and trial.state is not TrialState.FAIL:
             return
     trial = waiting_trial(params, {attrs.BASELINE: True, attrs.NO_PRUNE: True})
     insert_trial(session, study_id, trial, datetime.now())
@@ -58,7 +60,8 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
     if study_rows.system_attrs.get(session, study_id).get(attrs.FROM) == name:
         return []
     ranking = rank(session, find_earlier(session, name, own_name))
-    study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
+    own = read_trials(session, [row[0] for row in list_trials(session, study_id)], curves=False)
+    known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
     ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
     by_id = {trial_id_of(trial): trial for trial in read_trials(session, ids, curves=False)}
     queued: list[dict[str, Any]] = []
@@ -66,9 +69,11 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
         if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
             queued.append(earlier.params)
             trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})
-            insert_trial(session, study_id, trial, datetime.now())
+            if earlier.params not in known:
+                insert_trial(session, study_id, trial, datetime.now())
     if not queued:
         return [
             f"Warning: study {name!r} has no complete trial, so none of its settings is queued."
         ]
+    study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
     return [f"Starting from study {name!r}: its best {len(queued)} settings come first."]

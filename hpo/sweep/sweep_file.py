@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from yaml import Node, SequenceNode
 
 from ...observers.formatting import escape_controls
+from ...storage import attrs
 from ...storage.sql.url import scrub
 from ...trials.command import options as command_options
 from ...trials.command import template
 from ...trials.command.driver import run_checked
-from ...trials.command.failures import CommandFailed, NothingReported
+from ...trials.command.failures import EveryTrialWouldFail, NothingReported
 from ...trials.command.options import CommandOptions
 from ...trials.early_stopping import EarlyStopping
 from ...trials.run_factory import count_option
@@ -44,12 +45,6 @@ _DIRECTIONS = {
 }
 # Word processors and web pages put these in place of a space, a quotation mark or two hyphens.
 _TYPOGRAPHY = tuple("“”„‘’–—")
-_MONITOR = "yard:monitor"
-_GO_BACK = "Put the sweep file back as it was, or start a new study with --study."
-
-
-class SweepChanged(CommandFailed):
-    """The file no longer describes the study that it is run in."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,32 +54,20 @@ class Sweep:
     direction: str | None
 
     def __call__(self, trial: Trial) -> float:
-        """A mistake that every trial would repeat stops the study."""
-        study = getattr(trial, "study", None)  # `replay` has none.
+        monitor, study = self.options.monitor, getattr(trial, "study", None)  # `replay` has none.
         earlier = study.get_trials(deepcopy=False) if study else []
         reported = next((other for other in earlier if other.intermediate_values), None)
+        if reported and (was := reported.user_attrs.get(attrs.MONITOR, monitor)) != monitor:
+            raise EveryTrialWouldFail(
+                f"This study tunes {was!r}, not {monitor!r}. Put the sweep file back as it was, "
+                "or start a new study with --study."
+            )
+        texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
+        trial.set_user_attr(attrs.MONITOR, monitor)
         try:
-            texts = {name: self._suggest(trial, name) for name in self.parameters}
-            if reported and (was := reported.user_attrs.get(_MONITOR)) not in (None, self.monitor):
-                raise SweepChanged(f"This study tunes {was!r}, not {self.monitor!r}. {_GO_BACK}")
-            trial.set_user_attr(_MONITOR, self.monitor)
             return run_checked(trial, self.options, texts=texts)
-        except (SweepChanged, NothingReported) as error:
-            if study and (isinstance(error, SweepChanged) or not reported):
-                study.stop()
-            raise
-
-    @property
-    def monitor(self) -> str:
-        return self.options.monitor
-
-    def _suggest(self, trial: Trial, name: str) -> str:
-        try:
-            return self.parameters[name].suggest(trial, name)
-        except ValueError as error:
-            raise SweepChanged(
-                f"{name!r:.60} does not fit this study: {str(error).rstrip('.')}. {_GO_BACK}"
-            ) from None
+        except NothingReported as error:
+            raise (error if reported else EveryTrialWouldFail(str(error))) from None
 
 
 def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool = True) -> Sweep:

@@ -10,6 +10,7 @@ import threading
 from dataclasses import dataclass, field
 
 from ...storage.errors import StorageError
+from ...trials.command.failures import one_command_for_all_ranks
 from ..errors import UsageError
 from ..ipc.messages import Assignment, FatalError, Launch, Loaded, Shutdown
 from ..ranks.leader import Leader, RankFailure
@@ -81,7 +82,7 @@ class _Takeover:
                 supervisor.exit()
             supervisor.waits.interrupted = False
             if self.leader:
-                self.leader.close()
+                self.leader.go_on_alone()
             worker.return_study_to_script()
         except (UsageError, ScriptError, StorageError) as error:
             supervisor.exit(FatalError(str(error)))
@@ -103,6 +104,8 @@ class _Takeover:
     def _join(self, spec: ObjectiveSpec) -> Worker:
         supervisor, options = self.supervisor, self.launch.options
         record = self.setup.finish()
+        if self.leader and is_sweep_file(options.target.file):
+            raise UsageError(one_command_for_all_ranks(self.leader.size))
         factory = SamplerFactory(options, spec)
         if self.leader:
             self.leader.await_loading()

@@ -25,6 +25,7 @@ from ...storage.sql.encoding import store_json
 from ...storage.status.overview import trial_status
 from ...storage.worker.worker_storage import WorkerStorage
 from ...storage.worker.write_buffer import WriteBuffer
+from ...trials.command.failures import EveryTrialWouldFail
 from ...trials.context import Interrupted, TrialInfo, running
 from ...trials.early_stopping import Direction
 from ...trials.ending import BadResult, Ending, checked_values, ending_after, ending_with
@@ -54,7 +55,8 @@ from .supervisor_connection import SupervisorConnection
 _CANNOT_PAUSE = (
     "Warning: --pause has no effect on trials of this kind, which are pruned or kept as without "
     "it. A trial can pause if it uses fit, fit_lightning, fit_transformers, or observe with an "
-    "optimizer in checkpoint=, in a study of one objective with the curve pruner and no callbacks."
+    "optimizer in checkpoint=, in a study of one objective with the curve pruner, no callbacks "
+    "and another sampler than brute force."
 )
 _COULD_PAUSE = (
     "Tip: with --pause, trials such as these are paused in place of being pruned, and go on if "
@@ -229,7 +231,9 @@ class Attempt(LeaderEvents):
         )
         reports = self._report_driver()
         self._could_pause = isinstance(trial.study.pruner, CurvePruner) and len(directions) == 1
-        self._could_pause &= not self._spec.callbacks
+        # That sampler would take a paused trial's setting for untried.
+        is_brute_force = isinstance(trial.study.sampler, optuna.samplers.BruteForceSampler)
+        self._could_pause &= not (self._spec.callbacks or is_brute_force)
         may_pause = self._study.settings.pause and self._could_pause
         host = WorkerHost(
             info,
@@ -315,6 +319,8 @@ class Attempt(LeaderEvents):
             shown = "" if isinstance(error, BadResult) else user_traceback(error)
             expected = isinstance(error, self._spec.catch)
             self.error = TrialError(reason=str(ending.reason), traceback=shown, expected=expected)
+            if isinstance(error, EveryTrialWouldFail):
+                self.refusal = "Every trial would fail as this one has, so no other is started."
             is_oom = ending.outcome is attrs.Outcome.OOM
             self.needs_new_process = is_oom or corrupts_cuda_context(error)
             output.note(shown or self.error.reason)

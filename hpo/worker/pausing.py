@@ -12,12 +12,15 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
+from ...storage.files.passing_errors import retried
 from ...storage.files.trial_folders import has_checkpoint, trial_folder
 from ...storage.queue.claims import Choice, StudyLeft
 from ...storage.worker.worker_storage import WorkerStorage
-from ..policy.scheduler import DEFAULT_MAX_PAUSED, BudgetLeft, Decision, PauseScheduler
+from ..errors import UsageError
+from ..policy.scheduler import DEFAULT_MAX_PAUSED, UNREACHABLE, BudgetLeft, Decision, PauseScheduler
 from ..study.paused import record_pruned
 from ..study.settings import Settings
+from .sampling_lock import exhaustion_test
 
 
 class Pausing:
@@ -31,6 +34,7 @@ class Pausing:
     ) -> None:
         self._study, self._storage, self._root, self._runner = study, storage, root, runner
         self._folder = root / settings.folder
+        self._exhausted = exhaustion_test(study.sampler)
         most = DEFAULT_MAX_PAUSED if settings.max_paused is None else settings.max_paused
         self._scheduler = PauseScheduler(most)
         self._seconds: dict[str, deque[float]] = {
@@ -59,7 +63,7 @@ class Pausing:
 
     def _can_reach(self, number: int) -> bool:
         try:
-            return has_checkpoint(trial_folder(self._folder, number))
+            return retried(lambda: has_checkpoint(trial_folder(self._folder, number)))
         except OSError:
             return False
 
@@ -76,13 +80,22 @@ class Pausing:
             for number, reason in reasons.items()
             if runner_of.get(number) in (None, self._runner) or self._can_reach(number)
         }
+        for number, reason in ours.items():
+            folder = trial_folder(self._folder, number)
+            if reason == UNREACHABLE and not folder.is_dir():
+                raise UsageError(
+                    f"Trial {number} is paused and hopeful, but its folder {str(folder)!r} is not "
+                    "here, so it stays paused. Run this where the folder is, or correct --dir. If "
+                    "its files are gone for good, make that folder, and the trial is pruned."
+                )
         record_pruned(self._root, self._storage.prune_paused(ours))
 
     def _budget(self, left: StudyLeft) -> BudgetLeft:
         # Without a limit of time no clock has a say, so that a seed repeats its study.
         timed = {} if left.seconds is None else self._seconds
+        is_full = self._exhausted and self._exhausted(self._study.get_trials(deepcopy=False))
         return BudgetLeft(
-            trials=left.trials,
+            trials=0 if is_full else left.trials,
             epochs=left.epochs,
             seconds=left.seconds,
             workers=max(len(left.workers), 1),

@@ -77,11 +77,11 @@ def begin_attempt(folder: Path, attempt: int | None = None, *, source: Path | No
 def has_checkpoint(folder: Path) -> bool:
     """Whether the trial in this folder has one to resume from."""
     attempt = _last_attempt(folder)
-    return attempt is not None and any(attempt.rglob(f"{PREFIX}*{MANIFEST}"))
+    return attempt is not None and _has_manifest(attempt)
 
 
 def has_set_aside(folder: Path) -> bool:
-    return any(folder.glob(f"{SET_ASIDE}*"))
+    return folder.is_dir() and any(path.name.startswith(SET_ASIDE) for path in folder.iterdir())
 
 
 def drop_resume_files(folder: Path) -> None:
@@ -102,6 +102,8 @@ def link_or_copy(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:  # Some mounts have no hard links. They may refuse chmod too, so not `copy2`.
         shutil.copyfile(source, target)
+        with suppress(OSError), target.open("rb") as copy:  # The source may be removed next.
+            os.fsync(copy.fileno())
 
 
 def move(source: Path, target: Path) -> None:
@@ -132,6 +134,14 @@ def _last_attempt(folder: Path) -> Path | None:
     attempts = _attempts(folder) if folder.is_dir() else {}
     whole = [number for number, path in attempts.items() if not _marker(path).exists()]
     return attempts[max(whole)] if whole else None
+
+
+def _has_manifest(folder: Path) -> bool:
+    """Not with ``glob``, which takes a folder that it can't list for an empty one."""
+    paths = list(folder.iterdir())
+    return any(path.match(f"{PREFIX}*{MANIFEST}") for path in paths) or any(
+        _has_manifest(path) for path in paths if path.is_dir() and not path.name.startswith(PREFIX)
+    )
 
 
 def _marker(attempt: Path) -> Path:

@@ -200,3 +200,47 @@ def test_an_earlier_studys_best_settings_come_first_as_far_as_they_fit(yard):
         True,
     ]
     assert {trial.params["kind"] for trial in new} <= {"c", "d"}
+
+
+@pytest.mark.parametrize("sampler", ["GridSampler({'x': range(8)})", "BruteForceSampler()"])
+def test_a_study_over_a_list_of_settings_ends_with_each_tried_once(yard, sampler):
+    script = f"""
+        import optuna, torch, trialyard
+
+        def objective(trial):
+            x = trial.suggest_int("x", 0, 7)
+            saved = {{"optimizer": torch.optim.SGD([torch.ones(1)])}}
+            with trialyard.observe(trial, epochs=9, checkpoint=saved, tensorboard=False) as run:
+                for epoch in run.epochs():
+                    run.report(x + 1 / epoch)
+            return run.best
+
+        optuna.create_study(sampler=optuna.samplers.{sampler}).optimize(objective)
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", "--pause", "--pruner", "curve")
+    assert sorted(trial.params["x"] for trial in yard.trials()) == list(range(8))
+    assert yard.json("best")["params"] == {"x": 0}
+
+
+def test_with_a_wrong_dir_the_paused_trials_are_not_given_up(yard):
+    yard.write("tune.py", PAUSABLE)
+    yard.hold("3-1")
+    run = yard.start(*RUN, "--pause", "--total-epochs", 900)
+    yard.held("3-1")
+    run.terminate()
+    wait_until(lambda: "Stopping" in run.err)
+    yard.release("3-1")
+    run.finish(143)
+    before = {trial.number for trial in paused(yard)}
+    assert before
+    elsewhere = ("--storage", yard.url, "--dir", "other", "--trials", len(before))
+    assert "stays paused" in yard(*RUN, *elsewhere, code=2).err
+    assert {trial.number for trial in paused(yard)} == before
+
+
+def test_a_baseline_that_has_failed_is_still_the_baseline_when_it_is_tried_again(yard):
+    yard.write("tune.py", "def objective(trial):\n    return 1 / trial.number")
+    yard(*RUN, "--baseline", "x=1", "--max-failures", 1, code=1)
+    yard("retry", 0)
+    assert "The baseline, trial 1, gave 1" in yard(*RUN, "--trials", 2).out

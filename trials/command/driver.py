@@ -115,10 +115,7 @@ def run_checked(
 ) -> float:
     """``texts`` spells parameters in another way than Python does."""
     if (ranks := current_ranks().size) > 1:
-        raise ValueError(
-            "Each rank would run the whole command. Have the command start its own ranks, as "
-            f"torchrun does, and pass --gpus-per-trial {ranks} in place of --nproc-per-trial."
-        )
+        raise ValueError(failures.one_command_for_all_ranks(ranks))
     reporter = TrialReporter(trial)
     values = {name: str(value) for name, value in reporter.params.items()} | dict(texts or {})
     used = template.placeholders(options.templates, {*values, *template.BUILT_IN})

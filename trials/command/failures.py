@@ -30,8 +30,19 @@ class CommandOutOfMemory(CommandFailed, MemoryError):
     """The program failed, and said that it had run out of memory."""
 
 
+class EveryTrialWouldFail(CommandFailed):
+    """So the runner starts no other."""
+
+
 class NothingReported(CommandFailed):
     """The program ended well, and never gave the metric."""
+
+
+def one_command_for_all_ranks(ranks: int) -> str:
+    return (
+        "Each rank would run the whole command. Have the command start its own ranks, as torchrun "
+        f"does, and pass --gpus-per-trial {ranks} in place of --nproc-per-trial."
+    )
 
 
 def not_started(program: str, errno: int) -> CommandFailed:

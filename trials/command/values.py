@@ -22,7 +22,7 @@ _logger = logging.getLogger("trialyard")
 def seed_of(trial: Any) -> int:
     """The runner stores one with each trial. Elsewhere it follows from the trial's number."""
     seed = getattr(trial, "user_attrs", {}).get(attrs.SEED)
-    if seed is None and current_host() and (seed := _numpy_seed()) is None:
+    if seed is None and current_host():
         _logger.warning("This trial has no stored seed, so {seed} may differ from the study's.")
     return int(trial_seed(0, getattr(trial, "number", 0)) if seed is None else seed)
 
@@ -45,13 +45,3 @@ def shown_command(words: Sequence[str]) -> str:
         shown.append("***" if hides_next else f"{name}=***" if is_secret and equals else word)
         hides_next = is_secret and not equals and word.startswith("-")
     return escape_controls(scrub(shlex.join(shown)))
-
-
-def _numpy_seed() -> int | None:
-    """``replay`` seeds NumPy with the trial's seed, and that begins its state until a draw."""
-    import numpy
-
-    state: Any = numpy.random.get_state()
-    seed = int(state[1][0])
-    fresh: Any = numpy.random.RandomState(seed).get_state()
-    return seed if (fresh[1] == state[1]).all() else None

@@ -5,7 +5,7 @@ import optuna
 import pytest
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.policy import keys
+from trialyard.storage import attrs
 
 
 def train(trial, final, slowness=1.0, sign=1):
@@ -25,7 +25,7 @@ def new_study(storage=None, seed=0, earlier=None, **options):
         storage=storage, sampler=CurveSampler(seed), pruner=CurvePruner(), **options
     )
     if earlier:
-        study._storage.set_study_system_attr(study._study_id, keys.FROM, earlier)
+        study._storage.set_study_system_attr(study._study_id, attrs.FROM, earlier)
     return study
 
 

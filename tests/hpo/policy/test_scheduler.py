@@ -5,7 +5,7 @@ import pytest
 from optuna.trial import TrialState
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.policy import history, keys
+from trialyard.hpo.policy import history
 from trialyard.hpo.policy.scheduler import Action, BudgetLeft, PauseScheduler, Plan
 from trialyard.storage import Storage, attrs
 
@@ -68,7 +68,7 @@ class Runner:
             trial = optuna.Trial(self.study, self.storage.create_new_trial(self.study._study_id))
             trial.set_user_attr(attrs.EPOCHS, EPOCHS)
             if trial.number in self.options.get("protected", ()):
-                trial.set_user_attr(keys.NO_PRUNE, True)
+                trial.set_user_attr(attrs.NO_PRUNE, True)
             self.running.append((trial, 0))
             self.started += 1
 
@@ -92,7 +92,7 @@ class Runner:
             assert decision.reason
             self.study.tell(trial, state=TrialState.PRUNED)
         else:
-            self.move(trial, TrialState.WAITING, keys.PAUSED)
+            self.move(trial, TrialState.WAITING, attrs.Outcome.PAUSED)
             self.paused[trial.number] = trial, epoch + 1
             self.most_paused = max(self.most_paused, len(self.paused))
 

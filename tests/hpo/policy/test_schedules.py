@@ -3,7 +3,6 @@ import pytest
 from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo import CurvePruner
-from trialyard.hpo.policy import keys
 
 EPOCHS = 40
 
@@ -45,11 +44,11 @@ def pruned_at(study, curve, attributes=lambda epoch: {}):
 
 
 def rates(epoch):
-    return {keys.LR_SCHEDULED: True, keys.LR_RATIO: 0.1 if epoch > 24 else 1.0}
+    return {attrs.LR_SCHEDULED: True, attrs.LR_RATIO: 0.1 if epoch > 24 else 1.0}
 
 
 def by_hand(epoch):
-    return rates(epoch) | {keys.LR_SCHEDULED: epoch > 24}
+    return rates(epoch) | {attrs.LR_SCHEDULED: epoch > 24}
 
 
 @pytest.mark.parametrize("attributes", [rates, by_hand])
@@ -101,4 +100,4 @@ def test_a_single_late_drop_that_was_not_repeated_is_not_tested_again():
 def test_a_protected_trial_is_never_pruned():
     study = study_of(steady(1.0))
     curve = [5.0] * 20 + [float("nan")] * 20
-    assert pruned_at(study, curve, lambda epoch: {keys.NO_PRUNE: True}) is None
+    assert pruned_at(study, curve, lambda epoch: {attrs.NO_PRUNE: True}) is None

@@ -249,13 +249,13 @@ hold("rank-" + os.environ["RANK"])
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("[0]", "[0, 1]", "'x' does not fit"), ("monitor: acc", "monitor: epoch", "tunes 'acc'")],
+    [("[0]", "[0, 1]", "'x'"), ("monitor: acc", "monitor: epoch", "tunes 'acc'")],
 )
 def test_a_file_that_no_longer_fits_its_study_costs_one_trial(yard, old, new, message):
     sweep(yard)
     yard("run", "sweep.yaml", "--trials", 1)
     yard.write("sweep.yaml", (yard.dir / "sweep.yaml").read_text().replace(old, new))
-    said = yard("run", "sweep.yaml", "--trials", 5, code=None).err
+    said = yard("run", "sweep.yaml", "--trials", 5, code=2).err
     assert message in said and "--study" in said and "Traceback" not in said
     assert len(yard.trials()) == 2
 
@@ -263,5 +263,5 @@ def test_a_file_that_no_longer_fits_its_study_costs_one_trial(yard, old, new, me
 def test_a_mistyped_monitor_costs_one_trial(yard):
     sweep(yard)
     yard.write("sweep.yaml", (yard.dir / "sweep.yaml").read_text().replace(": acc", ": ac"))
-    assert "no line with 'ac'" in yard("run", "sweep.yaml", "--trials", 5, code=1).err
+    assert "no line with 'ac'" in yard("run", "sweep.yaml", "--trials", 5, code=2).err
     assert len(yard.trials()) == 1
