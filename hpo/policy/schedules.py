@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ...storage import attrs
 from .curves import STALL, TrialCurve
 from .history import History
 

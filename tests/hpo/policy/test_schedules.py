@@ -3,6 +3,7 @@ import pytest
 from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo import CurvePruner
+from trialyard.storage import attrs
 
 EPOCHS = 40
 
