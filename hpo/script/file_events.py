@@ -17,11 +17,14 @@ class FileEvent(Enum):
     OVERWRITE = auto()
     EXTEND = auto()  # Any write that keeps what the file holds.
     MAKE_FOLDER = auto()
+    CONNECT = auto()  # To a SQLite file, which C code may then write.
 
 
 Listener = Callable[[FileEvent, Path], None]
 
-_EVENTS = frozenset({"open", "os.mkdir", "os.rename", "tempfile.mkdtemp", "tempfile.mkstemp"})
+_EVENTS = frozenset(
+    {"open", "os.mkdir", "os.rename", "sqlite3.connect", "tempfile.mkdtemp", "tempfile.mkstemp"}
+)
 _LIBRARY_FOLDERS = frozenset({"__pycache__", "site-packages", "dist-packages"})
 _listener: Listener | None = None
 _temporary: set[Path] = set()
@@ -61,6 +64,11 @@ def _report(event: str, arguments: tuple[Any, ...], listener: Listener) -> None:
         if isinstance(arguments[0], int) or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             return
         kind = FileEvent.OVERWRITE if arguments[2] & os.O_TRUNC else FileEvent.EXTEND
+    elif event == "sqlite3.connect":
+        caller = sys._getframe(2).f_globals["__name__"]  # noqa: SLF001
+        if caller.startswith("sqlalchemy") or arguments[0] in ("", ":memory:"):
+            return  # The former may be the study's own.
+        kind = FileEvent.CONNECT
     elif event.startswith("tempfile."):
         _temporary.add(real_path(arguments[0]))
         return

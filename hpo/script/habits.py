@@ -23,12 +23,14 @@ from .setup_files import SetUpFiles
 from .spec import ObjectiveSpec
 from .trial_files import TrialFiles
 from .user_code import users_stack
+from .written_files import shown
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 # Past its first trials, a worker compares variables only while that takes this share of its time.
 _ALWAYS_COMPARED = 20
 _SHARE_OF_TIME = 0.01
 _MOST_WARNINGS = 12
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zip", ".tar")
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,14 @@ class ScriptHabits:
         self._is_comparing = self._has_failed = False
         for warning in setup.warnings:
             self._warn(warning)
+        for path in setup.handles.values():
+            if path.suffix in _ARCHIVES:
+                self._warn(
+                    f"Warning: the script holds {shown(path)} open, but this study's trials run in "
+                    "several processes, whose writes would make it unreadable. Write a plain "
+                    "file, and compress it after optimize.",
+                    Condition.SEVERAL_PROCESSES,
+                )
         self._check_devices()
         for key, value in spec.study.user_attrs.items() if spec.study else ():
             self.check_attribute(key, value)

@@ -21,10 +21,11 @@ from optuna.trial import FrozenTrial
 
 from .source_accesses import Accesses, UserSource
 from .user_code import users_modules
-from .variables import Variable, codes_of, variables
+from .variables import MOST_ITEMS, Variable, codes_of, variables
 
 _SCALARS = (int, float, str, numpy.integer, numpy.floating)
 _MOST_FILES = 60
+_MOST_LIST_ITEMS = 2000
 _MOST_ARRAY_BYTES = 1 << 14
 
 
@@ -177,6 +178,9 @@ def _mark(value: Any) -> _Mark:
         return _UNSET
     if issubclass(kind, _SCALARS):
         return _Mark(_Kind.SCALAR, value if value == value else "nan")
+    # It may be filled in, as `[None] * n` is. The items of a short one are variables themselves.
+    if kind is list and MOST_ITEMS < len(value) <= _MOST_LIST_ITEMS:
+        return _Mark(_Kind.COLLECTION, (id(value), hash(tuple(map(id, value)))), len(value))
     for collection in (list, dict, set, deque, tuple):
         if issubclass(kind, collection):
             return _Mark(_Kind.COLLECTION, id(value), collection.__len__(value))

@@ -6,7 +6,6 @@ import fcntl
 import gc
 import io
 import os
-import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -47,7 +46,7 @@ class SetUpFiles:
         self._events: dict[Path, FileEvent] = {}
         self._made: set[Path] = set()
         self._guard = SetUpGuard(self._is_guarded, first.tables if first else frozenset())
-        self._of_first = {*first.sizes, *filter(Path.is_dir, first.made)} if first else set()
+        self._of_first = {*first.sizes, *first.made} if first else set()
         if is_sweep_file(options.target.file):
             return
         if self._of_trials or self._trials_may_run:
@@ -61,7 +60,8 @@ class SetUpFiles:
         self._adopt_handles()
         for path, stand_in in guard.rewritten.items():
             with suppress(OSError):
-                self._settle(path, stand_in)
+                if self.first is None and not _begins_with(path, stand_in):
+                    self._warn(path, "overwrite")
         for path in sorted(guard.removed - guard.rewritten.keys())[:3]:
             self._warn(path, "remove")
         for stand_in in (*guard.rewritten.values(), *guard.extended.values()):
@@ -70,7 +70,7 @@ class SetUpFiles:
         sizes = {path: size for path in events if (size := _file_size(path)) is not None}
         self.record = SetUpRecord(
             sizes={p: size for p, size in sizes.items() if events[p] is FileEvent.OVERWRITE},
-            tables=frozenset(p for p in sizes if p.suffix in _TABLES),
+            tables=frozenset(p for p in sizes if sizes[p] or p.suffix in _TABLES),
             touched=frozenset(events),
             # Each writer of TensorBoard events has a file of its own, by design.
             made=frozenset(
@@ -130,21 +130,6 @@ class SetUpFiles:
                 os.close(real)
             elif not flags & os.O_RDWR:  # The writer of an archive, say, goes back to its headers.
                 fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_APPEND)
-
-    def _settle(self, path: Path, stand_in: IO[bytes]) -> None:
-        """Decide about what the set-up meant to write, if the real file does not begin with it."""
-        if _begins_with(path, stand_in):
-            return
-        if self.first is None:
-            self._warn(path, "overwrite")
-        elif not (
-            path in self.handles.values()
-            or path in self._read_list()
-            or path.stat().st_size > self.first.sizes.get(path, 0)
-        ):
-            stand_in.seek(0)
-            with path.open("wb") as file:
-                shutil.copyfileobj(stand_in, file)
 
     def _warn(self, path: Path, verb: str) -> None:
         """Only at a restart. Under python, too, the set-up of one run takes effect once."""

@@ -28,6 +28,7 @@ class SetUpGuard:
         self.removed: set[Path] = set()
         """What the set-up believes that it has removed."""
         self._is_guarded, self._tables = is_guarded, tables
+        self._made_again: set[Path] = set()
         self._os_open = os.open
         self._patches: list[_Patch] = []
 
@@ -69,6 +70,9 @@ class SetUpGuard:
         is_new = flags & os.O_TRUNC or (flags & os.O_CREAT and self._seems_removed(path))
         if is_new and path.is_file() and self._is_guarded(path):
             return self.rewritten.setdefault(path, self._temporary_file())
+        if is_new and self._seems_removed(path) and path not in self._made_again:
+            self._made_again.add(path)  # It has stayed only because its folder was spared.
+            path.unlink(missing_ok=True)
         if flags & os.O_APPEND and not flags & os.O_RDWR and path in self._tables and path.exists():
             return self.extended.setdefault(path, self._temporary_file())
         return None
@@ -102,6 +106,8 @@ class SetUpGuard:
             with real_path(src).open("rb") as source:
                 shutil.copyfileobj(source, file)
             real_path(src).unlink()
+        elif real_path(src).is_dir() and real_path(dst) in self.removed:
+            shutil.rmtree(src)  # The folder that was spared holds the same, or more.
         else:
             stock(src, dst)
 

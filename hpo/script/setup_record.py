@@ -12,7 +12,7 @@ class SetUpRecord:
     sizes: Mapping[Path, int] = field(default_factory=dict)
     """Of the files that it wrote afresh."""
     tables: frozenset[Path] = frozenset()
-    """The CSV files that it appended to."""
+    """The files that it gave a header, or other first lines."""
     touched: frozenset[Path] = frozenset()
     """The files that it wrote, and the folders that it made or would have made."""
     made: frozenset[Path] = frozenset()

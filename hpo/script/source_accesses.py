@@ -50,7 +50,7 @@ class UserSource:
                     self._definitions[node.name].append(node)
 
     def of_calling(self, codes: Iterable[CodeType]) -> Accesses:
-        reader = _Reader(self._definitions)
+        reader = _AccessFinder(self._definitions)
         for code in codes:
             for node in self._nodes.get(code.co_filename, ()):
                 if isinstance(node, _Function) and _first_line(node) == code.co_firstlineno:
@@ -59,7 +59,7 @@ class UserSource:
 
     def after(self, stack: Sequence[tuple[str, int]], without: set[ast.AST]) -> Accesses:
         """Of the code that runs when these calls have returned, leaving out some functions."""
-        reader = _Reader(self._definitions)
+        reader = _AccessFinder(self._definitions)
         reader.found.followed |= without
         for file, line in stack:
             around = [node for node in self._nodes.get(file, ()) if _holds(node, line)]
@@ -82,7 +82,7 @@ class UserSource:
         }
 
 
-class _Reader(ast.NodeVisitor):
+class _AccessFinder(ast.NodeVisitor):
     """Visits code in the order in which it runs."""
 
     def __init__(self, definitions: dict[str, list[ast.AST]]) -> None:

@@ -45,12 +45,11 @@ class TrialFiles:
         self._writers: dict[str, dict[str, int]] = defaultdict(dict)
         self._contents: dict[str, set[int]] = defaultdict(set)
         record, first = setup.record, setup.first
-        watched = [*record.sizes, *record.tables, *filter(Path.is_dir, record.made)]
+        held = setup.handles.values()
+        watched = [*held, *record.sizes, *record.tables, *filter(Path.is_dir, record.made)]
         self._extents = {path: _extent(path) for path in watched[:_MOST_WATCHED]}
         self._own_names: dict[str, str] = {}
         """Texts that differ from the first worker's, with the first worker's."""
-        for path in setup.handles.values():
-            self._add(path)
         if first and (pair := different_paths(first, record)):
             warn(_DIFFERENT_PATHS.format(*map(shown, pair)))
         elif first:
@@ -80,7 +79,8 @@ class TrialFiles:
                 self._add(path)
 
     def _note(self, event: FileEvent, path: Path) -> None:
-        if event is FileEvent.MAKE_FOLDER or any(map(path.is_relative_to, self._ours)):
+        may_not_write = event in (FileEvent.MAKE_FOLDER, FileEvent.CONNECT)
+        if may_not_write or any(map(path.is_relative_to, self._ours)):
             return
         self._add(path)
         if (
@@ -146,7 +146,8 @@ def _checksum(path: Path) -> int | None:
 
 
 def _extent(path: Path) -> int:
-    """It grows when a file is appended to, or a folder gains an entry."""
+    """It grows when a file is appended to, a folder gains an entry, or a database a row."""
     with suppress(OSError):
-        return path.stat().st_mtime_ns if path.is_dir() else path.stat().st_size
+        is_in_place = path.is_dir() or path.suffix in (".db", ".sqlite", ".sqlite3")
+        return path.stat().st_mtime_ns if is_in_place else path.stat().st_size
     return 0

@@ -27,7 +27,7 @@ from .user_code import is_users_file, users_modules
 
 _MOST_OF_SCRIPT, _MOST_OF_OTHERS = 400, 150
 _MOST_ENTRIES = 64
-_MOST_ITEMS = 8
+MOST_ITEMS = 8
 _MOST_DEPTH = 4
 
 
@@ -118,7 +118,7 @@ def _parts(owner: Variable) -> Iterator[Variable]:
         for name, part in islice(reversed(dict.items(value)), _MOST_ENTRIES):
             if type(name) in (str, int):
                 yield entry(f"[{name!r}]", f".{name}" if type(name) is str else "[]", part)
-    elif kind in (list, tuple) and len(value) <= _MOST_ITEMS:
+    elif kind in (list, tuple) and len(value) <= MOST_ITEMS:
         yield from (entry(f"[{index}]", "[]", part) for index, part in enumerate(value))
     elif kind is MethodType:
         yield local(_name_of(value.__self__), value.__self__)

@@ -1,5 +1,8 @@
 """A set-up that runs in every worker, and at every restart, loses nothing that trials wrote."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from tuning import script, the_warning, warnings_of
 from yard import wait_until
@@ -117,3 +120,58 @@ def test_a_set_up_that_fails_because_it_ran_before_is_explained(yard):
     yard.write("go", "")
     assert "exist_ok=True" in the_warning(first.finish())
     assert "because it ran before" in yard("run", "tune.py", code=2).err
+
+
+REMADE = """
+import sqlite3
+if os.path.exists("out/rows.csv"):
+    shutil.copy("out/rows.csv", "backup")
+Path("out/rows.csv").write_text("header\\n")
+for name in ("data.csv", "rows.db"):
+    Path(name).unlink(missing_ok=True)
+for chunk in "abc":
+    with open("data.csv", "a") as f: f.write(chunk)
+with open("log.txt", "a") as f: f.write("header\\n")
+with sqlite3.connect("rows.db") as db: db.execute("create table if not exists rows(n)")
+os.mkdir("draft"); Path("draft/a").write_text("a")
+shutil.rmtree("ready", ignore_errors=True); os.rename("draft", "ready")
+"""
+INSERT = """with sqlite3.connect("rows.db") as db: db.execute("insert into rows values(1)")
+    assert Path("data.csv").read_text() == "abc"
+    """
+
+
+def test_what_a_set_up_makes_in_steps_is_made_once(yard):
+    script(yard, BODY.format(REMADE, INSERT + APPEND, ""))
+    (yard.dir / "out").mkdir()
+    yard.write("out/rows.csv", "old")
+    assert not warnings_of(yard("run", "tune.py", "--workers", 2, env={"late": "1"}))
+    texts = [(yard.dir / name).read_text() for name in ("backup", "data.csv", "log.txt")]
+    assert (texts, len(yard.trials())) == (["old", "abc", "header\n"], 4)
+    yard("run", "tune.py", "--trials", 5)
+    with closing(sqlite3.connect(yard.dir / "rows.db")) as database:
+        assert database.execute("select count(*) from rows").fetchone() == (5,)
+
+
+def test_a_held_file_that_no_trial_writes_is_written_afresh(yard):
+    body = """
+        with open("best.json", "w") as out:
+            (study := optuna.create_study()).optimize(draw, n_trials=2)
+            json.dump(len(study.trials), out)
+    """
+    script(yard, body)
+    yard("run", "tune.py")
+    yard("run", "tune.py", "--trials", 3)
+    assert (yard.dir / "best.json").read_text() == "3"
+
+
+@pytest.mark.parametrize(
+    ("setup", "write", "named"),
+    [
+        ("import gzip; log = gzip.open('log.gz', 'wt')", "log.write('a')", "log.gz"),
+        ("scores = [None] * 40", "scores[trial.number] = draw(trial)", "`scores`"),
+    ],
+)
+def test_a_held_archive_and_a_list_that_is_filled_in_are_named(yard, setup, write, named):
+    script(yard, BODY.format(setup, write, "") + "print(scores if 'scores' in dir() else 0)")
+    assert named in the_warning(yard("run", "tune.py", "--workers", 2))
