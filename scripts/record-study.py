@@ -4,7 +4,7 @@
     python scripts/record-study.py fit tests/release/studies/format-2-fit
 
 It ends with two trials finished, one interrupted halfway and one queued. The command runs in a
-scratch folder, and that path and the host name are taken out of the logs.
+scratch folder, and that path and the host name are taken out of the records.
 """
 
 import json
@@ -57,6 +57,9 @@ def main(script, target):
         for log in yard.dir.rglob("output.log"):
             text = log.read_text().replace(f"{yard.dir}/", "")
             log.write_text(re.sub(r"(?m)^# host: \S+", "# host: node1", text))
+        for listing in yard.dir.rglob("written-files.jsonl"):
+            own = [line for line in listing.read_text().splitlines(True) if str(yard.dir) in line]
+            listing.write_text("".join(own).replace(str(yard.dir), "/project"))
         leftovers = shutil.ignore_patterns("*-wal", "*-shm")
         shutil.copytree(yard.dir / "runs", target / "stored", symlinks=True, ignore=leftovers)
         shutil.copy(yard.dir / "tune.py", target / "tune.py.txt")

@@ -12,6 +12,7 @@ from typing import Any
 from ...storage.files.trial_folders import study_folder_name
 
 FILE = "written-files.jsonl"
+FORMAT_VERSION = 1
 
 
 class WrittenFiles:
@@ -22,7 +23,7 @@ class WrittenFiles:
         self._offset = 0
 
     def add(self, path: Path, **facts: Any) -> None:
-        line = json.dumps({"path": str(path), **facts})
+        line = json.dumps({"version": FORMAT_VERSION, "path": str(path), **facts})
         with suppress(OSError):  # On a full disk, the trial's own write says so.
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open("ab", buffering=0) as file:

@@ -27,8 +27,8 @@ def objective(trial):
 
 def test_a_database_of_stock_optuna_opens_with_its_trials_intact(url):
     stock = optuna.create_study(storage=url, study_name="old", direction="maximize")
-    for _ in range(3):  # Optuna 4.3's `optimize` asks for its best trial, which fails on psycopg 3.
-        stock.tell(trial := stock.ask(), objective(trial))
+    stock._log_completed_trial = lambda *_: None  # In Optuna 4.3 its query fails on psycopg 3.
+    stock.optimize(objective, n_trials=3)
     stock.enqueue_trial({"x": 0.5})
     before = repr(stock.trials)
     with closing(Storage(url)) as storage:
