@@ -22,6 +22,7 @@ class TrialInfo:
     number: int
     worker: int | None = None
     """``None`` when a trial is trained again outside its study."""
+    seed: int | None = None
     root: Path
     """``--dir``. Paths are stored relative to it."""
     folder: Path

@@ -223,6 +223,7 @@ class Attempt(LeaderEvents):
         info = TrialInfo(
             number=lease.number,
             worker=lease.worker,
+            seed=seed,
             root=root,
             folder=self._folder,
             attempt_folder=attempt_folder,

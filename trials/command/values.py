@@ -21,8 +21,9 @@ _logger = logging.getLogger("trialyard")
 
 def seed_of(trial: Any) -> int:
     """The runner stores one with each trial. Elsewhere it follows from the trial's number."""
-    seed = getattr(trial, "user_attrs", {}).get(attrs.SEED)
-    if seed is None and current_host():
+    host = current_host()
+    seed = host.info.seed if host else getattr(trial, "user_attrs", {}).get(attrs.SEED)
+    if seed is None and host:
         _logger.warning("This trial has no stored seed, so {seed} may differ from the study's.")
     return int(trial_seed(0, getattr(trial, "number", 0)) if seed is None else seed)
 
