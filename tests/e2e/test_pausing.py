@@ -235,7 +235,7 @@ def test_with_a_wrong_dir_the_paused_trials_are_not_given_up(yard):
     before = {trial.number for trial in paused(yard)}
     assert before
     elsewhere = ("--storage", yard.url, "--dir", "other", "--trials", len(before))
-    assert "stays paused" in yard(*RUN, *elsewhere, code=2).err
+    assert "stays paused" in yard(*RUN, *elsewhere, code=1).err
     assert {trial.number for trial in paused(yard)} == before
 
 
