@@ -213,7 +213,7 @@ def objective(trial):
     found = {"split": torch.randperm(100).tolist()}
     found["seen"] = stage(None, DataLoader(TRAIN, 16, sampler=EveryOther()))
     saved = {"model": (model := nn.Linear(1, 300_000))}
-    with trialyard.observe(None, epochs=2, checkpoint=saved) as run:
+    with trialyard.observe(None, epochs=2, checkpoint=saved, direction="minimize") as run:
         for epoch in run.epochs():
             model.bias.data.fill_(epoch)
             run.report(-epoch)
@@ -232,7 +232,7 @@ print("afterwards", dist.get_world_size())
 
 def test_ranks_agree_after_a_stage_and_the_code_after_optimize_is_alone(yard):
     yard.write("tune.py", TWO_STAGES)
-    assert "afterwards 1" in yard(*RUN, *TWO).out
+    assert "afterwards 1" in yard(*RUN, *TWO, "--max-failures", 1).out
     assert [trial.state for trial in yard.trials()] == [TrialState.COMPLETE]
     first, second = (json.loads((yard.dir / f"found-{rank}").read_text()) for rank in "01")
     assert first["split"] == second["split"]
