@@ -180,7 +180,12 @@ def plain(trial):
     return trial.suggest_float("x", 0, 1)
 
 
+HAS_OPTUNA_5 = hasattr(optuna.Trial, "set_constraint")
+
+
 def constrained(trial):
+    if not HAS_OPTUNA_5:
+        pytest.skip("a trial sets its own constraints from Optuna 5 on")
     trial.set_constraint("small", plain(trial) - 0.5)
     return train(trial, plain(trial))
 
@@ -196,7 +201,8 @@ def test_it_is_tpe_where_curves_cannot_guide_it(objective, directions):
     twin = optuna.create_study(directions=study.directions)
     twin.add_trials(study.trials)
     trial = study.ask()
-    seed = study.sampler._seed_for(trial, None if directions == 1 else "x")
+    is_joint = directions == 1 and HAS_OPTUNA_5  # Before that, TPE draws each parameter apart.
+    seed = study.sampler._seed_for(trial, None if is_joint else "x")
     twin.sampler = optuna.samplers.TPESampler(seed=seed % 2**32)
     assert plain(trial) == plain(twin.ask())
 
