@@ -39,10 +39,13 @@ def hold_with_some_paused(yard, *flags):
 def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yard):
     yard = any_yard
     yard.write("tune.py", PAUSABLE)
-    done = yard(*RUN, "--pause", "--trials", 24, "--workers", 2)
+    # With two workers, chance decides whether any trial is resumed. With one, the seed does.
+    yard(*RUN, "--pause", "--total-epochs", 90)
+    budget = len(yard.trials()) + 12
+    done = yard(*RUN, "--trials", budget, "--total-epochs", 10_000, "--workers", 2)
     trials = yard.trials()
     assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
-    assert (len(trials), max(Counter(yard.ledger()).values())) == (24, 1)
+    assert (len(trials), max(Counter(yard.ledger()).values())) == (budget, 1)
     assert resumed(yard) and "Warning" not in done.err
     for trial in trials:
         assert trial.state is TrialState.COMPLETE or trial.user_attrs["yard:reason"]
@@ -52,7 +55,7 @@ def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yar
     calm = optuna.create_study(storage=yard.url, study_name="calm")
     for trial in trials:
         calm.enqueue_trial(trial.params)
-    yard(*RUN, "--study", "calm", "--pruner", "none", "--trials", 24, "--no-tensorboard")
+    yard(*RUN, "--study", "calm", "--pruner", "none", "--trials", budget, "--no-tensorboard")
     for trial, whole in zip(trials, yard.trials("calm"), strict=True):
         assert trial.intermediate_values.items() <= whole.intermediate_values.items()
 
