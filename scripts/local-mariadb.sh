@@ -17,7 +17,9 @@ die() { echo "local-mariadb: $*" >&2; exit 1; }
 [[ $3 =~ ^[1-9][0-9]{3,4}$ ]] && (($3 >= 1024 && $3 <= 65535)) || die "PORT must be 1024-65535"
 command -v mariadbd >/dev/null || die "mariadbd not found: install mariadb-server"
 action=$1 dir=$(realpath -m -- "$2") port=$3
-options=(--no-defaults --datadir="$dir/data" --user="$(id -un)" --innodb-log-file-size=8M)
+# A server that starts deletes the temporary tables in its tmpdir, also those of other servers.
+options=(--no-defaults --datadir="$dir/data" --tmpdir="$dir/tmp" --user="$(id -un)"
+    --innodb-log-file-size=8M)
 
 # A pid file counts only while that process still has DIR on its command line.
 running() {
@@ -33,7 +35,7 @@ wait_for() {
 }
 
 start() {
-    mkdir -p "$dir"
+    mkdir -p "$dir/tmp"
     [[ -d $dir/data/mysql ]] || mariadb-install-db "${options[@]}" --skip-test-db \
         --auth-root-authentication-method=normal >"$dir/install.log" 2>&1 ||
         { tail -n 5 "$dir/install.log" >&2; die "the data directory could not be made"; }

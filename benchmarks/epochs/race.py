@@ -112,6 +112,7 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--images", type=int, default=12_000, help="to train on, up to 58,000")
     parser.add_argument("--release", type=Path, help="another checkout of trialyard")
     parser.add_argument("--skip-unpaused", action="store_true", help="leave out that side")
     args = parser.parse_args()
@@ -120,6 +121,7 @@ def main() -> None:
     if args.release and not (args.release / ".links" / "trialyard").is_dir():
         parser.error(f"{args.release} is not a checkout of trialyard: it has no .links/trialyard")
 
+    os.environ["RACE_IMAGES"] = str(args.images)
     ours = HERE.parents[1]
     sides = {PAUSING: ours} | ({} if args.skip_unpaused else {"trialyard": ours})
     sides |= ({"the other checkout": args.release.resolve()} if args.release else {}) | {

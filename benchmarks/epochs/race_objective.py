@@ -19,7 +19,7 @@ import torch
 
 torch.set_num_threads(1)
 torch.set_flush_denormal(True)
-DATA = task.load("fashion")
+DATA = task.load("fashion", int(os.environ.get("RACE_IMAGES", 3000)))
 COSINE = {"schedule": "cosine"}
 
 # The first optimizer step takes seconds, which no side should be charged.

@@ -37,8 +37,11 @@ def suggest(trial: optuna.trial.BaseTrial, *, schedules: bool = True) -> dict[st
     return trial.params
 
 
-def load(name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Training inputs and labels, then validation inputs and labels."""
+def load(name: str, images: int = 3000) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Training inputs and labels, then validation inputs and labels.
+
+    Fashion-MNIST gives ``images`` to train on and 2,000 to validate on.
+    """
     import torch
 
     if name == "digits":
@@ -51,10 +54,11 @@ def load(name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         def read(file: str, header: int) -> np.ndarray:
             return np.frombuffer(gzip.decompress((FASHION / file).read_bytes())[header:], np.uint8)
 
-        images = read("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 14, 2, 14, 2)[:5000]
-        pixels = images.mean(axis=(2, 4)).reshape(len(images), -1)
-        labels = read("t10k-labels-idx1-ubyte.gz", 8)[:5000]
-        n_train = 3000
+        n_train, count = images, images + 2000
+        part = "t10k" if count <= 10_000 else "train"
+        whole = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 14, 2, 14, 2)[:count]
+        pixels = whole.mean(axis=(2, 4)).reshape(len(whole), -1)
+        labels = read(f"{part}-labels-idx1-ubyte.gz", 8)[:count]
     order = np.random.default_rng(0).permutation(len(labels))
     x = torch.tensor((pixels[order] - pixels.mean()) / pixels.std(), dtype=torch.float32)
     y = torch.tensor(labels[order], dtype=torch.int64)

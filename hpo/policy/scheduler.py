@@ -42,7 +42,7 @@ class BudgetLeft:
     workers: int = 1
     # Only under a limit of time: what this worker has measured so far.
     epoch_seconds: float | None = None
-    start_seconds: float | None = None  # From a claim to a new trial's first epoch.
+    start_seconds: float | None = None  # From one trial's last epoch to a new trial's first.
     resume_seconds: float | None = None
 
 

@@ -43,7 +43,10 @@ class Pausing:
         self._mark = time.monotonic()
 
     def lap(self, what: str | None) -> None:
-        """The time since the last call went on an ``epoch``, a ``start``, a ``resume``, or none."""
+        """The time since the last call went on an ``epoch``, a ``start``, a ``resume``, or none.
+
+        A start or a resume includes winding up the trial before it.
+        """
         before, self._mark = self._mark, time.monotonic()
         if what is not None:
             self._seconds[what].append(self._mark - before)

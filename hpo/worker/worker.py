@@ -100,7 +100,6 @@ class Worker:
 
     def _claim(self) -> WriteBuffer | NoTrial:
         supervisor, pause, choice = self._supervisor, 0.02, None
-        self._pausing.lap(None)
         while not (supervisor.draining or supervisor.interrupted):
             assignment = self._assignment
             future = self._storage.claim(

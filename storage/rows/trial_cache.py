@@ -2,10 +2,12 @@
 
 Stock Optuna writes to the same tables and leaves no change log. But a trial that has ended never
 changes, so it is read once; the others are read only for a caller who asks for their state.
+A worker also reads a paused trial only once for each pause.
 """
 
 from __future__ import annotations
 
+import json
 import threading
 from bisect import insort
 from collections.abc import Container, Iterable
@@ -14,9 +16,11 @@ from optuna.distributions import BaseDistribution, check_distribution_compatibil
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import Integer, bindparam, func, select, union_all
 
+from .. import attrs
+from ..attrs import Outcome
 from ..optuna_private import trial_id_of
 from ..sql.connection import IDS, Row, Session, Statement
-from ..sql.tables import reports, state_is, trials
+from ..sql.tables import literal, reports, state_is, trials, user_attrs
 from . import study_rows
 from .trial_reads import HEAD, build_trials, first_distribution, read_trials
 
@@ -41,6 +45,12 @@ _CURVE_MARKS = Statement(
     .where(reports.c.trial_id.in_(IDS))
     .group_by(reports.c.trial_id)
 )
+_seconds, _outcome = user_attrs.alias("seconds").c, user_attrs.alias("outcome").c
+_PAUSE_MARKS = Statement(
+    select(_seconds.trial_id, _seconds.value_json)
+    .where(_seconds.trial_id.in_(IDS), _seconds.key == literal(attrs.SECONDS))
+    .where(_outcome.trial_id == _seconds.trial_id, _outcome.key == literal(attrs.OUTCOME))
+)
 
 
 def as_states(states: Container[TrialState] | None) -> States:
@@ -50,8 +60,9 @@ def as_states(states: Container[TrialState] | None) -> States:
 class StudyCache:
     """``refresh`` runs under the database's lock; ``trials`` never waits for the database."""
 
-    def __init__(self, study_id: int) -> None:
-        self._study_id = study_id
+    def __init__(self, study_id: int, *, keeps_paused: bool = False) -> None:
+        """With ``keeps_paused``, attributes that others give a paused trial are seen late."""
+        self._study_id, self._keeps_paused = study_id, keeps_paused
         self._lock = threading.Lock()
         self._forget()
 
@@ -124,6 +135,8 @@ class StudyCache:
                     _merge(view, (trial for trial in batch if trial.state in states))
 
     def _reload_open(self, session: Session, heads: list[Row], states: States) -> None:
+        unchanged = self._still_paused(session, heads) if self._keeps_paused else set()
+        heads = [head for head in heads if head[0] not in unchanged]
         ids = [head[0] for head in heads]
         marks = {row[0]: row for row in session.among(_CURVE_MARKS, ids)}
         same = {i for i in marks if i in self._open and marks[i] == self._curve_marks.get(i)}
@@ -132,12 +145,24 @@ class StudyCache:
             if trial_id_of(trial) in same:
                 trial.intermediate_values = self._open[trial_id_of(trial)].intermediate_values
         kept = {
-            i: t for i, t in self._open.items() if i in self._open_ids and t.state not in states
+            i: trial
+            for i, trial in self._open.items()
+            if i in unchanged or (i in self._open_ids and trial.state not in states)
         }
         with self._lock:
             self._open = kept | {trial_id_of(trial): trial for trial in fresh}
         old_marks = {i: mark for i, mark in self._curve_marks.items() if i in kept}
         self._curve_marks = old_marks | marks
+
+    def _still_paused(self, session: Session, heads: list[Row]) -> set[int]:
+        """Those that have not run since they were read. Every attempt adds to a trial's seconds."""
+        waiting = [head[0] for head in heads if head[2] == TrialState.WAITING.name]
+        known = {
+            i: self._open[i].user_attrs.get(attrs.SECONDS)
+            for i in waiting
+            if i in self._open and self._open[i].user_attrs.get(attrs.OUTCOME) == Outcome.PAUSED
+        }
+        return {i for i, text in session.among(_PAUSE_MARKS, known) if json.loads(text) == known[i]}
 
 
 def _merge(ordered: list[FrozenTrial], more: Iterable[FrozenTrial]) -> None:

@@ -28,7 +28,7 @@ from ..queue import claims, leases, paused, runners
 from ..queue.leases import Lease
 from ..rows import study_rows
 from ..rows.study_identity import StudyKey
-from ..rows.trial_cache import ENDED, as_states
+from ..rows.trial_cache import ENDED, StudyCache, as_states
 from ..rows.trial_reads import read_trials
 from ..rows.trial_writes import Changes
 from ..sql.connection import Database, Session
@@ -50,7 +50,7 @@ class WorkerStorage(Storage):
         self, url: URL, key: StudyKey, directions: list[StudyDirection], waits: WaitState
     ) -> None:
         self._database = Database(url)  # The supervisor has checked the schema.
-        self._caches = {}
+        self._caches = {key.study_id: StudyCache(key.study_id, keeps_paused=True)}
         self._key = key
         self._directions = directions
         self._executor = RetryExecutor()

@@ -118,10 +118,10 @@ def test_n_jobs_workers_load_after_the_first_draw_apart_and_end_once(yard):
     script(
         yard,
         """
-        note("begin")
+        os.system("echo begin >> notes")  # What a later worker itself appends here is left out.
         if not Path("download").exists():
             Path("download").open("x").close()
-        note("end")
+        os.system("echo end >> notes")
         seen = []
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
         study.optimize(lambda trial: seen.append(1) or meet(trial, 3), n_trials=9, n_jobs=3)

@@ -7,6 +7,7 @@ from optuna.trial import TrialState
 
 from trialyard.storage.queue import leases, paused
 from trialyard.storage.queue.claims import Choice, NoTrial, claim, read_study_left
+from trialyard.storage.rows.trial_cache import StudyCache, as_states
 from trialyard.storage.rows.trial_writes import Changes
 
 PAUSE = Changes(user_attrs={"yard:outcome": '"paused"', "yard:reason": '"behind"'})
@@ -66,3 +67,25 @@ def test_only_a_trial_that_is_still_paused_is_pruned(url):
         "pruned",
         "hopeless",
     )
+
+
+def test_a_worker_reads_a_paused_trial_again_only_once_it_has_run(url):
+    study, _ = with_one_paused(url)
+    cache, every = StudyCache(study.key.study_id, keeps_paused=True), as_states(None)
+
+    def read():
+        study.storage._read(lambda session: cache.refresh(session, every))
+        return cache.trials(every)[0]
+
+    def pause_at(epoch):
+        lease = choose(study, 0, 0)
+        study.send(lease, Changes(reports={epoch: 0.25}))
+        noted = Changes(user_attrs={**PAUSE.user_attrs, "yard:seconds": f"{epoch}.5"})
+        study.write(partial(paused.pause, lease=lease, changes=noted))
+
+    pause_at(2)
+    assert read() is read()
+    pause_at(3)
+    assert list(read().intermediate_values) == [1, 2, 3]
+    study.write(partial(leases.release, lease=choose(study, 0, 0)))
+    assert "yard:outcome" not in read().user_attrs
