@@ -1,0 +1,1 @@
+"""``confirm``: training the best settings again on fresh seeds."""

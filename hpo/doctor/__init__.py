@@ -1,0 +1,1 @@
+"""``doctor``: the checks of what a long study depends on."""

@@ -1,0 +1,1 @@
+"""``report``: a study as one HTML file."""
