@@ -29,6 +29,7 @@ RETRY_OF = "yard:retry_of"  # The failed trial whose parameters it took over.
 NO_PRUNE = "yard:no_prune"  # True: it is never pruned or paused.
 BASELINE = "yard:baseline"  # True: it is the user's own setting, from --baseline.
 FROM_TRIAL = "yard:from_trial"  # The earlier study's trial whose parameters it took, with --from.
+CONFIRMS = "yard:confirms"  # For a run of `confirm`: the trial whose parameters it took.
 
 # Where and how it runs. Paths are relative to --dir.
 DIRECTION = "yard:direction"
@@ -65,5 +66,6 @@ SETTINGS = "yard:settings"
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
+CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/confirm/plan.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
 MONITOR = "yard:monitor"  # Of a sweep file.

@@ -15,7 +15,7 @@ from ..errors import UsageError
 
 COMMANDS = (
     *("run", "submit", "status", "dashboard", "logs", "stop"),
-    *("best", "export", "replay", "enqueue", "retry", "list", "delete"),
+    *("best", "confirm", "report", "export", "replay", "enqueue", "retry", "list", "delete"),
 )
 
 

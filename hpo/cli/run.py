@@ -1,9 +1,9 @@
-"""``trialyard run``, and the options that ``submit`` shares with it."""
+"""``trialyard run``, and the options that ``submit`` and ``confirm`` share with it."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -35,10 +35,12 @@ module_option = click.option(
     "-m", "is_module", is_flag=True, help="FILE is a module, PACKAGE.MODULE, as for python -m."
 )
 
-_OPTIONS = (
+_TARGET = (
     click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path()),
     click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED),
     module_option,
+)
+_SEARCH = (
     click.option(
         "--direction",
         "directions",
@@ -58,21 +60,6 @@ _OPTIONS = (
         metavar="N",
         help="The study's total of epochs. No trial starts once they are spent.",
     ),
-    click.option(
-        "--timeout",
-        type=Duration(),
-        help="Start no trial later than this after the first: 90s, 15m, 2h.",
-    ),
-    click.option(
-        "--workers",
-        type=Count(1, MAX_WORKERS),
-        metavar="N",
-        help="Trials at a time on this host.  [default: the script's n_jobs, or as many as the "
-        "GPUs fit, or 1]",
-    ),
-    click.option("--gpus", metavar="LIST", help="Such as 0,2, or none.  [default: all visible]"),
-    nproc_option,
-    gpus_per_trial_option,
     click.option(
         "--sampler",
         type=NameOrFactory(SAMPLERS),
@@ -110,6 +97,23 @@ _OPTIONS = (
         metavar="N",
         help="Seeds the sampler and each trial.  [default: drawn once, and stored]",
     ),
+)
+_RUNNER = (
+    click.option(
+        "--timeout",
+        type=Duration(),
+        help="Start no trial later than this after the first: 90s, 15m, 2h.",
+    ),
+    click.option(
+        "--workers",
+        type=Count(1, MAX_WORKERS),
+        metavar="N",
+        help="Trials at a time on this host.  [default: the script's n_jobs, or as many as the "
+        "GPUs fit, or 1]",
+    ),
+    click.option("--gpus", metavar="LIST", help="Such as 0,2, or none.  [default: all visible]"),
+    nproc_option,
+    gpus_per_trial_option,
     click.option(
         "--keep-best",
         type=CountOrAll(),
@@ -158,7 +162,16 @@ class ScriptCommand(click.Command):
 
 
 def run_options(function: F) -> F:
-    for option in reversed(_OPTIONS):
+    return _with((*_TARGET, *_SEARCH, *_RUNNER), function)
+
+
+def runner_options(function: F) -> F:
+    """Those that say how trials are run, and not which."""
+    return _with((*_TARGET, *_RUNNER), function)
+
+
+def _with(options: Sequence[Callable[[F], F]], function: F) -> F:
+    for option in reversed(options):
         function = option(function)
     return function
 
@@ -196,6 +209,7 @@ def command(locator: StudyLocator, /, **given: Any) -> None:
     """
     options = to_options(locator, **given)
 
+    from ..supervisor.job import RunnerJob
     from ..supervisor.main import run
 
-    sys.exit(run(options))
+    sys.exit(run(RunnerJob(options)))

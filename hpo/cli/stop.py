@@ -37,8 +37,10 @@ def command(locator: StudyLocator, /, *, now: bool) -> None:
             slurm_arrays.close(session, array, slurm_arrays.State.STOPPED)
         if (key := study_identity.find_study(session, name)) is None:
             return 0
-        runners.request_stop(session, key, runners.Stop.NOW if now else runners.Stop.SOON)
-        return sum(seen.live for seen in runners.heartbeats(session, key))
+        keys = study_identity.with_confirmations(session, key)
+        for each in keys:
+            runners.request_stop(session, each, runners.Stop.NOW if now else runners.Stop.SOON)
+        return sum(seen.live for each in keys for seen in runners.heartbeats(session, each))
 
     if live := locator.write(request):
         when = "now" if now else "after the trials that are running"

@@ -51,6 +51,8 @@ class JoinedStudy:
     """What it held until then, if a runner had joined it before."""
     refusal_if_idle: str | None = None
     """What to say if no trial turns out to be left, as in a grid that is exhausted."""
+    confirmed_folder: str | None = None
+    """If it holds the runs of ``confirm``: the folder of the study that they confirm."""
 
 
 def check_writable(root: Path) -> None:
@@ -87,7 +89,12 @@ def _join(session: Session, name: str, options: RunOptions, script: ScriptSettin
     if created and not wanted:
         raise needs_direction(name)
     key = study_identity.register(session, study_id)
-    stored = Settings.load(study_rows.system_attrs.get(session, study_id))
+    system_attrs = study_rows.system_attrs.get(session, study_id)
+    if attrs.CONFIRMATION in system_attrs:
+        raise UsageError(
+            f"Study {name!r} holds the runs of `trialyard confirm`. Choose another --study."
+        )
+    stored = Settings.load(system_attrs)
     folder = study_folder_name(name, key.uuid)
     if stored is None:
         settings = first_settings(options, script, folder)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ...storage.optuna_storage import Storage
     from ...storage.rows.study_identity import StudyKey
     from ...storage.sql.connection import Session
+    from .run_options import RunOptions
+    from .script_settings import ScriptSettings
     from .settings import Settings
 
 T = TypeVar("T")
@@ -62,7 +64,7 @@ class StudyLocator:
     def study_names(self) -> list[str]:
         from ...storage.rows import study_rows
 
-        return [] if self._missing_file() else list(self.read(study_rows.all_names).values())
+        return [] if self._missing_file() else self.read(study_rows.listed_names)
 
     @cached_property
     def key(self) -> StudyKey:
@@ -70,11 +72,10 @@ class StudyLocator:
         from ...storage.queue import slurm_arrays
         from ...storage.rows import study_identity, study_rows
 
-        names = list(self.read(study_rows.all_names).values())
+        names = self.read(study_rows.listed_names)
         name = names[0] if self.study is None and len(names) == 1 else self.study
-        key = (
-            self.read(lambda s: study_identity.find_study(s, str(name))) if name in names else None
-        )
+        exists = name in self.read(study_rows.all_names).values()
+        key = self.read(lambda s: study_identity.find_study(s, str(name))) if exists else None
         if key is not None:
             return key
         for array in self.read(slurm_arrays.still_open):
@@ -119,3 +120,11 @@ class StudyLocator:
 
         file = sqlite_file(self.url)
         return file if file and not file.exists() else None
+
+
+def study_of_script(options: RunOptions, script: ScriptSettings) -> StudyLocator:
+    """The one that ``run`` would join with this script, or else the only one."""
+    locator = StudyLocator(root=options.root, storage=options.storage or script.storage)
+    stem = options.target.stem
+    name = options.study or script.study or (stem if stem in locator.study_names() else None)
+    return replace(locator, study=name)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import shlex
 from contextlib import closing
+from pathlib import Path
 
 import optuna
 from sqlalchemy.engine import URL
 
 from ...observers.formatting import duration, escape_controls
 from ...storage.errors import StudyGone
-from ...storage.optuna_storage import reopen
+from ...storage.optuna_storage import PATIENCE_SECONDS, database_of, reopen
 from ...storage.queue.runners import Runner
+from ...storage.rows.study_rows import listed_names
 from ...storage.sql.url import has_secret, shown, sqlite_file
 from ..display.styled_text import counted
 from ..display.summary import summarize
@@ -53,7 +55,7 @@ def final_report(
         except KeyError:
             raise StudyGone(joined.key.name) from None
         summary = summarize(study).rstrip()
-        several = len(storage.get_all_studies()) > 1
+        several = len(database_of(storage).read(listed_names, patience=PATIENCE_SECONDS)) > 1
     flags = []
     root = os.path.relpath(options.root)
     if root != "runs":
@@ -63,8 +65,11 @@ def final_report(
         flags += ["--storage", "URL" if has_secret(url) else shown(url)]
     if several:
         flags += ["--study", joined.key.name]
-    commands = [
-        escape_controls(shlex.join(["trialyard", name, *flags])) for name in ("best", "dashboard")
-    ]
+    words = [["best", *flags], ["dashboard", *flags], ["report", *flags]]
+    if len(joined.directions) == 1:
+        arguments = ["--", "ARGS"] if options.arguments else []  # They may hold a secret.
+        target = [word.removeprefix(f"{Path.cwd()}/") for word in options.target.words]
+        words.insert(2, ["confirm", *target, *flags, *arguments])
+    commands = [escape_controls(shlex.join(["trialyard", *each])) for each in words]
     parts = [summary, _GOES_ON.get(stop_reason), "Next:\n  " + "\n  ".join(commands)]
     return "\n\n".join(filter(None, parts))

@@ -31,13 +31,13 @@ from ..ipc.messages import Assignment, Condition, FatalError, Idle, Launch, Load
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..script.written_files import written_paths
-from ..study.join import JoinedStudy, check_writable, join, undo_joining
+from ..study.join import JoinedStudy, check_writable, undo_joining
 from ..study.paused import prune_at_end, record_pruned
-from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
-from .banners import final_report, start_message
+from .banners import start_message
 from .devices import choose_gpus, device_name, gpu_sets, worker_environment
 from .heartbeat import HeartbeatThread
+from .job import RunnerJob
 from .notices import Notices
 from .process import Phase, WorkerProcess
 from .signals import Signals
@@ -60,8 +60,9 @@ class _Membership:
     ids: range
 
 
-def run(options: RunOptions) -> int:
+def run(job: RunnerJob) -> int:
     """Returns the exit status. Raises ``UsageError`` or ``StorageError`` for bad input."""
+    options = job.options
     check_writable(options.root)
     refuse_under_torchrun()
     gpus = gpu_sets(choose_gpus(options.gpus), options)
@@ -71,7 +72,7 @@ def run(options: RunOptions) -> int:
             open_database(url)
     with Signals() as signals, ExitStack() as cleanup:
         try:
-            code = Supervisor(options, gpus, signals, cleanup).run()
+            code = Supervisor(job, gpus, signals, cleanup).run()
         except _Signalled:
             code = 0
         return 128 + signals.received if signals.received else code
@@ -79,9 +80,10 @@ def run(options: RunOptions) -> int:
 
 class Supervisor:
     def __init__(
-        self, options: RunOptions, gpus: list[str], signals: Signals, cleanup: ExitStack
+        self, job: RunnerJob, gpus: list[str], signals: Signals, cleanup: ExitStack
     ) -> None:
-        self._options, self._gpus, self._signals = options, gpus, signals
+        options = self._options = job.options
+        self._job, self._gpus, self._signals = job, gpus, signals
         self._count = options.workers or len(gpus) or 1
         self._launch = Launch(options=options, console=(os.dup(1), os.dup(2)))
         self._screen = cleanup.enter_context(ExitStack())
@@ -94,11 +96,11 @@ class Supervisor:
 
     def run(self) -> int:
         loaded = self._load_first()
-        script = loaded.script
-        member = self._wait_for(_in_thread(partial(self._enter, script)))
+        member = self._wait_for(_in_thread(partial(self._enter, loaded.script)))
+        script = self._job.followed(loaded.script)
         study, options = member.study, self._options
         folder = options.root / study.settings.folder
-        self._prepare_later_loads(loaded, folder)
+        self._prepare_later_loads(loaded, options.root / (study.confirmed_folder or folder))
         if self._count > 1:
             self._notices.meet(Condition.SEVERAL_WORKERS)
         if self._count > 1 or (study.before and study.counts.done):
@@ -151,7 +153,7 @@ class Supervisor:
         if heartbeat.closed(0) and not (heartbeat.error or self._signals.received):
             try:
                 words = self._wait_for(
-                    _in_thread(partial(final_report, pool.stop_reason, study, url, options))
+                    _in_thread(partial(self._job.final_report, pool.stop_reason, study, url))
                 )
             except StudyGone as error:
                 error_text = error_text or str(error)
@@ -240,8 +242,8 @@ class Supervisor:
         raise _Signalled
 
     def _enter(self, script: ScriptSettings) -> _Membership:
-        database, study = join(self._options, script)
-        timeout = self._options.timeout or script.timeout
+        database, study = self._job.join(script)
+        timeout = self._options.timeout or self._job.followed(script).timeout
 
         def register(session: Session) -> _Membership:
             runner = Runner(

@@ -259,7 +259,8 @@ class WorkerPool:
     def _count(self, slot: Slot, error: TrialError) -> None:
         if self._failures.failed(error):
             self._display.say(error.traceback)
-        slot.mention_checkpoint()
+        if self._assignment.study.confirmed_folder is None:
+            slot.mention_checkpoint()
         if stop_message := self._failures.stop_message:
             self._abort(f"{stop_message} The last: {error.reason}")
 

@@ -7,7 +7,7 @@ import gc
 import os
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...storage.errors import StorageError
 from ...trials.command.failures import one_command_for_all_ranks
@@ -111,6 +111,8 @@ class _Takeover:
             self.leader.await_loading()
         supervisor.send(Loaded(spec.script_settings(storage_given=bool(options.storage)), record))
         assignment, habits = supervisor.expect(Assignment), None
+        if assignment.study.confirmed_folder is not None:
+            spec = replace(spec, callbacks=())  # They are there to steer and record the search.
         if not is_sweep_file(options.target.file):
             folder = options.root / assignment.study.settings.folder
             habits = ScriptHabits(spec, self.setup, folder, self.devices, supervisor.send)

@@ -194,6 +194,8 @@ class Attempt(LeaderEvents):
     def _prepare(self, trial: optuna.Trial) -> WorkerHost:
         lease, root, directions = self._buffer.lease, self._options.root, self._study.directions
         seed, source = trial_seed(self._study.settings.seed, lease.number), None
+        if attrs.CONFIRMS in self._buffer.trial.user_attrs:
+            seed = self._buffer.trial.user_attrs[attrs.SEED]
         if resumes := self._buffer.trial.system_attrs.get(attrs.RESUMES):
             seed = seed if resumes["seed"] is None else resumes["seed"]
             source = trial_folders.trial_folder(self._folder.parent, resumes["number"])

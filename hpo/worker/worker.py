@@ -49,6 +49,7 @@ class Worker:
         self.callback_error: BaseException | None = None
         """It is to come out of the script's ``optimize``."""
         self._leader, self._habits = leader, habits
+        self._is_confirming = assignment.study.confirmed_folder is not None
         self._supervisor, self._options = supervisor, options
         self._assignment, self._spec = assignment, spec
         self._watched_spec = replace(spec, objective=habits.call_objective) if habits else spec
@@ -103,7 +104,7 @@ class Worker:
         while not (supervisor.draining or supervisor.interrupted):
             assignment = self._assignment
             future = self._storage.claim(
-                assignment.runner, assignment.worker, self._exhausted, choice
+                assignment.runner, assignment.worker, self._exhausted, choice, self._is_confirming
             )
             while not wait([future], 0.1).done:
                 supervisor.exit_if_interrupted()
@@ -164,7 +165,7 @@ class Worker:
                 output.reopen_closed_streams()
                 if self._habits:
                     self._habits.end_trial()
-        if is_stopped(study) and buffer.ended:
+        if is_stopped(study) and buffer.ended and not self._is_confirming:
             self._storage.stop_study()
         return attempt
 

@@ -119,6 +119,7 @@ def claim(
     worker: int,
     exhausted: Callable[[Session], bool] | None = None,
     choice: Choice | None = None,
+    only_queued: bool = False,
 ) -> Lease | NoTrial:
     """With ``exhausted``, trials draw their parameters one at a time, until it says true.
 
@@ -152,7 +153,7 @@ def claim(
         found = trial_id, choice.resume
     if found is not None:
         paused.forget_outcome(session, found[0])
-    elif has_room and not spent and not (exhausted and exhausted(session)):
+    elif has_room and not (spent or only_queued) and not (exhausted and exhausted(session)):
         found = insert_trial(session, key.study_id, None, leases.database_time(session))
     elif held:
         return _wait_for(held, runner)

@@ -56,6 +56,11 @@ def find_study(session: Session, name: str) -> StudyKey | None:
     return None if study_id is None else _key(session, study_id)
 
 
+def with_confirmations(session: Session, key: StudyKey) -> list[StudyKey]:
+    """The study, and those that hold its ``confirm`` runs."""
+    return [key, *(_key(session, id_) for id_ in study_rows.confirmations(session, key.uuid))]
+
+
 def register(session: Session, study_id: int) -> StudyKey:
     """Give the study its rows in our tables, if it lacks them. Its row must be locked."""
     key = _key(session, study_id)

@@ -9,6 +9,7 @@ from typing import Any
 from optuna.study import StudyDirection
 from sqlalchemy import Integer, TableClause, bindparam, select
 
+from .. import attrs
 from ..sql import tables
 from ..sql.connection import Session, Statement, upsert
 from ..sql.encoding import store_json
@@ -27,6 +28,10 @@ _DIRECTIONS = Statement(
     select(directions.c.direction)
     .where(directions.c.study_id == _STUDY_ID)
     .order_by(directions.c.objective)
+)
+_attr = tables.study_system_attrs.c
+_CONFIRMATIONS = Statement(
+    select(_attr.study_id, _attr.value_json).where(_attr.key == tables.literal(attrs.CONFIRMATION))
 )
 _its_trials = select(trials.c.trial_id).where(trials.c.study_id == _STUDY_ID)
 _DELETE = [
@@ -66,6 +71,18 @@ system_attrs = Attributes(tables.study_system_attrs)
 
 def all_names(session: Session) -> dict[int, str]:
     return {study_id: name for study_id, name in session.all(_ALL)}  # noqa: C416
+
+
+def listed_names(session: Session) -> list[str]:
+    """Of all studies but those that hold the runs of ``confirm``."""
+    hidden = {study_id for study_id, _ in session.all(_CONFIRMATIONS)}
+    return [name for study_id, name in all_names(session).items() if study_id not in hidden]
+
+
+def confirmations(session: Session, uuid: str) -> dict[int, dict[str, Any]]:
+    """The studies that hold the ``confirm`` runs of the one with this UUID, with their plans."""
+    plans = ((study_id, json.loads(text)) for study_id, text in session.all(_CONFIRMATIONS))
+    return {study_id: plan for study_id, plan in plans if plan.get("study") == uuid}
 
 
 def find(session: Session, name: str) -> int | None:

@@ -68,11 +68,15 @@ def find_trial(session: Session, study_id: int, number: int) -> int | None:
 
 
 def insert_trial(
-    session: Session, study_id: int, template: FrozenTrial | None, now: datetime
+    session: Session,
+    study_id: int,
+    template: FrozenTrial | None,
+    now: datetime,
+    first_number: int = 0,
 ) -> tuple[int, int]:
     """Returns its id and number. The study's row must be locked."""
     last = session.all(_LAST_NUMBER, study_id=study_id)[0][0]
-    number = 0 if last is None else last + 1
+    number = max(first_number, 0 if last is None else last + 1)
     session.run(
         _INSERT,
         study_id=study_id,

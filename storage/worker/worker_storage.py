@@ -71,6 +71,7 @@ class WorkerStorage(Storage):
         worker: int,
         exhausted: Callable[[list[FrozenTrial]], bool] | None,
         choice: claims.Choice | None = None,
+        only_queued: bool = False,
     ) -> Future[WriteBuffer | claims.NoTrial]:
         """Take a trial, and read all that it needs to get through an outage."""
         key, cache, every = self._key, self._cache(self._key.study_id), as_states(None)
@@ -82,7 +83,13 @@ class WorkerStorage(Storage):
         def take(session: Session) -> Lease | claims.NoTrial:
             check = is_exhausted if exhausted else None
             return claims.claim(
-                session, key, runner=runner, worker=worker, exhausted=check, choice=choice
+                session,
+                key,
+                runner=runner,
+                worker=worker,
+                exhausted=check,
+                choice=choice,
+                only_queued=only_queued,
             )
 
         def prepare(session: Session, lease: Lease) -> WriteBuffer:

@@ -17,11 +17,14 @@ PUBLIC = {
     "Speed Tee TensorBoard accuracy",
 }
 EVERYWHERE = "--dir --storage --study --single-host"
+RUNNER = (
+    "--timeout --workers --gpus --keep-best --isolate --max-failures --trial-timeout "
+    "--lease-timeout --grace --no-wait --nproc-per-trial --gpus-per-trial -m "
+    "--no-progress --no-tensorboard --no-csv"
+)
 RUN = (
-    "--direction --trials --total-epochs --timeout --workers --gpus --sampler --pruner --seed "
-    "--keep-best --isolate --max-failures --trial-timeout --lease-timeout --grace --no-wait "
-    "--nproc-per-trial --gpus-per-trial -m "
-    "--pause --max-paused --from --baseline --no-progress --no-tensorboard --no-csv"
+    f"{RUNNER} --direction --trials --total-epochs --sampler --pruner --seed "
+    "--pause --max-paused --from --baseline"
 )
 FLAGS = {
     "run": RUN,
@@ -33,8 +36,11 @@ FLAGS = {
     "logs": "--follow -f",
     "stop": "--now",
     "best": "--top --json",
+    "confirm": f"{RUNNER} --top --seeds --json",
+    "report": "-o --output",
+    "doctor": "--json",
     "export": "--format",
-    "replay": "--pdb -m --nproc-per-trial --gpus-per-trial",
+    "replay": "--pdb --seed -m --nproc-per-trial --gpus-per-trial",
     "enqueue": "--from --unchecked --no-prune",
     "retry": "--resume",
     "list": "--json",

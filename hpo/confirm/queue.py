@@ -1,0 +1,168 @@
+"""Queueing the runs of a ``confirm``.
+
+They are the trials of a second study, which ``list`` leaves out. So they get all that any trial
+gets (leases, resume, logs, the live view), and the confirmed study stays as it is.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict, replace
+from datetime import datetime
+
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage import attrs
+from ...storage.files.trial_folders import study_folder_name
+from ...storage.optuna_private import trial_id_of
+from ...storage.rows import study_identity, study_rows
+from ...storage.rows.study_identity import StudyKey
+from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.rows.trial_writes import insert_trial
+from ...storage.snapshots import Budget
+from ...storage.sql.connection import Session
+from ...storage.status.overview import count_trials
+from ...storage.status.ranking import rank
+from ...trials.seeding import trial_seed
+from ..display.styled_text import counted
+from ..errors import UsageError
+from ..import_export.enqueue import waiting_trial
+from ..study.changed_question import what_changed
+from ..study.join import JoinedStudy
+from ..study.run_options import RunOptions
+from ..study.script_settings import ScriptSettings
+from ..study.settings import Settings, first_settings
+from .plan import ConfirmPlan, plans_of
+
+
+def queue_runs(
+    session: Session,
+    key: StudyKey,
+    options: RunOptions,
+    script: ScriptSettings,
+    top: int,
+    seeds: int,
+) -> tuple[JoinedStudy, ConfirmPlan]:
+    """In one transaction. Runs that have ended, or are queued already, are not queued again."""
+    study_identity.read_budget(session, key, lock=True)
+    best = _best_settings(session, key, top)
+    key = study_identity.register(session, key.study_id)
+    original = Settings.load(study_rows.system_attrs.get(session, key.study_id))
+    base_seed = original.seed if original else 0
+    asked = replace(options, sampler="random", pruner="none", seed=base_seed)
+    settings = first_settings(asked, script, folder="")
+    own = _study_of_runs(session, key, settings)
+    earlier = Settings.load(study_rows.system_attrs.get(session, own.study_id))
+    settings = replace(
+        settings,
+        folder=earlier.folder
+        if earlier
+        else study_folder_name(f"{key.name[:50]}-confirm", own.uuid),
+        keep_best=options.keep_best or (earlier or settings).keep_best,
+    )
+    plan = ConfirmPlan(
+        study=key.uuid,
+        candidates=[{"number": t.number, "params": t.params, "value": t.values[0]} for t in best],
+        # No trial has a negative number, so the study has used none of these.
+        seeds=[trial_seed(base_seed, -1 - index) for index in range(seeds)],
+        asked_at=session.now(),
+    )
+    _queue_missing(session, own, plan, best, count_trials(session, key.study_id).total)
+
+    counts = count_trials(session, own.study_id)
+    budget = Budget(trials=counts.total - counts.failed)
+    theirs = study_rows.system_attrs.get(session, key.study_id)
+    stored = {name: theirs[name] for name in (attrs.METRIC_NAMES, attrs.MONITOR) if name in theirs}
+    stored |= {attrs.SETTINGS: settings.stored(), attrs.BUDGET: asdict(budget)}
+    for name, value in (stored | {attrs.CONFIRMATION: plan.stored()}).items():
+        study_rows.system_attrs.set(session, own.study_id, name, value)
+    for name, value in study_rows.user_attrs.get(session, key.study_id).items():
+        study_rows.user_attrs.set(session, own.study_id, name, value)
+    notes = [
+        f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
+        f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
+        *[f"It has no more than {counted(len(best), 'complete setting')}."] * (len(best) < top),
+        *_changes(options, settings, original, earlier),
+    ]
+    joined = JoinedStudy(
+        key=own,
+        directions=tuple(d.name.lower() for d in study_rows.directions_of(session, own.study_id)),
+        settings=settings,
+        budget=budget,
+        joined_at=plan.asked_at,
+        notes=tuple(notes),
+        counts=counts,
+        confirmed_folder=(original or settings).folder,
+    )
+    return joined, plan
+
+
+def _best_settings(session: Session, key: StudyKey, top: int) -> list[FrozenTrial]:
+    """Of trials with the same parameters, only the best is taken."""
+    if len(study_rows.directions_of(session, key.study_id)) > 1:
+        raise UsageError(
+            f"Study {key.name!r} has several objectives, and confirm ranks by one. "
+            "`trialyard replay FILE TRIAL --seed N` trains any trial with another seed."
+        )
+    ranking = rank(session, key.study_id)
+    ids, best = [*ranking.best, *ranking.others], list[FrozenTrial]()
+    while ids and len(best) < top:
+        batch, ids = ids[:100], ids[100:]
+        by_id = {trial_id_of(trial): trial for trial in read_trials(session, batch, curves=False)}
+        for trial in (by_id[trial_id] for trial_id in batch):
+            if len(best) < top and all(trial.params != other.params for other in best):
+                best.append(trial)
+    if not best:
+        why = "meets its constraints" if ranking.infeasible else "is complete"
+        raise UsageError(f"No trial of study {key.name!r} {why} yet. Run the study first.")
+    return best
+
+
+def _study_of_runs(session: Session, key: StudyKey, settings: Settings) -> StudyKey:
+    """Another FUNCTION or other ARGS ask another question, and so share no runs."""
+    question = settings.function, settings.arguments
+    for study_id in plans_of(session, key):
+        stored = Settings.load(study_rows.system_attrs.get(session, study_id))
+        if stored and (stored.function, stored.arguments) == question:
+            study_rows.name_of(session, study_id, lock=True)
+            return study_identity.register(session, study_id)
+    mark = hashlib.sha256(repr((key.uuid, question)).encode()).hexdigest()[:6]
+    directions = study_rows.directions_of(session, key.study_id)
+    study_id, _ = study_rows.create(session, f"{key.name[:490]}-confirm-{mark}", directions)
+    return study_identity.register(session, study_id)
+
+
+def _queue_missing(
+    session: Session, own: StudyKey, plan: ConfirmPlan, best: list[FrozenTrial], study_size: int
+) -> None:
+    runs = read_trials(
+        session, [row[0] for row in list_trials(session, own.study_id)], curves=False
+    )
+    present = {
+        (run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED))
+        for run in runs
+        if run.state is not TrialState.FAIL
+    }
+    # Past the study's own numbers, since many objectives name their files by `trial.number`.
+    first_number = (study_size // 1000 + 1) * 1000
+    for seed in plan.seeds:  # Seed by seed, so that whatever has ended can be compared.
+        for trial in (trial for trial in best if (trial.number, seed) not in present):
+            noted = {attrs.CONFIRMS: trial.number, attrs.SEED: seed, attrs.NO_PRUNE: True}
+            run = waiting_trial(trial.params, noted)
+            insert_trial(session, own.study_id, run, datetime.now(), first_number=first_number)
+
+
+def _changes(
+    options: RunOptions, now: Settings, original: Settings | None, earlier: Settings | None
+) -> list[str]:
+    name = options.target.file.name
+    if earlier and earlier.fingerprint != now.fingerprint:
+        return [
+            f"Warning: {name} has changed since the last confirm, whose runs are kept. If the "
+            "change affects training, `trialyard delete` their study, which is named above."
+        ]
+    if original and (change := what_changed(original, now)):
+        return [f"Warning: the study ran {name} with {change}, so its values may not compare."]
+    if original and original.fingerprint != now.fingerprint:
+        return [f"Warning: {name} has changed since the study ran, so its values may not compare."]
+    return []

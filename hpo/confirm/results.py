@@ -1,0 +1,124 @@
+"""What ``confirm`` has found: its runs, gathered by candidate and compared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from ...storage import attrs
+from ...storage.rows import study_rows
+from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.sql.connection import Session
+from ..study.locator import StudyLocator
+from .plan import ConfirmPlan, plans_of
+from .statistics import differs_from_zero, interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """These are the keys of ``confirm --json``."""
+
+    number: int
+    params: Mapping[str, Any]
+    value: float
+    """The study's."""
+    values: Sequence[float | None]
+    """By seed. ``None`` if that run has failed or not ended, and NaN if it gave no number."""
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+    tied: bool = True
+
+    @property
+    def known(self) -> list[float]:
+        return [value for value in self.values if value is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confirmation:
+    candidates: Sequence[Candidate]
+    """The best mean first."""
+    seeds: Sequence[int]
+    maximize: bool
+    winner: int
+    """The number of the candidate that the study ranked first."""
+    drawn_names: Sequence[str] = ()
+    """Parameters that the runs asked for, and that their candidate did not have."""
+
+    @property
+    def ignores_seed(self) -> bool:
+        repeated = [each.known for each in self.candidates if len(each.known) > 1]
+        return bool(repeated) and all(_is_constant(values) for values in repeated)
+
+
+def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidate]:
+    """With their means, intervals and ties filled in, and the best mean first."""
+
+    def order(candidate: Candidate) -> tuple[bool, float]:
+        mean = math.nan if candidate.mean is None else candidate.mean
+        return (True, 0.0) if math.isnan(mean) else (False, -mean if maximize else mean)
+
+    first, *others = sorted(map(_with_mean, candidates), key=order)
+    return [first, *(replace(one, tied=_is_tied(one, first, len(candidates))) for one in others)]
+
+
+def read_confirmation(locator: StudyLocator) -> Confirmation | None:
+    """That of the study's latest ``confirm``, if any of its runs has ended."""
+    plans = locator.read(lambda session: plans_of(session, locator.key))
+    if not plans:
+        return None
+    study_id = max(plans, key=lambda id_: plans[id_].asked_at)
+    found = locator.read(lambda session: gather(session, study_id, plans[study_id]))
+    return found if any(candidate.known for candidate in found.candidates) else None
+
+
+def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
+    """``study_id`` is that of the study which holds the runs."""
+    ids = [row[0] for row in list_trials(session, study_id)]
+    params = {each["number"]: each["params"] for each in plan.candidates}
+    values: dict[tuple[object, object], float] = {}
+    drawn: set[str] = set()
+    for run in read_trials(session, ids, curves=False):
+        number, seed = run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED)
+        if number in params and run.state in (TrialState.COMPLETE, TrialState.PRUNED):
+            values[number, seed] = run.values[0] if run.state is TrialState.COMPLETE else math.nan
+            drawn |= run.params.keys() - params[number].keys()
+    candidates = [
+        Candidate(**each, values=[values.get((each["number"], seed)) for seed in plan.seeds])
+        for each in plan.candidates
+    ]
+    maximize = study_rows.directions_of(session, study_id) == [StudyDirection.MAXIMIZE]
+    return Confirmation(
+        candidates=compare(candidates, maximize=maximize),
+        seeds=plan.seeds,
+        maximize=maximize,
+        winner=candidates[0].number,
+        drawn_names=sorted(drawn),
+    )
+
+
+def _with_mean(candidate: Candidate) -> Candidate:
+    """A run that gave no number spoils the mean: leaving it out would flatter the setting."""
+    known = candidate.known
+    if not all(map(math.isfinite, known)):
+        return replace(candidate, mean=sum(known))
+    low, high = interval(known) or (None, None)
+    return replace(candidate, mean=fmean(known) if known else None, low=low, high=high)
+
+
+def _is_tied(candidate: Candidate, first: Candidate, count: int) -> bool:
+    pairs = zip(candidate.values, first.values, strict=True)
+    differences = [a - b for a, b in pairs if a is not None and b is not None]
+    if not all(map(math.isfinite, [*candidate.known, *differences])):
+        return not all(map(math.isfinite, first.known))
+    return not differs_from_zero(differences, count)
+
+
+def _is_constant(values: Sequence[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-9) for value in values)

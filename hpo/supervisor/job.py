@@ -1,0 +1,29 @@
+"""The three steps in which ``run`` and ``confirm`` differ. Everything else is the supervisor's."""
+
+from __future__ import annotations
+
+from sqlalchemy.engine import URL
+
+from ...storage.sql.connection import Database
+from ..study.join import JoinedStudy, join
+from ..study.run_options import RunOptions
+from ..study.script_settings import ScriptSettings
+from .banners import final_report
+from .worker_pool import StopReason
+
+
+class RunnerJob:
+    """This class is ``run``'s."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+
+    def join(self, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
+        return join(self.options, script)
+
+    def followed(self, script: ScriptSettings) -> ScriptSettings:
+        """Those of the script's settings that govern the runner once it has joined."""
+        return script
+
+    def final_report(self, stop_reason: StopReason, study: JoinedStudy, url: URL) -> str:
+        return final_report(stop_reason, study, url, self.options)
