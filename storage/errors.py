@@ -10,9 +10,17 @@ class StorageError(StorageInternalError):
 class Unavailable(StorageError):
     """The database is down, out of reach, locked or full. The same work may succeed later."""
 
-    def __init__(self, message: str, *, locked: bool = False) -> None:
+    def __init__(self, message: str, *, locked: bool = False, crowded: bool = False) -> None:
         super().__init__(message)
         self.locked = locked
+        self.crowded = crowded
+        """The server allows no more connections."""
+        self.unconfirmed = False
+        """It was the answer to a commit that was lost, so the work may have been done."""
+
+
+class AccessDenied(StorageError):
+    """The database is read-only, or the role lacks a privilege."""
 
 
 class StudyGone(StorageError):

@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 import servers
-from yard import Yard, require
+from yard import Yard
 
 
 def pytest_configure():
@@ -20,15 +20,14 @@ def server():
     with ExitStack() as stack:
 
         def get(kind):
-            require(servers.installed(kind), servers.PACKAGES[kind])
             if kind not in running:
-                running[kind] = stack.enter_context(servers.Server(kind))
+                running[kind] = stack.enter_context(servers.server_of(kind))
             return running[kind]
 
         yield get
 
 
-@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+@pytest.fixture(params=servers.KINDS)
 def url(request, server, tmp_path):
     """An empty database of each kind."""
     if request.param == "sqlite":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from itertools import chain
@@ -21,7 +22,9 @@ def default_device() -> torch.device:
     import torch
 
     if not torch.cuda.is_available():
-        return torch.device("cpu")
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # As by --gpus none.
+        has_apples = torch.backends.mps.is_available() and not is_hidden
+        return torch.device("mps" if has_apples and current_ranks().size == 1 else "cpu")
     # The runner shows each worker only its own GPUs, which CUDA then numbers from 0.
     return torch.device("cuda", current_ranks().rank % torch.cuda.device_count())
 

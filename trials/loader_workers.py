@@ -11,8 +11,8 @@ from typing import Any
 
 from .context import current_host
 
-# The signal may reach the loader's workers this much sooner than it reaches their parent.
-_SIGNAL_DELAY_SECONDS = 1.0
+# A signal to all of a job's processes may reach a loader's workers this long before their parent.
+SIGNAL_DELAY_SECONDS = 1.0
 
 
 def tolerate_deaths_when_leaving() -> None:
@@ -24,7 +24,7 @@ def tolerate_deaths_when_leaving() -> None:
 
 
 def is_told_to_leave_soon() -> bool:
-    host, deadline = current_host(), time.monotonic() + _SIGNAL_DELAY_SECONDS
+    host, deadline = current_host(), time.monotonic() + SIGNAL_DELAY_SECONDS
     while host and not host.must_leave() and time.monotonic() < deadline:
         time.sleep(0.02)
     return bool(host and host.must_leave())

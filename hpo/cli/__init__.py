@@ -14,7 +14,7 @@ from ...observers.formatting import escape_controls
 from ..errors import UsageError
 
 COMMANDS = (
-    *("run", "submit", "status", "dashboard", "logs", "stop"),
+    *("run", "submit", "doctor", "status", "dashboard", "logs", "stop"),
     *("best", "confirm", "report", "export", "replay", "enqueue", "retry", "list", "delete"),
 )
 

@@ -43,6 +43,7 @@ class Assignment:
     """The study's very first process, whose sampler keeps the seed that it was built with."""
     predecessors: int = 0
     """The processes that were this worker before."""
+    has_gpu: bool = False
 
 
 class Proceed:
@@ -156,6 +157,20 @@ class Notice:
 
     text: str
     only_if: Condition | None = None
+
+
+@dataclass(frozen=True)
+class DeviceInUse:
+    """What torch really trains on. ``None`` is the device that the worker was given."""
+
+    name: str | None
+
+
+@dataclass(frozen=True)
+class NoConnection:
+    """The database has none left for this worker, which keeps asking. ``None``: now it has one."""
+
+    text: str | None
 
 
 @dataclass(frozen=True)

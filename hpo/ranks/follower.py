@@ -16,6 +16,7 @@ from ...storage.attrs import Outcome
 from ...trials.context import Host, Interrupted, running
 from ...trials.ending import Ending, Verdict, ending_after
 from ...trials.error_kinds import is_pruning
+from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
 from ...trials.ranks import Ranks, StepAction, StepPosition
 from ...trials.seeding import seed_trial
 from ..errors import UsageError
@@ -169,7 +170,7 @@ def _run_trial(follower: Follower, spec: ObjectiveSpec, begin: Begin) -> RankEnd
         pass
     except BaseException as error:
         if "DataLoader worker" in str(error):
-            follower.sleep(1.0)  # A signal to all of a job's processes may reach them first.
+            follower.sleep(SIGNAL_DELAY_SECONDS)
         is_shared = follower.was_told_to_prune or (host.ending and host.ending.reason)
         if follower.interrupted or (is_pruning(error) and is_shared):
             return ended

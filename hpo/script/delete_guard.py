@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...storage.files.trial_folders import LOG
-from ...storage.sql.schema import has_our_tables
+from ...storage.sql.sqlite_files import has_our_tables
 
 
 def holds_a_study(folder: Path) -> bool:

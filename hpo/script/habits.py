@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,6 @@ from .trial_files import TrialFiles
 from .user_code import users_stack
 from .written_files import shown
 
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 # Past its first trials, a worker compares variables only while that takes this share of its time.
 _ALWAYS_COMPARED = 20
 _SHARE_OF_TIME = 0.01
@@ -43,10 +42,10 @@ class ScriptHabits:
         spec: ObjectiveSpec,
         setup: SetUpFiles,
         study_folder: Path,
-        devices: str | None,
+        devices: Mapping[str, str | None],
         send: Callable[[Notice], None],
     ) -> None:
-        """``devices`` is the worker's ``CUDA_VISIBLE_DEVICES`` from before the script began."""
+        """``devices`` has ``CUDA_VISIBLE_DEVICES`` and its kin from before the script began."""
         self._spec, self._devices, self._send = spec, devices, send
         self._said: set[str] = set()
         self._stack = users_stack()
@@ -125,14 +124,14 @@ class ScriptHabits:
             )
 
     def _check_devices(self) -> None:
-        now = os.environ.get(VISIBLE_DEVICES)
-        if now != self._devices and now not in ("", "-1"):  # Those two choose the CPU.
-            self._warn(
-                f"Warning: the script overwrites {VISIBLE_DEVICES}, by which each worker gets a "
-                "GPU of its own, so workers may crowd onto one. Remove that line, and choose "
-                "the GPUs with --gpus.",
-                Condition.SEVERAL_WORKERS,
-            )
+        for name, before in self._devices.items():
+            if os.environ.get(name) not in (before, "", "-1"):  # The last two choose the CPU.
+                self._warn(
+                    f"Warning: the script overwrites {name}, by which each worker gets a GPU of "
+                    "its own, so workers may crowd onto one. Remove that line, and choose the "
+                    "GPUs with --gpus.",
+                    Condition.SEVERAL_WORKERS,
+                )
 
     def _check_error(self, error: Exception) -> None:
         if is_pruning(error) or isinstance(error, self._spec.catch) or not self._stack:

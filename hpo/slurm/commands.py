@@ -1,20 +1,31 @@
-"""Slurm's own commands: sbatch, squeue, scontrol and scancel."""
+"""Slurm's own commands: sbatch, squeue, sinfo, scontrol and scancel."""
 
 from __future__ import annotations
 
 import re
 import shutil
 import subprocess
+import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import UsageError
 
 _TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
+_NO_ANSWER = re.compile(
+    r"timed out|Unable to contact slurm controller|Zero Bytes were|in standby mode"
+    r"|temporarily unavailable|Connection (reset|refused)|Communication connection failure"
+)
+RETRY_PAUSES_SECONDS = (1.0, 3.0, 10.0)
 
 
 class SlurmError(UsageError):
     """A command is missing, or said no."""
+
+
+class ControllerSilent(SlurmError):
+    """It is busy or down. What was asked of it may or may not have been done."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +57,55 @@ def require(program: str) -> None:
         )
 
 
-def sbatch(script: str, options: Sequence[str], environment: Mapping[str, str]) -> tuple[str, str]:
-    """Returns the job's id, and whatever else sbatch had to say."""
-    done = _call("sbatch", *options, "--parsable", script=script, environment=environment)
-    if not (ids := re.findall(r"^(\d+)(?:;.*)?$", done.stdout, re.MULTILINE)):
-        raise SlurmError(f"sbatch gave no job id.\n{done.stdout}{done.stderr}".strip())
-    return ids[-1], done.stderr.strip()
+def sbatch(
+    script: str, options: Sequence[str], environment: Mapping[str, str], *, name: str, token: str
+) -> tuple[str, str]:
+    """Returns the job's id, and whatever else sbatch had to say.
+
+    A controller that does not answer in time may take the job all the same. So before another
+    try, we look for a job of this name whose script holds the token.
+    """
+    for tries, pause in enumerate((*RETRY_PAUSES_SECONDS, None)):
+        try:
+            words = ("sbatch", *options, "--parsable")
+            done = _call(*words, script=script, environment=environment, pauses=())
+        except ControllerSilent:
+            if pause is None:
+                raise
+            _pause("sbatch", pause)
+            if taken := _arrays_with(name, token):
+                return _only(taken[0], taken), ""
+            continue
+        if ids := re.findall(r"^(\d+)(?:;.*)?$", done.stdout, re.MULTILINE):
+            return _only(ids[-1], _arrays_with(name, token) if tries else []), done.stderr.strip()
+        break
+    raise SlurmError(f"sbatch gave no job id.\n{done.stdout}{done.stderr}".strip())
+
+
+def _arrays_with(name: str, token: str) -> list[str]:
+    listed = _call("squeue", "--noheader", "--all", "--me", "-o", "%F %j").stdout.splitlines()
+    rows = (line.partition(" ") for line in listed)
+    arrays = sorted({array for array, _, its_name in rows if its_name == name})
+    return [a for a in arrays if token in _call("scontrol", "write", "batch_script", a, "-").stdout]
+
+
+def _only(kept: str, arrays: Sequence[str]) -> str:
+    for array in set(arrays) - {kept}:
+        cancel(array)
+    return kept
+
+
+def partitions(seconds: float) -> list[str]:
+    """Those that take jobs. It asks once, and waits no longer than this."""
+    lines = _call("sinfo", "--noheader", "-o", "%a %R", pauses=(), seconds=seconds).stdout
+    return sorted({line[3:] for line in lines.splitlines() if line.startswith("up ")})
+
+
+def kill_wait_seconds(seconds: float) -> int | None:
+    """The time between Slurm's SIGTERM and its SIGKILL."""
+    config = _call("scontrol", "show", "config", pauses=(), seconds=seconds).stdout
+    found = re.search(r"^KillWait\s*=\s*(\d+)", config, re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def states(array: str, name: str) -> list[str]:
@@ -111,12 +165,39 @@ def postpone(job: str, *, after: Sequence[str], minutes: int) -> None:
 
 
 def _call(
-    *words: str, script: str = "", environment: Mapping[str, str] | None = None
+    *words: str,
+    script: str = "",
+    environment: Mapping[str, str] | None = None,
+    pauses: Sequence[float] = RETRY_PAUSES_SECONDS,
+    seconds: float | None = None,
 ) -> subprocess.CompletedProcess[str]:
+    """A busy controller times out now and then. So the command must be safe to repeat."""
     require(words[0])
-    done = subprocess.run(
-        words, input=script, env=environment, capture_output=True, text=True, errors="replace"
+    try:
+        done = subprocess.run(
+            words,
+            input=script,
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise ControllerSilent(f"{words[0]} got no answer within {seconds:g} s") from None
+    if not done.returncode:
+        return done
+    said = (done.stderr or done.stdout).strip() or f"{words[0]} failed."
+    if not _NO_ANSWER.search(said):
+        raise SlurmError(said)
+    if not pauses:
+        raise ControllerSilent(said)
+    _pause(words[0], pauses[0])
+    return _call(*words, script=script, environment=environment, pauses=pauses[1:])
+
+
+def _pause(program: str, seconds: float) -> None:
+    print(
+        f"Slurm's controller did not answer {program}. Trying again.", file=sys.stderr, flush=True
     )
-    if done.returncode:
-        raise SlurmError((done.stderr or done.stdout).strip() or f"{words[0]} failed.")
-    return done
+    time.sleep(seconds)

@@ -156,8 +156,10 @@ class ArrayJob:
         # After SIGTERM we ask first: SIGKILL may come before the runner has gone.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         standing, code = commands.JobStatus(), 128 + signal.SIGTERM
-        with suppress(commands.SlurmError):
+        try:
             standing = commands.job_status(self._job)
+        except commands.SlurmError as error:
+            _say(f"Slurm did not say why this job got a signal: {error}")
         if standing.preempted:
             code = self._requeue_job("The job was preempted.", code, False)
         elif standing.out_of_time:

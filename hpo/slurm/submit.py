@@ -16,10 +16,13 @@ from ...storage.queue.slurm_arrays import Submission
 from ...storage.snapshots import Budget
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import has_secret, shown
+from ..doctor.checks import as_warnings, starting_warnings
+from ..doctor.slurm import check_reach_of_jobs
 from ..errors import UsageError
 from ..study.join import check_writable
 from ..study.run_options import RunOptions
 from ..study.starting_points import baseline_of, find_earlier
+from ..supervisor.gpu_discovery import VARIABLES
 from . import commands
 from .batch_script import STORAGE_VARIABLE, Batch, log_pattern, render
 from .preflight import check_no_password, check_study, scan_script, shared_url
@@ -70,18 +73,22 @@ class Request:
         check_writable(self._logs or run.root)
         _check_log_folders(self._options)
         with closing(open_database(self._url)) as database:
+            database.check_writable()
             budget = database.read(lambda session: check_study(session, run, self._scan))
             if run.from_study:
                 database.read(partial(find_earlier, name=run.from_study, own_name=study))
-            job, said = self._sbatch(script, options)
+            # Each job's runner has a connection, and so has the process that watches over it.
+            jobs = min(self._resources.jobs, self._resources.at_once or self._resources.jobs)
+            checked = starting_warnings(database, run.root, jobs * (run.workers or 1), 2 * jobs - 1)
             name = job_name(self._resources, study)
+            job, said = self._sbatch(script, options, name)
             new = Submission(token=self._token, job=job, job_name=name, study_name=study)
             try:
                 database.write(lambda session: slurm_arrays.add(session, new), patience=10)
             except BaseException:  # `stop` could not find these jobs.
                 commands.cancel(job)
                 raise
-        notes = (*said.splitlines(), *self._warnings(budget))
+        notes = (*said.splitlines(), *checked, *self._warnings(budget))
         return Submitted(job=job, study=study, logs=self._logs, notes=notes)
 
     def hint(self, command: str) -> str:
@@ -106,14 +113,21 @@ class Request:
         )
         return render(batch)
 
-    def _sbatch(self, script: str, options: list[str]) -> tuple[str, str]:
+    def _sbatch(self, script: str, options: list[str], name: str) -> tuple[str, str]:
         folders = [self._logs, *self._logs.parents] if self._logs else []
         made = [folder for folder in folders if not folder.exists()]
         for folder in reversed(made):
             folder.mkdir(exist_ok=True)
         try:
             # A site's SBATCH_ variables outrank the script's lines, but not arguments.
-            return commands.sbatch(script, options, self._environment())
+            return commands.sbatch(
+                script, options, self._environment(), name=name, token=self._token
+            )
+        except commands.ControllerSilent as error:
+            raise UsageError(
+                f"Slurm's controller does not answer.\n{error}\n"
+                "It may have taken the job even so: look at `squeue --me` before you submit again."
+            ) from None
         except commands.SlurmError as error:
             with suppress(OSError):
                 for folder in made:
@@ -128,7 +142,7 @@ class Request:
             name: value
             for name, value in os.environ.items()
             if name.startswith(_CLIENT_VARIABLES)
-            or not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))
+            or not name.startswith(("SLURM_", "GPU_DEVICE_ORDINAL", *VARIABLES))
         }
         return kept | {STORAGE_VARIABLE: str(self._run.storage)}
 
@@ -140,10 +154,7 @@ class Request:
                 "Warning: the study has no --trials, --total-epochs or --timeout. "
                 "Its jobs will be requeued until `trialyard stop`."
             )
-        host = self._url.host or "localhost"
-        if host in ("localhost", "::1") or host.startswith("127."):
-            warnings.append(f"Warning: only jobs on this host can reach a database at {host}.")
-        return warnings
+        return warnings + as_warnings(check_reach_of_jobs(self._url))
 
 
 def _check_log_folders(options: list[str]) -> None:

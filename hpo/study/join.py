@@ -55,11 +55,14 @@ class JoinedStudy:
     """If it holds the runs of ``confirm``: the folder of the study that they confirm."""
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
 def check_writable(root: Path) -> None:
     """Without making the folder: the command may still be refused."""
-    nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        tempfile.TemporaryFile(dir=nearest_existing(root)).close()
     except OSError as error:
         raise UsageError(
             f"Cannot write to {root}: {error.strerror}. Choose another folder with --dir."

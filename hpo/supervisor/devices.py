@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
-from typing import Any
 
 import psutil
 
 from ..cpus import count_from_env, usable_cpus
 from ..errors import UsageError
 from ..study.run_options import RunOptions
+from .gpu_discovery import CUDA, HIP, installed_gpus, visibility_variable
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _TOKEN = re.compile(r"[0-9]+|(GPU|MIG)-[0-9A-Za-z/-]+")
-# Unlike having no token, this one hides a GPU that NVML can't see, such as AMD's.
+# Unlike having no token, this one also hides a GPU that we have not found.
 _HIDE_ALL = ""
 
 
 def choose_gpus(flag: str | None) -> list[str]:
-    """One value of ``CUDA_VISIBLE_DEVICES`` for each GPU to use, given ``--gpus``.
+    """One value of ``CUDA_VISIBLE_DEVICES``, or of AMD's variable, for each GPU to use, given ``--gpus``.
 
     With no GPU in sight the list is empty. Where GPUs must be hidden, as for ``none``, it holds the
     empty token alone. So the default number of workers is ``len(gpus) or 1``.
@@ -28,16 +26,18 @@ def choose_gpus(flag: str | None) -> list[str]:
     word = None if flag is None else flag.strip().lower()
     if word == "none":
         return [_HIDE_ALL]
-    inherited = os.environ.get(_VISIBLE)
+    inherited = os.environ.get(visibility_variable())
     if flag is None:
-        return _allocated(list(_installed())) if inherited is None else _parse(inherited)
+        return _allocated(list(installed_gpus())) if inherited is None else _parse(inherited)
     asked = [entry.strip() for entry in flag.split(",")]
     if not all(map(_TOKEN.fullmatch, asked)):
         raise UsageError(
             f"--gpus {flag!r} is not a list of GPUs. "
             "Give their numbers, as in --gpus 0,2, or their UUIDs, or --gpus none."
         )
-    visible = _installed() if inherited is None else {token: token for token in _parse(inherited)}
+    visible = (
+        installed_gpus() if inherited is None else {token: token for token in _parse(inherited)}
+    )
     chosen = [_find(entry, visible, inherited) for entry in asked]
     if len(set(chosen)) < len(chosen):
         raise UsageError(
@@ -47,7 +47,7 @@ def choose_gpus(flag: str | None) -> list[str]:
 
 
 def gpu_sets(gpus: list[str], options: RunOptions) -> list[str]:
-    """A value of ``CUDA_VISIBLE_DEVICES`` for each trial that fits. No two share a GPU."""
+    """A value of that variable for each trial that fits. No two share a GPU."""
     ranks, asked, count = (
         options.nproc_per_trial,
         options.gpus_per_trial,
@@ -72,10 +72,14 @@ def gpu_sets(gpus: list[str], options: RunOptions) -> list[str]:
 
 def worker_environment(slot: int, workers: int, gpus: list[str], ranks: int = 1) -> dict[str, str]:
     """The variables to add for the worker in this slot, which counts from 0."""
-    added = {}
+    added, variable = {}, visibility_variable() if gpus else CUDA
     if gpus:
-        added[_VISIBLE] = gpus[slot % len(gpus)]
-    if any(gpus) and _VISIBLE not in os.environ:
+        added[variable] = gpus[slot % len(gpus)]
+    if variable == HIP:
+        added[CUDA] = added[HIP]  # Some libraries insist that the two agree.
+    if variable != CUDA and not any(gpus):
+        added |= {CUDA: _HIDE_ALL, HIP: "-1"}  # HIP may take an empty value for none at all.
+    if any(gpus) and variable == CUDA and CUDA not in os.environ:
         # These numbers are NVML's. Left alone, CUDA would put the fastest GPU first.
         added["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     # torch, MKL and OpenBLAS all follow this one, unless the user has set their own.
@@ -115,7 +119,7 @@ def _allocated(installed: list[str]) -> list[str]:
 
 
 def _find(entry: str, visible: dict[str, str], inherited: str | None) -> str:
-    tokens = list(visible)
+    tokens, variable = list(visible), visibility_variable()
     if entry.isdecimal():
         matches = tokens[int(entry) : int(entry) + 1]
     else:
@@ -125,45 +129,15 @@ def _find(entry: str, visible: dict[str, str], inherited: str | None) -> str:
     if matches:
         raise UsageError(f"--gpus {entry} fits {len(matches)} GPUs. Give more of the UUID.")
     if tokens:
-        within = "" if inherited is None else f" within {_VISIBLE}={inherited!r}"
+        within = "" if inherited is None else f" within {variable}={inherited!r}"
         numbers = ", ".join(map(str, range(len(tokens))))
         raise UsageError(f"There is no GPU {entry}{within}. Give --gpus some of: {numbers}.")
     if inherited is not None:
         raise UsageError(
-            f"--gpus asks for GPU {entry}, but {_VISIBLE}={inherited!r} hides every GPU. "
+            f"--gpus asks for GPU {entry}, but {variable}={inherited!r} hides every GPU. "
             "Unset it, or drop --gpus."
         )
     raise UsageError(
         f"--gpus asks for GPU {entry}, but NVIDIA's driver is missing or reports no GPU. "
-        f"Check nvidia-smi, or drop --gpus and name the devices in {_VISIBLE}, which is trusted."
+        f"Check nvidia-smi, or drop --gpus and name the devices in {variable}, which is trusted."
     )
-
-
-def _installed() -> dict[str, str]:
-    """The token of each device that NVML lists, with its UUID."""
-    import pynvml
-
-    found: dict[str, str] = {}
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                with suppress(pynvml.NVMLError):
-                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    found |= _instances(handle) or {str(index): pynvml.nvmlDeviceGetUUID(handle)}
-        finally:
-            pynvml.nvmlShutdown()
-    return found
-
-
-def _instances(handle: Any) -> dict[str, str]:
-    """A partitioned GPU can be used only through its MIG instances."""
-    import pynvml
-
-    uuids = []
-    with suppress(pynvml.NVMLError):
-        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            with suppress(pynvml.NVMLError):
-                instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
-                uuids.append(pynvml.nvmlDeviceGetUUID(instance))
-    return {uuid: uuid for uuid in uuids}

@@ -128,10 +128,10 @@ class HeartbeatThread:
         database, key, runner = self._database, self._key, self.runner
         if closing:
             self._do_jobs()
-            database.write(self._leave)
+            self._write(self._leave)
         elif time.monotonic() - self._heartbeat_at >= self._interval / 2:
             self._heartbeat_at = time.monotonic()
-            database.write(lambda session: runners.write_heartbeat(session, key, runner))
+            self._write(lambda session: runners.write_heartbeat(session, key, runner))
         self._do_jobs()
         began_at = time.monotonic()
         held = database.read(lambda session: leases.held_leases(session, key))
@@ -154,8 +154,19 @@ class HeartbeatThread:
     def _do_jobs(self) -> None:
         while self._jobs:
             job, future = self._jobs[0]
-            future.set_result(self._database.write(job))
+            future.set_result(self._write(job))
             self._jobs.popleft()
+
+    def _write(self, job: Callable[[Session], T]) -> T:
+        """After a lost answer it is repeated at once. If the whole cycle began again instead, a
+        connection that loses every second answer would always lose the same write's.
+        """
+        try:
+            return self._database.write(job)
+        except Unavailable as error:
+            if not error.unconfirmed:
+                raise
+        return self._database.write(job)
 
     def _leave(self, session: Session) -> None:
         for lease in leases.held_leases(session, self._key):

@@ -26,6 +26,7 @@ from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file
 from ..display.live import open_display
 from ..display.nonblocking_writer import NonBlockingWriter
+from ..doctor.checks import starting_warnings
 from ..errors import UsageError
 from ..ipc.messages import Assignment, Condition, FatalError, Idle, Launch, Loaded, Notice, Shutdown
 from ..ranks.messages import RankEnded
@@ -69,7 +70,7 @@ def run(job: RunnerJob) -> int:
     if options.storage:  # A bad URL is refused before the script takes its time to load.
         url = parse_url(options.storage)
         if not (file := sqlite_file(url)) or file.exists():
-            open_database(url)
+            open_database(url).check_writable()
     with Signals() as signals, ExitStack() as cleanup:
         try:
             code = Supervisor(job, gpus, signals, cleanup).run()
@@ -148,6 +149,7 @@ class Supervisor:
             self._shut_down_workers(but=epilogue_worker)
         finally:
             self._leave(heartbeat)
+        member.database.close_if_idle()  # The summary may need its connection.
         self._screen.close()
         error_text = pool.error_text
         if heartbeat.closed(0) and not (heartbeat.error or self._signals.received):
@@ -243,6 +245,8 @@ class Supervisor:
 
     def _enter(self, script: ScriptSettings) -> _Membership:
         database, study = self._job.join(script)
+        warnings = starting_warnings(database, self._options.root, self._count)
+        study = replace(study, notes=(*study.notes, *warnings))
         timeout = self._options.timeout or self._job.followed(script).timeout
 
         def register(session: Session) -> _Membership:

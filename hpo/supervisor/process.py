@@ -41,6 +41,8 @@ class WorkerProcess:
         self.rank_ended: RankEnded | None = None
         self.stop_requested = False
         """Whether its death would be our doing, and no fault of its trial."""
+        self.unconnected_since: float | None = None
+        """While the database has no connection left for it."""
         self.log: LogTail | None = None
         self._kill_at: float | None = None
         self._activity: tuple[LiveProgress, float] | None = None

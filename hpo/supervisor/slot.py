@@ -15,7 +15,15 @@ from ...storage.queue.leases import Failure
 from ...storage.snapshots import LiveProgress, WorkerStatus
 from ...storage.sql.url import scrub
 from ..display.live import Display
-from ..ipc.messages import DatabaseWait, Ended, LeaseRevoked, Progressed, Returned, Started
+from ..ipc.messages import (
+    DatabaseWait,
+    DeviceInUse,
+    Ended,
+    LeaseRevoked,
+    Progressed,
+    Returned,
+    Started,
+)
 from ..ranks.messages import RankEnded
 from ..worker.output import PARAMETER_PREFIX
 from .heartbeat import StudySnapshot
@@ -30,6 +38,7 @@ GRACE_SECONDS = 5.0
 class Slot:
     def __init__(self, index: int, device: str, display: Display) -> None:
         self.index, self.device = index, device
+        self._device_in_use: str | None = None
         self.id = 0
         self.process: WorkerProcess | None = None
         self.pending_requeue: Future[Failure | None] | None = None
@@ -41,9 +50,15 @@ class Slot:
         self._log_path: Path | None = None
         self.traceback = ""
         """Of the rank whose error has ended its last process."""
-        self._trial: int | None = None
+        self.trial = 0
+        """The number of the last one that it began."""
         self._leased_at = 0.0
         self._dropping = False
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether it counts among the study's workers."""
+        return not (self.retired or (self.process and self.process.unconnected_since))
 
     def status(self, job: str | None) -> WorkerStatus:
         process = self.process
@@ -51,7 +66,7 @@ class Slot:
             id=self.id,
             host=socket.gethostname(),
             pid=process.pid if process else None,
-            device=self.device,
+            device=self._device_in_use or self.device,
             job=job,
             activity=process.activity if process else None,
         )
@@ -77,10 +92,10 @@ class Slot:
     def mention_checkpoint(self) -> None:
         """After its trial has failed."""
         with suppress(OSError):
-            if self._log_path and self._trial is not None and has_checkpoint(self._log_path.parent):
+            if self._log_path and has_checkpoint(self._log_path.parent):
                 hint = (
-                    f"Trial {self._trial} keeps its checkpoint: "
-                    f"`trialyard retry {self._trial} --resume` goes on from it."
+                    f"Trial {self.trial} keeps its checkpoint: "
+                    f"`trialyard retry {self.trial} --resume` goes on from it."
                 )
                 self._display.say(hint)
                 with self._log_path.open("a") as log:
@@ -142,12 +157,15 @@ class Slot:
             case Progressed(epochs, steps):
                 process.progress = epochs, steps
                 return False
+            case DeviceInUse(name):
+                self._device_in_use = name
+                return False
             case DatabaseWait(seconds):
                 process.extend_timeout(seconds)
                 return False
             case Started(lease=lease, log=log):
                 process.lease, process.progress, self._log_path = lease, (0, 0), log
-                self._trial = lease.number
+                self.trial = lease.number
                 process.trial_began = self._leased_at = time.monotonic()
                 process.activity = LiveProgress(trial=lease.number, elapsed_seconds=0.0)
                 with suppress(OSError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -24,9 +25,11 @@ from ..ipc.messages import (
     Idle,
     Interrupt,
     Loaded,
+    NoConnection,
     Notice,
     Proceed,
     Refused,
+    Shutdown,
     Started,
     TrialError,
 )
@@ -34,6 +37,7 @@ from ..script.loader import SETUP_RUNS_AGAIN
 from ..study.run_options import RunOptions
 from ..study.settings import fingerprint
 from .failure_limit import FailureLimit
+from .gpu_health import GpuHealth
 from .heartbeat import HeartbeatThread
 from .notices import Notices
 from .process import Phase, WorkerProcess
@@ -43,6 +47,8 @@ from .worker_exits import OomKillCounter, describe_exit, requeue_or_fail
 
 TICK_SECONDS = 0.25
 MAX_FAILED_STARTS = 3
+# A runner gives up if none of its workers gets a first connection for this long.
+CONNECTION_SECONDS = 10.0
 
 
 class StopReason(IntEnum):
@@ -86,16 +92,20 @@ class WorkerPool:
             display,
         )
         self._failures = FailureLimit(options.max_failures)
+        limit = options.max_failures or RunOptions.max_failures
+        self._gpu_health = GpuHealth((slot.device for slot in slots), limit)
         self._memory = OomKillCounter()
         self._deadline: float | None = None
         self._fingerprint = assignment.study.settings.fingerprint
         self._interrupting = self._keeps_idle_workers = False
         self._drawn_at = 0.0
+        self._crowding: str | None = None
 
     def run(self) -> None:
         """Returns when every worker is idle or gone."""
         while True:
             self._check_stop_requests()
+            self._check_connections()
             for slot in self._slots:
                 self._poll(slot)
             self._publish()
@@ -112,13 +122,17 @@ class WorkerPool:
     def assign(self, slot: Slot, process: WorkerProcess) -> None:
         is_first = slot.id == 0 and not slot.assignments
         assignment = replace(
-            self._assignment, worker=slot.id, is_first=is_first, predecessors=slot.assignments
+            self._assignment,
+            worker=slot.id,
+            is_first=is_first,
+            predecessors=slot.assignments,
+            has_gpu=not slot.device.endswith("cpu"),
         )
         if slot.assignments:
             self._notices.meet(Condition.SEVERAL_PROCESSES)
         slot.assignments += 1
         process.phase = Phase.WORKING
-        if self.stop_reason:
+        if self.stop_reason or slot.retired:
             process.channel.send(Drain())
         process.channel.send(assignment)
 
@@ -137,6 +151,12 @@ class WorkerPool:
             self._drain(StopReason.STOPPED)
         elif stop is Stop.STUDY or (self._deadline and time.monotonic() >= self._deadline):
             self._drain(StopReason.FINISHED)
+
+    def _check_connections(self) -> None:
+        if self._crowding and not self.has_started_a_trial:
+            since = [process.unconnected_since or math.inf for process in self._processes()]
+            if since and time.monotonic() - max(since) > CONNECTION_SECONDS:
+                self._abort(f"No worker could connect. {self._crowding}")
 
     def _drain(self, stop_reason: StopReason) -> None:
         first, self.stop_reason = not self.stop_reason, max(self.stop_reason, stop_reason)
@@ -211,10 +231,19 @@ class WorkerPool:
                     process.channel.send(Proceed())
                 elif stored:
                     self._failures.succeeded()
+                    self._gpu_health.succeeded(slot.device)
                 if self._interrupting:
                     process.kill_in(GRACE_SECONDS)
             case Notice():
                 self._notices.add(message)
+            case NoConnection(text):
+                process.unconnected_since = time.monotonic() if text else None
+                if text and not self._crowding:
+                    self._crowding = text
+                    self._display.say(
+                        f"Warning: worker {slot.id} is waiting for a connection, and the workers "
+                        f"that have one go on. {text}"
+                    )
             case Refused(text):
                 self.is_refused |= self.error_text is None
                 self._abort(text)
@@ -224,7 +253,10 @@ class WorkerPool:
                 self._drain(StopReason.FINISHED)
             case Idle(reason):
                 self._set_idle(process)
-                if reason is not NoTrial.STOPPED:  # The next snapshot tells who stopped it.
+                if slot.retired:
+                    process.channel.send(Shutdown())
+                    process.kill_in(GRACE_SECONDS)
+                elif reason is not NoTrial.STOPPED:  # The next snapshot tells who stopped it.
                     self._drain(StopReason[reason.name])
             case FatalError(text):
                 process.kill_in(GRACE_SECONDS)
@@ -257,12 +289,30 @@ class WorkerPool:
                 self._display.say(f"Warning: {name} has changed, and new workers run the new code.")
 
     def _count(self, slot: Slot, error: TrialError) -> None:
-        if self._failures.failed(error):
+        if self._failures.failed(error, slot.device):
             self._display.say(error.traceback)
         if self._assignment.study.confirmed_folder is None:
             slot.mention_checkpoint()
-        if stop_message := self._failures.stop_message:
+        if slot.retired:
+            self._failures.forget(slot.device)
+        elif not error.expected and (failed := self._gpu_health.failed(slot.device, slot.trial)):
+            self._retire_gpu(slot.device, failed)
+        is_undecided = self._gpu_health.is_one_still_sound and not error.expected
+        if (stop_message := self._failures.stop_message) and not is_undecided:
             self._abort(f"{stop_message} The last: {error.reason}")
+
+    def _retire_gpu(self, device: str, failed: list[int]) -> None:
+        self._failures.forget(device)
+        self._display.say(
+            f"Warning: {len(failed)} trials in a row failed on {device}, so it is taken out of "
+            "use, and the other GPUs go on. `trialyard doctor` checks it, and `trialyard retry "
+            f"{' '.join(map(str, failed))}` queues those trials again."
+        )
+        for slot in self._slots:
+            if slot.device == device:
+                slot.retired = True
+                if slot.process and slot.process.phase is Phase.WORKING:
+                    slot.process.channel.send(Drain())
 
     def _on_exit(self, slot: Slot, process: WorkerProcess, code: int) -> None:
         worker_exit = slot.worker_exit(process, code, self._memory)
@@ -293,7 +343,7 @@ class WorkerPool:
             return
         self._drawn_at = now
         self._memory.update()
-        own = tuple(slot.status(heartbeat.runner.job) for slot in self._slots if not slot.retired)
+        own = tuple(slot.status(heartbeat.runner.job) for slot in self._slots if slot.is_at_work)
         left = heartbeat.runner.seconds_left if self._deadline is None else self._deadline - now
         heartbeat.runner = replace(
             heartbeat.runner, workers=own, seconds_left=left and max(0.0, left)

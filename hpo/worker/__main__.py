@@ -15,10 +15,11 @@ from ..errors import UsageError
 from ..ipc.messages import Assignment, FatalError, Launch, Loaded, Shutdown
 from ..ranks.leader import Leader, RankFailure
 from ..script.after_optimize import pass_on_ctrl_c, warn_of_later_optimize
-from ..script.habits import VISIBLE_DEVICES, ScriptHabits
+from ..script.habits import ScriptHabits
 from ..script.loader import ScriptError, run_file, user_traceback
 from ..script.setup_files import SetUpFiles
 from ..script.spec import ObjectiveSpec
+from ..supervisor.gpu_discovery import VARIABLES
 from ..sweep import is_sweep_file
 from . import lingering_threads
 from .hard_exit import await_kill
@@ -45,7 +46,8 @@ def main() -> None:
             options, lambda ended: None if supervisor.interrupted else supervisor.send(ended)
         )
     setup = SetUpFiles(options, launch.study_folder, launch.first_setup)
-    takeover = _Takeover(supervisor, launch, leader, setup, os.environ.get(VISIBLE_DEVICES))
+    devices = {name: os.environ.get(name) for name in VARIABLES}
+    takeover = _Takeover(supervisor, launch, leader, setup, devices)
     try:
         run_file(options.target, options.arguments, takeover)
     except (UsageError, ScriptError) as error:
@@ -65,7 +67,7 @@ class _Takeover:
     launch: Launch
     leader: Leader | None
     setup: SetUpFiles
-    devices: str | None
+    devices: dict[str, str | None]
     older_threads: set[threading.Thread] = field(default_factory=set)
 
     def __call__(self, spec: ObjectiveSpec | UsageError) -> None:

@@ -30,6 +30,7 @@ from ...trials.context import Interrupted, TrialInfo, running
 from ...trials.early_stopping import Direction
 from ...trials.ending import BadResult, Ending, checked_values, ending_after, ending_with
 from ...trials.error_kinds import corrupts_cuda_context, is_pruning
+from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
 from ...trials.report_driver import ReportDriver
 from ...trials.seeding import seed_trial, trial_seed
 from ..ipc.messages import Notice, Returned, Started, TrialError
@@ -45,6 +46,7 @@ from ..study.join import JoinedStudy
 from ..study.run_options import RunOptions
 from . import output
 from .epoch_totals import epoch_totals
+from .gpu_check import GpuCheck
 from .hard_exit import await_kill
 from .host import WorkerHost
 from .observed_trial import observe_trial
@@ -83,9 +85,10 @@ class Attempt(LeaderEvents):
         study: JoinedStudy,
         pausing: Pausing,
         leader: Leader | None,
+        gpu_check: GpuCheck,
     ) -> None:
         super().__init__(leader)
-        self._pausing = pausing
+        self._pausing, self._gpu_check = pausing, gpu_check
         self.error: TrialError | None = None
         self.refusal: str | None = None
         self.needs_new_process = False
@@ -265,6 +268,7 @@ class Attempt(LeaderEvents):
         )
 
     def _after_progress(self) -> None:
+        self._gpu_check.look(has_run=bool(self._host and self._host.runs))
         if self._sampling_lock:
             self._sampling_lock.end()
         if self._host and self._host.runs and not self._csv_linked:
@@ -306,9 +310,7 @@ class Attempt(LeaderEvents):
         # An objective may turn any exception into TrialPruned.
         cause = error.__context__ if is_pruning(error) else error
         if "DataLoader worker" in str(cause):
-            self._supervisor.sleep(
-                1.0
-            )  # A signal to all of a job's processes may reach them first.
+            self._supervisor.sleep(SIGNAL_DELAY_SECONDS)
         if self._buffer.abandoned or (cause and self._supervisor.must_leave(self._buffer)):
             raise Interrupted from None
         if isinstance(error, RankFailure):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from ...storage.queue.claims import NoTrial
 from ...storage.worker.worker_storage import WorkerStorage
 from ...storage.worker.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
-from ..ipc.messages import Assignment, CallbackRaised, Ended, Idle, Proceed, Refused
+from ..ipc.messages import Assignment, CallbackRaised, Ended, Idle, NoConnection, Proceed, Refused
 from ..ranks.leader import Leader
 from ..script.habits import ScriptHabits
 from ..script.loader import ScriptError, user_traceback
@@ -27,6 +27,7 @@ from ..script.trial_log import only_to_own_handlers
 from ..study.run_options import RunOptions
 from . import output
 from .attempt import Attempt, TrialFailed
+from .gpu_check import GpuCheck
 from .pausing import Pausing
 from .sampler_factory import SamplerFactory
 from .sampling_lock import exhaustion_test
@@ -69,13 +70,16 @@ class Worker:
         self._pausing = Pausing(
             self._study, self._storage, joined.settings, options.root, assignment.runner
         )
+        self._gpu_check = GpuCheck(assignment.has_gpu, supervisor.send)
         self._first_size: int | None = None
 
     def run(self) -> None:
         """Returns when no trial is left for it. If it should be replaced, it exits instead."""
         while isinstance(claimed := self._claim(), WriteBuffer):
             self._supervisor.catch_signals()
+            self._gpu_check.look(has_run=False)
             attempt = self._run_trial(claimed)
+            self._gpu_check.look(has_run=False)
             error = attempt.error if claimed.ended else None
             if attempt.refusal:
                 self._supervisor.send(Refused(attempt.refusal))
@@ -90,6 +94,7 @@ class Worker:
             is_spoiled = attempt.needs_new_process or (self._leader and not self._leader.is_usable)
             if self._options.isolate or is_spoiled or self._has_grown():
                 self._supervisor.exit()
+        self._storage.close()
         self._supervisor.send(Idle(claimed))
 
     def return_study_to_script(self) -> None:
@@ -106,9 +111,7 @@ class Worker:
             future = self._storage.claim(
                 assignment.runner, assignment.worker, self._exhausted, choice, self._is_confirming
             )
-            while not wait([future], 0.1).done:
-                supervisor.exit_if_interrupted()
-            answer, choice = future.result(), None
+            answer, choice = self._answer_to(future), None
             if answer is NoTrial.NEEDS_CHOICE:
                 choice = self._pausing.choose()
                 continue
@@ -116,11 +119,26 @@ class Worker:
                 answer is NoTrial.LATER or (answer is NoTrial.ELSEWHERE and self._options.wait)
             ):
                 return answer
+            if pause >= 1:
+                self._storage.close()  # A worker that holds a trial may need the connection.
             supervisor.sleep(pause)
             self._pausing.lap(None)
             pause = min(1.0, pause * 1.5)
         supervisor.exit_if_interrupted()
         return NoTrial.STOPPED
+
+    def _answer_to(self, claim: Future[WriteBuffer | NoTrial]) -> WriteBuffer | NoTrial:
+        supervisor, told = self._supervisor, False
+        while not wait([claim], 0.1).done:
+            supervisor.exit_if_interrupted()
+            if (crowding := self._storage.crowding) and not told:
+                supervisor.send(NoConnection(crowding))
+                told = True
+            if crowding and (supervisor.draining or supervisor.interrupted):
+                supervisor.exit()
+        if told:
+            supervisor.send(NoConnection(None))
+        return claim.result()
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
         spec, study = self._spec, self._study
@@ -134,6 +152,7 @@ class Worker:
             joined,
             self._pausing,
             self._leader,
+            self._gpu_check,
         )
 
         def call_back(study: optuna.Study, trial: FrozenTrial) -> None:

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -21,9 +22,11 @@ from sqlalchemy.engine import URL, Dialect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
-from ..errors import StorageError, Unavailable
+from ..errors import AccessDenied, StorageError, Unavailable
+from .advice import CROWDED, DENIED, advice_for, usual_advice
 from .dialects import BACKENDS, Backend, Now
-from .url import remember_secrets, scrub, shown
+from .sqlite_files import connect_read_only, is_read_only
+from .url import remember_secrets, scrub, shown, sqlite_file
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -38,11 +41,11 @@ _inherited: list[object] = []
 class Statement:
     def __init__(self, clause: ClauseElement | Callable[[Backend], ClauseElement]) -> None:
         self._clause = clause
-        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
+        self._compiled: dict[object, tuple[str, dict[str, Any]]] = {}
 
     def compile(self, dialect: Dialect) -> tuple[str, dict[str, Any]]:
         """The text, and the values that the statement itself binds."""
-        key = f"{dialect.name}+{dialect.driver}"
+        key = dialect.driver, dialect.server_version_info
         if key not in self._compiled:
             clause = self._clause
             if not isinstance(clause, ClauseElement):
@@ -63,15 +66,15 @@ _NOW = Statement(select(Now()))
 class Session:
     """Runs statements on an open connection."""
 
-    def __init__(self, connection: Any, dialect: Dialect) -> None:
+    def __init__(self, connection: Any, dialect: Dialect, stand_ins: str) -> None:
         self.connection = connection
         self.cursor = connection.cursor()
-        self._dialect = dialect
+        self._dialect, self._stand_ins = dialect, stand_ins
 
     def run(self, statement: Statement, /, **values: Any) -> int:
         """Returns the number of rows matched."""
         text, bound = statement.compile(self._dialect)
-        self.cursor.execute(text, bound | values)
+        self.cursor.execute(self._stand_ins + text, bound | values)
         return int(self.cursor.rowcount)
 
     def run_each(self, statement: Statement, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -109,9 +112,22 @@ class Database:
     """Threads take turns on the one connection, which is opened again when it has broken."""
 
     def __init__(self, url: URL) -> None:
+        if url.get_backend_name() == "sqlite" and sqlite_file(url) is None:
+            raise StorageError(
+                "An SQLite database in memory cannot be shared. Name a file: sqlite:///studies.db."
+            )
         self.url = url
         remember_secrets(url)
         self.backend = BACKENDS[url.get_backend_name()]
+        self.write_denial: str | None = None
+        """Why its tables could not be brought up to date. It can then only be read."""
+        self.stand_ins = ""
+        """See stand_ins.py."""
+        options: dict[str, Any] = {"connect_args": self.backend.connect_args(url)}
+        file = sqlite_file(url)
+        self._keeps_connection = not (file and is_read_only(file))
+        if file and not self._keeps_connection:
+            options = {"creator": partial(connect_read_only, file, **options["connect_args"])}
         try:
             self.engine = create_engine(
                 url,
@@ -119,23 +135,33 @@ class Database:
                 pool_reset_on_return=None,
                 isolation_level="AUTOCOMMIT",
                 paramstyle=self.backend.paramstyle,
-                connect_args=self.backend.connect_args(url),
+                **options,
             )
         except (ImportError, TypeError, ValueError) as error:
-            raise self.translate(error) from None
+            raise self.translate(error, opening=True) from None
         self._driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         self._session: Session | None = None
+        self._begin = ""
         self._lock = threading.RLock()
         self._pid = os.getpid()
         _databases.add(self)
 
     def read(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
         """Each statement sees what is committed at its own moment."""
-        return self._attempt(work, transaction=False, patience=patience)
+        try:
+            return self._attempt(work, transaction=False, patience=patience)
+        finally:
+            if not self._keeps_connection:
+                self.close()
 
     def write(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
         """One transaction, tried again for ``patience`` seconds while it surely had no effect."""
+        self.check_writable()
         return self._attempt(work, transaction=True, patience=patience)
+
+    def check_writable(self) -> None:
+        if self.write_denial:
+            raise AccessDenied(self.write_denial)
 
     def close(self) -> None:
         with self._lock:
@@ -149,16 +175,23 @@ class Database:
             self.close()
             self._lock.release()
 
-    def translate(self, error: Exception) -> StorageError:
+    def translate(self, error: Exception, *, opening: bool = False) -> StorageError:
+        from_server = isinstance(error, DBAPIError) or not opening
         if isinstance(error, DBAPIError) and isinstance(error.orig, Exception):
             error = error.orig
         lines = str(error).strip().splitlines() or [type(error).__name__]
-        cause = scrub(lines[0], self.url).rstrip(".")
+        cause, name = scrub(lines[0], self.url).rstrip("."), f"The database {shown(self.url)}"
         if self.backend.is_locked(error):
-            return Unavailable(f"The database {shown(self.url)} is locked: {cause}.", locked=True)
-        if self.backend.is_down(error):
-            return Unavailable(f"The database {shown(self.url)} is unavailable: {cause}.")
-        return StorageError(f"The database {shown(self.url)} cannot be used: {cause}.")
+            return Unavailable(f"{name} is locked: {cause}.", locked=True)
+        advice = advice_for(self.url, cause, from_server=from_server)
+        cause = f"{cause}. {advice or (usual_advice(self.url) if opening else '')}".rstrip()
+        is_down = from_server and self.backend.is_down(error)
+        # During a study, a server that has turned read-only is taken to be failing over.
+        if DENIED.search(lines[0]) and (opening or not is_down):
+            return AccessDenied(f"{name} cannot be used: {cause}")
+        if (crowded := bool(CROWDED.search(lines[0]))) or is_down:
+            return Unavailable(f"{name} is unavailable: {cause}", crowded=crowded)
+        return StorageError(f"{name} cannot be used: {cause}")
 
     def _attempt(self, work: Callable[[Session], T], *, transaction: bool, patience: float) -> T:
         if self._pid != os.getpid():
@@ -172,7 +205,7 @@ class Database:
                     session = self._session or self._connect()
                     if not transaction:
                         return work(session)
-                    session.cursor.execute(self.backend.begin)
+                    session.cursor.execute(self._begin)
                     try:
                         result = work(session)
                     except BaseException:
@@ -188,7 +221,10 @@ class Database:
                 except (KeyboardInterrupt, SystemExit):
                     self.close()  # It may have fallen between BEGIN and COMMIT.
                     raise
-            if not isinstance(failure, Unavailable) or (committing and not failure.locked):
+            if not isinstance(failure, Unavailable):
+                raise failure
+            if committing and not failure.locked:
+                failure.unconfirmed = True
                 raise failure
             if was_open and not failure.locked:
                 continue  # The server may only have dropped an idle connection.
@@ -199,9 +235,9 @@ class Database:
     def _connect(self) -> Session:
         proxy = self.engine.raw_connection()
         proxy.detach()  # The pool would log a traceback whenever it closes a broken connection.
-        self._session = Session(proxy.dbapi_connection, self.engine.dialect)
+        self._session = Session(proxy.dbapi_connection, self.engine.dialect, self.stand_ins)
         try:
-            self.backend.set_up_session(self._session.cursor)
+            self._begin = self.backend.set_up_session(proxy.dbapi_connection, self._session.cursor)
         except BaseException:
             self.close()
             raise

@@ -23,7 +23,6 @@ FROZEN_SECONDS = 4
 class Backend:
     name: str
     paramstyle = "pyformat"
-    begin = "BEGIN"
     clock: str
     """Seconds since 1970 by the database's own clock, whatever any time zone says."""
     lock_schema: Sequence[str]
@@ -32,8 +31,13 @@ class Backend:
     def connect_args(self, url: URL) -> dict[str, Any]:
         raise NotImplementedError
 
-    def set_up_session(self, cursor: Any) -> None:
+    def set_up_session(self, connection: Any, cursor: Any) -> str:
+        """Returns the statement that begins a transaction."""
         raise NotImplementedError
+
+    def is_pooled(self, connection: Any, cursor: Any) -> bool:
+        """Whether each transaction may run in another session, which other clients use too."""
+        return False
 
     def is_locked(self, error: Exception) -> bool:
         raise NotImplementedError
@@ -58,16 +62,17 @@ class SQLite(Backend):
     name = "sqlite"
     paramstyle = "named"
     # A transaction that reads first and writes later fails at once if another has written since.
-    begin = "BEGIN IMMEDIATE"
+    _begin = "BEGIN IMMEDIATE"
+    lock_schema = (_begin,)
     clock = "((julianday('now') - 2440587.5) * 86400.0)"
-    lock_schema = (begin,)
 
     def connect_args(self, url: URL) -> dict[str, Any]:
         return {"timeout": WAIT_SECONDS, "check_same_thread": False}
 
-    def set_up_session(self, cursor: Any) -> None:
+    def set_up_session(self, connection: Any, cursor: Any) -> str:
         if cursor.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             cursor.execute("PRAGMA synchronous = NORMAL")
+        return self._begin
 
     def is_locked(self, error: Exception) -> bool:
         codes = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
@@ -99,14 +104,27 @@ class PostgreSQL(Backend):
             "keepalives_idle": WAIT_SECONDS,
             "keepalives_interval": 1,
         }
-        return {key: value for key, value in defaults.items() if key not in url.query}
+        chosen = {key: value for key, value in defaults.items() if key not in url.query}
+        # Until we know that no pooler hands our prepared statements to other clients.
+        return chosen | ({"prepare_threshold": None} if url.get_driver_name() == "psycopg" else {})
 
-    def set_up_session(self, cursor: Any) -> None:
-        cursor.execute(
+    def set_up_session(self, connection: Any, cursor: Any) -> str:
+        limits = (
             f"SET idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';"
-            f"SET lock_timeout = '{WAIT_SECONDS}s';"
-            "SET default_transaction_isolation = 'read committed'"
+            f"SET lock_timeout = '{WAIT_SECONDS}s'"
         )
+        begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+        if self.is_pooled(connection, cursor):
+            return f"{begin};{limits.replace('SET', 'SET LOCAL')}"
+        cursor.execute(limits)
+        if hasattr(connection, "prepare_threshold"):
+            connection.prepare_threshold = 5  # psycopg's default.
+        return begin
+
+    def is_pooled(self, connection: Any, cursor: Any) -> bool:
+        """A pooler such as PgBouncer makes up the process id that it tells its clients."""
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] != connection.info.backend_pid)
 
     def is_locked(self, error: Exception) -> bool:
         return self._state(error) in ("55P03", "40001", "40P01", "25P03")
@@ -142,7 +160,7 @@ class MySQL(Backend):
         }
         return {key: value for key, value in defaults.items() if key not in url.query}
 
-    def set_up_session(self, cursor: Any) -> None:
+    def set_up_session(self, connection: Any, cursor: Any) -> str:
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         cursor.execute("SELECT VERSION()")
         # MySQL can only limit all idleness. A connection that it drops is opened again.
@@ -151,14 +169,15 @@ class MySQL(Backend):
             f"SET time_zone = '+00:00', innodb_lock_wait_timeout = {WAIT_SECONDS},"
             f" lock_wait_timeout = {WAIT_SECONDS}, {idle} = {FROZEN_SECONDS}"
         )
+        return "BEGIN"
 
     def is_locked(self, error: Exception) -> bool:
         return self._code(error) in (1205, 1213)
 
     def is_down(self, error: Exception) -> bool:
-        full, crowded, stopping = (1021, 1114), (1040, 1203), (1053, 1290, 1317, 1927, 4031)
+        full, stopping = (1021, 1114), (1053, 1290, 1317, 1927, 4031)
         network = (0, 1158, 1159, 1160, 1161, 2002, 2003, 2006, 2013, 2055)
-        return self._code(error) in (*full, *crowded, *stopping, *network)
+        return self._code(error) in (*full, *stopping, *network)
 
     def _code(self, error: Exception) -> int | None:
         with suppress(IndexError, TypeError, ValueError):
@@ -174,7 +193,7 @@ class MySQL(Backend):
         return insert.on_duplicate_key_update({name: insert.inserted[name] for name in rest})
 
 
-BACKENDS = {"sqlite": SQLite(), "postgresql": PostgreSQL(), "mysql": MySQL(), "mariadb": MySQL()}
+BACKENDS = {"sqlite": SQLite(), "postgresql": PostgreSQL(), "mysql": MySQL()}
 
 
 class Now(FunctionElement[float]):

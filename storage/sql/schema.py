@@ -2,118 +2,84 @@
 
 from __future__ import annotations
 
-import os
-import sqlite3
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import optuna
-import psutil
 from sqlalchemy import Connection, inspect
 from sqlalchemy.engine import URL
 from sqlalchemy.exc import DBAPIError
 
-from ..errors import StorageError, Unavailable
+from ..errors import AccessDenied, StorageError, Unavailable
 from ..optuna_private import table_models
 from . import tables
 from .connection import Database
 from .migrations import VERSION, migrate
+from .sqlite_files import prepare_file
+from .stand_ins import stand_ins_for
 from .url import shown, sqlite_file
 
-OPTUNA_REVISION = "v3.2.0.a"
-SINGLE_HOST_VARIABLE = "TRIALYARD_SINGLE_HOST"
+T = TypeVar("T")
 
-_OPTUNA_TABLES = (tables.studies, tables.trials, *tables.STUDY_PARTS, *tables.TRIAL_PARTS)
+OPTUNA_REVISION = "v3.2.0.a"
+
+OPTUNA_TABLES = (tables.studies, tables.trials, *tables.STUDY_PARTS, *tables.TRIAL_PARTS)
 _TRIAL_INDEXES = {"yard_trials_state": "study_id, state", "yard_trials_number": "study_id, number"}
-_NETWORK_FILE_SYSTEMS = (
-    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "9p", "lustre", "gpfs", "beegfs", "ceph"),
-    *("panfs", "wekafs", "glusterfs", "sshfs", "ceph-fuse", "gcsfuse", "s3fs", "juicefs", "rclone"),
-)
 
 
 def open_database(url: URL) -> Database:
-    """Connect, and leave the database ready for use, or untouched if it is not one that we know."""
+    """Connect, and leave the database ready for use, or untouched if it is not one that we know.
+
+    If its tables may be read but not brought up to date, it is opened for reading alone.
+    """
     file = sqlite_file(url)
-    journal = _prepare_file(file) if file else None
-    if url.get_backend_name() == "sqlite" and file is None:
-        raise StorageError(
-            "An SQLite database in memory cannot be shared. Name a file: sqlite:///studies.db."
-        )
+    journal = prepare_file(file) if file else None
     database = Database(url)
-    deadline = time.monotonic() + 60
+    try:
+        inspecting(database, partial(_make_ready, database, journal=journal))
+    except AccessDenied as denial:
+        database.stand_ins = inspecting(database, partial(stand_ins_for, denial=denial))
+        database.write_denial = str(denial)
+    return database
+
+
+def inspecting(database: Database, work: Callable[[Connection], T], patience: float = 60) -> T:
+    """On a connection of SQLAlchemy's own, which can look at the schema and change it."""
+    deadline = time.monotonic() + patience
     while True:
         try:
             with database.engine.connect() as connection:
-                _make_ready(database, connection, journal)
-            return database
-        except (DBAPIError, TypeError) as error:  # A driver meets an unknown option: TypeError.
-            failure = database.translate(error)
+                return work(connection)
+        except StorageError:
+            raise
+        except Exception as error:  # A driver meets a wrong option with errors of any kind.
+            failure = database.translate(error, opening=True)
         if not (isinstance(failure, Unavailable) and failure.locked):
-            remedy = (
-                "Check that the file is a writable SQLite database, or name another."
-                if file
-                else "Check the URL, and that the server is running and has that database."
-            )
-            raise type(failure)(f"{failure} {remedy}")
+            raise failure
         if time.monotonic() > deadline:
             raise Unavailable(f"{failure} End the process that holds the lock.", locked=True)
         time.sleep(0.1)
 
 
-def _prepare_file(file: Path) -> str:
-    """Make the file's folder, and choose the journal mode that is safe there."""
-    kind = file_system(file)
-    shared = kind.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS
-    if shared and os.environ.get(SINGLE_HOST_VARIABLE, "").lower() in ("", "0", "false", "no"):
-        raise StorageError(
-            f"{file} is on a network file system ({kind}), where SQLite's locks cannot be trusted "
-            "between hosts. Use PostgreSQL or MariaDB (TRIALYARD_STORAGE), or a local disk. If "
-            f"only this host uses the file, say so with --single-host or {SINGLE_HOST_VARIABLE}=1."
-        )
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(
-            f"Cannot make the folder {file.parent} for the database: {error.strerror}. "
-            "Choose a folder that you can write to."
-        ) from None
-    return "delete" if shared else "wal"
-
-
-def has_our_tables(file: Path) -> bool:
-    """Whether the file is an SQLite database of ours. It is only read."""
-    query = "SELECT 1 FROM sqlite_master WHERE name = ?"
-    with suppress(OSError, sqlite3.Error):
-        if file.is_file():
-            with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 60, uri=True)) as database:
-                return database.execute(query, [tables.yard_studies.name]).fetchone() is not None
-    return False
-
-
-def file_system(path: Path) -> str:
-    """The type of the file system that holds the path."""
-    path = path.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
-    # Of several mounts on one folder, the last hides the others.
-    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
-
-
 def _make_ready(database: Database, connection: Connection, journal: str | None) -> None:
-    if not _is_complete(database, connection):
+    if not is_complete(database, connection):
         for statement in database.backend.lock_schema:
             connection.exec_driver_sql(statement)
         # An error from here on closes the connection, which rolls back and frees the lock.
-        if not _is_complete(database, connection, locked=True):
+        if not is_complete(database, connection, locked=True):
             _create(connection)
-            _is_complete(database, connection, locked=True)
+            is_complete(database, connection, locked=True)
         for statement in database.backend.unlock_schema:
             connection.exec_driver_sql(statement)
     if journal and connection.exec_driver_sql("PRAGMA journal_mode").scalar() != journal:
         connection.exec_driver_sql(f"PRAGMA journal_mode = {journal}")
 
 
-def _is_complete(database: Database, connection: Connection, *, locked: bool = False) -> bool:
+def is_complete(database: Database, connection: Connection, *, locked: bool = False) -> bool:
     """Whether nothing is left to create. Raises for a schema that we do not know."""
     inspector = inspect(connection)
     names = set(inspector.get_table_names())
@@ -134,7 +100,7 @@ def _is_complete(database: Database, connection: Connection, *, locked: bool = F
     if revision and version == VERSION:
         return True
     if locked:  # Before that, a peer may be halfway through creating the tables.
-        present = [table for table in _OPTUNA_TABLES if table.name in names]
+        present = [table for table in OPTUNA_TABLES if table.name in names]
         foreign = any(
             set(table.c.keys()) - {c["name"] for c in inspector.get_columns(table.name)}
             for table in present
@@ -173,7 +139,7 @@ def _create_optunas_tables(connection: Connection) -> None:
 
     models = table_models()
     models.BaseModel.metadata.create_all(connection)
-    if connection.dialect.name in ("mysql", "mariadb"):
+    if connection.dialect.name == "mysql":
         _sharpen_mysql(connection)
     info = models.BaseModel.metadata.tables["version_info"]
     if connection.execute(info.select()).first() is None:
@@ -190,7 +156,7 @@ def _sharpen_mysql(connection: Connection) -> None:
             "ALTER TABLE trials"
             " MODIFY datetime_start DATETIME(6), MODIFY datetime_complete DATETIME(6)"
         )
-        for table in _OPTUNA_TABLES:
+        for table in OPTUNA_TABLES:
             if {"key", "param_name", "study_name"} & set(table.c.keys()):
                 connection.exec_driver_sql(
                     f"ALTER TABLE {table.name} CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"

@@ -62,7 +62,7 @@ metadata = MetaData()
 
 
 def _ours(name: str, *parts: Column[Any] | Index) -> Table:
-    return Table(name, metadata, *parts, mysql_charset="utf8mb4", mariadb_charset="utf8mb4")
+    return Table(name, metadata, *parts, mysql_charset="utf8mb4")
 
 
 def _counter(name: str) -> Column[int]:

@@ -13,13 +13,13 @@ from sqlalchemy.exc import ArgumentError
 from ..errors import StorageError
 
 # For each kind of database: the extra that installs a driver, and each driver's module.
-_MYSQL = ("mysql", {"pymysql": "pymysql", "mysqldb": "MySQLdb"})
 _DRIVERS = {
     "sqlite": ("", {"pysqlite": "sqlite3"}),
     "postgresql": ("postgres", {"psycopg": "psycopg", "psycopg2": "psycopg2"}),
-    "mysql": _MYSQL,
-    "mariadb": _MYSQL,
+    "mysql": ("mysql", {"pymysql": "pymysql", "mysqldb": "MySQLdb"}),
 }
+# SQLAlchemy's mysql dialect finds out which of the two it talks to; its mariadb one refuses MySQL.
+_ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _SECRET_KEY = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
 _SECRET_IN_TEXT = re.compile(
     r"(?P<user>://[^\s:/]*:)\S*(?=@)"
@@ -38,7 +38,7 @@ def parse_url(text: str | URL) -> URL:
         # The text is not repeated: where its password begins and ends cannot be told.
         raise StorageError(f"The storage is not a database URL. Write it as {_EXAMPLES}.") from None
     kind, _, driver = url.drivername.lower().partition("+")
-    kind = "postgresql" if kind == "postgres" else kind
+    kind = _ALIASES.get(kind, kind)
     if kind not in _DRIVERS:
         raise StorageError(f"{kind!r} databases are not supported. Use {_EXAMPLES}.")
     if kind == "sqlite":

@@ -109,6 +109,12 @@ class WorkerStorage(Storage):
 
         return self._executor.submit(job)
 
+    @property
+    def crowding(self) -> str | None:
+        """The server's words, for as long as it has no connection left for this worker."""
+        outage = self._executor.outage
+        return str(outage) if outage and outage.crowded else None
+
     def begin(self, buffer: WriteBuffer) -> None:
         """The study's next ``ask`` gets this trial."""
         self._buffer, self._unasked = buffer, True

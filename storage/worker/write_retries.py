@@ -21,7 +21,8 @@ class RetryExecutor:
     """Each job is tried until the database takes it, so it must be safe to do twice."""
 
     def __init__(self) -> None:
-        self._failing = False
+        self.outage: Unavailable | None = None
+        """The error that the job in hand last met."""
         self._overdue: Future[Any] | None = None
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._pid = os.getpid()
@@ -35,7 +36,7 @@ class RetryExecutor:
     @property
     def lagging(self) -> bool:
         """Whether the database is failing, or a job that somebody gave up on is still not done."""
-        return self._failing or not (self._overdue is None or self._overdue.done())
+        return self.outage is not None or not (self._overdue is None or self._overdue.done())
 
     def give_up_on(self, future: Future[Any]) -> None:
         self._overdue = future
@@ -56,14 +57,14 @@ class RetryExecutor:
         while True:
             try:
                 result = job()
-            except Unavailable:
-                self._failing = True
+            except Unavailable as error:
+                self.outage = error
                 time.sleep(RETRY_SECONDS)
                 continue
             except BaseException as error:
-                self._failing = False
+                self.outage = None
                 future.set_exception(error)
             else:
-                self._failing = False
+                self.outage = None
                 future.set_result(result)
             return

@@ -1,4 +1,4 @@
-"""A real one-node Slurm, started by the project's script, and a study to run on it."""
+"""A real Slurm, started by the project's script, and a study to run on it."""
 
 import os
 import shutil
@@ -6,9 +6,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from servers import SCRIPTS, free_port
 from yard import wait_until
 
@@ -58,6 +59,9 @@ def two_free_ports():
 class Cluster:
     """Eight CPUs and two make-believe GPUs. Jobs in ``urgent`` preempt all others."""
 
+    def __init__(self, other_node=False):
+        self._variables = {"LOCAL_SLURM_OTHER_PORT": free_port()} if other_node else {}
+
     def __enter__(self):
         # Not pytest's folder: a socket's path must be short.
         self.dir = Path(tempfile.mkdtemp(prefix="yard-slurm-", dir="/tmp"))
@@ -68,7 +72,12 @@ class Cluster:
         (self.dir / "extra.conf").write_text(EXTRA)
         self.env = {"SLURM_CONF": str(self.dir / "slurm.conf")}
         self(
-            "bash", SCRIPTS / "local-slurm.sh", "start", self.dir, LOCAL_SLURM_PORT=two_free_ports()
+            "bash",
+            SCRIPTS / "local-slurm.sh",
+            "start",
+            self.dir,
+            LOCAL_SLURM_PORT=two_free_ports(),
+            **self._variables,
         )
         return self
 
@@ -82,6 +91,22 @@ class Cluster:
         run = subprocess.run(list(map(str, words)), env=env, stdout=subprocess.PIPE, text=True)
         assert run.returncode == 0, words
         return run.stdout.strip()
+
+    @contextmanager
+    def frozen(self):
+        """Meanwhile the controller takes connections, and answers none."""
+        controller = psutil.Process(int((self.dir / "slurmctld.pid").read_text()))
+        controller.suspend()
+        try:
+            yield
+        finally:
+            controller.resume()
+
+    def impatient(self):
+        """Variables under which Slurm's commands wait two seconds for an answer, and not ten."""
+        copy = self.dir / "impatient.conf"
+        copy.write_text((self.dir / "slurm.conf").read_text() + "MessageTimeout=2\n")
+        return {"SLURM_CONF": str(copy)}
 
     def field(self, job, name):
         text = self("squeue", "-h", "--states=all", "--array", f"--jobs={job}", f"--Format={name}:")

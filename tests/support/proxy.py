@@ -1,8 +1,9 @@
-"""A TCP proxy on loopback that loses the answers to commits, or holds all traffic back."""
+"""A TCP proxy on loopback that loses the answers to commits, or holds traffic back."""
 
 import re
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 from sqlalchemy import make_url
@@ -18,8 +19,9 @@ class Proxy:
         own = self._target.set(port=self._listener.getsockname()[1])
         self.url = own.render_as_string(hide_password=False)
         self.lose_every = 0
-        """The answer to nearly every nth commit is lost, with its connection."""
+        """The answer to every nth commit is lost, with its connection."""
         self.lost = 0
+        self.delay_seconds = 0.0
         self._flowing = threading.Event()
         self._flowing.set()
         self._commits = 0
@@ -55,9 +57,9 @@ class Proxy:
                     break
                 if from_client and self.lose_every and _COMMIT.search(data):
                     self._commits += 1
-                    # In strict rhythm, a client's every nth transaction would never get through.
-                    if self._commits % self.lose_every == 0 and self._commits % 7:
+                    if self._commits % self.lose_every == 0:
                         doomed.set()
+                time.sleep(self.delay_seconds)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -11,9 +11,19 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy
+from yard import require, wait_until
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-PACKAGES = {"postgres": "postgresql", "mariadb": "mariadb-server"}
+PACKAGES = {
+    "postgres": "postgresql",
+    "mariadb": "mariadb-server",
+    "pgbouncer": "pgbouncer",
+    "mysql": "MySQL (see `make test-servers`)",
+}
+KINDS = os.environ.get("TEST_DATABASES", "sqlite postgres mariadb").split()
+"""The databases of the tests that run on each kind."""
+SERVER_KINDS = [kind for kind in KINDS if kind != "sqlite"]
+_PATH = f"{os.environ['PATH']}:/usr/sbin"
 
 
 def free_port():
@@ -23,8 +33,12 @@ def free_port():
 
 
 def installed(kind):
+    if kind == "mysql":
+        return bool(os.environ.get("MYSQL_BIN"))
     if kind == "mariadb":
-        return bool(shutil.which("mariadbd", path=f"{os.environ['PATH']}:/usr/sbin"))
+        return bool(shutil.which("mariadbd", path=_PATH))
+    if kind == "pgbouncer":
+        return bool(shutil.which("pgbouncer", path=_PATH)) and installed("postgres")
     debian = any(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"))
     return bool(debian or shutil.which("pg_ctl") or os.environ.get("PG_BIN"))
 
@@ -37,8 +51,17 @@ def locked(file):
         yield
 
 
+def execute(url, statement):
+    engine = sqlalchemy.create_engine(
+        url, isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
+    )
+    with engine.connect() as connection:
+        result = connection.execute(sqlalchemy.text(statement))
+        return result.all() if result.returns_rows else None
+
+
 class Server:
-    """``kind`` is ``postgres`` or ``mariadb``. As a context manager, it runs and is cleaned up."""
+    """``kind`` names one of the scripts. As a context manager, it runs and is cleaned up."""
 
     def __init__(self, kind):
         self.kind = kind
@@ -59,7 +82,9 @@ class Server:
         self.url = self._script("start")
 
     def crash(self):
-        self._script("stop", PG_STOP_MODE="immediate", MARIADB_STOP_SIGNAL="KILL")
+        self._script(
+            "stop", PG_STOP_MODE="immediate", MARIADB_STOP_SIGNAL="KILL", MYSQL_STOP_SIGNAL="KILL"
+        )
 
     @contextmanager
     def crashed(self):
@@ -68,12 +93,7 @@ class Server:
         self.start()
 
     def execute(self, statement):
-        engine = sqlalchemy.create_engine(
-            self.url, isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
-        )
-        with engine.connect() as connection:
-            result = connection.execute(sqlalchemy.text(statement))
-            return result.all() if result.returns_rows else None
+        return execute(self.url, statement)
 
     def new_database(self):
         name = f"t{uuid.uuid4().hex}"
@@ -86,3 +106,53 @@ class Server:
             command, env=os.environ | variables, check=True, stdout=subprocess.PIPE, text=True
         )
         return done.stdout.strip()
+
+
+class PooledServer(Server):
+    """PostgreSQL behind PgBouncer in transaction mode. A crash leaves the pooler running."""
+
+    def __init__(self):
+        super().__init__("postgres")
+        self.pooler_port = free_port()
+
+    def __enter__(self):
+        self.start()
+        (self.dir / "users.txt").write_text('"postgres" ""\n')
+        (self.dir / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.pooler_port}\n"
+            f"unix_socket_dir =\nauth_type = trust\nauth_file = {self.dir}/users.txt\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            "server_login_retry = 1\nserver_idle_timeout = 5\n"
+        )
+        as_owner = ["--user", "postgres"] if os.geteuid() == 0 else []
+        words = [shutil.which("pgbouncer", path=_PATH), "-q", *as_owner, self.dir / "pgbouncer.ini"]
+        self._pooler = subprocess.Popen(words)
+        wait_until(lambda: _accepts(self.pooler_port), "PgBouncer")
+        return self
+
+    def __exit__(self, *error):
+        self._pooler.kill()
+        self._pooler.wait()
+        super().__exit__(*error)
+
+    def start(self):
+        self.url = self._script("start").replace(f":{self.port}/", f":{self.pooler_port}/")
+
+
+def server_of(kind):
+    require(installed(kind), PACKAGES[kind])
+    return PooledServer() if kind == "pgbouncer" else Server(kind)
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "do_connect")
+def _keep_stock_optuna_from_preparing(dialect, record, arguments, options):
+    """Its prepared statements would break behind the pooler. Our own connections are left alone."""
+    is_stock = dialect.driver == "psycopg" and options.get("application_name") != "trialyard"
+    if is_stock and "pgbouncer" in KINDS:
+        options["prepare_threshold"] = None

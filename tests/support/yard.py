@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -16,7 +17,8 @@ import pytest
 from trialyard.storage import Storage
 
 ROOT = Path(__file__).parents[2]
-COMMAND = [str(Path(sys.executable).with_name("trialyard"))]
+_SCRIPT = Path(sys.executable).with_name("trialyard")
+COMMAND = [str(_SCRIPT)] if _SCRIPT.exists() else [sys.executable, "-P", "-m", "trialyard"]
 PATIENCE_SECONDS = 240
 
 
@@ -24,6 +26,13 @@ def require(present, what):
     """Skip for want of a program, except in CI, which must have them all."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def has_namespaces():
+    words = ["unshare", "--uts", "--mount", "true"]
+    return (
+        bool(shutil.which("unshare")) and not subprocess.run(words, capture_output=True).returncode
+    )
 
 
 def wait_until(condition, what="", seconds=PATIENCE_SECONDS):

@@ -16,6 +16,7 @@ from ..observer_list import ObserverList
 from ..ranks import Ranks
 from ..run import active_tracker
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
+from .placement import place_beside
 from .sharding import Shard
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ def evaluate(
         amp_dtype=amp_dtype,
         has_groups=groups is not None,
     )
+    if device is None:
+        place_beside(model, [loss, *metrics.values()])
     if profiler is not None:
         observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]
     evaluation = _Evaluation(ObserverList(observers), tag, length_of(batches), groups)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..batches import device_of, mover
+from .precision import autocast_type
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +62,7 @@ class ForwardPass:
         self._has_groups = has_groups
         self._move = mover(device_of(model) if device is None else device)
         self.device_type = device_of(model).type
-        self.dtype = (amp_dtype or torch.get_autocast_dtype(self.device_type)) if amp else None
+        self.dtype = (amp_dtype or autocast_type(model)) if amp else None
         self._tensor = torch.Tensor
         self._is_plain = not (forward or has_groups or amp) and loss is not None
         self._autocast = torch.amp.autocast

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...observers import CSVBatchLogger, GroupMeter, Observer
-from ..batches import default_device, device_of, length_of
+from ..batches import length_of
 from ..checkpoint import rng
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
@@ -30,6 +30,8 @@ from .data_position import DataPosition
 from .evaluation import checked_metrics, evaluate
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
 from .optimizer_step import Schedule, Updater
+from .placement import place_beside, place_model
+from .precision import gradient_scaler
 from .sharding import Shard
 
 if TYPE_CHECKING:
@@ -127,11 +129,13 @@ def fit(
     plan = _step_plan(max_steps, eval_every_steps, accumulate, train, by_epochs)
     epochs = 1 if plan else count_option("epochs", epochs)
 
-    _place_model(model, optimizer, loss, device)
+    companions = checkpoint.values() if isinstance(checkpoint, Mapping) else ()
+    place_model(model, device, [optimizer, *companions])
+    place_beside(model, [loss, *metrics.values()])
     _check_optimizer(model, optimizer)
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "amp": amp, "amp_dtype": amp_dtype}
     step = ForwardPass(model, device=device, has_groups=groups is not None, **shared)
-    scaler = torch.amp.GradScaler(step.device_type) if step.dtype == torch.float16 else None
+    scaler = gradient_scaler(optimizer, step.dtype, step.device_type)
     schedule = Schedule(scheduler, scheduler_step or ("step" if plan else None), monitor, chosen)
     if schedule.is_by_epoch and scheduler_step is None:
         updates = epochs * math.ceil((steps_per_epoch or length_of(train) or 0) / accumulate)
@@ -312,25 +316,6 @@ def _learn_together(
         loss = result.loss if shard.weight == 1 else result.loss * shard.weight
         updater.add(loss, batch, shard.samples)
     return result
-
-
-def _place_model(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: Any, device: Placement | None
-) -> None:
-    import torch
-
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-    here = device_of(model)
-    if device is None or callable(device):
-        target = default_device() if here.type == "cpu" else here
-    else:
-        target = torch.device(device)
-    if isinstance(loss, torch.nn.Module):
-        loss.to(target)
-    if target != here:
-        model.to(target)
-        optimizer.load_state_dict(optimizer.state_dict())  # Its state follows the weights.
 
 
 def _check_data(optimizer: Any, train: Any, val: Any) -> None:

@@ -3,16 +3,15 @@ from contextlib import ExitStack, closing
 import pytest
 import servers
 from storm import Storm
-from yard import Yard, require
+from yard import Yard
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
+@pytest.mark.parametrize("kind", servers.KINDS)
 def test_a_storm_of_faults_changes_no_curve(tmp_path, kind):
     with ExitStack() as stack:
         url, outage = None, lambda: servers.locked(yard.dir / "runs/studies.db")
         if kind != "sqlite":
-            require(servers.installed(kind), servers.PACKAGES[kind])
-            server = stack.enter_context(servers.Server(kind))
+            server = stack.enter_context(servers.server_of(kind))
             url, outage = server.url, server.crashed
         yard = stack.enter_context(closing(Yard(tmp_path, url)))
         storm = Storm(yard, seed=2, workers=1, outage=outage)
@@ -23,8 +22,7 @@ def test_a_storm_of_faults_changes_no_curve(tmp_path, kind):
 
 
 def test_nor_does_it_with_pausing_on(tmp_path):
-    require(servers.installed("postgres"), servers.PACKAGES["postgres"])
-    with servers.Server("postgres") as server, closing(Yard(tmp_path, server.url)) as yard:
+    with servers.server_of("postgres") as server, closing(Yard(tmp_path, server.url)) as yard:
         storm = Storm(yard, seed=3, workers=1, outage=server.crashed)
         faults = ["kill_worker", "terminate_runner", "freeze_runner", "crash_database"]
         found, expected = storm.run(faults, trials=100, step_seconds=0.3, pause=True)

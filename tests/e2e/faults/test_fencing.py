@@ -11,6 +11,7 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
+import servers
 import torch
 from objectives import HOLD, PLAIN, TRAINING
 from optuna.trial import TrialState
@@ -84,7 +85,7 @@ Storage(os.environ["TRIALYARD_STORAGE"])._write(freeze)
 """
 
 
-@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+@pytest.mark.parametrize("kind", servers.SERVER_KINDS)
 def test_a_process_frozen_inside_a_transaction_does_not_block_its_peers(tmp_path, server, kind):
     with closing(Yard(tmp_path, server(kind).new_database())) as yard:
         yard.write("tune.py", PLAIN)

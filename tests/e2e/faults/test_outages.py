@@ -76,7 +76,7 @@ def test_a_signal_during_an_outage_still_ends_the_run(troubled):
     assert [len(trial.intermediate_values) for trial in yard.trials()] == [4]
 
 
-@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+@pytest.mark.parametrize("kind", servers.SERVER_KINDS)
 def test_commits_whose_answers_are_lost_take_effect_once(tmp_path, server, kind):
     with (
         closing(Proxy(server(kind).new_database())) as proxy,

@@ -16,8 +16,6 @@ from trialyard.storage.sql import url as urls
     [
         ("postgres", "postgresql"),
         ("postgres", "postgres"),
-        ("mariadb", "mysql"),
-        ("mariadb", "mariadb"),
     ],
 )
 def test_a_plain_url_picks_the_installed_driver(server, kind, scheme):
@@ -73,3 +71,7 @@ def test_sqlite_uses_wal_except_on_a_network_file_system(tmp_path, monkeypatch):
         journal()
     monkeypatch.setenv("TRIALYARD_SINGLE_HOST", "1")
     assert journal() == "delete"
+    monkeypatch.delenv("TRIALYARD_SINGLE_HOST")
+    for kind in ("dvs", "virtiofs", "gfs2", "ocfs2", "fuse", "xfs"):
+        mounts[-1].fstype = kind
+        assert journal() == ("wal" if kind == "xfs" else "delete")

@@ -1,0 +1,100 @@
+"""Questions that ``doctor`` asks a database server. None of them changes anything."""
+
+from __future__ import annotations
+
+import re
+import time
+from statistics import median
+
+from sqlalchemy import Connection, inspect
+from sqlalchemy.exc import DBAPIError
+
+from . import tables
+from .connection import Database, Session
+from .schema import OPTUNA_TABLES, is_complete
+
+_FREE_ON_POSTGRESQL = """
+SELECT LEAST(
+    current_setting('max_connections')::int - (SELECT sum(numbackends) FROM pg_stat_database)
+        - CASE WHEN rolsuper THEN 0 ELSE current_setting('superuser_reserved_connections')::int END,
+    CASE WHEN rolconnlimit >= 0 AND NOT rolsuper THEN
+        rolconnlimit - (SELECT count(*) FROM pg_stat_activity WHERE usename = rolname) END,
+    CASE WHEN datconnlimit >= 0 AND NOT rolsuper THEN
+        datconnlimit - (SELECT numbackends FROM pg_stat_database WHERE datid = d.oid) END)
+FROM pg_roles, pg_database d WHERE rolname = session_user AND datname = current_database()
+"""
+_LIMITS_ON_MYSQL = """
+SELECT @@max_connections, @@max_user_connections, COUNT(*) FROM information_schema.processlist
+WHERE user = SUBSTRING_INDEX(USER(), '@', 1)
+"""
+_SEQUENCE_DENIED = """
+SELECT min(relname::text) FROM pg_class WHERE relname ~ '^(stud|trial).*_seq$'
+AND CASE WHEN relkind = 'S' THEN pg_table_is_visible(oid)
+    AND NOT has_sequence_privilege(oid, 'USAGE, UPDATE') END
+"""
+_DUPLICATE = re.compile(r"duplicate column|more than once|already exists", re.IGNORECASE)
+
+
+def round_trip_seconds(session: Session) -> float:
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        session.now()
+        times.append(time.perf_counter() - began)
+    return median(times)
+
+
+def free_connections(database: Database, session: Session) -> int | None:
+    """Beside this one. ``None`` where it can't be told, as behind a pooler."""
+    cursor, backend = session.cursor, database.backend
+    if backend.name == "sqlite" or backend.is_pooled(session.connection, cursor):
+        return None
+    if backend.name == "postgresql":
+        cursor.execute(_FREE_ON_POSTGRESQL)
+        return max(int(cursor.fetchone()[0]), 0)
+    cursor.execute(_LIMITS_ON_MYSQL)
+    limit, own_limit, own = cursor.fetchone()
+    cursor.execute("SHOW GLOBAL STATUS LIKE 'Threads_connected'")
+    free = limit - int(cursor.fetchone()[1])
+    return max(int(min(free, own_limit - own) if own_limit else free), 0)
+
+
+def is_ready(database: Database, connection: Connection) -> bool:
+    """Whether its tables are complete. Raises for tables that a study would refuse."""
+    return is_complete(database, connection, locked=True)
+
+
+def try_privileges(connection: Connection, *, is_ready: bool) -> None:
+    """Raises the error that a study would meet.
+
+    A server checks the privilege first. So statements that match no row, or that name a column
+    twice, show whether we have it.
+    """
+    names = set(inspect(connection).get_table_names())
+    for table in (*OPTUNA_TABLES, *tables.metadata.sorted_tables):
+        name, column = table.name, next(iter(table.c)).name
+        for statement in (
+            (
+                f"INSERT INTO {name} ({column}) SELECT {column} FROM {name} WHERE 1 = 0",
+                f"UPDATE {name} SET {column} = {column} WHERE 1 = 0",
+                f"DELETE FROM {name} WHERE 1 = 0",
+            )
+            if name in names
+            else ()
+        ):
+            connection.exec_driver_sql(statement)
+    if connection.dialect.name == "postgresql":
+        if sequence := connection.exec_driver_sql(_SEQUENCE_DENIED).scalar():
+            connection.exec_driver_sql(f"SELECT currval('\"{sequence}\"')")
+    if not is_ready:
+        _fails_only_as_duplicate(connection, "CREATE TABLE yard_version (a INT, a INT)")
+        if tables.trials.name in names:
+            _fails_only_as_duplicate(connection, "ALTER TABLE trials ADD COLUMN number INT")
+
+
+def _fails_only_as_duplicate(connection: Connection, statement: str) -> None:
+    try:
+        connection.exec_driver_sql(statement)
+    except DBAPIError as error:
+        if not _DUPLICATE.search(str(error.orig)):
+            raise

@@ -1,0 +1,98 @@
+"""Roles, limits, poolers and TLS options, on real servers."""
+
+import sys
+from contextlib import closing
+
+import optuna
+import pytest
+import servers
+import sqlalchemy
+from roles import new_role
+from yard import Yard
+
+from trialyard.storage import Storage
+from trialyard.storage.errors import StorageError
+
+DIRECT = [kind for kind in servers.SERVER_KINDS if kind != "pgbouncer"]
+MYSQL_LIKE = [kind for kind in DIRECT if kind != "postgres"]
+
+
+def refusal(url):
+    with pytest.raises(StorageError) as caught:
+        optuna.create_study(storage=Storage(url))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("kind", DIRECT)
+def test_a_missing_privilege_names_the_grant_that_mends_it(server, kind):
+    url = server(kind).new_database()
+    for stage in ("empty", "with tables"):
+        role = new_role(url, "SELECT")
+        grants = refusal(role).partition("run: ")[2].split(";")[:-1]
+        assert grants, stage
+        for grant in grants:
+            servers.execute(url, grant)
+        with closing(Storage(role)) as storage:
+            optuna.create_study(storage=storage).optimize(lambda trial: 1.0, n_trials=1)
+
+
+@pytest.mark.parametrize("kind", DIRECT)
+def test_a_wrong_user_and_a_wrong_database_have_their_own_advice(server, kind):
+    url = sqlalchemy.make_url(server(kind).url)
+    assert "Check the user and the password" in refusal(url.set(username="nobody", password="x1y"))
+    assert "Create that database" in refusal(url.set(database="nowhere"))
+    assert "Remove that option" in refusal(url.set(query={"nonsense": "1"}))
+
+
+@pytest.mark.parametrize(
+    "query", ["ssl=true", "sslmode=require", "sslmode=yes", "ssl-mode=REQUIRED"]
+)
+def test_a_wrong_tls_option_of_postgresql_gets_the_right_ones(server, query):
+    assert "?sslmode=require, or" in refusal(f"{server('postgres').url}?{query}")
+
+
+@pytest.mark.parametrize("kind", MYSQL_LIKE)
+@pytest.mark.parametrize(
+    "query", ["ssl=true", "ssl-mode=REQUIRED", "sslmode=require", "ssl_ca=/no/such.pem"]
+)
+def test_a_wrong_tls_option_of_mysql_gets_the_right_ones(server, kind, query):
+    assert "?ssl_ca=CA_FILE, with" in refusal(f"{server(kind).url}?{query}")
+
+
+@pytest.mark.parametrize("kind", MYSQL_LIKE)
+def test_either_scheme_reaches_either_server(server, kind):
+    for scheme in ("mysql", "mariadb"):
+        url = f"{scheme}://{server(kind).new_database().partition('://')[2]}"
+        with closing(Storage(url)) as storage:
+            assert storage.get_all_studies() == []
+
+
+if "mysql" in servers.KINDS:
+
+    def test_mysqls_default_login_works_and_so_does_the_advice_on_tls(server, tmp_path):
+        mysql = server("mysql")
+        url = f"{new_role(mysql.new_database(), 'ALL')}?ssl_disabled=true"
+        with closing(Yard(tmp_path, url)) as yard:
+            without = "import sys; sys.modules['cryptography'] = None\n"
+            without += "from trialyard.hpo.cli import main; main()"
+            assert (
+                "pymysql[rsa]" in yard("-c", without, "list", program=[sys.executable], code=2).err
+            )
+            assert yard.json("list") == []
+        secure = f"{mysql.url}?ssl_ca={mysql.dir}/data/ca.pem"
+        assert "ssl_check_hostname=false" in refusal(secure)
+        Storage(f"{secure}&ssl_check_hostname=false").close()
+
+
+def test_behind_pgbouncer_nothing_of_ours_reaches_other_clients(server):
+    url = server("pgbouncer").new_database()
+    with closing(Storage(url)) as first, closing(Storage(url)) as second:
+        for storage in (first, second, first):
+            study = optuna.create_study(storage=storage, study_name="s", load_if_exists=True)
+            study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=8)
+        within = first._write(
+            lambda session: session.cursor.execute("SHOW lock_timeout").fetchone()
+        )
+        assert (len(study.trials), within) == (24, ("5s",))
+    seen = "current_setting('lock_timeout'), (SELECT count(*) FROM pg_prepared_statements)"
+    assert {servers.execute(url, f"SELECT {seen}")[0] for _ in range(4)} == {("0", 0)}
