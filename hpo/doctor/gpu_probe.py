@@ -27,7 +27,8 @@ def probe(name: str) -> tuple[Level, str]:
     except RuntimeError as error:
         sys.exit(str(error).splitlines()[0])
     free, total = torch.cuda.mem_get_info()
-    facts = f"{name}: {torch.cuda.get_device_name()}, {free / 2**30:.1f} of {total / 2**30:.1f} GiB free."
+    memory = f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    facts = f"{name}: {torch.cuda.get_device_name()}, {memory}."
     if free < _LITTLE_FREE * total:
         return Level.WARNING, f"{facts} End what is using it, or leave it out with --gpus."
     return Level.OK, facts

@@ -29,7 +29,8 @@ def check_versions() -> Iterator[Finding]:
                 "versions",
                 Level.WARNING if is_optional else Level.FAILURE,
                 f"{wanted.name} is {version or 'missing'}, and trialyard "
-                f"{'works only with' if is_optional else 'needs'} {needs}. Run: pip install '{needs}'",
+                f"{'works only with' if is_optional else 'needs'} {needs}. "
+                f"Run: pip install '{needs}'",
             )
 
 

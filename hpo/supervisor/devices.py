@@ -18,7 +18,7 @@ _HIDE_ALL = ""
 
 
 def choose_gpus(flag: str | None) -> list[str]:
-    """One value of ``CUDA_VISIBLE_DEVICES``, or of AMD's variable, for each GPU to use, given ``--gpus``.
+    """A value of ``CUDA_VISIBLE_DEVICES``, or AMD's kin, for each GPU to use, given ``--gpus``.
 
     With no GPU in sight the list is empty. Where GPUs must be hidden, as for ``none``, it holds the
     empty token alone. So the default number of workers is ``len(gpus) or 1``.

@@ -83,9 +83,9 @@ def try_privileges(connection: Connection, *, is_ready: bool) -> None:
             else ()
         ):
             connection.exec_driver_sql(statement)
-    if connection.dialect.name == "postgresql":
-        if sequence := connection.exec_driver_sql(_SEQUENCE_DENIED).scalar():
-            connection.exec_driver_sql(f"SELECT currval('\"{sequence}\"')")
+    has_sequences = connection.dialect.name == "postgresql"
+    if has_sequences and (sequence := connection.exec_driver_sql(_SEQUENCE_DENIED).scalar()):
+        connection.exec_driver_sql(f"SELECT currval('\"{sequence}\"')")
     if not is_ready:
         _fails_only_as_duplicate(connection, "CREATE TABLE yard_version (a INT, a INT)")
         if tables.trials.name in names:
