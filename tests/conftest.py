@@ -1,4 +1,8 @@
+import os
+import shutil
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 
 import pytest
@@ -49,11 +53,29 @@ def any_yard(tmp_path, url):
         yield made
 
 
+@pytest.fixture
+def limited_mount(tmp_path):
+    require(shutil.which("fusermount3") and os.access("/dev/fuse", os.W_OK), "FUSE")
+    backing, point = tmp_path / "backing", tmp_path / "mount"
+    backing.mkdir(), point.mkdir()
+    words = [sys.executable, ROOT / "tests/support/limited_mount.py", backing, point]
+    with subprocess.Popen(words) as server:
+        try:
+            wait_until(lambda: point.is_mount() or server.poll() is not None)
+            assert point.is_mount()
+            yield point
+        finally:
+            subprocess.run(["fusermount3", "-uz", point], check=False)
+            server.kill()
+
+
 def pytest_collection_modifyitems(items):
     """``make quick`` leaves out whatever starts the command or a server."""
     for item in items:
         needs = set(item.fixturenames)
         if "url" in needs and "sqlite" in item.callspec.params.values():
             needs.remove("server")
-        if needs & {"yard", "any_yard", "server", "running_slurm"} or "e2e" in item.path.parts:
+        if needs & {"yard", "any_yard", "server", "running_slurm"} or {"e2e", "gpu"} & {
+            *item.path.relative_to(ROOT).parts
+        }:
             item.add_marker(pytest.mark.slow)

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 from nvml_stand_in import nvml_environment, uuid_of
 from yard import wait_until
@@ -44,3 +46,69 @@ def test_a_gpu_that_is_not_there_is_refused_before_a_study_is_made(yard):
     env = nvml_environment("g") | {VISIBLE: None}
     assert "no GPU 1" in yard(*RUN, "--trials=1", "--gpus=1", env=env, code=2).err
     assert yard.trials() == []
+
+
+FIT = """
+    import os, time
+
+    def objective(trial):
+        import torch, trialyard
+        model, data = torch.nn.Linear(2, 1), [(torch.ones(4, 2), torch.ones(4, 1))]
+        optimizer, loss = torch.optim.SGD(model.parameters()), torch.nn.functional.mse_loss
+        best = trialyard.fit(trial, model, optimizer, train=data, val=data, loss=loss, epochs=1)
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        return best
+"""
+
+
+def test_a_gpu_that_torch_cannot_use_gets_one_warning_and_is_not_shown(yard):
+    yard.write("train.py", FIT)
+    run = yard.start(*RUN, "--trials=2", env={VISIBLE: "97"})
+    wait_until(lambda: "Warning: torch can't use the GPU" in run.err or run.poll() is not None)
+    wait_until(lambda: [each["device"] for each in yard.json("status")["workers"]] == ["cpu"])
+    (yard.dir / "go").touch()
+    assert run.finish().err.count("Warning") == 1 and "CUDA" in run.err
+
+
+FAILING = """
+    import os, time
+
+    def objective(trial):
+        x, gpu = trial.suggest_float("x", 0, 1), os.environ["CUDA_VISIBLE_DEVICES"]
+        trial.set_user_attr("gpu", gpu)
+        if gpu in os.environ["BROKEN"]:
+            raise RuntimeError("uncorrectable ECC error encountered")
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        return x
+"""
+
+
+def test_a_gpu_that_fails_every_trial_is_taken_out_of_use(yard):
+    yard.write("train.py", FAILING)
+    run = yard.start(*RUN, "--trials=5", "--max-failures=4", env={VISIBLE: "0,1", "BROKEN": "0"})
+    wait_until(lambda: "failed on gpu0, so it is taken out" in run.err or run.poll() is not None)
+    (yard.dir / "go").touch()
+    run.finish()
+    ended = Counter((trial.user_attrs["gpu"], trial.state.name) for trial in yard.trials())
+    assert ended == {("0", "FAIL"): 4, ("1", "COMPLETE"): 5}
+
+
+def test_a_script_that_fails_on_every_gpu_still_stops_the_study(yard):
+    yard.write("train.py", FAILING)
+    env = {VISIBLE: "0,1", "BROKEN": "01"}
+    assert "--max-failures" in yard(*RUN, "--trials=5", "--max-failures=4", env=env, code=1).err
+    assert 4 <= len(yard.trials()) <= 8
+
+
+@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
+def test_amd_gpus_are_dealt_out_through_their_own_variables(yard, variable):
+    yard.write("train.py", SCRIPT.replace(VISIBLE, variable))
+    run = yard.start(
+        *RUN, "--trials=2", env=nvml_environment("") | {VISIBLE: None, variable: "2,3"}
+    )
+    wait_until(lambda: len(list(yard.dir.glob("began-*"))) == 2 or run.poll() is not None)
+    (yard.dir / "go").touch()
+    run.finish()
+    assert sorted(trial.user_attrs["sees"] for trial in yard.trials()) == ["2", "3"]

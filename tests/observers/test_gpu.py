@@ -3,15 +3,12 @@ import os
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 import torch
 from nvml_stand_in import nvml_environment, uuid_of
 
 from trialyard.observers.gpu import GpuMonitor
-from trialyard.observers.group_meter import GroupMeter
-from trialyard.observers.meters import AverageMeter, accuracy
 
 # NVML is the stand-in behind the real pynvml. torch's side is made up, since it needs CUDA.
 WATCH = """
@@ -49,7 +46,6 @@ ALLOCATOR = {
     "max_reserved_mb": 200,
     "memory_utilization_pct": 25,
 }
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def watch(gpus, uuid, **variables):
@@ -94,34 +90,3 @@ def test_without_the_gpu_it_reads_nothing_and_starts_no_thread(device):
     assert set(threading.enumerate()) <= threads
     assert monitor.latest() == monitor.epoch_readings() == {}
     monitor.stop()
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_a_real_gpu_gives_every_reading():
-    monitor = GpuMonitor(torch.device("cuda:0"), poll_seconds=0.05)
-    monitor.start()
-    matrix = torch.ones(4096, 4096, device="cuda")
-    deadline = time.monotonic() + 30
-    while not monitor.latest().get("sm_utilization_pct") and time.monotonic() < deadline:
-        (matrix @ matrix).sum().item()
-    readings = monitor.epoch_readings()
-    monitor.stop()
-    assert readings["max_reserved_mb"] >= readings["reserved_mb"] >= readings["allocated_mb"] >= 64
-    assert 0 < readings["sm_utilization_pct"] <= 100
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_meters_do_not_wait_for_a_real_gpu():
-    scores, groups = torch.eye(4, device="cuda"), torch.tensor([0, 1, 1, 0], device="cuda")
-    target = torch.arange(4, device="cuda")
-    by_group, average = GroupMeter(2), AverageMeter()
-    by_group.update(scores[0], scores[1], groups)  # The first batch moves the sums over.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        by_group.update(scores[0], scores[1], groups, weights=scores[0, :2])
-        average.update(accuracy(scores, target)[0])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert (average.avg, by_group.worst_group_loss()) == (100, 0.5)

@@ -1,5 +1,7 @@
 """A FUSE mount that refuses chmod, links and renaming a folder, as CIFS and gcsfuse do.
 
+With the file `no-renames` in it, it renames no file either, as some mounts of object stores.
+
 python limited_mount.py BACKING_FOLDER MOUNT_POINT
 """
 
@@ -25,7 +27,7 @@ class Limited(mfusepy.Operations):
     chmod = link = symlink = refuse
 
     def rename(self, old, new):
-        if self.at(old).is_dir():
+        if self.at(old).is_dir() or self.at("no-renames").exists():
             self.refuse()
         self.at(old).rename(self.at(new))
 

@@ -29,6 +29,7 @@ int nvmlInitWithFlags(unsigned flags) {
 
 int nvmlShutdown(void) { return users ? (users--, OK) : UNINITIALIZED; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlSystemGetCudaDriverVersion(int *version) { return *version = 12040, OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = strlen(kinds()), OK; }
 
 static int handle(int index, int instance, Device **device) {

@@ -1,11 +1,8 @@
 """Checkpoints under the real command: signals, failures, tight memory and limited mounts."""
 
 import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -14,7 +11,7 @@ import pytest
 import torch
 from objectives import HOLD, TRAINING, story
 from step_jobs import JOBS
-from yard import ROOT, Yard, is_gone, require, wait_until
+from yard import ROOT, Yard, is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1, "--pruner", "none")
 SUPPORT = ROOT / "tests" / "support"
@@ -168,21 +165,6 @@ def test_a_trial_resumes_with_no_room_for_a_second_copy_of_its_model(yard):
     yard(*RUN, "--max-failures", 1)
     assert yard.trials()[0].intermediate_values == {1: -2, 2: -3}
     shutil.rmtree(yard.folder(yard.trials()[0]))
-
-
-@pytest.fixture
-def limited_mount(tmp_path):
-    require(shutil.which("fusermount3") and os.access("/dev/fuse", os.W_OK), "FUSE")
-    backing, point = tmp_path / "backing", tmp_path / "mount"
-    backing.mkdir(), point.mkdir()
-    with subprocess.Popen([sys.executable, SUPPORT / "limited_mount.py", backing, point]) as server:
-        try:
-            wait_until(lambda: point.is_mount() or server.poll() is not None)
-            assert point.is_mount()
-            yield point
-        finally:
-            subprocess.run(["fusermount3", "-uz", point], check=False)
-            server.kill()
 
 
 def test_resuming_and_fencing_work_on_a_mount_without_chmod_links_or_folder_renames(

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,7 +13,7 @@ from trialyard.hpo import cpus
 from trialyard.hpo.cpus import usable_cpus
 from trialyard.hpo.errors import UsageError
 from trialyard.hpo.study.run_options import RunOptions
-from trialyard.hpo.supervisor import devices
+from trialyard.hpo.supervisor import devices, gpu_discovery
 from trialyard.hpo.supervisor.devices import (
     choose_gpus,
     device_name,
@@ -39,7 +40,7 @@ assert "torch" not in sys.modules
 @pytest.fixture(autouse=True)
 def bare_environment(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("CUDA_", "SLURM_", "OMP_")):
+        if name.startswith(("CUDA_", "HIP_", "ROCR_", "SLURM_", "OMP_")):
             monkeypatch.delenv(name)
 
 
@@ -191,3 +192,38 @@ def test_gpus_are_dealt_in_whole_sets_and_threads_among_all_ranks(monkeypatch):
 def test_a_trial_that_the_gpus_cannot_hold_is_refused(gpus, ranks, each):
     with pytest.raises(UsageError, match="GPU"):
         sets(gpus, ranks, each)
+
+
+def test_on_amd_the_last_filter_that_is_set_is_narrowed(monkeypatch):
+    monkeypatch.setattr(gpu_discovery, "_nvidia_gpus", dict)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv(gpu_discovery.ROCR, "4,5,6")
+    assert worker_environment(1, 3, choose_gpus(None)) == {gpu_discovery.ROCR: "5"}
+    monkeypatch.setenv(gpu_discovery.HIP, "0,2")
+    assert worker_environment(1, 2, choose_gpus(None)) == {gpu_discovery.HIP: "2", VISIBLE: "2"}
+    assert worker_environment(0, 1, choose_gpus("none")) == {gpu_discovery.HIP: "-1", VISIBLE: ""}
+
+
+def test_amds_variables_mean_nothing_on_a_machine_with_nvidias_gpus():
+    assert choose_with_nvml("gg", None, HIP_VISIBLE_DEVICES="5") == [["0", "1"]]
+
+
+def test_amd_gpus_are_found_in_the_kernels_list_under_a_rocm_torch(tmp_path, monkeypatch):
+    nodes = [(0, 0, 0), (304, 128, 0xAB), (304, 129, 0xCD), (304, 130, 0xEF)]  # The first is a CPU.
+    for index, (simds, minor, uuid) in enumerate(nodes):
+        (node := tmp_path / "nodes" / str(index)).mkdir(parents=True)
+        facts = f"simd_count {simds}\ndrm_render_minor {minor}\nunique_id {uuid}\n"
+        (node / "properties").write_text(facts)
+    for name in ("renderD128", "renderD130", "version.py"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(gpu_discovery, "_nvidia_gpus", dict)
+    monkeypatch.setattr(gpu_discovery, "_AMD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(gpu_discovery, "_RENDER_DEVICES", tmp_path)
+    monkeypatch.setattr(
+        gpu_discovery, "find_spec", lambda _: SimpleNamespace(origin=tmp_path / "x")
+    )
+    (tmp_path / "version.py").write_text("cuda = '13.0'\nhip: Optional[str] = None\n")
+    assert choose_gpus(None) == []
+    (tmp_path / "version.py").write_text("cuda = None\nhip: Optional[str] = '7.1'\n")
+    assert (choose_gpus(None), choose_gpus("GPU-00000000000000ef")) == (["0", "1"], ["1"])
+    assert worker_environment(1, 2, ["0", "1"])[gpu_discovery.ROCR] == "1"

@@ -14,14 +14,22 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
-from training import Recorder, accuracy, attempt, batches, data, network, quick_fit, rows, scalars
+from training import (
+    Recorder,
+    StopAt,
+    accuracy,
+    attempt,
+    batches,
+    data,
+    network,
+    quick_fit,
+    rows,
+)
 
 from trialyard import Observer, evaluate
 from trialyard.observers import CSVBatchLogger, GroupMeter
-from trialyard.trials.batches import to_device
+from trialyard.trials.batches import default_device, to_device
 from trialyard.trials.context import Interrupted
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def per_sample(output, target):
@@ -322,31 +330,6 @@ def test_nested_batches_reach_the_device_with_their_types():
     assert batch["deep"][0].a.is_cpu
 
 
-@pytest.mark.gpu
-@needs_gpu
-def test_on_a_gpu_fit_moves_the_model_resumes_and_saves_for_the_cpu():
-    quick_fit(amp=True, dir="run")
-    model = network()
-    assert quick_fit(model=model, amp=True, epochs=20, dir="run") < 0.6
-    assert model[0].weight.is_cuda
-    assert torch.load("run/attempt-2/best.pt")["model"]["0.weight"].is_cpu
-    assert len(scalars(Path("run"))["gpu/max_reserved_mb"]) == 20
-
-
-@pytest.mark.gpu
-@needs_gpu
-def test_on_a_gpu_no_step_waits_for_the_device():
-    class Strict(Observer):
-        def on_step_start(self, progress):
-            torch.cuda.set_sync_debug_mode(2 * (progress.step < progress.steps))
-
-    on_gpu = to_device(batches(160), torch.device("cuda"))
-    try:
-        assert quick_fit(train=on_gpu, metrics={"acc": accuracy}, observers=[Strict()]) < 1
-    finally:
-        torch.cuda.set_sync_debug_mode(0)
-
-
 def test_an_observer_that_leaves_the_model_in_eval_mode_does_not_switch_dropout_off():
     model, modes = network(), []
 
@@ -370,3 +353,49 @@ def test_likely_slips_are_named(caplog):
         quick_fit(observers=Observer())
     with pytest.raises(TypeError, match="with observe"):
         quick_fit(optimizer=torch.optim.LBFGS(network().parameters()))
+
+
+def test_amp_follows_bfloat16_weights_where_the_device_would_choose_float16():
+    model, seen = network().bfloat16(), set()
+    model[0].register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    torch.set_autocast_dtype("cpu", torch.float16)  # As it is for CUDA.
+    try:
+        assert quick_fit(model=model, amp=True, epochs=20, dir="run") < 0.6
+    finally:
+        torch.set_autocast_dtype("cpu", torch.bfloat16)
+    assert seen == {torch.bfloat16}
+    assert "scaler" not in torch.load("run/attempt-1/best.pt")
+
+
+def test_amp_says_what_to_do_with_weights_that_it_cannot_train(caplog):
+    with pytest.raises(ValueError, match=r"model\.float\(\) or model\.bfloat16"):
+        quick_fit(model=network().half(), amp=True, amp_dtype=torch.float16)
+    with pytest.raises(ValueError, match="Drop amp_dtype"):
+        quick_fit(model=network().bfloat16(), amp=True, amp_dtype=torch.float16)
+    model = network()
+    model[0].half().requires_grad_(False)
+    assert quick_fit(model=model, amp=True, amp_dtype=torch.float16) < 1
+    assert "float16" not in caplog.text
+    quick_fit(model=network().half(), amp=True, epochs=1)
+    assert "model.float()" in caplog.text
+
+
+def test_modules_in_metrics_and_checkpoint_follow_the_model():
+    model, metric, average = network(), nn.Linear(1, 1), network()
+    with pytest.raises(KeyboardInterrupt):
+        options = {"metrics": {"m": metric}, "checkpoint": {"average": average}}
+        quick_fit(model=model, device="meta", observers=[StopAt(1)], **options)
+    assert all(next(each.parameters()).is_meta for each in (model, metric, average))
+    placed, kept_on_cpu = network().to("meta"), network()
+    with pytest.raises(KeyboardInterrupt):
+        quick_fit(model=placed, observers=[StopAt(1)], checkpoint={"average": kept_on_cpu})
+    assert kept_on_cpu[0].weight.is_cpu
+
+
+def test_apples_gpu_is_chosen_unless_gpus_are_hidden(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert default_device().type == "mps"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert default_device().type == "cpu"

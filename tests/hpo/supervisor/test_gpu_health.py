@@ -1,0 +1,31 @@
+import random
+
+from trialyard.hpo.supervisor.gpu_health import GpuHealth
+
+
+def test_a_gpu_that_never_succeeds_beside_sound_ones_goes_after_three_failures():
+    health = GpuHealth(["gpu0", "gpu1"], limit=10)
+    for _ in range(10):
+        health.succeeded("gpu1")
+    assert [health.failed("gpu0", trial) for trial in (4, 5, 6)] == [[], [], [4, 5, 6]]
+    assert not any(health.failed("gpu1", trial) for trial in range(30)), "the last one stays"
+
+
+def test_one_that_breaks_later_goes_at_the_limit():
+    health = GpuHealth(["gpu0", "gpu1"], limit=5)
+    for device in ["gpu0", "gpu1"] * 20:
+        health.succeeded(device)
+    assert [bool(health.failed("gpu0", trial)) for trial in range(5)] == [False] * 4 + [True]
+
+
+def test_a_space_in_which_a_third_of_the_trials_fail_seldom_costs_a_gpu():
+    rng, devices, losses = random.Random(0), [f"gpu{i}" for i in range(4)], 0
+    for _ in range(200):
+        health = GpuHealth(devices, limit=10)
+        for trial in range(300):
+            device = rng.choice(devices)
+            if rng.random() < 1 / 3:
+                losses += bool(health.failed(device, trial))
+            else:
+                health.succeeded(device)
+    assert losses <= 4
