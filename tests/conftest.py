@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 import servers
-from yard import Yard
+from yard import ROOT, Yard, require, wait_until
 
 
 def pytest_configure():
