@@ -18,11 +18,15 @@ from numpy.typing import NDArray
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from .significance import f_tail
 from .styled_text import param_text
+from .trial_order import was_left_paused
 
 _Array = NDArray[np.float64]
+_Ranked = list[tuple[tuple[float, ...], FrozenTrial]]
 
-_FEWEST_TRIALS = 12
+FEWEST_TRIALS = 12
+_FEWEST_SPARE = 4  # Trials beyond those that the fit itself uses up.
 _MOST_TRIALS = 2000
 _MOST_PARAMETERS = 40
 _MOST_CHOICES = 12
@@ -40,27 +44,83 @@ class Effect:
 
 def effects(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> list[Effect]:
     """The largest first; none when the trials are too few to tell."""
-    standings = [(_standing(trial, objective, maximize), trial) for trial in trials]
-    ranked = [(standing, trial) for standing, trial in standings if standing is not None]
-    if len(ranked) < _FEWEST_TRIALS:
+    ranked = _ranked(trials, objective, maximize)
+    if len(ranked) < FEWEST_TRIALS:
         return []
-    best_first = [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
-    sample = ranked[:: math.ceil(len(ranked) / _MOST_TRIALS)]
-    ranks = _ranks([standing for standing, _ in sample])
-    gains = _gains(_curves([trial for _, trial in sample]), ranks)
-    total = sum(gains.values())
+    sample, ranks = _sample(ranked)
+    gains = _gains(_curves(sample), ranks)
+    total, ordered = sum(gains.values()), _sorted(ranked)
     return [
-        Effect(name=name, share=gain / total, among_best=_among_best(best_first, name))
+        Effect(name=name, share=gain / total, among_best=_among_best(ordered, name))
         for name, gain in sorted(gains.items(), key=lambda pair: -pair[1])
     ]
 
 
+def why_no_effects(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> str:
+    """For trials that have no ``effects``: the reason, as the end of a sentence."""
+    ranked = _ranked(trials, objective, maximize)
+    if len(ranked) < FEWEST_TRIALS:
+        return f"that takes {FEWEST_TRIALS} trials with a result, and this study has {len(ranked)}"
+    sample, ranks = _sample(ranked)
+    names = {name for trial in sample for name in trial.params}
+    if len(names) > _MOST_PARAMETERS:
+        return f"the study has {len(names)} parameters, and at most {_MOST_PARAMETERS} are compared"
+    if not (curves := _curves(sample)):
+        return "no parameter varies between the trials"
+    if not ranks.any():
+        return "every trial gave the same value"
+    terms = np.linalg.matrix_rank(np.hstack(list(curves.values())))
+    if len(sample) - terms - 1 < _FEWEST_SPARE:
+        return f"{len(sample)} trials are too few to tell {len(curves)} parameters apart"
+    return f"over {len(ranked):,} trials, no parameter's effect stands out from chance"
+
+
+def best_first(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[FrozenTrial]:
+    """Those that have a result, by the first objective."""
+    return _sorted(_ranked(trials, 0, maximize))
+
+
+def ranks_due_to(
+    name: str, trials: Sequence[FrozenTrial], *, maximize: bool
+) -> list[tuple[Any, float]]:
+    """Each value of a parameter, with its trial's rank less what the other parameters explain."""
+    sample, ranks = _sample(_ranked(trials, 0, maximize))
+    curves = _curves(sample)
+    if others := [curve for other, curve in curves.items() if other != name]:
+        columns = np.hstack(others)
+        weights = np.linalg.lstsq(np.hstack([columns, curves[name]]), ranks, 1e-5)[0]
+        ranks = ranks - columns @ weights[: columns.shape[1]]
+    pairs = zip(sample, ranks, strict=True)
+    return [(trial.params[name], float(rank)) for trial, rank in pairs if name in trial.params]
+
+
+def how_many_best(trials: int) -> int:
+    """Of so many trials, the number that count as the best."""
+    return min(max(trials // 10, 3), 20)
+
+
+def _ranked(trials: Sequence[FrozenTrial], objective: int, maximize: bool) -> _Ranked:
+    standings = ((_standing(trial, objective, maximize), trial) for trial in trials)
+    return [(standing, trial) for standing, trial in standings if standing is not None]
+
+
+def _sorted(ranked: _Ranked) -> list[FrozenTrial]:
+    return [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _sample(ranked: _Ranked) -> tuple[list[FrozenTrial], _Array]:
+    sample = ranked[:: math.ceil(len(ranked) / _MOST_TRIALS)]
+    return [trial for _, trial in sample], _ranks([standing for standing, _ in sample])
+
+
 def _standing(trial: FrozenTrial, objective: int, maximize: bool) -> tuple[float, ...] | None:
-    """Lower is better. Pruned trials follow complete ones, in the order of how far they came."""
+    """Lower is better. Pruned and paused trials follow complete ones, by how far they came."""
     sign = -1 if maximize else 1
     if trial.state == TrialState.COMPLETE:
-        return (0, 0, sign * trial.values[objective])
-    if trial.state == TrialState.PRUNED and trial.last_step is not None:
+        value = sign * trial.values[objective]
+        return (0, 0, math.inf if math.isnan(value) else value)
+    is_behind = trial.state == TrialState.PRUNED or was_left_paused(trial)
+    if is_behind and trial.last_step is not None:
         value = sign * trial.intermediate_values[trial.last_step]
         return (1, -trial.last_step, math.inf if math.isnan(value) else value)
     return None
@@ -114,28 +174,21 @@ def _gains(curves: Mapping[str, _Array], ranks: _Array) -> dict[str, float]:
 
     explained, terms = fit(owners >= 0)
     spare = len(ranks) - terms - 1
-    if spare < 4:
+    if spare < _FEWEST_SPARE:
         return {}
     noise = max(float(ranks @ ranks) - explained, 1e-9) / spare
     gains = {}
     for index, name in enumerate(curves):
         explained_without, terms_without = fit(owners != index)
         gain, own = explained - explained_without, terms - terms_without
-        if own > 0 and _f_tail(gain / own / noise, own, spare) < _CHANCE / len(curves):
+        if own > 0 and f_tail(gain / own / noise, own, spare) < _CHANCE / len(curves):
             gains[name] = gain - own * noise
     return gains
 
 
-def _f_tail(ratio: float, above: int, below: int) -> float:
-    """The chance of an F ratio this large, by Paulson's approximation; SciPy is no dependency."""
-    a, b, root = 2 / (9 * above), 2 / (9 * below), max(ratio, 0.0) ** (1 / 3)
-    z = ((1 - b) * root - (1 - a)) / math.sqrt(b * root**2 + a)
-    return math.erfc(z / math.sqrt(2)) / 2
-
-
-def _among_best(best_first: Sequence[FrozenTrial], name: str) -> str:
-    having = [trial for trial in best_first if name in trial.params]
-    best = having[: min(max(len(having) // 10, 3), 20)]
+def _among_best(ordered: Sequence[FrozenTrial], name: str) -> str:
+    having = [trial for trial in ordered if name in trial.params]
+    best = having[: how_many_best(len(having))]
     values = [trial.params[name] for trial in best]
     if any(isinstance(trial.distributions[name], CategoricalDistribution) for trial in best):
         span = " or ".join(dict.fromkeys(map(param_text, values)))

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import optuna
 from optuna.study import StudyDirection
@@ -17,8 +18,10 @@ from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
 from ...storage.snapshots import TrialStatus
 from ...storage.status.overview import trial_status
-from .importance import effects
-from .styled_text import counted, params_text, values_text, width_of
+from .advice import advise
+from .importance import effects, why_no_effects
+from .styled_text import counted, params_text, values_text
+from .wrapping import table, wrap
 
 _MOST_BEST = 3
 _MOST_OF_FRONT = 10
@@ -26,29 +29,38 @@ _MOST_EFFECTS = 5
 
 
 def summarize(study: optuna.Study) -> str:
-    """The best trials, the outcomes, the epochs saved and the parameters that mattered."""
+    """The outcomes, the epochs saved, the best trials, the parameters that mattered, and advice."""
     everyone = study.get_trials(deepcopy=False)
     trials = [trial for trial in everyone if trial.state.is_finished()]
     facts = [status for status in map(trial_status, everyone) if status.outcome]  # Paused ones too.
     if not facts:
-        return f"Study {escape_controls(study.study_name)}: no trial has ended."
+        return "\n".join(wrap(f"Study {escape_controls(study.study_name)}: no trial has ended."))
     names = study.metric_names
+    maximize = [direction == StudyDirection.MAXIMIZE for direction in study.directions]
+    advice = [wrap(text, first="  - ", later="    ") for text in advise(everyone, maximize)]
     sections = [
-        [_outcomes(study.study_name, facts), *_savings(everyone), *_commonest_failure(facts)],
+        _wrapped(
+            [*_outcomes(study.study_name, facts), *savings(everyone), *_commonest_failure(facts)]
+        ),
         _best(study, trials, names),
-        _against_baseline(study, trials),
-        *(_mattered(study, trials, index, names) for index in range(len(study.directions))),
+        _wrapped(against_baseline(trials, maximize)),
+        *(_mattered(everyone, maximize, index, names) for index in range(len(maximize))),
+        ["Advice", *chain(*advice)] if advice else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _outcomes(study_name: str, facts: Sequence[TrialStatus]) -> str:
+def _wrapped(paragraphs: Sequence[str]) -> list[str]:
+    return [line for text in paragraphs for line in wrap(text)]
+
+
+def _outcomes(study_name: str, facts: Sequence[TrialStatus]) -> list[str]:
     outcomes = Counter(trial.outcome for trial in facts).most_common()
     counts = ", ".join(f"{count:,} {escape_controls(outcome)}" for outcome, count in outcomes)
     seconds = sum(trial.seconds or 0.0 for trial in facts)
     spent = f" in {duration(seconds)} of worker time" if seconds else ""
     name = escape_controls(study_name)
-    return f"Study {name}: {counted(len(facts), 'trial')}{spent}\nOutcomes: {counts}"
+    return [f"Study {name}: {counted(len(facts), 'trial')}{spent}", f"Outcomes: {counts}"]
 
 
 def _over_all_calls(trial: FrozenTrial) -> TrialStatus:
@@ -60,7 +72,7 @@ def _over_all_calls(trial: FrozenTrial) -> TrialStatus:
     return replace(status, epochs_trained=trained, epochs_planned=planned, outcome=Outcome.PLATEAU)
 
 
-def _savings(trials: Sequence[FrozenTrial]) -> list[str]:
+def savings(trials: Sequence[FrozenTrial]) -> list[str]:
     facts = [status for status in map(_over_all_calls, trials) if status.outcome]
     # An objective that only calls `trial.report` has no plan, but its complete trials show one.
     longest = max((t.epochs_trained or 0 for t in facts if t.state == "complete"), default=0)
@@ -112,10 +124,10 @@ def _best(study: optuna.Study, trials: Sequence[FrozenTrial], names: list[str] |
         title = f"Pareto front ({spread}{counted(len(front), 'trial')})"
     header = ("Trial", escape_controls(", ".join(names or ["Value"])), "Parameters")
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
-    return [title, *_table([header, *rows])]
+    return [title, *table([header, *rows])]
 
 
-def _against_baseline(study: optuna.Study, trials: Sequence[FrozenTrial]) -> list[str]:
+def against_baseline(trials: Sequence[FrozenTrial], maximize: Sequence[bool]) -> list[str]:
     baseline = next((t for t in reversed(trials) if t.user_attrs.get(attrs.BASELINE)), None)
     if baseline is None:
         return []
@@ -123,9 +135,9 @@ def _against_baseline(study: optuna.Study, trials: Sequence[FrozenTrial]) -> lis
         return [f"The baseline, trial {baseline.number}, has no result to compare with."]
     line = f"The baseline, trial {baseline.number}, gave {values_text(baseline.values, 6)}."
     feasible = [t for t in trials if t.state == TrialState.COMPLETE and is_feasible(t)]
-    if len(study.directions) > 1 or not is_feasible(baseline):
+    if len(maximize) > 1 or not is_feasible(baseline):
         return [line]
-    sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
+    sign = -1 if maximize[0] else 1
     best = min(feasible, key=lambda trial: sign * trial.values[0])
     gain = sign * (baseline.values[0] - best.values[0])
     if not gain > 0:
@@ -137,27 +149,16 @@ def _against_baseline(study: optuna.Study, trials: Sequence[FrozenTrial]) -> lis
 
 
 def _mattered(
-    study: optuna.Study, trials: Sequence[FrozenTrial], objective: int, names: list[str] | None
+    trials: Sequence[FrozenTrial], maximize: Sequence[bool], objective: int, names: list[str] | None
 ) -> list[str]:
-    maximize = study.directions[objective] == StudyDirection.MAXIMIZE
-    found = effects(trials, objective=objective, maximize=maximize)[:_MOST_EFFECTS]
+    which = ""
+    if len(maximize) > 1:
+        which = f" for {escape_controls(names[objective]) if names else f'objective {objective}'}"
+    found = effects(trials, objective=objective, maximize=maximize[objective])[:_MOST_EFFECTS]
     rows = [
         (escape_controls(e.name), f"{e.share:4.0%}", e.among_best) for e in found if e.share >= 0.01
     ]
-    if not rows:
-        return []
-    title = "Parameters that mattered"
-    if len(study.directions) > 1:
-        title += f" for {escape_controls(names[objective]) if names else f'objective {objective}'}"
-    return [title, *_table(rows)]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
-    return [
-        "".join(
-            f"  {cell}{' ' * (width - width_of(cell))}"
-            for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    if rows:
+        return [*wrap(f"Parameters that mattered{which}"), *table(rows)]
+    why = why_no_effects(trials, objective=objective, maximize=maximize[objective])
+    return wrap(f"No parameter importance is shown{which}: {why}.")
