@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import optuna
@@ -7,6 +8,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo.display.importance import effects
+from trialyard.hpo.display.styled_text import width_of
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import attrs
 
@@ -58,6 +60,9 @@ def test_a_small_studys_summary():
         "  Trial  Value  Parameters",
         r"  1      0.75   lr=0.0123 act=\x1b[1m",
         "  0      0.5    lr=0.1",
+        "",
+        "No parameter importance is shown: that takes 12 trials with a result, and this",
+        "  study has 2.",
     ]
 
 
@@ -86,7 +91,7 @@ def test_the_parameters_that_matter_are_named_and_no_other(sampler):
 
     study = optuna.create_study(sampler=sampler(seed=0))
     study.optimize(objective, n_trials=60)
-    rows = summarize(study).split("Parameters that mattered\n")[1].splitlines()
+    rows = summarize(study).split("Parameters that mattered\n")[1].split("\n\n")[0].splitlines()
     assert [row.split()[0] for row in rows] == ["lr", "act"]
     assert rows[1].endswith("the best 6 had relu")
 
@@ -107,3 +112,37 @@ def test_noise_seldom_names_a_parameter():
 
     studies = (noise(np.random.default_rng(seed)) for seed in range(100))
     assert sum(bool(effects(trials, objective=0, maximize=False)) for trials in studies) <= 10
+
+
+@pytest.mark.parametrize(
+    ("parameters", "value", "why"),
+    [
+        (0, lambda random: random.random(), "no parameter varies"),
+        (2, lambda random: 1.0, "every trial gave the same value"),
+        (2, lambda random: random.random(), "no parameter's effect stands out from chance"),
+        (10, lambda random: random.random(), "20 trials are too few to tell 10 parameters apart"),
+        (41, lambda random: random.random(), "41 parameters, and at most 40"),
+    ],
+)
+def test_the_summary_says_why_it_shows_no_importance(parameters, value, why):
+    random = np.random.default_rng(0)
+    trials = [
+        trial(value(random), params={f"p{i}": random.random() for i in range(parameters)})
+        for _ in range(20)
+    ]
+    assert why in " ".join(summarize(study_of(trials)).split())
+
+
+@pytest.mark.parametrize("length", [1, 13, 45, 66, 73, 78, 170])
+def test_no_line_passes_80_columns_or_breaks_a_number(length):
+    name, number = "p" * length, "-1.23e-05"
+    params = {f"{name}{letter}": -1.23e-5 for letter in "abcdefgh"} | {"学" * length: -1.23e-5}
+    reason = f"{name} " + f"Warning {number} " * 20 + f"({number})" * 20
+    trials = [
+        trial(-1.23e-5, params=params),
+        trial(state=TrialState.FAIL, user_attrs={attrs.ERROR: reason}),
+    ]
+    lines = summarize(study_of(trials, study_name=name)).splitlines()
+    assert max(map(width_of, lines)) <= 80
+    assert sum(len(re.findall(re.escape(number), line)) for line in lines) == 1 + 9 + 40
+    assert not any(line.startswith("Warning") for line in lines)
