@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import inspect
 import io
@@ -50,11 +51,14 @@ class EarlierIterators:
             for each in variables
             if _is_data_iterator(each) and not _reaches(each, restored, depth=3)
         }
+        self._is_one_advanced = any(
+            id(thing) in self._iterators for thing in _arguments_of_next(frame)
+        )
 
     def warn_if_used(self, batches: Any) -> None:
         """``batches`` is what ``steps`` got. Given a range, the loop fetches its own."""
         is_direct = isinstance(batches, Iterator) and _reaches(batches, set(self._iterators), 3)
-        if is_direct or (self._iterators and isinstance(batches, range)):
+        if is_direct or (self._iterators and (self._is_one_advanced or isinstance(batches, range))):
             self._iterators = {}
             _logger.warning(
                 "Warning: this run was resumed, but its data comes from an iterator that was made "
@@ -62,6 +66,17 @@ class EarlierIterators:
                 "Pass a loader to run.steps(), or put one that has a state_dict, such as "
                 "torchdata's StatefulDataLoader, in checkpoint=."
             )
+
+
+def _arguments_of_next(frame: FrameType) -> Iterator[Any]:
+    """The variables to which the code below the frame's present line applies ``next``."""
+    later = (i for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti)
+    loads = [i.argval for i in later if i.opname.startswith("LOAD_")]
+    variables = {**frame.f_globals, **frame.f_locals}
+    for function, name, attribute in zip(loads, loads[1:], loads[2:], strict=False):
+        if function == "next" and isinstance(name, str):
+            thing = variables.get(name)
+            yield getattr(thing, "__dict__", {}).get(attribute) if name == "self" else thing
 
 
 def _is_data_iterator(thing: Any) -> bool:

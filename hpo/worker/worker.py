@@ -5,6 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
+from typing import TypeVar
 
 import optuna
 import psutil
@@ -33,6 +34,8 @@ from .sampler_factory import SamplerFactory
 from .sampling_lock import exhaustion_test
 from .supervisor_connection import SupervisorConnection
 
+T = TypeVar("T")
+
 MAX_GROWTH_BYTES = 1 << 30
 
 
@@ -57,6 +60,7 @@ class Worker:
         joined = assignment.study
         directions = [StudyDirection[word.upper()] for word in joined.directions]
         self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
+        self._answer_to(self._storage.connect())
         self._study = spec.study or optuna.Study(joined.key.name, self._storage)
         self._staged_at = storage_of(self._study), self._study.study_name
         self._study.sampler = factory.sampler(assignment)
@@ -127,9 +131,10 @@ class Worker:
         supervisor.exit_if_interrupted()
         return NoTrial.STOPPED
 
-    def _answer_to(self, claim: Future[WriteBuffer | NoTrial]) -> WriteBuffer | NoTrial:
+    def _answer_to(self, request: Future[T]) -> T:
+        """Between trials. A worker that gets no connection says so, and is free to leave."""
         supervisor, told = self._supervisor, False
-        while not wait([claim], 0.1).done:
+        while not wait([request], 0.1).done:
             supervisor.exit_if_interrupted()
             if (crowding := self._storage.crowding) and not told:
                 supervisor.send(NoConnection(crowding))
@@ -138,7 +143,7 @@ class Worker:
                 supervisor.exit()
         if told:
             supervisor.send(NoConnection(None))
-        return claim.result()
+        return request.result()
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
         spec, study = self._spec, self._study

@@ -65,6 +65,9 @@ class WorkerStorage(Storage):
             target=self._flush_periodically, name="trialyard-flush", daemon=True
         ).start()
 
+    def connect(self) -> Future[float]:
+        return self._executor.submit(lambda: self._database.read(Session.now))
+
     def claim(
         self,
         runner: str,

@@ -237,7 +237,7 @@ def forever(loader):
 
 @pytest.mark.parametrize(
     ("way", "warns"),
-    [("islice", True), ("next", True), ("fresh", False), ("stateful", False)],
+    [("islice", True), ("next", True), ("second", True), ("fresh", False), ("stateful", False)],
 )
 def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, caplog):
     def train(observers):
@@ -249,6 +249,9 @@ def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, c
             for _ in run.epochs():
                 if way == "next":
                     seen += [next(stream) for _ in run.steps(range(4))]
+                elif way == "second":
+                    for _ in run.steps(loader):
+                        seen.append(next(stream))
                 else:
                     seen += run.steps(enumerate(loader) if way == "fresh" else islice(stream, 4))
         return seen
