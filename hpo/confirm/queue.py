@@ -14,7 +14,6 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.files.trial_folders import study_folder_name
-from ...storage.optuna_private import trial_id_of
 from ...storage.rows import study_identity, study_rows
 from ...storage.rows.study_identity import StudyKey
 from ...storage.rows.trial_reads import list_trials, read_trials
@@ -22,16 +21,15 @@ from ...storage.rows.trial_writes import insert_trial
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.status.overview import count_trials
-from ...storage.status.ranking import rank
 from ...trials.seeding import trial_seed
 from ..display.styled_text import counted
-from ..errors import UsageError
 from ..import_export.enqueue import waiting_trial
 from ..study.changed_question import what_changed
 from ..study.join import JoinedStudy
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
 from ..study.settings import Settings, first_settings
+from .candidates import best_settings
 from .plan import ConfirmPlan, plans_of
 
 
@@ -45,7 +43,8 @@ def queue_runs(
 ) -> tuple[JoinedStudy, ConfirmPlan]:
     """In one transaction. Runs that have ended, or are queued already, are not queued again."""
     study_identity.read_budget(session, key, lock=True)
-    best = _best_settings(session, key, top)
+    chosen = best_settings(session, key, top)
+    best = [trial for trial, _ in chosen]
     key = study_identity.register(session, key.study_id)
     original = Settings.load(study_rows.system_attrs.get(session, key.study_id))
     base_seed = original.seed if original else 0
@@ -62,7 +61,9 @@ def queue_runs(
     )
     plan = ConfirmPlan(
         study=key.uuid,
-        candidates=[{"number": t.number, "params": t.params, "value": t.values[0]} for t in best],
+        candidates=[
+            {"number": t.number, "params": t.params, "value": value} for t, value in chosen
+        ],
         # No trial has a negative number, so the study has used none of these.
         seeds=[trial_seed(base_seed, -1 - index) for index in range(seeds)],
         asked_at=session.now(),
@@ -72,7 +73,7 @@ def queue_runs(
     counts = count_trials(session, own.study_id)
     budget = Budget(trials=counts.total - counts.failed)
     theirs = study_rows.system_attrs.get(session, key.study_id)
-    stored = {name: theirs[name] for name in (attrs.METRIC_NAMES, attrs.MONITOR) if name in theirs}
+    stored = {name: value for name, value in theirs.items() if name == attrs.METRIC_NAMES}
     stored |= {attrs.SETTINGS: settings.stored(), attrs.BUDGET: asdict(budget)}
     for name, value in (stored | {attrs.CONFIRMATION: plan.stored()}).items():
         study_rows.system_attrs.set(session, own.study_id, name, value)
@@ -81,7 +82,7 @@ def queue_runs(
     notes = [
         f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
-        *[f"It has no more than {counted(len(best), 'complete setting')}."] * (len(best) < top),
+        *_shortage(best, top),
         *_changes(options, settings, original, earlier),
     ]
     joined = JoinedStudy(
@@ -95,27 +96,6 @@ def queue_runs(
         confirmed_folder=(original or settings).folder,
     )
     return joined, plan
-
-
-def _best_settings(session: Session, key: StudyKey, top: int) -> list[FrozenTrial]:
-    """Of trials with the same parameters, only the best is taken."""
-    if len(study_rows.directions_of(session, key.study_id)) > 1:
-        raise UsageError(
-            f"Study {key.name!r} has several objectives, and confirm ranks by one. "
-            "`trialyard replay FILE TRIAL --seed N` trains any trial with another seed."
-        )
-    ranking = rank(session, key.study_id)
-    ids, best = [*ranking.best, *ranking.others], list[FrozenTrial]()
-    while ids and len(best) < top:
-        batch, ids = ids[:100], ids[100:]
-        by_id = {trial_id_of(trial): trial for trial in read_trials(session, batch, curves=False)}
-        for trial in (by_id[trial_id] for trial_id in batch):
-            if len(best) < top and all(trial.params != other.params for other in best):
-                best.append(trial)
-    if not best:
-        why = "meets its constraints" if ranking.infeasible else "is complete"
-        raise UsageError(f"No trial of study {key.name!r} {why} yet. Run the study first.")
-    return best
 
 
 def _study_of_runs(session: Session, key: StudyKey, settings: Settings) -> StudyKey:
@@ -150,6 +130,12 @@ def _queue_missing(
             noted = {attrs.CONFIRMS: trial.number, attrs.SEED: seed, attrs.NO_PRUNE: True}
             run = waiting_trial(trial.params, noted)
             insert_trial(session, own.study_id, run, datetime.now(), first_number=first_number)
+
+
+def _shortage(best: list[FrozenTrial], top: int) -> list[str]:
+    pruned = ", ".join(str(trial.number) for trial in best if trial.state is TrialState.PRUNED)
+    notes = [f"Too few trials are complete, so the best pruned ones take part: {pruned}."]
+    return notes * bool(pruned) + ["The study has no other setting to confirm."] * (len(best) < top)
 
 
 def _changes(

@@ -12,7 +12,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -148,11 +148,10 @@ class Database:
 
     def read(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
         """Each statement sees what is committed at its own moment."""
-        try:
+        if self._keeps_connection:
             return self._attempt(work, transaction=False, patience=patience)
-        finally:
-            if not self._keeps_connection:
-                self.close()
+        with self._lock, nullcontext() if self._session else closing(self):  # Reads may be nested.
+            return self._attempt(work, transaction=False, patience=patience)
 
     def write(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
         """One transaction, tried again for ``patience`` seconds while it surely had no effect."""

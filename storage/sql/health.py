@@ -75,7 +75,7 @@ def try_privileges(connection: Connection, *, is_ready: bool) -> None:
         name, column = table.name, next(iter(table.c)).name
         for statement in (
             (
-                f"INSERT INTO {name} ({column}) SELECT {column} FROM {name} WHERE 1 = 0",
+                f"INSERT INTO {name} SELECT * FROM {name} WHERE 1 = 0",
                 f"UPDATE {name} SET {column} = {column} WHERE 1 = 0",
                 f"DELETE FROM {name} WHERE 1 = 0",
             )

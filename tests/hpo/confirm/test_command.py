@@ -143,5 +143,11 @@ def test_what_cannot_be_confirmed_is_refused_and_a_stock_study_is_not(yard):
     assert "is complete yet" in yard("confirm", "tune.py", code=2).err
     assert "several objectives" in yard("confirm", "tune.py", "--study=two", code=2).err
     assert optuna.get_all_study_names(yard.url) == ["tune", "two"]
+    stock.enqueue_trial({"x": 0})
     stock.optimize(lambda trial: trial.suggest_categorical("x", [0, 10, 20, 30]), n_trials=1)
-    assert len(yard.json("confirm", "tune.py", "--seeds=2")[0]["values"]) == 2
+    for x, report in ((20, 9.0), (30, 7.0), (10, float("nan"))):
+        known = {"params": {"x": x}, "distributions": stock.trials[0].distributions}
+        pruned = {"state": optuna.trial.TrialState.PRUNED, "intermediate_values": {1: report}}
+        stock.add_trial(optuna.trial.create_trial(**known, **pruned))
+    found = yard.json("confirm", "tune.py", "--top=2", "--seeds=2")
+    assert [(each["number"], each["value"]) for each in found] == [(0, 0.0), (2, 7.0)]

@@ -237,7 +237,7 @@ def forever(loader):
 
 @pytest.mark.parametrize(
     ("way", "warns"),
-    [("islice", True), ("next", True), ("second", True), ("fresh", False), ("stateful", False)],
+    [("islice", True), ("next", True), ("fresh", False), ("stateful", False)],
 )
 def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, caplog):
     def train(observers):
@@ -248,10 +248,7 @@ def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, c
         with trialyard.observe(None, epochs=3, checkpoint=saved, **options) as run:
             for _ in run.epochs():
                 if way == "next":
-                    seen += [next(stream) for _ in run.steps(range(4))]
-                elif way == "second":
-                    for _ in run.steps(loader):
-                        seen.append(next(stream))
+                    seen += [stream.__next__() for _ in run.steps(range(4))]
                 else:
                     seen += run.steps(enumerate(loader) if way == "fresh" else islice(stream, 4))
         return seen
@@ -262,6 +259,21 @@ def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, c
     seen = train([])
     assert ("started again" in caplog.text) == warns
     assert way != "stateful" or seen == [8, 9, 10, 11]
+
+
+def test_so_is_one_that_draws_from_a_second_stream_beside_its_loader(caplog):
+    def train(observers):
+        stream, options = cycle(range(100)), {"direction": "minimize", "observers": observers}
+        with trialyard.observe(None, epochs=3, checkpoint={}, dir="run", **options) as run:
+            for _ in run.epochs():
+                for batch in run.steps([1, 2]):
+                    run.log(loss=batch + next(stream))
+
+    with pytest.raises(KeyboardInterrupt):
+        train([StopAt(3)])
+    assert "started again" not in caplog.text
+    train([])
+    assert "started again" in caplog.text
 
 
 def own_loop(body, **options):
