@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint
+.PHONY: demo quick test lint docs
 
 # Tunes a small network on scikit-learn's handwritten digits. Running it again starts afresh.
 demo: .venv/demo-ready
@@ -27,6 +27,10 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=.links $(BIN)/lint-imports
+
+# Builds the manual into site/. A broken link or a page outside the navigation fails it.
+docs: .venv/dev-ready
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,101 @@
+# `make docs` builds the manual into site/, and `mkdocs serve` previews it.
+site_name: trialyard
+site_description: A trial runner for people who tune PyTorch models with Optuna
+strict: true
+use_directory_urls: false  # So that site/index.html opens from the disk.
+dev_addr: 127.0.0.1:8000
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Concepts: concepts.md
+  - Bring your code:
+      - Train with fit: training.md
+      - Your own loop: own-loop.md
+      - An Optuna script: coming-from-optuna.md
+      - Lightning: lightning.md
+      - Transformers: transformers.md
+      - Any command: any-command.md
+      - Examples: examples.md
+  - Run a study:
+      - Starting and stopping: commands.md
+      - Watching: watching.md
+      - Pausing, and starting points: pausing.md
+      - Checkpoints: checkpoints.md
+      - Faults: faults.md
+  - After the study:
+      - Results: results.md
+      - Confirm the winner: confirm.md
+      - The report: report.md
+  - Hardware:
+      - Check your setup: doctor.md
+      - GPUs: gpus.md
+      - Several GPUs for a trial: several-gpus.md
+      - Several hosts: several-hosts.md
+      - Slurm: slurm.md
+  - Reference:
+      - Commands: cli.md
+      - Python API: api.md
+      - Observers: observers.md
+      - Meters: meters.md
+      - Storage and formats: storage.md
+  - Methods and measurements:
+      - Sampling and pruning: pruning.md
+      - Fewer epochs: fewer-epochs.md
+      - Performance: performance.md
+
+theme:
+  name: material
+  font: false  # The site loads nothing from the network.
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+  palette:
+    primary: blue grey
+    accent: indigo
+
+extra_css:
+  - manual.css
+
+hooks:
+  - scripts/mkdocs_hooks.py
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.links]
+          options:
+            extensions:
+              - scripts/mkdocs_hooks.py:PlainDocstrings
+            docstring_options:
+              warn_missing_types: false
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_signature_annotations: true
+            show_source: false
+
+markdown_extensions:
+  - attr_list
+  - mkdocs-click
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc:
+      permalink: true
+      toc_depth: 3
