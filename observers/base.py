@@ -13,28 +13,41 @@ class Progress:
     """Where a run stands. Unknown is ``None``; epochs and steps count from 1."""
 
     trial: int | None = None
+    """The trial's number."""
     worker: int | None = None
+    """The worker's id."""
     epoch: int | None = None
+    """The current epoch."""
     epochs: int | None = None
+    """The number of epochs planned."""
     step: int | None = None
-    """Within the epoch, or within the evaluation that ``phase`` names."""
+    """The step within the epoch, or within the evaluation that ``phase`` names."""
     steps: int | None = None
+    """The number of steps in that epoch or evaluation."""
     global_step: int = 0
     """Training steps finished, over all epochs and attempts."""
     samples: int = 0
     """Training samples seen, over all epochs and attempts."""
     batch_size: int | None = None
+    """The number of samples in this batch."""
     elapsed_seconds: float = 0.0
+    """The time spent, over all attempts."""
     eta_seconds: float | None = None
+    """The time left until the last epoch ends."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """In ``on_step`` what the step logged; in ``on_epoch`` and ``on_end`` the epoch's values."""
     best: float | None = None
+    """The best value reported so far."""
     epochs_no_improve: int | None = None
+    """The number of reports in a row that have not improved."""
     phase: str = "train"
+    """``train``, or an evaluation's tag."""
     dir: Path | None = None
+    """The trial's folder."""
     outcome: str | None = None
+    """In ``on_end``, how the run ended; ``None`` if the attempt was interrupted."""
     params: Mapping[str, Any] | None = None
-    """The trial's parameters so far; ``None`` unless this run is the one that stands for it."""
+    """The trial's parameters so far, in ``on_start`` and ``on_end`` of its first run only."""
     monitor: str | None = None
     """The name under which ``metrics`` holds the reported value."""
     averaged: frozenset[str] = frozenset()
@@ -42,12 +55,15 @@ class Progress:
     curve: tuple[float, ...] = ()
     """The latest reported values, at most 32, oldest first."""
     patience: int | None = None
+    """The number of reports without improvement at which the run stops."""
     samples_per_second: float | None = None
+    """The speed of this epoch's training."""
     readings: Mapping[str, float] = field(default_factory=dict)
     """In ``on_epoch``, what the loop measured itself, named as in TensorBoard."""
     update: int | None = None
     """In a run with ``max_steps``, the update of the weights that it is at."""
     max_steps: int | None = None
+    """In such a run, the number of updates planned."""
 
 
 class Observer:

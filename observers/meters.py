@@ -36,14 +36,17 @@ class AverageMeter:
 
     @property
     def val(self) -> float:
+        """The latest value."""
         return float(self._val)
 
     @property
     def sum(self) -> float:
+        """The sum of the values, each times its ``n``."""
         return float(self._sum)
 
     @property
     def avg(self) -> float:
+        """The mean of the values, weighted by ``n``."""
         return self.sum / self.count if self.count else 0.0
 
     def state_dict(self) -> dict[str, float]:

@@ -36,6 +36,7 @@ class MetricLogger:
         global_step: int | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> None:
+        """Log one value, with the step that it belongs to and any other facts about it."""
         record = {
             "name": name,
             "value": _number(name, value),

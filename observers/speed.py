@@ -39,7 +39,8 @@ class Speed(Observer):
     """Mean and standard deviation of step and epoch time, in seconds.
 
     Each attempt starts cold, so its first 5 steps and its first epoch are left out. A step's time
-    includes loading its batch.
+    includes loading its batch. ``value()`` returns ``step_time``, ``step_time_sd``, ``epoch_time``,
+    ``epoch_time_sd`` and ``batch_speed``, as far as they are known.
     """
 
     _state_key = "Speed"
@@ -106,6 +107,7 @@ class SampleCount(Observer):
         self._epoch = 0
 
     def value(self) -> dict[str, int]:
+        """Return ``sample_count`` and ``epoch``."""
         return {"sample_count": self._samples, "epoch": self._epoch}
 
     def update(self, batch: Any) -> None:
@@ -131,7 +133,10 @@ class SampleCount(Observer):
 
 
 class ElapsedRealTime(Observer):
-    """Seconds spent, summed over attempts, without the time between them."""
+    """Seconds spent, summed over attempts, without the time between them.
+
+    ``value()`` returns them as ``elapsed_time``.
+    """
 
     _state_key = "ElapsedRealTime"
 

@@ -92,7 +92,11 @@ class Run:
         return self._tracker.checkpoints.best_weights if self._tracker.checkpoints else None
 
     def epochs(self) -> Iterator[int]:
-        """The epochs left to train, from 1. Between two of them it saves, stops or prunes."""
+        """Yield the numbers of the epochs left to train, counted from 1.
+
+        It restores the checkpoint as it starts, so move the model to its device first. Between
+        two epochs it saves, and it may stop early or raise ``TrialPruned``.
+        """
         tracker = self._tracker
         if not self._is_open:
             raise RuntimeError("Use the run in a block: `with observe(...) as run:`.")
@@ -114,7 +118,10 @@ class Run:
             verdict = self._end_epoch()
 
     def steps(self, batches: Iterable[T], *, total: int | None = None) -> Iterator[T]:
-        """The batches, counted and timed. ``total`` tells their number where ``len`` can't."""
+        """Yield the batches, while counting and timing them.
+
+        ``total`` gives their number where ``len`` can't. It does not cut them off.
+        """
         tracker, epoch = self._tracker, self._current("steps")
         tracker.count_step()
         total = length_of(batches) if total is None else total
@@ -152,11 +159,18 @@ class Run:
                 raise Interrupted
 
     def log(self, **metrics: Any) -> None:
-        """Within ``steps``, averaged over the epoch by sample; elsewhere, the epoch's value."""
+        """Record numbers or one-element tensors by name.
+
+        Within ``steps`` they are averaged over the epoch by sample. Elsewhere in the epoch, each
+        is recorded as the epoch's value.
+        """
         self._tracker.log(metrics)
 
     def report(self, value: Any) -> None:
-        """Record the epoch's validation value. ``epochs`` acts on it when the epoch ends."""
+        """Record the value that is tuned, at most once in an epoch.
+
+        ``epochs`` acts on it when the epoch ends. An epoch may have no report.
+        """
         epoch = self._current("report")
         if epoch.value is not None:
             raise RuntimeError(

@@ -67,15 +67,19 @@ def observe(
 
     Args:
         trial: An Optuna trial, live, frozen or fixed; or ``None``.
+        epochs: The most epochs to train.
         patience: Stop after this many reports in a row that do not improve.
         min_delta: By how much the smoothed value must beat its best, to count as improving.
         smoothing: The weight of the past in that smoothed value; 0 is none.
-        direction: Needed only where no study gives it.
-        checkpoint: What to save and restore, by name. Without it, a resumed trial starts again.
-        checkpoint_every: A number of epochs, or a duration such as ``"10m"``.
-        resume_steps: Save within an epoch too: when told to leave, and as that duration passes.
+        direction: ``"minimize"`` or ``"maximize"``. It is needed only where no study gives it.
+        checkpoint: What to save and restore, by name: objects with ``state_dict`` and
+            ``load_state_dict``, and random generators. Without it, a resumed trial starts again.
+        checkpoint_every: How often to save: a number of epochs, or a duration such as ``"10m"``.
+            The best weights are saved regardless.
+        resume_steps: Save within an epoch too: when asked to stop, and as that duration passes.
             The loop's own variables must then be in ``checkpoint=``.
         dir: The folder of a run outside ``trialyard run``. The same folder again resumes it.
+        observers: More observers. One of a default observer's class takes its place.
         monitor: The reported value's name in the records: by default ``val_loss`` when
             minimizing, and ``val_score`` when maximizing.
         progress, tensorboard, csv: ``False`` switches that default observer off.

@@ -80,7 +80,7 @@ def run_command(
         monitor: The metric's name, as the program prints or logs it.
         epochs: How many the program trains, for the ETA and the pruner. It is no limit.
         source: ``"output"``, ``"tensorboard"``, or a CSV or JSON Lines file in ``{dir}``.
-        pattern: A regular expression with a group round the number, for other kinds of output.
+        pattern: A regular expression with a group around the number, for other kinds of output.
         resume: The words to add in a later attempt, once the path in ``{dir}`` that they name
             exists; or ``True`` if the program finds its own checkpoint.
         weights: The file in ``{dir}`` that is the trial's checkpoint.

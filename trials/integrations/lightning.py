@@ -68,6 +68,7 @@ def fit_lightning(
 
     Args:
         trainer: A new ``Trainer`` of ``lightning`` or of ``pytorch_lightning``.
+        model: A new ``LightningModule``.
         train_dataloaders, val_dataloaders, datamodule: As for ``Trainer.fit``.
         monitor: A name that the validation passes to ``self.log``.
     """
