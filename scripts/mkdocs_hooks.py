@@ -17,7 +17,9 @@ def on_config(config):
         sys.path.insert(0, LINKS)  # Document this tree, whichever one is installed.
     from trialyard.hpo.cli import COMMANDS, main
 
-    for command in [main, *(main.get_command(None, name) for name in COMMANDS)]:
+    for name in COMMANDS:
+        main.add_command(main.get_command(None, name))  # The group loads them on demand.
+    for command in [main, *main.commands.values()]:
         paragraphs = inspect.cleandoc(command.help).split("\n\n")
         command.help = "\n\n".join(map(_as_markdown, paragraphs))
 
