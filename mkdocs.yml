@@ -81,10 +81,12 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            line_length: 80
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_root_full_path: false
             show_signature_annotations: true

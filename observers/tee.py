@@ -16,8 +16,10 @@ class Tee:
     Without a path it writes to the console only. ``flush`` reaches the disk.
     Closing it closes the file and never the console, to which later writes still go.
 
-    >>> with Tee("train.log") as tee, contextlib.redirect_stdout(tee):  # doctest: +SKIP
-    ...     print("seen in both")
+    ::
+
+        with Tee("train.log") as tee, contextlib.redirect_stdout(tee):
+            print("seen in both")
     """
 
     def __init__(

@@ -29,10 +29,9 @@ class CurveSampler(BaseSampler):
     worker can be given the same seed, and a restart changes nothing. With no curves, several
     objectives or constraints, the proposals are those of Optuna's TPE.
 
-    Example:
-        >>> import optuna
-        >>> from trialyard.hpo import CurvePruner, CurveSampler
-        >>> study = optuna.create_study(sampler=CurveSampler(seed=0), pruner=CurvePruner())
+    ::
+
+        study = optuna.create_study(sampler=CurveSampler(seed=0), pruner=CurvePruner())
 
     Args:
         seed: Any integer, or None for a different study each time.
