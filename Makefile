@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint docs
+.PHONY: demo quick test test-gpu test-servers lint docs
 
 # Tunes a small network on scikit-learn's handwritten digits. Running it again starts afresh.
 demo: .venv/demo-ready
@@ -14,6 +14,8 @@ demo: .venv/demo-ready
 	@echo "Both dashboards:   $(BIN)/trialyard dashboard --dir runs/demo"
 	@echo "optuna-dashboard:  $(BIN)/optuna-dashboard sqlite:///runs/demo/studies.db"
 	@echo "TensorBoard:       $(BIN)/tensorboard --logdir runs/demo"
+	@echo
+	@$(BIN)/trialyard report --dir runs/demo -o runs/demo/report.html
 
 quick: .venv/dev-ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -21,6 +23,19 @@ quick: .venv/dev-ready
 # Many tests wait on timers and servers, so more processes than cores still help.
 test: .venv/dev-ready
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+
+# It installs nothing, so PYTHON must have the dependencies and pytest. Without a GPU it fails.
+test-gpu:
+	REQUIRE_GPU=1 $(PYTHON) -m pytest tests/gpu -m gpu --durations 5 $(ARGS)
+
+# The storage suite and the short chaos test, on MySQL 8 and through PgBouncer in transaction mode.
+MYSQL_BIN ?= $(CURDIR)/.venv/mysql/bin
+test-servers: .venv/dev-ready $(MYSQL_BIN)/mysqld
+	TEST_DATABASES="mysql pgbouncer" MYSQL_BIN=$(MYSQL_BIN) $(BIN)/pytest -n 4 --dist worksteal \
+		-k "mysql or pgbouncer" tests/storage tests/e2e tests/hpo/doctor $(ARGS)
+
+$(MYSQL_BIN)/mysqld:
+	micromamba create --quiet --yes --prefix $(MYSQL_BIN)/.. -c conda-forge mysql-server=8.4 mysql-client=8.4
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check
@@ -36,7 +51,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/demo-ready: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dashboard,examples]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dashboard,examples,report]'
 	@touch $@
 
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/python
