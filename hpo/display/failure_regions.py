@@ -139,9 +139,10 @@ def _conditions(column: _Column, failed: _Mask) -> Iterator[tuple[str, _Mask]]:
 def _as_numbers(choices: Sequence[str]) -> NDArray[np.float64] | None:
     """Choices such as batch sizes have an order."""
     try:
-        return np.array([float(choice) for choice in choices])
+        numbers = np.array([float(choice) for choice in choices])
     except ValueError:
         return None
+    return None if np.isnan(numbers).any() else numbers
 
 
 def _number_text(value: float) -> str:

@@ -86,7 +86,8 @@ def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
     since = len(tried) - reached - 1
     if since < _FEWEST_TRIALS or reached >= _LONG_AGO * len(tried):
         return []
-    gained = "nothing" if scores[reached] == best else f"only {best - scores[reached]:.2g}"
+    is_level = math.isclose(scores[reached], best, rel_tol=1e-6)
+    gained = "nothing" if is_level else f"only {best - scores[reached]:.2g}"
     return [
         f"The study stopped gaining long ago: trial {tried[reached].number} gave "
         f"{sign * scores[reached]:.6g}, and the {since:,} trials since have gained {gained}. "

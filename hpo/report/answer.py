@@ -95,7 +95,7 @@ def _why_no_best(study: StudyData) -> str:
 def _next_steps(study: StudyData, checked: list[int]) -> list[str]:
     """Those that follow from the state of the study, before the advice that its trials give."""
     if not study.best and any(trial.state is TrialState.FAIL for trial in study.trials):
-        return ["Look at the failures below. After a fix, trialyard retry trains them again."]
+        return ["Look at the failures below. After a fix, `trialyard retry` trains them again."]
     if study.confirmation and study.best and study.best[0].number in checked:
         first, *others = study.confirmation.candidates
         if any(each.number == study.best[0].number and not each.tied for each in others):

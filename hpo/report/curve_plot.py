@@ -52,7 +52,7 @@ def curve_figures(study: StudyData) -> list[Figure]:
         traces += [trace | {"legendgroup": label(outcome)} for trace in (lines, dots)]
     best = study.best[0] if study.best and study.has_one_objective else None
     for name, trial, style in (
-        ("baseline", study.baseline, {"color": BASELINE, "width": 2, "dash": "dash"}),
+        ("baseline", study.baseline, {"color": BASELINE, "width": 2}),
         ("best", best, {"color": BEST, "width": 2.5}),
     ):
         if trial is not None and trial.number in curves:

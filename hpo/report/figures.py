@@ -56,7 +56,13 @@ def label(text: str, longest: int = 60) -> str:
 def axis(title: str, **options: Any) -> dict[str, Any]:
     style = {"gridcolor": "#e8ecf1", "zeroline": False, "automargin": True, "type": "linear"}
     title_options = {"text": label(title, 40), "standoff": 8}
-    return {"title": title_options, "exponentformat": "e", **style, **options}
+    return {
+        "title": title_options,
+        "exponentformat": "e",
+        "ticklabelstandoff": 4,
+        **style,
+        **options,
+    }
 
 
 def log_ticks(low: float, high: float) -> dict[str, Any]:
@@ -68,7 +74,13 @@ def log_ticks(low: float, high: float) -> dict[str, Any]:
     digits = (1, 2, 5) if decades < 1.7 else (1, 3) if decades < 3 else (1,)
     powers = range(first, min(last, 307) + 1, math.ceil(decades / 6))
     ticks = [float(f"{digit}e{power}") for power in powers for digit in digits]
-    return {"type": "log", "tickvals": ticks, "ticktext": [f"{tick:g}" for tick in ticks]}
+    return {"type": "log", "tickvals": ticks, "ticktext": list(map(_tick_text, ticks))}
+
+
+def _tick_text(tick: float) -> str:
+    return (
+        f"{tick:g}" if 1e-3 <= tick < 1e5 else f"{tick:.0e}".replace("-0", "-").replace("+0", "+")
+    )
 
 
 def value_axis(

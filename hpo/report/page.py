@@ -5,12 +5,14 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.resources import files
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from ...observers.formatting import duration
@@ -21,6 +23,8 @@ from .progress_plots import comparison_figures, study_colour
 from .sections import sections_of
 from .study_data import StudyData
 from .tables import hover_text
+
+_CODE = re.compile(r"`trialyard [a-z]+`|(?<= )--(?:seeds|trials)\b")
 
 
 class _PlotData:
@@ -57,6 +61,7 @@ def render(studies: Sequence[StudyData]) -> str:
         counted=counted,
         duration=duration,
         script_json=_script_json,
+        with_code=_with_code,
     )
     environment.globals.update(
         plots=_PlotData(studies),
@@ -78,6 +83,13 @@ def render(studies: Sequence[StudyData]) -> str:
 
 def _resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _with_code(sentence: str) -> Markup:
+    """Our commands and flags, in a sentence that was written for the terminal, are set as code."""
+    return Markup(
+        _CODE.sub(lambda found: f"<code>{found[0].strip('`')}</code>", str(escape(sentence)))
+    )
 
 
 def _script_json(data: object) -> str:

@@ -41,8 +41,8 @@ def pareto_figures(study: StudyData) -> list[Figure]:
     )
     figures = []
     for pair in pairs[:_MOST_PAIRS]:
-        scores = ((t.number, *(study.score(t, i) for i in pair)) for t in [*others, *front])
-        points = {number: (x, y) for number, x, y in scores if x is not None and y is not None}
+        scores = {t.number: [study.score(t, i) for i in pair] for t in [*others, *front]}
+        points = {n: (x, y) for n, (x, y) in scores.items() if x is not None and y is not None}
         traces = [
             markers(name, drawn, color=colour, size=marker_size(len(points)))
             for name, trials, colour in groups
@@ -57,7 +57,7 @@ def pareto_figures(study: StudyData) -> list[Figure]:
             beyond += hidden
         figures.append(
             Figure(
-                title=f"{study.metrics[pair[1]]} against {study.metrics[pair[0]]}",
+                title=" against ".join(_goal(study, index) for index in reversed(pair)),
                 traces=traces + highlights(study, points),
                 layout=layout,
                 notes=front_notes + notes + beyond,
@@ -65,3 +65,8 @@ def pareto_figures(study: StudyData) -> list[Figure]:
             )
         )
     return figures
+
+
+def _goal(study: StudyData, objective: int) -> str:
+    better = "higher" if study.maximize[objective] else "lower"
+    return f"{study.metrics[objective]} ({better} is better)"

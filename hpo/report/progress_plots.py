@@ -81,8 +81,11 @@ def _figures(group: Sequence[tuple[StudyData, int, str]], *, is_comparison: bool
         keep = [*levels, *(records.points[-1][2] for _, _, records in found)]
         y, notes = value_axis(metric, values + levels, maximize, keep)
         x = axis(f"Worker time, in {unit}" if cost == "time" else unit.title(), rangemode="tozero")
+        x |= {"exponentformat": "none", "separatethousands": True}
         if max(len(records.points) for _, _, records in found) > _MOST_RECORDS:
             notes.append(f"To stay quick, this shows at most {_MOST_RECORDS} of a study's gains.")
+        if any(study.best and study.score(study.best[0], i) is None for study, i, _ in group):
+            notes.append("Infinite values are left out.")
         title = f"{'Highest' if maximize else 'Lowest'} {metric} against {cost} spent"
         layout = {"xaxis": x, "yaxis": y, "showlegend": is_comparison or bool(levels)}
         figures.append(Figure(title=title, traces=traces, layout=layout, notes=[*notes, _WHEN]))
@@ -128,6 +131,6 @@ def _baseline_line(level: float, end: float) -> Trace:
         "name": "baseline",
         "x": [0, short(end)],
         "y": [level, level],
-        "line": {"dash": "dash", "color": BASELINE, "width": 1.5},
+        "line": {"dash": "dot", "color": BASELINE, "width": 1.5},
         "hoverinfo": "skip",
     }

@@ -110,12 +110,12 @@ def _by_merit(study: StudyData) -> list[FrozenTrial]:
     best, sign = {trial.number for trial in study.best}, -1 if study.maximize[0] else 1
 
     def merit(trial: FrozenTrial) -> tuple[bool, bool, bool, float]:
-        score = study.score(trial)
+        score = trial.values[0] if trial.values else None
         return (
             trial.number not in best,
             trial.state is not TrialState.COMPLETE,
             study.outcomes[trial.number] == INFEASIBLE,
-            math.inf if score is None else sign * score,
+            math.inf if score is None or math.isnan(score) else sign * score,
         )
 
     return sorted(study.trials, key=merit)

@@ -88,7 +88,8 @@ def test_several_objectives_show_their_front(report):
     report.add("demo", trials, ["cost", "acc"], directions=["minimize", "maximize"])
     page = report()
     assert "2 trials on the Pareto front" in page.text and "confirm" not in page.text
-    drawn = {t["name"]: t["customdata"] for t in page.titled["acc against cost"]["traces"]}
+    figure = page.titled["acc (higher is better) against cost (lower is better)"]
+    drawn = {each["name"]: each["customdata"] for each in figure["traces"]}
     assert drawn == {"Pareto front": [0, 1], "dominated": [2], "infeasible": [3]}
 
 
@@ -172,7 +173,7 @@ def test_what_confirm_found_is_shown_and_so_is_a_later_leader(report, yard):
     yard("confirm", "train.py", "--top=2", "--seeds=3")
     text = report("--dir", yard.dir / "runs").text
     assert "The baseline, trial 0" in text and "has the best mean" in text
-    assert "Mean of 3 seeds" in text and "trialyard confirm FILE" not in text
+    assert "Mean, 3 seeds" in text and "trialyard confirm FILE" not in text
 
     yard.study("train").add_trial(optuna.trial.create_trial(value=-1.0))
     text = report("--dir", yard.dir / "runs").text
