@@ -106,14 +106,14 @@ def measure_page(file):
 
 
 def simulated(case, sampler, seed):
-    """Four parameters. Curves level off early, and a tenth of the trials fail at random."""
+    """Four parameters. Only in the real case is there a bound to widen, or a region that fails."""
     random = np.random.default_rng(seed)
 
     def objective(trial):
         a, b, _, _ = (trial.suggest_float(name, 1, 2) - 1 for name in "abcd")
-        if a > 0.75 if case == "real" else random.random() < 0.1:
+        if {"real": a > 0.75, "outage": 25 <= trial.number < 33}.get(case, random.random() < 0.1):
             raise MemoryError
-        level = {"noise": 0, "inner": (a - 0.5) ** 2 + (b - 0.7) ** 2, "real": (1.2 - b) ** 2}[case]
+        level = {"noise": 0, "real": (1.2 - b) ** 2}.get(case, (a - 0.5) ** 2 + (b - 0.7) ** 2)
         level += random.normal(0, 0.02)
         for epoch in range(1, EPOCHS + 1):
             left = 1 - epoch / EPOCHS if case == "real" else math.exp(-epoch)
@@ -130,7 +130,7 @@ def simulated(case, sampler, seed):
 
 def measure_advice():
     print(f"{'':22}" + "".join(f"{rule:>9}" for rule in RULES))
-    for case in ("noise", "inner", "real"):
+    for case in ("noise", "inner", "outage", "real"):
         for sampler in (optuna.samplers.RandomSampler, optuna.samplers.TPESampler, CurveSampler):
             texts = [simulated(case, sampler, seed) for seed in range(STUDIES)]
             shares = (sum(phrase in text for text in texts) / STUDIES for phrase in RULES.values())

@@ -23,7 +23,6 @@ _Mask = NDArray[np.bool_]
 _FEWEST_FAILURES = 3
 _COVERED = 0.8  # A region holds at least this share of the failures,
 _RATE = 0.5  # and at least this share of its trials fail.
-_RATE_IN_BURST = 0.9
 _CHANCE = 0.01  # Of naming a region for failures that strike at random.
 _WORDS = {
     "oom": ("ran out of memory", "Narrow the range, or make those trials need less memory."),
@@ -97,7 +96,11 @@ def _region(columns: Sequence[_Column], failed: _Mask, among: _Mask) -> tuple[st
     """One condition, or two, such as a large batch and a wide model."""
     total, inside, texts = int(failed.sum()), among, list[str]()
     needed = max(math.ceil(_COVERED * total), _FEWEST_FAILURES)
-    while len(texts) < 2:
+    # In an outage the trials fail in a row, and an adaptive sampler has put them all in one place.
+    first, last = np.flatnonzero(failed[among])[[0, -1]]
+    is_burst = total >= _COVERED * (last - first + 1)
+    most_conditions, rate = (1, 1.0) if is_burst else (2, _RATE)
+    while len(texts) < most_conditions:
         tests = [
             (_chance(failed & inside, inside & mask, inside), text, mask)
             for column in columns
@@ -111,9 +114,6 @@ def _region(columns: Sequence[_Column], failed: _Mask, among: _Mask) -> tuple[st
         _, text, mask = min(clear, key=lambda test: (test[0], -failed[inside & test[2]].mean()))
         texts.append(text)
         inside = inside & mask
-    # In an outage every trial fails, and an adaptive sampler has put them all in one place.
-    first, last = np.flatnonzero(failed[among])[[0, -1]]
-    rate = _RATE_IN_BURST if total >= _COVERED * (last - first + 1) else _RATE
     return (" and ".join(texts), inside) if texts and failed[inside].mean() >= rate else None
 
 

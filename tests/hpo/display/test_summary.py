@@ -69,8 +69,7 @@ def test_a_small_studys_summary():
 def test_studies_without_a_winner():
     assert "no trial has ended" in summarize(study_of([]))
     assert "No trial is complete" in summarize(study_of([trial(state=TrialState.PRUNED)]))
-    study = study_of([])
-    study.optimize(lambda trial: trial.set_constraint("memory", 1.0) or 0.0, n_trials=1)
+    study = study_of([trial(0.0, system_attrs={"constraints": [1.0]})])
     assert "No complete trial meets the constraints" in summarize(study)
 
 
