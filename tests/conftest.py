@@ -1,9 +1,13 @@
+import os
+import shutil
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 
 import pytest
 import servers
-from yard import Yard, require
+from yard import ROOT, Yard, require, wait_until
 
 
 def pytest_configure():
@@ -20,15 +24,14 @@ def server():
     with ExitStack() as stack:
 
         def get(kind):
-            require(servers.installed(kind), servers.PACKAGES[kind])
             if kind not in running:
-                running[kind] = stack.enter_context(servers.Server(kind))
+                running[kind] = stack.enter_context(servers.server_of(kind))
             return running[kind]
 
         yield get
 
 
-@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+@pytest.fixture(params=servers.KINDS)
 def url(request, server, tmp_path):
     """An empty database of each kind."""
     if request.param == "sqlite":
@@ -50,11 +53,29 @@ def any_yard(tmp_path, url):
         yield made
 
 
+@pytest.fixture
+def limited_mount(tmp_path):
+    require(shutil.which("fusermount3") and os.access("/dev/fuse", os.W_OK), "FUSE")
+    backing, point = tmp_path / "backing", tmp_path / "mount"
+    backing.mkdir(), point.mkdir()
+    words = [sys.executable, ROOT / "tests/support/limited_mount.py", backing, point]
+    with subprocess.Popen(words) as server:
+        try:
+            wait_until(lambda: point.is_mount() or server.poll() is not None)
+            assert point.is_mount()
+            yield point
+        finally:
+            subprocess.run(["fusermount3", "-uz", point], check=False)
+            server.kill()
+
+
 def pytest_collection_modifyitems(items):
     """``make quick`` leaves out whatever starts the command or a server."""
     for item in items:
         needs = set(item.fixturenames)
         if "url" in needs and "sqlite" in item.callspec.params.values():
             needs.remove("server")
-        if needs & {"yard", "any_yard", "server", "running_slurm"} or "e2e" in item.path.parts:
+        if needs & {"yard", "any_yard", "server", "running_slurm"} or {"e2e", "gpu"} & {
+            *item.path.relative_to(ROOT).parts
+        }:
             item.add_marker(pytest.mark.slow)

@@ -65,6 +65,9 @@ class WorkerStorage(Storage):
             target=self._flush_periodically, name="trialyard-flush", daemon=True
         ).start()
 
+    def connect(self) -> Future[float]:
+        return self._executor.submit(lambda: self._database.read(Session.now))
+
     def claim(
         self,
         runner: str,
@@ -108,6 +111,12 @@ class WorkerStorage(Storage):
             return self._database.read(lambda session: prepare(session, answer))
 
         return self._executor.submit(job)
+
+    @property
+    def crowding(self) -> str | None:
+        """The server's words, for as long as it has no connection left for this worker."""
+        outage = self._executor.outage
+        return str(outage) if outage and outage.crowded else None
 
     def begin(self, buffer: WriteBuffer) -> None:
         """The study's next ``ask`` gets this trial."""
