@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
-from pathlib import Path
 
 import click
 
@@ -18,14 +17,14 @@ from .common_options import common_options
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path, readable=False),
+    type=click.Path(readable=False),
     default="report.html",
     show_default=True,
     metavar="FILE",
     help="The HTML file to write.",
 )
 @common_options
-def command(locator: StudyLocator, /, *, studies: tuple[str, ...], output: Path) -> None:
+def command(locator: StudyLocator, /, *, studies: tuple[str, ...], output: str) -> None:
     """Write a study's results as one HTML file, which opens offline.
 
     It shows the best setting, what to do next, plots, and a table of all trials. Several

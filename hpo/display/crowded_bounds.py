@@ -86,11 +86,12 @@ def _open_bounds(name: str, trials: Sequence[FrozenTrial]) -> list[_Bound]:
     space = numeric[-1]
     if space.high - space.low <= (space.step or 0):  # One value, or a switch.
         return []
-    bounds = []
+    values = [trial.params[name] for trial in having]
+    extremes, bounds = (min(values), max(values)), []
     for bound in (_Bound(name, space, False), _Bound(name, space, True)):
         # A bound that changes from trial to trial is worked out from another parameter.
         is_fixed = len({s.high if bound.is_upper else s.low for s in numeric}) <= 3
-        is_outermost = all(bound.distance(trial.params[name]) > -1e-9 for trial in having)
+        is_outermost = min(map(bound.distance, extremes)) > -1e-9
         if is_fixed and is_outermost and not bound.is_natural:
             bounds.append(bound)
     return bounds

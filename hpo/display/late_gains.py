@@ -79,7 +79,7 @@ def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
         return [
             f"The study was still finding gains: {gainers:,} of its last {last:,} trials beat all "
             f"the earlier ones, and took the best value from {sign * before:.6g} to "
-            f"{sign * best:.6g}. Go on with a larger budget, such as a higher --trials."
+            f"{sign * best:.6g}. A larger budget, such as a higher --trials, may bring more."
         ]
 
     reached = next(place for place, value in scores.items() if value >= best - worthwhile / 2)

@@ -15,10 +15,10 @@ _REMEDY = "Name another file with --output, such as report.html."
 _SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
 
-def checked_target(output: Path, locator: StudyLocator) -> Path:
+def checked_target(output: str, locator: StudyLocator) -> Path:
     """The file that will be replaced, with links followed."""
     try:
-        target = Path(os.path.realpath(output.expanduser()))
+        target = Path(os.path.realpath(Path(output).expanduser()))
         problem = _problem(output, target, sqlite_file(locator.url))
     except (OSError, RuntimeError, ValueError) as error:
         problem = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -44,12 +44,12 @@ def write_page(target: Path, page: str) -> None:
             draft.unlink()
 
 
-def _problem(output: Path, target: Path, database: Path | None) -> str | None:
+def _problem(output: str, target: Path, database: Path | None) -> str | None:
     if database and str(target) in (os.path.realpath(database) + s for s in _SQLITE_SUFFIXES):
         return "that file belongs to the study's database"
-    if target.is_dir():
+    if target.is_dir() or output.endswith(os.sep):
         return "that is a folder"
-    if output.exists() and not output.is_file():
+    if (named := Path(output).expanduser()).exists() and not named.is_file():
         return "that is not a regular file"
     if not target.parent.is_dir():
         return f"there is no folder {target.parent}"

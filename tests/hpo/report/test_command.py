@@ -99,6 +99,7 @@ def test_no_password_reaches_the_file(report):
         ("other.html", "is a database"),
         ("train.py", "not an HTML page"),
         ("runs", "is a folder"),
+        ("new/", "is a folder"),
         ("pipe", "not a regular file"),
         ("missing/report.html", "no folder"),
         ("train.py/report.html", "no folder"),
@@ -113,7 +114,7 @@ def test_a_bad_output_is_refused_and_nothing_is_lost(report, output, why):
     with closing(sqlite3.connect(report.folder / "other.html")) as other:
         other.execute("CREATE TABLE kept (x)")
     before = files_in(report.dir), sorted(report.folder.iterdir())
-    said = report.run("--output", report.folder / output, code=2)
+    said = report.run("--output", f"{report.folder}/{output}", code=2)
     assert why in said and "--output" in said
     assert (files_in(report.dir), sorted(report.folder.iterdir())) == before
 
