@@ -79,14 +79,15 @@ def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
         return [
             f"The study was still finding gains: {gainers:,} of its last {last:,} trials beat all "
             f"the earlier ones, and took the best value from {sign * before:.6g} to "
-            f"{sign * best:.6g}. Go on with a larger budget, such as a higher --trials."
+            f"{sign * best:.6g}. A larger budget, such as a higher --trials, may bring more."
         ]
 
     reached = next(place for place, value in scores.items() if value >= best - worthwhile / 2)
     since = len(tried) - reached - 1
     if since < _FEWEST_TRIALS or reached >= _LONG_AGO * len(tried):
         return []
-    gained = "nothing" if scores[reached] == best else f"only {best - scores[reached]:.2g}"
+    is_level = math.isclose(scores[reached], best, rel_tol=1e-6)
+    gained = "nothing" if is_level else f"only {best - scores[reached]:.2g}"
     return [
         f"The study stopped gaining long ago: trial {tried[reached].number} gave "
         f"{sign * scores[reached]:.6g}, and the {since:,} trials since have gained {gained}. "
