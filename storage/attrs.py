@@ -3,7 +3,9 @@
 A value that is unknown is left out: one ``None`` makes a column of optuna-dashboard unsortable.
 """
 
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import Any
 
 
 class Outcome(StrEnum):
@@ -59,6 +61,7 @@ PATIENCE = "yard:patience"
 
 # A trial's system attributes.
 RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, "epochs": int}
+CONFIRM_RUN = "yard:confirm_run"  # {"fingerprint": str, "torch_seed": int | None}, at its end.
 PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
 
 # A study's system attributes.
@@ -69,3 +72,7 @@ FROM = "yard:from"  # The name of the earlier study that it starts from.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/confirm/plan.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
 MONITOR = "yard:monitor"  # Of a sweep file.
+
+
+def users_own(user_attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in user_attrs.items() if not key.startswith("yard:")}

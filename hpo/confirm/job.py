@@ -55,6 +55,8 @@ class ConfirmJob(RunnerJob):
                 )
             except KeyError:
                 raise StudyGone(study.key.name) from None
+        if stop_reason is StopReason.FINISHED and not any(c.known for c in found.candidates):
+            self.error_text = "No run gave a value. Mend the failures above, and confirm again."
         if not self._as_json:
             return describe(found)
         print(*conclusions(found), sep="\n", file=sys.stderr)

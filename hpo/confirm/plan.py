@@ -19,6 +19,8 @@ VERSION = 1
 class ConfirmPlan:
     study: str
     """The UUID of the study that is confirmed."""
+    script: str
+    """The name of the file that is run, without its ending."""
     candidates: Sequence[Mapping[str, Any]]
     """Each one's ``number``, ``params`` and ``value``, best first."""
     seeds: Sequence[int]
@@ -29,7 +31,7 @@ class ConfirmPlan:
 
 
 def plans_of(session: Session, key: StudyKey) -> dict[int, ConfirmPlan]:
-    """By the id of the study that holds the runs. There is one for each FUNCTION and ARGS."""
+    """By the id of the study that holds the runs: one for each FILE, FUNCTION and ARGS."""
     plans = {}
     for study_id, stored in study_rows.confirmations(session, key.uuid).items():
         if (version := stored.pop("version")) != VERSION:

@@ -50,7 +50,7 @@ def queue_runs(
     base_seed = original.seed if original else 0
     asked = replace(options, sampler="random", pruner="none", seed=base_seed)
     settings = first_settings(asked, script, folder="")
-    own = _study_of_runs(session, key, settings)
+    own = _study_of_runs(session, key, options.target.stem, settings)
     earlier = Settings.load(study_rows.system_attrs.get(session, own.study_id))
     settings = replace(
         settings,
@@ -61,6 +61,7 @@ def queue_runs(
     )
     plan = ConfirmPlan(
         study=key.uuid,
+        script=options.target.stem,
         candidates=[
             {"number": t.number, "params": t.params, "value": value} for t, value in chosen
         ],
@@ -83,7 +84,7 @@ def queue_runs(
         f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
         *_shortage(best, top),
-        *_changes(options, settings, original, earlier),
+        *_changes(options, settings, original),
     ]
     joined = JoinedStudy(
         key=own,
@@ -98,12 +99,12 @@ def queue_runs(
     return joined, plan
 
 
-def _study_of_runs(session: Session, key: StudyKey, settings: Settings) -> StudyKey:
-    """Another FUNCTION or other ARGS ask another question, and so share no runs."""
-    question = settings.function, settings.arguments
-    for study_id in plans_of(session, key):
+def _study_of_runs(session: Session, key: StudyKey, script: str, settings: Settings) -> StudyKey:
+    """Another file or function, or other arguments, ask another question and share no runs."""
+    question = script, settings.function, settings.arguments
+    for study_id, plan in plans_of(session, key).items():
         stored = Settings.load(study_rows.system_attrs.get(session, study_id))
-        if stored and (stored.function, stored.arguments) == question:
+        if stored and (plan.script, stored.function, stored.arguments) == question:
             study_rows.name_of(session, study_id, lock=True)
             return study_identity.register(session, study_id)
     mark = hashlib.sha256(repr((key.uuid, question)).encode()).hexdigest()[:6]
@@ -128,7 +129,7 @@ def _queue_missing(
     for seed in plan.seeds:  # Seed by seed, so that whatever has ended can be compared.
         for trial in (trial for trial in best if (trial.number, seed) not in present):
             noted = {attrs.CONFIRMS: trial.number, attrs.SEED: seed, attrs.NO_PRUNE: True}
-            run = waiting_trial(trial.params, noted)
+            run = waiting_trial(trial.params, attrs.users_own(trial.user_attrs) | noted)
             insert_trial(session, own.study_id, run, datetime.now(), first_number=first_number)
 
 
@@ -138,17 +139,14 @@ def _shortage(best: list[FrozenTrial], top: int) -> list[str]:
     return notes * bool(pruned) + ["The study has no other setting to confirm."] * (len(best) < top)
 
 
-def _changes(
-    options: RunOptions, now: Settings, original: Settings | None, earlier: Settings | None
-) -> list[str]:
-    name = options.target.file.name
-    if earlier and earlier.fingerprint != now.fingerprint:
-        return [
-            f"Warning: {name} has changed since the last confirm, whose runs are kept. If the "
-            "change affects training, `trialyard delete` their study, which is named above."
-        ]
-    if original and (change := what_changed(original, now)):
-        return [f"Warning: the study ran {name} with {change}, so its values may not compare."]
-    if original and original.fingerprint != now.fingerprint:
-        return [f"Warning: {name} has changed since the study ran, so its values may not compare."]
+def _changes(options: RunOptions, now: Settings, original: Settings | None) -> list[str]:
+    name, why = options.target.file.name, "so its values may not compare"
+    if original is None:
+        return []
+    if original.ranks not in (None, now.ranks):
+        return [f"Warning: the study ran with --nproc-per-trial {original.ranks}, {why}. Add that."]
+    if change := what_changed(original, now):
+        return [f"Warning: the study ran {name} with {change}, {why}."]
+    if original.fingerprint != now.fingerprint:
+        return [f"Warning: {name} has changed since the study ran, {why}."]
     return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
@@ -50,6 +51,10 @@ class Confirmation:
     """The number of the candidate that the study ranked first."""
     drawn_names: Sequence[str] = ()
     """Parameters that the runs asked for, and that their candidate did not have."""
+    is_mixed: bool = False
+    """Whether the script was edited between runs."""
+    own_seed: int | None = None
+    """The one seed that torch had at the end of every run, whichever it was given."""
 
     @property
     def ignores_seed(self) -> bool:
@@ -58,14 +63,22 @@ class Confirmation:
 
 
 def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidate]:
-    """With their means, intervals and ties filled in, and the best mean first."""
+    """With their means, intervals and ties filled in, and the best mean first.
+
+    Where runs are missing, the means are over the seeds that all have, or a candidate could win
+    by missing an unlucky one.
+    """
 
     def order(candidate: Candidate) -> tuple[bool, float]:
         mean = math.nan if candidate.mean is None else candidate.mean
         return (True, 0.0) if math.isnan(mean) else (False, -mean if maximize else mean)
 
-    first, *others = sorted(map(_with_mean, candidates), key=order)
-    return [first, *(replace(one, tied=_is_tied(one, first, len(candidates))) for one in others)]
+    rows = [candidate.values for candidate in candidates if candidate.known]
+    shared = [None not in by_seed for by_seed in zip(*rows, strict=True)]
+    means = (_with_mean(each, shared if sum(shared) > 1 else None) for each in candidates)
+    first, *others = sorted(means, key=order)
+    tied = (_is_tied(one, first, len(candidates), maximize) for one in others)
+    return [first, *(replace(one, tied=tie) for one, tie in zip(others, tied, strict=True))]
 
 
 def read_confirmation(locator: StudyLocator) -> Confirmation | None:
@@ -84,17 +97,24 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
     params = {each["number"]: each["params"] for each in plan.candidates}
     values: dict[tuple[object, object], float] = {}
     drawn: set[str] = set()
+    facts = []
     for run in read_trials(session, ids, curves=False):
         number, seed = run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED)
         if number in params and run.state in (TrialState.COMPLETE, TrialState.PRUNED):
             values[number, seed] = run.values[0] if run.state is TrialState.COMPLETE else math.nan
+            if seed in plan.seeds and attrs.CONFIRM_RUN in run.system_attrs:
+                facts.append(run.system_attrs[attrs.CONFIRM_RUN] | {"seed": seed})
             drawn |= run.params.keys() - params[number].keys()
     candidates = [
         Candidate(**each, values=[values.get((each["number"], seed)) for seed in plan.seeds])
         for each in plan.candidates
     ]
     maximize = study_rows.directions_of(session, study_id) == [StudyDirection.MAXIMIZE]
+    torch_seeds = {each["torch_seed"] for each in facts}
+    is_overridden = len(torch_seeds) == 1 and len({each["seed"] for each in facts}) > 1
     return Confirmation(
+        is_mixed=len({each["fingerprint"] for each in facts}) > 1,
+        own_seed=torch_seeds.pop() if is_overridden else None,
         candidates=compare(candidates, maximize=maximize),
         seeds=plan.seeds,
         maximize=maximize,
@@ -103,21 +123,25 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
     )
 
 
-def _with_mean(candidate: Candidate) -> Candidate:
+def _with_mean(candidate: Candidate, shared: Sequence[bool] | None) -> Candidate:
     """A run that gave no number spoils the mean: leaving it out would flatter the setting."""
     known = candidate.known
     if not all(map(math.isfinite, known)):
         return replace(candidate, mean=sum(known))
+    if shared and known:
+        known = [value for value in compress(candidate.values, shared) if value is not None]
     low, high = interval(known) or (None, None)
     return replace(candidate, mean=fmean(known) if known else None, low=low, high=high)
 
 
-def _is_tied(candidate: Candidate, first: Candidate, count: int) -> bool:
+def _is_tied(candidate: Candidate, first: Candidate, count: int, maximize: bool) -> bool:
     pairs = zip(candidate.values, first.values, strict=True)
-    differences = [a - b for a, b in pairs if a is not None and b is not None]
+    differences = [
+        b - a if maximize else a - b for a, b in pairs if a is not None and b is not None
+    ]
     if not all(map(math.isfinite, [*candidate.known, *differences])):
         return not all(map(math.isfinite, first.known))
-    return not differs_from_zero(differences, count)
+    return not (differs_from_zero(differences, count) and fmean(differences) > 0)
 
 
 def _is_constant(values: Sequence[float]) -> bool:

@@ -10,6 +10,9 @@ from ..display.styled_text import counted, params_text
 from .results import Candidate, Confirmation
 
 _WIDTH = 80
+_USE_THE_SEED = (
+    'If it sets a seed of its own, remove that line, or pass it trial.user_attrs["yard:seed"].'
+)
 
 
 def describe(confirmation: Confirmation) -> str:
@@ -32,16 +35,22 @@ def conclusions(confirmation: Confirmation) -> list[str]:
     if confirmation.ignores_seed:
         findings = [
             "Warning: every seed gave the same value, so the objective ignores the seed and these "
-            "runs say nothing about luck. If it sets a seed of its own, remove that line, or pass "
-            'it trial.user_attrs["yard:seed"].'
+            f"runs say nothing about luck. {_USE_THE_SEED}"
         ]
     else:
         findings = [*_ranking(confirmation), *_flattery(confirmation)]
+        if confirmation.own_seed is not None:
+            findings.insert(
+                0,
+                f"Warning: every run seeded torch with {confirmation.own_seed}, so the objective "
+                f"partly ignores the seed, and the intervals may be too narrow. {_USE_THE_SEED}",
+            )
     return [*findings, *_gaps(confirmation)]
 
 
 def _ranking(confirmation: Confirmation) -> list[str]:
-    first, *others = confirmation.candidates
+    first, *rest = confirmation.candidates
+    others = [candidate for candidate in rest if candidate.known]
     if first.mean is None or math.isnan(first.mean) or not others:
         return []
     lead = f"Trial {first.number} has the best mean"
@@ -81,7 +90,12 @@ def _gaps(confirmation: Confirmation) -> list[str]:
         count = sum(candidate.values.count(None) for candidate in missing)
         notes.append(
             f"Warning: {counted(count, 'run')} of {_trials(missing)} failed or did not end. The "
-            "figures leave them out, and the same `trialyard confirm` trains them."
+            "same `trialyard confirm` trains them. Until then, the means leave out those seeds."
+        )
+    if confirmation.is_mixed:
+        notes.append(
+            "Warning: the script was edited between these runs. If that changed the training, "
+            "`trialyard delete` the study that holds them, and confirm again."
         )
     if confirmation.drawn_names:
         notes.append(

@@ -108,7 +108,7 @@ def _record(trial: FrozenTrial) -> dict[str, Any]:
         "seconds": status.seconds,
         "reason": status.reason,
         "best_value": trial.user_attrs.get(attrs.BEST),
-        "user_attrs": {k: v for k, v in trial.user_attrs.items() if not k.startswith("yard:")},
+        "user_attrs": attrs.users_own(trial.user_attrs),
     }
 
 

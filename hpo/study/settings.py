@@ -33,6 +33,8 @@ class Settings:
     """A hash of the ``ARGS`` with which trials last ran."""
     function: str | None = None
     """The ``FUNCTION`` with which trials last ran. It is empty for a script's own ``optimize``."""
+    ranks: int | None = None
+    """The ``--nproc-per-trial`` with which trials last ran."""
     keep_best: KeepBest = 3
     pause: bool = False
     max_paused: int | None = None
@@ -67,6 +69,7 @@ def _with_question(settings: Settings, options: RunOptions, script: ScriptSettin
         settings,
         arguments=hashlib.sha256(repr(options.arguments).encode()).hexdigest()[:16],
         function=options.target.name or ("" if script.has_study else "objective"),
+        ranks=options.nproc_per_trial,
     )
 
 

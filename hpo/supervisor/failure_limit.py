@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from ..ipc.messages import TrialError
 
 # Errors that the script catches do not count, but a study of nothing else would never end.
@@ -13,32 +11,27 @@ MAX_EXPECTED_IN_A_ROW = 1000
 class FailureLimit:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._in_a_row: Counter[str] = Counter()  # By device.
-        self._expected_in_a_row = 0
+        self._in_a_row = self._expected_in_a_row = 0
         self._seen: set[tuple[str, ...]] = set()
 
     @property
     def stop_message(self) -> str | None:
         """Why the study must stop, if it must."""
-        if self._limit and self._in_a_row.total() >= self._limit:
-            return f"{self._in_a_row.total()} trials failed in a row (--max-failures)."
+        if self._limit and self._in_a_row >= self._limit:
+            return f"{self._in_a_row} trials failed in a row (--max-failures)."
         if self._limit and self._expected_in_a_row >= max(self._limit, MAX_EXPECTED_IN_A_ROW):
             return f"{self._expected_in_a_row} trials in a row raised an error named in `catch`."
         return None
 
     def succeeded(self) -> None:
-        self._in_a_row, self._expected_in_a_row = Counter(), 0
+        self._in_a_row = self._expected_in_a_row = 0
 
-    def forget(self, device: str) -> None:
-        """Its failures were its own fault."""
-        del self._in_a_row[device]
-
-    def failed(self, error: TrialError, device: str) -> bool:
+    def failed(self, error: TrialError) -> bool:
         """Returns whether its traceback is a new one."""
         if error.expected:
             self._expected_in_a_row += 1
         else:
-            self._in_a_row[device] += 1
+            self._in_a_row += 1
         frames = (line for line in error.traceback.splitlines() if line.startswith('  File "'))
         place = (*frames, error.reason.partition(":")[0])
         new = bool(error.traceback) and place not in self._seen

@@ -26,23 +26,20 @@ class GpuHealth:
         if tally := self._tallies.get(device):
             tally.successes, tally.in_a_row = tally.successes + 1, []
 
-    def failed(self, device: str, trial: int) -> list[int]:
-        """If that device is now to be taken out of use, returns the trials that it has failed."""
-        if (own := self._tallies.get(device)) is None:
-            return []
+    def failed(self, device: str, trial: int, *, would_stop: bool = False) -> list[int]:
+        """If that device is now to be taken out of use, returns the trials that it has failed.
+
+        ``would_stop`` says that the study otherwise ends here, for ``--max-failures``.
+        """
+        own = self._tallies[device]
         own.failures += 1
         own.in_a_row.append(trial)
         others = [tally for tally in self._tallies.values() if tally is not own]
-        if all(other.in_a_row for other in others):
+        if len(own.in_a_row) < _FEWEST_FAILURES or all(other.in_a_row for other in others):
             return []
         failures, successes = sum(t.failures for t in others), sum(t.successes for t in others)
         rate, count = (failures + 1) / (failures + successes + 2), len(own.in_a_row)
-        is_unlike_others = count >= _FEWEST_FAILURES and rate**count < _BY_CHANCE
-        if count < self._limit and (own.successes or not is_unlike_others):
-            return []
-        return self._tallies.pop(device).in_a_row
-
-    @property
-    def is_one_still_sound(self) -> bool:
-        """Whether, of several devices, there is one whose last trial has not failed."""
-        return len(self._tallies) > 1 and not all(t.in_a_row for t in self._tallies.values())
+        is_unlike_others = not own.successes and rate**count < _BY_CHANCE
+        if would_stop or is_unlike_others or count >= self._limit:
+            return self._tallies.pop(device).in_a_row
+        return []

@@ -17,6 +17,8 @@ class RunnerJob:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
+        self.error_text: str | None = None
+        """Set by ``final_report``, if the command is to fail after all."""
 
     def join(self, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
         return join(self.options, script)

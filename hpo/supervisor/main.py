@@ -162,6 +162,7 @@ class Supervisor:
             else:
                 # A script's own last words are its result, and have stdout to themselves.
                 self._print(words, sys.stderr if script.has_study else sys.stdout)
+                error_text = error_text or self._job.error_text
         if error_text:
             self._print(f"Error: {error_text}", sys.stderr)
             return 1

@@ -98,6 +98,7 @@ class WorkerPool:
         self._deadline: float | None = None
         self._fingerprint = assignment.study.settings.fingerprint
         self._interrupting = self._keeps_idle_workers = False
+        self._is_search = assignment.study.confirmed_folder is None
         self._drawn_at = 0.0
         self._crowding: str | None = None
 
@@ -289,24 +290,28 @@ class WorkerPool:
                 self._display.say(f"Warning: {name} has changed, and new workers run the new code.")
 
     def _count(self, slot: Slot, error: TrialError) -> None:
-        if self._failures.failed(error, slot.device):
+        if slot.retired:  # Its GPU is known to fail.
+            return
+        if self._failures.failed(error):
             self._display.say(error.traceback)
-        if self._assignment.study.confirmed_folder is None:
+        if self._is_search:
             slot.mention_checkpoint()
-        if slot.retired:
-            self._failures.forget(slot.device)
-        elif not error.expected and (failed := self._gpu_health.failed(slot.device, slot.trial)):
+        stop_message = self._failures.stop_message
+        if not error.expected and (
+            failed := self._gpu_health.failed(
+                slot.device, slot.trial, would_stop=bool(stop_message)
+            )
+        ):
             self._retire_gpu(slot.device, failed)
-        is_undecided = self._gpu_health.is_one_still_sound and not error.expected
-        if (stop_message := self._failures.stop_message) and not is_undecided:
+        elif stop_message:
             self._abort(f"{stop_message} The last: {error.reason}")
 
     def _retire_gpu(self, device: str, failed: list[int]) -> None:
-        self._failures.forget(device)
+        retry = f"`trialyard retry {' '.join(map(str, failed))}`"
         self._display.say(
             f"Warning: {len(failed)} trials in a row failed on {device}, so it is taken out of "
-            "use, and the other GPUs go on. `trialyard doctor` checks it, and `trialyard retry "
-            f"{' '.join(map(str, failed))}` queues those trials again."
+            "use. The other GPUs go on, unless trials fail there too. `trialyard doctor` checks "
+            f"the GPU, and {retry if self._is_search else 'the same command'} trains those again."
         )
         for slot in self._slots:
             if slot.device == device:

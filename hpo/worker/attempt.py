@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -342,6 +343,10 @@ class Attempt(LeaderEvents):
                 attrs.ETA_SECONDS: 0.0 if attrs.ETA_SECONDS in trial.user_attrs else None,
             }
         )
+        if attrs.CONFIRMS in trial.user_attrs:
+            torch_seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: None)()
+            facts = {"fingerprint": self._study.settings.fingerprint, "torch_seed": torch_seed}
+            self._buffer.add(Changes(system_attrs=_stored({attrs.CONFIRM_RUN: facts})))
         if host is None:
             return
         self._advise(host, ending)

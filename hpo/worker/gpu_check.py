@@ -73,10 +73,14 @@ def gpu_problem(torch: Any, *, starts_cuda: bool) -> str | None:
 
 def _missing_kernels(torch: Any, name: str) -> str | None:
     major, minor = torch.cuda.get_device_capability()
-    built = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list()]
-    if built and 10 * major + minor < min(built):
+    archs = torch.cuda.get_arch_list()
+    built = [int("".join(filter(str.isdigit, arch))) for arch in archs]
+    is_old = bool(built) and 10 * major + minor < min(built)
+    # The driver can compile a "compute" architecture for any later GPU.
+    is_new = bool(built) and major > max(built) // 10 and "compute" not in str(archs)
+    if is_old or is_new:
         return (
             f"{name} has no CUDA kernels for a GPU of compute capability {major}.{minor}, so "
-            f"trials will fail. {_OTHER_BUILD}, for an older CUDA."
+            f"trials will fail. {_OTHER_BUILD}, for {'an older' if is_old else 'a newer'} CUDA."
         )
     return None

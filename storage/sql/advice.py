@@ -52,7 +52,7 @@ _ON_MYSQL = {
     r"\b(ssl|tls)|certificate|insecure transport": _MYSQL_TLS,
     r"access denied": f"{_LOGIN} If the account requires TLS, add ?ssl_ca=CA_FILE.",
     # MySQL answers an unknown user with a way of logging in that it picks at random.
-    r"plugin .* is not loaded": f"{_LOGIN} If they are right, move the account to the default login.",
+    r"plugin .* is not loaded": f"{_LOGIN} Or the server has switched its way of login off.",
     r"unknown database|no database selected": _NO_DATABASE,
 }
 _ANYWHERE = {

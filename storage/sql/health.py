@@ -32,7 +32,15 @@ SELECT min(relname::text) FROM pg_class WHERE relname ~ '^(stud|trial).*_seq$'
 AND CASE WHEN relkind = 'S' THEN pg_table_is_visible(oid)
     AND NOT has_sequence_privilege(oid, 'USAGE, UPDATE') END
 """
-_DUPLICATE = re.compile(r"duplicate column|more than once|already exists", re.IGNORECASE)
+# PostgreSQL gives the maker of a table every privilege on it, and MySQL none.
+_FIRST_RUN_ON_MYSQL = (
+    "INSERT INTO yard_absent SELECT * FROM yard_absent",
+    "UPDATE yard_absent SET a = 1 WHERE 1 = 0",
+    "DELETE FROM yard_absent WHERE 1 = 0",
+    "CREATE INDEX a ON yard_absent (a)",
+    "CREATE TABLE yard_version (a INT, a INT, FOREIGN KEY (a) REFERENCES studies (study_id))",
+)
+_AS_MEANT = re.compile(r"duplicate column|more than once|already exists|doesn't exist", re.I)
 
 
 def round_trip_seconds(session: Session) -> float:
@@ -67,8 +75,8 @@ def is_ready(database: Database, connection: Connection) -> bool:
 def try_privileges(connection: Connection, *, is_ready: bool) -> None:
     """Raises the error that a study would meet.
 
-    A server checks the privilege first. So statements that match no row, or that name a column
-    twice, show whether we have it.
+    A server checks the privilege first. So statements that match no row, name a column twice
+    or name no table show whether we have it.
     """
     names = set(inspect(connection).get_table_names())
     for table in (*OPTUNA_TABLES, *tables.metadata.sorted_tables):
@@ -87,14 +95,16 @@ def try_privileges(connection: Connection, *, is_ready: bool) -> None:
     if has_sequences and (sequence := connection.exec_driver_sql(_SEQUENCE_DENIED).scalar()):
         connection.exec_driver_sql(f"SELECT currval('\"{sequence}\"')")
     if not is_ready:
-        _fails_only_as_duplicate(connection, "CREATE TABLE yard_version (a INT, a INT)")
+        _fails_only_as_meant(connection, "CREATE TABLE yard_version (a INT, a INT)")
+        for statement in _FIRST_RUN_ON_MYSQL if connection.dialect.name == "mysql" else ():
+            _fails_only_as_meant(connection, statement)
         if tables.trials.name in names:
-            _fails_only_as_duplicate(connection, "ALTER TABLE trials ADD COLUMN number INT")
+            _fails_only_as_meant(connection, "ALTER TABLE trials ADD COLUMN number INT")
 
 
-def _fails_only_as_duplicate(connection: Connection, statement: str) -> None:
+def _fails_only_as_meant(connection: Connection, statement: str) -> None:
     try:
         connection.exec_driver_sql(statement)
     except DBAPIError as error:
-        if not _DUPLICATE.search(str(error.orig)):
+        if not _AS_MEANT.search(str(error.orig)):
             raise

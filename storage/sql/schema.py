@@ -139,6 +139,9 @@ def _create_optunas_tables(connection: Connection) -> None:
 
     models = table_models()
     models.BaseModel.metadata.create_all(connection)
+    for table in models.BaseModel.metadata.sorted_tables:
+        for index in table.indexes:  # On MySQL, a try that was cut short may have left one out.
+            index.create(connection, checkfirst=True)
     if connection.dialect.name == "mysql":
         _sharpen_mysql(connection)
     info = models.BaseModel.metadata.tables["version_info"]

@@ -99,7 +99,7 @@ def test_a_script_that_fails_on_every_gpu_still_stops_the_study(yard):
     yard.write("train.py", FAILING)
     env = {VISIBLE: "0,1", "BROKEN": "01"}
     assert "--max-failures" in yard(*RUN, "--trials=5", "--max-failures=4", env=env, code=1).err
-    assert 4 <= len(yard.trials()) <= 8
+    assert len(yard.trials()) in (4, 5)
 
 
 @pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])

@@ -43,8 +43,11 @@ def test_two_workers_share_one_device(yard):
 
 def test_a_paused_trial_goes_on_as_if_it_had_never_paused(yard):
     yard.write("tune.py", f"{HEAD}\ndef objective(trial):\n    return train(trial, 12)")
-    yard(*RUN, *yard.one_device, "--total-epochs=120", "--pause")
-    resumed = [t for t in yard.trials() if t.last_step > t.system_attrs.get("yard:paused_at", 99)]
+    for epochs in range(120, 1000, 120):  # The device's own numbers decide when one is resumed.
+        yard(*RUN, *yard.one_device, f"--total-epochs={epochs}", "--pause")
+        trials = yard.trials()
+        if resumed := [t for t in trials if t.last_step > t.system_attrs.get("yard:paused_at", 99)]:
+            break
     curve = list(resumed[0].intermediate_values.values())
     yard("replay", "tune.py", resumed[0].number)
     (again,) = yard.dir.glob("runs/replays/*/*/epochs.csv")

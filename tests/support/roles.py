@@ -9,7 +9,7 @@ PASSWORD = "r0le-Secret"
 
 
 def new_role(url, privileges, connections=None):
-    """The URL of a new user who has ``SELECT`` or ``ALL`` in this URL's database."""
+    """The URL of a new user who has these privileges in this URL's database."""
     name, parsed = f"u{uuid.uuid4().hex[:12]}", sqlalchemy.make_url(url)
     if parsed.get_backend_name() == "postgresql":
         statements = [

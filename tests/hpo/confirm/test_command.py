@@ -19,7 +19,7 @@ def objective(trial):
     trial.report(x, 1)
     if trial.should_prune():
         raise AssertionError("confirm never prunes")
-    return x + random.gauss(0, 1) + len(sys.argv[1:])
+    return x + random.gauss(0, 1) + len(sys.argv[1:]) + trial.user_attrs.get("shift", 0)
 """
 RUN = ("run", "tune.py", "--direction=minimize", "--seed=1")
 
@@ -143,7 +143,7 @@ def test_what_cannot_be_confirmed_is_refused_and_a_stock_study_is_not(yard):
     assert "is complete yet" in yard("confirm", "tune.py", code=2).err
     assert "several objectives" in yard("confirm", "tune.py", "--study=two", code=2).err
     assert optuna.get_all_study_names(yard.url) == ["tune", "two"]
-    stock.enqueue_trial({"x": 0})
+    stock.enqueue_trial({"x": 0}, user_attrs={"shift": -100})
     stock.optimize(lambda trial: trial.suggest_categorical("x", [0, 10, 20, 30]), n_trials=1)
     for x, report in ((20, 9.0), (30, 7.0), (10, float("nan"))):
         known = {"params": {"x": x}, "distributions": stock.trials[0].distributions}
@@ -151,3 +151,22 @@ def test_what_cannot_be_confirmed_is_refused_and_a_stock_study_is_not(yard):
         stock.add_trial(optuna.trial.create_trial(**known, **pruned))
     found = yard.json("confirm", "tune.py", "--top=2", "--seeds=2")
     assert [(each["number"], each["value"]) for each in found] == [(0, 0.0), (2, 7.0)]
+    assert found[0]["mean"] < -90
+
+
+def test_an_edit_a_seed_of_its_own_and_other_ranks_are_warned_of(yard):
+    reseeding = NOISY.replace(
+        "    trial.report", "    sys.modules['torch'] = Torch\n    trial.report"
+    )
+    studied(yard, f"{reseeding}\nclass Torch:\n    initial_seed = manual_seed = lambda *_: 42\n")
+    study = yard.study("tune")
+    settings = study._storage.get_study_system_attrs(study._study_id)["yard:settings"]
+    study._storage.set_study_system_attr(study._study_id, "yard:settings", settings | {"ranks": 2})
+    words = ("confirm", "tune.py", "--top=1", "--json")
+    first = yard(*words, "--seeds=2").err
+    assert "seeded torch with 42" in first and "--nproc-per-trial 2" in first
+    assert "edited" not in first
+    yard.write("tune.py", NOISY)
+    assert all("edited between" in yard(*words, "--seeds=3").err for _ in range(2))
+    yard.write("other.py", "def objective(trial):\n    return 1 / 0")
+    assert "No run gave a value" in yard("confirm", "other.py", "--top=1", "--seeds=1", code=1).err

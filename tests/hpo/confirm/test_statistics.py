@@ -61,6 +61,15 @@ def test_a_run_that_diverged_spoils_its_mean_and_one_that_failed_is_left_out():
     confirmation = Confirmation(candidates=found, seeds=[7, 8, 9], maximize=False, winner=0)
     said = " ".join(conclusions(confirmation))
     assert "Trial 1 has the best mean, though the study chose trial 0" in said
+    assert "tied" not in said
     assert "diverged or pruned itself on 1 of 3 seeds" in said
     assert "4 runs of trials 1 and 2 failed" in said
     assert max(map(len, describe(confirmation).splitlines())) <= 80
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_missing_an_unlucky_seed_wins_nothing(sign):
+    rows = [[1.1, 2.1, 3.1, None], [1.0, 2.0, 3.0, 9.0]]
+    found = compared(*([v and sign * v for v in row] for row in rows), maximize=sign < 0)
+    assert [(c.number, c.tied) for c in found] == [(1, True), (0, False)]
+    assert found[0].mean == sign * 2.0

@@ -83,6 +83,7 @@ def test_a_version_that_is_too_old(tmp_path, monkeypatch):
         ("old driver", "failure", "needs CUDA 13.0, and the driver runs up to 12.4"),
         ("no device", "failure", "Check nvidia-smi"),
         ("old card", "failure", "compute capability 7.0"),
+        ("new card", "failure", "for a newer CUDA"),
         ("broken", "failure", "ECC error encountered. Check its driver"),
         ("hung", "failure", "torch hung"),
     ],

@@ -29,3 +29,9 @@ def test_a_space_in_which_a_third_of_the_trials_fail_seldom_costs_a_gpu():
             else:
                 health.succeeded(device)
     assert losses <= 4
+
+
+def test_a_study_that_would_stop_is_spared_only_for_three_failures_on_one_gpu():
+    health = GpuHealth(["gpu0", "gpu1"], limit=1)
+    found = [health.failed("gpu0", trial, would_stop=True) for trial in range(3)]
+    assert found == [[], [], [0, 1, 2]]

@@ -10,6 +10,8 @@ import sqlalchemy
 from roles import new_role
 from yard import Yard
 
+from trialyard.hpo.doctor.database import check_database
+from trialyard.hpo.study.locator import StudyLocator
 from trialyard.storage import Storage
 from trialyard.storage.errors import StorageError
 
@@ -96,3 +98,14 @@ def test_behind_pgbouncer_nothing_of_ours_reaches_other_clients(server):
         assert (len(study.trials), within) == (24, ("5s",))
     seen = "current_setting('lock_timeout'), (SELECT count(*) FROM pg_prepared_statements)"
     assert {servers.execute(url, f"SELECT {seen}")[0] for _ in range(4)} == {("0", 0)}
+
+
+@pytest.mark.parametrize("kind", MYSQL_LIKE)
+def test_a_first_run_that_may_not_make_indexes_is_foreseen_and_leaves_none_out(server, kind):
+    url = server(kind).new_database()
+    role = new_role(url, "SELECT, INSERT, UPDATE, DELETE, CREATE, REFERENCES")
+    *_, last = check_database(StudyLocator(root=None, storage=role), 1)
+    assert last.status == "failure" and "INDEX command denied" in last.message
+    assert "INDEX command denied" in refusal(role)
+    Storage(url).close()
+    assert "ix_studies_study_name" in str(servers.execute(url, "SHOW INDEX FROM studies"))

@@ -9,8 +9,8 @@ __version__ = "2.13.0"
 version = SimpleNamespace(cuda="13.0" if _fault == "old driver" else "12.4", hip=None)
 cuda = SimpleNamespace(
     is_available=lambda: _fault not in ("old driver", "no device"),
-    get_device_capability=lambda: (7, 0) if _fault == "old card" else (9, 0),
-    get_arch_list=lambda: ["sm_75", "sm_90a", "compute_120"],
+    get_device_capability=lambda: {"old card": (7, 0), "new card": (12, 0)}.get(_fault, (9, 0)),
+    get_arch_list=lambda: ["sm_75", "sm_90a"],
     get_device_name=lambda: "Stand-in",
     mem_get_info=lambda: ((1 if _fault == "full" else 70) << 30, 80 << 30),
 )
