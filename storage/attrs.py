@@ -34,6 +34,7 @@ FROM_TRIAL = "yard:from_trial"  # The earlier study's trial whose parameters it 
 CONFIRMS = "yard:confirms"  # For a run of `confirm`: the trial whose parameters it took.
 
 # Where and how it runs. Paths are relative to --dir.
+MONITOR = "yard:monitor"  # The metric that a sweep file tunes.
 DIRECTION = "yard:direction"
 WORKER = "yard:worker"
 SEED = "yard:seed"
@@ -71,7 +72,6 @@ UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/confirm/plan.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
-MONITOR = "yard:monitor"  # Of a sweep file.
 
 
 def users_own(user_attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -204,8 +204,12 @@ class Storage(BaseStorage):
 
 def reopen(url: URL) -> Storage:
     """For a database that was opened before. It connects when used, so it outlasts an outage."""
+    return storage_on(Database(url))
+
+
+def storage_on(database: Database) -> Storage:
     storage = Storage.__new__(Storage)
-    vars(storage).update(_database=Database(url), _caches={})
+    vars(storage).update(_database=database, _caches={})
     return storage
 
 

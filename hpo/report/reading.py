@@ -20,7 +20,6 @@ from ...storage.sql.url import scrub
 from ...storage.status.ranking import rank
 from ..confirm.results import Confirmation, read_confirmation
 from ..study.locator import StudyLocator
-from .read_only import read_only
 from .study_data import StudyData
 
 _Clean = Callable[[str], str]
@@ -32,8 +31,8 @@ def read_studies(locator: StudyLocator, names: Sequence[str]) -> list[StudyData]
     url = locator.url
     clean = cache(lambda text: escape_controls(scrub(text, url))[:_LONGEST_TEXT])
     wanted: list[str | None] = [*([locator.study] if locator.study else []), *names]
-    with read_only(locator) as source:
-        return [_read(replace(source, study=n), clean) for n in dict.fromkeys(wanted or [None])]
+    source = replace(locator, read_only=True)
+    return [_read(replace(source, study=name), clean) for name in dict.fromkeys(wanted or [None])]
 
 
 def _read(locator: StudyLocator, clean: _Clean) -> StudyData:
@@ -51,7 +50,7 @@ def _read(locator: StudyLocator, clean: _Clean) -> StudyData:
     metrics = noted.get(attrs.METRIC_NAMES) or []
     if len(metrics) != len(maximize):
         several = [f"objective {index}" for index in range(len(maximize))]
-        metrics = several if len(maximize) > 1 else [noted.get(attrs.MONITOR) or "value"]
+        metrics = several if len(maximize) > 1 else ["value"]
     return StudyData(
         name=clean(locator.key.name),
         metrics=[clean(str(metric)) for metric in metrics],

@@ -33,6 +33,8 @@ class StudyLocator:
     root: Path
     storage: str | None = field(default=None, repr=False)
     study: str | None = None
+    read_only: bool = False
+    """Whether even a database that lacks our tables is to be left as it is."""
 
     @property
     def url(self) -> URL:
@@ -42,14 +44,15 @@ class StudyLocator:
 
     @cached_property
     def opened(self) -> Storage:
-        from ...storage.optuna_storage import Storage
+        from ...storage.optuna_storage import Storage, storage_on
+        from ...storage.sql.schema import open_for_reading
 
         if self._missing_file():
             raise UsageError(
                 f"There is no database at {self._missing_file()}. Start a study with "
                 "`trialyard run`, or say where it is with --dir or --storage."
             )
-        return Storage(self.url)
+        return storage_on(open_for_reading(self.url)) if self.read_only else Storage(self.url)
 
     def read(self, work: Callable[[Session], T], *, patience: float = 10.0) -> T:
         from ...storage.optuna_storage import database_of

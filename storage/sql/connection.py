@@ -111,7 +111,7 @@ class Session:
 class Database:
     """Threads take turns on the one connection, which is opened again when it has broken."""
 
-    def __init__(self, url: URL) -> None:
+    def __init__(self, url: URL, *, read_only: bool = False) -> None:
         if url.get_backend_name() == "sqlite" and sqlite_file(url) is None:
             raise StorageError(
                 "An SQLite database in memory cannot be shared. Name a file: sqlite:///studies.db."
@@ -125,7 +125,7 @@ class Database:
         """See stand_ins.py."""
         options: dict[str, Any] = {"connect_args": self.backend.connect_args(url)}
         file = sqlite_file(url)
-        self._keeps_connection = not (file and is_read_only(file))
+        self._keeps_connection = not (file and (read_only or is_read_only(file)))
         if file and not self._keeps_connection:
             options = {"creator": partial(connect_read_only, file, **options["connect_args"])}
         try:

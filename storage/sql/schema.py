@@ -19,7 +19,7 @@ from ..optuna_private import table_models
 from . import tables
 from .connection import Database
 from .migrations import VERSION, migrate
-from .sqlite_files import prepare_file
+from .sqlite_files import check_location, prepare_file
 from .stand_ins import stand_ins_for
 from .url import shown, sqlite_file
 
@@ -42,9 +42,24 @@ def open_database(url: URL) -> Database:
     try:
         inspecting(database, partial(_make_ready, database, journal=journal))
     except AccessDenied as denial:
-        database.stand_ins = inspecting(database, partial(stand_ins_for, denial=denial))
-        database.write_denial = str(denial)
+        _limit_to_reading(database, denial)
     return database
+
+
+def open_for_reading(url: URL) -> Database:
+    """It adds no table to the database, and no file beside it."""
+    if file := sqlite_file(url):
+        check_location(file)
+    database = Database(url, read_only=True)
+    inspecting(database, partial(is_complete, database))
+    empty = f"The database {shown(url)} has no study yet. Start one with `trialyard run`."
+    _limit_to_reading(database, StorageError(empty))
+    return database
+
+
+def _limit_to_reading(database: Database, denial: StorageError) -> None:
+    database.stand_ins = inspecting(database, partial(stand_ins_for, denial=denial))
+    database.write_denial = str(denial)
 
 
 def inspecting(database: Database, work: Callable[[Connection], T], patience: float = 60) -> T:

@@ -10,11 +10,11 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, String, Table, inspect
 
-from ..errors import AccessDenied
+from ..errors import StorageError
 from . import tables
 
 
-def stand_ins_for(connection: Connection, denial: AccessDenied) -> str:
+def stand_ins_for(connection: Connection, denial: StorageError) -> str:
     """The ``WITH`` clause. Raises the denial if not even Optuna's tables are there."""
     inspector = inspect(connection)
     names = set(inspector.get_table_names())

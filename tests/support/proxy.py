@@ -17,6 +17,8 @@ class Proxy:
         self._target = make_url(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         own = self._target.set(port=self._listener.getsockname()[1])
+        if own.get_backend_name() == "mysql":  # TLS would hide the commits from us.
+            own = own.update_query_dict({"ssl_disabled": "true"})
         self.url = own.render_as_string(hide_password=False)
         self.lose_every = 0
         """The answer to every nth commit is lost, with its connection."""
