@@ -67,7 +67,7 @@ class Host:
         """True after a signal or the loss of the lease. Cheap enough for every step."""
         return False
 
-    def judge(self, run: RunState) -> Verdict | None:
+    def scheduler_verdict(self, run: RunState) -> Verdict | None:
         """In place of the pruner, after a report. ``None`` leaves it to the pruner."""
         return None
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..storage.files import trial_folders
-from ..storage.files.passing_errors import retried
+from ..storage.files.transient_errors import retried
 from .context import Interrupted, TrialInfo
 from .reporter import TrialReporter
 

@@ -272,7 +272,7 @@ class Tracker:
     def _ask(self) -> Verdict:
         """The scheduler or the pruner, and then whether to leave."""
         if self.state.has_just_reported and not self.resumed_step and self._reporter.has_curve:
-            verdict = self._host.judge(self.state) if self._host else None
+            verdict = self._host.scheduler_verdict(self.state) if self._host else None
             if verdict is None and self._reporter.should_prune():
                 return Verdict.PRUNE
             if verdict in (Verdict.PRUNE, Verdict.PAUSE):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -11,7 +12,7 @@ from ...storage.errors import StorageError
 from ...storage.sql import health, sqlite_files
 from ...storage.sql.advice import MORE_CONNECTIONS
 from ...storage.sql.connection import Database
-from ...storage.sql.schema import inspecting
+from ...storage.sql.schema import CLOSING_SECONDS, inspecting
 from ...storage.sql.url import shown, sqlite_file
 from ..display.styled_text import counted
 from ..errors import UsageError
@@ -51,7 +52,11 @@ def check_capacity(database: Database, workers: int, others: int = 0) -> Iterato
     if file := sqlite_file(database.url):
         yield from _check_file_system(file)
         return
-    free = database.read(partial(health.free_connections, database))
+    count = partial(database.read, partial(health.free_connections, database))
+    free = count(patience=CLOSING_SECONDS)
+    if free is not None and free < workers + others:
+        time.sleep(CLOSING_SECONDS)
+        free = count()
     free = free and max(free - others, 0)
     if free is None:
         yield Finding("connections", Level.OK, "A pooler deals them out.")

@@ -23,7 +23,7 @@ from ...trials.seeding import seed_trial
 from ..errors import UsageError
 from ..study.run_options import Target
 from ..sweep import is_sweep_file
-from . import first_try
+from . import objective_checks
 from .intercept import OWN_PROCESSES, Interceptor
 from .spec import ObjectiveSpec
 
@@ -62,7 +62,7 @@ def run_file(
     seed_trial(0)
     if target.name:
         function = load_function(target)
-        first_try.check_function(target.file, target.name, function)
+        objective_checks.check_function(target.file, target.name, function)
         work(ObjectiveSpec(objective=function))
         return
     main = _new_module("__main__", target.file)
@@ -91,7 +91,7 @@ def run_file(
         function = _find(main, "objective", target.file)
     except UsageError as error:
         raise UsageError(f"{error}{advice}") from None
-    first_try.check_function(target.file, "objective", function)
+    objective_checks.check_function(target.file, "objective", function)
     work(ObjectiveSpec(objective=function))
 
 
@@ -137,15 +137,17 @@ def user_traceback(error: BaseException) -> str:
 def _look_before_running(target: Target) -> str:
     """Returns what to add to the error, should the file have no objective."""
     with warnings.catch_warnings(action="ignore"):  # Running the file gives them.
-        tree = first_try.parse_quietly(target.file)
+        tree = objective_checks.parse_quietly(target.file)
     if tree and target.name:
-        first_try.check_definition(target.file, tree, target.name)
+        objective_checks.check_definition(target.file, tree, target.name)
     elif (
-        tree and not target.module and (notice := first_try.plain_program_notice(target.file, tree))
+        tree
+        and not target.module
+        and (notice := objective_checks.plain_program_notice(target.file, tree))
     ):
         print(notice, file=sys.stderr, flush=True)
         time.sleep(_NOTICE_SECONDS)
-        return f"\n{first_try.sweep_advice(target.file, tree)}"
+        return f"\n{objective_checks.sweep_advice(target.file, tree)}"
     return ""
 
 

@@ -17,7 +17,7 @@ from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.sql.url import parse_url, scrub
 from ..errors import UsageError
-from ..script.first_try import check_definition
+from ..script.objective_checks import check_definition
 from ..study.join import check_study_name, needs_direction
 from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings

@@ -56,7 +56,7 @@ class WorkerHost(Host):
                 self._leader.tell_to_leave()
         return self._buffer.abandoned
 
-    def judge(self, run: RunState) -> Verdict | None:
+    def scheduler_verdict(self, run: RunState) -> Verdict | None:
         trial = self._buffer.trial
         if not (self._may_pause and run.can_pause):
             return None

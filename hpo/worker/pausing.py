@@ -12,7 +12,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
-from ...storage.files.passing_errors import retried
+from ...storage.files.transient_errors import retried
 from ...storage.files.trial_folders import has_checkpoint, trial_folder
 from ...storage.queue.claims import Choice, StudyLeft
 from ...storage.worker.worker_storage import WorkerStorage

@@ -98,7 +98,7 @@ class Worker:
             is_spoiled = attempt.needs_new_process or (self._leader and not self._leader.is_usable)
             if self._options.isolate or is_spoiled or self._has_grown():
                 self._supervisor.exit()
-        self._storage.close()
+        self._storage.free_connection()
         self._supervisor.send(Idle(claimed))
 
     def return_study_to_script(self) -> None:
@@ -124,7 +124,7 @@ class Worker:
             ):
                 return answer
             if pause >= 1:
-                self._storage.close()  # A worker that holds a trial may need the connection.
+                self._storage.free_connection()  # A worker that holds a trial may need it.
             supervisor.sleep(pause)
             self._pausing.lap(None)
             pause = min(1.0, pause * 1.5)

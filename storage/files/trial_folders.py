@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .checkpoint_names import MANIFEST, PREFIX
-from .passing_errors import retried
+from .transient_errors import retried
 
 LOG = "output.log"
 EPOCH_CSV = "epochs.csv"

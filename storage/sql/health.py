@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import time
-from statistics import median
 
 from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
@@ -44,12 +43,13 @@ _AS_MEANT = re.compile(r"duplicate column|more than once|already exists|doesn't 
 
 
 def round_trip_seconds(session: Session) -> float:
+    """The best of three, since a busy client would otherwise be taken for a distant server."""
     times = []
     for _ in range(3):
         began = time.perf_counter()
         session.now()
         times.append(time.perf_counter() - began)
-    return median(times)
+    return min(times)
 
 
 def free_connections(database: Database, session: Session) -> int | None:

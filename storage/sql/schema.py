@@ -25,6 +25,8 @@ from .url import shown, sqlite_file
 
 T = TypeVar("T")
 
+# A server may go on counting a connection for a moment after its client has closed it.
+CLOSING_SECONDS = 2.0
 OPTUNA_REVISION = "v3.2.0.a"
 
 OPTUNA_TABLES = (tables.studies, tables.trials, *tables.STUDY_PARTS, *tables.TRIAL_PARTS)
@@ -64,7 +66,7 @@ def _limit_to_reading(database: Database, denial: StorageError) -> None:
 
 def inspecting(database: Database, work: Callable[[Connection], T], patience: float = 60) -> T:
     """On a connection of SQLAlchemy's own, which can look at the schema and change it."""
-    deadline = time.monotonic() + patience
+    began = time.monotonic()
     while True:
         try:
             with database.engine.connect() as connection:
@@ -73,9 +75,12 @@ def inspecting(database: Database, work: Callable[[Connection], T], patience: fl
             raise
         except Exception as error:  # A driver meets a wrong option with errors of any kind.
             failure = database.translate(error, opening=True)
-        if not (isinstance(failure, Unavailable) and failure.locked):
+        waited = time.monotonic() - began
+        if not isinstance(failure, Unavailable) or not (
+            failure.locked or (failure.crowded and waited < CLOSING_SECONDS)
+        ):
             raise failure
-        if time.monotonic() > deadline:
+        if failure.locked and waited > patience:
             raise Unavailable(f"{failure} End the process that holds the lock.", locked=True)
         time.sleep(0.1)
 

@@ -68,6 +68,10 @@ class WorkerStorage(Storage):
     def connect(self) -> Future[float]:
         return self._executor.submit(lambda: self._database.read(Session.now))
 
+    def free_connection(self) -> None:
+        """Unlike ``close``, it never waits for the database."""
+        self._database.close_if_idle()
+
     def claim(
         self,
         runner: str,

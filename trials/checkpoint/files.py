@@ -105,7 +105,7 @@ def verify(path: Path) -> None:
             raise Damaged(f"{path.name} fails its checksum")
 
 
-def seal(folder: Path) -> dict[str, int]:
+def sync_folder(folder: Path) -> dict[str, int]:
     """Bring the files that others wrote there to the disk. Returns each one's checksum."""
     checksums = {}
     for path in filter(Path.is_file, folder.rglob("*")):

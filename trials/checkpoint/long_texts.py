@@ -8,7 +8,7 @@ from typing import Any
 
 from ...observers.text_log import BLOCK_LENGTH
 from ...storage.files.checkpoint_names import PREFIX
-from ...storage.files.passing_errors import retried
+from ...storage.files.transient_errors import retried
 from . import files
 
 Places = list[tuple[tuple[Any, ...], int, str]]

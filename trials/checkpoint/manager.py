@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from ...storage.files import trial_folders
 from ...storage.files.checkpoint_names import Position
-from ...storage.files.passing_errors import retried
+from ...storage.files.transient_errors import retried
 from ..context import current_ranks
 from ..ending import Ending
 from ..paths import RunPaths

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from tempfile import SpooledTemporaryFile
 from typing import Any, Protocol
 
-from ...storage.files.passing_errors import retried
+from ...storage.files.transient_errors import retried
 from ..context import current_ranks
 from ..error_kinds import corrupts_cuda_context, is_out_of_memory
 from .in_place import InPlaceReader

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 from ...storage.files.checkpoint_names import MANIFEST, WEIGHTS, Position, checkpoint_files
-from ...storage.files.passing_errors import retried
+from ...storage.files.transient_errors import retried
 from ...storage.files.trial_folders import BEST_WEIGHTS, SET_ASIDE, link_or_copy, move, remove
 from ..weights_only import Recipe, from_plain, to_plain
 from . import files
@@ -98,7 +98,7 @@ class CheckpointStore:
                 "state_recipe": state_recipe,
                 "weights_recipe": checkpoint.weights_recipe,
                 "texts": texts,
-                "files": retried(lambda: files.seal(checkpoint.folder)),
+                "files": retried(lambda: files.sync_folder(checkpoint.folder)),
             }
             retried(lambda: files.write(self.folder / checkpoint.position.name(MANIFEST), manifest))
             self._kept_texts = [self._kept_texts[-1], {name for _, _, name in texts}]

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ...observers import Observer
 from ...observers.batch_size import batch_size
 from ...storage.attrs import Outcome
-from ...storage.files.passing_errors import retried
+from ...storage.files.transient_errors import retried
 from ..checkpoint import files
 from ..checkpoint.store import Checkpoint
 from ..context import current_host

@@ -72,7 +72,7 @@ def evaluate(
         amp_dtype=amp_dtype,
         has_groups=groups is not None,
     )
-    if device is None:
+    if device is None and forward is None:  # Either may put the output somewhere else.
         place_beside(model, [loss, *metrics.values()])
     if profiler is not None:
         observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_PASSING = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.EHOSTDOWN)
+_TRANSIENT = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.EHOSTDOWN)
 PAUSES_SECONDS = (0.05, 0.25, 1.0, 3.0)
 
 
@@ -19,7 +19,7 @@ def retried(work: Callable[[], T]) -> T:
         try:
             return work()
         except OSError as error:
-            if error.errno not in _PASSING:
+            if error.errno not in _TRANSIENT:
                 raise
         time.sleep(pause)
     return work()
