@@ -69,6 +69,7 @@ def test_status_shows_the_workers_and_stop_lets_their_trials_end(yard):
     expected = {"id": 0, "pid": worker.pid, "trial": 1, "epochs": 4, "step": None, "steps": None}
     assert expected.items() <= status["workers"][0].items()
     assert {"host", "eta_seconds"} <= status["workers"][0].keys()
+    assert 0 < status["eta_low_seconds"] <= status["eta_seconds"] <= status["eta_high_seconds"]
     assert "is running" in yard("delete", "--yes", code=2).err
     yard("stop")
     yard.release("1-3")
