@@ -23,6 +23,7 @@ from ..study.run_options import RunOptions
 from ..study.script_settings import ScriptSettings
 from ..supervisor.job import RunnerJob
 from ..supervisor.worker_pool import StopReason
+from ..sweep import is_sweep_file
 from .queue import queue_runs
 from .results import gather
 from .text import conclusions, describe
@@ -43,7 +44,7 @@ class ConfirmJob(RunnerJob):
         study, self._plan = locator.write(
             lambda session: queue_runs(session, key, self.options, script, self._top, self._seeds)
         )
-        notes = (*study.notes, *self._files_at_risk(study))
+        notes = (*study.notes, *self._files_at_risk(study), *self._unseeded_sweep())
         return database_of(locator.opened), replace(study, notes=notes)
 
     def final_report(self, stop_reason: StopReason, study: JoinedStudy, url: URL) -> str:
@@ -61,6 +62,15 @@ class ConfirmJob(RunnerJob):
             return describe(found)
         print(*conclusions(found), sep="\n", file=sys.stderr)
         return json.dumps([finite(asdict(each)) for each in found.candidates], indent=2)
+
+    def _unseeded_sweep(self) -> list[str]:
+        file = self.options.target.file
+        if not is_sweep_file(file) or b"{seed}" in file.read_bytes().replace(b"\0", b""):
+            return []
+        return [
+            "The sweep's command has no {seed}. If the program always uses the same seed, these "
+            "runs will only repeat the study's."
+        ]
 
     def _files_at_risk(self, study: JoinedStudy) -> list[str]:
         written = WrittenFiles(self.options.root / str(study.confirmed_folder)).news()

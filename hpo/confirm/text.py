@@ -11,7 +11,8 @@ from .results import Candidate, Confirmation
 
 _WIDTH = 80
 _USE_THE_SEED = (
-    'If it sets a seed of its own, remove that line, or pass it trial.user_attrs["yard:seed"].'
+    'If it sets a seed of its own, remove that line, or pass it trial.user_attrs["yard:seed"]. '
+    "A sweep file's command gets the seed as {seed}."
 )
 
 

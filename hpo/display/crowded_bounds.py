@@ -17,7 +17,14 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from ...observers.formatting import escape_controls
-from .importance import FEWEST_TRIALS, best_first, effects, how_many_best, ranks_due_to
+from .importance import (
+    FEWEST_TRIALS,
+    best_first,
+    effects,
+    how_many_best,
+    matter_together,
+    ranks_due_to,
+)
 from .significance import chance_of_rise
 from .styled_text import param_text
 
@@ -54,7 +61,7 @@ class _Bound:
         """Such as no dropout, one layer, or all of the samples."""
         if not self.is_upper:
             return self.value == 0 or (self.value == 1 and isinstance(self.space, IntDistribution))
-        is_fraction = self.value == 1 and self.space.low >= 0 and not self.space.log
+        is_fraction = self.value == 1 and self.space.low >= 0
         return is_fraction and _FRACTION.search(self.name) is not None
 
 
@@ -68,11 +75,15 @@ def crowded_bounds(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str
         for bound in _open_bounds(name, trials)
         if (best := _best_if_near(bound, ordered))
     }
-    found = effects(trials, objective=0, maximize=maximize) if crowded else []
+    if not crowded:
+        return []
+    names = [effect.name for effect in effects(trials, objective=0, maximize=maximize)]
+    in_step = not names and matter_together(trials, objective=0, maximize=maximize)
+    caveat = " The trials varied it in step with other parameters, so it may not be the cause."
     return [
-        _text(*crowded[effect.name])
-        for effect in found
-        if effect.name in crowded and _improves_towards(crowded[effect.name][0], trials, maximize)
+        _text(*crowded[name]) + caveat * in_step
+        for name in (crowded if in_step else names)
+        if name in crowded and _improves_towards(crowded[name][0], trials, maximize, in_step)
     ][:_MOST_BOUNDS]
 
 
@@ -104,9 +115,11 @@ def _best_if_near(bound: _Bound, ordered: Sequence[FrozenTrial]) -> list[float]:
     return best if max(distances[0], median(distances)) <= _NEAR else []
 
 
-def _improves_towards(bound: _Bound, trials: Sequence[FrozenTrial], maximize: bool) -> bool:
+def _improves_towards(
+    bound: _Bound, trials: Sequence[FrozenTrial], maximize: bool, alone: bool
+) -> bool:
     """Over the nearer half of the range, and with no turn for the worse just before its end."""
-    pairs = ranks_due_to(bound.name, trials, maximize=maximize)
+    pairs = ranks_due_to(bound.name, trials, maximize=maximize, alone=alone)
     distances, ranks = np.array([(bound.distance(value), rank) for value, rank in pairs]).T
     # With few trials, or few values, half of the range holds too little to show a trend.
     reach = max(0.5, np.sort(distances)[:8][-1], np.unique(distances)[:2][-1])

@@ -73,6 +73,8 @@ def _kind(trial: FrozenTrial) -> str:
     outcome = trial.user_attrs.get(attrs.OUTCOME)
     if outcome in (Outcome.OOM, Outcome.DIVERGED, Outcome.TIMEOUT):
         return str(outcome)
+    if trial.state is TrialState.COMPLETE and not all(map(math.isfinite, trial.values)):
+        return str(Outcome.DIVERGED)  # Many objectives return infinity to say so.
     return "failed" if trial.state is TrialState.FAIL else ""
 
 

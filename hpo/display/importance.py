@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from ...storage.optuna_private import is_feasible
 from .significance import f_tail
 from .styled_text import param_text
 from .trial_order import was_left_paused
@@ -31,6 +32,7 @@ _MOST_TRIALS = 2000
 _MOST_PARAMETERS = 40
 _MOST_CHOICES = 12
 _CHANCE = 0.05  # Of naming any parameter in a study where none matters.
+_CHANCE_TOGETHER = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,23 @@ def why_no_effects(trials: Sequence[FrozenTrial], *, objective: int, maximize: b
     terms = np.linalg.matrix_rank(np.hstack(list(curves.values())))
     if len(sample) - terms - 1 < _FEWEST_SPARE:
         return f"{len(sample)} trials are too few to tell {len(curves)} parameters apart"
+    if matter_together(trials, objective=objective, maximize=maximize):
+        return "they do matter together, but the trials varied them in step, which hides each one"
     return f"over {len(ranked):,} trials, no parameter's effect stands out from chance"
+
+
+def matter_together(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> bool:
+    """Whether the whole fit stands out from chance. A sampler can hide which part of it does."""
+    sample, ranks = _sample(_ranked(trials, objective, maximize))
+    if not (curves := _curves(sample)) or not ranks.any():
+        return False
+    columns = np.hstack(list(curves.values()))
+    weights, _, terms, _ = np.linalg.lstsq(columns, ranks, 1e-5)
+    explained, spare = float(ranks @ columns @ weights), len(ranks) - int(terms) - 1
+    if spare < _FEWEST_SPARE:
+        return False
+    noise = max(float(ranks @ ranks) - explained, 1e-9) / spare
+    return f_tail(explained / int(terms) / noise, int(terms), spare) < _CHANCE_TOGETHER
 
 
 def best_first(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[FrozenTrial]:
@@ -81,12 +99,15 @@ def best_first(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[FrozenT
 
 
 def ranks_due_to(
-    name: str, trials: Sequence[FrozenTrial], *, maximize: bool
+    name: str, trials: Sequence[FrozenTrial], *, maximize: bool, alone: bool = False
 ) -> list[tuple[Any, float]]:
-    """Each value of a parameter, with its trial's rank less what the other parameters explain."""
+    """Each value of a parameter, with its trial's rank less what the other parameters explain.
+
+    With ``alone``, they are taken to explain nothing.
+    """
     sample, ranks = _sample(_ranked(trials, 0, maximize))
     curves = _curves(sample)
-    if others := [curve for other, curve in curves.items() if other != name]:
+    if others := [curve for other, curve in curves.items() if other != name and not alone]:
         columns = np.hstack(others)
         weights = np.linalg.lstsq(np.hstack([columns, curves[name]]), ranks, 1e-5)[0]
         ranks = ranks - columns @ weights[: columns.shape[1]]
@@ -188,6 +209,7 @@ def _gains(curves: Mapping[str, _Array], ranks: _Array) -> dict[str, float]:
 
 def _among_best(ordered: Sequence[FrozenTrial], name: str) -> str:
     having = [trial for trial in ordered if name in trial.params]
+    having = list(filter(is_feasible, having)) or having
     best = having[: how_many_best(len(having))]
     values = [trial.params[name] for trial in best]
     if any(isinstance(trial.distributions[name], CategoricalDistribution) for trial in best):

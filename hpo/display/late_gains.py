@@ -14,7 +14,7 @@ from .significance import chance_of_rise
 from .trial_order import in_order_of_work, was_left_paused
 
 _FEWEST_EPOCHS = 5
-_FEWEST_TRIALS = 20
+TRIALS_FOR_TREND = 20
 _CHANCE = 0.01
 _WORTHWHILE = 0.02  # A late gain counts from this share of all that was gained.
 _SPENT_RATE = 0.1  # Of the highest learning rate.
@@ -66,7 +66,7 @@ def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
         for place, trial in enumerate(tried)
         if trial.state is TrialState.COMPLETE and math.isfinite(trial.values[0])
     }
-    if len(tried) < _FEWEST_TRIALS or not scores:
+    if len(tried) < TRIALS_FOR_TREND or not scores:
         return []
     best, values = max(scores.values()), list(scores.values())
     worthwhile = _WORTHWHILE * (best - median(values[: max(len(values) // 4, 3)]))
@@ -84,7 +84,7 @@ def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
 
     reached = next(place for place, value in scores.items() if value >= best - worthwhile / 2)
     since = len(tried) - reached - 1
-    if since < _FEWEST_TRIALS or reached >= _LONG_AGO * len(tried):
+    if since < TRIALS_FOR_TREND or reached >= _LONG_AGO * len(tried):
         return []
     is_level = math.isclose(scores[reached], best, rel_tol=1e-6)
     gained = "nothing" if is_level else f"only {best - scores[reached]:.2g}"

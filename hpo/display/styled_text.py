@@ -6,6 +6,7 @@ costs tens of times more than joining strings, so only rich's measure of width i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -94,7 +95,11 @@ def values_text(values: Sequence[float], digits: int = 4) -> str:
 
 
 def param_text(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else escape_controls(value)
+    if not isinstance(value, float):
+        return escape_controls(value)
+    # Of a momentum such as 0.99973, what matters is its distance from 1.
+    digits = min(2 - int(math.log10(1 - value)), 15) if 0.99 < value < 1 else 3
+    return f"{value:.{digits}g}"
 
 
 def params_text(params: Any) -> str:

@@ -12,6 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...observers.formatting import duration
 from ..confirm.text import conclusions
 from ..display.advice import advise
+from ..display.late_gains import TRIALS_FOR_TREND
 from ..display.styled_text import counted
 from ..display.summary import against_baseline, savings
 from .study_data import INFEASIBLE, StudyData
@@ -34,6 +35,8 @@ class Answer:
     confirm_command: str | None
     """Only if ``confirm`` has not checked the present best trial."""
     advice: list[str]
+    is_too_small: bool
+    """Whether some of the rules of advice have too little to go by."""
 
 
 def answer_of(study: StudyData) -> Answer:
@@ -56,6 +59,7 @@ def answer_of(study: StudyData) -> Answer:
         confirmed=confirmed,
         confirm_command=command if needs_check else None,
         advice=_next_steps(study, checked) + advise(study.trials, study.maximize),
+        is_too_small=sum(study.score(trial, 0) is not None for trial in ended) < TRIALS_FOR_TREND,
     )
 
 

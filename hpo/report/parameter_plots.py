@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -109,8 +110,10 @@ def _scale(name: str, trials: Sequence[FrozenTrial]) -> tuple[dict[str, Any], _P
     elif isinstance(numeric[-1], IntDistribution) and high - low <= 10 * numeric[-1].step:
         options = {"tick0": numeric[-1].low, "dtick": numeric[-1].step}
     # The whole range stays in view, also where no trial has been.
-    options["autorangeoptions"] = {"include": [low, high]}
     title = "log scale" if options.get("type") == "log" else ""
+    low, high = (math.log10(low), math.log10(high)) if title else (low, high)
+    if margin := 0.04 * (high - low):
+        options["range"] = [low - margin, high + margin]
     return axis(title, **options), lambda trial: float(trial.params[name])
 
 

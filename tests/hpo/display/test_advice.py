@@ -8,6 +8,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo.display.advice import advise
+from trialyard.hpo.display.importance import effects, why_no_effects
 from trialyard.hpo.display.significance import chance_of_overlap
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import attrs
@@ -250,3 +251,40 @@ def test_the_summary_ends_with_the_advice():
     study = searched(lambda trial: -trial._suggest("lr", LR))
     assert "\n\nAdvice\n  - The best trials crowd the upper bound of lr" in summarize(study)
     assert "Advice" not in summarize(searched(lambda trial: -trial._suggest("lr", LR), trials=5))
+
+
+def in_step(slope):
+    rng, space = np.random.default_rng(0), {"a": UNIT, "b": UNIT}
+    places = np.linspace(2.02, 2.98, 14)
+    return numbered(
+        [
+            create_trial(params={"a": x, "b": x}, distributions=space, value=slope * x + noise)
+            for x, noise in zip(places.tolist(), rng.normal(0, 0.03, 14), strict=True)
+        ]
+    )
+
+
+def test_parameters_that_were_varied_in_step_are_not_cleared():
+    assert said(in_step(-1), BOUND).count("in step with other parameters") == 2
+    assert "matter together" in why_no_effects(in_step(-1), objective=0, maximize=False)
+    assert not said(in_step(0), BOUND)
+    assert "stands out" in why_no_effects(in_step(0), objective=0, maximize=False)
+
+
+def test_values_near_1_keep_their_digits_and_1_is_a_natural_bound_on_a_log_scale_too():
+    text = said(along("beta2", FloatDistribution(0.999, 0.9999), lambda v: -v), BOUND)
+    assert "had 0.999" in text and "above 0.9999" in text
+    assert not said(along("momentum", FloatDistribution(0.1, 1, log=True), lambda v: -v), BOUND)
+
+
+def test_infinite_values_share_a_region_as_diverged_trials_do():
+    trials = along("x", UNIT, lambda value: math.inf if value > 2.7 else value)
+    assert "diverged" in said(trials, REGION)
+
+
+def test_what_the_best_trials_had_leaves_out_those_that_break_a_constraint():
+    trials = along("width", IntDistribution(10, 100), lambda value: -value)
+    for trial in trials:
+        trial.system_attrs["constraints"] = [trial.params["width"] - 40]
+    (effect,) = effects(trials, objective=0, maximize=False)
+    assert int(effect.among_best.split()[-1]) <= 40

@@ -34,10 +34,19 @@ def test_it_leads_with_the_answer(report):
     assert text.count("OutOfMemoryError") == 1
 
 
+def test_a_small_study_gets_no_all_clear(report):
+    (trial,) = report.varied(1)
+    trial.intermediate_values = {}
+    report.add("demo", [trial])
+    assert "too few results to advise on" in report().text
+
+
 def test_each_parameter_has_its_own_scale(report):
     report.add("demo", trials := report.varied())
     axes = {title: figure["layout"]["xaxis"] for title, figure in report().titled.items()}
     assert (axes["lr"]["type"], axes["layers"]["dtick"]) == ("log", 1)
+    space = trials[0].distributions["lr"]
+    assert 10 ** axes["lr"]["range"][0] < space.low < space.high < 10 ** axes["lr"]["range"][1]
     assert axes["optimizer"]["ticktext"] == ["adam", "sgd", "None"]
     having = sum("momentum" in trial.params for trial in trials)
     assert axes[f"momentum (in {having} of 60 trials)"]["type"] == "linear"
