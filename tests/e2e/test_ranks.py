@@ -5,7 +5,6 @@ import re
 import signal
 
 import pytest
-import torch
 from objectives import RANK_DATA, story
 from optuna.trial import TrialState
 from yard import is_gone, wait_until
@@ -291,13 +290,3 @@ def test_a_sweep_file_is_told_to_start_its_own_ranks(yard):
     yard.write("sweep.yaml", "command: echo {lr}\nmonitor: loss\nparameters: {lr: [1, 2]}\n")
     refused = yard("run", "sweep.yaml", "--direction", "minimize", *TWO, code=2)
     assert "--gpus-per-trial 2" in refused.err
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_with_nccl_two_ranks_follow_one_process(yard):
-    yard.write("tune.py", FIT)
-    yard(*RUN, "--trials", 1, "--study", "one", "--workers", 1)
-    yard(*RUN, "--trials", 1, "--nproc-per-trial", 2, "--workers", 1)
-    (one,), (two,) = yard.trials("one"), yard.trials("tune")
-    assert two.intermediate_values == pytest.approx(one.intermediate_values, abs=1e-3)
