@@ -10,10 +10,10 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
-from ...storage.optuna_private import is_feasible, trial_id_of
+from ...storage.optuna_private import is_feasible
 from ...storage.rows import study_rows
 from ...storage.rows.study_identity import StudyKey
-from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.rows.trial_reads import list_trials, read_in_order
 from ...storage.sql.connection import Session
 from ...storage.status.ranking import rank
 from ..errors import UsageError
@@ -63,6 +63,4 @@ def _pruned(session: Session, key: StudyKey, sign: int) -> Iterator[tuple[Frozen
 
 def _each(session: Session, ids: Sequence[int]) -> Iterator[FrozenTrial]:
     for start in range(0, len(ids), _BATCH):
-        batch = ids[start : start + _BATCH]
-        by_id = {trial_id_of(trial): trial for trial in read_trials(session, batch)}
-        yield from (by_id[trial_id] for trial_id in batch)
+        yield from read_in_order(session, ids[start : start + _BATCH])

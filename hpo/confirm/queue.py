@@ -16,7 +16,7 @@ from ...storage import attrs
 from ...storage.files.trial_folders import study_folder_name
 from ...storage.rows import study_identity, study_rows
 from ...storage.rows.study_identity import StudyKey
-from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.rows.trial_reads import read_study
 from ...storage.rows.trial_writes import insert_trial
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
@@ -46,7 +46,8 @@ def queue_runs(
     chosen = best_settings(session, key, top)
     best = [trial for trial, _ in chosen]
     key = study_identity.register(session, key.study_id)
-    original = Settings.load(study_rows.system_attrs.get(session, key.study_id))
+    theirs = study_rows.system_attrs.get(session, key.study_id)
+    original = Settings.load(theirs)
     base_seed = original.seed if original else 0
     asked = replace(options, sampler="random", pruner="none", seed=base_seed)
     settings = first_settings(asked, script, folder="")
@@ -73,7 +74,6 @@ def queue_runs(
 
     counts = count_trials(session, own.study_id)
     budget = Budget(trials=counts.total - counts.failed)
-    theirs = study_rows.system_attrs.get(session, key.study_id)
     stored = {name: value for name, value in theirs.items() if name == attrs.METRIC_NAMES}
     stored |= {attrs.SETTINGS: settings.stored(), attrs.BUDGET: asdict(budget)}
     for name, value in (stored | {attrs.CONFIRMATION: plan.stored()}).items():
@@ -116,12 +116,9 @@ def _study_of_runs(session: Session, key: StudyKey, script: str, settings: Setti
 def _queue_missing(
     session: Session, own: StudyKey, plan: ConfirmPlan, best: list[FrozenTrial], study_size: int
 ) -> None:
-    runs = read_trials(
-        session, [row[0] for row in list_trials(session, own.study_id)], curves=False
-    )
     present = {
         (run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED))
-        for run in runs
+        for run in read_study(session, own.study_id, curves=False)
         if run.state is not TrialState.FAIL
     }
     # Past the study's own numbers, since many objectives name their files by `trial.number`.

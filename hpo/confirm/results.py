@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 
 from ...storage import attrs
 from ...storage.rows import study_rows
-from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.rows.trial_reads import read_study
 from ...storage.sql.connection import Session
 from ..study.locator import StudyLocator
 from .plan import ConfirmPlan, plans_of
@@ -93,12 +93,11 @@ def read_confirmation(locator: StudyLocator) -> Confirmation | None:
 
 def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
     """``study_id`` is that of the study which holds the runs."""
-    ids = [row[0] for row in list_trials(session, study_id)]
     params = {each["number"]: each["params"] for each in plan.candidates}
     values: dict[tuple[object, object], float] = {}
     drawn: set[str] = set()
     facts = []
-    for run in read_trials(session, ids, curves=False):
+    for run in read_study(session, study_id, curves=False):
         number, seed = run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED)
         if number in params and run.state in (TrialState.COMPLETE, TrialState.PRUNED):
             values[number, seed] = run.values[0] if run.state is TrialState.COMPLETE else math.nan

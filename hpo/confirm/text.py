@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from collections.abc import Sequence
 
 from ..display.styled_text import counted, params_text
+from ..display.wrapping import wrap
 from .results import Candidate, Confirmation
 
-_WIDTH = 80
 _USE_THE_SEED = (
     'If it sets a seed of its own, remove that line, or pass it trial.user_attrs["yard:seed"]. '
     "A sweep file's command gets the seed as {seed}."
@@ -25,8 +24,12 @@ def describe(confirmation: Confirmation) -> str:
     seeds = confirmation.seeds
     parts = [
         [f"The best settings, each on the same {counted(len(seeds), 'fresh seed')}", *lines],
-        [_wrapped(line) for line in conclusions(confirmation)],
-        [_wrapped(line, "  ") for line in (*settings, f"Seeds: {' '.join(map(str, seeds))}")],
+        [line for text in conclusions(confirmation) for line in wrap(text, later="")],
+        [
+            line
+            for text in (*settings, f"Seeds: {' '.join(map(str, seeds))}")
+            for line in wrap(text)
+        ],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
 
@@ -121,9 +124,3 @@ def _cells(candidate: Candidate, confirmation: Confirmation) -> tuple[str, ...]:
 def _trials(candidates: Sequence[Candidate]) -> str:
     *rest, last = (str(candidate.number) for candidate in candidates)
     return f"trials {', '.join(rest)} and {last}" if rest else f"trial {last}"
-
-
-def _wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        text, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )

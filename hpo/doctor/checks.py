@@ -29,7 +29,7 @@ def all_checks(locator: StudyLocator) -> Iterator[Finding]:
 
 
 def starting_warnings(database: Database, root: Path, workers: int, others: int = 0) -> list[str]:
-    """They take milliseconds, and refuse nothing. Each worker checks its own GPU."""
+    """They refuse nothing, and wait only to count a shortage again. Workers check their GPUs."""
     findings = list(check_folder(root))
     with suppress(StorageError):
         findings += check_capacity(database, workers, others)

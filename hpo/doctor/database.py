@@ -69,7 +69,7 @@ def check_capacity(database: Database, workers: int, others: int = 0) -> Iterato
     seconds = database.read(health.round_trip_seconds)
     facts = f"The database answers in {1000 * seconds:.1f} ms."
     if seconds > SLOW_SECONDS:
-        remedy = "Each report waits for about ten answers, so short epochs want a nearer server."
+        remedy = "Each report waits for several answers, so short epochs want a nearer server."
         yield Finding("round trip", Level.WARNING, f"{facts} {remedy}")
     else:
         yield Finding("round trip", Level.OK, facts)

@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial
 from ...observers.formatting import escape_controls
 from ...storage import attrs
 from ...storage.optuna_private import trial_id_of
-from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.rows.trial_reads import read_study
 from ...storage.sql.url import scrub
 from ...storage.status.ranking import rank
 from ..confirm.results import Confirmation, read_confirmation
@@ -40,8 +40,7 @@ def _read(locator: StudyLocator, clean: _Clean) -> StudyData:
         study_id = locator.key.study_id
         # Ranked first, so that every ranked trial is among those read, though the study goes on.
         ranking = locator.read(partial(rank, study_id=study_id))
-        ids = [row[0] for row in locator.read(partial(list_trials, study_id=study_id))]
-        trials = sorted(locator.read(partial(read_trials, trial_ids=ids)), key=lambda t: t.number)
+        trials = locator.read(partial(read_study, study_id=study_id))
         maximize = [d is StudyDirection.MAXIMIZE for d in storage.get_study_directions(study_id)]
         noted = storage.get_study_system_attrs(study_id)
         confirmation = read_confirmation(locator) if locator.key.uuid else None

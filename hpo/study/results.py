@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from optuna.trial import FrozenTrial
 
 from ...storage import attrs
-from ...storage.optuna_private import trial_id_of
-from ...storage.rows.trial_reads import read_trials
+from ...storage.rows.trial_reads import read_in_order
 from ...storage.status.ranking import rank
 from ..errors import UsageError
 from .locator import StudyLocator
@@ -117,9 +116,8 @@ def best_results(locator: StudyLocator, top: int | None = None) -> list[TrialRes
             "`trialyard status` shows how it goes."
         )
     ids = ranking.best if top is None else [*ranking.best, *ranking.others][:top]
-    found = locator.read(lambda session: read_trials(session, ids, curves=False))
-    by_id = {trial_id_of(trial): trial for trial in found}
-    return [result_of(locator, by_id[trial_id]) for trial_id in ids]
+    found = locator.read(lambda session: read_in_order(session, ids, curves=False))
+    return [result_of(locator, trial) for trial in found]
 
 
 def result_of(locator: StudyLocator, trial: FrozenTrial) -> TrialResult:

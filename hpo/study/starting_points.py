@@ -8,9 +8,9 @@ from typing import Any
 from optuna.trial import TrialState
 
 from ...storage import attrs
-from ...storage.optuna_private import FIXED_PARAMS, trial_id_of
+from ...storage.optuna_private import FIXED_PARAMS
 from ...storage.rows import study_rows
-from ...storage.rows.trial_reads import list_trials, read_trials
+from ...storage.rows.trial_reads import read_in_order, read_study
 from ...storage.rows.trial_writes import insert_trial
 from ...storage.sql.connection import Session
 from ...storage.status.ranking import rank
@@ -46,7 +46,7 @@ def no_earlier_study(name: str) -> UsageError:
 
 
 def queue_baseline(session: Session, study_id: int, params: dict[str, Any]) -> None:
-    trials = read_trials(session, [row[0] for row in list_trials(session, study_id)], curves=False)
+    trials = read_study(session, study_id, curves=False)
     for trial in trials:
         is_same = trial.system_attrs.get(FIXED_PARAMS) == params
         if is_same and trial.user_attrs.get(attrs.BASELINE) and trial.state is not TrialState.FAIL:
@@ -60,12 +60,11 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
     if study_rows.system_attrs.get(session, study_id).get(attrs.FROM) == name:
         return []
     ranking = rank(session, find_earlier(session, name, own_name))
-    own = read_trials(session, [row[0] for row in list_trials(session, study_id)], curves=False)
+    own = read_study(session, study_id, curves=False)
     known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
     ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
-    by_id = {trial_id_of(trial): trial for trial in read_trials(session, ids, curves=False)}
     queued: list[dict[str, Any]] = []
-    for earlier in (by_id[trial_id] for trial_id in ids):
+    for earlier in read_in_order(session, ids, curves=False):
         if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
             queued.append(earlier.params)
             trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})

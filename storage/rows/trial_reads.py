@@ -11,6 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import Select, TableClause, bindparam, func, select
 
+from ..optuna_private import trial_id_of
 from ..sql import tables
 from ..sql.connection import IDS, Row, Session, Statement
 from ..sql.encoding import load_distribution, load_float, load_time
@@ -89,6 +90,18 @@ def read_trials(
 ) -> list[FrozenTrial]:
     heads = session.among(_HEADS, sorted(trial_ids))
     return build_trials(session, heads, curves_of=trial_ids if curves else ())
+
+
+def read_study(session: Session, study_id: int, *, curves: bool = True) -> list[FrozenTrial]:
+    """All of its trials, by number."""
+    return read_in_order(session, [row[0] for row in list_trials(session, study_id)], curves=curves)
+
+
+def read_in_order(
+    session: Session, trial_ids: Sequence[int], *, curves: bool = True
+) -> list[FrozenTrial]:
+    by_id = {trial_id_of(trial): trial for trial in read_trials(session, trial_ids, curves=curves)}
+    return [by_id[trial_id] for trial_id in trial_ids if trial_id in by_id]
 
 
 def build_trials(

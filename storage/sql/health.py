@@ -53,9 +53,9 @@ def round_trip_seconds(session: Session) -> float:
 
 
 def free_connections(database: Database, session: Session) -> int | None:
-    """Beside this one. ``None`` where it can't be told, as behind a pooler."""
+    """A server's, beside this one. ``None`` behind a pooler, where it can't be told."""
     cursor, backend = session.cursor, database.backend
-    if backend.name == "sqlite" or backend.is_pooled(session.connection, cursor):
+    if backend.is_pooled(session.connection, cursor):
         return None
     if backend.name == "postgresql":
         cursor.execute(_FREE_ON_POSTGRESQL)
@@ -81,16 +81,10 @@ def try_privileges(connection: Connection, *, is_ready: bool) -> None:
     names = set(inspect(connection).get_table_names())
     for table in (*OPTUNA_TABLES, *tables.metadata.sorted_tables):
         name, column = table.name, next(iter(table.c)).name
-        for statement in (
-            (
-                f"INSERT INTO {name} SELECT * FROM {name} WHERE 1 = 0",
-                f"UPDATE {name} SET {column} = {column} WHERE 1 = 0",
-                f"DELETE FROM {name} WHERE 1 = 0",
-            )
-            if name in names
-            else ()
-        ):
-            connection.exec_driver_sql(statement)
+        if name in names:
+            connection.exec_driver_sql(f"INSERT INTO {name} SELECT * FROM {name} WHERE 1 = 0")
+            connection.exec_driver_sql(f"UPDATE {name} SET {column} = {column} WHERE 1 = 0")
+            connection.exec_driver_sql(f"DELETE FROM {name} WHERE 1 = 0")
     has_sequences = connection.dialect.name == "postgresql"
     if has_sequences and (sequence := connection.exec_driver_sql(_SEQUENCE_DENIED).scalar()):
         connection.exec_driver_sql(f"SELECT currval('\"{sequence}\"')")
