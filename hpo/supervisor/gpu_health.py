@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from .failure_limit import MAX_EXPECTED_IN_A_ROW
 
 _FEWEST_FAILURES = 3
 _BY_CHANCE = 0.001
@@ -18,28 +21,38 @@ class _Tally:
 
 
 class GpuHealth:
+    """Errors that the script expects, by naming them in ``catch``, are tallied apart."""
+
     def __init__(self, devices: Iterable[str], limit: int) -> None:
-        self._tallies = {device: _Tally() for device in devices}
+        self._tallies = {device: {False: _Tally(), True: _Tally()} for device in devices}
         self._limit = limit
 
     def succeeded(self, device: str) -> None:
-        if tally := self._tallies.get(device):
+        for tally in self._tallies.get(device, {}).values():
             tally.successes, tally.in_a_row = tally.successes + 1, []
 
-    def failed(self, device: str, trial: int, *, would_stop: bool = False) -> list[int]:
+    def failed(
+        self, device: str, trial: int, *, expected: bool = False, would_stop: bool = False
+    ) -> list[int]:
         """If that device is now to be taken out of use, returns the trials that it has failed.
 
         ``would_stop`` says that the study otherwise ends here, for ``--max-failures``.
         """
-        own = self._tallies[device]
+        own = self._tallies[device][expected]
         own.failures += 1
         own.in_a_row.append(trial)
-        others = [tally for tally in self._tallies.values() if tally is not own]
-        if len(own.in_a_row) < _FEWEST_FAILURES or all(other.in_a_row for other in others):
+        others = [each[expected] for name, each in self._tallies.items() if name != device]
+        count = len(own.in_a_row)
+        if count < _FEWEST_FAILURES or all(other.in_a_row for other in others):
             return []
         failures, successes = sum(t.failures for t in others), sum(t.successes for t in others)
-        rate, count = (failures + 1) / (failures + successes + 2), len(own.in_a_row)
-        is_unlike_others = not own.successes and rate**count < _BY_CHANCE
-        if would_stop or is_unlike_others or count >= self._limit:
-            return self._tallies.pop(device).in_a_row
+        # An expected error may be very common, which a few trials elsewhere cannot rule out. So
+        # there, each failure of this run makes the next one less of a surprise.
+        seen = range(count) if expected else [0] * count
+        chance = math.prod((failures + n + 1) / (failures + successes + n + 2) for n in seen)
+        is_unlike_others = not own.successes and chance < _BY_CHANCE
+        limit = max(self._limit, MAX_EXPECTED_IN_A_ROW) if expected else self._limit
+        if would_stop or is_unlike_others or count >= limit:
+            del self._tallies[device]
+            return own.in_a_row
         return []

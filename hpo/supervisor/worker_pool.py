@@ -297,10 +297,8 @@ class WorkerPool:
         if self._is_search:
             slot.mention_checkpoint()
         stop_message = self._failures.stop_message
-        if not error.expected and (
-            failed := self._gpu_health.failed(
-                slot.device, slot.trial, would_stop=bool(stop_message)
-            )
+        if failed := self._gpu_health.failed(
+            slot.device, slot.trial, expected=error.expected, would_stop=bool(stop_message)
         ):
             self._retire_gpu(slot.device, failed)
         elif stop_message:

@@ -95,6 +95,31 @@ def test_a_gpu_that_fails_every_trial_is_taken_out_of_use(yard):
     assert ended == {("0", "FAIL"): 4, ("1", "COMPLETE"): 5}
 
 
+def test_so_is_one_whose_errors_the_script_catches(yard):
+    ending = """
+    import optuna
+    optuna.create_study().optimize(objective, n_trials=30, catch=(RuntimeError,))
+    """
+    # The broken GPU waits, so that the other has finished 20 trials when it first fails.
+    waits = """
+        open(f"began-{trial.number}", "w").close()
+        while gpu == "0" and not os.path.exists("began-21"):
+            time.sleep(0.02)
+        while gpu == "1" and trial.number > 20 and not os.path.exists("go"):
+            time.sleep(0.02)
+        if gpu == "0":
+            raise RuntimeError("uncorrectable ECC error encountered")
+        return x
+    """
+    yard.write("train.py", FAILING.partition("        if gpu in")[0] + waits + ending)
+    run = yard.start("run", "train.py", env={VISIBLE: "0,1"})
+    wait_until(lambda: "failed on gpu0, so it is taken out" in run.err or run.poll() is not None)
+    (yard.dir / "go").touch()
+    run.finish()
+    ended = Counter((trial.user_attrs["gpu"], trial.state.name) for trial in yard.trials())
+    assert ended.keys() == {("0", "FAIL"), ("1", "COMPLETE")} and ended["0", "FAIL"] <= 4
+
+
 def test_a_script_that_fails_on_every_gpu_still_stops_the_study(yard):
     yard.write("train.py", FAILING)
     env = {VISIBLE: "0,1", "BROKEN": "01"}
