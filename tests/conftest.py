@@ -54,11 +54,13 @@ def any_yard(tmp_path, url):
 
 
 @pytest.fixture
-def limited_mount(tmp_path):
+def limited_mount(request, tmp_path):
+    """Its parameter, if a test gives one, is the type that the mount goes by."""
     require(shutil.which("fusermount3") and os.access("/dev/fuse", os.W_OK), "FUSE")
     backing, point = tmp_path / "backing", tmp_path / "mount"
     backing.mkdir(), point.mkdir()
     words = [sys.executable, ROOT / "tests/support/limited_mount.py", backing, point]
+    words += [request.param] if hasattr(request, "param") else []
     with subprocess.Popen(words) as server:
         try:
             wait_until(lambda: point.is_mount() or server.poll() is not None)

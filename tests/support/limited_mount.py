@@ -2,7 +2,7 @@
 
 With the file `no-renames` in it, it renames no file either, as some mounts of object stores.
 
-python limited_mount.py BACKING_FOLDER MOUNT_POINT
+python limited_mount.py BACKING_FOLDER MOUNT_POINT [TYPE]
 """
 
 import errno
@@ -67,4 +67,5 @@ class Limited(mfusepy.Operations):
 
 
 if __name__ == "__main__":
-    mfusepy.FUSE(Limited(sys.argv[1]), sys.argv[2], foreground=True)
+    options = {"subtype": sys.argv[3]} if sys.argv[3:] else {}
+    mfusepy.FUSE(Limited(sys.argv[1]), sys.argv[2], foreground=True, **options)

@@ -40,6 +40,17 @@ def lone(**options):
     return observe(None, **{"epochs": 2, "direction": "minimize"} | options)
 
 
+def test_a_torch_distributed_trial_is_refused():
+    # Like optuna-integration's class of that name, it has parameters and reports, but no study.
+    trial = type("TorchDistributedTrial", (FixedTrial,), {})({})
+    model = torch.nn.Linear(2, 1)
+    data = {"train": [], "val": [], "loss": torch.nn.functional.mse_loss}
+    with pytest.raises(TypeError, match="--nproc-per-trial"):
+        observe(trial, epochs=2, direction="minimize")
+    with pytest.raises(TypeError, match="--nproc-per-trial"):
+        trialyard.fit(trial, model, torch.optim.SGD(model.parameters()), epochs=2, **data)
+
+
 @pytest.mark.parametrize(("direction", "sign"), [("minimize", 1), ("maximize", -1)])
 def test_a_plateau_is_complete_with_its_best_value_and_weights(direction, sign):
     curve, pruner = [sign * v for v in (5, 3, 4, 4, 1, 1)], Spy()

@@ -75,6 +75,31 @@ def test_a_version_that_is_too_old(tmp_path, monkeypatch):
     assert optional.startswith("warning versions: lightning is 2.0.0")
 
 
+def test_a_package_that_is_missing(tmp_path, monkeypatch):
+    (folder := tmp_path / "trialyard-9.dist-info").mkdir()
+    needs = "Requires-Dist: not-installed>=2\nRequires-Dist: nor-this; extra == 'report'\n"
+    (folder / "METADATA").write_text(f"Name: trialyard\nVersion: 9\n{needs}")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = the_trouble(check_versions())
+    assert found.startswith("failure versions: not-installed is missing")
+    assert found.endswith("pip install 'not-installed>=2'")
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import ctypes; ctypes.CDLL('libtorch_gone.so')", "libtorch_gone.so"),
+        ("import os, signal; os.kill(os.getpid(), signal.SIGKILL)", "SIGKILL"),
+    ],
+    ids=["raises", "dies"],
+)
+def test_a_torch_that_cannot_be_imported(tmp_path, monkeypatch, source, words):
+    (tmp_path / "torch.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    found = the_trouble(gpus.check_gpus([]))
+    assert found.startswith("failure gpu") and words in found and "Install torch again" in found
+
+
 @pytest.mark.parametrize(
     ("fault", "status", "words"),
     [
@@ -158,6 +183,14 @@ def test_what_a_mount_refuses_and_sqlite_on_it(limited_mount):
     assert list(limited_mount.iterdir()) == []
     (limited_mount / "no-renames").touch()
     assert troubles(check_folder(limited_mount))[0].startswith("failure folder")
+
+
+@pytest.mark.parametrize("limited_mount", ["sshfs"], indirect=True)
+def test_sqlite_on_a_network_file_system(limited_mount, monkeypatch):
+    found = the_trouble(database(url := f"sqlite:///{limited_mount}/s.db"))
+    assert found.startswith("failure database") and "network file system (fuse.sshfs)" in found
+    monkeypatch.setenv("TRIALYARD_SINGLE_HOST", "1")
+    assert troubles(database(url)) == []
 
 
 @pytest.mark.parametrize(
