@@ -2,9 +2,9 @@
 
     python scripts/record-study.py observe tests/release/studies/format-2
     python scripts/record-study.py fit tests/release/studies/format-2-fit
+    python scripts/record-study.py paused tests/release/studies/format-2-paused
 
-It ends with two trials finished, one interrupted halfway and one queued. The command runs in a
-scratch folder, and that path and the host name are taken out of the records.
+The command runs in a scratch folder, and that path and the host name are taken out of the records.
 """
 
 import json
@@ -14,57 +14,94 @@ import sqlite3
 import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import optuna
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
-from objectives import FITTING, TRAINING
+from objectives import FITTING, PAUSABLE, TRAINING
 from yard import Yard, wait_until
 
-RUN = ("run", "tune.py", "--direction=minimize", "--trials=4", "--seed=1", "--pruner=none")
-QUEUE = [(8, 0.05), (12, 0.02), (6, 0.03), (10, 0.01)]
-SCRIPTS = {"observe": TRAINING.replace("patience=2", "patience=None"), "fit": FITTING}
+START = ("run", "tune.py", "--direction=minimize")
+RUN = (*START, "--trials=4", "--seed=1", "--pruner=none")
+QUEUE = [{"width": width, "lr": lr} for width, lr in [(8, 0.05), (12, 0.02), (6, 0.03), (10, 0.01)]]
 
 
-def prepare(yard, script):
+def prepare(yard, script, queue):
     yard.write("tune.py", script)
     (yard.dir / "runs").mkdir()
     study = optuna.create_study(storage=yard.url, study_name="tune")
-    for width, rate in QUEUE:
-        study.enqueue_trial({"width": width, "lr": rate})
+    for params in queue:
+        study.enqueue_trial(params)
 
 
-def main(script, target):
+def interrupt(yard, command, at):
+    yard.hold(at)
+    run = yard.start(*command)
+    yard.held(at)
+    run.terminate()
+    wait_until(lambda: "Stopping" in run.err)
+    yard.release(at)
+    run.finish(143)
+
+
+def curves_of(yard):
+    return [list(trial.intermediate_values.values()) for trial in yard.trials("tune")]
+
+
+def record_interrupted(script, yard, calm):
+    """Two trials are finished, one is interrupted halfway and one is queued."""
+    prepare(calm, script, QUEUE)
+    calm(*RUN)
+    prepare(yard, script, QUEUE)
+    interrupt(yard, RUN, "2-6")
+    return {"curves.json": curves_of(calm)}
+
+
+def record_paused(yard, calm):
+    """Several trials are paused, and the best two have been confirmed."""
+    yard.write("tune.py", PAUSABLE)
+    # With this seed, the policy goes on with two of the paused trials next.
+    interrupt(yard, (*START, "--seed=3", "--pause", "--trials=12", "--no-tensorboard"), "10-5")
+    confirmed = yard.json("confirm", "tune.py", "--top=2", "--seeds=2")
+    trials = yard.trials("tune")
+    prepare(calm, PAUSABLE, [trial.params for trial in trials])
+    calm(*START, "--seed=3", f"--trials={len(trials)}", "--pruner=none")
+    return {"curves.json": curves_of(calm), "confirmed.json": confirmed}
+
+
+def copy_without_local_names(yard, target):
+    with closing(sqlite3.connect(yard.dir / "runs/studies.db")) as database:
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        database.execute("VACUUM")  # Free pages still hold the runner's row.
+    for log in yard.dir.rglob("output.log"):
+        text = log.read_text().replace(f"{yard.dir}/", "")
+        log.write_text(re.sub(r"(?m)^# host: \S+", "# host: node1", text))
+    for listing in yard.dir.rglob("written-files.jsonl"):
+        own = [line for line in listing.read_text().splitlines(True) if str(yard.dir) in line]
+        listing.write_text("".join(own).replace(str(yard.dir), "/project"))
+    leftovers = shutil.ignore_patterns("*-wal", "*-shm")
+    shutil.copytree(yard.dir / "runs", target / "stored", symlinks=True, ignore=leftovers)
+    shutil.copy(yard.dir / "tune.py", target / "tune.py.txt")
+
+
+def main(record, target):
     with tempfile.TemporaryDirectory() as scratch:
-        with closing(Yard(Path(scratch, "calm"))) as calm:
-            prepare(calm, script)
-            calm(*RUN)
-            curves = [list(trial.intermediate_values.values()) for trial in calm.trials()]
-        with closing(Yard(Path(scratch, "kept"))) as yard:
-            prepare(yard, script)
-            yard.hold("2-6")
-            run = yard.start(*RUN)
-            yard.held("2-6")
-            run.terminate()
-            wait_until(lambda: "Stopping" in run.err)
-            yard.release("2-6")
-            run.finish(143)
-        with closing(sqlite3.connect(yard.dir / "runs/studies.db")) as database:
-            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            database.execute("VACUUM")  # Free pages still hold the runner's row.
-        for log in yard.dir.rglob("output.log"):
-            text = log.read_text().replace(f"{yard.dir}/", "")
-            log.write_text(re.sub(r"(?m)^# host: \S+", "# host: node1", text))
-        for listing in yard.dir.rglob("written-files.jsonl"):
-            own = [line for line in listing.read_text().splitlines(True) if str(yard.dir) in line]
-            listing.write_text("".join(own).replace(str(yard.dir), "/project"))
-        leftovers = shutil.ignore_patterns("*-wal", "*-shm")
-        shutil.copytree(yard.dir / "runs", target / "stored", symlinks=True, ignore=leftovers)
-        shutil.copy(yard.dir / "tune.py", target / "tune.py.txt")
-        (target / "curves.json").write_text(json.dumps(curves) + "\n")
+        yard, calm = Yard(Path(scratch, "kept")), Yard(Path(scratch, "calm"))
+        with closing(yard), closing(calm):
+            expected = record(yard, calm)
+        copy_without_local_names(yard, target)
+    for name, value in expected.items():
+        (target / name).write_text(json.dumps(value) + "\n")
 
+
+KINDS = {
+    "observe": partial(record_interrupted, TRAINING.replace("patience=2", "patience=None")),
+    "fit": partial(record_interrupted, FITTING),
+    "paused": record_paused,
+}
 
 if __name__ == "__main__":
-    main(SCRIPTS[sys.argv[1]], Path(sys.argv[2]))
+    main(KINDS[sys.argv[1]], Path(sys.argv[2]))

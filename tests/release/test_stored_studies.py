@@ -12,13 +12,18 @@ from training import scalars
 
 from trialyard.hpo import CurvePruner, CurveSampler
 
-STUDIES = sorted((Path(__file__).parent / "studies").iterdir())
+STUDIES = {*(Path(__file__).parent / "studies").iterdir()}
+PAUSED = {path for path in STUDIES if path.name.endswith("-paused")}
 
 
-@pytest.mark.parametrize("recorded", STUDIES, ids=lambda path: path.name)
-def test_a_recorded_study_opens_and_is_finished_from_where_it_stood(yard, recorded):
+def unpack(recorded, yard):
     shutil.copytree(recorded / "stored", yard.dir / "runs", symlinks=True)
     shutil.copy(recorded / "tune.py.txt", yard.dir / "tune.py")
+
+
+@pytest.mark.parametrize("recorded", sorted(STUDIES - PAUSED), ids=lambda path: path.name)
+def test_a_recorded_study_opens_and_is_finished_from_where_it_stood(yard, recorded):
+    unpack(recorded, yard)
     counts = {"complete": 2, "pruned": 0, "failed": 0, "running": 0, "waiting": 2}
     assert yard.json("status")["counts"] == counts
     assert "model" in torch.load(yard.json("best")["checkpoint"])
@@ -36,6 +41,29 @@ def test_a_recorded_study_opens_and_is_finished_from_where_it_stood(yard, record
         assert [step for step, _ in scalars(yard.folder(trial))["loss/val"]] == [*range(1, 11)]
         if recorded.name.endswith("-fit"):  # What its observers counted, over both attempts.
             assert trial.user_attrs["counted"] == [10, 480]
+
+
+@pytest.mark.parametrize("recorded", sorted(PAUSED), ids=lambda path: path.name)
+def test_recorded_paused_trials_resume_and_a_recorded_confirm_is_not_trained_again(yard, recorded):
+    unpack(recorded, yard)
+    found = yard.json("confirm", "tune.py", "--top=2", "--seeds=2")
+    stored = json.loads((recorded / "confirmed.json").read_text())
+    assert [(c["number"], c["values"]) for c in found] == [
+        (c["number"], c["values"]) for c in stored
+    ]
+    assert not (yard.dir / "ledger").exists()
+
+    before = yard.trials("tune")
+    paused = {t.number for t in before if t.user_attrs.get("yard:outcome") == "paused"}
+    assert yard.json("status")["paused"] == len(paused)
+    assert "Warning" not in yard("run", "tune.py").err
+    trained = set(yard.ledger())
+    assert paused & {number for number, _ in trained}
+    assert not trained & {(t.number, epoch) for t in before for epoch in t.intermediate_values}
+    curves = json.loads((recorded / "curves.json").read_text())
+    for trial, curve in zip(yard.trials("tune"), curves, strict=False):
+        assert trial.state.is_finished()
+        assert list(trial.intermediate_values.values()) == pytest.approx(curve[: trial.last_step])
 
 
 def test_a_pickled_sampler_and_pruner_act_like_new_ones_with_their_options():
