@@ -140,6 +140,7 @@ def main() -> None:
     add("tables", type=Path, nargs="*", default=[HERE / "tables"], help="tables, or their folders")
     add("--policies", nargs="+", choices=POLICIES, default=["pause", "prune", "default", "asha"])
     add("--seeds", type=int, default=20)
+    add("--first-seed", type=int, default=0)
     add("--workers", type=int, default=1)
     add("--rows", choices=("fresh", "nearest"), default="fresh")
     add("--trials", type=int, help="run this many, and report regret")
@@ -162,7 +163,8 @@ def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     setting = Setting(args.workers, args.rows, args.trials, None, args.shows_rates, args.set_up)
     bench, results = Bench(args.cache), {POLICIES[policy][0]: [] for policy in args.policies}
-    for seed, path in ((seed, path) for seed in range(args.seeds) for path in paths):
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    for seed, path in ((seed, path) for seed in seeds for path in paths):
         if args.earlier:
             others = siblings(path, paths)
             misleading = args.earlier == "misleading"
