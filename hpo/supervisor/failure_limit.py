@@ -8,6 +8,11 @@ from ..ipc.messages import TrialError
 MAX_EXPECTED_IN_A_ROW = 1000
 
 
+def expected_limit(limit: int) -> int:
+    """How many expected errors in a row count as much as ``limit`` other failures."""
+    return max(limit, MAX_EXPECTED_IN_A_ROW)
+
+
 class FailureLimit:
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -19,7 +24,7 @@ class FailureLimit:
         """Why the study must stop, if it must."""
         if self._limit and self._in_a_row >= self._limit:
             return f"{self._in_a_row} trials failed in a row (--max-failures)."
-        if self._limit and self._expected_in_a_row >= max(self._limit, MAX_EXPECTED_IN_A_ROW):
+        if self._limit and self._expected_in_a_row >= expected_limit(self._limit):
             return f"{self._expected_in_a_row} trials in a row raised an error named in `catch`."
         return None
 

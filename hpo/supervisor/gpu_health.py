@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .failure_limit import MAX_EXPECTED_IN_A_ROW
+from .failure_limit import expected_limit
 
 _FEWEST_FAILURES = 3
 _BY_CHANCE = 0.001
@@ -46,12 +46,14 @@ class GpuHealth:
         if count < _FEWEST_FAILURES or all(other.in_a_row for other in others):
             return []
         failures, successes = sum(t.failures for t in others), sum(t.successes for t in others)
-        # An expected error may be very common, which a few trials elsewhere cannot rule out. So
-        # there, each failure of this run makes the next one less of a surprise.
-        seen = range(count) if expected else [0] * count
-        chance = math.prod((failures + n + 1) / (failures + successes + n + 2) for n in seen)
+        if expected:
+            # Such an error may be very common, which a few trials elsewhere cannot rule out. So
+            # each failure in a row makes the next one less of a surprise.
+            rates = ((failures + n + 1) / (failures + successes + n + 2) for n in range(count))
+            chance, limit = math.prod(rates), expected_limit(self._limit)
+        else:
+            chance, limit = ((failures + 1) / (failures + successes + 2)) ** count, self._limit
         is_unlike_others = not own.successes and chance < _BY_CHANCE
-        limit = max(self._limit, MAX_EXPECTED_IN_A_ROW) if expected else self._limit
         if would_stop or is_unlike_others or count >= limit:
             del self._tallies[device]
             return own.in_a_row

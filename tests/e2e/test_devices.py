@@ -95,13 +95,13 @@ def test_a_gpu_that_fails_every_trial_is_taken_out_of_use(yard):
     assert ended == {("0", "FAIL"): 4, ("1", "COMPLETE"): 5}
 
 
-def test_so_is_one_whose_errors_the_script_catches(yard):
-    ending = """
-    import optuna
-    optuna.create_study().optimize(objective, n_trials=30, catch=(RuntimeError,))
-    """
-    # The broken GPU waits, so that the other has finished 20 trials when it first fails.
-    waits = """
+# The broken GPU waits, so that the other has finished 20 trials when it first fails.
+CATCHING = """
+    import os, time, optuna
+
+    def objective(trial):
+        x, gpu = trial.suggest_float("x", 0, 1), os.environ["CUDA_VISIBLE_DEVICES"]
+        trial.set_user_attr("gpu", gpu)
         open(f"began-{trial.number}", "w").close()
         while gpu == "0" and not os.path.exists("began-21"):
             time.sleep(0.02)
@@ -110,8 +110,13 @@ def test_so_is_one_whose_errors_the_script_catches(yard):
         if gpu == "0":
             raise RuntimeError("uncorrectable ECC error encountered")
         return x
-    """
-    yard.write("train.py", FAILING.partition("        if gpu in")[0] + waits + ending)
+
+    optuna.create_study().optimize(objective, n_trials=30, catch=(RuntimeError,))
+"""
+
+
+def test_a_gpu_whose_errors_the_script_catches_is_taken_out_of_use(yard):
+    yard.write("train.py", CATCHING)
     run = yard.start("run", "train.py", env={VISIBLE: "0,1"})
     wait_until(lambda: "failed on gpu0, so it is taken out" in run.err or run.poll() is not None)
     (yard.dir / "go").touch()

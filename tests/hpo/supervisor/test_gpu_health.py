@@ -50,16 +50,15 @@ def test_expected_errors_need_more_evidence(own, others, needed):
 
 
 def test_a_space_in_which_most_trials_raise_an_expected_error_seldom_costs_a_gpu():
-    rng, devices, losses = random.Random(0), [f"gpu{i}" for i in range(4)], 0
-    for _ in range(200):
+    rng, devices = random.Random(0), [f"gpu{i}" for i in range(4)]
+
+    def loses_a_gpu():
         health = GpuHealth(devices, limit=10)
         for device in rng.sample(devices * 5, 20):  # Each goes on until it has a trial to train.
             while rng.random() < 0.9:
                 if health.failed(device, 0, expected=True):
-                    losses += 1
-                    break
-            else:
-                health.succeeded(device)
-                continue
-            break
-    assert losses <= 4
+                    return True
+            health.succeeded(device)
+        return False
+
+    assert sum(loses_a_gpu() for _ in range(200)) <= 4
