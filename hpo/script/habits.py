@@ -118,8 +118,8 @@ class ScriptHabits:
             self._warn(
                 f"Warning: {'a callback' if by_callback else 'the objective'} keeps state in "
                 f"`{name}`, but this study's trials run in several processes, and each has its "
-                "own copy. Keep results with trial.set_user_attr, and work from study.trials or "
-                "study.best_trial.",
+                "own copy. Make what a trial changes inside the objective. Keep results with "
+                "trial.set_user_attr, and work from study.trials or study.best_trial.",
                 Condition.SEVERAL_PROCESSES,
             )
 

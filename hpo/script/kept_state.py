@@ -6,27 +6,24 @@ such as ``args.lr`` is set by each trial before that trial reads it.
 
 from __future__ import annotations
 
+import io
 import itertools
-import zlib
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 from optuna.trial import FrozenTrial
 
+from .marks import UNSET, Mark, MarkKind, mark_of
 from .source_accesses import Accesses, UserSource
 from .user_code import users_modules
-from .variables import MOST_ITEMS, Variable, codes_of, variables
+from .variables import Variable, codes_of, variables
 
-_SCALARS = (int, float, str, numpy.integer, numpy.floating)
 _MOST_FILES = 60
-_MOST_LIST_ITEMS = 2000
-_MOST_ARRAY_BYTES = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,32 +33,13 @@ class TrialFacts:
     values: Sequence[float]
 
 
-class _Kind(Enum):
-    UNSET = auto()
-    SCALAR = auto()
-    COLLECTION = auto()
-    OTHER = auto()
-
-
-class _Mark(NamedTuple):
-    """Enough to tell a change, without keeping a model or a tensor alive."""
-
-    kind: _Kind
-    identity: object = None
-    size: int = 0
-    is_repeat: bool = False
-
-
-_UNSET = _Mark(_Kind.UNSET)
-
-
 class KeptState:
     def __init__(
         self, objective: object, callbacks: Sequence[object], stack: Sequence[tuple[str, int]]
     ) -> None:
         """``stack`` has the user's calls that led to ``optimize``."""
         self._callables, self._stack = [objective, *callbacks], stack
-        self._marks: dict[str, _Mark] = {}
+        self._marks: dict[str, Mark] = {}
         self._changes: Counter[str] = Counter()
 
     @cached_property
@@ -79,31 +57,30 @@ class KeptState:
         before, self._marks, names = self._marks, {}, []
         for variable in variables(self._callables):
             new = self._marks[variable.place] = _mark_of(variable)
-            old = before.get(variable.place, _UNSET)
-            owner = before.get(variable.owner.place, _UNSET) if variable.owner else None
+            old = before.get(variable.place, UNSET)
+            owner = before.get(variable.owner.place, UNSET) if variable.owner else None
             # A new entry, or a part of a new object, is judged with what holds it.
             is_part = owner and (
-                owner.kind is _Kind.UNSET or owner.is_repeat or variable.label.endswith("]")
+                owner.kind is MarkKind.UNSET or owner.is_repeat or variable.label.endswith("]")
             )
-            # The growth of a repeat shows under its other name.
-            has_changed = new.identity != old.identity or (
-                new.size != old.size and not new.is_repeat
-            )
-            if has_changed and not (is_part and variable.place not in before):
+            if new == old and self._is_advanced(variable, by_callback):
+                names.append(variable.label)
+            elif new.differs_from(old) and not (is_part and variable.place not in before):
                 self._changes[variable.place] += 1
                 if self._is_state(variable, old, new, trial, by_callback):
                     names.append(variable.label)
         return names
 
     def _is_state(
-        self, variable: Variable, old: _Mark, new: _Mark, trial: TrialFacts, by_callback: bool
+        self, variable: Variable, old: Mark, new: Mark, trial: TrialFacts, by_callback: bool
     ) -> bool:
         value = variable.value
         is_again = self._changes[variable.place] > 1
         is_result = _holds_result(value, trial.values)
         # Filling a cache is none of these.
         is_telling = is_again or is_result or by_callback
-        if old.kind is new.kind is _Kind.COLLECTION and new.size > old.size:
+        is_in_place = new.identity == old.identity
+        if old.kind is new.kind is MarkKind.COLLECTION and new.size > old.size:
             is_one = new.size == old.size + 1
             if issubclass(type(value), dict):
                 is_by_trial = is_one and _names_trial(next(reversed(dict.keys(value))), trial)
@@ -112,24 +89,54 @@ class KeptState:
                 grows = (is_by_trial and is_again) or (
                     (is_by_trial or is_result or by_callback) and self._is_read_later(variable)
                 )
+            elif issubclass(type(value), io.IOBase):  # It may only swallow unwanted output.
+                grows = self._is_read_later(variable)
             else:
                 grows = is_telling or (is_one and self._is_read_later(variable))
             return grows and not self._accesses(by_callback).resets(variable.key)
+        if is_in_place and new.size < old.size:
+            # Trials use it up. A dict that shrinks is more likely a cache that makes room.
+            is_used_up = is_again and not issubclass(type(value), dict | io.IOBase)
+            return is_used_up and not self._accesses(by_callback).resets(variable.key)
+        if is_in_place and new.kind is MarkKind.MODEL:
+            return is_telling and self._are_weights_kept(variable, by_callback)
         if type(value) is itertools.count:
             return old.kind is new.kind
-        if _Kind.SCALAR not in (old.kind, new.kind):
-            if not is_telling or new.kind is _Kind.UNSET:
+        if (is_result or by_callback) and self._is_kept_for_later(variable, by_callback):
+            return True
+        if MarkKind.SCALAR not in (old.kind, new.kind):
+            if not is_telling or new.kind is MarkKind.UNSET:
                 return False
             # A library sets some, as when Lightning calls a data module's `setup`.
             assigned = self._accesses(by_callback).assigned
             is_users = not assigned.isdisjoint([*_keys(variable), f"{variable.key}[]"])
             return is_users and self._is_read_later(variable)
-        if not is_result and new.kind is _Kind.SCALAR and _is_param(value, trial):
+        if not is_result and new.kind is MarkKind.SCALAR and _is_param(value, trial):
             return False
         if is_telling or isinstance(old.identity, float):
             accesses = self._accesses(by_callback)
             return any(map(accesses.carries, _keys(variable))) or self._is_read_later(variable)
         return type(old.identity) is int and self._is_read_later(variable)
+
+    def _is_advanced(self, variable: Variable, by_callback: bool) -> bool:
+        """Most iterators don't show their position, so the source has to tell."""
+        if not issubclass(type(variable.value), Iterator) or variable.is_repeat:
+            return False
+        return variable.key in self._accesses(by_callback).advanced
+
+    def _are_weights_kept(self, variable: Variable, by_callback: bool) -> bool:
+        """Each trial trains the model further, or some trials leave their weights in it."""
+        accesses = self._accesses(by_callback)
+        if accesses.sometimes_sets(variable.key):
+            return self._is_read_later(variable) or not accesses.sets_weights
+        return not (accesses.sets_weights or accesses.resets(variable.key))
+
+    def _is_kept_for_later(self, variable: Variable, by_callback: bool) -> bool:
+        """An entry that only some trials set, as the best does, in a dict that later code uses."""
+        if variable.owner is None or not variable.label.endswith("]"):
+            return False
+        is_set_by_some = self._accesses(by_callback).sometimes_sets(variable.key)
+        return is_set_by_some and self._is_read_later(variable.owner)
 
     def _reads_entries(self, variable: Variable, by_callback: bool) -> bool:
         return f"{variable.key}[]" in self._accesses(by_callback).read_first
@@ -167,29 +174,9 @@ def _keys(variable: Variable) -> list[str]:
     return [variable.key, f"{variable.owner.key}[]"] if is_entry else [variable.key]
 
 
-def _mark_of(variable: Variable) -> _Mark:
-    mark = _mark(variable.value)
+def _mark_of(variable: Variable) -> Mark:
+    mark = mark_of(variable.value)
     return mark._replace(is_repeat=True) if variable.is_repeat else mark
-
-
-def _mark(value: Any) -> _Mark:
-    kind = type(value)
-    if value is None:
-        return _UNSET
-    if issubclass(kind, _SCALARS):
-        return _Mark(_Kind.SCALAR, value if value == value else "nan")
-    # It may be filled in, as `[None] * n` is. The items of a short one are variables themselves.
-    if kind is list and MOST_ITEMS < len(value) <= _MOST_LIST_ITEMS:
-        return _Mark(_Kind.COLLECTION, (id(value), hash(tuple(map(id, value)))), len(value))
-    for collection in (list, dict, set, deque, tuple):
-        if issubclass(kind, collection):
-            return _Mark(_Kind.COLLECTION, id(value), collection.__len__(value))
-    if kind is numpy.ndarray:
-        content = zlib.crc32(value.tobytes()) if value.nbytes <= _MOST_ARRAY_BYTES else None
-        return _Mark(_Kind.COLLECTION, (id(value), content), value.size)
-    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
-        return _Mark(_Kind.COLLECTION, id(value), len(value))
-    return _Mark(_Kind.OTHER, repr(value) if kind is itertools.count else id(value))
 
 
 def _holds_result(value: Any, results: Sequence[float], depth: int = 0) -> bool:

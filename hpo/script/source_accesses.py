@@ -7,6 +7,7 @@ Calls are followed by name alone, so the answer is a good guess and no proof.
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,11 @@ from .objective_checks import parse_quietly
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+# The calls by which a trial gives a model its first weights again.
+_SETS_WEIGHTS = re.compile(
+    r"load_state_dict|load_model|apply|post_init|vector_to_parameters"
+    r"|\w*(reset|reinit|restore|init_weights)\w*|\w*(copy|fill|normal|uniform|orthogonal)_"
+)
 
 
 @dataclass
@@ -29,10 +35,19 @@ class Accesses:
     """Also ``container.text`` for a text in brackets."""
     attributes_read_first: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
+    always_assigned: set[str] = field(default_factory=set)
+    """Whichever way the code's ``if`` statements go."""
+    advanced: set[str] = field(default_factory=set)
+    """Given to ``next`` before it is set."""
+    sets_weights: bool = False
+    """Of any model, since a model often goes by several names."""
     followed: set[ast.AST] = field(default_factory=set)
 
     def carries(self, key: str) -> bool:
         return key in self.read_first and key in self.assigned
+
+    def sometimes_sets(self, key: str) -> bool:
+        return key in self.assigned and key not in self.always_assigned
 
     def resets(self, key: str) -> bool:
         return key in self.assigned and key not in self.read_first
@@ -88,8 +103,6 @@ class _AccessFinder(ast.NodeVisitor):
     def __init__(self, definitions: dict[str, list[ast.AST]]) -> None:
         self.found = Accesses()
         self._definitions = definitions
-        self._certain: set[str] = set()
-        """What has been assigned on every way to this point."""
         self._locals: set[str] = set()
         self._after_line = 0
 
@@ -116,13 +129,13 @@ class _AccessFinder(ast.NodeVisitor):
 
     def visit_If(self, node: ast.If) -> None:
         self.visit(node.test)
-        before, outcomes = self._certain, []
+        before, outcomes = self.found.always_assigned, []
         for branch in (node.body, node.orelse):
-            self._certain = set(before)
+            self.found.always_assigned = set(before)
             for statement in branch:
                 self.visit(statement)
-            outcomes.append(self._certain)
-        self._certain = outcomes[0] & outcomes[1]
+            outcomes.append(self.found.always_assigned)
+        self.found.always_assigned = outcomes[0] & outcomes[1]
 
     def visit_Assign(self, node: ast.Assign) -> None:
         for child in (node.value, *node.targets):
@@ -136,9 +149,15 @@ class _AccessFinder(ast.NodeVisitor):
     def visit_Call(self, node: ast.Call) -> None:
         for argument in (*node.args, *node.keywords):
             self.visit(argument)
+        name = _key(node.func)
+        if _SETS_WEIGHTS.fullmatch(name.lstrip(".")):
+            self.found.sets_weights = True
+        if name == "next" and node.args and self._is_unset(key := _key(node.args[0])):
+            self.found.advanced.add(key)
         if isinstance(call := node.func, ast.Attribute):
-            if call.attr == "clear":
-                self._assign(_key(call.value))
+            if call.attr in ("clear", "load_state_dict"):
+                if (key := _key(call.value)) not in self._locals:
+                    self._assign(key)
                 return
             if call.attr in ("get", "setdefault") and node.args:
                 self._read(ast.Subscript(call.value, node.args[0]))
@@ -164,7 +183,7 @@ class _AccessFinder(ast.NodeVisitor):
     visit_Attribute = visit_Subscript = visit_Name  # noqa: N815
 
     def _read(self, node: ast.AST) -> None:
-        if (key := _key(node)) in self._certain or key in self._locals:
+        if not self._is_unset(key := _key(node)):
             return
         self.found.read_first.add(key)
         if isinstance(node, ast.Subscript):
@@ -174,7 +193,11 @@ class _AccessFinder(ast.NodeVisitor):
 
     def _assign(self, key: str) -> None:
         self.found.assigned.add(key)
-        self._certain.add(key)
+        self.found.always_assigned.add(key)
+        self.found.sets_weights |= key == ".data"
+
+    def _is_unset(self, key: str) -> bool:
+        return key not in self.found.always_assigned and key not in self._locals
 
 
 def _key(node: ast.AST) -> str:

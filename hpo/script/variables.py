@@ -1,6 +1,6 @@
 """Listing the variables that outlive a trial: globals, closures, attributes and their entries.
 
-It runs none of the user's code, and looks into no object of a library.
+It runs none of the user's code, and lists none of the attributes that a library gives its objects.
 """
 
 from __future__ import annotations
@@ -23,11 +23,13 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from optuna import Study
+
+from .marks import MOST_ITEMS, is_model
 from .user_code import is_users_file, users_modules
 
 _MOST_OF_SCRIPT, _MOST_OF_OTHERS = 400, 150
 _MOST_ENTRIES = 64
-MOST_ITEMS = 8
 _MOST_DEPTH = 4
 
 
@@ -134,10 +136,22 @@ def _parts(owner: Variable) -> Iterator[Variable]:
         if is_users_file(code.co_filename):
             yield from (local(*pair) for pair in (*_cells(value), *defaults))
         yield from (entry(f".{name}", f".{name}", part) for name, part in vars(value).items())
-    elif kind in (Namespace, SimpleNamespace) or _is_users(value if _makes_classes(kind) else kind):
-        for name, part in _attributes(value):
-            if not name.startswith("__"):
-                yield entry(f".{name}", f".{name}", part)
+    else:
+        yield from (entry(f".{name}", f".{name}", part) for name, part in _users_attributes(value))
+
+
+def _users_attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    others: tuple[str, ...] = ("__",)
+    if issubclass(kind, Study):
+        others = ("_", "study_name", "sampler", "pruner")
+    elif not (
+        kind in (Namespace, SimpleNamespace) or _is_users(value if _makes_classes(kind) else kind)
+    ):
+        return
+    elif is_model(value):
+        others = ("__", "_modules", "_parameters", "_buffers")  # Its mark covers its weights.
+    yield from (pair for pair in _attributes(value) if not pair[0].startswith(others))
 
 
 def _makes_classes(kind: type) -> bool:

@@ -73,6 +73,127 @@ SCRIPTS = {
         OPTIMIZE = 1
         str(best_model)
         """),
+    "entry for later": ("best['loss']", """
+        best = {"loss": None}
+        def objective(n, x, value):
+            if n != 2: best["loss"] = value
+        OPTIMIZE = 1
+        str(best)
+        """),
+    "on the study": ("study.model", """
+        import optuna
+        study = optuna.create_study()
+        def keep(n, x, value): study.model = object()
+        callbacks = [keep]
+        OPTIMIZE = 1
+        hasattr(study, "model") and study.model
+        """),
+    "model that trains on": ("net", """
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        net = Net()
+        def objective(n, x, value):
+            net.layers(torch.ones(1)).backward()
+            torch.optim.SGD(net.parameters(), lr=x).step()
+        """),
+    "weights for later": ("best", """
+        import torch
+        best = torch.nn.Linear(1, 1)
+        def objective(n, x, value):
+            if n != 2: best.load_state_dict(torch.nn.Linear(1, 1).state_dict())
+        OPTIMIZE = 1
+        best.eval()
+        """),
+    "tensor": ("scores", """
+        import torch
+        scores = torch.zeros(4)
+        def objective(n, x, value): scores[n] = value
+        OPTIMIZE = 1
+        scores.min()
+        """),
+    "large array": ("predictions", """
+        import numpy
+        predictions = numpy.zeros((4, 50_000))
+        def objective(n, x, value): predictions[n] = value
+        OPTIMIZE = 1
+        predictions.mean()
+        """),
+    "queue": ("rows", """
+        import queue
+        rows = queue.Queue()
+        def objective(n, x, value): rows.put(value)
+        """),
+    "text in memory": ("text", """
+        import io
+        text = io.StringIO()
+        def objective(n, x, value): print(value, file=text)
+        OPTIMIZE = 1
+        text.getvalue()
+        """),
+    "list that is used up": ("seeds", "seeds = [*range(20)]\ndef objective(*_): seeds.pop()"),
+    "iterator": ("folds", """
+        import itertools
+        folds = itertools.cycle(range(5))
+        def objective(n, x, value): next(folds)
+        """),
+    "model that starts anew": (None, """
+        import copy, torch
+        net = torch.nn.Linear(1, 1)
+        first = copy.deepcopy(net.state_dict())
+        def train(model, x):
+            model.load_state_dict(first)
+            model(torch.ones(1)).backward()
+            torch.optim.SGD(model.parameters(), lr=x).step()
+        def objective(n, x, value): train(net, x)
+        OPTIMIZE = 1
+        train(net, 0.1), net.eval()
+        """),
+    "model that is trained again": (None, """
+        import torch
+        net = torch.nn.Linear(1, 1)
+        def objective(n, x, value): net.load_state_dict(torch.nn.Linear(1, 1).state_dict())
+        OPTIMIZE = 1
+        objective(0, 0.1, 0.5), net.eval()
+        """),
+    "frozen model and data": (None, """
+        import copy, torch
+        teacher, data = torch.nn.Linear(1, 1), torch.ones(1)
+        with torch.inference_mode(): features = teacher(data)
+        def objective(n, x, value):
+            student = copy.deepcopy(teacher.to("cpu").eval())
+            (student(data) - teacher(data)).backward()
+            torch.optim.SGD(student.parameters(), lr=x).step()
+        OPTIMIZE = 1
+        teacher(data), features
+        """),
+    "swallowed output": (None, """
+        import io
+        sink, closed = io.StringIO(), io.StringIO()
+        closed.close()
+        def objective(n, x, value): print(value, file=sink)
+        """),
+    "iterator of each trial": (None, """
+        batches = iter([1, 2])
+        next(batches)
+        def objective(n, x, value):
+            batches = iter([1, 2])
+            next(batches)
+        """),
+    "entry of each trial": (None, """
+        record = {"loss": None, "data": "digits"}
+        def objective(n, x, value): record["loss"] = value
+        OPTIMIZE = 1
+        record["data"]
+        """),
+    "cache that makes room": (None, """
+        CACHE = {}
+        def objective(n, x, value):
+            if len(CACHE) > 1: CACHE.clear()
+            return CACHE.setdefault(str(x), [1])
+        """),
     "cache by key": (None, """
         CACHE = {}
         def load(key):

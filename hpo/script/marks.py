@@ -1,0 +1,120 @@
+"""A cheap summary of a variable's value, by which a change to it shows, also one made in place."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import queue
+import sys
+import zlib
+from collections import deque
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy
+
+MOST_ITEMS = 8
+"""The items of a list that is no longer than this are variables themselves."""
+
+_SCALARS = (int, float, str, numpy.integer, numpy.floating)
+_MOST_LIST_ITEMS = 2000
+_ARRAY_SAMPLES = 1024
+_MOST_SUBMODULES = 500
+
+
+class MarkKind(Enum):
+    UNSET = auto()
+    SCALAR = auto()
+    COLLECTION = auto()
+    MODEL = auto()
+    OTHER = auto()
+
+
+class Mark(NamedTuple):
+    """Enough to tell a change, without keeping a model or a tensor alive."""
+
+    kind: MarkKind
+    identity: object = None
+    """A scalar's value, or any other object's ``id``."""
+    size: int = 0
+    content: object = None
+    is_repeat: bool = False
+
+    def differs_from(self, old: Mark) -> bool:
+        # A change within a repeat shows under its other name.
+        is_same_within = self.is_repeat or (self.size, self.content) == (old.size, old.content)
+        return self.identity != old.identity or not is_same_within
+
+
+UNSET = Mark(MarkKind.UNSET)
+
+
+def mark_of(value: Any) -> Mark:
+    kind = type(value)
+    if value is None:
+        return UNSET
+    if issubclass(kind, _SCALARS):
+        return Mark(MarkKind.SCALAR, value if value == value else "nan")
+    with suppress(RuntimeError, ValueError):  # An inference tensor, or a closed buffer.
+        if is_model(value):
+            return Mark(MarkKind.MODEL, id(value), content=_weight_updates(value))
+        if (size := _size(value)) is not None:
+            return Mark(MarkKind.COLLECTION, id(value), size, _content(value))
+        return Mark(MarkKind.OTHER, id(value), content=_content(value))
+    return Mark(MarkKind.OTHER, id(value))
+
+
+def is_model(value: Any) -> bool:
+    return _is_of(value, "torch.nn", "Module")
+
+
+def _is_of(value: Any, module: str, name: str) -> bool:
+    """Without importing a library that the script does not use."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
+def _size(value: Any) -> int | None:
+    kind = type(value)
+    for collection in (list, dict, set, deque, tuple):
+        if issubclass(kind, collection):
+            return collection.__len__(value)
+    if kind is numpy.ndarray:
+        return int(value.size)
+    if kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue, queue.SimpleQueue):
+        return int(value.qsize())
+    if kind in (io.StringIO, io.BytesIO):
+        return int(value.tell())
+    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
+        return len(value)
+    return None
+
+
+def _content(value: Any) -> object:
+    kind = type(value)
+    if kind is list and MOST_ITEMS < len(value) <= _MOST_LIST_ITEMS:
+        return hash(tuple(map(id, value)))  # It may be filled in, as `[None] * n` is.
+    if kind is numpy.ndarray:
+        spread = value.flat[:: value.size // _ARRAY_SAMPLES + 1]
+        return zlib.crc32(value.flat[:_ARRAY_SAMPLES].tobytes() + spread.tobytes())
+    if _is_of(value, "torch", "Tensor"):
+        return _updates(value)
+    return repr(value) if kind is itertools.count else None
+
+
+def _weight_updates(model: Any) -> int:
+    """The last layers come first, since the first ones are the more often frozen."""
+    pending, total = [model], 0
+    for _ in range(_MOST_SUBMODULES):
+        if not pending:
+            break
+        members = vars(pending.pop())
+        pending += (each for each in members.get("_modules", {}).values() if each is not None)
+        weights = members.get("_parameters", {}).values()
+        total += sum(_updates(each) for each in weights if each is not None)
+    return total
+
+
+def _updates(tensor: Any) -> int:
+    """Torch counts the changes that are made in place. Reading that does not wait for a GPU."""
+    return int(tensor._version)  # noqa: SLF001
