@@ -16,6 +16,7 @@ from typing import Any
 class FileEvent(Enum):
     OVERWRITE = auto()
     EXTEND = auto()  # Any write that keeps what the file holds.
+    READ = auto()  # Only for a listener that asks for it.
     MAKE_FOLDER = auto()
     CONNECT = auto()  # To a SQLite file, which C code may then write.
 
@@ -27,17 +28,24 @@ _EVENTS = frozenset(
 )
 _LIBRARY_FOLDERS = frozenset({"__pycache__", "site-packages", "dist-packages"})
 _listener: Listener | None = None
+_hears_reads = False
 _temporary: set[Path] = set()
+_temporary_folders: set[str] = set()
 _within = threading.local()
 
 
-def listen(listener: Listener | None) -> None:
+def listen(listener: Listener | None, *, to_reads: bool = False) -> None:
     """It replaces the listener before it. Files that libraries keep for themselves are left out."""
-    global _listener
-    _listener = listener
+    global _listener, _hears_reads
+    _listener, _hears_reads = listener, to_reads
     _add_hook()
     if listener and hasattr(torch := sys.modules.get("torch"), "save"):
         _report_saves(torch)
+
+
+def is_temporary_folder(name: str) -> bool:
+    """Whether ``tempfile`` has made it in this process, under that very name."""
+    return name in _temporary_folders
 
 
 def real_path(path: Any) -> Path:
@@ -61,9 +69,11 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _report(event: str, arguments: tuple[Any, ...], listener: Listener) -> None:
     if event == "open":
-        if isinstance(arguments[0], int) or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if isinstance(arguments[0], int) or not (writes or _hears_reads):
             return
         kind = FileEvent.OVERWRITE if arguments[2] & os.O_TRUNC else FileEvent.EXTEND
+        kind = kind if writes else FileEvent.READ
     elif event == "sqlite3.connect":
         caller = sys._getframe(2).f_globals["__name__"]  # noqa: SLF001
         if caller.startswith("sqlalchemy") or arguments[0] in ("", ":memory:"):
@@ -71,6 +81,9 @@ def _report(event: str, arguments: tuple[Any, ...], listener: Listener) -> None:
         kind = FileEvent.CONNECT
     elif event.startswith("tempfile."):
         _temporary.add(real_path(arguments[0]))
+        if event == "tempfile.mkdtemp":
+            folder = Path(os.fsdecode(arguments[0]))
+            _temporary_folders.update([os.fsdecode(arguments[0]), str(folder.absolute())])
         return
     else:
         kind = FileEvent.MAKE_FOLDER if event == "os.mkdir" else FileEvent.OVERWRITE

@@ -22,13 +22,15 @@ from .kept_state import KeptState, TrialFacts
 from .setup_files import SetUpFiles
 from .spec import ObjectiveSpec
 from .trial_files import TrialFiles
-from .user_code import users_stack
+from .user_code import is_users_file, users_stack
+from .variables import codes_of
 from .written_files import shown
 
 # Past its first trials, a worker compares variables only while that takes this share of its time.
 _ALWAYS_COMPARED = 20
 _SHARE_OF_TIME = 0.01
 _MOST_WARNINGS = 12
+_METHODS = ("before_trial", "sample_relative", "sample_independent", "after_trial", "prune")
 _ARCHIVES = (".gz", ".bz2", ".xz", ".zip", ".tar")
 
 logger = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ class ScriptHabits:
         self._spec, self._devices, self._send = spec, devices, send
         self._said: set[str] = set()
         self._stack = users_stack()
-        self._state = KeptState(spec.objective, spec.callbacks, self._stack)
+        self._state = KeptState([spec.objective, *_own_methods(spec)], spec.callbacks, self._stack)
         self._files = TrialFiles(study_folder, setup, self._warn)
         self._began, self._seconds_spent, self._trials = time.monotonic(), 0.0, 0
         self._is_comparing = self._has_failed = False
@@ -93,9 +95,14 @@ class ScriptHabits:
                     values = checked_values(result, len(trial.study.directions))
                 self._check_state(trial, values, by_callback=False)
 
+    def before_callbacks(self) -> None:
+        if self._spec.callbacks:
+            self._files.begin_callbacks()
+
     def after_callbacks(self, trial: FrozenTrial) -> None:
         if self._spec.callbacks:
             with self._checking():
+                self._files.end_callbacks(trial.number)
                 self._check_state(trial, trial.values or (), by_callback=True)
 
     def end_trial(self) -> None:
@@ -116,10 +123,10 @@ class ScriptHabits:
         facts = TrialFacts(number=trial.number, params=trial.params, values=values)
         for name in self._state.changed(facts, by_callback=by_callback):
             self._warn(
-                f"Warning: {'a callback' if by_callback else 'the objective'} keeps state in "
-                f"`{name}`, but this study's trials run in several processes, and each has its "
-                "own copy. Make what a trial changes inside the objective. Keep results with "
-                "trial.set_user_attr, and work from study.trials or study.best_trial.",
+                f"Warning: the script keeps state in `{name}`, but this study's trials run in "
+                "several processes, and each has its own copy. Make what a trial changes inside "
+                "the objective. Keep results with trial.set_user_attr, and work from study.trials "
+                "or study.best_trial.",
                 Condition.SEVERAL_PROCESSES,
             )
 
@@ -162,3 +169,10 @@ class ScriptHabits:
             self._has_failed = True
         finally:
             self._seconds_spent += time.monotonic() - began
+
+
+def _own_methods(spec: ObjectiveSpec) -> list[object]:
+    """Those that the user has written for a sampler or a pruner. Each trial runs them too."""
+    parts = (spec.study.sampler, spec.study.pruner) if spec.study else ()
+    methods = (getattr(part, name) for part in parts for name in _METHODS if hasattr(part, name))
+    return [m for m in methods if any(is_users_file(code.co_filename) for code in codes_of(m))]

@@ -6,7 +6,6 @@ such as ``args.lr`` is set by each trial before that trial reads it.
 
 from __future__ import annotations
 
-import io
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,10 +34,14 @@ class TrialFacts:
 
 class KeptState:
     def __init__(
-        self, objective: object, callbacks: Sequence[object], stack: Sequence[tuple[str, int]]
+        self,
+        in_trial: Sequence[object],
+        callbacks: Sequence[object],
+        stack: Sequence[tuple[str, int]],
     ) -> None:
-        """``stack`` has the user's calls that led to ``optimize``."""
-        self._callables, self._stack = [objective, *callbacks], stack
+        """``in_trial`` has the objective, and ``stack`` the calls that led to ``optimize``."""
+        self._in_trial, self._callbacks, self._stack = in_trial, callbacks, stack
+        self._callables = [*in_trial, *callbacks]
         self._marks: dict[str, Mark] = {}
         self._changes: Counter[str] = Counter()
 
@@ -80,6 +83,9 @@ class KeptState:
         # Filling a cache is none of these.
         is_telling = is_again or is_result or by_callback
         is_in_place = new.identity == old.identity
+        if old.kind is new.kind is MarkKind.BUFFER:
+            grows = is_again and new.size > old.size and self._is_read_later(variable)
+            return grows and not self._accesses(by_callback).resets(variable.key)
         if old.kind is new.kind is MarkKind.COLLECTION and new.size > old.size:
             is_one = new.size == old.size + 1
             if issubclass(type(value), dict):
@@ -89,14 +95,12 @@ class KeptState:
                 grows = (is_by_trial and is_again) or (
                     (is_by_trial or is_result or by_callback) and self._is_read_later(variable)
                 )
-            elif issubclass(type(value), io.IOBase):  # It may only swallow unwanted output.
-                grows = self._is_read_later(variable)
             else:
                 grows = is_telling or (is_one and self._is_read_later(variable))
             return grows and not self._accesses(by_callback).resets(variable.key)
         if is_in_place and new.size < old.size:
             # Trials use it up. A dict that shrinks is more likely a cache that makes room.
-            is_used_up = is_again and not issubclass(type(value), dict | io.IOBase)
+            is_used_up = is_again and not issubclass(type(value), dict)
             return is_used_up and not self._accesses(by_callback).resets(variable.key)
         if is_in_place and new.kind is MarkKind.MODEL:
             return is_telling and self._are_weights_kept(variable, by_callback)
@@ -146,11 +150,11 @@ class KeptState:
 
     @cached_property
     def _of_objective(self) -> Accesses:
-        return self.source.of_calling(codes_of(self._callables[0]))
+        return self.source.of_calling(c for each in self._in_trial for c in codes_of(each))
 
     @cached_property
     def _of_callbacks(self) -> Accesses:
-        return self.source.of_calling(c for each in self._callables[1:] for c in codes_of(each))
+        return self.source.of_calling(c for each in self._callbacks for c in codes_of(each))
 
     @cached_property
     def _of_later_code(self) -> Accesses:

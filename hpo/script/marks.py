@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import io
 import itertools
+import os
 import queue
+import shelve
 import sys
+import tempfile
 import zlib
 from collections import deque
 from contextlib import suppress
 from enum import Enum, auto
+from pathlib import PosixPath
 from typing import Any, NamedTuple
 
 import numpy
+
+from .file_events import is_temporary_folder
 
 MOST_ITEMS = 8
 """The items of a list that is no longer than this are variables themselves."""
@@ -21,12 +27,14 @@ _SCALARS = (int, float, str, numpy.integer, numpy.floating)
 _MOST_LIST_ITEMS = 2000
 _ARRAY_SAMPLES = 1024
 _MOST_SUBMODULES = 500
+_MOST_FOLDER_ENTRIES = 500
 
 
 class MarkKind(Enum):
     UNSET = auto()
     SCALAR = auto()
     COLLECTION = auto()
+    BUFFER = auto()  # Text in memory, or a temporary folder. It may only hold waste.
     MODEL = auto()
     OTHER = auto()
 
@@ -54,9 +62,14 @@ def mark_of(value: Any) -> Mark:
     kind = type(value)
     if value is None:
         return UNSET
+    name = value.name if kind is tempfile.TemporaryDirectory else value
+    if type(name) in (str, PosixPath) and is_temporary_folder(str(name)):
+        return Mark(MarkKind.BUFFER, str(name), _count_entries(name))
     if issubclass(kind, _SCALARS):
         return Mark(MarkKind.SCALAR, value if value == value else "nan")
-    with suppress(RuntimeError, ValueError):  # An inference tensor, or a closed buffer.
+    with suppress(RuntimeError, ValueError):  # An inference tensor, or a closed file.
+        if kind in (io.StringIO, io.BytesIO):
+            return Mark(MarkKind.BUFFER, id(value), value.tell())
         if is_model(value):
             return Mark(MarkKind.MODEL, id(value), content=_weight_updates(value))
         if (size := _size(value)) is not None:
@@ -79,22 +92,31 @@ def _size(value: Any) -> int | None:
     for collection in (list, dict, set, deque, tuple):
         if issubclass(kind, collection):
             return collection.__len__(value)
-    if kind is numpy.ndarray:
+    if _is_own_array(value):
         return int(value.size)
     if kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue, queue.SimpleQueue):
         return int(value.qsize())
-    if kind in (io.StringIO, io.BytesIO):
-        return int(value.tell())
-    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
+    if issubclass(kind, shelve.Shelf) or _is_of(value, "pandas", "DataFrame"):
         return len(value)
     return None
+
+
+def _count_entries(folder: str | PosixPath) -> int:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return len(list(itertools.islice(entries, _MOST_FOLDER_ENTRIES)))
+    return 0
+
+
+def _is_own_array(value: Any) -> bool:
+    """A mapped file is shared by the workers, unless each makes it anew."""
+    return type(value) is numpy.ndarray or (type(value) is numpy.memmap and value.mode == "w+")
 
 
 def _content(value: Any) -> object:
     kind = type(value)
     if kind is list and MOST_ITEMS < len(value) <= _MOST_LIST_ITEMS:
         return hash(tuple(map(id, value)))  # It may be filled in, as `[None] * n` is.
-    if kind is numpy.ndarray:
+    if _is_own_array(value):
         spread = value.flat[:: value.size // _ARRAY_SAMPLES + 1]
         return zlib.crc32(value.flat[:_ARRAY_SAMPLES].tobytes() + spread.tobytes())
     if _is_of(value, "torch", "Tensor"):

@@ -147,9 +147,11 @@ class _AccessFinder(ast.NodeVisitor):
         self.visit(node.target)
 
     def visit_Call(self, node: ast.Call) -> None:
+        name = _key(node.func)
+        if name.lstrip(".") in ("rmtree", "cleanup"):
+            return  # Removing a folder makes no use of what it holds.
         for argument in (*node.args, *node.keywords):
             self.visit(argument)
-        name = _key(node.func)
         if _SETS_WEIGHTS.fullmatch(name.lstrip(".")):
             self.found.sets_weights = True
         if name == "next" and node.args and self._is_unset(key := _key(node.args[0])):

@@ -40,7 +40,8 @@ class TrialFiles:
         self._process = secrets.token_hex(4)
         self._began = 0.0
         self._overwritten: dict[Path, int | None] = {}
-        """By this trial's objective, with a checksum of what each held before."""
+        """By this trial, with a checksum of what each held before."""
+        self._read_by_callbacks: set[Path] = set()
         self._in_objective = False
         self._writers: dict[str, dict[str, int]] = defaultdict(dict)
         self._contents: dict[str, set[int]] = defaultdict(set)
@@ -61,13 +62,25 @@ class TrialFiles:
         file_events.listen(self._note)
 
     def end_objective(self, trial: int) -> None:
-        self._in_objective = False
+        self._in_objective, self._read_by_callbacks = False, set()
+        self._record_overwritten(trial)
+
+    def begin_callbacks(self) -> None:
+        """A callback may well write the whole study afresh. One that edits a file loses rows."""
+        file_events.listen(self._note, to_reads=True)
+
+    def end_callbacks(self, trial: int) -> None:
+        file_events.listen(self._note)
+        self._record_overwritten(trial)
+
+    def _record_overwritten(self, trial: int) -> None:
         for path, before in self._overwritten.items():
             if (after := _checksum(path)) is not None:
                 contents = [after] if before is None else [before, after]
                 self._list.add(path, process=self._process, trial=trial, contents=contents)
         if self._overwritten or self._writers:
             self._find_collisions()
+        self._overwritten = {}
 
     def end_trial(self) -> None:
         file_events.listen(None)
@@ -82,13 +95,16 @@ class TrialFiles:
         may_not_write = event in (FileEvent.MAKE_FOLDER, FileEvent.CONNECT)
         if may_not_write or any(map(path.is_relative_to, self._ours)):
             return
+        if event is FileEvent.READ:
+            self._read_by_callbacks.add(path)
+            return
         self._add(path)
         if (
             event is FileEvent.OVERWRITE
-            and self._in_objective
+            and (self._in_objective or path in self._read_by_callbacks)
             and path not in self._overwritten
             and len(self._overwritten) < _MOST_COMPARED
-            and not self._fills_a_cache(path)
+            and not (self._in_objective and self._fills_a_cache(path))
         ):
             self._overwritten[path] = _checksum(path)
 
@@ -130,7 +146,7 @@ class TrialFiles:
                 self._warn(
                     f"Warning: trials that run at once overwrite {shown(Path(name))}, so a trial "
                     "may read another's, and the last to write it need not be the best. Put "
-                    "trial.number in the file's name."
+                    "trial.number in the file's name, or append to the file."
                 )
 
 

@@ -194,6 +194,8 @@ class Worker:
         return attempt
 
     def _call_back(self, trial: FrozenTrial) -> None:
+        if self._habits:
+            self._habits.before_callbacks()
         try:
             for callback in self._spec.callbacks:
                 callback(self._study, trial)

@@ -27,6 +27,60 @@ def test_several_workers_are_told_of_each_habit_once(yard):
     assert len(found) == 3
 
 
+def test_state_outside_the_scripts_plain_variables_is_seen(yard):
+    script(
+        yard,
+        """
+        import numpy, shelve, tempfile
+        class Sampler(optuna.samplers.RandomSampler):
+            drawn = 0
+            def sample_independent(self, *_):
+                self.drawn += 1
+                return self.drawn / 10
+        models, shelf = tempfile.mkdtemp(dir="."), shelve.open("shelf")
+        scores = numpy.memmap("scores", mode="w+", shape=8)
+        def objective(trial):
+            x = in_pairs(trial)
+            Path(models, str(trial.number)).touch()
+            shelf[str(trial.number)], scores[trial.number] = x, 1
+            return x
+        def add_row(study, trial):
+            rows = Path("rows.txt")
+            rows.write_text((rows.read_text() if rows.exists() else "") + f"{trial.number},")
+        study = optuna.create_study(sampler=Sampler())
+        study.optimize(objective, n_trials=8, callbacks=[add_row])
+        os.listdir(models), scores.sum()
+        """,
+    )
+    found = warnings_of(yard("run", "tune.py", "--workers", 2))
+    names = ["`Sampler.drawn`", "`models`", "`shelf`", "`scores`", "overwrite rows.txt"]
+    assert [sum(name in line for line in found) for name in names] == [1] * 5, found
+    assert len(found) == 5
+
+
+def test_a_scratch_folder_and_a_callback_that_saves_the_whole_study_get_no_warning(yard):
+    script(
+        yard,
+        """
+        import tempfile
+        class Sampler(optuna.samplers.RandomSampler):
+            def sample_independent(self, study, trial, *_):
+                self.last = trial.number / 10
+                return self.last
+        scratch = tempfile.mkdtemp(dir=".")
+        def objective(trial):
+            Path(scratch, str(trial.number)).touch()
+            return in_pairs(trial)
+        def save(study, trial):
+            Path("values.json").write_text(json.dumps([each.value for each in study.trials]))
+        study = optuna.create_study(sampler=Sampler())
+        study.optimize(objective, n_trials=8, callbacks=[save])
+        shutil.rmtree(scratch)
+        """,
+    )
+    assert not warnings_of(yard("run", "tune.py", "--workers", 2))
+
+
 def test_one_worker_is_told_only_when_its_state_is_lost(yard):
     script(yard, ONE_PROCESS.format("draw"))
     assert not warnings_of(yard("run", "tune.py"))
@@ -67,9 +121,7 @@ def test_torch_save_and_a_tensor_in_an_attribute_are_seen(yard):
         def objective(trial):
             torch.save(trial.number, "best.pt")
             trial.set_user_attr("weights", {"w": torch.ones(2)})
-            Path(f"saved-{trial.number}").touch()
-            until(lambda: len(list(Path().glob("saved-*"))) > trial.number // 2 * 2 + 1)
-            return draw(trial)
+            return in_pairs(trial)
         optuna.create_study().optimize(objective, n_trials=4)
         """,
     )

@@ -260,7 +260,7 @@ def test_state_is_told_from_caches_and_settings(tmp_path, monkeypatch, case):
     monkeypatch.setitem(sys.modules, "__main__", main)
     monkeypatch.setattr(user_code, "_users_modules", lambda count: {str(file): main})
     stack = [(str(file), n) for n, line in enumerate(source.split("\n"), 1) if "OPTIMIZE" in line]
-    state, found = KeptState(main.objective, main.callbacks, stack), set()
+    state, found = KeptState([main.objective], main.callbacks, stack), set()
     for number, value in enumerate([0.75, 0.5, 0.625, 0.125]):
         facts = TrialFacts(number=number, params={"x": value / 7}, values=[value])
         state.remember()

@@ -19,6 +19,12 @@ def meet(trial):
     Path(f"worker-{os.getpid()}").touch()
     until(lambda: len(list(Path().glob("worker-*"))) >= 2)
     return draw(trial)
+
+def in_pairs(trial):
+    "Trials 0 and 1 run at once, and so do 2 and 3, so that two workers have half each."
+    Path(f"begun-{trial.number}").touch()
+    until(Path(f"begun-{trial.number ^ 1}").exists)
+    return draw(trial)
 """
 
 
