@@ -17,11 +17,12 @@ from .batches import default_device, length_of
 from .checkpoint.objects import UserObjects, learning_rates
 from .checkpoint.step_resume import StepResume, UpdateWatcher
 from .context import Interrupted
+from .earlier_iterators import EarlierIterators
 from .ending import Verdict
 from .error_kinds import is_pruning
 from .loader_workers import is_told_to_leave_soon
 from .metrics import to_scalar
-from .misuse_warnings import EarlierIterators, warn_if_sized_for_steps
+from .schedule_warnings import warn_if_sized_for_steps
 from .state import EpochState
 from .tracker import Tracker, goes_on
 

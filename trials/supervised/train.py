@@ -20,10 +20,14 @@ from ..checkpoint.trainable import TrainableOnly
 from ..context import Interrupted, current_ranks
 from ..early_stopping import Direction
 from ..loader_workers import is_told_to_leave_soon
-from ..misuse_warnings import warn_if_sized_for_steps
 from ..reporter import TrialReporter
 from ..run import Run
 from ..run_factory import checked_observers, count_option, open_tracker
+from ..schedule_warnings import (
+    warn_if_sized_for_batches,
+    warn_if_sized_for_epochs,
+    warn_if_sized_for_steps,
+)
 from ..state import StepPlan
 from ..tracker import Tracker
 from .data_position import DataPosition
@@ -116,6 +120,11 @@ def fit(
         _logger.warning("The study maximizes, so fit maximizes %s. Is monitor= missing?", monitor)
     if monitor.endswith(("acc", "accuracy")) and chosen == "minimize" and direction is None:
         _logger.warning("The study minimizes, so fit minimizes %s. Should it maximize?", monitor)
+    if monitor == "val_loss" and getattr(loss, "reduction", None) == "sum":
+        _logger.warning(
+            "Warning: the loss has reduction='sum', but fit takes it for a batch's mean, so "
+            "val_loss grows with the batch size. Use reduction='mean'."
+        )
     eval_every = count_option("eval_every", eval_every)
     if steps_per_epoch is not None:
         steps_per_epoch = count_option("steps_per_epoch", steps_per_epoch)
@@ -137,8 +146,13 @@ def fit(
     step = ForwardPass(model, device=device, has_groups=groups is not None, **shared)
     scaler = gradient_scaler(optimizer, step.dtype, step.device_type)
     schedule = Schedule(scheduler, scheduler_step or ("step" if plan else None), monitor, chosen)
-    if schedule.is_by_epoch and scheduler_step is None:
-        updates = epochs * math.ceil((steps_per_epoch or length_of(train) or 0) / accumulate)
+    updates = epochs * math.ceil((steps_per_epoch or length_of(train) or 0) / accumulate)
+    if plan and scheduler_step is None:
+        stretches = math.ceil(plan.max_steps / plan.eval_every_steps)
+        warn_if_sized_for_epochs(scheduler, stretches, plan.max_steps)
+    elif not (plan or schedule.is_by_epoch):
+        warn_if_sized_for_batches(scheduler, updates, accumulate, ranks.size)
+    elif scheduler_step is None:
         remedy = "Pass scheduler_step='step'; or, if that is meant, scheduler_step='epoch'."
         warn_if_sized_for_steps(scheduler, epochs, updates, remedy)
     averaging, validated = None, model

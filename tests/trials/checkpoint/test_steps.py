@@ -195,41 +195,6 @@ def test_a_loaders_state_that_cannot_be_saved_is_an_error_before_anything_is_los
     assert len(heard.of("epoch")) == 0
 
 
-@pytest.mark.parametrize(
-    ("length", "options", "warns"),
-    [
-        (200, {}, True),
-        (12, {}, True),
-        (4, {}, False),
-        (10, {}, False),
-        (200, {"scheduler_step": "step"}, False),
-    ],
-)
-def test_a_scheduler_sized_for_steps_and_stepped_by_epochs_is_pointed_out(
-    length, options, warns, caplog
-):
-    model = network()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=length)
-    quick_fit(None, model, optimizer, scheduler=scheduler, epochs=4, **options)
-    assert (f"T_max={length}" in caplog.text) == warns
-
-
-@pytest.mark.parametrize("by_epoch", [True, False])
-def test_so_it_is_in_a_loop_of_ones_own(by_epoch, caplog):
-    optimizer = torch.optim.SGD([torch.ones(1)], lr=0.1)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=200)
-    with trialyard.observe(
-        None, epochs=4, direction="minimize", checkpoint={"s": scheduler}
-    ) as run:
-        for _ in run.epochs():
-            for step in run.steps(range(5)):
-                optimizer.step()
-                if step == 4 or not by_epoch:
-                    scheduler.step()
-    assert ("T_max=200" in caplog.text) == by_epoch
-
-
 def forever(loader):
     while True:
         yield from loader

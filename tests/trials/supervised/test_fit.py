@@ -65,6 +65,12 @@ def test_accumulating_equals_larger_batches_also_at_a_ragged_end():
     torch.testing.assert_close(small.state_dict(), large.state_dict())
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
+def test_a_loss_that_grows_with_the_batch_size_is_pointed_out(reduction, caplog):
+    quick_fit(loss=torch.nn.CrossEntropyLoss(reduction=reduction))
+    assert ("val_loss grows with the batch size" in caplog.text) == (reduction == "sum")
+
+
 def test_the_best_weights_give_the_best_value_again():
     study = optuna.create_study(direction="maximize")
     options = {"metrics": {"acc": accuracy}, "monitor": "val_acc", "epochs": 5}

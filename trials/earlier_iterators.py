@@ -1,4 +1,4 @@
-"""Warnings of two mistakes that would otherwise spoil a run without a word."""
+"""A warning for a resumed loop whose data comes from an iterator that has started again."""
 
 from __future__ import annotations
 
@@ -13,28 +13,6 @@ from types import FrameType, GeneratorType, ModuleType
 from typing import Any
 
 _logger = logging.getLogger("trialyard")
-
-# Where torch's schedulers keep the number of their steps that the schedule spans.
-_SPANS = ("T_max", "T_0", "total_iters", "total_steps", "step_size", "milestones", "_milestones")
-
-
-def warn_if_sized_for_steps(scheduler: Any, epochs: int, updates: int | None, remedy: str) -> None:
-    """For a scheduler that is stepped once an epoch. ``updates`` are those of the whole run."""
-    for part in [scheduler, *getattr(scheduler, "_schedulers", ())]:
-        for name in _SPANS:
-            value = getattr(part, name, None)
-            span = min(value, default=0) if isinstance(value, Iterable) else value
-            if not isinstance(span, int | float) or span <= epochs:
-                continue
-            # A short trial may well end before a decay at epoch 30 or 100.
-            limit = 100 if name.endswith(("step_size", "milestones")) else 20
-            if (span >= 5 * epochs and span > limit) or span == updates:
-                _logger.warning(
-                    "Warning: %s has %s=%g, which looks like a number of updates. It is stepped "
-                    "once an epoch, so only %d times, and its schedule hardly begins. %s",
-                    *(type(part).__name__, name.lstrip("_"), span, epochs, remedy),
-                )
-                return
 
 
 class EarlierIterators:
