@@ -72,6 +72,16 @@ class CommandCurve:
         self.counted, self._waiting = self.counted + joining, []
         return joining
 
+    def warn_if_mixed(self, best: float | None) -> None:
+        """One line more, such as a value from before training, is harmless unless it wins."""
+        loose = [old.value for old in self.counted if old.epoch is None and old.step is None]
+        if len(loose) < len(self.counted) and (best in loose or len(loose) > 2):
+            _logger.warning(
+                "Warning: some of the reports name their epoch or step and others don't, such as "
+                "%g. If those are not the same metric, give a pattern that finds the right lines.",
+                best if best in loose else loose[0],
+            )
+
     def _is_repeated(self, report: MetricReport) -> bool:
         if report.epoch is None:
             # Such as "Saved the checkpoint (val_acc=0.91)", beside lines that name their epoch.

@@ -64,6 +64,7 @@ class ProgramMonitor:
             self._let_it_save(self._weights)
             self._stop(STOP_SECONDS)
             self._count_late_best()
+        self._curve.warn_if_mixed(self._state.stopping.best)
         return self._verdict
 
     def _read(self) -> None:

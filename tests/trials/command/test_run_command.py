@@ -158,3 +158,18 @@ print('acc=1')
 def test_a_file_in_the_folder_as_the_source():
     source = "open(sys.argv[1] + '/m.csv', 'w').write('acc\\n1\\n4\\n2'); print('acc=9')"
     assert run(source, "{dir}", source="m.csv").intermediate_values == {1: 1, 2: 4, 3: 2}
+
+
+@pytest.mark.parametrize(
+    ("others", "warns"),
+    [
+        (["target acc: 0.99"], True),
+        (["acc 0.1", "acc 0.2", "acc 0.3"], True),
+        (["acc 0.1"], False),
+        ([], False),
+    ],
+)
+def test_lines_that_may_be_of_another_metric_are_pointed_out(others, warns, caplog):
+    trial = run(printing(*others, "epoch 1 acc 0.5", "epoch 2 acc 0.6", "saved with acc 0.6"))
+    assert len(trial.intermediate_values) == len(others) + 2
+    assert ("not the same metric" in caplog.text) == warns
