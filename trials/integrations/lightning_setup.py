@@ -110,7 +110,8 @@ def is_out_of_time(package: Any, trainer: Any) -> bool:
 
 def guess_epochs(trainer: Any) -> int:
     """The number of validations, as far as it can be told before the data is set up."""
-    interval, every_epochs = trainer.val_check_interval, trainer.check_val_every_n_epoch or 1
+    interval = getattr(trainer, "val_check_interval", None)  # It has none if that is a duration.
+    every_epochs = trainer.check_val_every_n_epoch or 1
     if trainer.max_steps > 0 and isinstance(interval, int) and interval > 0:
         return math.ceil(int(trainer.max_steps * trainer.accumulate_grad_batches) / interval)
     epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _DEFAULT_EPOCHS

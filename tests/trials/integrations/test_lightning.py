@@ -5,6 +5,7 @@ import os
 import random
 import signal
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
@@ -237,6 +238,14 @@ def test_a_run_equals_lightnings_own_however_often_it_is_interrupted(name, tmp_p
     attempts, trained, resumed = run(tmp_path / "killed", steps_until_kill=steps)
     assert attempts > 1 and resumed == records
     assert len(trained) - len(expected.trained) < (attempts - 1) * (steps - 1)
+
+
+def test_validation_may_go_by_the_clock():
+    curve = Curve()
+    trainer = make_trainer(val_check_interval=timedelta(microseconds=1), callbacks=[curve])
+    (trial,) = tune(lambda trial: fit(trial, trainer))
+    assert list(trial.intermediate_values.values()) == curve.values
+    assert len(curve.values) == 15
 
 
 @pytest.mark.parametrize(
