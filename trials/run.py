@@ -103,6 +103,8 @@ class Run:
             raise RuntimeError("Use the run in a block: `with observe(...) as run:`.")
         if tracker.has_started:
             raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
+        if self._own_loop:
+            self._own_loop.note_flags()
         verdict = tracker.start()  # Not in __enter__: the block may first move the model.
         if self._own_loop and tracker.checkpoints and tracker.checkpoints.resumed:
             self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())

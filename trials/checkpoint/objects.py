@@ -11,6 +11,7 @@ from ...storage.files.transient_errors import retried
 from ..context import current_ranks
 from ..error_kinds import corrupts_cuda_context, is_out_of_memory
 from .in_place import InPlaceReader
+from .module_flags import ModuleFlags
 from .rng import GeneratorState
 from .store import Checkpoint
 from .trainable import TrainableOnly
@@ -36,10 +37,24 @@ class UserObjects:
             )
         self._objects = {name: _stateful(name, thing) for name, thing in objects.items()}
         self.has_weights = bool(objects)
+        self.note_flags()
+
+    def note_flags(self) -> None:
+        """A checkpoint holds how the models' flags differ from what they are now."""
+        import torch
+
+        things = {
+            n: t.model if isinstance(t, TrainableOnly) else t for n, t in self._objects.items()
+        }
+        self._flags = ModuleFlags(
+            {n: t for n, t in things.items() if isinstance(t, torch.nn.Module)}
+        )
 
     def save(self, checkpoint: Checkpoint) -> None:
         import torch
 
+        if checkpoint.state is not None:
+            checkpoint.state["module_flags"] = self._flags.state_dict()
         if not current_ranks().rank:
             checkpoint.write_weights(_states(self._objects))
         elif checkpoint.state is not None:
@@ -62,6 +77,7 @@ class UserObjects:
                 reader.undo(backup)
                 _load_states(self._objects, before)
                 raise
+        self._flags.load_state_dict((checkpoint.state or {}).get("module_flags", {}))
 
     def load_again(self, checkpoint: Checkpoint, *, but: Collection[str]) -> None:
         """After an epoch was replayed up to the checkpoint's step, with the code at its top."""

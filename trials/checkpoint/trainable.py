@@ -18,13 +18,13 @@ class TrainableOnly:
     """A parameter that needs a gradient at any time, or changes without one, is saved after all."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+        self.model = model
         self._frozen = self._frozen_now()
 
     def state_dict(self) -> dict[str, Any]:
         now = self._frozen_now()
         self._frozen = {name: was for name, was in self._frozen.items() if now.get(name) == was}
-        state = self._model.state_dict()
+        state = self.model.state_dict()
         left_out = {name: self._frozen[name][0] for name in self._frozen if name in state}
         for name in left_out:
             del state[name]
@@ -32,11 +32,11 @@ class TrainableOnly:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_without_frozen(self._model, state, frozen_of(state), tolerance=0.0)
+        load_without_frozen(self.model, state, frozen_of(state), tolerance=0.0)
         self._frozen = {name: was for name, was in self._frozen.items() if name not in state}
 
     def _frozen_now(self) -> dict[str, tuple[list[float], int]]:
-        parameters = self._model.named_parameters(remove_duplicate=False)
+        parameters = self.model.named_parameters(remove_duplicate=False)
         # The version counts changes in place, except for those made through `.data`.
         return {n: (_sample(p), p._version) for n, p in parameters if not p.requires_grad}  # noqa: SLF001
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
+from ..checkpoint.module_flags import ModuleFlags
 from ..checkpoint.objects import CheckpointMismatch, learning_rates
 from ..checkpoint.store import Checkpoint
 from ..context import current_host
@@ -74,6 +75,8 @@ class Driver(ABC):
         self._plan = ValidationPlan(total=None, every=None)
         self._limits, self._first_guess = limits, epochs
         self._has_plateaued = False
+        self._flags = ModuleFlags({})
+        self._saved_flags: Mapping[str, Any] = {}
         self._shapes_at_start = _shapes(self.model)
         self._random_at_start = rng.global_state()
         self.tracker = open_tracker(
@@ -145,7 +148,8 @@ class Driver(ABC):
         return own.with_name("trialyard-0.pt") if is_new else own
 
     def set_plan(self, plan: ValidationPlan, by_steps: StepPlan | None) -> None:
-        """With ``by_steps``, the screen shows the steps of the whole run."""
+        """Once the trainer is set up. With ``by_steps``, the screen shows the whole run's steps."""
+        self._flags = ModuleFlags({"model": self.model})
         state = self.tracker.state
         self._plan, state.plan = plan, by_steps
         if not self.has_stopped:
@@ -155,6 +159,7 @@ class Driver(ABC):
 
     def resume_tracker(self) -> None:
         """Call it once the trainer stands where the checkpoint was written."""
+        self._flags.load_state_dict(self._saved_flags)
         if self.tracker.resumed_step:
             self._begin_epoch()
             self.tracker.resume_epoch()
@@ -231,11 +236,13 @@ class Driver(ABC):
             "limits": self._limits,
             "epochs": self.tracker.state.epochs,
             "has_plateaued": self._has_plateaued,
+            "module_flags": self._flags.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._random_at_start = state["random_at_start"]
         self._has_plateaued = state["has_plateaued"]
+        self._saved_flags = state.get("module_flags", {})
         # A run that ended at its limit goes on if that was raised.
         at_least = 0 if state["limits"] == self._limits else self.tracker.state.done + 1
         self.tracker.state.set_epochs(max(state["epochs"], at_least))

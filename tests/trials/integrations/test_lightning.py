@@ -140,6 +140,28 @@ class OneCycle(Classifier):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Unfreeze(lightning.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+
+class FineTuned(Classifier):
+    def configure_callbacks(self):
+        return Unfreeze()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=0.02)
+
+
+class Averaged(FineTuned):
+    def configure_callbacks(self):
+        return lightning.pytorch.callbacks.StochasticWeightAveraging(0.05, 2, device=None)
+
+
 class Curve(lightning.Callback):
     def __init__(self):
         self.values = []
@@ -203,6 +225,8 @@ SETTINGS = {
         Classifier,
     ),
     "manual": ({}, "shuffled", Manual),
+    "unfreezing": ({}, "shuffled", FineTuned),
+    "weight averaging": ({}, "shuffled", Averaged),
 }
 
 
