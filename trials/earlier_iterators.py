@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dis
-import gc
 import inspect
 import io
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import count, repeat
-from types import FrameType, GeneratorType, ModuleType
+from types import FrameType, GeneratorType
 from typing import Any
+
+from .loop_variables import reaches, variables_of
 
 _logger = logging.getLogger("trialyard")
 
@@ -19,15 +20,11 @@ class EarlierIterators:
     """The iterators that a resumed loop made before its epochs, and that start from the top."""
 
     def __init__(self, frame: FrameType, saved: Iterable[Any]) -> None:
-        named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
-        owner = getattr(frame.f_locals.get("self"), "__dict__", {})
-        is_module = frame.f_locals is frame.f_globals
-        variables = [*named, *owner.values(), *(() if is_module else frame.f_locals.values())]
         restored = set(map(id, saved))
         self._iterators = {
             id(each): each
-            for each in variables
-            if _is_data_iterator(each) and not _reaches(each, restored, depth=3)
+            for each in variables_of(frame)
+            if _is_data_iterator(each) and not reaches(each, restored, depth=3)
         }
         self._is_one_advanced = any(
             id(thing) in self._iterators for thing in _arguments_of_next(frame)
@@ -35,7 +32,7 @@ class EarlierIterators:
 
     def warn_if_used(self, batches: Any) -> None:
         """``batches`` is what ``steps`` got. Given a range, the loop fetches its own."""
-        is_direct = isinstance(batches, Iterator) and _reaches(batches, set(self._iterators), 3)
+        is_direct = isinstance(batches, Iterator) and reaches(batches, set(self._iterators), 3)
         if is_direct or (self._iterators and (self._is_one_advanced or isinstance(batches, range))):
             self._iterators = {}
             _logger.warning(
@@ -62,12 +59,3 @@ def _is_data_iterator(thing: Any) -> bool:
         is_over = inspect.getgeneratorstate(thing) in (inspect.GEN_CLOSED, inspect.GEN_RUNNING)
         return not is_over and thing.__name__ not in ("parameters", "named_parameters", "split")
     return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase | count | repeat)
-
-
-def _reaches(thing: Any, targets: set[int], depth: int) -> bool:
-    """Whether it is one of them or wraps one, as ``islice`` and ``zip`` do."""
-    if id(thing) in targets:
-        return True
-    if not depth or isinstance(thing, type | ModuleType | list) or inspect.isfunction(thing):
-        return False
-    return any(_reaches(inner, targets, depth - 1) for inner in gc.get_referents(thing)[:50])

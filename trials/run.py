@@ -25,6 +25,7 @@ from .metrics import to_scalar
 from .schedule_warnings import warn_if_sized_for_steps
 from .state import EpochState
 from .tracker import Tracker, goes_on
+from .unsaved_objects import warn_if_unsaved
 
 if TYPE_CHECKING:
     import torch
@@ -108,6 +109,8 @@ class Run:
         verdict = tracker.start()  # Not in __enter__: the block may first move the model.
         if self._own_loop and tracker.checkpoints and tracker.checkpoints.resumed:
             self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())
+            if verdict is Verdict.CONTINUE:
+                warn_if_unsaved(_users_frame(), self._objects.values())
         if self._step_resume and self._has_updated is None:
             self._watcher = UpdateWatcher(self._objects.values())
             self._has_updated = self._watcher.has_updated
