@@ -16,14 +16,15 @@ from typing import Any
 class FileEvent(Enum):
     OVERWRITE = auto()
     EXTEND = auto()  # Any write that keeps what the file holds.
-    READ = auto()  # Only for a listener that asks for it.
+    READ = auto()  # Only for a listener that asks for it, and only until a lock is taken.
     MAKE_FOLDER = auto()
     CONNECT = auto()  # To a SQLite file, which C code may then write.
 
 
 Listener = Callable[[FileEvent, Path], None]
 
-_EVENTS = frozenset(
+_LOCKS = frozenset({"fcntl.flock", "fcntl.lockf"})
+_EVENTS = _LOCKS.union(
     {"open", "os.mkdir", "os.rename", "sqlite3.connect", "tempfile.mkdtemp", "tempfile.mkstemp"}
 )
 _LIBRARY_FOLDERS = frozenset({"__pycache__", "site-packages", "dist-packages"})
@@ -68,6 +69,10 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _report(event: str, arguments: tuple[Any, ...], listener: Listener) -> None:
+    global _hears_reads
+    if event in _LOCKS:
+        _hears_reads = False
+        return
     if event == "open":
         writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if isinstance(arguments[0], int) or not (writes or _hears_reads):

@@ -83,25 +83,13 @@ class KeptState:
         # Filling a cache is none of these.
         is_telling = is_again or is_result or by_callback
         is_in_place = new.identity == old.identity
-        if old.kind is new.kind is MarkKind.BUFFER:
-            grows = is_again and new.size > old.size and self._is_read_later(variable)
-            return grows and not self._accesses(by_callback).resets(variable.key)
-        if old.kind is new.kind is MarkKind.COLLECTION and new.size > old.size:
-            is_one = new.size == old.size + 1
-            if issubclass(type(value), dict):
-                is_by_trial = is_one and _names_trial(next(reversed(dict.keys(value))), trial)
-                # Trials read a cache's entries, though its keys may be 0, 1, 2 as well.
-                is_by_trial = is_by_trial and not self._reads_entries(variable, by_callback)
-                grows = (is_by_trial and is_again) or (
-                    (is_by_trial or is_result or by_callback) and self._is_read_later(variable)
-                )
-            else:
-                grows = is_telling or (is_one and self._is_read_later(variable))
-            return grows and not self._accesses(by_callback).resets(variable.key)
-        if is_in_place and new.size < old.size:
-            # Trials use it up. A dict that shrinks is more likely a cache that makes room.
-            is_used_up = is_again and not issubclass(type(value), dict)
-            return is_used_up and not self._accesses(by_callback).resets(variable.key)
+        has_grown = old.kind is new.kind is MarkKind.COLLECTION and new.size > old.size
+        has_shrunk = is_in_place and new.size < old.size
+        if has_grown or has_shrunk or old.kind is new.kind is MarkKind.BUFFER:
+            is_kept = self._are_items_kept(
+                variable, new.kind, new.size - old.size, trial, by_callback
+            )
+            return is_kept and not self._accesses(by_callback).resets(variable.key)
         if is_in_place and new.kind is MarkKind.MODEL:
             return is_telling and self._are_weights_kept(variable, by_callback)
         if type(value) is itertools.count:
@@ -121,6 +109,26 @@ class KeptState:
             accesses = self._accesses(by_callback)
             return any(map(accesses.carries, _keys(variable))) or self._is_read_later(variable)
         return type(old.identity) is int and self._is_read_later(variable)
+
+    def _are_items_kept(
+        self, variable: Variable, kind: MarkKind, growth: int, trial: TrialFacts, by_callback: bool
+    ) -> bool:
+        """For a buffer, or a collection whose size has changed."""
+        value, is_again = variable.value, self._changes[variable.place] > 1
+        is_dict = issubclass(type(value), dict)
+        if kind is MarkKind.BUFFER:
+            return is_again and growth > 0 and self._is_read_later(variable)
+        if growth < 0:  # Trials use it up. A dict is more likely a cache that makes room.
+            return is_again and not is_dict
+        is_result = by_callback or _holds_result(value, trial.values)
+        if not is_dict:
+            return is_again or is_result or (growth == 1 and self._is_read_later(variable))
+        is_by_trial = growth == 1 and _names_trial(next(reversed(dict.keys(value))), trial)
+        # Trials read a cache's entries, though its keys may be 0, 1, 2 as well.
+        is_by_trial = is_by_trial and not self._reads_entries(variable, by_callback)
+        return (is_by_trial and is_again) or (
+            (is_by_trial or is_result) and self._is_read_later(variable)
+        )
 
     def _is_advanced(self, variable: Variable, by_callback: bool) -> bool:
         """Most iterators don't show their position, so the source has to tell."""

@@ -26,6 +26,7 @@ MOST_ITEMS = 8
 _SCALARS = (int, float, str, numpy.integer, numpy.floating)
 _MOST_LIST_ITEMS = 2000
 _ARRAY_SAMPLES = 1024
+_FILE_SAMPLES = 16
 _MOST_SUBMODULES = 500
 _MOST_FOLDER_ENTRIES = 500
 
@@ -50,9 +51,14 @@ class Mark(NamedTuple):
     is_repeat: bool = False
 
     def differs_from(self, old: Mark) -> bool:
-        # A change within a repeat shows under its other name.
-        is_same_within = self.is_repeat or (self.size, self.content) == (old.size, old.content)
-        return self.identity != old.identity or not is_same_within
+        if self.identity != old.identity:
+            return True
+        if self.is_repeat:  # A change within it shows under its other name.
+            return False
+        if isinstance(self.content, dict) and isinstance(old.content, dict):
+            # A model's layer that was replaced has not been trained further.
+            return any(old.content.get(key, now) != now for key, now in self.content.items())
+        return (self.size, self.content) != (old.size, old.content)
 
 
 UNSET = Mark(MarkKind.UNSET)
@@ -92,7 +98,7 @@ def _size(value: Any) -> int | None:
     for collection in (list, dict, set, deque, tuple):
         if issubclass(kind, collection):
             return collection.__len__(value)
-    if _is_own_array(value):
+    if kind in (numpy.ndarray, numpy.memmap):
         return int(value.size)
     if kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue, queue.SimpleQueue):
         return int(value.qsize())
@@ -107,16 +113,28 @@ def _count_entries(folder: str | PosixPath) -> int:
     return 0
 
 
-def _is_own_array(value: Any) -> bool:
-    """A mapped file is shared by the workers, unless each makes it anew."""
-    return type(value) is numpy.ndarray or (type(value) is numpy.memmap and value.mode == "w+")
+def _owns_memory(array: Any) -> bool:
+    """Reading a view of other memory, such as shared memory that was closed, ends the process."""
+    while isinstance(array.base, numpy.ndarray):
+        array = array.base
+    return bool(array.flags.owndata)
+
+
+def _sample_of_file(name: Any) -> int | None:
+    with suppress(OSError, TypeError), open(name, "rb") as file:  # noqa: PTH123
+        size = os.fstat(file.fileno()).st_size
+        starts = range(0, size, size // _FILE_SAMPLES + 1)
+        return zlib.crc32(b"".join(os.pread(file.fileno(), 4096, start) for start in starts))
+    return None
 
 
 def _content(value: Any) -> object:
     kind = type(value)
     if kind is list and MOST_ITEMS < len(value) <= _MOST_LIST_ITEMS:
         return hash(tuple(map(id, value)))  # It may be filled in, as `[None] * n` is.
-    if _is_own_array(value):
+    if kind is numpy.memmap and value.mode == "w+":  # In other modes, the workers share the file.
+        return _sample_of_file(value.filename)
+    if kind is numpy.ndarray and _owns_memory(value):
         spread = value.flat[:: value.size // _ARRAY_SAMPLES + 1]
         return zlib.crc32(value.flat[:_ARRAY_SAMPLES].tobytes() + spread.tobytes())
     if _is_of(value, "torch", "Tensor"):
@@ -124,17 +142,18 @@ def _content(value: Any) -> object:
     return repr(value) if kind is itertools.count else None
 
 
-def _weight_updates(model: Any) -> int:
-    """The last layers come first, since the first ones are the more often frozen."""
-    pending, total = [model], 0
+def _weight_updates(model: Any) -> dict[int, int]:
+    """By parameter. The last layers come first, since the first ones are the more often frozen."""
+    pending = [model]
+    updates: dict[int, int] = {}
     for _ in range(_MOST_SUBMODULES):
         if not pending:
             break
         members = vars(pending.pop())
         pending += (each for each in members.get("_modules", {}).values() if each is not None)
         weights = members.get("_parameters", {}).values()
-        total += sum(_updates(each) for each in weights if each is not None)
-    return total
+        updates |= {id(each): _updates(each) for each in weights if each is not None}
+    return updates
 
 
 def _updates(tensor: Any) -> int:

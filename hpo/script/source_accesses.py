@@ -23,7 +23,8 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 # The calls by which a trial gives a model its first weights again.
 _SETS_WEIGHTS = re.compile(
     r"load_state_dict|load_model|apply|post_init|vector_to_parameters"
-    r"|\w*(reset|reinit|restore|init_weights)\w*|\w*(copy|fill|normal|uniform|orthogonal)_"
+    r"|\w*(reset|reinit|restore|init_weights)\w*"
+    r"|\w*(copy|fill|normal|uniform|orthogonal|zeros|ones|constant)_"
 )
 
 
@@ -144,6 +145,8 @@ class _AccessFinder(ast.NodeVisitor):
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         self.visit(node.value)
         self._read(node.target)
+        if isinstance(node.target, ast.Subscript):
+            self.visit(node.target.value)
         self.visit(node.target)
 
     def visit_Call(self, node: ast.Call) -> None:
@@ -168,8 +171,14 @@ class _AccessFinder(ast.NodeVisitor):
                 for text in (*texts, *(ast.Constant(each.arg) for each in node.keywords)):
                     self._assign(_key(ast.Subscript(call.value, text)))
         self.visit(node.func)
+        if isinstance(call, ast.Attribute) and call.attr == "apply":
+            self.found.always_assigned.add(_key(call.value))  # As in `model.apply(reset)`.
 
     def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> None:
+        if isinstance(node, ast.Subscript) and _sets_all_items(node):
+            if (whole := _key(node.value)) not in self._locals:
+                self._assign(whole)
+            return
         self.generic_visit(node)
         key = _key(node)
         if key in self._locals:
@@ -209,6 +218,10 @@ def _key(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return f".{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _sets_all_items(node: ast.Subscript) -> bool:
+    return not isinstance(node.ctx, ast.Load) and ast.unparse(node.slice) in (":", "...")
 
 
 def _locals_of(function: ast.AST) -> set[str]:

@@ -58,11 +58,11 @@ def test_state_outside_the_scripts_plain_variables_is_seen(yard):
     assert len(found) == 5
 
 
-def test_a_scratch_folder_and_a_callback_that_saves_the_whole_study_get_no_warning(yard):
+def test_a_scratch_folder_and_callbacks_that_lose_no_rows_get_no_warning(yard):
     script(
         yard,
         """
-        import tempfile
+        import fcntl, tempfile
         class Sampler(optuna.samplers.RandomSampler):
             def sample_independent(self, study, trial, *_):
                 self.last = trial.number / 10
@@ -73,8 +73,13 @@ def test_a_scratch_folder_and_a_callback_that_saves_the_whole_study_get_no_warni
             return in_pairs(trial)
         def save(study, trial):
             Path("values.json").write_text(json.dumps([each.value for each in study.trials]))
+        def add_row(study, trial):
+            with open("rows.lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                rows = Path("rows.txt")
+                rows.write_text((rows.read_text() if rows.exists() else "") + f"{trial.number},")
         study = optuna.create_study(sampler=Sampler())
-        study.optimize(objective, n_trials=8, callbacks=[save])
+        study.optimize(objective, n_trials=8, callbacks=[save, add_row])
         shutil.rmtree(scratch)
         """,
     )

@@ -169,6 +169,54 @@ SCRIPTS = {
         OPTIMIZE = 1
         teacher(data), features
         """),
+    "new head on a frozen model": (None, """
+        import torch
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1).requires_grad_(False), torch.nn.Identity())
+        def objective(n, x, value):
+            net[1] = torch.nn.Linear(1, 1)
+            net(torch.ones(1)).backward()
+            for _ in range(n + 1): torch.optim.SGD(net[1].parameters(), lr=x).step()
+        """),
+    "model that is set to zero": (None, """
+        import torch
+        net = torch.nn.Linear(1, 1, bias=False)
+        def objective(n, x, value): torch.nn.init.zeros_(net.weight)
+        """),
+    "model that goes back to its best epoch": (None, """
+        import torch
+        net = torch.nn.Linear(1, 1)
+        def objective(n, x, value):
+            net.apply(torch.nn.Linear.reset_parameters)
+            if best := net.state_dict(): net.load_state_dict(best)
+        OPTIMIZE = 1
+        objective(0, 0.1, 0.5), net.eval()
+        """),
+    "array that is filled anew": (None, """
+        import numpy
+        scratch = numpy.zeros(5000)
+        def objective(n, x, value): scratch[:] = x
+        OPTIMIZE = 1
+        scratch[:] = 1
+        scratch.sum()
+        """),
+    "array that is added to": ("total", """
+        import numpy
+        total = numpy.zeros(5000)
+        def objective(n, x, value): total[:] += x
+        OPTIMIZE = 1
+        total[:] /= 4
+        """),
+    "arrays whose memory is gone": (None, """
+        import mmap, numpy
+        memory = mmap.mmap(-1, 1 << 20)
+        view = numpy.ndarray(1 << 17, buffer=memory)
+        half = view[::2]
+        memory.close()
+        closed = numpy.memmap(__file__ + ".1", mode="w+", shape=1 << 20)
+        closed._mmap.close()
+        emptied = numpy.memmap(__file__ + ".2", mode="w+", shape=1 << 20)
+        open(__file__ + ".2", "w").close()
+        """),
     "swallowed output": (None, """
         import io
         sink, closed = io.StringIO(), io.StringIO()
