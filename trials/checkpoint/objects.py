@@ -65,6 +65,18 @@ class UserObjects:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
+        # The modes come first, since a layer's own train() may change its weights.
+        self._load_flags(checkpoint)
+        try:
+            self._load_or_undo(checkpoint)
+        except CheckpointMismatch:
+            self._flags.load_state_dict({})
+            raise
+
+    def _load_flags(self, checkpoint: Checkpoint) -> None:
+        self._flags.load_state_dict((checkpoint.state or {}).get("module_flags", {}))
+
+    def _load_or_undo(self, checkpoint: Checkpoint) -> None:
         before = _states(self._objects)
         reader = retried(lambda: self._reader(checkpoint, before))
         # What is overwritten in place is backed up on disk, and only the rest in memory.
@@ -77,10 +89,10 @@ class UserObjects:
                 reader.undo(backup)
                 _load_states(self._objects, before)
                 raise
-        self._flags.load_state_dict((checkpoint.state or {}).get("module_flags", {}))
 
     def load_again(self, checkpoint: Checkpoint, *, but: Collection[str]) -> None:
         """After an epoch was replayed up to the checkpoint's step, with the code at its top."""
+        self._load_flags(checkpoint)
         reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
         others = {name: thing for name, thing in self._objects.items() if name not in but}
         _load_states(others, _read(checkpoint, reader))

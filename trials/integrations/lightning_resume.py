@@ -18,7 +18,7 @@ from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful
 from ..context import leave_if_told
 from . import random_snapshot
-from .lightning_setup import package_of
+from .lightning_averaging import resume_averaging
 from .overrides import Overrides
 
 _logger = logging.getLogger("trialyard")
@@ -84,6 +84,7 @@ class LightningResume:
         for loader in self._train_loaders():
             if getattr(loader, "next_iter_state", None) is not None:
                 iter(loader)  # torchdata's loader first gives the rest of the pass that has ended.
+        resume_averaging(self._trainer, within_pass=False)
         self._restore(self._saved)
 
     def end_pass(self) -> None:
@@ -140,7 +141,7 @@ class LightningResume:
         self._is_in_pass = True
         if self._saved:
             on_run_start(fetcher)
-            self._set_up_weight_averaging()
+            resume_averaging(self._trainer, within_pass=True)
             self._skip_batches(fetcher, self._saved)
             self._forget_restart()
             self._restore(self._saved)
@@ -149,13 +150,6 @@ class LightningResume:
             self._before_iter()
         on_run_start(fetcher)
         self._random["first_batch"] = random_snapshot.take(self._train_loaders())
-
-    def _set_up_weight_averaging(self) -> None:
-        """It makes its scheduler as an epoch starts, and knows not to average an epoch twice."""
-        kind = package_of(self._trainer).callbacks.StochasticWeightAveraging
-        for callback in self._trainer.callbacks:
-            if isinstance(callback, kind):
-                callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
 
     def _skip_batches(self, fetcher: Any, saved: Mapping[str, Any]) -> None:
         loaders, place = self._train_loaders(), saved["pass"]

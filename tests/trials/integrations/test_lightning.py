@@ -162,6 +162,12 @@ class Averaged(FineTuned):
         return lightning.pytorch.callbacks.StochasticWeightAveraging(0.05, 2, device=None)
 
 
+class AveragedWithBatchNorm(Averaged):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.net.insert(1, nn.BatchNorm1d(8))
+
+
 class Curve(lightning.Callback):
     def __init__(self):
         self.values = []
@@ -227,6 +233,7 @@ SETTINGS = {
     "manual": ({}, "shuffled", Manual),
     "unfreezing": ({}, "shuffled", FineTuned),
     "weight averaging": ({}, "shuffled", Averaged),
+    "averaging with batch norm": ({}, "shuffled", AveragedWithBatchNorm),
 }
 
 
