@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType
 from typing import Any, NamedTuple
+
+from .pure_functions import is_pure
 
 _logger = logging.getLogger("trialyard")
 
@@ -15,7 +15,6 @@ _logger = logging.getLogger("trialyard")
 _LENGTHS = ("T_max", "total_iters", "total_steps", "num_training_steps")
 _DROPS = ("step_size", "milestones")
 _SPANS = (*_LENGTHS, *_DROPS, "T_0", "_milestones")
-_STORES = frozenset({"STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR"})
 
 
 class _Span(NamedTuple):
@@ -44,6 +43,8 @@ def warn_if_sized_for_steps(scheduler: Any, epochs: int, updates: int, remedy: s
         f"LambdaLR's function needs about {steps} steps to get halfway, which"
         for steps, is_decay in _halfway_points(scheduler, updates or 100 * epochs)
         if is_too_long(steps if is_decay else 2 * steps, is_decay=is_decay)
+        # A slow decay may be meant, unless it fits the number of updates.
+        and (not is_decay or 0.4 * updates <= steps <= 0.8 * updates)
     ]
     if found:
         _logger.warning(
@@ -56,19 +57,22 @@ def warn_if_sized_for_steps(scheduler: Any, epochs: int, updates: int, remedy: s
 def warn_if_sized_for_batches(scheduler: Any, updates: int, accumulate: int, ranks: int) -> None:
     """For a scheduler that is stepped with each update, when an update takes several batches."""
     batches = accumulate * ranks
+    causes = [f"accumulate={accumulate}"] * (accumulate > 1) + [f"{ranks} ranks"] * (ranks > 1)
     for span in _spans(scheduler):
         if span.name in _LENGTHS and 1.5 * updates <= span.steps <= batches * updates:
             _logger.warning(
-                "Warning: %s, which looks like a number of batches. With %s, an update takes %d "
-                "batches, so the run has only %d updates and ends before its schedule does. "
+                "Warning: %s, which looks like a number of batches. An update takes %d batches "
+                "(%s), so the run has only %d updates and ends before its schedule does. "
                 "Size the schedule in updates.",
-                *(span, f"{ranks} ranks" if ranks > 1 else "accumulate=", batches, updates),
+                *(span, batches, " on ".join(causes), updates),
             )
             return
 
 
 def warn_if_sized_for_epochs(scheduler: Any, epochs: int, updates: int) -> None:
     """For a scheduler that is stepped with each update only because the run has ``max_steps``."""
+    if getattr(scheduler, "gamma", 0) >= 0.99:  # So slight a decay is meant for updates.
+        return
     for span in _spans(scheduler):
         if span.name in ("T_max", *_DROPS) and span.steps <= min(epochs, updates / 20):
             _logger.warning(
@@ -95,27 +99,17 @@ def _spans(scheduler: Any) -> Iterator[_Span]:
                 yield _Span(type(part).__name__, name, steps)
 
 
-def _halfway_points(scheduler: Any, updates: int) -> Iterator[tuple[int, bool]]:
+def _halfway_points(scheduler: Any, updates: int) -> list[tuple[int, bool]]:
     """For each function of a LambdaLR: when it has made half its change, and whether downwards."""
     steps = sorted({round(updates ** (share / 100)) - 1 for share in range(101)})
-    for part in _parts(scheduler):
-        for rule in getattr(part, "lr_lambdas", ()) if type(part).__name__ == "LambdaLR" else ():
-            if not _only_computes(rule):
-                continue
-            with suppress(Exception):  # It may be a table with one entry for each epoch.
-                # Past its end, a function such as `1 - epoch / 10` goes on without bound.
-                first = float(rule(0))
-                changes = [min(max(rule(step), 0), max(first, 1)) - first for step in steps]
-                half = max(map(abs, changes)) / 2
-                yield next(
-                    (s, c < 0) for s, c in zip(steps, changes, strict=True) if abs(c) >= half
-                )
-
-
-def _only_computes(rule: Any) -> bool:
-    """A function that keeps a count of its own must not be called out of turn."""
-    function = getattr(rule, "func", rule)
-    return isinstance(function, FunctionType) and not any(
-        each.opname in _STORES or each.argval in ("next", "pop")
-        for each in dis.get_instructions(function)
-    )
+    rules = [r for p in _parts(scheduler) if type(p).__name__ == "LambdaLR" for r in p.lr_lambdas]
+    points = []
+    for rule in filter(is_pure, rules):  # Any other must not be called out of turn.
+        with suppress(Exception):  # It may be a table with one entry for each epoch.
+            # Past its end, a function such as `1 - epoch / 10` goes on without bound.
+            first = float(rule(0))
+            changes = {step: min(max(rule(step), 0), max(first, 1)) - first for step in steps}
+            half = max(map(abs, changes.values())) / 2
+            if half >= first / 4:  # A smaller change says nothing about the function's unit.
+                points.append(next((s, c < 0) for s, c in changes.items() if abs(c) >= half))
+    return points

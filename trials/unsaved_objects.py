@@ -15,7 +15,7 @@ _logger = logging.getLogger("trialyard")
 def warn_if_unsaved(frame: FrameType, saved: Collection[Any]) -> None:
     import torch
     from torch.optim import SGD, Optimizer
-    from torch.optim.lr_scheduler import LRScheduler
+    from torch.optim.lr_scheduler import ExponentialLR, LRScheduler
 
     found = [each for each in variables_of(frame) if isinstance(each, Optimizer | LRScheduler)]
     parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
@@ -24,13 +24,21 @@ def warn_if_unsaved(frame: FrameType, saved: Collection[Any]) -> None:
     }
     # An object of the user's own may save what it holds. A scheduler does not save its optimizer.
     holders = [each for each in saved if not isinstance(each, LRScheduler)]
+    has_optimizer = any(isinstance(each, Optimizer) for each in saved)
 
     def has_started_again(thing: Any) -> bool:
         if id(thing) in {*parts, *map(id, saved)} or any(
             reaches(h, {id(thing)}, 3) for h in holders
         ):
             return False
-        groups = getattr(getattr(thing, "optimizer", thing), "param_groups", ())
+        # These multiply the optimizer's rate by the same factor each time, so they need no count.
+        if type(thing) is ExponentialLR or getattr(thing, "step_size", None) == 1:
+            return False
+        optimizer = getattr(thing, "optimizer", thing)
+        is_other = has_optimizer and id(optimizer) not in map(id, saved)
+        if is_other and getattr(optimizer, "state", None):  # It has run before the loop.
+            return False
+        groups = getattr(optimizer, "param_groups", ())
         # Plain SGD has no state, unless a scheduler has changed its rate.
         if type(thing) is SGD and not any(g["momentum"] or "initial_lr" in g for g in groups):
             return False

@@ -65,6 +65,8 @@ def fit_with(make_scheduler, **options):
         (lambda epoch: 1 - epoch / 4, False),
         (lambda epoch: (1 - epoch / 4) ** 0.9, False),
         (lambda epoch: 0.99**epoch, False),
+        (lambda epoch: 0.999**epoch, False),
+        (lambda epoch: 1 / (1 + 0.001 * epoch), False),
         (lambda epoch: 0.1 ** (epoch // 30), False),
         (lambda epoch: [1, 1, 0.5, 0.1, 0.1][epoch], False),
         (lambda epoch: 1, False),
@@ -106,6 +108,7 @@ def test_a_schedule_sized_for_batches_is_pointed_out(make, accumulate, warns, ca
         (partial(CosineAnnealingLR, T_max=4), {"scheduler_step": "epoch"}, False),
         (partial(StepLR, step_size=2), {"scheduler_step": "step"}, False),
         (partial(StepLR, step_size=30), {}, False),
+        (partial(StepLR, step_size=1, gamma=0.999), {}, False),
     ],
 )
 def test_a_schedule_sized_for_epochs_is_pointed_out_under_max_steps(make, options, warns, caplog):

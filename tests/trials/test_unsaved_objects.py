@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 import torch
 from torch.optim import SGD, Adam
-from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LinearLR, SequentialLR
 from training import StopAt
 
 import trialyard
@@ -27,7 +27,13 @@ def train(folder, kind, is_scheduled, names, observers=()):
     model = torch.nn.Linear(1, 1)
     optimizer = kind(model.parameters(), lr=0.1)
     things = {"model": model, "optimizer": optimizer, "holder": Holder(optimizer)}
-    if is_scheduled:
+    if "optimizer" in names:
+        first = Adam(model.parameters())  # It has done its work before the loop starts.
+        model(torch.ones(1)).backward()
+        first.step()
+    if is_scheduled == "exponential":
+        scheduler = ExponentialLR(optimizer, 0.5)
+    elif is_scheduled:
         warm_up, decay = LinearLR(optimizer, total_iters=1), CosineAnnealingLR(optimizer, 4)
         scheduler = things["scheduler"] = SequentialLR(optimizer, [warm_up, decay], [1])
     saved = {name: things[name] for name in ["model", *names]}
@@ -50,6 +56,7 @@ def train(folder, kind, is_scheduled, names, observers=()):
         (Adam, True, ["optimizer"], "SequentialLR"),
         (SGD, True, ["scheduler"], "SGD"),
         (SGD, False, [], None),
+        (Adam, "exponential", ["optimizer"], None),
         (Adam, True, ["optimizer", "scheduler"], None),
         (Adam, False, ["holder"], None),
     ],

@@ -87,8 +87,7 @@ class CommandCurve:
             # Such as "Saved the checkpoint (val_acc=0.91)", beside lines that name their epoch.
             earlier = (*self.counted, *self._waiting) if self._last or self._waiting else ()
             known = [old.value for old in earlier if old.epoch is not None]
-            roundings = (round(value, digits) for value in known for digits in (*range(1, 9), 99))
-            return report.step is None and report.value in roundings
+            return report.step is None and any(_is_same(report.value, each) for each in known)
         if self._last is None or _is_later(report, self._last):
             self._last, self._values[report.epoch] = report, report.value
             return False
@@ -147,6 +146,11 @@ def _is_later(report: MetricReport, last: MetricReport) -> bool:
     """A program may validate several times in one epoch."""
     counts = ((report.epoch, last.epoch), (report.step, last.step))
     return any(new is not None and old is not None and new > old for new, old in counts)
+
+
+def _is_same(one: float, other: float) -> bool:
+    """Either may have been printed with fewer digits."""
+    return any(round(one, n) == other or round(other, n) == one for n in (*range(1, 9), 99))
 
 
 def _shared_unit(waiting: Sequence[RecordedReport], report: MetricReport) -> str | None:

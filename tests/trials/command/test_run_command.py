@@ -173,3 +173,8 @@ def test_lines_that_may_be_of_another_metric_are_pointed_out(others, warns, capl
     trial = run(printing(*others, "epoch 1 acc 0.5", "epoch 2 acc 0.6", "saved with acc 0.6"))
     assert len(trial.intermediate_values) == len(others) + 2
     assert ("not the same metric" in caplog.text) == warns
+
+
+def test_a_last_line_with_more_digits_is_no_new_report(caplog):
+    trial = run(printing("epoch 1 acc 0.5", "epoch 2 acc 0.9531", "final acc 0.953125"))
+    assert trial.intermediate_values == {1: 0.5, 2: 0.9531} and "Warning" not in caplog.text
