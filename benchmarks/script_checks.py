@@ -23,6 +23,7 @@ from trialyard.hpo.script.habits import ScriptHabits
 from trialyard.hpo.script.setup_files import SetUpFiles
 from trialyard.hpo.script.spec import ObjectiveSpec
 from trialyard.hpo.study.run_options import RunOptions, Target
+from trialyard.hpo.supervisor.gpu_discovery import VARIABLES
 
 TABLES = {f"table{i}": {f"row{j}": [j, float(j)] for j in range(64)} for i in range(64)}
 CONFIG = {"lr": 0.1, "name": ""}
@@ -70,11 +71,13 @@ def main():
     setup = SetUpFiles(RunOptions(target=Target(file=script), root=Path("runs").absolute()))
     setup.finish()
     spec = ObjectiveSpec(objective=objective, callbacks=[print])
-    habits = ScriptHabits(spec, setup, Path("runs/study").absolute(), None, print)
+    devices = {name: os.environ.get(name) for name in VARIABLES}
+    habits = ScriptHabits(spec, setup, Path("runs/study").absolute(), devices, print)
 
     def watched_trial():
         trial = study.ask()
         habits.call_objective(trial)
+        habits.before_callbacks()
         habits.after_callbacks(optuna.trial.create_trial(value=0.5))
         habits.end_trial()
 
