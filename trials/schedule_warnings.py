@@ -17,7 +17,7 @@ _DROPS = ("step_size", "milestones")
 _SPANS = (*_LENGTHS, *_DROPS, "T_0", "_milestones")
 
 
-class _Span(NamedTuple):
+class _ScheduleSpan(NamedTuple):
     scheduler: str
     name: str
     steps: float
@@ -88,7 +88,7 @@ def _parts(scheduler: Any) -> list[Any]:
     return [scheduler, *getattr(scheduler, "_schedulers", ())]
 
 
-def _spans(scheduler: Any) -> Iterator[_Span]:
+def _spans(scheduler: Any) -> Iterator[_ScheduleSpan]:
     for part in _parts(scheduler):
         # Hugging Face's schedules are a LambdaLR around a partial of one of their functions.
         keywords = getattr(next(iter(getattr(part, "lr_lambdas", ())), None), "keywords", {})
@@ -96,7 +96,7 @@ def _spans(scheduler: Any) -> Iterator[_Span]:
             value = getattr(part, name, keywords.get(name))
             steps = min(value, default=0) if isinstance(value, Iterable) else value
             if isinstance(steps, int | float) and steps > 0:
-                yield _Span(type(part).__name__, name, steps)
+                yield _ScheduleSpan(type(part).__name__, name, steps)
 
 
 def _halfway_points(scheduler: Any, updates: int) -> list[tuple[int, bool]]:
