@@ -16,6 +16,7 @@ core_tests=(
     tests/storage tests/observers tests/trials --ignore tests/trials/integrations
     tests/hpo/policy tests/hpo/cli tests/hpo/supervisor tests/hpo/script/test_intercept.py
     tests/release/test_stored_studies.py
+    --deselect tests/release/test_stored_studies.py::test_each_way_of_training  # It needs the extras.
 )
 
 "$python" - "$root" "$work" <<'PYTHON'

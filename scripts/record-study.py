@@ -1,8 +1,9 @@
-"""Record a small study as this release stores it, for tests/release/test_stored_studies.py.
+"""Record a small study as this release stores it, for the tests in tests/release.
 
     python scripts/record-study.py observe tests/release/studies/format-2
-    python scripts/record-study.py fit tests/release/studies/format-2-fit
-    python scripts/record-study.py paused tests/release/studies/format-2-paused
+    python scripts/record-study.py KIND tests/release/studies/format-2-KIND
+
+KIND is fit, paused, lightning, transformers, command or ranks.
 
 The command runs in a scratch folder, and that path and the host name are taken out of the records.
 """
@@ -21,12 +22,18 @@ import optuna
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
-from objectives import FITTING, PAUSABLE, TRAINING
+from objectives import FITTING, PAUSABLE, PROGRAM, TRAINING
+from rank_objectives import FIT, LIGHTNING, TRANSFORMERS
 from yard import Yard, wait_until
 
 START = ("run", "tune.py", "--direction=minimize")
 RUN = (*START, "--trials=4", "--seed=1", "--pruner=none")
 QUEUE = [{"width": width, "lr": lr} for width, lr in [(8, 0.05), (12, 0.02), (6, 0.03), (10, 0.01)]]
+# With dropout, so that each rank's stored random state matters.
+NOISY_FIT = FIT.replace('"NOISY" in os.environ', "True")
+# The frameworks' own checkpoints and logs would hold this machine's paths and name.
+BARE_LIGHTNING = LIGHTNING.replace("Trainer(", "Trainer(enable_checkpointing=False, logger=False, ")
+BARE_TRANSFORMERS = TRANSFORMERS.replace("use_cpu=True,", 'use_cpu=True, save_strategy="no",')
 
 
 def prepare(yard, script, queue):
@@ -72,12 +79,27 @@ def record_paused(yard, calm):
     return {"curves.json": curves_of(calm), "confirmed.json": confirmed}
 
 
+def record_driver(script, at, ranks, yard, calm):
+    """One trial is finished, and the next is interrupted halfway."""
+    flags = ["--gpus=none", f"--nproc-per-trial={ranks}"]
+    command = (*START, "--seed=1", "--pruner=none", "--no-tensorboard", *flags)
+    for each in (yard, calm):
+        each.write("tune.py", script)
+        each(*command, "--trials=1")
+    calm(*command, "--trials=2")
+    interrupt(yard, (*command, "--trials=2", "--grace=100"), at)
+    left = calm.ledger("ledger-0")[len(yard.ledger("ledger-0")) :]
+    rest = {"flags": flags, "updates": [line[0] for line in left]}
+    return {"curves.json": curves_of(calm), "rest.json": rest}
+
+
 def copy_without_local_names(yard, target):
     with closing(sqlite3.connect(yard.dir / "runs/studies.db")) as database:
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         database.execute("VACUUM")  # Free pages still hold the runner's row.
     for log in yard.dir.rglob("output.log"):
-        text = log.read_text().replace(f"{yard.dir}/", "")
+        text = log.read_text().replace(f"{yard.dir}/", "").replace(sys.prefix, ".venv")
+        text = re.sub(r"(?m)^.*https://.*\n", "", text)  # Lightning advertises its services.
         log.write_text(re.sub(r"(?m)^# host: \S+", "# host: node1", text))
     for listing in yard.dir.rglob("written-files.jsonl"):
         own = [line for line in listing.read_text().splitlines(True) if str(yard.dir) in line]
@@ -101,6 +123,10 @@ KINDS = {
     "observe": partial(record_interrupted, TRAINING.replace("patience=2", "patience=None")),
     "fit": partial(record_interrupted, FITTING),
     "paused": record_paused,
+    "lightning": partial(record_driver, BARE_LIGHTNING, "0-9", 1),
+    "transformers": partial(record_driver, BARE_TRANSFORMERS, "0-9", 1),
+    "command": partial(record_driver, PROGRAM, "0-4", 1),
+    "ranks": partial(record_driver, NOISY_FIT, "0-7", 2),
 }
 
 if __name__ == "__main__":

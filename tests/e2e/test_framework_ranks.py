@@ -1,86 +1,13 @@
 """Lightning and Transformers on two ranks, with Gloo."""
 
 import pytest
-from objectives import RANK_DATA, story
+from objectives import story
 from optuna.trial import TrialState
+from rank_objectives import LIGHTNING, TRANSFORMERS
 from yard import is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 TWO = ("--nproc-per-trial", 2, "--gpus", "none")
-
-COMMON = (
-    RANK_DATA
-    + """
-import optuna
-
-def network():
-    return nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.1), nn.Tanh(), nn.Linear(16, 1))
-
-def on_update(step):
-    with open(f"ledger-{RANK}", "a") as ledger:
-        print(step, os.getpid(), file=ledger)
-    torch.rand(RANK + 1)  # So that the ranks' generators differ.
-    hold(f"{RANK}-{step}")
-
-def rate(trial):
-    return trial.suggest_float("lr", 3e-3, 0.3, log=True)
-"""
-)
-
-LIGHTNING = (
-    COMMON
-    + """
-import lightning
-
-class Module(lightning.LightningModule):
-    def __init__(self, lr=0.0):
-        super().__init__()
-        self.layers, self.lr = network(), lr
-    def training_step(self, batch, index):
-        on_update(self.global_step)
-        return mse(self.layers(batch[0]), batch[1])
-    def validation_step(self, batch, index):
-        self.log("val_loss", mse(self.layers(batch[0]), batch[1]))
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), self.lr)
-
-def objective(trial):
-    trainer = lightning.Trainer(max_epochs=6, devices=SIZE, accelerator="cpu")
-    train = DataLoader(TRAIN, 32 // SIZE, shuffle=True, drop_last=True)
-    val = DataLoader(TensorDataset(X[130:], Y[130:]), 8)
-    return trialyard.fit_lightning(trial, trainer, Module(rate(trial)), train, val)
-"""
-)
-
-TRANSFORMERS = (
-    COMMON
-    + """
-import transformers
-
-class Module(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = network()
-    def forward(self, x, labels):
-        return {"loss": mse(self.layers(x), labels)}
-
-class Ledger(transformers.TrainerCallback):
-    def on_step_begin(self, args, state, control, **_):
-        on_update(state.global_step)
-
-def objective(trial):
-    arguments = transformers.TrainingArguments(
-        learning_rate=rate(trial), num_train_epochs=6, eval_strategy="epoch", use_cpu=True,
-        per_device_train_batch_size=32 // SIZE, per_device_eval_batch_size=6,
-    )
-    samples = [{"x": x, "labels": y} for x, y in zip(X, Y)]
-    trainer = transformers.Trainer(
-        Module(), arguments, train_dataset=samples[:128], eval_dataset=samples[130:],
-        callbacks=[Ledger()],
-    )
-    return trialyard.fit_transformers(trial, trainer)
-"""
-)
 
 CHECK = """
     import tune, trialyard
@@ -96,8 +23,7 @@ frameworks = pytest.mark.parametrize(
 
 
 def ledger(yard, rank):
-    lines = (yard.dir / f"ledger-{rank}").read_text().splitlines()
-    return [tuple(map(int, line.split())) for line in lines]
+    return yard.ledger(f"ledger-{rank}")
 
 
 @frameworks

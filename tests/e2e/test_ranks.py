@@ -5,44 +5,13 @@ import re
 import signal
 
 import pytest
-from objectives import RANK_DATA, story
+from objectives import story
 from optuna.trial import TrialState
+from rank_objectives import FIT, RANK_DATA
 from yard import is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 TWO = ("--nproc-per-trial", 2, "--gpus", "none")
-
-FIT = (
-    RANK_DATA
-    + """
-def network(noisy):
-    layers = [nn.BatchNorm1d(16), nn.Dropout(0.1)] if noisy else []
-    model = nn.Sequential(nn.Linear(6, 16), *layers, nn.Tanh(), nn.Linear(16, 1))
-    if not noisy:
-        model.register_parameter("unused", nn.Parameter(torch.ones(1)))
-    return model
-
-def objective(trial):
-    noisy = "NOISY" in os.environ
-    model = network(noisy)
-    rate = trial.suggest_float("lr", 3e-3, 0.3, log=True)
-    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
-
-    def on_update(*_):
-        with open(f"ledger-{RANK}", "a") as ledger:
-            print(scheduler.last_epoch, file=ledger)
-        hold(f"{RANK}-{scheduler.last_epoch}")
-
-    optimizer.register_step_post_hook(on_update)
-    print("hello from", RANK)
-    train = DataLoader(TRAIN, 32 // SIZE, shuffle=True, drop_last=noisy)
-    return trialyard.fit(
-        trial, model, optimizer, train=train, val=DataLoader(VAL, 8), loss=mse, epochs=8,
-        accumulate=2, scheduler=scheduler, scheduler_step="step",
-    )
-"""
-)
 
 
 def test_two_ranks_at_batch_16_follow_one_process_at_batch_32(yard):

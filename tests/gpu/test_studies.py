@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 import torch
-from objectives import RANK_DATA
+from rank_objectives import RANK_DATA
 from training import rows
 
 RUN = ("run", "tune.py", "--direction=minimize", "--seed=1")

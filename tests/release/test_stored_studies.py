@@ -14,6 +14,7 @@ from trialyard.hpo import CurvePruner, CurveSampler
 
 STUDIES = {*(Path(__file__).parent / "studies").iterdir()}
 PAUSED = {path for path in STUDIES if path.name.endswith("-paused")}
+DRIVERS = {path for path in STUDIES if (path / "rest.json").exists()}
 
 
 def unpack(recorded, yard):
@@ -21,7 +22,7 @@ def unpack(recorded, yard):
     shutil.copy(recorded / "tune.py.txt", yard.dir / "tune.py")
 
 
-@pytest.mark.parametrize("recorded", sorted(STUDIES - PAUSED), ids=lambda path: path.name)
+@pytest.mark.parametrize("recorded", sorted(STUDIES - PAUSED - DRIVERS), ids=lambda path: path.name)
 def test_a_recorded_study_opens_and_is_finished_from_where_it_stood(yard, recorded):
     unpack(recorded, yard)
     counts = {"complete": 2, "pruned": 0, "failed": 0, "running": 0, "waiting": 2}
@@ -64,6 +65,24 @@ def test_recorded_paused_trials_resume_and_a_recorded_confirm_is_not_trained_aga
     for trial, curve in zip(yard.trials("tune"), curves, strict=False):
         assert trial.state.is_finished()
         assert list(trial.intermediate_values.values()) == pytest.approx(curve[: trial.last_step])
+
+
+@pytest.mark.parametrize("recorded", sorted(DRIVERS), ids=lambda path: path.name)
+def test_each_way_of_training_goes_on_from_its_recorded_update(yard, recorded):
+    unpack(recorded, yard)
+    assert Path(yard.json("best")["checkpoint"]).is_file()
+    before = yard.trials()
+    assert [trial.state.name for trial in before] == ["COMPLETE", "WAITING"]
+
+    rest = json.loads((recorded / "rest.json").read_text())
+    assert "Warning" not in yard("run", "tune.py", *rest["flags"]).err
+    assert [line[0] for line in yard.ledger("ledger-0")] == rest["updates"]
+    after = yard.trials()
+    assert after[0] == before[0]
+    for trial, curve in zip(after, json.loads((recorded / "curves.json").read_text()), strict=True):
+        assert list(trial.intermediate_values.values()) == pytest.approx(curve, rel=1e-2)
+        assert trial.value == pytest.approx(min(curve), rel=1e-2)
+        assert len((yard.folder(trial) / "epochs.csv").read_text().splitlines()) == len(curve) + 1
 
 
 def test_a_pickled_sampler_and_pruner_act_like_new_ones_with_their_options():

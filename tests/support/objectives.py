@@ -159,6 +159,32 @@ def objective(trial):
 """
 )
 
+# A program that reports and saves after each of its six epochs, and resumes from its own file.
+PROGRAM = (
+    HOLD
+    + """
+import sys
+
+def train(rate, folder, saved=None):
+    done, loss = map(float, pathlib.Path(saved).read_text().split()) if saved else (0, 1)
+    for epoch in range(int(done) + 1, 7):
+        hold(f"0-{epoch}")
+        with open("ledger-0", "a") as ledger:
+            print(epoch, file=ledger)
+        loss *= 1 - float(rate)
+        print(f"epoch {epoch} val_loss={loss}")
+        pathlib.Path(folder, "last.txt").write_text(f"{epoch} {loss}")
+
+def objective(trial):
+    import trialyard
+    trial.suggest_float("lr", 0.01, 0.5)
+    words = [sys.executable, "-c", "import sys, tune; tune.train(*sys.argv[1:])", "{lr}", "{dir}"]
+    return trialyard.run_command(
+        trial, words, monitor="val_loss", epochs=6, resume=["{dir}/last.txt"], weights="last.txt"
+    )
+"""
+)
+
 
 def story(trials):
     """All of a study that must not depend on what happened to its processes."""
@@ -166,21 +192,3 @@ def story(trials):
         (t.number, t.state, t.params, t.values, t.intermediate_values, t.user_attrs["yard:outcome"])
         for t in trials
     ]
-
-
-# For a trial of one rank or several.
-RANK_DATA = (
-    HOLD
-    + """
-import torch, trialyard
-import torch.distributed as dist
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-
-RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-X = torch.randn(166, 6, generator=torch.Generator().manual_seed(0))
-Y = (X[:, :1] * X[:, 1:2] + X[:, 2:3]).tanh()
-TRAIN, VAL = TensorDataset(X[:129], Y[:129]), TensorDataset(X[129:], Y[129:])
-mse = nn.functional.mse_loss
-"""
-)

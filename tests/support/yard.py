@@ -150,9 +150,9 @@ class Yard:
     def release(self, name):
         (self.dir / f"hold-{name}").unlink()
 
-    def ledger(self):
+    def ledger(self, name="ledger"):
         """A tuple of numbers for each line that the script has written to its ledger."""
-        lines = (self.dir / "ledger").read_text().splitlines()
+        lines = (self.dir / name).read_text().splitlines()
         return [tuple(map(int, line.split())) for line in lines]
 
     def close(self):
