@@ -16,12 +16,12 @@ NAMES = [f"x{i}" for i in range(5)]
 REPORTS = 20
 
 
-def made_up_trials(count):
-    """Five parameters each. A third are complete with 20 reports; the rest were pruned early."""
+def made_up_trials(count, names=NAMES):
+    """A third are complete with 20 reports; the rest were pruned early."""
     draw = random.Random(0)
-    spaces = dict.fromkeys(NAMES, optuna.distributions.FloatDistribution(0, 1))
+    spaces = dict.fromkeys(names, optuna.distributions.FloatDistribution(0, 1))
     for number in range(count):
-        params = {name: draw.random() for name in NAMES}
+        params = {name: draw.random() for name in names}
         value, complete = sum(params.values()), number % 3 == 0
         yield optuna.trial.create_trial(
             state=optuna.trial.TrialState.COMPLETE if complete else optuna.trial.TrialState.PRUNED,

@@ -1,6 +1,7 @@
 """The report and the summary at 10,000 trials, and how often advice is given without cause.
 
 python benchmarks/report.py          # time to make, size, and the page in Chromium
+python benchmarks/report.py large    # the same, with 100 epochs and 20 parameters in each trial
 python benchmarks/report.py advice   # the share of simulated studies that get each piece of advice
 """
 
@@ -54,22 +55,23 @@ ZOOM = """async () => {
 }"""
 
 
-def timed_trials():
-    """Each has all 20 reports, a worker and its times."""
+def timed_trials(epochs, parameters):
+    """Each has all its reports, a worker and its times."""
     free = [datetime(2026, 1, 1)] * WORKERS
-    for number, trial in enumerate(made_up_trials(TRIALS)):
+    names = [f"x{i}" for i in range(parameters)]
+    for number, trial in enumerate(made_up_trials(TRIALS, names)):
         worker, seconds = number % WORKERS, 20 + 10 * trial.params["x0"]
-        trial.intermediate_values = {step: trial.value + 1 / step for step in range(1, 21)}
-        trial.user_attrs = {attrs.WORKER: worker, attrs.SECONDS: seconds, attrs.EPOCH: 20}
+        trial.intermediate_values = {step: trial.value + 1 / step for step in range(1, epochs + 1)}
+        trial.user_attrs = {attrs.WORKER: worker, attrs.SECONDS: seconds, attrs.EPOCH: epochs}
         trial.datetime_start = free[worker]
         trial.datetime_complete = free[worker] = free[worker] + timedelta(seconds=seconds)
         yield trial
 
 
-def measure_report():
+def measure_report(epochs, parameters):
     with tempfile.TemporaryDirectory() as folder:
         url, page = f"sqlite:///{folder}/studies.db", Path(folder) / "report.html"
-        fill(url, timed_trials())
+        fill(url, timed_trials(epochs, parameters))
         command = [Path(sys.executable).with_name("trialyard"), "report", "--dir", folder]
         seconds = []
         for _ in range(REPEATS):
@@ -147,4 +149,9 @@ def measure_advice():
 
 if __name__ == "__main__":
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    measure_advice() if sys.argv[1:] == ["advice"] else measure_report()
+    if sys.argv[1:] == ["advice"]:
+        measure_advice()
+    elif sys.argv[1:] == ["large"]:
+        measure_report(epochs=100, parameters=20)
+    else:
+        measure_report(epochs=20, parameters=5)
