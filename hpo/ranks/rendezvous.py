@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+from functools import partial
 from typing import Any
 
 from ..errors import UsageError
@@ -52,7 +53,8 @@ class Rendezvous:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         # `init_process_group` in this process finds this server, and starts none of its own.
-        self._store = TCPStore(
+        start = partial(
+            TCPStore,
             _ADDRESS,
             self.port,
             is_master=True,
@@ -60,6 +62,10 @@ class Rendezvous:
             multi_tenant=True,
             master_listen_fd=self._listener.detach(),
         )
+        try:
+            self._store = start()
+        except NotImplementedError:  # In torch 2.6, the libuv server cannot take an open socket.
+            self._store = start(use_libuv=False)
 
 
 def use_port(port: int) -> None:
