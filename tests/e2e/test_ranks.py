@@ -68,10 +68,10 @@ def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):
         yard.release(point)
     assert "died by SIGKILL (rank 1)" in run.finish(143).err
     wait_until(lambda: all(map(is_gone, seen)))
-    before = (yard.dir / "ledger-0").read_text().split()
+    before = yard.ledger("ledger-0")
     yard(*RUN, *TWO)
-    after = (yard.dir / "ledger-0").read_text().split()[len(before) :]
-    assert list(map(int, after)) == list(range(int(before[-1]) + 1, 16))
+    after = [step for (step,) in yard.ledger("ledger-0")[len(before) :]]
+    assert after == list(range(before[-1][0] + 1, 16))
     assert story(yard.trials("tune")) == story(yard.trials("calm"))
 
     check = """
@@ -94,7 +94,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_no_rank_outlives_its_runne
     wait_until(lambda: all(map(is_gone, ranks)))
     (yard.dir / "ledger-0").unlink()
     assert "not exact" in yard(*RUN).err
-    assert (yard.dir / "ledger-0").read_text().split()[0] == "6"
+    assert yard.ledger("ledger-0")[0] == (6,)
 
 
 def test_two_workers_of_two_ranks_prune_and_pause_within_an_exact_budget(yard):
@@ -104,7 +104,7 @@ def test_two_workers_of_two_ranks_prune_and_pause_within_an_exact_budget(yard):
     assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
     assert len(trials) == 14 and any("yard:paused_at" in trial.system_attrs for trial in trials)
     updates = sum(3 * len(trial.intermediate_values) for trial in trials)
-    assert [len((yard.dir / f"ledger-{r}").read_text().split()) for r in "01"] == [updates] * 2
+    assert [len(yard.ledger(f"ledger-{r}")) for r in "01"] == [updates] * 2
 
 
 OWN = (
