@@ -29,8 +29,9 @@ from yard import Yard, wait_until
 START = ("run", "tune.py", "--direction=minimize")
 RUN = (*START, "--trials=4", "--seed=1", "--pruner=none")
 QUEUE = [{"width": width, "lr": lr} for width, lr in [(8, 0.05), (12, 0.02), (6, 0.03), (10, 0.01)]]
-# With dropout, so that each rank's stored random state matters.
-NOISY_FIT = FIT.replace('"NOISY" in os.environ', "True")
+# With dropout, so that each rank's stored random state matters. A bias before the batch norm has
+# only rounding errors as its gradient, so with Adam the curves would differ between machines.
+NOISY_FIT = FIT.replace('"NOISY" in os.environ', "True").replace("(6, 16)", "(6, 16, bias=False)")
 # The frameworks' own checkpoints and logs would hold this machine's paths and name.
 BARE_LIGHTNING = LIGHTNING.replace("Trainer(", "Trainer(enable_checkpointing=False, logger=False, ")
 BARE_TRANSFORMERS = TRANSFORMERS.replace("use_cpu=True,", 'use_cpu=True, save_strategy="no",')
