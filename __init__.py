@@ -4,12 +4,16 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trialyard.hpo.study.results import load_best
+    from trialyard.hpo.analysis.results import load_best
     from trialyard.observers import Observer, Progress
-    from trialyard.trials import Run, evaluate, fit, observe, set_seed
     from trialyard.trials.command import run_command
     from trialyard.trials.integrations.lightning import fit_lightning
     from trialyard.trials.integrations.transformers import fit_transformers
+    from trialyard.trials.run import Run
+    from trialyard.trials.run_factory import observe
+    from trialyard.trials.seeding import set_seed
+    from trialyard.trials.supervised.evaluation import evaluate
+    from trialyard.trials.supervised.train import fit
 
 __all__ = [
     "Observer",
@@ -29,15 +33,15 @@ __all__ = [
 _LAZY = {
     "Observer": "observers",
     "Progress": "observers",
-    "Run": "trials",
-    "evaluate": "trials",
-    "fit": "trials",
+    "Run": "trials.run",
+    "evaluate": "trials.supervised.evaluation",
+    "fit": "trials.supervised.train",
     "fit_lightning": "trials.integrations.lightning",
     "fit_transformers": "trials.integrations.transformers",
-    "load_best": "hpo.study.results",
-    "observe": "trials",
+    "load_best": "hpo.analysis.results",
+    "observe": "trials.run_factory",
     "run_command": "trials.command",
-    "set_seed": "trials",
+    "set_seed": "trials.seeding",
 }
 
 if not TYPE_CHECKING:

@@ -13,7 +13,7 @@ TRIALS, PARAMETERS, EPOCHS = 10_000, 8, 20
 def fill(root):
     import optuna
 
-    from trialyard.hpo.import_export.enqueue import enqueue
+    from trialyard.hpo.study.enqueue import enqueue
     from trialyard.hpo.study.locator import StudyLocator
     from trialyard.storage import Storage
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import optuna
 
 from trialyard.storage import Storage
-from trialyard.storage.rows.trial_writes import insert_trial
+from trialyard.storage.rows.trial_rows import insert_trial
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 

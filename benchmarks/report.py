@@ -21,7 +21,7 @@ import optuna
 from filled import fill, made_up_trials
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.display.advice import advise
+from trialyard.hpo.analysis.advice import advise
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import Storage, attrs
 

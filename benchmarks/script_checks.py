@@ -19,11 +19,11 @@ from types import ModuleType
 import optuna
 import torch
 
+from trialyard.hpo.devices import VARIABLES
 from trialyard.hpo.script.habits import ScriptHabits
 from trialyard.hpo.script.setup_files import SetUpFiles
 from trialyard.hpo.script.spec import ObjectiveSpec
-from trialyard.hpo.study.run_options import RunOptions, Target
-from trialyard.hpo.supervisor.gpu_discovery import VARIABLES
+from trialyard.hpo.study.config import RunnerConfig, Target
 
 TABLES = {f"table{i}": {f"row{j}": [j, float(j)] for j in range(64)} for i in range(64)}
 CONFIG = {"lr": 0.1, "name": ""}
@@ -68,7 +68,7 @@ def main():
     unheard = min(seconds(audit_events) for _ in range(5))
     plain = median(seconds(lambda: objective(study.ask())) for _ in range(20))
 
-    setup = SetUpFiles(RunOptions(target=Target(file=script), root=Path("runs").absolute()))
+    setup = SetUpFiles(RunnerConfig(target=Target(file=script), root=Path("runs").absolute()))
     setup.finish()
     spec = ObjectiveSpec(objective=objective, callbacks=[print])
     devices = {name: os.environ.get(name) for name in VARIABLES}

@@ -22,12 +22,12 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from trialyard.hpo.eta.study_eta import study_eta_range, study_eta_seconds, study_percent
-from trialyard.storage.rows.study_identity import find_study
+from trialyard.hpo.analysis.eta import study_eta_range, study_eta_seconds, study_percent
+from trialyard.storage.overview import OverviewReader
+from trialyard.storage.rows.study_rows import find_study
 from trialyard.storage.snapshots import Overview
 from trialyard.storage.sql.schema import open_database
 from trialyard.storage.sql.url import sqlite_url
-from trialyard.storage.status.overview import OverviewReader
 
 OBJECTIVE = Path(__file__).parents[1] / "examples" / "digits.py"
 POLL_SECONDS = 0.5

@@ -26,9 +26,10 @@ from statistics import fmean, median
 import optuna
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.eta.study_eta import study_eta_range, study_eta_seconds
-from trialyard.hpo.policy.scheduler import BudgetLeft, PauseScheduler
+from trialyard.hpo.analysis.eta import study_eta_range, study_eta_seconds
+from trialyard.hpo.policy.pausing import BudgetLeft, PauseScheduler
 from trialyard.storage import attrs
+from trialyard.storage.overview import RECENT
 from trialyard.storage.snapshots import (
     Budget,
     Counts,
@@ -37,7 +38,6 @@ from trialyard.storage.snapshots import (
     TrialStatus,
     WorkerStatus,
 )
-from trialyard.storage.status.overview import RECENT
 
 EPOCHS = Path(__file__).parent / "epochs"
 sys.path.insert(0, str(EPOCHS))

@@ -1,17 +1,14 @@
 """What a trial shows and records."""
 
 from .base import Observer, Progress
-from .batch_csv import CSVBatchLogger
-from .epoch_csv import EpochCSV
-from .group_meter import GroupMeter
-from .meters import AverageMeter, accuracy
+from .csv_logs import CSVBatchLogger, EpochCSV
+from .meters import AverageMeter, GroupMeter, accuracy
 from .metric_log import LoggingMetrics, MetricLogger
 from .profiler import Profiler
 from .progress_view import ProgressView
-from .speed import ElapsedRealTime, SampleCount, Speed
-from .tee import Tee
-from .tensorboard.scalars import TensorBoard
-from .throughput import ExamplesPerSecond
+from .speed import ElapsedRealTime, ExamplesPerSecond, SampleCount, Speed
+from .tensorboard import TensorBoard
+from .text_log import Tee
 
 __all__ = [
     "AverageMeter",

@@ -1,5 +1,7 @@
 """What can go wrong with a database. No message holds a password."""
 
+from dataclasses import dataclass
+
 from optuna.exceptions import StorageInternalError
 
 
@@ -30,3 +32,23 @@ class StudyGone(StorageError):
 
 class LeaseLost(StorageError):
     """The trial went back to the queue, or somebody else ended it."""
+
+
+# How a worker and its storage share what they know of a wait for the database.
+
+
+class Interrupted(BaseException):
+    """This attempt must end now; the trial itself has not ended.
+
+    It is no ``Exception``, so that neither the objective nor Optuna takes it for a failure.
+    """
+
+
+@dataclass
+class WaitState:
+    """Plain fields and no lock, because a signal handler writes to it."""
+
+    interrupted: bool = False
+    """Set by the worker. An objective that is waiting for the database gets ``Interrupted``."""
+    seconds: float = 0.0
+    """Added up by the storage: all the time spent waiting."""

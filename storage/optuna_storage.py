@@ -16,10 +16,9 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.engine import URL
 
 from .optuna_private import FrozenStudy
-from .rows import study_identity, study_rows
+from .rows import study_rows
 from .rows.trial_cache import StudyCache, as_states
-from .rows.trial_reads import read_trials
-from .rows.trial_writes import Changes, find_trial, insert_trial, lock_trial, write_trial
+from .rows.trial_rows import Changes, find_trial, insert_trial, lock_trial, read_trials, write_trial
 from .sql.connection import Database, Session
 from .sql.encoding import store_json
 from .sql.schema import open_database
@@ -65,7 +64,7 @@ class Storage(BaseStorage):
         return study_id
 
     def delete_study(self, study_id: int) -> None:
-        self._write(lambda session: study_identity.delete_study(session, study_id))
+        self._write(lambda session: study_rows.delete_study(session, study_id))
         self._caches.pop(study_id, None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:

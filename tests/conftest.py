@@ -12,6 +12,8 @@ from yard import ROOT, Yard, require, wait_until
 
 def pytest_configure():
     """Started with `&` or nohup, we would pass an ignored signal on to the commands under test."""
+    # The commands then run this checkout, wherever the package was installed from.
+    os.environ["PYTHONPATH"] = str(ROOT / ".links")
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)

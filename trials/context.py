@@ -1,24 +1,49 @@
-"""All that a run knows of the runner: facts about its trial, and a small interface to its host."""
+"""A trial's context: all that the training loops know of their trial and of who runs it.
+
+A run hands each epoch's result to ``TrialContext.report``, and acts on the ``Decision`` that comes
+back. The class here talks to a plain Optuna trial. A worker has a subclass that also pauses,
+interrupts and shows the trial.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
-from ..storage.snapshots import LiveProgress
-from ..storage.worker.interruption import Interrupted as Interrupted
-from .ranks import Ranks
+from ..storage.errors import Interrupted as Interrupted
 
 if TYPE_CHECKING:
-    from .ending import Ending, Verdict
+    from ..storage.snapshots import LiveProgress
+    from .result import TrialResult
     from .state import RunState
+
+T = TypeVar("T")
+
+StepPosition = tuple[int, int, int]
+"""The call of ``observe`` or its kin, the epoch, and the step within that."""
+
+
+class Decision(Enum):
+    """What a run is to do after a step or an epoch. Each driver does it in its framework's way."""
+
+    CONTINUE = auto()
+    SAVE = auto()  # Write a checkpoint within the epoch, and continue. The tracker does that.
+    STOP = auto()  # The run has ended by its own rules, and its ``TrialResult`` says by which.
+    PRUNE = auto()
+    PAUSE = auto()  # The run is saved, and goes on later if it comes to look hopeful.
+    INTERRUPT = auto()  # This attempt ends, and a later one goes on with the trial.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialInfo:
+    """What the runner has given a trial."""
+
     number: int
     worker: int | None = None
     """``None`` when a trial is trained again outside its study."""
@@ -34,77 +59,153 @@ class TrialInfo:
     """Default observers that flags switched off: ``progress``, ``tensorboard``, ``csv``."""
 
 
-class Host:
-    """The process that runs a trial. A worker overrides the methods; ``replay`` needs none."""
+@dataclass(frozen=True, kw_only=True)
+class EpochResult:
+    run: RunState
+    trial: Any
+    """The trial that the run reports to, or ``None``. Only a trial's first run reports."""
+    attrs: Mapping[str, Any]
+    reports: Sequence[tuple[int, float]]
+    """Epochs and their values: this epoch's, or after a resume all so far."""
+    needs_decision: bool
+    """Whether the run has just reported, and would go on."""
 
+
+class Ranks:
+    """How the processes of one trial act as one. This class is for a trial of a single process.
+
+    Every rank makes the same calls in the same order. None of them waits for a device.
+    """
+
+    rank = 0
+    size = 1
+
+    def share(self, value: Callable[[], T]) -> T:
+        """Rank 0 calls the function, and every rank gets the result."""
+        return value()
+
+    def gather(self, value: T) -> list[T]:
+        """Rank 0 gets every rank's value, in order; the others get their own alone."""
+        return [value]
+
+    def all_gather(self, value: T) -> list[T]:
+        values = self.gather(value)
+        return self.share(lambda: values)
+
+    def decision_at(self, position: StepPosition, wanted: Decision) -> Decision:
+        """What rank 0 wants, on all ranks at one and the same step, as soon as can be."""
+        return wanted
+
+
+class TrialContext:
     draws_progress = False
     """Whether progress goes to ``publish``, in place of the run's own ProgressView."""
 
-    def __init__(self, info: TrialInfo, ranks: Ranks | None = None) -> None:
+    def __init__(self, info: TrialInfo | None = None, ranks: Ranks | None = None) -> None:
         self.info = info
+        """``None`` outside the runner."""
         self.ranks = ranks or Ranks()
         self.runs: list[RunState] = []
         """One for each call of ``observe`` or its kin in this attempt."""
-        self.is_asking_pruner = False
-        """True while it is the tracker, and not the objective, that calls ``should_prune``."""
-        self.ending: Ending | None = None
+        self.folders: list[Path] = []
+        """Where each of those runs keeps its records."""
+        self.reported_to: set[int] = set()
+        """The ids of the trial objects that a run reports to already."""
+        self.result: TrialResult | None = None
         """How the run that reports to Optuna has ended."""
+        self._attrs_set: dict[tuple[int, str], Any] = {}
 
     @property
     def epochs_done(self) -> int:
         return sum(run.done for run in self.runs)
 
-    @property
-    def has_open_run(self) -> bool:
-        return any(run.is_open for run in self.runs)
+    def report(self, result: EpochResult) -> Decision:
+        """Store the result, and say what the run is to do next. All ranks get the same answer."""
+        self.set_attrs(result.trial, result.attrs)
+        self.on_progress()
+        for epoch, value in result.reports:
+            self.stock(result.trial).report(value, epoch)
+        if result.run.outcome is not None:
+            return Decision.STOP
 
-    @property
-    def seconds_before(self) -> float:
-        """Time that earlier attempts spent on what was kept."""
-        return sum(run.seconds_before for run in self.runs)
+        def decide() -> Decision:
+            decision = self.judge(result) if result.needs_decision else Decision.CONTINUE
+            is_cut_off = decision is Decision.CONTINUE and self.should_interrupt()
+            return Decision.INTERRUPT if is_cut_off else decision
 
-    def must_leave(self) -> bool:
+        return self.ranks.share(decide)
+
+    def set_attrs(self, trial: Any, values: Mapping[str, Any]) -> None:
+        """Set those that are known and have changed."""
+        for key, value in values.items() if trial is not None else ():
+            unknown = value is None or (isinstance(value, float) and not math.isfinite(value))
+            if not unknown and self._attrs_set.get((id(trial), key)) != value:
+                self.stock(trial).set_user_attr(key, value)
+                self._attrs_set[id(trial), key] = value
+
+    def stock(self, trial: Any) -> Any:
+        """The same trial, without what the runner adds to the objective's own calls of it."""
+        return trial
+
+    def judge(self, result: EpochResult) -> Decision:
+        """``CONTINUE``, ``PRUNE`` or ``PAUSE``."""
+        return Decision.PRUNE if self.stock(result.trial).should_prune() else Decision.CONTINUE
+
+    def should_interrupt(self) -> bool:
         """True after a signal or the loss of the lease. Cheap enough for every step."""
         return False
-
-    def scheduler_verdict(self, run: RunState) -> Verdict | None:
-        """In place of the pruner, after a report. ``None`` leaves it to the pruner."""
-        return None
 
     def on_paused(self) -> None:
         """The run is saved, as ``PAUSE`` asked."""
 
+    def on_progress(self) -> None:
+        """A run has started, finished an epoch, or saved within one."""
+
     def publish(self, progress: LiveProgress) -> None:
         """Show this on the supervisor's display."""
 
-    def on_progress(self) -> None:
-        """A run has started, or has finished an epoch."""
 
-
-_current: Host | None = None
-
-
-def current_host() -> Host | None:
-    """The running trial's host, or ``None`` outside ``trialyard run``."""
-    return _current
-
-
-def current_ranks() -> Ranks:
-    return _current.ranks if _current else Ranks()
-
-
-def leave_if_told() -> None:
-    """Several ranks leave only at steps that they have agreed on, so there it does nothing."""
-    if _current is not None and _current.ranks.size == 1 and _current.must_leave():
-        raise Interrupted
+# A global, not a context variable: an objective may train in a thread of its own.
+_running: TrialContext | None = None
+_outside_runner: WeakKeyDictionary[Any, TrialContext] = WeakKeyDictionary()
 
 
 @contextmanager
-def running(host: Host) -> Iterator[None]:
-    # A global, not a context variable: an objective may train in a thread of its own.
-    global _current
-    _current = host
+def running(context: TrialContext) -> Iterator[None]:
+    global _running
+    outer, _running = _running, context
     try:
         yield
     finally:
-        _current = None
+        _running = outer
+
+
+def current_context() -> TrialContext | None:
+    """That of the trial which the runner is running in this process, if there is one."""
+    return _running
+
+
+def context_of(trial: Any) -> TrialContext:
+    """Outside the runner, each live trial has a context of its own, and any other run a new one."""
+    if trial is not None and not (hasattr(trial, "params") and hasattr(trial, "report")):
+        raise TypeError(
+            f"The first argument must be an Optuna trial or None, not a {type(trial).__name__}."
+        )
+    if type(trial).__name__ == "TorchDistributedTrial":
+        raise TypeError(
+            "A TorchDistributedTrial could neither report nor be pruned here. Pass the trial "
+            "itself, and start the ranks with `trialyard run --nproc-per-trial N`."
+        )
+    if _running is None and getattr(trial, "study", None) is not None:
+        return _outside_runner.setdefault(trial, TrialContext())
+    return _running or TrialContext()
+
+
+def current_ranks() -> Ranks:
+    return _running.ranks if _running else Ranks()
+
+
+def raise_if_interrupted() -> None:
+    """Several ranks stop only at steps that they have agreed on, so there it does nothing."""
+    if _running is not None and _running.ranks.size == 1 and _running.should_interrupt():
+        raise Interrupted

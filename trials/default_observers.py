@@ -9,7 +9,7 @@ from typing import Any
 from ..observers import EpochCSV, Observer, Progress, ProgressView, TensorBoard
 from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
-from .context import Host
+from .context import TrialContext
 
 _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochCSV}
 
@@ -17,19 +17,19 @@ _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochC
 def with_defaults(
     observers: Sequence[Observer],
     wanted: Mapping[str, bool],
-    host: Host | None,
+    context: TrialContext,
     gpu: Callable[[], Mapping[str, float]],
 ) -> list[Observer]:
     chosen = list(observers)
     for name, kind in _DEFAULTS.items():
-        if host is not None and name in host.info.switched_off:
+        if context.info and name in context.info.switched_off:
             chosen = [observer for observer in chosen if not isinstance(observer, kind)]
         elif wanted[name] and not any(isinstance(observer, kind) for observer in chosen):
             chosen.append(kind())
-    if host is None or not host.draws_progress:
+    if not context.draws_progress:
         return chosen
     views = [observer for observer in chosen if isinstance(observer, ProgressView)]
-    publisher = _Publisher(host, gpu, views[0].metrics if views else None)
+    publisher = _Publisher(context, gpu, views[0].metrics if views else None)
     return [*(observer for observer in chosen if not isinstance(observer, ProgressView)), publisher]
 
 
@@ -39,9 +39,9 @@ class _Publisher(Observer):
     every_n_secs = 0.25
 
     def __init__(
-        self, host: Host, gpu: Callable[[], Mapping[str, float]], metrics_per: str | None
+        self, context: TrialContext, gpu: Callable[[], Mapping[str, float]], metrics_per: str | None
     ) -> None:
-        self._host, self._gpu, self._metrics_per = host, gpu, metrics_per
+        self._context, self._gpu, self._metrics_per = context, gpu, metrics_per
         self._shown: Mapping[str, float] = {}
 
     def on_start(self, progress: Progress) -> None:
@@ -61,7 +61,7 @@ class _Publisher(Observer):
         self._send(progress)
 
     def _send(self, progress: Progress) -> None:
-        self._host.publish(live_progress(progress, metrics=self._shown, gpu=self._gpu()))
+        self._context.publish(live_progress(progress, metrics=self._shown, gpu=self._gpu()))
 
 
 def live_progress(progress: Progress, **changes: Any) -> LiveProgress:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
+
+from ..storage import attrs
+from .context import context_of
 
 Direction = Literal["minimize", "maximize"]
 
@@ -83,3 +86,30 @@ class EarlyStopping:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _STATE:
             setattr(self, name, state[name])
+
+
+def direction_of(trial: Any, given: Direction | None, *, is_loss: bool = False) -> Direction:
+    """Which way a run's reported value improves: as given, or else as its study says."""
+    study = getattr(trial, "study", None)
+    directions = [cast(Direction, each.name.lower()) for each in study.directions] if study else []
+    has_curve = len(directions) == 1 and id(trial) not in context_of(trial).reported_to
+    if has_curve and given in ("minimize", "maximize") and given != directions[0]:
+        raise ValueError(
+            f"direction={given!r}, but the study's is {directions[0]!r}, and its pruner reads "
+            "the reported values that way. Drop direction=, and report what the study tunes."
+        )
+    if given is not None:
+        return given
+    if len(directions) == 1:
+        return directions[0]
+    if not study and (stored := getattr(trial, "user_attrs", {}).get(attrs.DIRECTION)):
+        return cast(Direction, stored)  # It is a finished trial, which is trained again.
+    if is_loss:
+        return "minimize"
+    if len(set(directions)) == 1:
+        return directions[0]
+    why = "The study has several objectives" if directions else "There is no study to ask"
+    raise ValueError(
+        f"{why}, so say which way the reported value improves: "
+        "direction='minimize' or direction='maximize'."
+    )

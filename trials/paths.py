@@ -8,11 +8,11 @@ import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..storage.files import trial_folders
-from ..storage.files.transient_errors import retried
+from ..storage import trial_folders
+from ..storage.trial_folders import retried
 from .context import Interrupted, TrialInfo
-from .reporter import TrialReporter
 
 STANDALONE_ROOT = "runs"
 
@@ -65,8 +65,10 @@ def paths_in_runner(info: TrialInfo, call: int, dir: str | Path | None) -> RunPa
     return paths
 
 
-def standalone_paths(dir: str | Path | None, reporter: TrialReporter) -> RunPaths:
-    study, number, earlier = reporter.study_name, reporter.number, reporter.folders
+def standalone_paths(dir: str | Path | None, trial: Any, earlier: list[Path]) -> RunPaths:
+    """``earlier`` has the folders of the trial's calls so far."""
+    study = getattr(getattr(trial, "study", None), "study_name", None)
+    number = getattr(trial, "number", None)
     root = Path(STANDALONE_ROOT).absolute()
     call = f"call-{len(earlier) + 1}"
     if dir is not None:

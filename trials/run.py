@@ -12,19 +12,18 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ..observers.batch_size import batch_size
+from ..observers.base import batch_size
 from .batches import default_device, length_of
 from .checkpoint.objects import UserObjects, learning_rates
 from .checkpoint.step_resume import StepResume, UpdateWatcher
-from .context import Interrupted
+from .context import Decision, Interrupted
 from .earlier_iterators import EarlierIterators
-from .ending import Verdict
-from .error_kinds import is_pruning
-from .loader_workers import is_told_to_leave_soon
+from .loader_workers import is_interrupted_soon
 from .metrics import to_scalar
+from .result import is_pruning
 from .schedule_warnings import warn_if_sized_for_steps
 from .state import EpochState
-from .tracker import Tracker, goes_on
+from .tracker import Tracker, raise_for_decision
 from .unsaved_objects import warn_if_unsaved
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ class Run:
             return stopping.best
         if stopping.diverged:
             return math.nan
-        if self._is_open and self._tracker.ending is None:
+        if self._is_open and self._tracker.result is None:
             return math.inf if stopping.direction == "minimize" else -math.inf
         raise RuntimeError("There is no best value: call run.report(value) in at least one epoch.")
 
@@ -106,22 +105,22 @@ class Run:
             raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
         if self._own_loop:
             self._own_loop.note_flags()
-        verdict = tracker.start()  # Not in __enter__: the block may first move the model.
+        decision = tracker.start()  # Not in __enter__: the block may first move the model.
         if self._own_loop and tracker.checkpoints and tracker.checkpoints.resumed:
             self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())
-            if verdict is Verdict.CONTINUE:
+            if decision is Decision.CONTINUE:
                 warn_if_unsaved(_users_frame(), self._objects.values())
         if self._step_resume and self._has_updated is None:
             self._watcher = UpdateWatcher(self._objects.values())
             self._has_updated = self._watcher.has_updated
-        while goes_on(verdict, tracker):
+        while raise_for_decision(decision, tracker):
             number = tracker.begin_epoch(learning_rates(self._objects))
             self._can_save = False
             if self._step_resume:
                 self._step_resume.begin_epoch()
             yield number
             self._check_epoch(self._current("epochs"))
-            verdict = self._end_epoch()
+            decision = self._end_epoch()
 
     def steps(self, batches: Iterable[T], *, total: int | None = None) -> Iterator[T]:
         """Yield the batches, while counting and timing them.
@@ -161,7 +160,7 @@ class Run:
                 if tracker.step_metrics is logged:
                     tracker.step_metrics = None
             self._can_save = has_updated is not None and has_updated()
-            if tracker.end_step(self._can_save) is Verdict.LEAVE:
+            if tracker.end_step(self._can_save) is Decision.INTERRUPT:
                 raise Interrupted
 
     def log(self, **metrics: Any) -> None:
@@ -206,9 +205,9 @@ class Run:
                 if self._step_resume:
                     self._step_resume.skip_replay(self._resume_epoch)
                 # Resumed from this epoch, a trial that pruned itself would count as finished.
-                verdict = self._end_epoch(resumable=error is None)
-                if error is None or verdict is Verdict.LEAVE:
-                    goes_on(verdict, tracker)
+                decision = self._end_epoch(resumable=error is None)
+                if error is None or decision is Decision.INTERRUPT:
+                    raise_for_decision(decision, tracker)
         except BaseException as later:
             error = later
             raise
@@ -219,7 +218,7 @@ class Run:
                 self._watcher.close()
             tracker.close(error)
 
-    def _end_epoch(self, *, resumable: bool = True) -> Verdict:
+    def _end_epoch(self, *, resumable: bool = True) -> Decision:
         if self._step_resume:
             self._step_resume.end_epoch()
         return self._tracker.end_epoch(resumable=resumable)
@@ -230,7 +229,7 @@ class Run:
             for batch in batches:  # noqa: UP028, since `yield from` would close the user's iterator
                 yield batch
         except Exception:
-            if self._can_save and self.world_size == 1 and is_told_to_leave_soon():
+            if self._can_save and self.world_size == 1 and is_interrupted_soon():
                 self._tracker.save_step()
                 raise Interrupted from None
             raise

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..observers import Observer
-from ..observers.durations import parse_duration
+from ..observers.formatting import parse_duration
 from ..observers.gpu import GpuMonitor
 from .batches import default_device
 from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
 from .checkpoint.step_resume import StepResume
-from .context import current_host, current_ranks
+from .context import context_of, current_ranks
 from .default_observers import with_defaults
-from .early_stopping import Direction, EarlyStopping
+from .early_stopping import Direction, EarlyStopping, direction_of
 from .observer_list import ObserverList
 from .paths import paths_in_runner, standalone_paths
-from .reporter import TrialReporter
 from .run import Run
 from .state import RunState
 from .tracker import Tracker
@@ -131,11 +130,11 @@ def open_tracker(
 ) -> Tracker:
     """For every driver. ``content`` writes the checkpoints; ``parts`` are its own state."""
     # Everything is checked before a folder is made.
-    reporter, host = TrialReporter(trial), current_host()
+    context = context_of(trial)
     epochs = count_option("epochs", epochs)
     every = _interval(checkpoint_every)
     stopping = EarlyStopping(
-        direction=reporter.direction(direction),
+        direction=direction_of(trial, direction),
         min_delta=min_delta,
         smoothing=smoothing,
         patience=None if patience is None else count_option("patience", patience),
@@ -144,31 +143,32 @@ def open_tracker(
     state = RunState(epochs, stopping, name)
     state.can_pause = content is not None
     gpu = GpuMonitor(default_device() if "torch" in sys.modules else "cpu")
-    everyone = ObserverList(with_defaults(checked_observers(observers), wanted, host, gpu.latest))
+    everyone = ObserverList(
+        with_defaults(checked_observers(observers), wanted, context, gpu.latest)
+    )
     if current_ranks().rank:
         everyone = ObserverList([])  # Rank 0 alone shows and records the trial.
 
-    if host is not None:
-        host.runs.append(state)
-        paths = paths_in_runner(host.info, len(host.runs), dir)
+    if context.info:
+        paths = paths_in_runner(context.info, len(context.runs) + 1, dir)
     else:
-        paths = standalone_paths(dir, reporter)
+        paths = standalone_paths(dir, trial, context.folders)
+    context.runs.append(state)
+    context.folders.append(paths.records)
     checkpoints = None
     if content is not None:
         saved = {"observers": everyone, **(parts or {})}
-        checkpoints = CheckpointManager(content, saved, state, paths, reporter, every, resume_steps)
-    tracker = Tracker(
+        checkpoints = CheckpointManager(content, saved, state, paths, trial, every, resume_steps)
+    return Tracker(
         state,
-        reporter,
+        context,
+        trial,
         everyone,
         gpu=gpu,
         paths=paths,
         checkpoints=checkpoints,
-        host=host,
         resumes_steps=resume_steps,
     )
-    reporter.begin(paths.records, name)
-    return tracker
 
 
 def checked_observers(observers: Sequence[Observer]) -> list[Observer]:

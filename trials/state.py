@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..observers.tensorboard.scalars import tag
+from ..observers.tensorboard import tag
 from ..observers.text_log import TextLog
 from ..storage import attrs
 from .early_stopping import EarlyStopping

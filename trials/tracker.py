@@ -1,16 +1,16 @@
 """The tracker: one core behind every way of training.
 
-A driver pushes events to it, and gets a ``Verdict`` back. The tracker keeps the numbers, tells the
+A driver pushes events to it, and gets a ``Decision`` back. The tracker keeps the numbers, tells the
 observers, saves checkpoints and reports to Optuna. It never raises in order to steer the loop::
 
-    verdict = tracker.start()
-    while verdict is Verdict.CONTINUE:
+    decision = tracker.start()
+    while decision is Decision.CONTINUE:
         tracker.begin_epoch()
         for batch in batches:
             tracker.begin_step(len(batch))
             tracker.log({"loss": train(batch)})
-            verdict = tracker.end_step()    # On LEAVE, stop here.
-        verdict = tracker.end_epoch(validate())
+            decision = tracker.end_step()    # On INTERRUPT, stop here.
+        decision = tracker.end_epoch(validate())
     tracker.close()
 """
 
@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import logging
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -28,14 +29,12 @@ from ..observers.speed import WARM_STEPS
 from ..storage import attrs
 from ..storage.attrs import Outcome
 from .checkpoint.manager import CheckpointManager
-from .context import Host, Interrupted
-from .ending import Ending, Verdict, ending_after
-from .loader_workers import tolerate_deaths_when_leaving
+from .context import Decision, EpochResult, Interrupted, TrialContext
+from .loader_workers import tolerate_deaths_when_interrupted
 from .metrics import Means, StepMetrics, to_scalar
 from .observer_list import ObserverEntry, ObserverList
 from .paths import RunPaths
-from .ranks import Ranks, StepAction
-from .reporter import TrialReporter
+from .result import TrialResult, result_after
 from .state import EpochState, RunState
 
 _logger = logging.getLogger("trialyard")
@@ -45,29 +44,39 @@ class Tracker:
     def __init__(
         self,
         state: RunState,
-        reporter: TrialReporter,
+        context: TrialContext,
+        trial: Any,
         observers: ObserverList,
         *,
         gpu: GpuMonitor | None = None,
         paths: RunPaths | None = None,
         checkpoints: CheckpointManager | None = None,
-        host: Host | None = None,
         resumes_steps: bool = False,
     ) -> None:
         self.resumes_steps = resumes_steps and checkpoints is not None
         self.state, self.paths, self.checkpoints = state, paths, checkpoints
         self.epoch: EpochState | None = None
         """The one under way."""
-        self.ending: Ending | None = None
+        self.result: TrialResult | None = None
         self.has_started = False
         self.finishes_evaluation = False
         """Whether ``evaluate`` goes on when told to leave, so that the run can save afterwards."""
         self.step_metrics: dict[str, Any] | None = None
         """What the step under way has logged; ``None`` outside of a step."""
-        self._reporter, self._observers, self._host = reporter, observers, host
-        self.ranks = host.ranks if host else Ranks()
+        self.context, self.ranks = context, context.ranks
+        self._given_trial, self._observers = trial, observers
+        study = getattr(trial, "study", None)
+        self._is_live = study is not None
+        self.trial = trial if self._is_live and id(trial) not in context.reported_to else None
+        """The trial that it reports to. Only a live one is told anything, and by its first run."""
+        self._has_curve = self.trial is not None and len(trial.study.directions) == 1
+        if self.trial is not None:
+            context.reported_to.add(id(trial))
+        if self._has_curve and not trial.study.metric_names:
+            with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
+                trial.study.set_metric_names([state.monitor])
         self._gpu = gpu or GpuMonitor("cpu")
-        self._has_row = reporter.has_row and (host is None or len(host.runs) == 1)
+        self._has_row = trial is not None and len(context.runs) == 1
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.
         self._announced_metrics = StepMetrics({})
         self._first_step = 0  # Within the epoch; later than 0 only just after a resume.
@@ -78,10 +87,10 @@ class Tracker:
         resumed = self.checkpoints.resumed if self.checkpoints else None
         return resumed.position.step if resumed and resumed.position.epoch == self.state.done else 0
 
-    def start(self) -> Verdict:
+    def start(self) -> Decision:
         """Restore the newest checkpoint, if there is one. That run may have ended already."""
         self.has_started = self.state.is_open = True
-        return self._verdict_after(self._start)
+        return self._decision_after(self._start)
 
     def begin_epoch(self, learning_rates: Mapping[str, float] | None = None) -> int:
         now, number = time.monotonic(), self.state.done + 1
@@ -97,8 +106,8 @@ class Tracker:
             self.count_step()
         epoch, observers = self.epoch, self._observers
         assert epoch is not None
-        if epoch.step == self._first_step and self._host:
-            tolerate_deaths_when_leaving()
+        if epoch.step == self._first_step and self.context.info:
+            tolerate_deaths_when_interrupted()
         epoch.step += 1
         epoch.batch_size = batch_size
         self.step_metrics, self._step_observers = {}, ()
@@ -121,30 +130,25 @@ class Tracker:
                 step[name] = value
                 epoch.means.add(name, value, 1 if epoch.batch_size is None else epoch.batch_size)
 
-    def end_step(self, can_save: bool = False) -> Verdict:
-        """``CONTINUE`` or ``LEAVE``. ``can_save`` says that the step ended with an update.
+    def end_step(self, can_save: bool = False) -> Decision:
+        """``CONTINUE`` or ``INTERRUPT``. ``can_save`` says that the step ended with an update.
 
-        Told to leave, a run that ``resumes_steps`` goes on to such a step, and saves there.
+        When interrupted, a run that ``resumes_steps`` goes on to such a step, and saves there.
         """
         self.count_step()
-        epoch, host = self.epoch, self._host
-        saves = self.resumes_steps and self.checkpoints is not None
-        wanted = StepAction.LEAVE if host is not None and host.must_leave() else None
-        if epoch is None or (saves and not can_save):
-            return Verdict.CONTINUE
-        if (
-            saves
-            and not wanted
-            and self.checkpoints
-            and epoch.last_step_end >= self.checkpoints.due_at
-        ):
-            wanted = StepAction.SAVE
-        if host is not None and self.ranks.size > 1:
-            wanted = self.ranks.action_at((len(host.runs), epoch.number, epoch.step), wanted)
-        if wanted is None:
-            return Verdict.CONTINUE
-        is_held = not saves or self.save_step()
-        return Verdict.CONTINUE if is_held and wanted is StepAction.SAVE else Verdict.LEAVE
+        epoch, context = self.epoch, self.context
+        checkpoints = self.checkpoints if self.resumes_steps else None
+        wanted = Decision.INTERRUPT if context.should_interrupt() else Decision.CONTINUE
+        if epoch is None or (checkpoints and not can_save):
+            return Decision.CONTINUE
+        if checkpoints and epoch.last_step_end >= checkpoints.due_at:
+            wanted = Decision.SAVE if wanted is Decision.CONTINUE else wanted
+        if self.ranks.size > 1:
+            wanted = self.ranks.decision_at((len(context.runs), epoch.number, epoch.step), wanted)
+        if wanted is Decision.CONTINUE:
+            return wanted
+        is_held = not checkpoints or self.save_step()
+        return Decision.CONTINUE if is_held and wanted is Decision.SAVE else Decision.INTERRUPT
 
     def save_step(self) -> bool:
         """Save within the epoch. Returns ``False`` if the trial is no longer this attempt's."""
@@ -154,8 +158,7 @@ class Tracker:
         except Interrupted:
             return False
         self.state.saved_step = self.state.global_step + self.epoch.steps_done
-        if self._host:
-            self._host.on_progress()
+        self.context.on_progress()
         return True
 
     def resume_epoch(self) -> None:
@@ -165,7 +168,7 @@ class Tracker:
         self.state.eta.resume_epoch(self.epoch.step, self.epoch.began, self.epoch.last_step_end)
 
     def count_step(self) -> None:
-        """Finish the step under way, if there is one, and ask for no verdict."""
+        """Finish the step under way, if there is one, and ask for no decision."""
         epoch, due = self.epoch, self._step_observers
         if epoch is None or due is None:
             return
@@ -178,52 +181,54 @@ class Tracker:
         if due:
             self._emit("on_step", due, metrics=self._announced_metrics)
 
-    def end_epoch(self, value: float | None = None, *, resumable: bool = True) -> Verdict:
+    def end_epoch(self, value: float | None = None, *, resumable: bool = True) -> Decision:
         """Update early stopping, tell the observers, save, report and ask the pruner."""
         assert self.epoch is not None
         self.epoch.value = self.epoch.value if value is None else value
-        return self._verdict_after(lambda: self._end_epoch(resumable))
+        return self._decision_after(lambda: self._end_epoch(resumable))
 
-    def close(self, error: BaseException | None = None) -> Ending | None:
+    def close(self, error: BaseException | None = None) -> TrialResult | None:
         """``error`` is what ended the loop. Returns ``None`` if the trial has not ended."""
         self._gpu.stop()
         self.epoch, self.state.is_open = None, False
         interrupted = error is not None and not isinstance(error, Exception)
-        ending = self.ending = None if interrupted else ending_after(self.ending, error)
+        result = self.result = None if interrupted else result_after(self.result, error)
         if self.has_started:
-            ended = {"outcome": ending.outcome.value, "eta_seconds": 0.0} if ending else {}
+            ended = {"outcome": result.outcome.value, "eta_seconds": 0.0} if result else {}
             self._emit("on_end", None, metrics=self.state.metrics, **ended)
         if self.checkpoints:
-            self.checkpoints.close(ending)
-        if ending is not None:
-            self._hand_over(ending)
-        return ending
+            self.checkpoints.close(result)
+        if result is not None:
+            self._hand_over(result)
+        return result
 
     def progress(self, **fields: Any) -> Progress:
+        info, trial = self.context.info, self._given_trial
         return Progress(
-            trial=self._host.info.number if self._host else self._reporter.number,
-            worker=self._host.info.worker if self._host else None,
+            trial=info.number if info else getattr(trial, "number", None),
+            worker=info.worker if info else None,
             dir=self.paths.records if self.paths else None,
-            params=self._reporter.params if self._has_row and self.epoch is None else None,
+            params=dict(trial.params) if self._has_row and self.epoch is None else None,
             averaged=self.state.averaged,
             **self.state.progress_fields(self.epoch) | fields,
         )
 
-    def _start(self) -> None:
+    def _start(self) -> Decision:
         self._check_held()
         resumed = self.checkpoints is not None and self.checkpoints.restore()
-        if resumed and self.state.outcome and self.paths and not self._host:
+        if resumed and self.state.outcome and self.paths and not self.context.info:
             _logger.warning(
                 "The run in %s has ended already; it is not trained again.", self.paths.records
             )
         self._gpu.start()
         self._check_held()
         self._observers.start(self.progress(metrics=dict(self.state.metrics)))
-        self._report(self.state.curve)
+        decision = self._report(self.state.curve)
         if self.checkpoints:
             self.checkpoints.restore_random_state()
+        return decision
 
-    def _end_epoch(self, resumable: bool) -> None:
+    def _end_epoch(self, resumable: bool) -> Decision:
         self.count_step()
         self._check_held()
         epoch, state = self.epoch, self.state
@@ -241,69 +246,57 @@ class Tracker:
         # but an unsaved epoch has to be trained again.
         if self.checkpoints:
             self.checkpoints.end_epoch(epoch.number, resumable=resumable)
-        self._report([] if epoch.value is None else state.curve[-1:])
+        return self._report([] if epoch.value is None else state.curve[-1:])
 
-    def _verdict_after(self, event: Callable[[], None]) -> Verdict:
+    def _decision_after(self, event: Callable[[], Decision]) -> Decision:
         try:
-            event()
-            verdict = self._verdict()
-            if verdict in (Verdict.LEAVE, Verdict.PAUSE) and self.checkpoints:
+            decision = event()
+            if decision in (Decision.INTERRUPT, Decision.PAUSE) and self.checkpoints:
                 self.checkpoints.save(None)  # Unless this epoch is saved already.
-            if verdict is Verdict.PAUSE and self._host:
-                self._host.on_paused()
-            return verdict
+            if decision is Decision.PAUSE:
+                self.context.on_paused()
+            return decision
         except Interrupted:  # The folder was taken over, or a wait for the database cut short.
-            return Verdict.LEAVE
+            return Decision.INTERRUPT
 
-    def _verdict(self) -> Verdict:
-        state = self.state
+    def _report(self, reports: Sequence[tuple[int, float]]) -> Decision:
+        state, paths = self.state, self.paths
+        noted = state.trial_attrs() if self.trial is not None else {}
+        if noted and paths:
+            weights = self.checkpoints.best_weights if self.checkpoints else None
+            noted[attrs.CHECKPOINT] = weights and paths.relative(weights)
+            noted[attrs.DIR] = None if self.context.info else paths.relative(paths.records)
+        result = EpochResult(
+            run=state,
+            trial=self.trial,
+            attrs=noted,
+            reports=reports if self._has_curve else (),
+            needs_decision=self._has_curve and state.has_just_reported and not self.resumed_step,
+        )
+        decision = self.context.report(result)
         if state.outcome is Outcome.DIVERGED and state.stopping.best is None:
             epoch, value = state.curve[-1]
             reason = f"reported {value} at epoch {epoch}, and no finite value before"
-            self.ending = Ending(Outcome.DIVERGED, reason)
-            return Verdict.PRUNE if self._reporter.is_live else Verdict.DIVERGED
-        if state.outcome is not None:
-            self.ending = Ending(state.outcome)
-            return Verdict[state.outcome.name]
-        verdict = self.ranks.share(self._ask)
-        self.ending = Ending(Outcome.PRUNED) if verdict is Verdict.PRUNE else None
-        return verdict
+            self.result = TrialResult(Outcome.DIVERGED, reason)
+            return Decision.PRUNE if self._is_live else Decision.STOP
+        outcome = Outcome.PRUNED if decision is Decision.PRUNE else state.outcome
+        self.result = TrialResult(outcome) if outcome else None
+        return decision
 
-    def _ask(self) -> Verdict:
-        """The scheduler or the pruner, and then whether to leave."""
-        if self.state.has_just_reported and not self.resumed_step and self._reporter.has_curve:
-            verdict = self._host.scheduler_verdict(self.state) if self._host else None
-            if verdict is None and self._reporter.should_prune():
-                return Verdict.PRUNE
-            if verdict in (Verdict.PRUNE, Verdict.PAUSE):
-                return verdict
-        return Verdict.LEAVE if self._host and self._host.must_leave() else Verdict.CONTINUE
-
-    def _report(self, reports: Sequence[tuple[int, float]]) -> None:
-        if self._reporter.is_primary and (paths := self.paths):
-            weights = self.checkpoints.best_weights if self.checkpoints else None
-            files = {
-                attrs.CHECKPOINT: weights and paths.relative(weights),
-                attrs.DIR: None if self._host else paths.relative(paths.records),
-            }
-            self._reporter.set_attrs(self.state.trial_attrs() | files)
-        if self._host:
-            self._host.on_progress()
-        self._reporter.report(reports)
-
-    def _hand_over(self, ending: Ending) -> None:
-        reporter, noted = self._reporter, {attrs.OUTCOME: ending.outcome.value}
-        if not ending.failed:
-            reason = ending.reason if ending.outcome is Outcome.DIVERGED else None
-            reporter.set_attrs({**noted, attrs.ETA_SECONDS: 0.0, attrs.REASON: reason})
-            if self._host and reporter.is_primary:
-                self._host.ending = ending
+    def _hand_over(self, result: TrialResult) -> None:
+        context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
+        if self.trial is None:
             return
-        if not self.state.curve:
-            reporter.release_primary()
-        if self._host is None:  # Otherwise the worker does, if the error gets that far.
+        if not result.failed:
+            reason = result.reason if result.outcome is Outcome.DIVERGED else None
+            context.set_attrs(self.trial, {**noted, attrs.ETA_SECONDS: 0.0, attrs.REASON: reason})
+            context.result = result
+            return
+        if not self.state.curve:  # The next run reports, as after a retry with a smaller batch.
+            context.reported_to.discard(id(self.trial))
+        if context.info is None:  # Otherwise the worker does, if the error gets that far.
             with suppress(Exception):  # The user's own error is the one to show.
-                reporter.set_attrs({**noted, attrs.ERROR: ending.reason})
+                context.set_attrs(self.trial, {**noted, attrs.ERROR: result.reason})
 
     def _emit(self, hook: str, due: Sequence[ObserverEntry] | None = None, **fields: Any) -> None:
         if self._observers.has_hook(hook, due):
@@ -314,16 +307,16 @@ class Tracker:
             self.paths.check_held()
 
 
-def goes_on(verdict: Verdict, tracker: Tracker) -> bool:
-    """For a driver that steers by exceptions: raises what an objective must for this verdict."""
-    reason = tracker.ending.reason if tracker.ending else None
-    if verdict in (Verdict.LEAVE, Verdict.PAUSE):
+def raise_for_decision(decision: Decision, tracker: Tracker) -> bool:
+    """For a driver that steers by exceptions: raises what an objective must for this decision."""
+    reason = tracker.result.reason if tracker.result else None
+    if decision in (Decision.INTERRUPT, Decision.PAUSE):
         raise Interrupted
-    if verdict is Verdict.PRUNE:
+    if decision is Decision.PRUNE:
         import optuna
 
         pruned = f"Pruned at epoch {tracker.state.done}."
         raise optuna.TrialPruned(f"The trial {reason}." if reason else pruned)
-    if verdict is Verdict.DIVERGED and reason:
+    if decision is Decision.STOP and reason:
         _logger.warning("The run %s, so its best value is NaN.", reason)
-    return verdict is Verdict.CONTINUE
+    return decision is Decision.CONTINUE

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from optuna import Study
 from optuna.trial import FrozenTrial
 
-from trialyard.hpo.policy.scheduler import Action, BudgetLeft, Decision, Plan
+from trialyard.hpo.policy.pausing import BudgetLeft, Plan, Ruling
+from trialyard.trials.context import Decision
 
 ETA = 3
 
@@ -21,14 +22,14 @@ class Asha:
         self._rungs: dict[int, list[tuple[float, int]]] = {ETA**k: [] for k in range(20)}
         self._paused: dict[int, int] = {}  # Each paused trial's epoch.
 
-    def on_result(self, study: Study, trial: FrozenTrial, budget: BudgetLeft) -> Decision:
+    def on_result(self, study: Study, trial: FrozenTrial, budget: BudgetLeft) -> Ruling:
         epoch = len(trial.intermediate_values)
         if epoch not in self._rungs:
-            return Decision(Action.CONTINUE)
+            return Ruling(Decision.CONTINUE)
         best = min(value for value in trial.intermediate_values.values() if not math.isnan(value))
         insort(self._rungs[epoch], (best, trial.number))
         self._paused[trial.number] = epoch
-        return Decision(Action.PAUSE)
+        return Ruling(Decision.PAUSE)
 
     def next_work(self, study: Study, budget: BudgetLeft, reachable: Callable[[int], bool]) -> Plan:
         for epoch, results in reversed(self._rungs.items()):

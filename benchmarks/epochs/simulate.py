@@ -21,8 +21,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 from replay import CAP, MAX_TRIALS, TARGETS, Policy, Table
 
-from trialyard.hpo.policy.scheduler import EARLIER_SETTINGS, Action, BudgetLeft, Decision
+from trialyard.hpo.policy.pausing import EARLIER_SETTINGS, BudgetLeft, Ruling
 from trialyard.storage import attrs
+from trialyard.trials.context import Decision
 
 EARLIER_WORK = 15  # The budget of an earlier study, in full trials. It is not charged.
 
@@ -190,19 +191,19 @@ class Simulation:
         if math.isnan(value) or plateaued or epoch == self.max_epochs:
             self._end(training, training.best if training.best_epoch else None)
             return
-        decision = self._decide(training.trial)
-        self._prune_paused(decision.prune)
-        if decision.action is Action.PRUNE:
+        ruling = self._decide(training.trial)
+        self._prune_paused(ruling.prune)
+        if ruling.decision is Decision.PRUNE:
             self._end(training, None)
-        elif decision.action is Action.PAUSE:
+        elif ruling.decision is Decision.PAUSE:
             self._set_state(training, TrialState.WAITING, attrs.Outcome.PAUSED)
             self.paused[training.trial.number] = training
         else:
             self.running.append(training)
 
-    def _decide(self, trial: optuna.Trial) -> Decision:
+    def _decide(self, trial: optuna.Trial) -> Ruling:
         if self.scheduler is None:
-            return Decision(Action.PRUNE if trial.should_prune() else Action.CONTINUE)
+            return Ruling(Decision.PRUNE if trial.should_prune() else Decision.CONTINUE)
         frozen = self.storage.get_trial(trial._trial_id)
         return self.scheduler.on_result(self.study, frozen, self._budget())
 

@@ -1,4 +1,4 @@
-"""The commands. Each lives in the module of its name, and imports what it needs when it runs."""
+"""The commands. Each imports what it needs when it runs."""
 
 from __future__ import annotations
 
@@ -13,10 +13,15 @@ import click
 from ...observers.formatting import escape_controls
 from ..errors import UsageError
 
-COMMANDS = (
-    *("run", "submit", "doctor", "status", "dashboard", "logs", "stop"),
-    *("best", "confirm", "report", "export", "replay", "enqueue", "retry", "list", "delete"),
-)
+# In the order of --help, each with its module.
+COMMANDS = {
+    "run": "run",
+    **dict.fromkeys(("submit", "doctor"), "cluster"),
+    **dict.fromkeys(("status", "dashboard", "logs", "list"), "watch"),
+    **dict.fromkeys(("best", "report", "export"), "results"),
+    **dict.fromkeys(("confirm", "replay"), "run"),
+    **dict.fromkeys(("stop", "enqueue", "retry", "delete"), "manage"),
+}
 
 
 class _UsageExit(click.ClickException):
@@ -25,12 +30,13 @@ class _UsageExit(click.ClickException):
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*COMMANDS]  # Here `list` may be the module of that command.
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        module = import_module(f"{__name__}.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def resolve_command(

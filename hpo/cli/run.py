@@ -1,4 +1,4 @@
-"""``trialyard run``, and the options that ``submit`` and ``confirm`` share with it."""
+"""The commands that train: ``run``, ``confirm`` and ``replay``."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from ..study.config import PRUNERS, SAMPLERS, RunnerConfig, Target
 from ..study.locator import StudyLocator
-from ..study.run_options import PRUNERS, SAMPLERS, RunOptions, Target
-from .common_options import common_options
-from .param_types import Count, CountOrAll, Duration, NameOrFactory
+from .options import Count, CountOrAll, Duration, NameOrFactory, common_options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -123,7 +122,7 @@ _RUNNER = (
     click.option(
         "--max-failures",
         type=Count(0),
-        default=RunOptions.max_failures,
+        default=RunnerConfig.max_failures,
         metavar="N",
         help="Stop after this many failed trials in a row; 0 never stops.  [default: 10]",
     ),
@@ -131,7 +130,7 @@ _RUNNER = (
     click.option(
         "--lease-timeout",
         type=Duration(least=1),
-        default=RunOptions.lease_timeout,
+        default=RunnerConfig.lease_timeout,
         help="After this much silence, other hosts take this runner's trials.  [default: 60s]",
     ),
     click.option(
@@ -176,10 +175,10 @@ def _with(options: Sequence[Callable[[F], F]], function: F) -> F:
     return function
 
 
-def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: Any) -> RunOptions:
+def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: Any) -> RunnerConfig:
     """From the values of ``run_options``."""
     off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
-    return RunOptions(
+    return RunnerConfig(
         target=Target.parse(target, is_module=given.pop("is_module")),
         root=locator.root,
         storage=locator.storage,
@@ -193,7 +192,7 @@ def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: An
 @click.command("run", cls=ScriptCommand)
 @run_options
 @common_options
-def command(locator: StudyLocator, /, **given: Any) -> None:
+def run_command(locator: StudyLocator, /, **given: Any) -> None:
     """Run a study, or join it, or go on with it.
 
     FILE is an Optuna script, which is taken over at its first optimize, or a file with a function
@@ -209,7 +208,101 @@ def command(locator: StudyLocator, /, **given: Any) -> None:
     """
     options = to_options(locator, **given)
 
-    from ..supervisor.job import RunnerJob
-    from ..supervisor.main import run
+    from ..runner.job import RunnerJob
+    from ..runner.supervisor import run
 
     sys.exit(run(RunnerJob(options)))
+
+
+@click.command("confirm", cls=ScriptCommand)
+@click.option(
+    "--top",
+    type=Count(1, 100),
+    default=3,
+    metavar="K",
+    help="How many of the best settings to train again.  [default: 3]",
+)
+@click.option(
+    "--seeds",
+    type=Count(1, 1000),
+    default=5,
+    metavar="N",
+    help="The fresh seeds for each. Raised later, it trains only the new ones.  [default: 5]",
+)
+@click.option("--json", "as_json", is_flag=True, help="As JSON: a list, best mean first.")
+@runner_options
+@common_options
+def confirm_command(
+    locator: StudyLocator, /, *, top: int, seeds: int, as_json: bool, **given: Any
+) -> None:
+    """Check the winner for luck: train the best settings again, on fresh seeds.
+
+    Every setting gets the same seeds, and none is pruned. The study's own trials stay as they are.
+    If it is interrupted, the same command goes on.
+
+    \b
+    Examples:
+      trialyard confirm train.py
+      trialyard confirm train.py --top 4 --seeds 10 --workers 4 -- --data ./images
+    """
+    options = to_options(locator, **given)
+
+    from ..runner.confirm_job import ConfirmJob
+    from ..runner.supervisor import run
+
+    sys.exit(run(ConfirmJob(options, top=top, seeds=seeds, as_json=as_json)))
+
+
+_ARGUMENTS = "trialyard.arguments"
+
+
+class _Command(click.Command):
+    """Click alone would take the first word after ``--`` for the trial's number."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta[_ARGUMENTS] = tuple(args[end + 1 :])
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
+
+
+@click.command("replay", cls=_Command)
+@click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
+@click.argument("number", metavar="[TRIAL]", type=Count(0), required=False)
+@click.option("--pdb", "post_mortem", is_flag=True, help="Open the debugger if the trial raises.")
+@click.option(
+    "--seed", type=Count(0, 2**32 - 1), metavar="N", help="Another seed.  [default: the trial's]"
+)
+@module_option
+@nproc_option
+@gpus_per_trial_option
+@common_options
+def replay_command(
+    locator: StudyLocator, /, *, target: str, number: int | None, post_mortem: bool, **given: Any
+) -> None:
+    """Train a trial again, here and outside its study.
+
+    It gets its own seed and parameters, and a new folder. The default is the best trial. It runs
+    in this process, so breakpoint() and debuggers work.
+
+    \b
+    Examples:
+      trialyard replay train.py
+      trialyard replay train.py 21 --pdb -- --data ./images
+      trialyard replay train.py 21 --seed 7
+      python -m pdb -m trialyard replay train.py 21
+    """
+    options = RunnerConfig(
+        target=Target.parse(target, is_module=given.pop("is_module")),
+        arguments=click.get_current_context().meta[_ARGUMENTS],
+        root=locator.root,
+        storage=locator.storage,
+        study=locator.study,
+        **given,
+    )
+
+    from ..worker.replay import replay
+
+    replay(options, number, post_mortem=post_mortem)

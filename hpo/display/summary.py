@@ -16,10 +16,10 @@ from ...observers.formatting import duration, escape_controls
 from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
+from ...storage.overview import trial_status
 from ...storage.snapshots import TrialStatus
-from ...storage.status.overview import trial_status
-from .advice import advise
-from .importance import effects, why_no_effects
+from ..analysis.advice import advise
+from ..analysis.importance import effects, why_no_effects
 from .styled_text import counted, params_text, values_text
 from .wrapping import table, wrap
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 
-from .finding import Level
+from .checks import Level
 
 _LITTLE_FREE = 0.1
 

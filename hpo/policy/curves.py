@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...trials.early_stopping import EarlyStopping
-from .discrete import is_discrete
+from .proposals import is_discrete
 
 Floats = NDArray[np.float64]
 

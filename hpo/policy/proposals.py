@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import FrozenTrial
 
-from .curves import Floats
+from .curves import Floats, TrialCurve
 from .history import History
-from .model import Model
-from .promise import age_of
+from .model import Model, age_of
 from .search_space import Number, SearchSpace
-from .widening import Widening, widenings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,3 +116,151 @@ def _were_tried(points: Floats, space: SearchSpace) -> Floats:
     ours, known = (np.nan_to_num(some, nan=-1) for some in (points, space.points))
     distances = np.abs(ours[:, None] - known).sum(axis=2).min(axis=1)
     return np.asarray(distances < 1e-9, dtype=float)
+
+
+# Notices a range that the user has just widened, so that its new part gets a fair look.
+
+
+RECENT = 12  # The look lasts for this many trials.
+STEADY = 5  # A range that changed within this many trials before is one that varies by trial.
+
+
+@dataclass(frozen=True)
+class Widening:
+    name: str
+    low: float  # The range before.
+    high: float
+
+    def is_new(self, params: Mapping[str, Any]) -> bool:
+        value = params.get(self.name)
+        return isinstance(value, int | float) and not self.low <= value <= self.high
+
+
+def widenings(records: Sequence[TrialCurve]) -> list[Widening]:
+    """Of the last trial's parameters. The records are in order of number."""
+    if len({record.ranges for record in records[-RECENT - 1 :]}) < 2:
+        return []
+    trials = [record.trial for record in records if record.trial.params]
+    found = []
+    for name, newest in sorted(trials[-1].distributions.items()):
+        if not isinstance(newest, FloatDistribution | IntDistribution):
+            continue
+        recent = _ranges(trials[-RECENT - STEADY :], name)
+        since = recent.index((newest.low, newest.high))
+        before, after = recent[:since], recent[since:]
+        if len(before) < STEADY or len({*before[-STEADY:]}) > 1 or len({*after}) > 1:
+            continue
+        lows, highs = zip(*_ranges(trials, name)[: -len(after)], strict=True)
+        if newest.low < min(lows) or newest.high > max(highs):
+            found.append(Widening(name, min(lows), max(highs)))
+    return found
+
+
+def _ranges(trials: Sequence[FrozenTrial], name: str) -> list[tuple[float, float]]:
+    kinds = (trial.distributions.get(name) for trial in trials)
+    return [(k.low, k.high) for k in kinds if isinstance(k, FloatDistribution | IntDistribution)]
+
+
+# Keeps a space of integers, steps and categories from repeating a setting.
+#
+# The objective asks for one parameter at a time, and may choose the next by the last. So each value
+# is checked as it is asked for: it must leave some setting that has not been tried.
+
+
+def is_discrete(distribution: BaseDistribution) -> bool:
+    if isinstance(distribution, FloatDistribution):
+        return distribution.step is not None or distribution.single()
+    return isinstance(distribution, IntDistribution | CategoricalDistribution)
+
+
+def untried_value(
+    tried: Sequence[FrozenTrial],
+    continuous: Sequence[FrozenTrial],
+    trial: FrozenTrial,
+    name: str,
+    distribution: BaseDistribution,
+    preferred: Any,
+    rng: np.random.Generator,
+) -> Any:
+    """The value nearest to ``preferred`` that, with the trial's others, can make a new setting.
+
+    ``tried`` have discrete parameters only. A value that led one of ``continuous`` to a continuous
+    parameter always can.
+    """
+    groups, endless = (_by_value(_alike(some, trial), name) for some in (tried, continuous))
+    spent = []
+    for value in _nearest_first(distribution, preferred, rng):
+        key = _key(value, distribution)
+        if endless[key] or not _is_exhausted(groups[key], {*trial.params, name}):
+            return value
+        spent.append(value)
+    # If a later parameter's range has grown, the least tried value is where there may be room.
+    return min(spent, key=lambda value: len(groups[_key(value, distribution)]))
+
+
+def _alike(trials: Sequence[FrozenTrial], trial: FrozenTrial) -> Sequence[FrozenTrial]:
+    for name, value in trial.params.items():
+        trials = _by_value(trials, name)[_key(value, trial.distributions[name])]
+    return trials
+
+
+def _is_exhausted(trials: list[FrozenTrial], fixed: set[str]) -> bool:
+    """Whether ``trials``, which agree on the ``fixed`` parameters, cover all the rest."""
+    longer = [trial for trial in trials if len(trial.params) > len(fixed)]
+    if not longer:
+        return bool(trials)
+    # The parameter that the objective asks for next is in all of them, and with one range.
+    newest = longer[-1].distributions
+    names = sorted(newest.keys() - fixed)
+    name = max(names, key=lambda n: sum(t.distributions.get(n) == newest[n] for t in longer))
+    groups = _by_value(longer, name)
+    if len(groups) < _size(newest[name]):
+        return False
+    keys = (_key(_value(newest[name], i), newest[name]) for i in range(_size(newest[name])))
+    return all(_is_exhausted(groups[key], fixed | {name}) for key in keys)
+
+
+def _by_value(trials: Iterable[FrozenTrial], name: str) -> defaultdict[float, list[FrozenTrial]]:
+    groups: defaultdict[float, list[FrozenTrial]] = defaultdict(list)
+    for trial in trials:
+        if name in trial.params:
+            groups[_key(trial.params[name], trial.distributions[name])].append(trial)
+    return groups
+
+
+def _key(value: Any, distribution: BaseDistribution) -> float:
+    """Steps of a float differ in their last digits, and a category need not be hashable."""
+    try:
+        number = distribution.to_internal_repr(value)
+    except (TypeError, ValueError):  # A queued trial can bring anything.
+        return math.inf
+    if isinstance(distribution, FloatDistribution) and distribution.step:
+        return round(number / distribution.step, 6)
+    return number
+
+
+def _size(distribution: Any) -> int:
+    if isinstance(distribution, CategoricalDistribution):
+        return len(distribution.choices)
+    steps: int = round((distribution.high - distribution.low) / (distribution.step or 1))
+    return steps + 1
+
+
+def _value(distribution: Any, index: int) -> Any:
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.choices[index]
+    return min(distribution.low + index * (distribution.step or 0), distribution.high)
+
+
+def _nearest_first(distribution: Any, preferred: Any, rng: np.random.Generator) -> Iterator[Any]:
+    yield preferred
+    size = _size(distribution)
+    if isinstance(distribution, CategoricalDistribution):
+        yield from (distribution.choices[index] for index in rng.permutation(size))
+        return
+    centre = round((preferred - distribution.low) / (distribution.step or 1))
+    side = int(rng.choice((-1, 1)))
+    for distance in range(1, size):
+        for index in (centre + side * distance, centre - side * distance):
+            if 0 <= index < size:
+                yield _value(distribution, index)

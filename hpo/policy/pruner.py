@@ -12,9 +12,8 @@ from optuna.trial import FrozenTrial
 from . import rules
 from .curves import TrialCurve
 from .history import History, read_curve, read_history, write_reason
-from .model import horizon_of, model_of
-from .promise import age_of, promises
-from .schedules import is_too_close_to_call
+from .model import age_of, horizon_of, model_of, promises
+from .rules import is_too_close_to_call
 
 # A prune cannot be undone, so it takes a promise below zero by a margin. That is widest early on,
 # when the model knows least.

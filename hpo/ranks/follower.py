@@ -13,17 +13,15 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ...storage.attrs import Outcome
-from ...trials.context import Host, Interrupted, running
-from ...trials.ending import Ending, Verdict, ending_after
-from ...trials.error_kinds import is_pruning
+from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext, running
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
-from ...trials.ranks import Ranks, StepAction, StepPosition
+from ...trials.result import TrialResult, is_pruning, result_after
 from ...trials.seeding import seed_trial
 from ..errors import UsageError
-from ..ipc.messages import Launch, Shutdown
 from ..script.loader import ScriptError, run_file, user_traceback
 from ..script.setup_files import SetUpFiles
 from ..script.spec import ObjectiveSpec
+from ..worker.messages import Launch, Shutdown
 from ..worker.output import flush
 from ..worker.supervisor_connection import SupervisorConnection
 from . import rendezvous
@@ -65,7 +63,7 @@ class Follower(SupervisorConnection, Ranks):
             if key not in self._values:
                 raise Interrupted
             value = self._values.pop(key)
-        self.was_told_to_prune |= value is Verdict.PRUNE or (key[0] == "prune" and value)
+        self.was_told_to_prune |= value is Decision.PRUNE or (key[0] == "prune" and value)
         return value
 
     def share(self, value: Callable[[], T]) -> T:
@@ -76,14 +74,14 @@ class Follower(SupervisorConnection, Ranks):
         self.send(Sent(("gather", next(self._gathers)), value))
         return [value]
 
-    def action_at(self, position: StepPosition, wanted: StepAction | None) -> StepAction | None:
+    def decision_at(self, position: StepPosition, wanted: Decision) -> Decision:
         with self._news:
             if self._is_holding:
                 self._news.wait_for(lambda: not self._is_holding or self._is_over)
             self._passed = position
             if self._agreed and position >= self._agreed[0].position:
                 return self._agreed.pop(0).action
-        return None
+        return Decision.CONTINUE
 
     def _handle(self, message: object) -> None:
         with self._news:
@@ -113,10 +111,10 @@ class Follower(SupervisorConnection, Ranks):
         os._exit(1)
 
 
-class _FollowerHost(Host):
+class _FollowerHost(TrialContext):
     ranks: Follower
 
-    def must_leave(self) -> bool:
+    def should_interrupt(self) -> bool:
         return self.ranks.is_told_to_leave
 
 
@@ -134,7 +132,7 @@ def main() -> None:
 
 
 def _give_up(follower: Follower, error: Exception) -> NoReturn:
-    ending = Ending(Outcome.ERROR, f"Rank {follower.rank}: {error}")
+    ending = TrialResult(Outcome.ERROR, f"Rank {follower.rank}: {error}")
     follower.exit(RankEnded(rank=follower.rank, ending=ending))
 
 
@@ -171,10 +169,10 @@ def _run_trial(follower: Follower, spec: ObjectiveSpec, begin: Begin) -> RankEnd
     except BaseException as error:
         if "DataLoader worker" in str(error):
             follower.sleep(SIGNAL_DELAY_SECONDS)
-        is_shared = follower.was_told_to_prune or (host.ending and host.ending.reason)
+        is_shared = follower.was_told_to_prune or (host.result and host.result.reason)
         if follower.interrupted or (is_pruning(error) and is_shared):
             return ended
-        ending = ending_after(None, error)
+        ending = result_after(None, error)
         ending = replace(ending, reason=f"Rank {follower.rank}: {ending.reason}")
         traceback = user_traceback(error) if ending.failed else ""
         print(traceback, file=sys.stderr, end="\n" * ending.failed)

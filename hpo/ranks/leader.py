@@ -19,13 +19,10 @@ from typing import Any, TypeVar
 import optuna
 
 from ...storage.attrs import Outcome
-from ...trials.context import Interrupted, TrialInfo
-from ...trials.ending import Ending
-from ...trials.error_kinds import is_pruning
-from ...trials.ranks import Ranks, StepAction, StepPosition
-from ..ipc.channel import Channel
-from ..ipc.messages import Launch, Shutdown
-from ..study.run_options import RunOptions
+from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialInfo
+from ...trials.result import TrialResult, is_pruning
+from ..study.config import RunnerConfig
+from ..worker.messages import Channel, Launch, Shutdown
 from . import rendezvous
 from .marked_output import MarkedLines
 from .messages import (
@@ -56,7 +53,7 @@ class RankFailure(Exception):
 
 
 class _RankProcess:
-    def __init__(self, rank: int, options: RunOptions) -> None:
+    def __init__(self, rank: int, options: RunnerConfig) -> None:
         self.rank, self.lines = rank, MarkedLines(rank)
         self.inbox: dict[tuple[Any, ...], Any] = {}
         self.ended: RankEnded | None = None
@@ -79,7 +76,7 @@ class _RankProcess:
 
 
 class Leader(Ranks):
-    def __init__(self, options: RunOptions, on_trouble: Callable[[RankEnded], None]) -> None:
+    def __init__(self, options: RunnerConfig, on_trouble: Callable[[RankEnded], None]) -> None:
         """``on_trouble`` is called on another thread, since this one may sit in a collective."""
         self.size = options.nproc_per_trial
         self.is_usable = True
@@ -144,15 +141,15 @@ class Leader(Ranks):
     def gather(self, value: T) -> list[T]:
         return [value, *self._collect(("gather", next(self._gathers)), "to come to the same point")]
 
-    def action_at(self, position: StepPosition, wanted: StepAction | None) -> StepAction | None:
-        if self._agreed is None and wanted is not None:
+    def decision_at(self, position: StepPosition, wanted: Decision) -> Decision:
+        if self._agreed is None and wanted is not Decision.CONTINUE:
             self._send(AskPosition())
             passed = self._collect(("position",), "to answer")
             first_unpassed = [(call, epoch, step + 1) for call, epoch, step in passed]
             self._agreed = ActAt(max(position, *first_unpassed), wanted)
             self._send(self._agreed)
         if self._agreed is None or position < self._agreed.position:
-            return None
+            return Decision.CONTINUE
         action, self._agreed = self._agreed.action, None
         return action
 
@@ -224,7 +221,9 @@ class Leader(Ranks):
         for other in self._others:
             if key not in other.inbox:
                 reason = f"Rank {other.rank} ended its objective early. All ranks must do the same."
-                raise RankFailure(RankEnded(rank=other.rank, ending=Ending(Outcome.ERROR, reason)))
+                raise RankFailure(
+                    RankEnded(rank=other.rank, ending=TrialResult(Outcome.ERROR, reason))
+                )
         return [other.inbox.pop(key) for other in self._others]
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:

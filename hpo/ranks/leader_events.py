@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from ...trials.context import current_host
 from ..worker.observed_trial import TrialEvents
 from .leader import Leader
 
@@ -19,7 +18,5 @@ class LeaderEvents(TrialEvents):
             self._leader.send(("param", name), value)
 
     def on_should_prune(self, answer: bool) -> None:
-        host = current_host()
-        # When the tracker asks, it shares the verdict itself.
-        if self._leader and not (host and host.is_asking_pruner):
+        if self._leader:
             self._leader.send(("prune", next(self._questions)), answer)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ...trials.context import TrialInfo
-from ...trials.ending import Ending
-from ...trials.ranks import StepAction, StepPosition
+from ...trials.context import Decision, StepPosition, TrialInfo
+from ...trials.result import TrialResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +37,7 @@ class AskPosition:
 @dataclass(frozen=True)
 class ActAt:
     position: StepPosition
-    action: StepAction
+    action: Decision
 
 
 class ToldToLeave:
@@ -58,7 +57,7 @@ class RankEnded:
     """A rank's objective is over, or its process has died."""
 
     rank: int
-    ending: Ending | None = None
+    ending: TrialResult | None = None
     """Only if that rank has ended the trial by itself, with an error or by pruning it."""
     traceback: str = ""
     exit_code: int | None = None

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...storage.files.trial_folders import LOG
 from ...storage.sql.sqlite_files import has_our_tables
+from ...storage.trial_folders import LOG
 
 
 def holds_a_study(folder: Path) -> bool:

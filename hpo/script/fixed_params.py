@@ -13,7 +13,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 
 from ...storage.optuna_private import contains, edit_fixed_params
-from ..import_export.param_coercion import ABSENT, InvalidParam, typed
+from ..study.param_values import ABSENT, InvalidParam, typed
 
 
 def type_queued_values(trial: optuna.Trial, *, only_fitting: bool = False) -> None:

@@ -14,9 +14,8 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from ...observers.formatting import escape_controls
-from ...trials.ending import BadResult, checked_values
-from ...trials.error_kinds import is_pruning
-from ..ipc.messages import Condition, Notice
+from ...trials.result import BadResult, checked_values, is_pruning
+from ..worker.messages import Condition, Notice
 from .attribute_types import type_warning
 from .kept_state import KeptState, TrialFacts
 from .setup_files import SetUpFiles

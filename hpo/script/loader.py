@@ -21,8 +21,7 @@ import optuna
 from ...storage.sql.url import scrub
 from ...trials.seeding import seed_trial
 from ..errors import UsageError
-from ..study.run_options import Target
-from ..sweep import is_sweep_file
+from ..study.config import Target, is_sweep_file
 from . import objective_checks
 from .intercept import OWN_PROCESSES, Interceptor
 from .spec import ObjectiveSpec
@@ -49,7 +48,7 @@ def run_file(
     raised there, it could be caught. If ``work`` returns, the script goes on to its end.
     """
     if is_sweep_file(target.file):
-        from ..sweep.sweep_file import read_sweep
+        from ..study.sweep import read_sweep
 
         sweep = read_sweep(target, arguments)
         work(ObjectiveSpec(objective=sweep, direction=sweep.direction))

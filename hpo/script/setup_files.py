@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ..study.run_options import RunOptions
-from ..sweep import is_sweep_file
+from ..study.config import RunnerConfig, is_sweep_file
 from . import file_events
 from .file_events import FileEvent
 from .setup_guard import SetUpGuard
@@ -29,7 +28,7 @@ class SetUpFiles:
 
     def __init__(
         self,
-        options: RunOptions,
+        options: RunnerConfig,
         study_folder: Path | None = None,
         first: SetUpRecord | None = None,
     ) -> None:

@@ -21,9 +21,9 @@ from ...storage.errors import StorageError
 from ...storage.optuna_private import rebind, storage_of, study_id_of, without_cache
 from ...storage.optuna_storage import PATIENCE_SECONDS, Storage, database_of
 from ...storage.queue.runners import heartbeats
-from ...storage.rows.study_identity import find_study
+from ...storage.rows.study_rows import find_study
 from ...storage.sql.url import parse_url, sqlite_file
-from ...storage.worker.worker_storage import WorkerStorage
+from ...storage.worker_storage import WorkerStorage
 from .. import CurvePruner, CurveSampler
 from ..errors import UsageError
 

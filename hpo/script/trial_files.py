@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ...storage.files.artifacts import FOLDER as ARTIFACTS
+from ...storage.trial_folders import FOLDER as ARTIFACTS
 from . import file_events
 from .file_events import FileEvent
 from .setup_files import SetUpFiles

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...storage.files.trial_folders import study_folder_name
+from ...storage.trial_folders import study_folder_name
 
 FILE = "written-files.jsonl"
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UsageError
-from ..study.run_options import RunOptions
+from ..study.config import RunnerConfig
 
 STORAGE_VARIABLE = "TRIALYARD_STORAGE"
 IDLE_SECONDS = 30.0
@@ -36,7 +36,7 @@ class Batch:
     idle_seconds: float
     storage: str | None
     """``None`` if it holds a secret, and must come from the environment."""
-    run: RunOptions
+    run: RunnerConfig
 
 
 def render(batch: Batch) -> str:
@@ -78,13 +78,13 @@ def log_pattern(folder: Path) -> str:
     return str(folder).replace("%", "%%") + "/%A_%a.log"
 
 
-def _run_words(options: RunOptions) -> Iterator[list[str]]:
+def _run_words(options: RunnerConfig) -> Iterator[list[str]]:
     yield ["run", *options.target.words]
     yield [f"--dir={options.root}"]
     for direction in options.directions:
         yield [f"--direction={direction}"]
     for name in _VALUES:
-        if (value := getattr(options, name)) != getattr(RunOptions, name):
+        if (value := getattr(options, name)) != getattr(RunnerConfig, name):
             text = str(value).removesuffix(".0") if isinstance(value, float) else value
             yield [f"--{name.replace('_', '-')}={text}"]
     for name in ("isolate", "pause"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import UsageError
-from ..study.run_options import RunOptions
+from ..study.config import RunnerConfig
 from .batch_script import STORAGE_VARIABLE
 
 WARNING_SECONDS = 60
@@ -50,7 +50,7 @@ def job_name(resources: Resources, study: str) -> str:
     return resources.job_name or "trialyard-" + re.sub(r"[^\w.-]+", "_", study, flags=re.ASCII)[:60]
 
 
-def directives(resources: Resources, run: RunOptions, study: str, *, secret: bool) -> list[str]:
+def directives(resources: Resources, run: RunnerConfig, study: str, *, secret: bool) -> list[str]:
     named = dict(resources.named)
     extra = [option for text in resources.extra for option in _split(text)]
     ranks, gpus = run.nproc_per_trial, _gpus(named)
@@ -98,7 +98,7 @@ def _gpus(named: Mapping[str, str | int | None]) -> int | None:
     return int(found[1]) if found else None
 
 
-def fit_grace(resources: Resources, run: RunOptions) -> tuple[Resources, RunOptions]:
+def fit_grace(resources: Resources, run: RunnerConfig) -> tuple[Resources, RunnerConfig]:
     """Make the warning signal and ``--grace`` fit each other, whichever of them was given."""
     if not resources.signal:
         return resources, run

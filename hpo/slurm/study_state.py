@@ -7,13 +7,16 @@ from socket import gethostname
 
 from optuna.trial import FrozenTrial
 
+from ...storage.overview import count_trials
 from ...storage.queue import claims, leases, runners, slurm_arrays
 from ...storage.queue.runners import Heartbeat, Stop
 from ...storage.queue.slurm_arrays import Submission
-from ...storage.rows import study_identity
+from ...storage.rows import study_rows
 from ...storage.sql.connection import Session
-from ...storage.status.overview import count_trials
+from ..errors import UsageError
+from ..study.locator import StudyLocator
 from ..study.paused import prune_at_end
+from . import commands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,7 @@ class StudyState:
 
 def read_study_state(session: Session, known: Submission, job: str) -> StudyState:
     submission = slurm_arrays.read(session, known)
-    key = study_identity.find_study(session, submission.study_name)
+    key = study_rows.find_study(session, submission.study_name)
     if key is None:
         return StudyState(submission=submission)
     held = [lease for lease, running in leases.held_leases(session, key).items() if running]
@@ -46,7 +49,7 @@ def read_study_state(session: Session, known: Submission, job: str) -> StudyStat
     if own and working and submission.deadline is None and own.runner.seconds_left is not None:
         slurm_arrays.start_clock(session, submission, own.runner.seconds_left)
         submission = slurm_arrays.read(session, known)
-    budget, counts = study_identity.read_budget(session, key), count_trials(session, key.study_id)
+    budget, counts = study_rows.read_budget(session, key), count_trials(session, key.study_id)
     epochs = claims.epochs_spent(session, key)
     return StudyState(
         submission=submission,
@@ -71,7 +74,7 @@ def follow_runner(session: Session, known: Submission, job: str) -> None:
 
 def unfinished(session: Session, state: StudyState) -> int:
     """How many trials were begun and have no live runner. All of them are queued afterwards."""
-    key = study_identity.find_study(session, state.submission.study_name)
+    key = study_rows.find_study(session, state.submission.study_name)
     if key is None:
         return 0
     held = leases.held_leases(session, key)
@@ -84,7 +87,7 @@ def unfinished(session: Session, state: StudyState) -> int:
 
 def prune_paused(session: Session, known: Submission) -> list[FrozenTrial]:
     """The array's time may run out while none of its jobs has a runner."""
-    key = study_identity.find_study(session, known.study_name)
+    key = study_rows.find_study(session, known.study_name)
     return [] if key is None else prune_at_end(session, key)
 
 
@@ -92,3 +95,30 @@ def _own(live: list[Heartbeat], job: str) -> Heartbeat | None:
     """The job's runner from before a requeue may still look alive, on another node."""
     own = (seen for seen in live if seen.runner.job == job and seen.runner.host == gethostname())
     return next(own, None)
+
+
+# Which study ``stop`` means, when that study may so far be nothing but pending jobs.
+
+
+def meant(locator: StudyLocator) -> tuple[str, list[Submission]]:
+    """The study's name, and its arrays."""
+    arrays, studies = locator.read(slurm_arrays.still_open), locator.study_names()
+    unborn = {a.study_name for a in arrays if a.study_name not in studies and _may_be_queued(a)}
+    names = [*studies, *sorted(unborn)]
+    if locator.study in unborn or (locator.study is None and unborn and len(names) == 1):
+        name = locator.study or names[0]
+    elif unborn and locator.study not in studies:
+        fault = (
+            f"There is no study {locator.study!r}" if locator.study else "There are several studies"
+        )
+        raise UsageError(f"{fault}. Choose one of {', '.join(map(repr, names))} with --study.")
+    else:
+        name = locator.key.name
+    return name, [array for array in arrays if array.study_name == name]
+
+
+def _may_be_queued(array: Submission) -> bool:
+    try:
+        return bool(commands.states(array.job, array.job_name))
+    except commands.SlurmError:
+        return True

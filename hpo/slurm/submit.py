@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
+import ast
 import os
+import re
 import secrets
 import shlex
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from sqlalchemy.engine import URL
+
 from ...observers.formatting import escape_controls
 from ...storage.queue import slurm_arrays
 from ...storage.queue.slurm_arrays import Submission
+from ...storage.rows import study_rows
 from ...storage.snapshots import Budget
+from ...storage.sql.connection import Session
 from ...storage.sql.schema import open_database
-from ...storage.sql.url import has_secret, shown
-from ..doctor.checks import as_warnings, starting_warnings
-from ..doctor.slurm import check_reach_of_jobs
+from ...storage.sql.url import has_secret, parse_url, scrub, shown
+from ..devices import VARIABLES
+from ..doctor.checks import as_warnings, check_reach_of_jobs, starting_warnings
 from ..errors import UsageError
-from ..study.join import check_writable
-from ..study.run_options import RunOptions
-from ..study.starting_points import baseline_of, find_earlier
-from ..supervisor.gpu_discovery import VARIABLES
+from ..script.objective_checks import check_definition
+from ..study.config import (
+    RunnerConfig,
+    ScriptSettings,
+    StudyConfig,
+    check_directions,
+    is_sweep_file,
+    joined_settings,
+)
+from ..study.join import (
+    baseline_of,
+    check_study_name,
+    check_writable,
+    find_earlier,
+    needs_direction,
+)
 from . import commands
 from .batch_script import STORAGE_VARIABLE, Batch, log_pattern, render
-from .preflight import check_no_password, check_study, scan_script, shared_url
 from .resources import Resources, directives, fit_grace, job_name, value_of
 
 LOG_FOLDER = "slurm"
@@ -45,7 +63,7 @@ class Request:
     """Making one refuses all that can be told without the database or Slurm."""
 
     def __init__(
-        self, run: RunOptions, resources: Resources, setup: tuple[str, ...], idle_seconds: float
+        self, run: RunnerConfig, resources: Resources, setup: tuple[str, ...], idle_seconds: float
     ) -> None:
         resources, run = fit_grace(resources, run)
         self._run, self._resources = run, resources
@@ -166,3 +184,106 @@ def _check_log_folders(options: list[str]) -> None:
             raise UsageError(
                 f"The folder of sbatch's {name}, {folder}, does not exist. Make it first."
             )
+
+
+# What ``submit`` can know before any job has waited in the queue.
+#
+# The user's file is read but never run: it may need the job's set-up lines, or a GPU.
+
+
+_PASSWORD_VARIABLE = re.compile(
+    r"\b(PGPASSWORD|MYSQL_PWD)=|^--[\w-]*(password|passwd|secret|db[_-]pass|pwd)(=|$)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptScan:
+    study: str
+    """Its likely name. The first job to join it puts that right."""
+    only_objective: bool
+    """Whether the file surely says nothing about its study, other than ``directions``."""
+    directions: tuple[str, ...] = ()
+    """A sweep file's."""
+
+
+def shared_url(options: RunnerConfig) -> URL:
+    url = parse_url(options.storage) if options.storage else None
+    if url is None or url.get_backend_name() == "sqlite":
+        raise UsageError(
+            "Jobs on several nodes cannot share SQLite, which is "
+            f"{'this' if url else 'the default'} storage. Name a PostgreSQL or MariaDB database "
+            "that the nodes can reach: export TRIALYARD_STORAGE=postgresql://USER@HOST/NAME. "
+            "`submit` does not read a storage that the script names."
+        )
+    return url
+
+
+def check_no_password(typed: Iterable[str]) -> None:
+    """A value that the shell will fetch, as in ``PGPASSWORD=$(cat FILE)``, is none."""
+    for text in typed:
+        literal = re.sub(r"""\w+=["']?\$\S*|\S*:\$\S*""", "", text)
+        if scrub(literal) != literal or _PASSWORD_VARIABLE.search(literal):
+            raise UsageError(
+                "An argument or a set-up line holds a password, which would be written into the "
+                "batch script. Export it before `trialyard submit`: the jobs inherit variables."
+            )
+
+
+def scan_script(options: RunnerConfig) -> ScriptScan:
+    file = options.target.file
+    if is_sweep_file(file):
+        return _scan_sweep(options)
+    try:
+        tree = ast.parse(file.read_bytes(), file.name)
+    except (SyntaxError, ValueError, OSError) as error:
+        raise UsageError(f"{file.name} cannot be read as Python: {error}. Mend it first.") from None
+    if options.target.name:
+        check_definition(file, tree, options.target.name)
+    nodes = [] if options.target.name else list(ast.walk(tree))
+    names = {
+        str(keyword.value.value)
+        for call in nodes
+        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("_study")
+        for keyword in call.keywords
+        if keyword.arg == "study_name" and isinstance(keyword.value, ast.Constant)
+    }
+    name = options.study or (names.pop() if len(names) == 1 else None) or options.target.stem
+    check_study_name(name)
+    defined = any(isinstance(n, ast.FunctionDef) and n.name == "objective" for n in nodes)
+    used = any(
+        (isinstance(n, ast.Name) and n.id == "objective")
+        or (isinstance(n, ast.Attribute) and n.attr == "optimize")
+        for n in nodes
+    )
+    return ScriptScan(
+        study=name, only_objective=bool(options.target.name) or (defined and not used)
+    )
+
+
+def _scan_sweep(options: RunnerConfig) -> ScriptScan:
+    from ..study.sweep import read_sweep
+
+    # A job's set-up lines may be what puts the program on the PATH.
+    direction = read_sweep(options.target, options.arguments, on_path=False).direction
+    name = options.study or options.target.file.stem
+    check_study_name(name)
+    return ScriptScan(study=name, only_objective=True, directions=(direction,) if direction else ())
+
+
+def check_study(session: Session, options: RunnerConfig, scan: ScriptScan) -> Budget:
+    """Refuse what each job would. Returns the study's budget so far."""
+    name = scan.study
+    key = study_rows.find_study(session, name)
+    if key is None:
+        if scan.only_objective and not (options.directions or scan.directions):
+            raise needs_direction(name)
+        return Budget()
+    if scan.only_objective or options.study:
+        script = ScriptSettings(has_study=not scan.only_objective, directions=scan.directions)
+        stored = StudyConfig.load(study_rows.system_attrs.get(session, key.study_id))
+        if stored:
+            joined_settings(name, stored, options, script)
+        has = tuple(d.name.lower() for d in study_rows.directions_of(session, key.study_id))
+        check_directions(name, has, stored.flags if stored else (), options, script)
+    return study_rows.read_budget(session, key)

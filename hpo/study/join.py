@@ -8,46 +8,55 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
-from ...storage.files.trial_folders import study_folder_name
 from ...storage.optuna_private import FIXED_PARAMS
 from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.overview import count_trials, rank
 from ...storage.queue.claims import epochs_spent
-from ...storage.rows import study_identity, study_rows
-from ...storage.rows.study_identity import StudyKey
+from ...storage.rows import study_rows
+from ...storage.rows.study_rows import StudyKey
 from ...storage.rows.trial_cache import StudyCache, as_states
-from ...storage.rows.trial_writes import insert_trial
+from ...storage.rows.trial_rows import insert_trial, read_in_order, read_study
 from ...storage.snapshots import Budget, Counts
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.encoding import store_json
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file, sqlite_url
-from ...storage.status.overview import count_trials
+from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
-from .changed_question import old_answer_refusal, what_changed
+from ..policy.pausing import EARLIER_SETTINGS
+from .compatibility import old_answer_refusal, what_changed
+from .config import (
+    RunnerConfig,
+    ScriptSettings,
+    StudyConfig,
+    check_directions,
+    first_settings,
+    joined_settings,
+    raised_budget,
+)
+from .enqueue import parse_words, waiting_trial
 from .locator import DATABASE_FILE
-from .run_options import RunOptions
-from .script_settings import ScriptSettings
-from .settings import Settings, check_directions, first_settings, joined_settings, raised_budget
-from .starting_points import baseline_of, no_earlier_study, queue_baseline, start_from
+from .param_values import KnownParams
 
 
 @dataclass(frozen=True, kw_only=True)
 class JoinedStudy:
     key: StudyKey
     directions: tuple[str, ...]
-    settings: Settings
+    settings: StudyConfig
     budget: Budget
     joined_at: float
     """By the database's clock."""
     notes: tuple[str, ...]
     counts: Counts = field(default_factory=Counts)
     """Of its trials, as this runner joined it."""
-    before: tuple[Settings, Budget] | None = None
+    before: tuple[StudyConfig, Budget] | None = None
     """What it held until then, if a runner had joined it before."""
     refusal_if_idle: str | None = None
     """What to say if no trial turns out to be left, as in a grid that is exhausted."""
@@ -69,7 +78,7 @@ def check_writable(root: Path) -> None:
         ) from None
 
 
-def join(options: RunOptions, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
+def join(options: RunnerConfig, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
     name = options.study or script.study or options.target.stem
     check_study_name(name)
     storage = options.storage or script.storage
@@ -86,18 +95,20 @@ def join(options: RunOptions, script: ScriptSettings) -> tuple[Database, JoinedS
     )
 
 
-def _join(session: Session, name: str, options: RunOptions, script: ScriptSettings) -> JoinedStudy:
+def _join(
+    session: Session, name: str, options: RunnerConfig, script: ScriptSettings
+) -> JoinedStudy:
     wanted = [StudyDirection[word.upper()] for word in options.directions or script.directions]
     study_id, created = study_rows.create(session, name, wanted)
     if created and not wanted:
         raise needs_direction(name)
-    key = study_identity.register(session, study_id)
+    key = study_rows.register(session, study_id)
     system_attrs = study_rows.system_attrs.get(session, study_id)
     if attrs.CONFIRMATION in system_attrs:
         raise UsageError(
             f"Study {name!r} holds the runs of `trialyard confirm`. Choose another --study."
         )
-    stored = Settings.load(system_attrs)
+    stored = StudyConfig.load(system_attrs)
     folder = study_folder_name(name, key.uuid)
     if stored is None:
         settings = first_settings(options, script, folder)
@@ -109,7 +120,7 @@ def _join(session: Session, name: str, options: RunOptions, script: ScriptSettin
     check_directions(name, directions, settings.flags, options, script)
 
     trials = options.trials if "trials" in settings.flags else script.trials
-    old_budget = study_identity.read_budget(session, key)
+    old_budget = study_rows.read_budget(session, key)
     budget, notes = raised_budget(old_budget, Budget(trials=trials, epochs=options.total_epochs))
     if options.baseline:
         queue_baseline(session, study_id, baseline_of(options))
@@ -159,7 +170,7 @@ def _join(session: Session, name: str, options: RunOptions, script: ScriptSettin
 def undo_joining(session: Session, study: JoinedStudy) -> bool:
     """For a refusal that comes late. It does nothing, and says so, if a trial has ended since."""
     study_id = study.key.study_id
-    study_identity.read_budget(session, study.key, lock=True)
+    study_rows.read_budget(session, study.key, lock=True)
     is_unchanged = count_trials(session, study_id).done == study.counts.done
     if is_unchanged and study.before:
         settings, budget = study.before
@@ -167,7 +178,7 @@ def undo_joining(session: Session, study: JoinedStudy) -> bool:
     return is_unchanged
 
 
-def _store(session: Session, study_id: int, settings: Settings, budget: Budget) -> None:
+def _store(session: Session, study_id: int, settings: StudyConfig, budget: Budget) -> None:
     study_rows.system_attrs.set(session, study_id, attrs.SETTINGS, settings.stored())
     study_rows.system_attrs.set(session, study_id, attrs.BUDGET, asdict(budget))
 
@@ -213,3 +224,63 @@ def needs_direction(name: str) -> UsageError:
         f"Study {name!r} is new, and a direction is never guessed. "
         "Add --direction minimize or --direction maximize."
     )
+
+
+# ``--baseline`` and ``--from``: the trials that a study starts with.
+
+
+def baseline_of(options: RunnerConfig) -> dict[str, Any]:
+    """The values get their types when the objective asks for them."""
+    try:
+        return parse_words(options.baseline, KnownParams(()))
+    except UsageError as error:
+        cause = str(error).replace(" A file needs --from.", "").partition(" For several trials")[0]
+        raise UsageError(f"--baseline {cause}") from None
+
+
+def find_earlier(session: Session, name: str, own_name: str) -> int:
+    found = study_rows.find(session, name)
+    if name == own_name:
+        raise UsageError(f"--from {name!r} names this very study. Name the new one with --study.")
+    if found is None:
+        raise no_earlier_study(name)
+    return found
+
+
+def no_earlier_study(name: str) -> UsageError:
+    return UsageError(
+        f"--from {name!r} names no study in this database. `trialyard list` shows those there are."
+    )
+
+
+def queue_baseline(session: Session, study_id: int, params: dict[str, Any]) -> None:
+    trials = read_study(session, study_id, curves=False)
+    for trial in trials:
+        is_same = trial.system_attrs.get(FIXED_PARAMS) == params
+        if is_same and trial.user_attrs.get(attrs.BASELINE) and trial.state is not TrialState.FAIL:
+            return
+    trial = waiting_trial(params, {attrs.BASELINE: True, attrs.NO_PRUNE: True})
+    insert_trial(session, study_id, trial, datetime.now())
+
+
+def start_from(session: Session, study_id: int, own_name: str, name: str) -> list[str]:
+    """Queue the earlier study's best settings. Returns notes for the user."""
+    if study_rows.system_attrs.get(session, study_id).get(attrs.FROM) == name:
+        return []
+    ranking = rank(session, find_earlier(session, name, own_name))
+    own = read_study(session, study_id, curves=False)
+    known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
+    ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
+    queued: list[dict[str, Any]] = []
+    for earlier in read_in_order(session, ids, curves=False):
+        if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
+            queued.append(earlier.params)
+            trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})
+            if earlier.params not in known:
+                insert_trial(session, study_id, trial, datetime.now())
+    if not queued:
+        return [
+            f"Warning: study {name!r} has no complete trial, so none of its settings is queued."
+        ]
+    study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
+    return [f"Starting from study {name!r}: its best {len(queued)} settings come first."]

@@ -15,11 +15,9 @@ if TYPE_CHECKING:
     from sqlalchemy.engine import URL
 
     from ...storage.optuna_storage import Storage
-    from ...storage.rows.study_identity import StudyKey
+    from ...storage.rows.study_rows import StudyKey
     from ...storage.sql.connection import Session
-    from .run_options import RunOptions
-    from .script_settings import ScriptSettings
-    from .settings import Settings
+    from .config import RunnerConfig, ScriptSettings, StudyConfig
 
 T = TypeVar("T")
 
@@ -73,12 +71,12 @@ class StudyLocator:
     def key(self) -> StudyKey:
         """The study that is meant."""
         from ...storage.queue import slurm_arrays
-        from ...storage.rows import study_identity, study_rows
+        from ...storage.rows import study_rows
 
         names = self.read(study_rows.listed_names)
         name = names[0] if self.study is None and len(names) == 1 else self.study
         exists = name in self.read(study_rows.all_names).values()
-        key = self.read(lambda s: study_identity.find_study(s, str(name))) if exists else None
+        key = self.read(lambda s: study_rows.find_study(s, str(name))) if exists else None
         if key is not None:
             return key
         for array in self.read(slurm_arrays.still_open):
@@ -97,11 +95,11 @@ class StudyLocator:
         raise UsageError(f"There is no study {name!r}. {hint}")
 
     @cached_property
-    def settings(self) -> Settings | None:
+    def settings(self) -> StudyConfig | None:
         """``None`` for a study that no runner has joined."""
-        from .settings import Settings
+        from .config import StudyConfig
 
-        return Settings.load(self.opened.get_study_system_attrs(self.key.study_id))
+        return StudyConfig.load(self.opened.get_study_system_attrs(self.key.study_id))
 
     def trial_id(self, number: int) -> int:
         try:
@@ -125,7 +123,7 @@ class StudyLocator:
         return file if file and not file.exists() else None
 
 
-def study_of_script(options: RunOptions, script: ScriptSettings) -> StudyLocator:
+def study_of_script(options: RunnerConfig, script: ScriptSettings) -> StudyLocator:
     """The one that ``run`` would join with this script, or else the only one."""
     locator = StudyLocator(root=options.root, storage=options.storage or script.storage)
     stem = options.target.stem

@@ -1,4 +1,4 @@
-"""Ending trials that are paused, which no worker holds."""
+"""TrialResult trials that are paused, which no worker holds."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from pathlib import Path
 
 from optuna.trial import FrozenTrial
 
-from ...observers.tensorboard.hparams import has_row, record_trial
+from ...observers.tensorboard import has_row, record_trial
 from ...storage import attrs
-from ...storage.queue import paused, runners
-from ...storage.rows.study_identity import StudyKey, read_budget
+from ...storage.queue import claims, runners
+from ...storage.rows.study_rows import StudyKey, read_budget
 from ...storage.sql.connection import Session
 from .locator import StudyLocator
 
@@ -27,8 +27,8 @@ def prune_at_end(
         has_time = seen.runner.seconds_left is None or seen.runner.seconds_left > 1
         if seen.live and seen.runner.id != own_runner and has_time and not seen.stop:
             return []
-    reasons = dict.fromkeys(paused.paused_trials(session, key), "paused when the study ended")
-    return paused.prune(session, key, reasons)
+    reasons = dict.fromkeys(claims.paused_trials(session, key), "paused when the study ended")
+    return claims.prune(session, key, reasons)
 
 
 def record_pruned(root: Path, trials: Iterable[FrozenTrial]) -> None:

@@ -11,18 +11,18 @@ from dataclasses import dataclass, field, replace
 
 from ...storage.errors import StorageError
 from ...trials.command.failures import one_command_for_all_ranks
+from ..devices import VARIABLES
 from ..errors import UsageError
-from ..ipc.messages import Assignment, FatalError, Launch, Loaded, Shutdown
 from ..ranks.leader import Leader, RankFailure
 from ..script.after_optimize import pass_on_ctrl_c, warn_of_later_optimize
 from ..script.habits import ScriptHabits
 from ..script.loader import ScriptError, run_file, user_traceback
 from ..script.setup_files import SetUpFiles
 from ..script.spec import ObjectiveSpec
-from ..supervisor.gpu_discovery import VARIABLES
-from ..sweep import is_sweep_file
+from ..study.config import is_sweep_file
 from . import lingering_threads
 from .hard_exit import await_kill
+from .messages import Assignment, FatalError, Launch, Loaded, Shutdown
 from .sampler_factory import SamplerFactory
 from .supervisor_connection import SupervisorConnection
 from .worker import Worker

@@ -16,25 +16,29 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState
 
-from ...observers.tensorboard.hparams import record_trial
-from ...storage import attrs
-from ...storage.files import trial_folders
-from ...storage.files.artifacts import link_artifact
+from ...observers.tensorboard import record_trial
+from ...storage import attrs, trial_folders
 from ...storage.optuna_private import FIXED_PARAMS, is_stopped
-from ...storage.rows.trial_writes import Changes
+from ...storage.overview import trial_status
+from ...storage.rows.trial_rows import Changes
 from ...storage.sql.encoding import store_json
-from ...storage.status.overview import trial_status
-from ...storage.worker.worker_storage import WorkerStorage
-from ...storage.worker.write_buffer import WriteBuffer
+from ...storage.trial_folders import link_artifact
+from ...storage.worker_storage import WorkerStorage
+from ...storage.write_buffer import WriteBuffer
 from ...trials.command.failures import EveryTrialWouldFail
 from ...trials.context import Interrupted, TrialInfo, running
 from ...trials.early_stopping import Direction
-from ...trials.ending import BadResult, Ending, checked_values, ending_after, ending_with
-from ...trials.error_kinds import corrupts_cuda_context, is_pruning
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
-from ...trials.report_driver import ReportDriver
+from ...trials.result import (
+    BadResult,
+    TrialResult,
+    checked_values,
+    corrupts_cuda_context,
+    is_pruning,
+    result_after,
+    result_with,
+)
 from ...trials.seeding import seed_trial, trial_seed
-from ..ipc.messages import Notice, Returned, Started, TrialError
 from ..policy.pruner import CurvePruner
 from ..ranks.leader import Leader, RankFailure
 from ..ranks.leader_events import LeaderEvents
@@ -42,16 +46,18 @@ from ..ranks.marked_output import marked_as_rank_0
 from ..script.fixed_params import type_queued_values
 from ..script.loader import user_traceback
 from ..script.spec import ObjectiveSpec
-from ..study.changed_question import changed_space_refusal
+from ..study.compatibility import changed_space_refusal
+from ..study.config import RunnerConfig
 from ..study.join import JoinedStudy
-from ..study.run_options import RunOptions
 from . import output
 from .epoch_totals import epoch_totals
 from .gpu_check import GpuCheck
 from .hard_exit import await_kill
 from .host import WorkerHost
+from .messages import Notice, Returned, Started, TrialError
 from .observed_trial import observe_trial
 from .pausing import Pausing
+from .plain_reports import PlainReports
 from .sampling_lock import SamplingLock
 from .supervisor_connection import SupervisorConnection
 
@@ -82,7 +88,7 @@ class Attempt(LeaderEvents):
         storage: WorkerStorage,
         buffer: WriteBuffer,
         spec: ObjectiveSpec,
-        options: RunOptions,
+        options: RunnerConfig,
         study: JoinedStudy,
         pausing: Pausing,
         leader: Leader | None,
@@ -132,7 +138,12 @@ class Attempt(LeaderEvents):
     def check(self) -> None:
         # Within a run the tracker asks for itself, at moments when it can save first.
         host = self._host
-        if host and self._buffer.in_objective and not host.has_open_run and host.must_leave():
+        if (
+            host
+            and self._buffer.in_objective
+            and not any(run.is_open for run in host.runs)
+            and host.should_interrupt()
+        ):
             raise Interrupted
 
     def on_suggest(self, name: str, value: Any) -> None:
@@ -167,7 +178,7 @@ class Attempt(LeaderEvents):
             eta = None if progress.eta_seconds is None else round(progress.eta_seconds, 1)
             self._note({attrs.EPOCH: host.epochs_done, attrs.ETA_SECONDS: eta})
 
-    def _run_objective(self, trial: optuna.Trial) -> Ending:
+    def _run_objective(self, trial: optuna.Trial) -> TrialResult:
         host = self._host = self._prepare(trial)
         self._buffer.in_objective = True
         try:
@@ -183,7 +194,7 @@ class Attempt(LeaderEvents):
         if self._buffer.abandoned:  # The objective caught it, and what it returned means nothing.
             raise Interrupted
         values = checked_values(result, len(self._study.directions))
-        return ending_with(values, host.ending)
+        return result_with(values, host.result)
 
     def _call_objective(self, trial: optuna.Trial, host: WorkerHost) -> Any:
         objective, seed = (
@@ -258,10 +269,10 @@ class Attempt(LeaderEvents):
         seed_trial(seed)
         return host
 
-    def _report_driver(self) -> ReportDriver:
+    def _report_driver(self) -> PlainReports:
         complete = self._storage.known_trials(TrialState.COMPLETE)[-20:]
         seconds = [status.seconds for status in map(trial_status, complete) if status.seconds]
-        return ReportDriver(
+        return PlainReports(
             self._buffer.lease.number,
             cast(Direction, self._study.directions[0]),
             epochs=max((len(trial.intermediate_values) for trial in complete), default=0),
@@ -286,7 +297,7 @@ class Attempt(LeaderEvents):
             system_attrs=_stored({attrs.PAUSED_AT: epoch}),
         )
 
-    def _advise(self, host: WorkerHost, ending: Ending) -> None:
+    def _advise(self, host: WorkerHost, ending: TrialResult) -> None:
         trial, settings = self._buffer.trial, self._study.settings
         can_pause = self._could_pause and any(run.can_pause for run in host.runs)
         if settings.pause and not can_pause and not ending.failed:
@@ -304,15 +315,15 @@ class Attempt(LeaderEvents):
                     self._supervisor.send(Notice(f"Warning: --baseline {what.format(listed)}."))
 
     def _seconds(self) -> float:
-        before = self._host.seconds_before if self._host else 0.0
+        before = sum(run.seconds_before for run in self._host.runs) if self._host else 0.0
         return round(time.monotonic() - self._began + before, 3)
 
-    def _ending_after(self, error: BaseException) -> Ending:
+    def _ending_after(self, error: BaseException) -> TrialResult:
         # An objective may turn any exception into TrialPruned.
         cause = error.__context__ if is_pruning(error) else error
         if "DataLoader worker" in str(cause):
             self._supervisor.sleep(SIGNAL_DELAY_SECONDS)
-        if self._buffer.abandoned or (cause and self._supervisor.must_leave(self._buffer)):
+        if self._buffer.abandoned or (cause and self._supervisor.should_interrupt(self._buffer)):
             raise Interrupted from None
         if isinstance(error, RankFailure):
             if (ended := error.ended).ending is None:
@@ -320,7 +331,7 @@ class Attempt(LeaderEvents):
             if ended.ending.failed:
                 self.error = TrialError(reason=str(ended.ending.reason), traceback=ended.traceback)
             return ended.ending
-        ending = ending_after(self._host.ending if self._host else None, error)
+        ending = result_after(self._host.result if self._host else None, error)
         if ending.failed:
             shown = "" if isinstance(error, BadResult) else user_traceback(error)
             expected = isinstance(error, self._spec.catch)
@@ -332,7 +343,7 @@ class Attempt(LeaderEvents):
             output.note(shown or self.error.reason)
         return ending
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, ending: TrialResult) -> None:
         host, trial = self._host, self._buffer.trial
         reason = ending.reason if ending.failed or attrs.REASON not in trial.user_attrs else None
         self._note(

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...trials.batches import default_device
-from ..ipc.messages import DeviceInUse, Notice
-from ..supervisor.gpu_discovery import CUDA, VARIABLES, driver_cuda_version, visibility_variable
+from ..devices import CUDA, VARIABLES, driver_cuda_version, visibility_variable
+from .messages import DeviceInUse, Notice
 
 _OTHER_BUILD = "Install another build of torch"
 

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ...storage import attrs
-from ...storage.rows.trial_writes import Changes
+from ...storage.rows.trial_rows import Changes
 from ...storage.snapshots import LiveProgress
 from ...storage.sql.encoding import store_json
-from ...storage.worker.write_buffer import WriteBuffer
-from ...trials.context import Host, TrialInfo
-from ...trials.ending import Verdict
-from ...trials.report_driver import ReportDriver
-from ...trials.state import RunState
-from ..ipc.messages import Progressed
-from ..policy.scheduler import Action
+from ...storage.write_buffer import WriteBuffer
+from ...trials.context import Decision, EpochResult, TrialContext, TrialInfo
 from ..ranks.leader import Leader
+from .messages import Progressed
+from .observed_trial import ObservedTrial
 from .pausing import Pausing
+from .plain_reports import PlainReports
 from .supervisor_connection import SupervisorConnection
 
 
-class WorkerHost(Host):
+class WorkerHost(TrialContext):
     draws_progress = True
+    info: TrialInfo
 
     def __init__(
         self,
         info: TrialInfo,
         supervisor: SupervisorConnection,
         buffer: WriteBuffer,
-        reports: ReportDriver,
+        reports: PlainReports,
         after_progress: Callable[[], None],
         pausing: Pausing,
         may_pause: bool,
@@ -49,25 +49,28 @@ class WorkerHost(Host):
     def epochs_done(self) -> int:
         return super().epochs_done if self.runs else self.reports.state.done
 
-    def must_leave(self) -> bool:
-        if self._supervisor.must_leave(self._buffer):
+    def should_interrupt(self) -> bool:
+        if self._supervisor.should_interrupt(self._buffer):
             self._buffer.abandoned = True
             if self._leader:
                 self._leader.tell_to_leave()
         return self._buffer.abandoned
 
-    def scheduler_verdict(self, run: RunState) -> Verdict | None:
-        trial = self._buffer.trial
-        if not (self._may_pause and run.can_pause):
-            return None
+    def stock(self, trial: Any) -> Any:
+        return trial.stock if isinstance(trial, ObservedTrial) else trial
+
+    def judge(self, result: EpochResult) -> Decision:
+        trial, run = self._buffer.trial, result.run
+        if not ((self._may_pause and run.can_pause) or trial.user_attrs.get(attrs.NO_PRUNE)):
+            return super().judge(result)
         was_just_resumed = trial.system_attrs.get(attrs.PAUSED_AT) == run.done
         if was_just_resumed or trial.user_attrs.get(attrs.NO_PRUNE):
-            return Verdict.CONTINUE
+            return Decision.CONTINUE
         decision = self._pausing.on_result(trial)
-        if decision.action is Action.PRUNE and decision.reason:
+        if decision.decision is Decision.PRUNE and decision.reason:
             self._buffer.add(Changes(user_attrs={attrs.REASON: store_json(decision.reason)}))
         self.pause_reason = decision.reason
-        return Verdict[decision.action.name]
+        return decision.decision
 
     def on_paused(self) -> None:
         self.is_paused = self._buffer.abandoned = True

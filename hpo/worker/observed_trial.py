@@ -80,6 +80,12 @@ class ObservedTrial(optuna.Trial):
     suggest_int = _suggesting(optuna.Trial.suggest_int)
     suggest_categorical = _suggesting(optuna.Trial.suggest_categorical)
 
+    @property
+    def stock(self) -> optuna.Trial:
+        trial = object.__new__(optuna.Trial)
+        trial.__dict__ = self.__dict__
+        return trial
+
     def report(self, value: float, step: int) -> None:
         self.events.check()
         if self._is_new(value, step):

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.formatting import escape_controls
-from ...storage.files.trial_folders import DRAFT_SUFFIX
 from ...storage.queue.leases import Lease
 from ...storage.sql.url import scrub
-from ..study.run_options import RunOptions
+from ...storage.trial_folders import DRAFT_SUFFIX
+from ..study.config import RunnerConfig
 
 _libc = ctypes.CDLL(None)
 
@@ -84,7 +84,7 @@ def captured(log: Path, heading: str) -> Iterator[None]:
             os.close(saved)
 
 
-def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunOptions) -> str:
+def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunnerConfig) -> str:
     """Parameters that are not known yet follow as they are drawn."""
     command = shlex.join(["trialyard", "run", *options.target.words, *_arguments(options)])
     lines = [
@@ -105,7 +105,7 @@ def parameter_line(name: str, value: Any) -> str:
     return escape_controls(f"{PARAMETER_PREFIX}{name} = {value!r}")
 
 
-def _arguments(options: RunOptions) -> list[str]:
+def _arguments(options: RunnerConfig) -> list[str]:
     """The script's own arguments, without the values of those named like a secret."""
     shown, hide_next = [], False
     for word in options.arguments:

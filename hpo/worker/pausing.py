@@ -12,14 +12,13 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
-from ...storage.files.transient_errors import retried
-from ...storage.files.trial_folders import has_checkpoint, trial_folder
 from ...storage.queue.claims import Choice, StudyLeft
-from ...storage.worker.worker_storage import WorkerStorage
+from ...storage.trial_folders import has_checkpoint, retried, trial_folder
+from ...storage.worker_storage import WorkerStorage
 from ..errors import UsageError
-from ..policy.scheduler import DEFAULT_MAX_PAUSED, UNREACHABLE, BudgetLeft, Decision, PauseScheduler
+from ..policy.pausing import DEFAULT_MAX_PAUSED, UNREACHABLE, BudgetLeft, PauseScheduler, Ruling
+from ..study.config import StudyConfig
 from ..study.paused import record_pruned
-from ..study.settings import Settings
 from .sampling_lock import exhaustion_test
 
 
@@ -28,7 +27,7 @@ class Pausing:
         self,
         study: optuna.Study,
         storage: WorkerStorage,
-        settings: Settings,
+        settings: StudyConfig,
         root: Path,
         runner: str,
     ) -> None:
@@ -51,7 +50,7 @@ class Pausing:
         if what is not None:
             self._seconds[what].append(self._mark - before)
 
-    def on_result(self, trial: FrozenTrial) -> Decision:
+    def on_result(self, trial: FrozenTrial) -> Ruling:
         left = self._storage.study_left()
         decision = self._scheduler.on_result(self._study, trial, self._budget(left))
         self._prune(decision.prune, left)

@@ -15,12 +15,11 @@ from optuna.samplers import BaseSampler
 
 from .. import CurvePruner, CurveSampler
 from ..errors import UsageError
-from ..ipc.messages import Assignment
 from ..script.loader import ScriptError, load_function, user_traceback
 from ..script.sampler_seed import reseed_repeatably
 from ..script.spec import ObjectiveSpec
-from ..study.run_options import RunOptions, Target
-from ..study.settings import FROM_FACTORY, FROM_SCRIPT, Settings
+from ..study.config import FROM_FACTORY, FROM_SCRIPT, RunnerConfig, StudyConfig, Target
+from .messages import Assignment
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ _NEEDS = {"cmaes": "cmaes", "gp": "scipy", "qmc": "scipy"}
 class SamplerFactory:
     """Made before the study exists, so that a bad choice leaves no study behind."""
 
-    def __init__(self, options: RunOptions, spec: ObjectiveSpec) -> None:
+    def __init__(self, options: RunnerConfig, spec: ObjectiveSpec) -> None:
         self._options = options
         self._study = spec.study
         if isinstance(options.sampler, Target):
@@ -75,7 +74,7 @@ class SamplerFactory:
                 )
         return sampler
 
-    def pruner(self, settings: Settings) -> BasePruner:
+    def pruner(self, settings: StudyConfig) -> BasePruner:
         if settings.pruner == FROM_FACTORY and isinstance(self._options.pruner, Target):
             return _call(self._options.pruner, BasePruner, settings.seed)
         if settings.pruner.startswith(FROM_SCRIPT) and self._study:

@@ -14,12 +14,11 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
+from ...storage.errors import WaitState
 from ...storage.queue.leases import Lease
-from ...storage.worker.interruption import WaitState
-from ...storage.worker.write_buffer import WriteBuffer
-from ..ipc.channel import Channel
-from ..ipc.messages import DatabaseWait, Drain, Interrupt, LeaseRevoked
+from ...storage.write_buffer import WriteBuffer
 from .hard_exit import exit_process
+from .messages import Channel, DatabaseWait, Drain, Interrupt, LeaseRevoked
 from .output import flush
 
 T = TypeVar("T")
@@ -59,7 +58,7 @@ class SupervisorConnection:
     def interrupted(self) -> bool:
         return self.waits.interrupted
 
-    def must_leave(self, buffer: WriteBuffer) -> bool:
+    def should_interrupt(self, buffer: WriteBuffer) -> bool:
         revoked = self.revoked is not None and self.revoked == buffer.lease
         return self.waits.interrupted or buffer.lost or revoked
 

@@ -15,20 +15,20 @@ from optuna.trial import FrozenTrial
 from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_of
 from ...storage.optuna_storage import reopen
 from ...storage.queue.claims import NoTrial
-from ...storage.worker.worker_storage import WorkerStorage
-from ...storage.worker.write_buffer import WriteBuffer
+from ...storage.worker_storage import WorkerStorage
+from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
-from ..ipc.messages import Assignment, CallbackRaised, Ended, Idle, NoConnection, Proceed, Refused
 from ..ranks.leader import Leader
 from ..script.habits import ScriptHabits
 from ..script.loader import ScriptError, user_traceback
 from ..script.memory_pickle import pickle_with_trials
 from ..script.spec import ObjectiveSpec
 from ..script.trial_log import only_to_own_handlers
-from ..study.run_options import RunOptions
+from ..study.config import RunnerConfig
 from . import output
 from .attempt import Attempt, TrialFailed
 from .gpu_check import GpuCheck
+from .messages import Assignment, CallbackRaised, Ended, Idle, NoConnection, Proceed, Refused
 from .pausing import Pausing
 from .sampler_factory import SamplerFactory
 from .sampling_lock import exhaustion_test
@@ -43,7 +43,7 @@ class Worker:
     def __init__(
         self,
         supervisor: SupervisorConnection,
-        options: RunOptions,
+        options: RunnerConfig,
         assignment: Assignment,
         spec: ObjectiveSpec,
         factory: SamplerFactory,

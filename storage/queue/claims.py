@@ -1,21 +1,91 @@
-"""Giving a worker its next trial: the budget, the queue and the lease in one transaction."""
+"""The queue: giving a worker its next trial, within the budget, and keeping paused trials.
+
+To Optuna a paused trial is waiting, but the queue hands one out only when asked for it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import bindparam, exists, func, select
 
-from ..rows.study_identity import StudyKey, read_budget
-from ..rows.trial_writes import insert_trial, set_state
+from .. import attrs
+from ..rows.study_rows import StudyKey, read_budget
+from ..rows.trial_rows import Changes, insert_trial, lock_trial, read_trials, set_state, write_trial
 from ..sql import tables
 from ..sql.connection import Session, Statement
-from ..sql.tables import state_is, trials
-from . import leases, paused, runners
+from ..sql.encoding import store_json
+from ..sql.tables import literal, state_is, trials
+from . import leases, runners
 from .leases import Lease, is_held_in_study
+
+_lease, _attr = tables.leases.c, tables.user_attrs.c
+is_paused = (
+    (_lease.study == bindparam("uuid")) & (_lease.number == trials.c.number) & (_lease.paused == 1)
+)
+_ALL = Statement(
+    select(trials.c.number, trials.c.trial_id, _lease.attempt).where(
+        trials.c.study_id == bindparam("study_id"), state_is(TrialState.WAITING), is_paused
+    )
+)
+_MARK = Statement(
+    tables.leases.update()
+    .where(_lease.study == bindparam("uuid"), _lease.number == bindparam("trial"))
+    .values(paused=1)
+)
+_FORGET_OUTCOME = Statement(
+    tables.user_attrs.delete().where(
+        _attr.trial_id == bindparam("trial_id"),
+        _attr.key.in_([literal(attrs.OUTCOME), literal(attrs.REASON)]),
+    )
+)
+
+
+def paused_trials(session: Session, key: StudyKey) -> dict[int, tuple[int, int]]:
+    """By number: the trial's id, and the attempt that paused it."""
+    rows = session.all(_ALL, uuid=key.uuid, study_id=key.study_id)
+    return {number: (trial_id, attempt) for number, trial_id, attempt in rows}
+
+
+def pause(session: Session, lease: Lease, changes: Changes) -> None:
+    """Give the lease back, and leave the trial paused. It does nothing if the lease is lost."""
+    if leases.release(session, lease):
+        write_trial(session, lease.trial_id, changes, leases.database_time(session))
+        session.run(_MARK, uuid=lease.study.uuid, trial=lease.number)
+
+
+def forget_outcome(session: Session, trial_id: int) -> None:
+    """For a trial that goes on."""
+    session.run(_FORGET_OUTCOME, trial_id=trial_id)
+
+
+def prune(session: Session, key: StudyKey, reasons: Mapping[int, str]) -> list[FrozenTrial]:
+    """End those of these trials that are still paused. The study's row must be locked."""
+    waiting, ended = paused_trials(session, key), []
+    for number in sorted(reasons.keys() & waiting.keys()):
+        trial_id = waiting[number][0]
+        if lock_trial(session, trial_id)[0] is not TrialState.WAITING:
+            continue
+        (trial,) = read_trials(session, [trial_id])
+        # As in Optuna, a pruned trial's value is its last report.
+        last = [*trial.intermediate_values.values()][-1:]
+        noted = {attrs.OUTCOME: "pruned", attrs.REASON: reasons[number], attrs.ETA_SECONDS: 0.0}
+        changes = Changes(
+            user_attrs={name: store_json(value) for name, value in noted.items()},
+            values=[value for value in last if not math.isnan(value)],
+            state=TrialState.PRUNED,
+        )
+        write_trial(session, trial_id, changes, leases.database_time(session))
+        ended.append(trial)
+    return ended
+
+
+# Giving a worker its next trial: the budget, the queue and the lease in one transaction.
+
 
 _rows = tables.leases
 _in_study = trials.c.study_id == bindparam("study_id")
@@ -34,7 +104,7 @@ _SAMPLING = Statement(_held.where(_rows.c.sampling == 1))
 _EPOCHS = Statement(select(func.sum(_rows.c.epochs)).where(_rows.c.study == bindparam("uuid")))
 _STEPS = Statement(select(func.sum(_rows.c.steps)).where(_rows.c.study == bindparam("uuid")))
 _waiting = select(trials.c.trial_id, trials.c.number).where(
-    _in_study, state_is(TrialState.WAITING), ~exists().where(paused.is_paused)
+    _in_study, state_is(TrialState.WAITING), ~exists().where(is_paused)
 )
 _was_begun = (
     select(_rows.c.number)
@@ -83,7 +153,7 @@ def read_study_left(session: Session, key: StudyKey) -> StudyLeft:
     trials_left = epochs_left = None
     if budget.trials is not None:
         done, running = session.all(_TAKEN, uuid=key.uuid, study_id=key.study_id)[0]
-        taken = done + running + len(paused.paused_trials(session, key))
+        taken = done + running + len(paused_trials(session, key))
         trials_left = max(budget.trials - taken - count_interrupted(session, key), 0)
     if budget.epochs is not None:
         epochs_left = budget.epochs - epochs_spent(session, key)
@@ -136,7 +206,7 @@ def claim(
     where = {"uuid": key.uuid, "study_id": key.study_id}
     if not alive or (exhausted and session.all(_SAMPLING, uuid=key.uuid)[0][0]):
         return NoTrial.LATER
-    waiting, has_room = paused.paused_trials(session, key), True
+    waiting, has_room = paused_trials(session, key), True
     if budget.trials is not None:
         done, running = session.all(_TAKEN, **where)[0]
         has_room = done + running + len(waiting) < budget.trials
@@ -152,7 +222,7 @@ def claim(
             return NoTrial.NEEDS_CHOICE  # Another worker has got there first.
         found = trial_id, choice.resume
     if found is not None:
-        paused.forget_outcome(session, found[0])
+        forget_outcome(session, found[0])
     elif has_room and not (spent or only_queued) and not (exhausted and exhausted(session)):
         found = insert_trial(session, key.study_id, None, leases.database_time(session))
     elif held:

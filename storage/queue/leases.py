@@ -13,8 +13,8 @@ from sqlalchemy import Integer, bindparam, case, exists, null, select
 
 from .. import attrs
 from ..errors import LeaseLost
-from ..rows.study_identity import StudyKey
-from ..rows.trial_writes import Changes, set_state, write_trial
+from ..rows.study_rows import StudyKey
+from ..rows.trial_rows import Changes, set_state, write_trial
 from ..sql.connection import Session, Statement, upsert
 from ..sql.tables import leases, literal, study_system_attrs, trials
 

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 from sqlalchemy import bindparam, select
 
-from ..rows.study_identity import StudyKey
+from ..rows.study_rows import StudyKey
 from ..snapshots import LiveProgress, WorkerStatus
 from ..sql.connection import Session, Statement, upsert
 from ..sql.dialects import Now

@@ -22,7 +22,7 @@ from ..optuna_private import trial_id_of
 from ..sql.connection import IDS, Row, Session, Statement
 from ..sql.tables import literal, reports, state_is, trials, user_attrs
 from . import study_rows
-from .trial_reads import HEAD, build_trials, first_distribution, read_trials
+from .trial_rows import HEAD, build_trials, first_distribution, read_trials
 
 States = frozenset[TrialState]
 OPEN = frozenset({TrialState.RUNNING, TrialState.WAITING})

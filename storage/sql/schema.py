@@ -7,20 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import optuna
-from sqlalchemy import Connection, inspect
+from sqlalchemy import Column, Connection, String, Table, inspect
 from sqlalchemy.engine import URL
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.schema import CreateColumn
 
 from ..errors import AccessDenied, StorageError, Unavailable
 from ..optuna_private import table_models
 from . import tables
 from .connection import Database
-from .migrations import VERSION, migrate
 from .sqlite_files import check_location, prepare_file
-from .stand_ins import stand_ins_for
+from .tables import leases
 from .url import shown, sqlite_file
 
 T = TypeVar("T")
@@ -184,3 +184,57 @@ def _sharpen_mysql(connection: Connection) -> None:
                 connection.exec_driver_sql(
                     f"ALTER TABLE {table.name} CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
                 )
+
+
+# Bringing our tables from an earlier version to the present one.
+
+
+# The columns that each version added. Each has a default, so that runners of an earlier release
+# that are at work in the same database can finish.
+_ADDED: dict[int, list[Column[Any]]] = {
+    2: [leases.c.steps, leases.c.steps_at_crash, leases.c.paused]
+}
+
+VERSION = max(_ADDED)
+
+
+def migrate(connection: Connection) -> None:
+    """Under the schema's lock. It can be repeated, since MySQL cannot roll these steps back."""
+    for column in (column for added in _ADDED.values() for column in added):
+        table = column.table.name
+        if column.name not in {found["name"] for found in inspect(connection).get_columns(table)}:
+            definition = CreateColumn(column).compile(dialect=connection.dialect)
+            connection.exec_driver_sql(f"ALTER TABLE {table} ADD COLUMN {definition}")
+
+
+# Reading a database that lacks some of our tables or columns, and in which we may not add them.
+#
+# That is one of stock Optuna or of an earlier release, on a read-only disk or under a read-only
+# role. A common table expression in front of each statement stands in for what is missing.
+
+
+def stand_ins_for(connection: Connection, denial: StorageError) -> str:
+    """The ``WITH`` clause. Raises the denial if not even Optuna's tables are there."""
+    inspector = inspect(connection)
+    names = set(inspector.get_table_names())
+    if not {tables.studies.name, tables.trials.name} <= names:
+        raise denial
+    quote, parts = connection.dialect.identifier_preparer.quote, []
+    for table in tables.metadata.sorted_tables:
+        found = inspector.get_columns(table.name) if table.name in names else []
+        if missing := _missing(table, {column["name"] for column in found}):
+            added = ", ".join(f"{_blank(column)} AS {quote(column.name)}" for column in missing)
+            real = f"{quote(str(inspector.default_schema_name))}.{table.name}"
+            body = f"older.*, {added} FROM {real} AS older"
+            parts.append(
+                f"{table.name} AS (SELECT {body if found else f'{added} FROM studies WHERE 1 = 0'})"
+            )
+    return f"WITH {', '.join(parts)} " if parts else ""
+
+
+def _missing(table: Table, present: set[str]) -> list[Column[Any]]:
+    return [column for column in table.c if column.name not in present]
+
+
+def _blank(column: Column[Any]) -> str:
+    return "''" if isinstance(column.type, String) else "0"

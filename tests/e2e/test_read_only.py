@@ -14,7 +14,7 @@ from objectives import PLAIN
 from roles import new_role
 from yard import COMMAND, Yard, has_namespaces
 
-from trialyard.storage.sql import migrations, tables
+from trialyard.storage.sql import schema, tables
 
 RUN = ("run", "tune.py", "--direction=minimize", "--pruner=none")
 READERS = """
@@ -35,7 +35,7 @@ print(trialyard.load_best().number)
 AGES = {
     "today's": [],
     "version 1": [
-        *(f"ALTER TABLE yard_leases DROP COLUMN {column.name}" for column in migrations._ADDED[2]),
+        *(f"ALTER TABLE yard_leases DROP COLUMN {column.name}" for column in schema._ADDED[2]),
         "UPDATE yard_version SET version = 1",
     ],
     "stock": [f"DROP TABLE {name}" for name in tables.metadata.tables],

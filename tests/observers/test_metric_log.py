@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from trialyard.observers import Progress, throughput
+from trialyard.observers import Progress, speed
 from trialyard.observers.metric_log import LoggingMetrics, MetricLogger
-from trialyard.observers.throughput import ExamplesPerSecond
+from trialyard.observers.speed import ExamplesPerSecond
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_exactly_one_positive_interval(options):
 @pytest.fixture
 def train(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, steps=0)
-    monkeypatch.setattr(throughput, "time", clock)
+    monkeypatch.setattr(speed, "time", clock)
 
     def one_epoch(observer, *step_seconds):
         observer.on_epoch_start(Progress())

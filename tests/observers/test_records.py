@@ -17,7 +17,7 @@ from training import StopAt, accuracy, attempt, batches, network, play, quick_fi
 
 from trialyard import evaluate, observe
 from trialyard.observers import EpochCSV, Profiler
-from trialyard.observers.tensorboard.hparams import record_trial
+from trialyard.observers.tensorboard import record_trial
 
 EVERY_RUN = {
     "lr/group_0",

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trialyard.observers import ElapsedRealTime, Progress, SampleCount, Speed
-from trialyard.observers.batch_size import batch_size
+from trialyard.observers.base import batch_size
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import contextlib
 import io
 import os
 
-from trialyard.observers.tee import Tee
+from trialyard.observers.text_log import Tee
 
 
 def test_it_copies_to_both_and_never_closes_the_console(tmp_path):

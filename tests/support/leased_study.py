@@ -8,7 +8,7 @@ from optuna.study import StudyDirection
 from trialyard.storage import Storage, attrs
 from trialyard.storage.queue import leases, runners
 from trialyard.storage.queue.claims import claim
-from trialyard.storage.rows import study_identity, study_rows
+from trialyard.storage.rows import study_rows
 
 
 class Study:
@@ -20,7 +20,7 @@ class Study:
         def create(session):
             study_id, _ = study_rows.create(session, name, [StudyDirection.MINIMIZE])
             study_rows.system_attrs.set(session, study_id, attrs.BUDGET, {"trials": budget})
-            key = study_identity.register(session, study_id)
+            key = study_rows.register(session, study_id)
             runners.write_heartbeat(session, key, self.runner)
             return key
 

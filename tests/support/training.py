@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import trialyard
-from trialyard.storage.files.trial_folders import begin_attempt
-from trialyard.trials.context import Host, TrialInfo, running
+from trialyard.storage.trial_folders import begin_attempt
+from trialyard.trials.context import TrialContext, TrialInfo, running
 
 
 class NoisyData(TensorDataset):
@@ -84,7 +84,7 @@ class StopAt(trialyard.Observer):
             raise KeyboardInterrupt
 
 
-class RecordingHost(Host):
+class RecordingContext(TrialContext):
     draws_progress = True
 
     def __init__(self, info, stop_at_check):
@@ -94,7 +94,7 @@ class RecordingHost(Host):
         self.publish = self.published.append
         self._stop_at_check = stop_at_check or math.inf
 
-    def must_leave(self):
+    def should_interrupt(self):
         self.checks += 1
         return self.checks >= self._stop_at_check
 
@@ -107,9 +107,9 @@ def attempt(root, *, stop_at_check=None, **fields):
     """An attempt at trial 0, as a worker sets it up."""
     folder = root / "study" / "trial-0000"
     fields |= {"root": root, "folder": folder, "attempt_folder": begin_attempt(folder)}
-    host = RecordingHost(TrialInfo(number=0, worker=2, **fields), stop_at_check)
-    with running(host):
-        yield host
+    context = RecordingContext(TrialInfo(number=0, worker=2, **fields), stop_at_check)
+    with running(context):
+        yield context
 
 
 def rows(path):

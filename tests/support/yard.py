@@ -1,8 +1,10 @@
 """Drives the real ``trialyard`` command in a folder of its own."""
 
+import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -51,23 +53,16 @@ def is_gone(process):
         return True
 
 
-class Command(subprocess.Popen):
+class Command:
     """A running command, in a process group of its own. ``out`` and ``err`` can be read live."""
-
-    def __init__(self, arguments, files, **options):
-        self._files = files.with_suffix(".out"), files.with_suffix(".err")
-        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
-            options.setdefault("stdin", subprocess.DEVNULL)
-            options.setdefault("process_group", 0)
-            super().__init__(arguments, stdout=out, stderr=err, **options)
 
     @property
     def out(self):
-        return self._files[0].read_text(errors="replace")
+        return self.files.with_suffix(".out").read_text(errors="replace")
 
     @property
     def err(self):
-        return self._files[1].read_text(errors="replace")
+        return self.files.with_suffix(".err").read_text(errors="replace")
 
     def descendants(self):
         with suppress(psutil.NoSuchProcess):
@@ -84,14 +79,100 @@ class Command(subprocess.Popen):
         return self
 
 
+class LaunchedCommand(Command, subprocess.Popen):
+    def __init__(self, arguments, files, **options):
+        self.files = files
+        with (
+            files.with_suffix(".out").open("wb") as out,
+            files.with_suffix(".err").open("wb") as err,
+        ):
+            options.setdefault("stdin", subprocess.DEVNULL)
+            options.setdefault("process_group", 0)
+            super().__init__(arguments, stdout=out, stderr=err, **options)
+
+
+class ForkedCommand(Command):
+    """From ``fork_server.py``, with as much of ``Popen``'s interface as the tests use."""
+
+    def __init__(self, arguments, files, *, cwd, env):
+        self.files, self.returncode = files, None
+        for suffix in (".out", ".err"):
+            files.with_suffix(suffix).write_bytes(b"")
+        for suffix in (".pid", ".status"):
+            files.with_suffix(suffix).unlink(missing_ok=True)
+        trains = arguments[:1] in (["run"], ["confirm"], ["replay"])
+        named = [Path(word.partition(":")[0]) for word in arguments if str(ROOT) in word]
+        sources = [f for f in (*cwd.glob("*.py"), *named) if trains and f.is_file()]
+        text = "".join(file.read_text(errors="replace") for file in sources)
+        server = _fork_server(next((word for word in _PRELOADED if word in text), ""))
+        request = {"arguments": arguments, "files": str(files), "cwd": str(cwd), "env": env}
+        print(json.dumps(request), file=server.stdin, flush=True)
+        wait_until(lambda: files.with_suffix(".pid").exists() or server.poll() is not None)
+        self.pid = int(files.with_suffix(".pid").read_text())
+
+    def poll(self):
+        with suppress(FileNotFoundError):
+            self.returncode = int(self.files.with_suffix(".status").read_text())
+        return self.returncode
+
+    def wait(self, timeout=PATIENCE_SECONDS):
+        deadline = time.monotonic() + timeout
+        while self.poll() is None:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("trialyard", timeout)
+            time.sleep(0.01)
+        return self.returncode
+
+    def send_signal(self, number):
+        with suppress(ProcessLookupError):
+            if self.poll() is None:
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+# By the first of these words that the scripts of a test hold.
+_PRELOADED = {
+    "transformers": ["torch._dynamo", "transformers.trainer"],
+    "lightning": ["torch._dynamo", "lightning"],
+    "torch": ["torch._dynamo"],
+    "": [],
+}
+# A process reads these as it starts, so a command that changes one can't be a fork.
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "TZ", "TMPDIR", "HOME")
+
+
+def _environment():
+    env = {k: v for k, v in os.environ.items() if not k.startswith("TRIALYARD_")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # Each command would compile us again.
+    return env | {"OMP_NUM_THREADS": "1"}
+
+
+@functools.cache
+def _fork_server(word):
+    modules = ["trialyard.hpo.runner.supervisor", "sqlalchemy.dialects.sqlite", *_PRELOADED[word]]
+    words = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *modules]
+    env = _environment() | {"PYTHONHASHSEED": "0"}
+    return subprocess.Popen(words, stdin=subprocess.PIPE, text=True, env=env, process_group=0)
+
+
+def _can_fork(variables):
+    changed = {name for name, _ in variables.items() ^ _environment().items()}
+    return not (
+        os.environ.get("TEST_NO_FORKS") or any(n.startswith(_READ_AT_START) for n in changed)
+    )
+
+
 class Yard:
     def __init__(self, folder, url=None):
         self.dir = folder / "work"
         self.dir.mkdir(parents=True)
         self.url = url or f"sqlite:///{self.dir}/runs/studies.db"
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("TRIALYARD_")}
-        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # Each command would compile us again.
-        self.env["OMP_NUM_THREADS"] = "1"
+        self.env = _environment()
         if url:
             self.env["TRIALYARD_STORAGE"] = url
         self._commands = []
@@ -103,12 +184,18 @@ class Yard:
         path.write_text(textwrap.dedent(source))
         return path
 
-    def start(self, *arguments, env=None, program=COMMAND, **options):
-        """``env`` adds variables; a value of None removes one."""
+    def start(self, *arguments, env=None, program=None, **options):
+        """``env`` adds variables; a value of None removes one.
+
+        The command is a fork, which is quick. ``program=COMMAND`` launches it as users do.
+        """
         variables = {k: v for k, v in (self.env | (env or {})).items() if v is not None}
         files = self.dir.parent / f"command-{len(self._commands)}"
-        words = [*program, *map(str, arguments)]
-        command = Command(words, files, cwd=self.dir, env=variables, **options)
+        words, where = list(map(str, arguments)), {"cwd": self.dir, "env": variables}
+        if program or options or not _can_fork(variables):
+            command = LaunchedCommand([*(program or COMMAND), *words], files, **where, **options)
+        else:
+            command = ForkedCommand(words, files, **where)
         self._commands.append(command)
         return command
 

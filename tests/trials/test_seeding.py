@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trialyard import set_seed
-from trialyard.trials.error_kinds import corrupts_cuda_context, is_out_of_memory
+from trialyard.trials.result import corrupts_cuda_context, is_out_of_memory
 from trialyard.trials.seeding import trial_seed
 
 
@@ -30,7 +30,7 @@ def test_neighbouring_studies_share_no_trial_seed():
 def test_seeding_waits_for_torch_and_the_package_imports_nothing_heavy():
     script = """
 import importlib.util, sys
-import trialyard.trials, trialyard.observers
+import trialyard.trials.supervised.train, trialyard.observers
 assert not {"torch", "tensorboard", "rich", "pynvml", "optuna"} & set(sys.modules)
 from trialyard.trials.seeding import seed_trial
 seed_trial(5)

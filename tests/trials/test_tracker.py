@@ -4,8 +4,9 @@ import optuna
 import pytest
 from training import Recorder, attempt, rows
 
-from trialyard.storage.files.trial_folders import begin_attempt
-from trialyard.trials.ending import Ending, Verdict
+from trialyard.storage.trial_folders import begin_attempt
+from trialyard.trials.context import Decision
+from trialyard.trials.result import TrialResult
 from trialyard.trials.run_factory import open_tracker
 
 QUIET = {"progress": False, "tensorboard": False, "csv": True}
@@ -30,26 +31,26 @@ class Framework:
 
 
 def drive(trial, curve, **options):
-    """Three steps an epoch. Returns the last verdict, the ending, and the framework."""
+    """Three steps an epoch. Returns the last decision, the ending, and the framework."""
     framework = Framework()
     defaults = {"patience": None, "min_delta": 0, "smoothing": 0, "direction": None, "dir": None}
     defaults |= {"observers": (), "monitor": None, "wanted": QUIET, "resume_steps": True}
     tracker = open_tracker(trial, epochs=len(curve), content=framework, **defaults | options)
-    verdict = tracker.start()
-    while verdict is Verdict.CONTINUE:
+    decision = tracker.start()
+    while decision is Decision.CONTINUE:
         epoch = tracker.begin_epoch()
         if tracker.resumed_step:
             tracker.resume_epoch()
-        while verdict is Verdict.CONTINUE and tracker.epoch.step < 3:
+        while decision is Decision.CONTINUE and tracker.epoch.step < 3:
             tracker.begin_step(8)
             framework.updates += 1
             tracker.log({"loss": framework.updates})
-            verdict = tracker.end_step(can_save=True)
-        if verdict is Verdict.CONTINUE:
-            verdict = tracker.end_epoch(curve[epoch - 1])
+            decision = tracker.end_step(can_save=True)
+        if decision is Decision.CONTINUE:
+            decision = tracker.end_epoch(curve[epoch - 1])
     return (
-        verdict,
-        tracker.close(KeyboardInterrupt() if verdict is Verdict.LEAVE else None),
+        decision,
+        tracker.close(KeyboardInterrupt() if decision is Decision.INTERRUPT else None),
         framework,
     )
 
@@ -60,17 +61,20 @@ def study():
 
 
 @pytest.mark.parametrize(
-    ("curve", "verdict", "epochs"),
+    ("curve", "decision", "outcome", "epochs"),
     [
-        ([3, 2, 1], Verdict.FINISHED, 3),
-        ([3, 9, 1], Verdict.PRUNE, 2),
-        ([3, 2, 4, 5, 1], Verdict.PLATEAU, 4),
-        ([3, float("nan"), 1], Verdict.DIVERGED, 2),
-        ([float("nan"), 1], Verdict.PRUNE, 1),
+        ([3, 2, 1], Decision.STOP, "finished", 3),
+        ([3, 9, 1], Decision.PRUNE, "pruned", 2),
+        ([3, 2, 4, 5, 1], Decision.STOP, "plateau", 4),
+        ([3, float("nan"), 1], Decision.STOP, "diverged", 2),
+        ([float("nan"), 1], Decision.PRUNE, "diverged", 1),
     ],
 )
-def test_each_way_to_end_is_a_verdict_and_never_an_exception(study, curve, verdict, epochs):
-    assert drive(study.ask(), curve, patience=2)[0] is verdict
+def test_each_way_to_end_is_a_verdict_and_never_an_exception(
+    study, curve, decision, outcome, epochs
+):
+    decided, result, _ = drive(study.ask(), curve, patience=2)
+    assert (decided, result.outcome) == (decision, outcome)
     assert list(study.trials[0].intermediate_values) == [*range(1, epochs + 1)]
 
 
@@ -78,11 +82,14 @@ def test_each_way_to_end_is_a_verdict_and_never_an_exception(study, curve, verdi
 def test_a_trial_that_leaves_anywhere_resumes_there_and_ends_on_its_plateau(study, tmp_path, check):
     curve, heard = [3, 2, 4, 5, 1], Recorder()
     with attempt(tmp_path, stop_at_check=check) as host:
-        assert drive(study.ask(), curve, patience=2, observers=[heard])[:2] == (Verdict.LEAVE, None)
-    assert host.ending is None
+        assert drive(study.ask(), curve, patience=2, observers=[heard])[:2] == (
+            Decision.INTERRUPT,
+            None,
+        )
+    assert host.result is None
     with attempt(tmp_path) as host:
-        verdict, ending, framework = drive(study.ask(), curve, patience=2, observers=[heard])
-    assert (verdict, ending, host.ending) == (Verdict.PLATEAU, Ending("plateau"), ending)
+        decision, ending, framework = drive(study.ask(), curve, patience=2, observers=[heard])
+    assert (decision, ending, host.result) == (Decision.STOP, TrialResult("plateau"), ending)
     assert [progress.global_step for progress in heard.of("step")] == [*range(1, 13)]
     assert framework.updates == 12
     assert [row["loss"] for row in rows(host.folder / "epochs.csv")] == [
@@ -109,5 +116,5 @@ def test_an_attempt_that_was_taken_over_is_told_to_leave(study, tmp_path):
             self.on_epoch = lambda _: begin_attempt(host.folder)
 
     with attempt(tmp_path) as host:
-        assert drive(study.ask(), [3, 2], observers=[TakeOver()])[0] is Verdict.LEAVE
+        assert drive(study.ask(), [3, 2], observers=[TakeOver()])[0] is Decision.INTERRUPT
     assert not host.attempt_folder.exists()

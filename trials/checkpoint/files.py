@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ...storage.files.trial_folders import DRAFT_SUFFIX
+from ...storage.trial_folders import DRAFT_SUFFIX
 
 _writing = threading.local()
 

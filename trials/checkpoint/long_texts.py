@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.text_log import BLOCK_LENGTH
-from ...storage.files.checkpoint_names import PREFIX
-from ...storage.files.transient_errors import retried
+from ...storage.trial_folders import PREFIX, retried
 from . import files
 
 Places = list[tuple[tuple[Any, ...], int, str]]

@@ -12,13 +12,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Protocol
 
-from ...storage.files import trial_folders
-from ...storage.files.checkpoint_names import Position
-from ...storage.files.transient_errors import retried
+from ...storage import trial_folders
+from ...storage.trial_folders import Position, retried
 from ..context import current_ranks
-from ..ending import Ending
 from ..paths import RunPaths
-from ..reporter import TrialReporter
+from ..result import TrialResult
 from ..state import EpochState, RunState
 from . import rng
 from .objects import CheckpointMismatch, Stateful
@@ -68,7 +66,7 @@ class CheckpointManager:
         parts: Mapping[str, Stateful],
         state: RunState,
         paths: RunPaths,
-        reporter: TrialReporter,
+        trial: Any,
         every: Interval,
         resumes_steps: bool,
     ) -> None:
@@ -77,7 +75,7 @@ class CheckpointManager:
         """The one that the run was restored from."""
         self.due_at = math.inf
         """When the next save is due by the clock."""
-        self._content, self._state, self._paths, self._reporter = content, state, paths, reporter
+        self._content, self._state, self._paths, self._trial = content, state, paths, trial
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
         self._ranks = current_ranks()
@@ -195,7 +193,7 @@ class CheckpointManager:
             self._paths.check_held()  # If the folder was taken over, that is the cause.
             raise
 
-    def close(self, ending: Ending | None) -> None:
+    def close(self, ending: TrialResult | None) -> None:
         if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 
@@ -213,7 +211,7 @@ class CheckpointManager:
         # A queued 1 comes back from the database as 1.0.
         return {
             name: repr(float(value)).removesuffix(".0") if isinstance(value, Real) else str(value)
-            for name, value in self._reporter.params.items()
+            for name, value in getattr(self._trial, "params", {}).items()
         }
 
     def _load_content(self, checkpoint: Checkpoint) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping
 from tempfile import SpooledTemporaryFile
 from typing import Any, Protocol
 
-from ...storage.files.transient_errors import retried
+from ...storage.trial_folders import retried
 from ..context import current_ranks
-from ..error_kinds import corrupts_cuda_context, is_out_of_memory
+from ..result import corrupts_cuda_context, is_out_of_memory
 from .in_place import InPlaceReader
 from .module_flags import ModuleFlags
 from .rng import GeneratorState

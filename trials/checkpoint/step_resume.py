@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from ..context import leave_if_told
+from ..context import raise_if_interrupted
 from ..weights_only import to_plain
 from . import rng
 from .objects import UserObjects, is_stateful, load_state
@@ -63,7 +63,7 @@ class _Pass:
         rng.set_global_state(self._start["random"])
         left = iter(batches)
         for _ in islice(left, 0 if knows_its_place else self.taken + state["is_over"]):
-            leave_if_told()
+            raise_if_interrupted()
         self._set_source_state(state["now"] | {"loader": None})
         return left
 

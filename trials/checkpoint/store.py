@@ -25,9 +25,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...storage.files.checkpoint_names import MANIFEST, WEIGHTS, Position, checkpoint_files
-from ...storage.files.transient_errors import retried
-from ...storage.files.trial_folders import BEST_WEIGHTS, SET_ASIDE, link_or_copy, move, remove
+from ...storage.trial_folders import (
+    BEST_WEIGHTS,
+    MANIFEST,
+    SET_ASIDE,
+    WEIGHTS,
+    Position,
+    checkpoint_files,
+    link_or_copy,
+    move,
+    remove,
+    retried,
+)
 from ..weights_only import Recipe, from_plain, to_plain
 from . import files
 from .long_texts import LongTexts

@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...observers import Observer
 from ...storage import attrs
-from ...storage.files.checkpoint_names import PREFIX
-from ..context import Interrupted, current_host, current_ranks
+from ...storage.trial_folders import PREFIX
+from ..context import Decision, Interrupted, context_of, current_context
 from ..early_stopping import Direction
-from ..ending import Verdict
-from ..reporter import TrialReporter
 from ..run_factory import count_option, open_tracker
-from ..tracker import Tracker, goes_on
+from ..tracker import Tracker, raise_for_decision
 from . import failures, template
 from .curve import CommandCurve
 from .folder import ProgramFolder
@@ -114,10 +112,10 @@ def run_checked(
     wanted: Mapping[str, bool] | None = None,
 ) -> float:
     """``texts`` spells parameters in another way than Python does."""
-    if (ranks := current_ranks().size) > 1:
+    if (ranks := context_of(trial).ranks.size) > 1:
         raise ValueError(failures.one_command_for_all_ranks(ranks))
-    reporter = TrialReporter(trial)
-    values = {name: str(value) for name, value in reporter.params.items()} | dict(texts or {})
+    params = {} if trial is None else trial.params
+    values = {name: str(value) for name, value in params.items()} | dict(texts or {})
     used = template.placeholders(options.templates, {*values, *template.BUILT_IN})
     if "seed" in used - values.keys():
         values["seed"] = str(seed_of(trial))
@@ -125,7 +123,7 @@ def run_checked(
         values["port"] = str(free_port())
     tracker, state = _open(trial, options, direction, observers, wanted or {})
     try:
-        _attempt(tracker, state, options, values, reporter)
+        _attempt(tracker, state, options, values)
     except BaseException as error:
         tracker.close(error)
         raise
@@ -155,9 +153,7 @@ def _open(
         wanted={"progress": True, "tensorboard": True, "csv": True, **wanted},
     )
     state = CommandState(options.epochs, usual, tracker.state.stopping, options.monitor)
-    if host := current_host():
-        host.runs[host.runs.index(tracker.state)] = state
-    tracker.state = state
+    tracker.context.runs[-1] = tracker.state = state
     return tracker, state
 
 
@@ -166,13 +162,13 @@ def _attempt(
     state: CommandState,
     options: CommandOptions,
     values: dict[str, str],
-    reporter: TrialReporter,
 ) -> None:
-    paths, host = tracker.paths, current_host()
+    paths, context = tracker.paths, current_context()
     assert paths is not None
-    goes_on(tracker.start(), tracker)
+    info = tracker.context.info
+    raise_for_decision(tracker.start(), tracker)
     folder = ProgramFolder(paths, options, values)
-    resumes = folder.prepare(host.info.resumes_from if host else None)
+    resumes = folder.prepare(info.resumes_from if info else None)
     added = options.resume_words if resumes else ()
     words = template.fill([*options.command, *added], folder.values) or [""]
     source = open_source(
@@ -188,25 +184,29 @@ def _attempt(
         with suppress(OSError):
             print(f"# running: {shown_command(words)}", file=sys.stderr, flush=True)
         with closing(Program(words, unread)) as program:
-            monitor = ProgramMonitor(program, source, curve, tracker, state, host, folder.weights)
-            verdict = monitor.run()
+            monitor = ProgramMonitor(
+                program, source, curve, tracker, state, context, folder.weights
+            )
+            decision = monitor.run()
 
     if program.start_error is not None:
         raise failures.not_started(words[0], program.start_error)
-    if verdict is Verdict.CONTINUE and program.status:
+    if decision is Decision.CONTINUE and program.status:
         # As with a worker that is killed; but only while it gains epochs, so that this has an end.
         has_gained = len(curve.counted) > curve.earlier_length
-        has_queue = host is not None and host.info.worker is not None
+        has_queue = info is not None and info.worker is not None
         if program.status == -signal.SIGKILL and has_gained and has_queue and folder.can_resume():
             print("The program was killed, and goes on from its checkpoint.", file=sys.stderr)
             raise Interrupted
         raise failures.exited(program.status, program.tail)
-    if verdict is Verdict.CONTINUE and not state.curve:
+    if decision is Decision.CONTINUE and not state.curve:
         raise failures.nothing_reported(source.why_none(), program.tail)
-    if verdict is not Verdict.LEAVE:
-        weights = folder.hand_over_weights(are_expected=verdict is not Verdict.PRUNE)
-        reporter.set_attrs({attrs.CHECKPOINT: weights and paths.relative(weights)})
-    goes_on(verdict, tracker)
+    if decision is not Decision.INTERRUPT:
+        weights = folder.hand_over_weights(are_expected=decision is not Decision.PRUNE)
+        tracker.context.set_attrs(
+            tracker.trial, {attrs.CHECKPOINT: weights and paths.relative(weights)}
+        )
+    raise_for_decision(decision, tracker)
 
 
 def _take_text(path: Path) -> str:

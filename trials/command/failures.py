@@ -7,8 +7,7 @@ import re
 import signal
 
 from ...observers.formatting import escape_controls
-from ..ending import MAX_REASON_LENGTH, BadResult
-from ..error_kinds import is_out_of_memory
+from ..result import MAX_REASON_LENGTH, BadResult, is_out_of_memory
 from .lines import visible
 
 _LINES_SHOWN = 8

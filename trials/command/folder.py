@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ...storage.files import trial_folders
+from ...storage import trial_folders
 from ..paths import RunPaths
 from . import record, template
 from .options import CommandOptions, path_in_dir

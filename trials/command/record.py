@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TextIO
 
-from ...storage.files.trial_folders import DRAFT_SUFFIX
+from ...storage.trial_folders import DRAFT_SUFFIX
 from ..paths import RunPaths
 from .failures import CommandFailed
 

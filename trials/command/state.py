@@ -22,7 +22,7 @@ class CommandState(RunState):
     ) -> None:
         super().__init__(planned or usual, stopping, monitor)
         self.asks_pruner = True
-        """Not about an earlier attempt's reports, which it has seen, nor after the verdict."""
+        """Not about an earlier attempt's reports, which it has seen, nor after the decision."""
         self.is_resuming = False
         """Then the epoch is unknown until the program's first report."""
         self._planned = planned

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...observers.formatting import escape_controls
 from ...storage import attrs
-from ..context import current_host
+from ..context import context_of
 from ..seeding import trial_seed
 
 _SECRET = re.compile("pass|pwd|secret|token|key", re.IGNORECASE)
@@ -21,9 +21,9 @@ _logger = logging.getLogger("trialyard")
 
 def seed_of(trial: Any) -> int:
     """The runner stores one with each trial. Elsewhere it follows from the trial's number."""
-    host = current_host()
-    seed = host.info.seed if host else getattr(trial, "user_attrs", {}).get(attrs.SEED)
-    if seed is None and host:
+    info = context_of(trial).info
+    seed = info.seed if info else getattr(trial, "user_attrs", {}).get(attrs.SEED)
+    if seed is None and info:
         _logger.warning("This trial has no stored seed, so {seed} may differ from the study's.")
     return int(trial_seed(0, getattr(trial, "number", 0)) if seed is None else seed)
 

@@ -22,14 +22,13 @@ from ..checkpoint import rng
 from ..checkpoint.module_flags import ModuleFlags
 from ..checkpoint.objects import CheckpointMismatch, learning_rates
 from ..checkpoint.store import Checkpoint
-from ..context import current_host
-from ..early_stopping import Direction
-from ..ending import Ending, Verdict
+from ..context import Decision
+from ..early_stopping import Direction, direction_of
 from ..metrics import to_scalar
-from ..reporter import TrialReporter
+from ..result import TrialResult
 from ..run_factory import open_tracker
 from ..state import StepPlan
-from ..tracker import goes_on
+from ..tracker import raise_for_decision
 from .output_folders import OutputFolders
 from .overrides import Overrides
 from .validation_plan import ValidationPlan
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
     import torch
     from optuna.trial import BaseTrial
 
-_ENDED = (Verdict.FINISHED, Verdict.PLATEAU, Verdict.DIVERGED)
 
 _logger = logging.getLogger("trialyard")
 
@@ -71,7 +69,7 @@ class Driver(ABC):
         self.names_seen: set[str] = set()
         self.why_no_validation: str | None = None
         """Set where it is known in advance. The error waits for the names that one step logs."""
-        self._verdict = Verdict.CONTINUE
+        self._decision = Decision.CONTINUE
         self._plan = ValidationPlan(total=None, every=None)
         self._limits, self._first_guess = limits, epochs
         self._has_plateaued = False
@@ -92,8 +90,7 @@ class Driver(ABC):
         )
         assert self.tracker.paths is not None
         self.folders = OutputFolders(self.tracker.paths, self.framework, is_trial=trial is not None)
-        host = current_host()
-        self.hides_progress_bar = wanted["progress"] or bool(host and host.draws_progress)
+        self.hides_progress_bar = wanted["progress"] or self.tracker.context.draws_progress
 
     @property
     @abstractmethod
@@ -116,23 +113,23 @@ class Driver(ABC):
 
     @property
     def has_stopped(self) -> bool:
-        return self._verdict is not Verdict.CONTINUE
+        return self._decision is not Decision.CONTINUE
 
     def run(self) -> float:
         tracker, error = self.tracker, None
         try:
-            self._verdict = tracker.start()
-            if self.has_stopped and self._verdict not in _ENDED:
-                goes_on(self._verdict, tracker)
+            self._decision = tracker.start()
+            if self.has_stopped and self._decision is not Decision.STOP:
+                raise_for_decision(self._decision, tracker)
             # The trainer's set-up may split the data at random, and must do so as it first did.
             rng.set_global_state(self._random_at_start)
             with Overrides(self.requirement) as overrides:
                 self.train(overrides)
-            goes_on(self._verdict, tracker)
+            raise_for_decision(self._decision, tracker)
             if not tracker.state.curve:
                 raise self._never_validates("Have it validate before its training ends.")
             if self._has_plateaued and not tracker.state.stopping.diverged:
-                tracker.ending = Ending(Outcome.PLATEAU)
+                tracker.result = TrialResult(Outcome.PLATEAU)
         except BaseException as raised:
             error = raised
             raise
@@ -260,11 +257,11 @@ class Driver(ABC):
         left = self._first_guess - done if left is None else left
         self.tracker.state.set_epochs(done + max(left, 1))
 
-    def _act_on(self, verdict: Verdict) -> None:
-        self._verdict = verdict
-        if verdict in (Verdict.LEAVE, Verdict.PAUSE):
+    def _act_on(self, decision: Decision) -> None:
+        self._decision = decision
+        if decision in (Decision.INTERRUPT, Decision.PAUSE):
             # The training is not over, so the hooks for its end must not run.
-            goes_on(verdict, self.tracker)
+            raise_for_decision(decision, self.tracker)
         elif self.has_stopped:
             self.stop_training()
 
@@ -277,7 +274,7 @@ class Driver(ABC):
 
 def _direction(trial: BaseTrial | None, monitor: str, given: Direction | None) -> Direction:
     words = set(re.split(r"[^a-z]+", monitor.lower()))
-    chosen = TrialReporter(trial).direction(given, is_loss="loss" in words)
+    chosen = direction_of(trial, given, is_loss="loss" in words)
     contradicting = {"loss"} if chosen == "maximize" else {"acc", "accuracy"}
     if given is None and words & contradicting:
         _logger.warning(

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...observers import Observer
-from ...observers.batch_size import batch_size
+from ...observers.base import batch_size
 from ...storage.attrs import Outcome
-from ...storage.files.transient_errors import retried
+from ...storage.trial_folders import retried
 from ..checkpoint import files
 from ..checkpoint.store import Checkpoint
-from ..context import current_host
+from ..context import current_context
 from ..early_stopping import Direction
 from ..state import StepPlan
 from . import lightning_setup as setup
@@ -134,7 +134,7 @@ class _LightningDriver(Driver):
         overrides.set(trainer._checkpoint_connector, "_select_ckpt_path", lambda *_, **__: path)
         if self.resumed:
             overrides.set(trainer, "num_sanity_val_steps", 0)
-        if current_host() is not None:  # Signals and requeueing are the runner's business.
+        if current_context() is not None:  # Signals and requeueing are the runner's business.
             overrides.disable(trainer._signal_connector, "register_signal_handlers")
         on_interrupt = signal.getsignal(signal.SIGINT)
         try:

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful
-from ..context import leave_if_told
+from ..context import raise_if_interrupted
 from . import random_snapshot
 from .lightning_averaging import resume_averaging
 from .overrides import Overrides
@@ -175,7 +175,7 @@ class LightningResume:
                     f"The training data now ends after {index} batches, and the checkpoint lies "
                     f"after {place['fetched']}. Put the data back, or start the run again."
                 )
-            leave_if_told()
+            raise_if_interrupted()
         fetcher.fetched = place["fetched"]
         if place["prefetched"]:
             fetcher.batches = list(place["prefetched"])

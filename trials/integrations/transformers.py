@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...observers import Observer
-from ...observers.batch_size import batch_size
+from ...observers.base import batch_size
 from ...storage.attrs import Outcome
-from ...storage.files.transient_errors import retried
+from ...storage.trial_folders import retried
 from ..checkpoint import files
 from ..checkpoint.objects import CheckpointMismatch
 from ..checkpoint.store import Checkpoint

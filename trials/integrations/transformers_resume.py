@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from ..checkpoint import rng
-from ..context import leave_if_told
+from ..context import raise_if_interrupted
 from ..weights_only import from_plain, to_plain
 from . import random_snapshot
 from .overrides import Overrides
@@ -97,7 +97,7 @@ class TransformersResume:
         self._last_fetch = last = saved["last_fetch"]
         for _ in islice(iterator, last["after"]):
             self.batches_taken += 1
-            leave_if_told()
+            raise_if_interrupted()
         # The loader keeps one batch ahead, so the next one was made during the last fetch.
         rng.set_global_state(last["random"])
         self.batches_taken += sum(

@@ -9,7 +9,7 @@ from typing import Any
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.step_resume import described
-from ..context import leave_if_told
+from ..context import raise_if_interrupted
 from .sharding import Shard
 
 _END = object()
@@ -120,7 +120,7 @@ class DataPosition:
         self.set_random_state(at_pass_start)
         self._torch_state = at_pass_start["torch"]
         for _ in range(self._taken):
-            leave_if_told()
+            raise_if_interrupted()
             self._next()
         self.set_random_state(now)
 

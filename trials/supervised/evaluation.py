@@ -8,12 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ...observers import GroupMeter, Observer, Progress
-from ...observers.batch_size import batch_size
+from ...observers.base import batch_size
 from ..batches import length_of
-from ..context import Interrupted, current_host, leave_if_told
+from ..context import Interrupted, Ranks, current_context, raise_if_interrupted
 from ..metrics import Means, StepMetrics, to_scalar
 from ..observer_list import ObserverList
-from ..ranks import Ranks
 from ..run import active_tracker
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
 from .placement import place_beside
@@ -109,9 +108,9 @@ class _Evaluation:
         self._tag = tag
         self._steps = steps
         self._meter = None if groups is None else GroupMeter(groups)
-        host, tracker = current_host(), active_tracker.get()
+        context, tracker = current_context(), active_tracker.get()
         self._may_leave = not (tracker and tracker.finishes_evaluation)
-        folder = host.info.folder if host else None
+        folder = context.info.folder if context and context.info else None
         self._outer = tracker.progress() if tracker else Progress(dir=folder)
         self._began = time.monotonic()
         self._done = self._samples = 0
@@ -120,13 +119,13 @@ class _Evaluation:
         self, batches: Iterable[Any], step: ForwardPass, metrics: Mapping[str, Metric]
     ) -> dict[str, float]:
         observers, means = self._observers, Means()
-        host = current_host() if isinstance(batches, Shard) else None
+        context = current_context() if isinstance(batches, Shard) else None
         was_cut_short = False
         observers.start(self._progress())
         for number, batch in enumerate(batches, 1):
             if self._may_leave:
-                leave_if_told()
-            if host and (was_cut_short := host.must_leave()):
+                raise_if_interrupted()
+            if context and (was_cut_short := context.should_interrupt()):
                 break
             size = batch_size(batch)
             if entries := observers.due(number, time.monotonic()):
@@ -140,8 +139,8 @@ class _Evaluation:
             if entries:
                 progress = self._progress(step=number, batch_size=size, metrics=StepMetrics(values))
                 observers.emit("on_step", progress, entries)
-        if host:
-            means = self._merged(host.ranks, means, was_cut_short)
+        if context:
+            means = self._merged(context.ranks, means, was_cut_short)
         if not self._done:
             raise ValueError(
                 f"There are no batches to evaluate for {self._tag!r}. An iterator gives its "

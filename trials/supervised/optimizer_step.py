@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from ...observers.batch_size import batch_size
+from ...observers.base import batch_size
 from ..early_stopping import Direction
 
 if TYPE_CHECKING:

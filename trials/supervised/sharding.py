@@ -13,9 +13,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from ...observers.batch_size import batch_size
+from ...observers.base import batch_size
 from ..batches import length_of
-from ..ranks import Ranks
+from ..context import Ranks
 
 _LOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),

@@ -17,10 +17,9 @@ from ..checkpoint import rng
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
-from ..context import Interrupted, current_ranks
-from ..early_stopping import Direction
-from ..loader_workers import is_told_to_leave_soon
-from ..reporter import TrialReporter
+from ..context import Interrupted, context_of
+from ..early_stopping import Direction, direction_of
+from ..loader_workers import is_interrupted_soon
 from ..run import Run
 from ..run_factory import checked_observers, count_option, open_tracker
 from ..schedule_warnings import (
@@ -110,12 +109,12 @@ def fit(
     """
     import torch
 
-    reporter = TrialReporter(trial)
+    ranks = context_of(trial).ranks
     metrics = checked_metrics(metrics)
     _check_data(optimizer, train, val)
     _check_monitor(monitor, metrics, groups)
     is_loss = monitor.endswith("loss")
-    chosen = reporter.direction(direction, is_loss=is_loss)
+    chosen = direction_of(trial, direction, is_loss=is_loss)
     if is_loss and chosen == "maximize" and direction is None:
         _logger.warning("The study maximizes, so fit maximizes %s. Is monitor= missing?", monitor)
     if monitor.endswith(("acc", "accuracy")) and chosen == "minimize" and direction is None:
@@ -132,7 +131,7 @@ def fit(
     if isinstance(checkpoint, str) and checkpoint != "trainable":
         raise ValueError(f"checkpoint= is True, False, 'trainable' or a dict, not {checkpoint!r}.")
     by_epochs = {"epochs": epochs, "steps_per_epoch": steps_per_epoch, "eval_every": eval_every > 1}
-    if (ranks := current_ranks()).size > 1:
+    if ranks.size > 1:
         train = Shard("train", train, ranks, training=True)
         val = Shard("val", val, ranks, training=False)
     plan = _step_plan(max_steps, eval_every_steps, accumulate, train, by_epochs)
@@ -260,7 +259,7 @@ def _validated(
         return validate()
     except (Interrupted, Exception) as error:
         is_cut_off = not isinstance(error, Interrupted)  # The signal may have ended the loader.
-        if is_cut_off and not (tracker.ranks.size == 1 and is_told_to_leave_soon()):
+        if is_cut_off and not (tracker.ranks.size == 1 and is_interrupted_soon()):
             raise
         position.set_random_state(before)
         if tracker.resumes_steps:

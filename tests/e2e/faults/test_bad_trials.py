@@ -10,7 +10,7 @@ from objectives import HOLD
 from optuna.trial import TrialState
 from yard import COMMAND
 
-from trialyard.hpo.supervisor.worker_exits import OomKillCounter
+from trialyard.hpo.runner.process import OomKillCounter
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 

@@ -9,8 +9,7 @@ from objectives import HOLD, QUICK
 from optuna.trial import TrialState
 from yard import COMMAND, wait_until
 
-from trialyard.hpo.display.nonblocking_writer import MAX_BYTES, NonBlockingWriter
-from trialyard.hpo.display.terminal import Terminal
+from trialyard.hpo.display.terminal import MAX_BYTES, NonBlockingWriter, Terminal
 
 TALKATIVE = (
     HOLD

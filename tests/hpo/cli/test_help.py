@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from yard import COMMAND, require
 
 from trialyard.hpo.cli import COMMANDS, main
-from trialyard.observers.durations import MAX_SECONDS, parse_duration
+from trialyard.observers.formatting import MAX_SECONDS, parse_duration
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

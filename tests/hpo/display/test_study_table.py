@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from overviews import busy, ended, study
 from rich.cells import cell_len
 
-from trialyard.hpo.display.study_table import StudyTable
+from trialyard.hpo.display.live_table import StudyTable
 from trialyard.hpo.display.styled_text import TextStyle
 from trialyard.storage.snapshots import (
     Budget,

@@ -7,7 +7,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState, create_trial
 
-from trialyard.hpo.display.importance import effects
+from trialyard.hpo.analysis.importance import effects
 from trialyard.hpo.display.styled_text import width_of
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import attrs

@@ -17,10 +17,8 @@ from proxy import Proxy
 from roles import PASSWORD, new_role
 from yard import COMMAND, ROOT, Yard, has_namespaces, require, wait_until
 
-from trialyard.hpo.doctor import gpus, slurm
-from trialyard.hpo.doctor.database import check_database
-from trialyard.hpo.doctor.folder import check_folder
-from trialyard.hpo.doctor.versions import check_versions
+from trialyard.hpo.doctor import checks
+from trialyard.hpo.doctor.checks import check_database, check_folder, check_versions
 from trialyard.hpo.study.locator import StudyLocator
 from trialyard.storage import Storage
 
@@ -96,7 +94,7 @@ def test_a_package_that_is_missing(tmp_path, monkeypatch):
 def test_a_torch_that_cannot_be_imported(tmp_path, monkeypatch, source, words):
     (tmp_path / "torch.py").write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    found = the_trouble(gpus.check_gpus([]))
+    found = the_trouble(checks.check_gpus([]))
     assert found.startswith("failure gpu") and words in found and "Install torch again" in found
 
 
@@ -118,8 +116,8 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch, fault, status, words):
     variables = {"CUDA_FAULT": fault, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     for name, value in (nvml_environment("g") | variables).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(gpus, "WAIT_SECONDS", 2 if fault == "hung" else 240)
-    (found,) = gpus.check_gpus(["0"])
+    monkeypatch.setattr(checks, "WAIT_SECONDS", 2 if fault == "hung" else 240)
+    (found,) = checks.check_gpus(["0"])
     assert found.status == status and words in found.message
 
 
@@ -214,19 +212,19 @@ def test_a_disk_that_is_small_full_or_read_only(yard, mount, code, words):
 @pytest.mark.slow
 def test_slurm(tmp_path, monkeypatch):
     def found(url="postgresql://db.example.org/x"):
-        return troubles(slurm.check_slurm(StudyLocator(root=tmp_path, storage=url)))
+        return troubles(checks.check_slurm(StudyLocator(root=tmp_path, storage=url)))
 
     require(cluster.installed(), "slurm-wlm")
     with cluster.Cluster() as running:
         monkeypatch.setenv("SLURM_CONF", running.env["SLURM_CONF"])
-        monkeypatch.setattr(slurm, "WAIT_SECONDS", 120)
+        monkeypatch.setattr(checks, "WAIT_SECONDS", 120)
         assert ["killed after 5 s" in each for each in found()] == [True]
         assert "cannot share SQLite" in found(None)[1]
         assert "Only jobs on this host" in found("mysql://127.0.0.1/x")[1]
         for name in ("local", "cheap", "urgent"):
             running("scontrol", "update", f"PartitionName={name}", "State=DOWN")
         assert "No partition is up" in found()[0]
-        monkeypatch.setattr(slurm, "WAIT_SECONDS", 1)
+        monkeypatch.setattr(checks, "WAIT_SECONDS", 1)
         with running.frozen():
             assert "does not answer" in found()[0]
     (tmp_path / "sbatch").symlink_to(shutil.which("sbatch"))

@@ -6,8 +6,9 @@ from optuna.trial import TrialState
 
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.hpo.policy import history
-from trialyard.hpo.policy.scheduler import Action, BudgetLeft, PauseScheduler, Plan
+from trialyard.hpo.policy.pausing import BudgetLeft, PauseScheduler, Plan
 from trialyard.storage import Storage, attrs
+from trialyard.trials.context import Decision
 
 EPOCHS = 20
 
@@ -83,13 +84,13 @@ class Runner:
             self.study.tell(trial, self.sign * min(curve))
             return
         frozen = self.storage.get_trial(trial._trial_id)
-        decision = self.scheduler.on_result(self.study, frozen, self.budget())
-        assert self.scheduler.on_result(self.study, frozen, self.budget()) == decision
-        self.prune(decision.prune)
-        if decision.action is Action.CONTINUE:
+        ruling = self.scheduler.on_result(self.study, frozen, self.budget())
+        assert self.scheduler.on_result(self.study, frozen, self.budget()) == ruling
+        self.prune(ruling.prune)
+        if ruling.decision is Decision.CONTINUE:
             self.running.append((trial, epoch + 1))
-        elif decision.action is Action.PRUNE:
-            assert decision.reason
+        elif ruling.decision is Decision.PRUNE:
+            assert ruling.reason
             self.study.tell(trial, state=TrialState.PRUNED)
         else:
             self.move(trial, TrialState.WAITING, attrs.Outcome.PAUSED)

@@ -12,7 +12,7 @@ from yard import COMMAND, wait_until
 from trialyard.hpo import CurveSampler
 from trialyard.hpo.script.sampler_seed import seed_from
 from trialyard.hpo.slurm.batch_script import _run_words
-from trialyard.hpo.study.run_options import RunOptions, Target
+from trialyard.hpo.study.config import RunnerConfig, Target
 from trialyard.storage.optuna_private import default_log_handler
 
 ENDLESS = """
@@ -165,7 +165,7 @@ def test_a_module_runs_as_under_python_m(yard, monkeypatch):
     assert "'pkg.nope'" in yard("run", "-m", "pkg.nope", code=2).err
     yard.write("pkg/__main__.py", "")
     monkeypatch.chdir(yard.dir)
-    options = RunOptions(target=Target.parse("pkg", is_module=True), root=yard.dir)
+    options = RunnerConfig(target=Target.parse("pkg", is_module=True), root=yard.dir)
     assert (options.target.stem, next(_run_words(options))) == (
         "pkg",
         ["run", "-m", "pkg.__main__"],

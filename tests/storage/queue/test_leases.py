@@ -10,10 +10,10 @@ from optuna.trial import TrialState
 
 from trialyard.storage import Storage
 from trialyard.storage.errors import LeaseLost, StudyGone
+from trialyard.storage.overview import rank
 from trialyard.storage.queue import leases
 from trialyard.storage.queue.claims import NoTrial, steps_saved
-from trialyard.storage.rows.trial_writes import Changes
-from trialyard.storage.status.ranking import rank
+from trialyard.storage.rows.trial_rows import Changes
 
 RESULT = Changes(state=TrialState.COMPLETE, values=[1.0], reports={1: 1.0})
 

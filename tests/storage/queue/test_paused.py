@@ -5,10 +5,10 @@ from functools import partial
 from leased_study import Study
 from optuna.trial import TrialState
 
-from trialyard.storage.queue import leases, paused
+from trialyard.storage.queue import claims, leases
 from trialyard.storage.queue.claims import Choice, NoTrial, claim, read_study_left
 from trialyard.storage.rows.trial_cache import StudyCache, as_states
-from trialyard.storage.rows.trial_writes import Changes
+from trialyard.storage.rows.trial_rows import Changes
 
 PAUSE = Changes(user_attrs={"yard:outcome": '"paused"', "yard:reason": '"behind"'})
 
@@ -17,7 +17,7 @@ def with_one_paused(url, budget=2):
     study = Study(url, budget)
     lease = study.claim(0)
     study.send(lease, Changes(reports={1: 0.5}))
-    study.write(partial(paused.pause, lease=lease, changes=PAUSE))
+    study.write(partial(claims.pause, lease=lease, changes=PAUSE))
     return study, lease
 
 
@@ -48,7 +48,7 @@ def test_interrupted_and_queued_trials_come_before_a_paused_one(url):
 def test_an_attempt_that_has_lost_its_lease_pauses_nothing(url):
     study, first = with_one_paused(url)
     choose(study, 1, 0)
-    study.write(partial(paused.pause, lease=first, changes=PAUSE))
+    study.write(partial(claims.pause, lease=first, changes=PAUSE))
     assert (study.optuna.trials[0].state, study.optuna.trials[0].user_attrs) == (
         TrialState.RUNNING,
         {},
@@ -58,7 +58,7 @@ def test_an_attempt_that_has_lost_its_lease_pauses_nothing(url):
 def test_only_a_trial_that_is_still_paused_is_pruned(url):
     study, _ = with_one_paused(url)
     choose(study, 0, None)
-    prune = partial(paused.prune, key=study.key, reasons={0: "hopeless", 1: "running"})
+    prune = partial(claims.prune, key=study.key, reasons={0: "hopeless", 1: "running"})
     assert [trial.number for trial in study.write(prune)] == [0]
     assert study.write(prune) == []
     first, second = study.optuna.trials
@@ -81,7 +81,7 @@ def test_a_worker_reads_a_paused_trial_again_only_once_it_has_run(url):
         lease = choose(study, 0, 0)
         study.send(lease, Changes(reports={epoch: 0.25}))
         noted = Changes(user_attrs={**PAUSE.user_attrs, "yard:seconds": f"{epoch}.5"})
-        study.write(partial(paused.pause, lease=lease, changes=noted))
+        study.write(partial(claims.pause, lease=lease, changes=noted))
 
     pause_at(2)
     assert read() is read()

@@ -5,8 +5,8 @@ from optuna.trial import TrialState
 
 from trialyard.storage import Storage
 from trialyard.storage.queue import leases
-from trialyard.storage.rows.trial_writes import Changes
-from trialyard.storage.sql import migrations
+from trialyard.storage.rows.trial_rows import Changes
+from trialyard.storage.sql import schema
 
 
 @pytest.mark.parametrize("already_added", [0, 1], ids=["version 1", "cut short halfway"])
@@ -15,7 +15,7 @@ def test_earlier_tables_are_migrated_with_their_rows(url, already_added):
     lease = study.claim(0)
     engine = study.storage._database.engine
     with engine.connect() as connection:
-        added = [column for columns in migrations._ADDED.values() for column in columns]
+        added = [column for columns in schema._ADDED.values() for column in columns]
         for column in added[already_added:]:
             connection.exec_driver_sql(f"ALTER TABLE {column.table.name} DROP COLUMN {column.name}")
         connection.exec_driver_sql("UPDATE yard_version SET version = 1")
@@ -25,4 +25,4 @@ def test_earlier_tables_are_migrated_with_their_rows(url, already_added):
     Storage(url)._write(lambda session: leases.write(session, lease, result, 3, 70))
     with engine.connect() as connection:
         query = "SELECT version, epochs, steps FROM yard_version, yard_leases"
-        assert connection.execute(sqlalchemy.text(query)).all() == [(migrations.VERSION, 3, 70)]
+        assert connection.execute(sqlalchemy.text(query)).all() == [(schema.VERSION, 3, 70)]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from training import Recorder, StopAt, epoch_of, play
 
-from trialyard.storage.files import transient_errors
+from trialyard.storage import trial_folders
 
 CURVE = [4, 3, 5, 1, 6]
 QUIET = {"direction": "minimize", "progress": False, "tensorboard": False, "csv": False}
@@ -50,7 +50,7 @@ def faulty(monkeypatch, moment, kind):
         return (io.BufferedReader if mode == "rb" else io.BufferedWriter)(File(path, mode))
 
     with monkeypatch.context() as patch:
-        patch.setattr(transient_errors, "PAUSES_SECONDS", (0, 0))
+        patch.setattr(trial_folders, "PAUSES_SECONDS", (0, 0))
         patch.setattr(io, "open", guarded(open_))
         for name in _OPERATIONS:
             patch.setattr(os, name, guarded(getattr(os, name)))

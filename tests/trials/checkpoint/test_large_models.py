@@ -10,7 +10,7 @@ from torch import nn
 from training import StopAt, network, quick_fit
 
 import trialyard
-from trialyard.hpo.study.results import TrialResult
+from trialyard.hpo.analysis.results import TrialResult
 from trialyard.trials.checkpoint import files
 from trialyard.trials.checkpoint.manager import CheckpointManager
 

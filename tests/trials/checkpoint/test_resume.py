@@ -31,7 +31,7 @@ from training import (
 
 from trialyard import observe
 from trialyard.observers import SampleCount
-from trialyard.storage.files.trial_folders import begin_attempt
+from trialyard.storage.trial_folders import begin_attempt
 from trialyard.trials.checkpoint.store import NewerCheckpoint
 from trialyard.trials.context import Interrupted
 from trialyard.trials.seeding import seed_trial

@@ -4,7 +4,7 @@ import numpy
 import pytest
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from trialyard.observers.tensorboard import event_file
+from trialyard.observers import tensorboard
 from trialyard.trials.command.failures import CommandFailed
 from trialyard.trials.command.sources.events import EventSource
 from trialyard.trials.command.sources.tables import TableSource
@@ -83,9 +83,9 @@ def test_a_missing_column_lists_the_others(tmp_path):
 
 def test_events_of_both_kinds_that_arrive_in_pieces(tmp_path):
     tensor = {"tag": "val/acc", "tensor": make_tensor_proto(numpy.float32(0.75))}
-    first = event_file.scalars({"val/acc": 0.5, "acc": 9}, 100)
-    last = event_file.event(step=200, summary={"value": [tensor]})
-    data = event_file.encode([event_file.header(), first, first, last])
+    first = tensorboard.scalars({"val/acc": 0.5, "acc": 9}, 100)
+    last = tensorboard.event(step=200, summary={"value": [tensor]})
+    data = tensorboard.encode([tensorboard.header(), first, first, last])
     source, seen = EventSource("val/acc", tmp_path), []
     for start in range(0, len(data), 7):
         append(tmp_path / "logs" / "events.out.tfevents.1", data[start : start + 7])
@@ -95,7 +95,7 @@ def test_events_of_both_kinds_that_arrive_in_pieces(tmp_path):
 
 def test_one_tag_in_two_runs_is_never_guessed(tmp_path):
     for run, value in (("train", 1), ("validation", 2)):
-        data = event_file.encode([event_file.scalars({"epoch_loss": value}, 1)])
+        data = tensorboard.encode([tensorboard.scalars({"epoch_loss": value}, 1)])
         append(tmp_path / run / "events.out.tfevents.1", data)
     with pytest.raises(CommandFailed, match="validation/epoch_loss"):
         values(EventSource("epoch_loss", tmp_path))

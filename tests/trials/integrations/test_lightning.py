@@ -253,7 +253,7 @@ def test_a_run_equals_lightnings_own_however_often_it_is_interrupted(name, tmp_p
             model = module(trained=trained, killed_at=killed_at)
             with attempt(root) as host, suppress(Interrupted, Killed):
                 if leaves:  # After each step.
-                    host.must_leave = lambda before=len(trained): len(trained) > before  # noqa: B008
+                    host.should_interrupt = lambda before=len(trained): len(trained) > before  # noqa: B008
                 best = fit(None, make_trainer(**settings), model, Data(kind))
                 assert best == min(curve.values)
                 assert [value for _, value in host.runs[0].curve] == curve.values

@@ -158,7 +158,7 @@ def test_a_run_equals_the_trainers_own_however_often_it_is_interrupted(name, tmp
             trainer = make_trainer(Steps(trained, killed_at), **SETTINGS[name])
             with attempt(root) as host, suppress(Interrupted, Killed):
                 if leaves:  # After each step.
-                    host.must_leave = lambda before=len(trained): len(trained) > before  # noqa: B008
+                    host.should_interrupt = lambda before=len(trained): len(trained) > before  # noqa: B008
                 assert fit(None, trainer) == min(curve)
                 assert [value for _, value in host.runs[0].curve] == curve
                 assert same_weights(trainer.model, expected.model)

@@ -1,0 +1,1 @@
+"""What a study has found: its results, advice, importance and ETA. Nothing here prints."""

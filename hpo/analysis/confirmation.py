@@ -1,0 +1,147 @@
+"""What ``confirm`` has found: its runs, gathered by candidate and compared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from statistics import fmean
+from typing import Any
+
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from ...storage import attrs
+from ...storage.rows import study_rows
+from ...storage.rows.trial_rows import read_study
+from ...storage.sql.connection import Session
+from ..study.confirm import ConfirmPlan, plans_of
+from ..study.locator import StudyLocator
+from .statistics import differs_from_zero, interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """These are the keys of ``confirm --json``."""
+
+    number: int
+    params: Mapping[str, Any]
+    value: float
+    """The study's."""
+    values: Sequence[float | None]
+    """By seed. ``None`` if that run has failed or not ended, and NaN if it gave no number."""
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+    tied: bool = True
+
+    @property
+    def known(self) -> list[float]:
+        return [value for value in self.values if value is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confirmation:
+    candidates: Sequence[Candidate]
+    """The best mean first."""
+    seeds: Sequence[int]
+    maximize: bool
+    winner: int
+    """The number of the candidate that the study ranked first."""
+    drawn_names: Sequence[str] = ()
+    """Parameters that the runs asked for, and that their candidate did not have."""
+    is_mixed: bool = False
+    """Whether the script was edited between runs."""
+    own_seed: int | None = None
+    """The one seed that torch had at the end of every run, whichever it was given."""
+
+    @property
+    def ignores_seed(self) -> bool:
+        repeated = [each.known for each in self.candidates if len(each.known) > 1]
+        return bool(repeated) and all(_is_constant(values) for values in repeated)
+
+
+def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidate]:
+    """With their means, intervals and ties filled in, and the best mean first.
+
+    Where runs are missing, the means are over the seeds that all have, or a candidate could win
+    by missing an unlucky one.
+    """
+
+    def order(candidate: Candidate) -> tuple[bool, float]:
+        mean = math.nan if candidate.mean is None else candidate.mean
+        return (True, 0.0) if math.isnan(mean) else (False, -mean if maximize else mean)
+
+    rows = [candidate.values for candidate in candidates if candidate.known]
+    shared = [None not in by_seed for by_seed in zip(*rows, strict=True)]
+    means = (_with_mean(each, shared if sum(shared) > 1 else None) for each in candidates)
+    first, *others = sorted(means, key=order)
+    tied = (_is_tied(one, first, len(candidates), maximize) for one in others)
+    return [first, *(replace(one, tied=tie) for one, tie in zip(others, tied, strict=True))]
+
+
+def read_confirmation(locator: StudyLocator) -> Confirmation | None:
+    """That of the study's latest ``confirm``, if any of its runs has ended."""
+    plans = locator.read(lambda session: plans_of(session, locator.key))
+    if not plans:
+        return None
+    study_id = max(plans, key=lambda id_: plans[id_].asked_at)
+    found = locator.read(lambda session: gather(session, study_id, plans[study_id]))
+    return found if any(candidate.known for candidate in found.candidates) else None
+
+
+def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
+    """``study_id`` is that of the study which holds the runs."""
+    params = {each["number"]: each["params"] for each in plan.candidates}
+    values: dict[tuple[object, object], float] = {}
+    drawn: set[str] = set()
+    facts = []
+    for run in read_study(session, study_id, curves=False):
+        number, seed = run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED)
+        if number in params and run.state in (TrialState.COMPLETE, TrialState.PRUNED):
+            values[number, seed] = run.values[0] if run.state is TrialState.COMPLETE else math.nan
+            if seed in plan.seeds and attrs.CONFIRM_RUN in run.system_attrs:
+                facts.append(run.system_attrs[attrs.CONFIRM_RUN] | {"seed": seed})
+            drawn |= run.params.keys() - params[number].keys()
+    candidates = [
+        Candidate(**each, values=[values.get((each["number"], seed)) for seed in plan.seeds])
+        for each in plan.candidates
+    ]
+    maximize = study_rows.directions_of(session, study_id) == [StudyDirection.MAXIMIZE]
+    torch_seeds = {each["torch_seed"] for each in facts}
+    is_overridden = len(torch_seeds) == 1 and len({each["seed"] for each in facts}) > 1
+    return Confirmation(
+        is_mixed=len({each["fingerprint"] for each in facts}) > 1,
+        own_seed=torch_seeds.pop() if is_overridden else None,
+        candidates=compare(candidates, maximize=maximize),
+        seeds=plan.seeds,
+        maximize=maximize,
+        winner=candidates[0].number,
+        drawn_names=sorted(drawn),
+    )
+
+
+def _with_mean(candidate: Candidate, shared: Sequence[bool] | None) -> Candidate:
+    """A run that gave no number spoils the mean: leaving it out would flatter the setting."""
+    known = candidate.known
+    if not all(map(math.isfinite, known)):
+        return replace(candidate, mean=sum(known))
+    if shared and known:
+        known = [value for value in compress(candidate.values, shared) if value is not None]
+    low, high = interval(known) or (None, None)
+    return replace(candidate, mean=fmean(known) if known else None, low=low, high=high)
+
+
+def _is_tied(candidate: Candidate, first: Candidate, count: int, maximize: bool) -> bool:
+    pairs = zip(candidate.values, first.values, strict=True)
+    differences = [
+        b - a if maximize else a - b for a, b in pairs if a is not None and b is not None
+    ]
+    if not all(map(math.isfinite, [*candidate.known, *differences])):
+        return not all(map(math.isfinite, first.known))
+    return not (differs_from_zero(differences, count) and fmean(differences) > 0)
+
+
+def _is_constant(values: Sequence[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-9) for value in values)

@@ -1,0 +1,259 @@
+"""The commands that change a study: ``stop``, ``enqueue``, ``retry`` and ``delete``."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from ...observers.formatting import escape_controls
+from ...storage import attrs
+from ..errors import UsageError
+from ..study.locator import StudyLocator
+from .options import Count, common_options
+
+if TYPE_CHECKING:
+    from ...storage.rows.study_rows import StudyKey
+
+
+@click.command("stop")
+@click.option(
+    "--now", is_flag=True, help="Put running trials back in the queue, at their next step."
+)
+@common_options
+def stop_command(locator: StudyLocator, /, *, now: bool) -> None:
+    """Stop a study's runners on every host, once their running trials have ended.
+
+    Its pending Slurm jobs are cancelled, and none is requeued. The same `trialyard run` or
+    `trialyard submit` goes on with the study later.
+
+    \b
+    Example:
+      trialyard stop --now
+    """
+    from ...observers.formatting import escape_controls
+    from ...storage.queue import runners, slurm_arrays
+    from ...storage.rows import study_rows
+    from ...storage.sql.connection import Session
+    from ..slurm import commands
+    from ..slurm.study_state import meant
+
+    name, arrays = meant(locator)
+
+    def request(session: Session) -> int:
+        for array in arrays:
+            slurm_arrays.close(session, array, slurm_arrays.State.STOPPED)
+        if (key := study_rows.find_study(session, name)) is None:
+            return 0
+        keys = study_rows.with_confirmations(session, key)
+        for each in keys:
+            runners.request_stop(session, each, runners.Stop.NOW if now else runners.Stop.SOON)
+        return sum(seen.live for each in keys for seen in runners.heartbeats(session, each))
+
+    if live := locator.write(request):
+        when = "now" if now else "after the trials that are running"
+        click.echo(f"Asked {live} runner{'s' * (live > 1)} of study {name!r} to stop {when}.")
+    else:
+        click.echo(f"No runner is working on study {name!r}.")
+    for array in arrays:
+        try:
+            if pending := commands.cancel_pending(array.job, array.job_name):
+                jobs = f"{pending} pending job{'s' * (pending > 1)}"
+                click.echo(f"Cancelled {jobs} of array {array.job}.")
+        except commands.SlurmError as error:
+            click.echo(
+                f"Pending jobs of array {array.job} will end as soon as they start. "
+                f"They could not be cancelled from here: {escape_controls(error)}",
+                err=True,
+            )
+
+
+_SHOWN = 10
+
+
+@click.command("enqueue")
+@click.argument("words", metavar="[NAME=VALUE]...", nargs=-1)
+@click.option(
+    "--from",
+    "file",
+    type=click.File("rb"),
+    metavar="FILE",
+    help="CSV, TSV, JSON or JSON Lines, with a trial in each row: at most 10,000 rows and 10 MB. "
+    "- is stdin.",
+)
+@click.option(
+    "--unchecked", is_flag=True, help="Allow names, choices and ranges that no trial has had."
+)
+@click.option("--no-prune", is_flag=True, help="Train them to their end.")
+@common_options
+def enqueue_command(
+    locator: StudyLocator,
+    /,
+    *,
+    words: tuple[str, ...],
+    file: BinaryIO | None,
+    unchecked: bool,
+    no_prune: bool,
+) -> None:
+    """Queue trials with parameters of your choice.
+
+    They run before any that the sampler would choose, and it fills in what you leave out. If one
+    value is wrong, nothing is queued.
+
+    \b
+    Examples:
+      trialyard enqueue lr=3e-4 width=128
+      trialyard enqueue --from ideas.csv
+      trialyard best --study small --top 5 --json | trialyard enqueue --study large --from -
+    """
+    if bool(words) == bool(file):
+        raise click.UsageError("Give either NAME=VALUE words or --from FILE.")
+
+    from ..study.enqueue import enqueue, parse_words, waiting_trial
+    from ..study.param_files import read_param_file
+    from ..study.param_values import KnownParams
+
+    study_id = locator.key.study_id
+    space = locator.read(lambda session: KnownParams.read(session, study_id, checked=not unchecked))
+    try:
+        rows = read_param_file(file, space) if file else [parse_words(words, space)]
+    except (UsageError, OSError) as error:
+        raise UsageError(
+            f"{f'{file.name}: ' if file else ''}{error}\nNothing was queued."
+        ) from None
+    numbers, note = enqueue(
+        locator, [waiting_trial(row, {attrs.NO_PRUNE: True} if no_prune else None) for row in rows]
+    )
+    for number, row in zip(numbers[:_SHOWN], rows, strict=False):
+        shown = ", ".join(f"{name}={value!r}" for name, value in row.items())
+        click.echo(escape_controls(f"Queued trial {number}: {shown}"))
+    if len(numbers) > _SHOWN:
+        click.echo(f"Queued {len(numbers) - _SHOWN} more, up to trial {numbers[-1]}.")
+    if not space.names:
+        click.echo("No trial has shown its parameters yet, so nothing was checked.", err=True)
+    if note:
+        click.echo(note, err=True)
+
+
+@click.command("retry")
+@click.argument("numbers", metavar="TRIAL...", nargs=-1, required=True, type=Count(0))
+@click.option("--resume", is_flag=True, help="Go on from each one's checkpoint, with its seed.")
+@common_options
+def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume: bool) -> None:
+    """Queue the parameters of failed trials again, as new trials.
+
+    \b
+    Examples:
+      trialyard retry 7 12
+      trialyard retry 7 --resume
+    """
+    from optuna.trial import TrialState
+
+    from ...storage import attrs
+    from ...storage.trial_folders import has_checkpoint
+    from ...trials.command.record import FILE_NAME
+    from ..study.enqueue import enqueue, params_of, waiting_trial
+
+    failed = [
+        locator.opened.get_trial(locator.trial_id(number)) for number in dict.fromkeys(numbers)
+    ]
+    for trial in failed:
+        if trial.state is not TrialState.FAIL:
+            raise UsageError(
+                f"Trial {trial.number} has not failed: it is {trial.state.name.lower()}. Nothing "
+                "was queued. `trialyard enqueue` queues any parameters."
+            )
+    again = [waiting_trial(params_of(trial), {attrs.RETRY_OF: trial.number}) for trial in failed]
+    for trial, new in zip(failed, again, strict=True):
+        for key in {attrs.BASELINE, attrs.NO_PRUNE} & trial.user_attrs.keys():
+            new.user_attrs[key] = trial.user_attrs[key]
+    for trial, new in zip(failed, again, strict=True) if resume else ():
+        noted = trial.user_attrs
+        source = {"number": trial.number, "seed": noted.get(attrs.SEED)}
+        new.system_attrs[attrs.RESUMES] = source | {"epochs": noted.get(attrs.EPOCH, 0)}
+    queued, note = enqueue(locator, again)
+    for trial, number in zip(failed, queued, strict=True):
+        click.echo(f"Trial {trial.number} is queued again as trial {number}.")
+        folder = locator.within_root(trial.user_attrs.get(attrs.DIR))
+        is_saved = folder is not None and (has_checkpoint(folder) or (folder / FILE_NAME).exists())
+        if is_saved and not resume:
+            click.echo(
+                "It starts over. With --resume it would go on from its checkpoint.", err=True
+            )
+        elif resume and not is_saved:
+            click.echo(
+                f"No checkpoint of it is under {str(locator.root)!r}, so it may start over.",
+                err=True,
+            )
+    if note:
+        click.echo(note, err=True)
+
+
+@click.command("delete")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@common_options
+def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
+    """Delete a study: its trials in the database, its folder, and the runs of its confirm.
+
+    \b
+    Example:
+      trialyard delete --study old
+    """
+    from ...storage.overview import count_trials
+    from ...storage.queue import runners, slurm_arrays
+    from ...storage.rows import study_rows
+    from ...storage.sql.connection import Session
+    from ...storage.trial_folders import unlink_artifacts
+
+    key = locator.key
+    keys = locator.read(lambda session: study_rows.with_confirmations(session, key))
+
+    def check_idle(session: Session) -> None:
+        if any(seen.live for each in keys for seen in runners.heartbeats(session, each)):
+            raise UsageError(
+                f"Study {key.name!r} is running. Stop it first: `trialyard stop --now`."
+            )
+
+    def delete(session: Session) -> None:
+        study_rows.read_budget(session, key, lock=True)
+        check_idle(session)
+        for array in slurm_arrays.still_open(session):  # Its pending jobs would make it again.
+            if array.study_name == key.name:
+                slurm_arrays.close(session, array, slurm_arrays.State.STOPPED)
+        for each in keys:
+            study_rows.delete_study(session, each.study_id)
+
+    locator.read(check_idle)
+    folders = list(filter(None, (_own_folder(locator, each) for each in keys)))
+    if not yes:
+        counts = locator.read(lambda session: count_trials(session, key.study_id))
+        what = " and ".join([f"its {counts.total} trials", *(repr(str(path)) for path in folders)])
+        try:
+            sure = click.confirm(f"Delete study {key.name!r}, with {what}?", err=True)
+        except click.Abort:
+            sure = False
+        if not sure:
+            raise UsageError("Nothing was deleted. Answer y, or add --yes.")
+    locator.write(delete)
+    for folder in folders:
+        try:
+            unlink_artifacts(locator.root, folder)
+            shutil.rmtree(folder)
+        except OSError as error:
+            raise UsageError(
+                f"The study is deleted, but not {folder}: {error.strerror or error}. "
+                "Remove that by hand."
+            ) from None
+    click.echo(f"Deleted study {key.name!r}.")
+
+
+def _own_folder(locator: StudyLocator, key: StudyKey) -> Path | None:
+    from ..study.config import StudyConfig
+
+    settings = StudyConfig.load(locator.opened.get_study_system_attrs(key.study_id))
+    # A copy of a study names its original's folder until it has run, and has no UUID until then.
+    name = settings.folder if settings and key.uuid else ""
+    folder = locator.within_root(name) if name.endswith(f"-{key.uuid[:8]}") else None
+    return folder if folder and folder.is_dir() else None

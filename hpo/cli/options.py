@@ -1,0 +1,174 @@
+"""The options that every command takes: where the studies are, and which one is meant."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from ...observers.formatting import parse_duration
+from ..errors import UsageError
+from ..study.config import KeepBest, Target
+from ..study.locator import StudyLocator
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    _ParamType = click.ParamType
+else:
+
+    class _ParamType(click.ParamType, Generic[T]):
+        """Click's own class takes a type argument only from 8.4 on."""
+
+
+P = ParamSpec("P")
+
+
+def _complete_study(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    with suppress(Exception):  # Completion has nowhere to show an error.
+        root = ctx.params.get("root") or Path("runs")
+        locator = StudyLocator(root=root.absolute(), storage=ctx.params.get("storage"))
+        return [name for name in locator.study_names() if name.startswith(incomplete)]
+    return []
+
+
+_OPTIONS = (
+    click.option(
+        "--dir",
+        "root",
+        type=click.Path(path_type=Path),
+        default="runs",
+        show_default=True,
+        metavar="DIR",
+        help="The folder of the trials' files.",
+    ),
+    click.option(
+        "--storage",
+        envvar="TRIALYARD_STORAGE",
+        metavar="URL",
+        help="The database. With a password, set TRIALYARD_STORAGE instead.  "
+        "[default: SQLite in DIR/studies.db]",
+    ),
+    click.option(
+        "--study",
+        metavar="NAME",
+        shell_complete=_complete_study,
+        help="The study.  [default: the only one; for run, the script's or the file's name]",
+    ),
+    click.option(
+        "--single-host",
+        is_flag=True,
+        help="Allow SQLite on a network file system, which only this host uses.",
+    ),
+)
+
+
+def common_options(function: Callable[Concatenate[StudyLocator, P], None]) -> Callable[..., None]:
+    """Adds ``--dir``, ``--storage`` and ``--study``, and passes them on as one ``StudyLocator``."""
+
+    @functools.wraps(function)
+    def command(
+        root: Path, storage: str | None, study: str | None, single_host: bool, **others: Any
+    ) -> None:
+        if single_host:
+            os.environ["TRIALYARD_SINGLE_HOST"] = "1"
+        if study == "":
+            raise click.BadParameter("a study's name cannot be empty.", param_hint="--study")
+        locator = StudyLocator(
+            root=root.expanduser().absolute(), storage=storage or None, study=study
+        )
+        function(locator, **others)  # type: ignore[call-arg]
+
+    decorated: Callable[..., None] = command
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+# The kinds of value that options take.
+
+
+class Duration(_ParamType[float]):
+    name = "duration"
+
+    def __init__(self, *, least: float = 0.0) -> None:
+        self._least = least
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = parse_duration(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if seconds < self._least:
+            self.fail(f"{value!r} is too short. Give at least {self._least:g} s.", param, ctx)
+        return seconds
+
+
+class Count(_ParamType[int]):
+    """Unlike ``click.IntRange``, it keeps its bounds out of ``--help``."""
+
+    name = "n"
+
+    def __init__(self, least: int = 1, most: int = 2**31 - 1) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        with suppress(ValueError):
+            if self._least <= (number := int(value)) <= self._most:
+                return number
+        bounds = f"from {self._least} to {self._most:,}"
+        self.fail(f"{value!r} is not a whole number {bounds}.", param, ctx)
+
+
+class NameOrFactory(_ParamType[str | Target]):
+    name = "name|file:factory"
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> str | Target:
+        if isinstance(value, Target):
+            return value
+        if value.lower() in self._names:
+            return str(value.lower())
+        if ":" in value:
+            try:
+                if (target := Target.parse(value)).name:
+                    return target
+            except UsageError as error:
+                self.fail(str(error), param, ctx)
+        likely = difflib.get_close_matches(value.lower(), self._names, n=1)
+        hint = f" Did you mean {likely[0]!r}?" if likely else ""
+        self.fail(
+            f"{value!r} is none of {', '.join(self._names)} or FILE:FACTORY.{hint}", param, ctx
+        )
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return [CompletionItem(name) for name in self._names if name.startswith(incomplete)]
+
+
+class CountOrAll(_ParamType[KeepBest]):
+    name = "k|all"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> KeepBest:
+        if str(value).lower() == "all":
+            return "all"
+        if not re.fullmatch(r"[1-9]\d{0,8}", str(value), re.ASCII):
+            self.fail(f"{value!r} is neither a number from 1 nor 'all'.", param, ctx)
+        return int(value)

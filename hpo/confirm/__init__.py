@@ -1,1 +1,0 @@
-"""``confirm``: training the best settings again on fresh seeds."""

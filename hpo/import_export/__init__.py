@@ -1,1 +1,0 @@
-"""Trials as text: what ``export`` writes and ``enqueue`` reads."""

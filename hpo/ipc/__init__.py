@@ -1,1 +1,0 @@
-"""How a supervisor and its workers talk to each other."""

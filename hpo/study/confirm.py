@@ -1,0 +1,234 @@
+"""What a ``confirm`` was asked to train. It is stored with the study that holds its runs."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from itertools import chain
+from typing import Any
+
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage import attrs
+from ...storage.optuna_private import is_feasible
+from ...storage.overview import count_trials, rank
+from ...storage.rows import study_rows
+from ...storage.rows.study_rows import StudyKey
+from ...storage.rows.trial_rows import insert_trial, list_trials, read_in_order, read_study
+from ...storage.snapshots import Budget
+from ...storage.sql.connection import Session
+from ...storage.trial_folders import study_folder_name
+from ...trials.seeding import trial_seed
+from ..display.styled_text import counted
+from ..errors import UsageError
+from .compatibility import what_changed
+from .config import RunnerConfig, ScriptSettings, StudyConfig, first_settings
+from .enqueue import waiting_trial
+from .join import JoinedStudy
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfirmPlan:
+    study: str
+    """The UUID of the study that is confirmed."""
+    script: str
+    """The name of the file that is run, without its ending."""
+    candidates: Sequence[Mapping[str, Any]]
+    """Each one's ``number``, ``params`` and ``value``, best first."""
+    seeds: Sequence[int]
+    asked_at: float
+
+    def stored(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+
+def plans_of(session: Session, key: StudyKey) -> dict[int, ConfirmPlan]:
+    """By the id of the study that holds the runs: one for each FILE, FUNCTION and ARGS."""
+    plans = {}
+    for study_id, stored in study_rows.confirmations(session, key.uuid).items():
+        if (version := stored.pop("version")) != VERSION:
+            raise UsageError(
+                f"This study's {attrs.CONFIRMATION} has version {version}, and this release knows "
+                f"version {VERSION}. Upgrade trialyard."
+            )
+        plans[study_id] = ConfirmPlan(**stored)
+    return plans
+
+
+# Choosing the settings that ``confirm`` trains again.
+
+
+_BATCH = 200
+
+
+def best_settings(session: Session, key: StudyKey, top: int) -> list[tuple[FrozenTrial, float]]:
+    """With their values, best first. Of trials with the same parameters, only the best is taken.
+
+    A pruner may leave very few trials complete. The best pruned ones then fill the places.
+    """
+    directions = study_rows.directions_of(session, key.study_id)
+    if len(directions) > 1:
+        raise UsageError(
+            f"Study {key.name!r} has several objectives, and confirm ranks by one. "
+            "`trialyard replay FILE TRIAL --seed N` trains any trial with another seed."
+        )
+    ranking = rank(session, key.study_id)
+    if not ranking.best:
+        why = "meets its constraints" if ranking.infeasible else "is complete"
+        raise UsageError(f"No trial of study {key.name!r} {why} yet. Run the study first.")
+    complete = _each(session, [*ranking.best, *ranking.others])
+    pruned = _pruned(session, key, -1 if directions[0] is StudyDirection.MAXIMIZE else 1)
+    chosen: list[tuple[FrozenTrial, float]] = []
+    for trial, value in chain(((trial, trial.values[0]) for trial in complete), pruned):
+        if all(trial.params != other.params for other, _ in chosen):
+            chosen.append((trial, value))
+        if len(chosen) == top:
+            break
+    return chosen
+
+
+def _pruned(session: Session, key: StudyKey, sign: int) -> Iterator[tuple[FrozenTrial, float]]:
+    """By their best report."""
+    ids = [
+        id_ for id_, _, state in list_trials(session, key.study_id) if state is TrialState.PRUNED
+    ]
+    found = []
+    for trial in _each(session, ids):
+        reports = [sign * value for value in trial.intermediate_values.values()]
+        is_sound = is_feasible(trial) and trial.user_attrs.get(attrs.OUTCOME) != "diverged"
+        if reports and is_sound and all(map(math.isfinite, reports)):
+            found.append((trial, sign * min(reports)))
+    yield from sorted(found, key=lambda pair: sign * pair[1])
+
+
+def _each(session: Session, ids: Sequence[int]) -> Iterator[FrozenTrial]:
+    for start in range(0, len(ids), _BATCH):
+        yield from read_in_order(session, ids[start : start + _BATCH])
+
+
+# Queueing the runs of a ``confirm``.
+#
+# They are the trials of a second study, which ``list`` leaves out. So they get all that any trial
+# gets (leases, resume, logs, the live view), and the confirmed study stays as it is.
+
+
+def queue_runs(
+    session: Session,
+    key: StudyKey,
+    options: RunnerConfig,
+    script: ScriptSettings,
+    top: int,
+    seeds: int,
+) -> tuple[JoinedStudy, ConfirmPlan]:
+    """In one transaction. Runs that have ended, or are queued already, are not queued again."""
+    study_rows.read_budget(session, key, lock=True)
+    chosen = best_settings(session, key, top)
+    best = [trial for trial, _ in chosen]
+    key = study_rows.register(session, key.study_id)
+    theirs = study_rows.system_attrs.get(session, key.study_id)
+    original = StudyConfig.load(theirs)
+    base_seed = original.seed if original else 0
+    asked = replace(options, sampler="random", pruner="none", seed=base_seed)
+    settings = first_settings(asked, script, folder="")
+    own = _study_of_runs(session, key, options.target.stem, settings)
+    earlier = StudyConfig.load(study_rows.system_attrs.get(session, own.study_id))
+    settings = replace(
+        settings,
+        folder=earlier.folder
+        if earlier
+        else study_folder_name(f"{key.name[:50]}-confirm", own.uuid),
+        keep_best=options.keep_best or (earlier or settings).keep_best,
+    )
+    plan = ConfirmPlan(
+        study=key.uuid,
+        script=options.target.stem,
+        candidates=[
+            {"number": t.number, "params": t.params, "value": value} for t, value in chosen
+        ],
+        # No trial has a negative number, so the study has used none of these.
+        seeds=[trial_seed(base_seed, -1 - index) for index in range(seeds)],
+        asked_at=session.now(),
+    )
+    _queue_missing(session, own, plan, best, count_trials(session, key.study_id).total)
+
+    counts = count_trials(session, own.study_id)
+    budget = Budget(trials=counts.total - counts.failed)
+    stored = {name: value for name, value in theirs.items() if name == attrs.METRIC_NAMES}
+    stored |= {attrs.SETTINGS: settings.stored(), attrs.BUDGET: asdict(budget)}
+    for name, value in (stored | {attrs.CONFIRMATION: plan.stored()}).items():
+        study_rows.system_attrs.set(session, own.study_id, name, value)
+    for name, value in study_rows.user_attrs.get(session, key.study_id).items():
+        study_rows.user_attrs.set(session, own.study_id, name, value)
+    notes = [
+        f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
+        f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
+        *_shortage(best, top),
+        *_changes(options, settings, original),
+    ]
+    joined = JoinedStudy(
+        key=own,
+        directions=tuple(d.name.lower() for d in study_rows.directions_of(session, own.study_id)),
+        settings=settings,
+        budget=budget,
+        joined_at=plan.asked_at,
+        notes=tuple(notes),
+        counts=counts,
+        confirmed_folder=(original or settings).folder,
+    )
+    return joined, plan
+
+
+def _study_of_runs(session: Session, key: StudyKey, script: str, settings: StudyConfig) -> StudyKey:
+    """Another file or function, or other arguments, ask another question and share no runs."""
+    question = script, settings.function, settings.arguments
+    for study_id, plan in plans_of(session, key).items():
+        stored = StudyConfig.load(study_rows.system_attrs.get(session, study_id))
+        if stored and (plan.script, stored.function, stored.arguments) == question:
+            study_rows.name_of(session, study_id, lock=True)
+            return study_rows.register(session, study_id)
+    mark = hashlib.sha256(repr((key.uuid, question)).encode()).hexdigest()[:6]
+    directions = study_rows.directions_of(session, key.study_id)
+    study_id, _ = study_rows.create(session, f"{key.name[:490]}-confirm-{mark}", directions)
+    return study_rows.register(session, study_id)
+
+
+def _queue_missing(
+    session: Session, own: StudyKey, plan: ConfirmPlan, best: list[FrozenTrial], study_size: int
+) -> None:
+    present = {
+        (run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED))
+        for run in read_study(session, own.study_id, curves=False)
+        if run.state is not TrialState.FAIL
+    }
+    # Past the study's own numbers, since many objectives name their files by `trial.number`.
+    first_number = (study_size // 1000 + 1) * 1000
+    for seed in plan.seeds:  # Seed by seed, so that whatever has ended can be compared.
+        for trial in (trial for trial in best if (trial.number, seed) not in present):
+            noted = {attrs.CONFIRMS: trial.number, attrs.SEED: seed, attrs.NO_PRUNE: True}
+            run = waiting_trial(trial.params, attrs.users_own(trial.user_attrs) | noted)
+            insert_trial(session, own.study_id, run, datetime.now(), first_number=first_number)
+
+
+def _shortage(best: list[FrozenTrial], top: int) -> list[str]:
+    pruned = ", ".join(str(trial.number) for trial in best if trial.state is TrialState.PRUNED)
+    notes = [f"Too few trials are complete, so the best pruned ones take part: {pruned}."]
+    return notes * bool(pruned) + ["The study has no other setting to confirm."] * (len(best) < top)
+
+
+def _changes(options: RunnerConfig, now: StudyConfig, original: StudyConfig | None) -> list[str]:
+    name, why = options.target.file.name, "so its values may not compare"
+    if original is None:
+        return []
+    if original.ranks not in (None, now.ranks):
+        return [f"Warning: the study ran with --nproc-per-trial {original.ranks}, {why}. Add that."]
+    if change := what_changed(original, now):
+        return [f"Warning: the study ran {name} with {change}, {why}."]
+    if original.fingerprint != now.fingerprint:
+        return [f"Warning: {name} has changed since the study ran, {why}."]
+    return []

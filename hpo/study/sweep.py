@@ -1,0 +1,493 @@
+"""A sweep file as YAML nodes, which know their lines and leave every value as it was typed.
+
+YAML's own types would make text of ``1e-4``, and a truth value of ``no``.
+"""
+
+from __future__ import annotations
+
+import difflib
+import re
+import shlex
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from ...observers.formatting import escape_controls
+from ...storage import attrs
+from ...storage.sql.url import scrub
+from ...trials.command import options as command_options
+from ...trials.command import template
+from ...trials.command.driver import run_checked
+from ...trials.command.failures import EveryTrialWouldFail, NothingReported
+from ...trials.command.options import CommandOptions
+from ...trials.early_stopping import EarlyStopping
+from ...trials.run_factory import count_option
+from ..errors import UsageError
+from .config import Target
+from .param_values import literal
+
+if TYPE_CHECKING:
+    from optuna import Trial
+
+
+MAX_BYTES = 100_000
+"""Of the file, and of its content with every alias written out."""
+MAX_DEPTH = 20
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_OTHER_SPELLINGS = {"min": "low", "max": "high", "metric": "monitor", "goal": "direction"}
+
+
+class SweepProblem(Exception):
+    def __init__(self, where: Node | int | None, text: str) -> None:
+        super().__init__(text)
+        self.line = where.start_mark.line + 1 if isinstance(where, Node) else where
+
+
+def read_document(file: Path) -> Node:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SweepProblem(None, f"It cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise SweepProblem(None, _too_large("It is"))
+    try:
+        _check_size(data)
+        documents = [node for node in yaml.compose_all(data, yaml.BaseLoader) if node.value]
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_problem(error) from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise SweepProblem(line, "This is not plain text in UTF-8. Save it as that.") from None
+    if not documents:
+        raise SweepProblem(None, "It is empty. It needs a command, a monitor and parameters.")
+    if len(documents) > 1:
+        raise SweepProblem(documents[1], "A second document begins here. A file holds one sweep.")
+    return documents[0]
+
+
+def entries(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
+    """Each key's node and its value's, by name. ``what`` says how the mapping should look."""
+    if not isinstance(node, MappingNode):
+        raise SweepProblem(node, what)
+    merged: dict[str, tuple[Node, Node]] = {}
+    own: dict[str, tuple[Node, Node]] = {}
+    for key, value in node.value:
+        name = text_of(key, "A key").strip()
+        if name == "<<":
+            for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                merged = entries(part, what) | merged
+        elif name in own:
+            raise SweepProblem(key, f"{name!r:.60} is given a second time. Remove one.")
+        else:
+            own[name] = key, value
+    return merged | own
+
+
+def check_keys(found: Mapping[str, tuple[Node, Node]], known: Sequence[str]) -> None:
+    for name, (key, _) in found.items():
+        if name not in known:
+            spelt = _OTHER_SPELLINGS.get(name, name.lower())
+            if ":" in name:
+                remedy = "Put a space after the colon."
+            elif likely := difflib.get_close_matches(spelt, known, n=1):
+                remedy = f"Did you mean {likely[0]!r}?"
+            else:
+                remedy = f"The keys here are {', '.join(known)}."
+            raise SweepProblem(key, f"The key {name!r:.60} is unknown. {remedy}")
+
+
+def text_of(node: Node, what: str) -> str:
+    if not isinstance(node, ScalarNode):
+        raise SweepProblem(
+            node, f"{what} must be one value. If it begins with {{ or [, put it in quotes."
+        )
+    return str(node.value)
+
+
+def is_blank(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style and node.value in ("", "~", "null")
+
+
+def number(node: Node, what: str) -> int | float:
+    typed = text_of(node, what).strip()
+    value = literal(re.sub(r"(?<=\d)_(?=\d)", "", typed))
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e308:
+        raise SweepProblem(node, f"{what} must be a number, such as 0.001, not {typed!r:.60}.")
+    return value
+
+
+def truth(node: Node) -> bool | None:
+    return _TRUTH.get(node.value.strip().lower()) if isinstance(node, ScalarNode) else None
+
+
+def _check_size(data: bytes) -> None:
+    """By the parser's events, before anything is built."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(data, yaml.BaseLoader):
+        line = event.start_mark.line + 1 if event.start_mark else None
+        if getattr(event, "tag", None):
+            raise SweepProblem(line, "A tag has no meaning here. For text, use quotes.")
+        if isinstance(event, yaml.AliasEvent):
+            is_recursive = any(anchor == event.anchor for anchor, _ in opened)
+            total += MAX_BYTES + 1 if is_recursive else sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) + 1
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        if total > MAX_BYTES:
+            raise SweepProblem(line, _too_large("With its aliases written out, the file is"))
+        if len(opened) > MAX_DEPTH:
+            raise SweepProblem(line, f"This is nested more than {MAX_DEPTH} deep. Flatten it.")
+
+
+def _too_large(subject: str) -> str:
+    return (
+        f"{subject} larger than {MAX_BYTES // 1000} kB, the limit for a sweep file. For a space "
+        "that large, call trialyard.run_command from an objective."
+    )
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError) -> SweepProblem:
+    """Without the line's text, which may hold a secret."""
+    is_unclosed = any(word in str(error.context) for word in ("flow", "quoted", "simple key"))
+    mark = error.context_mark if is_unclosed else error.problem_mark
+    if r"'\t'" in str(error.problem):
+        mark, remedy = error.problem_mark, "Write spaces in place of tabs."
+    elif "escape" in str(error.problem):
+        remedy = "Put a value that holds a backslash in single quotes."
+    else:
+        remedy = (
+            "Check the indentation and the brackets, and put a value in single quotes if it "
+            "begins with { or holds ': '."
+        )
+    line = mark.line + 1 if mark else None
+    return SweepProblem(line, f"This is not YAML: {error.problem}. {remedy}")
+
+
+# A sweep file's parameters: ranges and lists of choices.
+
+
+ChoiceValue = str | int | float | bool | None
+
+_RANGE_KEYS = ("low", "high", "log", "step")
+_WORDS: dict[str, ChoiceValue] = {"true": True, "false": False, "null": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RangeParameter:
+    low: float
+    high: float
+    log: bool
+    step: float | None
+    is_integer: bool
+
+    def suggest(self, trial: Trial, name: str) -> str:
+        if self.is_integer:
+            low, high, step = int(self.low), int(self.high), int(self.step or 1)
+            return str(trial.suggest_int(name, low, high, step=step, log=self.log))
+        return repr(
+            float(trial.suggest_float(name, self.low, self.high, step=self.step, log=self.log))
+        )
+
+
+@dataclass(frozen=True)
+class ChoiceParameter:
+    texts: dict[ChoiceValue, str]
+    """The study holds the value, and the program is given it as it was typed."""
+
+    def suggest(self, trial: Trial, name: str) -> str:
+        return self.texts[trial.suggest_categorical(name, list(self.texts))]
+
+
+SweepParameter = RangeParameter | ChoiceParameter
+
+
+def read_parameter(name: str, key: Node, node: Node) -> SweepParameter:
+    if isinstance(node, SequenceNode):
+        return _choices(name, node)
+    how = f"Write {name!r:.60} as a range, {{low: 0.1, high: 0.9}}, or as a list, [32, 64]."
+    if isinstance(node, ScalarNode):
+        raise SweepProblem(key, how)
+    found = entries(node, how)
+    check_keys(found, _RANGE_KEYS)
+    return _range(f"{name!r:.60}", key, {part: value for part, (_, value) in found.items()})
+
+
+def _range(name: str, key: Node, given: dict[str, Node]) -> RangeParameter:
+    if missing := [part for part in ("low", "high") if part not in given]:
+        raise SweepProblem(key, f"The range of {name} needs {' and '.join(missing)}.")
+    low, high = (number(given[part], part) for part in ("low", "high"))
+    step = number(given["step"], "step") if "step" in given else None
+    log = truth(given["log"]) if "log" in given else False
+    is_integer = all(isinstance(each, int) for each in (low, high, step or 1))
+    if log is None:
+        raise SweepProblem(given["log"], "log must be true or false.")
+    if low > high:
+        raise SweepProblem(key, f"In {name}, low ({low}) is above high ({high}). Swap them.")
+    if log and low <= 0:
+        raise SweepProblem(key, f"With log: true, low must be above 0, and in {name} it is {low}.")
+    if is_integer and (low, high, step) == (0, 1, None):
+        raise SweepProblem(
+            key,
+            f"The range of {name} is ambiguous. Write low: 0.0 for any number from 0 to 1, or the "
+            "list [0, 1] for just those two.",
+        )
+    if step is not None and log and not (is_integer and step == 1):
+        raise SweepProblem(key, f"{name} has both step and log, which exclude each other.")
+    if step is not None and (step <= 0 or 0 < high - low < step * (1 - 1e-9)):
+        raise SweepProblem(given["step"], "step must be above 0, and at most high minus low.")
+    if is_integer and max(abs(low), abs(high)) > 2**53:
+        raise SweepProblem(key, f"The integers of {name} must lie within 2**53 of 0.")
+    return RangeParameter(low=low, high=high, log=log, step=step, is_integer=is_integer)
+
+
+def _choices(name: str, node: SequenceNode) -> ChoiceParameter:
+    texts: dict[ChoiceValue, str] = {}
+    for item in node.value:
+        text = text_of(item, "A choice")
+        value = text if item.style else _typed(text)
+        if "\0" in text:
+            raise SweepProblem(item, "A choice holds a NUL character. Remove it.")
+        if value in texts:
+            raise SweepProblem(
+                item,
+                f"The choices {texts[value]!r:.60} and {text!r:.60} of {name!r:.60} are the same "
+                "value. Remove one, or put it in quotes. A decimal mark is a point.",
+            )
+        texts[value] = "null" if value is None else text
+    if not texts:
+        raise SweepProblem(node, f"{name!r:.60} has no choices. List some, as in [32, 64].")
+    return ChoiceParameter(texts)
+
+
+def _typed(text: str) -> ChoiceValue:
+    """``no``, ``off`` and ``none`` stay text, and so does a name such as ``007``."""
+    if text.lower() in _WORDS or text == "~":
+        return _WORDS.get(text.lower())
+    value = literal(text)
+    is_number = isinstance(value, int | float) and abs(value) < 1e308
+    return value if is_number and not re.match(r"0\d", text) else text
+
+
+# What can be told about a sweep's command before it has run.
+
+
+_SHELL = re.compile(r"(ba|da|z|k|c|tc|fi)?sh")
+_INTERPRETER = re.compile(rf"python[\d.]*|torchrun|Rscript|julia|node|perl|ruby|{_SHELL.pattern}")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".r", ".jl", ".js", ".pl", ".rb")
+
+
+def check_program(
+    words: Sequence[str], names: Collection[str], sweep_folder: Path, *, on_path: bool
+) -> None:
+    """Raises ``ValueError``. Without ``on_path``, a program may yet be put on the PATH."""
+    program = words[0]
+    if template.placeholders([program], names):
+        return
+    if re.match(r"\w+=", program):
+        raise ValueError(
+            "No shell runs the command, so it cannot begin with a variable. Put env before it."
+        )
+    if (on_path or "/" in program) and not shutil.which(program):
+        if _exists(Path(program)):
+            raise ValueError(
+                f"The program {program!r:.80} cannot be run as it is. Put its interpreter first, "
+                "as in `python train.py`; or make it executable, and begin its path with ./."
+            )
+        remedy = _remedy(program, sweep_folder, "Install it, or give its path.")
+        raise ValueError(f"The program {program!r:.80} was not found. {remedy}")
+    script = next((word for word in words[1:] if word != "-u"), "")
+    is_script = script.lower().endswith(_SCRIPT_SUFFIXES) and not re.search("^-|[{}]", script)
+    if is_script and _INTERPRETER.fullmatch(Path(program).name) and not _exists(Path(script)):
+        remedy = _remedy(script, sweep_folder, "A path starts from the folder that you are in.")
+        raise ValueError(f"The script {script!r:.80} does not exist. {remedy}")
+
+
+def check_no_text_for_a_shell(
+    words: Sequence[str], parameters: Mapping[str, SweepParameter]
+) -> None:
+    """In ``sh -c '… {name}'`` the user's own shell would read a choice as code."""
+    shells = [at for at, word in enumerate(words) if _SHELL.fullmatch(word.rpartition("/")[2])]
+    for at in range(min(shells, default=len(words)) + 1, len(words) - 1):
+        if not re.fullmatch(r"-[a-z]*c[a-z]*", words[at]):
+            continue
+        for name in template.placeholders([words[at + 1]], {*parameters, *template.BUILT_IN}):
+            parameter = parameters.get(name)
+            texts = parameter.texts.values() if isinstance(parameter, ChoiceParameter) else ()
+            if any(text and shlex.quote(text) != text for text in texts):
+                raise ValueError(
+                    f"The shell would read the choices of {name!r:.60} as code. Pass the value as "
+                    f"""an argument: sh -c 'train "$1"' sh {{{name}}}."""
+                )
+        return
+
+
+def _remedy(name: str, sweep_folder: Path, otherwise: str) -> str:
+    if _exists(sweep_folder / name):
+        return "It lies beside the sweep file: run trialyard in that folder."
+    return otherwise
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
+
+
+# Reading and checking a sweep file. What it describes is an objective.
+
+
+KEYS = (
+    *("command", "monitor", "direction", "parameters", "epochs", "patience", "min_delta"),
+    *("smoothing", "source", "pattern", "resume", "weights"),
+)
+_REQUIRED = {
+    "command": "command: python train.py --lr {lr}",
+    "monitor": "monitor: val_acc",
+    "parameters": "parameters: {lr: [0.01, 0.1]}",
+}
+_DIRECTIONS = {
+    **dict.fromkeys(("minimize", "minimise", "min"), "minimize"),
+    **dict.fromkeys(("maximize", "maximise", "max"), "maximize"),
+}
+# Word processors and web pages put these in place of a space, a quotation mark or two hyphens.
+_TYPOGRAPHY = tuple("“”„‘’–—")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    options: CommandOptions
+    parameters: Mapping[str, SweepParameter]
+    direction: str | None
+
+    def __call__(self, trial: Trial) -> float:
+        monitor, study = self.options.monitor, getattr(trial, "study", None)  # `replay` has none.
+        earlier = study.get_trials(deepcopy=False) if study else []
+        reported = next((other for other in earlier if other.intermediate_values), None)
+        if reported and (was := reported.user_attrs.get(attrs.MONITOR, monitor)) != monitor:
+            raise EveryTrialWouldFail(
+                f"This study tunes {was!r}, not {monitor!r}. Put the sweep file back as it was, "
+                "or start a new study with --study."
+            )
+        texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
+        trial.set_user_attr(attrs.MONITOR, monitor)
+        try:
+            return run_checked(trial, self.options, texts=texts)
+        except NothingReported as error:
+            raise (error if reported else EveryTrialWouldFail(str(error))) from None
+
+
+def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool = True) -> Sweep:
+    """``arguments`` go at the command's end. Raises ``UsageError``, which names the line."""
+    try:
+        if target.name:
+            raise SweepProblem(None, f"A sweep file has no functions. Leave out :{target.name}.")
+        return _read(target.file, arguments, on_path)
+    except SweepProblem as problem:
+        line = f", line {problem.line}" if problem.line else ""
+        raise UsageError(escape_controls(scrub(f"{target.file.name}{line}: {problem}"))) from None
+
+
+def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
+    shape = "A sweep file has keys, each with a colon and a space, such as `monitor: val_acc`."
+    found = entries(read_document(file), shape)
+    check_keys(found, KEYS)
+    given = {name: node for name, (_, node) in found.items() if not is_blank(node)}
+    for name, example in _REQUIRED.items():
+        if name not in given:
+            where = found[name][0] if name in found else None
+            raise SweepProblem(where, f"{name} is missing. Add it, as in `{example}`.")
+    listed = entries(
+        given["parameters"], "parameters needs an indented line for each, as in `width: [32, 64]`."
+    )
+    parameters = {name: read_parameter(name, *pair) for name, pair in listed.items()}
+    names = {*parameters, *template.BUILT_IN}
+
+    options: dict[str, Any] = {"source": command_options.OUTPUT}
+    for name in KEYS:
+        if name in given and name != "parameters":
+            with _at(found[name][0]):
+                options[name] = _option(name, given[name], options["source"], names)
+    direction = options.pop("direction", None)
+    with _at(found["command"][0]):
+        command = options["command"] = (*options["command"], *arguments)
+        used = template.placeholders(command, names)
+    for name, (key, _) in listed.items():
+        if name not in used:
+            raise SweepProblem(
+                key,
+                f"The command never uses {name!r:.60}. Put {{{name:.60}}} in it, or remove this.",
+            )
+    with _at(found["command"][0]):
+        check_no_text_for_a_shell(command, parameters)
+        check_program(command, names, file.parent, on_path=on_path)
+    return Sweep(options=CommandOptions(**options), parameters=parameters, direction=direction)
+
+
+def _option(name: str, node: Node, source: str, names: set[str]) -> Any:
+    if name == "resume" and truth(node) is not None:
+        return truth(node)
+    if name in ("command", "resume"):
+        words = _words(name, node)
+        template.placeholders(words, names)
+        return words
+    if name in ("epochs", "patience"):
+        count = number(node, name)
+        return count_option(name, int(count) if count == int(count) else count)
+    if name in ("min_delta", "smoothing"):
+        checked: dict[str, Any] = {name: number(node, name)}
+        return getattr(EarlyStopping(**checked), name)
+    text = text_of(node, name)
+    if name == "pattern":
+        return command_options.checked_pattern(text.rstrip("\n"), source)
+    text = text.strip()
+    if name == "monitor":
+        return command_options.checked_monitor(text)
+    if name == "direction":
+        if text.lower() not in _DIRECTIONS:
+            raise ValueError(f"direction must be minimize or maximize, not {text!r:.60}.")
+        return _DIRECTIONS[text.lower()]
+    template.placeholders([text], names)
+    if name == "source":
+        return command_options.checked_source(text)
+    return command_options.path_in_dir(name, text)
+
+
+def _words(name: str, node: Node) -> tuple[str, ...]:
+    if isinstance(node, SequenceNode):
+        return command_options.split_words(name, [text_of(w, "A word") for w in node.value])
+    text = text_of(node, name).replace("\xa0", " ")
+    words = command_options.split_words(name, text)
+    for word in text.split():
+        if (start := word.rpartition("=")[2][:1]) in _TYPOGRAPHY or (
+            start := word[0]
+        ) in _TYPOGRAPHY:
+            raise ValueError(
+                f"{name} has the typographic character {start!r}, which a program would not "
+                "understand. Type a plain quotation mark, or hyphens, in its place."
+            )
+    return words
+
+
+@contextmanager
+def _at(key: Node) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SweepProblem(key, str(error)) from None

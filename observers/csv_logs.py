@@ -1,0 +1,204 @@
+"""A row for each epoch, in a file that spreadsheets and pandas read."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from .base import Observer, Progress
+from .meters import GroupMeter, widest_float
+from .text_log import TextLog
+
+if TYPE_CHECKING:
+    import torch
+
+
+class EpochCSV(Observer):
+    """Writes ``epochs.csv``: the epoch, every metric, then the loop's own readings.
+
+    A value that an epoch lacks is blank. A relative ``path`` is within the trial's folder.
+    """
+
+    _state_key = "EpochCSV"
+
+    def __init__(self, path: str | Path = "epochs.csv") -> None:
+        self._path = Path(path)
+        self._columns = ["epoch"]
+        self._rows = TextLog()
+        self._file: TextIO | None = None
+
+    def on_start(self, progress: Progress) -> None:
+        if not progress.epoch:
+            self._columns, self._rows = ["epoch"], TextLog()
+        path = (progress.dir or Path()) / self._path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._close()
+        # A new inode, so that a superseded attempt's open file reaches nobody.
+        draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+        self._file = draft.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+        self._write_all()
+        draft.replace(path)
+
+    def on_epoch(self, progress: Progress) -> None:
+        values = {**progress.metrics, **progress.readings, "epoch": progress.epoch}
+        if added := [name for name in values if name not in self._columns]:
+            self._columns += added
+            self._rows = TextLog(self._rows.text().replace("\n", "," * len(added) + "\n"))
+        row = _line(values.get(name) for name in self._columns)
+        self._rows.append(row)
+        if added:
+            self._write_all()
+        elif self._file is not None:
+            self._file.write(row)
+            self._file.flush()
+
+    def on_end(self, progress: Progress) -> None:
+        self._close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"columns": list(self._columns), "rows": self._rows.blocks()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._columns, self._rows = list(state["columns"]), TextLog(state["rows"])
+
+    def _write_all(self) -> None:
+        # Through the open file, never by name: the name may be a later attempt's by now.
+        if self._file is not None:
+            self._file.seek(0)
+            self._file.write(_line(map(_inert, self._columns)) + self._rows.text())
+            self._file.flush()
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+def _line(cells: Iterable[object]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(cells)
+    return text.getvalue()
+
+
+def _inert(name: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula."""
+    return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+# A ``GroupMeter``'s rows, as a CSV file.
+
+
+class CSVBatchLogger(Observer):
+    """Writes a ``GroupMeter``'s row every n batches and at each epoch's end, and resets the meter.
+
+    A relative ``path`` is within the trial's folder. Without a model, ``model_norm_sq`` and
+    ``reg_loss`` are blank. The meter is saved and restored with this observer.
+    """
+
+    _state_key = "CSVBatchLogger"
+
+    def __init__(
+        self,
+        meter: GroupMeter,
+        model: torch.nn.Module | None = None,
+        weight_decay: float = 0.0,
+        *,
+        every_n_steps: int = 50,
+        path: str | Path = "batches.csv",
+    ) -> None:
+        if every_n_steps < 1:
+            raise ValueError(f"every_n_steps must be 1 or more, but is {every_n_steps}.")
+        self.every_n_steps = every_n_steps
+        self.meter = meter
+        self._model = model
+        self._weight_decay = weight_decay
+        self._path = Path(path)
+        self._file: TextIO | None = None
+        self._last_batch = 0
+        self._rows_in_epoch = 0
+
+    def on_start(self, progress: Progress) -> None:
+        self._close()
+        path = (progress.dir or Path()) / self._path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        header = ",".join(["epoch", "batch", *self.meter.value(), "model_norm_sq", "reg_loss"])
+        kept = _rows_up_to(path, header, progress.epoch or 0, self._rows_in_epoch)
+        # A new inode, so that a superseded attempt's open file reaches nobody.
+        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
+        self._file = draft.open("x", encoding="utf-8", newline="")
+        self._file.writelines([header, "\n", *kept])
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        draft.replace(path)
+        self.meter.reset()
+
+    def on_epoch_start(self, progress: Progress) -> None:
+        self._last_batch = self._rows_in_epoch = 0
+
+    def on_step(self, progress: Progress) -> None:
+        if progress.phase == "train":
+            self._write_row(progress)
+
+    def on_epoch(self, progress: Progress) -> None:
+        self._write_row(progress, batch=self._last_batch + self.meter.batches)
+        self._rows_in_epoch = 0
+
+    def on_end(self, progress: Progress) -> None:
+        self._rows_in_epoch = 0
+        self._close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "meter": self.meter.state_dict(),
+            "in_epoch": (self._rows_in_epoch, self._last_batch),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.meter.load_state_dict(state["meter"])
+        self._rows_in_epoch, self._last_batch = state.get("in_epoch", (0, 0))
+
+    def _write_row(self, progress: Progress, batch: int | None = None) -> None:
+        if self._file is None or not self.meter.batches:
+            return
+        self._last_batch = batch or progress.step or self._last_batch + self.meter.batches
+        norm = self._model_norm_sq()
+        reg_loss = None if norm is None else self._weight_decay / 2 * norm
+        row = [progress.epoch, self._last_batch, *self.meter.value().values(), norm, reg_loss]
+        csv.writer(self._file, lineterminator="\n").writerow(row)
+        self._file.flush()
+        self._rows_in_epoch += 1
+        self.meter.reset()
+
+    def _model_norm_sq(self) -> float | None:
+        if self._model is None:
+            return None
+        by_device: dict[torch.device, Any] = {}
+        for weights in self._model.parameters():
+            square = weights.detach().abs().to(widest_float(weights.device)).square().sum()
+            by_device[weights.device] = by_device.get(weights.device, 0.0) + square
+        return sum(map(float, by_device.values()), 0.0)
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+def _rows_up_to(path: Path, header: str, last_epoch: int, more: int) -> list[str]:
+    """The file's whole rows from the epochs that the checkpoint holds, and some of the next."""
+    try:
+        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+    except FileNotFoundError:
+        return []
+    if lines[:1] != [header + "\n"]:
+        return []
+    whole = (line for line in lines if line[-1] == "\n" and line.count(",") == header.count(","))
+    by_epoch = ((line.partition(",")[0], line) for line in whole)
+    rows = [(int(epoch), line) for epoch, line in by_epoch if epoch.isdecimal()]
+    following = [line for epoch, line in rows if epoch == last_epoch + 1]
+    return [line for epoch, line in rows if epoch <= last_epoch] + following[:more]

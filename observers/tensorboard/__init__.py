@@ -1,1 +1,0 @@
-"""A trial's curves and its HParams row in TensorBoard."""

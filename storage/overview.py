@@ -1,0 +1,200 @@
+"""Reading a study's ``Overview``, at a cost that hardly grows with its trials."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import bindparam, func, select
+
+from . import attrs
+from .optuna_private import trial_id_of
+from .queue import runners
+from .queue.claims import epochs_spent, paused_trials
+from .rows import study_rows
+from .rows.study_rows import StudyKey, read_budget
+from .rows.trial_rows import read_trials
+from .snapshots import Counts, Overview, TrialStatus
+from .sql.connection import Session, Statement
+from .sql.encoding import load_float
+from .sql.tables import state_is, system_attrs, trials, values
+
+RECENT = 50
+
+_STATES = {
+    TrialState.COMPLETE: ("complete", attrs.Outcome.FINISHED),
+    TrialState.PRUNED: ("pruned", attrs.Outcome.PRUNED),
+    TrialState.FAIL: ("failed", attrs.Outcome.ERROR),
+    TrialState.RUNNING: ("running", ""),
+    TrialState.WAITING: ("waiting", ""),
+}
+_in_study = trials.c.study_id == bindparam("study_id")
+_COUNTS = Statement(select(trials.c.state, func.count()).where(_in_study).group_by(trials.c.state))
+_RECENT = Statement(
+    select(trials.c.trial_id)
+    .where(_in_study, state_is(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))
+    .order_by(trials.c.datetime_complete.desc(), trials.c.trial_id.desc())
+    .limit(RECENT)
+)
+
+
+def count_trials(session: Session, study_id: int) -> Counts:
+    rows = session.all(_COUNTS, study_id=study_id)
+    return Counts(**{_STATES[TrialState[state]][0]: count for state, count in rows})
+
+
+def trial_status(trial: FrozenTrial) -> TrialStatus:
+    """It works for the trials of stock Optuna workers too, which have none of our attributes."""
+    noted = trial.user_attrs
+    state, outcome = _STATES[trial.state]
+    if trial.state is TrialState.FAIL and attrs.ERROR not in noted:
+        noted = {key: value for key, value in noted.items() if key != attrs.OUTCOME}
+    is_paused = trial.state is TrialState.WAITING and noted.get(attrs.OUTCOME) == "paused"
+    seconds = trial.duration.total_seconds() if trial.duration else None
+    return TrialStatus(
+        number=trial.number,
+        state=state,
+        outcome=str(
+            noted.get(attrs.OUTCOME, outcome) if trial.state.is_finished() or is_paused else ""
+        ),
+        values=tuple(trial.values or ()),
+        params=trial.params,
+        worker=noted.get(attrs.WORKER),
+        seconds=noted.get(attrs.SECONDS, seconds),
+        epochs_trained=noted.get(attrs.EPOCH, len(trial.intermediate_values) or None),
+        epochs_planned=noted.get(attrs.EPOCHS),
+        reason=noted.get(attrs.ERROR) or noted.get(attrs.REASON),
+    )
+
+
+class OverviewReader:
+    """Keeps what it has read of the trials that have ended, until another one ends."""
+
+    def __init__(self, key: StudyKey) -> None:
+        self._key = key
+        self._statuses: dict[int, TrialStatus] = {}
+        self._paused: dict[tuple[int, int], TrialStatus] = {}
+        self._recent: list[int] = []
+        self._counts: Counts | None = None
+        self.ranking = Ranking(best=(), others=(), infeasible=())
+
+    def read(self, session: Session) -> Overview:
+        key = self._key
+        budget = read_budget(session, key)
+        counts = count_trials(session, key.study_id)
+        ended = replace(counts, running=0, waiting=0)
+        if ended != self._counts:
+            self._read_ended(session, ended)
+        live = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
+        workers = (worker for runner in live for worker in runner.workers)
+        # The study goes on for as long as any of its runners does.
+        timed = live and all(runner.seconds_left is not None for runner in live)
+        last = max(live, key=lambda runner: runner.seconds_left or 0.0) if timed else None
+        names = study_rows.system_attrs.get(session, key.study_id).get(attrs.METRIC_NAMES, ())
+        directions = study_rows.directions_of(session, key.study_id)
+        self._read_paused(session)
+        return Overview(
+            paused=tuple(self._paused.values()),
+            study=key.name,
+            directions=tuple(direction.name.lower() for direction in directions),
+            metric_names=tuple(names),
+            budget=budget,
+            epochs_spent=epochs_spent(session, key),
+            timeout_seconds=last.timeout_seconds if last else None,
+            seconds_left=last.seconds_left if last else None,
+            counts=counts,
+            best=tuple(self._statuses[i] for i in self.ranking.best[:5] if i in self._statuses),
+            workers=tuple(sorted(workers, key=lambda worker: worker.id)),
+            recent=tuple(self._statuses[i] for i in self._recent if i in self._statuses),
+        )
+
+    def _read_paused(self, session: Session) -> None:
+        """Each once for each time that it is paused."""
+        pauses = [pause for _, pause in sorted(paused_trials(session, self._key).items())]
+        news = read_trials(session, [pause[0] for pause in pauses if pause not in self._paused])
+        by_id = {trial_id_of(trial): trial_status(trial) for trial in news}
+        found = {pause: self._paused.get(pause) or by_id.get(pause[0]) for pause in pauses}
+        self._paused = {
+            p: status for p, status in found.items() if status and status.outcome == "paused"
+        }
+
+    def _read_ended(self, session: Session, counts: Counts) -> None:
+        study_id = self._key.study_id
+        if self._counts is None or counts.complete != self._counts.complete:
+            self.ranking = rank(session, study_id)
+        self._recent = [row[0] for row in reversed(session.all(_RECENT, study_id=study_id))]
+        wanted = {*self._recent, *self.ranking.best[:5]}
+        news = read_trials(session, wanted - self._statuses.keys())
+        self._statuses = {i: status for i, status in self._statuses.items() if i in wanted}
+        self._statuses |= {trial_id_of(trial): trial_status(trial) for trial in news}
+        self._counts = counts
+
+
+# A study's completed trials from best to worst, read without loading the trials themselves.
+
+
+_complete = (trials.c.study_id == bindparam("study_id")) & state_is(TrialState.COMPLETE)
+_VALUES = Statement(
+    select(trials.c.trial_id, values.c.objective, values.c.value, values.c.value_type)
+    .join_from(trials, values, values.c.trial_id == trials.c.trial_id)
+    .where(_complete)
+)
+_CONSTRAINTS = Statement(
+    select(trials.c.trial_id, system_attrs.c.key, system_attrs.c.value_json)
+    .join_from(trials, system_attrs, system_attrs.c.trial_id == trials.c.trial_id)
+    .where(_complete, system_attrs.c.key.like("constraints%"))
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """Trial ids. Several objectives are ordered by the first, then the second, and so on."""
+
+    best: Sequence[int]
+    """The best trial, or the Pareto front."""
+    others: Sequence[int]
+    infeasible: Sequence[int]
+    """Those that break a constraint. Optuna never calls one of them the best."""
+
+
+def rank(session: Session, study_id: int) -> Ranking:
+    directions = study_rows.directions_of(session, study_id)
+    signs = [-1.0 if direction is StudyDirection.MAXIMIZE else 1.0 for direction in directions]
+    losses: dict[int, list[float]] = {}
+    for trial_id, objective, value, kind in session.all(_VALUES, study_id=study_id):
+        row = losses.setdefault(trial_id, [0.0] * len(signs))
+        row[objective] = signs[objective] * load_float(value, kind)
+    broken = {
+        trial_id
+        for trial_id, key, text in session.all(_CONSTRAINTS, study_id=study_id)
+        if key.partition(":")[0] == "constraints" and _is_broken(json.loads(text))
+    }
+    ordered = sorted(losses, key=lambda trial_id: (losses[trial_id], trial_id))
+    feasible = [trial_id for trial_id in ordered if trial_id not in broken]
+    best = feasible[:1] if len(signs) == 1 else _pareto_front(feasible, losses)
+    chosen = set(best)
+    return Ranking(
+        best=best,
+        others=[trial_id for trial_id in feasible if trial_id not in chosen],
+        infeasible=[trial_id for trial_id in ordered if trial_id in broken],
+    )
+
+
+def _is_broken(constraint: float | list[float] | None) -> bool:
+    parts = constraint if isinstance(constraint, list) else [constraint or 0.0]
+    return any(part > 0 for part in parts)
+
+
+def _pareto_front(ordered: list[int], losses: dict[int, list[float]]) -> list[int]:
+    """In this order, the first that remains is never dominated."""
+    ids, points = np.array(ordered), np.array([losses[trial_id] for trial_id in ordered])
+    front = []
+    while len(ids):
+        front.append(int(ids[0]))
+        keep = (points[1:] < points[0]).any(axis=1) | (points[1:] == points[0]).all(axis=1)
+        ids, points = ids[1:][keep], points[1:][keep]
+    return front

@@ -1,1 +1,0 @@
-"""Reading how a study stands."""

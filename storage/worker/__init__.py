@@ -1,1 +1,0 @@
-"""The storage inside a worker, which buffers and retries its writes."""
