@@ -12,43 +12,24 @@ validation:
   anchors: warn
 
 nav:
-  - Home: index.md
-  - Tutorial: tutorial.md
-  - Concepts: concepts.md
+  - Start here: index.md
   - Bring your code:
-      - Train with fit: training.md
-      - Your own loop: own-loop.md
-      - An Optuna script: coming-from-optuna.md
-      - Lightning: lightning.md
-      - Transformers: transformers.md
+      - Optuna scripts and notebooks: scripts.md
+      - Training with fit or your own loop: training.md
+      - Lightning and Transformers: frameworks.md
       - Any command: any-command.md
-      - Examples: examples.md
   - Run a study:
-      - Starting and stopping: commands.md
-      - Watching: watching.md
-      - Pausing, and starting points: pausing.md
+      - Running and watching: running.md
+      - Pruning, pausing and folds: pruning.md
       - Checkpoints: checkpoints.md
-      - Faults: faults.md
-  - After the study:
-      - Results: results.md
-      - Confirm the winner: confirm.md
-      - The report: report.md
-  - Hardware:
-      - Check your setup: doctor.md
-      - GPUs: gpus.md
-      - Several GPUs for a trial: several-gpus.md
-      - Several hosts: several-hosts.md
-      - Slurm: slurm.md
+      - GPUs, hosts and Slurm: hardware.md
+      - Storage and faults: storage.md
+  - Results: results.md
+  - Figures: figures.md
   - Reference:
       - Commands: cli.md
       - Python API: api.md
-      - Observers: observers.md
-      - Meters: meters.md
-      - Storage and formats: storage.md
-  - Methods and measurements:
-      - Sampling and pruning: pruning.md
-      - Fewer epochs: fewer-epochs.md
-      - Performance: performance.md
+      - Observers and meters: observers.md
 
 theme:
   name: material
