@@ -20,7 +20,7 @@ from ..storage.errors import Interrupted as Interrupted
 
 if TYPE_CHECKING:
     from ..storage.snapshots import LiveProgress
-    from .result import TrialResult
+    from .result import RunResult
     from .state import RunState
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Decision(Enum):
 
     CONTINUE = auto()
     SAVE = auto()  # Write a checkpoint within the epoch, and continue. The tracker does that.
-    STOP = auto()  # The run has ended by its own rules, and its ``TrialResult`` says by which.
+    STOP = auto()  # The run has ended by its own rules, and its ``RunResult`` says by which.
     PRUNE = auto()
     PAUSE = auto()  # The run is saved, and goes on later if it comes to look hopeful.
     INTERRUPT = auto()  # This attempt ends, and a later one goes on with the trial.
@@ -111,7 +111,7 @@ class TrialContext:
         """Where each of those runs keeps its records."""
         self.reported_to: set[int] = set()
         """The ids of the trial objects that a run reports to already."""
-        self.result: TrialResult | None = None
+        self.result: RunResult | None = None
         """How the run that reports to Optuna has ended."""
         self._attrs_set: dict[tuple[int, str], Any] = {}
 

@@ -17,7 +17,7 @@ MAX_REASON_LENGTH = 500
 
 
 @dataclass(frozen=True)
-class TrialResult:
+class RunResult:
     outcome: Outcome
     reason: str | None = None
     values: list[float] | None = None
@@ -32,33 +32,33 @@ class BadResult(Exception):
     """What the objective returned cannot be a trial's value."""
 
 
-def result_after(so_far: TrialResult | None, error: BaseException | None) -> TrialResult:
+def result_after(so_far: RunResult | None, error: BaseException | None) -> RunResult:
     """For a run or an objective that ends with ``error``, or without one."""
     if error is None:
         ended_early = so_far and so_far.outcome in (Outcome.PLATEAU, Outcome.DIVERGED)
-        return so_far if so_far and ended_early else TrialResult(Outcome.FINISHED)
+        return so_far if so_far and ended_early else RunResult(Outcome.FINISHED)
     if is_pruning(error):
         reason = one_line(str(error)) or "The objective raised TrialPruned."
         if so_far and so_far.outcome is Outcome.DIVERGED:
-            return TrialResult(Outcome.DIVERGED, so_far.reason or reason)
-        return TrialResult(Outcome.PRUNED, reason)
+            return RunResult(Outcome.DIVERGED, so_far.reason or reason)
+        return RunResult(Outcome.PRUNED, reason)
     if isinstance(error, BadResult):
         reason = str(error)
     elif isinstance(error, SystemExit):
         reason = f"The objective called sys.exit({error.code!r})."
     else:
         reason = f"{type(error).__name__}: {error}".removesuffix(": ")
-    return TrialResult(Outcome.OOM if is_out_of_memory(error) else Outcome.ERROR, one_line(reason))
+    return RunResult(Outcome.OOM if is_out_of_memory(error) else Outcome.ERROR, one_line(reason))
 
 
-def result_with(values: list[float], so_far: TrialResult | None) -> TrialResult:
+def result_with(values: list[float], so_far: RunResult | None) -> RunResult:
     """For an objective that returned these values.
 
     No report stands in for a NaN: it may be one fold's, which does not compare with a mean.
     """
     if not any(map(math.isnan, values)):
         return replace(result_after(so_far, None), reason=None, values=values)
-    return TrialResult(Outcome.DIVERGED, "The objective returned NaN.")
+    return RunResult(Outcome.DIVERGED, "The objective returned NaN.")
 
 
 def checked_values(result: Any, objectives: int) -> list[float]:

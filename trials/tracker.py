@@ -34,7 +34,7 @@ from .loader_workers import tolerate_deaths_when_interrupted
 from .metrics import Means, StepMetrics, to_scalar
 from .observer_list import ObserverEntry, ObserverList
 from .paths import RunPaths
-from .result import TrialResult, result_after
+from .result import RunResult, result_after
 from .state import EpochState, RunState
 
 _logger = logging.getLogger("trialyard")
@@ -57,7 +57,7 @@ class Tracker:
         self.state, self.paths, self.checkpoints = state, paths, checkpoints
         self.epoch: EpochState | None = None
         """The one under way."""
-        self.result: TrialResult | None = None
+        self.result: RunResult | None = None
         self.has_started = False
         self.finishes_evaluation = False
         """Whether ``evaluate`` goes on when told to leave, so that the run can save afterwards."""
@@ -187,7 +187,7 @@ class Tracker:
         self.epoch.value = self.epoch.value if value is None else value
         return self._decision_after(lambda: self._end_epoch(resumable))
 
-    def close(self, error: BaseException | None = None) -> TrialResult | None:
+    def close(self, error: BaseException | None = None) -> RunResult | None:
         """``error`` is what ended the loop. Returns ``None`` if the trial has not ended."""
         self._gpu.stop()
         self.epoch, self.state.is_open = None, False
@@ -277,13 +277,13 @@ class Tracker:
         if state.outcome is Outcome.DIVERGED and state.stopping.best is None:
             epoch, value = state.curve[-1]
             reason = f"reported {value} at epoch {epoch}, and no finite value before"
-            self.result = TrialResult(Outcome.DIVERGED, reason)
+            self.result = RunResult(Outcome.DIVERGED, reason)
             return Decision.PRUNE if self._is_live else Decision.STOP
         outcome = Outcome.PRUNED if decision is Decision.PRUNE else state.outcome
-        self.result = TrialResult(outcome) if outcome else None
+        self.result = RunResult(outcome) if outcome else None
         return decision
 
-    def _hand_over(self, result: TrialResult) -> None:
+    def _hand_over(self, result: RunResult) -> None:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
         if self.trial is None:
             return

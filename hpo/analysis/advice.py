@@ -26,6 +26,7 @@ from .importance import (
     how_many_best,
     matter_together,
     ranks_due_to,
+    was_left_paused,
 )
 from .statistics import chance_of_overlap, chance_of_rise
 
@@ -398,13 +399,6 @@ def _late_share(scores: dict[int, float], start: int) -> float:
 def in_order_of_work(trials: Iterable[FrozenTrial]) -> list[FrozenTrial]:
     """By when each stopped training. One that still runs comes last."""
     return sorted(trials, key=lambda trial: (_stopped_training(trial), trial.number))
-
-
-def was_left_paused(trial: FrozenTrial) -> bool:
-    """It has not trained since its last pause, though it may have been pruned long after."""
-    paused_at = trial.system_attrs.get(attrs.PAUSED_AT)
-    is_idle = trial.state in (TrialState.WAITING, TrialState.PRUNED)
-    return is_idle and paused_at is not None and paused_at == trial.user_attrs.get(attrs.EPOCH)
 
 
 def _stopped_training(trial: FrozenTrial) -> datetime:

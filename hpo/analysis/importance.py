@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from ...storage import attrs
 from ...storage.optuna_private import is_feasible
 from ..display.styled_text import param_text
-from .advice import was_left_paused
 from .statistics import f_tail
 
 _Array = NDArray[np.float64]
@@ -217,3 +217,10 @@ def _among_best(ordered: Sequence[FrozenTrial], name: str) -> str:
     else:
         span = " to ".join(dict.fromkeys(map(param_text, (min(values), max(values)))))
     return f"the best {len(best)} had {span}"
+
+
+def was_left_paused(trial: FrozenTrial) -> bool:
+    """It has not trained since its last pause, though it may have been pruned long after."""
+    paused_at = trial.system_attrs.get(attrs.PAUSED_AT)
+    is_idle = trial.state in (TrialState.WAITING, TrialState.PRUNED)
+    return is_idle and paused_at is not None and paused_at == trial.user_attrs.get(attrs.EPOCH)

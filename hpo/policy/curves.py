@@ -10,11 +10,16 @@ from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...trials.early_stopping import EarlyStopping
-from .proposals import is_discrete
 
 Floats = NDArray[np.float64]
 
@@ -206,3 +211,9 @@ def _count(trial: FrozenTrial, key: str) -> int | None:
     """Anyone can write a trial's attributes, so what is not a count is ignored."""
     count = trial.user_attrs.get(key)
     return count if isinstance(count, int) and count >= 0 else None
+
+
+def is_discrete(distribution: BaseDistribution) -> bool:
+    if isinstance(distribution, FloatDistribution):
+        return distribution.step is not None or distribution.single()
+    return isinstance(distribution, IntDistribution | CategoricalDistribution)

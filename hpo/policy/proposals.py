@@ -167,12 +167,6 @@ def _ranges(trials: Sequence[FrozenTrial], name: str) -> list[tuple[float, float
 # is checked as it is asked for: it must leave some setting that has not been tried.
 
 
-def is_discrete(distribution: BaseDistribution) -> bool:
-    if isinstance(distribution, FloatDistribution):
-        return distribution.step is not None or distribution.single()
-    return isinstance(distribution, IntDistribution | CategoricalDistribution)
-
-
 def untried_value(
     tried: Sequence[FrozenTrial],
     continuous: Sequence[FrozenTrial],

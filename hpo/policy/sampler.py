@@ -13,9 +13,10 @@ from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial
 
 from ...storage.optuna_private import FIXED_PARAMS, contains
+from .curves import is_discrete
 from .history import History, read_history
 from .model import Model, model_of
-from .proposals import is_discrete, propose, untried_value
+from .proposals import propose, untried_value
 from .pruner import counts_trials, max_epochs_of
 
 STARTUP = 2  # Curves needed before the model is asked, those of an earlier study included.

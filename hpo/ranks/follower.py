@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext, running
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
-from ...trials.result import TrialResult, is_pruning, result_after
+from ...trials.result import RunResult, is_pruning, result_after
 from ...trials.seeding import seed_trial
 from ..errors import UsageError
 from ..script.loader import ScriptError, run_file, user_traceback
@@ -132,7 +132,7 @@ def main() -> None:
 
 
 def _give_up(follower: Follower, error: Exception) -> NoReturn:
-    ending = TrialResult(Outcome.ERROR, f"Rank {follower.rank}: {error}")
+    ending = RunResult(Outcome.ERROR, f"Rank {follower.rank}: {error}")
     follower.exit(RankEnded(rank=follower.rank, ending=ending))
 
 

@@ -20,7 +20,7 @@ import optuna
 
 from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialInfo
-from ...trials.result import TrialResult, is_pruning
+from ...trials.result import RunResult, is_pruning
 from ..study.config import RunnerConfig
 from ..worker.messages import Channel, Launch, Shutdown
 from . import rendezvous
@@ -222,7 +222,7 @@ class Leader(Ranks):
             if key not in other.inbox:
                 reason = f"Rank {other.rank} ended its objective early. All ranks must do the same."
                 raise RankFailure(
-                    RankEnded(rank=other.rank, ending=TrialResult(Outcome.ERROR, reason))
+                    RankEnded(rank=other.rank, ending=RunResult(Outcome.ERROR, reason))
                 )
         return [other.inbox.pop(key) for other in self._others]
 

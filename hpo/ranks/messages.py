@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...trials.context import Decision, StepPosition, TrialInfo
-from ...trials.result import TrialResult
+from ...trials.result import RunResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class RankEnded:
     """A rank's objective is over, or its process has died."""
 
     rank: int
-    ending: TrialResult | None = None
+    ending: RunResult | None = None
     """Only if that rank has ended the trial by itself, with an error or by pruning it."""
     traceback: str = ""
     exit_code: int | None = None

@@ -1,4 +1,4 @@
-"""TrialResult trials that are paused, which no worker holds."""
+"""RunResult trials that are paused, which no worker holds."""
 
 from __future__ import annotations
 

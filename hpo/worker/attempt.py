@@ -31,7 +31,7 @@ from ...trials.early_stopping import Direction
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
 from ...trials.result import (
     BadResult,
-    TrialResult,
+    RunResult,
     checked_values,
     corrupts_cuda_context,
     is_pruning,
@@ -178,7 +178,7 @@ class Attempt(LeaderEvents):
             eta = None if progress.eta_seconds is None else round(progress.eta_seconds, 1)
             self._note({attrs.EPOCH: host.epochs_done, attrs.ETA_SECONDS: eta})
 
-    def _run_objective(self, trial: optuna.Trial) -> TrialResult:
+    def _run_objective(self, trial: optuna.Trial) -> RunResult:
         host = self._host = self._prepare(trial)
         self._buffer.in_objective = True
         try:
@@ -297,7 +297,7 @@ class Attempt(LeaderEvents):
             system_attrs=_stored({attrs.PAUSED_AT: epoch}),
         )
 
-    def _advise(self, host: WorkerHost, ending: TrialResult) -> None:
+    def _advise(self, host: WorkerHost, ending: RunResult) -> None:
         trial, settings = self._buffer.trial, self._study.settings
         can_pause = self._could_pause and any(run.can_pause for run in host.runs)
         if settings.pause and not can_pause and not ending.failed:
@@ -318,7 +318,7 @@ class Attempt(LeaderEvents):
         before = sum(run.seconds_before for run in self._host.runs) if self._host else 0.0
         return round(time.monotonic() - self._began + before, 3)
 
-    def _ending_after(self, error: BaseException) -> TrialResult:
+    def _ending_after(self, error: BaseException) -> RunResult:
         # An objective may turn any exception into TrialPruned.
         cause = error.__context__ if is_pruning(error) else error
         if "DataLoader worker" in str(cause):
@@ -343,7 +343,7 @@ class Attempt(LeaderEvents):
             output.note(shown or self.error.reason)
         return ending
 
-    def _end(self, ending: TrialResult) -> None:
+    def _end(self, ending: RunResult) -> None:
         host, trial = self._host, self._buffer.trial
         reason = ending.reason if ending.failed or attrs.REASON not in trial.user_attrs else None
         self._note(

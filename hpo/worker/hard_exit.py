@@ -1,4 +1,4 @@
-"""TrialResult the process from within the user's script.
+"""RunResult the process from within the user's script.
 
 An exception would run the script's ``finally`` and ``except`` blocks, which belong to the code
 after ``optimize``. So this does by hand what the interpreter does at its exit.

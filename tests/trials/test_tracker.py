@@ -6,7 +6,7 @@ from training import Recorder, attempt, rows
 
 from trialyard.storage.trial_folders import begin_attempt
 from trialyard.trials.context import Decision
-from trialyard.trials.result import TrialResult
+from trialyard.trials.result import RunResult
 from trialyard.trials.run_factory import open_tracker
 
 QUIET = {"progress": False, "tensorboard": False, "csv": True}
@@ -89,7 +89,7 @@ def test_a_trial_that_leaves_anywhere_resumes_there_and_ends_on_its_plateau(stud
     assert host.result is None
     with attempt(tmp_path) as host:
         decision, ending, framework = drive(study.ask(), curve, patience=2, observers=[heard])
-    assert (decision, ending, host.result) == (Decision.STOP, TrialResult("plateau"), ending)
+    assert (decision, ending, host.result) == (Decision.STOP, RunResult("plateau"), ending)
     assert [progress.global_step for progress in heard.of("step")] == [*range(1, 13)]
     assert framework.updates == 12
     assert [row["loss"] for row in rows(host.folder / "epochs.csv")] == [

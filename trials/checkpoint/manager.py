@@ -16,7 +16,7 @@ from ...storage import trial_folders
 from ...storage.trial_folders import Position, retried
 from ..context import current_ranks
 from ..paths import RunPaths
-from ..result import TrialResult
+from ..result import RunResult
 from ..state import EpochState, RunState
 from . import rng
 from .objects import CheckpointMismatch, Stateful
@@ -193,7 +193,7 @@ class CheckpointManager:
             self._paths.check_held()  # If the folder was taken over, that is the cause.
             raise
 
-    def close(self, ending: TrialResult | None) -> None:
+    def close(self, ending: RunResult | None) -> None:
         if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 

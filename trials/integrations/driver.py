@@ -25,7 +25,7 @@ from ..checkpoint.store import Checkpoint
 from ..context import Decision
 from ..early_stopping import Direction, direction_of
 from ..metrics import to_scalar
-from ..result import TrialResult
+from ..result import RunResult
 from ..run_factory import open_tracker
 from ..state import StepPlan
 from ..tracker import raise_for_decision
@@ -129,7 +129,7 @@ class Driver(ABC):
             if not tracker.state.curve:
                 raise self._never_validates("Have it validate before its training ends.")
             if self._has_plateaued and not tracker.state.stopping.diverged:
-                tracker.result = TrialResult(Outcome.PLATEAU)
+                tracker.result = RunResult(Outcome.PLATEAU)
         except BaseException as raised:
             error = raised
             raise
