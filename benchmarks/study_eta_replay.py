@@ -27,7 +27,7 @@ import optuna
 
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.hpo.analysis.eta import study_eta_range, study_eta_seconds
-from trialyard.hpo.policy.pausing import BudgetLeft, PauseScheduler
+from trialyard.hpo.pausing import BudgetLeft, PauseScheduler
 from trialyard.storage import attrs
 from trialyard.storage.overview import RECENT
 from trialyard.storage.snapshots import (

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from optuna import Study
 from optuna.trial import FrozenTrial
 
-from trialyard.hpo.policy.pausing import BudgetLeft, Plan, Ruling
+from trialyard.hpo.pausing import BudgetLeft, Plan, Ruling
 from trialyard.trials.context import Decision
 
 ETA = 3

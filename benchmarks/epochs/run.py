@@ -25,7 +25,7 @@ from simulate import Setting, simulate
 
 import trialyard.hpo.policy
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.policy.pausing import PauseScheduler
+from trialyard.hpo.pausing import PauseScheduler
 
 HERE = Path(__file__).parent
 PAIR = replay.Policy(lambda seed, epochs: (CurveSampler(seed), CurvePruner(epochs)))

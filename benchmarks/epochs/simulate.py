@@ -21,7 +21,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 from replay import CAP, MAX_TRIALS, TARGETS, Policy, Table
 
-from trialyard.hpo.policy.pausing import EARLIER_SETTINGS, BudgetLeft, Ruling
+from trialyard.hpo.pausing import BudgetLeft, Ruling
+from trialyard.hpo.policy.history import EARLIER_SETTINGS
 from trialyard.storage import attrs
 from trialyard.trials.context import Decision
 

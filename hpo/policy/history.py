@@ -34,6 +34,8 @@ T = TypeVar("T")
 NEWEST = 400
 BEST = 20
 
+EARLIER_SETTINGS = 3  # How many of an earlier study's best settings are worth queueing.
+
 _number = attrgetter("number")
 
 

@@ -29,12 +29,12 @@ from ..display.live import open_display
 from ..display.terminal import NonBlockingWriter
 from ..doctor.checks import starting_warnings
 from ..errors import UsageError
+from ..pausing import prune_at_end, record_pruned
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..script.written_files import written_paths
 from ..study.config import ScriptSettings
 from ..study.join import JoinedStudy, check_writable, undo_joining
-from ..study.paused import prune_at_end, record_pruned
 from ..worker.messages import (
     Assignment,
     Condition,

@@ -24,7 +24,7 @@ from ...storage.sql.connection import Database
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url
 from ..errors import UsageError
-from ..study.paused import record_pruned
+from ..pausing import record_pruned
 from . import commands
 from .batch_script import IDLE_SECONDS, STORAGE_VARIABLE
 from .study_state import StudyState, follow_runner, prune_paused, read_study_state, unfinished

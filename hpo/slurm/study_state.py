@@ -14,8 +14,8 @@ from ...storage.queue.slurm_arrays import Submission
 from ...storage.rows import study_rows
 from ...storage.sql.connection import Session
 from ..errors import UsageError
+from ..pausing import prune_at_end
 from ..study.locator import StudyLocator
-from ..study.paused import prune_at_end
 from . import commands
 
 

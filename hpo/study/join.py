@@ -29,7 +29,7 @@ from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file, sqlite_url
 from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
-from ..policy.pausing import EARLIER_SETTINGS
+from ..policy.history import EARLIER_SETTINGS
 from .compatibility import old_answer_refusal, what_changed
 from .config import (
     RunnerConfig,

@@ -39,6 +39,7 @@ from ...trials.result import (
     result_with,
 )
 from ...trials.seeding import seed_trial, trial_seed
+from ..pausing import Pausing
 from ..policy.pruner import CurvePruner
 from ..ranks.leader import Leader, RankFailure
 from ..ranks.leader_events import LeaderEvents
@@ -56,7 +57,6 @@ from .hard_exit import await_kill
 from .host import WorkerHost
 from .messages import Notice, Returned, Started, TrialError
 from .observed_trial import observe_trial
-from .pausing import Pausing
 from .plain_reports import PlainReports
 from .sampling_lock import SamplingLock
 from .supervisor_connection import SupervisorConnection

@@ -11,10 +11,10 @@ from ...storage.snapshots import LiveProgress
 from ...storage.sql.encoding import store_json
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Decision, EpochResult, TrialContext, TrialInfo
+from ..pausing import Pausing
 from ..ranks.leader import Leader
 from .messages import Progressed
 from .observed_trial import ObservedTrial
-from .pausing import Pausing
 from .plain_reports import PlainReports
 from .supervisor_connection import SupervisorConnection
 

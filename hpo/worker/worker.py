@@ -18,6 +18,7 @@ from ...storage.queue.claims import NoTrial
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
+from ..pausing import Pausing
 from ..ranks.leader import Leader
 from ..script.habits import ScriptHabits
 from ..script.loader import ScriptError, user_traceback
@@ -29,7 +30,6 @@ from . import output
 from .attempt import Attempt, TrialFailed
 from .gpu_check import GpuCheck
 from .messages import Assignment, CallbackRaised, Ended, Idle, NoConnection, Proceed, Refused
-from .pausing import Pausing
 from .sampler_factory import SamplerFactory
 from .sampling_lock import exhaustion_test
 from .supervisor_connection import SupervisorConnection

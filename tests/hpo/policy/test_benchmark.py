@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.policy.pausing import PauseScheduler
+from trialyard.hpo.pausing import PauseScheduler
 
 FOLDER = Path(__file__).parents[3] / "benchmarks" / "epochs"
 

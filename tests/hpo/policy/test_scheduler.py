@@ -5,8 +5,8 @@ import pytest
 from optuna.trial import TrialState
 
 from trialyard.hpo import CurvePruner, CurveSampler
+from trialyard.hpo.pausing import BudgetLeft, PauseScheduler, Plan
 from trialyard.hpo.policy import history
-from trialyard.hpo.policy.pausing import BudgetLeft, PauseScheduler, Plan
 from trialyard.storage import Storage, attrs
 from trialyard.trials.context import Decision
 

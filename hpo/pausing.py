@@ -1,28 +1,48 @@
-"""Chooses between going on with a trial, resuming a paused one and starting a new one.
+"""Pausing: going on with a trial, resuming a paused one or starting a new one.
 
 A trial runs while its promise is above that of a new trial, and is paused when it is not. A free
-worker resumes the most promising paused trial on the same terms.
+worker resumes the most promising paused trial on the same terms. ``PauseScheduler`` decides,
+``Pausing`` carries that out for a worker, and ``prune_at_end`` ends the trials that are still
+paused when time is up.
 """
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Callable, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
 
 from optuna import Study
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
-from ...trials.context import Decision
-from . import rules
-from .curves import TrialCurve
-from .history import History, read_curve, read_history
-from .model import Model, model_of, promises
-from .pruner import counts_trials, max_epochs_of, planned_epochs, reason_to_prune
-from .rules import is_too_close_to_call
+from ..observers.tensorboard import has_row, record_trial
+from ..storage import attrs
+from ..storage.queue import claims, runners
+from ..storage.queue.claims import Choice, StudyLeft
+from ..storage.rows.study_rows import StudyKey, read_budget
+from ..storage.sql.connection import Session
+from ..storage.trial_folders import has_checkpoint, retried, trial_folder
+from ..storage.worker_storage import WorkerStorage
+from ..trials.context import Decision
+from .errors import UsageError
+from .policy import rules
+from .policy.curves import TrialCurve
+from .policy.history import History, read_curve, read_history
+from .policy.model import Model, model_of, promises
+from .policy.pruner import counts_trials, max_epochs_of, planned_epochs, reason_to_prune
+from .policy.rules import is_too_close_to_call
+from .study.config import StudyConfig
+from .study.locator import StudyLocator
+from .worker.sampling_lock import exhaustion_test
+
+_logger = logging.getLogger("trialyard")
 
 DEFAULT_MAX_PAUSED = 50
-EARLIER_SETTINGS = 3  # How many of an earlier study's best settings are worth queueing.
 
 # Added to a trial's promise:
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
@@ -206,3 +226,112 @@ def _epochs_left(budget: BudgetLeft) -> float:
     if budget.seconds is not None and budget.epoch_seconds:
         left = min(left, budget.workers * budget.seconds / budget.epoch_seconds)
     return left
+
+
+class Pausing:
+    """A worker's side of pausing: it asks the scheduler, and carries out what that says."""
+
+    def __init__(
+        self,
+        study: Study,
+        storage: WorkerStorage,
+        settings: StudyConfig,
+        root: Path,
+        runner: str,
+    ) -> None:
+        self._study, self._storage, self._root, self._runner = study, storage, root, runner
+        self._folder = root / settings.folder
+        self._exhausted = exhaustion_test(study.sampler)
+        most = DEFAULT_MAX_PAUSED if settings.max_paused is None else settings.max_paused
+        self._scheduler = PauseScheduler(most)
+        self._seconds: dict[str, deque[float]] = {
+            name: deque(maxlen=21) for name in ("epoch", "start", "resume")
+        }
+        self._mark = time.monotonic()
+
+    def lap(self, what: str | None) -> None:
+        """The time since the last call went on an ``epoch``, a ``start``, a ``resume``, or none.
+
+        A start or a resume includes winding up the trial before it.
+        """
+        before, self._mark = self._mark, time.monotonic()
+        if what is not None:
+            self._seconds[what].append(self._mark - before)
+
+    def on_result(self, trial: FrozenTrial) -> Ruling:
+        left = self._storage.study_left()
+        decision = self._scheduler.on_result(self._study, trial, self._budget(left))
+        self._prune(decision.prune, left)
+        return decision
+
+    def choose(self) -> Choice:
+        """Between a new trial and a paused one."""
+        left = self._storage.study_left()
+        plan = self._scheduler.next_work(self._study, self._budget(left), self._can_reach)
+        self._prune(plan.prune, left)
+        return Choice(plan.resume)
+
+    def _can_reach(self, number: int) -> bool:
+        try:
+            return retried(lambda: has_checkpoint(trial_folder(self._folder, number)))
+        except OSError:
+            return False
+
+    def _prune(self, reasons: Mapping[int, str], left: StudyLeft) -> None:
+        """A trial whose files only another live runner has is left for that one to judge."""
+        if not reasons:
+            return
+        waiting = self._storage.known_trials(TrialState.WAITING)
+        runner_of = {
+            t.number: left.workers.get(t.user_attrs.get(attrs.WORKER, -1)) for t in waiting
+        }
+        ours = {
+            number: reason
+            for number, reason in reasons.items()
+            if runner_of.get(number) in (None, self._runner) or self._can_reach(number)
+        }
+        for number, reason in ours.items():
+            folder = trial_folder(self._folder, number)
+            if reason == UNREACHABLE and not folder.is_dir():
+                raise UsageError(
+                    f"Trial {number} is paused and hopeful, but its folder {str(folder)!r} is not "
+                    "here, so it stays paused. Run this where the folder is, or correct --dir. If "
+                    "its files are gone for good, make that folder, and the trial is pruned."
+                )
+        record_pruned(self._root, self._storage.prune_paused(ours))
+
+    def _budget(self, left: StudyLeft) -> BudgetLeft:
+        # Without a limit of time no clock has a say, so that a seed repeats its study.
+        timed = {} if left.seconds is None else self._seconds
+        is_full = self._exhausted and self._exhausted(self._study.get_trials(deepcopy=False))
+        return BudgetLeft(
+            trials=0 if is_full else left.trials,
+            epochs=left.epochs,
+            seconds=left.seconds,
+            workers=max(len(left.workers), 1),
+            **{f"{name}_seconds": median(laps) for name, laps in timed.items() if laps},
+        )
+
+
+def prune_at_end(
+    session: Session, key: StudyKey, own_runner: str | None = None
+) -> list[FrozenTrial]:
+    """For a runner whose time is up. It leaves them to any other runner that still has time."""
+    read_budget(session, key, lock=True)
+    for seen in runners.heartbeats(session, key):
+        has_time = seen.runner.seconds_left is None or seen.runner.seconds_left > 1
+        if seen.live and seen.runner.id != own_runner and has_time and not seen.stop:
+            return []
+    reasons = dict.fromkeys(claims.paused_trials(session, key), "paused when the study ended")
+    return claims.prune(session, key, reasons)
+
+
+def record_pruned(root: Path, trials: Iterable[FrozenTrial]) -> None:
+    """Complete their rows in TensorBoard, where this host sees their folders."""
+    for trial in trials:
+        folder = StudyLocator(root=root).within_root(trial.user_attrs.get(attrs.DIR))
+        try:
+            if folder and has_row(folder):
+                record_trial(folder, params=trial.params, value=None, failed=False)
+        except Exception as error:
+            _logger.warning("Trial %d has no row in TensorBoard: %r", trial.number, error)
