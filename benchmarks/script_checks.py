@@ -19,7 +19,7 @@ from types import ModuleType
 import optuna
 import torch
 
-from trialyard.hpo.devices import VARIABLES
+from trialyard.hpo.gpus import VARIABLES
 from trialyard.hpo.script.habits import ScriptHabits
 from trialyard.hpo.script.setup_files import SetUpFiles
 from trialyard.hpo.script.spec import ObjectiveSpec

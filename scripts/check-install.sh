@@ -15,7 +15,7 @@ bin=$work/venv/bin
 stored=tests/release/test_stored_studies.py::test_each_way_of_training_goes_on_from_its_recorded_update
 core_tests=(
     tests/storage tests/observers tests/trials --ignore tests/trials/integrations
-    tests/hpo/policy tests/hpo/cli tests/hpo/runner tests/hpo/test_devices.py tests/hpo/script/test_intercept.py
+    tests/hpo/policy tests/hpo/cli tests/hpo/runner tests/hpo/test_gpus.py tests/hpo/script/test_intercept.py
     tests/release/test_stored_studies.py
     # These two need extras that are not installed here.
     --deselect "${stored}[format-2-lightning]" --deselect "${stored}[format-2-transformers]"

@@ -29,9 +29,9 @@ from ...storage.sql.connection import Database
 from ...storage.sql.schema import CLOSING_SECONDS, inspecting
 from ...storage.sql.sqlite_files import file_system
 from ...storage.sql.url import shown, sqlite_file
-from ..devices import device_name, worker_environment
 from ..display.styled_text import counted
 from ..errors import UsageError
+from ..gpus import device_name, worker_environment
 from ..runner.process import describe_exit
 from ..slurm import commands
 from ..study.config import DEFAULT_GRACE_SECONDS
@@ -59,7 +59,7 @@ class Finding:
 
 
 def all_checks(locator: StudyLocator) -> Iterator[Finding]:
-    from ..devices import choose_gpus
+    from ..gpus import choose_gpus
 
     gpus = choose_gpus(None)
     yield from check_versions()

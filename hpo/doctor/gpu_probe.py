@@ -17,7 +17,7 @@ def probe(name: str) -> tuple[Level, str]:
         where = "Apple's GPU" if torch.backends.mps.is_available() else "the CPU"
         return Level.OK, f"No NVIDIA or AMD GPU is visible, so trials train on {where}."
 
-    from ..worker.gpu_check import gpu_problem
+    from ..gpus import gpu_problem
 
     if problem := gpu_problem(torch, starts_cuda=True):
         return Level.FAILURE, f"{name}: {problem}"

@@ -15,6 +15,7 @@ from ...storage.attrs import Outcome
 from ...storage.queue.claims import NoTrial
 from ...storage.queue.runners import Stop
 from ..display.live import Display
+from ..gpus import GpuHealth
 from ..script.loader import SETUP_RUNS_AGAIN
 from ..study.config import RunnerConfig, fingerprint
 from ..worker.messages import (
@@ -35,7 +36,7 @@ from ..worker.messages import (
     Started,
     TrialError,
 )
-from .failures import FailureLimit, GpuHealth
+from .failures import FailureLimit
 from .heartbeat import HeartbeatThread
 from .notices import Notices
 from .process import OomKillCounter, Phase, WorkerProcess, describe_exit, requeue_or_fail

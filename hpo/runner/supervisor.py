@@ -24,11 +24,11 @@ from ...storage.snapshots import Budget
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file
-from ..devices import choose_gpus, device_name, gpu_sets, worker_environment
 from ..display.live import open_display
 from ..display.terminal import NonBlockingWriter
 from ..doctor.checks import starting_warnings
 from ..errors import UsageError
+from ..gpus import choose_gpus, device_name, gpu_sets, worker_environment
 from ..pausing import prune_at_end, record_pruned
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun

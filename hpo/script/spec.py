@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...storage import attrs
 from ...storage.optuna_private import storage_of, study_id_of
 from ...storage.sql.encoding import store_json
-from ..devices import usable_cpus
+from ..gpus import usable_cpus
 from ..study.config import ScriptSettings
 from .sampler_seed import seed_from
 from .staged_studies import StagedStudies, url_of

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from ...storage.errors import StorageError
 from ...trials.command.failures import one_command_for_all_ranks
-from ..devices import VARIABLES
 from ..errors import UsageError
+from ..gpus import VARIABLES
 from ..ranks.leader import Leader, RankFailure
 from ..script.after_optimize import pass_on_ctrl_c, warn_of_later_optimize
 from ..script.habits import ScriptHabits

@@ -39,6 +39,7 @@ from ...trials.result import (
     result_with,
 )
 from ...trials.seeding import seed_trial, trial_seed
+from ..gpus import GpuCheck
 from ..pausing import Pausing
 from ..policy.pruner import CurvePruner
 from ..ranks.leader import Leader, RankFailure
@@ -52,7 +53,6 @@ from ..study.config import RunnerConfig
 from ..study.join import JoinedStudy
 from . import output
 from .epoch_totals import epoch_totals
-from .gpu_check import GpuCheck
 from .hard_exit import await_kill
 from .host import WorkerHost
 from .messages import Notice, Returned, Started, TrialError

@@ -28,8 +28,8 @@ from ...trials.result import checked_values
 from ...trials.seeding import seed_trial
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..devices import choose_gpus, gpu_sets, worker_environment
 from ..errors import UsageError
+from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
 from ..ranks.leader_events import LeaderEvents
 from ..ranks.messages import RankEnded

@@ -18,6 +18,7 @@ from ...storage.queue.claims import NoTrial
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
+from ..gpus import GpuCheck
 from ..pausing import Pausing
 from ..ranks.leader import Leader
 from ..script.habits import ScriptHabits
@@ -28,7 +29,6 @@ from ..script.trial_log import only_to_own_handlers
 from ..study.config import RunnerConfig
 from . import output
 from .attempt import Attempt, TrialFailed
-from .gpu_check import GpuCheck
 from .messages import Assignment, CallbackRaised, Ended, Idle, NoConnection, Proceed, Refused
 from .sampler_factory import SamplerFactory
 from .sampling_lock import exhaustion_test

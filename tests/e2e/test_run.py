@@ -49,7 +49,7 @@ def test_the_file_has_its_neighbours_and_its_own_arguments(yard, target):
 
 def test_cpu_threads_are_divided_unless_the_user_has_set_them(yard):
     yard.write("tune.py", "import os\nobjective = lambda trial: int(os.environ['OMP_NUM_THREADS'])")
-    from trialyard.hpo.devices import usable_cpus
+    from trialyard.hpo.gpus import usable_cpus
 
     for name, given, expected in (("a", None, max(1, usable_cpus() // 2)), ("b", "7", 7)):
         yard(*RUN, "--trials", 2, "--workers", 2, "--study", name, env={"OMP_NUM_THREADS": given})

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from trialyard.hpo.runner.failures import GpuHealth
+from trialyard.hpo.gpus import GpuHealth
 
 
 def test_a_gpu_that_never_succeeds_beside_sound_ones_goes_after_three_failures():

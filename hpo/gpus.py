@@ -1,20 +1,29 @@
-"""Finding NVIDIA's and AMD's GPUs, and the variable that says which of them a process sees."""
+"""GPUs: finding them, giving them to workers, checking that torch can use them, and retiring them.
+
+Only ``gpu_problem`` touches CUDA, so the runner can call the rest and still fork.
+"""
 
 from __future__ import annotations
 
 import math
 import os
 import re
-from collections.abc import Iterator
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from ..trials.batches import default_device
 from .errors import UsageError
+from .runner.failures import expected_limit
 from .study.config import RunnerConfig
+from .worker.messages import DeviceInUse, Notice
 
 CUDA, HIP, ROCR = VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -23,6 +32,12 @@ CUDA, HIP, ROCR = VARIABLES = (
 )
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _RENDER_DEVICES = Path("/dev/dri")
+_TOKEN = re.compile(r"[0-9]+|(GPU|MIG)-[0-9A-Za-z/-]+")
+# Unlike having no token, this one also hides a GPU that we have not found.
+_HIDE_ALL = ""
+_OTHER_BUILD = "Install another build of torch"
+_FEWEST_FAILURES = 3
+_BY_CHANCE = 0.001
 
 
 def visibility_variable() -> str:
@@ -104,14 +119,6 @@ def _instances(handle: Any) -> dict[str, str]:
                 instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
                 uuids.append(pynvml.nvmlDeviceGetUUID(instance))
     return {uuid: uuid for uuid in uuids}
-
-
-# Which GPU and how many CPU threads each worker gets. Nothing here touches CUDA or torch.
-
-
-_TOKEN = re.compile(r"[0-9]+|(GPU|MIG)-[0-9A-Za-z/-]+")
-# Unlike having no token, this one also hides a GPU that we have not found.
-_HIDE_ALL = ""
 
 
 def choose_gpus(flag: str | None) -> list[str]:
@@ -240,9 +247,6 @@ def _find(entry: str, visible: dict[str, str], inherited: str | None) -> str:
     )
 
 
-# How many CPUs this process may use.
-
-
 def usable_cpus() -> int:
     """The fewest that the affinity mask, the cgroup's quota and Slurm's allocation allow."""
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -275,3 +279,125 @@ def _cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:
 def count_from_env(variable: str) -> int:
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
+
+
+class GpuCheck:
+    """A worker's. It waits for the script to import torch, which may never happen."""
+
+    def __init__(self, has_gpu: bool, send: Callable[[object], None]) -> None:
+        self._has_gpu, self._send = has_gpu, send
+        self._looked: set[bool] = set()
+
+    def look(self, *, has_run: bool) -> None:
+        """``has_run``: ``fit`` or its kin was called, and so CUDA has been asked for already."""
+        torch: Any = sys.modules.get("torch")
+        if has_run in self._looked or not hasattr(torch, "cuda"):
+            return
+        self._looked.add(has_run)
+        if has_run and default_device().type == "mps":
+            self._send(DeviceInUse("mps"))
+        elif self._has_gpu and (problem := gpu_problem(torch, starts_cuda=has_run)):
+            self._send(Notice(f"Warning: torch can't use the GPU. {problem}"))
+            if not (has_run and torch.cuda.is_available()):
+                self._send(DeviceInUse("cpu"))
+        elif self._has_gpu and has_run:
+            self._send(DeviceInUse(None))
+
+
+def gpu_problem(torch: Any, *, starts_cuda: bool) -> str | None:
+    """The likely cause and its remedy.
+
+    Without ``starts_cuda`` it only goes by versions and the driver's list. Starting CUDA settles
+    the question, but a child that the script forks afterwards can no longer use it.
+    """
+    name, cuda, hip = f"torch {torch.__version__}", torch.version.cuda, torch.version.hip
+    if not (cuda or hip):
+        return (
+            f"{name} was built without CUDA or ROCm, so trials train on the CPU. {_OTHER_BUILD}, "
+            "or say --gpus none."
+        )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        is_seen = torch.cuda.is_available() if starts_cuda else torch.cuda.device_count() > 0
+        if is_seen and starts_cuda:
+            return _missing_kernels(torch, name) if cuda else None
+    if cuda and visibility_variable() != CUDA:
+        return f"{name} was built for CUDA, and the GPU is AMD's. {_OTHER_BUILD}, for ROCm."
+    if cuda and (driver := driver_cuda_version()) and driver[0] < int(cuda.partition(".")[0]):
+        return (
+            f"{name} needs CUDA {cuda}, and the driver runs up to {driver[0]}.{driver[1]}, so "
+            f"trials train on the CPU. Update the driver, or install a build for CUDA {driver[0]}."
+        )
+    if is_seen or any(os.environ.get(variable) in ("", "-1") for variable in VARIABLES):
+        return None  # The script has hidden the GPU itself.
+    said = "".join(f" It says: {' '.join(str(w.message).split()):.200}." for w in caught[:1])
+    return (
+        f"{name} finds no {'CUDA' if cuda else 'ROCm'} device, so trials train on the CPU.{said} "
+        f"Check {'nvidia-smi' if cuda else 'rocm-smi'}, and that {visibility_variable()} names a "
+        "GPU of this host."
+    )
+
+
+def _missing_kernels(torch: Any, name: str) -> str | None:
+    major, minor = torch.cuda.get_device_capability()
+    archs = torch.cuda.get_arch_list()
+    built = [int("".join(filter(str.isdigit, arch))) for arch in archs]
+    is_old = bool(built) and 10 * major + minor < min(built)
+    # The driver can compile a "compute" architecture for any later GPU.
+    is_new = bool(built) and major > max(built) // 10 and "compute" not in str(archs)
+    if is_old or is_new:
+        return (
+            f"{name} has no CUDA kernels for a GPU of compute capability {major}.{minor}, so "
+            f"trials will fail. {_OTHER_BUILD}, for {'an older' if is_old else 'a newer'} CUDA."
+        )
+    return None
+
+
+@dataclass
+class _Tally:
+    successes: int = 0
+    failures: int = 0
+    in_a_row: list[int] = field(default_factory=list)
+    """The trials that have failed since its last success."""
+
+
+class GpuHealth:
+    """Tells a GPU on which every trial fails from a script or search space that fails anywhere.
+
+    Errors that the script expects, by naming them in ``catch``, are tallied apart.
+    """
+
+    def __init__(self, devices: Iterable[str], limit: int) -> None:
+        self._tallies = {device: {False: _Tally(), True: _Tally()} for device in devices}
+        self._limit = limit
+
+    def succeeded(self, device: str) -> None:
+        for tally in self._tallies.get(device, {}).values():
+            tally.successes, tally.in_a_row = tally.successes + 1, []
+
+    def failed(
+        self, device: str, trial: int, *, expected: bool = False, would_stop: bool = False
+    ) -> list[int]:
+        """If that device is now to be taken out of use, returns the trials that it has failed.
+
+        ``would_stop`` says that the study otherwise ends here, for ``--max-failures``.
+        """
+        own = self._tallies[device][expected]
+        own.failures += 1
+        own.in_a_row.append(trial)
+        others = [each[expected] for name, each in self._tallies.items() if name != device]
+        count = len(own.in_a_row)
+        if count < _FEWEST_FAILURES or all(other.in_a_row for other in others):
+            return []
+        failures, successes = sum(t.failures for t in others), sum(t.successes for t in others)
+        if expected:
+            # Such an error may be very common, which a few trials elsewhere cannot rule out. So
+            # each failure in a row makes the next one less of a surprise.
+            rates = ((failures + n + 1) / (failures + successes + n + 2) for n in range(count))
+            chance, limit = math.prod(rates), expected_limit(self._limit)
+        else:
+            chance, limit = ((failures + 1) / (failures + successes + 2)) ** count, self._limit
+        is_unlike_others = not own.successes and chance < _BY_CHANCE
+        if would_stop or is_unlike_others or count >= limit:
+            del self._tallies[device]
+            return own.in_a_row
+        return []

@@ -9,15 +9,15 @@ import psutil
 import pytest
 from nvml_stand_in import nvml_environment, uuid_of
 
-from trialyard.hpo import devices
-from trialyard.hpo.devices import choose_gpus, device_name, usable_cpus, worker_environment
+from trialyard.hpo import gpus as devices
 from trialyard.hpo.errors import UsageError
+from trialyard.hpo.gpus import choose_gpus, device_name, usable_cpus, worker_environment
 from trialyard.hpo.study.config import RunnerConfig
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 CHOOSE = """
 import json, sys
-from trialyard.hpo.devices import choose_gpus
+from trialyard.hpo.gpus import choose_gpus
 from trialyard.hpo.errors import UsageError
 
 def choose(flag):
