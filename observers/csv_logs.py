@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import csv
 import io
-import os
-import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import IO, TYPE_CHECKING, Any
 
+from ..storage.files import atomic_write
 from .base import Observer, Progress
 from .meters import GroupMeter, widest_float
 from .text_log import TextLog
@@ -30,7 +29,7 @@ class EpochCSV(Observer):
         self._path = Path(path)
         self._columns = ["epoch"]
         self._rows = TextLog()
-        self._file: TextIO | None = None
+        self._file: IO[str] | None = None
 
     def on_start(self, progress: Progress) -> None:
         if not progress.epoch:
@@ -39,10 +38,8 @@ class EpochCSV(Observer):
         path.parent.mkdir(parents=True, exist_ok=True)
         self._close()
         # A new inode, so that a superseded attempt's open file reaches nobody.
-        draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
-        self._file = draft.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-        self._write_all()
-        draft.replace(path)
+        with atomic_write(path, sync=False, keep_open=True) as self._file:
+            self._write_all()
 
     def on_epoch(self, progress: Progress) -> None:
         values = {**progress.metrics, **progress.readings, "epoch": progress.epoch}
@@ -118,7 +115,7 @@ class CSVBatchLogger(Observer):
         self._model = model
         self._weight_decay = weight_decay
         self._path = Path(path)
-        self._file: TextIO | None = None
+        self._file: IO[str] | None = None
         self._last_batch = 0
         self._rows_in_epoch = 0
 
@@ -129,12 +126,8 @@ class CSVBatchLogger(Observer):
         header = ",".join(["epoch", "batch", *self.meter.value(), "model_norm_sq", "reg_loss"])
         kept = _rows_up_to(path, header, progress.epoch or 0, self._rows_in_epoch)
         # A new inode, so that a superseded attempt's open file reaches nobody.
-        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.draft")
-        self._file = draft.open("x", encoding="utf-8", newline="")
-        self._file.writelines([header, "\n", *kept])
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        draft.replace(path)
+        with atomic_write(path, keep_open=True) as self._file:
+            self._file.writelines([header, "\n", *kept])
         self.meter.reset()
 
     def on_epoch_start(self, progress: Progress) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO
@@ -11,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..storage.files import atomic_write
 from .base import Observer, Progress
 from .text_log import TextLog
 
@@ -120,10 +120,8 @@ def write_row(folder: Path, params: Mapping[str, Any], *, failed: bool | None = 
         end = HParamsPluginData(session_end_info={"status": status, "end_time_secs": time.time()})
         records.append(_plugin_event("session_end_info", end))
     folder.mkdir(parents=True, exist_ok=True)
-    # The draft's name must not hold "tfevents", or TensorBoard would read it.
-    draft = folder / f"hparams.{os.getpid()}.draft"
-    draft.write_bytes(encode(records))
-    draft.replace(folder / _ROW_FILE)
+    with atomic_write(folder / _ROW_FILE, "wb", sync=False) as file:
+        file.write(encode(records))
 
 
 def _cell(value: object) -> tuple[str, bool | float | str]:

@@ -13,22 +13,23 @@ fails for want of a folder.
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import re
-import shutil
-import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from .files import DRAFT_SUFFIX as DRAFT_SUFFIX
+from .files import link_or_copy as link_or_copy
+from .files import move as move
+from .files import remove as remove
+from .files import retried as retried
 
 LOG = "output.log"
 EPOCH_CSV = "epochs.csv"
 BEST_WEIGHTS = "best.pt"
-DRAFT_SUFFIX = ".draft"
 SET_ASIDE = "set-aside-"
 
 _ATTEMPT = re.compile(r"attempt-(\d+)")
@@ -97,34 +98,6 @@ def drop_resume_files(folder: Path) -> None:
 def drop_checkpoints(folder: Path) -> None:
     for path in [*folder.glob("attempt-*"), *folder.glob(f"{SET_ASIDE}*")]:
         remove(path)
-
-
-def link_or_copy(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:  # Some mounts have no hard links. They may refuse chmod too, so not `copy2`.
-        shutil.copyfile(source, target)
-        with suppress(OSError), target.open("rb") as copy:  # The source may be removed next.
-            os.fsync(copy.fileno())
-
-
-def move(source: Path, target: Path) -> None:
-    """File by file, since some mounts cannot rename a folder."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if not source.is_dir():
-        source.replace(target)
-        return
-    for path in list(source.iterdir()):
-        move(path, target / path.name)
-    source.rmdir()
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _attempts(folder: Path) -> dict[int, Path]:
@@ -214,24 +187,3 @@ def unlink_artifacts(root: Path, study_folder: Path) -> None:
     for link in list((root / FOLDER).glob("*")):
         if link.is_symlink() and link.readlink().parts[:2] == ("..", study_folder.name):
             link.unlink(missing_ok=True)
-
-
-# Trying file operations again after the errors that network file systems give now and then.
-
-
-T = TypeVar("T")
-
-_TRANSIENT = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.EHOSTDOWN)
-PAUSES_SECONDS = (0.05, 0.25, 1.0, 3.0)
-
-
-def retried(work: Callable[[], T]) -> T:
-    """``work`` must be safe to repeat. After the last pause, its error is raised."""
-    for pause in PAUSES_SECONDS:
-        try:
-            return work()
-        except OSError as error:
-            if error.errno not in _TRANSIENT:
-                raise
-        time.sleep(pause)
-    return work()

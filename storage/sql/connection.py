@@ -23,10 +23,11 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
 from ..errors import AccessDenied, StorageError, Unavailable
+from ..secrets import mask
 from .advice import CROWDED, DENIED, advice_for, usual_advice
 from .dialects import BACKENDS, Backend, Now
 from .sqlite_files import connect_read_only, is_read_only
-from .url import remember_secrets, scrub, shown, sqlite_file
+from .url import remember_secrets, shown, sqlite_file
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -179,7 +180,7 @@ class Database:
         if isinstance(error, DBAPIError) and isinstance(error.orig, Exception):
             error = error.orig
         lines = str(error).strip().splitlines() or [type(error).__name__]
-        cause, name = scrub(lines[0], self.url).rstrip("."), f"The database {shown(self.url)}"
+        cause, name = mask(lines[0]).rstrip("."), f"The database {shown(self.url)}"
         if self.backend.is_locked(error):
             return Unavailable(f"{name} is locked: {cause}.", locked=True)
         advice = advice_for(self.url, cause, from_server=from_server)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from ..errors import StorageError
+from ..secrets import MASK, is_secret_name, mask, remember
 
 # For each kind of database: the extra that installs a driver, and each driver's module.
 _DRIVERS = {
@@ -20,13 +22,6 @@ _DRIVERS = {
 }
 # SQLAlchemy's mysql dialect finds out which of the two it talks to; its mariadb one refuses MySQL.
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
-_SECRET_KEY = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
-_SECRET_IN_TEXT = re.compile(
-    r"(?P<user>://[^\s:/]*:)\S*(?=@)"
-    r"|(?P<key>[?&]\w*(?:pass|pwd|secret|token)\w*=)[^\s&]*",
-    re.IGNORECASE,
-)
-_known_secrets: set[str] = set()
 _EXAMPLES = "sqlite:///runs/studies.db, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"
 
 
@@ -62,35 +57,33 @@ def sqlite_file(url: URL) -> Path | None:
 
 def shown(url: URL) -> str:
     """The URL as messages may show it."""
-    query = {key: "***" if _SECRET_KEY.search(key) else value for key, value in url.query.items()}
-    return url.set(query=query).render_as_string(hide_password=True).replace("%2A%2A%2A", "***")
-
-
-def remember_secrets(url: URL) -> None:
-    _known_secrets.update(_secrets(url))
+    query = {key: MASK if _is_secret(key) else value for key, value in url.query.items()}
+    return url.set(query=query).render_as_string(hide_password=True).replace(quote(MASK), MASK)
 
 
 def has_secret(url: URL) -> bool:
     return bool(_secrets(url))
 
 
-def scrub(text: str, url: URL | None = None) -> str:
-    """Hide the password of any URL in the text, and this URL's secrets wherever they stand."""
-    for secret in _known_secrets:  # The pattern cannot tell where one with a space ends.
-        text = text.replace(f":{secret}@", ":***@").replace(f"password={secret}", "password=***")
-    text = _SECRET_IN_TEXT.sub(lambda match: f"{match['user'] or match['key']}***", text)
-    for secret in _secrets(url) if url else ():
-        for form in (secret, quote(secret, safe="")):
-            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])", "***", text)
-    return text
+def remember_secrets(url: URL) -> None:
+    """From now on, this process masks the URL's passwords."""
+    for secret in _secrets(url):
+        is_word = re.fullmatch(r"[A-Za-z]{,15}\d{,4}|\d+", secret)
+        remember(secret, is_word=bool(is_word) or secret in (url.username, url.database))
+
+
+def scrub(text: str) -> str:
+    return mask(text)
 
 
 def _secrets(url: URL) -> list[str]:
-    found = [url.password] if url.password else []
-    for key, values in url.normalized_query.items():
-        if _SECRET_KEY.search(key):
-            found += filter(None, values)
-    return found
+    in_query = (values for key, values in url.normalized_query.items() if _is_secret(key))
+    return [secret for secret in chain([url.password], *in_query) if secret]
+
+
+def _is_secret(option: str) -> bool:
+    """PyMySQL's ``ssl_key`` names a file."""
+    return is_secret_name(option) and option != "ssl_key"
 
 
 def _sqlite_url(url: URL) -> URL:

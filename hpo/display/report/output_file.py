@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import secrets
-from contextlib import suppress
 from pathlib import Path
 
+from ....storage.files import atomic_write
 from ....storage.sql.url import sqlite_file
 from ...errors import UsageError
 from ...study.locator import StudyLocator
@@ -28,20 +27,13 @@ def checked_target(output: str, locator: StudyLocator) -> Path:
 
 
 def write_page(target: Path, page: str) -> None:
-    draft = target.with_name(f".report-{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", newline="\n") as file:
+        with atomic_write(target) as file:
             file.write(page)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
     except OSError as error:
         raise UsageError(
             f"Cannot write the report to {target}: {error.strerror}. {_REMEDY}"
         ) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _problem(output: str, target: Path, database: Path | None) -> str | None:

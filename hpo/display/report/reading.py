@@ -17,7 +17,7 @@ from ....storage import attrs
 from ....storage.optuna_private import trial_id_of
 from ....storage.overview import rank
 from ....storage.rows.trial_rows import read_study
-from ....storage.sql.url import scrub
+from ....storage.secrets import mask, mask_urls
 from ...analysis.confirmation import Confirmation, read_confirmation
 from ...study.locator import StudyLocator
 from .study_data import StudyData
@@ -28,8 +28,7 @@ _LONGEST_TEXT = 500
 
 def read_studies(locator: StudyLocator, names: Sequence[str]) -> list[StudyData]:
     """The named studies, after that of ``--study``. With no name at all, the only study."""
-    url = locator.url
-    clean = cache(lambda text: escape_controls(scrub(text, url))[:_LONGEST_TEXT])
+    clean = cache(lambda text: escape_controls(mask_urls(text))[:_LONGEST_TEXT])
     wanted: list[str | None] = [*([locator.study] if locator.study else []), *names]
     source = replace(locator, read_only=True)
     return [_read(replace(source, study=name), clean) for name in dict.fromkeys(wanted or [None])]
@@ -73,7 +72,7 @@ class _TrialCleaner:
             self._clean(name): self._space(space) for name, space in trial.distributions.items()
         }
         for key in trial.user_attrs.keys() & {attrs.ERROR, attrs.REASON, attrs.OUTCOME}:
-            trial.user_attrs[key] = self._clean(str(trial.user_attrs[key]))
+            trial.user_attrs[key] = self._clean(mask(str(trial.user_attrs[key])))
         return trial
 
     def cleaned_confirmation(self, confirmation: Confirmation) -> Confirmation:

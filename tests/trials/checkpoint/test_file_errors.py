@@ -12,8 +12,6 @@ import pytest
 import torch
 from training import Recorder, StopAt, epoch_of, play
 
-from trialyard.storage import trial_folders
-
 CURVE = [4, 3, 5, 1, 6]
 QUIET = {"direction": "minimize", "progress": False, "tensorboard": False, "csv": False}
 FAULTS = {
@@ -50,7 +48,7 @@ def faulty(monkeypatch, moment, kind):
         return (io.BufferedReader if mode == "rb" else io.BufferedWriter)(File(path, mode))
 
     with monkeypatch.context() as patch:
-        patch.setattr(trial_folders, "PAUSES_SECONDS", (0, 0))
+        patch.setattr("trialyard.storage.files.PAUSES_SECONDS", (0, 0))
         patch.setattr(io, "open", guarded(open_))
         for name in _OPERATIONS:
             patch.setattr(os, name, guarded(getattr(os, name)))

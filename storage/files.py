@@ -1,0 +1,113 @@
+"""File operations that survive a crash, and work on network and bucket mounts.
+
+Some of those have no ``chmod``, no hard links and no renaming of folders, and fail now and then.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+T = TypeVar("T")
+
+DRAFT_SUFFIX = ".draft"
+PAUSES_SECONDS = (0.05, 0.25, 1.0, 3.0)
+
+_TRANSIENT = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.EHOSTDOWN)
+
+
+@contextmanager
+def atomic_write(
+    path: Path,
+    mode: str = "w",
+    *,
+    private: bool = False,
+    sync: bool = True,
+    keep_open: bool = False,
+) -> Iterator[IO[Any]]:
+    """Write a new file beside ``path``, and swap it in if the block ends without an error.
+
+    Readers see the old file or the new one, whole. A process that still has the old one open, such
+    as a trial's earlier attempt, writes on to a file that nobody reads.
+
+    Args:
+        mode: ``"w"`` for UTF-8 text, or ``"wb"``.
+        private: Only the owner can read the file, from its first byte on.
+        sync: Wait for the disk, so that the file also survives a power cut.
+        keep_open: The caller goes on writing after the block, and closes the file.
+    """
+    # TensorBoard would read a draft that had its target's name in its own.
+    draft = path.with_name(f".{uuid.uuid4().hex[:12]}{DRAFT_SUFFIX}")
+    text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+    file = os.fdopen(descriptor, mode, **({} if "b" in mode else text))
+    try:
+        yield file
+        file.flush()
+        if sync:
+            sync_to_disk(descriptor)
+        if not keep_open:
+            file.close()
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            file.close()
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def sync_to_disk(descriptor: int) -> None:
+    """``os.fsync``, where the file system has it."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
+
+
+def retried(work: Callable[[], T]) -> T:
+    """Try again after a passing error. ``work`` must be safe to repeat."""
+    for pause in PAUSES_SECONDS:
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in _TRANSIENT:
+                raise
+        time.sleep(pause)
+    return work()
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # Not `copy2`, which needs chmod.
+        shutil.copyfile(source, target)
+        with suppress(OSError), target.open("rb") as copy:  # The source may be removed next.
+            os.fsync(copy.fileno())
+
+
+def move(source: Path, target: Path) -> None:
+    """Move a file, or a folder file by file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not source.is_dir():
+        source.replace(target)
+        return
+    for path in list(source.iterdir()):
+        move(path, target / path.name)
+    source.rmdir()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
