@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test test-gpu test-servers lint docs
+.PHONY: demo quick test test-gpu test-servers lint docs reference
 
 # Tunes a small network on scikit-learn's handwritten digits. Running it again starts afresh.
 demo: .venv/demo-ready
@@ -43,9 +43,14 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	PYTHONPATH=.links $(BIN)/lint-imports
 
-# Builds the manual into site/. A broken link or a page outside the navigation fails it.
+# Builds the manual into site/. A broken link fails it, and so does a file loaded from the network.
 docs: .venv/dev-ready
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
+	! grep -E '<(script|link|img)\b[^>]*\b(src|href)="(https?:)?//' site/*.html
+
+# Writes docs/api.md and docs/cli.md from the docstrings and --help. A test fails while they are stale.
+reference:
+	PYTHONPATH=.links $(BIN)/python scripts/write-reference.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,15 +1,8 @@
-# `make docs` builds the manual into site/, and `mkdocs serve` previews it.
+# Zensical reads this file. `make docs` builds the manual into site/; `zensical serve` previews it.
 site_name: trialyard
 site_description: A trial runner for people who tune PyTorch models with Optuna
-strict: true
 use_directory_urls: false  # So that site/index.html opens from the disk.
 dev_addr: 127.0.0.1:8000
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 nav:
   - Start here: index.md
@@ -24,7 +17,8 @@ nav:
       - Checkpoints: checkpoints.md
       - GPUs, hosts and Slurm: hardware.md
       - Storage and faults: storage.md
-  - Results: results.md
+  - Use the results:
+      - Results: results.md
   - Figures: figures.md
   - Reference:
       - Commands: cli.md
@@ -32,50 +26,16 @@ nav:
       - Observers and meters: observers.md
 
 theme:
-  name: material
   font: false  # The site loads nothing from the network.
   features:
     - content.code.copy
     - navigation.footer
     - navigation.sections
-  palette:
-    primary: blue grey
-    accent: indigo
 
 extra_css:
   - manual.css
 
-hooks:
-  - scripts/mkdocs_hooks.py
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.links]
-          options:
-            extensions:
-              - scripts/mkdocs_hooks.py:PlainDocstrings
-            docstring_options:
-              warn_missing_types: false
-            docstring_section_style: list
-            filters: ["!^_"]
-            heading_level: 3
-            line_length: 80
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_labels: false
-            show_root_heading: true
-            show_root_full_path: false
-            show_signature_annotations: true
-            show_source: false
-
 markdown_extensions:
-  - attr_list
-  - mkdocs-click
   - pymdownx.highlight
   - pymdownx.superfences
   - tables

@@ -1,4 +1,4 @@
-"""Progress as text that is safe in a terminal and in a log."""
+"""Values, durations and progress as text that is safe in a terminal and in a log."""
 
 from __future__ import annotations
 
@@ -39,6 +39,32 @@ def duration(seconds: float) -> str:
         return f"{minutes // 60}h{minutes % 60:02d}m"
     hours = minutes // 60
     return f"{hours // 24}d{hours % 24:02d}h"
+
+
+def values_text(values: Sequence[float], digits: int = 4) -> str:
+    return ", ".join(f"{value:.{digits}g}" for value in values)
+
+
+def param_text(value: Any) -> str:
+    if not isinstance(value, float):
+        return escape_controls(value)
+    # Of a momentum such as 0.99973, what matters is its distance from 1.
+    digits = min(2 - int(math.log10(1 - value)), 15) if 0.99 < value < 1 else 3
+    return f"{value:.{digits}g}"
+
+
+def params_text(params: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{escape_controls(name)}={param_text(value)}" for name, value in params.items()
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def is_notebook(stream: object) -> bool:
+    return type(stream).__module__.startswith("ipykernel")
 
 
 def progress_line(
@@ -99,9 +125,6 @@ def shown_steps(progress: Progress) -> dict[str, Any]:
     if progress.max_steps and progress.phase == "train":
         return {"step": progress.update, "steps": progress.max_steps}
     return {"step": progress.step, "steps": progress.steps}
-
-
-# Reading a duration as people write it.
 
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from ...observers.formatting import escape_controls
+from ...observers.formatting import escape_controls, param_text
 from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
-from ..display.styled_text import param_text
 from .importance import (
     FEWEST_TRIALS,
     best_first,

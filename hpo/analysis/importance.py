@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from ...observers.formatting import param_text
 from ...storage import attrs
 from ...storage.optuna_private import is_feasible
-from ..display.styled_text import param_text
 from .statistics import f_tail
 
 _Array = NDArray[np.float64]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...observers.formatting import counted, params_text
 from ..analysis.confirmation import Candidate, Confirmation
-from .styled_text import counted, params_text
 from .wrapping import wrap
 
 _USE_THE_SEED = (

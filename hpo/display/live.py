@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Self, TextIO
 
-from ...observers.formatting import duration, progress_line
+from ...observers.formatting import counted, duration, progress_line, values_text
 from ...storage.snapshots import Overview, TrialStatus
 from ..analysis.eta import eta_text, study_percent
 from .live_table import StudyTable
-from .styled_text import Line, counted, values_text
+from .styled_text import Line
 from .terminal import NonBlockingWriter, Terminal
 
 _REDRAW_SECONDS = 0.5

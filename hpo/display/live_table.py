@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...observers.formatting import duration
+from ...observers.formatting import counted, duration, params_text, values_text
 from ...storage.snapshots import LiveProgress, Overview, TrialStatus, WorkerStatus
 from ..analysis.eta import eta_text, is_uncertain, study_percent
 from .styled_text import (
@@ -17,10 +17,7 @@ from .styled_text import (
     Line,
     Span,
     TextStyle,
-    counted,
     line_width,
-    params_text,
-    values_text,
     width_of,
 )
 

@@ -6,14 +6,14 @@ costs tens of times more than joining strings, so only rich's measure of width i
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
 from ...observers.formatting import BARS, escape_controls, sparkline
+from ...observers.formatting import counted as counted
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
 
@@ -88,25 +88,3 @@ class TextStyle:
 
     def sparkline(self, values: Sequence[float]) -> str:
         return sparkline(values, self.glyphs.levels)
-
-
-def values_text(values: Sequence[float], digits: int = 4) -> str:
-    return ", ".join(f"{value:.{digits}g}" for value in values)
-
-
-def param_text(value: Any) -> str:
-    if not isinstance(value, float):
-        return escape_controls(value)
-    # Of a momentum such as 0.99973, what matters is its distance from 1.
-    digits = min(2 - int(math.log10(1 - value)), 15) if 0.99 < value < 1 else 3
-    return f"{value:.{digits}g}"
-
-
-def params_text(params: Any) -> str:
-    return " ".join(
-        f"{escape_controls(name)}={param_text(value)}" for name, value in params.items()
-    )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -12,7 +12,7 @@ import optuna
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from ...observers.formatting import duration, escape_controls
+from ...observers.formatting import counted, duration, escape_controls, params_text, values_text
 from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
@@ -20,7 +20,6 @@ from ...storage.overview import trial_status
 from ...storage.snapshots import TrialStatus
 from ..analysis.advice import advise
 from ..analysis.importance import effects, why_no_effects
-from .styled_text import counted, params_text, values_text
 from .wrapping import table, wrap
 
 _MOST_BEST = 3

@@ -10,13 +10,12 @@ from pathlib import Path
 import optuna
 from sqlalchemy.engine import URL
 
-from ...observers.formatting import duration, escape_controls
+from ...observers.formatting import counted, duration, escape_controls
 from ...storage.errors import StudyGone
 from ...storage.optuna_storage import PATIENCE_SECONDS, database_of, reopen
 from ...storage.queue.runners import Runner
 from ...storage.rows.study_rows import listed_names
 from ...storage.sql.url import has_secret, shown, sqlite_file
-from ..display.styled_text import counted
 from ..display.summary import summarize
 from ..study.config import RunnerConfig
 from ..study.join import JoinedStudy

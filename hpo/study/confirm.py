@@ -13,6 +13,7 @@ from typing import Any
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from ...observers.formatting import counted
 from ...storage import attrs
 from ...storage.optuna_private import is_feasible
 from ...storage.overview import count_trials, rank
@@ -23,7 +24,6 @@ from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.trial_folders import study_folder_name
 from ...trials.seeding import trial_seed
-from ..display.styled_text import counted
 from ..errors import UsageError
 from .compatibility import what_changed
 from .config import RunnerConfig, ScriptSettings, StudyConfig, first_settings

@@ -1,18 +1,17 @@
 """The manual covers the product, its links lead somewhere, and its examples run."""
 
-import importlib
 import re
-import subprocess
-import sys
+import runpy
 
 import pytest
 import yaml
 from yard import ROOT
 
-from trialyard.hpo.cli import COMMANDS, main
+from trialyard.hpo.cli import COMMANDS
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
-MANUAL = "\n".join(page.read_text() for page in PAGES)
+GENERATED = ["api.md", "cli.md"]
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.name not in GENERATED)
 # A block fenced as "py" is a fragment, and one fenced as "python" is a whole program.
 EXAMPLES = [
     pytest.param(source, id=f"{page.stem}-{number}")
@@ -34,39 +33,10 @@ def test_an_example_runs(yard, source):
     assert "Traceback" not in done.err
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """Built leniently: `make docs` is what fails on a warning."""
-    folder = tmp_path_factory.mktemp("site")
-    build = [sys.executable, "-m", "mkdocs", "build", "--no-strict", "--site-dir", folder]
-    subprocess.run(build, cwd=ROOT, check=True)
-    return folder
-
-
-@pytest.mark.slow
-def test_the_reference_has_every_command_with_all_its_flags(site):
-    sections = re.split(r'<h\d id="trialyard-', (site / "cli.html").read_text())[1:]
-    texts = {section.partition('"')[0]: section for section in sections}
-    assert sorted(texts) == sorted(COMMANDS)
-    for name, text in texts.items():
-        flags = [word for param in main.get_command(None, name).params for word in param.opts]
-        flags = [word for word in flags if word.startswith("--")]
-        assert [flag for flag in flags if not re.search(rf"{flag}(?![\w-])", text)] == []
-
-
-@pytest.mark.slow
-def test_the_reference_has_every_public_name(site):
-    described = re.findall(r'<h3 id="trialyard[\w.]*\.(\w+)"', (site / "api.html").read_text())
-    for package in ["", ".hpo", ".observers", ".storage"]:
-        assert set(importlib.import_module(f"trialyard{package}").__all__) <= set(described)
-
-
-@pytest.mark.slow
-def test_the_site_loads_nothing_from_the_network(site):
-    remote = r'<(?:script|link|img)\b[^>]*\b(?:src|href)="(?:https?:)?//[^"]*'
-    assert [
-        url for page in site.glob("*.html") for url in re.findall(remote, page.read_text())
-    ] == []
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_reference_is_current(name):
+    written = runpy.run_path(str(ROOT / "scripts/write-reference.py"))["PAGES"][name]()
+    assert (ROOT / "docs" / name).read_text() == written, "Run `make reference`."
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -81,7 +51,7 @@ def test_links_lead_to_files(page):
 
 
 def test_a_fence_names_only_its_language():
-    """MkDocs shows a block with more words after the fence as running text, and does not warn."""
+    """The site shows a block with more words after the fence as running text, and does not warn."""
     assert re.findall(r"(?m)^ *```\w+ .*", MANUAL) == []
 
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from ....observers.formatting import duration
+from ....observers.formatting import counted, duration
 from ...analysis.advice import TRIALS_FOR_TREND, advise
 from ..confirmation import conclusions
-from ..styled_text import counted
 from ..summary import against_baseline, savings
 from .study_data import INFEASIBLE, StudyData
 

@@ -15,8 +15,7 @@ import jinja2
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from ....observers.formatting import duration
-from ..styled_text import counted
+from ....observers.formatting import counted, duration
 from .answer import setting_text, value_text, worker_seconds
 from .figures import BASELINE, BEST, Figure, colour_of
 from .progress_plots import comparison_figures, study_colour

@@ -11,8 +11,8 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
+from ....observers.formatting import param_text
 from ....storage.attrs import Outcome
-from ..styled_text import param_text
 from .figures import label, short
 from .study_data import INFEASIBLE, StudyData
 
