@@ -158,6 +158,9 @@ class TrialContext:
     def on_paused(self) -> None:
         """The run is saved, as ``PAUSE`` asked."""
 
+    def stop_pausing(self, reason: str) -> None:
+        """The study is to pause no more trials, on any worker. ``reason`` is stored and shown."""
+
     def on_progress(self) -> None:
         """A run has started, finished an epoch, or saved within one."""
 
