@@ -38,6 +38,8 @@ class EpochState:
     logged: dict[str, Any] = field(default_factory=dict)
     """Outside of steps."""
     value: float | None = None
+    is_judged: bool = True
+    """Whether the pruner is asked about its value."""
 
     @property
     def samples_per_second(self) -> float | None:
@@ -82,6 +84,8 @@ class RunState:
         self.monitor = monitor
         self.eta = TrialEta(epochs)
         self.plan: StepPlan | None = None
+        self.is_open_ended = False
+        self._is_judged = True
         self.can_pause = False
         self.has_scheduler = False
         self.rates: list[float] = []
@@ -108,13 +112,13 @@ class RunState:
         """How the loop ends by its own rules, or ``None`` while it goes on."""
         if self.stopping.diverged:
             return attrs.Outcome.DIVERGED
-        if self.exited_early or self.done >= self.epochs:
+        if self.exited_early or (self.done >= self.epochs and not self.is_open_ended):
             return attrs.Outcome.FINISHED
         return attrs.Outcome.PLATEAU if self.stopping.plateaued else None
 
     @property
     def has_just_reported(self) -> bool:
-        return bool(self.curve) and self.curve[-1][0] == self.done
+        return self._is_judged and bool(self.curve) and self.curve[-1][0] == self.done
 
     @property
     def elapsed_seconds(self) -> float:
@@ -122,6 +126,13 @@ class RunState:
 
     def set_epochs(self, epochs: int) -> None:
         self.epochs = self.eta.epochs = epochs
+
+    def set_open_ended(self, planned: int | None, usual: int) -> None:
+        """For a loop that ends when it chooses, as a command's does. No count is then a limit.
+
+        Where no number of epochs is planned, the ETA goes by ``usual``; 0 is unknown.
+        """
+        self.is_open_ended, self.epochs, self.eta.epochs = True, planned or 0, planned or usual
 
     def set_plan(self, plan: StepPlan) -> None:
         """The epochs follow from it, and from the steps taken so far."""
@@ -142,8 +153,8 @@ class RunState:
         self.metrics = means | {name: float(value) for name, value in epoch.logged.items()}
         now = time.monotonic()
         self.eta.end_step(epoch.steps_done, epoch.last_step_end)
-        self.eta.end_epoch(now, reported=epoch.value is not None)
-        self.done = epoch.number
+        self.eta.end_epoch(now, epoch.value is not None, epochs=epoch.number - self.done)
+        self.done, self._is_judged = epoch.number, epoch.is_judged
         self.global_step += epoch.steps_done
         self.samples += epoch.samples
         self.samples_per_second = epoch.samples_per_second
@@ -187,6 +198,10 @@ class RunState:
         }
         if epoch is not None:
             fields.update(step=epoch.step or None, steps=epoch.steps, batch_size=epoch.batch_size)
+        if self.is_open_ended:  # Until the first report, it may yet turn out to be resuming.
+            total = self.eta.epochs if 0 < self.done <= self.eta.epochs else None
+            shown = min(self.done + bool(epoch and epoch.number > self.done), total or self.done)
+            fields.update(epoch=shown or None, epochs=total)
         if self.plan is not None:
             begun = self.global_step + (epoch.step if epoch and epoch.number > self.done else 0)
             update = math.ceil(begun / self.plan.accumulate)
@@ -200,7 +215,7 @@ class RunState:
             attrs.LR_RATIO: latest / highest if highest else None,
             attrs.LR_SCHEDULED: (self.has_scheduler or lowest < highest) if highest else None,
             attrs.DIRECTION: stopping.direction,
-            attrs.EPOCHS: self.epochs,
+            attrs.EPOCHS: self.epochs or None,
             attrs.PATIENCE: stopping.patience,
             attrs.EPOCH: self.done or None,
             attrs.ETA_SECONDS: self._eta_seconds(None),
@@ -241,4 +256,6 @@ class RunState:
             self.set_plan(self.plan)
 
     def _eta_seconds(self, steps: int | None) -> float | None:
-        return 0.0 if self.outcome else self.eta.seconds(time.monotonic(), steps)
+        if self.outcome:
+            return 0.0
+        return self.eta.seconds(time.monotonic(), steps) or None

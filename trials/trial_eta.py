@@ -66,7 +66,8 @@ class TrialEta:
         elif self._steps == WARM_STEPS:
             self._warm_step_end = now
 
-    def end_epoch(self, now: float, reported: bool) -> None:
+    def end_epoch(self, now: float, reported: bool, *, epochs: int = 1) -> None:
+        """Several ``epochs`` end at once when a command reports only every so many."""
         assert self._began is not None
         lead, pace = self._first_step_end - self._began, self._own_pace()[0]
         tail = now - self._last_step_end
@@ -76,7 +77,7 @@ class TrialEta:
         else:
             self._warm = [*self._warm, _EpochTiming(lead, pace, self._steps)][-_WINDOW:]
             self._tails[reported] = [*self._tails[reported], tail][-_WINDOW:]
-        self._done += 1
+        self._done += epochs
         if reported:
             self._report_every, self._last_report = self._done - self._last_report, self._done
         self._is_cold, self._began, self._ended = False, None, now

@@ -12,11 +12,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO
 
-from ..analysis.export import PARAMETER_PREFIX
 from ..errors import UsageError
 from .param_values import (
     ABSENT,
     MARKS,
+    PARAMETER_PREFIX,
     InvalidParam,
     KnownParams,
     Text,
@@ -44,7 +44,8 @@ _OTHER_FORMATS = {
 # The other columns of `trialyard export`, and of Optuna's `trials_dataframe`.
 _NO_PARAMETER = re.compile(
     r"|number|state|outcome|best.(epoch|value)|epochs|seconds|reason|duration|unnamed: 0"
-    r"|values?([_ ].*)?|(datetime|user.attrs|system.attrs)[_ ].*",
+    r"|seed|feasible|code.version|values?([_ ].*)?"
+    r"|(datetime|(user.|system.)?attrs|metrics)[_ ].*",
     re.DOTALL,
 )
 _FIGURES = re.compile(r"[-+.\s]*\d[-+\d\s.,;|%eE]*")

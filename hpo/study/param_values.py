@@ -42,6 +42,8 @@ _GROUPED = {
 }
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f": " "})
 MARKS = ".,"
+PARAMETER_PREFIX = "params_"
+"""Of a parameter's column in an export."""
 
 
 def spell(value: Any) -> str:

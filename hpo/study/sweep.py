@@ -6,6 +6,7 @@ YAML's own types would make text of ``1e-4``, and a truth value of ``no``.
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import shlex
 import shutil
@@ -375,6 +376,17 @@ class Sweep:
     options: CommandOptions
     parameters: Mapping[str, SweepParameter]
     direction: str | None
+
+    @property
+    def shares_folder(self) -> bool:
+        """Whether its trials would write to the same files, for want of ``{dir}``."""
+        return "dir" in self.parameters or "{dir}" not in " ".join(self.options.command)
+
+    @property
+    def source_files(self) -> list[Path]:
+        """The existing files that its command names, as absolute paths."""
+        names = (word.rpartition("=")[2] for word in self.options.command)
+        return sorted({Path(name).absolute() for name in names if os.path.isfile(name)})  # noqa: PTH113
 
     def __call__(self, trial: Trial) -> float:
         monitor, study = self.options.monitor, getattr(trial, "study", None)  # `replay` has none.
