@@ -16,7 +16,7 @@ _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochC
 
 def with_defaults(
     observers: Sequence[Observer],
-    wanted: Mapping[str, bool],
+    options: Mapping[str, object],
     context: TrialContext,
     gpu: Callable[[], Mapping[str, float]],
 ) -> list[Observer]:
@@ -24,7 +24,7 @@ def with_defaults(
     for name, kind in _DEFAULTS.items():
         if context.info and name in context.info.switched_off:
             chosen = [observer for observer in chosen if not isinstance(observer, kind)]
-        elif wanted[name] and not any(isinstance(observer, kind) for observer in chosen):
+        elif options.get(name, True) and not any(isinstance(observer, kind) for observer in chosen):
             chosen.append(kind())
     if not context.draws_progress:
         return chosen

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ..observers import Observer
 from ..observers.formatting import parse_duration
@@ -35,23 +35,29 @@ if TYPE_CHECKING:
     Saved = Stateful | torch.Generator | numpy.random.Generator | random.Random
 
 
+class RunOptions(TypedDict, total=False):
+    """The options that every way of training takes. ``observe`` says what they mean."""
+
+    patience: int | None
+    min_delta: float
+    smoothing: float
+    direction: Direction | None
+    checkpoint_every: int | str | timedelta
+    dir: str | Path | None
+    observers: Sequence[Observer]
+    progress: bool
+    tensorboard: bool
+    csv: bool
+
+
 def observe(
     trial: BaseTrial | None,
     *,
     epochs: int,
-    patience: int | None = None,
-    min_delta: float = 0.0,
-    smoothing: float = 0.3,
-    direction: Direction | None = None,
     checkpoint: Mapping[str, Saved] | None = None,
-    checkpoint_every: int | str | timedelta = 1,
     resume_steps: bool = False,
-    dir: str | Path | None = None,
-    observers: Sequence[Observer] = (),
     monitor: str | None = None,
-    progress: bool = True,
-    tensorboard: bool = True,
-    csv: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Run:
     """Give your own training loop progress, records, early stopping, pruning and resume.
 
@@ -69,12 +75,12 @@ def observe(
         epochs: The most epochs to train.
         patience: Stop after this many reports in a row that do not improve.
         min_delta: By how much the smoothed value must beat its best, to count as improving.
-        smoothing: The weight of the past in that smoothed value; 0 is none.
+        smoothing: The weight of the past in that smoothed value: by default 0.3. 0 is none.
         direction: ``"minimize"`` or ``"maximize"``. It is needed only where no study gives it.
         checkpoint: What to save and restore, by name: objects with ``state_dict`` and
             ``load_state_dict``, and random generators. Without it, a resumed trial starts again.
         checkpoint_every: How often to save: a number of epochs, or a duration such as ``"10m"``.
-            The best weights are saved regardless.
+            By default it is each epoch. The best weights are saved regardless.
         resume_steps: Save within an epoch too: when asked to stop, and as that duration passes.
             The loop's own variables must then be in ``checkpoint=``.
         dir: The folder of a run outside ``trialyard run``. The same folder again resumes it.
@@ -93,15 +99,8 @@ def observe(
         content=objects,
         resume_steps=resume_steps,
         parts={"steps": step_resume} if step_resume else None,
-        checkpoint_every=checkpoint_every,
-        patience=patience,
-        min_delta=min_delta,
-        smoothing=smoothing,
-        direction=direction,
-        dir=dir,
-        observers=observers,
         monitor=monitor,
-        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+        **options,
     )
     tracker.finishes_evaluation = resume_steps
     things = (checkpoint or {}).values()
@@ -116,36 +115,35 @@ def open_tracker(
     *,
     epochs: int,
     content: Content | None,
-    checkpoint_every: int | str | timedelta = 1,
+    monitor: str | None,
     resume_steps: bool = False,
     parts: Mapping[str, Stateful] | None = None,
-    patience: int | None,
-    min_delta: float,
-    smoothing: float,
-    direction: Direction | None,
-    dir: str | Path | None,
-    observers: Sequence[Observer],
-    monitor: str | None,
-    wanted: Mapping[str, bool],
+    device: torch.device | None = None,
+    **options: Unpack[RunOptions],
 ) -> Tracker:
-    """For every driver. ``content`` writes the checkpoints; ``parts`` are its own state."""
+    """For every driver. ``content`` writes the checkpoints; ``parts`` are its own state.
+
+    ``device`` is the one whose memory and load are recorded, if it is not the default one.
+    """
     # Everything is checked before a folder is made.
+    if unknown := sorted(options.keys() - RunOptions.__optional_keys__):
+        raise TypeError(f"There is no option {unknown[0]}=. Check its spelling.")
+    patience, dir = options.get("patience"), options.get("dir")
     context = context_of(trial)
     epochs = count_option("epochs", epochs)
-    every = _interval(checkpoint_every)
+    every = _interval(options.get("checkpoint_every", 1))
     stopping = EarlyStopping(
-        direction=direction_of(trial, direction),
-        min_delta=min_delta,
-        smoothing=smoothing,
+        direction=direction_of(trial, options.get("direction")),
+        min_delta=options.get("min_delta", 0.0),
+        smoothing=options.get("smoothing", 0.3),
         patience=None if patience is None else count_option("patience", patience),
     )
     name = monitor or ("val_loss" if stopping.direction == "minimize" else "val_score")
     state = RunState(epochs, stopping, name)
     state.can_pause = content is not None
-    gpu = GpuMonitor(default_device() if "torch" in sys.modules else "cpu")
-    everyone = ObserverList(
-        with_defaults(checked_observers(observers), wanted, context, gpu.latest)
-    )
+    gpu = GpuMonitor(device or (default_device() if "torch" in sys.modules else "cpu"))
+    given = checked_observers(options.get("observers", ()))
+    everyone = ObserverList(with_defaults(given, options, context, gpu.latest))
     if current_ranks().rank:
         everyone = ObserverList([])  # Rank 0 alone shows and records the trial.
 

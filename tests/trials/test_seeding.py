@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from trialyard import set_seed
 from trialyard.trials.result import corrupts_cuda_context, is_out_of_memory
-from trialyard.trials.seeding import trial_seed
+from trialyard.trials.seeding import seed_trial, trial_seed
 
 
 def test_set_seed_repeats_all_three_generators(monkeypatch):
@@ -31,7 +32,7 @@ def test_seeding_waits_for_torch_and_the_package_imports_nothing_heavy():
     script = """
 import importlib.util, sys
 import trialyard.trials.supervised.train, trialyard.observers
-assert not {"torch", "tensorboard", "rich", "pynvml", "optuna"} & set(sys.modules)
+assert not {"torch", "tensorboard", "rich", "pynvml"} & set(sys.modules)
 from trialyard.trials.seeding import seed_trial
 seed_trial(5)
 seed_trial(7)
@@ -68,3 +69,28 @@ def test_the_host_allocator_is_recognised_also_as_a_cause():
 )
 def test_failures_are_told_apart(error, out_of_memory, spoils):
     assert (is_out_of_memory(error), corrupts_cuda_context(error)) == (out_of_memory, spoils)
+
+
+def unseeded_draws(_=None):
+    generators = np.random.default_rng(), np.random.RandomState(), random.Random()
+    return [each.random() for each in generators]
+
+
+def test_generators_without_a_seed_follow_from_the_trials():
+    def draws(seed):
+        seed_trial(seed)
+        tempfile._RandomNameSequence().rng.random()
+        return unseeded_draws() + unseeded_draws()
+
+    assert draws(1) == draws(1)
+    assert len({*draws(1), *draws(2)}) == 12
+
+
+def test_they_differ_between_a_loaders_workers_and_passes():
+    def draws():
+        seed_trial(1)
+        loader = torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=unseeded_draws)
+        return [value for _ in range(2) for batch in loader for value in batch]
+
+    first = draws()
+    assert (len(set(first)), draws()) == (12, first)

@@ -33,8 +33,7 @@ class Framework:
 def drive(trial, curve, **options):
     """Three steps an epoch. Returns the last decision, the ending, and the framework."""
     framework = Framework()
-    defaults = {"patience": None, "min_delta": 0, "smoothing": 0, "direction": None, "dir": None}
-    defaults |= {"observers": (), "monitor": None, "wanted": QUIET, "resume_steps": True}
+    defaults = {"smoothing": 0, "monitor": None, "resume_steps": True, **QUIET}
     tracker = open_tracker(trial, epochs=len(curve), content=framework, **defaults | options)
     decision = tracker.start()
     while decision is Decision.CONTINUE:
@@ -48,11 +47,8 @@ def drive(trial, curve, **options):
             decision = tracker.end_step(can_save=True)
         if decision is Decision.CONTINUE:
             decision = tracker.end_epoch(curve[epoch - 1])
-    return (
-        decision,
-        tracker.close(KeyboardInterrupt() if decision is Decision.INTERRUPT else None),
-        framework,
-    )
+    raised = {Decision.INTERRUPT: KeyboardInterrupt(), Decision.PRUNE: optuna.TrialPruned()}
+    return decision, tracker.close(raised.get(decision)), framework
 
 
 @pytest.fixture

@@ -5,9 +5,12 @@ from __future__ import annotations
 import gc
 import hashlib
 import random
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from ..seeding import entropy
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +26,7 @@ def global_state() -> dict[str, Any]:
         "python": (version, numpy.array(words), spare),
         "numpy": numpy.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
+        "entropy": dict(entropy.drawn),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
         "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
     }
@@ -36,6 +40,7 @@ def set_global_state(state: Mapping[str, Any]) -> None:
     random.setstate((version, tuple(words.tolist()), spare))
     numpy.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
+    entropy.drawn = Counter(state.get("entropy", entropy.drawn))
     if state["cuda"] and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     if state.get("mps") is not None and torch.backends.mps.is_available():

@@ -147,10 +147,11 @@ def _open(
         min_delta=options.min_delta,
         smoothing=options.smoothing,
         direction=direction,
-        dir=None,
         observers=observers,
         monitor=options.monitor,
-        wanted={"progress": True, "tensorboard": True, "csv": True, **wanted},
+        progress=wanted.get("progress", True),
+        tensorboard=wanted.get("tensorboard", True),
+        csv=wanted.get("csv", True),
     )
     state = CommandState(options.epochs, usual, tracker.state.stopping, options.monitor)
     tracker.context.runs[-1] = tracker.state = state

@@ -15,7 +15,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
@@ -26,7 +26,7 @@ from ..context import Decision
 from ..early_stopping import Direction, direction_of
 from ..metrics import to_scalar
 from ..result import RunResult
-from ..run_factory import open_tracker
+from ..run_factory import RunOptions, open_tracker
 from ..state import StepPlan
 from ..tracker import raise_for_decision
 from .output_folders import OutputFolders
@@ -55,11 +55,9 @@ class Driver(ABC):
         trial: BaseTrial | None,
         *,
         monitor: str,
-        direction: Direction | None,
         epochs: int,
         limits: list[float | None],
-        wanted: Mapping[str, bool],
-        **options: Any,
+        **options: Unpack[RunOptions],
     ) -> None:
         """``epochs`` is a first guess. ``limits`` are the trainer's settings for when it ends."""
         if not isinstance(monitor, str) or not monitor:
@@ -77,6 +75,7 @@ class Driver(ABC):
         self._saved_flags: Mapping[str, Any] = {}
         self._shapes_at_start = _shapes(self.model)
         self._random_at_start = rng.global_state()
+        options["direction"] = _direction(trial, monitor, options.get("direction"))
         self.tracker = open_tracker(
             trial,
             epochs=epochs,
@@ -84,13 +83,13 @@ class Driver(ABC):
             parts={self.framework: self},
             resume_steps=True,
             monitor=monitor,
-            direction=_direction(trial, monitor, direction),
-            wanted=wanted,
             **options,
         )
         assert self.tracker.paths is not None
         self.folders = OutputFolders(self.tracker.paths, self.framework, is_trial=trial is not None)
-        self.hides_progress_bar = wanted["progress"] or self.tracker.context.draws_progress
+        self.hides_progress_bar = (
+            options.get("progress", True) or self.tracker.context.draws_progress
+        )
 
     @property
     @abstractmethod

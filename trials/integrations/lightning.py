@@ -9,20 +9,17 @@ import copy
 import logging
 import math
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import timedelta
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from ...observers import Observer
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.trial_folders import retried
 from ..checkpoint import files
 from ..checkpoint.store import Checkpoint
 from ..context import current_context
-from ..early_stopping import Direction
+from ..run_factory import RunOptions
 from ..state import StepPlan
 from . import lightning_setup as setup
 from .driver import Driver
@@ -47,16 +44,7 @@ def fit_lightning(
     datamodule: Any = None,
     *,
     monitor: str = "val_loss",
-    patience: int | None = None,
-    min_delta: float = 0.0,
-    smoothing: float = 0.3,
-    direction: Direction | None = None,
-    checkpoint_every: int | str | timedelta = 1,
-    dir: str | Path | None = None,
-    observers: Sequence[Observer] = (),
-    progress: bool = True,
-    tensorboard: bool = True,
-    csv: bool = True,
+    **options: Unpack[RunOptions],
 ) -> float:
     """Take the place of ``trainer.fit``, and return the best value of ``monitor``.
 
@@ -78,14 +66,7 @@ def fit_lightning(
         model,
         (train_dataloaders, val_dataloaders, datamodule),
         monitor=monitor,
-        patience=patience,
-        min_delta=min_delta,
-        smoothing=smoothing,
-        direction=direction,
-        checkpoint_every=checkpoint_every,
-        dir=dir,
-        observers=observers,
-        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+        **options,
     ).run()
 
 

@@ -5,12 +5,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from ...observers import Observer
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.trial_folders import retried
@@ -18,7 +16,7 @@ from ..checkpoint import files
 from ..checkpoint.objects import CheckpointMismatch
 from ..checkpoint.store import Checkpoint
 from ..checkpoint.trainable import TrainableOnly
-from ..early_stopping import Direction
+from ..run_factory import RunOptions
 from ..state import StepPlan
 from . import transformers_setup as setup
 from .driver import Driver
@@ -39,16 +37,7 @@ def fit_transformers(
     trainer: Any,
     *,
     monitor: str = "eval_loss",
-    patience: int | None = None,
-    min_delta: float = 0.0,
-    smoothing: float = 0.3,
-    direction: Direction | None = None,
-    checkpoint_every: int | str | timedelta = 1,
-    dir: str | Path | None = None,
-    observers: Sequence[Observer] = (),
-    progress: bool = True,
-    tensorboard: bool = True,
-    csv: bool = True,
+    **options: Unpack[RunOptions],
 ) -> float:
     """Take the place of ``trainer.train()``, and return the best value of ``monitor``.
 
@@ -66,14 +55,7 @@ def fit_transformers(
         trial,
         trainer,
         monitor=monitor,
-        patience=patience,
-        min_delta=min_delta,
-        smoothing=smoothing,
-        direction=direction,
-        checkpoint_every=checkpoint_every,
-        dir=dir,
-        observers=observers,
-        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+        **options,
     ).run()
 
 

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from ...observers import CSVBatchLogger, GroupMeter, Observer
+from ...observers import CSVBatchLogger, GroupMeter
 from ..batches import length_of
 from ..checkpoint import rng
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
 from ..context import Interrupted, context_of
-from ..early_stopping import Direction, direction_of
+from ..early_stopping import direction_of
 from ..loader_workers import is_interrupted_soon
 from ..run import Run
-from ..run_factory import checked_observers, count_option, open_tracker
+from ..run_factory import RunOptions, checked_observers, count_option, open_tracker
 from ..schedule_warnings import (
     warn_if_sized_for_batches,
     warn_if_sized_for_epochs,
@@ -75,16 +73,7 @@ def fit(
     device: Placement | None = None,
     forward: Forward | None = None,
     checkpoint: bool | Literal["trainable"] | Mapping[str, Saved] = True,
-    checkpoint_every: int | str | timedelta = 1,
-    patience: int | None = None,
-    min_delta: float = 0.0,
-    smoothing: float = 0.3,
-    direction: Direction | None = None,
-    dir: str | Path | None = None,
-    observers: Sequence[Observer] = (),
-    progress: bool = True,
-    tensorboard: bool = True,
-    csv: bool = True,
+    **options: Unpack[RunOptions],
 ) -> float:
     """Train and validate a model, and return the best value of ``monitor``.
 
@@ -114,7 +103,8 @@ def fit(
     _check_data(optimizer, train, val)
     _check_monitor(monitor, metrics, groups)
     is_loss = monitor.endswith("loss")
-    chosen = direction_of(trial, direction, is_loss=is_loss)
+    direction = options.get("direction")
+    chosen = options["direction"] = direction_of(trial, direction, is_loss=is_loss)
     if is_loss and chosen == "maximize" and direction is None:
         _logger.warning("The study maximizes, so fit maximizes %s. Is monitor= missing?", monitor)
     if monitor.endswith(("acc", "accuracy")) and chosen == "minimize" and direction is None:
@@ -170,7 +160,7 @@ def fit(
         before_update=averaging.before_update if averaging else None,
     )
     position = DataPosition(train, val, steps_per_epoch)
-    observers = checked_observers(observers)
+    observers = options["observers"] = checked_observers(options.get("observers", ()))
     meter = None
     if groups is not None:
         if not any(isinstance(observer, CSVBatchLogger) for observer in observers):
@@ -190,18 +180,12 @@ def fit(
     tracker = open_tracker(
         trial,
         epochs=epochs,
-        patience=patience,
-        min_delta=min_delta,
-        smoothing=smoothing,
-        direction=chosen,
         content=UserObjects(saved) if saved else None,
         parts={"data": position, "steps": step_resume},
         resume_steps=True,
-        checkpoint_every=checkpoint_every,
-        dir=dir,
-        observers=observers,
         monitor=monitor,
-        wanted={"progress": progress, "tensorboard": tensorboard, "csv": csv},
+        device=next((weights.device for weights in model.parameters()), None),
+        **options,
     )
     tracker.state.has_scheduler = scheduler is not None
     if plan:

@@ -226,7 +226,7 @@ class Kill(trialyard.Observer):
     def on_epoch(self, progress):
         if progress.epoch == 3:
             os.kill(os.getpid(), 9)
-trialyard.trials.seeding.seed_trial(0)
+trialyard.set_seed(0)
 training.quick_fit(epochs=4, dir="run", observers=[Kill()])
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
@@ -364,7 +364,7 @@ def test_a_resumed_trial_asks_the_pruner_again(tmp_path):
             play(study.ask(), [3, 5, 1])
     assert study.trials[1].intermediate_values == {1: 3, 2: 5}
     assert (context.checks, context.counted) == (0, [2])
-    assert context.seconds_before > 0
+    assert context.runs[0].seconds_before > 0
 
 
 def test_long_records_are_written_once_and_come_back_whole():
