@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
 from ..storage import attrs
-from .context import context_of
+from .result import Refusal
 
 Direction = Literal["minimize", "maximize"]
 
 # The keys of its state in a checkpoint. They stay as they are, should a field be renamed.
 _STATE = ("best", "best_epoch", "ema", "best_ema", "epochs_no_improve", "diverged")
+# What may follow a metric's name, as in `loss/val` or `val_acc_epoch`.
+_QUALIFIERS = re.compile(r"([_/.-](val|valid|validation|eval|test|epoch|top)|[_/.@-]?\d+)+$")
 
 
 @dataclass
@@ -92,12 +95,6 @@ def direction_of(trial: Any, given: Direction | None, *, is_loss: bool = False) 
     """Which way a run's reported value improves: as given, or else as its study says."""
     study = getattr(trial, "study", None)
     directions = [cast(Direction, each.name.lower()) for each in study.directions] if study else []
-    has_curve = len(directions) == 1 and id(trial) not in context_of(trial).reported_to
-    if has_curve and given in ("minimize", "maximize") and given != directions[0]:
-        raise ValueError(
-            f"direction={given!r}, but the study's is {directions[0]!r}, and its pruner reads "
-            "the reported values that way. Drop direction=, and report what the study tunes."
-        )
     if given is not None:
         return given
     if len(directions) == 1:
@@ -109,7 +106,24 @@ def direction_of(trial: Any, given: Direction | None, *, is_loss: bool = False) 
     if len(set(directions)) == 1:
         return directions[0]
     why = "The study has several objectives" if directions else "There is no study to ask"
-    raise ValueError(
+    raise Refusal(
         f"{why}, so say which way the reported value improves: "
         "direction='minimize' or direction='maximize'."
     )
+
+
+def monitored_direction(trial: Any, given: Direction | None, monitor: str | None) -> Direction:
+    """The same for a named value. A loss is never maximized unasked, nor an accuracy minimized."""
+    name = _QUALIFIERS.sub("", (monitor or "").lower())
+    is_loss = name.endswith("loss") and "neg" not in name
+    if given or not (is_loss or name.endswith(("acc", "accuracy"))):
+        return direction_of(trial, given, is_loss="loss" in name and "neg" not in name)
+    natural: Direction = "minimize" if is_loss else "maximize"
+    study = getattr(trial, "study", None)
+    if study and len(study.directions) == 1 and (chosen := direction_of(trial, None)) != natural:
+        raise Refusal(
+            f"The study {chosen}s, so the epoch with the worst {monitor} would win. Name the value "
+            f"that the study tunes in monitor=, or make the study {natural}. To stop early on "
+            f"{monitor} and return another value, pass direction={natural!r}."
+        )
+    return natural

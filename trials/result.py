@@ -1,4 +1,4 @@
-"""How a run or a trial ends. This is the one place that decides it."""
+"""How a run or a trial ends, and which errors mean that memory ran out or CUDA is unusable."""
 
 from __future__ import annotations
 
@@ -30,6 +30,13 @@ class RunResult:
 
 class BadResult(Exception):
     """What the objective returned cannot be a trial's value."""
+
+
+class Refusal(BadResult, ValueError):
+    """Every trial would meet this mistake, so the run ends here, with status 2.
+
+    The message gives the cause and the remedy, and no traceback is shown.
+    """
 
 
 def result_after(so_far: RunResult | None, error: BaseException | None) -> RunResult:
@@ -87,12 +94,10 @@ def one_line(text: str) -> str:
     return escape_controls(scrub(" ".join(words)))[:MAX_REASON_LENGTH]
 
 
-# Telling apart the errors that need more than a traceback.
-
-
 # By name and message, so that a worker whose objective needs no torch never imports it.
 _OUT_OF_MEMORY = re.compile(
     r"(cuda|cuda error:|cuda driver error:|hip|hip error:|xpu|mps backend) out of memory"
+    r"|Triton Error \[\w+\]:.{0,20}out of memory|(Cuda|HIP) failure (2 )?'out of memory'"
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory"
     r"|std::bad_alloc"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
@@ -102,7 +107,7 @@ _OUT_OF_MEMORY = re.compile(
 _STICKY = re.compile(
     r"(CUDA|HIP)( driver)? error|device-side assert|illegal memory access"
     r"|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR|NOT_INITIALIZED)"
-    r"|NCCL error"
+    r"|NCCL error|Triton Error \[(CUDA|HIP)\]"
 )
 
 
@@ -112,22 +117,22 @@ def is_pruning(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the context or a device ran out of memory, in ``error`` or in what led to it."""
+    """Whether the host or a device ran out of memory, in ``error`` or in what led to it."""
     return any(
-        isinstance(reporter, MemoryError)
-        or _is_a(reporter, "OutOfMemoryError")
-        or (isinstance(reporter, OSError) and reporter.errno == errno.ENOMEM)
-        or (isinstance(reporter, RuntimeError) and _OUT_OF_MEMORY.search(_message(reporter)))
-        for reporter in _chain(error)
+        isinstance(each, MemoryError)
+        or _is_a(each, "OutOfMemoryError")
+        or (isinstance(each, OSError) and each.errno == errno.ENOMEM)
+        or (isinstance(each, RuntimeError) and _OUT_OF_MEMORY.search(_message(each)))
+        for each in _chain(error)
     )
 
 
 def corrupts_cuda_context(error: BaseException) -> bool:
     """Whether CUDA may refuse all further work in this process."""
     return any(
-        _is_a(reporter, "AcceleratorError")
-        or (isinstance(reporter, RuntimeError) and _STICKY.search(_message(reporter)))
-        for reporter in _chain(error)
+        _is_a(each, "AcceleratorError")
+        or (isinstance(each, RuntimeError) and _STICKY.search(_message(each)))
+        for each in _chain(error)
     )
 
 
@@ -143,13 +148,11 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
     pending: list[BaseException | None] = [error]
     seen: set[int] = set()
     while pending:
-        reporter = pending.pop()
-        if reporter is None or id(reporter) in seen:
+        each = pending.pop()
+        if each is None or id(each) in seen:
             continue
-        seen.add(id(reporter))
-        yield reporter
-        pending.append(
-            reporter.__cause__ if reporter.__suppress_context__ else reporter.__context__
-        )
-        if isinstance(reporter, BaseExceptionGroup):
-            pending.extend(reporter.exceptions)
+        seen.add(id(each))
+        yield each
+        pending.append(each.__cause__ if each.__suppress_context__ else each.__context__)
+        if isinstance(each, BaseExceptionGroup):
+            pending.extend(each.exceptions)

@@ -21,7 +21,7 @@ from .earlier_iterators import EarlierIterators
 from .loader_workers import is_interrupted_soon
 from .metrics import to_scalar
 from .result import is_pruning
-from .schedule_warnings import warn_if_sized_for_steps
+from .schedules import check_stepped_by_epochs
 from .state import EpochState
 from .tracker import Tracker, raise_for_decision
 from .unsaved_objects import warn_if_unsaved
@@ -248,8 +248,7 @@ class Run:
             epochs = self._tracker.state.epochs
             for thing in self._objects.values():
                 if getattr(thing, "last_epoch", None) == 1:
-                    remedy = "Step it after each update, or size it in epochs."
-                    warn_if_sized_for_steps(thing, epochs, epochs * epoch.step, remedy)
+                    check_stepped_by_epochs(thing, epochs, epochs * epoch.step)
 
     def _current(self, method: str) -> EpochState:
         if self._tracker.epoch is None:

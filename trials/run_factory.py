@@ -18,7 +18,7 @@ from .checkpoint.objects import Stateful, UserObjects
 from .checkpoint.step_resume import StepResume
 from .context import context_of, current_ranks
 from .default_observers import with_defaults
-from .early_stopping import Direction, EarlyStopping, direction_of
+from .early_stopping import Direction, EarlyStopping, monitored_direction
 from .observer_list import ObserverList
 from .paths import paths_in_runner, standalone_paths
 from .run import Run
@@ -76,7 +76,7 @@ def observe(
         patience: Stop after this many reports in a row that do not improve.
         min_delta: By how much the smoothed value must beat its best, to count as improving.
         smoothing: The weight of the past in that smoothed value: by default 0.3. 0 is none.
-        direction: ``"minimize"`` or ``"maximize"``. It is needed only where no study gives it.
+        direction: ``"minimize"`` or ``"maximize"``. By default it is the study's.
         checkpoint: What to save and restore, by name: objects with ``state_dict`` and
             ``load_state_dict``, and random generators. Without it, a resumed trial starts again.
         checkpoint_every: How often to save: a number of epochs, or a duration such as ``"10m"``.
@@ -133,7 +133,7 @@ def open_tracker(
     epochs = count_option("epochs", epochs)
     every = _interval(options.get("checkpoint_every", 1))
     stopping = EarlyStopping(
-        direction=direction_of(trial, options.get("direction")),
+        direction=monitored_direction(trial, options.get("direction"), monitor),
         min_delta=options.get("min_delta", 0.0),
         smoothing=options.get("smoothing", 0.3),
         patience=None if patience is None else count_option("patience", patience),

@@ -28,22 +28,6 @@ def test_two_ranks_at_batch_16_follow_one_process_at_batch_32(yard):
     assert re.search(r"Trial 1: (\S+) \(in the study: \1\)", replayed)
 
 
-@pytest.mark.parametrize(("steps", "warns"), [("len(train)", True), ("len(train) // SIZE", False)])
-def test_a_schedule_sized_for_one_process_is_pointed_out(yard, steps, warns):
-    objective = f"""
-def objective(trial):
-    model = nn.Linear(6, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    train = list(DataLoader(TRAIN, 8))[:8]
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=2 * {steps})
-    return trialyard.fit(
-        trial, model, optimizer, train=train, val=train, loss=mse, epochs=2, scheduler=scheduler
-    )
-"""
-    yard.write("tune.py", RANK_DATA + objective)
-    assert ("the run has only 8 updates" in yard(*RUN, *TWO, "--trials", 1).err) == warns
-
-
 def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):
     yard.write("tune.py", FIT)
     yard.env["NOISY"] = "1"

@@ -179,8 +179,6 @@ def test_the_direction_is_never_guessed():
     for trial in (None, FixedTrial({}), mixed):
         with pytest.raises(ValueError, match="direction='minimize' or"):
             observe(trial, epochs=1)
-    with pytest.raises(ValueError, match="the study's is 'minimize'"):
-        observe(optuna.create_study().ask(), epochs=1, direction="maximize")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import re
 import signal
 
 from ...observers.formatting import escape_controls
-from ..result import MAX_REASON_LENGTH, BadResult, is_out_of_memory
+from ..result import MAX_REASON_LENGTH, BadResult, Refusal, is_out_of_memory
 from .lines import visible
 
 _LINES_SHOWN = 8
@@ -29,7 +29,7 @@ class CommandOutOfMemory(CommandFailed, MemoryError):
     """The program failed, and said that it had run out of memory."""
 
 
-class EveryTrialWouldFail(CommandFailed):
+class EveryTrialWouldFail(CommandFailed, Refusal):
     """So the runner starts no other."""
 
 

@@ -9,9 +9,7 @@ resumed trainer has nothing to make up for and nothing to repeat.
 from __future__ import annotations
 
 import hashlib
-import logging
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -23,7 +21,7 @@ from ..checkpoint.module_flags import ModuleFlags
 from ..checkpoint.objects import CheckpointMismatch, learning_rates
 from ..checkpoint.store import Checkpoint
 from ..context import Decision
-from ..early_stopping import Direction, direction_of
+from ..early_stopping import monitored_direction
 from ..metrics import to_scalar
 from ..result import RunResult
 from ..run_factory import RunOptions, open_tracker
@@ -36,9 +34,6 @@ from .validation_plan import ValidationPlan
 if TYPE_CHECKING:
     import torch
     from optuna.trial import BaseTrial
-
-
-_logger = logging.getLogger("trialyard")
 
 
 class Driver(ABC):
@@ -75,7 +70,7 @@ class Driver(ABC):
         self._saved_flags: Mapping[str, Any] = {}
         self._shapes_at_start = _shapes(self.model)
         self._random_at_start = rng.global_state()
-        options["direction"] = _direction(trial, monitor, options.get("direction"))
+        options["direction"] = monitored_direction(trial, options.get("direction"), monitor)
         self.tracker = open_tracker(
             trial,
             epochs=epochs,
@@ -269,18 +264,6 @@ class Driver(ABC):
             f"The trainer never validates, so there is no {self.monitor!r} to report. {remedy} "
             f"The names seen are {sorted(self.names_seen)}."
         )
-
-
-def _direction(trial: BaseTrial | None, monitor: str, given: Direction | None) -> Direction:
-    words = set(re.split(r"[^a-z]+", monitor.lower()))
-    chosen = direction_of(trial, given, is_loss="loss" in words)
-    contradicting = {"loss"} if chosen == "maximize" else {"acc", "accuracy"}
-    if given is None and words & contradicting:
-        _logger.warning(
-            "The study %ss, so %s is %sd. Check monitor= and the study's direction.",
-            *(chosen, monitor, chosen),
-        )
-    return chosen
 
 
 def _shapes(model: torch.nn.Module) -> str:

@@ -2,73 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from ...observers.base import batch_size
-from ..early_stopping import Direction
 
 if TYPE_CHECKING:
     import torch
 
-
-class Schedule:
-    """Steps a scheduler when its kind needs it: each update, each epoch, or on a result."""
-
-    def __init__(
-        self,
-        scheduler: Any,
-        step: Literal["step", "epoch"] | None,
-        monitor: str,
-        direction: Direction,
-    ) -> None:
-        from torch.optim import lr_scheduler
-
-        if step not in ("step", "epoch", None):
-            raise ValueError(f"scheduler_step must be 'step' or 'epoch', not {step!r}.")
-        self._scheduler = scheduler
-        self._when: str | None = step or ("step" if _counts_steps(scheduler) else "epoch")
-        self._watched = monitor
-        if scheduler is None:
-            self._when = None
-        elif isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-            self._when = "result"
-            if scheduler.mode == "min" and direction == "maximize":
-                self._watched = "val_loss"
-            elif scheduler.mode == "max" and direction == "minimize":
-                raise ValueError(
-                    f"The scheduler has mode='max', but {monitor} is minimized. Use mode='min'."
-                )
-
-    @property
-    def is_by_epoch(self) -> bool:
-        return self._when == "epoch"
-
-    def after_update(self) -> None:
-        if self._when == "step":
-            self._scheduler.step()
-
-    def after_epoch(self, results: Mapping[str, float]) -> None:
-        if self._when == "epoch":
-            with warnings.catch_warnings():
-                # Resumed after an epoch's last step, this process has made no update yet.
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                self._scheduler.step()
-        elif self._when == "result" and self._watched in results:
-            self._scheduler.step(results[self._watched])
-
-
-def _counts_steps(scheduler: Any) -> bool:
-    from torch.optim import lr_scheduler
-
-    # Hugging Face's warm-up schedules are a LambdaLR around one of their functions.
-    rules = (getattr(rule, "func", rule) for rule in getattr(scheduler, "lr_lambdas", ()))
-    return (
-        isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-        or any(str(getattr(rule, "__module__", "")).startswith("transformers.") for rule in rules)
-        or any(map(_counts_steps, getattr(scheduler, "_schedulers", ())))
-    )
+    from ..schedules import Schedule
 
 
 class Updater:

@@ -22,8 +22,6 @@ def place_model(
     """
     import torch
 
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     here = device_of(model)
     if device is None or callable(device):
         target = default_device() if here.type == "cpu" else here

@@ -16,21 +16,18 @@ from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
 from ..context import Interrupted, context_of
-from ..early_stopping import direction_of
+from ..early_stopping import monitored_direction
 from ..loader_workers import is_interrupted_soon
+from ..result import Refusal
 from ..run import Run
 from ..run_factory import RunOptions, checked_observers, count_option, open_tracker
-from ..schedule_warnings import (
-    warn_if_sized_for_batches,
-    warn_if_sized_for_epochs,
-    warn_if_sized_for_steps,
-)
+from ..schedules import RunLength, Schedule
 from ..state import StepPlan
 from ..tracker import Tracker
 from .data_position import DataPosition
 from .evaluation import checked_metrics, evaluate
 from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
-from .optimizer_step import Schedule, Updater
+from .optimizer_step import Updater
 from .placement import place_beside, place_model
 from .precision import gradient_scaler
 from .sharding import Shard
@@ -88,7 +85,7 @@ def fit(
             what records and the pruner call an epoch. By default it is one pass over ``train``.
         metrics: Functions of ``(output, target)`` that give the batch's mean, by name.
         monitor: What to report: ``val_loss``, or ``val_`` and a metric's name.
-        scheduler_step: When to step the scheduler, where its class does not say.
+        scheduler_step: When to step the scheduler. By default it is found from the schedule.
         accumulate: The number of batches in one update of the weights.
         eval_every: Validate every so many epochs, and at the last.
         steps_per_epoch: Makes an epoch this many batches, going on from where the last one ended.
@@ -102,13 +99,7 @@ def fit(
     metrics = checked_metrics(metrics)
     _check_data(optimizer, train, val)
     _check_monitor(monitor, metrics, groups)
-    is_loss = monitor.endswith("loss")
-    direction = options.get("direction")
-    chosen = options["direction"] = direction_of(trial, direction, is_loss=is_loss)
-    if is_loss and chosen == "maximize" and direction is None:
-        _logger.warning("The study maximizes, so fit maximizes %s. Is monitor= missing?", monitor)
-    if monitor.endswith(("acc", "accuracy")) and chosen == "minimize" and direction is None:
-        _logger.warning("The study minimizes, so fit minimizes %s. Should it maximize?", monitor)
+    chosen = options["direction"] = monitored_direction(trial, options.get("direction"), monitor)
     if monitor == "val_loss" and getattr(loss, "reduction", None) == "sum":
         _logger.warning(
             "Warning: the loss has reduction='sum', but fit takes it for a batch's mean, so "
@@ -121,6 +112,7 @@ def fit(
     if isinstance(checkpoint, str) and checkpoint != "trainable":
         raise ValueError(f"checkpoint= is True, False, 'trainable' or a dict, not {checkpoint!r}.")
     by_epochs = {"epochs": epochs, "steps_per_epoch": steps_per_epoch, "eval_every": eval_every > 1}
+    all_batches = steps_per_epoch or length_of(train) or 0
     if ranks.size > 1:
         train = Shard("train", train, ranks, training=True)
         val = Shard("val", val, ranks, training=False)
@@ -128,22 +120,18 @@ def fit(
     epochs = 1 if plan else count_option("epochs", epochs)
 
     companions = checkpoint.values() if isinstance(checkpoint, Mapping) else ()
+    _check_optimizer(model, optimizer, [loss, *companions])
     place_model(model, device, [optimizer, *companions])
     place_beside(model, [loss, *metrics.values()])
-    _check_optimizer(model, optimizer)
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "amp": amp, "amp_dtype": amp_dtype}
     step = ForwardPass(model, device=device, has_groups=groups is not None, **shared)
     scaler = gradient_scaler(optimizer, step.dtype, step.device_type)
-    schedule = Schedule(scheduler, scheduler_step or ("step" if plan else None), monitor, chosen)
-    updates = epochs * math.ceil((steps_per_epoch or length_of(train) or 0) / accumulate)
-    if plan and scheduler_step is None:
-        stretches = math.ceil(plan.max_steps / plan.eval_every_steps)
-        warn_if_sized_for_epochs(scheduler, stretches, plan.max_steps)
-    elif not (plan or schedule.is_by_epoch):
-        warn_if_sized_for_batches(scheduler, updates, accumulate, ranks.size)
-    elif scheduler_step is None:
-        remedy = "Pass scheduler_step='step'; or, if that is meant, scheduler_step='epoch'."
-        warn_if_sized_for_steps(scheduler, epochs, updates, remedy)
+    length = _length(
+        plan, epochs, steps_per_epoch or length_of(train) or 0, all_batches, accumulate
+    )
+    schedule = Schedule(
+        scheduler, scheduler_step, length, by_updates=bool(plan), monitor=monitor, direction=chosen
+    )
     averaging, validated = None, model
     if ranks.size > 1:
         from .data_parallel import GradientAveraging, own_wrapper
@@ -275,6 +263,17 @@ def _step_plan(
     return StepPlan(count_option("max_steps", max_steps), every, accumulate)
 
 
+def _length(
+    plan: StepPlan | None, epochs: int, own_batches: int, all_batches: int, accumulate: int
+) -> RunLength:
+    """The batches are those of an epoch: this rank's, and the loader's before it was shared out."""
+    if plan:
+        return RunLength(math.ceil(plan.max_steps / plan.eval_every_steps), plan.max_steps)
+    updates = math.ceil(own_batches / accumulate)
+    counts = {own_batches, all_batches, math.ceil(all_batches / accumulate)} - {updates}
+    return RunLength(epochs, epochs * updates, [epochs * count for count in counts])
+
+
 def _train(
     run: Run,
     batches: Iterable[Any],
@@ -327,20 +326,28 @@ def _check_data(optimizer: Any, train: Any, val: Any) -> None:
             raise TypeError(f"{name}= takes batches, such as a DataLoader, not a {found}.")
 
 
-def _check_optimizer(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def _check_optimizer(model: Any, optimizer: torch.optim.Optimizer, others: list[Any]) -> None:
+    """It may train one of the ``others`` instead, or anything at all if the model is frozen."""
     import torch
 
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS needs a closure. Write the loop yourself, with observe.")
     updated = {id(weights) for group in optimizer.param_groups for weights in group["params"]}
-    if not any(id(weights) in updated for weights in model.parameters()):
-        _logger.warning("The optimizer has none of this model's parameters. Is it another's?")
+    modules = torch.nn.ModuleList(m for m in [model, *others] if isinstance(m, torch.nn.Module))
+    can_learn = any(weights.requires_grad for weights in model.parameters())
+    if can_learn and updated.isdisjoint(map(id, modules.parameters())):
+        raise Refusal(
+            "The optimizer holds none of the model's parameters, so the model would not learn. "
+            "Make the optimizer from model.parameters(), after the model's last change."
+        )
 
 
 def _check_monitor(monitor: str, metrics: Mapping[str, Metric], groups: int | None) -> None:
     names = ["loss", *metrics, *([] if groups is None else ["worst_group_acc", "worst_group_loss"])]
     choices = [f"val_{name}" for name in names]
     if monitor not in choices:
-        raise ValueError(
+        raise Refusal(
             f"monitor={monitor!r} is not measured. Choose from {choices}, or add it to metrics=."
         )

@@ -3,6 +3,7 @@ import gc
 import multiprocessing
 import weakref
 from collections import UserDict, namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ from trialyard import Observer, evaluate
 from trialyard.observers import CSVBatchLogger, GroupMeter
 from trialyard.trials.batches import default_device, to_device
 from trialyard.trials.context import Interrupted
+from trialyard.trials.result import Refusal
 
 
 def per_sample(output, target):
@@ -258,7 +260,7 @@ def test_a_batch_logger_of_ones_own_replaces_the_default():
     ("options", "message"),
     [
         ({"monitor": "val_acc"}, "is not measured"),
-        ({"metrics": {"acc": accuracy}, "monitor": "val_acc"}, "which way"),
+        ({"metrics": {"f1": accuracy}, "monitor": "val_f1"}, "which way"),
         ({"metrics": [accuracy]}, "dict of functions"),
         ({"train": iter(batches())}, "only once"),
         ({"val": iter(batches())}, "only once"),
@@ -350,11 +352,37 @@ def test_an_observer_that_leaves_the_model_in_eval_mode_does_not_switch_dropout_
     assert set(modes) == {True}
 
 
-def test_likely_slips_are_named(caplog):
-    quick_fit(optimizer=SGD(network().parameters(), lr=0.1), epochs=1)
-    assert "none of this model's parameters" in caplog.text
-    quick_fit(optuna.create_study().ask(), metrics={"acc": accuracy}, monitor="val_acc", epochs=1)
-    assert "minimizes val_acc" in caplog.text
+@pytest.mark.parametrize(
+    ("study", "name", "is_refused"),
+    [
+        ("maximize", "loss", True),
+        ("maximize", "log_loss", True),
+        ("minimize", "acc", True),
+        ("minimize", "balanced_accuracy", True),
+        ("minimize", "acc_top5", True),
+        ("maximize", "neg_log_loss", False),
+        ("minimize", "accuracy_drop", False),
+    ],
+)
+def test_a_loss_is_not_maximized_unasked_nor_an_accuracy_minimized(study, name, is_refused):
+    trial = optuna.create_study(direction=study).ask()
+    options = {"metrics": {} if name == "loss" else {name: accuracy}, "monitor": f"val_{name}"}
+    with pytest.raises(Refusal, match=f"worst val_{name}") if is_refused else nullcontext():
+        quick_fit(trial, epochs=1, **options)
+    assert bool(trial.user_attrs) != is_refused
+
+
+def test_a_direction_on_the_call_is_obeyed_against_the_studys():
+    study = optuna.create_study(direction="maximize")
+    best = quick_fit(study.ask(), direction="minimize")
+    curve = study.trials[0].intermediate_values.values()
+    assert best == min(curve) < max(curve)
+    assert study.trials[0].user_attrs["yard:direction"] == "minimize"
+
+
+def test_likely_slips_are_named():
+    with pytest.raises(Refusal, match="none of the model's parameters"):
+        quick_fit(optimizer=SGD(network().parameters(), lr=0.1))
     with pytest.raises(TypeError, match="takes a list"):
         quick_fit(observers=Observer())
     with pytest.raises(TypeError, match="with observe"):

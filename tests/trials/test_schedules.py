@@ -1,0 +1,159 @@
+"""A schedule is stepped in the unit that it is sized in, or else refused before training."""
+
+import math
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+from training import batches, network, quick_fit
+
+import trialyard
+from trialyard.trials.result import Refusal
+from trialyard.trials.schedules import RunLength, Schedule
+
+EPOCHS, UPDATES, REFUSED = 4, 240, None
+
+
+def cosine(steps):
+    return partial(lr_scheduler.CosineAnnealingLR, T_max=steps)
+
+
+def one_cycle(steps):
+    return partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=steps)
+
+
+def every(steps, gamma=0.1):
+    return partial(lr_scheduler.StepLR, step_size=steps, gamma=gamma)
+
+
+def drops(*steps):
+    return partial(lr_scheduler.MultiStepLR, milestones=steps)
+
+
+def rule(function):
+    return partial(lr_scheduler.LambdaLR, lr_lambda=function)
+
+
+def warm_cosine(warm, steps):
+    def make(optimizer):
+        parts = [lr_scheduler.LinearLR(optimizer, 0.01, 1, warm), cosine(steps - warm)(optimizer)]
+        return lr_scheduler.SequentialLR(optimizer, parts, [warm])
+
+    return make
+
+
+def steps_made(make, unit=None, by_updates=False):
+    optimizer = torch.optim.SGD([torch.ones(2)], lr=0.1)
+    scheduler, length = make(optimizer), RunLength(EPOCHS, UPDATES)
+    try:
+        schedule = Schedule(
+            scheduler, unit, length, by_updates=by_updates, monitor="val_loss", direction="minimize"
+        )
+    except Refusal:
+        return REFUSED
+    optimizer.step()
+    for _ in range(EPOCHS):
+        for _ in range(UPDATES // EPOCHS):
+            schedule.after_update()
+        schedule.after_epoch({})
+    return scheduler.last_epoch
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (cosine(4), EPOCHS),
+        (cosine(10), EPOCHS),
+        (cosine(240), UPDATES),
+        (cosine(236), UPDATES),
+        (cosine(100), REFUSED),
+        (cosine(600), REFUSED),
+        (one_cycle(240), UPDATES),
+        (one_cycle(4), EPOCHS),
+        (warm_cosine(1, 4), EPOCHS),
+        (warm_cosine(3, 240), UPDATES),
+        (warm_cosine(24, 300), UPDATES),
+        (every(1), EPOCHS),
+        (every(30), EPOCHS),
+        (every(120), REFUSED),
+        (drops(2, 3), EPOCHS),
+        (drops(3, 60), EPOCHS),
+        (drops(30, 60, 90), EPOCHS),
+        (drops(120, 180), REFUSED),
+        (partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1, step_size_up=2), UPDATES),
+        (rule(lambda step: min(1, (step + 1) / 50)), UPDATES),
+        (rule(lambda step: min(1, (step + 1) / 500)), REFUSED),
+        (rule(lambda step: (1 + math.cos(math.pi * step / 240)) / 2), UPDATES),
+        (rule(lambda epoch: min(1, (epoch + 1) / 5)), EPOCHS),
+        (rule(lambda epoch: 1 - epoch / 4), EPOCHS),
+        (rule(lambda epoch: (1 - epoch / 4) ** 0.9), EPOCHS),
+        (rule(lambda epoch: 0.99**epoch), EPOCHS),
+        (rule(lambda epoch: 0.999**epoch), EPOCHS),
+        (rule(lambda epoch: 1 / (1 + 0.001 * epoch)), EPOCHS),
+        (rule(lambda epoch: [1, 1, 0.5, 0.1, 0.1][epoch]), EPOCHS),
+        (rule(lambda epoch: 1), EPOCHS),
+    ],
+)
+def test_in_a_run_by_epochs(make, expected):
+    assert steps_made(make) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (cosine(4), EPOCHS),
+        (cosine(240), UPDATES),
+        (every(2), REFUSED),
+        (every(60), UPDATES),
+        (every(1, 0.999), UPDATES),
+        (rule(lambda step: min(1, step / 4)), UPDATES),
+    ],
+)
+def test_in_a_run_by_updates(make, expected):
+    assert steps_made(make, by_updates=True) == expected
+
+
+def test_the_users_word_is_obeyed():
+    assert steps_made(cosine(240), "epoch") == steps_made(cosine(100), "epoch") == EPOCHS
+    assert steps_made(cosine(4), "step") == steps_made(every(2), "step", True) == UPDATES
+
+
+def last_rate(make, **options):
+    """After three epochs of 10 batches."""
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options |= {"train": batches(10, 1), "checkpoint": False, "tensorboard": False}
+    quick_fit(None, model, optimizer, scheduler=make(optimizer), **options)
+    return optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("make", [cosine(30), one_cycle(30)])
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulate": 4}, {"accumulate": 2, "scheduler_step": "step"}]
+)
+def test_a_schedule_sized_in_batches_reaches_its_end(make, options):
+    assert last_rate(make, **options) < 1e-3
+
+
+def test_a_function_that_counts_its_calls_is_not_called_out_of_turn():
+    calls = count(1)
+    assert last_rate(rule(lambda _: 1 / next(calls))) == pytest.approx(0.025)
+
+
+@pytest.mark.parametrize("by_epoch", [True, False])
+def test_a_loop_of_ones_own_is_refused_after_its_first_epoch(by_epoch):
+    optimizer = torch.optim.SGD([torch.ones(1)], lr=0.1)
+    scheduler = cosine(20)(optimizer)
+    with (
+        pytest.raises(Refusal, match="20 updates") if by_epoch else nullcontext(),
+        trialyard.observe(None, epochs=4, direction="minimize", checkpoint={"s": scheduler}) as run,
+    ):
+        for _ in run.epochs():
+            for step in run.steps(range(5)):
+                optimizer.step()
+                if step == 4 or not by_epoch:
+                    scheduler.step()
+    assert scheduler.last_epoch == (1 if by_epoch else 20)

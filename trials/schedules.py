@@ -1,0 +1,214 @@
+"""When to step a learning-rate scheduler: after each update, each epoch, or each validation.
+
+A scheduler does not say in which unit it is sized. So a copy of it is stepped, and the shape of
+its curve is compared with the run's numbers of epochs, updates and batches.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .early_stopping import Direction
+from .result import Refusal
+
+Unit = Literal["step", "epoch"]
+
+# A short trial may well end before a schedule that is sized in epochs does. These are the most
+# epochs that people plan for a warm-up, for such a smooth decay, and before the first drop.
+_LONGEST_WARM_UP, _LONGEST_DECAY, _LATEST_DROP = 10, 20, 100
+_VANISHED = 1e-30
+
+
+@dataclass(frozen=True)
+class RunLength:
+    epochs: int
+    updates: int
+    """0 if it is not known."""
+    batches: Sequence[int] = ()
+    """Where an update takes several batches: each way in which a script may have counted them."""
+
+
+class Schedule:
+    def __init__(
+        self,
+        scheduler: Any,
+        unit: Unit | None,
+        length: RunLength,
+        *,
+        by_updates: bool,
+        monitor: str,
+        direction: Direction,
+    ) -> None:
+        """``unit`` is the user's own word. ``by_updates``: the run's length is given in them."""
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+        if unit not in ("step", "epoch", None):
+            raise ValueError(f"scheduler_step must be 'step' or 'epoch', not {unit!r}.")
+        self._scheduler, self._watched, self._updates = scheduler, monitor, length.updates
+        self._when: str | None = None
+        self._batches = 0  # The schedule's length, if that is in batches.
+        if isinstance(scheduler, ReduceLROnPlateau):
+            self._when = "result"
+            if scheduler.mode == "min" and direction == "maximize":
+                self._watched = "val_loss"
+            elif scheduler.mode == "max" and direction == "minimize":
+                raise Refusal(
+                    f"The scheduler has mode='max', but {monitor} is minimized. Use mode='min'."
+                )
+        elif scheduler is not None and unit != "epoch":
+            usual: Unit = "step" if unit or by_updates or _counts_steps(scheduler) else "epoch"
+            curve = _Curve(scheduler, length, usual)
+            if hasattr(scheduler, "last_epoch") and not curve.ends_at(length.updates):
+                self._batches = next((curve.end for n in length.batches if curve.ends_at(n)), 0)
+            self._when = "step" if self._batches else unit or curve.unit()
+            if self._when is None:
+                raise Refusal(
+                    f"The scheduler, a {type(scheduler).__name__}, {curve}. That fits neither this "
+                    f"run's {length.epochs} epochs nor its {length.updates or 'unknown number of'} "
+                    "updates. Size it in one of them, or say when to step it: "
+                    "scheduler_step='epoch' or scheduler_step='step'."
+                )
+        elif scheduler is not None:
+            self._when = "epoch"
+
+    def after_update(self) -> None:
+        if self._batches:  # It moves on by as many batches as an update takes.
+            done = round(self._scheduler.last_epoch * self._updates / self._batches) + 1
+            target = min(round(done * self._batches / self._updates), self._batches)
+            for _ in range(target - self._scheduler.last_epoch):
+                self._scheduler.step()
+        elif self._when == "step":
+            self._scheduler.step()
+
+    def after_epoch(self, results: Mapping[str, float]) -> None:
+        if self._when == "epoch":
+            with warnings.catch_warnings():
+                # Resumed after an epoch's last step, this process has made no update yet.
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self._scheduler.step()
+        elif self._when == "result" and self._watched in results:
+            self._scheduler.step(results[self._watched])
+
+
+def check_stepped_by_epochs(scheduler: Any, epochs: int, updates: int) -> None:
+    """For a user's own loop, which has stepped the scheduler once, in its first epoch."""
+    curve = _Curve(scheduler, RunLength(epochs - 1, updates - 1), "epoch")
+    if epochs > 1 and curve.ends_at(updates - 1) and curve.unit() == "step":
+        raise Refusal(
+            f"The scheduler is sized for the run's {updates} updates, but is stepped once in each "
+            f"of its {epochs} epochs. Step it after each update, or size it in epochs."
+        )
+
+
+class _Curve:
+    """The learning rates that a scheduler would give, for as long as they tell its unit."""
+
+    def __init__(self, scheduler: Any, length: RunLength, usual: Unit) -> None:
+        self._length, self._usual = length, usual
+        # One that goes on without end still changes in the second half of so many steps.
+        horizon = 2 * max(length.updates, *length.batches, 5 * length.epochs, 5 * _LATEST_DROP) + 9
+        rates = self._rates = _rates(scheduler, horizon)
+        changes = [step for step in range(1, len(rates)) if rates[step] != rates[step - 1]]
+        self._first_change = changes[0] if changes else 0
+        self._is_smooth = len(changes) > _LONGEST_DECAY
+        self._peak = rates.index(max(rates))
+        has_ended = bool(changes) and (len(rates) <= horizon or changes[-1] <= horizon / 2)
+        self.end = changes[-1] if has_ended and not 0 < rates[-1] <= _VANISHED else 0
+        """The step at which it stops changing or starts again, or 0 if there is none."""
+
+    def __str__(self) -> str:
+        if self.end:
+            return f"ends after {self.end} steps"
+        return f"halves the rate after {self._halved()} steps"
+
+    def ends_at(self, steps: int) -> bool:
+        """Give or take a short last batch. OneCycleLR is at its lowest one step early."""
+        early = max(steps / 10, self._usual == "step")
+        return self.end > self._peak and -early <= self.end - steps <= steps / 10
+
+    def unit(self) -> Unit | None:
+        """``None`` if the usual one would spoil it, and the other is not clearly meant."""
+        epochs, updates, rates = self._length.epochs, self._length.updates, self._rates
+        if self.ends_at(epochs) != self.ends_at(updates):
+            return "step" if self.ends_at(updates) else "epoch"
+        if self.ends_at(epochs) or not self._first_change:
+            return self._usual
+        if self._usual == "step":
+            vanishes = not self.end and rates[: updates // 4 + 1][-1] < 1e-4 * rates[self._peak]
+            return None if vanishes else "step"
+        if self._peak > max(epochs, _LONGEST_WARM_UP):
+            return "step" if self._peak <= updates else None
+        if self.end > max(2 * epochs, _LONGEST_DECAY) and updates / 2 <= self.end <= updates:
+            return None
+        if self.end and self._first_change <= epochs and self._is_smooth:
+            hardly_begins = self.end >= 5 * epochs
+        else:
+            hardly_begins = (
+                max(5 * epochs, _LATEST_DROP) < self._halved() <= (updates or len(rates))
+            )
+        return None if hardly_begins else "epoch"
+
+    def _halved(self) -> int:
+        half, rates = self._rates[self._peak] / 2, self._rates
+        return next((step for step in range(self._peak, len(rates)) if rates[step] <= half), 0)
+
+
+def _rates(scheduler: Any, steps: int) -> list[float]:
+    """Up to where they reach zero or rise again, or the scheduler fails, as past a table's end."""
+    from torch.optim.lr_scheduler import CyclicLR
+
+    rates: list[float] = []
+    if not isinstance(scheduler, CyclicLR):  # A cycle's length says nothing about the run's.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            twin, has_fallen = _copy(scheduler), False
+            while len(rates) <= steps:
+                rate = float(sum(group["lr"] for group in twin.optimizer.param_groups))
+                if has_fallen and rate > rates[-1]:
+                    break
+                has_fallen = has_fallen or (bool(rates) and rate < rates[-1])
+                rates.append(rate)
+                if has_fallen and rate <= _VANISHED:
+                    break
+                twin.step()
+    return rates or [0.0]
+
+
+def _copy(scheduler: Any) -> Any:
+    """With its optimizer and its functions' variables, which it may change, but not the weights."""
+    import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+    import torch
+
+    shared: list[Any] = []
+
+    class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, thing: Any) -> int | None:
+            is_tensor = isinstance(thing, torch.Tensor) and thing.numel() > 1
+            if is_tensor or isinstance(thing, torch.nn.Module | torch.utils.data.Dataset):
+                shared.append(thing)
+                return len(shared) - 1
+            return None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return shared[index]
+
+    Writer(buffer := io.BytesIO()).dump(scheduler)
+    return Reader(io.BytesIO(buffer.getvalue())).load()
+
+
+def _counts_steps(scheduler: Any) -> bool:
+    from torch.optim import lr_scheduler
+
+    # Hugging Face's warm-up schedules are a LambdaLR around one of their functions.
+    rules = (getattr(rule, "func", rule) for rule in getattr(scheduler, "lr_lambdas", ()))
+    return (
+        isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+        or any(str(getattr(rule, "__module__", "")).startswith("transformers.") for rule in rules)
+        or any(map(_counts_steps, getattr(scheduler, "_schedulers", ())))
+    )
