@@ -332,6 +332,12 @@ def record_pruned(root: Path, trials: Iterable[FrozenTrial]) -> None:
         folder = StudyLocator(root=root).within_root(trial.user_attrs.get(attrs.DIR))
         try:
             if folder and has_row(folder):
-                record_trial(folder, params=trial.params, value=None, failed=False)
+                record_trial(
+                    folder,
+                    params=trial.params,
+                    distributions=trial.distributions,
+                    value=None,
+                    failed=False,
+                )
         except Exception as error:
             _logger.warning("Trial %d has no row in TensorBoard: %r", trial.number, error)

@@ -48,6 +48,8 @@ class Progress:
     """In ``on_end``, how the run ended; ``None`` if the attempt was interrupted."""
     params: Mapping[str, Any] | None = None
     """The trial's parameters so far, in ``on_start`` and ``on_end`` of its first run only."""
+    distributions: Mapping[str, Any] | None = None
+    """Their Optuna distributions, whenever ``params`` is given."""
     monitor: str | None = None
     """The name under which ``metrics`` holds the reported value."""
     averaged: frozenset[str] = frozenset()

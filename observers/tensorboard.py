@@ -1,4 +1,8 @@
-"""TensorBoard's event files, written without torch and without a thread."""
+"""A trial's curves and HParams row as TensorBoard's event files, without torch or a thread.
+
+There is no experiment summary: TensorBoard works the columns out from the rows, which is what
+keeps conditional parameters visible.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,15 @@ from .base import Observer, Progress
 from .text_log import TextLog
 
 PREFIX = "events.out.tfevents."
+# The capital sorts these first, and the HParams tab shows only its first few metrics unasked.
+BEST_TAG = "Result/best"
+OBJECTIVE_TAG = "Result/objective"
+CURVE_TAG = "reported/value"
 
+# TensorBoard believes the first start and the first end that it reads. So they have a file of
+# their own, which sorts first and is replaced when more is known.
+_ROW_FILE = f"{PREFIX}0000000000.hparams"
+_KIND = "epochs"
 _FLOAT32_MAX = 3.4028234e38
 
 
@@ -66,22 +78,6 @@ def _float32(value: float) -> float:
     return math.copysign(math.inf, value) if abs(value) > _FLOAT32_MAX else value
 
 
-# A trial's row in TensorBoard's HParams tab.
-#
-# There is no experiment summary: TensorBoard works the columns out from the rows, which is what
-# keeps conditional parameters visible.
-
-
-# The capital sorts these first, and the tab shows only its first few metrics unasked.
-BEST_TAG = "Result/best"
-OBJECTIVE_TAG = "Result/objective"
-CURVE_TAG = "reported/value"
-
-# TensorBoard believes the first start and the first end that it reads. So they have a file of
-# their own, which sorts first and is replaced when more is known.
-_ROW_FILE = f"{PREFIX}0000000000.hparams"
-
-
 def record_trial(
     folder: Path,
     *,
@@ -89,9 +85,10 @@ def record_trial(
     value: float | Sequence[float] | None,
     failed: bool,
     curve: Mapping[int, float] | None = None,
+    distributions: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the whole row of a trial that has ended, in place of any earlier one."""
-    write_row(folder, params, failed=failed)
+    write_row(folder, params, distributions, failed=failed)
     records = [header()]
     records += [scalars({CURVE_TAG: v}, step) for step, v in sorted((curve or {}).items())]
     if value is not None:
@@ -107,13 +104,22 @@ def has_row(folder: Path) -> bool:
     return (folder / _ROW_FILE).exists()
 
 
-def write_row(folder: Path, params: Mapping[str, Any], *, failed: bool | None = None) -> None:
+def write_row(
+    folder: Path,
+    params: Mapping[str, Any],
+    distributions: Mapping[str, Any] | None,
+    *,
+    failed: bool | None = None,
+) -> None:
     """``failed`` is ``None`` while the trial runs."""
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
     start = HParamsPluginData(session_start_info={"start_time_secs": time.time()})
     for name, value in params.items():
-        setattr(start.session_start_info.hparams[name], *_cell(value))
+        # TensorBoard can sort and filter a column of one type only, unlike [None, 5, 10].
+        choices = getattr((distributions or {}).get(name), "choices", ())
+        is_mixed = len({_cell(choice)[0] for choice in choices}) > 1
+        setattr(start.session_start_info.hparams[name], *_cell(str(value) if is_mixed else value))
     records = [header(), _plugin_event("session_start_info", start)]
     if failed is not None:
         status = "STATUS_FAILURE" if failed else "STATUS_SUCCESS"
@@ -142,14 +148,20 @@ def _plugin_event(kind: str, data: Any) -> Any:
     return event(summary={"value": [entry]})
 
 
-# A trial's curves in TensorBoard.
-
-
-_KIND = "epochs"
-
-
 class TensorBoard(Observer):
-    """Writes one run into the trial's folder, with the epoch as step, and its HParams row."""
+    """Writes one run into the trial's folder, with the epoch as step, and its HParams row.
+
+    A resumed trial rewrites its curve from the checkpoint, so no epoch is doubled or missing.
+
+    | Tag | Value |
+    |---|---|
+    | `loss/train`, `acc/val`, … | A step's `loss`, and a metric logged as `val_acc`. |
+    | `metrics/NAME` | Any other value of an epoch. A name with a `/` is its own tag. |
+    | `loss/val_ema`, `early_stopping/…` | Early stopping's moving average and count. |
+    | `lr/…`, `throughput/…`, `gpu/…` | Learning rates, speed and the GPU's readings. |
+    | `Result/best`, `Result/objective` | The best value so far, and what the objective returned. |
+    | `reported/value` | The curve of an objective that only calls `trial.report`. |
+    """
 
     _state_key = "TensorBoard"
 
@@ -166,7 +178,7 @@ class TensorBoard(Observer):
         # attempt still writes reaches nobody.
         empty_files(folder, _KIND)
         if progress.params is not None:
-            write_row(folder, progress.params)
+            write_row(folder, progress.params, progress.distributions)
         self._close()
         self._file = new_file(folder, _KIND).open("xb")
         self._write(encode([header(), restart()]) + bytes.fromhex(self._history.text()))
@@ -184,7 +196,7 @@ class TensorBoard(Observer):
         self._close()
         if progress.params is not None and progress.outcome is not None:
             failed = progress.outcome in ("error", "oom")
-            write_row(_folder(progress), progress.params, failed=failed)
+            write_row(_folder(progress), progress.params, progress.distributions, failed=failed)
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history.blocks()}

@@ -5,6 +5,7 @@
 #
 # start prints the SQLAlchemy URL, and nothing else, on stdout.
 # The server listens on 127.0.0.1 only and asks for no password, so keep nothing private in it.
+# As on Amazon RDS, strict mode is off.
 # Data lives in DIR and survives stop; delete DIR to start afresh.
 #
 #   MARIADB_STOP_SIGNAL  TERM (default), or KILL to imitate a crash
@@ -41,6 +42,7 @@ start() {
         { tail -n 5 "$dir/install.log" >&2; die "the data directory could not be made"; }
     running || setsid -f mariadbd "${options[@]}" --bind-address=127.0.0.1 --port="$port" \
         --socket="$dir/socket" --pid-file="$dir/pid" --skip-name-resolve --max-connections=200 \
+        --character-set-server=utf8mb4 --sql-mode=NO_ENGINE_SUBSTITUTION \
         </dev/null >>"$dir/server.log" 2>&1
     wait_for ask "CREATE DATABASE IF NOT EXISTS trialyard" ||
         { tail -n 5 "$dir/server.log" >&2; die "the server did not start"; }

@@ -5,6 +5,7 @@
 #
 # start prints the SQLAlchemy URL, and nothing else, on stdout. Its user logs in MySQL's default
 # way (caching_sha2_password). The server listens on 127.0.0.1 only, and its root has no password.
+# As on Amazon RDS, strict mode is off.
 #
 #   MYSQL_BIN          directory holding mysqld and mysql; `make test-servers` installs them
 #   MYSQL_STOP_SIGNAL  TERM (default), or KILL to imitate a crash
@@ -38,7 +39,7 @@ start() {
         >"$dir/install.log" 2>&1 || { tail -n 5 "$dir/install.log" >&2; die "no data directory"; }
     running || setsid -f "$MYSQL_BIN/mysqld" "${options[@]}" --bind-address=127.0.0.1 \
         --port="$port" --socket="$dir/socket" --pid-file="$dir/pid" --mysqlx=OFF \
-        --max-connections=200 </dev/null >>"$dir/server.log" 2>&1
+        --max-connections=200 --sql-mode=NO_ENGINE_SUBSTITUTION </dev/null >>"$dir/server.log" 2>&1
     wait_for ask "CREATE DATABASE IF NOT EXISTS trialyard;
         CREATE USER IF NOT EXISTS tester IDENTIFIED BY 'throw-away';
         GRANT ALL ON *.* TO tester WITH GRANT OPTION" ||

@@ -70,8 +70,11 @@ SETTINGS = "yard:settings"
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
-CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/confirm/plan.py.
+CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
+
+# A study's user attribute: a copy of the above. See rows/study_rows.py.
+BACKUP = "yard:backup"
 
 
 def users_own(user_attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What can go wrong with a database. No message holds a password."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from optuna.exceptions import StorageInternalError
 
@@ -28,6 +29,11 @@ class AccessDenied(StorageError):
 class StudyGone(StorageError):
     def __init__(self, name: str) -> None:
         super().__init__(f"Study {name!r} was deleted or renamed while it was running.")
+
+
+class DatabaseGone(StudyGone):
+    def __init__(self, file: Path) -> None:
+        StorageError.__init__(self, f"The database {file} was deleted or moved while in use.")
 
 
 class LeaseLost(StorageError):

@@ -22,6 +22,8 @@ from optuna.trial import FrozenTrial
 
 FIXED_PARAMS = "fixed_params"
 """The system attribute that holds the parameters that a trial was queued with."""
+STORES_UTC = not optuna.__version__.startswith("4.")
+"""Optuna 4 keeps local time in its tables."""
 
 
 def storage_of(study: optuna.Study) -> BaseStorage:

@@ -175,7 +175,7 @@ def rank(session: Session, study_id: int) -> Ranking:
     }
     ordered = sorted(losses, key=lambda trial_id: (losses[trial_id], trial_id))
     feasible = [trial_id for trial_id in ordered if trial_id not in broken]
-    best = feasible[:1] if len(signs) == 1 else _pareto_front(feasible, losses)
+    best = feasible[:1] if len(signs) == 1 else pareto_front(feasible, losses)
     chosen = set(best)
     return Ranking(
         best=best,
@@ -189,7 +189,7 @@ def _is_broken(constraint: float | list[float] | None) -> bool:
     return any(part > 0 for part in parts)
 
 
-def _pareto_front(ordered: list[int], losses: dict[int, list[float]]) -> list[int]:
+def pareto_front(ordered: list[int], losses: dict[int, list[float]]) -> list[int]:
     """In this order, the first that remains is never dominated."""
     ids, points = np.array(ordered), np.array([losses[trial_id] for trial_id in ordered])
     front = []

@@ -13,10 +13,7 @@ fails for want of a folder.
 
 from __future__ import annotations
 
-import json
-import os
 import re
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -160,30 +157,3 @@ def checkpoint_files(folder: Path) -> list[tuple[Position, Path]]:
     matches = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
     found = [(Position(int(m[1]), int(m[2] or 0)), path) for m, path in matches if m]
     return sorted(found, key=lambda pair: (pair[0], pair[1].suffix != MANIFEST))
-
-
-# A trial's files as optuna-dashboard's artifacts: links in ``DIR/artifacts``, never stale.
-
-
-FOLDER = "artifacts"
-_TYPES = {".log": "text/plain", ".csv": "text/csv"}
-
-
-def link_artifact(root: Path, file: Path) -> dict[str, str]:
-    """Returns the system attribute that makes it a trial's artifact."""
-    artifact = str(uuid.uuid5(uuid.NAMESPACE_URL, file.relative_to(root).as_posix()))
-    link = root / FOLDER / artifact
-    try:
-        link.parent.mkdir(exist_ok=True)
-        with suppress(FileExistsError):
-            link.symlink_to(os.path.relpath(file, link.parent))
-    except OSError:  # A file system without links.
-        return {}
-    described = {"filename": file.name, "mimetype": _TYPES[file.suffix], "encoding": None}
-    return {f"artifacts:{artifact}": json.dumps({"artifact_id": artifact, **described})}
-
-
-def unlink_artifacts(root: Path, study_folder: Path) -> None:
-    for link in list((root / FOLDER).glob("*")):
-        if link.is_symlink() and link.readlink().parts[:2] == ("..", study_folder.name):
-            link.unlink(missing_ok=True)

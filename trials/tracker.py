@@ -209,6 +209,7 @@ class Tracker:
             worker=info.worker if info else None,
             dir=self.paths.records if self.paths else None,
             params=dict(trial.params) if self._has_row and self.epoch is None else None,
+            distributions=trial.distributions if self._has_row and self.epoch is None else None,
             averaged=self.state.averaged,
             **self.state.progress_fields(self.epoch) | fields,
         )

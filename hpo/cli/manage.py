@@ -205,7 +205,6 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
     from ...storage.queue import runners, slurm_arrays
     from ...storage.rows import study_rows
     from ...storage.sql.connection import Session
-    from ...storage.trial_folders import unlink_artifacts
 
     key = locator.key
     keys = locator.read(lambda session: study_rows.with_confirmations(session, key))
@@ -239,7 +238,6 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
     locator.write(delete)
     for folder in folders:
         try:
-            unlink_artifacts(locator.root, folder)
             shutil.rmtree(folder)
         except OSError as error:
             raise UsageError(

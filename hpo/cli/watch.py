@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import ipaddress
 import json
+import secrets
 import signal
 import sys
 import time
@@ -178,7 +179,7 @@ _PORT = Count(0, 65535)
     default="127.0.0.1",
     show_default=True,
     metavar="ADDRESS",
-    help="Where to listen. Neither server asks for a password.",
+    help="Where to listen.",
 )
 @common_options
 def dashboard_command(
@@ -186,6 +187,7 @@ def dashboard_command(
 ) -> None:
     """Serve optuna-dashboard and TensorBoard, until Ctrl-C.
 
+    Only a browser that opens the printed addresses, which hold a token, gets in.
     optuna-dashboard shows every study; --study narrows TensorBoard to one.
 
     \b
@@ -193,25 +195,22 @@ def dashboard_command(
       trialyard dashboard
       trialyard dashboard --study train --port 9000 --tensorboard-port 9001
     """
-    from ...storage import trial_folders
     from ..display import dashboard
 
     dashboard.require_optuna_dashboard()
-    storage, logdir = locator.opened, _logdir(locator)
+    optuna_app, logdir = dashboard.optuna_dashboard_app(locator), _logdir(locator)
+    token = secrets.token_hex(24)
     with (
         dashboard.listen(host, port, usual=8080, flag="--port") as first,
         dashboard.listen(host, tensorboard_port, usual=6006, flag="--tensorboard-port") as second,
     ):
-        apps = {
-            first: dashboard.optuna_dashboard_app(storage, locator.root / trial_folders.FOLDER),
-            second: dashboard.tensorboard_app(logdir),
-        }
+        apps = {first: optuna_app, second: dashboard.tensorboard_app(logdir)}
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        with dashboard.serving(apps):
-            click.echo(f"optuna-dashboard  {dashboard.address_of(first)}")
-            click.echo(f"TensorBoard       {dashboard.address_of(second)}")
+        with dashboard.serving(apps, token):
+            click.echo(f"optuna-dashboard  {dashboard.address_of(first, token)}")
+            click.echo(f"TensorBoard       {dashboard.address_of(second, token)}")
             if not ipaddress.ip_address(first.getsockname()[0]).is_loopback:
-                _note("Anyone who can reach this host can now read, change and delete the studies.")
+                _note("The token is sent unencrypted. An SSH tunnel to 127.0.0.1 is safer.")
             if not logdir.is_dir():
                 _note("The trials' files are not under this --dir, so TensorBoard will be empty.")
             _note("Ctrl-C stops both.")

@@ -1,26 +1,39 @@
-"""optuna-dashboard and TensorBoard, served from threads of this process.
+"""optuna-dashboard and TensorBoard, served from threads of this process, behind a token.
 
 With no child processes, there is nothing to leave behind and nobody to hand a password to.
 """
 
 from __future__ import annotations
 
+import copy
 import errno
+import hashlib
+import hmac
 import importlib.util
+import json
 import logging
 import os
+import re
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import uuid
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from optuna.storages import BaseStorage
+from optuna.artifacts import FileSystemArtifactStore
+from optuna.artifacts.exceptions import ArtifactNotFound
+from optuna.trial import FrozenTrial, TrialState
 
+from ...storage import attrs, trial_folders
+from ...storage.optuna_storage import Storage
+from ...storage.rows import study_rows
 from ..errors import UsageError
+from ..study.locator import StudyLocator
 
 _PORTS_TO_TRY = 20
+_TRIAL_FILES = {trial_folders.LOG: "text/plain", trial_folders.EPOCH_CSV: "text/csv"}
 
 
 def require_optuna_dashboard() -> None:
@@ -53,22 +66,147 @@ def listen(host: str, port: int | None, *, usual: int, flag: str) -> socket.sock
     )
 
 
-def address_of(listener: socket.socket) -> str:
+def address_of(listener: socket.socket, token: str) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}"
 
 
-def optuna_dashboard_app(storage: BaseStorage, artifacts: Path) -> Any:
-    from optuna.artifacts import FileSystemArtifactStore
-    from optuna_dashboard import wsgi  # type: ignore[import-untyped, unused-ignore]
+def require_token(app: Any, token: str) -> Any:
+    """Let in the requests that have the token, in their address or in the cookie that this sets."""
+    from werkzeug.wrappers import Request, Response
 
-    return wsgi(storage, artifact_store=FileSystemArtifactStore(artifacts))
+    # A browser shares cookies between ports, so each token has a name of its own.
+    cookie = f"trialyard-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
+    set_cookie = ("Set-Cookie", f"{cookie}={token}; Path=/; HttpOnly; SameSite=Lax")
+
+    def is_token(given: str) -> bool:
+        return hmac.compare_digest(given.encode(errors="replace"), token.encode())
+
+    def guarded(environ: Any, start_response: Any) -> Any:
+        request = Request(environ)
+        if is_token(request.args.get("token", "")):
+            return app(
+                environ,
+                lambda status, headers, *rest: start_response(
+                    status, [*headers, set_cookie], *rest
+                ),
+            )
+        # The browser also sends the cookie for a page that another port of this host served.
+        is_own_page = request.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
+        is_navigation = request.headers.get("Sec-Fetch-Mode") == "navigate"
+        is_meant = is_own_page or (is_navigation and request.method == "GET")
+        if is_meant and is_token(request.cookies.get(cookie, "")):
+            return app(environ, start_response)
+        text = "Open the address that `trialyard dashboard` printed, with its ?token=.\n"
+        return Response(text, status=403)(environ, start_response)
+
+    return guarded
+
+
+class _TrialFiles(FileSystemArtifactStore):
+    """Each trial's log and CSV file, beside the files that users upload to ``DIR/artifacts``."""
+
+    def __init__(self, locator: StudyLocator) -> None:
+        self._locator, self._uploads = locator, locator.root / "artifacts"
+        self._paths: dict[str, Path] = {}
+        super().__init__(self._uploads)
+
+    def listed_in(self, trial: FrozenTrial) -> FrozenTrial:
+        """A copy of the trial, with the attributes by which Optuna lists its artifacts."""
+        name = trial.user_attrs.get(attrs.DIR)
+        if (folder := self._locator.within_root(name)) is None:
+            return trial
+        trial = copy.copy(trial)
+        for file, kind in _TRIAL_FILES.items():
+            if os.path.isfile(folder / file):  # noqa: PTH113, since Path's raises if it is denied
+                id_ = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{name}/{file}"))
+                self._paths[id_] = folder / file
+                facts = {"artifact_id": id_, "filename": file, "mimetype": kind, "encoding": None}
+                trial.system_attrs = trial.system_attrs | {f"artifacts:{id_}": json.dumps(facts)}
+        return trial
+
+    def open_reader(self, artifact_id: str) -> BinaryIO:
+        path = self._paths.get(artifact_id)
+        return path.open("rb") if path else super().open_reader(artifact_id)
+
+    def write(self, artifact_id: str, content_body: BinaryIO) -> None:
+        self._uploads.mkdir(parents=True, exist_ok=True)
+        super().write(artifact_id, content_body)
+
+    def remove(self, artifact_id: str) -> None:
+        with suppress(ArtifactNotFound):  # It is a trial's own file, or on another host.
+            super().remove(artifact_id)
+
+
+class _StorageWithFiles(Storage):
+    """Stored, the files' attributes would give ``trials_dataframe()`` two columns a trial."""
+
+    def __init__(self, storage: Storage, files: _TrialFiles) -> None:
+        vars(self).update(vars(storage))
+        self._files = files
+
+    def get_trial(self, trial_id: int) -> FrozenTrial:
+        return self._files.listed_in(super().get_trial(trial_id))
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        return list(map(self._files.listed_in, super().get_all_trials(study_id, deepcopy, states)))
+
+
+def optuna_dashboard_app(locator: StudyLocator) -> Any:
+    import bottle
+    from optuna_dashboard import wsgi
+
+    files = _TrialFiles(locator)
+    app: Any = wsgi(_StorageWithFiles(locator.opened, files), artifact_store=files)
+    list_studies = app.match({"PATH_INFO": "/api/studies", "REQUEST_METHOD": "GET"})[0].callback
+
+    def rename(study_id: int) -> Any:
+        """In place. The stock route copies and deletes, which would end a running study."""
+        name = (bottle.request.json or {}).get("study_name")
+        if not (isinstance(name, str) and 0 < len(name) <= study_rows.MAX_NAME_LENGTH):
+            return bottle.HTTPResponse({"reason": "The new name is empty or too long."}, 400)
+        try:
+            if not locator.write(lambda session: study_rows.rename(session, study_id, name)):
+                return bottle.HTTPResponse({"reason": "A study has that name already."}, 400)
+        except KeyError:
+            return bottle.HTTPResponse({"reason": "That study has been deleted."}, 404)
+        studies = list_studies()["study_summaries"]
+        return bottle.HTTPResponse(next(s for s in studies if s["study_id"] == study_id), 201)
+
+    app.post("/api/studies/<study_id:int>/rename", callback=rename)
+    return app
+
+
+class _OnlyTrialsInHParams:
+    """TensorBoard's data, without the HParams rows that a framework logs inside a trial's folder.
+
+    Their list of columns would replace that of every run.
+    """
+
+    def __init__(self, provider: Any) -> None:
+        self._provider = provider
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._provider, name)
+
+    def list_tensors(self, *arguments: Any, **options: Any) -> Any:
+        runs = self._provider.list_tensors(*arguments, **options)
+        return {run: tags for run, tags in runs.items() if not re.search(r"trial-\d+/", run)}
 
 
 def tensorboard_app(logdir: Path) -> Any:
-    from tensorboard import program
+    from tensorboard import default, program
+    from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 
     apps = []
+
+    class TrialsHParams(HParamsPlugin):  # type: ignore[misc]
+        def __init__(self, context: Any) -> None:
+            context = copy.copy(context)
+            context.data_provider = _OnlyTrialsInHParams(context.data_provider)
+            super().__init__(context)
 
     class KeepTheApp(program.TensorBoardServer):  # type: ignore[misc]
         """TensorBoard hands its application only to a server; this one keeps it for ours."""
@@ -82,7 +220,8 @@ def tensorboard_app(logdir: Path) -> Any:
         def get_url(self) -> str:
             return ""
 
-    board = program.TensorBoard(server_class=KeepTheApp)
+    plugins = [TrialsHParams if each is HParamsPlugin else each for each in default.get_plugins()]
+    board = program.TensorBoard(plugins, server_class=KeepTheApp)
     # The fast loader is a child process with a port of its own, which --host would not govern.
     board.configure(logdir=str(logdir), load_fast="false")
     board.launch()
@@ -90,7 +229,7 @@ def tensorboard_app(logdir: Path) -> Any:
 
 
 @contextmanager
-def serving(apps: dict[socket.socket, Any]) -> Iterator[None]:
+def serving(apps: dict[socket.socket, Any], token: str) -> Iterator[None]:
     """Answer on each listening socket with its WSGI application, until the block ends."""
     from werkzeug.serving import make_server
 
@@ -99,7 +238,9 @@ def serving(apps: dict[socket.socket, Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for listener, app in apps.items():
             host, port = listener.getsockname()[:2]
-            server = make_server(host, port, app, threaded=True, fd=listener.fileno())
+            server = make_server(
+                host, port, require_token(app, token), threaded=True, fd=listener.fileno()
+            )
             threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
             stack.callback(server.shutdown)
         yield

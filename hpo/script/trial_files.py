@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ...storage.trial_folders import FOLDER as ARTIFACTS
 from . import file_events
 from .file_events import FileEvent
 from .setup_files import SetUpFiles
@@ -33,7 +32,7 @@ _DIFFERENT_PATHS = (
 
 class TrialFiles:
     def __init__(self, study_folder: Path, setup: SetUpFiles, warn: Callable[[str], None]) -> None:
-        self._ours = study_folder.resolve(), study_folder.parent.resolve() / ARTIFACTS
+        self._ours = (study_folder.resolve(),)
         self._setup, self._warn = setup, warn
         self._list = WrittenFiles(study_folder)
         self._listed = {Path(entry["path"]) for entry in self._list.news()}

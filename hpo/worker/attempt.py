@@ -22,7 +22,6 @@ from ...storage.optuna_private import FIXED_PARAMS, is_stopped
 from ...storage.overview import trial_status
 from ...storage.rows.trial_rows import Changes
 from ...storage.sql.encoding import store_json
-from ...storage.trial_folders import link_artifact
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.command.failures import EveryTrialWouldFail
@@ -109,7 +108,7 @@ class Attempt(LeaderEvents):
         self._sampling_lock: SamplingLock | None = None
         self._cleanup = ExitStack()
         self._began = time.monotonic()
-        self._csv_linked = self._could_pause = False
+        self._could_pause = False
 
     def close(self) -> None:
         self._cleanup.close()
@@ -231,7 +230,6 @@ class Attempt(LeaderEvents):
             self._supervisor.send(Started(lease=lease, log=None, log_offset=0))
             raise
         self._supervisor.send(Started(lease=lease, log=log, log_offset=output.offset()))
-        self._attach(trial_folders.LOG)
         if self._buffer.sampling:
             others = [t for t in self._storage.known_trials() if t.number != lease.number]
             release = partial(self._storage.release_sampling_lock, self._buffer)
@@ -283,10 +281,6 @@ class Attempt(LeaderEvents):
         self._gpu_check.look(has_run=bool(self._host and self._host.runs))
         if self._sampling_lock:
             self._sampling_lock.end()
-        if self._host and self._host.runs and not self._csv_linked:
-            self._csv_linked = (self._folder / trial_folders.EPOCH_CSV).exists()
-            if self._csv_linked:
-                self._attach(trial_folders.EPOCH_CSV)
 
     def _leave_paused(self, host: WorkerHost) -> None:
         epoch, reason = host.runs[-1].done, host.pause_reason
@@ -373,16 +367,13 @@ class Attempt(LeaderEvents):
             record_trial(
                 self._folder,
                 params=trial.params,
+                distributions=trial.distributions,
                 value=ending.values,
                 failed=ending.failed,
                 curve=None if host.runs else trial.intermediate_values,
             )
         except Exception as error:
             logger.warning("This trial has no row in TensorBoard: %r", error)
-
-    def _attach(self, name: str) -> None:
-        described = link_artifact(self._options.root, self._folder / name)
-        self._buffer.add(Changes(system_attrs=_stored(described)))
 
     def _note(self, noted: Mapping[str, Any]) -> None:
         self._buffer.add(Changes(user_attrs=_stored(noted)))

@@ -1,4 +1,10 @@
-"""Reading and writing a study's own rows in Optuna's tables."""
+"""A study's rows in Optuna's tables and in ours, and the UUID that ties them together.
+
+Ids and names do not last: SQLite reuses the id of a deleted study, and a study can be renamed or
+copied. So a study carries a UUID among its system attributes, which ``optuna.copy_study`` takes
+along. Stock optuna-dashboard renames a study by copying only its trials and user attributes, so
+one user attribute holds a backup of our system attributes.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +22,7 @@ from ..errors import StudyGone
 from ..snapshots import Budget
 from ..sql import tables
 from ..sql.connection import Session, Statement, upsert
-from ..sql.encoding import store_json
+from ..sql.encoding import load_json, store_json
 from ..sql.tables import directions, leases, runners, studies, trials, yard_studies
 
 MAX_NAME_LENGTH = 512
@@ -36,6 +42,14 @@ _DIRECTIONS = Statement(
 _attr = tables.study_system_attrs.c
 _CONFIRMATIONS = Statement(
     select(_attr.study_id, _attr.value_json).where(_attr.key == tables.literal(attrs.CONFIRMATION))
+)
+_HOLDER = Statement(
+    select(_attr.study_id).where(
+        _attr.key == tables.literal(attrs.UUID), _attr.value_json == bindparam("uuid_json")
+    )
+)
+_RENAME = Statement(
+    studies.update().where(studies.c.study_id == _STUDY_ID).values(study_name=bindparam("name"))
 )
 _its_trials = select(trials.c.trial_id).where(trials.c.study_id == _STUDY_ID)
 _DELETE = [
@@ -62,15 +76,50 @@ class Attributes:
         rows = session.all(self._get, study_id=study_id)
         if not rows:
             raise _missing(study_id)
-        return {key: json.loads(text) for key, text in rows if key is not None}
+        return {key: load_json(text) for key, text in rows if key is not None}
 
     def set(self, session: Session, study_id: int, key: str, value: Any) -> None:
         name_of(session, study_id)
         session.run(self._set, study_id=study_id, key=key, value_json=store_json(value))
 
 
-user_attrs = Attributes(tables.study_user_attrs)
-system_attrs = Attributes(tables.study_system_attrs)
+class _UserAttributes(Attributes):
+    def get(self, session: Session, study_id: int) -> dict[str, Any]:
+        return {k: v for k, v in super().get(session, study_id).items() if k != attrs.BACKUP}
+
+
+class _SystemAttributes(Attributes):
+    _backups = Attributes(tables.study_user_attrs)
+
+    def get(self, session: Session, study_id: int) -> dict[str, Any]:
+        """For a study that was renamed in stock optuna-dashboard, with those of its backup."""
+        stored = super().get(session, study_id)
+        if attrs.UUID not in stored:
+            backup = self._backups.get(session, study_id).get(attrs.BACKUP, {})
+            own = backup.get(attrs.UUID, "")
+            is_known = own and session.first(_OWNER, uuid=own)
+            if is_known and not session.first(_HOLDER, uuid_json=store_json(own)):
+                return dict(backup) | stored
+        return stored
+
+    def set(self, session: Session, study_id: int, key: str, value: Any) -> None:
+        if not _is_backed_up(key):
+            super().set(session, study_id, key, value)
+            return
+        name_of(session, study_id, lock=True)
+        ours = {k: v for k, v in self.get(session, study_id).items() if _is_backed_up(k)}
+        ours[key] = value
+        for name in ours if key == attrs.UUID else [key]:  # With its UUID, a study gets all back.
+            super().set(session, study_id, name, ours[name])
+        self._backups.set(session, study_id, attrs.BACKUP, ours)
+
+
+def _is_backed_up(key: str) -> bool:
+    return key.startswith("yard:") or key == attrs.METRIC_NAMES
+
+
+user_attrs = _UserAttributes(tables.study_user_attrs)
+system_attrs = _SystemAttributes(tables.study_system_attrs)
 
 
 def all_names(session: Session) -> dict[int, str]:
@@ -123,20 +172,14 @@ def create(session: Session, name: str, wanted: Sequence[StudyDirection]) -> tup
     return study_id, True
 
 
-def delete(session: Session, study_id: int) -> None:
+def rename(session: Session, study_id: int, name: str) -> bool:
+    """False if a study has that name already."""
     name_of(session, study_id, lock=True)
-    for statement in _DELETE:
-        session.run(statement, study_id=study_id)
+    return find(session, name) is None and bool(session.run(_RENAME, study_id=study_id, name=name))
 
 
 def _missing(study_id: int) -> KeyError:
     return KeyError(f"No study has the id {study_id}.")
-
-
-# A study's identity in our own tables.
-#
-# Ids and names do not last: SQLite reuses the id of a deleted study, and optuna-dashboard renames a
-# study by copying it. So a study carries a UUID among its system attributes, which copies inherit.
 
 
 _is_study = yard_studies.c.study == bindparam("uuid")
@@ -222,26 +265,17 @@ def epilogue_taker(key: StudyKey, joined_at: float) -> Callable[[Session], bool]
 
 
 def delete_study(session: Session, study_id: int) -> None:
+    name_of(session, study_id, lock=True)
     key = _key(session, study_id)
-    delete(session, study_id)
+    for statement in _DELETE:
+        session.run(statement, study_id=study_id)
     for statement in _DELETE_OURS:
         session.run(statement, uuid=key.uuid)
 
 
 def _key(session: Session, study_id: int) -> StudyKey:
-    own = _stored_uuid(session, study_id)
+    own = str(system_attrs.get(session, study_id).get(attrs.UUID, ""))
     owner = session.first(_OWNER, uuid=own)
-    if owner and owner[0] != study_id and _holds(session, owner[0], own):
+    if owner and owner[0] != study_id and owner in session.all(_HOLDER, uuid_json=store_json(own)):
         own = ""  # A copy whose original lives on; it is a study of its own.
     return StudyKey(name=name_of(session, study_id), study_id=study_id, uuid=own)
-
-
-def _stored_uuid(session: Session, study_id: int) -> str:
-    return str(system_attrs.get(session, study_id).get(attrs.UUID, ""))
-
-
-def _holds(session: Session, study_id: int, own: str) -> bool:
-    try:
-        return _stored_uuid(session, study_id) == own
-    except KeyError:
-        return False

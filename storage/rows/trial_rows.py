@@ -1,8 +1,7 @@
-"""Building Optuna's ``FrozenTrial`` objects from its tables."""
+"""Reading and writing trials in Optuna's tables. Every write is safe to repeat."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,6 +18,7 @@ from ..sql.connection import IDS, Row, Session, Statement, upsert
 from ..sql.encoding import (
     load_distribution,
     load_float,
+    load_json,
     load_time,
     store_distribution,
     store_float,
@@ -86,7 +86,7 @@ _WITH_ATTR = Statement(
 def system_attr_values(session: Session, study_id: int, key: str) -> list[tuple[TrialState, Any]]:
     """For each trial that has this system attribute: its state, and the value."""
     rows = session.all(_WITH_ATTR, study_id=study_id, key=key)
-    return [(TrialState[state], json.loads(text)) for state, text in rows]
+    return [(TrialState[state], load_json(text)) for state, text in rows]
 
 
 def list_trials(session: Session, study_id: int) -> list[tuple[int, int, TrialState]]:
@@ -147,7 +147,9 @@ def all_distributions(session: Session, study_id: int) -> list[tuple[str, BaseDi
 
 def _decoded(rows: Sequence[Row]) -> Iterable[Row]:
     # One call of the parser for all rows costs a fifth of one call for each.
-    values = json.loads(f"[{','.join(row[2] for row in rows)}]")
+    values = load_json(f"[{','.join(row[2] for row in rows)}]")
+    if isinstance(values, str) or len(values) != len(rows):
+        values = [load_json(row[2]) for row in rows]
     return ((row[0], intern(row[1]), value) for row, value in zip(rows, values, strict=True))
 
 
@@ -165,9 +167,6 @@ def _empty_trial(trial_id: int, number: int, state: str, start: str, end: str) -
         intermediate_values={},
         trial_id=trial_id,
     )
-
-
-# Writing trials to Optuna's tables. Doing any of it twice leaves what doing it once does.
 
 
 _is_trial = trials.c.trial_id == bindparam("trial_id")

@@ -14,7 +14,7 @@ CROWDED = re.compile(
     r"|max_user_connections",
     re.IGNORECASE,
 )
-_READ_ONLY = r"read.?only (database|transaction)|--(super-)?read-only"
+_READ_ONLY = r"read.?only (database|transaction|mode)|--(super-)?read-only"
 _NO_PRIVILEGE = r"permission denied for|must be owner|command denied|no schema has been selected"
 DENIED = re.compile(f"{_READ_ONLY}|{_NO_PRIVILEGE}", re.IGNORECASE)
 

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -22,7 +23,7 @@ from sqlalchemy.engine import URL, Dialect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
-from ..errors import AccessDenied, StorageError, Unavailable
+from ..errors import AccessDenied, DatabaseGone, StorageError, Unavailable
 from ..secrets import mask
 from .advice import CROWDED, DENIED, advice_for, usual_advice
 from .dialects import BACKENDS, Backend, Now
@@ -64,23 +65,40 @@ def upsert(table: TableClause, keys: Sequence[str], rest: Sequence[str]) -> Stat
 _NOW = Statement(select(Now()))
 
 
+def check_size(values: Iterable[object], limit: int | None) -> None:
+    """MySQL answers a statement over its limit by hanging up, which would look like an outage."""
+    for value in values if limit else ():
+        if limit and isinstance(value, str) and len(value) > limit // 8:
+            size = len(value.encode(errors="replace")) + sum(map(value.count, "\"'\\")) + 4096
+            if size > limit:
+                raise StorageError(
+                    f"A value of {size / 1e6:.1f} MB is over the database's max_allowed_packet of "
+                    f"{limit / 1e6:.1f} MB. Save it in a file, or raise that limit."
+                )
+
+
 class Session:
     """Runs statements on an open connection."""
 
-    def __init__(self, connection: Any, dialect: Dialect, stand_ins: str) -> None:
+    def __init__(self, connection: Any, dialect: Dialect, views: str) -> None:
         self.connection = connection
         self.cursor = connection.cursor()
-        self._dialect, self._stand_ins = dialect, stand_ins
+        self.rules = BACKENDS[dialect.name].set_up_session(connection, self.cursor)
+        self.in_transaction = False
+        self._dialect, self._views = dialect, views
 
     def run(self, statement: Statement, /, **values: Any) -> int:
         """Returns the number of rows matched."""
         text, bound = statement.compile(self._dialect)
-        self.cursor.execute(self._stand_ins + text, bound | values)
+        check_size(values.values(), self.rules.max_statement_bytes)
+        self.cursor.execute(self._views + text, bound | values)
         return int(self.cursor.rowcount)
 
     def run_each(self, statement: Statement, rows: Iterable[Mapping[str, Any]]) -> None:
         text, bound = statement.compile(self._dialect)
         batch = [{**bound, **row} for row in rows]
+        for row in batch:
+            check_size(row.values(), self.rules.max_statement_bytes)
         if len(batch) == 1:
             self.cursor.execute(text, batch[0])
         elif batch:
@@ -122,10 +140,13 @@ class Database:
         self.backend = BACKENDS[url.get_backend_name()]
         self.write_denial: str | None = None
         """Why its tables could not be brought up to date. It can then only be read."""
-        self.stand_ins = ""
-        """See stand_ins.py."""
+        self.missing_table_views = ""
+        """A ``WITH`` clause for every statement. See the function of this name in schema.py."""
+        self.max_statement_bytes: int | None = None
+        """As of the last connection."""
         options: dict[str, Any] = {"connect_args": self.backend.connect_args(url)}
-        file = sqlite_file(url)
+        self._file = file = sqlite_file(url)
+        self._inode: int | None = None
         self._keeps_connection = not (file and (read_only or is_read_only(file)))
         if file and not self._keeps_connection:
             options = {"creator": partial(connect_read_only, file, **options["connect_args"])}
@@ -142,7 +163,6 @@ class Database:
             raise self.translate(error, opening=True) from None
         self._driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         self._session: Session | None = None
-        self._begin = ""
         self._lock = threading.RLock()
         self._pid = os.getpid()
         _databases.add(self)
@@ -202,16 +222,22 @@ class Database:
             with self._lock:
                 was_open, committing = self._session is not None, False
                 try:
+                    if self._file and (transaction or not was_open):
+                        self._check_file(self._file)
                     session = self._session or self._connect()
-                    if not transaction:
+                    begin = session.rules.begin_write if transaction else session.rules.begin_read
+                    if begin is None or (session.in_transaction and not transaction):
                         return work(session)
-                    session.cursor.execute(self._begin)
+                    session.cursor.execute(begin)
+                    session.in_transaction = True
                     try:
                         result = work(session)
                     except BaseException:
                         self._roll_back(session)
                         raise
-                    committing = True
+                    finally:
+                        session.in_transaction = False
+                    committing = transaction
                     session.cursor.execute("COMMIT")
                     return result
                 except (self._driver_error, DBAPIError) as error:
@@ -235,13 +261,27 @@ class Database:
     def _connect(self) -> Session:
         proxy = self.engine.raw_connection()
         proxy.detach()  # The pool would log a traceback whenever it closes a broken connection.
-        self._session = Session(proxy.dbapi_connection, self.engine.dialect, self.stand_ins)
         try:
-            self._begin = self.backend.set_up_session(proxy.dbapi_connection, self._session.cursor)
+            session = Session(proxy.dbapi_connection, self.engine.dialect, self.missing_table_views)
         except BaseException:
-            self.close()
+            with suppress(self._driver_error):
+                proxy.dbapi_connection.close()  # type: ignore[union-attr]
             raise
-        return self._session
+        self._session, self.max_statement_bytes = session, session.rules.max_statement_bytes
+        return session
+
+    def _check_file(self, file: Path) -> None:
+        """SQLite goes on writing to a file that has been deleted, where nobody can read it."""
+        try:
+            inode = file.stat().st_ino
+        except FileNotFoundError:
+            raise DatabaseGone(file) from None
+        except OSError:
+            return  # SQLite meets the same error, and says more about it.
+        # Only an open file is sure to keep its number on every file system.
+        if self._session and self._inode not in (None, inode):
+            raise DatabaseGone(file)
+        self._inode = inode
 
     def _roll_back(self, session: Session) -> None:
         try:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from sqlalchemy import ClauseElement, Double, TableClause, bindparam
@@ -20,6 +22,16 @@ WAIT_SECONDS = 5
 FROZEN_SECONDS = 4
 
 
+@dataclass(frozen=True, kw_only=True)
+class SessionRules:
+    """How to talk to the server at the other end of one connection."""
+
+    begin_write: str
+    begin_read: str | None = None
+    """For where a read needs a setting that only a transaction can hold."""
+    max_statement_bytes: int | None = None
+
+
 class Backend:
     name: str
     paramstyle = "pyformat"
@@ -31,8 +43,8 @@ class Backend:
     def connect_args(self, url: URL) -> dict[str, Any]:
         raise NotImplementedError
 
-    def set_up_session(self, connection: Any, cursor: Any) -> str:
-        """Returns the statement that begins a transaction."""
+    def set_up_session(self, connection: Any, cursor: Any) -> SessionRules:
+        """Set or read each of the server's settings that we rely on."""
         raise NotImplementedError
 
     def is_pooled(self, connection: Any, cursor: Any) -> bool:
@@ -46,12 +58,10 @@ class Backend:
         raise NotImplementedError
 
     def upsert(self, table: TableClause, keys: Sequence[str], rest: Sequence[str]) -> ClauseElement:
-        insert = self._insert(table).values({name: bindparam(name) for name in (*keys, *rest)})
+        insert = import_module(f"sqlalchemy.dialects.{self.name}").insert(table)
+        insert = insert.values({name: bindparam(name) for name in (*keys, *rest)})
         statement: ClauseElement = self._on_conflict(insert, keys, rest)
         return statement
-
-    def _insert(self, table: TableClause) -> Any:
-        raise NotImplementedError
 
     def _on_conflict(self, insert: Any, keys: Sequence[str], rest: Sequence[str]) -> Any:
         changes = {name: insert.excluded[name] for name in rest}
@@ -69,10 +79,10 @@ class SQLite(Backend):
     def connect_args(self, url: URL) -> dict[str, Any]:
         return {"timeout": WAIT_SECONDS, "check_same_thread": False}
 
-    def set_up_session(self, connection: Any, cursor: Any) -> str:
+    def set_up_session(self, connection: Any, cursor: Any) -> SessionRules:
         if cursor.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             cursor.execute("PRAGMA synchronous = NORMAL")
-        return self._begin
+        return SessionRules(begin_write=self._begin)
 
     def is_locked(self, error: Exception) -> bool:
         codes = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
@@ -85,11 +95,6 @@ class SQLite(Backend):
     def _code(self, error: Exception) -> int:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
-    def _insert(self, table: TableClause) -> Any:
-        from sqlalchemy.dialects.sqlite import insert
-
-        return insert(table)
-
 
 class PostgreSQL(Backend):
     name = "postgresql"
@@ -99,6 +104,7 @@ class PostgreSQL(Backend):
     def connect_args(self, url: URL) -> dict[str, Any]:
         defaults = {
             "application_name": "trialyard",
+            "client_encoding": "utf8",  # Otherwise a SQL_ASCII database answers in bytes.
             "connect_timeout": WAIT_SECONDS,
             "tcp_user_timeout": 2000 * WAIT_SECONDS,
             "keepalives_idle": WAIT_SECONDS,
@@ -108,18 +114,24 @@ class PostgreSQL(Backend):
         # Until we know that no pooler hands our prepared statements to other clients.
         return chosen | ({"prepare_threshold": None} if url.get_driver_name() == "psycopg" else {})
 
-    def set_up_session(self, connection: Any, cursor: Any) -> str:
-        limits = (
+    def set_up_session(self, connection: Any, cursor: Any) -> SessionRules:
+        digits = "SET extra_float_digits = 3"  # With Supabase's 0, doubles lose their last digits.
+        settings = (
             f"SET idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';"
-            f"SET lock_timeout = '{WAIT_SECONDS}s'"
+            f"SET lock_timeout = '{WAIT_SECONDS}s';{digits}"
         )
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
         if self.is_pooled(connection, cursor):
-            return f"{begin};{limits.replace('SET', 'SET LOCAL')}"
-        cursor.execute(limits)
+            cursor.execute("SELECT 0.1::float8 + 0.2::float8")
+            is_exact = cursor.fetchone()[0] == 0.1 + 0.2
+            return SessionRules(
+                begin_write=f"{begin};{settings.replace('SET', 'SET LOCAL')}",
+                begin_read=None if is_exact else f"{begin};{digits.replace('SET', 'SET LOCAL')}",
+            )
+        cursor.execute(settings)
         if hasattr(connection, "prepare_threshold"):
             connection.prepare_threshold = 5  # psycopg's default.
-        return begin
+        return SessionRules(begin_write=begin)
 
     def is_pooled(self, connection: Any, cursor: Any) -> bool:
         """A pooler such as PgBouncer makes up the process id that it tells its clients."""
@@ -138,11 +150,6 @@ class PostgreSQL(Backend):
     def _state(self, error: Exception) -> str:
         return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
 
-    def _insert(self, table: TableClause) -> Any:
-        from sqlalchemy.dialects.postgresql import insert
-
-        return insert(table)
-
 
 class MySQL(Backend):
     name = "mysql"
@@ -154,40 +161,39 @@ class MySQL(Backend):
     def connect_args(self, url: URL) -> dict[str, Any]:
         defaults = {
             "charset": "utf8mb4",
+            # Without strict mode, which Amazon RDS turns off, a long value is cut silently.
+            "sql_mode": "STRICT_ALL_TABLES",
             "connect_timeout": WAIT_SECONDS,
             "read_timeout": 30,
             "write_timeout": 30,
         }
         return {key: value for key, value in defaults.items() if key not in url.query}
 
-    def set_up_session(self, connection: Any, cursor: Any) -> str:
+    def set_up_session(self, connection: Any, cursor: Any) -> SessionRules:
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        cursor.execute("SELECT VERSION()")
+        cursor.execute("SELECT VERSION(), @@max_allowed_packet")
+        version, max_packet = cursor.fetchone()
         # MySQL can only limit all idleness. A connection that it drops is opened again.
-        idle = "idle_transaction_timeout" if "MariaDB" in cursor.fetchone()[0] else "wait_timeout"
+        idle = "idle_transaction_timeout" if "MariaDB" in version else "wait_timeout"
         cursor.execute(
             f"SET time_zone = '+00:00', innodb_lock_wait_timeout = {WAIT_SECONDS},"
             f" lock_wait_timeout = {WAIT_SECONDS}, {idle} = {FROZEN_SECONDS}"
         )
-        return "BEGIN"
+        return SessionRules(begin_write="BEGIN", max_statement_bytes=int(max_packet))
 
     def is_locked(self, error: Exception) -> bool:
         return self._code(error) in (1205, 1213)
 
     def is_down(self, error: Exception) -> bool:
-        full, stopping = (1021, 1114), (1053, 1290, 1317, 1927, 4031)
+        full, stopping = (1021, 1114), (1053, 1317, 1927, 4031)
+        failing_over = (1047, 1290, 1792, 1836)  # A Galera node is not ready; read-only.
         network = (0, 1158, 1159, 1160, 1161, 2002, 2003, 2006, 2013, 2055)
-        return self._code(error) in (*full, *stopping, *network)
+        return self._code(error) in (*full, *stopping, *failing_over, *network)
 
     def _code(self, error: Exception) -> int | None:
         with suppress(IndexError, TypeError, ValueError):
             return int(error.args[0])
         return None
-
-    def _insert(self, table: TableClause) -> Any:
-        from sqlalchemy.dialects.mysql import insert
-
-        return insert(table)
 
     def _on_conflict(self, insert: Any, keys: Sequence[str], rest: Sequence[str]) -> Any:
         return insert.on_duplicate_key_update({name: insert.inserted[name] for name in rest})

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, json_to_distribution
 
-from ..optuna_private import attributes_of
+from ..optuna_private import STORES_UTC, attributes_of
 
 _SPECIAL = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
 
@@ -26,22 +26,34 @@ def load_float(value: float | None, kind: str) -> float:
 
 
 def store_time(moment: datetime | None) -> str | None:
-    """Optuna's objects hold naive local time, and its tables naive UTC."""
+    """Optuna's objects hold naive local time, and its tables naive UTC or local time."""
     if moment is None:
         return None
-    return moment.astimezone(UTC).replace(tzinfo=None).isoformat(" ", "microseconds")
+    return (
+        moment.astimezone(UTC if STORES_UTC else None)
+        .replace(tzinfo=None)
+        .isoformat(" ", "microseconds")
+    )
 
 
 def load_time(stored: datetime | str | None) -> datetime | None:
     if stored is None:
         return None
     moment = datetime.fromisoformat(stored) if isinstance(stored, str) else stored
-    return moment.replace(tzinfo=UTC).astimezone().replace(tzinfo=None)
+    return moment.replace(tzinfo=UTC).astimezone().replace(tzinfo=None) if STORES_UTC else moment
 
 
 def store_json(value: Any) -> str:
     """NumPy values and tensors are stored as the numbers that they hold."""
     return _ENCODER.encode(value)
+
+
+def load_json(text: str) -> Any:
+    """A value that MySQL cut short, for a client without strict mode, is left as its text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def store_distribution(distribution: BaseDistribution) -> str:

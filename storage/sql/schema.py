@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
-from sqlalchemy import Column, Connection, String, Table, inspect
+from sqlalchemy import Column, Connection, String, inspect
 from sqlalchemy.engine import URL
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateColumn
@@ -30,6 +30,16 @@ CLOSING_SECONDS = 2.0
 OPTUNA_REVISION = "v3.2.0.a"
 
 OPTUNA_TABLES = (tables.studies, tables.trials, *tables.STUDY_PARTS, *tables.TRIAL_PARTS)
+_NARROW_ON_MYSQL = """
+SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = DATABASE()
+AND column_name IN ('value_json', 'distribution_json') AND data_type = 'text'
+"""
+# The columns that each version of our tables added. Each has a default, so that runners of an
+# earlier release that are at work in the same database can finish.
+_ADDED: dict[int, list[Column[Any]]] = {
+    2: [leases.c.steps, leases.c.steps_at_crash, leases.c.paused]
+}
+VERSION = max(_ADDED)
 _TRIAL_INDEXES = {"yard_trials_state": "study_id, state", "yard_trials_number": "study_id, number"}
 
 
@@ -60,7 +70,7 @@ def open_for_reading(url: URL) -> Database:
 
 
 def _limit_to_reading(database: Database, denial: StorageError) -> None:
-    database.stand_ins = inspecting(database, partial(stand_ins_for, denial=denial))
+    database.missing_table_views = inspecting(database, partial(missing_table_views, denial=denial))
     database.write_denial = str(denial)
 
 
@@ -95,6 +105,8 @@ def _make_ready(database: Database, connection: Connection, journal: str | None)
             is_complete(database, connection, locked=True)
         for statement in database.backend.unlock_schema:
             connection.exec_driver_sql(statement)
+    if database.backend.name == "mysql":
+        _widen_mysql_texts(connection)
     if journal and connection.exec_driver_sql("PRAGMA journal_mode").scalar() != journal:
         connection.exec_driver_sql(f"PRAGMA journal_mode = {journal}")
 
@@ -139,6 +151,8 @@ def _only_value(connection: Connection, names: set[str], table: str) -> object:
 
 def _create(connection: Connection) -> None:
     """Each step can be repeated, and the version comes last: MySQL cannot roll these back."""
+    if connection.dialect.name == "mysql":  # Leases need transactions.
+        connection.exec_driver_sql("SET default_storage_engine = InnoDB")
     inspector = inspect(connection)
     if not _only_value(connection, set(inspector.get_table_names()), "alembic_version"):
         _create_optunas_tables(connection)
@@ -186,16 +200,12 @@ def _sharpen_mysql(connection: Connection) -> None:
                 )
 
 
-# Bringing our tables from an earlier version to the present one.
-
-
-# The columns that each version added. Each has a default, so that runners of an earlier release
-# that are at work in the same database can finish.
-_ADDED: dict[int, list[Column[Any]]] = {
-    2: [leases.c.steps, leases.c.steps_at_crash, leases.c.paused]
-}
-
-VERSION = max(_ADDED)
+def _widen_mysql_texts(connection: Connection) -> None:
+    """Optuna's ``TEXT`` holds 64 KB there. Without the privilege, a longer value is refused."""
+    with suppress(DBAPIError):
+        for table, column in connection.exec_driver_sql(_NARROW_ON_MYSQL).all():
+            if table in {ours.name for ours in OPTUNA_TABLES}:
+                connection.exec_driver_sql(f"ALTER TABLE {table} MODIFY {column} LONGTEXT")
 
 
 def migrate(connection: Connection) -> None:
@@ -207,14 +217,12 @@ def migrate(connection: Connection) -> None:
             connection.exec_driver_sql(f"ALTER TABLE {table} ADD COLUMN {definition}")
 
 
-# Reading a database that lacks some of our tables or columns, and in which we may not add them.
-#
-# That is one of stock Optuna or of an earlier release, on a read-only disk or under a read-only
-# role. A common table expression in front of each statement stands in for what is missing.
+def missing_table_views(connection: Connection, denial: StorageError) -> str:
+    """A ``WITH`` clause that supplies our tables and columns where we may not add them.
 
-
-def stand_ins_for(connection: Connection, denial: StorageError) -> str:
-    """The ``WITH`` clause. Raises the denial if not even Optuna's tables are there."""
+    That is in a database of stock Optuna or of an earlier release, on a read-only disk or under a
+    read-only role. Raises the denial if not even Optuna's tables are there.
+    """
     inspector = inspect(connection)
     names = set(inspector.get_table_names())
     if not {tables.studies.name, tables.trials.name} <= names:
@@ -222,7 +230,8 @@ def stand_ins_for(connection: Connection, denial: StorageError) -> str:
     quote, parts = connection.dialect.identifier_preparer.quote, []
     for table in tables.metadata.sorted_tables:
         found = inspector.get_columns(table.name) if table.name in names else []
-        if missing := _missing(table, {column["name"] for column in found}):
+        present = {column["name"] for column in found}
+        if missing := [column for column in table.c if column.name not in present]:
             added = ", ".join(f"{_blank(column)} AS {quote(column.name)}" for column in missing)
             real = f"{quote(str(inspector.default_schema_name))}.{table.name}"
             body = f"older.*, {added} FROM {real} AS older"
@@ -230,10 +239,6 @@ def stand_ins_for(connection: Connection, denial: StorageError) -> str:
                 f"{table.name} AS (SELECT {body if found else f'{added} FROM studies WHERE 1 = 0'})"
             )
     return f"WITH {', '.join(parts)} " if parts else ""
-
-
-def _missing(table: Table, present: set[str]) -> list[Column[Any]]:
-    return [column for column in table.c if column.name not in present]
 
 
 def _blank(column: Column[Any]) -> str:

@@ -1,7 +1,9 @@
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
+from datetime import datetime, timedelta
 
 import numpy as np
 import optuna
@@ -153,3 +155,18 @@ def test_tuples_and_numpy_values_work_as_they_do_in_memory(tmp_path):
     assert study.best_trial.user_attrs == {"scores": [0.0, 1.0]}
     with pytest.raises(TypeError, match="save other objects in files"):
         study.ask().set_user_attr("model", object())
+
+
+def test_the_installed_optuna_reads_our_times_in_any_zone(tmp_path, monkeypatch):
+    url = f"sqlite:///{tmp_path}/s.db"
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "JST-9")
+            time.tzset()
+            study = optuna.create_study(storage=Storage(url), study_name="s")
+            study.ask()
+            started = optuna.load_study(study_name="s", storage=url).trials[0].datetime_start
+            assert started == study.trials[0].datetime_start
+            assert abs(datetime.now() - started) < timedelta(minutes=5)
+    finally:
+        time.tzset()

@@ -24,6 +24,7 @@ KINDS = os.environ.get("TEST_DATABASES", "sqlite postgres mariadb").split()
 """The databases of the tests that run on each kind."""
 SERVER_KINDS = [kind for kind in KINDS if kind != "sqlite"]
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
+_pooler_ports = set()
 
 
 def free_port():
@@ -114,6 +115,7 @@ class PooledServer(Server):
     def __init__(self):
         super().__init__("postgres")
         self.pooler_port = free_port()
+        _pooler_ports.add(self.pooler_port)
 
     def __enter__(self):
         self.start()
@@ -136,6 +138,13 @@ class PooledServer(Server):
         self._pooler.wait()
         super().__exit__(*error)
 
+    def new_database(self, exact_floats=True):
+        """Stock Optuna could not ask for exact floats through the pooler."""
+        url = super().new_database()
+        if exact_floats:
+            self.execute(f"ALTER DATABASE {url.rpartition('/')[2]} SET extra_float_digits = 1")
+        return url
+
     def start(self):
         self.url = self._script("start").replace(f":{self.port}/", f":{self.pooler_port}/")
 
@@ -151,8 +160,10 @@ def _accepts(port):
 
 
 @sqlalchemy.event.listens_for(sqlalchemy.Engine, "do_connect")
-def _keep_stock_optuna_from_preparing(dialect, record, arguments, options):
-    """Its prepared statements would break behind the pooler. Our own connections are left alone."""
-    is_stock = dialect.driver == "psycopg" and options.get("application_name") != "trialyard"
-    if is_stock and "pgbouncer" in KINDS:
-        options["prepare_threshold"] = None
+def _adapt_stock_optuna(dialect, record, arguments, options):
+    """To the test servers' settings. Our own connections are left alone."""
+    if dialect.driver == "psycopg" and options.get("application_name") != "trialyard":
+        if options.get("port") in _pooler_ports:
+            options["prepare_threshold"] = None
+        else:
+            options["options"] = "-c extra_float_digits=1"

@@ -79,6 +79,8 @@ def separate_logs(package: Any, trainer: Any, folders: OutputFolders) -> None:
     for logger in trainer.loggers:
         if not isinstance(logger, package.loggers.TensorBoardLogger | package.loggers.CSVLogger):
             continue
+        # With this placeholder it writes a list of columns that takes over the HParams tab.
+        logger._default_hp_metric = False
         if (folder := own(logger.save_dir)) != logger.save_dir:
             if logger._experiment is not None:  # It has a file open in the shared folder.
                 logger.finalize("success")

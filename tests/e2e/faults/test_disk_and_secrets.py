@@ -77,8 +77,6 @@ def test_delete_asks_first_and_touches_only_its_own_study(any_yard):
         yard("delete", "--study", "a/b", stdin=answer)
     assert [study["study"] for study in yard.json("list")] == ["a_b"]
     assert (gone.parent.exists(), kept.exists(), len(yard.trials("a_b"))) == (False, True, 2)
-    links = list((yard.dir / "runs/artifacts").iterdir())
-    assert [link.exists() for link in links] == [True, True]
 
 
 @pytest.mark.parametrize("name", ["../../escape", "/tmp", "..", "-rf \x1b[2J"])

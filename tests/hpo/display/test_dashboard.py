@@ -20,11 +20,16 @@ from trialyard.hpo.display.dashboard import listen
 FREE_PORTS = ("--port", 0, "--tensorboard-port", 0)
 # Trial 0 is trained by `fit`, 1 only reports, 2 only returns, and 3 waits in its third epoch.
 SCRIPT = """
-    import threading, torch, trialyard
+    import glob, threading, torch, trialyard
 
     def objective(trial):
         lr = trial.suggest_float("lr", 0.01, 0.1)
         print("hello from trial", trial.number)
+        trial.suggest_categorical("depth", [None, 5])
+        if trial.number == 2:  # As a framework's logger does.
+            from torch.utils.tensorboard import SummaryWriter
+            with SummaryWriter(glob.glob("runs/*/trial-0002")[0] + "/logs") as writer:
+                writer.add_hparams({"other": 1}, {"hp_metric": -1})
         if trial.number == 1:
             trial.suggest_categorical("style", ["<b>plain</b>"])
             for epoch in (1, 2):
@@ -46,20 +51,32 @@ SCRIPT = """
 """
 
 
-def get(url, body=None):
-    request = urllib.request.Request(url, body, {"Content-Type": "text/plain"})
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(request, timeout=60) as response:
-        return response.read().decode()
+BROWSER = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor()
+)
+
+
+def get(url, body=None, *, method=None, opener=BROWSER, headers=None):
+    kind = "application/json" if "/api/" in url else "text/plain"
+    headers = {"Content-Type": kind, **(headers or {})}
+    with opener.open(urllib.request.Request(url, body, headers, method=method), None, 60) as answer:
+        return answer.read().decode()
+
+
+def printed_addresses(command):
+    def printed():
+        assert command.poll() is None, command.err
+        found = re.findall(r"http://127\.0\.0\.1:\d+/\?token=\w+\n", command.out)
+        return found if len(found) == 2 else None
+
+    return [address.strip() for address in wait_until(printed, "both addresses")]
 
 
 def addresses(command):
-    def printed():
-        assert command.poll() is None, command.err
-        found = re.findall(r"http://127\.0\.0\.1:\d+/", command.out)
-        return found if len(found) == 2 else None
-
-    return wait_until(printed, "both addresses")
+    """Without their token, once the browser has opened them."""
+    found = printed_addresses(command)
+    assert all("<title>" in get(address) for address in found)
+    return [address.partition("?")[0] for address in found]
 
 
 def study_from(dashboard):
@@ -78,8 +95,39 @@ def served(tmp_path_factory):
             return any(len(trial.intermediate_values) == 2 for trial in yard.trials()[3:])
 
         wait_until(last_trial_waits)
-        dashboard, tensorboard = addresses(yard.start("dashboard", *FREE_PORTS))
-        yield SimpleNamespace(yard=yard, dashboard=dashboard, tensorboard=tensorboard)
+        command = yard.start("dashboard", *FREE_PORTS)
+        dashboard, tensorboard = addresses(command)
+        token = printed_addresses(command)[0].partition("=")[2]
+        yield SimpleNamespace(yard=yard, dashboard=dashboard, tensorboard=tensorboard, token=token)
+
+
+def test_only_who_has_the_token_gets_in(served):
+    stranger = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    study = f"{served.dashboard}api/studies/1"
+    for url, options in [
+        (study, {"opener": stranger, "method": "DELETE"}),
+        (f"{study}?token=%C3%A9", {"opener": stranger}),
+        (f"{served.tensorboard}data/runs", {"opener": stranger}),
+        (study, {"method": "DELETE", "headers": {"Sec-Fetch-Site": "same-site"}}),
+    ]:
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            get(url, b"{}" if "method" in options else None, **options)
+    through_tunnel = {"Host": "localhost:1234"}
+    assert json.loads(get(study, headers=through_tunnel))["name"] == "train"
+
+
+def test_a_running_study_is_renamed_in_place(served):
+    def rename(name):
+        body = json.dumps({"study_name": name}).encode()
+        return json.loads(get(f"{served.dashboard}api/studies/1/rename", body))
+
+    before = served.yard.json("status")
+    assert rename("new")["study_id"] == 1
+    after = served.yard.json("status", "--study", "new")
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        rename("new")
+    rename("train")
+    assert (after["budget"], after["counts"], len(after["workers"])) == (4, before["counts"], 1)
 
 
 def test_each_trial_has_its_curve_outcome_worker_epoch_and_eta(served):
@@ -101,6 +149,7 @@ def test_the_log_and_the_csv_are_artifacts_even_while_a_trial_runs(served, numbe
     files = {each["filename"]: get(folder + each["artifact_id"]) for each in trial["artifacts"]}
     assert f"hello from trial {number}" in files["output.log"]
     assert (files["epochs.csv"].count("\n") - 1 if "epochs.csv" in files else None) == epochs
+    assert not any("artifacts" in key for t in served.yard.trials() for key in t.system_attrs)
 
 
 def test_tensorboard_has_the_curves_and_one_hparams_row_a_trial(served):
@@ -115,7 +164,9 @@ def test_tensorboard_has_the_curves_and_one_hparams_row_a_trial(served):
         return None
 
     groups = wait_until(rows, "TensorBoard to load every trial", seconds=60)
-    assert [group["hparams"] for group in groups] == [t.params for t in served.yard.trials()]
+    assert [group["hparams"] for group in groups] == [
+        t.params | {"depth": str(t.params["depth"])} for t in served.yard.trials()
+    ]
     for group, trial in zip(groups[:3], served.yard.trials(), strict=False):
         assert pytest.approx(trial.value) in [each["value"] for each in group["metricValues"]]
     curve = get(f"{served.tensorboard}data/plugin/scalars/scalars?run=trial-0000&tag=loss/val")
@@ -135,7 +186,7 @@ def test_a_browser_shows_the_trials(served, tmp_path):
         *(f"--{flag}" for flag in flags.split()),
         f"--user-data-dir={tmp_path}",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        f"{served.dashboard}dashboard/studies/{study_id}/trials?numbers=1,3",
+        f"{served.dashboard}dashboard/studies/{study_id}/trials?numbers=1,3&token={served.token}",
     ]
     page = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True).stdout
     for text in ("Trial 3", "yard:outcome", "yard:eta_seconds", "output.log", "epochs.csv"):
@@ -147,7 +198,7 @@ def test_plain_optuna_dashboard_reads_the_same_database(served):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     program = [str(Path(sys.executable).with_name("optuna-dashboard"))]
-    where = ("--host=127.0.0.1", f"--port={port}", "--artifact-dir=runs/artifacts")
+    where = ("--host=127.0.0.1", f"--port={port}")
     server = served.yard.start(served.yard.url, *where, program=program)
 
     def answer():
@@ -156,18 +207,14 @@ def test_plain_optuna_dashboard_reads_the_same_database(served):
             return study_from(f"http://127.0.0.1:{port}/")
         return None
 
-    study_id, study = wait_until(answer)
-    assert study["trials"] == study_from(served.dashboard)[1]["trials"]
-    trial = study["trials"][2]
-    path = f"artifacts/{study_id}/{trial['trial_id']}/{trial['artifacts'][0]['artifact_id']}"
-    assert "hello from trial 2" in get(f"http://127.0.0.1:{port}/{path}")
+    stock, ours = wait_until(answer)[1], study_from(served.dashboard)[1]
+    assert stock["trials"] == [trial | {"artifacts": []} for trial in ours["trials"]]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_it_is_one_process_and_a_signal_stops_both_servers(served, number):
     command = served.yard.start("dashboard", *FREE_PORTS)
     urls = addresses(command)
-    assert all("<title>" in get(url) for url in urls)
     assert command.descendants() == []
     command.send_signal(number)
     assert "Traceback" not in command.finish(128 + number).err
@@ -203,7 +250,8 @@ def test_without_a_database_nothing_is_made(yard):
     assert list(yard.dir.iterdir()) == []
 
 
-def test_it_serves_every_study_of_any_database(any_yard):
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_it_serves_every_study_of_a_server_and_deletes_one_without_its_folder(any_yard):
     any_yard.write("plain.py", "def objective(trial): return trial.suggest_float('x', 0, 1)")
     for name in ("first", "second"):
         any_yard("run", "plain.py", "--direction=minimize", "--trials=1", f"--study={name}")
@@ -212,3 +260,7 @@ def test_it_serves_every_study_of_any_database(any_yard):
     studies = json.loads(get(f"{dashboard}api/studies"))["study_summaries"]
     assert [study["study_name"] for study in studies] == ["first", "second"]
     wait_until(lambda: len(json.loads(get(f"{tensorboard}data/runs"))) == 2, "both runs", 60)
+    shutil.rmtree(any_yard.folder(any_yard.trials("first")[0]))
+    for study in studies:
+        get(f"{dashboard}api/studies/{study['study_id']}", b"{}", method="DELETE")
+    assert any_yard.json("list") == []

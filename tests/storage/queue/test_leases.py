@@ -13,6 +13,8 @@ from trialyard.storage.errors import LeaseLost, StudyGone
 from trialyard.storage.overview import rank
 from trialyard.storage.queue import leases
 from trialyard.storage.queue.claims import NoTrial, steps_saved
+from trialyard.storage.rows import study_rows
+from trialyard.storage.rows.study_rows import read_budget
 from trialyard.storage.rows.trial_rows import Changes
 
 RESULT = Changes(state=TrialState.COMPLETE, values=[1.0], reports={1: 1.0})
@@ -75,6 +77,19 @@ def test_a_renamed_study_keeps_its_identity_and_a_copy_gets_its_own(url):
     optuna.copy_study(from_study_name="s", from_storage=url, to_storage=url, to_study_name="new")
     optuna.delete_study(study_name="s", storage=url)
     assert Study(url, name="new").key.uuid == study.key.uuid
+
+
+def test_a_copy_of_the_user_attributes_is_the_study_only_once_the_original_is_gone(url):
+    """That is how stock optuna-dashboard renames a study."""
+    study = Study(url, budget=7)
+    copy = optuna.create_study(study_name="new", storage=url)
+    for key, value in optuna.load_study(study_name="s", storage=url).user_attrs.items():
+        copy.set_user_attr(key, value)
+    assert study.storage.get_study_system_attrs(copy._study_id) == {}
+    optuna.delete_study(study_name="s", storage=url)
+    key = study.write(partial(study_rows.register, study_id=copy._study_id))
+    assert (key.uuid, study.write(partial(read_budget, key=key)).trials) == (study.key.uuid, 7)
+    assert study.storage.get_study_user_attrs(key.study_id) == {}
 
 
 @pytest.mark.parametrize("directions", [["maximize"], ["minimize", "maximize"]])

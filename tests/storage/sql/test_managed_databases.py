@@ -1,4 +1,4 @@
-"""Roles, limits, poolers and TLS options, on real servers."""
+"""Roles, limits, poolers, TLS options and the defaults of managed services, on real servers."""
 
 import sys
 from contextlib import closing
@@ -13,7 +13,9 @@ from yard import Yard
 from trialyard.hpo.doctor.checks import check_database
 from trialyard.hpo.study.locator import StudyLocator
 from trialyard.storage import Storage
-from trialyard.storage.errors import StorageError
+from trialyard.storage.errors import StorageError, Unavailable
+from trialyard.storage.sql.connection import Database
+from trialyard.storage.sql.url import parse_url
 
 DIRECT = [kind for kind in servers.SERVER_KINDS if kind != "pgbouncer"]
 MYSQL_LIKE = [kind for kind in DIRECT if kind != "postgres"]
@@ -109,3 +111,63 @@ def test_a_first_run_that_may_not_make_indexes_is_foreseen_and_leaves_none_out(s
     assert "INDEX command denied" in refusal(role)
     Storage(url).close()
     assert "ix_studies_study_name" in str(servers.execute(url, "SHOW INDEX FROM studies"))
+
+
+@pytest.mark.parametrize("kind", ["postgres", "pgbouncer"])
+def test_floats_are_exact_where_the_server_rounds_them(server, kind):
+    url = server(kind).new_database(**({"exact_floats": False} if kind == "pgbouncer" else {}))
+    exact = 0.1 + 0.2
+    with closing(Storage(url)) as storage:
+        study = optuna.create_study(storage=storage)
+        trial = study.ask()
+        trial.report(trial.suggest_float("x", exact, exact), 0)
+        study.tell(trial, exact)
+        (stored,) = study.trials
+    assert (stored.params["x"], stored.intermediate_values[0], stored.value) == (exact,) * 3
+    if kind == "pgbouncer":
+        assert {servers.execute(url, "SHOW extra_float_digits")[0] for _ in range(4)} == {("0",)}
+
+
+def test_a_sql_ascii_database_works(server):
+    postgres = server("postgres")
+    postgres.execute("CREATE DATABASE plain ENCODING 'SQL_ASCII' TEMPLATE template0")
+    with closing(Storage(f"{postgres.url.rpartition('/')[0]}/plain")) as storage:
+        optuna.create_study(storage=storage, study_name="é").optimize(lambda t: 1.0, n_trials=1)
+        assert optuna.get_all_study_names(storage) == ["é"]
+
+
+@pytest.mark.parametrize("kind", MYSQL_LIKE)
+def test_a_long_attribute_is_stored_whole_or_refused_and_one_that_was_cut_opens(server, kind):
+    url, long = server(kind).new_database(), [index / 7 for index in range(5000)]
+    stock = optuna.create_study(storage=url, study_name="s").ask()
+    stock.set_user_attr("cut", long)  # Stock Optuna does not turn strict mode on.
+    stock.set_user_attr("whole", 1)
+
+    def study_as(url):
+        return optuna.load_study(study_name="s", storage=Storage(url))
+
+    limited = study_as(new_role(url, "SELECT, INSERT, UPDATE, DELETE, CREATE, INDEX"))
+    with pytest.raises(StorageError, match="too long"):
+        limited.ask().set_user_attr("long", long)
+    study = study_as(url)
+    trial = study.ask()
+    trial.set_user_attr("long", long)
+    limit = servers.execute(url, "SELECT @@max_allowed_packet")[0][0]
+    with pytest.raises(StorageError, match="max_allowed_packet") as caught:
+        trial.set_user_attr("huge", '"' * (limit // 4))  # JSON doubles it, and so does SQL.
+    assert not isinstance(caught.value, Unavailable)
+    first, _, last = (each.user_attrs for each in study.trials)
+    assert (first["cut"][:6], first["whole"], last) == ("[0.0, ", 1, {"long": long})
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        (1047, "WSREP has not yet prepared node for application use"),
+        (1792, "Cannot execute statement in a READ ONLY transaction"),
+        (1836, "Running in read-only mode"),
+    ],
+)
+def test_a_mysql_server_that_is_failing_over_is_waited_for(error):
+    database = Database(parse_url("mysql://127.0.0.1/x"))
+    assert isinstance(database.translate(Exception(*error)), Unavailable)

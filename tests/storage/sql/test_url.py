@@ -1,13 +1,15 @@
+import shutil
 import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
 
+import optuna
 import psutil
 import pytest
 from servers import free_port
 
 from trialyard.storage import Storage
-from trialyard.storage.errors import StorageError
+from trialyard.storage.errors import StorageError, StudyGone
 from trialyard.storage.sql import url as urls
 
 
@@ -75,3 +77,14 @@ def test_sqlite_uses_wal_except_on_a_network_file_system(tmp_path, monkeypatch):
     for kind in ("dvs", "virtiofs", "gfs2", "ocfs2", "fuse", "xfs"):
         mounts[-1].fstype = kind
         assert journal() == ("wal" if kind == "xfs" else "delete")
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+def test_nothing_is_written_to_an_sqlite_file_that_was_deleted(tmp_path, is_made_again):
+    url = f"sqlite:///{tmp_path}/runs/s.db"
+    study = optuna.create_study(storage=Storage(url))
+    shutil.rmtree(tmp_path / "runs")
+    if is_made_again:
+        Storage(url).close()
+    with pytest.raises(StudyGone, match=r"s\.db was deleted"):
+        study.set_user_attr("a", 1)
