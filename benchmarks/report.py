@@ -22,6 +22,7 @@ from filled import fill, made_up_trials
 
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.hpo.analysis.advice import advise
+from trialyard.hpo.analysis.study_results import StudyResults
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import Storage, attrs
 
@@ -133,7 +134,7 @@ def simulated(case, sampler, seed):
     pruner = CurvePruner() if sampler is CurveSampler else optuna.pruners.NopPruner()
     study = optuna.create_study(sampler=sampler(seed=seed), pruner=pruner)
     study.optimize(objective, n_trials=STUDY_TRIALS, catch=[MemoryError])
-    return " ".join(advise(study.get_trials(deepcopy=False), [False]))
+    return " ".join(advise(StudyResults.of(study)))
 
 
 def measure_advice():

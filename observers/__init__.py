@@ -4,9 +4,8 @@ from .base import Observer, Progress
 from .csv_logs import CSVBatchLogger, EpochCSV
 from .meters import AverageMeter, GroupMeter, accuracy
 from .metric_log import LoggingMetrics, MetricLogger
-from .profiler import Profiler
 from .progress_view import ProgressView
-from .speed import ElapsedRealTime, ExamplesPerSecond, SampleCount, Speed
+from .speed import ElapsedRealTime, ExamplesPerSecond, Profiler, SampleCount, Speed
 from .tensorboard import TensorBoard
 from .text_log import Tee
 

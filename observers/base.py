@@ -1,4 +1,4 @@
-"""The observer interface, and the snapshot that its hooks receive."""
+"""The observer interface, the snapshot that its hooks receive, and the size of a batch."""
 
 from __future__ import annotations
 
@@ -69,12 +69,24 @@ class Progress:
 
 
 class Observer:
-    """Override the hooks that you need; one that you leave alone is never called.
+    """A callback for a run's steps and epochs. Override the hooks that you need.
 
-    ``on_step_start`` and ``on_step`` run at every step, unless ``every_n_steps`` or
-    ``every_n_secs`` is set. An observer with ``state_dict`` and ``load_state_dict`` is saved with
-    the trial, and restored before ``on_start``; after a resume within an epoch, once more at
-    that step.
+    ::
+
+        class Announcer(trialyard.Observer):
+            every_n_steps = 50
+
+            def on_step(self, progress):
+                print(progress.epoch, progress.step, progress.metrics["loss"])
+
+    Pass it in ``observers=``. ``ProgressView``, ``TensorBoard`` and ``EpochCSV`` are there by
+    default, and your own instance of one takes its place. An observer that raises is switched off
+    with a warning, and the trial goes on.
+
+    ``on_step_start`` and ``on_step`` run at every training step, unless ``every_n_steps`` or
+    ``every_n_secs`` is set. Reading a step's metric waits for the GPU. An observer with
+    ``state_dict`` and ``load_state_dict`` is saved with the trial, and restored before
+    ``on_start``; after a resume within an epoch, once more at that step.
     """
 
     every_n_steps: int | None = None
@@ -97,9 +109,6 @@ class Observer:
 
     def on_end(self, progress: Progress) -> None:
         """The attempt has ended. ``progress.outcome`` is ``None`` if it was interrupted."""
-
-
-# Finding how many samples a batch holds.
 
 
 _SEQUENCES = (list, tuple)

@@ -1,4 +1,4 @@
-"""A row for each epoch, in a file that spreadsheets and pandas read."""
+"""The observers that write CSV: a row for each epoch, or for every so many batches."""
 
 from __future__ import annotations
 
@@ -17,29 +17,38 @@ if TYPE_CHECKING:
     import torch
 
 
-class EpochCSV(Observer):
+class _CSVLog(Observer):
+    _file: IO[str] | None = None
+
+    def on_end(self, progress: Progress) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def _begin(self, path: Path, text: str, *, sync: bool) -> None:
+        """A new inode, so that a superseded attempt's open file reaches nobody."""
+        if self._file is not None:
+            self._file.close()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path, sync=sync, keep_open=True) as self._file:
+            self._file.write(text)
+
+
+class EpochCSV(_CSVLog):
     """Writes ``epochs.csv``: the epoch, every metric, then the loop's own readings.
 
     A value that an epoch lacks is blank. A relative ``path`` is within the trial's folder.
     """
 
-    _state_key = "EpochCSV"
-
     def __init__(self, path: str | Path = "epochs.csv") -> None:
         self._path = Path(path)
         self._columns = ["epoch"]
         self._rows = TextLog()
-        self._file: IO[str] | None = None
 
     def on_start(self, progress: Progress) -> None:
         if not progress.epoch:
             self._columns, self._rows = ["epoch"], TextLog()
-        path = (progress.dir or Path()) / self._path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._close()
-        # A new inode, so that a superseded attempt's open file reaches nobody.
-        with atomic_write(path, sync=False, keep_open=True) as self._file:
-            self._write_all()
+        self._begin((progress.dir or Path()) / self._path, self._text(), sync=False)
 
     def on_epoch(self, progress: Progress) -> None:
         values = {**progress.metrics, **progress.readings, "epoch": progress.epoch}
@@ -48,14 +57,11 @@ class EpochCSV(Observer):
             self._rows = TextLog(self._rows.text().replace("\n", "," * len(added) + "\n"))
         row = _line(values.get(name) for name in self._columns)
         self._rows.append(row)
-        if added:
-            self._write_all()
-        elif self._file is not None:
-            self._file.write(row)
+        if self._file is not None:
+            if added:  # Through the open file: the name may be a later attempt's by now.
+                self._file.seek(0)
+            self._file.write(self._text() if added else row)
             self._file.flush()
-
-    def on_end(self, progress: Progress) -> None:
-        self._close()
 
     def state_dict(self) -> dict[str, Any]:
         return {"columns": list(self._columns), "rows": self._rows.blocks()}
@@ -63,17 +69,8 @@ class EpochCSV(Observer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._columns, self._rows = list(state["columns"]), TextLog(state["rows"])
 
-    def _write_all(self) -> None:
-        # Through the open file, never by name: the name may be a later attempt's by now.
-        if self._file is not None:
-            self._file.seek(0)
-            self._file.write(_line(map(_inert, self._columns)) + self._rows.text())
-            self._file.flush()
-
-    def _close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+    def _text(self) -> str:
+        return _line(map(_inert, self._columns)) + self._rows.text()
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -87,17 +84,15 @@ def _inert(name: str) -> str:
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
-# A ``GroupMeter``'s rows, as a CSV file.
-
-
-class CSVBatchLogger(Observer):
+class CSVBatchLogger(_CSVLog):
     """Writes a ``GroupMeter``'s row every n batches and at each epoch's end, and resets the meter.
 
-    A relative ``path`` is within the trial's folder. Without a model, ``model_norm_sq`` and
-    ``reg_loss`` are blank. The meter is saved and restored with this observer.
+    The columns are ``epoch``, ``batch``, those of ``GroupMeter.value``, ``model_norm_sq`` (the sum
+    of the squared parameters) and ``reg_loss`` (that times half the weight decay). Without a model,
+    the last two are blank. A relative ``path`` is within the trial's folder. A resume restores the
+    meter, and drops the rows from after its checkpoint. ``fit(groups=N)`` sets all this up; in your
+    own loop, pass this in ``observers=`` and call the meter's ``update`` at each step.
     """
-
-    _state_key = "CSVBatchLogger"
 
     def __init__(
         self,
@@ -115,19 +110,14 @@ class CSVBatchLogger(Observer):
         self._model = model
         self._weight_decay = weight_decay
         self._path = Path(path)
-        self._file: IO[str] | None = None
         self._last_batch = 0
         self._rows_in_epoch = 0
 
     def on_start(self, progress: Progress) -> None:
-        self._close()
         path = (progress.dir or Path()) / self._path
-        path.parent.mkdir(parents=True, exist_ok=True)
         header = ",".join(["epoch", "batch", *self.meter.value(), "model_norm_sq", "reg_loss"])
         kept = _rows_up_to(path, header, progress.epoch or 0, self._rows_in_epoch)
-        # A new inode, so that a superseded attempt's open file reaches nobody.
-        with atomic_write(path, keep_open=True) as self._file:
-            self._file.writelines([header, "\n", *kept])
+        self._begin(path, "".join([header, "\n", *kept]), sync=True)
         self.meter.reset()
 
     def on_epoch_start(self, progress: Progress) -> None:
@@ -143,7 +133,7 @@ class CSVBatchLogger(Observer):
 
     def on_end(self, progress: Progress) -> None:
         self._rows_in_epoch = 0
-        self._close()
+        super().on_end(progress)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -175,11 +165,6 @@ class CSVBatchLogger(Observer):
             square = weights.detach().abs().to(widest_float(weights.device)).square().sum()
             by_device[weights.device] = by_device.get(weights.device, 0.0) + square
         return sum(map(float, by_device.values()), 0.0)
-
-    def _close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
 
 
 def _rows_up_to(path: Path, header: str, last_epoch: int, more: int) -> list[str]:

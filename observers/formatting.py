@@ -72,6 +72,8 @@ def progress_line(
     worker: int | None = None,
     percent: float | None = None,
     trial: int | None = None,
+    fold: int | None = None,
+    folds: int | None = None,
     epoch: int | None = None,
     epochs: int | None = None,
     step: int | None = None,
@@ -87,6 +89,8 @@ def progress_line(
         parts.append(f"HPO [{min(percent, 100.0):6.2f}%]")
     if trial is not None:
         parts.append(f"Trial {trial}")
+    if fold is not None:
+        parts.append(f"Fold {fold}/{folds}")
     if epoch is not None:
         parts.append(f"Epoch {_out_of(epoch, epochs)}")
     if step is not None:

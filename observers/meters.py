@@ -1,4 +1,4 @@
-"""A running average, and top-k accuracy."""
+"""Meters that sum on the device: a running average, top-k accuracy, and both for each group."""
 
 from __future__ import annotations
 
@@ -102,9 +102,6 @@ def accuracy(
     return [((ahead < k) & valid).float().mean() * 100 for k in topk]
 
 
-# Loss and accuracy for each group of samples.
-
-
 # The rows of GroupMeter's sums.
 _SAMPLES, _LOSS, _CORRECT, _UPDATE_SAMPLES, _UPDATE_BATCHES = range(5)
 _KEPT_OF_AVERAGE = 0.9
@@ -113,7 +110,8 @@ _KEPT_OF_AVERAGE = 0.9
 class GroupMeter:
     """Sums per-sample losses and correctness by group, on their device.
 
-    ``update`` never waits for the device; reading does.
+    ``update`` never waits for the device; reading does. Group ids run from 0 to ``n_groups - 1``.
+    Any other raises ``ValueError``: at once on the CPU, and otherwise at the next read.
     """
 
     def __init__(self, n_groups: int) -> None:
@@ -182,7 +180,15 @@ class GroupMeter:
         self.batches += 1
 
     def value(self) -> dict[str, float | None]:
-        """The CSV's columns from ``avg_loss_group:0`` to ``avg_acc``; ``None`` where unknown."""
+        """The means and counts since ``reset``; ``None`` where unknown.
+
+        Group i has ``avg_loss_group:i``, ``avg_acc_group:i`` (0 to 1), and
+        ``exp_avg_loss_group:i``, which each of its batches moves a tenth of the way to their mean.
+        ``processed_data_count_group:i`` counts its samples. ``update_data_count_group:i`` and
+        ``update_batch_count_group:i`` count only where its weight was above zero.
+        ``avg_actual_loss`` is a mean over batches, and ``avg_per_sample_loss`` and ``avg_acc``
+        over all samples.
+        """
         sums = self._read()
         exp_avg, ever_seen = self._exp_avg.tolist(), self._ever_seen.tolist()
         row: dict[str, float | None] = {}

@@ -20,7 +20,10 @@ _logger = logging.getLogger("trialyard.metrics")
 class MetricLogger:
     """Logs metrics through ``logging``, or with a ``path`` appends them to a JSON Lines file.
 
-    JSON has no NaN or infinity, so they are written as ``null``.
+    A line has the keys ``name``, ``value``, ``global_step``, ``timestamp`` (UTC), ``extras`` and
+    ``version`` (1). NaN and infinity are ``null``. The file only grows, so a step that is trained
+    again after an interruption appears twice. Without a path, each value is an INFO record of the
+    logger ``trialyard.metrics``, or a line on stderr if logging has no handler.
     """
 
     def __init__(self, path: str | Path | None = None) -> None:
@@ -81,7 +84,10 @@ def _append(path: Path, line: str) -> None:
 
 
 class LoggingMetrics(Observer):
-    """Sends the chosen metrics to a ``MetricLogger``: ``None`` chooses all that there are."""
+    """Sends the chosen metrics to a ``MetricLogger``: ``None`` chooses all that there are.
+
+    Reading a batch's metric waits for the GPU, so give ``per_batch`` an interval.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TextIO
 
 from .base import Observer, Progress
-from .formatting import escape_controls, progress_line, shown_steps, sparkline
+from .formatting import escape_controls, is_notebook, progress_line, shown_steps, sparkline
 
 _LIVE_SECONDS = 0.25
 _LOG_SECONDS = 10.0
@@ -27,7 +27,8 @@ class ProgressView(Observer):
     A terminal or a notebook gets a live display, 4 times a second; a pipe gets a whole line every
     10 seconds. ``every_n_steps`` or ``every_n_secs`` sets another interval. ``metrics`` adds those
     of the last ``"epoch"`` or ``"batch"``. Under ``trialyard run`` the supervisor draws instead,
-    and only ``metrics`` applies.
+    and only ``metrics`` applies. The ETA is the time to the last epoch: it foresees neither a
+    plateau nor pruning, and until the first validation it does not allow for those.
     """
 
     def __init__(
@@ -137,7 +138,7 @@ class _Lines:
 
     def show(self, line: str, progress: Progress) -> None:
         with _writing:
-            is_shared = _on_screen and (_is_notebook(self._file) or self._file.isatty())
+            is_shared = _on_screen and (is_notebook(self._file) or self._file.isatty())
             (_on_screen[0] if is_shared else self).print_line(line)
 
     def print_line(self, line: str) -> None:
@@ -198,7 +199,7 @@ class _LiveTerminal(_Lines):
 
 def _open_surface(file: TextIO) -> _Lines:
     surface: _Lines | None = None
-    if _is_notebook(file):
+    if is_notebook(file):
         surface = _Cell(file)
     elif file.isatty():
         from rich.console import Console
@@ -210,10 +211,6 @@ def _open_surface(file: TextIO) -> _Lines:
             return _Lines(file)
         _on_screen.append(surface)
     return surface
-
-
-def _is_notebook(file: TextIO) -> bool:
-    return type(file).__module__.startswith("ipykernel")
 
 
 def _standing(progress: Progress, *, unicode: bool) -> str:

@@ -1,4 +1,4 @@
-"""How fast a run goes, how much it has seen, and how long it has taken."""
+"""How fast a run goes, how much it has seen, how long it has taken, and where its time goes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 from .base import Observer, Progress, batch_size
@@ -42,8 +43,6 @@ class Speed(Observer):
     includes loading its batch. ``value()`` returns ``step_time``, ``step_time_sd``, ``epoch_time``,
     ``epoch_time_sd`` and ``batch_speed``, as far as they are known.
     """
-
-    _state_key = "Speed"
 
     def __init__(self) -> None:
         self._step = _Moments()
@@ -100,8 +99,6 @@ class Speed(Observer):
 class SampleCount(Observer):
     """The samples seen, and the current epoch. Outside a run, give ``update`` each batch."""
 
-    _state_key = "SampleCount"
-
     def __init__(self) -> None:
         self._samples = 0
         self._epoch = 0
@@ -138,8 +135,6 @@ class ElapsedRealTime(Observer):
     ``value()`` returns them as ``elapsed_time``.
     """
 
-    _state_key = "ElapsedRealTime"
-
     def __init__(self) -> None:
         self._before = 0.0
         self._began: float | None = None
@@ -163,9 +158,6 @@ class ElapsedRealTime(Observer):
             self._began = time.monotonic()
 
 
-# Examples a second, sent to a metric log.
-
-
 @dataclass(kw_only=True)
 class _Window:
     steps: int = 0
@@ -181,11 +173,10 @@ class _Window:
 class ExamplesPerSecond(Observer):
     """Logs ``current_examples_per_sec`` and ``average_examples_per_sec`` at an interval.
 
-    Both count training steps, with the loading of their batches, and not validation. The average
-    leaves out the first ``warm_steps`` steps of each attempt.
+    Give exactly one of ``every_n_steps`` and ``every_n_secs``. Both rates count training steps,
+    with the loading of their batches, and not validation. The average leaves out the first
+    ``warm_steps`` steps of each attempt.
     """
-
-    _state_key = "ExamplesPerSecond"
 
     def __init__(
         self,
@@ -250,3 +241,66 @@ class ExamplesPerSecond(Observer):
         if window.seconds > 0:
             rate = window.examples / window.seconds
             self._metric_logger.log_metric(name, rate, global_step=progress.global_step)
+
+
+class Profiler(Observer):
+    """Traces ``steps`` steps, after the first ``skip``, into ``trace-PHASE.json``.
+
+    The phase is ``train``, or the tag of the ``evaluate`` that was given the profiler. The file is
+    in the trial's folder, or in ``dir``; Perfetto and ``chrome://tracing`` open it.
+    Other options go to ``torch.profiler.profile``, such as ``profile_memory=True``.
+    """
+
+    def __init__(
+        self, *, steps: int = 3, skip: int = 2, dir: str | Path | None = None, **options: Any
+    ) -> None:
+        if steps < 1 or skip < 0:
+            raise ValueError(f"steps must be 1 or more and skip 0 or more, not {steps}, {skip}.")
+        self._steps = steps
+        self._skip = skip
+        self._dir = None if dir is None else Path(dir).absolute()
+        self._options = options
+        self._seen = 0
+        self._profile: Any = None
+        self.path: Path | None = None
+        """The trace, once it is written."""
+
+    def on_step_start(self, progress: Progress) -> None:
+        if self._seen == self._skip and self.path is None and self._profile is None:
+            import torch
+
+            self._profile = torch.profiler.profile(**{"record_shapes": True, **self._options})
+            self._profile.start()
+
+    def on_step(self, progress: Progress) -> None:
+        self._seen += 1
+        if self._seen >= self._skip + self._steps:
+            self._finish(progress)
+
+    def on_end(self, progress: Progress) -> None:
+        self._finish(progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"trace": self.path and self.path.name}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.path = self.path or (state["trace"] and Path(state["trace"]))
+
+    def on_start(self, progress: Progress) -> None:
+        self._seen = 0
+        # One trace for a run, however many attempts and evaluations it has.
+        known = self.path and self._folder(progress) / self.path.name
+        self.path = known if known and known.exists() else None
+
+    def _folder(self, progress: Progress) -> Path:
+        return self._dir or progress.dir or Path("runs").absolute()
+
+    def _finish(self, progress: Progress) -> None:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        profile.stop()
+        phase = "".join(char if char.isalnum() else "_" for char in progress.phase)
+        self.path = self._folder(progress) / f"trace-{phase}.json"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(self.path))

@@ -1,4 +1,4 @@
-"""Text that only grows, kept so that saving it costs the same at any length."""
+"""Logs of text: one that a checkpoint saves cheaply, and one that copies the console."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ BLOCK_LENGTH = 1 << 16
 
 
 class TextLog:
-    """A full block never changes, and the checkpoint store writes each such block only once."""
+    """Text that only grows, kept so that saving it costs the same at any length.
+
+    A full block never changes, and the checkpoint store writes each such block only once.
+    """
 
     def __init__(self, blocks: str | Sequence[str] = "") -> None:
         self._full: list[str] = []
@@ -34,14 +37,12 @@ class TextLog:
         return "".join(self.blocks())
 
 
-# A stream that writes to the console and to a file.
-
-
 class Tee:
     """Copies text to the console (``sys.stdout`` by default) and appends it to a file.
 
     Without a path it writes to the console only. ``flush`` reaches the disk.
-    Closing it closes the file and never the console, to which later writes still go.
+    Closing it closes the file and never the console, to which later writes still go. It sees only
+    what Python writes. Under ``trialyard run`` each trial has a log already, with C's output too.
 
     ::
 

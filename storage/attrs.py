@@ -40,6 +40,7 @@ WORKER = "yard:worker"
 SEED = "yard:seed"
 DIR = "yard:dir"
 CHECKPOINT = "yard:checkpoint"  # The best epoch's weights.
+OWN_DIR = "yard:own_dir"  # What `trial_dir` gave it. This one is absolute.
 
 # Its loop, as of the last finished epoch.
 EPOCH = "yard:epoch"
@@ -51,6 +52,13 @@ LR_SCHEDULED = "yard:lr_scheduled"  # Whether a schedule was seen. Absent if the
 # If it trained more than once, as in k-fold: the sums over all its calls.
 TOTAL_EPOCH = "yard:total_epoch"
 TOTAL_EPOCHS = "yard:total_epochs"
+
+# Under `cross_validate`.
+FOLDS = "yard:folds"  # How many there are.
+FOLD_VALUES = "yard:fold_values"  # Of those that have finished.
+FOLD_CHECKPOINTS = "yard:fold_checkpoints"  # Each one's best weights, or "".
+
+OBJECTIVE = "yard:objective_"  # Followed by an objective's index: what `set_objective` gave.
 
 # Its early-stopping state, as of the last report.
 BEST = "yard:best"
@@ -64,6 +72,7 @@ PATIENCE = "yard:patience"
 RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, "epochs": int}
 CONFIRM_RUN = "yard:confirm_run"  # {"fingerprint": str, "torch_seed": int | None}, at its end.
 PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
+ATTEMPTS = "yard:attempts"  # If it had several: [worker, start, end], in seconds since its start.
 
 # A study's system attributes.
 SETTINGS = "yard:settings"

@@ -12,6 +12,9 @@ class LiveProgress:
     """What one worker is doing now. It is stored as JSON, for ``status`` on other hosts."""
 
     trial: int
+    fold: int | None = None
+    """Under ``cross_validate``, counted from 1."""
+    folds: int | None = None
     epoch: int | None = None
     epochs: int | None = None
     step: int | None = None

@@ -66,7 +66,7 @@ class _Publisher(Observer):
 
 def live_progress(progress: Progress, **changes: Any) -> LiveProgress:
     """What the supervisor's display needs of it."""
-    shared = (field.name for field in fields(LiveProgress) if field.name != "gpu")
+    shared = (field.name for field in fields(LiveProgress) if hasattr(progress, field.name))
     return LiveProgress(
         **{name: getattr(progress, name) for name in shared} | shown_steps(progress) | changes
     )

@@ -1,4 +1,4 @@
-"""Where one ``observe`` call keeps its records and its checkpoints."""
+"""Where a trial keeps its own files, and one ``observe`` call its records and checkpoints."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..storage import trial_folders
+from ..storage import attrs, trial_folders
 from ..storage.trial_folders import retried
-from .context import Interrupted, TrialInfo
+from .context import Interrupted, TrialInfo, context_of
 
 STANDALONE_ROOT = "runs"
 
@@ -43,6 +43,41 @@ class RunPaths:
         )
 
 
+def trial_dir(trial: Any) -> Path:
+    """The folder for the trial's own files, such as a fitted model. Any objective can use it.
+
+    ::
+
+        joblib.dump(model, trialyard.trial_dir(trial) / "model.joblib")
+
+    It exists, and is the same in each attempt of the trial. ``confirm`` and ``replay`` give each
+    of their runs a new one, so they never overwrite the study's files. Outside trialyard's runner
+    it lies under ``runs``. Given a trial that has ended, such as ``study.best_trial``, it is the
+    folder that this trial had; ``load_best().dir`` finds that from another program too.
+    """
+    context, noted = context_of(trial), getattr(trial, "user_attrs", {})
+    has_ended = hasattr(trial, "state")  # Only a FrozenTrial has one.
+    root = context.info.root if context.info else Path(STANDALONE_ROOT).absolute()
+    if context.info and not has_ended:
+        folder = context.info.folder
+    elif attrs.OWN_DIR in noted and Path(noted[attrs.OWN_DIR]).is_dir():
+        folder = Path(noted[attrs.OWN_DIR])
+    else:
+        folder = root / (noted.get(attrs.DIR) or _new_folder(trial))
+    folder.mkdir(parents=True, exist_ok=True)
+    context.set_attrs(trial, {attrs.OWN_DIR: str(folder)})
+    return folder
+
+
+def _new_folder(trial: Any) -> Path:
+    """Within ``runs``, for a trial or a run that no runner has given one."""
+    study = getattr(getattr(trial, "study", None), "study_name", None)
+    number = getattr(trial, "number", None)
+    stem = "run" if number is None else f"trial-{number:04d}"
+    parent = "local" if study is None else trial_folders.study_folder_name(study, "local")
+    return Path(parent, f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+
+
 def paths_in_runner(info: TrialInfo, call: int, dir: str | Path | None) -> RunPaths:
     if dir is not None:
         _logger.warning("Ignoring dir=%s: `trialyard run` gives each trial its own folder.", dir)
@@ -67,8 +102,6 @@ def paths_in_runner(info: TrialInfo, call: int, dir: str | Path | None) -> RunPa
 
 def standalone_paths(dir: str | Path | None, trial: Any, earlier: list[Path]) -> RunPaths:
     """``earlier`` has the folders of the trial's calls so far."""
-    study = getattr(getattr(trial, "study", None), "study_name", None)
-    number = getattr(trial, "number", None)
     root = Path(STANDALONE_ROOT).absolute()
     call = f"call-{len(earlier) + 1}"
     if dir is not None:
@@ -78,12 +111,7 @@ def standalone_paths(dir: str | Path | None, trial: Any, earlier: list[Path]) ->
     elif earlier:
         records = earlier[0] / call
     else:
-        stem = "run" if number is None else f"trial-{number:04d}"
-        name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        records = root / (
-            "local" if study is None else trial_folders.study_folder_name(study, "local")
-        )
-        records /= name
+        records = root / _new_folder(trial)
     checkpoints = trial_folders.begin_attempt(records)
     if dir is None and earlier:
         # Within the first call's dir=, and yet not chosen: it must not resume another trial's.

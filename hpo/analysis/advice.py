@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
@@ -18,29 +17,23 @@ from ...observers.formatting import escape_controls, param_text
 from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
-from .importance import (
-    FEWEST_TRIALS,
-    best_first,
-    effects,
-    how_many_best,
-    matter_together,
-    ranks_due_to,
-    was_left_paused,
-)
+from .importance import FEWEST_TRIALS, Importance, how_many_best, was_left_paused
 from .statistics import chance_of_overlap, chance_of_rise
+from .study_results import StudyResults
 
 
-def advise(trials: Sequence[FrozenTrial], maximize: Sequence[bool]) -> list[str]:
-    """A short paragraph for each finding. ``maximize`` has an entry for each objective."""
-    if len(maximize) > 1:  # The other rules need one best trial.
-        return failure_regions(trials)
-    feasible = [trial for trial in trials if is_feasible(trial)]
-    return [
-        *crowded_bounds(feasible, maximize=maximize[0]),
-        *more_epochs(feasible, maximize=maximize[0]),
-        *more_trials(feasible, maximize=maximize[0]),
-        *failure_regions(trials),
-    ]
+def advise(study: StudyResults) -> list[str]:
+    """A short paragraph for each finding.
+
+    ``python benchmarks/report.py advice`` measures how often each rule speaks, with and without
+    cause.
+    """
+    if not study.has_one_objective:  # The other rules need one best trial.
+        return failure_regions(study)
+    kept = list(filter(is_feasible, study.trials))
+    feasible = study if len(kept) == len(study.trials) else replace(study, trials=kept)
+    rules = (crowded_bounds, more_epochs, more_trials)
+    return [*(text for rule in rules for text in rule(feasible)), *failure_regions(study)]
 
 
 # Advice to widen a range whose best trials lie at one of its ends.
@@ -86,25 +79,24 @@ class _Bound:
         return is_fraction and _FRACTION.search(self.name) is not None
 
 
-def crowded_bounds(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
-    ordered = best_first(trials, maximize=maximize)
-    if len(ordered) < FEWEST_TRIALS or ordered[0].state is not TrialState.COMPLETE:
+def crowded_bounds(study: StudyResults) -> list[str]:
+    importance = study.importance[0]
+    ordered = importance.best_first
+    if len(ordered) < FEWEST_TRIALS or study.winner is None:
         return []
     crowded = {
         bound.name: (bound, best)
-        for name in ordered[0].params
-        for bound in _open_bounds(name, trials)
+        for name in study.winner.params
+        for bound in _open_bounds(name, study.trials)
         if (best := _best_if_near(bound, ordered))
     }
-    if not crowded:
-        return []
-    names = [effect.name for effect in effects(trials, objective=0, maximize=maximize)]
-    in_step = not names and matter_together(trials, objective=0, maximize=maximize)
+    names = [effect.name for effect in importance.effects]
+    in_step = not names and importance.matter_together()
     caveat = " The trials varied it in step with other parameters, so it may not be the cause."
     return [
         _text(*crowded[name]) + caveat * in_step
         for name in (crowded if in_step else names)
-        if name in crowded and _improves_towards(crowded[name][0], trials, maximize, in_step)
+        if name in crowded and _improves_towards(crowded[name][0], importance, in_step)
     ][:_MOST_BOUNDS]
 
 
@@ -136,11 +128,9 @@ def _best_if_near(bound: _Bound, ordered: Sequence[FrozenTrial]) -> list[float]:
     return best if max(distances[0], median(distances)) <= _NEAR else []
 
 
-def _improves_towards(
-    bound: _Bound, trials: Sequence[FrozenTrial], maximize: bool, alone: bool
-) -> bool:
+def _improves_towards(bound: _Bound, importance: Importance, alone: bool) -> bool:
     """Over the nearer half of the range, and with no turn for the worse just before its end."""
-    pairs = ranks_due_to(bound.name, trials, maximize=maximize, alone=alone)
+    pairs = importance.ranks_due_to(bound.name, alone=alone)
     distances, ranks = np.array([(bound.distance(value), rank) for value, rank in pairs]).T
     # With few trials, or few values, half of the range holds too little to show a trend.
     reach = max(0.5, np.sort(distances)[:8][-1], np.unique(distances)[:2][-1])
@@ -187,16 +177,17 @@ class _Column:
     choices: list[str] | None
 
 
-def failure_regions(trials: Sequence[FrozenTrial]) -> list[str]:
+def failure_regions(study: StudyResults) -> list[str]:
     # A retry repeats a setting, and so is no new evidence.
     tried = [
         trial
-        for trial in trials
+        for trial in study.trials
         if (trial.state.is_finished() or was_left_paused(trial))
         and trial.params
         and attrs.RETRY_OF not in trial.user_attrs
     ]
-    kinds = np.array([_kind(trial) for trial in tried], dtype=str)
+    outcomes = map(study.failure_kind, tried)
+    kinds = np.array([kind and (kind if kind in _WORDS else "failed") for kind in outcomes], str)
     common = [kind for kind in _WORDS if (kinds == kind).sum() >= _FEWEST_FAILURES]
     columns = _columns(tried) if common else []
     found = []
@@ -213,15 +204,6 @@ def failure_regions(trials: Sequence[FrozenTrial]) -> list[str]:
                 f"{(failed & outside).sum():,} of {outside.sum():,} elsewhere. {remedy}"
             )
     return found
-
-
-def _kind(trial: FrozenTrial) -> str:
-    outcome = trial.user_attrs.get(attrs.OUTCOME)
-    if outcome in (Outcome.OOM, Outcome.DIVERGED, Outcome.TIMEOUT):
-        return str(outcome)
-    if trial.state is TrialState.COMPLETE and not all(map(math.isfinite, trial.values)):
-        return str(Outcome.DIVERGED)  # Many objectives return infinity to say so.
-    return "failed" if trial.state is TrialState.FAIL else ""
 
 
 def _columns(trials: Sequence[FrozenTrial]) -> list[_Column]:
@@ -313,11 +295,9 @@ _SPENT_RATE = 0.1  # Of the highest learning rate.
 _LONG_AGO = 0.4  # Of the trials.
 
 
-def more_epochs(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
+def more_epochs(study: StudyResults) -> list[str]:
     """If the best trial used all of its epochs, and was clearly improving over the last of them."""
-    sign = 1 if maximize else -1
-    complete = [trial for trial in trials if trial.state is TrialState.COMPLETE]
-    best = max(complete, key=lambda trial: sign * trial.values[0], default=None)
+    sign, best = (1 if study.maximize[0] else -1), study.winner
     if best is None or best.user_attrs.get(attrs.OUTCOME) in (Outcome.PLATEAU, Outcome.DIVERGED):
         return []
     curve = [sign * value for _, value in sorted(best.intermediate_values.items())]
@@ -349,10 +329,10 @@ def _still_rises(curve: Sequence[float]) -> bool:
     )
 
 
-def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
+def more_trials(study: StudyResults) -> list[str]:
     """If the last trials still brought gains, or if none has come for most of the study."""
-    sign, judged = (1 if maximize else -1), (TrialState.COMPLETE, TrialState.PRUNED)
-    tried = in_order_of_work(t for t in trials if t.state in judged or was_left_paused(t))
+    sign, judged = (1 if study.maximize[0] else -1), (TrialState.COMPLETE, TrialState.PRUNED)
+    tried = [t for t in study.in_order_of_work if t.state in judged or was_left_paused(t)]
     scores = {
         place: sign * trial.values[0]
         for place, trial in enumerate(tried)
@@ -390,17 +370,3 @@ def more_trials(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[str]:
 def _late_share(scores: dict[int, float], start: int) -> float:
     """A study that pauses completes many trials at its end, so they win for that reason alone."""
     return sum(place >= start for place in scores) / len(scores)
-
-
-# The order in which a study's work was done, which is not that of the trials' numbers.
-
-
-def in_order_of_work(trials: Iterable[FrozenTrial]) -> list[FrozenTrial]:
-    """By when each stopped training. One that still runs comes last."""
-    return sorted(trials, key=lambda trial: (_stopped_training(trial), trial.number))
-
-
-def _stopped_training(trial: FrozenTrial) -> datetime:
-    if trial.datetime_start and was_left_paused(trial):
-        return trial.datetime_start + timedelta(seconds=trial.user_attrs.get(attrs.SECONDS, 0))
-    return trial.datetime_complete or datetime.max

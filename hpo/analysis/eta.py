@@ -1,4 +1,10 @@
-"""Times with a range that should hold the truth about four times in five."""
+"""How far a study has come, and how long it has to go. Arithmetic only.
+
+The ETA plays out the rest of the study on the workers that are alive now. A running trial goes on
+at its own pace, for as many epochs as the trials that came as far. A new one takes the mean time of
+the latest ones, shortened by the trend that pruning gives. The range around it should hold the
+truth about four times in five; it can't foresee a change in the host's load or in the workers.
+"""
 
 from __future__ import annotations
 
@@ -121,7 +127,7 @@ def _fitted_power(trials: Sequence[tuple[float, float]], usual: float) -> float:
     return min(max(usual - slope, 0.0), _GREATEST_POWER)
 
 
-# How far a study has come, and how long it has to go. Arithmetic only.
+# The study's percentage and ETA.
 
 
 _ENOUGH_TRIALS = 3

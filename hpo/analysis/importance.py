@@ -9,8 +9,9 @@ fit loses without it. So one that the sampler merely moved in step with another 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,6 @@ from ...storage.optuna_private import is_feasible
 from .statistics import f_tail
 
 _Array = NDArray[np.float64]
-_Ranked = list[tuple[tuple[float, ...], FrozenTrial]]
 
 FEWEST_TRIALS = 12
 _FEWEST_SPARE = 4  # Trials beyond those that the fit itself uses up.
@@ -44,94 +44,103 @@ class Effect:
     """What the best trials had."""
 
 
-def effects(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> list[Effect]:
-    """The largest first; none when the trials are too few to tell."""
-    ranked = _ranked(trials, objective, maximize)
-    if len(ranked) < FEWEST_TRIALS:
-        return []
-    sample, ranks = _sample(ranked)
-    gains = _gains(_curves(sample), ranks)
-    total, ordered = sum(gains.values()), _sorted(ranked)
-    return [
-        Effect(name=name, share=gain / total, among_best=_among_best(ordered, name))
-        for name, gain in sorted(gains.items(), key=lambda pair: -pair[1])
-    ]
+class Importance:
+    """The parameters' effects on one objective."""
 
+    def __init__(self, trials: Sequence[FrozenTrial], objective: int, maximize: bool) -> None:
+        standings = ((_standing(trial, objective, maximize), trial) for trial in trials)
+        ranked = [(standing, trial) for standing, trial in standings if standing is not None]
+        self.best_first = [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
+        """The trials that have a result."""
+        sample = ranked[:: len(ranked) // (_MOST_TRIALS + 1) + 1]
+        self._sample = [trial for _, trial in sample]
+        self._ranks = _ranks([standing for standing, _ in sample])
+        self._curves = _curves(self._sample)
 
-def why_no_effects(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> str:
-    """For trials that have no ``effects``: the reason, as the end of a sentence."""
-    ranked = _ranked(trials, objective, maximize)
-    if len(ranked) < FEWEST_TRIALS:
-        return f"that takes {FEWEST_TRIALS} trials with a result, and this study has {len(ranked)}"
-    sample, ranks = _sample(ranked)
-    names = {name for trial in sample for name in trial.params}
-    if len(names) > _MOST_PARAMETERS:
-        return f"the study has {len(names)} parameters, and at most {_MOST_PARAMETERS} are compared"
-    if not (curves := _curves(sample)):
-        return "no parameter varies between the trials"
-    if not ranks.any():
-        return "every trial gave the same value"
-    terms = np.linalg.matrix_rank(np.hstack(list(curves.values())))
-    if len(sample) - terms - 1 < _FEWEST_SPARE:
-        return f"{len(sample)} trials are too few to tell {len(curves)} parameters apart"
-    if matter_together(trials, objective=objective, maximize=maximize):
-        return "they do matter together, but the trials varied them in step, which hides each one"
-    return f"over {len(ranked):,} trials, no parameter's effect stands out from chance"
+    @cached_property
+    def effects(self) -> list[Effect]:
+        """The largest first; none when the trials are too few to tell."""
+        gains = self._gains() if len(self.best_first) >= FEWEST_TRIALS else {}
+        total = sum(gains.values())
+        return [
+            Effect(name=name, share=gain / total, among_best=_among_best(self.best_first, name))
+            for name, gain in sorted(gains.items(), key=lambda pair: -pair[1])
+        ]
 
+    def why_no_effects(self) -> str:
+        """Where ``effects`` is empty: the reason, as the end of a sentence."""
+        count, names = len(self.best_first), len({n for t in self._sample for n in t.params})
+        if count < FEWEST_TRIALS:
+            return f"that takes {FEWEST_TRIALS} trials with a result, and this study has {count}"
+        if names > _MOST_PARAMETERS:
+            return f"the study has {names} parameters, and at most {_MOST_PARAMETERS} are compared"
+        if not self._curves:
+            return "no parameter varies between the trials"
+        if not self._ranks.any():
+            return "every trial gave the same value"
+        if self._noise is None:
+            return f"{count} trials are too few to tell {len(self._curves)} parameters apart"
+        if self.matter_together():
+            return "they matter together, but the trials varied them in step, which hides each one"
+        return f"over {count:,} trials, no parameter's effect stands out from chance"
 
-def matter_together(trials: Sequence[FrozenTrial], *, objective: int, maximize: bool) -> bool:
-    """Whether the whole fit stands out from chance. A sampler can hide which part of it does."""
-    sample, ranks = _sample(_ranked(trials, objective, maximize))
-    if not (curves := _curves(sample)) or not ranks.any():
-        return False
-    columns = np.hstack(list(curves.values()))
-    weights, _, terms, _ = np.linalg.lstsq(columns, ranks, 1e-5)
-    explained, spare = float(ranks @ columns @ weights), len(ranks) - int(terms) - 1
-    if spare < _FEWEST_SPARE:
-        return False
-    noise = max(float(ranks @ ranks) - explained, 1e-9) / spare
-    return f_tail(explained / int(terms) / noise, int(terms), spare) < _CHANCE_TOGETHER
+    def matter_together(self) -> bool:
+        """Whether the whole fit stands out from chance. A sampler can hide which part does."""
+        return self._chance_of_loss(self._curves)[0] < _CHANCE_TOGETHER
 
+    def ranks_due_to(self, name: str, *, alone: bool) -> list[tuple[Any, float]]:
+        """Each value of a parameter, with its trial's rank less what the other parameters explain.
 
-def best_first(trials: Sequence[FrozenTrial], *, maximize: bool) -> list[FrozenTrial]:
-    """Those that have a result, by the first objective."""
-    return _sorted(_ranked(trials, 0, maximize))
+        With ``alone``, they are taken to explain nothing.
+        """
+        ranks = self._ranks
+        if others := [c for other, c in self._curves.items() if other != name and not alone]:
+            columns = np.hstack(others)
+            weights = np.linalg.lstsq(np.hstack([columns, self._curves[name]]), ranks, 1e-5)[0]
+            ranks = ranks - columns @ weights[: columns.shape[1]]
+        pairs = zip(self._sample, ranks, strict=True)
+        return [(trial.params[name], float(rank)) for trial, rank in pairs if name in trial.params]
 
+    def _gains(self) -> dict[str, float]:
+        tests = {name: self._chance_of_loss([name]) for name in self._curves}
+        return {name: gain for name, (p, gain) in tests.items() if p < _CHANCE / len(tests)}
 
-def ranks_due_to(
-    name: str, trials: Sequence[FrozenTrial], *, maximize: bool, alone: bool = False
-) -> list[tuple[Any, float]]:
-    """Each value of a parameter, with its trial's rank less what the other parameters explain.
+    def _chance_of_loss(self, names: Collection[str]) -> tuple[float, float]:
+        """The F test for leaving these out of the fit, and what is lost beyond mere noise."""
+        if self._noise is None:
+            return 1.0, 0.0
+        (explained, terms), (without, terms_without) = self._whole_fit, self._fit(names)
+        loss, own, spare = explained - without, terms - terms_without, len(self._ranks) - terms - 1
+        chance = f_tail(loss / own / self._noise, own, spare) if own > 0 else 1.0
+        return chance, loss - own * self._noise
 
-    With ``alone``, they are taken to explain nothing.
-    """
-    sample, ranks = _sample(_ranked(trials, 0, maximize))
-    curves = _curves(sample)
-    if others := [curve for other, curve in curves.items() if other != name and not alone]:
-        columns = np.hstack(others)
-        weights = np.linalg.lstsq(np.hstack([columns, curves[name]]), ranks, 1e-5)[0]
-        ranks = ranks - columns @ weights[: columns.shape[1]]
-    pairs = zip(sample, ranks, strict=True)
-    return [(trial.params[name], float(rank)) for trial, rank in pairs if name in trial.params]
+    @cached_property
+    def _noise(self) -> float | None:
+        """The variance that the whole fit leaves. ``None`` if too few trials are left to tell."""
+        if not self._curves or not self._ranks.any():
+            return None
+        explained, terms = self._whole_fit
+        if (spare := len(self._ranks) - terms - 1) < _FEWEST_SPARE:
+            return None
+        return max(float(self._ranks @ self._ranks) - explained, 1e-9) / spare
+
+    @cached_property
+    def _whole_fit(self) -> tuple[float, int]:
+        return self._fit(())
+
+    def _fit(self, without: Collection[str]) -> tuple[float, int]:
+        """The sum of squares that the other curves explain, and the terms that they use."""
+        if not (used := [curve for name, curve in self._curves.items() if name not in without]):
+            return 0.0, 0
+        columns = np.hstack(used)
+        moments = columns.T @ self._ranks
+        weights, _, terms, _ = np.linalg.lstsq(columns.T @ columns, moments, 1e-10)
+        return float(weights @ moments), int(terms)
 
 
 def how_many_best(trials: int) -> int:
     """Of so many trials, the number that count as the best."""
     return min(max(trials // 10, 3), 20)
-
-
-def _ranked(trials: Sequence[FrozenTrial], objective: int, maximize: bool) -> _Ranked:
-    standings = ((_standing(trial, objective, maximize), trial) for trial in trials)
-    return [(standing, trial) for standing, trial in standings if standing is not None]
-
-
-def _sorted(ranked: _Ranked) -> list[FrozenTrial]:
-    return [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
-
-
-def _sample(ranked: _Ranked) -> tuple[list[FrozenTrial], _Array]:
-    sample = ranked[:: math.ceil(len(ranked) / _MOST_TRIALS)]
-    return [trial for _, trial in sample], _ranks([standing for standing, _ in sample])
 
 
 def _standing(trial: FrozenTrial, objective: int, maximize: bool) -> tuple[float, ...] | None:
@@ -150,7 +159,7 @@ def _standing(trial: FrozenTrial, objective: int, maximize: bool) -> tuple[float
 def _ranks(keys: Sequence[Any]) -> _Array:
     """From -1 to 1; equal keys share their mean rank."""
     order = {key: place for place, key in enumerate(sorted(set(keys)))}
-    places = np.array([order[key] for key in keys])
+    places = np.array([order[key] for key in keys], dtype=int)
     counts = np.bincount(places)
     middles = np.cumsum(counts) - counts / 2
     return np.asarray(2 * middles[places] / len(keys) - 1)
@@ -180,31 +189,6 @@ def _curves(trials: Sequence[FrozenTrial]) -> dict[str, _Array]:
             curves[name] = np.zeros((len(trials), columns.shape[1]))
             curves[name][having] = columns - columns.mean(axis=0)
     return curves
-
-
-def _gains(curves: Mapping[str, _Array], ranks: _Array) -> dict[str, float]:
-    if not curves or not ranks.any():
-        return {}
-    columns = np.hstack(list(curves.values()))
-    owners = np.array([i for i, curve in enumerate(curves.values()) for _ in curve.T])
-    products, moments = columns.T @ columns, columns.T @ ranks
-
-    def fit(used: NDArray[np.bool_]) -> tuple[float, int]:
-        weights, _, rank, _ = np.linalg.lstsq(products[np.ix_(used, used)], moments[used], 1e-10)
-        return float(weights @ moments[used]), int(rank)
-
-    explained, terms = fit(owners >= 0)
-    spare = len(ranks) - terms - 1
-    if spare < _FEWEST_SPARE:
-        return {}
-    noise = max(float(ranks @ ranks) - explained, 1e-9) / spare
-    gains = {}
-    for index, name in enumerate(curves):
-        explained_without, terms_without = fit(owners != index)
-        gain, own = explained - explained_without, terms - terms_without
-        if own > 0 and f_tail(gain / own / noise, own, spare) < _CHANCE / len(curves):
-            gains[name] = gain - own * noise
-    return gains
 
 
 def _among_best(ordered: Sequence[FrozenTrial], name: str) -> str:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from optuna.trial import FrozenTrial
 
+from ...observers.formatting import values_text
 from ...storage import attrs
-from ...storage.overview import rank
+from ...storage.optuna_private import is_feasible
+from ...storage.overview import Ranking, rank
 from ...storage.rows.trial_rows import read_in_order
+from ...trials.checkpoint.files import Damaged, verify
 from ..errors import UsageError
 from ..study.locator import StudyLocator
 
@@ -28,13 +31,25 @@ M = TypeVar("M", bound="torch.nn.Module")
 
 @dataclass(frozen=True, kw_only=True)
 class TrialResult:
+    """What ``load_best`` returns: a trial, with the weights that earned its value."""
+
     number: int
     value: float | list[float] | None
     """A list for several objectives."""
     params: dict[str, Any]
     dir: Path | None
+    """The trial's folder."""
     checkpoint: Path | None
     """``None`` if the trial saved no weights, or they are gone, or out of this host's sight."""
+    seed: int | None = None
+    """The seed that it trained with."""
+    feasible: bool = True
+    """Whether it meets its constraints. The best trials always do."""
+    folds: list[TrialResult] = field(default_factory=list)
+    """After ``cross_validate``: each fold, with its own ``value``, ``weights`` and ``load_into``.
+
+    The trial's value is then their mean, and its own weights are the first fold's.
+    """
 
     @cached_property
     def weights(self) -> dict[str, Any]:
@@ -43,10 +58,11 @@ class TrialResult:
             raise FileNotFoundError(
                 f"Trial {self.number} has no weights here. It saved none (`fit` does, and "
                 "`observe` with checkpoint=), it is not among the --keep-best, or its folder is "
-                f"under another dir=. `trialyard replay FILE {self.number}` trains it again."
+                f"under another dir=. `trialyard replay {self.number}` trains it again."
             )
         import torch
 
+        check_weights(self.checkpoint, self.number)
         weights: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
         return weights
 
@@ -69,7 +85,7 @@ def load_best(
     storage: str | None = None,
     trial: int | None = None,
 ) -> TrialResult:
-    """The best trial: its ``number``, ``value``, ``params``, ``dir``, ``checkpoint``, ``weights``.
+    """The best complete trial that meets its constraints, as a ``TrialResult``.
 
     ::
 
@@ -78,16 +94,25 @@ def load_best(
 
     Args:
         study, dir, storage: As the commands' ``--study``, ``--dir`` and ``--storage``.
-        trial: This trial instead, such as one of a Pareto front.
+        trial: This trial instead, such as one of the Pareto front that ``load_results`` lists.
 
     Raises:
         LookupError: There is no such study or trial, or no single best one.
     """
+    with located(study, dir, storage) as locator:
+        return result_of(locator, chosen_trial(locator, trial, how="with trial="))
+
+
+@contextmanager
+def located(
+    study: str | None, dir: str | os.PathLike[str], storage: str | None
+) -> Iterator[StudyLocator]:
+    """Finds a study as the commands do, with errors that name arguments in place of flags."""
     storage = storage or os.environ.get("TRIALYARD_STORAGE") or None
     locator = StudyLocator(root=Path(dir).expanduser().absolute(), storage=storage, study=study)
     try:
         with closing(locator.opened):
-            return result_of(locator, chosen_trial(locator, trial, how="with trial="))
+            yield locator
     except UsageError as error:
         raise LookupError(re.sub(r"--(dir|storage|study)\b", r"\1=", str(error))) from None
 
@@ -95,19 +120,20 @@ def load_best(
 def chosen_trial(locator: StudyLocator, number: int | None, *, how: str) -> FrozenTrial:
     """That trial, or else the best. ``how`` tells the user how to name one."""
     if number is None:
-        front = [result.number for result in best_results(locator)]
+        front = read_ranked(locator, ranking_of(locator).best)
         if len(front) > 1:
-            listed = ", ".join(map(str, front[:20])) + (", ..." if len(front) > 20 else "")
+            shown = front[:20]
             raise UsageError(
-                f"Study {locator.key.name!r} has several objectives, and trials {listed} are its "
-                f"Pareto front. Choose one {how}."
+                f"Study {locator.key.name!r} has several objectives, and trials "
+                f"{', '.join(str(trial.number) for trial in shown)}{', ...' * (len(front) > 20)} "
+                f"are its Pareto front. Choose one {how}."
+                + "".join(f"\n  Trial {t.number}: {values_text(t.values, 6)}" for t in shown)
             )
-        number = front[0]
+        number = front[0].number
     return locator.opened.get_trial(locator.trial_id(number))
 
 
-def best_results(locator: StudyLocator, top: int | None = None) -> list[TrialResult]:
-    """The best trial or the Pareto front; with ``top``, that many, best first."""
+def ranking_of(locator: StudyLocator) -> Ranking:
     ranking = locator.read(lambda session: rank(session, locator.key.study_id))
     if not ranking.best:
         why = "meets its constraints" if ranking.infeasible else "is complete"
@@ -115,20 +141,48 @@ def best_results(locator: StudyLocator, top: int | None = None) -> list[TrialRes
             f"No trial of study {locator.key.name!r} {why} yet. "
             "`trialyard status` shows how it goes."
         )
-    ids = ranking.best if top is None else [*ranking.best, *ranking.others][:top]
-    found = locator.read(lambda session: read_in_order(session, ids, curves=False))
-    return [result_of(locator, trial) for trial in found]
+    return ranking
+
+
+def read_ranked(locator: StudyLocator, trial_ids: Sequence[int]) -> list[FrozenTrial]:
+    return locator.read(lambda session: read_in_order(session, trial_ids, curves=False))
 
 
 def result_of(locator: StudyLocator, trial: FrozenTrial) -> TrialResult:
-    checkpoint = locator.within_root(trial.user_attrs.get(attrs.CHECKPOINT))
-    return TrialResult(
+    def file(stored: object) -> Path | None:
+        path = locator.within_root(stored)
+        return path if path and path.is_file() else None
+
+    noted = trial.user_attrs
+    result = TrialResult(
         number=trial.number,
         value=one_or_several(trial.values or ()),
         params=trial.params,
-        dir=locator.within_root(trial.user_attrs.get(attrs.DIR)),
-        checkpoint=checkpoint if checkpoint and checkpoint.is_file() else None,
+        dir=locator.within_root(noted.get(attrs.DIR)),
+        checkpoint=file(noted.get(attrs.CHECKPOINT)),
+        seed=noted.get(attrs.SEED),
+        feasible=is_feasible(trial),
     )
+    saved = dict(enumerate(noted.get(attrs.FOLD_CHECKPOINTS, ())))
+    folds = [
+        replace(result, value=float(value), checkpoint=file(saved.get(fold)))
+        for fold, value in enumerate(noted.get(attrs.FOLD_VALUES, ()))
+    ]
+    return replace(result, folds=folds)
+
+
+def check_weights(path: Path, number: int) -> None:
+    """``torch.load`` would hand out damaged tensors. A command's own format can't be checked."""
+    with path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+    try:
+        if is_archive:
+            verify(path)
+    except Damaged as error:
+        raise OSError(
+            f"The weights of trial {number} are damaged: {error}. "
+            f"`trialyard replay {number}` trains it again."
+        ) from None
 
 
 def one_or_several(values: Sequence[float]) -> float | list[float] | None:

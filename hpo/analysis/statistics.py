@@ -9,6 +9,8 @@ from statistics import fmean, stdev
 import numpy as np
 from numpy.typing import ArrayLike
 
+LEVEL = 0.95  # Of intervals and paired comparisons.
+
 
 def f_tail(ratio: float, above: int, below: int) -> float:
     """The chance of an F ratio this large, by Paulson's approximation."""
@@ -42,14 +44,8 @@ def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
-# Intervals and paired comparisons, by Student's t. SciPy is no dependency.
-
-
-LEVEL = 0.95
-
-
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Of the mean. One value gives none."""
+    """Student's t interval for the mean. One value gives none."""
     if len(values) < 2:
         return None
     half = t_quantile(LEVEL, len(values) - 1) * stdev(values) / math.sqrt(len(values))
@@ -57,7 +53,7 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 
 def differs_from_zero(differences: Sequence[float], candidates: int) -> bool:
-    """For the differences between two of the candidates, seed by seed.
+    """A paired t test, for the differences between two of the candidates, seed by seed.
 
     The data itself chooses which candidate comes first, so any pair might have been the one
     compared. The chance of a false alarm is therefore divided among all pairs (Bonferroni).

@@ -154,9 +154,6 @@ def submit_command(
     click.echo(f"To stop them:\n  {request.hint('stop')}")
 
 
-# ``trialyard doctor``.
-
-
 _COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.FAILURE: "red"}
 _INDENT = " " * len("warning  connections  ")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from ...observers.formatting import escape_controls
+from ...observers.formatting import counted, escape_controls
 from ...storage import attrs
 from ..errors import UsageError
 from ..study.locator import StudyLocator
@@ -33,7 +33,6 @@ def stop_command(locator: StudyLocator, /, *, now: bool) -> None:
     Example:
       trialyard stop --now
     """
-    from ...observers.formatting import escape_controls
     from ...storage.queue import runners, slurm_arrays
     from ...storage.rows import study_rows
     from ...storage.sql.connection import Session
@@ -54,14 +53,13 @@ def stop_command(locator: StudyLocator, /, *, now: bool) -> None:
 
     if live := locator.write(request):
         when = "now" if now else "after the trials that are running"
-        click.echo(f"Asked {live} runner{'s' * (live > 1)} of study {name!r} to stop {when}.")
+        click.echo(f"Asked {counted(live, 'runner')} of study {name!r} to stop {when}.")
     else:
         click.echo(f"No runner is working on study {name!r}.")
     for array in arrays:
         try:
             if pending := commands.cancel_pending(array.job, array.job_name):
-                jobs = f"{pending} pending job{'s' * (pending > 1)}"
-                click.echo(f"Cancelled {jobs} of array {array.job}.")
+                click.echo(f"Cancelled {counted(pending, 'pending job')} of array {array.job}.")
         except commands.SlurmError as error:
             click.echo(
                 f"Pending jobs of array {array.job} will end as soon as they start. "
@@ -151,7 +149,6 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
     """
     from optuna.trial import TrialState
 
-    from ...storage import attrs
     from ...storage.trial_folders import has_checkpoint
     from ...trials.command.record import FILE_NAME
     from ..study.enqueue import enqueue, params_of, waiting_trial
@@ -159,20 +156,19 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
     failed = [
         locator.opened.get_trial(locator.trial_id(number)) for number in dict.fromkeys(numbers)
     ]
+    again = []
     for trial in failed:
         if trial.state is not TrialState.FAIL:
             raise UsageError(
                 f"Trial {trial.number} has not failed: it is {trial.state.name.lower()}. Nothing "
                 "was queued. `trialyard enqueue` queues any parameters."
             )
-    again = [waiting_trial(params_of(trial), {attrs.RETRY_OF: trial.number}) for trial in failed]
-    for trial, new in zip(failed, again, strict=True):
-        for key in {attrs.BASELINE, attrs.NO_PRUNE} & trial.user_attrs.keys():
-            new.user_attrs[key] = trial.user_attrs[key]
-    for trial, new in zip(failed, again, strict=True) if resume else ():
         noted = trial.user_attrs
-        source = {"number": trial.number, "seed": noted.get(attrs.SEED)}
-        new.system_attrs[attrs.RESUMES] = source | {"epochs": noted.get(attrs.EPOCH, 0)}
+        kept = {key: noted[key] for key in (attrs.BASELINE, attrs.NO_PRUNE) if key in noted}
+        again.append(waiting_trial(params_of(trial), kept | {attrs.RETRY_OF: trial.number}))
+        if resume:
+            source = {"number": trial.number, "seed": noted.get(attrs.SEED)}
+            again[-1].system_attrs[attrs.RESUMES] = source | {"epochs": noted.get(attrs.EPOCH, 0)}
     queued, note = enqueue(locator, again)
     for trial, number in zip(failed, queued, strict=True):
         click.echo(f"Trial {trial.number} is queued again as trial {number}.")

@@ -1,4 +1,4 @@
-"""The options that every command takes: where the studies are, and which one is meant."""
+"""The options by which every command finds its study, and the kinds of value that options take."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import difflib
 import functools
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec
 
 import click
 from click.shell_completion import CompletionItem
@@ -18,16 +19,6 @@ from ...observers.formatting import parse_duration
 from ..errors import UsageError
 from ..study.config import KeepBest, Target
 from ..study.locator import StudyLocator
-
-T = TypeVar("T")
-
-if TYPE_CHECKING:
-    _ParamType = click.ParamType
-else:
-
-    class _ParamType(click.ParamType, Generic[T]):
-        """Click's own class takes a type argument only from 8.4 on."""
-
 
 P = ParamSpec("P")
 
@@ -93,28 +84,32 @@ def common_options(function: Callable[Concatenate[StudyLocator, P], None]) -> Ca
     return decorated
 
 
-# The kinds of value that options take.
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A kind of value whose ``parse`` says in a ``ValueError`` what is wrong."""
+
+    @abstractmethod
+    def parse(self, value: Any) -> Any: ...
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self.parse(value)
+        except (ValueError, UsageError) as error:
+            self.fail(str(error), param, ctx)
 
 
-class Duration(_ParamType[float]):
+class Duration(_Parsed):
     name = "duration"
 
     def __init__(self, *, least: float = 0.0) -> None:
         self._least = least
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        try:
-            seconds = parse_duration(str(value))
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
-        if seconds < self._least:
-            self.fail(f"{value!r} is too short. Give at least {self._least:g} s.", param, ctx)
+    def parse(self, value: Any) -> float:
+        if (seconds := parse_duration(str(value))) < self._least:
+            raise ValueError(f"{value!r} is too short. Give at least {self._least:g} s.")
         return seconds
 
 
-class Count(_ParamType[int]):
+class Count(_Parsed):
     """Unlike ``click.IntRange``, it keeps its bounds out of ``--help``."""
 
     name = "n"
@@ -122,38 +117,29 @@ class Count(_ParamType[int]):
     def __init__(self, least: int = 1, most: int = 2**31 - 1) -> None:
         self._least, self._most = least, most
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+    def parse(self, value: Any) -> int:
         with suppress(ValueError):
             if self._least <= (number := int(value)) <= self._most:
                 return number
-        bounds = f"from {self._least} to {self._most:,}"
-        self.fail(f"{value!r} is not a whole number {bounds}.", param, ctx)
+        raise ValueError(f"{value!r} is not a whole number from {self._least} to {self._most:,}.")
 
 
-class NameOrFactory(_ParamType[str | Target]):
+class NameOrFactory(_Parsed):
     name = "name|file:factory"
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> str | Target:
+    def parse(self, value: Any) -> str | Target:
         if isinstance(value, Target):
             return value
         if value.lower() in self._names:
             return str(value.lower())
-        if ":" in value:
-            try:
-                if (target := Target.parse(value)).name:
-                    return target
-            except UsageError as error:
-                self.fail(str(error), param, ctx)
+        if ":" in value and (target := Target.parse(value)).name:
+            return target
         likely = difflib.get_close_matches(value.lower(), self._names, n=1)
         hint = f" Did you mean {likely[0]!r}?" if likely else ""
-        self.fail(
-            f"{value!r} is none of {', '.join(self._names)} or FILE:FACTORY.{hint}", param, ctx
-        )
+        raise ValueError(f"{value!r} is none of {', '.join(self._names)} or FILE:FACTORY.{hint}")
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -161,14 +147,12 @@ class NameOrFactory(_ParamType[str | Target]):
         return [CompletionItem(name) for name in self._names if name.startswith(incomplete)]
 
 
-class CountOrAll(_ParamType[KeepBest]):
+class CountOrAll(_Parsed):
     name = "k|all"
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> KeepBest:
+    def parse(self, value: Any) -> KeepBest:
         if str(value).lower() == "all":
             return "all"
         if not re.fullmatch(r"[1-9]\d{0,8}", str(value), re.ASCII):
-            self.fail(f"{value!r} is neither a number from 1 nor 'all'.", param, ctx)
+            raise ValueError(f"{value!r} is neither a number from 1 nor 'all'.")
         return int(value)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import io
 import json
 import sys
-from dataclasses import asdict
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...observers.formatting import escape_controls
+from ...observers.formatting import counted, escape_controls, values_text
 from ..errors import UsageError
 from ..study.locator import StudyLocator
 from .options import Count, common_options
@@ -34,41 +33,62 @@ def best_command(locator: StudyLocator, /, *, top: int | None, as_json: bool) ->
       trialyard best
       trialyard best --top 5 --json
     """
-    from ..analysis.results import best_results, finite
+    from ..analysis.results import finite, ranking_of, read_ranked, result_of
 
-    results = best_results(locator, top)
+    ranking = ranking_of(locator)
+    chosen = ranking.best if top is None else [*ranking.best, *ranking.others][:top]
+    results = [result_of(locator, trial) for trial in read_ranked(locator, chosen)]
+    has_front = isinstance(results[0].value, list)
     if as_json:
-        described = [finite(asdict(result)) for result in results]
-        several = top is not None or isinstance(results[0].value, list)
-        click.echo(json.dumps(described if several else described[0], indent=2))
-        for note in filter(None, map(_which_fold, results[:1])):
-            click.echo(note, err=True)
+        described = [finite(_as_json(result)) for result in results]
+        click.echo(json.dumps(described if top or has_front else described[0], indent=2))
     else:
-        click.echo("\n\n".join(map(_describe, results)))
+        texts = list(map(_describe, results))
+        if has_front and len(ranking.best) < len(texts):
+            texts.insert(len(ranking.best), "Behind the front:")
+        if has_front:
+            texts.insert(0, f"The Pareto front has {counted(len(ranking.best), 'trial')}.")
+        click.echo("\n\n".join(texts))
+    if count := len(ranking.infeasible):
+        left_out = counted(count, "complete trial")
+        click.echo(f"Only feasible trials count, which leaves out {left_out}.", err=True)
+    if as_json and (note := _which_fold(results[0])):
+        click.echo(note, err=True)
+
+
+def _as_json(result: TrialResult) -> dict[str, Any]:
+    keys = ("number", "value", "params", "dir", "checkpoint", "seed")
+    folds = [{"value": fold.value, "checkpoint": fold.checkpoint} for fold in result.folds]
+    return {key: getattr(result, key) for key in keys} | ({"folds": folds} if folds else {})
 
 
 def _describe(result: TrialResult) -> str:
-    values = result.value if isinstance(result.value, list) else [result.value]
     width = max(map(len, result.params), default=0)
+    facts: dict[str, object] = {"Seed": result.seed, "Folder": result.dir}
+    facts["Weights"] = None if result.folds else result.checkpoint
+    for number, fold in enumerate(result.folds, 1):
+        facts[f"Fold {number}"] = f"{fold.value:<10.6g} {fold.checkpoint or ''}".rstrip()
+    values = result.value if isinstance(result.value, list) else [result.value or 0.0]
     lines = [
-        f"Trial {result.number}: {', '.join(f'{value:.6g}' for value in values)}",
+        f"Trial {result.number}: {values_text(values, 6)}",
         *(f"  {name:<{width}} = {value!r}" for name, value in result.params.items()),
-        *([f"Folder:  {result.dir}"] if result.dir else []),
-        *([f"Weights: {result.checkpoint}"] if result.checkpoint else []),
+        *(f"{name + ':':<8} {fact}" for name, fact in facts.items() if fact is not None),
         *filter(None, [_which_fold(result)]),
     ]
     return "\n".join(map(escape_controls, lines))
 
 
 def _which_fold(result: TrialResult) -> str | None:
-    if not (result.checkpoint and result.dir) or result.checkpoint.parent.name.startswith("call-"):
+    """For an objective that loops over its folds itself."""
+    if result.folds or not (result.checkpoint and result.dir):
         return None
-    if later := len(list(result.dir.glob("call-*"))):
-        return (
-            f"Trial {result.number} trained {later + 1} times, as in k-fold, and these are the "
-            "first fold's weights only."
-        )
-    return None
+    later = len(list(result.dir.glob("call-*")))
+    if not later or result.checkpoint.parent.name.startswith("call-"):
+        return None
+    return (
+        f"Trial {result.number} trained {later + 1} times, as in k-fold, and these are the "
+        "first fold's weights only."
+    )
 
 
 @click.command("export")
@@ -83,8 +103,8 @@ def _which_fold(result: TrialResult) -> str | None:
 def export_command(locator: StudyLocator, /, *, form: str) -> None:
     """Print every trial, as CSV or JSON.
 
-    Each has its parameters, values, outcome, best epoch and duration. `enqueue --from` reads
-    either format back.
+    Each has its parameters, values, outcome, seed and attributes, and its metrics at the best
+    epoch. `enqueue --from` reads either format back.
 
     \b
     Examples:
@@ -127,10 +147,7 @@ def report_command(locator: StudyLocator, /, *, studies: tuple[str, ...], output
             f"The report needs {' and '.join(missing)}. Install trialyard with its `report` "
             f"extra, or run: pip install {' '.join(missing)}"
         )
-    from ..display.report.output_file import checked_target, write_page
-    from ..display.report.page import render
-    from ..display.report.reading import read_studies
+    from ..display.report import write_report
 
-    target = checked_target(output, locator)
-    write_page(target, render(read_studies(locator, studies)))
+    write_report(locator, studies, output)
     click.echo(f"Wrote {escape_controls(output)}. Open it in a browser.")

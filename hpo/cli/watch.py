@@ -10,19 +10,18 @@ import signal
 import sys
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ...observers.formatting import escape_controls
+from ...observers.formatting import escape_controls, values_text
 from ...storage import attrs, trial_folders
-from ...storage.snapshots import LiveProgress, Overview
+from ...storage.snapshots import Overview
 from ..errors import UsageError
 from ..study.locator import StudyLocator
 from .options import Count, common_options
-
-_ACTIVITY = ("trial", "epoch", "epochs", "step", "steps", "eta_seconds")
 
 
 @click.command("status")
@@ -31,6 +30,9 @@ _ACTIVITY = ("trial", "epoch", "epochs", "step", "steps", "eta_seconds")
 @common_options
 def status_command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> None:
     """Show a study's progress and its workers, from any host.
+
+    The JSON has study, directions, budget, total_epochs, epochs_spent, percent, eta_seconds with
+    eta_low_seconds and eta_high_seconds, counts, paused, best and workers. What is unknown is null.
 
     \b
     Examples:
@@ -66,6 +68,7 @@ def status_command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> N
 def _as_json(overview: Overview) -> dict[str, Any]:
     from ..analysis.eta import study_eta_range, study_eta_seconds, study_percent
     from ..analysis.results import finite, one_or_several
+    from ..display.live import ACTIVITY
 
     low, high = study_eta_range(overview) or (None, None)
     best = [
@@ -73,9 +76,8 @@ def _as_json(overview: Overview) -> dict[str, Any]:
         for trial in overview.best
     ]
     workers = [
-        {"id": worker.id, "host": worker.host, "pid": worker.pid}
-        | {"device": worker.device, "job": worker.job}
-        | _activity(worker.activity)
+        {name: getattr(worker, name) for name in ("id", "host", "pid", "device", "job")}
+        | {name: getattr(worker.activity, name, None) for name in ACTIVITY}
         for worker in overview.workers
     ]
     described: dict[str, Any] = finite(
@@ -96,10 +98,6 @@ def _as_json(overview: Overview) -> dict[str, Any]:
         }
     )
     return described
-
-
-def _activity(activity: LiveProgress | None) -> dict[str, Any]:
-    return {name: getattr(activity, name, None) for name in _ACTIVITY}
 
 
 @click.command("logs")
@@ -240,11 +238,10 @@ def list_command(locator: StudyLocator, /, *, as_json: bool) -> None:
     """
     from ...storage.overview import OverviewReader
     from ...storage.rows.study_rows import find_study
+    from ..display.summary import aligned
 
     names = [locator.key.name] if locator.study else locator.study_names()
-    keys = (
-        locator.read(lambda session: [find_study(session, name) for name in names]) if names else []
-    )
+    keys = [locator.read(partial(find_study, name=name)) for name in names]
     studies = [locator.read(OverviewReader(key).read) for key in keys if key]
     if as_json:
         described = [
@@ -257,18 +254,16 @@ def list_command(locator: StudyLocator, /, *, as_json: bool) -> None:
         click.echo("There is no study here yet. Start one with `trialyard run`.", err=True)
     else:
         rows = [("STUDY", "DIRECTION", "TRIALS", "FAILED", "WORKERS", "BEST"), *map(_row, studies)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        click.echo("\n".join(line.rstrip() for line in aligned(rows)))
 
 
 def _row(study: Overview) -> tuple[str, str, str, str, str, str]:
     done, budget = study.counts.done, study.budget.trials
     return (
-        escape_controls(study.study),
+        study.study,
         ",".join(study.directions),
         f"{done}" if budget is None else f"{done}/{budget}",
         f"{study.counts.failed}",
         f"{len(study.workers)}",
-        ", ".join(f"{value:.6g}" for value in study.best[0].values) if study.best else "-",
+        values_text(study.best[0].values, 6) if study.best else "-",
     )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...observers.formatting import counted, params_text
 from ..analysis.confirmation import Candidate, Confirmation
-from .wrapping import wrap
+from .summary import aligned, wrap
 
 _USE_THE_SEED = (
     'If it sets a seed of its own, remove that line, or pass it trial.user_attrs["yard:seed"]. '
@@ -17,9 +17,7 @@ _USE_THE_SEED = (
 
 def describe(confirmation: Confirmation) -> str:
     header = ("Trial", "Mean", "95% interval", "In the study", "")
-    rows = [header, *(_cells(each, confirmation) for each in confirmation.candidates)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = [f"  {line}".rstrip() for line in aligned([header, *candidate_rows(confirmation)])]
     settings = (f"Trial {c.number}: {params_text(c.params)}" for c in confirmation.candidates)
     seeds = confirmation.seeds
     parts = [
@@ -32,6 +30,19 @@ def describe(confirmation: Confirmation) -> str:
         ],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def candidate_rows(confirmation: Confirmation) -> Iterator[tuple[str, ...]]:
+    """Each one's number, mean, interval, value in the study, and standing."""
+    for place, candidate in enumerate(confirmation.candidates):
+        standing = "best" if place == 0 else "tied" if candidate.tied else "worse"
+        yield (
+            str(candidate.number),
+            "-" if candidate.mean is None else f"{candidate.mean:.5g}",
+            "-" if candidate.low is None else f"{candidate.low:.5g} to {candidate.high:.5g}",
+            f"{candidate.value:.5g}",
+            "" if confirmation.ignores_seed or candidate.mean is None else standing,
+        )
 
 
 def conclusions(confirmation: Confirmation) -> list[str]:
@@ -107,18 +118,6 @@ def _gaps(confirmation: Confirmation) -> list[str]:
             ", which the study's trials did not have. Each run drew its own at random."
         )
     return notes
-
-
-def _cells(candidate: Candidate, confirmation: Confirmation) -> tuple[str, ...]:
-    is_first = candidate is confirmation.candidates[0]
-    verdict = "best" if is_first else "tied" if candidate.tied else "worse"
-    return (
-        str(candidate.number),
-        "-" if candidate.mean is None else f"{candidate.mean:.5g}",
-        "-" if candidate.low is None else f"{candidate.low:.5g} to {candidate.high:.5g}",
-        f"{candidate.value:.5g}",
-        "" if confirmation.ignores_seed or candidate.mean is None else verdict,
-    )
 
 
 def _trials(candidates: Sequence[Candidate]) -> str:

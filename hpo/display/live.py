@@ -1,4 +1,4 @@
-"""The one display of a run: a live table on a terminal, and whole lines anywhere else."""
+"""The one display of a run: a live table on a terminal or in a notebook, and else whole lines."""
 
 from __future__ import annotations
 
@@ -6,19 +6,49 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import Self, TextIO
 
-from ...observers.formatting import counted, duration, progress_line, values_text
+from rich.text import Text
+
+from ...observers.formatting import counted, duration, is_notebook, progress_line, values_text
 from ...storage.snapshots import Overview, TrialStatus
 from ..analysis.eta import eta_text, study_percent
 from .live_table import StudyTable
-from .styled_text import Line
 from .terminal import NonBlockingWriter, Terminal
+
+ACTIVITY = ("trial", "fold", "folds", "epoch", "epochs", "step", "steps", "eta_seconds")
+"""What a log's line and ``status --json`` tell of a worker."""
 
 _REDRAW_SECONDS = 0.5
 _UNLIMITED = 10**6
+_NOTEBOOK_SIZE = (100, 40)
+# A log gets lines often at first, to show that all is well, and seldom once it has run for long.
+_SHORTEST_PAUSE_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 60.0
+_PAUSE_SHARE_OF_AGE = 0.05
 # The colours and cursor movements with which progress bars and loggers dress their lines.
 _DRESSING = re.compile(r"\x1b\[[0-9;?]*[A-HJKhlm]")
+
+
+def open_display(
+    stream: TextIO | NonBlockingWriter,
+    *,
+    progress: bool = True,
+    clock: Callable[[], float] = time.monotonic,
+) -> Display:
+    """The display that suits the stream. Without ``progress`` it prints only our own notes."""
+    terminal = Terminal(stream)
+    kind = _NotebookView if is_notebook(stream) else _LiveView if terminal.can_redraw else _LogView
+    return (kind if progress else _QuietView)(terminal, clock)
+
+
+def print_status(overview: Overview, stream: TextIO) -> None:
+    """Print the live view once, with a row for every worker."""
+    terminal = Terminal(stream)
+    width = terminal.size()[0] if terminal.is_terminal else _UNLIMITED
+    lines = StudyTable().lines(overview, width=width, height=_UNLIMITED)
+    terminal.write_lines([terminal.paint(terminal.fit(line, width)) for line in lines])
 
 
 class Display:
@@ -51,15 +81,13 @@ class Display:
         """Print a note of our own, at once."""
         lines = text.rstrip("\n").expandtabs().split("\n")
         with self._lock:
-            self._print([self._terminal.text_style.safe(line) for line in lines], urgent=True)
+            self._print(list(map(self._terminal.safe, lines)), urgent=True)
 
     def output(self, worker_id: int, line: str) -> None:
         """Print a line of a user's code. Of a progress bar's many states, the last is kept."""
-        states = [
-            state for state in _DRESSING.sub("", line).rstrip("\n").split("\r") if state.strip()
-        ]
+        states = list(filter(str.strip, _DRESSING.sub("", line).rstrip("\n").split("\r")))
         if states:
-            text = self._terminal.text_style.safe(states[-1].expandtabs().rstrip())
+            text = self._terminal.safe(states[-1].expandtabs().rstrip())
             with self._lock:
                 self._print([f"{progress_line(worker=worker_id)} {text}"], urgent=False)
 
@@ -73,22 +101,19 @@ class Display:
         pass
 
 
-class _Log(Display):
+class _QuietView(Display):
+    def output(self, worker_id: int, line: str) -> None:
+        """The line is in its trial's log."""
+
+
+class _LiveView(Display):
+    """A table at the terminal's end, with all that is printed above it."""
+
     def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
         super().__init__(terminal, clock)
-        self._lines = LogLines()
-
-    def _show(self, overview: Overview) -> None:
-        news = self._lines.news(overview, self._clock())
-        self._terminal.write_lines([self._terminal.text_style.safe(line) for line in news])
-
-
-class _Live(Display):
-    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
-        super().__init__(terminal, clock)
-        self._frame = StudyTable(terminal.text_style)
+        self._table = StudyTable()
         self._overview: Overview | None = None
-        self._region: list[Line] = []
+        self._region: list[Text] = []
         self._region_source: object = None
         self._laid_out_at = self._printed_at = -_REDRAW_SECONDS + clock()
         self._waiting: list[str] = []
@@ -113,7 +138,7 @@ class _Live(Display):
         self._overview, self._region = None, []
 
     def _draw(self) -> None:
-        region = self._lay_out()
+        region = self._lay_out(*self._terminal.size())
         if not region:
             self._terminal.write_lines(self._waiting)
         elif self._waiting or region != self._region:
@@ -122,71 +147,57 @@ class _Live(Display):
             self._printed_at = self._clock()
         self._region, self._waiting = region, []
 
-    def _lay_out(self) -> list[Line]:
-        width, height = self._terminal.size()
+    def _lay_out(self, width: int, height: int) -> list[Text]:
         source = (self._overview, self._outage, width, height)
         if self._overview is None or source == self._region_source:
             return self._region
         self._region_source = source
-        return self._frame.lines(self._overview, width=width, height=height, outage=self._outage)
+        lines = self._table.lines(self._overview, width=width, height=height, outage=self._outage)
+        return [self._terminal.fit(line, width) for line in lines]
 
 
-def open_display(
-    stream: TextIO | NonBlockingWriter,
-    *,
-    progress: bool = True,
-    clock: Callable[[], float] = time.monotonic,
-) -> Display:
-    """The display that suits the stream. Without ``progress`` it prints only notes and output."""
-    terminal = Terminal(stream)
-    if not progress:
-        return Display(terminal, clock)
-    return _Live(terminal, clock) if terminal.can_redraw else _Log(terminal, clock)
+class _NotebookView(_LiveView):
+    """The table is one output of the cell, which is updated in place. Printed lines follow it."""
+
+    def __enter__(self) -> Self:
+        display = import_module("IPython.display").display
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+        return self
+
+    def _draw(self) -> None:
+        self._terminal.write_lines(self._waiting)
+        if (region := self._lay_out(*_NOTEBOOK_SIZE)) != self._region:
+            text = "\n".join(map(self._terminal.paint, region))
+            self._output.update({"text/plain": text}, raw=True)
+        self._region, self._waiting, self._printed_at = region, [], self._clock()
 
 
-def print_status(overview: Overview, stream: TextIO) -> None:
-    """Print the live view once, with a row for every worker."""
-    terminal = Terminal(stream)
-    width = terminal.size()[0] if terminal.is_terminal else _UNLIMITED
-    lines = StudyTable(terminal.text_style).lines(overview, width=width, height=_UNLIMITED)
-    terminal.write_lines([terminal.text_style.paint(line) for line in lines])
+class _LogView(Display):
+    """For a pipe or a file: a line for each trial that ends, and for each worker now and then."""
 
-
-# A study's progress as whole lines, for a pipe or a log.
-
-
-# Lines come often at first, to show that all is well, and seldom once a study has run for long.
-_SHORTEST_PAUSE_SECONDS = 5.0
-_LONGEST_PAUSE_SECONDS = 60.0
-_PAUSE_SHARE_OF_AGE = 0.05
-
-
-class LogLines:
-    def __init__(self) -> None:
+    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
+        super().__init__(terminal, clock)
         self._began: float | None = None
         self._announced: set[int] = set()
         self._ended_count = 0
         self._paused: set[tuple[int, int | None]] = set()
         self._last_of_worker: dict[int, tuple[float, str]] = {}
 
-    def news(self, overview: Overview, now: float) -> list[str]:
-        """A line for each trial that has just ended, and for each worker that is due."""
-        ended_count = overview.counts.done + overview.counts.failed
-        if self._began is None:
-            self._began, self._ended_count = now, ended_count
-            self._announced = {trial.number for trial in overview.recent}
-            self._paused = {(trial.number, trial.epochs_trained) for trial in overview.paused}
+    def _show(self, overview: Overview) -> None:
+        now, ended_count = self._clock(), overview.counts.done + overview.counts.failed
         paused = [t for t in overview.paused if (t.number, t.epochs_trained) not in self._paused]
         self._paused.update((trial.number, trial.epochs_trained) for trial in paused)
         ended = [trial for trial in overview.recent if trial.number not in self._announced]
         self._announced.update(trial.number for trial in ended)
-        missed = ended_count - self._ended_count - len(ended)
-        self._ended_count = ended_count
+        missed, self._ended_count = ended_count - self._ended_count - len(ended), ended_count
+        if self._began is None:  # What happened before this run is no news.
+            self._began, paused, ended = now, [], []
 
-        lines = [self._ending(trial, overview) for trial in [*paused, *ended]]
+        lines = [_ending(trial, overview) for trial in [*paused, *ended]]
         if missed > 0 and ended and len(ended) == len(overview.recent):
             lines.insert(0, f"{counted(missed, 'more trial')} ended; `trialyard export` lists all.")
-        return lines + self._running(overview, now, age=now - self._began)
+        lines += self._running(overview, now, age=now - self._began)
+        self._terminal.write_lines(list(map(self._terminal.safe, lines)))
 
     def _running(self, overview: Overview, now: float, age: float) -> list[str]:
         pause = min(max(age * _PAUSE_SHARE_OF_AGE, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
@@ -198,41 +209,32 @@ class LogLines:
             printed_at, printed = self._last_of_worker.get(worker.id, (now - pause, ""))
             if printed and now - printed_at < pause:
                 continue
-            line = progress_line(
-                worker=worker.id,
-                percent=study_percent(overview),
-                trial=activity.trial,
-                epoch=activity.epoch,
-                epochs=activity.epochs,
-                step=activity.step,
-                steps=activity.steps,
-                eta_seconds=activity.eta_seconds,
-                metrics=activity.metrics,
-            )
+            shown = {name: getattr(activity, name) for name in (*ACTIVITY, "metrics")}
+            line = progress_line(worker=worker.id, percent=study_percent(overview), **shown)
             if line != printed:
                 self._last_of_worker[worker.id] = (now, line)
                 lines.append(line)
         return lines
 
-    def _ending(self, trial: TrialStatus, overview: Overview) -> str:
-        line = progress_line(
-            worker=trial.worker,
-            percent=study_percent(overview),
-            trial=trial.number,
-            epoch=trial.epochs_trained,
-            epochs=trial.epochs_planned,
-        )
-        line += f" {trial.outcome}"
-        if trial.values:
-            line += f" with {values_text(trial.values, 5)}"
-        if trial.seconds is not None:
-            line += f" after {duration(trial.seconds)}"
-        if trial.reason:
-            line += f": {trial.reason}"
-        study = []
-        if len(overview.directions) == 1 and overview.best:
-            best = overview.best[0]
-            study.append(f"best {values_text(best.values, 5)} (#{best.number})")
-        if eta := eta_text(overview):
-            study.append(f"study ETA {eta}")
-        return f"{line} | {', '.join(study)}" if study else line
+
+def _ending(trial: TrialStatus, overview: Overview) -> str:
+    line = progress_line(
+        worker=trial.worker,
+        percent=study_percent(overview),
+        trial=trial.number,
+        epoch=trial.epochs_trained,
+        epochs=trial.epochs_planned,
+    )
+    line += f" {trial.outcome}"
+    if trial.values:
+        line += f" with {values_text(trial.values, 5)}"
+    if trial.seconds is not None:
+        line += f" after {duration(trial.seconds)}"
+    if trial.reason:
+        line += f": {trial.reason}"
+    study = []
+    if len(overview.directions) == 1 and overview.best:
+        study.append(f"best {values_text(overview.best[0].values, 5)} (#{overview.best[0].number})")
+    if eta := eta_text(overview):
+        study.append(f"study ETA {eta}")
+    return f"{line} | {', '.join(study)}" if study else line

@@ -1,236 +1,99 @@
-"""The live view as lines: the study, its workers, and the latest trials to end."""
+"""The live view as lines: the study, its workers, and the latest trials to end.
+
+It is redrawn for hours, so its columns are padded here: rich's ``Table`` measures and wraps every
+cell at every redraw. The terminal escapes each line, and cuts it to its width.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ...observers.formatting import counted, duration, params_text, values_text
+from rich.cells import cell_len, set_cell_size
+
+from ...observers.formatting import (
+    counted,
+    duration,
+    escape_controls,
+    params_text,
+    sparkline,
+    values_text,
+)
 from ...storage.snapshots import LiveProgress, Overview, TrialStatus, WorkerStatus
 from ..analysis.eta import eta_text, is_uncertain, study_percent
-from .styled_text import (
-    BOLD,
-    CYAN,
-    DIM,
-    GREEN,
-    RED,
-    YELLOW,
-    Line,
-    Span,
-    TextStyle,
-    line_width,
-    width_of,
-)
+from .terminal import Line
 
 _MOST_ENDED = 5
 _LONGEST_BAR = 40
-_STATE_STYLES = {"complete": GREEN, "pruned": YELLOW, "failed": RED}
+_LONGEST_CURVE = 20
+_STATE_STYLES = {"complete": "green", "pruned": "yellow", "failed": "red"}
+_WORKER_COLUMNS = (
+    *("W", "Host", "Job", "Device", "GPU", "Trial", "Fold", "Epoch", "Step", "ETA"),
+    *("Rate", "Curve", "Value", "Stall"),
+)
+_LEFT_ALIGNED = {"Host", "Job", "Device", "Curve", "Outcome"}
+_DROPPED_FIRST = ("Value", "Rate", "Device", "Step", "Host", "GPU", "Curve", "Stall", "Job", "ETA")
+_SHORTEST = {"Host": 8, "Device": 8, "Curve": 8}
+# From the roomiest to the tightest: the columns of a worker's cell, and the divider between two.
+_GRIDS = (
+    (("W", "Trial", "Epoch", "Step", "ETA"), " │ "),
+    (("W", "Trial", "Epoch", "ETA"), " │ "),
+    (("W", "Epoch", "ETA"), " │ "),
+    (("W", "Epoch", "ETA"), "│"),
+)
+
+_Row = dict[str, tuple[str, str]]
+"""Each column's text and style."""
 
 
 class StudyTable:
-    def __init__(self, text_style: TextStyle) -> None:
-        self._style = text_style
-        self._workers = WorkerTable(text_style)
+    """The workers' columns only ever widen, so that they stand still from one trial to the next."""
+
+    def __init__(self) -> None:
+        self._widths: dict[str, int] = {}
+        self._has_details = False
 
     def lines(
         self, overview: Overview, *, width: int, height: int, outage: str | None = None
     ) -> list[Line]:
-        """At most ``height`` lines, none wider than ``width``."""
-        lines = [self._title(overview, width), self._counts(overview), *self._best(overview)]
+        """At most ``height`` of them."""
+        lines = [_title(overview, width), _counts(overview), *_best(overview)]
         if outage is not None:
-            warning = f"Database unreachable; trying again: {self._style.safe(outage)}"
-            lines.insert(1, [Span(warning, f"{BOLD};{RED}")])
+            lines.insert(1, [(f"Database unreachable; trying again: {outage}", "bold red")])
         # Where there is room, the workers leave a blank line, a heading and a row for the rest.
         room = height - len(lines) - 1
-        reserved = 3 if overview.recent and room >= 9 else 0
-        if workers := self._workers.lines(overview.workers, width, room - reserved):
-            lines += [[], *workers]
-        if ended := self._ended(overview, min(height - len(lines) - 2, _MOST_ENDED)):
-            lines += [[], *ended]
-        return [self._style.fit(line, width) for line in lines[:height]]
+        room -= 3 if overview.recent and room >= 9 else 0
+        if overview.workers and room >= 2:
+            lines += [[], *self._workers(overview.workers, width, room)]
+        if overview.recent and (count := min(height - len(lines) - 2, _MOST_ENDED)) > 0:
+            lines += [[], *_ended(overview, count)]
+        return lines[:height]
 
-    def _title(self, overview: Overview, width: int) -> Line:
-        percent, eta = study_percent(overview), eta_text(overview)
-        figures = []
-        if percent is not None:
-            figures.append(Span(f" {int(percent):3d}%", BOLD))
-        if width >= 50:
-            figures.append(Span(f"  {_spent(overview)}"))
-        if eta:
-            figures.append(Span(f"  ETA {eta}", BOLD))
-        # The ETA's room is kept even without one, so that the bar keeps its length.
-        room = (
-            width
-            - line_width(figures[:-1] if eta else figures)
-            - len("  ETA 59m59s" + "-59m59s" * is_uncertain(overview))
-        )
-        name = self._style.cut(self._style.safe(overview.study), max(room - 12, 8))
-        bar_width = min(room - width_of(name) - 2, _LONGEST_BAR)
-        if percent is None or bar_width < 5:
-            return [Span(name, BOLD), *figures]
-        return [Span(name, BOLD), Span("  "), *self._style.bar(percent, bar_width), *figures]
-
-    def _counts(self, overview: Overview) -> Line:
-        counts = overview.counts
-        line = [Span(f"{counts.complete:,} complete")]
-        shown = {name: getattr(counts, name) for name in ("pruned", "failed", "running")}
-        shown |= {"paused": len(overview.paused), "waiting": counts.waiting - len(overview.paused)}
-        for name, count in shown.items():
-            if count > 0:
-                line += [Span(", "), Span(f"{count:,} {name}", RED if name == "failed" else "")]
-        if overview.workers:
-            hosts = len({worker.host for worker in overview.workers})
-            where = f" on {hosts} hosts" if hosts > 1 else ""
-            line.append(Span(f"; {counted(len(overview.workers), 'worker')}{where}", DIM))
-        elif study_percent(overview) != 100:
-            line.append(Span("; no workers", DIM))
-        return line
-
-    def _best(self, overview: Overview) -> list[Line]:
-        names = self._style.safe(", ".join(overview.metric_names))
-        label = "Best" if len(overview.directions) < 2 else "Pareto"
-        return [
-            [
-                Span(f"{label} {names} " if names else f"{label} "),
-                Span(values_text(trial.values, 5), f"{BOLD};{GREEN}"),
-                Span(f" in trial {trial.number}  "),
-                Span(self._style.safe(params_text(trial.params)), DIM),
-            ]
-            for trial in overview.best[:3]
-        ]
-
-    def _ended(self, overview: Overview, count: int) -> list[Line]:
-        if count < 1 or not overview.recent:
-            return []
-        best = {trial.number for trial in overview.best}
-        header = [Span(name, DIM) for name in ("Trial", "Outcome", "Value", "Epochs", "Time", "")]
-        rows = [
-            header,
-            *(self._ended_cells(each, best) for each in _latest(overview.recent, count)),
-        ]
-        lines: list[Line] = [[] for _ in rows]
-        for name, column in zip(header, zip(*rows, strict=True), strict=True):
-            if any(cell.text for cell in column[1:]):
-                width = max(width_of(cell.text) for cell in column)
-                for line, (text, style) in zip(lines, column, strict=True):
-                    padded = text.ljust(width) if name.text == "Outcome" else text.rjust(width)
-                    line.append(Span(f"{padded}  " if name.text else text, style))
-        return lines
-
-    def _ended_cells(self, trial: TrialStatus, best: set[int]) -> Line:
-        epochs = "" if trial.epochs_trained is None else str(trial.epochs_trained)
-        if epochs and trial.epochs_planned:
-            epochs += f"/{trial.epochs_planned}"
-        failed = trial.state == "failed" and trial.reason
-        return [
-            Span(str(trial.number)),
-            Span(self._style.safe(trial.outcome), _STATE_STYLES.get(trial.state, "")),
-            Span(values_text(trial.values), f"{BOLD};{GREEN}" if trial.number in best else ""),
-            Span(epochs),
-            Span("" if trial.seconds is None else duration(trial.seconds)),
-            Span(self._style.safe(failed or params_text(trial.params)), RED if failed else DIM),
-        ]
-
-
-def _spent(overview: Overview) -> str:
-    budget, done = overview.budget, overview.counts.done
-    parts = [f"{done:{len(str(budget.trials))}d}/{budget.trials} trials"] if budget.trials else []
-    if budget.epochs:
-        parts.append(f"{overview.epochs_spent}/{budget.epochs} epochs")
-    return ", ".join(parts) or counted(done, "trial")
-
-
-def _latest(recent: Sequence[TrialStatus], count: int) -> list[TrialStatus]:
-    """Newest first. The latest failure keeps the last row, so that it is not missed."""
-    newest_first = list(reversed(recent))
-    shown = newest_first[:count]
-    failure = next((trial for trial in newest_first if trial.state == "failed"), None)
-    if failure is not None and count > 1 and all(trial is not failure for trial in shown):
-        shown[-1] = failure
-    return shown
-
-
-# The workers' part of the live view: a row each, or a grid when they are too many.
-
-
-_COLUMNS = (
-    *("W", "Host", "Job", "Device", "GPU", "Trial", "Epoch", "Step", "ETA"),
-    *("Rate", "Curve", "Value", "Stall"),
-)
-_LEFT_ALIGNED = {"Host", "Job", "Device", "Curve"}
-_DROPPED_FIRST = ("Value", "Rate", "Device", "Step", "Host", "GPU", "Curve", "Stall", "Job", "ETA")
-# From the roomiest to the tightest: a cell's columns, and the margin around a divider.
-_GRIDS = (
-    (("W", "Trial", "Epoch", "Step", "ETA"), " "),
-    (("W", "Trial", "Epoch", "ETA"), " "),
-    (("W", "Epoch", "ETA"), " "),
-    (("W", "Epoch", "ETA"), ""),
-)
-_SHORTEST = {"Curve": 8, "Host": 8, "Device": 8}
-_LONGEST_CURVE = 20
-
-_Row = dict[str, Span]
-
-
-class WorkerTable:
-    """Columns only ever widen, so that the table stands still from one trial to the next."""
-
-    def __init__(self, text_style: TextStyle) -> None:
-        self._style = text_style
-        self._widths: dict[str, int] = {}
-        self._has_details = False
-
-    def lines(self, workers: Sequence[WorkerStatus], width: int, height: int) -> list[Line]:
-        if not workers or height < 2:
-            return []
-        rows = [self._cells(worker) for worker in workers]
-        for row in rows:
-            for name, cell in row.items():
-                self._widths[name] = max(self._widths.get(name, len(name)), width_of(cell.text))
+    def _workers(self, workers: Sequence[WorkerStatus], width: int, height: int) -> list[Line]:
+        """A row each, or a grid when they are too many."""
+        rows = list(map(_worker_row, workers))
+        _widen(self._widths, rows)
         if len(rows) >= height:
             return self._grid(rows, width, height)
 
         widths, gap = self._layout(width)
-        for worker, row in zip(workers, rows, strict=True):
-            if "Curve" in widths and worker.activity:
-                latest = worker.activity.curve[-widths["Curve"] :]
-                row["Curve"] = Span(self._style.sparkline(latest), CYAN)
-        header = self._join({name: Span(name, DIM) for name in widths}, widths, gap)
-        details = [self._details(worker.activity) for worker in workers]
+        details = [_details(worker.activity) for worker in workers]
         self._has_details |= any(details)
-        beside = width - line_width(header) >= 40 or 2 * len(rows) >= height
-        lines = [header]
-        for row, detail in zip(rows, details, strict=True):
-            lines.append(self._join(row, widths, gap))
-            if self._has_details and not beside:
-                lines.append([Span(" " * (widths["W"] + gap) + detail, DIM)])
-            elif width - line_width(header) >= 12:
-                lines[-1].append(Span("  " + detail, DIM))
+        spare = width - _span(widths, gap)
+        is_below = self._has_details and spare < 40 and 2 * len(rows) < height
+        lines = [_header(widths, gap)]
+        for worker, row, detail in zip(workers, rows, details, strict=True):
+            if "Curve" in widths and worker.activity:
+                row["Curve"] = sparkline(worker.activity.curve[-widths["Curve"] :]), "cyan"
+            lines.append(_join(row, widths, gap))
+            if is_below:
+                lines.append([(" " * (widths["W"] + gap) + detail, "dim")])
+            elif spare >= 12:
+                lines[-1].append((f"  {detail}", "dim"))
         return lines
-
-    def _cells(self, worker: WorkerStatus) -> _Row:
-        safe = self._style.safe
-        is_address = worker.host.replace(".", "").isdecimal()
-        row = {
-            "W": Span(str(worker.id), BOLD),
-            "Host": Span(safe(worker.host if is_address else worker.host.partition(".")[0])),
-            "Device": Span(safe(worker.device)),
-            "Trial": Span("-", DIM),
-        }
-        if worker.job:
-            row["Job"] = Span(safe(worker.job))
-        return row | (_activity_cells(worker.activity) if worker.activity else {})
-
-    def _details(self, activity: LiveProgress | None) -> str:
-        if activity is None:
-            return ""
-        parts = [f"{name}={value:.4g}" for name, value in activity.metrics.items()]
-        if "reserved_mb" in activity.gpu:
-            parts.insert(0, f"gpu_memory={activity.gpu['reserved_mb'] / 1024:.1f}GiB")
-        return self._style.safe(" ".join(parts))
 
     def _layout(self, width: int) -> tuple[dict[str, int], int]:
         """The columns that fit, with their widths, and the gap between two."""
-        wanted = {name: self._widths[name] for name in _COLUMNS if name in self._widths}
+        wanted = {name: self._widths[name] for name in _WORKER_COLUMNS if name in self._widths}
         if "Curve" in wanted:
             wanted["Curve"] = _LONGEST_CURVE
         widths = {name: min(size, _SHORTEST.get(name, size)) for name, size in wanted.items()}
@@ -238,74 +101,155 @@ class WorkerTable:
             if _span(widths, 1) > width:
                 widths.pop(name, None)
         gap = 2 if _span(widths, 2) <= width else 1
-        for name in ("Host", "Device", "Curve"):
-            if name in widths:
-                spare = max(width - _span(widths, gap), 0)
-                widths[name] = min(wanted[name], widths[name] + spare)
+        for name in filter(widths.__contains__, _SHORTEST):
+            widths[name] = min(wanted[name], widths[name] + max(width - _span(widths, gap), 0))
         return widths, gap
-
-    def _join(self, row: _Row, widths: dict[str, int], gap: int) -> Line:
-        line = []
-        for index, (name, width) in enumerate(widths.items()):
-            text, style = row.get(name, Span(""))
-            if name == "Host" and width_of(text) > width and text.isascii():
-                # A cluster's hosts differ at the end of their names.
-                text = self._style.glyphs.cut + text[1 - width :]
-            text = self._style.cut(text, width)
-            padding = " " * (width - width_of(text))
-            text = text + padding if name in _LEFT_ALIGNED else padding + text
-            line.append(Span(" " * (gap if index else 0) + text, style))
-        return line
 
     def _grid(self, rows: list[_Row], width: int, height: int) -> list[Line]:
         depth = height - 1
-        for names, margin in _GRIDS:
-            divider = Span(margin + self._style.glyphs.divider + margin, DIM)
+        for names, divider in _GRIDS:
             shown = [name for name in names if name in self._widths]
             widths = {name: self._widths[name] for name in (shown if shown[1:] else ("W", "Trial"))}
-            across = max(1, (width + len(divider.text)) // (_span(widths, 1) + len(divider.text)))
+            across = max(1, (width + len(divider)) // (_span(widths, 1) + len(divider)))
             if across * depth >= len(rows):
                 depth = -(-len(rows) // across)
                 break
         else:
             depth -= 1
-        hidden = len(rows) - across * depth
-        rows = rows[: across * depth]
-        header = {name: Span(name, DIM) for name in widths}
-        bands = [rows[index::depth] for index in range(depth)]
+        cells = [_join(row, widths, 1) for row in rows[: across * depth]]
+        bands = [cells[index::depth] for index in range(depth)]
         lines = [
-            [span for row in band for span in (divider, *self._join(row, widths, 1))][1:]
-            for band in ([[header] * len(bands[0]), *bands] if bands else [])
+            [span for cell in band for span in ((divider, "dim"), *cell)][1:]
+            for band in ([[_header(widths, 1)] * len(bands[0]), *bands] if bands else [])
         ]
-        if hidden > 0:
+        if hidden := len(rows) - len(cells):
             more = f"and {counted(hidden, 'more worker')}: `trialyard status` lists all"
-            lines.append([Span(more, DIM)])
+            lines.append([(more, "dim")])
         return lines
 
 
-def _activity_cells(activity: LiveProgress) -> _Row:
-    row = {"Trial": Span(str(activity.trial))}
-    if "sm_utilization_pct" in activity.gpu:
-        row["GPU"] = Span(f"{activity.gpu['sm_utilization_pct']:3.0f}%")
-    if activity.epoch is not None:
-        row["Epoch"] = Span(_out_of(activity.epoch, activity.epochs))
-    if activity.step is not None:
-        row["Step"] = Span(_out_of(activity.step, activity.steps))
-    if activity.eta_seconds is not None:
-        row["ETA"] = Span(duration(activity.eta_seconds))
-    if activity.samples_per_second is not None:
-        row["Rate"] = Span(_rate(activity.samples_per_second))
-    if activity.curve:
-        row["Curve"] = Span("")  # Drawn once the column's width is settled.
-        row["Value"] = Span(f"{activity.curve[-1]:.4g}")
-    if (stalled := activity.epochs_no_improve) is not None:
-        last_chance = activity.patience is not None and stalled + 1 >= activity.patience
-        style = (RED if last_chance else YELLOW) if stalled else ""
-        row["Stall"] = Span(_out_of(stalled, activity.patience), style)
+def _title(overview: Overview, width: int) -> Line:
+    percent, eta = study_percent(overview), eta_text(overview)
+    budget, done = overview.budget, overview.counts.done
+    spent = [f"{done:{len(str(budget.trials))}d}/{budget.trials} trials"] if budget.trials else []
+    spent += [f"{overview.epochs_spent}/{budget.epochs} epochs"] if budget.epochs else []
+    figures = [
+        ("" if percent is None else f" {int(percent):3d}%", "bold"),
+        (f"  {', '.join(spent) or counted(done, 'trial')}" if width >= 50 else "", ""),
+    ]
+    # The ETA's room is kept even without one, so that the bar keeps its length.
+    room = width - sum(len(text) for text, _ in figures)
+    room -= len("  ETA 59m59s" + "-59m59s" * is_uncertain(overview))
+    name = _cut(escape_controls(overview.study), max(room - 12, 8))
+    length, bar = min(room - cell_len(name) - 2, _LONGEST_BAR), []
+    if percent is not None and length >= 5:
+        filled = int(length * percent / 100)
+        bar = [("  " + "━" * filled, "green"), ("─" * (length - filled), "dim")]
+    return [(name, "bold"), *bar, *figures, (f"  ETA {eta}" if eta else "", "bold")]
+
+
+def _counts(overview: Overview) -> Line:
+    counts, paused = overview.counts, len(overview.paused)
+    shown = {name: getattr(counts, name) for name in ("pruned", "failed", "running")}
+    line = [(f"{counts.complete:,} complete", "")]
+    for name, count in (shown | {"paused": paused, "waiting": counts.waiting - paused}).items():
+        if count > 0:
+            line += [(", ", ""), (f"{count:,} {name}", "red" if name == "failed" else "")]
+    if overview.workers:
+        hosts = len({worker.host for worker in overview.workers})
+        where = f" on {hosts} hosts" if hosts > 1 else ""
+        line.append((f"; {counted(len(overview.workers), 'worker')}{where}", "dim"))
+    elif study_percent(overview) != 100:
+        line.append(("; no workers", "dim"))
+    return line
+
+
+def _best(overview: Overview) -> list[Line]:
+    label = "Best" if len(overview.directions) < 2 else "Pareto"
+    return [
+        [
+            (f"{label} {', '.join(overview.metric_names)}".rstrip() + " ", ""),
+            (values_text(trial.values, 5), "bold green"),
+            (f" in trial {trial.number}  ", ""),
+            (params_text(trial.params), "dim"),
+        ]
+        for trial in overview.best[:3]
+    ]
+
+
+def _ended(overview: Overview, count: int) -> list[Line]:
+    """Newest first. The latest failure keeps the last row, so that it is not missed."""
+    newest_first = overview.recent[::-1]
+    trials = list(newest_first[:count])
+    failure = next((trial for trial in newest_first if trial.state == "failed"), None)
+    if failure is not None and count > 1 and all(trial is not failure for trial in trials):
+        trials[-1] = failure
+    best = {trial.number for trial in overview.best}
+    rows = [_ended_row(trial, trial.number in best) for trial in trials]
+    names = [name for name in rows[0] if any(row[name][0] for row in rows)]
+    widths = _widen({}, [{name: row[name] for name in names} for row in rows])
+    lines = [_header(widths, 2)]
+    for trial, row in zip(trials, rows, strict=True):
+        error = trial.state == "failed" and trial.reason
+        last = (f"  {error}", "red") if error else (f"  {params_text(trial.params)}", "dim")
+        lines.append([*_join(row, widths, 2), last])
+    return lines
+
+
+def _ended_row(trial: TrialStatus, is_best: bool) -> _Row:
+    epochs = "" if trial.epochs_trained is None else str(trial.epochs_trained)
+    return {
+        "Trial": (str(trial.number), ""),
+        "Outcome": (escape_controls(trial.outcome), _STATE_STYLES.get(trial.state, "")),
+        "Value": (values_text(trial.values), "bold green" if is_best else ""),
+        "Epochs": (
+            f"{epochs}/{trial.epochs_planned}" if epochs and trial.epochs_planned else epochs,
+            "",
+        ),
+        "Time": ("" if trial.seconds is None else duration(trial.seconds), ""),
+    }
+
+
+def _worker_row(worker: WorkerStatus) -> _Row:
+    """What is unknown has no cell."""
+    is_address = worker.host.replace(".", "").isdecimal()
+    host = worker.host if is_address else worker.host.partition(".")[0]
+    names = {"Host": host, "Device": worker.device, "Job": worker.job}
+    row = {"W": (str(worker.id), "bold"), "Trial": ("-", "dim")}
+    row |= {column: (escape_controls(name), "") for column, name in names.items() if name}
+    if (now := worker.activity) is None:
+        return row
+    utilization, rate = now.gpu.get("sm_utilization_pct"), now.samples_per_second
+    texts = {
+        "Trial": str(now.trial),
+        "GPU": None if utilization is None else f"{utilization:3.0f}%",
+        "Fold": _out_of(now.fold, now.folds),
+        "Epoch": _out_of(now.epoch, now.epochs),
+        "Step": _out_of(now.step, now.steps),
+        "ETA": None if now.eta_seconds is None else duration(now.eta_seconds),
+        "Rate": None if rate is None else _rate(rate),
+        "Curve": "" if now.curve else None,  # Drawn once the column's width is settled.
+        "Value": f"{now.curve[-1]:.4g}" if now.curve else None,
+    }
+    row |= {column: (text, "") for column, text in texts.items() if text is not None}
+    if stall := _out_of(stalled := now.epochs_no_improve, now.patience):
+        is_last_chance = now.patience is not None and (stalled or 0) + 1 >= now.patience
+        row["Stall"] = stall, ("red" if is_last_chance else "yellow") if stalled else ""
     return row
 
 
-def _out_of(count: int, total: int | None) -> str:
+def _details(activity: LiveProgress | None) -> str:
+    if activity is None:
+        return ""
+    parts = [f"{name}={value:.4g}" for name, value in activity.metrics.items()]
+    if "reserved_mb" in activity.gpu:
+        parts.insert(0, f"gpu_memory={activity.gpu['reserved_mb'] / 1024:.1f}GiB")
+    return " ".join(parts)
+
+
+def _out_of(count: int | None, total: int | None) -> str | None:
+    if count is None:
+        return None
     return str(count) if total is None else f"{count:{len(str(total))}d}/{total}"
 
 
@@ -316,5 +260,33 @@ def _rate(per_second: float) -> str:
     return f"{per_second:.3g}/s"
 
 
-def _span(widths: dict[str, int], gap: int) -> int:
+def _widen(widths: dict[str, int], rows: Sequence[_Row]) -> dict[str, int]:
+    for row in rows:
+        for name, (text, _) in row.items():
+            widths[name] = max(widths.get(name, len(name)), cell_len(text))
+    return widths
+
+
+def _header(widths: Mapping[str, int], gap: int) -> Line:
+    return _join({name: (name, "dim") for name in widths}, widths, gap)
+
+
+def _join(row: _Row, widths: Mapping[str, int], gap: int) -> Line:
+    line: Line = []
+    for name, width in widths.items():
+        text, style = row.get(name, ("", ""))
+        if name == "Host" and len(text) > width and text.isascii():
+            text = f"…{text[1 - width :]}"  # A cluster's hosts differ at the end of their names.
+        text = _cut(text, width)
+        padding = " " * (width - cell_len(text))
+        text = text + padding if name in _LEFT_ALIGNED else padding + text
+        line.append((" " * (gap if line else 0) + text, style))
+    return line
+
+
+def _cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else f"{set_cell_size(text, width - 1)}…"
+
+
+def _span(widths: Mapping[str, int], gap: int) -> int:
     return sum(widths.values()) + gap * (len(widths) - 1)

@@ -1,163 +1,187 @@
-"""What a finished run found, as plain text."""
+"""What a study has found, in words. The report shows the same sentences."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import optuna
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
+from rich.cells import cell_len
 
 from ...observers.formatting import counted, duration, escape_controls, params_text, values_text
 from ...storage import attrs
 from ...storage.attrs import Outcome
-from ...storage.optuna_private import is_feasible
-from ...storage.overview import trial_status
-from ...storage.snapshots import TrialStatus
 from ..analysis.advice import advise
-from ..analysis.importance import effects, why_no_effects
-from .wrapping import table, wrap
+from ..analysis.study_results import INFEASIBLE, StudyResults
 
 _MOST_BEST = 3
 _MOST_OF_FRONT = 10
 _MOST_EFFECTS = 5
 
 
-def summarize(study: optuna.Study) -> str:
+def summarize(optuna_study: optuna.Study) -> str:
     """The outcomes, the epochs saved, the best trials, the parameters that mattered, and advice."""
-    everyone = study.get_trials(deepcopy=False)
-    trials = [trial for trial in everyone if trial.state.is_finished()]
-    facts = [status for status in map(trial_status, everyone) if status.outcome]  # Paused ones too.
-    if not facts:
-        return "\n".join(wrap(f"Study {escape_controls(study.study_name)}: no trial has ended."))
-    names = study.metric_names
-    maximize = [direction == StudyDirection.MAXIMIZE for direction in study.directions]
-    advice = [wrap(text, first="  - ", later="    ") for text in advise(everyone, maximize)]
+    study = StudyResults.of(optuna_study)
+    ended = [number for number, status in study.statuses.items() if status.outcome]  # Or paused.
+    if not ended:
+        return "\n".join(wrap(f"Study {study.name}: no trial has ended."))
+    spent = f" in {duration(study.worker_seconds)} of worker time" if study.worker_seconds else ""
+    outcomes = Counter(study.outcomes[number] for number in ended).most_common()
+    totals = [
+        f"Study {study.name}: {counted(len(ended), 'trial')}{spent}",
+        f"Outcomes: {', '.join(f'{count:,} {outcome}' for outcome, count in outcomes)}",
+        *savings(study),
+    ]
+    for outcome, message, (*others, number) in study.failures[:1]:
+        who = f"Trial {number}" + (f" and {counted(len(others), 'other')}" if others else "")
+        totals.append(f"{who} {'diverged:' if outcome == 'diverged' else 'failed with'} {message}")
+    advice = [wrap(text, first="  - ", later="    ") for text in advise(study)]
     sections = [
-        _wrapped(
-            [*_outcomes(study.study_name, facts), *savings(everyone), *_commonest_failure(facts)]
-        ),
-        _best(study, trials, names),
-        _wrapped(against_baseline(trials, maximize)),
-        *(_mattered(everyone, maximize, index, names) for index in range(len(maximize))),
+        [*chain(*map(wrap, totals))],
+        _best(study),
+        [*chain(*map(wrap, against_baseline(study)))],
+        *(_mattered(study, objective) for objective in range(len(study.metrics))),
         ["Advice", *chain(*advice)] if advice else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _wrapped(paragraphs: Sequence[str]) -> list[str]:
-    return [line for text in paragraphs for line in wrap(text)]
-
-
-def _outcomes(study_name: str, facts: Sequence[TrialStatus]) -> list[str]:
-    outcomes = Counter(trial.outcome for trial in facts).most_common()
-    counts = ", ".join(f"{count:,} {escape_controls(outcome)}" for outcome, count in outcomes)
-    seconds = sum(trial.seconds or 0.0 for trial in facts)
-    spent = f" in {duration(seconds)} of worker time" if seconds else ""
-    name = escape_controls(study_name)
-    return [f"Study {name}: {counted(len(facts), 'trial')}{spent}", f"Outcomes: {counts}"]
-
-
-def _over_all_calls(trial: FrozenTrial) -> TrialStatus:
-    """With the epochs of every fold. Early stopping may have ended any of them."""
-    status, noted = trial_status(trial), trial.user_attrs
-    if attrs.TOTAL_EPOCH not in noted:
-        return status
-    trained, planned = noted[attrs.TOTAL_EPOCH], noted[attrs.TOTAL_EPOCHS]
-    return replace(status, epochs_trained=trained, epochs_planned=planned, outcome=Outcome.PLATEAU)
-
-
-def savings(trials: Sequence[FrozenTrial]) -> list[str]:
-    facts = [status for status in map(_over_all_calls, trials) if status.outcome]
+def savings(study: StudyResults) -> list[str]:
+    """The epochs trained, and those that pruning and early stopping saved."""
+    trained_by = {
+        trial.number: epochs
+        for trial in study.trials
+        if study.statuses[trial.number].outcome
+        and trial.state is not TrialState.FAIL
+        and (epochs := study.epochs(trial))
+    }
     # An objective that only calls `trial.report` has no plan, but its complete trials show one.
-    longest = max((t.epochs_trained or 0 for t in facts if t.state == "complete"), default=0)
-    trained = pruned = stopped = 0
-    for trial in facts:
-        if trial.state == "failed" or trial.epochs_trained is None:
-            continue
-        trained += trial.epochs_trained
-        if trial.state == "pruned":
-            pruned += max((trial.epochs_planned or longest) - trial.epochs_trained, 0)
-        elif trial.outcome in (Outcome.PLATEAU, Outcome.DIVERGED):
-            stopped += max((trial.epochs_planned or 0) - trial.epochs_trained, 0)
-    if not trained:
+    longest = max((trained_by.get(trial.number, 0) for trial in study.ranked), default=0)
+    saved: Counter[str] = Counter()
+    for trial in (trial for trial in study.trials if trial.number in trained_by):
+        status, over_folds = study.statuses[trial.number], trial.user_attrs.get(attrs.TOTAL_EPOCHS)
+        planned = over_folds or status.epochs_planned or 0
+        if trial.state is TrialState.PRUNED:
+            saved["pruning"] += max((planned or longest) - trained_by[trial.number], 0)
+        elif status.outcome in (Outcome.PLATEAU, Outcome.DIVERGED) or (
+            over_folds and trial.state is TrialState.COMPLETE  # Any fold may have stopped early.
+        ):
+            saved["early stopping"] += max(planned - trained_by[trial.number], 0)
+    trained = sum(trained_by.values())
+    if not saved.total():
+        return [f"Epochs: {trained:,} trained"] if trained else []
+    planned = trained + saved.total()
+    causes = ", ".join(f"{count:,} by {cause}" for cause, count in (+saved).most_common())
+    share = 1 - trained / planned
+    return [f"Epochs: {trained:,} of {planned:,} trained; {share:.0%} saved ({causes})"]
+
+
+def why_no_best(study: StudyResults) -> str:
+    if INFEASIBLE in study.outcomes.values():
+        return "No complete trial meets the constraints."
+    has_ended = any(trial.state.is_finished() for trial in study.trials)
+    return "No trial is complete." if has_ended else "No trial has ended."
+
+
+def shown_front(study: StudyResults) -> list[FrozenTrial]:
+    """A few trials of the Pareto front, spread from one end of it to the other."""
+    front, shown = study.best, min(len(study.best), _MOST_OF_FRONT)
+    return [front[index * (len(front) - 1) // max(shown - 1, 1)] for index in range(shown)]
+
+
+def against_baseline(study: StudyResults) -> list[str]:
+    if (baseline := study.baseline) is None:
         return []
-    if not pruned + stopped:
-        return [f"Epochs: {trained:,} trained"]
-    planned = trained + pruned + stopped
-    causes = {"pruning": pruned, "early stopping": stopped}
-    saved = ", ".join(f"{count:,} by {cause}" for cause, count in causes.items() if count)
-    return [
-        f"Epochs: {trained:,} of {planned:,} trained; {1 - trained / planned:.0%} saved ({saved})"
-    ]
+    if baseline.state is not TrialState.COMPLETE:
+        return [f"The baseline, trial {baseline.number}, has no result to compare with."]
+    line = f"The baseline, trial {baseline.number}, gave {values_text(baseline.values, 6)}."
+    if study.outcomes[baseline.number] == INFEASIBLE:
+        return [f"{line} It breaks a constraint."]
+    if study.winner is None:
+        return [line]
+    gain, size = study.losses(baseline)[0] - study.losses(study.winner)[0], abs(baseline.values[0])
+    if not gain > 0:
+        return [f"{line} No trial has beaten it."]
+    share = f" ({gain / size:.1%})" if 0 < size < math.inf else ""
+    return [f"{line} Trial {study.winner.number} is better by {gain:.4g}{share}."]
 
 
-def _commonest_failure(facts: Sequence[TrialStatus]) -> list[str]:
-    failed = [trial for trial in facts if trial.state == "failed" and trial.reason]
-    if not failed:
-        return []
-    reason, count = Counter(trial.reason for trial in failed).most_common(1)[0]
-    number = next(trial.number for trial in reversed(failed) if trial.reason == reason)
-    others = f" and {counted(count - 1, 'other')}" if count > 1 else ""
-    return [f"Trial {number}{others} failed with {escape_controls(reason)}"]
-
-
-def _best(study: optuna.Study, trials: Sequence[FrozenTrial], names: list[str] | None) -> list[str]:
-    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-    feasible = [t for t in complete if is_feasible(t)]
-    if not feasible:
-        return ["No complete trial meets the constraints." if complete else "No trial is complete."]
-    sign = -1 if study.directions[0] == StudyDirection.MAXIMIZE else 1
-    if len(study.directions) == 1:
-        title = "Best trials"
-        best = sorted(feasible, key=lambda trial: sign * trial.values[0])[:_MOST_BEST]
-    else:
-        front = sorted(study.best_trials, key=lambda trial: sign * trial.values[0])
-        shown = min(len(front), _MOST_OF_FRONT)
-        best = [front[i * (len(front) - 1) // max(shown - 1, 1)] for i in range(shown)]
-        spread = f"{shown} spread over its " if shown < len(front) else ""
-        title = f"Pareto front ({spread}{counted(len(front), 'trial')})"
-    header = ("Trial", escape_controls(", ".join(names or ["Value"])), "Parameters")
+def _best(study: StudyResults) -> list[str]:
+    if not study.best:
+        return [why_no_best(study)]
+    feasible = "feasible " * (INFEASIBLE in study.outcomes.values())
+    title, best = f"Best {feasible}trials", study.ranked[:_MOST_BEST]
+    if not study.has_one_objective:
+        best = shown_front(study)
+        spread = f"{len(best)} spread over its " if len(best) < len(study.best) else ""
+        title = f"Pareto front ({spread}{counted(len(study.best), f'{feasible}trial')})"
+    is_named = attrs.METRIC_NAMES in study.system_attrs
+    header = ("Trial", ", ".join(study.metrics) if is_named else "Value", "Parameters")
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
     return [title, *table([header, *rows])]
 
 
-def against_baseline(trials: Sequence[FrozenTrial], maximize: Sequence[bool]) -> list[str]:
-    baseline = next((t for t in reversed(trials) if t.user_attrs.get(attrs.BASELINE)), None)
-    if baseline is None:
-        return []
-    if baseline.state != TrialState.COMPLETE:
-        return [f"The baseline, trial {baseline.number}, has no result to compare with."]
-    line = f"The baseline, trial {baseline.number}, gave {values_text(baseline.values, 6)}."
-    feasible = [t for t in trials if t.state == TrialState.COMPLETE and is_feasible(t)]
-    if len(maximize) > 1 or not is_feasible(baseline):
-        return [line]
-    sign = -1 if maximize[0] else 1
-    best = min(feasible, key=lambda trial: sign * trial.values[0])
-    gain = sign * (baseline.values[0] - best.values[0])
-    if not gain > 0:
-        return [f"{line} No trial has beaten it."]
-    share = (
-        f" ({gain / abs(baseline.values[0]):.1%})" if 0 < abs(baseline.values[0]) < math.inf else ""
-    )
-    return [f"{line} Trial {best.number} is better by {gain:.4g}{share}."]
+def _mattered(study: StudyResults, objective: int) -> list[str]:
+    effects = study.importance[objective].effects[:_MOST_EFFECTS]
+    rows = [(e.name, f"{e.share:4.0%}", e.among_best) for e in effects if e.share >= 0.01]
+    which = "" if study.has_one_objective else f" for {study.metrics[objective]}"
+    return [*wrap(f"Parameters that mattered{which}"), *table(rows)] if rows else []
 
 
-def _mattered(
-    trials: Sequence[FrozenTrial], maximize: Sequence[bool], objective: int, names: list[str] | None
-) -> list[str]:
-    which = ""
-    if len(maximize) > 1:
-        which = f" for {escape_controls(names[objective]) if names else f'objective {objective}'}"
-    found = effects(trials, objective=objective, maximize=maximize[objective])[:_MOST_EFFECTS]
-    rows = [
-        (escape_controls(e.name), f"{e.share:4.0%}", e.among_best) for e in found if e.share >= 0.01
+# Lines and tables of at most 80 columns. A terminal, and rich too, would wrap inside a number.
+
+
+WIDTH = 80
+_NARROWEST_COLUMN = 28
+_NUMBER_OR_CHARACTER = re.compile(r"[-+]?\d[\d,.]{0,30}(?:e[-+]?\d{1,4})?%?|.", re.DOTALL)
+
+
+def wrap(text: str, *, first: str = "", later: str = "  ") -> list[str]:
+    """Breaks between words. ``first`` begins the first line, and ``later`` each of the others."""
+    room = WIDTH - max(cell_len(first), cell_len(later))
+    parts = (part for word in escape_controls(text).split(" ") for part in _parts(word, room))
+    lines = [first + next(parts)]
+    for part in parts:
+        if cell_len(lines[-1]) + 1 + cell_len(part) <= WIDTH:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(later + part)
+    return [line.rstrip() for line in lines]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each cell is padded to its column's width, and followed by two spaces."""
+    cells = [list(map(escape_controls, row)) for row in rows]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True)]
+    return [
+        "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths))  # noqa: B905
+        for row in cells
     ]
-    if rows:
-        return [*wrap(f"Parameters that mattered{which}"), *table(rows)]
-    why = why_no_effects(trials, objective=objective, maximize=maximize[objective])
-    return wrap(f"No parameter importance is shown{which}: {why}.")
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The last column wraps within itself, or goes below its row if the others leave no room."""
+    lines = []
+    for (*cells, last), start in zip(rows, aligned([row[:-1] for row in rows]), strict=True):
+        indent = cell_len(start) + 2
+        if WIDTH - indent >= max(_NARROWEST_COLUMN, *map(cell_len, last.split(" "))):
+            lines += wrap(last, first=f"  {start}", later=" " * indent)
+        else:
+            lines += wrap("  ".join(cells), first="  ", later="    ")
+            lines += wrap(last, first="    ", later="    ") if last else []
+    return lines
+
+
+def _parts(word: str, room: int) -> Iterator[str]:
+    """A word too long for any line is cut, but never inside a number."""
+    part = ""
+    for piece in [word] if cell_len(word) <= room else _NUMBER_OR_CHARACTER.findall(word):
+        if part and cell_len(part + piece) > room:
+            yield part
+            part = ""
+        part += piece
+    yield part

@@ -1,4 +1,4 @@
-"""The stream that a display writes to, and the region at its end that is redrawn.
+"""The stream that a display writes to: what it can show, and the region that is redrawn.
 
 No mode of the terminal is ever changed, not even the cursor's, so none needs restoring after a
 ``kill -9``.
@@ -15,8 +15,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self, TextIO
 
-from .styled_text import Line, TextStyle, line_width
+from rich.console import Console
+from rich.text import Text
 
+from ...observers.formatting import BARS, escape_controls, is_notebook
+
+Line = list[tuple[str, str]]
+"""Pieces of anybody's text, each with one of rich's styles."""
+
+MAX_BYTES = 2**20
+_HURRIED_SECONDS = 0.5
+_IN_ASCII = str.maketrans(f"━─…│{BARS}", "#-~|_..--=*#")
 _GAP = "[...]"
 _ERASE_TO_LINE_END = "\x1b[K"
 _ERASE_BELOW = "\x1b[J"
@@ -35,10 +44,29 @@ class Terminal:
         with suppress(OSError, ValueError):
             self.is_terminal = stream.isatty()
         self.can_redraw = self.is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
-        self.text_style = TextStyle(
-            encoding=getattr(stream, "encoding", None) or "utf-8",
-            colour=self.can_redraw and not os.environ.get("NO_COLOR"),
-        )
+        self._encoding = getattr(stream, "encoding", None) or "utf-8"
+        self._glyphs = {} if self._encoding.lower().startswith("utf") else _IN_ASCII
+        self._colour = (self.can_redraw or is_notebook(stream)) and not os.environ.get("NO_COLOR")
+        self._console = Console()  # It only resolves the names of styles.
+
+    def safe(self, text: str) -> str:
+        """Somebody else's text, as it will be shown."""
+        text = escape_controls(text).translate(self._glyphs)
+        return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
+
+    def fit(self, line: Line, width: int) -> Text:
+        """The line made safe, without its trailing blanks, and cut to the width."""
+        text = Text.assemble(*((self.safe(piece), style) for piece, style in line))
+        text.rstrip()
+        text.truncate(width, overflow="ellipsis")
+        return text
+
+    def paint(self, text: Text) -> str:
+        """With colour codes, where the stream takes them."""
+        if not self._colour:
+            return text.plain.translate(self._glyphs)
+        pieces = (style.render(t) if style else t for t, style, _ in text.render(self._console))
+        return "".join(pieces).translate(self._glyphs)
 
     def size(self) -> tuple[int, int]:
         """The columns and rows to draw in. The last of each stays free, so that nothing wraps."""
@@ -48,11 +76,12 @@ class Terminal:
         return max((columns or 80) - 1, 1), max((rows or 24) - 1, 1)
 
     def write_lines(self, lines: Sequence[str]) -> None:
+        """They must be safe, or painted."""
         if lines:
             written = self._write("".join(f"{line}\n" for line in (*self._gap, *lines)))
             self._gap = [] if written else [_GAP]
 
-    def redraw(self, region: Sequence[Line], *, above: Sequence[str] = ()) -> None:
+    def redraw(self, region: Sequence[Text], *, above: Sequence[str] = ()) -> None:
         """Replace the region, in one write; the lines ``above`` it stay for good."""
         columns = self.size()[0] + 1
         # A terminal that was made narrower has folded the old lines.
@@ -60,9 +89,9 @@ class Terminal:
         parts = [f"\r\x1b[{rows}A"] if rows else []
         if above := [*self._gap, *above]:
             parts += [_ERASE_FROM_HERE, *(f"{line}\n" for line in above)]
-        parts += [f"{self.text_style.paint(line)}{_ERASE_TO_LINE_END}\n" for line in region]
+        parts += [f"{self.paint(line)}{_ERASE_TO_LINE_END}\n" for line in region]
         if self._write("".join(parts) + _ERASE_BELOW):
-            self._region_widths, self._gap = [line_width(line) for line in region], []
+            self._region_widths, self._gap = [line.cell_len for line in region], []
         elif above:
             self._gap = [_GAP]
 
@@ -84,18 +113,12 @@ class Terminal:
             os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-# A stream that never keeps its writer waiting.
-#
-# Ctrl-S, a pager or a stalled SSH connection stops a terminal for as long as it likes. The
-# supervisor has workers to serve and signals to obey in the meantime.
-
-
-MAX_BYTES = 2**20
-_HURRIED_SECONDS = 0.5
-
-
 class NonBlockingWriter:
-    """Writes to ``stream`` on a thread. Leaving it waits for that, but briefly once ``hurried``."""
+    """Writes to ``stream`` on a thread. Leaving it waits for that, but briefly once ``hurried``.
+
+    Ctrl-S, a pager or a stalled SSH connection stops a terminal for as long as it likes. The
+    supervisor has workers to serve and signals to obey in the meantime.
+    """
 
     def __init__(self, stream: TextIO, *, hurried: Callable[[], bool]) -> None:
         self.encoding = stream.encoding

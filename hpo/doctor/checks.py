@@ -22,6 +22,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from sqlalchemy.engine import URL
 
+from ...observers.formatting import counted
 from ...storage.errors import StorageError
 from ...storage.sql import health, sqlite_files
 from ...storage.sql.advice import MORE_CONNECTIONS
@@ -29,7 +30,6 @@ from ...storage.sql.connection import Database
 from ...storage.sql.schema import CLOSING_SECONDS, inspecting
 from ...storage.sql.sqlite_files import file_system
 from ...storage.sql.url import shown, sqlite_file
-from ..display.styled_text import counted
 from ..errors import UsageError
 from ..gpus import device_name, worker_environment
 from ..runner.process import describe_exit

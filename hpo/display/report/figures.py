@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from optuna.trial import FrozenTrial
 
-from .study_data import StudyData
+from ...analysis.study_results import StudyResults
 
 Trace = dict[str, Any]
 
-BEST, BASELINE, MUTED = "#111827", "#7c3aed", "#9aa5b4"
+MUTED = "#9aa5b4"
 # In the order of drawing: the later lie on top.
 COLOURS = {
     "waiting": "#cbd5e1",
     "pruned": MUTED,
+    "dominated": "#5b6b80",
     "paused": "#d9a514",
     "infeasible": "#a9825a",
     "diverged": "#ea7a1c",
@@ -31,6 +32,9 @@ COLOURS = {
     "running": "#38bdf8",
     "plateau": "#0d9488",
     "finished": "#2563eb",
+    "Pareto front": "#2563eb",
+    "baseline": "#7c3aed",
+    "best": "#111827",
 }
 # Plotly reads tags and entities in any label, %{...} in some, and $...$ as mathematics.
 _SPECIAL = re.compile(r"[&<>%$]")
@@ -89,6 +93,9 @@ def value_axis(
     """With a note, if it leaves out values so bad that they would flatten all the others."""
     if not values:
         return axis(title), []
+    if min(values) == max(values):  # Plotly would add 1 on each side, however small the value.
+        margin = 0.02 * abs(values[0]) or 0.1
+        return axis(title, range=[values[0] - margin, values[0] + margin]), []
     sign = -1 if maximize else 1
     losses = sign * np.array(values)
     is_log = not maximize and 0 < 100 * losses.min() < np.quantile(losses, 0.9)
@@ -108,27 +115,18 @@ def value_axis(
     return axis(title, **options), [f"{note} beyond the axis. Double-click a plot to see all."]
 
 
-def time_unit(longest_seconds: float) -> tuple[str, float]:
-    """Its name, and its length in seconds."""
-    if longest_seconds < 180:
-        return "seconds", 1
-    return ("minutes", 60) if longest_seconds < 3 * 3600 else ("hours", 3600)
-
-
 def short(value: float, digits: int = 7) -> float:
     """Fewer digits keep the file small."""
     return float(f"{value:.{digits}g}")
 
 
 def thinned(
-    study: StudyData, trials: Sequence[FrozenTrial], most: int, what: str
+    study: StudyResults, trials: Sequence[FrozenTrial], most: int, what: str
 ) -> tuple[list[FrozenTrial], list[str]]:
     """At most about so many, with a note if some were left out."""
     if len(trials) <= most:
         return list(trials), []
-    sign = -1 if study.maximize[0] else 1
-    ranked = sorted((t for t in trials if t.values), key=lambda trial: sign * trial.values[0])
-    firsts = [*study.best[:1], *filter(None, [study.baseline]), *ranked[: most // 20]]
+    firsts = [*filter(None, [study.baseline]), *study.ranked[: most // 20]]
     # A seeded draw, since every tenth trial, say, could be the work of one worker.
     drawn = np.random.default_rng(0).permutation(len(trials))[: most - most // 20]
     numbers = {trial.number for trial in firsts} | {trials[index].number for index in drawn}
@@ -137,7 +135,7 @@ def thinned(
     return kept, [f"{note}: the best ones, and a random sample of the others."]
 
 
-def by_outcome(study: StudyData, trials: Iterable[FrozenTrial]) -> dict[str, list[FrozenTrial]]:
+def by_outcome(study: StudyResults, trials: Iterable[FrozenTrial]) -> dict[str, list[FrozenTrial]]:
     groups = defaultdict(list)
     for trial in trials:
         groups[study.outcomes[trial.number]].append(trial)
@@ -161,17 +159,21 @@ def markers(name: str, points: Sequence[tuple[int, float, float]], **marker: Any
     }
 
 
+def line(name: str, x: Sequence[float | None], y: Sequence[float | None], **style: Any) -> Trace:
+    """``None`` leaves a gap."""
+    return {"type": "scatter", "mode": "lines", "name": label(name), "x": x, "y": y, "line": style}
+
+
 def marker_size(count: int) -> int:
     return 8 if count <= 100 else 6 if count <= 500 else 4
 
 
-def highlights(study: StudyData, points: Mapping[int, tuple[float, float]]) -> list[Trace]:
+def highlights(study: StudyResults, points: Mapping[int, tuple[float, float]]) -> list[Trace]:
     """Marks the baseline and the best trial, if they are among the points."""
-    best = study.best[0] if study.best and study.has_one_objective else None
-    styles = (("baseline", study.baseline, BASELINE, "diamond"), ("best", best, BEST, "star"))
+    styles = (("baseline", study.baseline, "diamond"), ("best", study.winner, "star"))
     large = {"size": 13, "opacity": 1, "line": {"color": "white", "width": 1}}
     return [
-        markers(name, [(trial.number, *points[trial.number])], color=colour, symbol=symbol, **large)
-        for name, trial, colour, symbol in styles
+        markers(name, [(trial.number, *points[trial.number])], symbol=symbol, **large)
+        for name, trial, symbol in styles
         if trial is not None and trial.number in points
     ]

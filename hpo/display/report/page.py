@@ -5,7 +5,10 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import math
 import re
+import shlex
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.resources import files
@@ -13,23 +16,67 @@ from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
+from optuna.trial import FrozenTrial, TrialState
 from plotly.offline import get_plotlyjs
 
-from ....observers.formatting import counted, duration
-from .answer import setting_text, value_text, worker_seconds
-from .figures import BASELINE, BEST, Figure, colour_of
-from .progress_plots import comparison_figures, study_colour
-from .sections import sections_of
-from .study_data import StudyData
-from .tables import hover_text
+from ....observers.formatting import counted, duration, param_text
+from ....storage import attrs
+from ...analysis.advice import TRIALS_FOR_TREND, advise
+from ...analysis.study_results import StudyResults
+from .. import confirmation, summary
+from . import time_plots, value_plots
+from .figures import Figure, colour_of, label, short
 
+_MOST_CELLS = 400_000  # Of parameters, in the table of trials.
+_MOST_TEXT = 2_000_000  # Characters, over all the different texts in that table.
+_MOST_IN_HOVER = 8
 _CODE = re.compile(r"`trialyard [a-z]+`|(?<= )--(?:seeds|trials)\b")
+
+
+def render(studies: Sequence[StudyResults]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_resource),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        value=lambda value, digits=6: "–" if value is None else f"{value:.{digits}g}",
+        # Unlike a missing value, the choice None is spelt out.
+        setting=lambda value: f"{value:.6g}" if isinstance(value, float) else str(value),
+        counted=counted,
+        duration=duration,
+        quoted=shlex.quote,
+        script_json=_script_json,
+        with_code=_with_code,
+    )
+    environment.globals.update(
+        attrs=attrs,
+        colour_of=colour_of,
+        confirmation=confirmation,
+        plots=_PlotData(studies),
+        summary=summary,
+        time_plots=time_plots,
+        value_plots=value_plots,
+    )
+    scripts = [get_plotlyjs(), _resource("report.js")]
+    return environment.get_template("report.html").render(
+        studies=studies,
+        answers=list(map(_answer, studies)),
+        tables=list(map(_trial_table, studies)),
+        goals_differ=len({(tuple(s.metrics), tuple(s.maximize)) for s in studies}) > 1,
+        made=datetime.now().astimezone().strftime("%Y-%m-%d at %H:%M %Z"),
+        styles=_resource("report.css"),
+        scripts=scripts,
+        script_hashes=list(map(_hash, scripts)),
+    )
 
 
 class _PlotData:
     """Gathers the figures as the template places them, with a description of each drawn trial."""
 
-    def __init__(self, studies: Sequence[StudyData]) -> None:
+    def __init__(self, studies: Sequence[StudyResults]) -> None:
         self._studies = studies
         self._trials = [{trial.number: trial for trial in study.trials} for study in studies]
         self.figures: list[dict[str, Any]] = []
@@ -41,43 +88,107 @@ class _PlotData:
             numbers = {number for trace in figure.traces for number in trace.get("customdata", ())}
             for number in sorted(numbers - self.hovers[study].keys()):
                 trial = self._trials[study][number]
-                self.hovers[study][number] = hover_text(self._studies[study], trial)
+                self.hovers[study][number] = _hover_text(self._studies[study], trial)
         self.figures.append({"traces": figure.traces, "layout": figure.layout, "study": study})
         return len(self.figures) - 1
 
 
-def render(studies: Sequence[StudyData]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_resource),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        value=value_text,
-        setting=setting_text,
-        counted=counted,
-        duration=duration,
-        script_json=_script_json,
-        with_code=_with_code,
-    )
-    environment.globals.update(
-        plots=_PlotData(studies),
-        colour_of=lambda name: {"best": BEST, "baseline": BASELINE}.get(name) or colour_of(name),
-        study_colour=study_colour,
-        worker_seconds=worker_seconds,
-    )
-    scripts = [get_plotlyjs(), _resource("plots.js"), _resource("table.js")]
-    return environment.get_template("report.html").render(
-        parts=[sections_of(study) for study in studies],
-        comparison=comparison_figures(studies) if len(studies) > 1 else [],
-        goals_differ=len({(tuple(s.metrics), tuple(s.maximize)) for s in studies}) > 1,
-        made=datetime.now().astimezone().strftime("%Y-%m-%d at %H:%M %Z"),
-        styles=_resource("report.css"),
-        scripts=scripts,
-        script_hashes=list(map(_hash, scripts)),
-    )
+def _answer(study: StudyResults) -> dict[str, Any]:
+    """For what the report leads with: how sure the best setting is, and what to do next."""
+    outcomes, advice = Counter(study.outcomes.values()), advise(study)
+    candidates = study.confirmation.candidates if study.confirmation else []
+    own = next((c for c in candidates if study.winner and c.number == study.winner.number), None)
+    if own and not own.tied:
+        advice.insert(
+            0,
+            f"Use the setting of trial {candidates[0].number}: on fresh seeds it did clearly "
+            f"better than trial {own.number}.",
+        )
+    if not study.best and any(trial.state is TrialState.FAIL for trial in study.trials):
+        advice.insert(0, "Look at the failures below. After a fix, `trialyard retry` reruns them.")
+    unended = [name for name in ("running", "paused", "waiting") if outcomes[name]]
+    return {
+        "outcomes": outcomes.most_common(),
+        "unended": ", ".join(f"{outcomes[name]:,} {name}" for name in unended),
+        "confirmed_winner": own,
+        "advice": advice,
+        "is_too_small": len(study.importance[0].best_first) < TRIALS_FOR_TREND,
+    }
+
+
+def _trial_table(study: StudyResults) -> dict[str, Any]:
+    """For the page's script. A cell is a number, ``None``, or a list of one index into ``texts``.
+
+    The parameters that mattered come first, and the rows start in the order of merit.
+    """
+    first = (effect.name for importance in study.importance for effect in importance.effects)
+    names = list(dict.fromkeys([*first, *study.parameters]))
+    shown = names[: max(_MOST_CELLS // max(len(study.trials), 1), 1)]
+    by_merit = dict.fromkeys(trial.number for trial in (*study.best, *study.ranked))
+    places = {number: place for place, number in enumerate(by_merit)}
+    on_front = {trial.number for trial in study.best if not study.has_one_objective}
+    texts: dict[str, int] = {}
+
+    def cell(value: Any) -> Any:
+        if value is None or (type(value) is int and abs(value) < 2**53):
+            return value
+        if isinstance(value, float) and math.isfinite(value):
+            return short(value, 6)
+        return [texts.setdefault(str(value), len(texts))]
+
+    def merit(trial: FrozenTrial) -> tuple[float, float]:
+        score, sign = study.score(trial), -1 if study.maximize[0] else 1
+        return places.get(trial.number, math.inf), math.inf if score is None else sign * score
+
+    rows = []
+    for trial in sorted(study.trials, key=merit):
+        status, seconds = study.statuses[trial.number], study.seconds(trial)
+        folds = trial.user_attrs.get(attrs.FOLDS)
+        row = [
+            trial.number,
+            "Pareto front" if trial.number in on_front else study.outcomes[trial.number],
+            *_shown_values(study, trial),
+            *(
+                "None" if trial.params.get(name, 0) is None else trial.params.get(name)
+                for name in shown
+            ),
+            *(folds and f"{len(study.fold_values(trial))}/{folds}", study.epochs(trial)),
+            *(seconds and short(seconds, 3), status.worker, status.reason),
+        ]
+        rows.append(list(map(cell, row)))
+    meaning = value_plots.score_meaning(study)
+    notes = [f"The best trials come first. One that was not completed shows {meaning}."]
+    if len(shown) < len(names):
+        notes.append(f"This shows {len(shown):,} of the {len(names):,} parameters.")
+    longest = max(_MOST_TEXT // max(len(texts), 1), 40)
+    if is_cut := sum(map(len, texts)) > _MOST_TEXT:
+        notes.append(f"To keep the file small, texts are cut to {longest} characters.")
+    last = ("Folds", "Epochs", "Seconds", "Worker", "Reason")
+    return {
+        "columns": ["Trial", "Outcome", *study.metrics, *shown, *last],
+        "rows": rows,
+        "texts": [text[:longest] if is_cut else text for text in texts],
+        "notes": notes,
+    }
+
+
+def _shown_values(study: StudyResults, trial: FrozenTrial) -> Sequence[float | None]:
+    if trial.state is TrialState.COMPLETE:
+        return list(trial.values)
+    return [study.score(trial, objective) for objective in range(len(study.metrics))]
+
+
+def _hover_text(study: StudyResults, trial: FrozenTrial) -> str:
+    """In plotly's markup."""
+    values = zip(study.metrics, _shown_values(study, trial), strict=True)
+    params = list(trial.params.items())
+    lines = [
+        f"<b>Trial {trial.number}</b>, {label(study.outcomes[trial.number])}",
+        *(f"<b>{label(name, 24)}: {value:.6g}</b>" for name, value in values if value is not None),
+        *(f"{label(n, 24)}: {label(param_text(v), 24)}" for n, v in params[:_MOST_IN_HOVER]),
+        *(["…"] if len(params) > _MOST_IN_HOVER else []),
+    ]
+    return "<br>".join(lines)
 
 
 def _resource(name: str) -> str:

@@ -1,3 +1,4 @@
+import copy
 import math
 from datetime import datetime, timedelta
 
@@ -8,8 +9,9 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo.analysis.advice import advise
-from trialyard.hpo.analysis.importance import effects, why_no_effects
+from trialyard.hpo.analysis.importance import Importance
 from trialyard.hpo.analysis.statistics import chance_of_overlap
+from trialyard.hpo.analysis.study_results import StudyResults
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import attrs
 
@@ -28,7 +30,8 @@ def searched(objective, trials=40, sampler=optuna.samplers.RandomSampler, seed=0
 
 
 def said(trials, phrase, maximize=False):
-    return " ".join(text for text in advise(trials, [maximize]) if phrase in text)
+    study = StudyResults(trials=numbered(list(map(copy.copy, trials))), maximize=[maximize])
+    return " ".join(text for text in advise(study) if phrase in text)
 
 
 def along(name, space, loss, **options):
@@ -202,7 +205,8 @@ def test_diverged_trials_have_their_region_also_among_several_objectives():
         return create_trial(params={"lr": lr}, distributions={"lr": LR}, **fields)
 
     rates = np.random.default_rng(0).permutation(np.geomspace(1e-5, 1e-2, 30))
-    (text,) = advise([trial(float(lr)) for lr in rates], [False, False])
+    trials = numbered([trial(float(lr)) for lr in rates])
+    (text,) = advise(StudyResults(trials=trials, maximize=[False, False]))
     assert "7 of the 7 trials with lr of 0.0024 or more diverged" in text
 
 
@@ -266,9 +270,9 @@ def in_step(slope):
 
 def test_parameters_that_were_varied_in_step_are_not_cleared():
     assert said(in_step(-1), BOUND).count("in step with other parameters") == 2
-    assert "matter together" in why_no_effects(in_step(-1), objective=0, maximize=False)
+    assert "matter together" in Importance(in_step(-1), 0, False).why_no_effects()
     assert not said(in_step(0), BOUND)
-    assert "stands out" in why_no_effects(in_step(0), objective=0, maximize=False)
+    assert "stands out" in Importance(in_step(0), 0, False).why_no_effects()
 
 
 def test_values_near_1_keep_their_digits_and_1_is_a_natural_bound_on_a_log_scale_too():
@@ -286,5 +290,5 @@ def test_what_the_best_trials_had_leaves_out_those_that_break_a_constraint():
     trials = along("width", IntDistribution(10, 100), lambda value: -value)
     for trial in trials:
         trial.system_attrs["constraints"] = [trial.params["width"] - 40]
-    (effect,) = effects(trials, objective=0, maximize=False)
+    (effect,) = Importance(trials, 0, False).effects
     assert int(effect.among_best.split()[-1]) <= 40

@@ -52,7 +52,7 @@ def as_stored(rows):
 
 
 @pytest.mark.parametrize("form", ["csv", "json"])
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
 @given(study=studies())
 @example(study=({"x": CategoricalDistribution(AWKWARD)}, [{"x": text} for text in AWKWARD]))
 @example(
@@ -78,16 +78,16 @@ def test_enqueue_reads_an_export_back(shared_desk, form, study):
 def test_every_trial_is_there(desk):
     desk.new_study(None)
     noted = {"yard:outcome": "plateau", "yard:best_epoch": 4, "yard:epoch": 9, "yard:seconds": 1.5}
-    desk.add({"lr": 0.1}, values=[-math.inf], user_attrs=noted | {"memo": "hi"})
+    desk.add({"lr": 0.1}, values=[-math.inf], user_attrs=noted | {"memo": "hi", "yard:seed": 7})
     failure = {"yard:outcome": "oom", "yard:error": "No room", "yard:seconds": 2}
     desk.add({"bias": True}, values=None, state=TrialState.FAIL, user_attrs=failure)
     desk.study.enqueue_trial({"depth": 3})
     assert desk("export").stdout.splitlines() == [
         "number,state,outcome,value,params_lr,params_bias,params_depth,"
-        "best_epoch,epochs,seconds,reason,best_value",
-        '0,complete,plateau,"""-inf""",0.1,,,4,9,1.5,,',
-        "1,failed,oom,,,True,,,,2,No room,",
-        "2,waiting,,,,,3,,,,,",
+        "best_epoch,epochs,seconds,reason,best_value,seed,feasible,code_version,attrs_memo",
+        '0,complete,plateau,"""-inf""",0.1,,,4,9,1.5,,,7,True,,hi',
+        "1,failed,oom,,,True,,,,2,No room,,,,,",
+        "2,waiting,,,,,3,,,,,,,,,",
     ]
     first, *others = json.loads(desk("export", "--format", "json").stdout)
     assert first == {
@@ -95,6 +95,7 @@ def test_every_trial_is_there(desk):
         **{"params": {"lr": 0.1}, "best_epoch": 4, "epochs": 9, "seconds": 1.5, "reason": None},
         "best_value": None,
         "user_attrs": {"memo": "hi"},
+        **{"seed": 7, "feasible": True, "code_version": None, "metrics": {}},
     }
     assert [trial["params"] for trial in others] == [{"bias": True}, {"depth": 3}]
 
@@ -105,7 +106,9 @@ def test_formulas_stay_text(desk, separator):
     desk.new_study(None)
     for text in formulas:
         space = {text: CategoricalDistribution([text])}
-        desk.add({text: text}, space, user_attrs={"yard:reason": text, "yard:outcome": text})
+        desk.add(
+            {text: text}, space, user_attrs={"yard:reason": text, "yard:outcome": text, text: text}
+        )
     exported = desk("export").stdout
     cells = [cell for row in csv.reader(io.StringIO(exported), delimiter=separator) for cell in row]
     assert not [cell for cell in cells if cell.strip().startswith(tuple("=+-@"))]

@@ -134,13 +134,22 @@ def test_an_outage_is_told_once_and_so_is_its_end(terminal, progress):
     assert ("trying again: timed out" in text) == (terminal and progress)
 
 
-def test_without_progress_only_notes_and_output_are_printed():
+@pytest.mark.parametrize(("progress", "echoed"), [(True, "[W:  3] 100%|##\n"), (False, "")])
+def test_without_progress_only_our_own_notes_are_printed(progress, echoed):
     screen = Screen(terminal=True)
-    with screen.open(progress=False) as display:
-        display.update(study())
+    with screen.open(progress=progress) as display:
         display.say("two\nlines\n")
         display.output(3, "\r 10%|#\r\x1b[32m100%\x1b[0m|##\x1b[A\r")
-    assert screen.take() == "two\nlines\n[W:  3] 100%|##\n"
+        if not progress:
+            display.update(study())
+    assert screen.take() == f"two\nlines\n{echoed}"
+
+
+def test_a_logs_line_names_the_fold():
+    log = Screen(terminal=False)
+    with log.open() as display:
+        display.update(study([busy(0, fold=2, folds=5)]))
+    assert "Trial 21 Fold 2/5 Epoch [  3/ 30]" in log.take()
 
 
 @pytest.mark.parametrize("terminal", [True, False])

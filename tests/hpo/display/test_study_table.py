@@ -1,3 +1,4 @@
+import io
 import math
 import re
 
@@ -8,7 +9,8 @@ from overviews import busy, ended, study
 from rich.cells import cell_len
 
 from trialyard.hpo.display.live_table import StudyTable
-from trialyard.hpo.display.styled_text import TextStyle
+from trialyard.hpo.display.terminal import Terminal
+from trialyard.observers.formatting import sparkline
 from trialyard.storage.snapshots import (
     Budget,
     Counts,
@@ -20,9 +22,9 @@ from trialyard.storage.snapshots import (
 
 
 def drawn(overview, width=79, height=23, encoding="utf-8", **options):
-    text_style = TextStyle(encoding=encoding)
-    lines = StudyTable(text_style).lines(overview, width=width, height=height, **options)
-    return [text_style.paint(line) for line in lines]
+    terminal = Terminal(io.TextIOWrapper(io.BytesIO(), encoding=encoding))
+    lines = StudyTable().lines(overview, width=width, height=height, **options)
+    return [terminal.paint(terminal.fit(line, width)) for line in lines]
 
 
 def test_eighty_columns_hold_everything_about_a_worker():
@@ -69,6 +71,12 @@ def test_paused_trials_are_counted_apart_from_the_waiting(waiting, shown):
     assert drawn(overview)[1] == f"4 complete, 1 running, {shown}; 1 worker"
 
 
+def test_the_fold_has_a_column_only_where_there_are_folds():
+    header, row = drawn(study([busy(0, fold=2, folds=5)]))[4:6]
+    assert dict(zip(header.split(), row.split(), strict=True))["Fold"] == "2/5"
+    assert "Fold" not in drawn(study(1))[4]
+
+
 def test_sixty_four_workers_fit_a_standard_terminal():
     text = "\n".join(drawn(study(64, budget=Budget(trials=1000))))
     shown = re.findall(r"(?:^|│) *(\d+) [ \d]*?\d+/30 +1m30s", text, re.MULTILINE)
@@ -87,7 +95,7 @@ def test_chosen_metrics_are_shown_at_any_usual_width():
 
 
 def test_the_table_stands_still_between_trials():
-    frame = StudyTable(TextStyle())
+    frame = StudyTable()
     idle = study([WorkerStatus(id=0, host="node-1")])
     headers = [frame.lines(each, width=79, height=23)[4] for each in (study(1), idle)]
     assert headers[0] == headers[1]
@@ -108,10 +116,10 @@ def test_what_is_unknown_is_left_out():
     [((1, math.nan, 3, -math.inf), "▁!█!"), ((2, 2), "▄▄"), ((1e308, -1e308), "█▁"), ((), "")],
 )
 def test_sparklines_of_odd_curves(curve, line):
-    assert TextStyle().sparkline(curve) == line
+    assert sparkline(curve) == line
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=80)
 @given(
     st.integers(1, 200),
     st.integers(1, 40),

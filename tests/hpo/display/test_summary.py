@@ -6,9 +6,9 @@ import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState, create_trial
+from rich.cells import cell_len
 
-from trialyard.hpo.analysis.importance import effects
-from trialyard.hpo.display.styled_text import width_of
+from trialyard.hpo.analysis.importance import Importance
 from trialyard.hpo.display.summary import summarize
 from trialyard.storage import attrs
 
@@ -60,9 +60,6 @@ def test_a_small_studys_summary():
         "  Trial  Value  Parameters",
         r"  1      0.75   lr=0.0123 act=\x1b[1m",
         "  0      0.5    lr=0.1",
-        "",
-        "No parameter importance is shown: that takes 12 trials with a result, and this",
-        "  study has 2.",
     ]
 
 
@@ -101,7 +98,7 @@ def test_pruned_trials_and_conditional_parameters_take_part():
         params = {"optimizer": "sgd", "momentum": momentum} if idle < 0.6 else {"optimizer": "adam"}
         curve = {1: math.nan if idle > 0.95 else params.get("momentum", 0.5)}
         trials.append(trial(state=TrialState.PRUNED, params=params, intermediate_values=curve))
-    assert effects(trials, objective=0, maximize=True)[0].name == "momentum"
+    assert Importance(trials, 0, True).effects[0].name == "momentum"
 
 
 def test_noise_seldom_names_a_parameter():
@@ -110,7 +107,7 @@ def test_noise_seldom_names_a_parameter():
         return [trial(row[0], params=dict(zip("abcd", row[1:], strict=True))) for row in draws]
 
     studies = (noise(np.random.default_rng(seed)) for seed in range(100))
-    assert sum(bool(effects(trials, objective=0, maximize=False)) for trials in studies) <= 10
+    assert sum(bool(Importance(trials, 0, False).effects) for trials in studies) <= 10
 
 
 @pytest.mark.parametrize(
@@ -123,13 +120,16 @@ def test_noise_seldom_names_a_parameter():
         (41, lambda random: random.random(), "41 parameters, and at most 40"),
     ],
 )
-def test_the_summary_says_why_it_shows_no_importance(parameters, value, why):
+def test_without_importance_the_summary_is_silent_and_the_report_has_a_reason(
+    parameters, value, why
+):
     random = np.random.default_rng(0)
     trials = [
         trial(value(random), params={f"p{i}": random.random() for i in range(parameters)})
         for _ in range(20)
     ]
-    assert why in " ".join(summarize(study_of(trials)).split())
+    assert why in Importance(trials, 0, False).why_no_effects()
+    assert "importance" not in (text := summarize(study_of(trials))) and "mattered" not in text
 
 
 @pytest.mark.parametrize("length", [1, 13, 45, 66, 73, 78, 170])
@@ -142,6 +142,6 @@ def test_no_line_passes_80_columns_or_breaks_a_number(length):
         trial(state=TrialState.FAIL, user_attrs={attrs.ERROR: reason}),
     ]
     lines = summarize(study_of(trials, study_name=name)).splitlines()
-    assert max(map(width_of, lines)) <= 80
+    assert max(map(cell_len, lines)) <= 80
     assert sum(len(re.findall(re.escape(number), line)) for line in lines) == 1 + 9 + 40
     assert not any(line.startswith("Warning") for line in lines)

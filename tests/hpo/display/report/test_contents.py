@@ -4,7 +4,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from trialyard.hpo.display.report import curve_plot, parameter_plots, timeline_plot
+from trialyard.hpo.display.report import time_plots, value_plots
 from trialyard.storage import attrs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -72,19 +72,51 @@ def test_the_best_value_is_charged_for_all_work_before_it(report):
     assert "1 value, in trial 0" in page.text and "1 infeasible" in page.text
 
 
-def test_a_paused_trial_is_not_drawn_over_its_workers_other_trials(report):
-    resumed = {"system_attrs": {attrs.PAUSED_AT: 1}}
+def test_a_paused_trial_has_a_bar_for_each_attempt_in_the_one_timeline(report):
+    resumed = {attrs.PAUSED_AT: 1, attrs.ATTEMPTS: [[0, 0, 2], [1, 42, 50]]}
     trials = [
-        report.trial(1.0, span=(0, 50), noted={"worker": 0, "seconds": 10}, **resumed),
+        report.trial(1.0, span=(0, 50), noted={"worker": 1, "seconds": 10}, system_attrs=resumed),
         report.trial(2.0, span=(2, 42), noted={"worker": 0, "seconds": 40}),
-        report.trial(2.0, span=(50, 150), noted={"worker": 0, "seconds": 20}),  # Interrupted.
+        # It was interrupted, and did not note when.
+        report.trial(2.0, span=(50, 150), noted={"worker": 0, "seconds": 20}),
     ]
     report.add("demo", trials)
-    plots = report().titled
-    whole = trace(plots["Trials that ran without a break"], "finished")
-    assert (whole["customdata"], whole["base"], whole["x"]) == ([1], [2], [40])
-    apart = trace(plots["Trials that were paused or interrupted"], "finished")
-    assert (apart["customdata"], apart["x"]) == ([0, 2], [10, 20])
+    (timeline,) = (each for each in report().figures if each["traces"][0]["type"] == "bar")
+    bars = zip(*map(trace(timeline, "finished").get, ("y", "customdata", "base", "x")), strict=True)
+    assert list(bars) == [(0, 0, 0, 2), (0, 1, 2, 40), (1, 0, 42, 8), (2, 2, 50, 20)]
+    assert timeline["layout"]["yaxis"]["ticktext"] == ["worker 0", "worker 1", ""]
+
+
+def test_a_flat_best_value_has_an_axis_close_around_it(report):
+    report.add("demo", [report.trial(0.98), report.trial(0.99)])
+    low, high = report().titled["Lowest value against trials spent"]["layout"]["yaxis"]["range"]
+    assert 0.95 < low < 0.98 < high < 1.01
+
+
+def test_the_winners_seed_a_pruned_trials_best_and_an_infinite_value_are_shown(report):
+    pruned = {"state": TrialState.PRUNED, "intermediate_values": {1: 3.0, 2: 2.0, 3: 9.0}}
+    trials = [report.trial(9.0, **pruned), report.trial(1.0, noted={"seed": 4711})]
+    report.add("demo", [*trials, report.trial(math.inf)])
+    page = report()
+    assert "in trial 1, with seed 4711" in page.text
+    assert [(row[0], row[2]) for row in page.tables[0]["rows"]][::2] == [(1, 1), (0, 2)]
+    assert "diverged The objective returned inf. 2" in page.text.partition("Failures by cause")[2]
+
+
+def test_folds_are_shown_and_a_partial_mean_is_never_the_best(report):
+    def trial(value, folds, **fields):
+        return report.trial(value, noted={"folds": 3, "fold_values": folds}, **fields)
+
+    report.add(
+        "demo", [trial(2.0, [1.0, 2.0, 3.0]), trial(None, [0.5, 1], state=TrialState.PRUNED)]
+    )
+    page = report()
+    assert "2 value, in trial 0 That is the mean of 3 folds: 1, 2, 3." in page.text
+    (figure,) = (f for f in page.figures if f["layout"]["xaxis"]["title"]["text"] == "Fold")
+    assert trace(figure, "pruned (1)")["y"] == [0.5, 1, None]
+    table = page.tables[0]
+    folds = [table["texts"][row[table["columns"].index("Folds")][0]] for row in table["rows"]]
+    assert folds == ["3/3", "2/3"] and table["rows"][1][2] == 0.75
 
 
 def test_several_objectives_show_their_front(report):
@@ -94,12 +126,14 @@ def test_several_objectives_show_their_front(report):
         report.trial(params={"layers": 1}, values=each, system_attrs=noted)
         for each, noted in zip(values, broken, strict=True)
     ]
+    trials.append(report.trial(state=TrialState.PRUNED, noted={"objective_0": 4, "best": 0.5}))
     report.add("demo", trials, ["cost", "acc"], directions=["minimize", "maximize"])
     page = report()
     assert "2 trials on the Pareto front" in page.text and "confirm" not in page.text
     figure = page.titled["acc (higher is better) against cost (lower is better)"]
     drawn = {each["name"]: each["customdata"] for each in figure["traces"]}
-    assert drawn == {"Pareto front": [0, 1], "dominated": [2], "infeasible": [3]}
+    assert drawn == {"Pareto front": [0, 1], "dominated": [2], "infeasible": [3], "pruned": [4]}
+    assert (trace(figure, "pruned")["x"], trace(figure, "pruned")["y"]) == ([4], [0.5])
 
 
 @pytest.mark.parametrize(
@@ -159,10 +193,10 @@ def test_studies_are_ranked_only_if_their_goals_agree(report):
 def test_whatever_is_thinned_is_said_and_the_best_stays(report, monkeypatch):
     report.add("demo", report.varied(240))
     assert "To stay quick" not in report().text
-    monkeypatch.setattr(curve_plot, "_MOST_CURVES", 40)
-    monkeypatch.setattr(curve_plot, "_MOST_POINTS", 200)
-    monkeypatch.setattr(parameter_plots, "_MOST_POINTS", 40)
-    monkeypatch.setattr(timeline_plot, "_MOST_BARS", 40)
+    monkeypatch.setattr(value_plots, "_MOST_TRIALS", 40)
+    monkeypatch.setattr(value_plots, "_MOST_POINTS", 200)
+    monkeypatch.setattr(value_plots, "_MOST_MARKERS", 40)
+    monkeypatch.setattr(time_plots, "_MOST_BARS", 40)
     page = report()
     for phrase in ("curves: the best", "evenly spaced", "of 240 trials: the best", "share a bar"):
         assert phrase in page.text

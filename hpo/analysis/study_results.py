@@ -1,0 +1,214 @@
+"""One reading of a study's trials, which the summary, the advice and the report all go by."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+import optuna
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage import attrs
+from ...storage.attrs import Outcome
+from ...storage.optuna_private import is_feasible, storage_of, study_id_of
+from ...storage.overview import pareto_front, trial_status
+from ...storage.snapshots import TrialStatus
+from .confirmation import Confirmation
+from .importance import Importance, was_left_paused
+
+INFEASIBLE = "infeasible"
+_LARGEST = 1e300  # Beyond it, the difference of two values overflows.
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+
+
+class Failure(NamedTuple):
+    """The trials that failed or diverged for one cause."""
+
+    outcome: str
+    message: str
+    """The latest trial's. The others may differ from it in their numbers."""
+    numbers: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyResults:
+    """It serves the studies of stock Optuna too, which have none of our attributes."""
+
+    name: str = ""
+    trials: Sequence[FrozenTrial]
+    maximize: Sequence[bool]
+    """For each objective."""
+    system_attrs: Mapping[str, Any] = field(default_factory=dict)
+    confirmation: Confirmation | None = None
+
+    @classmethod
+    def of(cls, study: optuna.Study) -> Self:
+        return cls(
+            name=study.study_name,
+            trials=study.get_trials(deepcopy=False),
+            maximize=[direction is StudyDirection.MAXIMIZE for direction in study.directions],
+            system_attrs=storage_of(study).get_study_system_attrs(study_id_of(study)),
+        )
+
+    @property
+    def has_one_objective(self) -> bool:
+        return len(self.maximize) == 1
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether a runner has joined it, or only stock Optuna."""
+        return attrs.SETTINGS in self.system_attrs
+
+    @cached_property
+    def has_folds(self) -> bool:
+        return any(attrs.FOLDS in trial.user_attrs for trial in self.trials)
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """Each objective's name."""
+        names, count = self.system_attrs.get(attrs.METRIC_NAMES) or (), len(self.maximize)
+        if len(names) == count:
+            return list(map(str, names))
+        return ["value"] if count == 1 else [f"objective {index}" for index in range(count)]
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return list(dict.fromkeys(name for trial in self.trials for name in trial.params))
+
+    @cached_property
+    def statuses(self) -> dict[int, TrialStatus]:
+        return {trial.number: trial_status(trial) for trial in self.trials}
+
+    @cached_property
+    def outcomes(self) -> dict[int, str]:
+        """One word for each trial, also for one that runs, waits, or breaks a constraint."""
+        return {
+            trial.number: INFEASIBLE
+            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial)
+            else self.statuses[trial.number].outcome or self.statuses[trial.number].state
+            for trial in self.trials
+        }
+
+    @cached_property
+    def ranked(self) -> list[FrozenTrial]:
+        """The complete trials that meet their constraints, by each objective in turn."""
+        complete = (trial for trial in self.trials if trial.state is TrialState.COMPLETE)
+        return sorted(filter(is_feasible, complete), key=self.losses)
+
+    @cached_property
+    def best(self) -> list[FrozenTrial]:
+        """The best trial or the Pareto front. It is empty until a feasible trial is complete."""
+        if self.has_one_objective:
+            return self.ranked[:1]
+        losses = dict(enumerate(map(self.losses, self.ranked)))
+        return [self.ranked[place] for place in pareto_front(list(losses), losses)]
+
+    @property
+    def winner(self) -> FrozenTrial | None:
+        """The best trial, where there is one objective."""
+        return self.best[0] if self.best and self.has_one_objective else None
+
+    @cached_property
+    def baseline(self) -> FrozenTrial | None:
+        """The latest trial of ``--baseline`` to have ended, with or without a value."""
+        ended = (trial for trial in reversed(self.trials) if trial.state.is_finished())
+        return next((trial for trial in ended if trial.user_attrs.get(attrs.BASELINE)), None)
+
+    @cached_property
+    def importance(self) -> list[Importance]:
+        """For each objective."""
+        return [Importance(self.trials, *objective) for objective in enumerate(self.maximize)]
+
+    @cached_property
+    def in_order_of_work(self) -> list[FrozenTrial]:
+        """By when each stopped training, which is not the order of their numbers."""
+
+        def stopped(trial: FrozenTrial) -> datetime:
+            if trial.datetime_start and was_left_paused(trial):
+                seconds = trial.user_attrs.get(attrs.SECONDS, 0)
+                return trial.datetime_start + timedelta(seconds=seconds)
+            return trial.datetime_complete or datetime.max
+
+        return sorted(self.trials, key=lambda trial: (stopped(trial), trial.number))
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """The commonest cause first. Messages that differ only in their numbers are one cause."""
+        groups = defaultdict(list)
+        for trial in self.trials:
+            if kind := self.failure_kind(trial):
+                message = self.statuses[trial.number].reason or "No reason was stored."
+                if trial.state is TrialState.COMPLETE and not all(map(math.isfinite, trial.values)):
+                    message = f"The objective returned {', '.join(map(str, trial.values))}."
+                groups[kind, _NUMBER.sub("0", message)].append((trial.number, message))
+        return [
+            Failure(kind, group[-1][1], [number for number, _ in group])
+            for (kind, _), group in sorted(groups.items(), key=lambda pair: -len(pair[1]))
+        ]
+
+    @property
+    def worker_seconds(self) -> float:
+        return sum(self.seconds(trial) or 0.0 for trial in self.trials)
+
+    def failure_kind(self, trial: FrozenTrial) -> str:
+        """The outcome of a trial that failed or diverged, and otherwise empty."""
+        outcome = self.statuses[trial.number].outcome
+        if trial.state is TrialState.FAIL or outcome == Outcome.DIVERGED:
+            return outcome
+        # Many objectives return infinity to say that they diverged.
+        is_infinite = trial.state is TrialState.COMPLETE and any(map(math.isinf, trial.values))
+        return str(Outcome.DIVERGED) if is_infinite else ""
+
+    def losses(self, trial: FrozenTrial) -> list[float]:
+        """A complete trial's values, with the signs that make lower better."""
+        return [-v if up else v for v, up in zip(trial.values, self.maximize, strict=True)]
+
+    def score(self, trial: FrozenTrial, objective: int = 0) -> float | None:
+        """A complete trial's value, or the best that another had shown; ``None`` unless finite.
+
+        That is the mean of its finished folds, or else its best report. Of several objectives, it
+        is the value that ``set_objective`` gave, and the one that was not given has the reports.
+        """
+        noted, given = (
+            trial.user_attrs,
+            [f"{attrs.OBJECTIVE}{i}" for i in range(len(self.maximize))],
+        )
+        if trial.state is TrialState.COMPLETE:
+            values = [trial.values[objective]]
+        elif trial.state is TrialState.FAIL:
+            values = []
+        elif given[objective] in noted:
+            values = [noted[given[objective]]]
+        elif sum(key not in noted for key in given) > 1:
+            values = []
+        elif folds := self.fold_values(trial):
+            values = [fmean(folds)] if all(map(is_moderate, folds)) else []
+        else:
+            values = [*trial.intermediate_values.values()] or [noted.get(attrs.BEST, math.nan)]
+        return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
+
+    def fold_values(self, trial: FrozenTrial) -> list[float]:
+        """Of the folds that it has finished, under ``cross_validate``."""
+        return list(map(float, trial.user_attrs.get(attrs.FOLD_VALUES, ())))
+
+    def epochs(self, trial: FrozenTrial) -> int | None:
+        """Over all of its folds."""
+        trained = self.statuses[trial.number].epochs_trained
+        epochs: int | None = trial.user_attrs.get(attrs.TOTAL_EPOCH, trained)
+        return epochs
+
+    def seconds(self, trial: FrozenTrial) -> float | None:
+        return self.statuses[trial.number].seconds
+
+
+def is_moderate(value: float) -> bool:
+    """Finite, and small enough to be subtracted and drawn."""
+    return abs(value) < _LARGEST
