@@ -99,6 +99,8 @@ def main():
             seed=args.seed,
             workers=2,
             outage=server.crashed,
+            lease_seconds=3,
+            outage_seconds=10,
             partition=partition,
             hosts=({}, far),
         )

@@ -4,8 +4,8 @@
 #   1. from a wheel, under Python 3.12, with the oldest versions that pyproject.toml allows;
 #   2. from a git URL (this checkout's HEAD), over the same dependencies.
 #
-# The first also runs the core tests on that oldest set. It needs micromamba, because only
-# conda-forge has a small build of the oldest torch.
+# On that oldest set, the first also resumes and finishes a real study for each way of training that
+# needs no extra. It needs micromamba, because only conda-forge has a small build of the oldest torch.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -13,12 +13,11 @@ trap 'rm -rf "$work"' EXIT
 python=$root/.venv/bin/python
 bin=$work/venv/bin
 stored=tests/release/test_stored_studies.py::test_each_way_of_training_goes_on_from_its_recorded_update
-core_tests=(
-    tests/storage tests/observers tests/trials --ignore tests/trials/integrations
-    tests/hpo/policy tests/hpo/cli tests/hpo/runner tests/hpo/test_gpus.py tests/hpo/script/test_intercept.py
-    tests/release/test_stored_studies.py
-    # These two need extras that are not installed here.
-    --deselect "${stored}[format-2-lightning]" --deselect "${stored}[format-2-transformers]"
+smoke_tests=(
+    "tests/release/test_stored_studies.py::test_a_recorded_study_opens_and_is_finished_from_where_it_stood[format-2]"
+    "${stored}[format-2-fit]" "${stored}[format-2-command]" "${stored}[format-2-ranks]"
+    # Here Optuna's versions differ: its private names, and what it keeps in its tables.
+    tests/storage/test_optuna_private.py tests/storage/test_beside_stock_optuna.py
 )
 
 "$python" - "$root" "$work" <<'PYTHON'
@@ -57,9 +56,9 @@ micromamba create --quiet --yes --prefix "$work/venv" -c conda-forge \
 "$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel"
 run_example
 
-"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout pytest-xdist hypothesis \
+"$bin/pip" install --quiet -c "$work/lowest.txt" "$wheel[postgres,mysql]" pytest pytest-timeout pytest-xdist \
     torchdata setuptools
-(cd "$root" && OMP_NUM_THREADS=1 "$bin/pytest" -q -n 2 -p no:cacheprovider "${core_tests[@]}")
+(cd "$root" && OMP_NUM_THREADS=1 "$bin/pytest" -q -n 2 -p no:cacheprovider "${smoke_tests[@]}")
 
 "$bin/pip" install --quiet --force-reinstall --no-deps "git+file://$root"
 run_example

@@ -17,7 +17,7 @@ from sqlalchemy.engine import URL
 
 from .optuna_private import FrozenStudy
 from .rows import study_rows
-from .rows.trial_cache import StudyCache, as_states
+from .rows.trial_cache import States, StudyCache, as_states
 from .rows.trial_rows import Changes, find_trial, insert_trial, lock_trial, read_trials, write_trial
 from .sql.connection import Database, Session
 from .sql.encoding import store_json
@@ -159,10 +159,13 @@ class Storage(BaseStorage):
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
-        cache, wanted = self._cache(study_id), as_states(states)
-        self._read(lambda session: cache.refresh(session, wanted))
-        trials = cache.trials(wanted)
+        trials = self._trials(study_id, as_states(states))
         return copy.deepcopy(trials) if deepcopy else trials
+
+    def _trials(self, study_id: int, states: States, *, queue: bool = True) -> list[FrozenTrial]:
+        cache = self._cache(study_id)
+        self._read(lambda session: cache.refresh(session, states, queue=queue))
+        return cache.trials(states, queue=queue)
 
     def _read(self, work: Callable[[Session], T]) -> T:
         return self._database.read(work, patience=PATIENCE_SECONDS)

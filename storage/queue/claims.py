@@ -6,119 +6,74 @@ To Optuna a paused trial is waiting, but the queue hands one out only when asked
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import bindparam, exists, func, select
+from sqlalchemy import bindparam, func, select
 
 from .. import attrs
 from ..rows.study_rows import StudyKey, read_budget
 from ..rows.trial_rows import Changes, insert_trial, lock_trial, read_trials, set_state, write_trial
 from ..sql import tables
-from ..sql.connection import Session, Statement
+from ..sql.connection import Row, Session, Statement
 from ..sql.encoding import store_json
 from ..sql.tables import literal, state_is, trials
 from . import leases, runners
 from .leases import Lease, is_held_in_study
 
 _lease, _attr = tables.leases.c, tables.user_attrs.c
-is_paused = (
-    (_lease.study == bindparam("uuid")) & (_lease.number == trials.c.number) & (_lease.paused == 1)
-)
-_ALL = Statement(
-    select(trials.c.number, trials.c.trial_id, _lease.attempt).where(
-        trials.c.study_id == bindparam("study_id"), state_is(TrialState.WAITING), is_paused
-    )
-)
-_MARK = Statement(
-    tables.leases.update()
-    .where(_lease.study == bindparam("uuid"), _lease.number == bindparam("trial"))
-    .values(paused=1)
-)
-_FORGET_OUTCOME = Statement(
-    tables.user_attrs.delete().where(
-        _attr.trial_id == bindparam("trial_id"),
-        _attr.key.in_([literal(attrs.OUTCOME), literal(attrs.REASON)]),
-    )
-)
-
-
-def paused_trials(session: Session, key: StudyKey) -> dict[int, tuple[int, int]]:
-    """By number: the trial's id, and the attempt that paused it."""
-    rows = session.all(_ALL, uuid=key.uuid, study_id=key.study_id)
-    return {number: (trial_id, attempt) for number, trial_id, attempt in rows}
-
-
-def pause(session: Session, lease: Lease, changes: Changes) -> None:
-    """Give the lease back, and leave the trial paused. It does nothing if the lease is lost."""
-    if leases.release(session, lease):
-        write_trial(session, lease.trial_id, changes, leases.database_time(session))
-        session.run(_MARK, uuid=lease.study.uuid, trial=lease.number)
-
-
-def forget_outcome(session: Session, trial_id: int) -> None:
-    """For a trial that goes on."""
-    session.run(_FORGET_OUTCOME, trial_id=trial_id)
-
-
-def prune(session: Session, key: StudyKey, reasons: Mapping[int, str]) -> list[FrozenTrial]:
-    """End those of these trials that are still paused. The study's row must be locked."""
-    waiting, ended = paused_trials(session, key), []
-    for number in sorted(reasons.keys() & waiting.keys()):
-        trial_id = waiting[number][0]
-        if lock_trial(session, trial_id)[0] is not TrialState.WAITING:
-            continue
-        (trial,) = read_trials(session, [trial_id])
-        # As in Optuna, a pruned trial's value is its last report.
-        last = [*trial.intermediate_values.values()][-1:]
-        noted = {attrs.OUTCOME: "pruned", attrs.REASON: reasons[number], attrs.ETA_SECONDS: 0.0}
-        changes = Changes(
-            user_attrs={name: store_json(value) for name, value in noted.items()},
-            values=[value for value in last if not math.isnan(value)],
-            state=TrialState.PRUNED,
-        )
-        write_trial(session, trial_id, changes, leases.database_time(session))
-        ended.append(trial)
-    return ended
-
-
-# Giving a worker its next trial: the budget, the queue and the lease in one transaction.
-
-
-_rows = tables.leases
 _in_study = trials.c.study_id == bindparam("study_id")
-_held = select(func.count()).select_from(_rows).where(is_held_in_study)
-_its_state = select(trials.c.state).where(_in_study, trials.c.number == _rows.c.number)
+_our_leases = _lease.study == bindparam("uuid")
+_its_lease = _our_leases & (_lease.number == trials.c.number)
+
+_held = select(func.count()).select_from(tables.leases).where(is_held_in_study)
+_its_state = select(trials.c.state).where(_in_study, trials.c.number == _lease.number)
 # One statement, so that a trial that ends meanwhile is counted once: as held, or as done.
 _TAKEN = Statement(
     select(
         select(func.count())
         .where(_in_study, state_is(TrialState.COMPLETE, TrialState.PRUNED))
         .scalar_subquery(),
-        _held.where(_its_state.scalar_subquery() == tables.literal("RUNNING")).scalar_subquery(),
+        _held.where(_its_state.scalar_subquery() == literal("RUNNING")).scalar_subquery(),
     )
 )
-_SAMPLING = Statement(_held.where(_rows.c.sampling == 1))
-_EPOCHS = Statement(select(func.sum(_rows.c.epochs)).where(_rows.c.study == bindparam("uuid")))
-_STEPS = Statement(select(func.sum(_rows.c.steps)).where(_rows.c.study == bindparam("uuid")))
-_waiting = select(trials.c.trial_id, trials.c.number).where(
-    _in_study, state_is(TrialState.WAITING), ~exists().where(is_paused)
+_SAMPLING = Statement(_held.where(_lease.sampling == 1))
+_EPOCHS = Statement(select(func.sum(_lease.epochs)).where(_our_leases))
+_STEPS = Statement(select(func.sum(_lease.steps)).where(_our_leases))
+
+# The queue may hold 10,000 trials that never started. They all follow the last one that was
+# leased, so no statement looks further than the first of them.
+_last_number = select(func.max(_lease.number)).where(_our_leases).correlate(None).scalar_subquery()
+_last = trials.alias("last_leased").c
+_last_id = select(_last.trial_id).where(
+    _last.study_id == bindparam("study_id"), _last.number == _last_number
 )
-_was_begun = (
-    select(_rows.c.number)
-    .where(_rows.c.study == bindparam("uuid"), _rows.c.number == trials.c.number)
-    .exists()
+_EARLIER = Statement(
+    select(trials.c.number, trials.c.trial_id, _lease.attempt, _lease.paused)
+    .select_from(trials.outerjoin(tables.leases, _its_lease))
+    .where(_in_study, state_is(TrialState.WAITING), trials.c.trial_id <= _last_id.scalar_subquery())
 )
-# `+ 0` keeps the planner on the index of states, however many trials have ended.
-_NEXT_QUEUED = Statement(_waiting.order_by(trials.c.number + 0).limit(1))
-_NEXT_INTERRUPTED = Statement(_waiting.where(_was_begun).order_by(trials.c.number + 0).limit(1))
-_INTERRUPTED = Statement(_waiting.where(_was_begun))
+_NEXT_QUEUED = Statement(
+    select(trials.c.trial_id, trials.c.number)
+    .where(_in_study, trials.c.number > func.coalesce(_last_number, -1), tables.is_waiting)
+    .order_by(trials.c.number)
+    .limit(1)
+)
 _TAKE = Statement(
     trials.update()
     .where(trials.c.trial_id == bindparam("trial_id"), state_is(TrialState.WAITING))
-    .values(state=tables.literal("RUNNING"))
+    .values(state=literal("RUNNING"))
+)
+_MARK_PAUSED = Statement(
+    tables.leases.update().where(_our_leases, _lease.number == bindparam("trial")).values(paused=1)
+)
+_FORGET_OUTCOME = Statement(
+    tables.user_attrs.delete().where(
+        _attr.trial_id == bindparam("trial_id"),
+        _attr.key.in_([literal(attrs.OUTCOME), literal(attrs.REASON)]),
+    )
 )
 
 
@@ -153,8 +108,8 @@ def read_study_left(session: Session, key: StudyKey) -> StudyLeft:
     trials_left = epochs_left = None
     if budget.trials is not None:
         done, running = session.all(_TAKEN, uuid=key.uuid, study_id=key.study_id)[0]
-        taken = done + running + len(paused_trials(session, key))
-        trials_left = max(budget.trials - taken - count_interrupted(session, key), 0)
+        begun = sum(bool(attempt) for _, _, attempt, _ in _earlier_waiting(session, key))
+        trials_left = max(budget.trials - done - running - begun, 0)
     if budget.epochs is not None:
         epochs_left = budget.epochs - epochs_spent(session, key)
     live = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
@@ -178,7 +133,9 @@ def steps_saved(session: Session, key: StudyKey) -> int:
 
 
 def count_interrupted(session: Session, key: StudyKey) -> int:
-    return len(session.all(_INTERRUPTED, uuid=key.uuid, study_id=key.study_id))
+    return sum(
+        bool(attempt and not paused) for *_, attempt, paused in _earlier_waiting(session, key)
+    )
 
 
 def claim(
@@ -213,7 +170,7 @@ def claim(
     spent = budget.epochs is not None and epochs_spent(session, key) >= budget.epochs
     found = None
     if has_room:
-        found = _take_waiting(session, _NEXT_INTERRUPTED if spent else _NEXT_QUEUED, key)
+        found = _take_waiting(session, key, only_begun=spent)
     if found is None and waiting and choice is None:
         return NoTrial.NEEDS_CHOICE
     if found is None and choice is not None and choice.resume is not None:
@@ -222,11 +179,12 @@ def claim(
             return NoTrial.NEEDS_CHOICE  # Another worker has got there first.
         found = trial_id, choice.resume
     if found is not None:
-        forget_outcome(session, found[0])
+        session.run(_FORGET_OUTCOME, trial_id=found[0])
     elif has_room and not (spent or only_queued) and not (exhausted and exhausted(session)):
         found = insert_trial(session, key.study_id, None, leases.database_time(session))
     elif held:
-        return _wait_for(held, runner)
+        mine = any(lease.runner == runner for lease in held)
+        return NoTrial.LATER if mine else NoTrial.ELSEWHERE
     else:
         return NoTrial.LATER if waiting else NoTrial.FINISHED
     trial_id, number = found
@@ -244,14 +202,55 @@ def claim(
     return lease
 
 
-def _wait_for(held: list[Lease], runner: str) -> NoTrial:
-    mine = any(lease.runner == runner for lease in held)
-    return NoTrial.LATER if mine else NoTrial.ELSEWHERE
+def _take_waiting(session: Session, key: StudyKey, *, only_begun: bool) -> tuple[int, int] | None:
+    """The id and number of the first that is not paused.
 
-
-def _take_waiting(session: Session, first: Statement, key: StudyKey) -> tuple[int, int] | None:
-    # Stock workers take queued trials without the study's lock, so one may get there first.
-    while row := session.first(first, uuid=key.uuid, study_id=key.study_id):
+    Stock workers take queued trials without the study's lock, so one may get there first.
+    """
+    for number, trial_id, attempt, paused in sorted(_earlier_waiting(session, key)):
+        if not paused and (attempt or not only_begun) and session.run(_TAKE, trial_id=trial_id):
+            return trial_id, number
+    where = {"uuid": key.uuid, "study_id": key.study_id}
+    while not only_begun and (row := session.first(_NEXT_QUEUED, **where)):
         if session.run(_TAKE, trial_id=row[0]):
             return row[0], row[1]
     return None
+
+
+def _earlier_waiting(session: Session, key: StudyKey) -> Sequence[Row]:
+    """The waiting trials up to the last that was leased: number, id, attempt and whether paused."""
+    return session.all(_EARLIER, uuid=key.uuid, study_id=key.study_id)
+
+
+def paused_trials(session: Session, key: StudyKey) -> dict[int, tuple[int, int]]:
+    """By number: the trial's id, and the attempt that paused it."""
+    rows = _earlier_waiting(session, key)
+    return {number: (trial_id, attempt) for number, trial_id, attempt, paused in rows if paused}
+
+
+def pause(session: Session, lease: Lease, changes: Changes) -> None:
+    """Give the lease back, and leave the trial paused. It does nothing if the lease is lost."""
+    if leases.release(session, lease):
+        write_trial(session, lease.trial_id, changes, leases.database_time(session))
+        session.run(_MARK_PAUSED, uuid=lease.study.uuid, trial=lease.number)
+
+
+def prune(session: Session, key: StudyKey, reasons: Mapping[int, str]) -> list[FrozenTrial]:
+    """End those of these trials that are still paused. The study's row must be locked."""
+    waiting, ended = paused_trials(session, key), []
+    for number in sorted(reasons.keys() & waiting.keys()):
+        trial_id = waiting[number][0]
+        if lock_trial(session, trial_id)[0] is not TrialState.WAITING:
+            continue
+        (trial,) = read_trials(session, [trial_id])
+        # As in Optuna, a pruned trial's value is its last report.
+        last = [*trial.intermediate_values.values()][-1:]
+        noted = {attrs.OUTCOME: "pruned", attrs.REASON: reasons[number], attrs.ETA_SECONDS: 0.0}
+        changes = Changes(
+            user_attrs={name: store_json(value) for name, value in noted.items()},
+            values=[value for value in last if not math.isnan(value)],
+            state=TrialState.PRUNED,
+        )
+        write_trial(session, trial_id, changes, leases.database_time(session))
+        ended.append(trial)
+    return ended

@@ -2,14 +2,14 @@
 
 Stock Optuna writes to the same tables and leaves no change log. But a trial that has ended never
 changes, so it is read once; the others are read only for a caller who asks for their state.
-A worker also reads a paused trial only once for each pause.
+A worker also reads a paused trial only once for each pause, and a queued one once in all.
 """
 
 from __future__ import annotations
 
 import json
 import threading
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Container, Iterable
 
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
@@ -20,7 +20,7 @@ from .. import attrs
 from ..attrs import Outcome
 from ..optuna_private import trial_id_of
 from ..sql.connection import IDS, Row, Session, Statement
-from ..sql.tables import literal, reports, state_is, trials, user_attrs
+from ..sql.tables import is_waiting, literal, reports, state_is, trials, user_attrs
 from . import study_rows
 from .trial_rows import HEAD, build_trials, first_distribution, read_trials
 
@@ -31,14 +31,32 @@ ENDED = frozenset(TrialState) - OPEN
 _OPEN_NAMES = {state.name for state in OPEN}
 _BATCH = 500
 
-_heads = HEAD.where(trials.c.study_id == bindparam("study_id"))
-_anchor = bindparam("anchor", type_=Integer)
-_POLL = Statement(
+_in_study = trials.c.study_id == bindparam("study_id")
+_heads = HEAD.where(_in_study)
+_first_queued = (
+    select(trials.c.trial_id)
+    .where(_in_study, trials.c.number >= bindparam("number"))
+    .where(is_waiting, trials.c.datetime_start.is_(None))
+    .order_by(trials.c.number)
+    .limit(1)
+    .correlate(None)
+)
+_not_waiting = (
+    _heads.where(state_is(TrialState.RUNNING)),
+    _heads.where(state_is(*sorted(ENDED)), trials.c.trial_id >= bindparam("anchor", type_=Integer)),
+)
+_waiting = _heads.where(state_is(TrialState.WAITING))
+_POLL = Statement(union_all(*_not_waiting, _waiting))
+_POLL_UP_TO_QUEUE = Statement(
     union_all(
-        _heads.where(trials.c.trial_id >= _anchor),
-        # `+ 0` keeps the planner on the index of states, however many trials have ended.
-        _heads.where(state_is(*sorted(OPEN)), trials.c.trial_id + 0 < _anchor),
+        *_not_waiting,
+        _waiting.where(
+            trials.c.trial_id <= func.coalesce(_first_queued.scalar_subquery(), 2**31 - 1)
+        ),
     )
+)
+_QUEUED_AFTER = Statement(
+    _waiting.where(trials.c.trial_id > bindparam("last", type_=Integer)).order_by(trials.c.trial_id)
 )
 _CURVE_MARKS = Statement(
     select(reports.c.trial_id, func.count(), func.max(reports.c.trial_intermediate_value_id))
@@ -61,7 +79,7 @@ class StudyCache:
     """``refresh`` runs under the database's lock; ``trials`` never waits for the database."""
 
     def __init__(self, study_id: int, *, keeps_paused: bool = False) -> None:
-        """With ``keeps_paused``, attributes that others give a paused trial are seen late."""
+        """With ``keeps_paused``, attributes that others give a waiting trial are seen late."""
         self._study_id, self._keeps_paused = study_id, keeps_paused
         self._lock = threading.Lock()
         self._forget()
@@ -71,45 +89,72 @@ class StudyCache:
             self._ended: dict[int, FrozenTrial] = {}
             self._views: dict[States, list[FrozenTrial]] = {}
             self._open: dict[int, FrozenTrial] = {}
+            self._queue: list[FrozenTrial] = []
+        self._queue_start: int | None = None  # The id of the first trial that never started.
         self._open_ids: set[int] = set()
         self._curve_marks: dict[int, Row] = {}
         self._distributions: dict[str, BaseDistribution] = {}
-        self._anchor: Row | None = None  # The row of the ended trial with the highest id.
+        self._anchor: Row | None = None  # The row of the ended trial with the highest id before it.
 
-    def trials(self, states: States, own: FrozenTrial | None = None) -> list[FrozenTrial]:
-        """In order of number. ``own`` stands in for the stored copy of a running trial."""
+    def trials(
+        self, states: States, own: FrozenTrial | None = None, *, queue: bool = True
+    ) -> list[FrozenTrial]:
+        """In order of number. ``own`` replaces the stored copy of a running trial.
+
+        Without ``queue``, the list may leave out the last trials, if they never started.
+        """
         with self._lock:
             ended = states & ENDED
             if ended not in self._views:
                 chosen = (trial for trial in self._ended.values() if trial.state in ended)
                 self._views[ended] = sorted(chosen, key=trial_id_of)
             found = self._views[ended].copy()
-            unfinished = self._open
+            unfinished, queued, start = self._open, self._queue, self._queue_start
             if own is not None and trial_id_of(own) not in self._ended:
                 unfinished = unfinished | {trial_id_of(own): own}
         _merge(found, (trial for trial in unfinished.values() if trial.state in states))
-        return found
+        if start is None or TrialState.WAITING not in states:
+            return found
+        cut = bisect_left(found, start, key=trial_id_of)
+        if cut == len(found):
+            return found + queued if queue else found
+        # Trials were added or ended behind the head of the queue, which is rare.
+        by_id = {trial_id_of(trial): trial for trial in (*queued, *found[cut:])}
+        return found[:cut] + [by_id[id_] for id_ in sorted(by_id)]
 
-    def refresh(self, session: Session, states: States) -> None:
+    def refresh(self, session: Session, states: States, *, queue: bool = True) -> None:
         anchor = self._anchor
-        heads = session.all(_POLL, study_id=self._study_id, anchor=anchor[0] if anchor else 0)
+        poll = _POLL_UP_TO_QUEUE if self._keeps_paused else _POLL
+        anchor_id, number = anchor[:2] if anchor else (0, 0)
+        heads = session.all(poll, study_id=self._study_id, anchor=anchor_id, number=number)
         if anchor and anchor not in heads:
             # The study was deleted; SQLite may since have given its ids to another.
             self._forget()
-            self.refresh(session, states)
+            self.refresh(session, states, queue=queue)
             return
         if not heads:
             study_rows.name_of(session, self._study_id)
-        unfinished = [head for head in heads if head[2] in _OPEN_NAMES]
+        unstarted = (head[0] for head in heads if head[2:4] == (TrialState.WAITING.name, None))
+        start = max(unstarted, default=None) if self._keeps_paused else None
+        unfinished = [head for head in heads if head[2] in _OPEN_NAMES and head[0] != start]
         open_ids = {head[0] for head in unfinished}
         ended = [head for head in heads if head[2] not in _OPEN_NAMES]
         news = ({head[0] for head in ended} | self._open_ids) - open_ids
         self._add_ended(session, sorted(i for i in news if i not in self._ended))
         self._open_ids = open_ids
-        self._anchor = max(ended, default=None, key=lambda head: head[0])
+        before_queue = (head for head in ended if start is None or head[0] < start)
+        self._anchor = max(before_queue, default=None, key=lambda head: head[0])
         wanted = [head for head in unfinished if TrialState[head[2]] in states]
         if wanted or self._open:
             self._reload_open(session, wanted, states)
+        queued = self._queue[bisect_left(self._queue, start, key=trial_id_of) :] if start else []
+        has_later = start is not None and any(head[0] > start for head in heads)
+        if start and (has_later or (queue and TrialState.WAITING in states)):
+            last = trial_id_of(queued[-1]) if queued else start - 1
+            more = session.all(_QUEUED_AFTER, study_id=self._study_id, last=last)
+            queued += build_trials(session, more, curves_of=())
+        with self._lock:
+            self._queue, self._queue_start = queued, start
 
     def forget_curve(self, trial_id: int) -> None:
         """A report that replaces another leaves the curve's mark as it was."""

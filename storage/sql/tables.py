@@ -58,6 +58,9 @@ def state_is(*states: TrialState) -> ColumnElement[bool]:
     return trials.c.state.in_([literal(state.name) for state in states])
 
 
+# As a negation, which leaves the planner free to take trials in order from the index of numbers.
+is_waiting = ~state_is(*(state for state in TrialState if state is not TrialState.WAITING))
+
 metadata = MetaData()
 
 

@@ -75,26 +75,26 @@ def test_a_study_that_took_a_deleted_ones_id_is_not_mistaken_for_it(tmp_path):
     assert [t.value for t in optuna.load_study(study_name="s", storage=storage).trials] == [2, 2]
 
 
-JOINER = """
-import sys, optuna
+JOINERS = """
+import multiprocessing, sys, alembic.script, optuna, optuna.storages._rdb.models, psycopg, pymysql
 from trialyard.storage import Storage
-print("ready", flush=True); input()
-study = optuna.create_study(storage=Storage(sys.argv[1]), study_name="s", load_if_exists=True)
-study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=5)
+
+def join():
+    together.wait()
+    study = optuna.create_study(storage=Storage(sys.argv[1]), study_name="s", load_if_exists=True)
+    study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=5)
+
+forking = multiprocessing.get_context("fork")
+together, joiners = forking.Barrier(6), [forking.Process(target=join) for _ in range(6)]
+[joiner.start() for joiner in joiners]
+sys.exit(any([joiner.join() or joiner.exitcode for joiner in joiners]))
 """
 
 
+@pytest.mark.slow
 def test_processes_that_open_an_empty_database_together_all_succeed(url):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    joiners = [subprocess.Popen([sys.executable, "-c", JOINER, url], **pipes) for _ in range(6)]
-    for joiner in joiners:
-        joiner.stdout.readline()
-    for joiner in joiners:
-        joiner.stdin.write(b"\n")
-        joiner.stdin.flush()
-    for joiner in joiners:
-        errors = joiner.communicate()[1]
-        assert joiner.returncode == 0, errors.decode()
+    done = subprocess.run([sys.executable, "-c", JOINERS, url], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     trials = optuna.load_study(study_name="s", storage=url).trials
     assert [trial.number for trial in trials] == list(range(30))
 

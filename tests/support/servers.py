@@ -64,10 +64,10 @@ def execute(url, statement):
 class Server:
     """``kind`` names one of the scripts. As a context manager, it runs and is cleaned up."""
 
-    def __init__(self, kind):
+    def __init__(self, kind, parent=None):
         self.kind = kind
         self.port = free_port()
-        self.dir = Path(tempfile.mkdtemp(prefix=f"yard-{kind}-"))
+        self.dir = Path(tempfile.mkdtemp(prefix=f"yard-{kind}-", dir=parent))
         self.dir.chmod(0o755)  # Under root, PostgreSQL runs as its own user.
         self.url = None
 
@@ -112,8 +112,8 @@ class Server:
 class PooledServer(Server):
     """PostgreSQL behind PgBouncer in transaction mode. A crash leaves the pooler running."""
 
-    def __init__(self):
-        super().__init__("postgres")
+    def __init__(self, parent=None):
+        super().__init__("postgres", parent)
         self.pooler_port = free_port()
         _pooler_ports.add(self.pooler_port)
 
@@ -151,7 +151,10 @@ class PooledServer(Server):
 
 def server_of(kind):
     require(installed(kind), PACKAGES[kind])
-    return PooledServer() if kind == "pgbouncer" else Server(kind)
+    # On a disk, making and removing the tests' databases takes longer than the tests.
+    memory = Path("/dev/shm")
+    parent = memory if memory.is_dir() and shutil.disk_usage(memory).free > 8 << 30 else None
+    return PooledServer(parent) if kind == "pgbouncer" else Server(kind, parent)
 
 
 def _accepts(port):

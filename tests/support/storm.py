@@ -1,5 +1,6 @@
 """A storm of seeded faults over two runners. benchmarks/chaos.py runs its long form."""
 
+import math
 import random
 import signal
 import time
@@ -11,32 +12,50 @@ import psutil
 from objectives import TRAINING, story
 from yard import COMMAND, Yard, is_gone, wait_until
 
-LEASE_SECONDS = 3
-OUTAGE_SECONDS = 10
-
-# It trains slowly while the file `storm` exists, so that the study outlasts the faults.
+# It trains slowly while the file `storm` exists, and ever more slowly once the storm has lasted
+# longer than planned. So the study outlasts the faults on any machine.
 SCRIPT = (
     TRAINING.replace("trial.number, epoch, file", "trial.number, epoch, os.getpid(), file")
-    .replace("time.sleep(STEP_SECONDS)", "time.sleep(STEP_SECONDS * os.path.exists('storm'))")
+    .replace("time.sleep(STEP_SECONDS)", "dawdle()")
     .replace("patience=2", "patience=None")
+    + """
+def dawdle():
+    try:
+        overrun = (time.time() - os.path.getmtime("storm")) / float(os.environ["STORM_SECONDS"])
+    except FileNotFoundError:
+        return
+    time.sleep(STEP_SECONDS * max(1, overrun) ** 2)
+"""
 )
 
 
 class Storm:
     """Each fault is a method. ``outage`` and ``partition`` are context managers that cause one."""
 
-    def __init__(self, yard, *, seed, workers, outage, partition=None, hosts=({}, {})):
+    def __init__(
+        self,
+        yard,
+        *,
+        seed,
+        workers,
+        outage,
+        lease_seconds,
+        outage_seconds,
+        partition=None,
+        hosts=({}, {}),
+    ):
         self.yard, self.faults = yard, Counter()
         self._random, self._workers = random.Random(seed), workers
         self._outage, self._partition, self._hosts = outage, partition, hosts
+        self._lease_seconds, self._outage_seconds = lease_seconds, outage_seconds
         self._runners = []
 
-    def run(self, faults, *, trials, step_seconds, pause=False):
+    def run(self, faults, *, trials, step_seconds, seconds=math.inf, pause=False):
         """Returns the study's story, and that of the same study undisturbed and unpruned."""
         yard = self.yard
         flags = ("--trials", trials, "--seed", 1, "--no-tensorboard")
         self._flags = (*flags, "--pause") if pause else (*flags, "--pruner", "none")
-        self._variables = {"STEP_SECONDS": str(step_seconds)}
+        self._variables = {"STEP_SECONDS": str(step_seconds), "STORM_SECONDS": str(seconds)}
         with closing(Yard(yard.dir / "calm")) as calm:
             self._prepare(calm, trials)
             calm("run", "tune.py", *flags, "--pruner", "none")
@@ -70,17 +89,17 @@ class Storm:
         self._busy_worker([runner])
         frozen = [psutil.Process(runner.pid), *runner.descendants()]
         with _signalled(frozen, signal.SIGSTOP, then=signal.SIGCONT):
-            time.sleep(2.5 * LEASE_SECONDS)
+            time.sleep(2.5 * self._lease_seconds)
 
     def crash_database(self):
         self._busy_worker(self._runners)
         with self._outage():
-            time.sleep(OUTAGE_SECONDS)
+            time.sleep(self._outage_seconds)
 
     def cut_network(self):
         self._busy_worker(self._runners[1:])
         with self._partition():
-            time.sleep(2.5 * LEASE_SECONDS)
+            time.sleep(2.5 * self._lease_seconds)
 
     def _prepare(self, yard, trials):
         yard.write("tune.py", SCRIPT)
@@ -94,8 +113,8 @@ class Storm:
         host = self._hosts[index]
         return self.yard.start(
             *("run", "tune.py", *self._flags, "--workers", self._workers),
-            *("--lease-timeout", LEASE_SECONDS),
-            program=[*host.get("prefix", ()), *COMMAND],
+            *("--lease-timeout", self._lease_seconds),
+            program=[*host["prefix"], *COMMAND] if "prefix" in host else None,
             env=self._variables | host.get("env", {}),
         )
 

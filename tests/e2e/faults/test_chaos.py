@@ -1,3 +1,5 @@
+"""One short storm on each database. benchmarks/chaos.py has the long one."""
+
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,25 +10,24 @@ from yard import Yard
 
 @pytest.mark.parametrize("kind", servers.KINDS)
 def test_a_storm_of_faults_changes_no_curve(tmp_path, kind):
+    pause = kind == "postgres"
     with ExitStack() as stack:
         url, outage = None, lambda: servers.locked(yard.dir / "runs/studies.db")
         if kind != "sqlite":
             server = stack.enter_context(servers.server_of(kind))
             url, outage = server.url, server.crashed
         yard = stack.enter_context(closing(Yard(tmp_path, url)))
-        storm = Storm(yard, seed=2, workers=1, outage=outage)
-        faults = ["kill_worker", "kill_worker", "freeze_runner", "crash_database"]
-        found, expected = storm.run(faults, trials=60, step_seconds=0.2)
-    assert found == expected
-    assert [len(curve) for *_, curve, _ in found] == [10] * 60
-
-
-def test_nor_does_it_with_pausing_on(tmp_path):
-    with servers.server_of("postgres") as server, closing(Yard(tmp_path, server.url)) as yard:
-        storm = Storm(yard, seed=3, workers=1, outage=server.crashed)
+        storm = Storm(yard, seed=2, workers=1, outage=outage, lease_seconds=1, outage_seconds=1.5)
         faults = ["kill_worker", "terminate_runner", "freeze_runner", "crash_database"]
-        found, expected = storm.run(faults, trials=100, step_seconds=0.3, pause=True)
+        trials = 40 if pause else 14
+        found, expected = storm.run(
+            faults, trials=trials, step_seconds=0.1, seconds=12, pause=pause
+        )
         pauses = [trial.system_attrs.get("yard:paused_at") for trial in yard.trials()]
+    if not pause:
+        assert found == expected
+        assert [len(curve) for *_, curve, _ in found] == [10] * trials
+        return
     assert {outcome for *_, outcome in found} == {"finished", "pruned"}
     for (*_, curve, _), (*_, whole, _) in zip(found, expected, strict=True):
         assert curve and curve.items() <= whole.items()

@@ -1,5 +1,6 @@
 """While the database is away, training goes on; when it is back, nothing is missing or doubled."""
 
+import shutil
 import signal
 from contextlib import ExitStack, closing
 
@@ -126,11 +127,12 @@ def test_a_trial_enqueued_by_an_objective_is_queued_once_through_lost_answers(tm
         assert len(yard.trials()) == 7
 
 
-def test_a_study_whose_database_file_was_removed_says_so(yard):
+def test_a_study_whose_database_file_was_removed_stops_and_says_so(yard):
     yard.write("tune.py", PLAIN)
     yard.hold("0-2")
-    run = yard.start("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    run = yard.start("run", "tune.py", "--direction", "minimize", "--trials", 20)
     yard.held("0-2")
-    (yard.dir / "runs/studies.db").unlink()
+    shutil.rmtree(yard.dir / "runs")
     yard.release("0-2")
-    assert "was deleted or renamed" in run.finish(1).err
+    assert "studies.db was deleted" in run.finish(1).err
+    assert ({number for number, _ in yard.ledger()}, "Traceback" in run.err) == ({0}, False)
