@@ -29,7 +29,7 @@ from trialyard.storage import Storage, attrs
 TRIALS, WORKERS, REPEATS = 10_000, 8, 3
 STUDIES, STUDY_TRIALS, EPOCHS = 100, 40, 12
 RULES = {
-    "bound": "crowd the",
+    "bound": "Widen the range",
     "epochs": "still improving",
     "gaining": "still finding",
     "stopped": "stopped gaining",

@@ -40,9 +40,12 @@ def advise(study: StudyResults) -> list[str]:
 #
 # Crowding alone is no evidence: an adaptive sampler gathers its trials wherever an early one was
 # lucky. So the parameter must also matter, and the results must improve all the way to that end.
+# A sampler that gains quickly leaves few good trials to crowd. From 20 trials on, the best one is
+# therefore enough, if results improve over the whole range, with and without the other parameters.
 
 
 _NEAR = 0.15  # Of the range, on its own scale.
+_AT_EDGE = 0.1
 _CHANCE_OF_EDGE = 0.025
 _CHANCE_OF_TURN = 0.1
 _MOST_BOUNDS = 3
@@ -80,24 +83,34 @@ class _Bound:
 
 
 def crowded_bounds(study: StudyResults) -> list[str]:
-    importance = study.importance[0]
+    importance, winner = study.importance[0], study.winner
     ordered = importance.best_first
-    if len(ordered) < FEWEST_TRIALS or study.winner is None:
+    if len(ordered) < FEWEST_TRIALS or winner is None:
         return []
-    crowded = {
-        bound.name: (bound, best)
-        for name in study.winner.params
-        for bound in _open_bounds(name, study.trials)
-        if (best := _best_if_near(bound, ordered))
-    }
-    names = [effect.name for effect in importance.effects]
-    in_step = not names and importance.matter_together()
+    shares = {effect.name: effect.share for effect in importance.effects}
+    in_step = not shares and importance.matter_together()
     caveat = " The trials varied it in step with other parameters, so it may not be the cause."
-    return [
-        _text(*crowded[name]) + caveat * in_step
-        for name in (crowded if in_step else names)
-        if name in crowded and _improves_towards(crowded[name][0], importance, in_step)
-    ][:_MOST_BOUNDS]
+    found = []
+    for name in sorted(winner.params, key=lambda name: -shares.get(name, 0)):
+        for bound in _open_bounds(name, study.trials):
+            values = [trial.params[name] for trial in ordered if name in trial.params]
+            best = values[: how_many_best(len(values))]
+            distances = list(map(bound.distance, best))
+            is_crowded = max(distances[0], median(distances)) <= _NEAR and (
+                in_step or name in shares
+            )
+            is_at_edge = distances[0] <= _AT_EDGE and len(ordered) >= TRIALS_FOR_TREND
+            if is_crowded and _improves_towards(bound, importance, alone=in_step):
+                span = " to ".join(dict.fromkeys(map(param_text, (min(best), max(best)))))
+                text = _text(bound, "trials crowd", f"the best {len(best)} had {span}")
+                found.append(text + caveat * in_step)
+            elif is_at_edge and all(
+                _improves_towards(bound, importance, alone=alone, reach=1)
+                for alone in (True, False)
+            ):
+                had = f"trial {winner.number} had {param_text(best[0])}"
+                found.append(_text(bound, "trial lies at", had))
+    return found[:_MOST_BOUNDS]
 
 
 def _open_bounds(name: str, trials: Sequence[FrozenTrial]) -> list[_Bound]:
@@ -121,33 +134,27 @@ def _open_bounds(name: str, trials: Sequence[FrozenTrial]) -> list[_Bound]:
     return bounds
 
 
-def _best_if_near(bound: _Bound, ordered: Sequence[FrozenTrial]) -> list[float]:
-    values = [trial.params[bound.name] for trial in ordered if bound.name in trial.params]
-    best = values[: how_many_best(len(values))]
-    distances = list(map(bound.distance, best))
-    return best if max(distances[0], median(distances)) <= _NEAR else []
-
-
-def _improves_towards(bound: _Bound, importance: Importance, alone: bool) -> bool:
-    """Over the nearer half of the range, and with no turn for the worse just before its end."""
+def _improves_towards(
+    bound: _Bound, importance: Importance, *, alone: bool, reach: float = 0.5
+) -> bool:
+    """Over that much of the range, and with no turn for the worse just before its end."""
     pairs = importance.ranks_due_to(bound.name, alone=alone)
     distances, ranks = np.array([(bound.distance(value), rank) for value, rank in pairs]).T
     # With few trials, or few values, half of the range holds too little to show a trend.
-    reach = max(0.5, np.sort(distances)[:8][-1], np.unique(distances)[:2][-1])
-    half, end = distances <= reach, distances <= _NEAR
+    within = distances <= max(reach, np.sort(distances)[:8][-1], np.unique(distances)[:2][-1])
+    end = distances <= _NEAR
     return (
-        chance_of_rise(distances[half], ranks[half]) < _CHANCE_OF_EDGE
+        chance_of_rise(distances[within], ranks[within]) < _CHANCE_OF_EDGE
         and chance_of_rise(distances[end], -ranks[end]) > _CHANCE_OF_TURN
     )
 
 
-def _text(bound: _Bound, best: Sequence[float]) -> str:
-    span = " to ".join(dict.fromkeys(map(param_text, (min(best), max(best)))))
+def _text(bound: _Bound, finding: str, evidence: str) -> str:
     end, side = ("upper", "above") if bound.is_upper else ("lower", "below")
     return (
-        f"The best trials crowd the {end} bound of {escape_controls(bound.name)}: the best "
-        f"{len(best)} had {span}, and results improve towards the bound. Widen the range {side} "
-        f"{bound.value:.6g}, if such values make sense."
+        f"The best {finding} the {end} bound of {escape_controls(bound.name)}: {evidence}, and "
+        f"results improve towards the bound. Widen the range {side} {bound.value:.6g}, if such "
+        "values make sense."
     )
 
 

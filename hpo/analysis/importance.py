@@ -94,7 +94,8 @@ class Importance:
         With ``alone``, they are taken to explain nothing.
         """
         ranks = self._ranks
-        if others := [c for other, c in self._curves.items() if other != name and not alone]:
+        others = [curve for other, curve in self._curves.items() if other != name]
+        if others and name in self._curves and not alone:
             columns = np.hstack(others)
             weights = np.linalg.lstsq(np.hstack([columns, self._curves[name]]), ranks, 1e-5)[0]
             ranks = ranks - columns @ weights[: columns.shape[1]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean, stdev
 
 import numpy as np
@@ -65,6 +66,7 @@ def differs_from_zero(differences: Sequence[float], candidates: int) -> bool:
     return abs(fmean(differences)) > t_quantile(level, len(differences) - 1) * error
 
 
+@cache
 def t_quantile(level: float, degrees: int) -> float:
     """The t whose interval around zero holds this share of the distribution."""
     low, high = 0.0, math.pi / 2

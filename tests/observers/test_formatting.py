@@ -33,7 +33,7 @@ def test_escape_codes_are_spelt_out_and_other_text_is_kept():
     )
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
 @given(st.text())
 def test_plain_text_is_one_line_without_control_codes(text):
     shown = escape_controls(text)

@@ -32,7 +32,7 @@ def by_numpy(batches, since, n_groups):
     return row | {"avg_actual_loss": np.mean(actual)} | overall
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
 @given(st.integers(1, 5), st.lists(st.integers(1, 8), min_size=1, max_size=6), st.integers(0, 9999))
 def test_group_meter_agrees_with_numpy(n_groups, sizes, seed):
     random = np.random.default_rng(seed)

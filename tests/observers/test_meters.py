@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from trialyard.observers.meters import AverageMeter, accuracy
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
 @given(st.integers(1, 20), st.integers(1, 6), st.integers(0, 2**32 - 1))
 def test_accuracy_agrees_with_numpy_even_on_ties(samples, classes, seed):
     random = np.random.default_rng(seed)

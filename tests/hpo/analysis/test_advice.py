@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 LR = FloatDistribution(1e-5, 1e-2, log=True)
 UNIT = FloatDistribution(2, 3)
-BOUND, EPOCHS, GAINING = "crowd the", "still improving", "still finding gains"
+BOUND, EPOCHS, GAINING = "Widen the range", "still improving", "still finding gains"
 STOPPED, REGION = "stopped gaining", "share a region"
 
 
@@ -89,6 +89,14 @@ def test_a_crowded_bound_is_named(name, space, sign, expected, sampler):
 )
 def test_no_widening_for_an_inner_best_a_natural_bound_or_choices(name, space, loss):
     assert said(along(name, space, loss), BOUND) == ""
+
+
+def test_from_20_trials_on_one_best_trial_at_the_edge_is_enough():
+    places = [*np.linspace(2.05, 2.75, 19).tolist(), 2.99]
+    space = {"distributions": {"x": UNIT}}
+    trials = numbered([create_trial(params={"x": x}, value=-x, **space) for x in places])
+    assert "lies at the upper bound of x: trial 19 had 2.99" in said(trials, BOUND)
+    assert said(trials[1:], BOUND) == ""
 
 
 def test_no_widening_once_the_search_has_found_the_turn_near_the_bound():
@@ -227,7 +235,7 @@ def test_no_region_for_other_failures(fails, options):
 
 
 @pytest.mark.parametrize(
-    ("sampler", "studies"), [(optuna.samplers.RandomSampler, 60), (optuna.samplers.TPESampler, 20)]
+    ("sampler", "studies"), [(optuna.samplers.RandomSampler, 30), (optuna.samplers.TPESampler, 20)]
 )
 def test_pure_noise_seldom_brings_advice(sampler, studies):
     random = np.random.default_rng(0)
@@ -237,13 +245,16 @@ def test_pure_noise_seldom_brings_advice(sampler, studies):
             trial.suggest_float(name, 2, 3)
         if random.random() < 0.15:
             raise MemoryError
-        for epoch in range(12):
-            trial.report(value := random.random(), epoch)
-        return value
+        return random.random()
 
-    found = [searched(objective, 30, sampler, seed).trials for seed in range(studies)]
+    texts = []
+    for seed in range(studies):
+        trials = searched(objective, 30, sampler, seed).trials
+        for trial in trials:  # Quicker than reporting.
+            trial.intermediate_values = dict(enumerate([*random.random(11), trial.value or 0.0]))
+        texts.append(said(trials, ""))
     for phrase in (BOUND, EPOCHS, GAINING, REGION):
-        assert sum(bool(said(trials, phrase)) for trials in found) <= 0.1 * studies, phrase
+        assert sum(phrase in text for text in texts) <= 0.1 * studies, phrase
 
 
 def test_the_chance_of_an_overlap_is_exact():

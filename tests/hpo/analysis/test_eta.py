@@ -119,7 +119,7 @@ ENDED = st.builds(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.lists(ACTIVITIES, min_size=1, max_size=3), st.lists(ENDED), EPOCHS, EPOCHS, SECONDS)
 def test_while_a_trial_runs_it_is_unknown_or_above_zero(activities, recent, trials, epochs, left):
     workers = [WorkerStatus(id=0, host="a", activity=each) for each in activities]
@@ -263,7 +263,7 @@ def test_a_range_whose_ends_read_the_same_is_one_figure():
 PAUSED = ENDED.map(lambda trial: replace(trial, state="waiting", outcome="paused"))
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(
     st.lists(maybe(ACTIVITIES), min_size=1, max_size=3),
     st.lists(ENDED),

@@ -1,6 +1,14 @@
+from contextlib import closing
+from types import SimpleNamespace
+
+import optuna
 import pytest
+from click.testing import CliRunner
 from objectives import QUICK
 from servers import free_port
+
+from trialyard.hpo.cli import main
+from trialyard.storage import Storage
 
 GOOD = ("tune.py", "--direction", "minimize", "--trials", 1)
 
@@ -12,10 +20,42 @@ def assert_refused(done, *words):
     assert all(word in done.err for word in words), done.err
 
 
+@pytest.fixture
+def refused(tmp_path, monkeypatch):
+    """Runs a command in this process, in a folder of its own, and checks its one message."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TRIALYARD_STORAGE", raising=False)
+
+    def run(arguments, *words):
+        done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert_refused(SimpleNamespace(returncode=done.exit_code, err=done.stderr), *words)
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (("nothing.py",), "does not exist"),
+        ((*GOOD, "--trials", "0"), "--trials"),
+        ((*GOOD, "--workers", "-1"), "--workers"),
+        ((*GOOD, "--seed", "1.5"), "--seed"),
+        ((*GOOD, "--timeout", "nan"), "15m"),
+        ((*GOOD, "--lease-timeout", "0.01"), "at least"),
+        ((*GOOD, "--keep-best", "0"), "'all'"),
+        ((*GOOD, "--sampler", "tep"), "Did you mean 'tpe'"),
+        ((*GOOD, "stray", "--", "--own"), "after `--`"),
+    ],
+)
+def test_a_bad_option_gets_one_message_and_leaves_nothing(refused, tmp_path, arguments, words):
+    (tmp_path / "tune.py").write_text(QUICK)
+    refused(["run", *arguments], words)
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
         (("tune.py:objectve", "--direction", "minimize"), "It has objective"),
         (("empty.py", "--direction", "minimize"), "no function 'objective'"),
         (("tune.py",), "--direction minimize"),
@@ -26,17 +66,9 @@ def assert_refused(done, *words):
         ((*GOOD, "--storage", "sqlite:////proc/none/x.db"), "can write to"),
         ((*GOOD, "--dir", "/proc/none"), "--dir"),
         ((*GOOD, "--dir", "tune.py"), "--dir"),
-        ((*GOOD, "--trials", "0"), "--trials"),
-        ((*GOOD, "--workers", "-1"), "--workers"),
-        ((*GOOD, "--seed", "1.5"), "--seed"),
-        ((*GOOD, "--timeout", "nan"), "15m"),
-        ((*GOOD, "--lease-timeout", "0.01"), "at least"),
-        ((*GOOD, "--keep-best", "0"), "'all'"),
-        ((*GOOD, "--sampler", "tep"), "Did you mean 'tpe'"),
         ((*GOOD, "--sampler", "empty.py:make"), "no function 'make'"),
         ((*GOOD, "--pruner", "empty.py:dict_"), "BasePruner"),
         ((*GOOD, "--study", "x" * 600), "512"),
-        ((*GOOD, "stray", "--", "--own"), "after `--`"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(yard, arguments, words):
@@ -78,14 +110,14 @@ def test_a_joiner_must_give_a_factory_again(yard):
 
 
 @pytest.mark.parametrize("command", ["status", "best", "stop", "delete", "logs 0", "retry 0"])
-def test_other_commands_make_no_database(yard, command):
-    assert_refused(yard(*command.split(), code=2), "no database", "--dir")
-    assert not any(yard.dir.iterdir())
+def test_other_commands_make_no_database(refused, tmp_path, command):
+    refused(command.split(), "no database", "--dir")
+    assert not any(tmp_path.iterdir())
 
 
-def test_the_study_must_be_named_when_there_are_several(yard):
-    yard.write("tune.py", QUICK)
-    for name in ("alpha", "beta"):
-        yard("run", *GOOD, "--study", name)
-    assert_refused(yard("best", code=2), "'alpha', 'beta'", "--study")
-    assert_refused(yard("best", "--study", "alpah", code=2), "Did you mean 'alpha'?")
+def test_the_study_must_be_named_when_there_are_several(refused):
+    with closing(Storage("sqlite:///runs/studies.db")) as storage:
+        for name in ("alpha", "beta"):
+            optuna.create_study(study_name=name, storage=storage)
+    refused(["best"], "'alpha', 'beta'", "--study")
+    refused(["best", "--study", "alpah"], "Did you mean 'alpha'?")
