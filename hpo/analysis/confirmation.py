@@ -1,4 +1,9 @@
-"""What ``confirm`` has found: its runs, gathered by candidate and compared."""
+"""What ``confirm`` has found: its runs, gathered by candidate and compared.
+
+A mean has Student's t interval. A candidate differs from the first if a paired t test says so, at
+5% divided by the number of pairs of candidates. Both take the noise to be roughly normal, which is
+doubtful with two or three seeds and a metric that has only a few values.
+"""
 
 from __future__ import annotations
 

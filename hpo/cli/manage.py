@@ -100,6 +100,11 @@ def enqueue_command(
     They run before any that the sampler would choose, and it fills in what you leave out. If one
     value is wrong, nothing is queued.
 
+    Write numbers as 1e-3, 0,001, 0.1% or 1,024, and a tuple as [64, 32]. An empty cell is left to
+    the sampler. Where 1,234 could be either of two numbers, the file's other numbers or the range
+    decide, or it is refused. A file may also be the output of export, of best --json, or of
+    Optuna's trials_dataframe().to_csv(). Titles above its header, within 30 rows, are skipped.
+
     \b
     Examples:
       trialyard enqueue lr=3e-4 width=128

@@ -9,13 +9,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Self, TextIO
 
-from rich.text import Text
-
 from ...observers.formatting import counted, duration, is_notebook, progress_line, values_text
 from ...storage.snapshots import Overview, TrialStatus
 from ..analysis.eta import eta_text, study_percent
 from .live_table import StudyTable
-from .terminal import NonBlockingWriter, Terminal
+from .terminal import Line, NonBlockingWriter, Terminal
 
 ACTIVITY = ("trial", "fold", "folds", "epoch", "epochs", "step", "steps", "eta_seconds")
 """What a log's line and ``status --json`` tell of a worker."""
@@ -113,7 +111,7 @@ class _LiveView(Display):
         super().__init__(terminal, clock)
         self._table = StudyTable()
         self._overview: Overview | None = None
-        self._region: list[Text] = []
+        self._region: list[Line] = []
         self._region_source: object = None
         self._laid_out_at = self._printed_at = -_REDRAW_SECONDS + clock()
         self._waiting: list[str] = []
@@ -147,7 +145,7 @@ class _LiveView(Display):
             self._printed_at = self._clock()
         self._region, self._waiting = region, []
 
-    def _lay_out(self, width: int, height: int) -> list[Text]:
+    def _lay_out(self, width: int, height: int) -> list[Line]:
         source = (self._overview, self._outage, width, height)
         if self._overview is None or source == self._region_source:
             return self._region

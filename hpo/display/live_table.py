@@ -1,14 +1,14 @@
 """The live view as lines: the study, its workers, and the latest trials to end.
 
-It is redrawn for hours, so its columns are padded here: rich's ``Table`` measures and wraps every
-cell at every redraw. The terminal escapes each line, and cuts it to its width.
+It is redrawn for hours, so its lines are plain tuples: with rich's ``Text`` alone, a redraw took
+three times the CPU. The terminal escapes each line, and cuts it to its width.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
 from ...observers.formatting import (
     counted,
@@ -20,7 +20,7 @@ from ...observers.formatting import (
 )
 from ...storage.snapshots import LiveProgress, Overview, TrialStatus, WorkerStatus
 from ..analysis.eta import eta_text, is_uncertain, study_percent
-from .terminal import Line
+from .terminal import Line, cut
 
 _MOST_ENDED = 5
 _LONGEST_BAR = 40
@@ -140,7 +140,7 @@ def _title(overview: Overview, width: int) -> Line:
     # The ETA's room is kept even without one, so that the bar keeps its length.
     room = width - sum(len(text) for text, _ in figures)
     room -= len("  ETA 59m59s" + "-59m59s" * is_uncertain(overview))
-    name = _cut(escape_controls(overview.study), max(room - 12, 8))
+    name = cut(escape_controls(overview.study), max(room - 12, 8))
     length, bar = min(room - cell_len(name) - 2, _LONGEST_BAR), []
     if percent is not None and length >= 5:
         filled = int(length * percent / 100)
@@ -277,15 +277,11 @@ def _join(row: _Row, widths: Mapping[str, int], gap: int) -> Line:
         text, style = row.get(name, ("", ""))
         if name == "Host" and len(text) > width and text.isascii():
             text = f"…{text[1 - width :]}"  # A cluster's hosts differ at the end of their names.
-        text = _cut(text, width)
+        text = cut(text, width)
         padding = " " * (width - cell_len(text))
         text = text + padding if name in _LEFT_ALIGNED else padding + text
         line.append((" " * (gap if line else 0) + text, style))
     return line
-
-
-def _cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else f"{set_cell_size(text, width - 1)}…"
 
 
 def _span(widths: Mapping[str, int], gap: int) -> int:

@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self, TextIO
 
-from rich.console import Console
-from rich.text import Text
+from rich.cells import cell_len, set_cell_size
+from rich.style import Style
 
 from ...observers.formatting import BARS, escape_controls, is_notebook
 
@@ -33,6 +33,10 @@ _ERASE_BELOW = "\x1b[J"
 _ERASE_FROM_HERE = f"\x1b[2K {_ERASE_BELOW}\r"
 
 
+def cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else f"{set_cell_size(text, width - 1)}…"
+
+
 class Terminal:
     """A terminal, a pipe or a file. Writing never raises."""
 
@@ -47,26 +51,31 @@ class Terminal:
         self._encoding = getattr(stream, "encoding", None) or "utf-8"
         self._glyphs = {} if self._encoding.lower().startswith("utf") else _IN_ASCII
         self._colour = (self.can_redraw or is_notebook(stream)) and not os.environ.get("NO_COLOR")
-        self._console = Console()  # It only resolves the names of styles.
 
     def safe(self, text: str) -> str:
         """Somebody else's text, as it will be shown."""
-        text = escape_controls(text).translate(self._glyphs)
+        if (text := escape_controls(text)).isascii():
+            return text
+        text = text.translate(self._glyphs)
         return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
-    def fit(self, line: Line, width: int) -> Text:
-        """The line made safe, without its trailing blanks, and cut to the width."""
-        text = Text.assemble(*((self.safe(piece), style) for piece, style in line))
-        text.rstrip()
-        text.truncate(width, overflow="ellipsis")
-        return text
+    def fit(self, line: Line, width: int) -> Line:
+        """The line made safe, cut to the width, and without its trailing blanks."""
+        fitted = []
+        for text, style in line:
+            if width > 0:
+                fitted.append((self.safe(cut(self.safe(text), width)), style))
+                width -= cell_len(fitted[-1][0])
+        while fitted and not fitted[-1][0].strip():
+            fitted.pop()
+        return [*fitted[:-1], *((text.rstrip(), style) for text, style in fitted[-1:])]
 
-    def paint(self, text: Text) -> str:
+    def paint(self, line: Line) -> str:
         """With colour codes, where the stream takes them."""
-        if not self._colour:
-            return text.plain.translate(self._glyphs)
-        pieces = (style.render(t) if style else t for t, style, _ in text.render(self._console))
-        return "".join(pieces).translate(self._glyphs)
+        return "".join(
+            Style.parse(style).render(text) if style and self._colour else text
+            for text, style in line
+        )
 
     def size(self) -> tuple[int, int]:
         """The columns and rows to draw in. The last of each stays free, so that nothing wraps."""
@@ -81,7 +90,7 @@ class Terminal:
             written = self._write("".join(f"{line}\n" for line in (*self._gap, *lines)))
             self._gap = [] if written else [_GAP]
 
-    def redraw(self, region: Sequence[Text], *, above: Sequence[str] = ()) -> None:
+    def redraw(self, region: Sequence[Line], *, above: Sequence[str] = ()) -> None:
         """Replace the region, in one write; the lines ``above`` it stay for good."""
         columns = self.size()[0] + 1
         # A terminal that was made narrower has folded the old lines.
@@ -91,7 +100,8 @@ class Terminal:
             parts += [_ERASE_FROM_HERE, *(f"{line}\n" for line in above)]
         parts += [f"{self.paint(line)}{_ERASE_TO_LINE_END}\n" for line in region]
         if self._write("".join(parts) + _ERASE_BELOW):
-            self._region_widths, self._gap = [line.cell_len for line in region], []
+            self._region_widths = [sum(cell_len(text) for text, _ in line) for line in region]
+            self._gap = []
         elif above:
             self._gap = [_GAP]
 
