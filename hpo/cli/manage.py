@@ -155,7 +155,6 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
     from optuna.trial import TrialState
 
     from ...storage.trial_folders import has_checkpoint
-    from ...trials.command.record import FILE_NAME
     from ..study.enqueue import enqueue, params_of, waiting_trial
 
     failed = [
@@ -178,7 +177,7 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
     for trial, number in zip(failed, queued, strict=True):
         click.echo(f"Trial {trial.number} is queued again as trial {number}.")
         folder = locator.within_root(trial.user_attrs.get(attrs.DIR))
-        is_saved = folder is not None and (has_checkpoint(folder) or (folder / FILE_NAME).exists())
+        is_saved = folder is not None and has_checkpoint(folder)
         if is_saved and not resume:
             click.echo(
                 "It starts over. With --resume it would go on from its checkpoint.", err=True
