@@ -14,9 +14,10 @@ from ...storage.overview import count_trials
 from ...storage.rows.study_rows import read_budget
 from ...storage.rows.trial_rows import insert_trial
 from ...storage.sql.connection import Session
+from ...trials.parsing import MARKS
 from ..errors import UsageError
 from .locator import StudyLocator
-from .param_values import MARKS, InvalidParam, KnownParams, Text
+from .param_values import InvalidParam, KnownParams, Text
 
 
 def parse_words(words: Sequence[str], space: KnownParams) -> dict[str, Any]:

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
-import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO
 
+from ...trials import parsing
+from ...trials.parsing import MARKS, decimal_marks, decode, numbers
 from ..errors import UsageError
-from .param_values import (
-    ABSENT,
-    MARKS,
-    PARAMETER_PREFIX,
-    InvalidParam,
-    KnownParams,
-    Text,
-    decimal_marks,
-    literal,
-    numbers,
-)
+from .param_values import ABSENT, PARAMETER_PREFIX, InvalidParam, KnownParams, Text, literal
 
 MAX_BYTES = 10_000_000
 MAX_ROWS = 10_000
 _MAX_LINES = 2**20  # A spreadsheet may save its every row, though all but a few are empty.
-_HEADER_WITHIN_ROWS = 30
-_SEPARATORS = ";,\t|"
-
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook (.xlsx or .ods) or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook (.xls)",
@@ -72,20 +54,23 @@ def _decode(data: bytes) -> str:
             raise UsageError(f"it is {kind}. Save the parameters as CSV, and give that file.")
     if len(data) > MAX_BYTES:
         raise UsageError(f"it is larger than {MAX_BYTES // 10**6} MB. Split it.")
-    encodings = [name for marks, name in _BYTE_ORDER_MARKS if data.startswith(marks)][:1]
-    if not encodings and 0 in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        with suppress(UnicodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                # Joined files have a mark at the start of each, and DOS ends one with Ctrl-Z.
-                return re.sub("(?m)^\ufeff+", "", text).rstrip("\x1a")
-    raise UsageError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    # Joined files have a mark at the start of each, and DOS ends one with Ctrl-Z.
+    text = re.sub("(?m)^\ufeff+", "", decode(data)).rstrip("\x1a")
+    if data and (not text or "\0" in text):
+        raise UsageError(
+            "it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8."
+        )
+    return text
 
 
 def _from_table(text: str, space: KnownParams) -> Iterator[Params]:
     hint = re.match(r'"?sep=([^\r\n"])"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE)
-    separator, start = _find_header(text, hint[1] if hint else _SEPARATORS, space, bool(hint))
+    separator, start = parsing.find_header(
+        text,
+        lambda cell: space.resembles(cell) or bool(_EXPORTED.match(cell)),
+        hint[1] if hint else parsing.SEPARATORS,
+        first_row=2 if hint else 1,
+    )
     rows = _rows(text, separator)
     header = _skip_titles(rows, start, space)
     body = _limited((number, cells) for number, cells in rows if cells != header)
@@ -132,10 +117,9 @@ def _skip_titles(
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty, numbered as a spreadsheet would."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     number = 0
     try:
-        for number, cells in enumerate(reader, start=1):
+        for number, cells in enumerate(parsing.csv_rows(text, separator), start=1):
             if number > _MAX_LINES:
                 raise _too_many_rows()
             if "".join(cells).strip():
@@ -144,20 +128,6 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         raise UsageError(
             f"row {number + 1}: {error}. Look for a quote that is not closed."
         ) from None
-
-
-def _find_header(text: str, separators: str, space: KnownParams, hinted: bool) -> tuple[str, int]:
-    """The separator and the row that give the most known names, or failing that the most words."""
-    best: tuple[tuple[int, ...], str, int] = ((), separators[0], 0)
-    for separator in separators:
-        with suppress(UsageError):
-            for number, cells in islice(_rows(text, separator), hinted, _HEADER_WITHIN_ROWS):
-                cells = [cell for cell in cells[:MAX_ROWS] if cell.strip()]
-                known = sum(space.resembles(cell) or bool(_EXPORTED.match(cell)) for cell in cells)
-                words = 0 if any(map(numbers, cells)) else len(cells)
-                score = (known, 0 if known else words, -number, len(cells))
-                best = max(best, (score, separator, number), key=lambda found: found[0])
-    return best[1:]
 
 
 def _columns(header: Sequence[str], row: int, space: KnownParams) -> list[str | None]:

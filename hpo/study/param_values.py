@@ -1,4 +1,7 @@
-"""Values as text: how ``export`` spells them, and how people and spreadsheets do."""
+"""Parameters' values as text: how ``export`` spells them, and how typed ones are read back.
+
+A typed value gets the type that the study's trials have shown for its parameter.
+"""
 
 from __future__ import annotations
 
@@ -26,22 +29,14 @@ from ...storage.optuna_private import contains
 from ...storage.rows.trial_rows import all_distributions
 from ...storage.sql.connection import Session
 from ...storage.sql.encoding import store_json
+from ...trials.parsing import MARKS, MAX_NUMBER_LENGTH, PLAIN_NUMBER, numbers
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NON_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 # Where the separator is a semicolon, a spreadsheet starts a new cell after one.
 _FORMULA_WITHIN = re.compile(r';(?=[\s"\\]*[=+\-@])')
-_PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
-_MAX_NUMBER_LENGTH = 400
 _MAX_LITERAL_LENGTH = 100_000
-# By decimal mark.
-_GROUPED = {
-    ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '’])\d{3}(\1\d{3})*(\.\d*)?", re.ASCII),
-    ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '’])\d{3}(\1\d{3})*(,\d*)?", re.ASCII),
-}
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f": " "})
-MARKS = ".,"
 PARAMETER_PREFIX = "params_"
 """Of a parameter's column in an export."""
 
@@ -74,7 +69,7 @@ def literal(text: str) -> Any:
         return _WORDS[text.lower()]
     if text in _NON_FINITE:
         return _NON_FINITE[text]
-    if len(text) <= _MAX_NUMBER_LENGTH and _PLAIN.fullmatch(text):
+    if len(text) <= MAX_NUMBER_LENGTH and PLAIN_NUMBER.fullmatch(text):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     if text.startswith(tuple("\"'[({")) and len(text) <= _MAX_LITERAL_LENGTH:
         with suppress(ValueError, RecursionError):
@@ -85,35 +80,6 @@ def literal(text: str) -> Any:
         ):
             return json.loads(json.dumps(ast.literal_eval(text)))
     return text
-
-
-def numbers(text: str, marks: str = MARKS) -> list[Decimal]:
-    """Each number that the text may mean, with one of these decimal marks."""
-    if len(text) > _MAX_NUMBER_LENGTH:
-        return []
-    text = text.translate(_TYPOGRAPHY).strip()
-    percent, text = text.endswith("%"), text.removesuffix("%").rstrip()
-    found = []
-    for mark in marks:
-        grouped = _GROUPED[mark].fullmatch(text)
-        digits = text.replace(grouped[1], "") if grouped else text
-        if (mark == "." or "." not in digits) and _PLAIN.fullmatch(digits.replace(mark, ".")):
-            number = Decimal(digits.replace(mark, "."))
-            found.append(number.scaleb(-2) if percent else number)
-    return list(dict.fromkeys(found))
-
-
-def decimal_marks(cells: Iterable[str], *, usual: str) -> str:
-    """The marks that a file's unmistakable numbers use, or ``usual`` if it has none."""
-    seen: set[str] = set()
-    for cell in cells:
-        if any(mark in cell and mark not in seen for mark in MARKS):
-            possible = [mark for mark in MARKS if numbers(cell, mark)]
-            seen.update(possible if len(possible) == 1 else ())
-    return "".join(sorted(seen, reverse=True)) or usual
-
-
-# A study's parameters as its trials have shown them, and giving a value the type of one.
 
 
 Range = FloatDistribution | IntDistribution

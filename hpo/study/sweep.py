@@ -1,6 +1,8 @@
-"""A sweep file as YAML nodes, which know their lines and leave every value as it was typed.
+"""Reading and checking a sweep file. What it describes is an objective, which runs a command.
 
-YAML's own types would make text of ``1e-4``, and a truth value of ``no``.
+The file is read as YAML nodes, which know their lines and leave every value as it was typed. YAML's
+own types would make text of ``1e-4``, and a truth value of ``no``. A mistake is refused with its
+line, before any study is made.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,9 +24,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ...observers.formatting import escape_controls
 from ...storage import attrs
-from ...storage.sql.url import scrub
-from ...trials.command import options as command_options
-from ...trials.command import template
+from ...storage.secrets import mask
+from ...trials.command import options as checks
 from ...trials.command.driver import run_checked
 from ...trials.command.failures import EveryTrialWouldFail, NothingReported
 from ...trials.command.options import CommandOptions
@@ -180,10 +182,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> SweepProblem:
     return SweepProblem(line, f"This is not YAML: {error.problem}. {remedy}")
 
 
-# A sweep file's parameters: ranges and lists of choices.
-
-
-ChoiceValue = str | int | float | bool | None
+ChoiceValue = str | int | float | bool | list["ChoiceValue"] | None
 
 _RANGE_KEYS = ("low", "high", "log", "step")
 _WORDS: dict[str, ChoiceValue] = {"true": True, "false": False, "null": None}
@@ -208,11 +207,13 @@ class RangeParameter:
 
 @dataclass(frozen=True)
 class ChoiceParameter:
-    texts: dict[ChoiceValue, str]
+    values: list[Any]
+    texts: list[str | tuple[str, ...]]
     """The study holds the value, and the program is given it as it was typed."""
 
-    def suggest(self, trial: Trial, name: str) -> str:
-        return self.texts[trial.suggest_categorical(name, list(self.texts))]
+    def suggest(self, trial: Trial, name: str) -> str | tuple[str, ...]:
+        with warnings.catch_warnings(action="ignore"):  # Optuna doubts that a list can be stored.
+            return self.texts[self.values.index(trial.suggest_categorical(name, self.values))]
 
 
 SweepParameter = RangeParameter | ChoiceParameter
@@ -258,22 +259,30 @@ def _range(name: str, key: Node, given: dict[str, Node]) -> RangeParameter:
 
 
 def _choices(name: str, node: SequenceNode) -> ChoiceParameter:
-    texts: dict[ChoiceValue, str] = {}
+    choices: dict[object, tuple[ChoiceValue, Any]] = {}
     for item in node.value:
-        text = text_of(item, "A choice")
-        value = text if item.style else _typed(text)
-        if "\0" in text:
-            raise SweepProblem(item, "A choice holds a NUL character. Remove it.")
-        if value in texts:
+        value, text = _choice(item)
+        if (key := tuple(value) if isinstance(value, list) else value) in choices:
             raise SweepProblem(
                 item,
-                f"The choices {texts[value]!r:.60} and {text!r:.60} of {name!r:.60} are the same "
-                "value. Remove one, or put it in quotes. A decimal mark is a point.",
+                f"The choices {choices[key][1]!r:.60} and {text!r:.60} of {name!r:.60} are the "
+                "same value. Remove one, or put it in quotes. A decimal mark is a point.",
             )
-        texts[value] = "null" if value is None else text
-    if not texts:
+        choices[key] = value, text
+    if not choices:
         raise SweepProblem(node, f"{name!r:.60} has no choices. List some, as in [32, 64].")
-    return ChoiceParameter(texts)
+    return ChoiceParameter(*map(list, zip(*choices.values(), strict=True)))
+
+
+def _choice(node: Node, *, may_be_list: bool = True) -> tuple[ChoiceValue, Any]:
+    """Its value, and its text or texts."""
+    if may_be_list and isinstance(node, SequenceNode):
+        items = [_choice(item, may_be_list=False) for item in node.value]
+        return [value for value, _ in items], tuple(text for _, text in items)
+    if "\0" in (text := text_of(node, "A choice" if may_be_list else "An item of a choice")):
+        raise SweepProblem(node, "A choice holds a NUL character. Remove it.")
+    value = text if getattr(node, "style", None) else _typed(text)
+    return value, "null" if value is None else text
 
 
 def _typed(text: str) -> ChoiceValue:
@@ -285,27 +294,26 @@ def _typed(text: str) -> ChoiceValue:
     return value if is_number and not re.match(r"0\d", text) else text
 
 
-# What can be told about a sweep's command before it has run.
-
-
 _SHELL = re.compile(r"(ba|da|z|k|c|tc|fi)?sh")
 _INTERPRETER = re.compile(rf"python[\d.]*|torchrun|Rscript|julia|node|perl|ruby|{_SHELL.pattern}")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".r", ".jl", ".js", ".pl", ".rb")
+_SOURCE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 
 
 def check_program(
-    words: Sequence[str], names: Collection[str], sweep_folder: Path, *, on_path: bool
+    words: Sequence[str], names: Collection[str], folder: Path, sweep_folder: Path, *, on_path: bool
 ) -> None:
-    """Raises ``ValueError``. Without ``on_path``, a program may yet be put on the PATH."""
+    """Paths start from ``folder``. Without ``on_path``, a program may yet be put on the PATH."""
     program = words[0]
-    if template.placeholders([program], names):
+    if checks.placeholders([program], names):
         return
     if re.match(r"\w+=", program):
         raise ValueError(
             "No shell runs the command, so it cannot begin with a variable. Put env before it."
         )
-    if (on_path or "/" in program) and not shutil.which(program):
-        if _exists(Path(program)):
+    is_path = "/" in program
+    if (on_path or is_path) and not shutil.which(folder / program if is_path else program):
+        if _exists(folder / program):
             raise ValueError(
                 f"The program {program!r:.80} cannot be run as it is. Put its interpreter first, "
                 "as in `python train.py`; or make it executable, and begin its path with ./."
@@ -314,7 +322,7 @@ def check_program(
         raise ValueError(f"The program {program!r:.80} was not found. {remedy}")
     script = next((word for word in words[1:] if word != "-u"), "")
     is_script = script.lower().endswith(_SCRIPT_SUFFIXES) and not re.search("^-|[{}]", script)
-    if is_script and _INTERPRETER.fullmatch(Path(program).name) and not _exists(Path(script)):
+    if is_script and _INTERPRETER.fullmatch(Path(program).name) and not _exists(folder / script):
         remedy = _remedy(script, sweep_folder, "A path starts from the folder that you are in.")
         raise ValueError(f"The script {script!r:.80} does not exist. {remedy}")
 
@@ -327,10 +335,10 @@ def check_no_text_for_a_shell(
     for at in range(min(shells, default=len(words)) + 1, len(words) - 1):
         if not re.fullmatch(r"-[a-z]*c[a-z]*", words[at]):
             continue
-        for name in template.placeholders([words[at + 1]], {*parameters, *template.BUILT_IN}):
+        for name in checks.placeholders([words[at + 1]], {*parameters, *checks.BUILT_IN}):
             parameter = parameters.get(name)
-            texts = parameter.texts.values() if isinstance(parameter, ChoiceParameter) else ()
-            if any(text and shlex.quote(text) != text for text in texts):
+            texts = parameter.texts if isinstance(parameter, ChoiceParameter) else ()
+            if any(text and shlex.quote(str(text)) != text for text in texts):
                 raise ValueError(
                     f"The shell would read the choices of {name!r:.60} as code. Pass the value as "
                     f"""an argument: sh -c 'train "$1"' sh {{{name}}}."""
@@ -351,12 +359,9 @@ def _exists(path: Path) -> bool:
         return False
 
 
-# Reading and checking a sweep file. What it describes is an objective.
-
-
 KEYS = (
     *("command", "monitor", "direction", "parameters", "epochs", "patience", "min_delta"),
-    *("smoothing", "source", "pattern", "resume", "weights"),
+    *("smoothing", "source", "pattern", "decimal", "record", "cwd", "inputs", "resume", "weights"),
 )
 _REQUIRED = {
     "command": "command: python train.py --lr {lr}",
@@ -380,13 +385,17 @@ class Sweep:
     @property
     def shares_folder(self) -> bool:
         """Whether its trials would write to the same files, for want of ``{dir}``."""
-        return "dir" in self.parameters or "{dir}" not in " ".join(self.options.command)
+        has_dir = "dir" not in self.parameters and "{dir}" in " ".join(self.options.command)
+        return not has_dir and self.options.cwd != checks.OWN_FOLDER
 
     @property
     def source_files(self) -> list[Path]:
-        """The existing files that its command names, as absolute paths."""
-        names = (word.rpartition("=")[2] for word in self.options.command)
-        return sorted({Path(name).absolute() for name in names if os.path.isfile(name)})  # noqa: PTH113
+        """The files that its command names, as absolute paths, less those that it may write."""
+        options, folder = self.options, _launch_folder(self.options).absolute()
+        words = (*options.resume_words, options.source, options.weights or "")
+        outputs = {word.rpartition("=")[2] for word in words}
+        named = (n for n in checks.named_files(options.command, folder) if n not in outputs)
+        return [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
 
     def __call__(self, trial: Trial) -> float:
         monitor, study = self.options.monitor, getattr(trial, "study", None)  # `replay` has none.
@@ -400,7 +409,7 @@ class Sweep:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
         trial.set_user_attr(attrs.MONITOR, monitor)
         try:
-            return run_checked(trial, self.options, texts=texts)
+            return run_checked(trial, self.options, texts)
         except NothingReported as error:
             raise (error if reported else EveryTrialWouldFail(str(error))) from None
 
@@ -413,7 +422,7 @@ def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool =
         return _read(target.file, arguments, on_path)
     except SweepProblem as problem:
         line = f", line {problem.line}" if problem.line else ""
-        raise UsageError(escape_controls(scrub(f"{target.file.name}{line}: {problem}"))) from None
+        raise UsageError(escape_controls(mask(f"{target.file.name}{line}: {problem}"))) from None
 
 
 def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
@@ -429,35 +438,58 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
         given["parameters"], "parameters needs an indented line for each, as in `width: [32, 64]`."
     )
     parameters = {name: read_parameter(name, *pair) for name, pair in listed.items()}
-    names = {*parameters, *template.BUILT_IN}
+    names = {*parameters, *checks.BUILT_IN}
 
-    options: dict[str, Any] = {"source": command_options.OUTPUT}
+    options: dict[str, Any] = {"source": checks.OUTPUT}
     for name in KEYS:
         if name in given and name != "parameters":
             with _at(found[name][0]):
-                options[name] = _option(name, given[name], options["source"], names)
+                options[name] = _option(name, given[name], options, names)
     direction = options.pop("direction", None)
     with _at(found["command"][0]):
         command = options["command"] = (*options["command"], *arguments)
-        used = template.placeholders(command, names)
+        used = checks.placeholders(command, names)
     for name, (key, _) in listed.items():
         if name not in used:
             raise SweepProblem(
                 key,
                 f"The command never uses {name!r:.60}. Put {{{name:.60}}} in it, or remove this.",
             )
+    checked = CommandOptions(**options)
     with _at(found["command"][0]):
         check_no_text_for_a_shell(command, parameters)
-        check_program(command, names, file.parent, on_path=on_path)
-    return Sweep(options=CommandOptions(**options), parameters=parameters, direction=direction)
+        check_program(command, names, _launch_folder(checked), file.parent, on_path=on_path)
+    return Sweep(options=checked, parameters=parameters, direction=direction)
 
 
-def _option(name: str, node: Node, source: str, names: set[str]) -> Any:
+def _launch_folder(options: CommandOptions) -> Path:
+    """Where the files that the command names lie."""
+    return Path("" if options.cwd == checks.OWN_FOLDER else options.cwd or "")
+
+
+def _is_source(file: Path, shares_folder: bool) -> bool:
+    """Where trials share a folder, any file but a program or its settings may be their output."""
+    if _INTERPRETER.fullmatch(file.name) or file.suffix == ".log":
+        return False
+    is_program = os.access(file, os.X_OK) and not file.suffix
+    return is_program or file.suffix.lower() in _SOURCE_SUFFIXES or not shares_folder
+
+
+def _option(name: str, node: Node, earlier: Mapping[str, Any], names: set[str]) -> Any:
+    if name in ("record", "inputs"):
+        items = node.value if isinstance(node, SequenceNode) else [node]
+        texts = [text_of(item, f"An item of {name}") for item in items]
+        if name == "inputs":
+            return checks.checked_inputs(texts, earlier.get("cwd"))
+        return checks.checked_record(",".join(texts), earlier["monitor"])
+    if name == "cwd":  # Without quotes, YAML takes {dir} for a mapping.
+        is_dir = isinstance(node, MappingNode) and list(entries(node, "")) == ["dir"]
+        return checks.checked_cwd(checks.OWN_FOLDER if is_dir else text_of(node, name).strip())
     if name == "resume" and truth(node) is not None:
         return truth(node)
     if name in ("command", "resume"):
         words = _words(name, node)
-        template.placeholders(words, names)
+        checks.placeholders(words, names)
         return words
     if name in ("epochs", "patience"):
         count = number(node, name)
@@ -467,25 +499,27 @@ def _option(name: str, node: Node, source: str, names: set[str]) -> Any:
         return getattr(EarlyStopping(**checked), name)
     text = text_of(node, name)
     if name == "pattern":
-        return command_options.checked_pattern(text.rstrip("\n"), source)
+        return checks.checked_pattern(text.rstrip("\n"), earlier["source"])
     text = text.strip()
     if name == "monitor":
-        return command_options.checked_monitor(text)
+        return checks.checked_monitor(text)
+    if name == "decimal":
+        return checks.checked_decimal(text)
     if name == "direction":
         if text.lower() not in _DIRECTIONS:
             raise ValueError(f"direction must be minimize or maximize, not {text!r:.60}.")
         return _DIRECTIONS[text.lower()]
-    template.placeholders([text], names)
+    checks.placeholders([text], names)
     if name == "source":
-        return command_options.checked_source(text)
-    return command_options.path_in_dir(name, text)
+        return checks.checked_source(text)
+    return checks.path_in_dir(name, text)
 
 
 def _words(name: str, node: Node) -> tuple[str, ...]:
     if isinstance(node, SequenceNode):
-        return command_options.split_words(name, [text_of(w, "A word") for w in node.value])
+        return checks.split_words(name, [text_of(w, "A word") for w in node.value])
     text = text_of(node, name).replace("\xa0", " ")
-    words = command_options.split_words(name, text)
+    words = checks.split_words(name, text)
     for word in text.split():
         if (start := word.rpartition("=")[2][:1]) in _TYPOGRAPHY or (
             start := word[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from importlib.util import find_spec
 from itertools import chain
@@ -12,7 +13,7 @@ from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from ..errors import StorageError
-from ..secrets import MASK, is_secret_name, mask, remember
+from ..secrets import MASK, is_secret_name, mask, mask_urls, remember
 
 # For each kind of database: the extra that installs a driver, and each driver's module.
 _DRIVERS = {
@@ -22,6 +23,8 @@ _DRIVERS = {
 }
 # SQLAlchemy's mysql dialect finds out which of the two it talks to; its mariadb one refuses MySQL.
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
+_PASSWORD_VARIABLES = {"PGPASSWORD": "postgresql", "MYSQL_PWD": "mysql"}
+_remembered: set[URL] = set()
 _EXAMPLES = "sqlite:///runs/studies.db, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"
 
 
@@ -65,8 +68,29 @@ def has_secret(url: URL) -> bool:
     return bool(_secrets(url))
 
 
+def environment_without_passwords() -> dict[str, str]:
+    """For a program that needs no database: this one's, less what gives away a study's password."""
+    kinds = {url.get_backend_name() for url in _remembered if not _secrets(url)}
+    secrets = {
+        form for url in _remembered for s in _secrets(url) for form in (s, quote(s, safe=""))
+    }
+
+    def gives_away(name: str, value: str) -> bool:
+        if name == "TRIALYARD_STORAGE" and mask_urls(value) != value:
+            return True
+        return _PASSWORD_VARIABLES.get(name) in kinds or any(
+            f":{secret}@" in value
+            or f"password={secret}" in value
+            or (value == secret and is_secret_name(name))
+            for secret in secrets
+        )
+
+    return {name: value for name, value in os.environ.items() if not gives_away(name, value)}
+
+
 def remember_secrets(url: URL) -> None:
     """From now on, this process masks the URL's passwords."""
+    _remembered.add(url)
     for secret in _secrets(url):
         is_word = re.fullmatch(r"[A-Za-z]{,15}\d{,4}|\d+", secret)
         remember(secret, is_word=bool(is_word) or secret in (url.username, url.database))

@@ -1,5 +1,7 @@
 """Making one curve of a program's reports, over all its attempts.
 
+Not every line with the metric's name is a report: ``ReportFilter`` tells them apart.
+
 Only the first report after a resume shows where the program's checkpoint was. So the earlier
 attempts' reports wait until then. Those before that point count, and those that the program
 trains again give way to the new ones.
@@ -7,156 +9,291 @@ trains again give way to the new ones.
 
 from __future__ import annotations
 
+import json
 import logging
+import math
+import re
 import time
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import IO
 
-from .record import RecordedReport, ReportRecord
-from .sources.base import MetricReport
+from ...storage.files import atomic_write
+from ..early_stopping import EarlyStopping
+from ..paths import RunPaths
+from .failures import CommandFailed, ambiguous
+
+FILE_NAME = "reports.jsonl"
+FORMAT_VERSION = 2
+_STORED = ("value", "epoch", "step", "metrics", "seconds", "read_at")
+_COUNTED = "epoch N"  # The form of a line that names its epoch or step.
 
 _logger = logging.getLogger("trialyard")
 
 
-class CommandCurve:
-    def __init__(self, record: ReportRecord) -> None:
-        self.counted: list[RecordedReport] = []
-        self.earlier_length = 0
-        self._record = record
-        self._waiting: list[RecordedReport] = []
-        self._saved_at: float | None = None
-        self._values: dict[float, float] = {}  # By the program's epoch.
-        self._last: MetricReport | None = None  # Of those that name their epoch.
-        self._last_at = time.monotonic()
-        self._has_warned = False
+@dataclass
+class Report:
+    value: float | None
+    """``None`` if it has only ``metrics``."""
+    epoch: float | None = None
+    """As the program counts them. Transformers gives fractions."""
+    step: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Those that ``record`` names."""
+    seconds: float = 0.0
+    """Since the report before it, or since the program started."""
+    read_at: float = 0.0
+    """By the clock that stamps the files."""
+    line: str = ""
+    label: str | None = None
+    """The word before the metric's name in that line. ``None`` where no name was searched for."""
 
-    def start(
-        self,
-        resumes: bool,
-        found: Sequence[MetricReport],
-        *,
-        are_all_new: bool,
-        saved_at: float | None,
-    ) -> None:
-        """``found`` is what earlier attempts left, and ``saved_at`` is the checkpoint's time."""
-        self._waiting = self._record.load() if resumes else []
-        self._add_unread(found if are_all_new else self._after_recorded(found))
-        self.earlier_length, self._saved_at = len(self._waiting), saved_at
-        self._record.replace(self._waiting)
+    @property
+    def is_counted(self) -> bool:
+        return self.epoch is not None or self.step is not None
 
-    def add(self, report: MetricReport) -> list[RecordedReport]:
-        """Returns what now joins the curve: any earlier reports, then this one; or nothing."""
+    @property
+    def identity(self) -> str:
+        """As text, since NaN equals nothing."""
+        return repr((self.value, self.epoch, self.step))
+
+
+class ReportFilter:
+    """Lets through the lines that are reports, and no line that only mentions the metric.
+
+    Reports have one form: they name their epoch or step, or else have one and the same word before
+    the metric's name. A first line such as ``target val_acc: 0.99`` waits until its form recurs.
+    """
+
+    def __init__(self, earlier: Sequence[Report]) -> None:
+        self._form = _COUNTED if any(report.is_counted for report in earlier) else None
+        self._passed, self._others = list(earlier), list[Report]()
+        self._held: dict[str, list[Report]] = {}
+        self._last: Report | None = None
+        self._seen: set[str] = set()
+
+    def add(self, report: Report) -> list[Report]:
+        """Returns what now counts: nothing, this report, or held ones and then this."""
         if self._is_repeated(report):
             return []
-        now = time.monotonic()
-        new = RecordedReport(
-            value=report.value,
-            epoch=report.epoch,
-            step=report.step,
-            seconds=now - self._last_at,
-            is_first=not self.counted,
-            read_at=self._record.now(),
-        )
-        self._last_at, had_waiting = now, bool(self._waiting)
-        joining = [*self._take_before(report), new]
+        if report.label is None:
+            return [report]
+        form, passing = _COUNTED if report.is_counted else report.label, [report]
+        if self._form is None and form not in ("", _COUNTED):
+            passing = self._held.setdefault(form, [])
+            passing.append(report)
+            if passing[0].value == report.value:
+                return []
+        elif form == _COUNTED != self._form and not self._repeats_a_value(report):
+            self._passed, self._others = [], self._others + self._passed
+        elif self._form not in (None, form):
+            is_final = report.label in ("final", "last") and not self._repeats_a_value(report)
+            (self._passed if is_final else self._others).append(report)
+            return passing if is_final else []
+        self._form, self._held = form, {}
+        self._passed += passing
+        return passing
+
+    def finish(self) -> list[Report]:
+        """The held lines of a program that has printed no others."""
+        *others, last = self._held.values() or [[]]
+        self._others += [report for held in others for report in held]
+        self._passed += last
+        return last
+
+    def check(self, stopping: EarlyStopping) -> None:
+        """Raises if a line of another form would win, or if those lines look like the curve."""
+        values = [r.value for r in self._passed if r.value is not None and math.isfinite(r.value)]
+        best = (min if stopping.direction == "minimize" else max)(values, default=None)
+        is_outnumbered = len(values) == 1 and len({other.value for other in self._others}) > 2
+        for other in self._others if best is not None else ():
+            is_rival = is_outnumbered or stopping.beats(other.value or 0.0, best)
+            if is_rival and not _is_same(other.value, best):
+                problem = (
+                    f"Lines of two forms give the metric: the best is {best:g} in one, and another "
+                    f"has {other.value:g}."
+                )
+                raise ambiguous(problem, other.line, "Give a pattern that finds the right lines.")
+
+    def _is_repeated(self, report: Report) -> bool:
+        """As by each rank, in a summary, or in a line on saving that has fewer digits."""
+        if report.epoch is None:
+            return False
+        last = self._last
+        if report.identity in self._seen or (
+            last is not None
+            and last.epoch == report.epoch
+            and (report.step or 0) <= (last.step or 0)
+            and _is_same(last.value, report.value)
+            and re.sub(r"[\d.]", "", last.line) != re.sub(r"[\d.]", "", report.line)
+        ):
+            return True
+        self._seen.add(report.identity)
+        self._last = report
+        return False
+
+    def _repeats_a_value(self, report: Report) -> bool:
+        """It is asked only about rare lines, and of the latest reports."""
+        return any(_is_same(report.value, old.value) for old in self._passed[:-200:-1])
+
+
+class CommandCurve:
+    def __init__(self, record: ReportRecord, earlier: list[Report], saved_at: float | None) -> None:
+        """``earlier`` is what earlier attempts reported, and ``saved_at`` the checkpoint's time."""
+        self.counted: list[Report] = []
+        self.filter = ReportFilter(earlier)
+        self._record, self._waiting, self._saved_at = record, earlier, saved_at
+        self._metrics: dict[str, float] = {}  # For the next report.
+        self._last_at = time.monotonic()
+        record.replace(earlier)
+
+    def add(self, report: Report) -> list[Report]:
+        """Returns what now joins the curve: any earlier reports, then this one; or nothing."""
+        passing = [] if report.value is None else self.filter.add(report)
+        if not passing:
+            self._add_metrics(report)
+        return [joining for new in passing for joining in self._join(new)]
+
+    def finish(self) -> list[Report]:
+        """What joins once the program has ended well. It may have had nothing left to train."""
+        joining = [each for new in self.filter.finish() for each in self._join(new)]
+        if not self.counted:
+            self.counted, joining, self._waiting = self._waiting, list(self._waiting), []
+        if self.counted:  # Such as a test after the last epoch.
+            self.counted[-1].metrics = self._metrics | self.counted[-1].metrics
+        return joining
+
+    def _join(self, report: Report) -> list[Report]:
+        now, had_waiting = time.monotonic(), bool(self._waiting)
+        report.seconds, report.read_at, self._last_at = now - self._last_at, self._record.now(), now
+        report.metrics, self._metrics = self._metrics | report.metrics, {}
+        joining = [*self._take_before(report), report]
         self.counted += joining
         if had_waiting:
             self._record.replace(self.counted + self._waiting)
         else:
-            self._record.append(new)
+            self._record.append(report)
         return joining
 
-    def finish(self) -> list[RecordedReport]:
-        """For a resumed program that had nothing left to train: the earlier reports."""
-        joining = [] if self.counted else self._waiting
-        self.counted, self._waiting = self.counted + joining, []
-        return joining
+    def _add_metrics(self, report: Report) -> None:
+        """They are the last report's if their step or epoch says so, or else if it lacks them."""
+        last = self.counted[-1] if self.counted else Report(None)
+        for name, value in report.metrics.items():
+            is_last = name not in last.metrics and name not in self._metrics
+            if report.step and last.step:
+                is_last = report.step <= last.step
+            elif report.epoch is not None and last.epoch is not None:
+                is_last = report.epoch == last.epoch
+            if is_last and self.counted:
+                last.metrics[name] = value
+                if not self._waiting:
+                    self._record.append(Report(None, metrics={name: value}))
+            else:
+                self._metrics[name] = value
 
-    def warn_if_mixed(self, best: float | None) -> None:
-        """One line more, such as a value from before training, is harmless unless it wins."""
-        loose = [old.value for old in self.counted if old.epoch is None and old.step is None]
-        if len(loose) < len(self.counted) and (best in loose or len(loose) > 2):
-            _logger.warning(
-                "Warning: some of the reports name their epoch or step and others don't, such as "
-                "%g. If those are not the same metric, give a pattern that finds the right lines.",
-                best if best in loose else loose[0],
-            )
-
-    def _is_repeated(self, report: MetricReport) -> bool:
-        if report.epoch is None:
-            # Such as "Saved the checkpoint (val_acc=0.91)", beside lines that name their epoch.
-            earlier = (*self.counted, *self._waiting) if self._last or self._waiting else ()
-            known = [old.value for old in earlier if old.epoch is not None]
-            return report.step is None and any(_is_same(report.value, each) for each in known)
-        if self._last is None or _is_later(report, self._last):
-            self._last, self._values[report.epoch] = report, report.value
-            return False
-        if self._values.get(report.epoch, report.value) != report.value and not self._has_warned:
-            self._has_warned = True
-            _logger.warning(
-                "The program has reported epoch %g again, with another value and no later step. "
-                "Only its first report counts.",
-                report.epoch,
-            )
-        return True
-
-    def _take_before(self, report: MetricReport) -> list[RecordedReport]:
-        waiting = self._waiting
-        if not waiting:
+    def _take_before(self, report: Report) -> list[Report]:
+        if not (waiting := self._waiting):
             return []
-        if unit := _shared_unit(waiting, report):
-            at = getattr(report, unit)
-            self._waiting = [old for old in waiting if getattr(old, unit) > at]
-            return [old for old in waiting if getattr(old, unit) < at]
+        for unit in ("epoch", "step"):
+            counts, at = [getattr(old, unit) for old in waiting], getattr(report, unit)
+            if None not in [*counts, at] and all(a < b for a, b in pairwise(counts)):
+                self._waiting = [old for old in waiting if getattr(old, unit) > at]
+                return [old for old in waiting if getattr(old, unit) < at]
         self._waiting = []
-        if (epoch := report.epoch) is not None:  # Only some of the program's reports name theirs.
-            return list(takewhile(lambda old: old.epoch is None or old.epoch < epoch, waiting))
-        _logger.warning(
-            "The program's reports name no epoch, so it is not certain where it has resumed. "
-            "The curve may have an epoch twice, or lack one."
-        )
+        if report.epoch is None:
+            _logger.warning(
+                "The program's reports name no epoch, so it is not certain where it has resumed. "
+                "The curve may have an epoch twice, or lack one. Print the epoch with each."
+            )
         if (saved_at := self._saved_at) is None:
             return waiting
         # A program saves just before a report, or just after it.
-        nearest = min(
-            reversed(range(len(waiting))), key=lambda i: abs(waiting[i].read_at - saved_at)
-        )
-        return waiting[: nearest + 1]
-
-    def _after_recorded(self, found: Sequence[MetricReport]) -> Sequence[MetricReport]:
-        """Compared as text, since NaN equals nothing."""
-        known = [repr(MetricReport(old.value, old.epoch, old.step)) for old in self._waiting]
-        texts = list(map(repr, found))
-        if texts[: len(known)] == known:
-            return found[len(known) :]
-        return found[len(texts) - texts[::-1].index(known[-1]) :] if known[-1] in texts else []
-
-    def _add_unread(self, unread: Sequence[MetricReport]) -> None:
-        """What the program reported just before the last attempt died."""
-        read_at = self._waiting[-1].read_at if self._waiting else 0.0
-        places = {(old.epoch, old.step) for old in self._waiting}
-        for new in unread:
-            if new.epoch is None or (new.epoch, new.step) not in places:
-                places.add((new.epoch, new.step))
-                late = RecordedReport(**vars(new), seconds=0.0, is_first=True, read_at=read_at)
-                self._waiting.append(late)
+        ends = [n for n in range(1, len(waiting)) if report.epoch in (None, waiting[n].epoch)]
+        nearest = min([len(waiting), *ends], key=lambda n: abs(waiting[n - 1].read_at - saved_at))
+        return waiting[:nearest]
 
 
-def _is_later(report: MetricReport, last: MetricReport) -> bool:
-    """A program may validate several times in one epoch."""
-    counts = ((report.epoch, last.epoch), (report.step, last.step))
-    return any(new is not None and old is not None and new > old for new, old in counts)
+def with_unread(recorded: list[Report], found: Sequence[Report], *, are_new: bool) -> list[Report]:
+    """Add what the program reported just before its last attempt died.
+
+    ``found`` is from its output, which ``are_new``, or from its files, which have the recorded too.
+    """
+    found = [report for report in found if report.value is not None]
+    known, names = [old.identity for old in recorded], [report.identity for report in found]
+    if not are_new and names[: len(known)] == known:
+        found = found[len(known) :]
+    elif not are_new:
+        found = found[len(names) - names[::-1].index(known[-1]) :] if known[-1] in names else []
+    reports, seen = ReportFilter(recorded), set(known)
+    unread = [new for report in found for new in reports.add(report)]
+    for new in unread:
+        new.read_at = recorded[-1].read_at if recorded else 0.0
+    return recorded + [new for new in unread if new.epoch is None or new.identity not in seen]
 
 
-def _is_same(one: float, other: float) -> bool:
+def _is_same(one: float | None, other: float | None) -> bool:
     """Either may have been printed with fewer digits."""
-    return any(round(one, n) == other or round(other, n) == one for n in (*range(1, 9), 99))
+    if one is None or other is None:
+        return False
+    pairs = ((one, other), (other, one))
+    return any(float(f"{a:.{digits}g}") == b for a, b in pairs for digits in range(2, 18))
 
 
-def _shared_unit(waiting: Sequence[RecordedReport], report: MetricReport) -> str | None:
-    """``epoch`` or ``step``, if all of them have it, and it has only ever grown."""
-    for unit in ("epoch", "step"):
-        counts = [getattr(old, unit) for old in waiting]
-        if None not in [*counts, getattr(report, unit)] and all(a < b for a, b in pairwise(counts)):
-            return unit
-    return None
+class ReportRecord:
+    """The reports so far, on disk beside ``{dir}``, for the attempt that resumes the program.
+
+    The file is JSON Lines: a header with the format and the metric's name, then a line for each
+    report. Since format 2, a line without a value adds metrics to the report before it.
+    """
+
+    def __init__(self, paths: RunPaths, monitor: str) -> None:
+        self._paths, self._path, self._monitor = paths, paths.records / FILE_NAME, monitor
+        self._file: IO[str] | None = None
+        self._clock_offset = 0.0
+
+    def now(self) -> float:
+        """A file server's clock may differ from this host's."""
+        return time.time() + self._clock_offset
+
+    def load(self) -> list[Report]:
+        reports: list[Report] = []
+        with suppress(FileNotFoundError, ValueError):  # A kill may have cut the last line short.
+            first, *lines = self._path.read_bytes().splitlines()
+            header = json.loads(first)
+            if header["version"] > FORMAT_VERSION:
+                raise CommandFailed(
+                    f"{self._path} has format {header['version']}, and this trialyard reads up to "
+                    f"{FORMAT_VERSION}. Upgrade trialyard."
+                )
+            for stored in map(json.loads, lines if header["monitor"] == self._monitor else ()):
+                if stored["value"] is None:
+                    reports[-1].metrics.update(stored["metrics"])
+                else:
+                    reports.append(Report(**{k: v for k, v in stored.items() if k in _STORED}))
+        return reports
+
+    def replace(self, reports: Sequence[Report]) -> None:
+        """With a new file, so that whatever a superseded attempt appends reaches nobody."""
+        self._paths.check_held()
+        self.close()
+        with atomic_write(self._path, sync=False, keep_open=True) as self._file:
+            header = json.dumps({"version": FORMAT_VERSION, "monitor": self._monitor})
+            self._file.writelines([header, "\n", *map(_line, reports)])
+        offset = self._path.stat().st_mtime - time.time()
+        self._clock_offset = offset if abs(offset) > 0.05 else 0.0  # The stamps are coarse.
+
+    def append(self, report: Report) -> None:
+        assert self._file
+        self._file.write(_line(report))
+        self._file.flush()
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):  # The write has raised it already.
+                self._file.close()
+
+
+def _line(report: Report) -> str:
+    return json.dumps({name: getattr(report, name) for name in _STORED}) + "\n"

@@ -1,46 +1,50 @@
-"""``run_command``: one attempt at a program, from its command to the trial's value."""
+"""``run_command``: one attempt at a program, from its command to the trial's value.
+
+The program's reports go to the tracker, and the tracker's decisions act on the program.
+"""
 
 from __future__ import annotations
 
 import math
 import re
 import signal
+import socket
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from ...observers import Observer
+from ...observers import EpochCSV, Observer, Progress, TensorBoard
+from ...observers.formatting import escape_controls
 from ...storage import attrs
+from ...storage.secrets import mask_command
 from ...storage.trial_folders import PREFIX
-from ..context import Decision, Interrupted, context_of, current_context
+from ..context import Decision, Interrupted, context_of
 from ..early_stopping import Direction
-from ..run_factory import count_option, open_tracker
+from ..run_factory import RunOptions, checked_observers, count_option, open_tracker
+from ..seeding import trial_seed
 from ..tracker import Tracker, raise_for_decision
-from . import failures, template
-from .curve import CommandCurve
-from .folder import ProgramFolder
-from .monitor import ProgramMonitor
-from .options import (
-    OUTPUT,
-    CommandOptions,
-    Words,
-    checked_monitor,
-    checked_pattern,
-    checked_source,
-    path_in_dir,
-    split_words,
-)
+from . import failures
+from . import options as checks
+from .curve import CommandCurve, Report, ReportRecord, with_unread
+from .folder import ProgramFolder, is_saved_in, last_change
+from .options import OUTPUT, CommandOptions, Values, Words
 from .program import Program
-from .record import ReportRecord
 from .sources import open_source
-from .state import CommandState
-from .values import free_port, seed_of, shown_command
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
+STOP_SECONDS = 5.0
+"""How long a program has after SIGTERM, when its trial has ended."""
+
+_POLL_SECONDS = 0.1
+# A save is waited for this long to begin, and to be over after its last write, and in all.
+_BEGIN_SECONDS, _QUIET_SECONDS, _SAVE_SECONDS = 2.0, 0.25, 60.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _UNREAD_OUTPUT = f"{PREFIX}unread.log"
 
 
@@ -56,6 +60,10 @@ def run_command(
     smoothing: float = 0.3,
     source: str = OUTPUT,
     pattern: str | re.Pattern[str] | None = None,
+    decimal: str | None = None,
+    record: Sequence[str] = (),
+    cwd: str | Path | None = None,
+    inputs: Sequence[str | Path] = (),
     resume: Words | bool | None = None,
     weights: str | None = None,
     observers: Sequence[Observer] = (),
@@ -71,143 +79,308 @@ def run_command(
         command = ["python", "train.py", f"--lr={lr}", "--out={dir}"]
         return run_command(trial, command, monitor="val_acc")
 
+    Outside ``trialyard run``, each call gets a new folder under ``runs``, so nothing is resumed.
+
     Args:
         trial: An Optuna trial, live, frozen or fixed; or ``None``.
         command: Its words, or one text to split into words. No shell runs. ``{dir}``, ``{seed}``,
-            ``{port}`` and the names of the trial's parameters in braces are filled in.
+            ``{port}`` and the names of the trial's parameters in braces are filled in. If a value
+            may itself hold braces, write ``"{name}"`` and not an f-string.
         monitor: The metric's name, as the program prints or logs it.
         epochs: How many the program trains, for the ETA and the pruner. It is no limit.
         source: ``"output"``, ``"tensorboard"``, or a CSV or JSON Lines file in ``{dir}``.
         pattern: A regular expression with a group around the number, for other kinds of output.
+        decimal: The program's decimal mark, ``"."`` or ``","``. It settles what ``1,234`` means.
+        record: Further metrics to read from the source, for ``epochs.csv`` and TensorBoard.
+        cwd: The folder to run in. In ``"{dir}"``, the files that the command names are linked.
+        inputs: Further files and folders to link into ``{dir}``.
         resume: The words to add in a later attempt, once the path in ``{dir}`` that they name
             exists; or ``True`` if the program finds its own checkpoint.
         weights: The file in ``{dir}`` that is the trial's checkpoint.
 
     The other options are as in ``observe``.
     """
-    source = checked_source(str(source))
+    source, monitor = checks.checked_source(str(source)), checks.checked_monitor(monitor)
+    cwd = None if cwd is None else checks.checked_cwd(str(cwd))
     options = CommandOptions(
-        command=split_words("command", command),
-        monitor=checked_monitor(monitor),
+        command=checks.split_words("command", command),
+        monitor=monitor,
         epochs=None if epochs is None else count_option("epochs", epochs),
         patience=patience,
         min_delta=min_delta,
         smoothing=smoothing,
         source=source,
-        pattern=None if pattern is None else checked_pattern(pattern, source),
-        resume=resume is True or (split_words("resume", resume) if resume else False),
-        weights=None if weights is None else path_in_dir("weights", str(weights)),
+        pattern=None if pattern is None else checks.checked_pattern(pattern, source),
+        decimal=checks.checked_decimal(decimal),
+        record=checks.checked_record(record, monitor),
+        cwd=cwd,
+        inputs=checks.checked_inputs(inputs, cwd),
+        resume=resume is True or (checks.split_words("resume", resume) if resume else False),
+        weights=None if weights is None else checks.path_in_dir("weights", str(weights)),
     )
-    wanted = {"progress": progress, "tensorboard": tensorboard, "csv": csv}
-    return run_checked(trial, options, direction=direction, observers=observers, wanted=wanted)
+    shown: RunOptions = {"progress": progress, "tensorboard": tensorboard, "csv": csv}
+    return run_checked(
+        trial, options, {}, **shown | {"direction": direction, "observers": observers}
+    )
 
 
 def run_checked(
-    trial: BaseTrial | None,
-    options: CommandOptions,
-    *,
-    texts: Mapping[str, str] | None = None,
-    direction: Direction | None = None,
-    observers: Sequence[Observer] = (),
-    wanted: Mapping[str, bool] | None = None,
+    trial: Any, options: CommandOptions, texts: Values, **run: Unpack[RunOptions]
 ) -> float:
     """``texts`` spells parameters in another way than Python does."""
     if (ranks := context_of(trial).ranks.size) > 1:
         raise ValueError(failures.one_command_for_all_ranks(ranks))
     params = {} if trial is None else trial.params
-    values = {name: str(value) for name, value in params.items()} | dict(texts or {})
-    used = template.placeholders(options.templates, {*values, *template.BUILT_IN})
-    if "seed" in used - values.keys():
-        values["seed"] = str(seed_of(trial))
-    if "port" in used - values.keys():
-        values["port"] = str(free_port())
-    tracker, state = _open(trial, options, direction, observers, wanted or {})
+    values = {**{name: str(value) for name, value in params.items()}, **texts}
+    used = checks.placeholders(options.templates, {*values, *checks.BUILT_IN})
+    if "seed" in used:
+        values.setdefault("seed", str(_seed_of(trial)))
+    if "port" in used:
+        values.setdefault("port", str(_free_port()))
+
+    tracked: list[Report] = []
+    observers = checked_observers(run.get("observers", ()))
+    for name, kind in (("csv", _LateCSV), ("tensorboard", _LateTensorBoard)):
+        is_given = any(isinstance(observer, kind.__bases__[1]) for observer in observers)
+        if options.record and run.get(name, True) and not is_given:
+            observers.append(kind(tracked, options.record))
+    run |= {"observers": observers, "patience": options.patience}
+    run |= {"min_delta": options.min_delta, "smoothing": options.smoothing}
+    tracker = open_tracker(trial, epochs=1, content=None, monitor=options.monitor, **run)
+    tracker.state.set_open_ended(options.epochs, _usual_epochs(trial))
     try:
-        _attempt(tracker, state, options, values)
+        raise_for_decision(tracker.start(), tracker)
+        raise_for_decision(_Attempt(tracker, options, values, tracked).run(), tracker)
     except BaseException as error:
         tracker.close(error)
         raise
     tracker.close()
-    return math.nan if state.stopping.best is None else state.stopping.best
+    best = tracker.state.stopping.best
+    return math.nan if best is None else best
 
 
-def _open(
-    trial: Any,
-    options: CommandOptions,
-    direction: Direction | None,
-    observers: Sequence[Observer],
-    wanted: Mapping[str, bool],
-) -> tuple[Tracker, CommandState]:
-    usual = 0 if options.epochs else _usual_epochs(trial)
-    tracker = open_tracker(
-        trial,
-        epochs=options.epochs or 1,
-        content=None,
-        patience=options.patience,
-        min_delta=options.min_delta,
-        smoothing=options.smoothing,
-        direction=direction,
-        observers=observers,
-        monitor=options.monitor,
-        progress=wanted.get("progress", True),
-        tensorboard=wanted.get("tensorboard", True),
-        csv=wanted.get("csv", True),
-    )
-    state = CommandState(options.epochs, usual, tracker.state.stopping, options.monitor)
-    tracker.context.runs[-1] = tracker.state = state
-    return tracker, state
+class _Attempt:
+    def __init__(
+        self, tracker: Tracker, options: CommandOptions, values: Values, tracked: list[Report]
+    ) -> None:
+        """``tracked`` gets each report as the tracker does."""
+        assert tracker.paths is not None
+        self._tracker, self._state, self._context = tracker, tracker.state, tracker.context
+        self._paths, self._options, self._tracked = tracker.paths, options, tracked
+        self._folder = ProgramFolder(tracker.paths, options, values)
+        self._source = open_source(options, self._folder.source, self._folder.path)
+        self._decision = Decision.CONTINUE
+        self._late: list[Report] = []  # Those after the decision.
+        self._first_epoch, self._read_at, self._has_checkpoint = 1, 0.0, False
 
+    def run(self) -> Decision:
+        """Raises ``CommandFailed`` unless the program has given a value, or was told to end."""
+        folder, info = self._folder, self._context.info
+        resumes = folder.prepare(info.resumes_from if info else None)
+        words, unread = folder.command(resumes), self._paths.checkpoints / _UNREAD_OUTPUT
+        with closing(ReportRecord(self._paths, self._options.monitor)) as record:
+            output, earlier = _take_text(unread), list[Report]()
+            if resumes:
+                found = self._source.read_earlier(output)
+                earlier = with_unread(record.load(), found, are_new=self._source.reads_output)
+            self._earlier = {id(report): report for report in earlier}
+            self._curve = CommandCurve(record, earlier, folder.saved_at() if resumes else None)
+            with suppress(OSError):
+                shown = escape_controls(mask_command(words))
+                print(f"# running: {shown}", file=sys.stderr, flush=True)
+            self._program = Program(words, folder.path, folder.cwd, unread)
+            with closing(self._program):
+                self._follow()
+        if self._program.start_error is not None:
+            raise failures.not_started(words[0], self._program.start_error)
+        if self._decision is Decision.CONTINUE:
+            self._check_own_end()
+        if self._decision in (Decision.CONTINUE, Decision.STOP):
+            self._curve.filter.check(self._state.stopping)
+        if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
+            weights = folder.hand_over_weights(are_expected=self._decision is not Decision.PRUNE)
+            noted = {attrs.CHECKPOINT: weights and self._paths.relative(weights)}
+            self._context.set_attrs(self._tracker.trial, noted)
+        return self._decision
 
-def _attempt(
-    tracker: Tracker,
-    state: CommandState,
-    options: CommandOptions,
-    values: dict[str, str],
-) -> None:
-    paths, context = tracker.paths, current_context()
-    assert paths is not None
-    info = tracker.context.info
-    raise_for_decision(tracker.start(), tracker)
-    folder = ProgramFolder(paths, options, values)
-    resumes = folder.prepare(info.resumes_from if info else None)
-    added = options.resume_words if resumes else ()
-    words = template.fill([*options.command, *added], folder.values) or [""]
-    source = open_source(
-        options, "".join(template.fill([options.source], folder.values)), folder.path
-    )
-    unread = paths.checkpoints / _UNREAD_OUTPUT
-    with closing(ReportRecord(paths, options.monitor)) as record:
-        curve = CommandCurve(record)
-        output = _take_text(unread)
-        found = source.read_earlier(output) if resumes else []
-        curve.start(resumes, found, are_all_new=source.reads_output, saved_at=folder.saved_at())
-        state.is_resuming = curve.earlier_length > 0
-        with suppress(OSError):
-            print(f"# running: {shown_command(words)}", file=sys.stderr, flush=True)
-        with closing(Program(words, unread)) as program:
-            monitor = ProgramMonitor(
-                program, source, curve, tracker, state, context, folder.weights
-            )
-            decision = monitor.run()
+    def _follow(self) -> None:
+        """Returns once the program has ended, or has had its time to."""
+        program, weights, stopping = self._program, self._folder.weights, self._state.stopping
+        self._tracker.begin_epoch()
+        try:
+            while not program.has_ended and self._decision is Decision.CONTINUE:
+                self._read()
+        except KeyboardInterrupt:
+            self._decision = Decision.INTERRUPT
+            self._stop(STOP_SECONDS)
+            raise
+        if self._decision is Decision.CONTINUE:
+            self._after_own_end()
+        elif self._decision is Decision.INTERRUPT:
+            self._stop(math.inf)  # The supervisor ends the wait, when the grace is over.
+        elif self._decision is Decision.PAUSE:
+            # Not so long that a program which saves before it validates has saved the next epoch.
+            wait = min(self._tracked[-1].seconds / 4, _BEGIN_SECONDS)
+            self._stop_after_save(self._folder.checkpoints, wait, _SAVE_SECONDS)
+        elif self._decision is Decision.PRUNE or weights is None:
+            self._stop(STOP_SECONDS)
+        else:
+            wait = _BEGIN_SECONDS if stopping.best_epoch == self._state.done else _QUIET_SECONDS
+            self._stop_after_save([weights], wait, STOP_SECONDS)
+            self._count_late_best()
 
-    if program.start_error is not None:
-        raise failures.not_started(words[0], program.start_error)
-    if decision is Decision.CONTINUE and program.status:
+    def _read(self, seconds: float = _POLL_SECONDS) -> None:
+        program, goes_on = self._program, self._decision is Decision.CONTINUE
+        output = program.read(seconds)
+        is_due = time.monotonic() - self._read_at >= seconds
+        if self._source.reads_output or is_due or program.has_ended:
+            is_last = program.has_ended and program.status == 0 and goes_on
+            # Record them all first: the tracker may have to wait for the database.
+            reports = self._source.read(output, is_last=is_last)
+            self._count([joining for report in reports for joining in self._curve.add(report)])
+            self._read_at = time.monotonic()
+        if self._decision is Decision.CONTINUE and self._context.should_interrupt():
+            self._decision = Decision.INTERRUPT
+
+    def _count(self, reports: Sequence[Report], *, are_judged: bool = True) -> None:
+        state = self._state
+        for report in reports:
+            if self._decision is not Decision.CONTINUE:
+                self._late.append(report)
+                continue
+            decision = self._end_epoch(report, is_judged=are_judged)
+            # After its last epoch a program may still have to save, and it ends by itself.
+            if state.done == state.epochs and state.outcome is attrs.Outcome.PLATEAU:
+                decision, self._tracker.result = Decision.CONTINUE, None
+            if decision is Decision.CONTINUE:
+                self._tracker.begin_epoch()
+            self._decision = decision
+
+    def _end_epoch(self, report: Report, *, is_judged: bool) -> Decision:
+        """The report ends the epoch that it names if that lies ahead, and otherwise the next."""
+        state, epoch = self._state, self._tracker.epoch
+        assert epoch is not None
+        if not state.done and report.epoch == 0:
+            self._first_epoch = 0
+        named = 0 if report.epoch is None else int(report.epoch) + 1 - self._first_epoch
+        epoch.number = named if state.done < named < 2**31 else state.done + 1
+        epoch.began = epoch.last_step_end = time.monotonic() - report.seconds
+        epoch.logged.update(report.metrics)
+        self._tracked.append(report)
+        # What an earlier attempt got past is not judged again, or a trial could pause for ever.
+        is_new = len(self._tracked) > len(self._earlier)
+        epoch.is_judged = is_judged and is_new and epoch.number != state.epochs
+        state.seconds_before += report.seconds if id(report) in self._earlier else 0.0
+        if self._options.resume and not self._has_checkpoint:
+            self._has_checkpoint = self._folder.can_resume()
+            state.can_pause = self._has_checkpoint or not state.done  # The first save may follow.
+            if state.can_pause:
+                self._folder.mark_resumable()
+        return self._tracker.end_epoch(report.value)
+
+    def _after_own_end(self) -> None:
+        status = self._program.status or 0
+        if self._context.info and any(status in (-each, 128 + each) for each in _STOP_SIGNALS):
+            # A signal to all of a job's processes may reach the program first.
+            deadline = time.monotonic() + 1.0
+            while not self._context.should_interrupt() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            if self._context.should_interrupt():
+                self._decision = Decision.INTERRUPT
+        elif not status:
+            self._count(self._curve.finish(), are_judged=False)
+
+    def _check_own_end(self) -> None:
+        program, info = self._program, self._context.info
+        if not program.status:
+            if not self._tracked:
+                raise failures.nothing_reported(self._source.why_none(), program.tail)
+            return
         # As with a worker that is killed; but only while it gains epochs, so that this has an end.
-        has_gained = len(curve.counted) > curve.earlier_length
+        has_gained = len(self._tracked) > len(self._earlier)
         has_queue = info is not None and info.worker is not None
-        if program.status == -signal.SIGKILL and has_gained and has_queue and folder.can_resume():
+        is_killed = program.status == -signal.SIGKILL
+        if is_killed and has_gained and has_queue and self._folder.can_resume():
             print("The program was killed, and goes on from its checkpoint.", file=sys.stderr)
             raise Interrupted
-        raise failures.exited(program.status, program.tail)
-    if decision is Decision.CONTINUE and not state.curve:
-        raise failures.nothing_reported(source.why_none(), program.tail)
-    if decision is not Decision.INTERRUPT:
-        weights = folder.hand_over_weights(are_expected=decision is not Decision.PRUNE)
-        tracker.context.set_attrs(
-            tracker.trial, {attrs.CHECKPOINT: weights and paths.relative(weights)}
-        )
-    raise_for_decision(decision, tracker)
+        raise failures.exited(program.status, program.tail, self._folder.cwd == self._folder.path)
+
+    def _stop(self, seconds: float) -> None:
+        self._program.terminate()
+        self._read_while(lambda: True, seconds)
+
+    def _stop_after_save(self, paths: Sequence[Path], wait: float, seconds: float) -> None:
+        """Many programs save just after a report, and SIGTERM would leave half a file.
+
+        A save has ``wait`` seconds to begin, and the program ``seconds`` to end.
+        """
+        paths = [path.resolve() for path in paths]
+        seen, quiet_at = last_change(paths), time.monotonic() + wait
+
+        def is_saving() -> bool:
+            nonlocal seen, quiet_at
+            if (stamps := last_change(paths)) != seen:
+                seen, quiet_at = stamps, time.monotonic() + min(wait, _QUIET_SECONDS)
+            if time.monotonic() < quiet_at and not self._late:
+                return True
+            return not self._program.terminate_unless_writing(
+                lambda file: any(is_saved_in(path, file) for path in paths)
+            )
+
+        if not self._read_while(is_saving, _SAVE_SECONDS):
+            self._program.terminate()
+        self._read_while(lambda: True, seconds)
+
+    def _read_while(self, condition: Callable[[], bool], seconds: float) -> bool:
+        """What it reports meanwhile is recorded for a resume. Returns ``False`` if time ran out."""
+        deadline = time.monotonic() + seconds
+        while not self._program.has_ended and condition():
+            if time.monotonic() > deadline:
+                return False
+            self._read(_POLL_SECONDS / 5)
+        return True
+
+    def _count_late_best(self) -> None:
+        """If the program got further and did better, its weights are those of that epoch."""
+        stopping, ending = self._state.stopping, self._tracker.result
+        for report in self._late:
+            value = report.value or 0.0
+            if math.isfinite(value) and stopping.beats(value, stopping.best):
+                self._tracker.begin_epoch()
+                self._end_epoch(report, is_judged=False)
+        self._tracker.result = ending
+
+
+class _Late(Observer):
+    """Holds an epoch's row back until the next, while a metric of ``record`` may still follow."""
+
+    def __init__(self, tracked: list[Report], names: Sequence[str]) -> None:
+        super().__init__()
+        self._tracked, self._names = tracked, names
+        self._held: list[tuple[Progress, Report]] = []
+
+    def on_epoch(self, progress: Progress) -> None:
+        self._write_held()
+        self._held.append((progress, self._tracked[-1]))
+        if len(self._tracked[-1].metrics) == len(self._names):
+            self._write_held()
+
+    def on_end(self, progress: Progress) -> None:
+        self._write_held()
+        super().on_end(progress)
+
+    def _write_held(self) -> None:
+        while self._held:
+            progress, report = self._held.pop()
+            super().on_epoch(replace(progress, metrics={**progress.metrics, **report.metrics}))
+
+
+class _LateCSV(_Late, EpochCSV):
+    pass
+
+
+class _LateTensorBoard(_Late, TensorBoard):
+    pass
 
 
 def _take_text(path: Path) -> str:
@@ -226,3 +399,16 @@ def _usual_epochs(trial: Any) -> int:
 
     complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))[-20:]
     return max((other.last_step or 0 for other in complete), default=0)
+
+
+def _seed_of(trial: Any) -> int:
+    """The runner stores one with each trial. Elsewhere it follows from the trial's number."""
+    info = context_of(trial).info
+    seed = info.seed if info else getattr(trial, "user_attrs", {}).get(attrs.SEED)
+    return int(trial_seed(0, getattr(trial, "number", 0)) if seed is None else seed)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

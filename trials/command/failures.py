@@ -7,14 +7,16 @@ import re
 import signal
 
 from ...observers.formatting import escape_controls
+from ...storage.secrets import mask
 from ..result import MAX_REASON_LENGTH, BadResult, Refusal, is_out_of_memory
-from .lines import visible
+from .program import visible
 
 _LINES_SHOWN = 8
 _LINES_JUDGED = 20
 _EXCEPTION = re.compile(r"(\[\w+\]: )?[\w.]*(Error|Exception)(:|$)")
 # These only say that a child has failed.
 _WRAPPERS = ("ChildFailedError", "CalledProcessError")
+_NOT_FOUND = re.compile(r"no such file|not ?found|not exist|cannot open", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|MemoryError|cannot allocate (memory|vector)|RESOURCE_?EXHAUSTED|oom.kill",
     re.IGNORECASE,
@@ -51,7 +53,12 @@ def not_started(program: str, errno: int) -> CommandFailed:
     )
 
 
-def exited(status: int, tail: str) -> CommandFailed:
+def ambiguous(problem: str, line: str, remedy: str) -> CommandFailed:
+    shown = escape_controls(mask(" ".join(line[:2000].split())))
+    return CommandFailed(f"{problem} {remedy} The line is: {shown:.200}")
+
+
+def exited(status: int, tail: str, ran_in_dir: bool) -> CommandFailed:
     lines = _lines(tail)
     raised = [
         index
@@ -63,6 +70,8 @@ def exited(status: int, tail: str) -> CommandFailed:
     said = "\n".join(cause)
     is_oom = _OUT_OF_MEMORY.search(said) or is_out_of_memory(RuntimeError(said))
     message = f"The command {_describe(status)}."
+    if ran_in_dir and _NOT_FOUND.search(said):
+        message += " It ran in {dir}: add what it reads to inputs."
     if raised and any(name in said for name in _WRAPPERS):
         lines = lines[: raised[-1] + 1]
     return (CommandOutOfMemory if is_oom else CommandFailed)(_with_end(message, lines))
@@ -82,10 +91,8 @@ def _describe(status: int) -> str:
 
 
 def _lines(tail: str) -> list[str]:
-    from ...storage.sql.url import scrub  # It imports SQLAlchemy.
-
     lines = (visible(line).strip()[:2000] for line in tail.split("\n"))
-    return [scrub(line) for line in lines if line]
+    return [mask(line) for line in lines if line]
 
 
 def _with_end(message: str, lines: list[str]) -> str:

@@ -4,60 +4,93 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...storage import trial_folders
+from ...storage.files import DRAFT_SUFFIX, link_or_copy, remove
+from ...storage.trial_folders import MANIFEST, PREFIX
 from ..paths import RunPaths
-from . import record, template
-from .options import CommandOptions, path_in_dir
+from . import curve
+from .options import OWN_FOLDER, CommandOptions, Values, fill, named_files, path_in_dir
+from .program import kill_orphans
 
 NAME = "files"
+
+_LOOKS_LIKE_PATH = re.compile(r"/|\.[^\W\d]")
+# A program keeps these open for as long as it runs.
+_LOG = re.compile(r"\.(log|out|txt|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 
 _logger = logging.getLogger("trialyard")
 
 
 class ProgramFolder:
-    def __init__(self, paths: RunPaths, options: CommandOptions, values: Mapping[str, str]) -> None:
+    def __init__(self, paths: RunPaths, options: CommandOptions, values: Values) -> None:
         self.path = paths.records / NAME
-        self.values = {"dir": str(self.path), **values}
-        """For the placeholders."""
+        self.cwd = self.path if options.cwd == OWN_FOLDER else Path(options.cwd or "").absolute()
+        self._paths, self._options = paths, options
+        self._values = {"dir": str(self.path), **values}
+        self.source = "".join(fill([options.source], self._values))
         self.weights: Path | None = None
         if options.weights:
-            name = "".join(template.fill([options.weights], self.values))
+            name = "".join(fill([options.weights], self._values))
             self.weights = self.path / path_in_dir("weights", name)
-        self._paths, self._resume = paths, options.resume
-        self._checkpoints: list[Path] = []  # The paths that `resume` names here.
-        here = template.Piece("dir", is_placeholder=True)
-        for word in options.resume_words if "dir" not in values else ():
-            if here in (parts := list(template.pieces(word, self.values))):
-                named = template.join(parts[parts.index(here) :], self.values)
-                self._checkpoints.append(Path(named.rstrip("'\"")))
+        self._resume_paths = list(self._paths_here(fill(options.resume_words, self._values)))
+        named = [
+            path
+            for path, word in self._resume_paths
+            if str(self.path) in word or _LOOKS_LIKE_PATH.search(word)
+        ]
+        self.checkpoints = named or [self.path]
+        """What ``resume`` names here, or else the whole folder."""
 
     def prepare(self, failed_trial: Path | None) -> bool:
         """Returns whether the program can resume. If not, the folder is now empty."""
-        if self._resume and failed_trial:
+        self._paths.check_held()
+        if self.path.exists():
+            kill_orphans(self.path)
+        if self._options.resume and failed_trial:
             self._take_over(failed_trial)
         # The last attempt may have died after handing them over, with its result not yet stored.
         if self.weights and self.weights.is_symlink() and self._kept(self.weights).is_file():
             self._kept(self.weights).replace(self.weights)
         if self.can_resume():
             return True
-        self._paths.check_held()
-        trial_folders.remove(self.path)
+        remove(self.path)
         self.path.mkdir(exist_ok=True)
         return False
 
+    def command(self, resumes: bool) -> list[str]:
+        """Its words. To run in this folder, its inputs and the files that it names are linked."""
+        options = self._options
+        words = fill(options.command, self._values)
+        if self.cwd == self.path:
+            named = [Path(name) for name in named_files(words, Path())]
+            if "-m" in words[:-1]:  # The module may need all of its package.
+                package = Path(words[words.index("-m") + 1].split(".")[0])
+                named += [package] if any(package in path.parents for path in named) else []
+            named = sorted(path for path in named if not path.is_absolute())
+            for path in [*map(Path, options.inputs), *named]:
+                is_outside = path.is_absolute() or ".." in path.parts
+                self._link(path.absolute(), self.path / (path.name if is_outside else path))
+                words = [_with_absolute(word, path) if is_outside else word for word in words]
+        return [*words, *fill(options.resume_words if resumes else (), self._values)] or [""]
+
     def can_resume(self) -> bool:
-        if isinstance(self._resume, bool):
-            return self._resume and self.path.is_dir()
-        return all(_written_at(path) is not None for path in self._checkpoints or [self.path])
+        if isinstance(self._options.resume, bool):
+            return self._options.resume and self.path.is_dir()
+        return all(_written_at(path) is not None for path in self.checkpoints)
 
     def saved_at(self) -> float | None:
         """When the program's checkpoint was written. If none is named, it is the newest file."""
-        return _written_at(self._checkpoints[0] if self._checkpoints else self.path)
+        return _written_at(self.checkpoints[0])
+
+    def mark_resumable(self) -> None:
+        """Leave an empty manifest, by which others see that the trial has a checkpoint."""
+        self._paths.check_held()
+        (self._paths.checkpoints / f"{PREFIX}command{MANIFEST}").touch()
 
     def hand_over_weights(self, *, are_expected: bool) -> Path | None:
         """Put the weights where ``--keep-best`` governs them, and leave a link in their place."""
@@ -71,39 +104,80 @@ class ProgramFolder:
             return None
         if self._paths.in_runner and not weights.is_symlink():
             kept = self._kept(weights)
-            link = weights.with_name(weights.name + trial_folders.DRAFT_SUFFIX)
+            link = weights.with_name(weights.name + DRAFT_SUFFIX)
             with suppress(OSError):  # On a mount without links, the file just stays.
                 link.unlink(missing_ok=True)
                 link.symlink_to(os.path.relpath(kept.resolve(), weights.parent.resolve()))
                 try:
-                    trial_folders.link_or_copy(weights, kept)
+                    link_or_copy(weights, kept)
                     link.replace(weights)
                 finally:
                     link.unlink(missing_ok=True)
         return weights
 
+    def _paths_here(self, words: Sequence[str]) -> Iterator[tuple[Path, str]]:
+        """What these words would name in this folder, each with the part of the word that does."""
+        for word in words:
+            if str(self.path) in word:
+                word = word[word.index(str(self.path)) :].rstrip("'\"")
+            elif (word := word.rpartition("=")[2].strip("'\"")).startswith("-") or not word:
+                continue
+            if (self.cwd / word).is_relative_to(self.path):
+                yield self.cwd / word, word
+
+    def _link(self, source: Path, link: Path) -> None:
+        """Never to a file that the program is known to write: that would be every trial's."""
+        outputs = [path for path, _ in self._resume_paths]
+        outputs += filter(None, [self.path / self.source, self.weights])
+        if link in outputs:
+            return
+        if any(link in output.parents for output in outputs) and source.is_dir():
+            link.mkdir(parents=True, exist_ok=True)
+            for child in source.iterdir():
+                self._link(child, link / child.name)
+        elif not os.path.lexists(link):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(source)
+
     def _take_over(self, failed_trial: Path) -> None:
         """Copies, not links: a program may write into its checkpoint, and spoil the original."""
-        records = self._paths.records
+        records, reports = self._paths.records, curve.FILE_NAME
         source = failed_trial / records.relative_to(self._paths.trial)
         marker = records / f"{NAME}.incomplete"
         if not (source / NAME).is_dir() or (self.path.exists() and not marker.exists()):
             return
         marker.touch()
-        trial_folders.remove(self.path)
+        remove(self.path)
         shutil.copytree(source / NAME, self.path, symlinks=True, copy_function=_copy_with_time)
         with suppress(FileNotFoundError):
-            shutil.copyfile(source / record.FILE_NAME, records / record.FILE_NAME)
+            shutil.copyfile(source / reports, records / reports)
         marker.unlink()
 
     def _kept(self, weights: Path) -> Path:
         return self._paths.checkpoints / f"best{weights.suffix}"
 
 
-def _written_at(path: Path) -> float | None:
-    """``None`` if it does not exist, or is a folder without files."""
-    files = filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])
-    return max((file.stat().st_mtime for file in files), default=None)
+def is_saved_in(path: Path, file: Path) -> bool:
+    """Whether the file is what is saved at ``path``, or lies in that folder and is no log."""
+    return file == path or (file.is_relative_to(path) and not _LOG.search(file.name))
+
+
+def last_change(paths: Sequence[Path]) -> list[float | None]:
+    with suppress(OSError):  # The program may be replacing a file just now.
+        return [_written_at(path, logs=False) for path in paths]
+    return []
+
+
+def _written_at(path: Path, *, logs: bool = True) -> float | None:
+    """``None`` if it does not exist, or is a folder without files of its own."""
+    within = (file for file in path.rglob("*") if logs or is_saved_in(path, file))
+    files = (file for file in within if not file.is_symlink()) if path.is_dir() else [path]
+    return max((file.stat().st_mtime for file in files if file.is_file()), default=None)
+
+
+def _with_absolute(word: str, path: Path) -> str:
+    option, equals, name = word.rpartition("=")
+    return f"{option}{equals}{path.absolute()}" if name and Path(name) == path else word
 
 
 def _copy_with_time(source: str, target: str) -> None:

@@ -1,9 +1,9 @@
 """The guard: a small process between a trial and its program, which ends all that it started.
 
-It runs as ``python -I -S guard.py OWNER SOCKET STDOUT STDERR UNREAD WORD...``, so it imports
-nothing of ours and starts in milliseconds. It has a session of its own, and so survives the SIGKILL
-that ends its owner. On Linux it is a subreaper: every orphan below it becomes its child, also after
-``setsid``.
+It runs as ``python -I -S guard.py OWNER SOCKET STDOUT STDERR UNREAD FOLDER WORD...``, so it
+imports nothing of ours and starts in milliseconds. It has a session of its own, and so survives the
+SIGKILL that ends its owner. On Linux it is a subreaper: every orphan below it becomes its child,
+also after ``setsid``. Elsewhere only the program's process group is ended.
 
 It sends the lines ``pid N``, ``errno N`` and ``exit N``, and ``done 0`` once it has no child left.
 A byte from the owner asks the program to end. The socket's closing, or the owner's death, kills it.
@@ -16,6 +16,9 @@ import select
 import signal
 import sys
 import time
+
+FOLDER = "TRIALYARD_PROGRAM_DIR"
+"""The variable that marks the program's processes, and not the guard, with their ``{dir}``."""
 
 _TICK_SECONDS = 0.1
 # What the program leaves behind gets a tick to end by itself, then SIGTERM, and this long.
@@ -178,7 +181,8 @@ def main() -> None:
     owner, socket, *pipes = map(int, sys.argv[1:5])
     for descriptor in (socket, *pipes):
         os.set_inheritable(descriptor, False)
-    Guard(socket, owner).run(sys.argv[6:])
+    os.environ[FOLDER] = sys.argv[6]
+    Guard(socket, owner).run(sys.argv[7:])
     _save_unread(pipes, sys.argv[5])
 
 

@@ -1,20 +1,31 @@
-"""What to run and how to read it. ``run_command`` and sweep files share these checks."""
+"""What to run and how to read it: the options' checks, and the placeholders in a command's words.
+
+``run_command`` and sweep files share these. Every check raises ``ValueError``.
+"""
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 OUTPUT, TENSORBOARD = "output", "tensorboard"
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+OWN_FOLDER = "{dir}"
+BUILT_IN = ("dir", "seed", "port")
 
 Words = str | Sequence[str | os.PathLike[str] | int | float]
+Values = Mapping[str, str | tuple[str, ...]]
+"""For the placeholders. A tuple is a choice that is a list."""
 
+_BRACED = re.compile(r"\{([^{}]+)\}")
+_NAME = re.compile(r"[^\W\d][\w./-]*")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
 _SHELL_WORD = re.compile(
     r"(?<!\S)(\|\|?|&&?|<|[12&]?>>?\S*|#)(?!\S)|;(?!\S)|(?<![^\s=])~/|\$[A-Za-z_]\w*"
@@ -37,6 +48,10 @@ class CommandOptions:
     pattern: re.Pattern[str] | None = None
     resume: tuple[str, ...] | bool = False
     weights: str | None = None
+    cwd: str | None = None
+    inputs: tuple[str, ...] = ()
+    record: tuple[str, ...] = ()
+    decimal: str | None = None
 
     @property
     def resume_words(self) -> tuple[str, ...]:
@@ -61,6 +76,42 @@ def checked_monitor(monitor: str) -> str:
     if not isinstance(monitor, str) or not monitor.strip():
         raise ValueError("monitor must be the metric's name, such as val_acc.")
     return monitor.strip()
+
+
+def checked_record(names: str | Sequence[str], monitor: str) -> tuple[str, ...]:
+    listed = [name.strip() for name in (names.split(",") if isinstance(names, str) else names)]
+    return tuple(
+        name for name in dict.fromkeys(listed) if name.lower() not in ("", monitor.lower())
+    )
+
+
+def checked_decimal(mark: str | None) -> str | None:
+    if mark not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {mark!r:.60}.')
+    return mark
+
+
+def checked_cwd(cwd: str) -> str:
+    if PurePosixPath(cwd) == PurePosixPath(OWN_FOLDER):
+        return OWN_FOLDER
+    if not os.path.isdir(cwd):  # noqa: PTH112
+        raise ValueError(f'cwd must be "{{dir}}" or a folder that exists, not {cwd!r:.80}.')
+    return cwd
+
+
+def checked_inputs(inputs: Words, cwd: str | None) -> tuple[str, ...]:
+    paths = tuple(map(str, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    if paths and cwd != OWN_FOLDER:
+        raise ValueError(
+            'inputs are linked into the trial\'s folder. Add cwd: "{dir}" to run there.'
+        )
+    for path in paths:
+        if not os.path.exists(path) or Path(path).name in ("", ".."):  # noqa: PTH110
+            raise ValueError(
+                f"The input {path!r:.80} is no file or folder that can be linked. A path starts "
+                "from the folder that you are in."
+            )
+    return paths
 
 
 def checked_source(source: str) -> str:
@@ -113,3 +164,92 @@ def _split(text: str) -> tuple[str, ...]:
             "Put such steps into a script and run that, or put the word in quotes."
         )
     return tuple(words)
+
+
+class Piece(NamedTuple):
+    text: str
+    is_placeholder: bool = False
+
+
+def fill(words: Sequence[str], values: Values) -> list[str]:
+    """A value is never split, nor read for placeholders. A word that becomes empty is dropped.
+
+    A list that is a whole word becomes several words. Within a word it is ``[64,32]``, as in Hydra.
+    """
+    filled: list[str] = []
+    for word in words:
+        parts = [values[p.text] if p.is_placeholder else p.text for p in pieces(word, values)]
+        if len(parts) == 1 and isinstance(parts[0], tuple):
+            filled += parts[0]
+        else:
+            text = "".join(p if isinstance(p, str) else f"[{','.join(p)}]" for p in parts)
+            filled += [text] if text or not word else []
+    return filled
+
+
+def named_files(words: Sequence[str], folder: Path) -> list[str]:
+    """The files that a command names, from ``folder``: as a word, after ``=``, or after ``-m``."""
+    names = [word.rpartition("=")[2] for word in words]
+    if "-m" in words[:-1]:
+        module = words[words.index("-m") + 1].replace(".", "/")
+        names += [f"{module}.py", f"{module}/__main__.py"]
+    return [name for name in dict.fromkeys(names) if os.path.isfile(folder / name)]  # noqa: PTH113
+
+
+def placeholders(words: Sequence[str], names: Collection[str]) -> set[str]:
+    return {piece.text for word in words for piece in pieces(word, names) if piece.is_placeholder}
+
+
+def pieces(word: str, names: Collection[str]) -> Iterator[Piece]:
+    """Raises ``ValueError`` for a placeholder that is not among ``names``.
+
+    Braces that hold no name, as JSON's, stay as they are.
+    """
+    at = 0
+    opened: list[str] = []
+    while at < len(word):
+        braced = _BRACED.match(word, at)
+        if word.startswith("${", at):
+            end = _interpolation_end(word, at)
+            yield Piece(word[at:end])
+        elif word.startswith("{{", at):
+            opened.append("{{")
+            end = at + 2
+            yield Piece("{")
+        elif braced and _is_placeholder(braced[1], names):
+            end = braced.end()
+            yield Piece(braced[1], is_placeholder=True)
+        else:
+            end = at + 1
+            if word[at] == "{":
+                opened.append("{")
+            elif word[at] == "}" and (opened.pop() if opened else "{{") == "{{":
+                end += word.startswith("}}", at)
+            yield Piece(word[at])
+        at = end
+
+
+def _is_placeholder(inside: str, names: Collection[str]) -> bool:
+    if inside in names:
+        return True
+    bare = re.split("[:!]", inside)[0].strip()
+    if bare in names:
+        raise ValueError(
+            f"{'{' + inside + '}'!r} is no placeholder, which holds only a name. "
+            f"Write {{{bare}}}, or {{{{ for a brace."
+        )
+    if _NAME.fullmatch(inside):
+        likely = difflib.get_close_matches(inside, names, n=1)
+        remedy = f"Write {{{likely[0]}}}" if likely else "Add that parameter"
+        raise ValueError(f"{{{inside}}} names no parameter. {remedy}, or write {{{{ for a brace.")
+    return False
+
+
+def _interpolation_end(word: str, start: int) -> int:
+    """``${…}`` is Hydra's, and may have others within it."""
+    depth = 0
+    for at in range(start + 1, len(word)):
+        depth += {"{": 1, "}": -1}.get(word[at], 0)
+        if not depth:
+            return at + 1
+    return len(word)

@@ -1,35 +1,81 @@
-"""A running program, as its trial sees it: its output, its exit status, and ending it."""
+"""A running program, as its trial sees it: its lines of output, its exit status, and ending it."""
 
 from __future__ import annotations
 
 import os
+import re
 import selectors
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from .lines import LineBuffer
+import psutil
+
+from .guard import FOLDER
+
+MAX_LINE_BYTES = 1 << 20
 
 _GUARD = Path(__file__).with_name("guard.py")
 _CHUNK_BYTES = 1 << 16
 _TAIL_CHARACTERS = 1 << 15
+_ESCAPE_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x08")
+
+
+class LineBuffer:
+    """Holds a line back until it is finished. Of an endless one, it keeps the end."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def add(self, data: bytes) -> str:
+        """The lines that this finishes, each with its newline."""
+        finished, newline, unfinished = (self._unfinished + data).rpartition(b"\n")
+        drawn_from = max(unfinished.rstrip(b"\r").rfind(b"\r"), 0)
+        self._unfinished = unfinished[drawn_from:][-MAX_LINE_BYTES:]
+        return (finished + newline).decode(errors="replace")
+
+    def rest(self) -> str:
+        return self.add(b"\n") if self._unfinished else ""
+
+
+def visible(line: str) -> str:
+    """What follows the last carriage return, without colours."""
+    return _ESCAPE_CODES.sub("", line.rstrip("\r").rpartition("\r")[2])
+
+
+def kill_orphans(folder: Path) -> None:
+    """Kill the processes on this host that were started for this ``{dir}``.
+
+    A guard does that itself, unless it is killed too. The processes are known by their environment.
+    """
+    deadline = time.monotonic() + 10  # One may be stuck on a dead file system.
+    while time.monotonic() < deadline:
+        everyone = psutil.process_iter(["environ"])
+        orphans = [p for p in everyone if (p.info["environ"] or {}).get(FOLDER) == str(folder)]
+        if not orphans:
+            return
+        _signal(orphans, signal.SIGKILL)
+        time.sleep(0.01)
 
 
 class Program:
     """Starts it below a guard. What it prints is passed on to this process's own streams."""
 
-    def __init__(self, words: Sequence[str], unread: Path) -> None:
+    def __init__(self, words: Sequence[str], folder: Path, cwd: Path, unread: Path) -> None:
         """If this process dies, the output that it has not read yet is saved in ``unread``."""
+        from ...storage.sql.url import environment_without_passwords  # It imports SQLAlchemy.
+
         self.has_ended = False
         """Whether all that it started is gone too, and all its output is read."""
         self.tail = ""
         """The end of its output."""
-        self._said = b""
+        self._said, self._folder = b"", folder
         self._socket, theirs = socket.socketpair()
         # Two pipes, so that a progress bar on one does not cut into a line on the other.
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
@@ -39,7 +85,7 @@ class Program:
             os.set_blocking(descriptor, False)
             self._selector.register(descriptor, selectors.EVENT_READ)
         shared = (theirs.fileno(), out, err)
-        arguments = [str(os.getpid()), *map(str, shared), str(unread), *words]
+        arguments = [str(os.getpid()), *map(str, shared), str(unread), str(folder), *words]
         try:
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", "-S", _GUARD, *arguments],
@@ -47,7 +93,8 @@ class Program:
                 stdout=their_out,
                 stderr=their_err,
                 pass_fds=shared,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                cwd=cwd,
+                env=environment_without_passwords() | {"PYTHONUNBUFFERED": "1", "PWD": str(cwd)},
                 start_new_session=True,
             )
         except BaseException:
@@ -91,6 +138,30 @@ class Program:
         with suppress(OSError):
             self._socket.send(b"\0")
 
+    def terminate_unless_writing(self, is_watched: Callable[[Path], bool]) -> bool:
+        """Send all its processes SIGTERM, unless one has a watched file open for writing.
+
+        They are suspended meanwhile, so that none can begin to write. Returns whether it was sent.
+        """
+        family: list[psutil.Process] = []
+        try:
+            family = psutil.Process(self._guard.pid).children(recursive=True)
+            _signal(family, signal.SIGSTOP)
+            deadline = time.monotonic() + 1
+            while any(p.status() == psutil.STATUS_RUNNING for p in family):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.001)
+            opened = [file for process in family for file in process.open_files()]
+            if any(getattr(f, "mode", "w") != "r" and is_watched(Path(f.path)) for f in opened):
+                return False
+            _signal(family, signal.SIGTERM)
+            return True
+        except psutil.Error:  # A process has just ended.
+            return False
+        finally:
+            _signal(family, signal.SIGCONT)
+
     def close(self) -> None:
         """Kill whatever is left of it."""
         with suppress(OSError):  # Closing is not enough, if a fork of this process has a copy.
@@ -126,6 +197,7 @@ class Program:
         if self._heard("done") is None and (pid := self._heard("pid")):  # The guard was killed.
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
+            kill_orphans(self._folder)
         for pipe in self._pipes:
             for _ in range(32):  # More than a pipe holds. A process that escaped could write on.
                 if (more := self._read_pipe(pipe)) is None:
@@ -145,6 +217,12 @@ class Program:
         name, buffer = self._pipes[pipe]
         _pass_on(data, getattr(sys, name))
         return buffer.add(data)
+
+
+def _signal(processes: Sequence[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def _pass_on(data: bytes, stream: TextIO) -> None:

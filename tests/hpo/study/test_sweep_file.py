@@ -49,10 +49,10 @@ def test_the_same_sweep_in_another_form(read, text):
 
 def test_choices_have_their_types_and_reach_the_program_as_typed(read):
     typed = "[1e-4, 32, no, off, none, true, null, '64', 007, 3.10, '']"
-    texts = read(SWEEP.replace("[32, 64]", typed)).parameters["width"].texts
+    choices = read(SWEEP.replace("[32, 64]", typed)).parameters["width"]
     values = [1e-4, 32, "no", "off", "none", True, None, "64", "007", 3.1, ""]
-    assert list(map(repr, texts)) == list(map(repr, values))
-    assert " ".join(texts.values()) == "1e-4 32 no off none true null 64 007 3.10 "
+    assert list(map(repr, choices.values)) == list(map(repr, values))
+    assert " ".join(choices.texts) == "1e-4 32 no off none true null 64 007 3.10 "
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,12 @@ BOMB = "".join(f"k{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}*a{n}]\n" for n in range(9
         ("direction: maximize", "weights: ../best.pt", 3, "within {dir}"),
         ("direction: maximize", "source: {dir}/m.csv", 3, "single quotes"),
         ("direction: maximize", "resume: --from {dri}/a", 3, "Write {dir}"),
+        ("direction: maximize", "inputs: [sweep.yaml]", 3, "Add cwd"),
+        ("direction: maximize", "cwd: {dir}\ninputs: [dta]", 4, "'dta' is no file"),
+        ("direction: maximize", "cwd: nowhere", 3, "a folder that exists"),
+        ("direction: maximize", "decimal: comma", 3, "decimal must be"),
+        ("[32, 64]", "[[1, 2], [1, 2.0]]", 6, "same value"),
+        ("[32, 64]", "[[[1]]]", 6, "one value"),
         ("command", f"k0: &a0 lol\n{BOMB}command", 6, "aliases"),
     ],
     ids=lambda value: str(value)[:20],
@@ -120,6 +126,17 @@ def test_a_mistake_is_refused_with_its_line(read, old, new, line, said):
     with pytest.raises(UsageError, match=f"^sweep.yaml, line {line}: ") as refusal:
         read(SWEEP.replace(old, new, 1))
     assert said in str(refusal.value)
+
+
+def test_a_sweep_knows_whether_its_trials_share_a_folder_and_what_its_source_is(read, tmp_path):
+    for name in ("train.py", "conf.yaml", "table.csv", "last.pt"):
+        (tmp_path / name).touch()
+    text = SWEEP.replace("echo", "echo train.py --conf=conf.yaml table.csv last.pt")
+    own = read(text + "cwd: '{dir}'\nresume: --from last.pt")
+    assert [read(text).shares_folder, own.shares_folder] == [True, False]
+    assert not read(SWEEP.replace("echo", "echo --out={dir}")).shares_folder
+    assert [file.name for file in read(text).source_files] == ["train.py", "conf.yaml"]
+    assert [file.name for file in own.source_files] == ["train.py", "conf.yaml", "table.csv"]
 
 
 def test_a_choice_is_not_put_into_a_shells_script(read):

@@ -1,5 +1,6 @@
 """A sweep under ``trialyard run``, with real processes and signals."""
 
+import csv
 import json
 import os
 import signal
@@ -191,6 +192,68 @@ def test_a_program_that_is_killed_alone_resumes(yard):
     yard.release("epoch-4")
     command.finish()
     assert [trial.intermediate_values for trial in yard.trials()] == [RESUMED_AFTER_2]
+
+
+def test_a_trainer_that_outlives_its_killed_guard_is_ended_by_the_next_attempt(yard):
+    sweep(yard)
+    yard.write("wrapper.sh", '"$@"\necho done')
+    text = (yard.dir / "sweep.yaml").read_text()
+    yard.write("sweep.yaml", text.replace("command:", "command: sh wrapper.sh"))
+    yard.hold("epoch-3")
+    first = start(yard)
+    trainer = yard.held("epoch-3")
+    ours = [p for p in first.descendants() if p not in (trainer, trainer.parent())]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none of them can clean up.
+        for process in (first, *ours):
+            process.send_signal(number)
+    first.finish(None)
+    assert not is_gone(trainer)
+    yard.hold("epoch-3")
+    second = start(yard)
+    assert yard.held("epoch-3") != trainer and is_gone(trainer)
+    yard.release("epoch-3")
+    second.finish()
+
+
+# It writes ./checkpoint.pt slowly and in place, reads ./data, and takes its layers as words.
+IN_ITS_FOLDER = """
+import os, sys, time
+
+x, *layers = map(float, [word for word in sys.argv[1:] if word != "--resume"])
+done = int(open("checkpoint.pt").read()) if os.path.exists("checkpoint.pt") else 0
+assert bool(done) == ("--resume" in sys.argv)
+for epoch in range(done + 1, int(open("data/epochs").read()) + 1):
+    time.sleep(0.02)
+    print(f"epoch {epoch} loss={x + 1 / epoch} width={sum(layers)}")
+    with open("checkpoint.pt", "w") as file:
+        time.sleep(0.02)
+        file.write(str(epoch))
+"""
+
+
+def test_trials_in_their_own_folders_pause_and_have_the_curves_of_unpaused_ones(yard):
+    yard.write("train.py", IN_ITS_FOLDER), yard.write("data/epochs", "9")
+    yard.write("checkpoint.pt", "7")
+    lines = [
+        f"command: {sys.executable} -S train.py {{x}} {{layers}}",
+        *("monitor: loss", "direction: minimize", "epochs: 9", "record: [width]"),
+        *('cwd: "{dir}"', "inputs: [data]", "resume: --resume"),
+        "parameters: {x: {low: 0.0, high: 0.3}, layers: [[64], [64, 32]]}",
+    ]
+    yard.write("sweep.yaml", "\n".join(lines))
+    options = ("--total-epochs=60", "--workers=4", "--pause", "--no-tensorboard")
+    assert "Warning" not in yard("run", "sweep.yaml", *options).err
+    trials = yard.trials()
+    assert any("yard:paused_at" in t.system_attrs and t.state.name == "COMPLETE" for t in trials)
+    for trial in trials:
+        curve, x = trial.intermediate_values, trial.params["x"]
+        assert trial.state.name != "FAIL"
+        assert curve == {epoch: x + 1 / epoch for epoch in range(1, len(curve) + 1)}
+        with (yard.folder(trial) / "epochs.csv").open() as file:
+            assert {float(row["width"]) for row in csv.DictReader(file)} == {
+                sum(trial.params["layers"])
+            }
+    assert (yard.dir / "checkpoint.pt").read_text() == "7"
 
 
 def test_a_failed_trial_is_retried_from_its_checkpoint(yard):

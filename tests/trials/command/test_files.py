@@ -6,8 +6,12 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from trialyard.observers import tensorboard
 from trialyard.trials.command.failures import CommandFailed
-from trialyard.trials.command.sources.events import EventSource
-from trialyard.trials.command.sources.tables import TableSource
+from trialyard.trials.command.options import CommandOptions
+from trialyard.trials.command.sources import open_source
+
+
+def opened(monitor, folder, source="tensorboard", **options):
+    return open_source(CommandOptions(command=(), monitor=monitor, **options), source, folder)
 
 
 def values(source, is_last=False):
@@ -31,12 +35,13 @@ def append(path, data):
             b"epoch,loss,val_acc\n0,3,\n0,,0.5\nepoch,loss,val_acc\n1,2,NA\n1,,tensor(0.75)\n",
         ),
         ("m.csv", b'note,epoch,val_acc\n"a\n7,8,9\nb",0,0.5\n\xe9,1,0.75\n'),
+        ("m.csv", b"epoch,improved,val_acc\n0,,0.5\n1,val_acc,7.5f-1\n"),
         ("m.tsv", b"epoch\tnote\tval_acc\n0\t\t0.5\n1\t\t0.75\n"),
         ("m.jsonl", b'{"epoch":0,"val_acc":0.5}\nnoise\n{"loss":1}\n{"epoch":1,"val_acc":"0.75"}'),
     ],
 )
 def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
-    source, reports = TableSource("val_acc", tmp_path, name), []
+    source, reports = opened("val_acc", tmp_path, name), []
     for byte in data:
         append(tmp_path / name, bytes([byte]))
         reports += source.read("", is_last=False)
@@ -44,8 +49,16 @@ def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
     assert [(report.epoch, report.value) for report in reports] == [(0, 0.5), (1, 0.75)]
 
 
+def test_a_comma_is_the_decimal_mark_between_semicolons(tmp_path):
+    append(tmp_path / "m.csv", b'"epoch";"loss"\n1;1,204\n2;0,951\n3;1,300\n')
+    assert values(opened("loss", tmp_path, "m.csv")) == [1.204, 0.951, 1.3]
+    append(tmp_path / "m.tsv", b"epoch\tloss\n1\t1,204\n")
+    with pytest.raises(CommandFailed, match="Set decimal"):
+        values(opened("loss", tmp_path, "m.tsv"))
+
+
 def test_a_file_that_is_written_again_gives_each_row_once(tmp_path):
-    source, seen = TableSource("acc", tmp_path, "*.csv"), []
+    source, seen = opened("acc", tmp_path, "*.csv"), []
     for text in ("acc\n1\n1\n", "", "acc\n1\n", "acc,x\n1,\n1,\n1,5\n", "acc\n4\n"):
         (tmp_path / "m.csv").write_text(text)
         seen += values(source)
@@ -54,29 +67,29 @@ def test_a_file_that_is_written_again_gives_each_row_once(tmp_path):
 
 def test_a_row_that_a_kill_cut_short_does_not_spoil_the_next(tmp_path):
     append(tmp_path / "m.csv", b"epoch,acc\n1,0.5\n2,0.")
-    source = TableSource("acc", tmp_path, "m.csv")
+    source = opened("acc", tmp_path, "m.csv")
     assert [report.value for report in source.read_earlier("")] == [0.5]
     append(tmp_path / "m.csv", b"2,0.75\n")
     assert values(source) == [0.75]
-    assert len(TableSource("acc", tmp_path, "m.csv").read_earlier("")) == 1
+    assert len(opened("acc", tmp_path, "m.csv").read_earlier("")) == 1
 
 
 @pytest.mark.parametrize("row", [b"1,high", b"1,0,91"])
 def test_a_cell_that_is_not_one_number_is_an_error(tmp_path, row):
     append(tmp_path / "m.csv", b"epoch,acc\n" + row + b"\n")
     with pytest.raises(CommandFailed, match=r"m\.csv"):
-        values(TableSource("acc", tmp_path, "m.csv"))
+        values(opened("acc", tmp_path, "m.csv"))
 
 
 def test_a_line_with_the_name_that_is_not_json_is_an_error(tmp_path):
     append(tmp_path / "m.jsonl", b'{"acc": 0.5,}\n')
     with pytest.raises(CommandFailed, match="not JSON"):
-        values(TableSource("acc", tmp_path, "m.jsonl"))
+        values(opened("acc", tmp_path, "m.jsonl"))
 
 
 def test_a_missing_column_lists_the_others(tmp_path):
     append(tmp_path / "m.csv", b"epoch,accuracy\n1,0.5\n")
-    source = TableSource("acc", tmp_path, "m.csv")
+    source = opened("acc", tmp_path, "m.csv")
     assert values(source, is_last=True) == []
     assert "'accuracy', 'epoch'" in source.why_none()
 
@@ -86,11 +99,26 @@ def test_events_of_both_kinds_that_arrive_in_pieces(tmp_path):
     first = tensorboard.scalars({"val/acc": 0.5, "acc": 9}, 100)
     last = tensorboard.event(step=200, summary={"value": [tensor]})
     data = tensorboard.encode([tensorboard.header(), first, first, last])
-    source, seen = EventSource("val/acc", tmp_path), []
+    source, seen = opened("val/acc", tmp_path), []
     for start in range(0, len(data), 7):
         append(tmp_path / "logs" / "events.out.tfevents.1", data[start : start + 7])
         seen += values(source)
     assert seen == [0.5, 0.75]
+
+
+def test_waiting_does_not_search_the_folder_each_time_and_the_end_does(tmp_path):
+    for number in range(300):
+        (tmp_path / f"{number}.png").touch()
+    source = opened("acc", tmp_path, record=("time",))
+    assert values(source) == []
+    data = tensorboard.encode([tensorboard.scalars({"acc": 1, "time": 7}, 1)])
+    append(tmp_path / "events.out.tfevents.1", data)
+    source._search._due_at += 60  # However slow this machine is.
+    assert values(source) == []
+    assert [(r.value, r.metrics) for r in source.read("", is_last=True)] == [
+        (1, {}),
+        (None, {"time": 7}),
+    ]
 
 
 def test_one_tag_in_two_runs_is_never_guessed(tmp_path):
@@ -98,5 +126,5 @@ def test_one_tag_in_two_runs_is_never_guessed(tmp_path):
         data = tensorboard.encode([tensorboard.scalars({"epoch_loss": value}, 1)])
         append(tmp_path / run / "events.out.tfevents.1", data)
     with pytest.raises(CommandFailed, match="validation/epoch_loss"):
-        values(EventSource("epoch_loss", tmp_path))
-    assert values(EventSource("validation/epoch_loss", tmp_path)) == [2]
+        values(opened("epoch_loss", tmp_path))
+    assert values(opened("validation/epoch_loss", tmp_path)) == [2]

@@ -1,19 +1,29 @@
 """Which printed lines are reports."""
 
 import math
+import random
 import re
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
 
 import pytest
 
 from trialyard.trials.command.failures import CommandFailed
-from trialyard.trials.command.lines import MAX_LINE_BYTES, LineBuffer
-from trialyard.trials.command.sources.output import OutputSource
+from trialyard.trials.command.options import CommandOptions
+from trialyard.trials.command.program import MAX_LINE_BYTES, LineBuffer
+from trialyard.trials.command.sources import OutputSource
 
 BAR = "\r 50%|#####     | 5/10 [00:01<00:01,  4.95it/s, val_acc=0.1]"
 
 
-def read(text, monitor="val_acc", pattern=None):
-    return OutputSource(monitor, pattern and re.compile(pattern)).read(text + "\n", is_last=False)
+def source(monitor="val_acc", pattern=None, **options):
+    pattern = pattern and re.compile(pattern)
+    return OutputSource(CommandOptions(command=(), monitor=monitor, pattern=pattern, **options))
+
+
+def read(text, *arguments, **options):
+    return source(*arguments, **options).read(text + "\n", is_last=False)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +42,16 @@ def read(text, monitor="val_acc", pattern=None):
         ("val_acc 12.5ms", 12.5),
         ("val_acc=1.e-3", 0.001),
         ("val_acc=inf", math.inf),
+        ("val_acc=-Inf32", -math.inf),
+        ("val_acc = 1.5f-5", 1.5e-5),
+        ("val_acc =   2.5D-04", 2.5e-4),
+        ("val_acc=0,91", 0.91),
+        ("val_acc=1,234,567, loss=2", 1234567),
+        ("val_acc=1_000", 1000),
+        ("val_acc=\u22120.5", -0.5),
+        ("val_acc=0.91+-0.02 t=3", 0.91),
+        ("val_acc 0.91 k=5 100 batches", 0.91),
+        ("val_acc: 0.91...done", 0.91),
         ("\x1b[32mval_acc\x1b[0m: \x1b[1;36m0.91\x1b[0m\r", 0.91),
         ("val_acc=0.1\rval_acc=0.91", 0.91),
         (f"{BAR}val_acc=0.91", 0.91),
@@ -52,7 +72,7 @@ def test_a_report(line, value):
         "Namespace(monitor='val_acc', lr=0.1)",
         "val_acc improved from 0.1 to 0.2",
         "val_acc info",
-        "val_acc=0,91",
+        "saved val_acc=0.91-v1.ckpt and val_acc=0.9_last/",
         "val_acc=0.91\rdone",
         BAR,
     ],
@@ -75,6 +95,69 @@ def test_the_epoch_that_a_line_names(start, epoch):
     assert read(f"{start} val_acc=0.5")[0].epoch == epoch
 
 
+@pytest.mark.parametrize(
+    "shown",
+    [
+        *("1.2k", "3 million", "1.2 M", "1.0-100", "1,234", "1 234", "1'234", "1.234.5", "45/50"),
+        *("3//4", "1:23", "1h30m", "0x1.8p-3", "1.#INF", "1.5 x 10^-3", "0.5,0.7", "******"),
+        *("tensor([0.5, 0.7])", "Fraction(3, 4)", "0.5+0.2j"),
+    ],
+)
+def test_a_number_that_cannot_be_read_whole_is_refused_with_its_line(shown):
+    with pytest.raises(CommandFailed, match=re.escape(f"The line is: epoch 2 val_acc={shown}")):
+        read(f"epoch 2 val_acc={shown}")
+
+
+def test_the_decimal_mark_is_given_or_shown_by_an_earlier_number():
+    def values(text, **options):
+        return [report.value for report in read(text, "r", **options)]
+
+    with pytest.raises(CommandFailed, match="Set decimal"):
+        values("r: 950\nr: 1,234")
+    assert values("r: 950\nr: 1,234\nr: 12,345", decimal=".") == [950, 1234, 12345]
+    assert values("r: 1,234\nr: 1.234", decimal=",") == [1.234, 1234]
+    assert values("r: 0.5\nr: 1,234") == [0.5, 1234]
+    assert values("r: 0,5\nr: 1,234") == [0.5, 1.234]
+
+
+def test_a_change_of_unit_is_refused():
+    with pytest.raises(CommandFailed, match="both in ms and in s"):
+        read("latency 950 ms\nlatency 1.2 s", "latency")
+
+
+def fortran(x, letter):
+    digits, _, exponent = f"{x:.6E}".partition("E")
+    return digits + (letter if abs(int(exponent)) < 100 else "") + exponent
+
+
+def test_every_way_of_printing_a_number_is_read_exactly_or_refused():
+    formats = ["{!r}", "{:f}", "{:.0f}", "{:#.0f}", "{:e}", "{:+.3E}", "{:g}", "{:14.4f}"]
+    exact = [(each.format, each.format) for each in formats]  # Python, C and R.
+    exact += [
+        ("np.float64({!r})".format, repr),
+        ("{:,.2f}".format, "{:.2f}".format),
+        ("{:_.0f}".format, "{:.0f}".format),
+        (lambda x: f"{x:.4e}".replace("e", "f").replace("+", ""), "{:.4e}".format),  # Julia.
+        (lambda x: f"{x:.4f}".replace(".", ","), "{:.4f}".format),  # R with OutDec.
+    ]
+    doubtful = [
+        *((lambda x, e=letter: fortran(x, e), "{:.6E}".format) for letter in "EDQ"),
+        ("{:,.0f}".format, "{:.0f}".format),
+        (lambda x: f"{x:.3f}".replace(".", ","), "{:.3f}".format),
+        (lambda x: f"{x:,.1f}".replace(",", " "), "{:.1f}".format),
+        (lambda x: str(Fraction(x)), repr),
+        (float.hex, repr),
+    ]
+    draw = random.Random(0)
+    for _ in range(150):
+        x = draw.uniform(-10, 10) * 10.0 ** draw.choice([-120, -7, -1, 0, 2, 3, 5, 9, 120])
+        end = draw.choice(["", ", lr=0.1", " | 12 s", "}", "."])
+        for show, plain in exact + doubtful:
+            with suppress(*([CommandFailed] if (show, plain) in doubtful else [])):
+                (report,) = read(f"val_acc = {show(x)}{end}")
+                assert report.value == float(Decimal(plain(x))), show(x)
+
+
 def test_a_name_with_two_values_is_never_guessed():
     line = "train loss: 0.5, val loss: 0.7"
     with pytest.raises(CommandFailed, match=r"both 0\.5 and 0\.7"):
@@ -87,7 +170,7 @@ def test_a_name_with_two_values_is_never_guessed():
 
 
 def test_a_line_about_the_best_counts_only_where_there_is_no_other():
-    lone, usual = OutputSource("acc", None), OutputSource("acc", None)
+    lone, usual = source("acc"), source("acc")
     assert [r.value for r in lone.read("Best acc: 0.9\n", is_last=True)] == [0.9]
     text = "New best acc: 0.9\nacc: 0.9\nBest acc: 0.9\n"
     assert [r.value for r in usual.read(text, is_last=True)] == [0.9]
@@ -98,6 +181,8 @@ def test_a_pattern():
     assert [(r.value, r.epoch) for r in read(text, pattern=r"accuracy is (\S+)")] == [(91, 2)]
     (report,) = read("7|0.5", pattern=r"(?P<epoch>\d+)\|(\S+)")
     assert (report.value, report.epoch) == (0.5, 7)
+    assert read("loss 1.5e-5", pattern=r"loss ([\d.]+)")[0].value == 1.5e-5
+    assert read("acc: 45/50", pattern=r"acc: (\d+)/")[0].value == 45
 
 
 def test_lines_survive_any_cut_and_an_endless_one_is_bounded():

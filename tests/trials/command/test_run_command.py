@@ -1,5 +1,6 @@
 """``run_command`` under stock Optuna, with real programs."""
 
+import csv
 import json
 import math
 import sys
@@ -8,11 +9,14 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
+from sqlalchemy import make_url
 from yard import is_gone
 
 import trialyard
+from trialyard.storage import secrets
+from trialyard.storage.sql import url
 from trialyard.trials.command.failures import CommandFailed
-from trialyard.trials.command.template import fill
+from trialyard.trials.command.options import fill
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +52,12 @@ def printing(*lines):
         ("{{a}}{{{a}}}", ["{a}{{b}}"]),
         ("${a}/${now:${a}}", ["${a}/${now:${a}}"]),
         ('{"x":{"y":{a}}}', ['{"x":{"y":{b}}}']),
+        ("{c}", ["64", "3 2"]),
+        ("c={c}", ["c=[64,3 2]"]),
     ],
 )
 def test_filling_a_word(word, filled):
-    assert fill([word], {"a": "{b}", "b": ""}) == filled
+    assert fill([word], {"a": "{b}", "b": "", "c": ("64", "3 2")}) == filled
 
 
 def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd):
@@ -60,7 +66,7 @@ def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd
     text, folder, seed, port, *_ = json.loads(Path("argv").read_text())
     assert (text, trial.value) == (trial.params["text"], 1)
     assert Path(folder).is_dir() and seed.isdigit() and int(port) > 1023
-    assert "--api-key '***'" in (log := capfd.readouterr().err) and "hunter2" not in log
+    assert "--api-key ***" in (log := capfd.readouterr().err) and "hunter2" not in log
 
 
 def test_the_curve_has_the_programs_epochs_once_and_the_value_is_the_best():
@@ -71,7 +77,8 @@ def test_the_curve_has_the_programs_epochs_once_and_the_value_is_the_best():
 
 
 def test_a_later_step_of_an_epoch_is_a_report_and_a_line_that_repeats_one_is_not():
-    lines = ["epoch 0 step 5 acc=0.123", "Saved (acc=0.12)", "epoch 0 step 9 acc=0.8", "acc=0.9"]
+    lines = ["epoch 0 step 5 acc=0.123", "Saved (acc=0.12)", "epoch 0 step 9 acc=0.8"]
+    lines += ["final acc=0.9"]
     assert run(printing(*lines)).intermediate_values == {1: 0.123, 2: 0.8, 3: 0.9}
 
 
@@ -161,18 +168,80 @@ def test_a_file_in_the_folder_as_the_source():
 
 
 @pytest.mark.parametrize(
-    ("others", "warns"),
+    ("lines", "curve"),
     [
-        (["target acc: 0.99"], True),
-        (["acc 0.1", "acc 0.2", "acc 0.3"], True),
-        (["acc 0.1"], False),
-        ([], False),
+        ("target acc: 0.99; epoch 1 acc 0.5; epoch 2 acc 0.6; saved with acc 0.6", [0.5, 0.6]),
+        ("target acc: 0.99; target acc: 0.99; acc 0.5; acc 0.6", [0.5, 0.6]),
+        ("acc 0.1; epoch 1 acc 0.5; epoch 2 acc 0.6; test acc 0.4", [0.1, 0.5, 0.6]),
+        ("mean acc 0.5; mean acc 0.5; mean acc 0.6", [0.5, 0.5, 0.6]),
+        ("goal acc 0.2; mean acc 0.5", [0.5]),
+        ("acc 0.5; saved epoch 1 acc 0.5; acc 0.4; acc 0.6", [0.5, 0.4, 0.6]),
+        ("epoch 1 [1/2] acc 0.5; epoch 1 [2/2] acc 0.7; epoch 2 [1/2] acc 0.6", [0.5, 0.7, 0.6]),
+        ("epoch 1 acc 0.87; epoch 1 acc 0.874; epoch 1 saved, acc 0.87", [0.87, 0.874]),
+        (
+            "epoch 1 acc 0.5; epoch 2 acc 0.6; epoch 1 acc 0.7; epoch 2 acc 0.9",
+            [0.5, 0.6, 0.7, 0.9],
+        ),
     ],
 )
-def test_lines_that_may_be_of_another_metric_are_pointed_out(others, warns, caplog):
-    trial = run(printing(*others, "epoch 1 acc 0.5", "epoch 2 acc 0.6", "saved with acc 0.6"))
-    assert len(trial.intermediate_values) == len(others) + 2
-    assert ("not the same metric" in caplog.text) == warns
+def test_which_lines_make_the_curve(lines, curve):
+    trial = run(printing(*lines.split("; ")))
+    assert (list(trial.intermediate_values.values()), trial.value) == (curve, max(curve))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "acc: 0.99; epoch 1 acc 0.5",
+        "epoch 1 acc 0.5; target acc 0.99; epoch 2 acc 0.6",
+        "acc 0.5; acc 0.6; target acc 0.99",
+        "goal acc 0.99; mean acc 0.5",
+        "acc 0.99; mean acc 0.1; mean acc 0.2; mean acc 0.3",
+    ],
+)
+def test_a_line_of_another_form_never_wins(lines):
+    said = run(printing(*lines.split("; "))).user_attrs["yard:error"]
+    assert "0.99" in said and "Give a pattern" in said
+
+
+def test_recorded_metrics_join_their_epoch_wherever_they_are_printed():
+    lines = ["loss 5", "acc 1 top5 2", "ms 7", "loss 4", "acc 3 top5 4", "ms 8", "test_acc 9"]
+    record = ["loss", "top5", "ms", "test_acc"]
+    trial = run(printing(*lines), record=record)
+    with Path("runs", trial.user_attrs["yard:dir"], "epochs.csv").open() as file:
+        rows = [[row[name] for name in ("acc", *record)] for row in csv.DictReader(file)]
+    assert rows == [["1.0", "5.0", "2.0", "7.0", ""], ["3.0", "4.0", "4.0", "8.0", "9.0"]]
+
+
+def test_a_program_in_its_own_folder_sees_its_inputs_and_none_of_its_old_outputs():
+    for name in ("data/a", "data/best.pt", "pkg/main.py", "last.pt", "cfg/x.yaml", "other"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("old")
+    source = "open('data/best.pt', 'w'); print('acc=1')"
+    options = {"inputs": ["data", "last.pt"], "resume": "--from last.pt", "weights": "data/best.pt"}
+    trial = run(source, "--cfg=cfg/x.yaml", "--save", "last.pt", cwd="{dir}", **options)
+    folder = Path("runs", trial.user_attrs["yard:dir"], "files")
+    seen = {str(p.relative_to(folder)): p.is_symlink() for p in folder.rglob("*") if p.is_file()}
+    assert seen == {"program.py": True, "cfg/x.yaml": True, "data/a": True, "data/best.pt": False}
+    assert Path("data/best.pt").read_text() == "old"
+    assert (
+        "add what it reads to inputs" in run("open('other')", cwd="{dir}").user_attrs["yard:error"]
+    )
+
+
+def test_the_program_is_not_given_the_databases_password(monkeypatch):
+    monkeypatch.setattr(url, "_remembered", set())
+    monkeypatch.setattr(secrets, "_known", {})
+    study_url = "postgresql://me:Sup3r%20S3cret@127.0.0.1/yard"
+    for text in (study_url, "mysql://me@127.0.0.1/yard"):
+        url.remember_secrets(make_url(text))
+    hidden = {"TRIALYARD_STORAGE": study_url, "DB": study_url, "DB_PASSWORD": "Sup3r S3cret"}
+    kept = {"DATA_URL": "postgresql://me:other@127.0.0.1/data", "PGPASSWORD": "other"}
+    for name, value in (hidden | kept | {"MYSQL_PWD": "x"}).items():
+        monkeypatch.setenv(name, value)
+    run("json.dump(dict(os.environ), open('env', 'w')); print('acc=1')")
+    given = json.loads(Path("env").read_text())
+    assert {name: given[name] for name in (*hidden, *kept, "MYSQL_PWD") if name in given} == kept
 
 
 def test_a_last_line_with_more_digits_is_no_new_report(caplog):

@@ -1,0 +1,536 @@
+"""Reading a program's reports: from its output, from a CSV or JSON Lines file, or from TensorBoard.
+
+A number is read whole, or refused with its line. Reading takes time linear in what is written.
+"""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+import re
+import struct
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..parsing import MARKS, csv_rows, decimal_marks, decode, find_header, numbers
+from .curve import Report
+from .failures import CommandFailed, ambiguous
+from .options import CSV_SUFFIXES, OUTPUT, TENSORBOARD, CommandOptions
+from .program import MAX_LINE_BYTES, visible
+
+_NAMES_SHOWN = 12
+# As C, Julia (NaN32) and Windows print them too.
+_NON_FINITE = r"(?:nan|inf(?:inity)?)(?:16|32)?\b"
+_OTHER_EXPONENT = re.compile(r"(?<=[\d.])[dfq](?=[-+]?\d)")  # Fortran's 2.5D-04, Julia's 1.5f-5.
+
+
+def open_source(options: CommandOptions, source: str, folder: Path) -> Source:
+    """``source`` is that of the options, with its placeholders filled in."""
+    if source == OUTPUT:
+        return OutputSource(options)
+    if source == TENSORBOARD:
+        return EventSource(options, folder)
+    return TableSource(options, folder, source)
+
+
+class Source:
+    reads_output = False
+    """If not, it looks at files, and is asked only a few times a second."""
+
+    def read(self, output: str, *, is_last: bool) -> list[Report]:
+        """The new reports. ``output`` is the lines printed since the last call."""
+        raise NotImplementedError
+
+    def read_earlier(self, output: str) -> list[Report]:
+        """Before a program resumes: the reports in its files, or in output that went unread."""
+        return self.read(output, is_last=False)
+
+    def why_none(self) -> str:
+        """For a program that has ended without a report: the fact, and the remedy."""
+        raise NotImplementedError
+
+
+class _Numbers:
+    """Reads one metric's numbers. ``1,234`` goes by the decimal mark that earlier ones showed."""
+
+    def __init__(self, name: str, decimal: str | None) -> None:
+        self.seen = ""
+        self._name, self._decimal = name, decimal
+
+    def read(self, given: str, line: str) -> float:
+        text = _OTHER_EXPONENT.sub("e", given.lower().replace("\u2212", "-")).removesuffix("%")
+        if re.fullmatch(rf"[-+]?{_NON_FINITE}", text):
+            return float(text.rstrip("1236"))
+        self.seen = decimal_marks([text], usual=self.seen)
+        readings = numbers(text, self._decimal or (self.seen or MARKS if "," in text else "."))
+        if len(readings) == 1:
+            return float(readings[0])
+        if not readings:
+            raise self.refusal(given, line)
+        problem = f"{self._name!r} is {given}, which could be {readings[0]} or {readings[1]}."
+        raise ambiguous(problem, line, 'Set decimal to the decimal mark, "." or ",".')
+
+    def refusal(self, given: str, line: str) -> CommandFailed:
+        problem = f"{self._name!r} is not given as one plain number, such as 0.91."
+        remedy = r"Change that, or give a pattern that finds the number, as 'acc: (\d+)/' does."
+        return ambiguous(problem, line or given, remedy)
+
+
+_FIGURES = r"\.?\d(?:\d|[.,_](?=\d))*+(?:\.?[edfq][-+]?\d++)?"
+# With what may stand before it: tensor(0.91), np.float64(0.91) and '0.91'.
+_VALUE = (
+    r"""(?P<call>[a-z][\w.]{0,20}(?:\(\[?|\[))?["']?"""
+    rf"(?P<number>[-+\u2212]?(?>{_FIGURES}|{_NON_FINITE})|\*{{4,}}+(?!\S))"
+)
+_IN_FILE_NAME = re.compile(r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]", re.IGNORECASE)
+# What shows that a number is not all there is to it.
+_GOES_ON = re.compile(
+    r"""(?:[-+:^*'’]|//?)\.?\d | \.\#           # 1.0-100, 1:23, 45/50, 1'234, 1.#INF
+    | \s?[x×*·]\s?10(?![\d.]) | \s?[eE]\s?[-+]\d   # 1.5 x 10^-3
+    | (?![sxh])[^\W\d](?![^\W\d]) | [^\W\d]++\d   # 1.2k, 0x1p-3, 1h30m
+    | \s?(?:[kKMGB](?![\w=:])|(?:thousand|million|billion|bn)\b)""",
+    re.VERBOSE,
+)
+_MORE_THOUSANDS = re.compile(r"\s\d{3}(?![\w/])")
+_MORE_ITEMS = re.compile(r"\.?[,;\s]\s*+[-+]?\.?\d")
+_UNIT = re.compile(r"\s?([nuµμm]?s|sec|min|h|[kKMGT]i?B)(?![\w=:])")
+_EXPONENT = re.compile(r"\.?[edf][-+]?\d+", re.IGNORECASE)
+_CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
+_THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
+_NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])"
+_BEST = r"(?P<best>\bbest\s{1,3})?"
+_LABEL = re.compile(r"\b([^\W\d]+)\s+$")
+_COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
+_NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
+_PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
+_PHASES = re.compile(_PHASE, re.IGNORECASE)
+_EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
+_STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
+# The end of one of tqdm's bars: [00:01<00:00, 9.5it/s, val_acc=0.9]
+_BAR_END = re.compile(r"\[[\d:]++(?:<[\d:?]++)?, ++[\d.?]++[\w ]*+/\w++[^\]]*+\]")
+_WHOLE_NAME = r"Use the whole name, such as 'val loss', or a pattern such as 'val .*loss: (\S+)'."
+
+
+class _PrintedMetric:
+    """Finds one metric in lines of output."""
+
+    def __init__(self, name: str, decimal: str | None) -> None:
+        self.name, self._numbers = name, _Numbers(name, decimal)
+        words = r"\s+".join(map(re.escape, name.split()))
+        self._first_word = name.split()[0].lower()
+        self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{words}{_THEN}{_VALUE}", re.I)
+        self._phases: set[str] = set()
+        self._unit: str | None = None
+
+    def find(self, line: str, *, after_best: bool = False) -> tuple[float, str] | None:
+        """Its value, and what the line says before its name."""
+        if self._first_word not in line.lower():
+            return None
+        matches = [
+            match
+            for match in self._named.finditer(line)
+            if bool(match["best"]) == after_best and not _IN_FILE_NAME.match(line, match.end())
+        ]
+        if not matches:
+            return None
+        first, before = matches[0]["number"], line[: matches[0].start()]
+        if other := next((m["number"] for m in matches if m["number"] != first), None):
+            problem = f"A line gives {self.name!r} as both {first:.30} and {other:.30}."
+            raise ambiguous(problem, line, _WHOLE_NAME)
+        # Training's loss on one line and validation's on the next must not make one curve.
+        if not _PHASES.search(self.name) and (phases := _PHASES.findall(before)):
+            self._phases.add(phases[-1].lower())
+            if len(self._phases) > 1:
+                both = " and ".join(sorted(self._phases))
+                raise ambiguous(
+                    f"The output gives {self.name!r} for both {both}.", line, _WHOLE_NAME
+                )
+        return self.value(matches[0], line), before
+
+    def value(self, match: re.Match[str], line: str) -> float:
+        number, text, end = match["number"], match.string, match.end()
+        if (
+            _GOES_ON.match(text, end)
+            or (match["call"] and ("," in number or _MORE_ITEMS.match(text, end)))
+            or (len(number) < 5 and "." not in number and _MORE_THOUSANDS.match(text, end))
+        ):
+            raise self._numbers.refusal(number, line)
+        if unit := _UNIT.match(text, end):
+            if self._unit not in (None, unit[1]):
+                problem = f"The output gives {self.name!r} both in {self._unit} and in {unit[1]}."
+                raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
+            self._unit = unit[1]
+        return self._numbers.read(number, line)
+
+
+class OutputSource(Source):
+    """A report is a line with the metric's name and a number, or one that the pattern fits."""
+
+    reads_output = True
+
+    def __init__(self, options: CommandOptions) -> None:
+        self._pattern = options.pattern
+        self._monitor = _PrintedMetric(options.monitor, options.decimal)
+        self._recorded = [_PrintedMetric(name, options.decimal) for name in options.record]
+        self._has_reported = False
+        # "Best val_acc: 0.9" repeats a report, unless the program prints nothing else.
+        self._bests: list[str] = []
+
+    def read(self, output: str, *, is_last: bool) -> list[Report]:
+        reports = [report for line in output.split("\n")[:-1] if (report := self._report(line))]
+        for line in self._bests if is_last and not self._has_reported else ():
+            if best := self._monitor.find(line, after_best=True):
+                reports.append(Report(best[0], _count(_EPOCH, line), _count(_STEP, line)))
+        return reports
+
+    def why_none(self) -> str:
+        if self._pattern:
+            return "The command printed no line in which the pattern finds a number."
+        return (
+            f"The command printed no line with {self._monitor.name!r} and a number. Set monitor to "
+            "the name that it prints, or give a pattern or a source."
+        )
+
+    def _report(self, drawn: str) -> Report | None:
+        place = line = visible(drawn)
+        value = label = None
+        if self._pattern:
+            value, place = self._by_pattern(line, self._pattern)
+        else:
+            if "\r" in drawn.rstrip("\r") and (bar := _BAR_END.search(line)):
+                place = line = line[bar.end() :]  # A print may have landed behind the bar.
+            if found := self._monitor.find(line):
+                word = _LABEL.search(found[1][-40:])
+                value, label = found[0], word[1].lower() if word else ""
+            elif not self._has_reported and "best" in line.lower():
+                self._bests.append(line)
+        metrics = {each.name: found[0] for each in self._recorded if (found := each.find(line))}
+        if value is None and not metrics:
+            return None
+        self._has_reported |= value is not None
+        epoch, step = _count(_EPOCH, place), _count(_STEP, place)
+        return Report(value, epoch, step, metrics, line=line[:2000], label=label)
+
+    def _by_pattern(self, line: str, pattern: re.Pattern[str]) -> tuple[float | None, str]:
+        """The value, and the text that names its epoch."""
+        if not (match := pattern.search(line)):
+            return None, line
+        groups = pattern.groupindex
+        group = groups.get("value", 2 if groups.get("epoch") == 1 else 1)
+        # A group such as ([\d.]+) must not cut 1.5e-5 short.
+        exponent = _EXPONENT.match(line, match.end(group)) if match[group] else None
+        if not (
+            number := _CAPTURED.match((match[group] or "") + (exponent[0] if exponent else ""))
+        ):
+            return None, line
+        place = f"epoch {match['epoch']}" if "epoch" in groups else line
+        return self._monitor.value(number, line), place
+
+
+def _count(pattern: re.Pattern[str], line: str) -> float | None:
+    counts = (match["count"] for match in pattern.finditer(line) if not match["best"])
+    return next((float(count.replace(",", "")) for count in counts), None)
+
+
+class _FileSearch:
+    """The files that match a pattern, oldest first.
+
+    Searching takes a fixed share of the time, so that waiting costs no more in a full folder.
+    """
+
+    _SHARE = 0.004
+
+    def __init__(self, folder: Path, pattern: str) -> None:
+        self.paths: list[Path] = []
+        self._folder, self._pattern = folder, pattern
+        self._due_at = 0.0
+
+    def update(self, *, must: bool) -> list[Path]:
+        if must or time.monotonic() >= self._due_at:
+            began, exact = time.thread_time(), self._folder / self._pattern
+            with suppress(OSError):  # The program may be removing a folder just now.
+                found = [exact] if exact.exists() else self._folder.glob(self._pattern)
+                self.paths = sorted(filter(Path.is_file, found), key=lambda p: p.stat().st_mtime)
+            self._due_at = time.monotonic() + (time.thread_time() - began) / self._SHARE
+        return self.paths
+
+
+_MISSING = ("", "na", "n/a", "none", "null", "-")
+_WRAPPED = re.compile(r"[\w.]+\(([^,()]+)(?:,\s*[a-z_]+=[^()]*)?\)")  # tensor(0.9, device='cpu')
+_ENCODINGS = ("utf_8", "latin_1")  # Those in which a growing file can be cut into lines.
+_COMPARED_BYTES = 4096
+_CHUNK_BYTES = 1 << 20
+
+
+class TableSource(Source):
+    """``name`` is a file within the folder, and may have wildcards."""
+
+    def __init__(self, options: CommandOptions, folder: Path, name: str) -> None:
+        self._options, self._name, self._search = options, name, _FileSearch(folder, name)
+        self._files: dict[Path, _TableFile] = {}
+        self._reporting: Path | None = None
+
+    def read_earlier(self, output: str) -> list[Report]:
+        return [report for file in self._found(must=True) for report in file.read_earlier()]
+
+    def read(self, output: str, *, is_last: bool) -> list[Report]:
+        reports = []
+        for file in self._found(must=is_last or not any(c in self._name for c in "*?[")):
+            reports += (new := file.read(is_last=is_last))
+            if any(report.value is not None for report in new):
+                if self._reporting not in (None, file.path):
+                    raise CommandFailed(
+                        f"More than one file that matches {self._name!r} has "
+                        f"{self._options.monitor!r}. Set source to one of them."
+                    )
+                self._reporting = file.path
+        return reports
+
+    def why_none(self) -> str:
+        if not self._files:
+            return f"The command wrote no {self._name!r} in {{dir}}. Pass it {{dir}} to write to."
+        names = {name for file in self._files.values() for name in file.names}
+        return (
+            f"{self._name!r} has no row with a number for {self._options.monitor!r}. Set monitor "
+            f"to a name that it has: {_listed(names)}."
+        )
+
+    def _found(self, *, must: bool) -> Iterable[_TableFile]:
+        for path in self._search.update(must=must):
+            if path not in self._files:
+                self._files[path] = _TableFile(path, self._options)
+        return self._files.values()
+
+
+class _TableFile:
+    """Gives each row once, whether the program appends to the file or writes all of it again."""
+
+    def __init__(self, path: Path, options: CommandOptions) -> None:
+        self.path, self._monitor, self._recorded = path, options.monitor, options.record
+        self.names: set[str] = set()
+        wanted = (self._monitor, *self._recorded, "epoch", "step")
+        self._numbers = {name: _Numbers(name, options.decimal) for name in wanted}
+        self._given: list[str] = []
+        self._start_over()
+
+    def read_earlier(self) -> list[Report]:
+        """A kill may have left half a row, and the next attempt writes on behind it."""
+        reports = []
+        for line in self._new_lines(is_last=False):
+            with suppress(CommandFailed):
+                reports += self._new_report(line)
+        self._unfinished, self._open_row = b"", ""
+        return reports
+
+    def read(self, *, is_last: bool) -> list[Report]:
+        return [report for line in self._new_lines(is_last) for report in self._new_report(line)]
+
+    def _start_over(self) -> None:
+        self._offset = self._index = 0
+        self._head = self._end = self._unfinished = b""
+        self._open_row, self._separator = "", ","
+        self._header: list[str] = []
+
+    def _new_lines(self, is_last: bool) -> Iterator[str]:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            head = file.read(len(self._head))
+            file.seek(self._offset - len(self._end))
+            if (head, file.read(len(self._end))) != (self._head, self._end):
+                self._start_over()
+            file.seek(self._offset)
+            while data := file.read(_CHUNK_BYTES):
+                self._offset += len(data)
+                self._head = (self._head + data[:_COMPARED_BYTES])[:_COMPARED_BYTES]
+                self._end = (self._end + data)[-_COMPARED_BYTES:]
+                *lines, rest = re.split(rb"[\r\n]", self._unfinished + data)
+                self._unfinished = rest[-MAX_LINE_BYTES:]
+                yield from (decode(line, _ENCODINGS) for line in lines if line)
+        if is_last and self._unfinished:
+            yield decode(self._unfinished, _ENCODINGS)
+
+    def _new_report(self, line: str) -> list[Report]:
+        is_csv = self.path.suffix.lower() in CSV_SUFFIXES
+        row = self._csv_row(line) if is_csv else self._json_row(line)
+        value = self._number(row, self._monitor, line)
+        metrics = {n: v for n in self._recorded if (v := self._number(row, n, line)) is not None}
+        if value is None and not metrics:
+            return []
+        report = Report(value, self._count(row, "epoch"), self._count(row, "step"), metrics)
+        self._index += 1
+        if self._given[self._index - 1 : self._index] == [report.identity]:
+            return []
+        self._given[self._index - 1 :] = [report.identity]
+        return [report]
+
+    def _csv_row(self, line: str) -> dict[str, Any]:
+        line, self._open_row = (self._open_row + line)[: csv.field_size_limit()], ""
+        monitor = self._monitor.lower()
+        try:
+            cells = _cells(line, self._separator, strict=bool(self._header))
+        except csv.Error as error:
+            if "end of data" in str(error):  # A cell in quotes goes on in the next line.
+                self._open_row = line + " "
+                return {}
+            cells = _cells(line, self._separator)
+        row = dict(zip(self._header, cells, strict=False))
+        # A resumed program writes its header again, perhaps with other columns.
+        is_header = monitor in map(str.lower, cells) and not any(map(numbers, cells))
+        if not self._header or is_header or row.get(monitor, "").lower() == monitor:
+            self._look_for_header(line.lstrip("#"))
+            return {}
+        if any(cells[len(self._header) :]):
+            problem = f"A row of {self.path.name!r} has more cells than its header has names."
+            raise ambiguous(problem, line, f"Put a cell that holds {self._separator!r} in quotes.")
+        return row
+
+    def _look_for_header(self, line: str) -> None:
+        monitor = self._monitor.lower()
+        separator, _ = find_header(line, lambda cell: cell.strip().lower() == monitor, ",;\t|")
+        cells = _cells(line, separator)
+        if monitor in (header := [cell.lower() for cell in cells]):
+            self._header, self._separator = header, separator
+            for reader in self._numbers.values() if separator == ";" else ():
+                reader.seen = reader.seen or ","  # As R's write.csv2 and spreadsheets do.
+        self.names = set(cells) if self._header or not self.names else self.names
+
+    def _json_row(self, line: str) -> dict[str, Any]:
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            if self._monitor.lower() not in line.lower():
+                return {}
+            problem = f"A line of {self.path.name!r} has {self._monitor!r}, but is not JSON."
+            raise ambiguous(problem, line, "Write one whole object on each line.") from None
+        flat = dict(_flattened(row)) if isinstance(row, dict) else {}
+        self.names.update(flat if len(self.names) < 1000 else ())
+        return {name.lower(): value for name, value in flat.items()}
+
+    def _number(self, row: Mapping[str, Any], name: str, line: str) -> float | None:
+        if (text := str(row.get(name.lower())).strip()).lower() in _MISSING:
+            return None
+        wrapped = _WRAPPED.fullmatch(text)
+        return self._numbers[name].read(
+            wrapped[1] if wrapped else text, f"{self.path.name}: {line}"
+        )
+
+    def _count(self, row: Mapping[str, Any], name: str) -> float | None:
+        with suppress(CommandFailed):
+            count = self._number(row, name, "")
+            return count if count is not None and math.isfinite(count) else None
+        return None
+
+
+def _cells(line: str, separator: str, *, strict: bool = False) -> list[str]:
+    return [cell.strip() for cell in next(csv_rows(line, separator, strict=strict), [])]
+
+
+def _flattened(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """``{"val": {"acc": 0.9}}`` has the name ``val.acc``."""
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", part) for inner, part in _flattened(value))
+        else:
+            yield name, value
+
+
+# An event's record is its length and a checksum, then its bytes and another checksum.
+_HEADER = struct.Struct("<QI")
+_FOOTER_BYTES = 4
+
+
+class EventSource(Source):
+    """Follows every event file below a folder. A name is a tag, or a run's folder and a tag."""
+
+    def __init__(self, options: CommandOptions, folder: Path) -> None:
+        self._monitor, self._wanted = options.monitor, (options.monitor, *options.record)
+        self._folder, self._search = folder, _FileSearch(folder, "**/*tfevents*")
+        self._offsets: dict[Path, int] = {}
+        self._tags: set[str] = set()
+        self._runs: dict[str, str] = {}
+        self._seen: set[str] = set()
+
+    def read_earlier(self, output: str) -> list[Report]:
+        return [self._report(*point[:3]) for point in self._new_points(must=True)]
+
+    def read(self, output: str, *, is_last: bool) -> list[Report]:
+        reports = []
+        for name, value, step, run in self._new_points(must=is_last):
+            if self._runs.setdefault(name, run) != run:
+                raise CommandFailed(
+                    f"The TensorBoard events have both {self._runs[name]!r} and {run!r}. "
+                    f"Write one of them in place of {name!r}."
+                )
+            report = self._report(name, value, step)
+            # Each rank may write the same. A program that gives no step has 0 throughout.
+            if not (step and report.value is not None and report.identity in self._seen):
+                self._seen.add(report.identity)
+                reports.append(report)
+        return reports
+
+    def why_none(self) -> str:
+        if not self._offsets:
+            return "The command wrote no TensorBoard events in {dir}. Pass it {dir} to log to."
+        return (
+            f"The command's TensorBoard events have no scalar {self._monitor!r}. Set monitor to "
+            f"one that they have: {_listed(self._tags)}."
+        )
+
+    def _report(self, name: str, value: float, step: int) -> Report:
+        if name == self._monitor:
+            return Report(value, step=step)
+        return Report(None, step=step, metrics={name: value})
+
+    def _new_points(self, *, must: bool) -> list[tuple[str, float, int, str]]:
+        """In order of time: the name that was asked for, the value, the step and the full name."""
+        found = []
+        for path in self._search.update(must=must):
+            for event in self._new_events(path):
+                for entry in event.summary.value:
+                    if (value := _scalar(entry)) is None:
+                        continue
+                    self._tags.add(entry.tag)
+                    run = "/".join([*path.parent.relative_to(self._folder).parts, entry.tag])
+                    for name in self._wanted:
+                        if len(name) >= len(entry.tag) and f"/{run}".lower().endswith(
+                            f"/{name}".lower()
+                        ):
+                            found.append((event.wall_time, (name, value, event.step, run)))
+        return [point for _, point in sorted(found, key=lambda each: each[0])]
+
+    def _new_events(self, path: Path) -> Iterator[Any]:
+        """TensorBoard's own reader checks each byte in Python, which a logged image makes slow."""
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            size = file.seek(0, 2)
+            file.seek(self._offsets.setdefault(path, 0))
+            while len(header := file.read(_HEADER.size)) == _HEADER.size:
+                length = _HEADER.unpack(header)[0]
+                if file.tell() + length + _FOOTER_BYTES > size:
+                    return
+                record = file.read(length)
+                self._offsets[path] = file.seek(_FOOTER_BYTES, 1)
+                with suppress(DecodeError):
+                    yield Event.FromString(record)
+
+
+def _scalar(entry: Any) -> float | None:
+    if entry.HasField("simple_value"):
+        return float(entry.simple_value)
+    if not entry.HasField("tensor") or entry.tensor.tensor_shape.dim:
+        return None
+    from tensorboard.util.tensor_util import make_ndarray
+
+    array = make_ndarray(entry.tensor)
+    return float(array) if array.dtype.kind in "fiu" else None
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = ", ..." if len(ordered) > _NAMES_SHOWN else ""
+    return (", ".join(f"{name!r:.40}" for name in ordered[:_NAMES_SHOWN]) or "none") + more
