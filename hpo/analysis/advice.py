@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,12 +29,14 @@ def advise(study: StudyResults) -> list[str]:
     ``python benchmarks/report.py advice`` measures how often each rule speaks, with and without
     cause.
     """
+    regions = failure_regions(study)
+    about_failures = [region.advice for region in regions]
     if not study.has_one_objective:  # The other rules need one best trial.
-        return failure_regions(study)
+        return about_failures
     kept = list(filter(is_feasible, study.trials))
     feasible = study if len(kept) == len(study.trials) else replace(study, trials=kept)
-    rules = (crowded_bounds, more_epochs, more_trials)
-    return [*(text for rule in rules for text in rule(feasible)), *failure_regions(study)]
+    bounds = crowded_bounds(feasible, leave={name for region in regions for name in region.names})
+    return [*bounds, *more_epochs(feasible), *more_trials(feasible), *about_failures]
 
 
 # Advice to widen a range whose best trials lie at one of its ends.
@@ -82,7 +85,8 @@ class _Bound:
         return is_fraction and _FRACTION.search(self.name) is not None
 
 
-def crowded_bounds(study: StudyResults) -> list[str]:
+def crowded_bounds(study: StudyResults, *, leave: Collection[str] = ()) -> list[str]:
+    """``leave`` has the parameters that make trials fail, whose ranges are to be narrowed."""
     importance, winner = study.importance[0], study.winner
     ordered = importance.best_first
     if len(ordered) < FEWEST_TRIALS or winner is None:
@@ -92,7 +96,7 @@ def crowded_bounds(study: StudyResults) -> list[str]:
     caveat = " The trials varied it in step with other parameters, so it may not be the cause."
     found = []
     for name in sorted(winner.params, key=lambda name: -shares.get(name, 0)):
-        for bound in _open_bounds(name, study.trials):
+        for bound in () if name in leave else _open_bounds(name, study.trials):
             values = [trial.params[name] for trial in ordered if name in trial.params]
             best = values[: how_many_best(len(values))]
             distances = list(map(bound.distance, best))
@@ -184,7 +188,12 @@ class _Column:
     choices: list[str] | None
 
 
-def failure_regions(study: StudyResults) -> list[str]:
+class _Region(NamedTuple):
+    advice: str
+    names: list[str]
+
+
+def failure_regions(study: StudyResults) -> list[_Region]:
     # A retry repeats a setting, and so is no new evidence.
     tried = [
         trial
@@ -203,13 +212,15 @@ def failure_regions(study: StudyResults) -> list[str]:
         # A trial that failed in another way might have failed in this one too.
         among = failed | (kinds == "")
         if (region := _region(columns, failed, among)) is not None:
-            where, inside = region
+            conditions, inside = region
+            where = " and ".join(text for _, text in conditions)
             outside, (verb, remedy) = among & ~inside, _WORDS[kind]
-            found.append(
+            advice = (
                 f"The failures share a region: {(failed & inside).sum():,} of the "
                 f"{inside.sum():,} trials with {where} {verb}, against "
                 f"{(failed & outside).sum():,} of {outside.sum():,} elsewhere. {remedy}"
             )
+            found.append(_Region(advice, [name for name, _ in conditions]))
     return found
 
 
@@ -229,9 +240,11 @@ def _columns(trials: Sequence[FrozenTrial]) -> list[_Column]:
     return columns
 
 
-def _region(columns: Sequence[_Column], failed: _Mask, among: _Mask) -> tuple[str, _Mask] | None:
-    """One condition, or two, such as a large batch and a wide model."""
-    total, inside, texts = int(failed.sum()), among, list[str]()
+def _region(
+    columns: Sequence[_Column], failed: _Mask, among: _Mask
+) -> tuple[list[tuple[str, str]], _Mask] | None:
+    """One condition or two, such as a large batch and a wide model: each one's name and text."""
+    total, inside, texts = int(failed.sum()), among, list[tuple[str, str]]()
     needed = max(math.ceil(_COVERED * total), _FEWEST_FAILURES)
     # In an outage the trials fail in a row, and an adaptive sampler has put them all in one place.
     first, last = np.flatnonzero(failed[among])[[0, -1]]
@@ -239,7 +252,7 @@ def _region(columns: Sequence[_Column], failed: _Mask, among: _Mask) -> tuple[st
     most_conditions, rate = (1, 1.0) if is_burst else (2, _RATE)
     while len(texts) < most_conditions:
         tests = [
-            (_chance(failed & inside, inside & mask, inside), text, mask)
+            (_chance(failed & inside, inside & mask, inside), (column.name, text), mask)
             for column in columns
             for text, mask in _conditions(column, failed & inside)
             if (failed & inside & mask).sum() >= needed
@@ -251,7 +264,7 @@ def _region(columns: Sequence[_Column], failed: _Mask, among: _Mask) -> tuple[st
         _, text, mask = min(clear, key=lambda test: (test[0], -failed[inside & test[2]].mean()))
         texts.append(text)
         inside = inside & mask
-    return (" and ".join(texts), inside) if texts and failed[inside].mean() >= rate else None
+    return (texts, inside) if texts and failed[inside].mean() >= rate else None
 
 
 def _conditions(column: _Column, failed: _Mask) -> Iterator[tuple[str, _Mask]]:

@@ -9,9 +9,11 @@ fit loses without it. So one that the sampler merely moved in step with another 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from bisect import bisect
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -48,13 +50,12 @@ class Importance:
     """The parameters' effects on one objective."""
 
     def __init__(self, trials: Sequence[FrozenTrial], objective: int, maximize: bool) -> None:
-        standings = ((_standing(trial, objective, maximize), trial) for trial in trials)
-        ranked = [(standing, trial) for standing, trial in standings if standing is not None]
+        ranked = list(_shortfalls(trials, objective, maximize))
         self.best_first = [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
         """The trials that have a result."""
         sample = ranked[:: len(ranked) // (_MOST_TRIALS + 1) + 1]
         self._sample = [trial for _, trial in sample]
-        self._ranks = _ranks([standing for standing, _ in sample])
+        self._ranks = _ranks([shortfall for shortfall, _ in sample])
         self._curves = _curves(self._sample)
 
     @cached_property
@@ -144,17 +145,35 @@ def how_many_best(trials: int) -> int:
     return min(max(trials // 10, 3), 20)
 
 
-def _standing(trial: FrozenTrial, objective: int, maximize: bool) -> tuple[float, ...] | None:
-    """Lower is better. Pruned and paused trials follow complete ones, by how far they came."""
+def _shortfalls(
+    trials: Sequence[FrozenTrial], objective: int, maximize: bool
+) -> Iterator[tuple[float, FrozenTrial]]:
+    """How far each trial that has a result stayed behind the best.
+
+    A pruned or paused one is measured against the best report that any trial had made by the same
+    step. How far it came would say less: a study's first trials finish however poor they are.
+    """
     sign = -1 if maximize else 1
-    if trial.state == TrialState.COMPLETE:
-        value = sign * trial.values[objective]
-        return (0, 0, math.inf if math.isnan(value) else value)
-    is_behind = trial.state == TrialState.PRUNED or was_left_paused(trial)
-    if is_behind and trial.last_step is not None:
-        value = sign * trial.intermediate_values[trial.last_step]
-        return (1, -trial.last_step, math.inf if math.isnan(value) else value)
-    return None
+    complete = [trial for trial in trials if trial.state is TrialState.COMPLETE]
+    losses = [(sign * trial.values[objective], trial) for trial in complete]
+    least = min((loss for loss, _ in losses if math.isfinite(loss)), default=0.0)
+    yield from ((loss - least, trial) for loss, trial in losses if math.isfinite(loss))
+
+    least_at: dict[int, float] = {}
+    for trial in trials:
+        for step, value in trial.intermediate_values.items():
+            if -math.inf < sign * value < least_at.get(step, math.inf):
+                least_at[step] = sign * value
+    steps = sorted(least_at)
+    least_by = list(accumulate((least_at[step] for step in steps), min))
+    for trial in trials:
+        is_behind = trial.state is TrialState.PRUNED or was_left_paused(trial)
+        if is_behind and (last := trial.last_step) is not None:
+            own = [sign * value for value in trial.intermediate_values.values()]
+            if all(map(math.isfinite, own)):
+                yield min(own) - least_by[bisect(steps, last) - 1], trial
+            else:
+                yield math.inf, trial
 
 
 def _ranks(keys: Sequence[Any]) -> _Array:

@@ -93,7 +93,9 @@ class StudyResults:
         return {
             trial.number: INFEASIBLE
             if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial)
-            else self.statuses[trial.number].outcome or self.statuses[trial.number].state
+            else self.failure_kind(trial)
+            or self.statuses[trial.number].outcome
+            or self.statuses[trial.number].state
             for trial in self.trials
         }
 

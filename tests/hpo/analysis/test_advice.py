@@ -99,6 +99,21 @@ def test_from_20_trials_on_one_best_trial_at_the_edge_is_enough():
     assert said(trials[1:], BOUND) == ""
 
 
+def test_a_pruned_trial_is_ranked_by_how_far_behind_it_was_and_not_by_how_far_it_came():
+    def trial(level, epochs):
+        curve = {epoch: level + 1 / epoch for epoch in range(1, epochs + 1)}
+        state = TrialState.COMPLETE if epochs == 10 else TrialState.PRUNED
+        return create_trial(state=state, value=curve[epochs], intermediate_values=curve)
+
+    trials = numbered([trial(3, 10), trial(0, 10), trial(2, 8), trial(1, 2), trial(math.nan, 9)])
+    assert [trial.number for trial in Importance(trials, 0, False).best_first] == [1, 3, 2, 0, 4]
+
+
+def test_no_widening_towards_where_the_trials_fail():
+    trials = along("x", UNIT, lambda x: math.inf if x > 2.93 else -x, trials=80)
+    assert said(trials, REGION) and not said(trials, BOUND)
+
+
 def test_no_widening_once_the_search_has_found_the_turn_near_the_bound():
     options = {"sampler": optuna.samplers.TPESampler, "trials": 60}
     assert said(along("x", UNIT, lambda x: (x - 2.9) ** 2, **options), BOUND) == ""
