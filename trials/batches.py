@@ -55,25 +55,40 @@ def mover(placement: Placement) -> Callable[[Any], Any] | None:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """A copy of the batch, of the same types, with every tensor in it on the device."""
+    return map_tensors(
+        batch,
+        lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"),
+        lambda thing: thing.to(device),
+    )
+
+
+def map_tensors(
+    batch: Any, change: Callable[[Any], Any], change_whole: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of the batch, of the same types, with every tensor in it changed.
+
+    A PackedSequence or a graph knows which of its parts must stay as they are. Such a thing, which
+    has a ``to``, is given to ``change_whole``, or else left alone.
+    """
     import torch
 
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return change(batch)
+    each = partial(map_tensors, change=change, change_whole=change_whole)
     if isinstance(batch, Mapping):
-        moved = {key: to_device(item, device) for key, item in batch.items()}
+        changed = {key: each(item) for key, item in batch.items()}
         if not isinstance(batch, MutableMapping):
-            return moved
+            return changed
         twin = copy.copy(batch)
-        twin.update(moved)
+        for key, item in changed.items():  # Hugging Face's outputs refuse `update`.
+            twin[key] = item
         return twin
-    if hasattr(batch, "to"):  # A PackedSequence, a graph: it knows which parts must stay behind.
-        return batch.to(device)
+    if hasattr(batch, "to"):
+        return change_whole(batch) if change_whole else batch
     if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
+        items = [each(item) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         names = [field.name for field in dataclasses.fields(batch) if field.init]
-        return dataclasses.replace(
-            batch, **{n: to_device(getattr(batch, n), device) for n in names}
-        )
+        return dataclasses.replace(batch, **{name: each(getattr(batch, name)) for name in names})
     return batch

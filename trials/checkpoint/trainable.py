@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...observers.meters import widest_float
+from ..context import current_ranks
+
 if TYPE_CHECKING:
     import torch
 
@@ -19,6 +22,7 @@ class TrainableOnly:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
+        self._sums: dict[tuple[str, int], float] = {}
         self._frozen = self._frozen_now()
 
     def state_dict(self) -> dict[str, Any]:
@@ -35,10 +39,20 @@ class TrainableOnly:
         load_without_frozen(self.model, state, frozen_of(state), tolerance=0.0)
         self._frozen = {name: was for name, was in self._frozen.items() if name not in state}
 
-    def _frozen_now(self) -> dict[str, tuple[list[float], int]]:
+    def _frozen_now(self) -> dict[str, tuple[list[float], float]]:
         parameters = self.model.named_parameters(remove_duplicate=False)
-        # The version counts changes in place, except for those made through `.data`.
-        return {n: (_sample(p), p._version) for n, p in parameters if not p.requires_grad}  # noqa: SLF001
+        return {n: (_sample(p), self._mark(n, p)) for n, p in parameters if not p.requires_grad}
+
+    def _mark(self, name: str, weights: torch.Tensor) -> float:
+        """A number that changes when the weights do, unless they are changed through ``.data``."""
+        version = weights._version  # noqa: SLF001
+        if current_ranks().size == 1:
+            return version
+        # A broadcast to all ranks counts as a new version, though it changes nothing on rank 0.
+        if (name, version) not in self._sums:
+            total = weights.detach().sum(dtype=widest_float(weights.device))
+            self._sums[name, version] = float(total)
+        return self._sums[name, version]
 
 
 def frozen_of(state: Mapping[str, Any]) -> dict[str, list[float]]:
@@ -59,6 +73,8 @@ def load_without_frozen(
     if extra := [name for name in [*state, *frozen] if name not in own]:
         raise ValueError(f"The model has no {_some(extra)}. Build the model as it was.")
     for name, saved in frozen.items():
+        if _is_replaced(name, state):
+            continue
         found = _sample(own[name])
         was_cast = _has_16_bits(found) != _has_16_bits(saved) or own[name].element_size() < 4
         allowed = was_cast * tolerance * max(map(abs, saved), default=0.0)
@@ -70,6 +86,12 @@ def load_without_frozen(
                 "parameters were saved, so load the same pretrained weights first."
             )
     model.load_state_dict(state, strict=False)
+
+
+def _is_replaced(name: str, state: Mapping[str, Any]) -> bool:
+    """PEFT trains a copy of a new head, and keeps the random original without using it."""
+    owner, found, _ = name.partition("original_module.")
+    return bool(found) and any(key.startswith(f"{owner}modules_to_save.") for key in state)
 
 
 def _sample(tensor: torch.Tensor) -> list[float]:

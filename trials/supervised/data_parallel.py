@@ -1,9 +1,9 @@
-"""``fit`` on several ranks: the process group, and averaging gradients over it."""
+"""``fit`` on several ranks: the process group, averaging gradients, and each rank's own noise."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..batches import default_device, device_of
-from ..context import current_ranks
+from ..checkpoint import rng
+from ..context import Ranks, current_ranks
 from .forward import ForwardPass, StepOutput
+from .sharding import seed_for_rank
 
 
 def join_process_group(device: torch.device) -> None:
@@ -34,35 +36,50 @@ def own_wrapper(model: torch.nn.Module) -> DistributedDataParallel | None:
     return inner if isinstance(inner, DistributedDataParallel) else None
 
 
+@contextmanager
+def own_noise(ranks: Ranks) -> Iterator[None]:
+    """Within it the ranks draw other dropout masks and augmentations, as parts of a batch would.
+
+    Rank 0 draws what one process would. Afterwards all do, so that a later random split agrees.
+    """
+    were_alike = len(set(ranks.all_gather(torch.initial_seed()))) == 1
+    seed_for_rank(ranks.rank, int(torch.randint(2**31, ())) if ranks.rank else 0)
+    yield
+    if were_alike:
+        state = ranks.share(rng.global_state)
+        rng.set_global_state(state | {"cuda": state["cuda"][:1] * len(state["cuda"])})
+
+
 class _WholeStep(torch.nn.Module):
     """What gets wrapped, so that a user's ``forward=`` still sees the model itself."""
 
-    def __init__(self, step: ForwardPass, model: torch.nn.Module, others: list[Any]) -> None:
+    def __init__(self, model: torch.nn.Module, others: list[Any]) -> None:
         super().__init__()
         self.model, self.others = model, torch.nn.ParameterList(others)
-        self._step = step
-        self.result: Any = None
 
-    def forward(self, batch: Callable[[], Any]) -> Any:
-        self.result = self._step(batch())
-        return self.result.loss
+    def forward(self, step: Callable[[], Any]) -> Any:
+        return step()
 
 
 class GradientAveraging:
-    """The first update is averaged by hand. It shows whether the model leaves parameters unused,
-    which DistributedDataParallel must be told, and which makes it slower.
+    """DistributedDataParallel averages the gradients that it knows of, and we average the rest.
+
+    It knows of none in the first update. That one shows whether the model leaves parameters unused,
+    which it must be told, and which makes it slower. It starts anew when layers freeze or thaw.
     """
 
     def __init__(self, step: ForwardPass, model: torch.nn.Module, optimizer: Any) -> None:
-        join_process_group(device_of(model))
+        self._device = device_of(model)
+        join_process_group(self._device)
         self._step, self._own = step, own_wrapper(model)
         known = set(map(id, model.parameters()))
         updated = (p for group in optimizer.param_groups for p in group["params"])
-        self._whole = _WholeStep(step, model, [p for p in updated if id(p) not in known])
+        self._whole = _WholeStep(model, [p for p in updated if id(p) not in known])
         self._wrapper = self._own
-        self._is_averaged = True
-        if self._own is None:
-            self._broadcast(chain(self._whole.parameters(), self._whole.buffers()))
+        self._wrapped = [p for p in model.parameters() if p.requires_grad and self._own]
+        self._is_averaged = self._has_unused = False
+        everything = chain(self._whole.parameters(), self._whole.buffers())
+        self._broadcast(self._whole.others if self._own else everything)
 
     def averaging(self, is_last_of_update: bool) -> AbstractContextManager[Any]:
         """Around a batch's forward and backward pass."""
@@ -70,38 +87,59 @@ class GradientAveraging:
         return nullcontext() if self._is_averaged or not self._wrapper else self._wrapper.no_sync()
 
     def forward(self, batch: Any) -> StepOutput:
-        if self._wrapper is None or self._own is not None:
+        wrapper, results = self._wrapper, []
+        if wrapper is None or self._own is not None:
             return self._step(batch)
-        # In a function, so that the wrapper leaves the batch as it is.
-        loss = self._wrapper(lambda: batch)
-        result: StepOutput = self._whole.result
-        result.loss, self._whole.result = loss, None
-        return result
+
+        def step() -> Any:
+            results.append(self._step(batch))
+            if not all(parameter.requires_grad for parameter in self._wrapped):
+                # It would wait for the frozen ones' gradients. This is what no_sync() sets.
+                self._is_averaged = wrapper.require_backward_grad_sync = False
+            return results[0].loss
+
+        loss = wrapper(step)
+        results[0].loss = loss
+        return results[0]
+
+    def mean(self, weight: Any) -> Any:
+        """Over the ranks. On a GPU it is a tensor, so that nobody waits for it."""
+        total = torch.zeros((), device=self._device) + weight
+        dist.all_reduce(total)
+        return (float(total) if total.is_cpu else total) / dist.get_world_size()
 
     def before_update(self) -> None:
-        if self._is_averaged:
-            return
-        parameters = [p for p in self._whole.parameters() if p.requires_grad]
-        users = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
-        users = users.to(parameters[0].device)
-        dist.all_reduce(users)
-        counts, size = users.tolist(), dist.get_world_size()
-        for parameter, count in zip(parameters, counts, strict=True):
-            if count:
-                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = own.div_(size)
-                dist.all_reduce(parameter.grad)
-        if self._wrapper is None:
-            unused = min(counts) < size
-            self._wrapper = DistributedDataParallel(self._whole, find_unused_parameters=unused)
+        trained = [p for p in self._whole.parameters() if p.requires_grad]
+        averaged = set(map(id, self._wrapped if self._is_averaged else ()))
+        if left := [parameter for parameter in trained if id(parameter) not in averaged]:
+            self._average(left)
+        if self._own is None and list(map(id, trained)) != list(map(id, self._wrapped)):
+            self._wrapper, self._wrapped = None, trained  # The old one's memory is freed first.
+            self._wrapper = DistributedDataParallel(
+                self._whole, find_unused_parameters=self._has_unused
+            )
 
     def before_validation(self) -> None:
         """All ranks validate the model that is saved, with rank 0's batch-norm statistics."""
         self._broadcast(self._whole.buffers())
 
-    def _broadcast(self, tensors: Iterator[torch.Tensor]) -> None:
+    def _average(self, parameters: list[Any]) -> None:
+        users = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
+        dist.all_reduce(users := users.to(self._device))
+        counts, size = users.tolist(), dist.get_world_size()
+        self._has_unused |= min(counts) < size
+        for parameter, count in zip(parameters, counts, strict=True):
+            if count:
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = _in_place(dist.all_reduce, own.div_(size))
+
+    def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             if not torch.nn.parameter.is_lazy(tensor):
-                dist.broadcast(dense := tensor.detach().contiguous(), 0)  # As NCCL needs it.
-                if not tensor.is_contiguous():
-                    tensor.detach().copy_(dense)
+                _in_place(lambda dense: dist.broadcast(dense, 0), tensor.detach())
+
+
+def _in_place(collective: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> torch.Tensor:
+    """NCCL takes only contiguous tensors, which one made by ``qr`` or ``.T`` is not."""
+    collective(dense := tensor if tensor.is_sparse else tensor.contiguous())
+    return tensor if dense is tensor else tensor.copy_(dense)

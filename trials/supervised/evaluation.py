@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from ...observers import GroupMeter, Observer, Progress
 from ...observers.base import batch_size
-from ..batches import length_of
-from ..context import Interrupted, Ranks, current_context, raise_if_interrupted
-from ..metrics import Means, StepMetrics, to_scalar
+from ..batches import device_of, length_of, map_tensors, to_device
+from ..context import Interrupted, Ranks, current_context, current_ranks, raise_if_interrupted
+from ..metrics import StepMetrics
 from ..observer_list import ObserverList
 from ..run import active_tracker
-from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
+from .forward import Forward, ForwardPass, Metric, checked_metrics, correctness
 from .placement import place_beside
-from .sharding import Shard
+from .sharding import Shard, is_distributed, with_last_batch
 
 if TYPE_CHECKING:
     import torch
 
     from ..batches import Placement
+    from .whole_set import BatchScores, WholeSet
 
 
 def evaluate(
@@ -29,7 +30,7 @@ def evaluate(
     batches: Iterable[Any],
     *,
     loss: Metric | None = None,
-    metrics: Mapping[str, Metric] | None = None,
+    metrics: Mapping[str, Any] | None = None,
     tag: str = "eval",
     amp: bool = False,
     amp_dtype: torch.dtype | None = None,
@@ -40,12 +41,16 @@ def evaluate(
     observers: Sequence[Observer] = (),
     profiler: Observer | torch.profiler.profile | None = None,
 ) -> dict[str, float]:
-    """The loss and the metrics, averaged by sample: ``{"eval_loss": …, "eval_acc": …}``.
+    """The loss and the metrics of the whole set: ``{"eval_loss": …, "eval_acc": …}``.
 
-    The model is in eval mode meanwhile, and each of its modules gets its own mode back.
+    They do not depend on the batch size, and a last batch that the loader would drop is included.
+    The model is in eval mode meanwhile, and each of its modules gets its own mode back. In a trial
+    of several ranks, a loader with a distributed sampler gives every rank the result of all.
 
     Args:
-        loss, metrics: Functions of ``(output, target)`` that give the batch's mean.
+        loss: A function of ``(output, target)``; or ``None``, if the output has a ``loss``.
+        metrics: Such functions, or objects with ``update`` and ``compute``, by name. A function
+            sees the whole set while the outputs fit in 256 MB. Past that it must be a mean or sum.
         tag: Begins the name of each result.
         grad: Whether autograd stays on, for a metric that needs gradients.
         device: Where batches go (by default, to the model), or a function that moves one.
@@ -55,7 +60,14 @@ def evaluate(
     """
     import torch
 
+    from .data_parallel import own_wrapper
+    from .whole_set import WholeSet
+
     metrics = checked_metrics(metrics)
+    if current_ranks().size > 1 and is_distributed(batches):
+        batches = Shard("batches", batches, current_ranks(), training=False)
+    if isinstance(batches, Shard) and (wrapper := own_wrapper(model)):
+        model = wrapper.module  # It would not stand ranks with unequal numbers of batches.
     is_stepped = callable(getattr(profiler, "step", None)) and not isinstance(profiler, type)
     if not (profiler is None or isinstance(profiler, Observer) or is_stepped):
         raise TypeError(
@@ -70,18 +82,26 @@ def evaluate(
         amp=amp,
         amp_dtype=amp_dtype,
         has_groups=groups is not None,
+        weighs=True,
     )
     if device is None and forward is None:  # Either may put the output somewhere else.
         place_beside(model, [loss, *metrics.values()])
     if profiler is not None:
         observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]
-    evaluation = _Evaluation(ObserverList(observers), tag, length_of(batches), groups)
+    tracker = active_tracker.get()
+    loss_decides = not metrics or bool(tracker and tracker.state.monitor == f"{tag}_loss")
+    whole_set = WholeSet(step.mean_loss if loss else None, metrics, loss_decides=loss_decides)
+    evaluation = _Evaluation(ObserverList(observers), tag, whole_set, groups, device_of(model))
     modes = [(module, module.training) for module in model.modules()]
     results: dict[str, float] = {}
     model.eval()
     try:
-        with torch.set_grad_enabled(grad):
-            results = evaluation.run(batches, step, metrics)
+        with (
+            torch.set_grad_enabled(grad),
+            with_last_batch(batches) as full_size,
+            whole_set.objects.one_pass(may_sync=not isinstance(batches, Shard)),
+        ):
+            results = evaluation.run(batches, step, full_size)
     finally:
         # Through train(), which some modules override; parents come before their children.
         for module, was_training in modes:
@@ -91,22 +111,19 @@ def evaluate(
     return results
 
 
-def checked_metrics(metrics: Mapping[str, Metric] | None) -> Mapping[str, Metric]:
-    metrics = {} if metrics is None else metrics
-    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
-        raise TypeError("metrics= takes a dict of functions, such as {'acc': fn(output, target)}.")
-    if "loss" in metrics:
-        raise ValueError("The name 'loss' is taken by loss=. Give that metric another.")
-    return metrics
-
-
 class _Evaluation:
     def __init__(
-        self, observers: ObserverList, tag: str, steps: int | None, groups: int | None
+        self,
+        observers: ObserverList,
+        tag: str,
+        whole_set: WholeSet,
+        groups: int | None,
+        device: torch.device,
     ) -> None:
         self._observers = observers
         self._tag = tag
-        self._steps = steps
+        self._whole_set, self._device = whole_set, device
+        self._steps: int | None = None
         self._meter = None if groups is None else GroupMeter(groups)
         context, tracker = current_context(), active_tracker.get()
         self._may_leave = not (tracker and tracker.finishes_evaluation)
@@ -115,67 +132,63 @@ class _Evaluation:
         self._began = time.monotonic()
         self._done = self._samples = 0
 
-    def run(
-        self, batches: Iterable[Any], step: ForwardPass, metrics: Mapping[str, Metric]
-    ) -> dict[str, float]:
-        observers, means = self._observers, Means()
+    def run(self, batches: Iterable[Any], step: ForwardPass, full_size: int) -> dict[str, float]:
+        """``full_size`` is that of a whole batch, if the loader would have dropped a smaller."""
         context = current_context() if isinstance(batches, Shard) else None
-        was_cut_short = False
-        observers.start(self._progress())
-        for number, batch in enumerate(batches, 1):
+        ranks = context.ranks if context else Ranks()
+        self._steps, count = length_of(batches), 0
+        self._observers.start(self._progress())
+        for batch in batches:
+            if context and ranks.share(context.should_interrupt):
+                raise Interrupted
             if self._may_leave:
                 raise_if_interrupted()
-            if context and (was_cut_short := context.should_interrupt()):
-                break
-            size = batch_size(batch)
-            if entries := observers.due(number, time.monotonic()):
-                observers.emit(
-                    "on_step_start", self._progress(step=number, batch_size=size), entries
-                )
-            values = self._measure(step(batch), metrics)
-            for name, value in values.items():
-                means.add(name, value, 1 if size is None else size)
-            self._done, self._samples = number, self._samples + (size or 0)
-            if entries:
-                progress = self._progress(step=number, batch_size=size, metrics=StepMetrics(values))
-                observers.emit("on_step", progress, entries)
-        if context:
-            means = self._merged(context.ranks, means, was_cut_short)
-        if not self._done:
+            # A rank for which no batch is left gets None.
+            own = None if batch is None else self._measure(batch, step, full_size)
+            for scores, by_group in filter(None, self._gathered(ranks, own)):
+                self._whole_set.add(scores)
+                count += 1
+                if self._meter is not None:
+                    self._meter.update(*by_group)
+        if not ranks.share(lambda: count):
             raise ValueError(
                 f"There are no batches to evaluate for {self._tag!r}. An iterator gives its "
                 "batches only once: pass a DataLoader or a list."
             )
-        return means.read() | self._group_results()
+        results = ranks.share(lambda: self._whole_set.read() | self._group_results())
+        return {self._named(name): value for name, value in results.items()}
 
-    def _merged(self, ranks: Ranks, means: Means, was_cut_short: bool) -> Means:
-        """Over the ranks, each of which has seen its own part of the batches."""
-        import numpy
+    def _measure(
+        self, batch: Any, step: ForwardPass, full_size: int
+    ) -> tuple[BatchScores, Any] | None:
+        observers, number, size = self._observers, self._done + 1, batch_size(batch)
+        if entries := observers.due(number, time.monotonic()):
+            observers.emit("on_step_start", self._progress(step=number, batch_size=size), entries)
+        try:
+            result = step(batch)
+        except (RuntimeError, ValueError, AssertionError):
+            if (size or full_size) < full_size:
+                return None  # The model takes only whole batches, which is why it was dropped.
+            raise
+        scores = self._whole_set.measure(result, 1 if size is None else size)
+        self._done, self._samples = number, self._samples + (size or 0)
+        if entries:
+            values = StepMetrics({self._named(name): v for name, (v, _) in scores.values.items()})
+            progress = self._progress(step=number, batch_size=size, metrics=values)
+            observers.emit("on_step", progress, entries)
+        if self._meter is None:
+            return scores, None
+        return scores, (result.losses, correctness(result), result.groups)
 
-        own = (
-            was_cut_short,
-            self._done,
-            means.state_dict(),
-            self._meter and self._meter.state_dict(),
-        )
-        cut_short, done, states, meters = zip(*ranks.all_gather(own), strict=True)
-        if any(cut_short):
-            raise Interrupted
-        self._done = sum(done)
-        if self._meter is not None:
-            sums = numpy.sum([meter["sums"] for meter in meters], axis=0).tolist()
-            self._meter.load_state_dict(meters[0] | {"sums": sums})
-        return Means.merged(states)
+    def _gathered(self, ranks: Ranks, own: Any) -> list[Any]:
+        """Rank 0 gets all ranks' scores. They travel on the CPU, so that it uses no other GPU."""
+        if ranks.size == 1:
+            return [own]
+        everyones = ranks.gather(map_tensors(own, lambda t: t.cpu(), lambda thing: thing.to("cpu")))
+        return [] if ranks.rank else to_device(everyones, self._device)
 
     def end(self, results: Mapping[str, float]) -> None:
         self._observers.emit("on_end", self._progress(step=self._done or None, metrics=results))
-
-    def _measure(self, result: StepOutput, metrics: Mapping[str, Metric]) -> dict[str, Any]:
-        values = {} if result.loss is None else {"loss": result.loss}
-        values |= {name: metric(result.output, result.target) for name, metric in metrics.items()}
-        if self._meter is not None:
-            self._meter.update(result.losses, correctness(result), result.groups)
-        return {self._named(name): to_scalar(name, value) for name, value in values.items()}
 
     def _group_results(self) -> dict[str, float]:
         if self._meter is None:
@@ -188,7 +201,7 @@ class _Evaluation:
         for i in range(self._meter.n_groups):
             values[f"acc_group_{i}"] = row[f"avg_acc_group:{i}"]
             values[f"loss_group_{i}"] = row[f"avg_loss_group:{i}"]
-        return {self._named(name): value for name, value in values.items() if value is not None}
+        return {name: value for name, value in values.items() if value is not None}
 
     def _named(self, name: str) -> str:
         return f"{self._tag}_{name}" if self._tag else name

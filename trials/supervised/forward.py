@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..batches import device_of, mover
-from .precision import autocast_type
+from ..batches import device_of, map_tensors, mover
+from .placement import autocast_type
 
 if TYPE_CHECKING:
     import torch
 
     from ..batches import Placement
+    from .reductions import Reduction
 
 Metric = Callable[[Any, Any], Any]
 Forward = Callable[[Any, Any], tuple[Any, Any]]
@@ -28,10 +30,12 @@ class StepOutput:
     output: Any
     target: Any
     loss: Any
-    """The batch's mean, or ``None``."""
-    losses: Any
+    """One number, or ``None``."""
+    losses: Any = None
     """With groups: one for each sample."""
-    groups: Any
+    groups: Any = None
+    reduction: Reduction | None = None
+    """What the loss is the mean of, if that was asked for."""
 
 
 class ForwardPass:
@@ -45,8 +49,12 @@ class ForwardPass:
         amp: bool,
         amp_dtype: torch.dtype | None,
         has_groups: bool,
+        weighs: bool,
     ) -> None:
+        """``weighs`` finds the loss's ``reduction``, for adding it to other batches' losses."""
         import torch
+
+        from .reductions import ReductionWatcher
 
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -64,7 +72,8 @@ class ForwardPass:
         self.device_type = device_of(model).type
         self.dtype = (amp_dtype or autocast_type(model)) if amp else None
         self._tensor = torch.Tensor
-        self._is_plain = not (forward or has_groups or amp) and loss is not None
+        self._is_plain = not (forward or has_groups or amp or weighs) and loss is not None
+        self._watcher = ReductionWatcher if weighs else nullcontext
         self._autocast = torch.amp.autocast
         self._plans: dict[tuple[Any, ...], list[Any] | str] = {}
 
@@ -79,42 +88,37 @@ class ForwardPass:
                 if type(output) is not self._tensor:
                     output = _unpack(output)[0]
                 loss = self._loss(output, target)
-                return StepOutput(
-                    output, target, loss.mean() if getattr(loss, "ndim", None) else loss, None, None
-                )
-        if self.dtype is None:
-            return self._run(batch)
-        with self._autocast(self.device_type, dtype=self.dtype):
-            return self._run(batch)
+                return StepOutput(output, target, _mean(loss))
+        batch, groups = _split_groups(batch) if self._has_groups else (batch, None)
+        watcher: Any = self._watcher()
+        amp = self._autocast(self.device_type, dtype=self.dtype) if self.dtype else nullcontext()
+        with amp, watcher if self._loss is None else nullcontext():
+            raw, target = self._call_model(batch)
+        output, loss = (raw, None) if hasattr(raw, "shape") else _unpack(raw)
+        if self.dtype is not None:
+            output = map_tensors(output, lambda t: t.float() if t.dtype == self.dtype else t)
+        with watcher:  # Outside autocast, which on CUDA refuses BCELoss.
+            each = loss if self._loss is None else self._loss(output, target)
+            loss = _mean(each)
+        losses = None if groups is None else _per_sample(each, groups)
+        reduction = None if self._watcher is nullcontext else watcher.reduction_of(loss)
+        return StepOutput(output, target, loss, losses, groups, reduction)
 
-    def _run(self, batch: Any) -> StepOutput:
-        groups = losses = None
-        if self._has_groups:
-            batch, groups = _split_groups(batch)
+    def mean_loss(self, output: Any, target: Any) -> Any:
+        return _mean(self._loss(output, target))
+
+    def _call_model(self, batch: Any) -> tuple[Any, Any]:
         if self._forward is not None:
-            raw, target = self._forward(self._model, batch)
-        elif isinstance(batch, list | tuple) and len(batch) >= 2:
-            target = batch[-1]
-            if len(batch) == 2 and isinstance(batch[0], Mapping):
-                raw = self._call_with(batch[0])
-            else:
-                raw = self._model(*batch[:-1])
-        elif isinstance(batch, Mapping):
-            raw, target = self._call_with_labelled(batch)
-        else:
-            raise TypeError(
-                f"A batch must be (input, target) or a dict, but is {_describe(batch)}. For other "
-                "kinds pass forward=, a function of (model, batch) that returns (output, target)."
-            )
-        output, own_loss = (raw, None) if hasattr(raw, "shape") else _unpack(raw)
-        if self.dtype is not None and getattr(output, "dtype", None) == self.dtype:
-            output = output.float()
-        loss = own_loss if self._loss is None else self._loss(output, target)
-        if groups is not None:
-            losses = _per_sample(loss, groups)
-        if loss is not None and getattr(loss, "ndim", None):
-            loss = loss.mean()
-        return StepOutput(output, target, loss, losses, groups)
+            return self._forward(self._model, batch)
+        if isinstance(batch, list | tuple) and len(batch) >= 2:
+            has_dict = len(batch) == 2 and isinstance(batch[0], Mapping)
+            return self._call_with(batch[0]) if has_dict else self._model(*batch[:-1]), batch[-1]
+        if isinstance(batch, Mapping):
+            return self._call_with_labelled(batch)
+        raise TypeError(
+            f"A batch must be (input, target) or a dict, but is {_describe(batch)}. For other "
+            "kinds pass forward=, a function of (model, batch) that returns (output, target)."
+        )
 
     def _call_with_labelled(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
         key = next((key for key in _TARGET_KEYS if key in batch), None)
@@ -139,6 +143,24 @@ class ForwardPass:
             if plan
             else self._model(inputs)
         )
+
+
+def is_metric_object(metric: Any) -> bool:
+    return hasattr(metric, "update") and hasattr(metric, "compute")
+
+
+def checked_metrics(metrics: Any) -> dict[str, Any]:
+    """Anything with ``items`` will do, such as a MetricCollection."""
+    named = dict(metrics.items()) if hasattr(metrics, "items") else {}
+    is_valid = all(callable(each) or is_metric_object(each) for each in named.values())
+    if not (is_valid and (metrics is None or hasattr(metrics, "items"))):
+        raise TypeError(
+            "metrics= takes a dict of functions or metric objects, such as "
+            "{'acc': fn(output, target)}."
+        )
+    if "loss" in named:
+        raise ValueError("The name 'loss' is taken by loss=. Give that metric another.")
+    return named
 
 
 def correctness(result: StepOutput) -> Any:
@@ -184,6 +206,10 @@ def _plan(
         name == "batch" or "dict" in str(p.annotation).lower() for name, p in named.items()
     )
     return inputs[0] if len(inputs) == 1 and not wants_whole else []
+
+
+def _mean(loss: Any) -> Any:
+    return loss.mean() if getattr(loss, "ndim", 0) else loss
 
 
 def _unpack(raw: Any) -> tuple[Any, Any]:

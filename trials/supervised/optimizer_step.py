@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...observers.base import batch_size
-
 if TYPE_CHECKING:
     import torch
 
     from ..schedules import Schedule
+
+
+def nonzero(weight: Any) -> Any:
+    """A divisor for a weight, which is 0 for a batch without labels."""
+    return weight + (weight == 0)
 
 
 class Updater:
@@ -33,29 +36,22 @@ class Updater:
         self._accumulate = accumulate
         self._clip_grad_norm = clip_grad_norm
         self._schedule = schedule
-        self._is_plain = scaler is None and accumulate == 1 and clip_grad_norm is None
-        self._is_plain &= before_update is None
         self._before_update = before_update
         self._batches = 0
-        self._samples = self._expected_samples = 0.0
+        self._weight: Any = 0.0
+        self._expected_weight: Any = 0.0
 
-    def add(self, loss: Any, batch: Any, samples: float = 0.0) -> None:
-        """``samples`` is how many the batch counts for, if not its own size."""
-        if self._is_plain:
-            self._optimizer.zero_grad()
-            loss.backward()
-            self._optimizer.step()
-            self._schedule.after_update()
-            return
-        samples = samples or batch_size(batch) or 1
+    def add(self, loss: Any, weight: Any = None) -> None:
+        """``weight`` is what the loss is the mean of. Without one, it counts as it is."""
         if not self._batches:
             self._optimizer.zero_grad()
-            self._expected_samples = samples * self._accumulate
-        if self._accumulate > 1:
-            loss = loss * (samples / self._expected_samples)
+        if weight is not None and self._accumulate > 1:
+            if not self._batches:  # A guess, which keeps float16 gradients at their usual size.
+                self._expected_weight = nonzero(weight) * self._accumulate
+            loss = loss * (weight / self._expected_weight)
+            self._weight = self._weight + weight
         (loss if self._scaler is None else self._scaler.scale(loss)).backward()
         self._batches += 1
-        self._samples += samples
         if self._batches == self._accumulate:
             self.flush()
 
@@ -73,11 +69,9 @@ class Updater:
             return
         if self._before_update:
             self._before_update()
-        if self._samples != self._expected_samples:
-            for weights in self._parameters():
-                if weights.grad is not None:
-                    weights.grad.mul_(self._expected_samples / self._samples)
-        self._batches, self._samples = 0, 0.0
+        if self._accumulate > 1:
+            self._correct_guess()
+        self._batches = 0
         if self._clip_grad_norm is not None:
             from torch.nn.utils import clip_grad_norm_
 
@@ -90,6 +84,15 @@ class Updater:
             self._scaler.step(self._optimizer)
             self._scaler.update()
         self._schedule.after_update()
+
+    def _correct_guess(self) -> None:
+        factor = self._expected_weight / nonzero(self._weight)
+        self._weight = self._expected_weight = 0.0
+        # On a GPU it may be a tensor, whose value we do not wait for.
+        if not isinstance(factor, float) or factor not in (0, 1):
+            for weights in self._parameters():
+                if weights.grad is not None:
+                    weights.grad.mul_(factor)
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return (weights for group in self._optimizer.param_groups for weights in group["params"])

@@ -1,4 +1,4 @@
-"""Moving a model to its device, together with the objects that work with it."""
+"""The device and the precision in which a model trains."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..batches import default_device, device_of
+from ..result import Refusal
 
 if TYPE_CHECKING:
     import torch
 
     from ..batches import Placement
+
+_CONVERT = (
+    "Convert the model with model.float() or model.bfloat16(); Transformers loads it so with "
+    "from_pretrained(..., dtype=torch.float32). Frozen weights may stay in float16."
+)
 
 
 def place_model(
@@ -45,3 +51,32 @@ def place_beside(model: torch.nn.Module, things: Iterable[Any]) -> None:
     for thing in things:
         if isinstance(thing, torch.nn.Module):
             thing.to(device_of(model))
+
+
+def autocast_type(model: torch.nn.Module) -> torch.dtype:
+    """Without ``amp_dtype``: bfloat16 for a model that has such weights, else the device's own."""
+    import torch
+
+    if any(weights.dtype == torch.bfloat16 for weights in model.parameters()):
+        return torch.bfloat16
+    return torch.get_autocast_dtype(device_of(model).type)
+
+
+def gradient_scaler(
+    optimizer: torch.optim.Optimizer, dtype: torch.dtype | None, device_type: str
+) -> torch.amp.GradScaler | None:
+    """Only float16 needs one, and it can unscale only float32 gradients."""
+    import torch
+
+    groups = optimizer.param_groups if dtype else []
+    trained = {p.dtype for group in groups for p in group["params"] if p.requires_grad}
+    if torch.float16 in trained:
+        raise Refusal(f"amp=True can't train weights that are float16 themselves. {_CONVERT}")
+    if dtype != torch.float16:
+        return None
+    if torch.bfloat16 in trained:
+        raise Refusal(
+            "amp_dtype=torch.float16 can't train bfloat16 weights. Drop amp_dtype, or convert the "
+            "model with model.float()."
+        )
+    return torch.amp.GradScaler(device_type)

@@ -1,130 +1,141 @@
 """Sharing a loader's batches out among the ranks of a trial.
 
 Rank 0 draws each pass's order from the user's own sampler, and the ranks take its batches in turn.
-So two ranks at batch 16 train on the very samples that one process at batch 32 would.
+So two ranks at batch 16 train on the very samples that one process at batch 32 would. A sampler
+that gives each rank its own part, as DistributedSampler does, is followed.
 """
 
 from __future__ import annotations
 
-import logging
 import math
+import random
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, zip_longest
 from typing import Any
 
-from ...observers.base import batch_size
 from ..batches import length_of
+from ..checkpoint import rng
 from ..context import Ranks
+from ..result import Refusal
+from ..seeding import trial_seed
 
 _LOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
-_logger = logging.getLogger("trialyard")
-
 
 class Shard:
-    """One rank's part. For training, all ranks get equally many batches."""
+    """One rank's part. All ranks get equally many batches; in validation the last may be None."""
 
     def __init__(self, name: str, batches: Any, ranks: Ranks, *, training: bool) -> None:
-        from torch.utils.data import BatchSampler
+        from torch.utils.data import BatchSampler, DistributedSampler
 
-        self.weight, self.samples = 1.0, 0.0
-        """For the latest batch: what its loss counts for, and the ranks' mean number of samples."""
-        self._source = batches
-        self._ranks, self._training = ranks, training
-        self._plan: list[tuple[Any, float, float]] = []
+        self.is_filler = False
+        """Whether the latest batch is another rank's, since none was left. It must not count."""
+        self._source, self._ranks, self._training = batches, ranks, training
         self.generator = getattr(batches, "generator", None)  # For `generators_of`, as are these.
         self.sampler = getattr(batches, "sampler", None)
-        self.batch_sampler = getattr(batches, "batch_sampler", None)
-        inner = getattr(self.batch_sampler, "sampler", self.sampler)
-        self._own_sampler = next(filter(_is_distributed, (self.batch_sampler, inner)), None)
-        self._name, self._has_drawn = name, False
+        self.batch_sampler: Any = getattr(batches, "batch_sampler", None)
+        self._inner: Any = getattr(self.batch_sampler, "sampler", self.sampler)
+        self._has_filler = self._is_split = False
+        self._drawn = 0
         if isinstance(batches, Sequence):
-            self._order: Any = [[index] for index in range(len(batches))]
+            self._order: Any = range(len(batches))
             return
-        _check_shareable(name, self._source)
-        self._order = self.batch_sampler or self.sampler
-        if self._own_sampler is not None and not training:  # It would repeat samples, to pad.
-            size = getattr(self.batch_sampler, "batch_size", 1)
-            every = range(len(self._source.dataset))
-            self._order = BatchSampler(every, size, False) if self.batch_sampler else every
-        self._loader = _loader_over(self._source, _Planned(self))
+        _check_shareable(name, batches)
+        is_plain = type(self.batch_sampler) is BatchSampler
+        if not training and is_plain and type(self._inner) is DistributedSampler:
+            every = range(len(vars(self._inner)["dataset"]))  # It would pad or cut them.
+            self._order = BatchSampler(every, self.batch_sampler.batch_size, drop_last=False)
+        else:
+            self._order = self.sampler if self.batch_sampler is None else self.batch_sampler
+            self._is_split = is_distributed(batches) or self._has_own_samples()
+        self._all_batches = sum(ranks.all_gather(len(self._order)))
+        self._loader = _loader_over(batches, _Planned(self), ranks.rank)
 
     def set_epoch(self, epoch: int) -> None:
-        if set_epoch := getattr(self._own_sampler, "set_epoch", None):
-            set_epoch(epoch)
+        for sampler in (self.batch_sampler, self._inner):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        total, ranks = len(self._order), self._ranks
-        if not self._training:
-            return len(range(ranks.rank, total, ranks.size))
-        if self._own_sampler is not None:
-            return total
-        return self._steps_for(total)
+        return self._steps_for(self._all_batches if self._is_split else len(self._order))
 
     def __iter__(self) -> Iterator[Any]:
-        if self._training and self._own_sampler is not None:
-            yield from self._source
-            return
+        self.is_filler = False
         is_list = isinstance(self._source, Sequence)
-        batches = (self._source[index] for (index,) in self.draw()) if is_list else self._loader
-        for number, batch in enumerate(batches):
-            _, self.weight, self.samples = self._plan[number]
-            yield batch
+        batches = (self._source[index] for index in self.draw()) if is_list else self._loader
+        for number, batch in enumerate(batches, 1):
+            self.is_filler = self._has_filler and number == self._drawn
+            yield None if self.is_filler and not self._training else batch
 
     def draw(self) -> list[Any]:
         """The indices of this rank's batches for a new pass."""
-        own, ranks = list(self._order), self._ranks  # All draw, so their generators stay alike.
-        order = ranks.share(lambda: own)
-        if not self._has_drawn:
-            self._has_drawn = True
-            self._warn_if_shared_out_already(own, order)
-        if not self._training:
-            self._plan = [(each, 1.0, 0.0) for each in order[ranks.rank :: ranks.size]]
+        rank, size = self._ranks.rank, self._ranks.size
+        if self._is_split:
+            turns = zip_longest(*self._every_ranks_order())
+            order = [batch for turn in turns for batch in turn if batch is not None]
+            order = order if self._training else self._without_repeats(order)
         else:
-            starts = range(0, self._steps_for(len(order)) * ranks.size, ranks.size)
-            self._plan = [self._part_of(order[start : start + ranks.size]) for start in starts]
-        return [indices for indices, _, _ in self._plan]
+            own = list(self._order)  # All draw, so that their samplers' generators stay alike.
+            order = self._ranks.share(lambda: own)
+        steps = [order[i * size : (i + 1) * size] for i in range(self._steps_for(len(order)))]
+        if steps and self._training and self.batch_sampler is not None and not self._is_split:
+            steps[-1] = self._split_anew(steps[-1])
+        self._drawn, self._has_filler = len(steps), bool(steps) and rank >= len(steps[-1])
+        return [step[rank] if rank < len(step) else step[0] for step in steps]
 
     def _steps_for(self, batches: int) -> int:
-        rounded = math.floor if getattr(self.batch_sampler, "drop_last", False) else math.ceil
-        return rounded(batches / self._ranks.size)
+        drops = self._training and getattr(self.batch_sampler, "drop_last", False)
+        return (math.floor if drops else math.ceil)(batches / self._ranks.size)
 
-    def _warn_if_shared_out_already(self, own: list[Any], order: list[Any]) -> None:
-        def samples(drawn: list[Any]) -> set[Any]:
-            indices = chain.from_iterable(drawn) if self.batch_sampler else drawn
-            return {index for index in indices if isinstance(index, Hashable)}
+    def _split_anew(self, step: list[Any]) -> list[Any]:
+        """A pass's last samples. A batch of one is avoided, since batch norm can't train on it."""
+        if len(step) == self._ranks.size and len(step[-1]) > 1:
+            return step
+        indices = list(chain.from_iterable(step))
+        parts = min(self._ranks.size, max(len(indices) // 2, len(step)))
+        return [indices[part::parts] for part in range(parts)]
 
-        mine = samples(own) if self._ranks.rank else set()
-        is_apart = bool(mine) and mine.isdisjoint(samples(order))
-        if any(self._ranks.gather(is_apart)) and not self._ranks.rank:
-            _logger.warning(
-                "Warning: the sampler of %s= gives each rank other samples, but fit shares out "
-                "rank 0's alone. If it is meant to share them out itself, give it the attributes "
-                "`rank` and `num_replicas`, as DistributedSampler has them.",
-                self._name,
-            )
+    def _every_ranks_order(self) -> list[list[Any]]:
+        """Drawn with the same random numbers, on which samplers that split may rely."""
+        before = rng.global_state()
+        rng.set_global_state(self._ranks.share(lambda: before | {"cuda": []}))
+        own = list(self._order)
+        if self._ranks.rank:
+            rng.set_global_state(before)
+        return self._ranks.all_gather(own)
 
-    def _part_of(self, step: list[Any]) -> tuple[Any, float, float]:
-        rank, size = self._ranks.rank, self._ranks.size
-        if isinstance(self._source, Sequence):
-            counts = [batch_size(self._source[index]) or 1 for (index,) in step]
-        elif self.batch_sampler is None:
-            counts = [1] * len(step)
-        else:
-            # A pass's last samples are split anew, so that none is repeated. A batch of one
-            # sample is avoided, since batch norm can't train on that.
-            if len(step) < size or len(step[-1]) == 1:
-                indices = [index for batch in step for index in batch]
-                parts = min(size, max(len(indices) // 2, len(step)))
-                step = [indices[part::parts] for part in range(parts)]
-            counts = [len(batch) for batch in step]
-        mean = sum(counts) / size
-        # A rank for which nothing is left goes through the motions, with a loss that counts nil.
-        return (step[rank], counts[rank] / mean, mean) if rank < len(step) else (step[0], 0.0, mean)
+    def _has_own_samples(self) -> bool:
+        """Whether the sampler gives the ranks other samples, but for some that pad the parts."""
+        from torch.utils.data import RandomSampler, SequentialSampler
+
+        if self._source.batch_size and type(self._inner) in (RandomSampler, SequentialSampler):
+            return False
+        before = rng.global_state(), [(g, g.get_state()) for g in rng.generators_of(self._source)]
+        orders = self._every_ranks_order()
+        rng.set_global_state(before[0])
+        for generator, state in before[1]:
+            generator.set_state(state)
+        flat = iter if self.batch_sampler is None else chain.from_iterable
+        first, second = (set(map(_key, flat(order))) for order in orders[:2])
+        return first != second and len(first & second) < self._ranks.size
+
+    def _without_repeats(self, order: list[Any]) -> list[Any]:
+        seen: set[str] = set()
+
+        def is_new(index: Any) -> bool:
+            count = len(seen)
+            seen.add(_key(index))
+            return len(seen) > count
+
+        if self.batch_sampler is None:
+            return list(filter(is_new, order))
+        return [left for batch in order if (left := list(filter(is_new, batch)))]
 
 
 class _Planned:
@@ -140,8 +151,49 @@ class _Planned:
         return len(self._shard)
 
 
-def _is_distributed(sampler: Any) -> bool:
-    return hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
+def is_distributed(loader: Any) -> bool:
+    """Whether its sampler says that it gives each rank its own part."""
+    outer = getattr(loader, "batch_sampler", None)
+    samplers = outer, getattr(outer, "sampler", getattr(loader, "sampler", None))
+    has_part = any(hasattr(each, "num_replicas") and hasattr(each, "rank") for each in samplers)
+    return has_part and not isinstance(loader, Shard)
+
+
+@contextmanager
+def with_last_batch(loader: Any) -> Iterator[int]:
+    """Switches ``drop_last`` off meanwhile. Gives the loader's batch size if it was on, else 0."""
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    if not getattr(sampler, "__dict__", {}).get("drop_last"):
+        yield 0
+        return
+    sampler.drop_last = False
+    try:
+        yield getattr(sampler, "batch_size", 0)
+    finally:
+        sampler.drop_last = True
+
+
+def seed_for_rank(rank: int, seed: int) -> None:
+    """Rank 0 is left as it is."""
+    import numpy
+    import torch
+
+    if rank:
+        for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            set_seed(trial_seed(seed, rank))
+
+
+def _start_worker(rank: int, users_own: Callable[[int], None] | None, worker: int) -> None:
+    """A loader's own generator would give every rank's workers the same seeds."""
+    import torch
+
+    seed_for_rank(rank, torch.initial_seed())
+    if users_own:
+        users_own(worker)
+
+
+def _key(index: Any) -> str:
+    return repr(index.tolist() if hasattr(index, "tolist") else index)
 
 
 def _check_shareable(name: str, batches: Any) -> None:
@@ -154,17 +206,18 @@ def _check_shareable(name: str, batches: Any) -> None:
         or length_of(batches) is None
     ):
         over = f" over a {type(batches.dataset).__name__}" if iterates else ""
-        raise TypeError(
+        raise Refusal(
             f"{name}= is a {type(batches).__name__}{over}, which fit can't share out among several "
             "processes. Pass a list of batches, or a DataLoader over a dataset with __getitem__ "
             "and __len__. To stream, give each rank its own part in your own loop, with observe."
         )
 
 
-def _loader_over(source: Any, order: Any) -> Any:
+def _loader_over(source: Any, order: Any, rank: int) -> Any:
     from torch.utils.data import DataLoader
 
     options = {name: getattr(source, name) for name in _LOADER_OPTIONS}
+    options["worker_init_fn"] = partial(_start_worker, rank, source.worker_init_fn)
     if source.batch_sampler is None:
         return DataLoader(source.dataset, batch_size=None, sampler=order, **options)
     return DataLoader(source.dataset, batch_sampler=order, **options)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from ...observers import CSVBatchLogger, GroupMeter
+from ...observers.base import batch_size
 from ..batches import length_of
-from ..checkpoint import rng
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
-from ..context import Interrupted, context_of
+from ..context import Interrupted, context_of, current_ranks
 from ..early_stopping import monitored_direction
 from ..loader_workers import is_interrupted_soon
+from ..metrics import to_scalar
 from ..result import Refusal
 from ..run import Run
 from ..run_factory import RunOptions, checked_observers, count_option, open_tracker
@@ -25,11 +25,18 @@ from ..schedules import RunLength, Schedule
 from ..state import StepPlan
 from ..tracker import Tracker
 from .data_position import DataPosition
-from .evaluation import checked_metrics, evaluate
-from .forward import Forward, ForwardPass, Metric, StepOutput, correctness
-from .optimizer_step import Updater
-from .placement import place_beside, place_model
-from .precision import gradient_scaler
+from .evaluation import evaluate
+from .forward import (
+    Forward,
+    ForwardPass,
+    Metric,
+    StepOutput,
+    checked_metrics,
+    correctness,
+    is_metric_object,
+)
+from .optimizer_step import Updater, nonzero
+from .placement import gradient_scaler, place_beside, place_model
 from .sharding import Shard
 
 if TYPE_CHECKING:
@@ -39,10 +46,9 @@ if TYPE_CHECKING:
     from ..batches import Placement
     from ..run_factory import Saved
     from .data_parallel import GradientAveraging
+    from .whole_set import MetricObjects
 
 _NO_LOSS = "The model's output has no loss. Pass loss=, such as cross_entropy."
-
-_logger = logging.getLogger("trialyard")
 
 
 def fit(
@@ -56,7 +62,7 @@ def fit(
     epochs: int | None = None,
     max_steps: int | None = None,
     eval_every_steps: int | None = None,
-    metrics: Mapping[str, Metric] | None = None,
+    metrics: Mapping[str, Any] | None = None,
     monitor: str = "val_loss",
     scheduler: Any = None,
     scheduler_step: Literal["step", "epoch"] | None = None,
@@ -83,7 +89,7 @@ def fit(
         max_steps: In place of ``epochs``: the number of updates of the weights.
         eval_every_steps: With ``max_steps``: the updates between two validations. That stretch is
             what records and the pruner call an epoch. By default it is one pass over ``train``.
-        metrics: Functions of ``(output, target)`` that give the batch's mean, by name.
+        metrics: Such functions, or objects with ``update`` and ``compute``, by name.
         monitor: What to report: ``val_loss``, or ``val_`` and a metric's name.
         scheduler_step: When to step the scheduler. By default it is found from the schedule.
         accumulate: The number of batches in one update of the weights.
@@ -95,16 +101,14 @@ def fit(
     """
     import torch
 
+    from .data_parallel import GradientAveraging, own_noise
+    from .whole_set import MetricObjects
+
     ranks = context_of(trial).ranks
     metrics = checked_metrics(metrics)
     _check_data(optimizer, train, val)
     _check_monitor(monitor, metrics, groups)
     chosen = options["direction"] = monitored_direction(trial, options.get("direction"), monitor)
-    if monitor == "val_loss" and getattr(loss, "reduction", None) == "sum":
-        _logger.warning(
-            "Warning: the loss has reduction='sum', but fit takes it for a batch's mean, so "
-            "val_loss grows with the batch size. Use reduction='mean'."
-        )
     eval_every = count_option("eval_every", eval_every)
     if steps_per_epoch is not None:
         steps_per_epoch = count_option("steps_per_epoch", steps_per_epoch)
@@ -124,7 +128,8 @@ def fit(
     place_model(model, device, [optimizer, *companions])
     place_beside(model, [loss, *metrics.values()])
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "amp": amp, "amp_dtype": amp_dtype}
-    step = ForwardPass(model, device=device, has_groups=groups is not None, **shared)
+    weighs = accumulate > 1 or ranks.size > 1
+    step = ForwardPass(model, device=device, has_groups=groups is not None, weighs=weighs, **shared)
     scaler = gradient_scaler(optimizer, step.dtype, step.device_type)
     length = _length(
         plan, epochs, steps_per_epoch or length_of(train) or 0, all_batches, accumulate
@@ -132,13 +137,7 @@ def fit(
     schedule = Schedule(
         scheduler, scheduler_step, length, by_updates=bool(plan), monitor=monitor, direction=chosen
     )
-    averaging, validated = None, model
-    if ranks.size > 1:
-        from .data_parallel import GradientAveraging, own_wrapper
-
-        averaging = GradientAveraging(step, model, optimizer)
-        # Ranks validate on unequal numbers of batches, which a wrapper would not stand.
-        validated = wrapper.module if (wrapper := own_wrapper(model)) else model
+    averaging = GradientAveraging(step, model, optimizer) if ranks.size > 1 else None
     updater = Updater(
         optimizer,
         scaler=scaler,
@@ -181,8 +180,10 @@ def fit(
     learn = partial(_learn, step, updater)
     if averaging and isinstance(train, Shard):
         learn = partial(_learn_together, averaging, train, updater)
+    objects = MetricObjects(metrics)
+    functions = {name: each for name, each in metrics.items() if not is_metric_object(each)}
     validate = partial(
-        evaluate, validated, val, metrics=metrics, tag="val", device=device, groups=groups, **shared
+        evaluate, model, val, metrics=metrics, tag="val", device=device, groups=groups, **shared
     )
     run = Run(
         tracker,
@@ -190,7 +191,7 @@ def fit(
         step_resume=step_resume if saved else None,
         has_updated=updater.has_updated,
     )
-    with run, closing(position):
+    with own_noise(ranks) if averaging else nullcontext(), run, closing(position):
         for epoch in run.epochs():
             # A model that is in training mode already keeps its frozen parts in eval mode.
             if not model.training:
@@ -199,7 +200,9 @@ def fit(
                 left = plan.max_steps * accumulate - tracker.state.global_step
                 position.steps = min(plan.eval_every_steps * accumulate, left)
             batches = run.steps(position.epoch(epoch), total=position.steps)
-            _train(run, batches, learn, metrics, meter)
+            with objects.one_pass(may_sync=False):
+                _train(run, batches, learn, functions, objects, meter)
+                run.log(**objects.compute())
             updater.flush()
             steps = tracker.epoch.step if tracker.epoch else 0
             if not steps or (plan and steps < (position.steps or 0)):
@@ -216,9 +219,6 @@ def fit(
                 run.log(**results)
                 run.report(results[monitor])
             schedule.after_epoch(results)
-    if ranks.size > 1 and len(set(ranks.all_gather(torch.initial_seed()))) == 1:
-        # They have drawn unequally many numbers, and must agree on a later random split.
-        rng.set_global_state(ranks.share(rng.global_state) | {"cuda": []})
     return run.best
 
 
@@ -278,17 +278,22 @@ def _train(
     run: Run,
     batches: Iterable[Any],
     learn: Callable[[Any], StepOutput],
-    metrics: Mapping[str, Metric],
+    functions: Mapping[str, Metric],
+    objects: MetricObjects,
     meter: GroupMeter | None,
 ) -> None:
     import torch
 
+    has_metrics = bool(functions or objects)
     for batch in batches:
         result = learn(batch)
         run.log(loss=result.loss)
-        if metrics:
+        if has_metrics:
             with torch.no_grad():
-                run.log(**{name: fn(result.output, result.target) for name, fn in metrics.items()})
+                objects.update(result.output, result.target)
+                for name, function in functions.items():
+                    with suppress(ValueError):  # As an AUROC raises on a batch of one class.
+                        run.log(**{name: function(result.output, result.target)})
         if meter is not None:
             meter.update(result.losses, correctness(result), result.groups, None, result.loss)
         del result  # The next step can then use its memory.
@@ -298,20 +303,34 @@ def _learn(step: ForwardPass, updater: Updater, batch: Any) -> StepOutput:
     result = step(batch)
     if result.loss is None:
         raise ValueError(_NO_LOSS)
-    updater.add(result.loss, batch)
+    updater.add(result.loss, result.reduction and _weight(result, batch))
     return result
 
 
 def _learn_together(
     averaging: GradientAveraging, shard: Shard, updater: Updater, batch: Any
 ) -> StepOutput:
+    """Each rank's loss is scaled so that the mean gradient is that of one batch of them all."""
     with averaging.averaging(updater.updates_next()):
         result = averaging.forward(batch)
         if result.loss is None:
             raise ValueError(_NO_LOSS)
-        loss = result.loss if shard.weight == 1 else result.loss * shard.weight
-        updater.add(loss, batch, shard.samples)
+        counts, weight = not shard.is_filler, _weight(result, batch)
+        if weight is None:
+            updater.add(result.loss * (counts * current_ranks().size))
+        else:
+            mean = averaging.mean(counts * weight)
+            updater.add(result.loss * (counts * weight / nonzero(mean)), mean)
     return result
+
+
+def _weight(result: StepOutput, batch: Any) -> Any:
+    """What the loss is the mean of, or ``None`` if it is a sum."""
+    assert result.reduction is not None
+    if result.reduction.is_sum:
+        return None
+    weight = result.reduction.weight
+    return to_scalar("The weight", (batch_size(batch) or 1) if weight is None else weight)
 
 
 def _check_data(optimizer: Any, train: Any, val: Any) -> None:

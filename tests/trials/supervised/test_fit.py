@@ -67,12 +67,6 @@ def test_accumulating_equals_larger_batches_also_at_a_ragged_end():
     torch.testing.assert_close(small.state_dict(), large.state_dict())
 
 
-@pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
-def test_a_loss_that_grows_with_the_batch_size_is_pointed_out(reduction, caplog):
-    quick_fit(loss=torch.nn.CrossEntropyLoss(reduction=reduction))
-    assert ("val_loss grows with the batch size" in caplog.text) == (reduction == "sum")
-
-
 def test_the_best_weights_give_the_best_value_again():
     study = optuna.create_study(direction="maximize")
     options = {"metrics": {"acc": accuracy}, "monitor": "val_acc", "epochs": 5}
@@ -401,7 +395,7 @@ def test_amp_follows_bfloat16_weights_where_the_device_would_choose_float16():
     assert "scaler" not in torch.load("run/attempt-1/best.pt")
 
 
-def test_amp_says_what_to_do_with_weights_that_it_cannot_train(caplog):
+def test_amp_says_what_to_do_with_weights_that_it_cannot_train():
     with pytest.raises(ValueError, match=r"model\.float\(\) or model\.bfloat16"):
         quick_fit(model=network().half(), amp=True, amp_dtype=torch.float16)
     with pytest.raises(ValueError, match="Drop amp_dtype"):
@@ -409,9 +403,16 @@ def test_amp_says_what_to_do_with_weights_that_it_cannot_train(caplog):
     model = network()
     model[0].half().requires_grad_(False)
     assert quick_fit(model=model, amp=True, amp_dtype=torch.float16) < 1
-    assert "float16" not in caplog.text
-    quick_fit(model=network().half(), amp=True, epochs=1)
-    assert "model.float()" in caplog.text
+    with pytest.raises(Refusal, match=r"model\.float"):
+        quick_fit(model=network().half(), amp=True)
+
+
+def test_the_loss_is_computed_outside_autocast_where_cuda_refuses_some():
+    def loss(output, target):
+        assert not torch.is_autocast_enabled("cpu") and output["a"].dtype == torch.float32
+        return cross_entropy(output["a"], target)
+
+    assert quick_fit(amp=True, loss=loss, forward=lambda m, b: ({"a": m(b[0])}, b[1])) < 1
 
 
 def test_modules_in_metrics_and_checkpoint_follow_the_model():

@@ -1,0 +1,177 @@
+"""A validation value is that of the whole set, whatever the batches."""
+
+import copy
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import whole_sets
+from sklearn.metrics import roc_auc_score
+from torch import nn
+from torch.nn import functional as F  # noqa: N812
+from torch.utils.data import DataLoader
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
+from training import accuracy, batches, data, network, quick_fit, rows
+from whole_sets import macro_f1
+
+from trialyard import evaluate
+from trialyard.trials.result import Refusal
+from trialyard.trials.supervised import whole_set
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_fit_gives_the_values_of_the_whole_set_and_the_gradient_of_one_batch(seed):
+    whole_sets.check(None, seed)
+
+
+def expected(model, function, samples=40):
+    x, y = data(samples).tensors
+    return pytest.approx(float(function(model.eval()(x).detach(), y)), rel=1e-5)
+
+
+def one_hot(target):
+    return F.one_hot(target, 2).float()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: F.mse_loss(o, one_hot(t)).sqrt(),
+        lambda o, t: F.mse_loss(o, one_hot(t), reduction="sum").div_(len(t)),
+        lambda o, t: F.l1_loss(o, one_hot(t), weight=1 + 3 * one_hot(t) * t[:, None]),
+        lambda o, t: F.cross_entropy(o, one_hot(t), weight=torch.tensor([1.0, 5.0])),
+        lambda o, t: F.kl_div(o.log_softmax(1), one_hot(t), reduction="batchmean"),
+        lambda o, t: F.binary_cross_entropy_with_logits(o[:, 0], t.float(), weight=1 + 4.0 * t),
+        lambda o, t: (o - one_hot(t)).square().sum(),
+        lambda o, t: 1 - (o.softmax(1)[:, 1] * t).sum() / (o.softmax(1)[:, 1] + t).sum(),
+    ],
+)
+def test_any_loss(loss):
+    model = network()
+    assert evaluate(model, batches(40, 7), loss=loss)["eval_loss"] == expected(model, loss)
+
+
+def test_a_function_that_is_undefined_on_each_batch():
+    def auroc(output, target):
+        if len(set(target.tolist())) < 2:
+            raise ValueError("Only one class.")
+        return roc_auc_score(target, output.detach()[:, 1])
+
+    model = network()
+    options = {"metrics": {"auroc": auroc}, "monitor": "val_auroc", "direction": "maximize"}
+    best = quick_fit(model=model, train=batches(9, 1), val=batches(40, 1), epochs=1, **options)
+    assert best == expected(model, auroc)
+    with pytest.raises(ValueError, match="one class"):
+        evaluate(model, batches(1) * 2, metrics={"auroc": auroc})
+
+
+def test_a_function_that_reads_more_than_its_arguments_is_averaged_by_batch():
+    model, latest = network(), {}
+    model.register_forward_pre_hook(lambda _, inputs: latest.update(x=inputs[0]))
+    found = evaluate(model, batches(40, 7), loss=lambda o, t: latest["x"].square().mean() + 1)
+    assert found["eval_loss"] == pytest.approx(data().tensors[0].square().mean() + 1)
+
+
+def test_outputs_of_several_parts_are_joined():
+    def forward(model, batch):
+        output = model(batch[0])
+        return {"heads": [output, -output], "mean": output.mean()}, list(
+            map(str, batch[1].tolist())
+        )
+
+    def metric(output, names):
+        return macro_f1(output["heads"][1], torch.tensor(list(map(int, names)))) + output["mean"]
+
+    model = network()
+    found = evaluate(model, batches(40, 2), forward=forward, metrics={"m": metric})
+    assert found["eval_m"] == expected(model, lambda o, t: macro_f1(-o, t) + o.mean())
+
+
+@pytest.mark.parametrize("limit", [0, 300])
+@pytest.mark.parametrize(
+    ("function", "is_refused"),
+    [
+        (accuracy, False),
+        (lambda o, t: o[t == 1].sum() / (t == 1).sum(), False),
+        (lambda o, t: o.square().sum(), False),
+        (lambda o, t: o.std(), True),
+    ],
+)
+def test_past_the_limit_only_a_mean_or_sum_is_taken(function, is_refused, limit, monkeypatch):
+    monkeypatch.setattr(whole_set, "MAX_KEPT_BYTES", limit)
+    model = network()
+    with pytest.raises(Refusal, match="metric object") if is_refused else nullcontext():
+        found = evaluate(model, batches(40, 7), metrics={"m": function})
+        assert found["eval_m"] == expected(model, function)
+    with pytest.raises(Refusal, match="monitor=") if is_refused else nullcontext():
+        evaluate(model, batches(40, 7), loss=function)
+    assert "eval_loss" in evaluate(model, batches(), loss=function, metrics={"a": accuracy})
+
+
+class Largest:
+    """It has no reset, and takes a pair."""
+
+    value = 0.0
+
+    def update(self, pair):
+        self.value = max(self.value, pair[0].abs().max().item())
+
+    def compute(self):
+        return self.value
+
+
+def test_metric_objects_see_each_pass_alone_and_are_left_empty():
+    model = network(dropout=0)
+    metrics = MetricCollection({"auroc": MulticlassAUROC(2), "acc": MulticlassAccuracy(2)})
+    metrics["auroc"].update(torch.rand(50, 2), torch.arange(50) % 2)
+    frozen = torch.optim.SGD(model.parameters(), lr=0)
+    quick_fit(None, model, frozen, metrics=metrics, epochs=2, dir="run")
+    for row in rows(Path("run/epochs.csv")):
+        assert float(row["auroc"]) == expected(model, MulticlassAUROC(2))
+        assert float(row["val_auroc"]) == expected(model, MulticlassAUROC(2), 20)
+    assert not metrics["auroc"].update_count
+    own = Largest()
+    found = evaluate(model, batches(), metrics={"m": own})["eval_m"]
+    assert found == expected(model, lambda o, _: o.abs().max()) and not own.value
+
+
+def test_the_last_batch_is_not_dropped_unless_the_model_refuses_it():
+    model, loader = network(), DataLoader(data(), 16, drop_last=True)
+    found = evaluate(model, loader, loss=F.cross_entropy)["eval_loss"]
+    assert found == expected(model, F.cross_entropy) and len(loader) == 2
+    fixed = evaluate(model, loader, loss=lambda o, t: F.cross_entropy(o.view(16, 2), t))
+    assert fixed == evaluate(model, list(loader), loss=F.cross_entropy)
+
+
+class NextToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 9)
+
+    def forward(self, input_ids, labels):
+        logits = self.table(input_ids)
+        loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        return SimpleNamespace(logits=logits, loss=loss)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_models_own_loss_counts_its_shifted_labels(compiled):
+    def perplexity(logits, labels):
+        return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]).exp()
+
+    model = NextToken()
+    tokens = torch.randint(9, (6, 8))
+    labels = tokens.masked_fill(
+        torch.arange(8) >= torch.tensor([[8], [7], [2], [3], [5], [2]]), -100
+    )
+    parts = [
+        {"input_ids": tokens[i : i + 2, :longest], "labels": labels[i : i + 2, :longest]}
+        for i, longest in ((0, 8), (2, 3), (4, 5))
+    ]
+    used = torch.compile(copy.deepcopy(model), backend="eager") if compiled else model
+    loss = model(tokens, labels).loss.detach()
+    found = evaluate(used, parts, metrics={"p": perplexity})
+    assert found == pytest.approx({"eval_loss": loss.item(), "eval_p": loss.exp().item()})

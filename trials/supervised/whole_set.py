@@ -1,0 +1,277 @@
+"""The loss and the metrics of a whole set, from its batches.
+
+One of torch's losses is added up by its weights, and a metric object adds up by itself. Any other
+function is called once on all the outputs, while they fit in ``MAX_KEPT_BYTES``. Past that it is
+averaged by batch if that gave the same value on those that fitted, and else refused.
+
+A function is also averaged by batch where the whole set at once has no meaning: if the batches
+cannot be joined, or if it reads more than its arguments, such as a term kept on the model.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from ..batches import map_tensors
+from ..metrics import to_scalar
+from ..result import Refusal
+from .forward import Metric, StepOutput, is_metric_object
+from .reductions import Reduction, ReductionWatcher
+
+MAX_KEPT_BYTES = 256 << 20
+_BATCHES_CHECKED = 8
+
+Layout = Callable[[Sequence[torch.Tensor], slice], list[torch.Tensor]]
+"""Gives the chosen batches' tensors a shape in which those of all could be concatenated."""
+
+
+class MetricObjects:
+    """Those metrics that have ``update`` and ``compute``, as TorchMetrics' do."""
+
+    def __init__(self, metrics: Mapping[str, Any]) -> None:
+        self._given = {name: each for name, each in metrics.items() if is_metric_object(each)}
+        self._takes_pair = {  # As Ignite's do.
+            name: [p.kind for p in inspect.signature(each.update).parameters.values()]
+            == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+            for name, each in self._given.items()
+        }
+        self._live: dict[str, Any] = {}
+        self._has_data = False
+
+    def __bool__(self) -> bool:
+        return bool(self._given)
+
+    @contextmanager
+    def one_pass(self, *, may_sync: bool) -> Iterator[None]:
+        """They start and end empty. ``may_sync`` lets them add up over the ranks by themselves."""
+        given = self._given.items()
+        self._live = {n: m if hasattr(m, "reset") else copy.deepcopy(m) for n, m in given}
+        parts = (part for _, each in given for part in getattr(each, "modules", tuple)())
+        checks = [(p, vars(p).get("distributed_available_fn")) for p in parts if not may_sync]
+        try:
+            self._reset([(part, check and bool) for part, check in checks])  # `bool()` is False.
+            yield
+        finally:
+            self._reset(checks)
+
+    def update(self, output: Any, target: Any) -> None:
+        self._has_data = True
+        pair = map_tensors((output, target), torch.Tensor.detach)
+        for name, metric in self._live.items():
+            metric.update(*([pair] if self._takes_pair[name] else pair))
+
+    def compute(self) -> dict[str, float]:
+        live = self._live.items() if self._has_data else ()
+        return {name: float(to_scalar(name, metric.compute())) for name, metric in live}
+
+    def _reset(self, checks: Sequence[tuple[Any, Any]]) -> None:
+        self._has_data = False
+        for metric in self._live.values():
+            getattr(metric, "reset", tuple)()
+        for part, check in checks:
+            if check:
+                part.distributed_available_fn = check
+
+
+@dataclass
+class BatchScores:
+    """What a rank has measured on one batch."""
+
+    size: int
+    values: dict[str, tuple[Any, Reduction]]
+    errors: dict[str, ValueError]
+    """A function may be undefined on one batch, as an AUROC is on a single class."""
+    pair: tuple[Any, Any] | None = None
+    """The output and the target, while they are needed."""
+    pair_bytes: int = 0
+
+
+class WholeSet:
+    """Every rank calls ``measure``. Rank 0 is given all ranks' results, in the order of the set."""
+
+    def __init__(
+        self, loss: Metric | None, metrics: Mapping[str, Any], *, loss_decides: bool
+    ) -> None:
+        """Unless ``loss_decides`` which model wins, the loss is never refused."""
+        self.objects = MetricObjects(metrics)
+        self._metrics = {n: each for n, each in metrics.items() if not is_metric_object(each)}
+        self._functions = ({"loss": loss} if loss else {}) | self._metrics
+        self._loss_decides = loss_decides
+        self._batches: list[BatchScores] = []
+        self._measured = self._measured_bytes = self._kept_bytes = 0
+        self._is_keeping = True
+        self._summed: set[str] = set()
+
+    def measure(self, result: StepOutput, size: int) -> BatchScores:
+        scores = BatchScores(size, {}, {})
+        if result.loss is not None:
+            scores.values["loss"] = to_scalar("loss", result.loss), result.reduction or Reduction()
+        for name, metric in self._metrics.items():
+            try:
+                with ReductionWatcher() as watcher:
+                    value = metric(result.output, result.target)
+            except ValueError as error:
+                value, scores.errors[name] = math.nan, error
+            scores.values[name] = to_scalar(name, value), watcher.reduction_of(value)
+
+        def kept(tensor: torch.Tensor) -> torch.Tensor:
+            scores.pair_bytes += tensor.numel() * tensor.element_size()
+            return tensor.detach().clone()  # The model or the loader may use its memory again.
+
+        has_room = self._measured < 2 or self._measured_bytes <= MAX_KEPT_BYTES
+        if self.objects or (has_room and self._inexact([scores])):
+            scores.pair = map_tensors((result.output, result.target), kept)
+        self._measured += 1
+        self._measured_bytes += scores.pair_bytes
+        return scores
+
+    def add(self, scores: BatchScores) -> None:
+        if self.objects and scores.pair:
+            self.objects.update(*scores.pair)
+        self._batches.append(scores)
+        self._kept_bytes += scores.pair_bytes
+        if not (self._is_keeping and self._inexact([scores])):
+            scores.pair = None
+        # One batch alone can't show whether batches add up.
+        if self._is_keeping and self._kept_bytes > MAX_KEPT_BYTES and len(self._batches) > 1:
+            for name in self._inexact(self._batches):
+                self._check_adds_up(name)
+            self._is_keeping = False
+            for each in self._batches:
+                each.pair = None
+
+    def read(self) -> dict[str, float]:
+        results, inexact = {}, self._inexact(self._batches)
+        for name in dict.fromkeys(name for each in self._batches for name in each.values):
+            whole = self._at_once(name) if name in inexact else None
+            results[name] = self._by_batch(name) if whole is None else whole
+        return results | self.objects.compute()
+
+    def _inexact(self, batches: Sequence[BatchScores]) -> list[str]:
+        return [n for n in self._functions if not all(b.values[n][1].is_exact for b in batches)]
+
+    def _by_batch(self, name: str) -> float:
+        total = weights = 0.0
+        for each in self._batches:
+            if name in each.errors:
+                raise each.errors[name]
+            value, reduction = each.values.get(name, (0.0, Reduction(0)))
+            weight = float(each.size if reduction.weight is None else reduction.weight)
+            if reduction.is_sum or name in self._summed:
+                total, weights = total + float(value), 1.0
+            elif weight:  # The mean of nothing is NaN.
+                total, weights = total + float(value) * weight, weights + weight
+        return total / weights if weights else math.nan
+
+    def _check_adds_up(self, name: str) -> None:
+        if (whole := self._at_once(name)) is None:
+            return
+        if not any(name in each.errors for each in self._batches):
+            if self._agree(whole, self._by_batch(name)):
+                return
+            if self._agree(whole, sum(float(each.values[name][0]) for each in self._batches)):
+                self._summed.add(name)
+                return
+        if name != "loss" or self._loss_decides:
+            raise Refusal(
+                f"{name!r} is not a mean over batches, and the outputs of the whole set do not fit "
+                f"in {MAX_KEPT_BYTES >> 20} MB. Measure it with a metric object that has update() "
+                "and compute(), as those of TorchMetrics do"
+                + (", and name that in monitor=." if name == "loss" else ".")
+            )
+
+    def _at_once(self, name: str) -> float | None:
+        """``None`` if the batches can't be joined so that each still gives its own value."""
+        batches, function = self._batches, self._functions[name]
+        pairs, sizes = [each.pair for each in batches if each.pair], [each.size for each in batches]
+        if not 2 <= len(pairs) == len(batches):
+            return None
+
+        def on(layout: Layout, chosen: slice) -> float:
+            joined = (_joined(side, sizes, layout, chosen) for side in zip(*pairs, strict=True))
+            return float(to_scalar(name, function(*joined)))
+
+        defined = [i for i, each in enumerate(batches) if name not in each.errors]
+        checked = defined[:: math.ceil(len(batches) / _BATCHES_CHECKED)]
+        for layout in (_padded, _by_position):
+            with suppress(Exception):  # The user's function may fail in any way on this layout.
+                values = (
+                    (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
+                )
+                if all(self._agree(again, float(before)) for again, before in values):
+                    return on(layout, slice(None))
+        return None
+
+    def _agree(self, first: float, second: float) -> bool:
+        output = (self._batches[0].pair or [None])[0]
+        is_coarse = getattr(output, "dtype", None) in (torch.float16, torch.bfloat16)
+        is_close = math.isclose(first, second, rel_tol=1e-2 if is_coarse else 1e-5, abs_tol=1e-9)
+        return is_close or (math.isnan(first) and math.isnan(second))
+
+
+def _joined(parts: Sequence[Any], sizes: Sequence[int], layout: Layout, chosen: slice) -> Any:
+    """The chosen batches' parts as one, of the same structure."""
+    first = parts[0]
+    if isinstance(first, torch.Tensor) and first.ndim:
+        return torch.cat(layout(parts, chosen))
+    if isinstance(first, torch.Tensor):  # A further term of the loss, say.
+        shares = torch.tensor(sizes[chosen], device=first.device) / sum(sizes[chosen])
+        return (torch.stack(list(parts[chosen])) * shares).sum()
+    if isinstance(first, numpy.ndarray):
+        return numpy.concatenate(parts[chosen])
+    if isinstance(first, Mapping):
+        twin: Any = copy.copy(first)
+        for key in first:
+            twin[key] = _joined([part[key] for part in parts], sizes, layout, chosen)
+        return twin
+    if isinstance(first, list | tuple):
+        if _has_an_item_for_each_sample(parts, sizes):
+            return [item for part in parts[chosen] for item in part]
+        items = [_joined(each, sizes, layout, chosen) for each in zip(*parts, strict=True)]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    if all(part == first for part in parts):
+        return first
+    raise TypeError(f"Can't join several of {type(first).__name__}.")
+
+
+def _has_an_item_for_each_sample(parts: Sequence[Any], sizes: Sequence[int]) -> bool:
+    """As a list of texts or of boxes has, and unlike a list of a model's heads."""
+    if list(map(len, parts)) != sizes:
+        return False
+    shapes = [(getattr(x, "shape", None), len(part)) for part in parts for x in part]
+    if isinstance(parts[0], tuple):
+        return all(shape is None for shape, _ in shapes)
+    return not all(shape and shape[0] == size for shape, size in shapes)
+
+
+def _padded(parts: Sequence[torch.Tensor], chosen: slice) -> list[torch.Tensor]:
+    """To the largest shape. Labels are padded with the negative number that they use, if any."""
+    shapes = {part.shape[1:] for part in parts}
+    if len(shapes) == 1:
+        return list(parts[chosen])
+    largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
+    fill = 0 if parts[0].is_floating_point() else min(0, *(int(part.min()) for part in parts))
+    padded = [part.new_full((len(part), *largest), fill) for part in parts[chosen]]
+    for whole, part in zip(padded, parts[chosen], strict=True):
+        whole[tuple(map(slice, part.shape))] = part
+    return padded
+
+
+def _by_position(parts: Sequence[torch.Tensor], chosen: slice) -> list[torch.Tensor]:
+    """Each token or pixel becomes a sample of its own, which needs no padding."""
+    shape = parts[0].shape
+    ragged = [d for d in range(1, len(shape)) if any(part.shape[d] != shape[d] for part in parts)]
+    if not ragged:
+        raise ValueError("It has no positions.")
+    rest = [1 if d in ragged else shape[d] for d in range(1, len(shape))]
+    front = list(range(1, len(ragged) + 1))
+    return [part.movedim(ragged, front).reshape(-1, *rest) for part in parts[chosen]]
