@@ -102,7 +102,10 @@ def _nvidia_gpus() -> dict[str, str]:
             for index in range(pynvml.nvmlDeviceGetCount()):
                 with suppress(pynvml.NVMLError):
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    found |= _instances(handle) or {str(index): pynvml.nvmlDeviceGetUUID(handle)}
+                    uuid = pynvml.nvmlDeviceGetUUID(handle)
+                    # CUDA numbers only the whole GPUs that it can open, and NVML numbers all.
+                    is_in_step = list(found) == list(map(str, range(index)))
+                    found |= _instances(handle) or {str(index) if is_in_step else uuid: uuid}
         finally:
             pynvml.nvmlShutdown()
     return found
@@ -171,7 +174,13 @@ def gpu_sets(gpus: list[str], options: RunnerConfig) -> list[str]:
             f"{flag} {size} needs {size} GPU(s) for a trial, and this runner has {count}. "
             "Ask for fewer, or give it more with --gpus. --gpus none trains on the CPU."
         )
-    return [",".join(gpus[at : at + size]) for at in range(0, count - size + 1, size)] or gpus
+    sets = [",".join(gpus[at : at + size]) for at in range(0, count - size + 1, size)]
+    if size > 1 and any("MIG-" in each for each in sets):
+        raise UsageError(
+            f"A trial is to use {size} GPUs, but a process can see only one MIG instance. Give "
+            "each trial one, or choose whole GPUs with --gpus."
+        )
+    return sets or gpus
 
 
 def worker_environment(slot: int, workers: int, gpus: list[str], ranks: int = 1) -> dict[str, str]:
@@ -219,7 +228,12 @@ def _allocated(installed: list[str]) -> list[str]:
     """Where Slurm hides no devices, NVML also lists those that belong to other jobs."""
     if not installed or "SLURM_JOB_ID" not in os.environ:
         return installed
-    return installed[: count_from_env("SLURM_GPUS_ON_NODE")] or [_HIDE_ALL]
+    # These count over the whole node. Where Slurm does hide devices, they may not be our numbers.
+    named = (os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")).split(",")
+    count = count_from_env("SLURM_GPUS_ON_NODE") or len(list(filter(None, named)))
+    if count < len(installed) and set(named) <= set(installed):
+        return named
+    return installed[:count] or [_HIDE_ALL]
 
 
 def _find(entry: str, visible: dict[str, str], inherited: str | None) -> str:

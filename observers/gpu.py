@@ -17,7 +17,11 @@ class GpuMonitor:
     """Polls a CUDA device from a thread of its own; on any other device it does nothing.
 
     Readings are named as TensorBoard's ``gpu/`` tags, without the prefix. One that can't be had
-    is left out. Nothing here waits for the device.
+    is left out. Only ``start`` waits for the device.
+
+    ``allocated_mb``, ``reserved_mb`` and ``max_reserved_mb`` are this process's, from torch, and
+    ``memory_utilization_pct`` is the first as a share of the second. ``sm_utilization_pct`` and
+    ``memory_bandwidth_utilization_pct`` are the whole device's, from NVML.
     """
 
     def __init__(self, device: torch.device | str, *, poll_seconds: float = 0.5) -> None:
@@ -42,6 +46,7 @@ class GpuMonitor:
             # Asked here, because each thread has a current device of its own.
             self._index = torch.cuda.current_device() if self._index is None else self._index
             uuid = str(torch.cuda.get_device_properties(self._index).uuid)
+            torch.cuda.empty_cache()  # The new peak starts at what is reserved.
             torch.cuda.reset_peak_memory_stats(self._index)
         except (RuntimeError, AssertionError):
             return  # A build of torch without CUDA asserts. Training gives the better message.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -173,6 +174,9 @@ def _call(
 ) -> subprocess.CompletedProcess[str]:
     """A busy controller times out now and then. So the command must be safe to repeat."""
     require(words[0])
+    if environment is None:  # A user's defaults, such as SQUEUE_STATES, would filter the answer.
+        own = f"{words[0].upper()}_"
+        environment = {name: text for name, text in os.environ.items() if not name.startswith(own)}
     try:
         done = subprocess.run(
             words,

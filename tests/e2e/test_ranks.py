@@ -8,7 +8,7 @@ import pytest
 from objectives import story
 from optuna.trial import TrialState
 from rank_objectives import FIT, RANK_DATA
-from yard import is_gone, wait_until
+from yard import ROOT, is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 TWO = ("--nproc-per-trial", 2, "--gpus", "none")
@@ -26,6 +26,12 @@ def test_two_ranks_at_batch_16_follow_one_process_at_batch_32(yard):
     assert "Warning" not in done.err
     replayed = yard("replay", "tune.py", 1, *TWO[:2], "--gpus-per-trial", 0).out
     assert re.search(r"Trial 1: (\S+) \(in the study: \1\)", replayed)
+
+
+def test_two_ranks_train_and_validate_as_one_process_would(yard):
+    script = ROOT / "tests/support/rank_checks.py"
+    yard("run", script, *RUN[2:], *TWO, "--trials", 1, "--max-failures", 1)
+    assert yard.trials()[0].value == 0
 
 
 def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -11,7 +12,7 @@ from nvml_stand_in import nvml_environment, uuid_of
 
 from trialyard.hpo import gpus as devices
 from trialyard.hpo.errors import UsageError
-from trialyard.hpo.gpus import choose_gpus, device_name, usable_cpus, worker_environment
+from trialyard.hpo.gpus import GpuHealth, choose_gpus, device_name, usable_cpus, worker_environment
 from trialyard.hpo.study.config import RunnerConfig
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -57,6 +58,27 @@ def test_a_partitioned_gpu_gives_its_instances_and_a_denied_one_nothing():
     assert choose_with_nvml("gmx", None) == [["0", uuid_of(1, 1), uuid_of(1, 2)]]
 
 
+def test_after_a_denied_gpu_nvmls_numbers_are_not_cudas():
+    assert choose_with_nvml("gxg", None, "1") == [["0", uuid_of(2)], [uuid_of(2)]]
+
+
+@pytest.mark.parametrize(
+    ("installed", "variables", "ours"),
+    [
+        ("0123", {"SLURM_GPUS_ON_NODE": "2"}, ["0", "1"]),
+        ("0123", {"SLURM_GPUS_ON_NODE": "2", "SLURM_JOB_GPUS": "1,3"}, ["1", "3"]),
+        ("0123", {"SLURM_JOB_GPUS": "1,3", "SLURM_STEP_GPUS": "3"}, ["3"]),
+        ("01", {"SLURM_GPUS_ON_NODE": "2", "SLURM_JOB_GPUS": "1,3"}, ["0", "1"]),  # In a cgroup.
+        ("0123", {}, [""]),
+    ],
+)
+def test_slurm_says_which_gpus_are_ours(monkeypatch, installed, variables, ours):
+    monkeypatch.setattr(devices, "_nvidia_gpus", lambda: {i: uuid_of(int(i)) for i in installed})
+    for name, value in {"SLURM_JOB_ID": "7", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert choose_gpus(None) == ours
+
+
 def test_without_a_driver_there_is_no_gpu_and_asking_for_one_is_refused():
     default, asked = choose_with_nvml("gg", None, "0", STAND_IN_INIT="9")
     assert default == []
@@ -65,12 +87,6 @@ def test_without_a_driver_there_is_no_gpu_and_asking_for_one_is_refused():
 
 def test_an_inherited_list_is_trusted_over_nvml():
     assert choose_with_nvml("g", None, **{VISIBLE: "5,7"}) == [["5", "7"]]
-
-
-def test_slurm_says_how_many_gpus_are_ours():
-    assert choose_with_nvml("gggg", None, SLURM_JOB_ID="7", SLURM_GPUS_ON_NODE="2") == [["0", "1"]]
-    (none_allocated,) = choose_with_nvml("gggg", None, SLURM_JOB_ID="7")
-    assert worker_environment(0, 1, none_allocated)[VISIBLE] == ""
 
 
 @pytest.mark.parametrize(
@@ -181,7 +197,8 @@ def test_gpus_are_dealt_in_whole_sets_and_threads_among_all_ranks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "ranks", "each"), [(["0"], 2, None), ([], 1, 2), (["0", "1"], 2, 1)]
+    ("gpus", "ranks", "each"),
+    [(["0"], 2, None), ([], 1, 2), (["0", "1"], 2, 1), (["MIG-a", "MIG-b"], 2, None)],
 )
 def test_a_trial_that_the_gpus_cannot_hold_is_refused(gpus, ranks, each):
     with pytest.raises(UsageError, match="GPU"):
@@ -219,3 +236,62 @@ def test_amd_gpus_are_found_in_the_kernels_list_under_a_rocm_torch(tmp_path, mon
     (tmp_path / "version.py").write_text("cuda = None\nhip: Optional[str] = '7.1'\n")
     assert (choose_gpus(None), choose_gpus("GPU-00000000000000ef")) == (["0", "1"], ["1"])
     assert worker_environment(1, 2, ["0", "1"])[devices.ROCR] == "1"
+
+
+def test_a_gpu_that_never_succeeds_beside_sound_ones_goes_after_three_failures():
+    health = GpuHealth(["gpu0", "gpu1"], limit=10)
+    for _ in range(10):
+        health.succeeded("gpu1")
+    assert [health.failed("gpu0", trial) for trial in (4, 5, 6)] == [[], [], [4, 5, 6]]
+    assert not any(health.failed("gpu1", trial) for trial in range(30)), "the last one stays"
+
+
+def test_one_that_breaks_later_goes_at_the_limit():
+    health = GpuHealth(["gpu0", "gpu1"], limit=5)
+    for device in ["gpu0", "gpu1"] * 20:
+        health.succeeded(device)
+    assert [bool(health.failed("gpu0", trial)) for trial in range(5)] == [False] * 4 + [True]
+
+
+def test_a_space_in_which_a_third_of_the_trials_fail_seldom_costs_a_gpu():
+    rng, devices, losses = random.Random(0), [f"gpu{i}" for i in range(4)], 0
+    for _ in range(200):
+        health = GpuHealth(devices, limit=10)
+        for trial in range(300):
+            device = rng.choice(devices)
+            if rng.random() < 1 / 3:
+                losses += bool(health.failed(device, trial))
+            else:
+                health.succeeded(device)
+    assert losses <= 4
+
+
+def test_a_study_that_would_stop_is_spared_only_for_three_failures_on_one_gpu():
+    health = GpuHealth(["gpu0", "gpu1"], limit=1)
+    found = [health.failed("gpu0", trial, would_stop=True) for trial in range(3)]
+    assert found == [[], [], [0, 1, 2]]
+
+
+@pytest.mark.parametrize(("own", "others", "needed"), [(0, 20, 3), (0, 1, 44), (1, 20, 1000)])
+def test_expected_errors_need_more_evidence(own, others, needed):
+    health = GpuHealth(["gpu0", "gpu1"], limit=10)
+    for device in ["gpu0"] * own + ["gpu1"] * others:
+        health.succeeded(device)
+    found = next(filter(None, (health.failed("gpu0", t, expected=True) for t in range(2000))))
+    assert found == [*range(needed)]
+    assert not any(health.failed("gpu1", trial) for trial in range(30)), "the last one stays"
+
+
+def test_a_space_in_which_most_trials_raise_an_expected_error_seldom_costs_a_gpu():
+    rng, devices = random.Random(0), [f"gpu{i}" for i in range(4)]
+
+    def loses_a_gpu():
+        health = GpuHealth(devices, limit=10)
+        for device in rng.sample(devices * 5, 20):  # Each goes on until it has a trial to train.
+            while rng.random() < 0.9:
+                if health.failed(device, 0, expected=True):
+                    return True
+            health.succeeded(device)
+        return False
+
+    assert sum(loses_a_gpu() for _ in range(200)) <= 4

@@ -22,11 +22,14 @@ def memory_stats(index):
             "reserved_bytes.all.peak": peak * MIB}
 def reset_peak_memory_stats(index):
     global peak
-    peak = 200
-peak = 9000
+    peak = reserved
+def empty_cache():
+    global reserved
+    reserved = 200
+peak = reserved = 9000
 sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(
     current_device=lambda: 0, memory_stats=memory_stats,
-    reset_peak_memory_stats=reset_peak_memory_stats,
+    reset_peak_memory_stats=reset_peak_memory_stats, empty_cache=empty_cache,
     get_device_properties=lambda index: types.SimpleNamespace(uuid=sys.argv[1])))
 
 monitor = GpuMonitor("cuda", poll_seconds=0.001)

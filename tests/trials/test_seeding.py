@@ -59,6 +59,9 @@ def test_the_host_allocator_is_recognised_also_as_a_cause():
     [
         (MemoryError(), True, False),
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), True, False),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), True, True),
+        (RuntimeError("Triton Error [CUDA]: misaligned address"), False, True),
+        (RuntimeError("NCCL error in: a.cpp\nCuda failure 2 'out of memory'"), True, True),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling create"), True, True),
         (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), True, False),
         (RuntimeError("CUDA error: device-side assert triggered"), False, True),

@@ -11,7 +11,9 @@ def test_stop_cancels_jobs_whose_study_does_not_exist_yet(login, slurm):
     mine = login.submit("--jobs=3", "--trials=1", "--sbatch=--hold")
     other = login.submit("--trials=1", "--sbatch=--hold", file="other.py")
     assert "'named', 'train'" in login("stop", code=2).err
-    assert "Cancelled 3 pending jobs" in login("stop", "--study=train", "--dir=elsewhere").out
+    filters = {"SQUEUE_STATES": "RUNNING", "SCANCEL_PARTITION": "urgent"}
+    stopped = login("stop", "--study=train", "--dir=elsewhere", env=filters)
+    assert "Cancelled 3 pending jobs" in stopped.out
     assert slurm("squeue", "-h", "-o", "%F") == other != mine
     assert "Cancelled 1 pending job" in login("stop").out
     assert not slurm("squeue", "-h")
