@@ -50,7 +50,7 @@ class Shard:
         is_plain = type(self.batch_sampler) is BatchSampler
         if not training and is_plain and type(self._inner) is DistributedSampler:
             every = range(len(vars(self._inner)["dataset"]))  # It would pad or cut them.
-            self._order = BatchSampler(every, self.batch_sampler.batch_size, drop_last=False)
+            self._order = BatchSampler(every, batches.batch_sampler.batch_size, drop_last=False)
         else:
             self._order = self.sampler if self.batch_sampler is None else self.batch_sampler
             self._is_split = is_distributed(batches) or self._has_own_samples()
