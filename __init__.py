@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trialyard.trials.command import run_command
     from trialyard.trials.integrations.lightning import fit_lightning
     from trialyard.trials.integrations.transformers import fit_transformers
+    from trialyard.trials.objectives import set_objective
     from trialyard.trials.run import Run
     from trialyard.trials.run_factory import observe
     from trialyard.trials.seeding import set_seed
@@ -26,6 +27,7 @@ __all__ = [
     "load_best",
     "observe",
     "run_command",
+    "set_objective",
     "set_seed",
 ]
 
@@ -41,6 +43,7 @@ _LAZY = {
     "load_best": "hpo.analysis.results",
     "observe": "trials.run_factory",
     "run_command": "trials.command",
+    "set_objective": "trials.objectives",
     "set_seed": "trials.seeding",
 }
 

@@ -135,15 +135,13 @@ class TimedSimulation(Simulation):
     def _budget(self) -> BudgetLeft:
         if self.timeout is None:
             return super()._budget()
-        return BudgetLeft(
-            seconds=self.timeout - self.now,
-            workers=self.setting.workers,
-            epoch_seconds=1.0,
-            start_seconds=SET_UP_SECONDS,
-        )
+        return BudgetLeft(seconds=self.timeout - self.now, workers=self.setting.workers)
 
     def _begin(self, training: Training) -> None:
         super()._begin(training)
+        if self.timeout is not None:
+            training.trial.set_user_attr(attrs.EPOCH_SECONDS, 1.0)
+            training.trial.set_user_attr(attrs.START_SECONDS, float(SET_UP_SECONDS))
         self.waiting.pop(training.trial.number, None)
         self._take_turn(training, SET_UP_SECONDS)
 

@@ -1,6 +1,6 @@
 """Pausing: going on with a trial, resuming a paused one or starting a new one.
 
-A trial runs while its promise is above that of a new trial, and is paused when it is not. A free
+A trial runs while its priority is above that of a new trial, and is paused when it is not. A free
 worker resumes the most promising paused trial on the same terms. ``PauseScheduler`` decides,
 ``Pausing`` carries that out for a worker, and ``prune_at_end`` ends the trials that are still
 paused when time is up.
@@ -22,6 +22,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ..observers.tensorboard import has_row, record_trial
 from ..storage import attrs
+from ..storage.optuna_private import trial_id_of
 from ..storage.queue import claims, runners
 from ..storage.queue.claims import Choice, StudyLeft
 from ..storage.rows.study_rows import StudyKey, read_budget
@@ -32,10 +33,10 @@ from ..trials.context import Decision
 from .errors import UsageError
 from .policy import rules
 from .policy.curves import TrialCurve
-from .policy.history import History, read_curve, read_history
-from .policy.model import Model, model_of, promises
-from .policy.pruner import counts_trials, max_epochs_of, planned_epochs, reason_to_prune
-from .policy.rules import is_too_close_to_call
+from .policy.history import History, read_history
+from .policy.model import Model, model_of
+from .policy.priority import hopes, log_front_shares, priorities, set_up_epochs
+from .policy.pruner import CONTINUE, Ruling, counts_trials, judge, max_epochs_of, prune_or_continue
 from .study.config import StudyConfig
 from .study.locator import StudyLocator
 from .worker.sampling_lock import exhaustion_test
@@ -44,13 +45,15 @@ _logger = logging.getLogger("trialyard")
 
 DEFAULT_MAX_PAUSED = 50
 
-# Added to a trial's promise:
+# Added to a trial's priority:
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
 CLOSING = 0.5  # and when the budget leaves no room for a new trial to complete.
-SET_UP = 1.2  # The weight of what a start or a resume takes, under a limit of time.
+FRONT = 1.5  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
 
 UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.
+
+_LAPS = {"epoch": attrs.EPOCH_SECONDS, "start": attrs.START_SECONDS, "resume": attrs.RESUME_SECONDS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,18 +62,6 @@ class BudgetLeft:
     epochs: int | None = None  # It may be zero or less.
     seconds: float | None = None
     workers: int = 1
-    # Only under a limit of time: what this worker has measured so far.
-    epoch_seconds: float | None = None
-    start_seconds: float | None = None  # From one trial's last epoch to a new trial's first.
-    resume_seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class Ruling:
-    decision: Decision
-    reason: str | None = None
-    # With PAUSE: paused trials to end first, so that the bound holds at every moment.
-    prune: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,33 +81,26 @@ class PauseScheduler:
     def on_result(self, study: Study, trial: FrozenTrial, budget: BudgetLeft) -> Ruling:
         """What to do with a running trial after its latest report."""
         if self._max_paused == 0 or _is_spent(budget):
-            reason = reason_to_prune(study, trial, study.pruner)
-            return Ruling(Decision.PRUNE if reason else Decision.CONTINUE, reason)
-        record, max_epochs = read_curve(study, trial), max_epochs_of(study.pruner)
-        if not rules.needs_verdict(record, record.planned or max_epochs):
-            return Ruling(Decision.CONTINUE)
-        history = read_history(study, trial)
-        planned = planned_epochs(record, history, max_epochs)
-        if reason := rules.dead_end(record, history, planned):
-            return Ruling(Decision.PRUNE, reason)
-        if not record.is_at_rung or record.diverged or rules.is_spared(record, history, planned):
-            return Ruling(Decision.CONTINUE)
+            return prune_or_continue(study, trial, study.pruner)
 
-        model = model_of(history, max_epochs, record)
-        if model.rungs.is_past_last_rung(record.epoch):
-            return Ruling(Decision.CONTINUE)
-        worth = _worth(study, history, model, budget, record)
-        if worth[record] + STAY >= 0:
-            return Ruling(Decision.CONTINUE)
-        if not _has_room(budget):
-            if history.best:
-                return Ruling(Decision.PRUNE, rules.unlikely(record, history))
-            if max(worth.values()) < 0:
-                return Ruling(Decision.CONTINUE)  # There is nothing better to do.
-        surplus = self._surplus(worth, history, model)
-        if record.number in surplus:
-            return Ruling(Decision.PRUNE, surplus[record.number])
-        return Ruling(Decision.PAUSE, rules.ranking(record, history), surplus)
+        def at_rung(record: TrialCurve, history: History) -> Ruling:
+            model = model_of(history, max_epochs_of(study.pruner), record)
+            if model.rungs.is_past_last_rung(record.epoch):
+                return CONTINUE
+            priority = _priorities(study, history, model, budget, record)
+            if priority[record] + STAY >= 0:
+                return CONTINUE
+            if not _has_room(budget):
+                if history.best:
+                    return Ruling(Decision.PRUNE, rules.unlikely(record, history))
+                if max(priority.values()) < 0:
+                    return CONTINUE  # There is nothing better to do.
+            surplus = self._surplus(priority, history, model)
+            if record.number in surplus:
+                return Ruling(Decision.PRUNE, surplus[record.number])
+            return Ruling(Decision.PAUSE, rules.ranking(record, history), surplus)
+
+        return judge(study, trial, study.pruner, at_rung)
 
     def next_work(self, study: Study, budget: BudgetLeft, reachable: Callable[[int], bool]) -> Plan:
         """What a free worker is to do. ``reachable`` says whose checkpoint it can load."""
@@ -125,83 +109,81 @@ class PauseScheduler:
             return Plan()
         if _is_spent(budget):
             return Plan(prune={r.number: "paused when the budget ran out" for r in history.paused})
+        if infeasible := [record for record in history.paused if not record.is_feasible]:
+            return Plan(prune={record.number: "infeasible" for record in infeasible})
         for blank in (record.number for record in history.paused if not record.reports):
             # Its curve is gone, so there is nothing to judge it by.
             return Plan(resume=blank) if reachable(blank) else Plan(prune={blank: UNREACHABLE})
         model = model_of(history, max_epochs_of(study.pruner))
-        worth = _worth(study, history, model, budget)
+        priority = _priorities(study, history, model, budget)
 
         must_finish_one = not (_has_room(budget) or history.best)
-        hopeful = [r for r in _best_first(worth) if worth[r] >= 0 or must_finish_one]
+        hopeful = [r for r in _best_first(priority) if priority[r] >= 0 or must_finish_one]
         chosen = next((record for record in hopeful if reachable(record.number)), None)
         if chosen is not None:
-            del worth[chosen]
+            del priority[chosen]
         if chosen is not None or _has_room(budget):
             resume = None if chosen is None else chosen.number
-            return Plan(resume=resume, prune=self._surplus(worth, history, model))
+            return Plan(resume=resume, prune=self._surplus(priority, history, model))
 
         # The study is ending. A worker that is still busy may be able to reach the hopeful ones.
-        prune = {r.number: rules.unlikely(r, history) for r in worth if r not in hopeful}
+        prune = {r.number: rules.unlikely(r, history) for r in priority if r not in hopeful}
         if not history.running:
             prune |= {r.number: UNREACHABLE for r in hopeful}
         return Plan(prune=prune)
 
     def _surplus(
-        self, worth: dict[TrialCurve, float], history: History, model: Model
+        self, priority: dict[TrialCurve, float], history: History, model: Model
     ) -> dict[int, str]:
         """Past the bound, those with the least chance of being the best are given up."""
-
-        def hope(record: TrialCurve) -> tuple[float, bool, float]:
-            row = model.rows[record.number]
-            leads = model.rungs.ranks[model.rungs.depths[row], row] == 0 and record.stalled == 0
-            return max(worth[record], 0), leads, model.chances[row]
-
-        if len(worth) <= self._max_paused:
+        if len(priority) <= self._max_paused:
             return {}
-        surplus = sorted(_best_first(worth), key=hope, reverse=True)[self._max_paused :]
+        records = _best_first(priority)
+        hope = dict(zip(records, hopes(records, history, model), strict=True))
+        records.sort(key=lambda record: (max(priority[record], 0), hope[record]), reverse=True)
         why = f"the least hopeful with {self._max_paused} others paused"
         return {
             record.number: f"{rules.ranking(record, history)}, {why}"
-            for record in surplus
-            if worth[record] < math.inf
+            for record in records[self._max_paused :]
+            if priority[record] < math.inf
         }
 
 
-def _worth(
+def _priorities(
     study: Study,
     history: History,
     model: Model,
     budget: BudgetLeft,
     asking: TrialCurve | None = None,
 ) -> dict[TrialCurve, float]:
-    """For the paused trials and the asking one: their promise, with what the budget adds to it."""
+    """For the paused trials and the asking one: their priority, with what the budget adds to it."""
     records = [record for record in (*history.paused, asking) if record and record.reports]
     trials, counted = history.trials + bool(asking), counts_trials(history, study.pruner)
-    start, resume = _set_up_epochs(budget)
-    turns_left = _epochs_left(budget) / (model.horizon + resume) / max(budget.workers, 1)
+    start, resume = set_up_epochs(history)
+    turns_left = _epochs_left(budget, history) / (model.horizon + resume) / max(budget.workers, 1)
     closing = not _has_room(budget) or turns_left <= 1
 
-    values = promises(records, history, model, trials=trials, counted=counted)
-    values += CLOSING * closing + SET_UP * math.log1p(start)
-    worth = dict(zip(records, values.tolist(), strict=True))
+    values = priorities(records, history, model, trials=trials, counted=counted)
+    values += CLOSING * closing + FRONT * log_front_shares(records, history, model)
+    priority = dict(zip(records, values.tolist(), strict=True))
     for record in records:
-        if record is not asking:  # The next rung is about 0.6 times its epochs further on.
-            worth[record] -= SET_UP * math.log1p(resume / max(0.6 * record.epoch, 1))
-        if closing and (rules.leads(record, history) or is_too_close_to_call(record, history)):
-            worth[record] = max(worth[record], 0)
+        if closing and (
+            rules.leads(record, history) or rules.is_too_close_to_call(record, history)
+        ):
+            priority[record] = max(priority[record], 0)
         if record.is_protected or rules.has_beaten(record, history):
-            worth[record] = math.inf
+            priority[record] = math.inf
 
     is_late = turns_left <= 3 or (budget.trials is not None and budget.trials <= 1.7 * trials)
     if not history.best and (is_late or trials * (1 + start) >= FIRST_RESULT):
         leader = min(records + history.running, key=lambda record: (record.best, record.number))
-        if leader in worth:
-            worth[leader] = math.inf
-    return worth
+        if leader in priority:
+            priority[leader] = math.inf
+    return priority
 
 
-def _best_first(worth: dict[TrialCurve, float]) -> list[TrialCurve]:
-    return sorted(worth, key=lambda record: (-worth[record], record.best, record.number))
+def _best_first(priority: dict[TrialCurve, float]) -> list[TrialCurve]:
+    return sorted(priority, key=lambda record: (-priority[record], record.best, record.number))
 
 
 def _has_room(budget: BudgetLeft) -> bool:
@@ -212,19 +194,10 @@ def _is_spent(budget: BudgetLeft) -> bool:
     return any(left is not None and left <= 0 for left in (budget.epochs, budget.seconds))
 
 
-def _set_up_epochs(budget: BudgetLeft) -> tuple[float, float]:
-    """What a start and a resume cost. Until one is measured, a resume costs what a start does."""
-    if not budget.epoch_seconds:
-        return 0.0, 0.0
-    start = budget.start_seconds or 0.0
-    resume = start if budget.resume_seconds is None else budget.resume_seconds
-    return start / budget.epoch_seconds, resume / budget.epoch_seconds
-
-
-def _epochs_left(budget: BudgetLeft) -> float:
+def _epochs_left(budget: BudgetLeft, history: History) -> float:
     left = math.inf if budget.epochs is None else budget.epochs
-    if budget.seconds is not None and budget.epoch_seconds:
-        left = min(left, budget.workers * budget.seconds / budget.epoch_seconds)
+    if budget.seconds is not None and (epoch := history.usual_seconds(attrs.EPOCH_SECONDS)):
+        left = min(left, budget.workers * budget.seconds / epoch)
     return left
 
 
@@ -244,9 +217,7 @@ class Pausing:
         self._exhausted = exhaustion_test(study.sampler)
         most = DEFAULT_MAX_PAUSED if settings.max_paused is None else settings.max_paused
         self._scheduler = PauseScheduler(most)
-        self._seconds: dict[str, deque[float]] = {
-            name: deque(maxlen=21) for name in ("epoch", "start", "resume")
-        }
+        self._seconds = {name: deque[float](maxlen=21) for name in _LAPS}
         self._mark = time.monotonic()
 
     def lap(self, what: str | None) -> None:
@@ -255,11 +226,18 @@ class Pausing:
         A start or a resume includes winding up the trial before it.
         """
         before, self._mark = self._mark, time.monotonic()
+        if what in ("start", "resume"):
+            for laps in self._seconds.values():
+                laps.clear()
         if what is not None:
             self._seconds[what].append(self._mark - before)
 
     def on_result(self, trial: FrozenTrial) -> Ruling:
         left = self._storage.study_left()
+        # Without a limit of time no clock has a say, so that a seed repeats its study.
+        for name, laps in self._seconds.items() if left.seconds is not None else ():
+            if laps:
+                self._storage.set_trial_user_attr(trial_id_of(trial), _LAPS[name], median(laps))
         decision = self._scheduler.on_result(self._study, trial, self._budget(left))
         self._prune(decision.prune, left)
         return decision
@@ -301,15 +279,12 @@ class Pausing:
         record_pruned(self._root, self._storage.prune_paused(ours))
 
     def _budget(self, left: StudyLeft) -> BudgetLeft:
-        # Without a limit of time no clock has a say, so that a seed repeats its study.
-        timed = {} if left.seconds is None else self._seconds
         is_full = self._exhausted and self._exhausted(self._study.get_trials(deepcopy=False))
         return BudgetLeft(
             trials=0 if is_full else left.trials,
             epochs=left.epochs,
             seconds=left.seconds,
             workers=max(len(left.workers), 1),
-            **{f"{name}_seconds": median(laps) for name, laps in timed.items() if laps},
         )
 
 

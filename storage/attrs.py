@@ -49,6 +49,11 @@ ETA_SECONDS = "yard:eta_seconds"
 LR_RATIO = "yard:lr_ratio"  # That epoch's learning rate over the highest so far.
 LR_SCHEDULED = "yard:lr_scheduled"  # Whether a schedule was seen. Absent if the loop can't tell.
 
+# What it cost, stored only under a limit of time. A set-up includes ending the trial before.
+EPOCH_SECONDS = "yard:epoch_seconds"
+START_SECONDS = "yard:start_seconds"
+RESUME_SECONDS = "yard:resume_seconds"
+
 # If it trained more than once, as in k-fold: the sums over all its calls.
 TOTAL_EPOCH = "yard:total_epoch"
 TOTAL_EPOCHS = "yard:total_epochs"
@@ -72,6 +77,8 @@ PATIENCE = "yard:patience"
 RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, "epochs": int}
 CONFIRM_RUN = "yard:confirm_run"  # {"fingerprint": str, "torch_seed": int | None}, at its end.
 PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
+REPORT = "yard:report_"  # With several objectives. Followed by a count: [step, value as text].
+REPORTS = "yard:reports"  # How many of those the last attempt has made.
 ATTEMPTS = "yard:attempts"  # If it had several: [worker, start, end], in seconds since its start.
 
 # A study's system attributes.
@@ -79,6 +86,7 @@ SETTINGS = "yard:settings"
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
+NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
 
@@ -88,3 +96,18 @@ BACKUP = "yard:backup"
 
 def users_own(user_attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in user_attrs.items() if not key.startswith("yard:")}
+
+
+def known_objectives(trial: Any, count: int) -> list[float | None]:
+    """What ``set_objective`` was told of each of a study's ``count`` objectives."""
+    stored = trial.user_attrs
+    values = (stored.get(f"{OBJECTIVE}{index}") for index in range(count))
+    return [value if isinstance(value, int | float) else None for value in values]
+
+
+def curve_objective(trial: Any) -> int | None:
+    """The index of a live trial's one objective that is not known yet, if there is just one."""
+    if (count := len(trial.study.directions)) == 1:
+        return 0
+    known = known_objectives(trial, count)
+    return known.index(None) if known.count(None) == 1 else None

@@ -5,6 +5,7 @@ A new release of Optuna can change any of these, so each has a test of its own.
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -36,6 +37,22 @@ def study_id_of(study: optuna.Study) -> int:
 
 def trial_id_of(trial: FrozenTrial) -> int:
     return trial._trial_id
+
+
+def latest(trial: optuna.Trial) -> FrozenTrial:
+    """What Optuna hands to a pruner. It reads the storage only for the system attributes."""
+    return trial._get_latest_trial()
+
+
+def set_system_attr(trial: optuna.Trial, key: str, value: Any) -> None:
+    trial.storage.set_trial_system_attr(trial._trial_id, key, value)
+
+
+def with_direction(study: optuna.Study, direction: str) -> optuna.Study:
+    """A view of the same trials, for a pruner that is to read their curves the other way."""
+    view = copy.copy(study)
+    view._directions = [optuna.study.StudyDirection[direction.upper()]]
+    return view
 
 
 def without_cache(storage: Any) -> Any:

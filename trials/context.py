@@ -124,7 +124,9 @@ class TrialContext:
         self.set_attrs(result.trial, result.attrs)
         self.on_progress()
         for epoch, value in result.reports:
-            self.stock(result.trial).report(value, epoch)
+            from .objectives import report  # It imports Optuna, which a run may not need.
+
+            report(self.stock(result.trial), value, epoch)
         if result.run.outcome is not None:
             return Decision.STOP
 
@@ -149,7 +151,9 @@ class TrialContext:
 
     def judge(self, result: EpochResult) -> Decision:
         """``CONTINUE``, ``PRUNE`` or ``PAUSE``."""
-        return Decision.PRUNE if self.stock(result.trial).should_prune() else Decision.CONTINUE
+        from .objectives import should_prune
+
+        return Decision.PRUNE if should_prune(self.stock(result.trial)) else Decision.CONTINUE
 
     def should_interrupt(self) -> bool:
         """True after a signal or the loss of the lease. Cheap enough for every step."""

@@ -97,8 +97,8 @@ def direction_of(trial: Any, given: Direction | None, *, is_loss: bool = False) 
     directions = [cast(Direction, each.name.lower()) for each in study.directions] if study else []
     if given is not None:
         return given
-    if len(directions) == 1:
-        return directions[0]
+    if study and (objective := attrs.curve_objective(trial)) is not None:
+        return directions[objective]
     if not study and (stored := getattr(trial, "user_attrs", {}).get(attrs.DIRECTION)):
         return cast(Direction, stored)  # It is a finished trial, which is trained again.
     if is_loss:

@@ -69,10 +69,10 @@ class Tracker:
         self._is_live = study is not None
         self.trial = trial if self._is_live and id(trial) not in context.reported_to else None
         """The trial that it reports to. Only a live one is told anything, and by its first run."""
-        self._has_curve = self.trial is not None and len(trial.study.directions) == 1
+        self._has_curve = self.trial is not None and attrs.curve_objective(trial) is not None
         if self.trial is not None:
             context.reported_to.add(id(trial))
-        if self._has_curve and not trial.study.metric_names:
+        if self._has_curve and len(trial.study.directions) == 1 and not trial.study.metric_names:
             with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
                 trial.study.set_metric_names([state.monitor])
         self._gpu = gpu or GpuMonitor("cpu")

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from optuna import Study
 from optuna.trial import FrozenTrial
 
-from trialyard.hpo.pausing import BudgetLeft, Plan, Ruling
+from trialyard.hpo.pausing import BudgetLeft, Plan
+from trialyard.hpo.policy.pruner import Ruling
 from trialyard.trials.context import Decision
 
 ETA = 3

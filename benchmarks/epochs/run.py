@@ -30,8 +30,8 @@ from trialyard.hpo.pausing import PauseScheduler
 HERE = Path(__file__).parent
 PAIR = replay.Policy(lambda seed, epochs: (CurveSampler(seed), CurvePruner(epochs)))
 POLICIES = {  # A label, a sampler and pruner, and a scheduler.
-    "pause": ("trialyard, pausing", PAIR, PauseScheduler),
-    "prune": ("trialyard, pruning only", PAIR, None),
+    "pause": ("trialyard", PAIR, PauseScheduler),
+    "prune": ("trialyard --no-pause", PAIR, None),
     "default": ("TPE, median (Optuna's default)", replay.BASELINES["default"], None),
     "asha": ("Random, ASHA with promotion", replay.BASELINES["random_sha3"], Asha),
     "hyperband": ("TPE, Hyperband", replay.BASELINES["tpe_hyperband"], None),
@@ -57,6 +57,7 @@ class Bench:
         lines = cache.read_text().splitlines() if cache and cache.exists() else []
         self._known = {result["key"]: result for result in map(json.loads, lines)}
         sources = sorted(Path(trialyard.hpo.policy.__file__).parent.glob("*.py"))
+        sources.append(Path(trialyard.hpo.pausing.__file__))
         self._version = hashlib.sha256(b"".join(p.read_bytes() for p in sources)).hexdigest()[:8]
 
     def run(self, path: Path, policy: str, seed: int, setting: Setting) -> dict[str, Any]:
@@ -68,6 +69,15 @@ class Bench:
                 with self._cache.open("a") as file:
                     print(json.dumps(self._known[key]), file=file)
         return self._known[key] | {"table": path.stem, "seed": seed}
+
+
+def table_paths(parser: argparse.ArgumentParser, given: Sequence[Path]) -> list[Path]:
+    paths = []
+    for path in given:
+        if not (found := [path] if path.is_file() else sorted(path.glob("*.npz"))):
+            parser.error(f"{path} holds no .npz tables")
+        paths += found
+    return paths
 
 
 def siblings(path: Path, paths: Sequence[Path]) -> list[Path]:
@@ -146,22 +156,21 @@ def main() -> None:
     add("--trials", type=int, help="run this many, and report regret")
     add("--shows-rates", action="store_true", help="tell the policy of a table's schedule")
     add("--set-up", type=float, default=0, help="the epochs that a start or a resume costs")
+    add("--costs", action="store_true", help="epochs take from 1 to 10 times as long, by size")
+    add("--hide-costs", action="store_true", help="do not tell the policy of those two")
     add("--earlier", choices=("related", "misleading"), help="start from a sibling table's study")
     add("--cache", type=Path, help="keep every study in this JSON lines file")
     add("--plot", type=Path, help="draw the targets reached against epochs in this SVG file")
     args = parser.parse_args()
     if args.seeds < 1 or args.workers < 1:
         parser.error("--seeds and --workers must be 1 or more")
-    paths = []
-    for given in args.tables:
-        if not (found := [given] if given.is_file() else sorted(given.glob("*.npz"))):
-            parser.error(f"{given} holds no .npz tables")
-        paths += found
+    paths = table_paths(parser, args.tables)
     if args.earlier and not (paths := [path for path in paths if siblings(path, paths)]):
         parser.error("--earlier needs two tables with the same parameters")
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     setting = Setting(args.workers, args.rows, args.trials, None, args.shows_rates, args.set_up)
+    setting = replace(setting, costs=args.costs, shows_costs=not args.hide_costs)
     bench, results = Bench(args.cache), {POLICIES[policy][0]: [] for policy in args.policies}
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     for seed, path in ((seed, path) for seed in seeds for path in paths):

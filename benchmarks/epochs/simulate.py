@@ -21,10 +21,12 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 from replay import CAP, MAX_TRIALS, TARGETS, Policy, Table
 
-from trialyard.hpo.pausing import BudgetLeft, Ruling
+from trialyard.hpo.pausing import BudgetLeft
 from trialyard.hpo.policy.history import EARLIER_SETTINGS
+from trialyard.hpo.policy.pruner import Ruling
 from trialyard.storage import attrs
 from trialyard.trials.context import Decision
+from trialyard.trials.objectives import set_objective
 
 EARLIER_WORK = 15  # The budget of an earlier study, in full trials. It is not charged.
 
@@ -39,6 +41,9 @@ class Setting:
     set_up: float = 0  # Epochs charged for each start and resume. The budget is then one of time.
     earlier: Path | None = None  # The table of a study to start from,
     misleading: bool = False  # with its axes mirrored.
+    costs: bool = False  # Whether an epoch's time follows the model's size. So does the budget.
+    shows_costs: bool = True  # Whether trials store what they cost, as under `--timeout`.
+    size: str | None = None  # The model's size is an "objective", or a "constraint" at its median.
 
 
 class Rows:
@@ -59,6 +64,9 @@ class Rows:
             self._points = np.array([self._place(params) for params in settings])
             if mirror:
                 self._points = self._points[::-1]  # No mirror fits categories, so mix the rows.
+        self.sizes = _sizes(table, settings)
+        spread = self.sizes.argsort(kind="stable").argsort() / len(self.sizes)
+        self.seconds = 10**spread / np.mean(10**spread)  # For an epoch, from 1 to 10 times.
         self._fresh = fresh
         self._used = np.zeros(len(self._points), dtype=bool)
         self._row_of: dict[tuple[float, ...], int] = {}
@@ -88,6 +96,20 @@ class Rows:
             self._row_of[x] = int(distance.argmin())
         self._used[self._row_of[x]] = True
         return self._row_of[x]
+
+
+def _sizes(table: Table, settings: list[dict[str, Any]] | None) -> np.ndarray:
+    """Each row's number of weights. A table that lacks it gets one that trades against its value.
+
+    That one grows a hundredfold along the two parameters that the final values follow most.
+    """
+    if settings is not None:
+        return np.array([(200 + (s["layers"] - 1) * s["width"]) * s["width"] for s in settings])
+    finals = np.nan_to_num(table.curves, nan=np.inf).min(axis=1)
+    ranks = np.column_stack([table.params, finals]).argsort(axis=0).argsort(axis=0) / len(finals)
+    slopes = np.corrcoef(ranks.T)[-1, :-1]
+    strongest = np.argsort(-np.abs(slopes))[:2]
+    return 10 ** (-ranks[:, strongest] @ np.sign(slopes[strongest]))
 
 
 def _span(space: Any, value: float) -> tuple[float, float, float]:
@@ -123,12 +145,14 @@ class Simulation:
         self.scheduler = scheduler and scheduler()
         self.storage, self.max_epochs = study._storage, table.curves.shape[1]
         self.limit = None if setting.trials else round((setting.work or CAP) * self.max_epochs)
-        budget = {"trials": setting.trials, "epochs": None if setting.set_up else self.limit}
+        self.is_timed = bool(setting.set_up or setting.costs)
+        budget = {"trials": setting.trials, "epochs": None if self.is_timed else self.limit}
         self.storage.set_study_system_attr(study._study_id, attrs.BUDGET, budget)
         self.queue: list[dict[str, Any]] = []
         self.running: list[Training] = []
         self.paused: dict[int, Training] = {}
         self.ends: list[tuple[float, float]] = []  # Work and best value so far, as each trial ends.
+        self.completed: list[tuple[float, float, float]] = []  # Work, value and size.
         self.epochs, self.started, self.resumes, self.best = 0.0, 0, 0, math.inf
 
     def run(self) -> None:
@@ -142,13 +166,12 @@ class Simulation:
             self._train_epoch(self.running.pop(0))
 
     def _budget(self) -> BudgetLeft:
-        workers, set_up = self.setting.workers, self.setting.set_up
+        workers = self.setting.workers
         if self.limit is None:
             return BudgetLeft(trials=self.setting.trials - self.started, workers=workers)
-        if not set_up:
+        if not self.is_timed:
             return BudgetLeft(epochs=self.limit - int(self.epochs), workers=workers)
-        costs = {"epoch_seconds": 1.0, "start_seconds": set_up, "resume_seconds": set_up}
-        return BudgetLeft(seconds=(self.limit - self.epochs) / workers, workers=workers, **costs)
+        return BudgetLeft(seconds=(self.limit - self.epochs) / workers, workers=workers)
 
     def _claim(self) -> None:
         if self.scheduler and not self.queue:
@@ -170,7 +193,12 @@ class Simulation:
         trial_id = self.storage.create_new_trial(self.study._study_id, template)
         trial = optuna.Trial(self.study, trial_id)
         self.started += 1
-        self._begin(Training(trial, self.rows.pick(trial)))
+        row = self.rows.pick(trial)
+        if self.setting.size == "objective":
+            set_objective(trial, 1, self.rows.sizes[row])
+        elif self.setting.size == "constraint":
+            trial.set_constraint("size", self.rows.sizes[row] - np.median(self.rows.sizes))
+        self._begin(Training(trial, row))
 
     def _begin(self, training: Training) -> None:
         self.epochs += self.setting.set_up
@@ -178,7 +206,11 @@ class Simulation:
 
     def _train_epoch(self, training: Training) -> None:
         value, rates = float(self.table.curves[training.row, training.epoch]), self.table.lr_factor
-        self.epochs += 1
+        seconds = float(self.rows.seconds[training.row]) if self.setting.costs else 1.0
+        self.epochs += seconds
+        if self.is_timed and self.setting.shows_costs and not training.epoch:
+            training.trial.set_user_attr(attrs.EPOCH_SECONDS, seconds)
+            training.trial.set_user_attr(attrs.START_SECONDS, float(self.setting.set_up))
         training.epoch = epoch = training.epoch + 1
         if self.setting.shows_rates and rates is not None:
             training.trial.set_user_attr(attrs.LR_SCHEDULED, True)
@@ -222,8 +254,11 @@ class Simulation:
         if value is None:
             self.study.tell(training.trial, state=TrialState.PRUNED)
         else:
-            self.study.tell(training.trial, value)
-            self.best = min(self.best, value)
+            size = float(self.rows.sizes[training.row])
+            self.study.tell(training.trial, [value, size][: len(self.study.directions)])
+            self.completed.append((self.epochs / self.max_epochs, value, size))
+            if self.setting.size != "constraint" or size <= np.median(self.rows.sizes):
+                self.best = min(self.best, value)
         self.ends.append((self.epochs / self.max_epochs, self.best))
 
     def start_from(self, earlier: optuna.Study) -> None:
@@ -232,6 +267,24 @@ class Simulation:
         complete = earlier.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         best = sorted(complete, key=lambda trial: trial.value)[:EARLIER_SETTINGS]
         self.queue = [trial.params for trial in best]
+
+
+def _volumes(simulation: Simulation) -> list[tuple[float, float]]:
+    """The work so far and the hypervolume as each trial completes, as a share of the table's own.
+
+    The reference point is the median row's value and the largest size.
+    """
+    table, sizes = simulation.table, simulation.rows.sizes
+    finals = np.nan_to_num(np.minimum.accumulate(table.curves, axis=1), nan=np.inf).min(axis=1)
+    worst = np.median(finals)
+
+    def volume(values: np.ndarray, of_sizes: np.ndarray) -> float:
+        order = of_sizes.argsort()
+        heights = worst - np.minimum.accumulate(values[order]).clip(max=worst)
+        return float(heights @ np.diff(of_sizes[order], append=sizes.max()))
+
+    done, whole = np.array(simulation.completed), volume(finals, sizes)
+    return [(done[n, 0], volume(*done[: n + 1, 1:].T) / whole) for n in range(len(done))]
 
 
 def simulate(
@@ -246,7 +299,11 @@ def simulate(
         rows = Rows(laid_out, source, seed, setting.rows == "fresh", mirror)
         sampler, pruner = policy.build(study_seed, laid_out.curves.shape[1])
         study = optuna.create_study(
-            storage=storage, study_name=f"replay-{study_seed}", sampler=sampler, pruner=pruner
+            storage=storage,
+            study_name=f"replay-{study_seed}",
+            sampler=sampler,
+            pruner=pruner,
+            directions=["minimize"] * (1 + (setting.size == "objective")),
         )
         return Simulation(laid_out, rows, study, scheduler, setting)
 
@@ -266,4 +323,5 @@ def simulate(
         "regret": round(float(min(1.0, regret)), 5),
         "starts": simulation.started,
         "resumes": simulation.resumes,
+        "volumes": _volumes(simulation) if setting.size == "objective" else [],
     }

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from operator import le
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,9 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
+from ...storage.optuna_private import constraints_of
 from ...trials.early_stopping import EarlyStopping
+from ...trials.objectives import reports_of
 
 Floats = NDArray[np.float64]
 
@@ -32,11 +35,14 @@ while RUNGS[-1] < 2**62:
 STALL = 0.15  # The share of its epochs without a gain after which a trial has stalled.
 HUGE = 1e150  # At a rung, it stands for infinity, so that differences stay finite.
 
+_SIGNS = {"minimize": 1, "maximize": -1}
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrialCurve:
     trial: FrozenTrial
     number: int
+    sign: int  # -1 if its curve improves upwards.
     ranges: str  # Equal for trials that have the same parameters with the same ranges.
     is_discrete: bool  # Whether it has parameters, and none of them is continuous.
     reports: int
@@ -50,9 +56,11 @@ class TrialCurve:
     planned: int | None  # The epochs it meant to run, if it said.
     stalled: int  # Reports since it last improved.
     flat: int  # Reports in a row that equal the one before.
-    value: float | None  # Its result, if it is COMPLETE.
+    objective: int  # The one that its curve belongs to.
+    value: float | None  # That one's result, if it is COMPLETE.
+    others: tuple[float, ...]  # The study's other objectives. NaN for one that is not known.
     diverged: bool
-    failed: bool
+    failed: bool  # Whether it raised, or diverged without a finite report.
     # Shared with the reader, which only appends: the first ``reports`` items are this curve's.
     _epochs: list[int]
     _bests: list[float]
@@ -65,6 +73,26 @@ class TrialCurve:
     def is_scheduled(self) -> bool:
         """Whether its loop has seen a learning-rate schedule."""
         return self.trial.user_attrs.get(attrs.LR_SCHEDULED) is True
+
+    @cached_property
+    def constraints(self) -> tuple[float, ...]:
+        """For the trial that asks, this reads the storage."""
+        return tuple(constraints_of(self.trial))
+
+    @cached_property
+    def is_feasible(self) -> bool:
+        return all(value <= 0 for value in self.constraints)
+
+    def could_dominate(self, other: TrialCurve) -> bool:
+        """Whether it is no worse than ``other`` in every objective but the curve's."""
+        if not self.others:
+            return True
+        return self.objective == other.objective and all(map(le, self.others, other.others))
+
+    def seconds(self, key: str) -> float | None:
+        """What an epoch, the start or a resume took. They are stored only under a limit of time."""
+        seconds = self.trial.user_attrs.get(key)
+        return seconds if isinstance(seconds, float) and 0 < seconds < math.inf else None
 
     @cached_property
     def evidence(self) -> object:
@@ -101,8 +129,8 @@ class TrialCurve:
 class CurveReader:
     """Follows one trial, and takes in only the reports that are new since it last looked."""
 
-    def __init__(self, sign: int) -> None:
-        self._sign = sign
+    def __init__(self, signs: tuple[int, ...]) -> None:
+        self._signs, self._sign = signs, signs[0]  # The study's objectives', and the curve's.
         self._last: TrialCurve | None = None
         self._ranges = 0, "[]", False  # With the number of parameters.
         self._clear()
@@ -120,22 +148,28 @@ class CurveReader:
     def read(self, trial: FrozenTrial) -> TrialCurve:
         if self._last and trial is self._last.trial and trial.state == TrialState.WAITING:
             return self._last
-        if (news := self._news(trial)) is None:
+        reports = trial.intermediate_values if len(self._signs) == 1 else reports_of(trial)
+        known = attrs.known_objectives(trial, len(self._signs))
+        objective = known.index(None) if known.count(None) == 1 else 0
+        # A run may stop early on its loss in a study that maximizes the accuracy.
+        sign = _SIGNS.get(str(trial.user_attrs.get(attrs.DIRECTION)), self._signs[objective])
+        if sign != self._sign or (news := self._news(trial, reports)) is None:
             self._clear()
-            news = sorted(trial.intermediate_values.items())
+            self._sign, news = sign, sorted(reports.items())
         elif not news and self._last and _is_idle(self._last.trial, trial):
             return self._last
         for step, value in news:
             self._take(step, self._signed(value))
-        self._last = self._curve(trial)
+        self._last = self._curve(trial, objective, known)
         return self._last
 
     def _signed(self, value: float) -> float:
         return self._sign * value if math.isfinite(value) else math.inf
 
-    def _news(self, trial: FrozenTrial) -> list[tuple[int, float]] | None:
+    def _news(
+        self, trial: FrozenTrial, reports: dict[int, float]
+    ) -> list[tuple[int, float]] | None:
         """None unless the same attempt has only added later reports."""
-        reports = trial.intermediate_values
         count = len(reports) - len(self._epochs)
         if not (self._last and self._epochs) or count < 0:
             return None
@@ -161,7 +195,7 @@ class CurveReader:
         self._epochs.append(epoch)
         self._bests.append(best)
 
-    def _curve(self, trial: FrozenTrial) -> TrialCurve:
+    def _curve(self, trial: FrozenTrial, objective: int, known: list[float | None]) -> TrialCurve:
         if len(kinds := trial.distributions) != self._ranges[0]:
             discrete = bool(kinds) and all(map(is_discrete, kinds.values()))
             self._ranges = len(kinds), repr(sorted(kinds.items())), discrete
@@ -170,9 +204,14 @@ class CurveReader:
         diverged = reports > 0 and self._latest == math.inf
         diverged |= trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.DIVERGED
         stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)
+        is_complete = trial.state == TrialState.COMPLETE
+        results = zip(self._signs, trial.values if is_complete else known, strict=True)
+        others = [math.nan if result is None else sign * result for sign, result in results]
+        value = others.pop(objective)
         return TrialCurve(
             trial=trial,
             number=trial.number,
+            sign=self._sign,
             ranges=self._ranges[1],
             is_discrete=self._ranges[2],
             reports=reports,
@@ -186,7 +225,9 @@ class CurveReader:
             planned=_count(trial, attrs.EPOCHS) or None,
             stalled=self._stopping.epochs_no_improve if stalled is None else stalled,
             flat=self._flat,
-            value=self._sign * trial.values[0] if trial.state == TrialState.COMPLETE else None,
+            objective=objective,
+            value=value if is_complete else None,
+            others=tuple(others),
             diverged=diverged,
             failed=trial.state == TrialState.FAIL
             or (diverged and reports > 0 and best == math.inf),

@@ -10,6 +10,7 @@ from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
+from statistics import median
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -19,13 +20,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
-from ...storage.optuna_private import (
-    constraints_of,
-    is_feasible,
-    storage_of,
-    study_id_of,
-    trial_id_of,
-)
+from ...storage.optuna_private import storage_of, study_id_of, trial_id_of
 from .curves import CurveReader, TrialCurve, is_paused
 
 T = TypeVar("T")
@@ -33,6 +28,7 @@ T = TypeVar("T")
 # Only the newest and the best trials are looked at, so that a trial's cost stays level.
 NEWEST = 400
 BEST = 20
+TIMED = 40
 
 EARLIER_SETTINGS = 3  # How many of an earlier study's best settings are worth queueing.
 
@@ -46,14 +42,38 @@ class History:
     records: list[TrialCurve]  # The newest, the best, the running and the paused ones, by number.
     running: list[TrialCurve]
     paused: list[TrialCurve]
-    best: list[TrialCurve]  # The best feasible COMPLETE trials, best first.
+    best: list[TrialCurve]  # The best feasible COMPLETE trials and the Pareto front, best first.
     discrete: list[FrozenTrial]  # All that have no continuous parameter, however old, by number.
     earlier: list[TrialCurve]  # The records of the study that this one starts from.
-    trials: int
-    sign: int  # -1 if the study maximizes.
+    trials: int  # Without the finished ones that are infeasible.
     constrained: bool
     counts_trials: bool  # Whether the runner has set a budget of trials and none of epochs.
     _memo: dict[str, tuple[object, Any]]
+
+    def can_compete(self, record: TrialCurve) -> bool:
+        """Whether others may lose to it. A running trial may yet turn out infeasible."""
+        is_unchecked = self.constrained and record in self.running and not record.constraints
+        return record.is_feasible and not is_unchecked
+
+    def rivals_of(self, record: TrialCurve, among: list[TrialCurve]) -> list[TrialCurve]:
+        """Those that keep it from winning, or off the Pareto front, if their curve is better."""
+        return [
+            other
+            for other in among
+            if other.could_dominate(record) and self.can_compete(other) and other is not record
+        ]
+
+    def leader_for(self, record: TrialCurve) -> TrialCurve | None:
+        """The completed trial that it has to beat."""
+        return next((best for best in self.best if best.could_dominate(record)), None)
+
+    def is_on_front(self, record: TrialCurve) -> bool:
+        return self.leader_for(record) is record
+
+    def usual_seconds(self, key: str) -> float | None:
+        """The median of ``TrialCurve.seconds`` over the latest trials."""
+        known = [seconds for record in self.records[-TIMED:] if (seconds := record.seconds(key))]
+        return median(known) if known else None
 
     def memo(self, name: str, key: object, compute: Callable[[], T]) -> T:
         """``compute()``, which must depend on ``key`` alone. The study keeps the latest result."""
@@ -66,8 +86,8 @@ class History:
 class _HistoryCache:
     """Reads each finished trial once, and each report of the others once."""
 
-    def __init__(self, sign: int) -> None:
-        self.sign = sign
+    def __init__(self, signs: tuple[int, ...]) -> None:
+        self.signs = signs
         self.earlier: tuple[object, list[TrialCurve]] = None, []  # With the study's name.
         self._seen = 0  # Trials are listed by number, and only ever added.
         self._open: list[int] = []
@@ -91,7 +111,7 @@ class _HistoryCache:
 
     def curve(self, trial: FrozenTrial) -> TrialCurve:
         if trial.number not in self._readers:
-            self._readers[trial.number] = CurveReader(self.sign)
+            self._readers[trial.number] = CurveReader(self.signs)
         return self._readers[trial.number].read(trial)
 
     def history(self, trials: list[FrozenTrial], asking: int | None, counted: bool) -> History:
@@ -103,7 +123,7 @@ class _HistoryCache:
             if trial.state.is_finished():
                 # From its start, since another worker may have run it again in the meantime.
                 self._readers.pop(trial.number, None)
-                self._add(CurveReader(self.sign).read(trial))
+                self._add(CurveReader(self.signs).read(trial))
                 self._anchor = index, trial
                 continue
             self._open.append(index)
@@ -123,22 +143,25 @@ class _HistoryCache:
             discrete=_whole_settings(discrete),
             earlier=self.earlier[1],
             trials=self._trials + len(unfinished),
-            sign=self.sign,
-            constrained=self._constrained,
+            constrained=self._constrained or any(record.constraints for record in unfinished),
             counts_trials=counted,
             _memo=self._memo,
         )
 
     def _add(self, record: TrialCurve) -> None:
-        self._trials += 1
-        self._constrained |= bool(constraints_of(record.trial))
+        self._trials += record.is_feasible
+        self._constrained |= bool(record.constraints)
         insort(self._newest, record, key=_number)
         del self._newest[:-NEWEST]
         if record.is_discrete:
             self._discrete.append(record)
-        if record.value is not None and is_feasible(record.trial):
+        if record.value is not None and record.is_feasible:
             insort(self._best, record, key=lambda other: (other.value, other.number))
-            del self._best[BEST:]
+            self._best[BEST:] = [
+                late
+                for place, late in enumerate(self._best[BEST:], BEST)
+                if not any(better.could_dominate(late) for better in self._best[place - 1 :: -1])
+            ]
 
 
 def _whole_settings(records: list[TrialCurve]) -> list[FrozenTrial]:
@@ -152,15 +175,15 @@ _caches: WeakKeyDictionary[BaseStorage, dict[int, _HistoryCache]] = WeakKeyDicti
 _lock = threading.Lock()
 
 
-def _sign(direction: StudyDirection) -> int:
-    return -1 if direction == StudyDirection.MAXIMIZE else 1
+def _signs(directions: list[StudyDirection]) -> tuple[int, ...]:
+    return tuple(-1 if direction == StudyDirection.MAXIMIZE else 1 for direction in directions)
 
 
 def _cache_of(study: Study, trials: list[FrozenTrial] | None = None) -> _HistoryCache:
     caches, study_id = _caches.setdefault(storage_of(study), {}), study_id_of(study)
-    cache, sign = caches.get(study_id), _sign(study.directions[0])
-    if cache is None or cache.sign != sign or not (trials is None or cache.describes(trials)):
-        cache = caches[study_id] = _HistoryCache(sign)
+    cache, signs = caches.get(study_id), _signs(study.directions)
+    if cache is None or cache.signs != signs or not (trials is None or cache.describes(trials)):
+        cache = caches[study_id] = _HistoryCache(signs)
     return cache
 
 
@@ -191,9 +214,7 @@ def _read_earlier(storage: BaseStorage, name: object) -> list[TrialCurve]:
         trials = storage.get_all_trials(study_id, deepcopy=False)
     except KeyError:  # It has been deleted.
         return []
-    if len(directions) > 1:
-        return []
-    return _HistoryCache(_sign(directions[0])).history(trials, None, False).records
+    return _HistoryCache(_signs(directions)).history(trials, None, False).records
 
 
 def write_reason(study: Study, trial: FrozenTrial, reason: str) -> None:

@@ -1,4 +1,9 @@
-"""The features on which the model is linear: cosines of the parameters, alone and together."""
+"""The model of all learning curves, which the sampler, the pruner and the scheduler share.
+
+``RungScores`` puts trials that stopped at different epochs on one scale. ``Model`` is a Bayesian
+linear model of those scores, on ``Features`` of the parameters. Scores and points have no units, so
+one set of constants serves every study.
+"""
 
 from __future__ import annotations
 
@@ -8,33 +13,38 @@ from collections.abc import Callable
 from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
+from optuna.trial import TrialState
 
 from .curves import HUGE, RUNGS, Floats, TrialCurve
 from .history import History
-from .search_space import SearchSpace
+from .search_space import CHOICES, SearchSpace
 
 ADDITIVE = 0.4  # The variance from each parameter's effect alone, in all,
 JOINT = 0.43  # from their effect together,
 COMMON = 0.25  # and from what all trials share.
 FREQUENCY = 3.3  # Of the joint effect.
-CHOICES = 64  # Further categories share the features of these, so that the model stays small.
 
 _key = attrgetter("number", "ranges")
 _WAVES = np.arange(1, 5)
 _AMPLITUDES = np.sqrt(2 * _WAVES**-1.5 / (_WAVES**-1.5).sum())
 
 
-def describe(records: list[TrialCurve], history: History) -> tuple[Features, Floats]:
-    """The features of the records' space, and each record's. A trial is described only once."""
+def space_of(records: list[TrialCurve], history: History) -> SearchSpace:
+    """The space of these trials, with their points. A trial is placed only once."""
     examples = {record.ranges: record.trial for record in records}  # The newest of each kind.
     space = SearchSpace(sorted(examples.values(), key=lambda trial: trial.number))
     points = history.memo("points", list(space.axes.items()), dict[object, Floats])
     space.points = _rows(records, points, lambda new: space.place([r.trial.params for r in new]))
-    features = Features(space)
+    return space
+
+
+def describe(records: list[TrialCurve], history: History) -> tuple[Features, Floats]:
+    """The features of the records' space, and each record's. A trial is described only once."""
+    space = space_of(records, history)
+    features, points = Features(space), dict(zip(records, space.points, strict=True))
     described = history.memo("described", features.key, dict[object, Floats])
     return features, _rows(
-        records, described, lambda new: features.of(np.array([points[_key(r)] for r in new]))
+        records, described, lambda new: features.of(np.array([points[r] for r in new]))
     )
 
 
@@ -50,6 +60,8 @@ def _rows(
 
 
 class Features:
+    """Cosines of the parameters, alone and together."""
+
     def __init__(self, space: SearchSpace) -> None:
         self.space = space
         present = np.count_nonzero(~np.isnan(space.points)) / len(space.points)
@@ -84,13 +96,6 @@ class Features:
         )
 
 
-# Puts trials that stopped at different epochs on one scale.
-#
-# A score is like a standard normal variable over all trials: 0 is middling and -2 is excellent.
-# Those that reach a rung are a selected few, so their scores there are spread around what their
-# scores at the rung before predict, not around 0.
-
-
 MEMORY = 0.77  # Scores this far apart in time correlate by 1/e.
 MAGNITUDE = 0.47  # The share of a score that comes from the value's size, not from its rank.
 WORST = 0.36  # However bad a value is, its size counts as this much of the best value's.
@@ -99,12 +104,16 @@ WORST = 0.36  # However bad a value is, its size counts as this much of the best
 class RungScores:
     """The rungs that lie well before ``horizon``, then one for the final results.
 
+    A score is like a standard normal variable over all trials: 0 is middling and -2 is excellent.
+    Those that reach a rung are a selected few, so their scores there are spread around what their
+    scores at the rung before predict, not around 0.
+
     Time runs from 0 at the first report to 1 at the horizon, on a log scale. Each table has a row
-    for each rung and a column for each record. The records must have a report, or have failed.
+    for each rung and a column for each record. The records must have a report.
     """
 
     def __init__(self, records: list[TrialCurve], horizon: int) -> None:
-        first = min((record.first_epoch for record in records if record.reports), default=1)
+        first = min(record.first_epoch for record in records)
         self.lowest = bisect_right(RUNGS, first) - 1
         top = max(bisect_left(RUNGS, horizon / 1.2), self.lowest + 1)
         self.epochs = np.array([first, *RUNGS[self.lowest + 1 : top], horizon], dtype=float)
@@ -124,13 +133,11 @@ class RungScores:
         self.values = values = values.T.clip(-HUGE, HUGE)
 
         reached = ~np.isnan(values)
-        self.counts = reached.sum(axis=1)  # The trials at each rung.
         self.depths = reached.sum(axis=0) - 1  # Each trial's highest rung.
-        self.ranks = np.zeros(values.shape)  # The others that are as good or better.
         self.scores = np.zeros(values.shape)
-        for k in np.flatnonzero(self.counts).tolist():
+        for k in np.flatnonzero(reached.any(axis=1)).tolist():
             rows = reached[k]
-            self.ranks[k, rows], scores = _score(values[k, rows])
+            scores = _score(values[k, rows])
             if k:
                 before = self.scores[k - 1, rows]
                 kept = math.exp((self.times[k - 1] - self.times[k]) / MEMORY)
@@ -144,18 +151,17 @@ class RungScores:
         return bisect_right(RUNGS, epoch) - self.lowest >= len(self.times)
 
 
-def _score(values: Floats) -> tuple[Floats, Floats]:
-    """Ranks, and scores around 0. The logit over 1.7 is close to the normal quantile."""
+def _score(values: Floats) -> Floats:
+    """Scores around 0. The logit over 1.7 is close to the normal quantile."""
     ordered, count = np.sort(values), len(values)
-    up_to = ordered.searchsorted(values, "right")
-    twice = ordered.searchsorted(values) + up_to
+    twice = ordered.searchsorted(values) + ordered.searchsorted(values, "right")
     scores = np.log(twice / (2 * count - twice)) / 1.7
     median = ordered[count // 2]
     if count > 2 and ordered[0] < median < HUGE:
         span = median - ordered[0]
         size = np.minimum(values - median, WORST * span) / span
         scores += MAGNITUDE * (size * (math.log(2 * count - 1) / 1.7) - scores)
-    return np.asarray(up_to - 1, dtype=float), scores
+    return np.asarray(scores)
 
 
 def _has_settled(record: TrialCurve, horizon: int) -> bool:
@@ -164,18 +170,11 @@ def _has_settled(record: TrialCurve, horizon: int) -> bool:
     return record.has_stalled(record.planned or horizon) and not record.is_scheduled
 
 
-# A Bayesian linear model of the rung scores, over parameters and time.
-#
-# The parameters have an effect on the final score, and a second one that shows early and fades.
-# What they do not explain is the trial's own, and carries over in part from rung to rung. The
-# settings are fixed: scores and points have no units, so one set serves every study.
-
-
 OWN = 0.5  # The variance of what the parameters do not explain,
 OWN_MEMORY = 0.3  # and the time over which it is forgotten.
 TURN = 1.3  # The angle between the parameters' first effect and their final one.
 WEIGHT_ERROR = 0.3  # The variance that a forecast from the first rung owes to the weights.
-FAILED = 1.5  # The final score of a trial that failed or never gave a number.
+FAILED = 1.5  # The final score of a trial that never gave a finite value.
 
 # The weights start as an earlier study's, times a factor that the new results estimate.
 CARRY = 0.5  # That factor's mean,
@@ -190,7 +189,7 @@ def horizon_of(records: list[TrialCurve], max_epochs: int | None) -> int:
 
 def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None = None) -> Model:
     """There must be a curve. It is fitted again only when a trial has reached a rung, or ended."""
-    records = _scored(history.records)
+    records = scored(history.records)
     if asking is not None:
         insort(records, asking, key=attrgetter("number"))
     horizon = horizon_of(records, max_epochs)
@@ -200,7 +199,7 @@ def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None
         earlier = history.memo(
             "earlier",
             (history.earlier, features.key),
-            lambda: _earlier_weights(_scored(history.earlier), features),
+            lambda: _earlier_weights(scored(history.earlier), features),
         )
         return Model(records, horizon, features, described, earlier)
 
@@ -208,14 +207,15 @@ def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None
     return history.memo("model", (evidence, horizon, history.earlier), fit)
 
 
-def _scored(records: list[TrialCurve]) -> list[TrialCurve]:
-    return [record for record in records if record.reports or record.failed]
+def scored(records: list[TrialCurve]) -> list[TrialCurve]:
+    """Failures and broken constraints say nothing of the value: ``Feasibility`` learns those."""
+    return [r for r in records if r.reports and r.is_feasible and r.trial.state != TrialState.FAIL]
 
 
 def _earlier_weights(records: list[TrialCurve], features: Features) -> Floats | None:
     """The earlier study's model, from those of its trials that lie within the new space."""
     records = [record for record in records if features.space.holds(record.trial.params)]
-    if not any(record.reports for record in records):
+    if not records:
         return None
     described = features.of(features.space.place([record.trial.params for record in records]))
     weights = Model(records, horizon_of(records, None), features, described, None).weights
@@ -224,7 +224,11 @@ def _earlier_weights(records: list[TrialCurve], features: Features) -> Floats | 
 
 
 class Model:
-    """It holds only what the records' rungs say, since it outlives the records."""
+    """The parameters have an effect on the final score, and another that shows early and fades.
+
+    What they do not explain is the trial's own, and carries over in part from rung to rung. It
+    holds only what the records' rungs say, since it outlives the records.
+    """
 
     def __init__(
         self,
@@ -275,10 +279,9 @@ class Model:
         self.forecasts: Floats = expected[:, 0] + lasting * own  # Of the final scores.
         self.forecasts[failed] = FAILED
 
-        # How many deviations each forecast lies from the best one, as a number up to zero.
         left = (1 - times[depths]).clip(min=0.01)
-        deviations = np.sqrt(OWN * np.maximum(1 - lasting**2, 0) + WEIGHT_ERROR * left)
-        self.chances: Floats = (self.forecasts.min() - self.forecasts) / deviations
+        variances = OWN * np.maximum(1 - lasting**2, 0) + WEIGHT_ERROR * left
+        self.deviations: Floats = np.sqrt(variances)  # Of the forecasts.
 
     def predict(self, points: Floats) -> tuple[Floats, Floats, Floats]:
         """The final effect of these parameters, its deviation, and their early effect."""
@@ -287,75 +290,3 @@ class Model:
         variance = (padded * np.linalg.solve(self._precision, padded.T).T).sum(axis=1)
         final, early = self.weights @ described.T
         return final, np.sqrt(np.maximum(variance, 0)), early
-
-
-# A trial's promise: above zero, its next rung is worth more than a new trial.
-#
-# It is a weighted sum, and docs/pruning.md explains the terms.
-
-
-BASE = -2.0
-FIRST = -1.0
-FORECAST = 1.1
-CHANCE = 0.9
-SHARE = 1.05
-LEAD = 0.4
-PEER = 0.6
-PACE = 0.85
-ROOM = 0.4
-MATURITY = 2.2
-LENGTH = 0.85
-
-# When trials are what is counted, a new one costs more than its epochs. So the policy acts from the
-# start like a study of this size, and gives each trial more of its early epochs.
-COUNTED_AGE = 75
-COUNTED = 3.25
-COUNTED_LATE = 5.0
-
-OLDEST = 500
-HEAD_START = 10  # An earlier study counts as this many trials.
-
-
-def age_of(history: History, trials: int, *, counted: bool) -> int:
-    """The number of trials that the policy acts as if a study of ``trials`` had."""
-    age = max(COUNTED_AGE, trials // 2) if counted else trials + HEAD_START * bool(history.earlier)
-    return min(age, OLDEST)
-
-
-def promises(
-    records: list[TrialCurve], history: History, model: Model, *, trials: int, counted: bool
-) -> Floats:
-    """For unfinished trials that are in the model, in a study of ``trials``."""
-    rungs, rows = model.rungs, np.array([model.rows[record.number] for record in records])
-    k = rungs.depths[rows]
-    time, forecast, rank = rungs.times[k], model.forecasts[rows], rungs.ranks[k, rows]
-    leader = next((model.rows[best.number] for best in history.best if best.reports), None)
-    peer = 0 if leader is None else (rungs.scores[k, leader] - rungs.scores[k, rows]).clip(-2, 2)
-    length = min(max(rungs.epochs[-1] / rungs.epochs[0], 10), 300)  # In first reports.
-    return np.asarray(
-        BASE
-        + FIRST * (k == 0)
-        - FORECAST * forecast
-        + CHANCE * model.chances[rows].clip(min=-5)
-        - SHARE * np.log((rank + 0.5) / (rungs.counts[k] + 1))
-        + LEAD * (rank == 0)
-        + PEER * peer
-        + PACE * time * _pace(records, history, model, rows)
-        + ROOM * np.log((rungs.counts[k] + 1) / (rungs.counts[k + 1] + 1))
-        + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
-        - LENGTH * time * math.log(length / 30)
-        + counted * (COUNTED - COUNTED_LATE * time)
-    )
-
-
-def _pace(
-    records: list[TrialCurve], history: History, model: Model, rows: NDArray[np.int_]
-) -> Floats:
-    """From -1 to 1: above 0 if gaining as over its last two rungs reaches the best value seen."""
-    times, values, k = model.rungs.times, model.rungs.values, model.rungs.depths[rows]
-    back = np.maximum(k - 2, 0)
-    stretch = (1 - times[k]).clip(min=0) / (times[k] - times[back]).clip(min=0.01)
-    gain = (values[back, rows] - values[k, rows]) * stretch
-    best = min((r.best for r in (*history.records, *records) if not r.failed), default=HUGE)
-    gap = (values[k, rows] - best).clip(0, HUGE)
-    return np.asarray(np.divide(gain - gap, gain + gap, out=-np.ones(len(k)), where=gain + gap > 0))

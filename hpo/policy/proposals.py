@@ -1,25 +1,30 @@
-"""Chooses a new trial's parameters: the most hopeful of a few candidates."""
+"""Chooses a new trial's parameters: the most hopeful of some candidates.
+
+``propose_by_curves`` asks the model of the learning curves. ``propose_by_results`` is for a study
+that has none, and asks a Gaussian process.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
     FloatDistribution,
     IntDistribution,
 )
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
-from .curves import Floats, TrialCurve
+from ...storage import attrs
+from .curves import HUGE, Floats, TrialCurve
+from .feasibility import Feasibility, TradeOff
+from .gaussian_process import MAX_POINTS, GaussianProcess
 from .history import History
-from .model import Model, age_of
+from .model import Model, scored
+from .priority import age_of
 from .search_space import Number, SearchSpace
 
 
@@ -49,8 +54,22 @@ CLOSE = 24
 CLOSE_WIDTH = 0.14  # At 50 trials. It shrinks with the square root of their number.
 CLOSE_OPTIMISM = 0.5
 
+COST = 0.3  # Under a limit of time, the weight of the logarithm of a setting's seconds.
+SURPLUS = 16  # This many times the candidates are drawn when some may not be feasible.
+TRADE_OFF_CANDIDATES = 3  # And this many times with several objectives.
+MAX_SLACK = 2.0
+SOFTNESS = 0.7
 
-def propose(
+# Without curves, each of a few rounds draws candidates ever closer around the best so far.
+ROUND_WIDTHS = (0.3, 0.1, 0.03)
+ROUND_SIZE = 128
+PIVOT = 0.75  # Values above this quantile are squeezed.
+
+RECENT = 12  # The look at a widened range lasts for this many trials.
+STEADY = 5  # A range that changed within this many trials before is one that varies by trial.
+
+
+def propose_by_curves(
     history: History,
     model: Model,
     number: int,
@@ -59,23 +78,32 @@ def propose(
     rng: np.random.Generator,
 ) -> dict[str, Any]:
     space, search = model.space, NARROW if counted else WIDE
-    best = space.points[model.forecasts.argsort(kind="stable")[:CENTRES]]
+    feasibility, trade_off = Feasibility(history, space, rng), TradeOff(history, space)
+    leaders = model.forecasts.argsort(kind="stable")[:CENTRES]
+    if trade_off:
+        leaders = trade_off.leaders(scored(history.records), model.forecasts)
+    best = space.points[leaders]
     widened = widenings(history.records) if number % 2 else []
     age = age_of(history, history.trials + 1, counted=counted)
     refine = not widened and _is_refinement(number, history, age, search)
+
+    surplus = SURPLUS if feasibility else 1
+    times = surplus * (TRADE_OFF_CANDIDATES if trade_off else 1)
     if refine:
         width = CLOSE_WIDTH * math.sqrt(50 / (history.trials + 1))
-        candidates = space.near(rng, rng.choice(best, CLOSE), width, redraw=0)
+        candidates = space.near(rng, rng.choice(best, CLOSE * times), width, redraw=0)
     else:
         # Candidates in poor categories are wasted, so a space with categories gets more.
         more = math.sqrt(min(math.prod(space.choices.clip(min=1).tolist()), 9))
-        nearby = space.near(rng, rng.choice(best, round(search.nearby * more)), WIDTH, REDRAW)
-        candidates = np.vstack([space.uniform(rng, round(search.anywhere * more)), nearby])
+        centres = rng.choice(best, round(search.nearby * more) * times)
+        nearby = space.near(rng, centres, WIDTH, REDRAW)
+        candidates = np.vstack([space.uniform(rng, round(search.anywhere * more) * times), nearby])
     if widened:
         _move_to_new_part(candidates, space, widened[number // 2 % len(widened)], rng)
-    if fixed:
-        given = space.place([fixed])
-        candidates = np.where(np.isnan(given), candidates, given)
+    candidates = _with_fixed(candidates, space, fixed)
+    if feasibility:
+        passed = rng.permutation(candidates[feasibility.passes(candidates)])
+        candidates = passed[: len(candidates) // surplus]
     points = space.as_run(candidates)
 
     final, deviation, early = model.predict(points)
@@ -88,9 +116,107 @@ def propose(
             * off_centre
             / math.sqrt(model.features.dimensions)
         )
+    if trade_off:  # The weaker the front is where it would land, the easier it is to improve on.
+        slack = (model.forecasts[leaders] - model.forecasts.min()).clip(max=MAX_SLACK)
+        score -= SOFTNESS * np.log(trade_off.chances(candidates) @ np.exp(slack / SOFTNESS))
+    if not counted:
+        score += COST * _log_seconds(points, space, history)
     if history.discrete:
         score += 1000 * _were_tried(points, space)
     return space.params(candidates[score.argmin()])
+
+
+def propose_by_results(
+    history: History, space: SearchSpace, fixed: dict[str, Any], rng: np.random.Generator
+) -> dict[str, Any]:
+    """The feasible setting with the greatest expected improvement, or at first any feasible one."""
+    feasibility = Feasibility(history, space, rng)
+    candidates = _with_fixed(space.uniform(rng, ROUND_SIZE), space, fixed)
+    ended = [r for r in history.records if r.value is not None or _was_given_up(r)]
+    if sum(record.value is not None for record in ended) < startup_trials(space):
+        return space.params(candidates[feasibility.passes(candidates).argmax()])
+
+    values = _scalarize(ended, rng)
+    order = np.lexsort((values, [not record.is_feasible for record in ended]))
+    newest = np.sort(order[MAX_POINTS // 2 :])[-MAX_POINTS // 2 :]
+    order = np.concatenate([order[: MAX_POINTS // 2], newest])
+    tried = space.place([ended[row].trial.params for row in order])
+    process = GaussianProcess(space, tried, _warp(values[order]))
+    to_beat = process.predict(tried[:1])[0][0]
+    if history.running:
+        process.assume_mean_at(space.place([record.trial.params for record in history.running]))
+
+    def best_first(candidates: Floats) -> Floats:
+        points = space.as_run(candidates)
+        mean, deviation = process.predict(points)
+        # The logarithm of the expected improvement, with a logistic curve for the normal one.
+        gain = (1.7 * (to_beat - mean) / deviation).clip(min=-500)
+        score = np.log(deviation * np.logaddexp(0, gain))
+        if history.discrete:
+            score -= 1000 * _were_tried(points, space)
+        return candidates[np.lexsort((-score, ~feasibility.passes(candidates)))]
+
+    centres = tried[:CENTRES]
+    for width in ROUND_WIDTHS:
+        widths = width * np.exp(rng.uniform(-3, 0, (ROUND_SIZE, 1)))
+        nearby = space.near(rng, rng.choice(centres, ROUND_SIZE), widths, REDRAW * width / WIDTH)
+        candidates = best_first(np.vstack([candidates, _with_fixed(nearby, space, fixed)]))
+        centres = candidates = candidates[:CENTRES]
+    return space.params(candidates[0])
+
+
+def startup_trials(space: SearchSpace) -> int:
+    """Without curves, this many results come from random settings."""
+    return min(max(len(space.axes) + 3, 5), 10)
+
+
+def _was_given_up(record: TrialCurve) -> bool:
+    return record.trial.state == TrialState.PRUNED and record.is_feasible
+
+
+def _scalarize(records: list[TrialCurve], rng: np.random.Generator) -> Floats:
+    """One number for each trial, and ``HUGE`` for one without a result.
+
+    Of several objectives it is the worst under random weights, as in ParEGO.
+    """
+    results = np.array([(math.inf if r.value is None else r.value, *r.others) for r in records])
+    results = np.nan_to_num(results, nan=HUGE).clip(-HUGE, HUGE)
+    if results.shape[1] == 1:
+        return results[:, 0]
+    weighted = np.column_stack([_warp(column) for column in results.T])
+    weighted = (weighted - weighted.min(axis=0)) * rng.dirichlet(np.ones(results.shape[1]))
+    return np.where(results[:, 0] < HUGE, weighted.max(axis=1) + 0.05 * weighted.sum(axis=1), HUGE)
+
+
+def _warp(values: Floats) -> Floats:
+    """To unit size, with the poor values squeezed, so that they don't hide how the good differ."""
+    finite = values[np.abs(values) < HUGE]
+    if not len(finite):
+        return np.sign(values)
+    pivot = np.quantile(finite, PIVOT)
+    scaled = (values.clip(finite.min(), None) - pivot) / (
+        pivot - finite.min() or np.ptp(finite) or 1
+    )
+    scaled[values == HUGE] = max(scaled[values < HUGE].max(), 0.5)
+    return np.asarray(2 * np.where(scaled > 0, np.log1p(scaled.clip(0, 20)), scaled))
+
+
+def _with_fixed(candidates: Floats, space: SearchSpace, fixed: dict[str, Any]) -> Floats:
+    """A queued trial brings some of its values."""
+    given = space.place([fixed]) if fixed else np.nan
+    return np.where(np.isnan(given), candidates, given)
+
+
+def _log_seconds(points: Floats, space: SearchSpace, history: History) -> Floats | float:
+    """What an epoch of these settings would take, by ridge regression, less a constant."""
+    timed = [(r, s) for r in history.records if (s := r.seconds(attrs.EPOCH_SECONDS))]
+    if len(timed) < 3:
+        return 0.0
+    inputs = space.embed(space.place([record.trial.params for record, _ in timed]))
+    inputs -= inputs.mean(axis=0)
+    logs = np.log([seconds for _, seconds in timed])
+    ridge = inputs.T @ inputs + 0.2 * np.eye(inputs.shape[1])
+    return np.asarray(space.embed(points) @ np.linalg.solve(ridge, inputs.T @ logs))
 
 
 def _is_refinement(number: int, history: History, age: int, search: Search) -> bool:
@@ -118,15 +244,10 @@ def _were_tried(points: Floats, space: SearchSpace) -> Floats:
     return np.asarray(distances < 1e-9, dtype=float)
 
 
-# Notices a range that the user has just widened, so that its new part gets a fair look.
-
-
-RECENT = 12  # The look lasts for this many trials.
-STEADY = 5  # A range that changed within this many trials before is one that varies by trial.
-
-
 @dataclass(frozen=True)
 class Widening:
+    """A range that the user has just widened. Its new part gets a fair look."""
+
     name: str
     low: float  # The range before.
     high: float
@@ -159,102 +280,3 @@ def widenings(records: Sequence[TrialCurve]) -> list[Widening]:
 def _ranges(trials: Sequence[FrozenTrial], name: str) -> list[tuple[float, float]]:
     kinds = (trial.distributions.get(name) for trial in trials)
     return [(k.low, k.high) for k in kinds if isinstance(k, FloatDistribution | IntDistribution)]
-
-
-# Keeps a space of integers, steps and categories from repeating a setting.
-#
-# The objective asks for one parameter at a time, and may choose the next by the last. So each value
-# is checked as it is asked for: it must leave some setting that has not been tried.
-
-
-def untried_value(
-    tried: Sequence[FrozenTrial],
-    continuous: Sequence[FrozenTrial],
-    trial: FrozenTrial,
-    name: str,
-    distribution: BaseDistribution,
-    preferred: Any,
-    rng: np.random.Generator,
-) -> Any:
-    """The value nearest to ``preferred`` that, with the trial's others, can make a new setting.
-
-    ``tried`` have discrete parameters only. A value that led one of ``continuous`` to a continuous
-    parameter always can.
-    """
-    groups, endless = (_by_value(_alike(some, trial), name) for some in (tried, continuous))
-    spent = []
-    for value in _nearest_first(distribution, preferred, rng):
-        key = _key(value, distribution)
-        if endless[key] or not _is_exhausted(groups[key], {*trial.params, name}):
-            return value
-        spent.append(value)
-    # If a later parameter's range has grown, the least tried value is where there may be room.
-    return min(spent, key=lambda value: len(groups[_key(value, distribution)]))
-
-
-def _alike(trials: Sequence[FrozenTrial], trial: FrozenTrial) -> Sequence[FrozenTrial]:
-    for name, value in trial.params.items():
-        trials = _by_value(trials, name)[_key(value, trial.distributions[name])]
-    return trials
-
-
-def _is_exhausted(trials: list[FrozenTrial], fixed: set[str]) -> bool:
-    """Whether ``trials``, which agree on the ``fixed`` parameters, cover all the rest."""
-    longer = [trial for trial in trials if len(trial.params) > len(fixed)]
-    if not longer:
-        return bool(trials)
-    # The parameter that the objective asks for next is in all of them, and with one range.
-    newest = longer[-1].distributions
-    names = sorted(newest.keys() - fixed)
-    name = max(names, key=lambda n: sum(t.distributions.get(n) == newest[n] for t in longer))
-    groups = _by_value(longer, name)
-    if len(groups) < _size(newest[name]):
-        return False
-    keys = (_key(_value(newest[name], i), newest[name]) for i in range(_size(newest[name])))
-    return all(_is_exhausted(groups[key], fixed | {name}) for key in keys)
-
-
-def _by_value(trials: Iterable[FrozenTrial], name: str) -> defaultdict[float, list[FrozenTrial]]:
-    groups: defaultdict[float, list[FrozenTrial]] = defaultdict(list)
-    for trial in trials:
-        if name in trial.params:
-            groups[_key(trial.params[name], trial.distributions[name])].append(trial)
-    return groups
-
-
-def _key(value: Any, distribution: BaseDistribution) -> float:
-    """Steps of a float differ in their last digits, and a category need not be hashable."""
-    try:
-        number = distribution.to_internal_repr(value)
-    except (TypeError, ValueError):  # A queued trial can bring anything.
-        return math.inf
-    if isinstance(distribution, FloatDistribution) and distribution.step:
-        return round(number / distribution.step, 6)
-    return number
-
-
-def _size(distribution: Any) -> int:
-    if isinstance(distribution, CategoricalDistribution):
-        return len(distribution.choices)
-    steps: int = round((distribution.high - distribution.low) / (distribution.step or 1))
-    return steps + 1
-
-
-def _value(distribution: Any, index: int) -> Any:
-    if isinstance(distribution, CategoricalDistribution):
-        return distribution.choices[index]
-    return min(distribution.low + index * (distribution.step or 0), distribution.high)
-
-
-def _nearest_first(distribution: Any, preferred: Any, rng: np.random.Generator) -> Iterator[Any]:
-    yield preferred
-    size = _size(distribution)
-    if isinstance(distribution, CategoricalDistribution):
-        yield from (distribution.choices[index] for index in rng.permutation(size))
-        return
-    centre = round((preferred - distribution.low) / (distribution.step or 1))
-    side = int(rng.choice((-1, 1)))
-    for distance in range(1, size):
-        for index in (centre + side * distance, centre - side * distance):
-            if 0 <= index < size:
-                yield _value(distribution, index)

@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from optuna import Study
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial
 
+from ...trials.context import Decision
 from . import rules
 from .curves import TrialCurve
 from .history import History, read_curve, read_history, write_reason
-from .model import age_of, horizon_of, model_of, promises
-from .rules import is_too_close_to_call
+from .model import horizon_of, model_of
+from .priority import age_of, log_front_shares, priorities
 
-# A prune cannot be undone, so it takes a promise below zero by a margin. That is widest early on,
+# A prune cannot be undone, so it takes a priority below zero by a margin. That is widest early on,
 # when the model knows least.
 MARGIN = 1.4  # At 50 trials.
-COUNTED_MARGIN = -0.6  # In its place when trials are counted, which adds much to the promise.
+COUNTED_MARGIN = -0.6  # In its place when trials are counted, which adds much to the priority.
 NARROWING = 0.7
+FRONT = 0.6  # The weight of a trial's share of the Pareto front.
+
+
+@dataclass(frozen=True)
+class Ruling:
+    decision: Decision
+    reason: str | None = None
+    # With PAUSE: paused trials to end first, so that the bound holds at every moment.
+    prune: Mapping[int, str] = field(default_factory=dict)
+
+
+CONTINUE = Ruling(Decision.CONTINUE)
 
 
 class CurvePruner(BasePruner):
-    """Stops trials that have stalled, or that are unlikely to beat the study's best.
+    """Stops trials that are infeasible, have stalled, or are unlikely to beat the study's best.
 
     A trial that has beaten the study's best, or leads at its epoch and is still improving, is
-    never pruned. A pruned trial's user attribute ``yard:reason`` says why it was.
+    never pruned. A pruned trial's user attribute ``yard:reason`` says why it was. With several
+    objectives, see ``trialyard.set_objective``.
 
     Args:
         max_epochs: How long a trial runs when nothing stops it, in the steps that it reports.
@@ -35,6 +51,8 @@ class CurvePruner(BasePruner):
             number of epochs. By default it is true under ``trialyard run --trials N`` without
             ``--total-epochs``, and false elsewhere.
     """
+
+    knows_objectives = True  # It finds out itself what a curve belongs to, and how it improves.
 
     def __init__(self, max_epochs: int | None = None, *, count_trials: bool | None = None) -> None:
         if max_epochs is not None:
@@ -46,7 +64,7 @@ class CurvePruner(BasePruner):
         self._count_trials = count_trials
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
-        reason = reason_to_prune(study, trial, self)
+        reason = prune_or_continue(study, trial, self).reason
         if reason is not None:
             write_reason(study, trial, reason)
         return reason is not None
@@ -61,40 +79,54 @@ def counts_trials(history: History, pruner: BasePruner) -> bool:
     return history.counts_trials if told is None else told
 
 
-def planned_epochs(record: TrialCurve, history: History, max_epochs: int | None) -> int:
-    return record.planned or max_epochs or max(horizon_of(history.records, None), record.epoch)
-
-
-def reason_to_prune(study: Study, trial: FrozenTrial, pruner: BasePruner) -> str | None:
+def judge(
+    study: Study,
+    trial: FrozenTrial,
+    pruner: BasePruner,
+    at_rung: Callable[[TrialCurve, History], Ruling],
+) -> Ruling:
+    """Apply the rules to a trial's latest report, and leave it to ``at_rung`` if none decides."""
     record, max_epochs = read_curve(study, trial), max_epochs_of(pruner)
     if not rules.needs_verdict(record, record.planned or max_epochs):
-        return None
+        return CONTINUE
     history = read_history(study, trial)
-    planned = planned_epochs(record, history, max_epochs)
+    planned = record.planned or max_epochs or max(horizon_of(history.records, None), record.epoch)
     if reason := rules.dead_end(record, history, planned):
-        return reason
-    if not record.is_at_rung or record.diverged:
-        return None
-    if rules.has_beaten(record, history) or rules.leads(record, history):
-        return None
-    counted = counts_trials(history, pruner)
-    if not history.best:
-        if counted or not _trails_running(record, history):
-            return None
-        standing = rules.standing(record, history)
-        return f"{standing} is not in the best third, and a running trial is ahead"
-    if not any(best.reports for best in history.best) or rules.is_spared(record, history, planned):
-        return None
-    if counted and is_too_close_to_call(record, history):
-        return None
-    model = model_of(history, max_epochs, record)
-    if model.rungs.is_past_last_rung(record.epoch):
-        return None
-    trials = history.trials + 1
-    (promise,) = promises([record], history, model, trials=trials, counted=counted)
-    margin = COUNTED_MARGIN if counted else MARGIN
-    margin -= NARROWING * math.log(age_of(history, trials, counted=False) / 50)
-    return rules.unlikely(record, history) if promise + margin < 0 else None
+        return Ruling(Decision.PRUNE, reason)
+    if not record.is_at_rung or record.diverged or rules.is_spared(record, history, planned):
+        return CONTINUE
+    return CONTINUE if rules.has_beaten(record, history) else at_rung(record, history)
+
+
+def prune_or_continue(study: Study, trial: FrozenTrial, pruner: BasePruner) -> Ruling:
+    """The ruling on a trial that cannot be paused."""
+
+    def at_rung(record: TrialCurve, history: History) -> Ruling:
+        if rules.leads(record, history):
+            return CONTINUE
+        counted = counts_trials(history, pruner)
+        if not history.best:
+            if counted or not _trails_running(record, history):
+                return CONTINUE
+            why = "is not in the best third, and a running trial is ahead"
+            return Ruling(Decision.PRUNE, f"{rules.standing(record)} {why}")
+        if not any(best.reports for best in history.best):
+            return CONTINUE
+        if counted and rules.is_too_close_to_call(record, history):
+            return CONTINUE
+        model = model_of(history, max_epochs_of(pruner), record)
+        if model.rungs.is_past_last_rung(record.epoch):
+            return CONTINUE
+        trials = history.trials + 1
+        front = FRONT * log_front_shares([record], history, model)
+        (priority,) = front + priorities([record], history, model, trials=trials, counted=counted)
+        margin = COUNTED_MARGIN if counted else MARGIN
+        margin -= NARROWING * math.log(age_of(history, trials, counted=False) / 50)
+        if priority + margin >= 0:
+            return CONTINUE
+        return Ruling(Decision.PRUNE, rules.unlikely(record, history))
+
+    return judge(study, trial, pruner, at_rung)
 
 
 def _trails_running(record: TrialCurve, history: History) -> bool:
@@ -104,5 +136,5 @@ def _trails_running(record: TrialCurve, history: History) -> bool:
         return False
     peers = rules.peers_of(record, history)
     ahead = sum(value <= record.best for value in peers)
-    is_led = any(other.best < record.best for other in history.running)
+    is_led = any(other.best < record.best for other in history.rivals_of(record, history.running))
     return is_led and ahead > 0 and ahead + 0.5 > (len(peers) + 1) / 3

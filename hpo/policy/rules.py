@@ -13,6 +13,12 @@ SPARED = 5  # Every fifth trial is not judged at first,
 GRACE = 0.0008  # for this share of its epochs for each trial before it,
 LONGEST_GRACE = 0.15  # up to this share. A trial in a range's new part gets all of that.
 
+# What a learning-rate schedule may yet do for a trial that has stalled or fallen behind.
+LATE_DROP = 1.2  # A late drop gains this many times as much as the epochs before it,
+WORTHWHILE = 0.1  # and at least this share of what the stalled trial lacks.
+SECOND_LOOK = 10  # From this trial on, a single late drop is put to the test.
+FEW = 5  # Among this many trials, a rank says little.
+
 
 def needs_verdict(record: TrialCurve, planned: int | None) -> bool:
     """Most reports end here, without a look at the database."""
@@ -31,10 +37,10 @@ def needs_verdict(record: TrialCurve, planned: int | None) -> bool:
 
 
 def has_beaten(record: TrialCurve, history: History) -> bool:
-    if not history.best:
-        return False
+    """Whether it would be the best trial, or join the Pareto front, if it completed now."""
+    if (leader := history.leader_for(record)) is None:
+        return bool(history.best)
     # An objective may return something other than the best point of its curve.
-    leader = history.best[0]
     assert leader.value is not None
     if leader.best == math.inf or leader.value == leader.best:
         return record.best < leader.value
@@ -48,20 +54,21 @@ def leads(record: TrialCurve, history: History) -> bool:
 
 
 def peers_of(record: TrialCurve, history: History) -> list[float]:
-    """The best values so far of the trials that got as far as this one, or completed sooner."""
+    """The best values so far of the rivals that got as far as this one, or completed sooner."""
     epoch = record.epoch
     return [
         other.best_at(epoch)
-        for other in history.records
+        for other in history.rivals_of(record, history.records)
         if (other.epoch >= epoch or other.value is not None)
         and 0 < other.first_epoch <= epoch
         and not other.failed
-        and other is not record
     ]
 
 
 def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
-    """Why more epochs would be of no use to it: it has diverged, or stalled for good."""
+    """Why more epochs would be of no use to it: it is infeasible, diverged or stalled for good."""
+    if not record.is_feasible:
+        return f"infeasible: a constraint is {max(record.constraints):.4g}, above 0"
     if record.best == math.inf:
         # It may yet give one, and a study needs a trial that completes.
         hopeful = not history.best and record.epoch < 4
@@ -70,11 +77,11 @@ def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
     if not (is_stuck and history.best) or has_beaten(record, history) or leads(record, history):
         return None
     if record.diverged:
-        return f"diverged at {_latest_epoch(record)}, behind {the_best(history)}"
+        return f"diverged at {_latest_epoch(record)}, behind {the_best(record, history)}"
     if _is_warming_up(record, history) or may_recover(record, history, planned):
         return None
     no_gain = f"with no gain in {max(record.stalled, record.flat)} reports"
-    return f"{standing(record, history)}, {no_gain}, is behind {the_best(history)}"
+    return f"{standing(record)}, {no_gain}, is behind {the_best(record, history)}"
 
 
 def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
@@ -91,28 +98,30 @@ def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
 
 def _is_warming_up(record: TrialCurve, history: History) -> bool:
     """A score such as mAP can stand at zero for epochs. The best trial's did too, if so."""
-    if not (history.best and 0 < record.flat == record.reports - 1):
+    if not (0 < record.flat == record.reports - 1 and (leader := history.leader_for(record))):
         return False
-    return record.best == history.best[0].best_at(record.epoch) > history.best[0].best
+    return record.best == leader.best_at(record.epoch) > leader.best
 
 
-def standing(record: TrialCurve, history: History) -> str:
-    return f"best {history.sign * record.best:.4g} by {_latest_epoch(record)}"
+def standing(record: TrialCurve) -> str:
+    return f"best {record.sign * record.best:.4g} by {_latest_epoch(record)}"
 
 
 def ranking(record: TrialCurve, history: History) -> str:
     peers = peers_of(record, history)
     ahead = sum(value <= record.best for value in peers)
-    return f"{standing(record, history)} ranks {ahead + 1} of {len(peers) + 1}"
+    return f"{standing(record)} ranks {ahead + 1} of {len(peers) + 1}"
 
 
 def unlikely(record: TrialCurve, history: History) -> str:
-    return f"{ranking(record, history)}, unlikely to beat {the_best(history)}"
+    return f"{ranking(record, history)}, unlikely to beat {the_best(record, history)}"
 
 
-def the_best(history: History) -> str:
-    leader = history.best[0].trial
-    return f"the study's best ({leader.values[0]:.4g}, trial {leader.number})"
+def the_best(record: TrialCurve, history: History) -> str:
+    leader = (history.leader_for(record) or history.best[0]).trial
+    values = ", ".join(f"{value:.4g}" for value in leader.values)
+    what = "the Pareto front" if record.others else "the study's best"
+    return f"{what} ({values}, trial {leader.number})"
 
 
 def _latest_epoch(record: TrialCurve) -> str:
@@ -121,26 +130,19 @@ def _latest_epoch(record: TrialCurve) -> str:
     return f"epoch {epoch}" + (f" (step {record.step})" if epoch != record.step else "")
 
 
-# What a learning-rate schedule may yet do for a trial that has stalled or fallen behind.
-
-
-LATE_DROP = 1.2  # A late drop gains this many times as much as the epochs before it,
-WORTHWHILE = 0.1  # and at least this share of what the stalled trial lacks.
-SECOND_LOOK = 10  # From this trial on, a single late drop is put to the test.
-FEW = 5  # Among this many trials, a rank says little.
-
-
 def is_too_close_to_call(record: TrialCurve, history: History) -> bool:
     """Among a few trials under a schedule, a lag counts for little beside the gain yet to come."""
-    if not (record.is_scheduled and history.best and history.trials <= FEW):
+    leader = history.leader_for(record)
+    if not (record.is_scheduled and leader and history.trials <= FEW):
         return False
-    then = history.best[0].best_at(record.epoch)
-    return record.best - then < (then - history.best[0].best) / 2
+    then = leader.best_at(record.epoch)
+    return record.best - then < (then - leader.best) / 2
 
 
 def may_recover(record: TrialCurve, history: History, planned: int) -> bool:
-    """``record`` has stalled behind the best of ``history``."""
-    leader = history.best[0]
+    """Whether a drop of the learning rate may end its stall behind the leader."""
+    leader = history.leader_for(record)
+    assert leader is not None
     window = math.ceil(STALL * planned)
     gap = record.best - leader.best if leader.reports else 0.0
     if record.is_scheduled:

@@ -10,14 +10,16 @@ import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, TPESampler
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from ...storage.optuna_private import FIXED_PARAMS, contains
 from .curves import is_discrete
+from .discrete import untried_value
 from .history import History, read_history
-from .model import Model, model_of
-from .proposals import propose, untried_value
+from .model import Model, model_of, scored, space_of
+from .proposals import propose_by_curves, propose_by_results, startup_trials
 from .pruner import counts_trials, max_epochs_of
+from .search_space import SearchSpace
 
 STARTUP = 2  # Curves needed before the model is asked, those of an earlier study included.
 
@@ -26,8 +28,10 @@ class CurveSampler(BaseSampler):
     """Proposes parameters with a model of every trial's learning curve, pruned or not.
 
     A proposal depends only on the seed, the trial's number and the study's other trials, so every
-    worker can be given the same seed, and a restart changes nothing. With no curves, several
-    objectives or constraints, the proposals are those of Optuna's TPE.
+    worker can be given the same seed, and a restart changes nothing. Where trials report no curve,
+    a Gaussian process of their results takes the model's place. Both keep away from settings that
+    fail or break a constraint, and with several objectives they spread along the Pareto front.
+    Optuna's TPE draws a parameter that is new, or whose range does not hold the proposal.
 
     ::
 
@@ -50,7 +54,7 @@ class CurveSampler(BaseSampler):
     ) -> dict[str, BaseDistribution]:
         history = read_history(study, trial)
         # Optuna takes a joint proposal as it is, so one that may be a repeat is handed out singly.
-        return {} if history.discrete else _space(study, trial, history)
+        return {} if history.discrete else _distributions(study, history)
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -72,7 +76,7 @@ class CurveSampler(BaseSampler):
             proposal = history.memo(
                 "proposal",
                 (self._seed, trial.number, trial.datetime_start),
-                lambda: self._propose(study, trial, history, _space(study, trial, history)),
+                lambda: self._propose(study, trial, history, _distributions(study, history)),
             )
         if param_name in proposal and _fits(proposal[param_name], param_distribution):
             value = proposal[param_name]
@@ -90,12 +94,15 @@ class CurveSampler(BaseSampler):
     def _propose(
         self, study: Study, trial: FrozenTrial, history: History, space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        seed = self._seed_for(trial, None)
-        if (model := _fit(study, history)) is None:
-            return TPESampler(seed=seed % 2**32).sample_relative(study, trial, space)
+        rng = np.random.default_rng(self._seed_for(trial, None))
         fixed = trial.system_attrs.get(FIXED_PARAMS, {})
-        counted = counts_trials(history, study.pruner)
-        params = propose(history, model, trial.number, fixed, counted, np.random.default_rng(seed))
+        if model := _fit(study, history):
+            counted = counts_trials(history, study.pruner)
+            params = propose_by_curves(history, model, trial.number, fixed, counted, rng)
+        elif known := _space_of_results(history):
+            params = propose_by_results(history, known, fixed, rng)
+        else:
+            return {}
         return {name: value for name, value in params.items() if name in space}
 
     def _seed_for(self, trial: FrozenTrial, name: str | None) -> int:
@@ -104,22 +111,31 @@ class CurveSampler(BaseSampler):
         return int.from_bytes(hashlib.sha256(key).digest()[:16])
 
 
-def _space(study: Study, trial: FrozenTrial, history: History) -> dict[str, BaseDistribution]:
-    if (model := _fit(study, history)) is None:
-        return TPESampler().infer_relative_search_space(study, trial)
-    return {name: axis.distribution for name, axis in model.space.axes.items()}
+def _distributions(study: Study, history: History) -> dict[str, BaseDistribution]:
+    space = model.space if (model := _fit(study, history)) else _space_of_results(history)
+    return {name: axis.distribution for name, axis in space.axes.items()} if space else {}
 
 
 def _fit(study: Study, history: History) -> Model | None:
-    """None where TPE is to decide."""
-    if len(study.directions) > 1 or history.constrained:
-        return None
-    reports = [record.reports for record in history.records if record.reports]
-    if not reports or len(reports) + sum(r.reports > 0 for r in history.earlier) < STARTUP:
+    """None without enough curves."""
+    reports = [record.reports for record in scored(history.records)]
+    if not reports or len(reports) + len(scored(history.earlier)) < STARTUP:
         return None
     if max(reports) == 1 and history.best:
         return None  # One report and a result make no curve.
     return model_of(history, max_epochs_of(study.pruner))
+
+
+def _space_of_results(history: History) -> SearchSpace | None:
+    """None while there is nothing to learn from, so that each parameter is drawn at random."""
+    ended = [r for r in history.records if r.trial.state.is_finished() and r.trial.params]
+    # Any other trial may have ended before it had asked for all its parameters.
+    whole = [record for record in ended if record.trial.state == TrialState.COMPLETE]
+    if not ended:
+        return None
+    space = space_of(whole or ended, history)
+    has_setback = any(record.failed or not record.is_feasible for record in ended)
+    return space if space.axes and (has_setback or len(whole) >= startup_trials(space)) else None
 
 
 def _fits(value: Any, distribution: BaseDistribution) -> bool:

@@ -21,6 +21,8 @@ from optuna.trial import FrozenTrial
 
 from .curves import Floats
 
+CHOICES = 64  # To a model, further categories look like these, so that it stays small.
+
 _NUMBERS = (float, int, np.number)
 
 
@@ -100,12 +102,27 @@ class SearchSpace:
         for column, axis in enumerate(self.axes.values()):
             if isinstance(axis, Category):
                 self.choices[column] = len(axis.distribution.choices)
+        widths = np.where(self.choices, self.choices.clip(max=CHOICES), 2)
+        self.embedded_axes = np.repeat(np.arange(len(widths)), widths)
+        """The axis that each column of ``embed`` belongs to."""
+        self._embedded_index = np.arange(widths.sum()) - np.repeat(widths.cumsum() - widths, widths)
 
     def place(self, params: Sequence[Mapping[str, Any]]) -> Floats:
         points = np.empty((len(params), len(self.axes)))
         for column, (name, axis) in enumerate(self.axes.items()):
             points[:, column] = axis.place([one.get(name, _ABSENT) for one in params])
         return points
+
+    def embed(self, points: Floats) -> Floats:
+        """Coordinates in which distances mean something.
+
+        A category has a column for each choice. A number has two, and the second marks it absent.
+        """
+        values, index = points[:, self.embedded_axes], self._embedded_index
+        numbers = np.where(np.isnan(values), 0.5, values * (index == 0))
+        return np.where(
+            self.choices[self.embedded_axes], 0.7 * (values % CHOICES == index), numbers
+        )
 
     def holds(self, params: Mapping[str, Any]) -> bool:
         """Whether they share a parameter with the space, and none of those lies outside it."""
@@ -120,7 +137,7 @@ class SearchSpace:
         return np.where(self.choices, np.floor(units * self.choices), units)
 
     def near(
-        self, rng: np.random.Generator, centres: Floats, width: float, redraw: float
+        self, rng: np.random.Generator, centres: Floats, width: Floats | float, redraw: float
     ) -> Floats:
         """Neighbours of ``centres``, with a share of their categories drawn anew."""
         moved = centres + width * rng.standard_normal(centres.shape)

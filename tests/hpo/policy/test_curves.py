@@ -20,10 +20,10 @@ def facts(curve):
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 30), st.sampled_from([1.0, 2.0, 3.0, math.nan]))))
 def test_reading_bit_by_bit_and_in_any_order_equals_reading_at_once(reports):
-    trial, reader, read = create_trial(state=TrialState.RUNNING), CurveReader(1), []
+    trial, reader, read = create_trial(state=TrialState.RUNNING), CurveReader((1,)), []
     for step, value in reports:
         trial.intermediate_values.setdefault(step, value)
-        read.append((reader.read(trial), facts(CurveReader(1).read(trial))))
+        read.append((reader.read(trial), facts(CurveReader((1,)).read(trial))))
     assert all(facts(curve) == expected for curve, expected in read)
 
 

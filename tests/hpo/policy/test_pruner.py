@@ -246,3 +246,18 @@ def test_a_curve_that_has_gone_exactly_flat_has_stalled():
 def test_a_first_report_of_nan_still_leaves_a_completed_trial():
     study = tune(lambda x: [math.nan, *falling(1 + x, x)], lambda curve: curve[-1], trials=5)
     assert study.get_trials(states=[TrialState.COMPLETE])
+
+
+@pytest.mark.parametrize("pruner", [CurvePruner(), optuna.pruners.MedianPruner(1)])
+def test_a_curve_is_read_in_the_sense_of_its_run_even_against_the_studys(pruner, tmp_path):
+    def objective(trial):
+        final, folder = [0.5, 0.9, 0.2][trial.number], tmp_path / str(trial.number)
+        with trialyard.observe(trial, epochs=8, direction="minimize", dir=folder) as run:
+            for epoch in run.epochs():
+                run.report(final + 1 / epoch)
+        return 1 - final  # The accuracy.
+
+    study = optuna.create_study(direction="maximize", pruner=pruner)
+    study.optimize(objective, n_trials=3)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED", "COMPLETE"]
+    assert study.trials[0].intermediate_values[1] == 1.5

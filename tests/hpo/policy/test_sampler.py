@@ -9,7 +9,7 @@ import pytest
 from optuna.trial import TrialState
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.storage import Storage
+from trialyard.storage import Storage, attrs
 
 
 def train(trial, final, sign=1):
@@ -176,35 +176,89 @@ def test_queued_trials_keep_their_values_even_outside_the_range():
     assert all(trial.params["lr"] <= 1 for trial in study.trials[9:])
 
 
-def plain(trial):
-    return trial.suggest_float("x", 0, 1)
+def test_without_curves_it_homes_in_far_closer_than_tpe():
+    def objective(trial):
+        kind = trial.suggest_categorical("kind", ["a", "b"])
+        rate = math.log10(trial.suggest_float(f"rate_{kind}", 1e-4, 1, log=True))
+        loss = (trial.suggest_float("x", 0, 1) - 0.85) ** 2 + (rate + 3) ** 2 / 9 + (kind == "a")
+        return -math.inf if rate > -0.3 else -loss
+
+    ours = new_study(direction="maximize")
+    tpe = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    for study in (ours, tpe):
+        study.optimize(objective, n_trials=35)
+    assert -ours.best_value < -tpe.best_value / 4
 
 
-HAS_OPTUNA_5 = hasattr(optuna.Trial, "set_constraint")
+def test_without_curves_a_restart_gives_the_same_study():
+    def objective(trial):
+        if trial.suggest_float("x", 0, 1) > 0.8:
+            raise ValueError
+        return trial.suggest_float("y", 0, 1) - trial.params["x"]
+
+    whole, pieces = new_study(), new_study()
+    whole.optimize(objective, n_trials=14, catch=[ValueError])
+    pieces.add_trials(whole.trials[:10])
+    pieces.optimize(objective, n_trials=4, catch=[ValueError])
+    assert story(pieces) == story(whole)
 
 
-def constrained(trial):
-    if not HAS_OPTUNA_5:
-        pytest.skip("a trial sets its own constraints from Optuna 5 on")
-    trial.set_constraint("small", plain(trial) - 0.5)
-    return train(trial, plain(trial))
+@pytest.mark.parametrize("curves", [True, False])
+def test_a_pair_of_choices_that_always_fails_is_soon_left_alone(curves):
+    def objective(trial):
+        norm = trial.suggest_categorical("norm", ["batch", "layer"])
+        if (norm, trial.suggest_categorical("batch_size", [1, 32])) == ("batch", 1):
+            raise ValueError("batch norm needs two samples")
+        rate = trial.suggest_float(f"{norm}_rate", 0, 1)
+        return train(trial, rate) if curves else rate
+
+    study = new_study()
+    study.optimize(objective, n_trials=40, catch=[ValueError])
+    assert len(study.get_trials(states=[TrialState.FAIL])) <= 6  # Chance gives 10.
 
 
-@pytest.mark.parametrize(
-    ("objective", "directions"),
-    [(plain, 1), (constrained, 1), (lambda trial: (plain(trial), 1 - plain(trial)), 2)],
-    ids=["no curves", "constraints", "two objectives"],
-)
-def test_it_is_tpe_where_curves_cannot_guide_it(objective, directions):
-    study = new_study(directions=["minimize"] * directions)
-    study.optimize(objective, n_trials=15)
-    twin = optuna.create_study(directions=study.directions)
-    twin.add_trials(study.trials)
-    trial = study.ask()
-    is_joint = directions == 1 and HAS_OPTUNA_5  # Before that, TPE draws each parameter apart.
-    seed = study.sampler._seed_for(trial, None if is_joint else "x")
-    twin.sampler = optuna.samplers.TPESampler(seed=seed % 2**32)
-    assert plain(trial) == plain(twin.ask())
+def test_it_gets_away_from_running_out_of_memory_before_any_trial_has_run():
+    def objective(trial):
+        if trial.suggest_float("size", 0, 1) > 0.1:
+            trial.set_user_attr(attrs.OUTCOME, "oom")
+            raise MemoryError
+        return train(trial, trial.suggest_float("x", 0, 1))
+
+    study = new_study()
+    study.optimize(objective, n_trials=30, catch=[MemoryError])
+    assert len(study.get_trials(states=[TrialState.FAIL])) <= 12  # Chance gives 27.
+
+
+@pytest.mark.parametrize("every", [6, 100])
+@pytest.mark.parametrize("curves", [True, False])
+def test_a_passing_fault_does_not_turn_it_from_the_best_settings(curves, every):
+    def objective(trial):
+        is_good = trial.suggest_categorical("optimizer", ["good", "poor"]) == "good"
+        loss = (trial.suggest_float("x", 0, 1) - 0.3) ** 2 + (not is_good)
+        if trial.number % every == 0:
+            raise ConnectionError
+        return train(trial, loss) if curves else loss
+
+    study = new_study()
+    study.enqueue_trial({"optimizer": "good", "x": 0.3})
+    study.optimize(objective, n_trials=36, catch=[ConnectionError])
+    assert sum(trial.params["optimizer"] == "good" for trial in study.trials[12:]) >= 14
+    assert study.best_params["x"] == pytest.approx(0.3, abs=0.05)
+
+
+def test_under_a_limit_of_time_it_prefers_settings_that_are_quicker_and_as_good():
+    def mean_size(timed):
+        def objective(trial):
+            size = trial.suggest_float("size", 0, 1)
+            if timed:
+                trial.set_user_attr(attrs.EPOCH_SECONDS, 100**size)
+            return train(trial, trial.suggest_float("x", 0, 1))
+
+        study = new_study()
+        study.optimize(objective, n_trials=40)
+        return np.mean([trial.params["size"] for trial in study.trials[10:]])
+
+    assert mean_size(True) < mean_size(False) - 0.1
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
+from trialyard import set_objective
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.hpo.pausing import BudgetLeft, PauseScheduler, Plan
 from trialyard.hpo.policy import history
@@ -24,7 +25,7 @@ class Runner:
     def __init__(self, *, trials=None, epochs=None, workers=1, sign=1, storage=None, **options):
         self.study = optuna.create_study(
             storage=storage,
-            direction="minimize" if sign == 1 else "maximize",
+            directions=["minimize" if sign == 1 else "maximize"] * (1 + ("size_of" in options)),
             sampler=options.get("sampler") or CurveSampler(0),
             pruner=CurvePruner(),
         )
@@ -43,7 +44,7 @@ class Runner:
             trials=self.trials and self.trials - self.started,
             epochs=self.epochs and self.epochs - self.spent,
             workers=self.workers,
-            **self.options.get("costs", {}),
+            seconds=self.options.get("seconds"),
         )
 
     def move(self, trial, state, outcome):
@@ -68,6 +69,8 @@ class Runner:
         elif all(left is None or left > 0 for left in (budget.trials, budget.epochs)):
             trial = optuna.Trial(self.study, self.storage.create_new_trial(self.study._study_id))
             trial.set_user_attr(attrs.EPOCHS, EPOCHS)
+            for key, seconds in self.options.get("costs", {}).items():
+                trial.set_user_attr(key, seconds)
             if trial.number in self.options.get("protected", ()):
                 trial.set_user_attr(attrs.NO_PRUNE, True)
             self.running.append((trial, 0))
@@ -77,11 +80,14 @@ class Runner:
         trial, epoch = self.running.pop(0)
         curve_of = self.options.get("curve_of", crossing)
         curve = curve_of(trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1))
+        sizes = [self.options["size_of"](**trial.params)] if "size_of" in self.options else []
+        for size in sizes:
+            set_objective(trial, 1, size)
         trial.report(self.sign * curve[epoch], epoch + 1)
         self.spent += 1
         self.log.append((trial.number, epoch + 1))
         if epoch + 1 == EPOCHS:
-            self.study.tell(trial, self.sign * min(curve))
+            self.study.tell(trial, [self.sign * min(curve), *sizes])
             return
         frozen = self.storage.get_trial(trial._trial_id)
         ruling = self.scheduler.on_result(self.study, frozen, self.budget())
@@ -192,8 +198,8 @@ def test_nothing_is_resumed_once_the_budget_is_spent(spent):
 
 def test_a_slow_set_up_means_fewer_starts_and_resumes():
     def set_ups(seconds):
-        costs = {"seconds": 1e6, "epoch_seconds": 1.0, "start_seconds": seconds}
-        runner = Runner(costs=costs).run(lambda runner: runner.spent >= 12 * EPOCHS)
+        costs = {attrs.EPOCH_SECONDS: 1.0, attrs.START_SECONDS: seconds}
+        runner = Runner(costs=costs, seconds=1e6).run(lambda runner: runner.spent >= 12 * EPOCHS)
         return runner.started + runner.resumes
 
     assert set_ups(20.0) < 0.7 * set_ups(0.0)
@@ -221,3 +227,19 @@ def test_it_copes_with_divergence_and_any_sampler():
     sampler = optuna.samplers.RandomSampler(seed=1)
     runner = Runner(trials=25, curve_of=unstable, sampler=sampler).run()
     assert runner.study.best_params["x"] < 0.6 and not runner.paused
+
+
+def test_with_two_objectives_it_pauses_and_still_completes_the_front():
+    sampler = optuna.samplers.RandomSampler(seed=0)
+    options = {"curve_of": lambda x, y: [y - x / 3 + 1 / e for e in range(1, EPOCHS + 1)]}
+    runner = Runner(trials=40, sampler=sampler, size_of=lambda x, y: x, **options).run()
+    results = {
+        t.number: (t.params["y"] - t.params["x"] / 3, t.params["x"]) for t in runner.study.trials
+    }
+    front = {
+        number
+        for number, own in results.items()
+        if not any(value < own[0] and size < own[1] for value, size in results.values())
+    }
+    assert {trial.number for trial in runner.study.best_trials} == front
+    assert runner.resumes and runner.spent < 40 * EPOCHS / 1.7
