@@ -21,6 +21,7 @@ from .search_space import SearchSpace
 DOUBT = 0.3  # The least noise in those numbers, as a variance.
 OUT_OF_MEMORY = 2.5  # Such a failure counts this much, since it is seldom a passing one.
 BOUNDS = 24
+OPEN_BOUNDS = 4
 
 
 class Feasibility:
@@ -95,7 +96,7 @@ class TradeOff:
             both = np.concatenate([values, bounds])
             if both.min() > 0:  # Sizes and times are products of the parameters.
                 both = np.log(both)
-            both = (both - both.mean()) / (both.std() or 1)
+            both = (both - both[: len(values)].mean()) / (both[: len(values)].std() or 1)
             process = GaussianProcess(space, _place(records, space), both[: len(values)])
             self._models.append((process, both[len(values) :]))
 
@@ -121,13 +122,14 @@ class TradeOff:
 def bounds_on(others: Floats) -> Floats:
     """Evenly over the trials' range and evenly over the trials, since either scale may count.
 
-    Some lie at the far end, for the best value whatever the other objectives are.
+    Some lie beyond all trials, for the best value whatever the other objectives are.
     """
     grid = np.random.default_rng(0).permuted(np.indices((BOUNDS, others.shape[1]))[0], axis=0)
-    shares = ((grid + 1) / BOUNDS * 1.1).clip(max=1)
-    ranks = (shares * (len(others) - 1)).round().astype(int)
+    shares = (grid + 1) / (BOUNDS - OPEN_BOUNDS)
+    ranks = (shares.clip(max=1) * (len(others) - 1)).round().astype(int)
     by_trial = np.take_along_axis(np.sort(others, axis=0), ranks, axis=0)
-    return np.vstack([others.max(axis=0) - (1 - shares) * np.ptp(others, axis=0), by_trial])
+    by_range = others.max(axis=0) - (1 - shares) * np.ptp(others, axis=0)
+    return np.vstack([np.where(shares > 1, HUGE, bounds) for bounds in (by_range, by_trial)])
 
 
 def _chance_below(limit: Floats | float, mean: Floats, deviation: Floats) -> Floats:

@@ -108,7 +108,7 @@ def propose_by_curves(
 
     final, deviation, early = model.predict(points)
     score = final + EARLY * early - (CLOSE_OPTIMISM if refine else search.optimism) * deviation
-    if not refine:
+    if not (refine or trade_off):  # A Pareto front runs from edge to edge.
         off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
         score += (
             EDGE
