@@ -137,7 +137,7 @@ def propose_by_results(
         return space.params(candidates[feasibility.passes(candidates).argmax()])
 
     values = _scalarize(ended, rng)
-    order = np.lexsort((values, [not record.is_feasible for record in ended]))
+    order = np.lexsort((values, np.array([not record.is_feasible for record in ended])))
     newest = np.sort(order[MAX_POINTS // 2 :])[-MAX_POINTS // 2 :]
     order = np.concatenate([order[: MAX_POINTS // 2], newest])
     tried = space.place([ended[row].trial.params for row in order])
@@ -182,7 +182,7 @@ def _scalarize(records: list[TrialCurve], rng: np.random.Generator) -> Floats:
     results = np.array([(math.inf if r.value is None else r.value, *r.others) for r in records])
     results = np.nan_to_num(results, nan=HUGE).clip(-HUGE, HUGE)
     if results.shape[1] == 1:
-        return results[:, 0]
+        return np.asarray(results[:, 0])
     weighted = np.column_stack([_warp(column) for column in results.T])
     weighted = (weighted - weighted.min(axis=0)) * rng.dirichlet(np.ones(results.shape[1]))
     return np.where(results[:, 0] < HUGE, weighted.max(axis=1) + 0.05 * weighted.sum(axis=1), HUGE)

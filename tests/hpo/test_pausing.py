@@ -242,4 +242,4 @@ def test_with_two_objectives_it_pauses_and_still_completes_the_front():
         if not any(value < own[0] and size < own[1] for value, size in results.values())
     }
     assert {trial.number for trial in runner.study.best_trials} == front
-    assert runner.resumes and runner.spent < 40 * EPOCHS / 1.7
+    assert runner.most_paused and runner.spent < 40 * EPOCHS / 1.7
