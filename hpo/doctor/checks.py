@@ -31,12 +31,20 @@ from ...storage.sql.schema import CLOSING_SECONDS, inspecting
 from ...storage.sql.sqlite_files import file_system
 from ...storage.sql.url import shown, sqlite_file
 from ..errors import UsageError
-from ..gpus import device_name, worker_environment
+from ..gpus import choose_gpus, device_name, gpu_problem, worker_environment
 from ..runner.process import describe_exit
 from ..slurm import commands
 from ..study.config import DEFAULT_GRACE_SECONDS
 from ..study.join import check_writable, nearest_existing
 from ..study.locator import StudyLocator
+
+SLOW_SECONDS = 0.05
+LITTLE_BYTES, TOO_LITTLE_BYTES = 250 * 10**6, 5 * 10**6
+LITTLE_FREE_SHARE = 0.1  # Of a GPU's memory.
+GPU_WAIT_SECONDS, SLURM_WAIT_SECONDS = 60.0, 5.0
+_ANOTHER = "Choose another folder with --dir."
+_AVOID = "Check its driver, or leave it out with --gpus."
+_NAMED = ("trialyard", "torch", "optuna", "lightning", "transformers")
 
 
 class Level(StrEnum):
@@ -55,12 +63,7 @@ class Finding:
     """For a warning or a failure, it ends with the remedy."""
 
 
-# All of ``doctor``'s checks, and those of them that ``run`` and ``submit`` make as they start.
-
-
 def all_checks(locator: StudyLocator) -> Iterator[Finding]:
-    from ..gpus import choose_gpus
-
     gpus = choose_gpus(None)
     yield from check_versions()
     yield from check_gpus(gpus)
@@ -80,12 +83,6 @@ def starting_warnings(database: Database, root: Path, workers: int, others: int 
 def as_warnings(findings: Iterable[Finding]) -> list[str]:
     messages = (each.message for each in findings if each.status is not Level.OK)
     return [f"Warning: {message[:1].lower()}{message[1:]}" for message in messages]
-
-
-# The database: reaching it, privileges, free connections, and the time of a round trip.
-
-
-SLOW_SECONDS = 0.05
 
 
 def check_database(locator: StudyLocator, workers: int) -> Iterator[Finding]:
@@ -163,14 +160,6 @@ def _check_file_system(file: Path) -> Iterator[Finding]:
         )
 
 
-# ``--dir``: its file system, its free space, and what it refuses.
-
-
-LITTLE_BYTES = 250 * 10**6
-TOO_LITTLE_BYTES = 5 * 10**6
-_ANOTHER = "Choose another folder with --dir."
-
-
 def check_folder(root: Path) -> Iterator[Finding]:
     """It tries things in a temporary folder, which it removes. ``--dir`` itself is not made."""
     try:
@@ -228,23 +217,16 @@ def _size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-# Whether torch can use each GPU. Each is tried in a process of its own, as a worker would be.
-
-
-GPU_WAIT_SECONDS = 60.0
-_AVOID = "Check its driver, or leave it out with --gpus."
-
-
 def check_gpus(gpus: list[str]) -> list[Finding]:
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(partial(_check, gpus), range(len(gpus) or 1)))
+        return list(pool.map(partial(_check_gpu, gpus), range(len(gpus) or 1)))
 
 
-def _check(gpus: list[str], slot: int) -> Finding:
+def _check_gpu(gpus: list[str], slot: int) -> Finding:
     name = device_name(slot, gpus)
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", f"{__package__}.gpu_probe", name],
+            [sys.executable, "-P", "-m", __name__, name],
             env=os.environ | worker_environment(slot, len(gpus) or 1, gpus),
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -257,19 +239,34 @@ def _check(gpus: list[str], slot: int) -> Finding:
             "gpu", Level.FAILURE, f"{name}: torch hung for {GPU_WAIT_SECONDS:g} s. {_AVOID}"
         )
     if done.returncode:
-        said = (done.stderr.strip().splitlines() or [f"it died {describe_exit(done.returncode)}"])[
-            -1
-        ]
+        *_, said = f"it died {describe_exit(done.returncode)}", *done.stderr.strip().splitlines()
         remedy = "Install torch again." if name == "cpu" else _AVOID
         return Finding("gpu", Level.FAILURE, f"{name}: torch failed: {said:.300}. {remedy}")
     status, message = json.loads(done.stdout.splitlines()[-1])
     return Finding("gpu", Level(status), message)
 
 
-# Slurm: its commands, its controller, and whether jobs could share the database.
+def _probe(name: str) -> tuple[Level, str]:
+    """Tries the one device that this process is given."""
+    import torch
 
+    if name == "cpu":
+        where = "Apple's GPU" if torch.backends.mps.is_available() else "the CPU"
+        return Level.OK, f"No NVIDIA or AMD GPU is visible, so trials train on {where}."
 
-SLURM_WAIT_SECONDS = 5.0
+    if problem := gpu_problem(torch, starts_cuda=True):
+        return Level.FAILURE, f"{name}: {problem}"
+    try:
+        matrix = torch.ones(8, 8, device="cuda")
+        (matrix @ matrix).sum().item()
+    except RuntimeError as error:
+        sys.exit(str(error).splitlines()[0])
+    free, total = torch.cuda.mem_get_info()
+    memory = f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    facts = f"{name}: {torch.cuda.get_device_name()}, {memory}."
+    if free < LITTLE_FREE_SHARE * total:
+        return Level.WARNING, f"{facts} End what is using it, or leave it out with --gpus."
+    return Level.OK, facts
 
 
 def check_slurm(locator: StudyLocator) -> Iterator[Finding]:
@@ -316,12 +313,6 @@ def check_reach_of_jobs(url: URL) -> Iterator[Finding]:
         yield Finding("slurm", Level.WARNING, f"{why} {remedy}")
 
 
-# Whether the installed packages are those that trialyard asks for.
-
-
-_NAMED = ("trialyard", "torch", "optuna", "lightning", "transformers")
-
-
 def check_versions() -> Iterator[Finding]:
     found = (f"{name} {version}" for name in _NAMED if (version := _version(name)))
     yield Finding("versions", Level.OK, f"Python {platform.python_version()}, {', '.join(found)}.")
@@ -353,3 +344,7 @@ def _version(name: str) -> str | None:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(name)
     return None
+
+
+if __name__ == "__main__":
+    print(json.dumps(_probe(sys.argv[1])))

@@ -97,11 +97,8 @@ def _own(live: list[Heartbeat], job: str) -> Heartbeat | None:
     return next(own, None)
 
 
-# Which study ``stop`` means, when that study may so far be nothing but pending jobs.
-
-
 def meant(locator: StudyLocator) -> tuple[str, list[Submission]]:
-    """The study's name, and its arrays."""
+    """The name and the arrays of the study that ``stop`` means, which may not exist yet."""
     arrays, studies = locator.read(slurm_arrays.still_open), locator.study_names()
     unborn = {a.study_name for a in arrays if a.study_name not in studies and _may_be_queued(a)}
     names = [*studies, *sorted(unborn)]

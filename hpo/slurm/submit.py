@@ -186,11 +186,6 @@ def _check_log_folders(options: list[str]) -> None:
             )
 
 
-# What ``submit`` can know before any job has waited in the queue.
-#
-# The user's file is read but never run: it may need the job's set-up lines, or a GPU.
-
-
 _PASSWORD_VARIABLE = re.compile(
     r"\b(PGPASSWORD|MYSQL_PWD)=|^--[\w-]*(password|passwd|secret|db[_-]pass|pwd)(=|$)",
     re.IGNORECASE,
@@ -231,6 +226,7 @@ def check_no_password(typed: Iterable[str]) -> None:
 
 
 def scan_script(options: RunnerConfig) -> ScriptScan:
+    """The user's file is read but never run: it may need the job's set-up lines, or a GPU."""
     file = options.target.file
     if is_sweep_file(file):
         return _scan_sweep(options)

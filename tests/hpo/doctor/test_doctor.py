@@ -116,7 +116,7 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch, fault, status, words):
     variables = {"CUDA_FAULT": fault, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     for name, value in (nvml_environment("g") | variables).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(checks, "WAIT_SECONDS", 2 if fault == "hung" else 240)
+    monkeypatch.setattr(checks, "GPU_WAIT_SECONDS", 1 if fault == "hung" else 240)
     (found,) = checks.check_gpus(["0"])
     assert found.status == status and words in found.message
 
@@ -217,14 +217,14 @@ def test_slurm(tmp_path, monkeypatch):
     require(cluster.installed(), "slurm-wlm")
     with cluster.Cluster() as running:
         monkeypatch.setenv("SLURM_CONF", running.env["SLURM_CONF"])
-        monkeypatch.setattr(checks, "WAIT_SECONDS", 120)
+        monkeypatch.setattr(checks, "SLURM_WAIT_SECONDS", 120)
         assert ["killed after 5 s" in each for each in found()] == [True]
         assert "cannot share SQLite" in found(None)[1]
         assert "Only jobs on this host" in found("mysql://127.0.0.1/x")[1]
         for name in ("local", "cheap", "urgent"):
             running("scontrol", "update", f"PartitionName={name}", "State=DOWN")
         assert "No partition is up" in found()[0]
-        monkeypatch.setattr(checks, "WAIT_SECONDS", 1)
+        monkeypatch.setattr(checks, "SLURM_WAIT_SECONDS", 0.5)
         with running.frozen():
             assert "does not answer" in found()[0]
     (tmp_path / "sbatch").symlink_to(shutil.which("sbatch"))
