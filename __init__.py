@@ -4,12 +4,14 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trialyard.hpo.analysis.export import load_results
     from trialyard.hpo.analysis.results import load_best
     from trialyard.observers import Observer, Progress
     from trialyard.trials.command import run_command
     from trialyard.trials.integrations.lightning import fit_lightning
     from trialyard.trials.integrations.transformers import fit_transformers
     from trialyard.trials.objectives import set_objective
+    from trialyard.trials.paths import trial_dir
     from trialyard.trials.run import Run
     from trialyard.trials.run_factory import observe
     from trialyard.trials.seeding import set_seed
@@ -25,10 +27,12 @@ __all__ = [
     "fit_lightning",
     "fit_transformers",
     "load_best",
+    "load_results",
     "observe",
     "run_command",
     "set_objective",
     "set_seed",
+    "trial_dir",
 ]
 
 # Names load on first use, so that `import trialyard` and the quick commands stay quick.
@@ -41,10 +45,12 @@ _LAZY = {
     "fit_lightning": "trials.integrations.lightning",
     "fit_transformers": "trials.integrations.transformers",
     "load_best": "hpo.analysis.results",
+    "load_results": "hpo.analysis.export",
     "observe": "trials.run_factory",
     "run_command": "trials.command",
     "set_objective": "trials.objectives",
     "set_seed": "trials.seeding",
+    "trial_dir": "trials.paths",
 }
 
 if not TYPE_CHECKING:

@@ -16,7 +16,7 @@ from trialyard.hpo.cli import COMMANDS, main
 ROOT = Path(__file__).parents[1]
 PACKAGES = ["trialyard", "trialyard.hpo", "trialyard.storage", "trialyard.observers"]
 # Public functions return these. Users neither import nor create them.
-RETURNED = ["trialyard.hpo.analysis.results.TrialResult"]
+RETURNED = ["trialyard.hpo.analysis.results.TrialResult", "trialyard.hpo.analysis.export.Results"]
 # Their methods are Optuna's interface, which Optuna documents.
 WITHOUT_MEMBERS = {"CurvePruner", "CurveSampler", "Storage"}
 NOTICE = "<!-- `make reference` writes this page. Edit the {} instead. -->"

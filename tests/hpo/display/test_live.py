@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from overviews import busy, ended, study
@@ -143,6 +144,21 @@ def test_without_progress_only_our_own_notes_are_printed(progress, echoed):
         if not progress:
             display.update(study())
     assert screen.take() == f"two\nlines\n{echoed}"
+
+
+def test_in_a_notebook_one_output_is_updated_in_place(monkeypatch):
+    ipython = Mock()
+    monkeypatch.setitem(sys.modules, "IPython.display", ipython)
+    cell = type("OutStream", (Screen,), {"__module__": "ipykernel.iostream"})(terminal=False)
+    with cell.open() as display:
+        for step in (1, 2, 2, 3):
+            cell.now += 1
+            display.update(study([busy(0, step=step)]))
+        display.output(0, "printed")
+    updates = ipython.display.return_value.update.call_args_list
+    steps = [re.search(r"(\d)/100", call.args[0]["text/plain"])[1] for call in updates]
+    assert (ipython.display.call_count, steps) == (1, ["1", "2", "3"])
+    assert cell.take().strip() == "[W:  0] printed"
 
 
 def test_a_logs_line_names_the_fold():
