@@ -1,6 +1,6 @@
 """What `fit` costs beside a bare loop, Ignite and Lightning, in CPU time.
 
-    python benchmarks/fit_overhead.py [--rounds 15] [--epochs 3] [--loader list|dataloader]
+    python benchmarks/fit_overhead.py [--rounds 15] [--epochs 3] [--optimizer SGD|Adam]
 
 A 784-64-10 MLP, batch 64, 950 steps and 50 validation batches an epoch, on one thread. `fit` runs
 with all its defaults: progress, TensorBoard, CSV and a checkpoint each epoch. Ignite and Lightning
@@ -111,7 +111,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--loader", choices=["list", "dataloader"], default="list")
-    parser.add_argument("--optimizer", choices=["Adam", "SGD"], default="Adam")
+    parser.add_argument("--optimizer", choices=["Adam", "SGD"], default="SGD")
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,4 +1,8 @@
-"""One line of ``doctor``'s answer."""
+"""``doctor``: the checks of what a long study depends on. ``run`` and ``submit`` make some too.
+
+They change nothing. The folder is tried in a temporary folder, privileges with statements that
+match no row, and each GPU in a short process of its own, as a worker would use it.
+"""
 
 from __future__ import annotations
 

@@ -29,6 +29,8 @@ class Updater:
         schedule: Schedule,
         before_update: Callable[[], None] | None = None,
     ) -> None:
+        from torch.optim import Optimizer
+
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise ValueError(f"clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.")
         self._optimizer = optimizer
@@ -37,6 +39,10 @@ class Updater:
         self._clip_grad_norm = clip_grad_norm
         self._schedule = schedule
         self._before_update = before_update
+        self._is_plain = not (scaler or clip_grad_norm or before_update) and accumulate == 1
+        self._clears_by_itself = (
+            getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad
+        )
         self._batches = 0
         self._weight: Any = 0.0
         self._expected_weight: Any = 0.0
@@ -44,7 +50,12 @@ class Updater:
     def add(self, loss: Any, weight: Any = None) -> None:
         """``weight`` is what the loss is the mean of. Without one, it counts as it is."""
         if not self._batches:
-            self._optimizer.zero_grad()
+            self._zero_grad()
+        if self._is_plain:  # The commonest case goes straight through.
+            loss.backward()
+            self._optimizer.step()
+            self._schedule.after_update()
+            return
         if weight is not None and self._accumulate > 1:
             if not self._batches:  # A guess, which keeps float16 gradients at their usual size.
                 self._expected_weight = nonzero(weight) * self._accumulate
@@ -84,6 +95,15 @@ class Updater:
             self._scaler.step(self._optimizer)
             self._scaler.update()
         self._schedule.after_update()
+
+    def _zero_grad(self) -> None:
+        if self._clears_by_itself:
+            self._optimizer.zero_grad()
+            return
+        # The same as torch's, without the hooks for its profiler, which a small model feels.
+        for group in self._optimizer.param_groups:
+            for weights in group["params"]:
+                weights.grad = None
 
     def _correct_guess(self) -> None:
         factor = self._expected_weight / nonzero(self._weight)

@@ -20,7 +20,11 @@ _OVER_ELEMENTS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "soft_margin_loss"),
     *("huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"),
 )
-_LOSSES = {n: inspect.signature(getattr(functional, n)) for n in (*_OVER_LABELS, *_OVER_ELEMENTS)}
+_LOSSES = {
+    name: {p.name: p.default for p in inspect.signature(vars(functional)[name]).parameters.values()}
+    for name in (*_OVER_LABELS, *_OVER_ELEMENTS)
+}
+"""With each one's parameters in order, and their defaults."""
 
 
 class Reduction(NamedTuple):
@@ -75,9 +79,8 @@ class ReductionWatcher(TorchFunctionMode):
 
 
 def _of_loss(call: _Call) -> Reduction:
-    bound = _LOSSES[call.name].bind(*call.args, **call.options)
-    bound.apply_defaults()
-    options = bound.arguments
+    options = {**_LOSSES[call.name], **call.options}
+    options.update(zip(_LOSSES[call.name], call.args, strict=False))
     output, target = options["input"], options["target"]
     reduction, weights = options.get("reduction"), options.get("weight")
     if options.get("size_average") is not None or options.get("reduce") is not None:
