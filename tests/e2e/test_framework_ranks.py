@@ -1,21 +1,17 @@
 """Lightning and Transformers on two ranks, with Gloo."""
 
+import runpy
+
 import pytest
 from objectives import story
 from optuna.trial import TrialState
-from rank_objectives import LIGHTNING, TRANSFORMERS
+from rank_objectives import LIGHTNING, LORA, TRANSFORMERS
 from yard import is_gone, wait_until
+
+import trialyard
 
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 TWO = ("--nproc-per-trial", 2, "--gpus", "none")
-
-CHECK = """
-    import tune, trialyard
-    best = trialyard.load_best("tune")
-    layers = best.load_into(tune.Module()).eval().layers
-    loss = tune.mse(layers(tune.X[130:]), tune.Y[130:])
-    assert abs(loss - best.value) < 1e-6, (loss, best.value)
-"""
 
 frameworks = pytest.mark.parametrize(
     "script", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"]
@@ -27,22 +23,20 @@ def ledger(yard, rank):
 
 
 @frameworks
-def test_two_ranks_prune_and_pause_a_study_in_the_same_two_processes(yard, script):
-    yard.write("tune.py", script)
-    assert "Traceback" not in yard(*RUN, *TWO, "--trials", 10, "--pause").err
+def test_two_ranks_prune_and_pause_and_signals_change_no_curve(yard, script):
+    path = yard.write("tune.py", script)
+    assert "Traceback" not in yard(*RUN, *TWO, "--trials", 10, "--pause", "--study", "calm").err
     trials = yard.trials()
     assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
     assert len(trials) == 10 and any("yard:paused_at" in trial.system_attrs for trial in trials)
     for rank in (0, 1):
         assert len(ledger(yard, rank)) == sum(4 * len(t.intermediate_values) for t in trials)
         assert len({pid for _, pid in ledger(yard, rank)}) == 1
-    yard.python(yard.write("check.py", CHECK))
+    tune, best = runpy.run_path(path), trialyard.load_best("calm", dir=yard.dir / "runs")
+    layers = best.load_into(tune["Module"]()).eval().layers
+    loss = tune["mse"](layers(tune["X"][130:]), tune["Y"][130:])
+    assert loss.item() == pytest.approx(best.value, abs=1e-6)
 
-
-@frameworks
-def test_a_kill_and_a_sigterm_change_no_curve(yard, script):
-    yard.write("tune.py", script)
-    yard(*RUN, *TWO, "--trials", 1, "--study", "calm")
     yard.hold("1-6")
     yard.hold("0-12")
     run = yard.start(*RUN, *TWO, "--trials", 1, "--grace", 100)
@@ -59,7 +53,7 @@ def test_a_kill_and_a_sigterm_change_no_curve(yard, script):
     yard(*RUN, *TWO)
     after = [step for step, _ in ledger(yard, 0)[len(before) :]]
     assert after == list(range(before[-1][0] + 1, 24))
-    assert story(yard.trials("tune")) == story(yard.trials("calm"))
+    assert story(yard.trials("tune")) == story(trials[:1])
 
 
 @frameworks
@@ -75,3 +69,22 @@ def test_a_checkpoint_of_one_process_resumes_on_two(yard, script):
     done = len(ledger(yard, 0))
     assert "not exact" in yard(*RUN, *TWO).err
     assert [step for step, _ in ledger(yard, 1)] == list(range(done, 24))
+
+
+def test_a_lora_fine_tune_resumes_without_its_base_model_and_its_winner_scores_its_value(yard):
+    tune = runpy.run_path(yard.write("tune.py", LORA))
+    tune["save_base"](yard.dir / "base")
+    yard.hold("1-5")
+    run = yard.start(*RUN, *TWO, "--trials", 1, "--grace", 100)
+    yard.held("1-5")
+    run.terminate()
+    wait_until(lambda: "Stopping" in run.err)
+    yard.release("1-5")
+    run.finish(143)
+    assert "Warning" not in yard(*RUN, *TWO).err
+    assert len(ledger(yard, 0)) == 12
+
+    best = trialyard.load_best(dir=yard.dir / "runs")
+    assert all("lora_" in name or "modules_to_save" in name for name in best.weights["model"])
+    model = best.load_into(tune["make_model"](yard.dir / "base")).eval()
+    assert model(**tune["EVERYTHING"]).loss.item() == pytest.approx(best.value, abs=1e-6)

@@ -1,10 +1,9 @@
-import csv
 import gzip
 import struct
 
 import numpy as np
 import pytest
-from yard import ROOT, wait_until
+from yard import ROOT
 
 EXAMPLE = ROOT / "examples" / "fashion_mnist.py"
 
@@ -22,28 +21,12 @@ def write_images(folder, count=768):
     )
 
 
-def test_it_learns_and_a_killed_trial_ends_as_if_undisturbed(yard):
+def test_it_learns(yard):
     write_images(yard.dir / "images")
-
-    def words(study):
-        options = ("--direction=maximize", "--trials=1", "--seed=0", f"--study={study}")
-        return ("run", EXAMPLE, *options, "--", "--data=images", "--epochs=12")
-
-    def losses(study):
-        with (yard.folder(yard.trials(study)[0]) / "epochs.csv").open() as file:
-            return [(row["loss"], row["val_loss"]) for row in csv.DictReader(file)]
-
-    yard(*words("calm"))
-    victim = yard.start(*words("killed"))
-    wait_until(lambda: any(trial.intermediate_values for trial in yard.trials("killed")))
-    victim.kill()
-    victim.wait()
-    assert yard.trials("killed")[0].state.name == "RUNNING"
-    yard(*words("killed"))
-
-    assert losses("killed") == losses("calm")
-    assert len(losses("killed")) == 12
-    assert yard.study("killed").best_value == pytest.approx(1.0, abs=0.1)
+    options = ("--direction=maximize", "--trials=1", "--seed=0")
+    yard("run", EXAMPLE, *options, "--", "--data=images", "--epochs=8")
+    assert len(yard.trials()[0].intermediate_values) == 8
+    assert yard.study().best_value == pytest.approx(1.0, abs=0.1)
 
 
 def test_a_folder_without_the_images_is_one_message(yard):

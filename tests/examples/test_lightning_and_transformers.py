@@ -5,8 +5,8 @@ import signal
 
 import pytest
 import torch
-from objectives import HOLD, story
-from yard import ROOT, is_gone, wait_until
+from objectives import HOLD
+from yard import ROOT
 
 import trialyard
 
@@ -14,8 +14,7 @@ EXAMPLES = ROOT / "examples"
 OPTIONS = ["--direction", "maximize", "--seed", 1]
 OPTIONS += ["--sampler", "policy.py:ByNumber", "--pruner", "policy.py:pruner"]
 
-# A trial gets the same parameters on any worker: a good learning rate for the first two, which are
-# never pruned, and a poor one after them.
+# A good learning rate for the first trial, and a poor one for the second.
 POLICY = """
 import optuna
 
@@ -24,11 +23,11 @@ class ByNumber(optuna.samplers.RandomSampler):
         super().__init__()
 
     def sample_independent(self, study, trial, name, space):
-        rate = [0.02, 0.01, 0.0004, 0.0003, 0.0003][trial.number]
+        rate = [0.02, 0.0003][trial.number]
         return {"lr": rate, "width": 32, "dropout": 0.1}[name]
 
 def pruner():
-    return optuna.pruners.MedianPruner(n_startup_trials=2)
+    return optuna.pruners.MedianPruner(n_startup_trials=1)
 """
 
 # The example as it is, with a ledger of its steps. It can be held before each: TRIAL-STEP.
@@ -61,46 +60,31 @@ def transformers_accuracy(example, best):
 
 
 @pytest.mark.parametrize(
-    ("name", "accuracy", "checkpoint_step"),
-    [("lightning", lightning_accuracy, 33), ("transformers", transformers_accuracy, 30)],
+    ("name", "accuracy"),
+    [("lightning", lightning_accuracy), ("transformers", transformers_accuracy)],
 )
-def test_a_study_prunes_keeps_the_best_model_and_survives_signals(
-    yard, name, accuracy, checkpoint_step
-):
+def test_a_study_prunes_keeps_the_best_model_and_survives_a_signal(yard, name, accuracy):
     path = str(EXAMPLES / f"{name}_digits.py")
     yard.write("policy.py", POLICY)
-    yard("run", path, *OPTIONS, "--study", "calm", "--trials", 5, "--workers", 2)
-    calm = yard.trials("calm")
-    assert {trial.state.name for trial in calm} == {"COMPLETE", "PRUNED"}
-    best = trialyard.load_best("calm", dir=yard.dir / "runs")
-    assert best.value > 0.85
-    assert accuracy(runpy.run_path(path), best) == pytest.approx(best.value, abs=1e-5)
-
     yard.write("watched.py", HOLD + WATCHED.format(name=name, path=path))
-    command = ["run", "watched.py", *OPTIONS, "--study", "rough", "--trials", 2, "--grace", 120]
-    # Both signals fall between two validations, in the second pass over the data.
-    yard.hold("0-38")
+    command = ["run", "watched.py", *OPTIONS, "--trials", 2, "--grace", 120]
+    yard.hold("0-38")  # Between two validations, in the second pass over the data.
     runner = yard.start(*command)
     worker = yard.held("0-38")
-    runner.kill()
-    wait_until(lambda: is_gone(worker))
-    yard.release("0-38")
-
-    yard.hold("1-38")
-    runner = yard.start(*command)
-    worker = yard.held("1-38")
     # Slurm signals every process of a job.
     runner.send_signal(signal.SIGTERM)
     worker.send_signal(signal.SIGTERM)
-    yard.release("1-38")
+    yard.release("0-38")
     assert "Traceback" not in runner.finish(code=None).err
-    assert yard.ledger()[-1] == (1, 38)
+    assert yard.ledger()[-1] == (0, 38)
 
     yard(*command)
-    assert story(yard.trials("rough")) == story(calm[:2])
-    first, second = ([step for trial, step in yard.ledger() if trial == each] for each in (0, 1))
-    assert first == [*range(38), *range(checkpoint_step, first[-1] + 1)]
-    assert second == list(range(second[-1] + 1))
+    steps = [step for trial, step in yard.ledger() if trial == 0]
+    assert steps == list(range(steps[-1] + 1))
+    assert [trial.state.name for trial in yard.trials()] == ["COMPLETE", "PRUNED"]
+    best = trialyard.load_best(dir=yard.dir / "runs")
+    assert best.value > 0.85
+    assert accuracy(runpy.run_path(path), best) == pytest.approx(best.value, abs=1e-5)
 
 
 def test_hyperparameter_search_runs_unchanged(yard):

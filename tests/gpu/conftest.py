@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from yard import ROOT, Yard
+from yard import Yard
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,8 +20,7 @@ def device(request, tmp_path, monkeypatch):
 def yard(tmp_path, device):
     """The command, from this checkout. Its scripts find the device's type in DEVICE."""
     with closing(Yard(tmp_path)) as made:
-        paths = [ROOT / ".links", *filter(None, [os.environ.get("PYTHONPATH")])]
-        made.env |= {"DEVICE": device, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+        made.env["DEVICE"] = device
         made.env |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
         made.one_device = ["--gpus", "0" if device == "cuda" else "none"]
         yield made

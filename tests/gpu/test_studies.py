@@ -13,6 +13,7 @@ RUN = ("run", "tune.py", "--direction=minimize", "--seed=1")
 HEAD = (
     RANK_DATA
     + """
+import optuna
 DEVICE = os.environ["DEVICE"]
 
 def train(trial, epochs, dropout=0.1):
@@ -36,7 +37,7 @@ def test_two_workers_share_one_device(yard):
     """
     yard.write("tune.py", f"{HEAD}\ndef objective(trial):{meet}")
     done = yard(*RUN, *yard.one_device, "--workers=2", "--trials=4", "--pruner=none")
-    assert "Warning: torch" not in done.err
+    assert "Warning" not in done.err
     assert [trial.state.name for trial in yard.trials()] == ["COMPLETE"] * 4
     assert len({trial.user_attrs["process"] for trial in yard.trials()}) == 2
 
@@ -60,13 +61,28 @@ def test_out_of_memory_and_a_device_assert_each_cost_one_trial(yard, device):
         torch.empty(2**46, device=DEVICE)
     if trial.number == 1:
         nn.Embedding(2, 2).to(DEVICE)(torch.tensor([7], device=DEVICE)).sum().item()
+    if trial.number == 2 and DEVICE == "cuda":
+        try:
+            nn.Embedding(2, 2).cuda()(torch.tensor([7], device=DEVICE)).sum().item()
+        except RuntimeError as error:
+            raise optuna.TrialPruned() from error
     return train(trial, 2)
     """
     yard.write("tune.py", f"{HEAD}\ndef objective(trial):{faults}")
-    yard(*RUN, *yard.one_device, "--trials=1")
-    trials = yard.trials()
-    assert [t.user_attrs["yard:outcome"] for t in trials] == ["oom", "error", "finished"]
+    yard(*RUN, *yard.one_device, "--trials=2")
+    trials, third = yard.trials(), "pruned" if device == "cuda" else "finished"
+    assert [t.user_attrs["yard:outcome"] for t in trials] == ["oom", "error", third, "finished"]
     assert ("assert" if device == "cuda" else "index") in trials[1].user_attrs["yard:error"]
+
+
+def test_a_worker_gives_back_the_memory_of_its_last_trial(yard, device):
+    objective = """
+    trial.set_user_attr("reserved", torch.cuda.memory_reserved())
+    return torch.empty(2**26, device=DEVICE).numel()
+    """
+    yard.write("tune.py", f"{HEAD}\ndef objective(trial):{objective}")
+    yard(*RUN, *yard.one_device, "--trials=2")
+    assert yard.trials()[1].user_attrs["reserved"] < 2**26
 
 
 PEAK = """
@@ -82,9 +98,9 @@ def say_peaks():
     on_device = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
     print([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, on_device])
 
-model = torch.nn.Sequential(*(torch.nn.Linear(3072, 3072) for _ in range(3)))
+model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(3)))
 optimizer = torch.optim.Adam(model.parameters(), foreach=False)
-data = [(torch.ones(2, 3072), torch.ones(2, 3072))]
+data = [(torch.ones(2, 2048), torch.ones(2, 2048))]
 trialyard.fit(None, model, optimizer, train=data, val=data, loss=torch.nn.functional.mse_loss,
               epochs=2, dir="run", observers=[Stop()])
 """
@@ -108,10 +124,12 @@ def test_the_process_group_of_the_device_averages_gradients(yard, device):
     os.environ.update(rendezvous.variables(0, 1))
     (place := rendezvous.Rendezvous()).serve()
     rendezvous.use_port(place.port)
-    model = nn.Linear(6, 1).to(DEVICE)
+    model = nn.Linear(6, 2).to(DEVICE)
     options = dict(loss=mse, forward=None, device=None, amp=False, amp_dtype=None, has_groups=False)
+    model.weight.data = torch.randn(6, 2, device=DEVICE).T  # Strided, which NCCL refuses.
+    Y = Y.repeat(1, 2)
     optimizer = torch.optim.SGD(model.parameters())
-    averaging = GradientAveraging(ForwardPass(model, **options), model, optimizer)
+    averaging = GradientAveraging(ForwardPass(model, weighs=True, **options), model, optimizer)
     expected = torch.autograd.grad(mse(model(X.to(DEVICE)), Y.to(DEVICE)), model.weight)[0]
     for _ in ("by hand", "by the wrapper"):
         optimizer.zero_grad()
@@ -119,6 +137,7 @@ def test_the_process_group_of_the_device_averages_gradients(yard, device):
             averaging.forward((X, Y)).loss.backward()
         averaging.before_update()
         torch.testing.assert_close(model.weight.grad, expected)
+    assert averaging.mean(3) == 3
     print(dist.get_backend())
     dist.destroy_process_group()
     """
@@ -130,7 +149,13 @@ def test_two_ranks_follow_one(yard, device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     unshuffled = HEAD.replace("shuffle=True", "drop_last=True")
-    yard.write("tune.py", f"{unshuffled}\ndef objective(trial):\n    return train(trial, 3, 0.0)")
+    objective = """
+    assert not BEGAN_WITH_CUDA
+    assert DEVICE == "cpu" or torch.ones(1, device="cuda").device.index == RANK
+    return train(trial, 3, 0.0)
+    """
+    began = "BEGAN_WITH_CUDA = torch.cuda.is_initialized()"
+    yard.write("tune.py", f"{unshuffled}\n{began}\ndef objective(trial):{objective}")
     for ranks in (1, 2):
         yard(*RUN, "--trials=1", "--workers=1", f"--nproc-per-trial={ranks}", f"--study={ranks}")
     one, two = (yard.trials(name)[0].intermediate_values for name in "12")

@@ -61,6 +61,13 @@ def test_fit_learns_and_resumes_in_each_precision(device, weights, options):
     assert torch.load("cut/attempt-2/best.pt")["model"]["0.weight"].is_cpu
 
 
+def test_amp_trains_with_a_loss_that_cudas_autocast_bans(device):
+    model, train = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid(), nn.Flatten(0)), batches()
+    train = [(x, y.float()) for x, y in train]
+    options = {"train": train, "val": train, "loss": nn.BCELoss(), "amp": True, "epochs": 10}
+    assert quick_fit(model=model, **options, **on(device)) < 0.65
+
+
 def test_a_compiled_model_resumes(device):
     def train(folder, observers):
         backend = "inductor" if device == "cuda" else "aot_eager"  # The CPU's needs a compiler.
@@ -120,6 +127,8 @@ def test_no_step_waits_for_the_device(device):
     options |= {"observers": [DuringSteps()], **on(device)}
     with Strict(device) as strict:
         assert quick_fit(metrics={"acc": accuracy}, **options) < 1
+    with Strict(device) as strict:
+        assert quick_fit(accumulate=2, **options) < 1
     with Strict(device) as strict, pytest.raises(AssertionError, match="read a value"):
         quick_fit(metrics={"acc": lambda *pair: accuracy(*pair).item()}, **options)
 
@@ -138,6 +147,7 @@ def test_meters_do_not_wait_for_the_device(device):
 
 def test_a_gpu_gives_every_reading_and_the_cpu_none(device):
     monitor, matrix = GpuMonitor(device, poll_seconds=0.05), torch.ones(1024, 1024, device=device)
+    torch.empty(2**28, device=device)  # An earlier trial's, which must not count.
     monitor.start()
     deadline = time.monotonic() + (30 if device == "cuda" else 0)
     while not monitor.latest().get("sm_utilization_pct") and time.monotonic() < deadline:
@@ -149,7 +159,13 @@ def test_a_gpu_gives_every_reading_and_the_cpu_none(device):
     if device == "cpu":
         assert not (readings or tags)
         return
-    assert readings["max_reserved_mb"] >= readings["reserved_mb"] >= readings["allocated_mb"] >= 4
+    assert (
+        1024
+        > readings["max_reserved_mb"]
+        >= readings["reserved_mb"]
+        >= readings["allocated_mb"]
+        >= 4
+    )
     assert 0 < latest["sm_utilization_pct"] <= 100
     assert "gpu/max_reserved_mb" in tags
 

@@ -45,7 +45,7 @@ def installed():
 
 def wait_gently(condition, what=""):
     """For conditions that cost a process or a query, and come true after many seconds."""
-    return wait_until(lambda: condition() or time.sleep(0.3), what)
+    return wait_until(lambda: condition() or time.sleep(0.15), what)
 
 
 def two_free_ports():
@@ -103,20 +103,34 @@ class Cluster:
             controller.resume()
 
     def impatient(self):
-        """Variables under which Slurm's commands wait two seconds for an answer, and not ten."""
+        """Variables under which Slurm's commands wait one second for an answer, and not ten."""
         copy = self.dir / "impatient.conf"
-        copy.write_text((self.dir / "slurm.conf").read_text() + "MessageTimeout=2\n")
+        copy.write_text((self.dir / "slurm.conf").read_text() + "MessageTimeout=1\n")
         return {"SLURM_CONF": str(copy)}
 
     def field(self, job, name):
         text = self("squeue", "-h", "--states=all", "--array", f"--jobs={job}", f"--Format={name}:")
         return " ".join(text.split("\n"))
 
+    def wait(self, condition, what=""):
+        """Meanwhile requeued jobs start again after a second or two, and not after ten."""
+        seen = {}
+
+        def hurry():
+            rows = self("squeue", "-h", "--array", "-t", "PENDING", "-o", "%i %r").splitlines()
+            for job, reason in (row.split(maxsplit=1) for row in rows):
+                # A node refuses a job within the second in which it has ended it.
+                if reason == "BeginTime" and seen.setdefault(job, time.time()) < time.time() - 1.1:
+                    self("scontrol", "update", f"JobId={job}", "StartTime=now")
+                    del seen[job]
+
+        return wait_gently(lambda: condition() or hurry(), what)
+
     def until(self, job, name, value):
-        wait_gently(lambda: self.field(job, name) == value, f"{name}={value} of {job}")
+        self.wait(lambda: self.field(job, name) == value, f"{name}={value} of {job}")
 
     def drained(self):
-        wait_gently(lambda: not self("squeue", "-h"), "an empty queue")
+        self.wait(lambda: not self("squeue", "-h"), "an empty queue")
 
     def clear(self):
         self("scancel", "--me")

@@ -123,3 +123,33 @@ def objective(trial):
     return trialyard.fit_transformers(trial, trainer)
 """
 )
+
+LORA = (
+    COMMON
+    + """
+import peft, transformers
+
+TOKENS = torch.randint(50, (30, 8), generator=torch.Generator().manual_seed(0))
+EVERYTHING = {"input_ids": TOKENS, "labels": TOKENS[:, 0] % 2}
+SAMPLES = [dict(zip(EVERYTHING, sample)) for sample in zip(*EVERYTHING.values())]
+
+def save_base(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+
+def make_model(base):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=2)).train()
+
+def objective(trial):
+    model = make_model("base")
+    optimizer = torch.optim.AdamW(model.parameters(), rate(trial))
+    updates = iter(range(99))
+    optimizer.register_step_post_hook(lambda *_: on_update(next(updates)))
+    train, val = DataLoader(SAMPLES, 4, shuffle=True), DataLoader(SAMPLES, 7)
+    return trialyard.fit(
+        trial, model, optimizer, train=train, val=val, epochs=3, checkpoint="trainable"
+    )
+"""
+)

@@ -33,7 +33,7 @@ class Login(Yard):
             path.unlink()
 
     def began(self, trial, restarts=0):
-        cluster.wait_gently((self.dir / f"began-{trial}-{restarts}").exists)
+        self.slurm.wait((self.dir / f"began-{trial}-{restarts}").exists)
 
     def states(self):
         return [trial.state.name for trial in self.trials()]
@@ -54,6 +54,7 @@ class Login(Yard):
 def login(tmp_path, slurm, server):
     with closing(Login(tmp_path, server("postgres").new_database())) as made:
         made.env |= slurm.env
+        made.slurm = slurm
         made.write("train.py", cluster.PLAIN)
         yield made
         for log in sorted(made.dir.rglob("slurm/*.log")):  # pytest shows them on a failure.

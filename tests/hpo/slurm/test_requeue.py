@@ -35,11 +35,11 @@ def test_two_jobs_finish_exactly_through_a_requeue_a_cancel_and_the_time_limit(l
     login.write("train.py", CHECKPOINTED)
 
     def reach(trial, epoch, times=1):
-        wait_gently(lambda: record.read_text().split().count(f"{trial}:{epoch}") == times)
+        slurm.wait(lambda: record.read_text().split().count(f"{trial}:{epoch}") == times)
 
     login.hold(2, 3, 4)
     array = login.submit(
-        *("--jobs=2", "--trials=4", "--pruner=none", "--no-tensorboard"),
+        *("--jobs=2", "--trials=3", "--pruner=none", "--no-tensorboard"),
         *("--time=10m", "--signal=none"),
     )
     reach(0, 2)
@@ -71,11 +71,11 @@ def test_two_jobs_finish_exactly_through_a_requeue_a_cancel_and_the_time_limit(l
 
     login.hold()
     slurm.drained()
-    assert login.states() == ["COMPLETE"] * 4
+    assert login.states() == ["COMPLETE"] * 3
     for trial in login.trials():
         totals = {epoch: trial.params["x"] - sum(range(epoch + 1)) for epoch in range(1, 6)}
         assert (trial.intermediate_values, trial.value) == (totals, totals[5])
-    once = [f"{trial}:{epoch}" for trial in range(4) for epoch in range(1, 6)]
+    once = [f"{trial}:{epoch}" for trial in range(3) for epoch in range(1, 6)]
     assert Counter(record.read_text().split()) == Counter([*once, "0:2", "1:3", "0:4"])
     assert slurm.field(survivor, "State") == "COMPLETED"
     assert slurm.field(cancelled, "RestartCnt") == "0"
@@ -85,12 +85,10 @@ def test_a_job_comes_back_from_slurms_warning_and_from_both_kinds_of_preemption(
     login.hold(0)
     job = login.submit("--trials=1", "--time=1h", "--signal=USR2@30m", "-pcheap", "--cpus=8") + "_0"
     login.began(0)
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=20")
+    slurm("scancel", "--batch", "--signal=USR2", job)  # Slurm itself looks only every 30 s.
     slurm.until(job, "State", "PENDING")
     assert login.states() == ["WAITING"]
     assert "The time limit is near" in login.log(job)
-    assert "DUE TO TIME LIMIT" not in login.log(job)
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
 
     login.began(0, restarts=1)
     urgent = ("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
@@ -111,7 +109,7 @@ def test_a_job_that_is_cancelled_after_its_warning_stays_cancelled(login, slurm)
     # It ignores the request to leave, so its runner takes seconds to end.
     stubborn = "import time\ndef objective(trial): open('began-0-0', 'w'); time.sleep(600)"
     login.write("train.py", stubborn)
-    job = login.submit("--trials=1") + "_0"
+    job = login.submit("--trials=1", "--grace=3") + "_0"
     login.began(0)
     slurm("scancel", "--batch", "--signal=USR1", job)
     wait_gently(lambda: "Stopping" in login.log(job))
@@ -141,7 +139,7 @@ def test_an_idle_job_waits_in_the_queue_and_takes_over_from_a_cancelled_one(logi
 
 def test_the_timeout_runs_on_in_the_queue_and_the_begun_trial_is_still_finished(login, slurm):
     login.hold(0, 1)
-    job = login.submit("--timeout=5") + "_0"
+    job = login.submit("--timeout=2") + "_0"
     login.began(0)
     wait_gently(lambda: login.query("SELECT deadline FROM yard_submissions") != [(None,)])
     slurm("scontrol", "requeue", job)

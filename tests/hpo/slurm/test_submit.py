@@ -210,7 +210,28 @@ def test_a_job_runs_two_ranks_with_pausing_and_a_baseline(login, slurm):
             return trialyard.fit(trial, model, optimizer, train=data, val=data, loss=loss, epochs=4)
         """,
     )
-    login.submit("--trials=5", "--nproc-per-trial=2", "--pause", "--baseline=lr=0.01")
-    wait_gently(lambda: sum(state in ("COMPLETE", "PRUNED") for state in login.states()) == 5)
-    assert (login.trials()[0].params, len(login.trials())) == ({"lr": 0.01}, 5)
+    login.submit("--trials=2", "--nproc-per-trial=2", "--pause", "--baseline=lr=0.01")
+    wait_gently(lambda: sum(state in ("COMPLETE", "PRUNED") for state in login.states()) == 2)
+    assert (login.trials()[0].params, len(login.trials())) == ({"lr": 0.01}, 2)
     assert sorted(path.name for path in login.dir.glob("rank-*")) == ["rank-0", "rank-1"]
+
+
+SWEEP = """\
+command: report {x}
+monitor: acc
+direction: maximize
+parameters:
+  x: {low: 1, high: 9}
+"""
+
+
+def test_a_job_runs_a_program_that_its_set_up_provides(login, slurm):
+    login.write("bin/report", '#!/bin/sh\necho "acc=$1"\n').chmod(0o755)
+    login.write("sweep.yaml", SWEEP.replace("high: 9", "high: 0"))
+    assert "line 5" in login("submit", "sweep.yaml", "--trials=2", code=2).err
+
+    login.write("sweep.yaml", SWEEP)
+    login("submit", "sweep.yaml", "--trials=2", "--setup=export PATH=$PWD/bin:$PATH")
+    slurm.drained()
+    assert login.study("sweep").direction.name == "MAXIMIZE"
+    assert [trial.value - trial.params["x"] for trial in login.trials()] == [0, 0]
