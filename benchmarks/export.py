@@ -25,7 +25,7 @@ began = time.process_time()
 print(f"{{time.process_time() - began:.2f}} s without the imports")
 """
 OURS = "assert len(trialyard.load_results(dir='.').curves) == {rows}"
-OPTUNAS = """optuna.load_study(study_name=None, storage="sqlite:///studies.db").trials_dataframe(
+OPTUNAS = """optuna.load_study(study_name="study", storage="sqlite:///studies.db").trials_dataframe(
     ("number", "value", "params", "user_attrs", "intermediate_values"))"""
 
 

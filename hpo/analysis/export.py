@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import numpy as np
@@ -31,6 +31,7 @@ from ...storage.rows.trial_rows import list_trials, read_in_order
 from ...storage.trial_folders import EPOCH_CSV
 from ..study.locator import StudyLocator
 from ..study.param_values import PARAMETER_PREFIX, is_tidy, quoted, spell
+from .importance import curve_of
 from .results import TrialResult, finite, located, one_or_several, read_ranked, result_of
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Results:
     trials: pd.DataFrame
     """A row for each trial, with the columns of ``trialyard export``."""
     curves: pd.DataFrame
-    """A row for each trial and epoch: ``number``, ``epoch``, and the columns of ``epochs.csv``.
+    """A row for each trial and epoch: ``number``, ``epoch``, and every logged metric.
 
     If trials trained several times, ``fold`` counts those from 1.
     """
@@ -129,8 +130,9 @@ class _Curve(NamedTuple):
 def _records(locator: StudyLocator, curves: list[_Curve] | None = None) -> Iterator[_Record]:
     """Each trial as JSON shows it. If ``curves`` is given, each trial's are added to it."""
     storage, study_id = locator.opened, locator.key.study_id
-    best_of = max if storage.get_study_directions(study_id)[0] is StudyDirection.MAXIMIZE else min
-    metric = str((storage.get_study_system_attrs(study_id).get(attrs.METRIC_NAMES) or ["value"])[0])
+    directions = storage.get_study_directions(study_id)
+    names = storage.get_study_system_attrs(study_id).get(attrs.METRIC_NAMES, ())
+    metric = str(names[0]) if len(names) == 1 else "value"
     for batch in _batches(locator):
         logged = {trial.number: list(_logged_curves(locator, trial)) for trial in batch}
         lacking = [
@@ -139,10 +141,13 @@ def _records(locator: StudyLocator, curves: list[_Curve] | None = None) -> Itera
             if (curves is not None and not logged[trial.number]) or _lacks_best(trial)
         ]
         again = locator.read(partial(read_in_order, trial_ids=lacking))
-        reports = {trial.number: trial.intermediate_values for trial in again}
+        reports = {trial.number: curve_of(trial) for trial in again}
         for trial in batch:
             own, reported = logged[trial.number], reports.get(trial.number, {})
             if _lacks_best(trial):
+                given = attrs.known_objectives(trial, len(directions))
+                direction = directions[given.index(None) if None in given else 0]
+                best_of = max if direction is StudyDirection.MAXIMIZE else min
                 values = filter(math.isfinite, reported.values())
                 trial.user_attrs[attrs.BEST] = best_of(values, default=None)
             if curves is not None:
@@ -231,7 +236,7 @@ def _reported_curves(trial: FrozenTrial, metric: str, reports: dict[int, float])
     """A fold that has no epochs is one row, with the fold's value."""
     if folds := trial.user_attrs.get(attrs.FOLD_VALUES):
         pairs = enumerate(folds, 1)
-        return [_Curve(trial.number, k, ("epoch", metric), [f",{value}"]) for k, value in pairs]
+        return [_Curve(trial.number, k, ("epoch", metric), [f"nan,{value}"]) for k, value in pairs]
     rows = [f"{step},{value!r}" for step, value in reports.items()]
     return [_Curve(trial.number, 1, ("epoch", metric), rows)] if rows else []
 
@@ -265,12 +270,21 @@ def _curve_frame(curves: Iterable[_Curve]) -> pd.DataFrame:
         by_columns[curve.columns].append(curve)
     frames = []
     for columns, group in by_columns.items():
-        lines = (f"{number},{fold},{row}," for number, fold, _, rows in group for row in rows)
-        filled = (line.replace(",,", ",nan,").replace(",,", ",nan,")[:-1] for line in lines)
-        names = [f"metrics_{name}" if name in _PLACE[:2] else name for name in columns]
-        cells = np.loadtxt(filled, delimiter=",", ndmin=2)
-        frames.append(pd.DataFrame(cells, columns=[*_PLACE[:2], *names]))
+        wanted = [(0, "epoch"), *_metric_columns(columns)]
+        filled = chain.from_iterable(_without_blanks(curve.rows) for curve in group)
+        cells = np.loadtxt(filled, delimiter=",", ndmin=2, usecols=[index for index, _ in wanted])
+        names = [f"metrics_{name}" if name in _PLACE[:2] else name for _, name in wanted]
+        lengths = [len(curve.rows) for curve in group]
+        places = np.repeat([(curve.number, curve.fold) for curve in group], lengths, axis=0)
+        frames.append(pd.DataFrame(np.hstack([places, cells]), columns=[*_PLACE[:2], *names]))
     frame = pd.concat(frames or [pd.DataFrame(columns=list(_PLACE))])
     frame = frame.astype({name: int for name in _PLACE if frame[name].notna().all()})
     frame = frame.sort_values(["number", "fold"], kind="stable", ignore_index=True)
     return frame if (frame["fold"] > 1).any() else frame.drop(columns="fold")
+
+
+def _without_blanks(rows: list[str]) -> list[str]:
+    text = "\n".join([*rows, ""])
+    if ",," not in text and ",\n" not in text:
+        return rows
+    return text.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n").splitlines()

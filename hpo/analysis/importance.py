@@ -24,6 +24,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...observers.formatting import param_text
 from ...storage import attrs
 from ...storage.optuna_private import is_feasible
+from ...trials.objectives import reports_of
 from .statistics import f_tail
 
 _Array = NDArray[np.float64]
@@ -153,27 +154,29 @@ def _shortfalls(
     A pruned or paused one is measured against the best report that any trial had made by the same
     step. How far it came would say less: a study's first trials finish however poor they are.
     """
-    sign = -1 if maximize else 1
-    complete = [trial for trial in trials if trial.state is TrialState.COMPLETE]
-    losses = [(sign * trial.values[objective], trial) for trial in complete]
+    sign, losses, curves = -1 if maximize else 1, [], []
+    for trial in trials:
+        is_behind = trial.state is TrialState.PRUNED or was_left_paused(trial)
+        given = trial.user_attrs.get(f"{attrs.OBJECTIVE}{objective}")
+        if trial.state is TrialState.COMPLETE or (is_behind and given is not None):
+            losses.append((sign * (trial.values[objective] if given is None else given), trial))
+        if given is None and (curve := curve_of(trial)):
+            curves.append((curve, trial, is_behind))
     least = min((loss for loss, _ in losses if math.isfinite(loss)), default=0.0)
     yield from ((loss - least, trial) for loss, trial in losses if math.isfinite(loss))
 
     least_at: dict[int, float] = {}
-    for trial in trials:
-        for step, value in trial.intermediate_values.items():
-            if -math.inf < sign * value < least_at.get(step, math.inf):
-                least_at[step] = sign * value
+    for step, value in (report for curve, _, _ in curves for report in curve.items()):
+        if -math.inf < sign * value < least_at.get(step, math.inf):
+            least_at[step] = sign * value
     steps = sorted(least_at)
     least_by = list(accumulate((least_at[step] for step in steps), min))
-    for trial in trials:
-        is_behind = trial.state is TrialState.PRUNED or was_left_paused(trial)
-        if is_behind and (last := trial.last_step) is not None:
-            own = [sign * value for value in trial.intermediate_values.values()]
-            if all(map(math.isfinite, own)):
-                yield min(own) - least_by[bisect(steps, last) - 1], trial
-            else:
-                yield math.inf, trial
+    for curve, trial, is_behind in curves:
+        if is_behind and all(map(math.isfinite, curve.values())):
+            own = min(sign * value for value in curve.values())
+            yield own - least_by[bisect(steps, max(curve)) - 1], trial
+        elif is_behind:
+            yield math.inf, trial
 
 
 def _ranks(keys: Sequence[Any]) -> _Array:
@@ -221,6 +224,11 @@ def _among_best(ordered: Sequence[FrozenTrial], name: str) -> str:
     else:
         span = " to ".join(dict.fromkeys(map(param_text, (min(values), max(values)))))
     return f"the best {len(best)} had {span}"
+
+
+def curve_of(trial: FrozenTrial) -> dict[int, float]:
+    """Its reports by step, with any number of objectives."""
+    return trial.intermediate_values or reports_of(trial)
 
 
 def was_left_paused(trial: FrozenTrial) -> bool:

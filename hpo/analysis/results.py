@@ -66,15 +66,16 @@ class TrialResult:
         weights: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
         return weights
 
-    def load_into(self, model: M) -> M:
+    def load_into(self, model: M, name: str | None = None) -> M:
         """Give the model the best epoch's weights, and return it.
 
         Either may have been compiled, or wrapped for parallel training. After
-        ``checkpoint="trainable"`` the model must have its frozen weights already.
+        ``checkpoint="trainable"`` the model must have its frozen weights already. Where several
+        saved states fit it, this takes the one that was validated, or else asks for its ``name``.
         """
         from ...trials.checkpoint.load_into import load_into
 
-        load_into(model, self.weights)
+        load_into(model, self.weights, name)
         return model
 
 

@@ -22,7 +22,7 @@ from ...storage.optuna_private import is_feasible, storage_of, study_id_of
 from ...storage.overview import pareto_front, trial_status
 from ...storage.snapshots import TrialStatus
 from .confirmation import Confirmation
-from .importance import Importance, was_left_paused
+from .importance import Importance, curve_of, was_left_paused
 
 INFEASIBLE = "infeasible"
 _LARGEST = 1e300  # Beyond it, the difference of two values overflows.
@@ -70,6 +70,12 @@ class StudyResults:
     @cached_property
     def has_folds(self) -> bool:
         return any(attrs.FOLDS in trial.user_attrs for trial in self.trials)
+
+    @cached_property
+    def curve_objective(self) -> int:
+        """The objective that the trials report: of several, the one not given in advance."""
+        given = (attrs.known_objectives(trial, len(self.maximize)) for trial in self.trials)
+        return next((each.index(None) for each in given if each.count(None) == 1), 0)
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -179,22 +185,19 @@ class StudyResults:
         That is the mean of its finished folds, or else its best report. Of several objectives, it
         is the value that ``set_objective`` gave, and the one that was not given has the reports.
         """
-        noted, given = (
-            trial.user_attrs,
-            [f"{attrs.OBJECTIVE}{i}" for i in range(len(self.maximize))],
-        )
+        given = attrs.known_objectives(trial, len(self.maximize))
         if trial.state is TrialState.COMPLETE:
             values = [trial.values[objective]]
         elif trial.state is TrialState.FAIL:
             values = []
-        elif given[objective] in noted:
-            values = [noted[given[objective]]]
-        elif sum(key not in noted for key in given) > 1:
+        elif given[objective] is not None:
+            values = [given[objective]]
+        elif given.count(None) > 1:
             values = []
         elif folds := self.fold_values(trial):
             values = [fmean(folds)] if all(map(is_moderate, folds)) else []
         else:
-            values = [*trial.intermediate_values.values()] or [noted.get(attrs.BEST, math.nan)]
+            values = list(curve_of(trial).values())
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
 
     def fold_values(self, trial: FrozenTrial) -> list[float]:

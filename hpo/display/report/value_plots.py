@@ -12,6 +12,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import FrozenTrial, TrialState
 
 from ....storage import attrs
+from ...analysis.importance import curve_of
 from ...analysis.study_results import StudyResults, is_moderate
 from .figures import (
     Figure,
@@ -50,7 +51,7 @@ def score_meaning(study: StudyResults) -> str:
 def curve_figures(study: StudyResults) -> list[Figure]:
     """The learning curves. Folds without epochs report only their running mean, which is none."""
     learners = (t for t in study.trials if attrs.FOLDS not in t.user_attrs or study.epochs(t))
-    curves = {trial.number: trial.intermediate_values for trial in learners}
+    curves = {trial.number: curve_of(trial) for trial in learners}
     return _curve_figures(study, curves, "Epoch" if study.is_ours else "Step")
 
 
@@ -89,10 +90,10 @@ def _curve_figures(
             name = f"{role} (trial {trial.number})"
             traces.append(_lines(name, [trial], curves, color=colour_of(role), width=2.5))
     values = [value for curve in curves.values() for _, value in curve if value is not None]
-    title = study.metrics[0] if study.has_one_objective else "reported value"
+    title, maximize = study.metrics[study.curve_objective], study.maximize[study.curve_objective]
     # Long curves hold most of the values, so the short ones could fall off the axis.
     typical = float(np.median([value for _, value in ends.values()]))
-    y, beyond = value_axis(title, values, study.maximize[0], [typical])
+    y, beyond = value_axis(title, values, maximize, [typical])
     if not all(is_moderate(value) for each in points.values() for _, value in each):
         notes.append("Reports that were NaN or infinite leave a gap.")
     steps = {"dtick": 1} if max(curve[-1][0] for curve in curves.values()) < 12 else {}

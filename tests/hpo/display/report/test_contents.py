@@ -126,7 +126,9 @@ def test_several_objectives_show_their_front(report):
         report.trial(params={"layers": 1}, values=each, system_attrs=noted)
         for each, noted in zip(values, broken, strict=True)
     ]
-    trials.append(report.trial(state=TrialState.PRUNED, noted={"objective_0": 4, "best": 0.5}))
+    reports = {f"{attrs.REPORT}{n}": [n, value] for n, value in enumerate(["0.5", "0.25"])}
+    pruned = {"noted": {"objective_0": 4}, "system_attrs": reports | {attrs.REPORTS: 2}}
+    trials.append(report.trial(state=TrialState.PRUNED, **pruned))
     report.add("demo", trials, ["cost", "acc"], directions=["minimize", "maximize"])
     page = report()
     assert "2 trials on the Pareto front" in page.text and "confirm" not in page.text
