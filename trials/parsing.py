@@ -30,10 +30,11 @@ _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f"
 
 
 def decode(data: bytes, encodings: Iterable[str] = _ENCODINGS) -> str:
-    """Empty if it is no text. The threshold is high since a table looks nothing like prose."""
+    """Empty if it is no text. A table looks nothing like prose, so only its start is judged."""
     from charset_normalizer import from_bytes
 
-    return str(from_bytes(data, cp_isolation=list(encodings), threshold=10).best() or "")
+    matches = from_bytes(data, steps=1, chunk_size=16, threshold=10, cp_isolation=list(encodings))
+    return str(matches.best() or "")
 
 
 def csv_rows(text: str, separator: str, *, strict: bool = False) -> Iterator[list[str]]:

@@ -28,6 +28,7 @@ from .failures import CommandFailed, ambiguous
 FILE_NAME = "reports.jsonl"
 FORMAT_VERSION = 2
 _STORED = ("value", "epoch", "step", "metrics", "seconds", "read_at")
+_MOST_RANKS = 16  # Each may print the same first line.
 _COUNTED = "epoch N"  # The form of a line that names its epoch or step.
 
 _logger = logging.getLogger("trialyard")
@@ -84,7 +85,7 @@ class ReportFilter:
         if self._form is None and form not in ("", _COUNTED):
             passing = self._held.setdefault(form, [])
             passing.append(report)
-            if passing[0].value == report.value:
+            if passing[0].value == report.value and len(passing) <= _MOST_RANKS:
                 return []
         elif form == _COUNTED != self._form and not self._repeats_a_value(report):
             self._passed, self._others = [], self._others + self._passed

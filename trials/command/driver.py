@@ -221,7 +221,8 @@ class _Attempt:
         elif self._decision is Decision.PAUSE:
             # Not so long that a program which saves before it validates has saved the next epoch.
             wait = min(self._tracked[-1].seconds / 4, _BEGIN_SECONDS)
-            self._stop_after_save(self._folder.checkpoints, wait, _SAVE_SECONDS)
+            saved = [*self._folder.checkpoints, *filter(None, [weights])]
+            self._stop_after_save(saved, wait, _SAVE_SECONDS)
         elif self._decision is Decision.PRUNE or weights is None:
             self._stop(STOP_SECONDS)
         else:

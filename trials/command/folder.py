@@ -71,11 +71,15 @@ class ProgramFolder:
             if "-m" in words[:-1]:  # The module may need all of its package.
                 package = Path(words[words.index("-m") + 1].split(".")[0])
                 named += [package] if any(package in path.parents for path in named) else []
-            named = sorted(path for path in named if not path.is_absolute())
-            for path in [*map(Path, options.inputs), *named]:
+            for path in map(Path, options.inputs):
                 is_outside = path.is_absolute() or ".." in path.parts
                 self._link(path.absolute(), self.path / (path.name if is_outside else path))
-                words = [_with_absolute(word, path) if is_outside else word for word in words]
+            for path in sorted(named):
+                # Through a link, .venv/bin/python would not find its environment.
+                if path.is_absolute() or {"..", "bin"} & {*path.parts}:
+                    words = [_with_absolute(word, path) for word in words]
+                else:
+                    self._link(path.absolute(), self.path / path)
         return [*words, *fill(options.resume_words if resumes else (), self._values)] or [""]
 
     def can_resume(self) -> bool:

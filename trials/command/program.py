@@ -152,7 +152,8 @@ class Program:
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(0.001)
-            opened = [file for process in family for file in process.open_files()]
+            alive = (p for p in family if p.status() != psutil.STATUS_ZOMBIE)
+            opened = [file for process in alive for file in process.open_files()]
             if any(getattr(f, "mode", "w") != "r" and is_watched(Path(f.path)) for f in opened):
                 return False
             _signal(family, signal.SIGTERM)

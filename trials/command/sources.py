@@ -70,14 +70,10 @@ class _Numbers:
         if len(readings) == 1:
             return float(readings[0])
         if not readings:
-            raise self.refusal(given, line)
+            problem = f"{self._name!r} is {given!r:.40}, which is not one plain number."
+            raise ambiguous(problem, line, "Write it as one, such as 0.91.")
         problem = f"{self._name!r} is {given}, which could be {readings[0]} or {readings[1]}."
         raise ambiguous(problem, line, 'Set decimal to the decimal mark, "." or ",".')
-
-    def refusal(self, given: str, line: str) -> CommandFailed:
-        problem = f"{self._name!r} is not given as one plain number, such as 0.91."
-        remedy = r"Change that, or give a pattern that finds the number, as 'acc: (\d+)/' does."
-        return ambiguous(problem, line or given, remedy)
 
 
 _FIGURES = r"\.?\d(?:\d|[.,_](?=\d))*+(?:\.?[edfq][-+]?\d++)?"
@@ -158,7 +154,8 @@ class _PrintedMetric:
             or (match["call"] and ("," in number or _MORE_ITEMS.match(text, end)))
             or (len(number) < 5 and "." not in number and _MORE_THOUSANDS.match(text, end))
         ):
-            raise self._numbers.refusal(number, line)
+            problem = f"{self.name!r} is not one plain number: more follows {number:.40}."
+            raise ambiguous(problem, line, r"Print one, or give a pattern such as 'acc: (\d+)/'.")
         if unit := _UNIT.match(text, end):
             if self._unit not in (None, unit[1]):
                 problem = f"The output gives {self.name!r} both in {self._unit} and in {unit[1]}."

@@ -9,10 +9,12 @@ from fractions import Fraction
 
 import pytest
 
+from trialyard.trials.command.curve import ReportFilter
 from trialyard.trials.command.failures import CommandFailed
 from trialyard.trials.command.options import CommandOptions
 from trialyard.trials.command.program import MAX_LINE_BYTES, LineBuffer
 from trialyard.trials.command.sources import OutputSource
+from trialyard.trials.early_stopping import EarlyStopping
 
 BAR = "\r 50%|#####     | 5/10 [00:01<00:01,  4.95it/s, val_acc=0.1]"
 
@@ -191,3 +193,47 @@ def test_lines_survive_any_cut_and_an_endless_one_is_bounded():
     for _ in range(3):
         buffer.add(b"x" * MAX_LINE_BYTES)
     assert len(buffer.rest()) == MAX_LINE_BYTES + 1
+
+
+def curve_of(lines):
+    reports = ReportFilter([])
+    counted = [new for line in read(lines.replace("; ", "\n"), "acc") for new in reports.add(line)]
+    counted += reports.finish()
+    reports.check(EarlyStopping("maximize"))
+    return [report.value for report in counted]
+
+
+@pytest.mark.parametrize(
+    ("lines", "curve"),
+    [
+        ("target acc: 0.99; epoch 1 acc 0.5; epoch 2 acc 0.6; saved with acc 0.6", [0.5, 0.6]),
+        ("target acc: 0.99; target acc: 0.99; acc 0.5; acc 0.6", [0.5, 0.6]),
+        ("acc 0.1; epoch 1 acc 0.5; epoch 2 acc 0.6; test acc 0.4", [0.1, 0.5, 0.6]),
+        ("mean acc 0.5; mean acc 0.5; mean acc 0.6", [0.5, 0.5, 0.6]),
+        ("goal acc 0.2; mean acc 0.5", [0.5]),
+        ("acc 0.5; saved epoch 1 acc 0.5; acc 0.4; acc 0.6", [0.5, 0.4, 0.6]),
+        ("epoch 1 [1/2] acc 0.5; epoch 1 [2/2] acc 0.7; epoch 2 [1/2] acc 0.6", [0.5, 0.7, 0.6]),
+        ("epoch 1 acc 0.87; epoch 1 acc 0.874; epoch 1 saved, acc 0.87", [0.87, 0.874]),
+        (
+            "epoch 1 acc 0.5; epoch 2 acc 0.6; epoch 1 acc 0.7; epoch 2 acc 0.9",
+            [0.5, 0.6, 0.7, 0.9],
+        ),
+    ],
+)
+def test_which_lines_make_the_curve(lines, curve):
+    assert curve_of(lines) == curve
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "acc: 0.99; epoch 1 acc 0.5",
+        "epoch 1 acc 0.5; target acc 0.99; epoch 2 acc 0.6",
+        "acc 0.5; acc 0.6; target acc 0.99",
+        "goal acc 0.99; mean acc 0.5",
+        "acc 0.99; mean acc 0.1; mean acc 0.2; mean acc 0.3",
+    ],
+)
+def test_a_line_of_another_form_never_wins(lines):
+    with pytest.raises(CommandFailed, match=r"0\.99.*Give a pattern"):
+        curve_of(lines)

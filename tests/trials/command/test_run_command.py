@@ -167,41 +167,11 @@ def test_a_file_in_the_folder_as_the_source():
     assert run(source, "{dir}", source="m.csv").intermediate_values == {1: 1, 2: 4, 3: 2}
 
 
-@pytest.mark.parametrize(
-    ("lines", "curve"),
-    [
-        ("target acc: 0.99; epoch 1 acc 0.5; epoch 2 acc 0.6; saved with acc 0.6", [0.5, 0.6]),
-        ("target acc: 0.99; target acc: 0.99; acc 0.5; acc 0.6", [0.5, 0.6]),
-        ("acc 0.1; epoch 1 acc 0.5; epoch 2 acc 0.6; test acc 0.4", [0.1, 0.5, 0.6]),
-        ("mean acc 0.5; mean acc 0.5; mean acc 0.6", [0.5, 0.5, 0.6]),
-        ("goal acc 0.2; mean acc 0.5", [0.5]),
-        ("acc 0.5; saved epoch 1 acc 0.5; acc 0.4; acc 0.6", [0.5, 0.4, 0.6]),
-        ("epoch 1 [1/2] acc 0.5; epoch 1 [2/2] acc 0.7; epoch 2 [1/2] acc 0.6", [0.5, 0.7, 0.6]),
-        ("epoch 1 acc 0.87; epoch 1 acc 0.874; epoch 1 saved, acc 0.87", [0.87, 0.874]),
-        (
-            "epoch 1 acc 0.5; epoch 2 acc 0.6; epoch 1 acc 0.7; epoch 2 acc 0.9",
-            [0.5, 0.6, 0.7, 0.9],
-        ),
-    ],
-)
-def test_which_lines_make_the_curve(lines, curve):
-    trial = run(printing(*lines.split("; ")))
-    assert (list(trial.intermediate_values.values()), trial.value) == (curve, max(curve))
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        "acc: 0.99; epoch 1 acc 0.5",
-        "epoch 1 acc 0.5; target acc 0.99; epoch 2 acc 0.6",
-        "acc 0.5; acc 0.6; target acc 0.99",
-        "goal acc 0.99; mean acc 0.5",
-        "acc 0.99; mean acc 0.1; mean acc 0.2; mean acc 0.3",
-    ],
-)
-def test_a_line_of_another_form_never_wins(lines):
-    said = run(printing(*lines.split("; "))).user_attrs["yard:error"]
-    assert "0.99" in said and "Give a pattern" in said
+def test_a_target_is_not_the_value_and_a_line_that_may_be_one_fails_the_trial():
+    reports = ["epoch 1 acc 0.5", "epoch 1 acc 0.7", "epoch 2 acc 0.6"]
+    trial = run(printing("target acc: 0.99", *reports))
+    assert (trial.intermediate_values, trial.value) == ({1: 0.5, 2: 0.7, 3: 0.6}, 0.7)
+    assert "Give a pattern" in run(printing("acc: 0.99", *reports)).user_attrs["yard:error"]
 
 
 def test_recorded_metrics_join_their_epoch_wherever_they_are_printed():
