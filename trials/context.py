@@ -8,15 +8,19 @@ interrupts and shows the trial.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from ..storage import attrs
 from ..storage.errors import Interrupted as Interrupted
+from .checkpoint.own_files import SetUpRecord
 
 if TYPE_CHECKING:
     from ..storage.snapshots import LiveProgress
@@ -55,6 +59,8 @@ class TrialInfo:
     """From ``begin_attempt``. It vanishes when a later attempt takes over: never make it again."""
     resumes_from: Path | None = None
     """After ``retry --resume``, the failed trial's folder. Its checkpoints are here already."""
+    secret: bytes = field(default=b"", repr=False)
+    """The study's key. It signs what a checkpoint holds as a pickle."""
     switched_off: frozenset[str] = frozenset()
     """Default observers that flags switched off: ``progress``, ``tensorboard``, ``csv``."""
 
@@ -113,6 +119,10 @@ class TrialContext:
         """The ids of the trial objects that a run reports to already."""
         self.result: RunResult | None = None
         """How the run that reports to Optuna has ended."""
+        self.weights: list[tuple[float | None, str]] = []
+        """For each run that has ended with best weights: its best value, and their path."""
+        self.set_up: SetUpRecord | None = None
+        """What the objective does to files outside of its runs. Only ``running`` can tell."""
         self._attrs_set: dict[tuple[int, str], Any] = {}
 
     @property
@@ -144,6 +154,15 @@ class TrialContext:
             if not unknown and self._attrs_set.get((id(trial), key)) != value:
                 self.stock(trial).set_user_attr(key, value)
                 self._attrs_set[id(trial), key] = value
+
+    def note_value(self, trial: Any, values: Sequence[float]) -> None:
+        """Of several runs' weights, the trial keeps those that earned what its objective returned.
+
+        If no run's best value is among these, they are the last run's.
+        """
+        earned = [path for best, path in self.weights if best in values]
+        if earned and len(self.weights) > 1:
+            self.set_attrs(trial, {attrs.CHECKPOINT: earned[-1]})
 
     def stock(self, trial: Any) -> Any:
         """The same trial, without what the runner adds to the objective's own calls of it."""
@@ -180,11 +199,23 @@ _outside_runner: WeakKeyDictionary[Any, TrialContext] = WeakKeyDictionary()
 @contextmanager
 def running(context: TrialContext) -> Iterator[None]:
     global _running
+    if context.info and not (context.set_up or context.ranks.rank):
+        context.set_up = SetUpRecord(context.info.attempt_folder)
+        _listen_for_files()
     outer, _running = _running, context
     try:
         yield
     finally:
         _running = outer
+
+
+@cache
+def _listen_for_files() -> None:
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in SetUpRecord.EVENTS and _running and _running.set_up:
+            _running.set_up.hear(event, arguments)
+
+    sys.addaudithook(hear)
 
 
 def current_context() -> TrialContext | None:

@@ -9,22 +9,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ..observers.base import batch_size
 from .batches import default_device, length_of
+from .checkpoint import frames
+from .checkpoint.loader import StepResume
 from .checkpoint.objects import UserObjects, learning_rates
-from .checkpoint.step_resume import StepResume, UpdateWatcher
 from .context import Decision, Interrupted
-from .earlier_iterators import EarlierIterators
 from .loader_workers import is_interrupted_soon
 from .metrics import to_scalar
 from .result import is_pruning
 from .schedules import check_stepped_by_epochs
 from .state import EpochState
 from .tracker import Tracker, raise_for_decision
-from .unsaved_objects import warn_if_unsaved
 
 if TYPE_CHECKING:
     import torch
@@ -43,18 +42,25 @@ class Run:
         tracker: Tracker,
         objects: Mapping[str, Any],
         *,
+        content: UserObjects | None = None,
         step_resume: StepResume | None = None,
         has_updated: Callable[[], bool] | None = None,
-        own_loop: UserObjects | None = None,
+        roots: Mapping[str, Any] | None = None,
+        on_arrival: Callable[[], None] | None = None,
     ) -> None:
-        """``has_updated`` says whether a step may be saved. ``fit`` gives no ``own_loop``."""
+        """``has_updated`` says whether a step may be saved.
+
+        ``fit`` gives that, and the ``roots`` that its loop works on. For a user's own loop, they
+        are found among its variables. ``on_arrival`` is called at the end of a replay.
+        """
         assert tracker.paths is not None
         self.dir: Path = tracker.paths.records
         """This trial's folder."""
         self._tracker, self._objects = tracker, dict(objects)
-        self._step_resume, self._has_updated, self._own_loop = step_resume, has_updated, own_loop
-        self._watcher: UpdateWatcher | None = None
-        self._earlier_iterators: EarlierIterators | None = None
+        self._step_resume, self._has_updated, self._content = step_resume, has_updated, content
+        self._roots, self._is_own_loop = roots or {}, roots is None
+        self._on_arrival = on_arrival
+        self._loop: tuple[CodeType, int] | None = None
         self._is_open = self._can_save = False
 
     @cached_property
@@ -103,17 +109,12 @@ class Run:
             raise RuntimeError("Use the run in a block: `with observe(...) as run:`.")
         if tracker.has_started:
             raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
-        if self._own_loop:
-            self._own_loop.note_flags()
+        self._watch(sys._getframe(1) if self._is_own_loop else None)  # noqa: SLF001
         decision = tracker.start()  # Not in __enter__: the block may first move the model.
-        if self._own_loop and tracker.checkpoints and tracker.checkpoints.resumed:
-            self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())
-            if decision is Decision.CONTINUE:
-                warn_if_unsaved(_users_frame(), self._objects.values())
-        if self._step_resume and self._has_updated is None:
-            self._watcher = UpdateWatcher(self._objects.values())
-            self._has_updated = self._watcher.has_updated
         while raise_for_decision(decision, tracker):
+            if self._is_own_loop and self._step_resume and not tracker.resumed_step:
+                assert tracker.checkpoints
+                tracker.checkpoints.variables.mark_start()
             number = tracker.begin_epoch(learning_rates(self._objects))
             self._can_save = False
             if self._step_resume:
@@ -133,12 +134,8 @@ class Run:
         epoch.steps = None if total is None else epoch.step + total
         if not epoch.step:
             epoch.rates = learning_rates(self._objects)
-        if tracker.checkpoints:
-            tracker.checkpoints.loaders.see(batches)
-        if self._own_loop and tracker.resumed_step and isinstance(batches, range):
-            self._earlier_iterators = EarlierIterators(_users_frame(), self._objects.values())
-        if self._earlier_iterators:
-            self._earlier_iterators.warn_if_used(batches)
+        if tracker.checkpoints and (snapshot := tracker.checkpoints.variables.snapshot):
+            tracker.checkpoints.loaders.see(batches, snapshot.is_watched)
         if self._step_resume:
             batches = self._step_resume.batches(batches, self._resume_epoch)
         has_updated = self._has_updated if self._step_resume else None
@@ -205,7 +202,9 @@ class Run:
                 if self._step_resume:
                     self._step_resume.skip_replay(self._resume_epoch)
                 # Resumed from this epoch, a trial that pruned itself would count as finished.
-                decision = self._end_epoch(resumable=error is None)
+                # Nor can a resume run a `return` inside the loop, so it repeats this epoch.
+                is_break = error is None and (not self._loop or frames.ends_alike(*self._loop))
+                decision = self._end_epoch(resumable=is_break)
                 if error is None or decision is Decision.INTERRUPT:
                     raise_for_decision(decision, tracker)
         except BaseException as later:
@@ -214,13 +213,22 @@ class Run:
         finally:
             self._is_open = False
             active_tracker.set(self._outer)
-            if self._watcher:
-                self._watcher.close()
             tracker.close(error)
 
+    def _watch(self, frame: FrameType | None) -> None:
+        if not (self._content and (checkpoints := self._tracker.checkpoints)):
+            return
+        self._content.watch(checkpoints.variables, self._roots, frame)
+        if frame and (snapshot := checkpoints.variables.snapshot):
+            *_, loop = frames.loop_frames(frame)
+            self._loop = loop.f_code, loop.f_lineno
+            snapshot.watch_updates()
+            self._has_updated = snapshot.updates.has_updated
+
     def _end_epoch(self, *, resumable: bool = True) -> Decision:
-        if self._step_resume:
+        if self._step_resume and (checkpoints := self._tracker.checkpoints):
             self._step_resume.end_epoch()
+            checkpoints.variables.forget_start()
         return self._tracker.end_epoch(resumable=resumable)
 
     def _saving_if_cut_off(self, batches: Iterable[T]) -> Iterator[T]:
@@ -236,15 +244,16 @@ class Run:
 
     def _resume_epoch(self, moved: Collection[str]) -> None:
         checkpoints = self._tracker.checkpoints
-        if self._own_loop and checkpoints and checkpoints.resumed:
-            self._own_loop.load_again(checkpoints.resumed, but=moved)
+        assert checkpoints and checkpoints.resumed and self._content
+        checkpoints.variables.load_now()
+        if self._is_own_loop:
+            self._content.load_again(checkpoints.resumed, but=moved)
+        if self._on_arrival:
+            self._on_arrival()
         self._tracker.resume_epoch()
 
     def _check_epoch(self, epoch: EpochState) -> None:
-        if self._earlier_iterators and not epoch.step:
-            self._earlier_iterators.warn_if_used(range(0))
-        self._earlier_iterators = None
-        if self._own_loop and epoch.number == 1 and epoch.step > 1:
+        if self._is_own_loop and epoch.number == 1 and epoch.step > 1:
             epochs = self._tracker.state.epochs
             for thing in self._objects.values():
                 if getattr(thing, "last_epoch", None) == 1:
@@ -254,11 +263,3 @@ class Run:
         if self._tracker.epoch is None:
             raise RuntimeError(f"Call run.{method}() inside `for epoch in run.epochs():`.")
         return self._tracker.epoch
-
-
-def _users_frame() -> FrameType:
-    """That of the loop over ``epochs`` or ``steps``, which may be inside a progress bar."""
-    frame = sys._getframe(2)  # noqa: SLF001
-    while frame.f_back and frame.f_code.co_name == "__iter__":
-        frame = frame.f_back
-    return frame

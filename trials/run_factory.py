@@ -13,9 +13,9 @@ from ..observers import Observer
 from ..observers.formatting import parse_duration
 from ..observers.gpu import GpuMonitor
 from .batches import default_device
+from .checkpoint.loader import StepResume
 from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
-from .checkpoint.step_resume import StepResume
 from .context import context_of, current_ranks
 from .default_observers import with_defaults
 from .early_stopping import Direction, EarlyStopping, monitored_direction
@@ -54,7 +54,7 @@ def observe(
     trial: BaseTrial | None,
     *,
     epochs: int,
-    checkpoint: Mapping[str, Saved] | None = None,
+    checkpoint: Mapping[str, Saved] | bool = True,
     resume_steps: bool = False,
     monitor: str | None = None,
     **options: Unpack[RunOptions],
@@ -77,21 +77,22 @@ def observe(
         min_delta: By how much the smoothed value must beat its best, to count as improving.
         smoothing: The weight of the past in that smoothed value: by default 0.3. 0 is none.
         direction: ``"minimize"`` or ``"maximize"``. By default it is the study's.
-        checkpoint: What to save and restore, by name: objects with ``state_dict`` and
-            ``load_state_dict``, and random generators. Without it, a resumed trial starts again.
+        checkpoint: The objects whose best state ``load_best`` gives, by name: anything with
+            ``state_dict`` and ``load_state_dict``, and random generators. The loop's other
+            variables are saved and restored without being named. ``False`` saves nothing.
         checkpoint_every: How often to save: a number of epochs, or a duration such as ``"10m"``.
             By default it is each epoch. The best weights are saved regardless.
         resume_steps: Save within an epoch too: when asked to stop, and as that duration passes.
-            The loop's own variables must then be in ``checkpoint=``.
         dir: The folder of a run outside ``trialyard run``. The same folder again resumes it.
         observers: More observers. One of a default observer's class takes its place.
         monitor: The reported value's name in the records: by default ``val_loss`` when
             minimizing, and ``val_score`` when maximizing.
         progress, tensorboard, csv: ``False`` switches that default observer off.
     """
-    if resume_steps and checkpoint is None:
-        raise ValueError("resume_steps=True needs checkpoint=, with the objects to save.")
-    objects = None if checkpoint is None else UserObjects(checkpoint)
+    saved: Any = {} if checkpoint is None or isinstance(checkpoint, bool) else checkpoint
+    if resume_steps and checkpoint is False:
+        raise ValueError("resume_steps=True saves the run, and checkpoint=False forbids that.")
+    objects = None if checkpoint is False else UserObjects(saved)
     step_resume = StepResume(objects) if resume_steps else None
     tracker = open_tracker(
         trial,
@@ -103,11 +104,8 @@ def observe(
         **options,
     )
     tracker.finishes_evaluation = resume_steps
-    things = (checkpoint or {}).values()
-    # Without its optimizer, a resumed loop would not be the one that was paused.
-    tracker.state.can_pause = any(hasattr(thing, "param_groups") for thing in things)
-    tracker.state.has_scheduler = any(hasattr(thing, "last_epoch") for thing in things)
-    return Run(tracker, checkpoint or {}, step_resume=step_resume, own_loop=objects)
+    tracker.state.has_scheduler = any(hasattr(thing, "last_epoch") for thing in saved.values())
+    return Run(tracker, saved, content=objects, step_resume=step_resume)
 
 
 def open_tracker(
@@ -156,7 +154,9 @@ def open_tracker(
     checkpoints = None
     if content is not None:
         saved = {"observers": everyone, **(parts or {})}
-        checkpoints = CheckpointManager(content, saved, state, paths, trial, every, resume_steps)
+        checkpoints = CheckpointManager(
+            content, saved, state, paths, context, trial, every, resume_steps
+        )
     return Tracker(
         state,
         context,

@@ -27,7 +27,7 @@ def set_seed(seed: int, deterministic: bool = True) -> None:
     seed = operator.index(seed)
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed must be between 0 and 2**32 - 1, not {seed}.")
-    _seed_globals(seed)
+    seed_globals(seed)
     torch.backends.cudnn.deterministic = deterministic
     torch.backends.cudnn.benchmark = not deterministic
 
@@ -43,7 +43,7 @@ def seed_trial(seed: int) -> None:
 
     That includes generators which are given no seed, such as ``default_rng()`` and ``Random()``.
     """
-    _seed_globals(seed)
+    seed_globals(seed)
     _replace_system_entropy()
     entropy.seed, entropy.owner = seed, (os.getpid(), threading.get_ident())
     entropy.drawn.clear()
@@ -94,7 +94,7 @@ def _replace_system_entropy() -> None:
     numpy.random.bit_generator.randbits = entropy.bits  # type: ignore[attr-defined]
 
 
-def _seed_globals(seed: int) -> None:
+def seed_globals(seed: int) -> None:
     """Seed Python and NumPy, and torch now or whenever it is imported."""
     import numpy
 

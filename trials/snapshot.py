@@ -7,12 +7,15 @@ object of another process: objects that were one stay one, and what has not chan
 
 from __future__ import annotations
 
+import ctypes
 import dis
 import enum
 import functools
 import io
 import itertools
 import logging
+import math
+import operator
 import pickle
 import random
 import sys
@@ -23,17 +26,38 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
-from typing import Any
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-# Past these sizes, an array or a container is checked by a fixed sample of its items.
+# The smallest arrays are read whole, up to this size in all. The others are checked by a fixed
+# sample of their items, as is a container of more than FULL_ITEMS.
 FULL_BYTES = 64 << 20
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
 # The objects nearest to the variables come first, and those past this number are not watched.
 MAX_OBJECTS = 20_000
+
+# Attributes that hold or describe a part of this process, by the class that has them.
+_OF_THE_PROCESS = {
+    "DataLoader": "_iterator next_iter_state _initial_iter_for_state_dict",
+    "Optimizer": "step _optimizer_step_post_hooks",
+    "LightningModule": "_metric_attributes _current_fx_name",
+    "DistributedDataParallel": "_has_rebuilt_buckets _lazy_init_ran modules_buffers "
+    "named_module_buffers _static_graph_delay_allreduce_enqueued",
+}
+
+T = TypeVar("T")
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePath, enum.Enum, range)
 _UNWATCHED = (logging.Logger, logging.Handler)
@@ -43,6 +67,19 @@ _LIBRARIES = (
     *(f"{_PACKAGE / name}/" for name in ("hpo", "trials", "observers", "storage")),
     str(_PACKAGE / "__"),
 )
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """A cache that keeps no class alive, since one that a trial defines may hold its model."""
+    known: WeakKeyDictionary[type, T] = WeakKeyDictionary()
+
+    def cached(kind: type) -> T:
+        try:
+            return known[kind]
+        except KeyError:
+            return known.setdefault(kind, function(kind))
+
+    return cached
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
@@ -111,6 +148,9 @@ class Watched:
     members: dict[Any, Any] | None = None
     """A container's items or an object's attributes, as they were. ``None`` for all else."""
     checksum: object = None
+    kind: type = object
+    is_sampled: bool = False
+    """An array that is not read whole, or a container of whose items only some are watched."""
 
     @property
     def label(self) -> str:
@@ -129,6 +169,16 @@ class Change:
         return self.watched.label
 
 
+class Content(NamedTuple):
+    """A changed object's state."""
+
+    value: Any
+    is_update: bool = False
+    """Whether ``value`` has only the members that are new or replaced."""
+    kind: type | None = None
+    """Its class, if that has changed, as a lazy layer's does."""
+
+
 class Snapshot:
     def __init__(
         self,
@@ -136,97 +186,161 @@ class Snapshot:
         *,
         follow_globals: bool = True,
         skip: Callable[[object], bool] = lambda value: False,
+        limit: int = MAX_OBJECTS,
     ) -> None:
-        """``follow_globals`` adds the globals that the user's functions name, and their classes."""
+        """``follow_globals`` adds the globals that the user's functions name, and their classes.
+
+        What ``skip`` picks is not watched, but a change may still refer to it.
+        """
         self.watched: dict[str, Watched] = {}
         self.functions: list[FunctionType] = []
         """The user's own, among what was reached."""
         self._follow_globals = follow_globals
         self._by_id: dict[object, Watched] = {}
-        self._restored: set[str] = set()
+        self._named: dict[str, Any] = {}
+        self._paths: dict[int, str] = {}
+        self._restored: dict[str, Change] = {}
         queue: deque[tuple[Any, str, object, Watched | None]]
         queue = deque((value, f":{name}", name, None) for name, value in roots.items())
-        while queue and len(self.watched) < MAX_OBJECTS:
+        while queue and len(self.watched) < limit:
             value, path, name, parent = queue.popleft()
             if (known := self._by_id.get(_identity(value))) is None:
-                if is_plain(value) or self._is_fixed(value) or skip(value):
+                if is_plain(value) or id(value) in self._paths:
                     continue
-                while path in self.watched:
-                    path += "'"
-                known = self.watched[path] = Watched(value, path, parent)
-                self._by_id[_identity(value)] = known
-                known.size, known.members = _members(value)
-                known.checksum = _checksum(value) if known.members is None else None
+                if self._is_fixed(value) or skip(value):
+                    if not issubclass(type(value), type) or is_users_class(value):
+                        self.name(value, path)
+                    continue
+                known = Watched(value, self.name(value, path), parent, kind=type(value))
+                self.watched[known.path] = self._by_id[_identity(value)] = known
+                known.size, known.members = members_of(value)
                 queue.extend((*child, known) for child in self._children(known))
             known.names.add(name if is_plain(name) else None)
+        leaves = [each for each in self.watched.values() if each.members is None]
+        total = 0
+        for size, watched in sorted(((_bytes(w.value), w) for w in leaves), key=lambda p: p[0]):
+            total += size
+            watched.is_sampled = total > FULL_BYTES
+            watched.checksum = _checksum(watched.value, watched.is_sampled)
+
+    def name(self, value: object, path: str) -> str:
+        """Have pickles refer to the object by a path, in place of copying it. Returns that path."""
+        if id(value) not in self._paths:
+            while path in self._named:
+                path += "'"
+            self._paths[id(value)], self._named[path] = path, value
+        return self._paths[id(value)]
 
     def changes(self) -> list[Change]:
         found = []
         for watched in self.watched.values():
             if (before := watched.members) is None:
-                if _checksum(watched.value) != watched.checksum:
+                if _checksum(watched.value, watched.is_sampled) != watched.checksum:
                     found.append(Change(watched))
-                continue
-            size, now = _members(watched.value)
-            assert now is not None
-            updated = {k: v for k, v in now.items() if k not in before or not _same(before[k], v)}
-            is_whole = (size, watched.size) == (len(now), len(before))
-            if updated or size != watched.size:
-                found.append(
-                    Change(watched, updated if is_whole and before.keys() <= now.keys() else None)
-                )
+            elif not _has_the_same_members(watched, before):
+                size, now = members_of(watched.value)
+                assert now is not None
+                updated = {
+                    k: v for k, v in now.items() if k not in before or not _same(before[k], v)
+                }
+                is_whole = (size, watched.size) == (len(now), len(before))
+                if updated or size != watched.size:
+                    is_update = is_whole and before.keys() <= now.keys()
+                    found.append(Change(watched, updated if is_update else None))
         return found
 
     def dumps(self, value: object) -> bytes:
         """A pickle in which each watched object is only named."""
         file = io.BytesIO()
-        by_id = self._by_id
+        paths, reduce = self._paths, self.reduce
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, thing: object) -> str | None:
-                return by_id[id(thing)].path if id(thing) in by_id else None
+                return paths.get(id(thing))
+
+            def reducer_override(self, thing: object) -> Any:
+                return reduce(thing)
 
         Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
         """Raises ``KeyError`` for a path that leads nowhere here."""
-        watched = self.watched
+        named = self._named
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, path: str) -> Any:
-                return watched[path].value
+                return named[path]
 
         return Unpickler(io.BytesIO(data)).load()
 
+    def reduce(self, thing: Any) -> Any:
+        """How to pickle a new object, as ``__reduce__`` says it; or ``NotImplemented``."""
+        return NotImplemented
+
+    def contents(self, changes: Iterable[Change]) -> dict[str, Content]:
+        """What ``put`` needs, by path. What an earlier ``put`` has changed is included."""
+        changed = {change.watched.path: change for change in changes}
+        for change in list(changed.values()):
+            # One item of a long list has changed, so those that are not watched may have too.
+            for holder in _lineage(change.watched.parent):
+                if holder.is_sampled:
+                    changed[holder.path] = Change(holder)
+        for path, earlier in self._restored.items():
+            now = members_of(earlier.watched.value)[1] or {}
+            updated = changed[path].updated if path in changed else {}
+            if updated is None or earlier.updated is None or earlier.updated.keys() - now.keys():
+                changed[path] = Change(earlier.watched)
+            else:
+                changed[path] = Change(
+                    earlier.watched, {k: now[k] for k in earlier.updated} | updated
+                )
+        return {path: _content(change) for path, change in changed.items()}
+
+    def put(self, contents: Mapping[str, Content]) -> Callable[[], None]:
+        """Change the objects that are here. Returns a function that undoes it."""
+        targets = [self.watched[path] for path in contents]
+        before, restored = [_content(Change(each)) for each in targets], dict(self._restored)
+        for watched, content in zip(targets, contents.values(), strict=True):
+            _put(watched.value, content)
+            earlier = self._restored.get(watched.path, Change(watched, {})).updated
+            is_update = content.is_update and earlier is not None
+            self._restored[watched.path] = Change(
+                watched, dict.fromkeys([*(earlier or ()), *content.value]) if is_update else None
+            )
+
+        def undo() -> None:
+            self._restored = restored
+            for watched, content in zip(targets, before, strict=True):
+                _put(watched.value, content)
+
+        return undo
+
     def save(self, changes: Iterable[Change]) -> bytes:
-        """For ``restore``. What an earlier ``restore`` has put back is saved again.
+        """For ``restore``.
 
         A library's object that can't be saved is left out whole, as with a handle that it has made
         on first use. Anything else that can't be saved raises ``Unsavable``.
         """
-        changed = {path: Change(self.watched[path]) for path in self._restored}
-        changed |= {c.watched.path: c for c in changes if c.watched.path not in changed}
+        contents = self.contents(changes)
         with suppress(Exception):
-            return self.dumps({path: _content(change) for path, change in changed.items()})
+            return self.dumps(contents)
         left_out = set()
-        for change in changed.values():
+        for path, content in contents.items():
             try:
-                self.dumps(_content(change))
+                self.dumps(content)
             except Exception as error:
-                if not (owners := list(filter(_is_librarys, _lineage(change.watched)))):
-                    raise Unsavable(change.label) from error
+                if not (owners := list(filter(_is_librarys, _lineage(self.watched[path])))):
+                    raise Unsavable(self.watched[path].label) from error
                 left_out.add(owners[-1])
-        kept = {p: c for p, c in changed.items() if left_out.isdisjoint(_lineage(c.watched))}
-        return self.dumps({path: _content(change) for path, change in kept.items()})
+        return self.dumps(
+            {p: c for p, c in contents.items() if left_out.isdisjoint(_lineage(self.watched[p]))}
+        )
 
     def restore(self, data: bytes) -> list[str]:
         """Put saved changes into the objects that are here. Returns their paths."""
         contents = self.loads(data)
-        targets = [self.watched[path].value for path in contents]
-        for target, content in zip(targets, contents.values(), strict=True):
-            _put(target, *content)
-        self._restored |= contents.keys()
+        self.put(contents)
         return list(contents)
 
     def _is_fixed(self, value: object) -> bool:
@@ -239,9 +353,14 @@ class Snapshot:
     def _children(self, watched: Watched) -> Iterator[tuple[Any, str, object]]:
         value, path = watched.value, watched.path
         members = list((watched.members or {}).items())
-        step = -(-len(members) // SAMPLE_ITEMS) if len(members) > FULL_ITEMS // 8 else 1
         is_container = issubclass(type(value), dict | list | tuple | deque)
-        for index, (key, child) in list(enumerate(members))[:: step if is_container else 1]:
+        # A long list usually holds data, whereas a dict may hold a large model's state.
+        most = FULL_ITEMS if issubclass(type(value), dict) else FULL_ITEMS // 8
+        watched.is_sampled = is_container and watched.size > most
+        step = -(-len(members) // SAMPLE_ITEMS) if watched.is_sampled else 1
+        if is_a(value, "torch.jit", "ScriptModule"):  # It keeps its tensors out of Python's sight.
+            members += value.state_dict(keep_vars=True).items()
+        for index, (key, child) in list(enumerate(members))[::step]:
             if not is_plain(child):
                 part = f"[{key if is_plain(key) else index!r}]" if is_container else f".{key}"
                 yield child, path[1:] if type(value) is _Variable else path + part, key
@@ -249,6 +368,8 @@ class Snapshot:
             yield from self._variables_of(value)
         elif type(value) is functools.partial:
             yield (value.func, value.args, value.keywords), f"{path}.args", None
+        elif type(value) is BuiltinMethodType:
+            yield value.__self__, f"{path}.self", "self"
         elif type(value) is MethodType:
             yield value.__self__, f"{path}.self", "self"
             yield value.__func__, f"{path}.function", None
@@ -301,6 +422,28 @@ def _same(before: Any, now: Any) -> bool:
     return before is now or (type(before) is type(now) and is_plain(now) and bool(before == now))
 
 
+def _has_the_same_members(watched: Watched, before: dict[Any, Any]) -> bool:
+    """A quick test for the usual kinds of object. ``False`` only asks for a closer look."""
+    value = watched.value
+    if type(value) is not watched.kind:
+        return False
+    if issubclass(type(value), tuple):
+        return True
+    if not issubclass(type(value), dict | list | deque | set):
+        if type(value) is _Variable or _attribute_rules(type(value)) != ((), ()):
+            return False
+        value = object.__getattribute__(value, "__dict__")
+    if not len(value) == watched.size == len(before):
+        return False
+    if not before:
+        return True
+    if issubclass(type(value), list | deque):
+        return all(map(operator.is_, value, before.values()))
+    return all(map(operator.is_, value, before)) and (
+        issubclass(type(value), set) or all(map(operator.is_, value.values(), before.values()))
+    )
+
+
 def _lineage(watched: Watched | None) -> Iterator[Watched]:
     """The object and those that hold it, up to its variable."""
     while watched:
@@ -317,7 +460,7 @@ def _is_librarys(watched: Watched) -> bool:
 # Reading and writing each kind of object.
 
 
-def _members(value: Any) -> tuple[int, dict[Any, Any] | None]:
+def members_of(value: Any) -> tuple[int, dict[Any, Any] | None]:
     """How many members it has, and all or a sample of them."""
     kind = type(value)
     if issubclass(kind, list | tuple | deque):
@@ -344,21 +487,29 @@ def _attributes(value: Any) -> dict[str, Any] | None:
     if issubclass(type(value), type | ModuleType):
         hidden = ("__", "_abc_")
         return {k: v for k, v in vars(value).items() if not k.startswith(hidden) or callable(v)}
-    slots = [name for kind in type(value).__mro__ for name in _slots(kind)]
+    slots, ignored = _attribute_rules(type(value))
     found = None
     for name in ("__dict__", *slots):
         with suppress(Exception):
             member = object.__getattribute__(value, name)
             found = (found or {}) | (dict(member) if name == "__dict__" else {name: member})
-    if found and is_a(value, "torch.utils.data", "DataLoader"):
-        found.pop("_iterator", None)  # It holds persistent workers, which each process starts.
-    return found
+    for name in ignored if found else ():
+        found.pop(name, None)  # type: ignore[union-attr]
+    # With a handle, as XGBoost's models have, its state lies in a C library.
+    has_handle = found and ctypes.c_void_p in map(type, found.values())
+    return None if has_handle else found
 
 
-@functools.cache
-def _slots(kind: type) -> list[str]:
-    slots = vars(kind).get("__slots__", ())
-    return [name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"]
+@per_class
+def _attribute_rules(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The slots of its instances, and the attributes that are not watched."""
+    slots: list[str] = []
+    ignored: list[str] = []
+    for base in kind.__mro__:
+        own = vars(base).get("__slots__", ())
+        slots += [name for name in ([own] if isinstance(own, str) else own) if name[:2] != "__"]
+        ignored += _OF_THE_PROCESS.get(base.__name__, "").split()
+    return tuple(slots), tuple(ignored)
 
 
 def sample_of(array: Any, size: int = 4096) -> np.ndarray[Any, Any]:
@@ -366,21 +517,29 @@ def sample_of(array: Any, size: int = 4096) -> np.ndarray[Any, Any]:
     if is_a(array, "pandas", "DataFrame", "Series", "Index"):
         rows = max(size // max(array.size // max(len(array), 1), 1), 8)
         return np.asarray(array.take(np.arange(0, len(array), len(array) // rows or 1))).ravel()
-    count = int(np.prod(array.shape, dtype=np.int64))
     # An odd step, so that the sample does not keep to one column.
-    at = np.unravel_index(np.arange(0, count, (count // size) | 1), array.shape or (1,))
-    sample = (array if array.shape else array.reshape(1))[at]
+    step = (math.prod(array.shape) // size) | 1
     if issubclass(type(array), np.ndarray):
-        return np.asarray(sample).ravel()
-    sample = sample.detach().cpu()
+        return np.asarray(array.flat[::step]).ravel()
+    if array.is_contiguous():
+        sample = array.detach().view(-1)[::step].cpu()
+    else:
+        at = np.unravel_index(np.arange(0, array.numel(), step), array.shape)
+        sample = array.detach()[at].cpu()
     return np.asarray((sample.double() if sample.is_floating_point() else sample).numpy())
 
 
-def _checksum(value: Any) -> object:
+def _bytes(value: Any) -> int:
+    with suppress(Exception):
+        return int(value.nbytes) if is_array(value) else 0
+    return 0
+
+
+def _checksum(value: Any, is_sampled: bool = False) -> object:
     """It differs once the object has changed. ``None`` for one that shows nothing of its state."""
     with suppress(Exception):
         if is_array(value):
-            return _array_checksum(value)
+            return _array_checksum(value, is_sampled)
         if is_generator(value):
             return pickle.dumps(generator_state(value))
         if type(value) is GeneratorType:
@@ -392,6 +551,8 @@ def _checksum(value: Any) -> object:
             hasattr(value, "__next__") or hasattr(value, "__setitem__")
         ):
             return _mark(value.__reduce__()[1:], depth=3)
+        if hasattr(type(value), "__setstate__"):
+            return zlib.crc32(pickle.dumps(value.__reduce_ex__(4)[2]))
     return None
 
 
@@ -403,29 +564,28 @@ def _mark(value: Any, depth: int = 0) -> object:
     return repr(value) if is_plain(value) else None
 
 
-def _array_checksum(array: Any) -> object:
-    sample = sample_of(array)
-    text = repr(sample.tolist()).encode() if sample.dtype.hasobject else sample.tobytes()
-    parts: list[object] = [tuple(array.shape), zlib.crc32(text)]
+def _array_checksum(array: Any, is_sampled: bool) -> object:
+    parts: list[object] = [tuple(array.shape)]
     if is_a(array, "torch", "Tensor"):
-        with suppress(RuntimeError):  # A tensor from inference mode has no version.
-            parts.append(array._version)  # noqa: SLF001
-        if array.is_cpu and array.nbytes <= FULL_BYTES:
-            with suppress(TypeError):
-                parts.append(_sum_of_bits(array.detach().numpy()))
+        # The version counts changes in place, except for those made through `.data`.
+        parts += [array.requires_grad, array.is_inference() or array._version]  # noqa: SLF001
+        try:
+            array = array.detach().numpy()
+        except (TypeError, RuntimeError):  # It is on a GPU, or of a kind that NumPy lacks.
+            parts.append(is_sampled or repr(array.detach().sum().item()))
+            if array.layout != sys.modules["torch"].strided:
+                return parts
     elif is_a(array, "pandas", "DataFrame"):
         parts.append(repr(list(array.columns)))
-        if array.size <= 10 * FULL_ITEMS:
-            parts.append(repr(array.to_numpy().tolist()))
-    elif array.nbytes <= FULL_BYTES:
-        parts.append(_sum_of_bits(np.asarray(array)))
-    return parts
-
-
-def _sum_of_bits(array: np.ndarray[Any, Any]) -> int | None:
-    if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8):
-        return None
-    return int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))
+    if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
+        if array.nbytes <= 1 << 20 or array.itemsize not in (1, 2, 4, 8):
+            return [*parts, zlib.crc32(array.tobytes())]
+        # Several times as fast. The sample notices what a sum does not, such as a shuffle.
+        parts.append(int(np.asarray(array).view(f"u{array.itemsize}").sum(dtype=np.uint64)))
+    size = min(math.prod(array.shape) // 1024 + 16, 4096) if is_sampled else 10 * FULL_ITEMS
+    sample = sample_of(array, size)
+    text = repr(sample.tolist()).encode() if sample.dtype.hasobject else sample.tobytes()
+    return [*parts, zlib.crc32(text)]
 
 
 def generator_state(generator: Any) -> Any:
@@ -437,26 +597,51 @@ def generator_state(generator: Any) -> Any:
     return state if isinstance(state, tuple) else state.numpy()
 
 
-def _content(change: Change) -> tuple[Any, bool]:
-    """What ``_put`` needs, and whether that is only the updated members."""
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(
+            state if isinstance(state, tuple) else sys.modules["torch"].asarray(state, copy=True)
+        )
+
+
+class _Unchangeable:
+    """Stands for the state of an object that can't be changed in place. Pickling it fails."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a {self._kind.__name__} cannot be put back as it was")
+
+
+def _content(change: Change) -> Content:
     value = change.watched.value
+    kind = None if type(value) is change.watched.kind else type(value)
     if change.updated is not None and not issubclass(type(value), list | deque | set):
-        return change.updated, True
+        return Content(change.updated, True, kind)
+    state: Any = _Unchangeable(type(value))
     if issubclass(type(value), list | deque | set):
-        return list(value), False
-    if issubclass(type(value), dict):
-        return dict(value), False
-    if is_generator(value):
-        return generator_state(value), False
-    if is_array(value):
-        return (value.detach().cpu() if is_a(value, "torch", "Tensor") else value.copy()), False
-    if type(value) in (io.StringIO, io.BytesIO):
-        return (value.getvalue(), value.tell()), False
-    if change.watched.members is not None:
-        return _attributes(value), False
-    if hasattr(value, "__setstate__"):  # The iterator of a list or a range.
-        return value.__reduce__()[2], False
-    raise TypeError(f"A {type(value).__name__} cannot be changed in place.")
+        state = list(value)
+    elif issubclass(type(value), dict):
+        state = dict(value)
+    elif is_generator(value):
+        state = generator_state(value)
+    elif is_a(value, "torch", "Tensor"):
+        if not sys.modules["torch"].nn.parameter.is_lazy(value):
+            state = value.detach().to("cpu", copy=True), value.requires_grad
+    elif is_array(value):
+        state = value.copy()
+    elif type(value) in (io.StringIO, io.BytesIO):
+        state = value.getvalue(), value.tell()
+    elif change.watched.members is not None and not issubclass(type(value), tuple):
+        state = _attributes(value)
+    elif hasattr(value, "__setstate__"):  # A list's iterator, or an object of a C library.
+        state = (*value.__reduce_ex__(4), state)[2]
+    return Content(state, False, kind)
 
 
 def put_members(value: Any, members: Mapping[Any, Any]) -> None:
@@ -472,14 +657,19 @@ def put_members(value: Any, members: Mapping[Any, Any]) -> None:
         elif issubclass(type(value), type):
             if vars(value).get(key) is not member:
                 setattr(value, key, member)
-        elif any(key in _slots(kind) for kind in type(value).__mro__):
+        elif key in _attribute_rules(type(value))[0]:
             object.__setattr__(value, key, member)
         else:
             vars(value)[key] = member
 
 
-def _put(value: Any, content: Any, is_update: bool) -> None:
-    if is_update:
+def _put(value: Any, saved: Content) -> None:
+    content = saved.value
+    if type(content) is _Unchangeable:
+        return
+    if saved.kind:
+        value.__class__ = saved.kind
+    if saved.is_update:
         put_members(value, content)
     elif issubclass(type(value), list | deque | set | dict):
         value.clear()
@@ -487,18 +677,10 @@ def _put(value: Any, content: Any, is_update: bool) -> None:
             put_members(value, content)
         else:
             (value.update if isinstance(value, set) else value.extend)(content)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = content
-    elif isinstance(value, random.Random):
-        value.setstate(content)
     elif is_generator(value):
-        is_numpy = isinstance(value, np.random.RandomState)
-        value.set_state(content if is_numpy else sys.modules["torch"].tensor(content))
+        set_generator_state(value, content)
     elif is_a(value, "torch", "Tensor"):
-        if value.shape == content.shape:
-            value.detach().copy_(content)
-        else:
-            value.data = content.to(value.device)
+        _put_tensor(value, *content)
     elif issubclass(type(value), np.ndarray):
         if value.flags.writeable:
             value[...] = content
@@ -515,3 +697,16 @@ def _put(value: Any, content: Any, is_update: bool) -> None:
         put_members(value, content)
     else:
         value.__setstate__(content)
+
+
+def _put_tensor(tensor: Any, values: Any, requires_grad: bool) -> None:
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(tensor):
+        tensor.materialize(values.shape)
+    with torch.inference_mode(tensor.is_inference()):
+        if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
+            tensor.detach().copy_(values)
+        else:
+            tensor.data = values.to(tensor.device)
+    if tensor.is_leaf:
+        tensor.requires_grad_(requires_grad)

@@ -29,6 +29,7 @@ from ..observers.speed import WARM_STEPS
 from ..storage import attrs
 from ..storage.attrs import Outcome
 from .checkpoint.manager import CheckpointManager
+from .checkpoint.store import CheckpointMismatch
 from .context import Decision, EpochResult, Interrupted, TrialContext
 from .loader_workers import tolerate_deaths_when_interrupted
 from .metrics import Means, StepMetrics, to_scalar
@@ -89,7 +90,8 @@ class Tracker:
 
     def start(self) -> Decision:
         """Restore the newest checkpoint, if there is one. That run may have ended already."""
-        self.has_started = self.state.is_open = True
+        self.has_started = True
+        self._set_open(True)
         return self._decision_after(self._start)
 
     def begin_epoch(self, learning_rates: Mapping[str, float] | None = None) -> int:
@@ -190,7 +192,10 @@ class Tracker:
     def close(self, error: BaseException | None = None) -> RunResult | None:
         """``error`` is what ended the loop. Returns ``None`` if the trial has not ended."""
         self._gpu.stop()
-        self.epoch, self.state.is_open = None, False
+        if self.checkpoints and isinstance(error, CheckpointMismatch):
+            self.close(Interrupted())
+            self.checkpoints.start_again(error)
+        self.epoch = None
         interrupted = error is not None and not isinstance(error, Exception)
         result = self.result = None if interrupted else result_after(self.result, error)
         if self.has_started:
@@ -198,6 +203,7 @@ class Tracker:
             self._emit("on_end", None, metrics=self.state.metrics, **ended)
         if self.checkpoints:
             self.checkpoints.close(result)
+        self._set_open(False)
         if result is not None:
             self._hand_over(result)
         return result
@@ -254,6 +260,8 @@ class Tracker:
             decision = event()
             if decision in (Decision.INTERRUPT, Decision.PAUSE) and self.checkpoints:
                 self.checkpoints.save(None)  # Unless this epoch is saved already.
+            if decision is Decision.PAUSE and not self.state.can_pause:
+                return Decision.CONTINUE  # That save has found something that it can't hold.
             if decision is Decision.PAUSE:
                 self.context.on_paused()
             return decision
@@ -286,6 +294,10 @@ class Tracker:
 
     def _hand_over(self, result: RunResult) -> None:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
+        if self.checkpoints and (weights := self.checkpoints.best_weights) and self.paths:
+            context.weights.append((self.state.stopping.best, self.paths.relative(weights)))
+            if self._is_live and len(context.weights) > 1:
+                context.set_attrs(self._given_trial, {attrs.CHECKPOINT: context.weights[-1][1]})
         if self.trial is None:
             return
         if not result.failed:
@@ -302,6 +314,11 @@ class Tracker:
     def _emit(self, hook: str, due: Sequence[ObserverEntry] | None = None, **fields: Any) -> None:
         if self._observers.has_hook(hook, due):
             self._observers.emit(hook, self.progress(**fields), due)
+
+    def _set_open(self, is_open: bool) -> None:
+        self.state.is_open = is_open
+        if self.context.set_up:
+            self.context.set_up.is_paused = any(run.is_open for run in self.context.runs)
 
     def _check_held(self) -> None:
         if self.paths:

@@ -75,6 +75,10 @@ class Recorder(trialyard.Observer):
         return [progress for name, progress in self.heard if name == hook]
 
 
+class Ledger(list, trialyard.Observer):
+    """A list that a resume does not put back, so that it shows what all attempts have done."""
+
+
 class StopAt(trialyard.Observer):
     def __init__(self, epoch):
         self.epoch = epoch

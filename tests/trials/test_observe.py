@@ -314,7 +314,7 @@ def test_the_runner_hears_progress_and_the_epochs_of_all_calls(tmp_path, capsys)
     assert context.counted == [0, 1, 2, 2, 3, 4]
     last = next(each for each in context.published if each.curve == (3, 2))
     assert (last.epoch, last.patience, last.metrics) == (2, 5, {"val_loss": 2})
-    assert trial.user_attrs["yard:checkpoint"] == "study/trial-0000/attempt-1/best.pt"
+    assert trial.user_attrs["yard:checkpoint"] == "study/trial-0000/attempt-1/call-2/best.pt"
     assert epoch_of(context.attempt_folder / "call-2" / "best.pt") == 1
     assert len(rows(context.folder / "call-2" / "epochs.csv")) == 2
     assert not list(context.folder.rglob("*tfevents*"))

@@ -10,20 +10,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from ...storage import trial_folders
-from ...storage.trial_folders import Position, retried
-from ..context import current_ranks
+from ...storage.files import retried
+from ...storage.trial_folders import Position
+from ..context import Interrupted, TrialContext
 from ..paths import RunPaths
 from ..result import RunResult
+from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from . import rng
-from .objects import CheckpointMismatch, Stateful
-from .store import Checkpoint, CheckpointStore
+from .objects import Stateful
+from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
+from .variables import Variables
 
 _SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params")
 
+MAX_RESTARTS = 3
 SLOW_SHARE = 0.1
 _SLOW = (
     "Saving checkpoints takes %.0f%% of this trial's time. Save less often, as with "
@@ -66,11 +70,17 @@ class CheckpointManager:
         parts: Mapping[str, Stateful],
         state: RunState,
         paths: RunPaths,
+        context: TrialContext,
         trial: Any,
         every: Interval,
         resumes_steps: bool,
     ) -> None:
         self.loaders = rng.LoaderGenerators()
+        self.variables, self.data_variables = Variables(), Variables()
+        """The second set is for a driver that replays its data apart from all else."""
+        self._variables = {"variables": self.variables, "data_variables": self.data_variables}
+        self._unsavable: str | None = None
+        self._has_failed_check = False
         self.resumed: Checkpoint | None = None
         """The one that the run was restored from."""
         self.due_at = math.inf
@@ -78,7 +88,7 @@ class CheckpointManager:
         self._content, self._state, self._paths, self._trial = content, state, paths, trial
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
-        self._ranks = current_ranks()
+        self._context, self._ranks = context, context.ranks
         self._every, self._resumes_steps = every, resumes_steps
         self._store = CheckpointStore(paths.checkpoints, paths.trial)
         self._saved_at = Position(0)
@@ -99,13 +109,15 @@ class CheckpointManager:
             is_due = is_best or self._ranks.share(lambda: time.monotonic() >= self.due_at)
         resumable &= is_due or self._state.outcome is not None
         if resumable or is_best:
-            self._write(Position(epoch), self._own_state(None) if resumable else None)
+            state = self._own_state(None) if resumable else None
+            if state is not None or (is_best and self._content.has_weights):
+                self._write(Position(epoch), state)
 
     def save(self, epoch: EpochState | None) -> None:
         """After a step of this epoch; or, with ``None``, between two epochs."""
         position = Position(self._state.done, epoch.steps_done if epoch else 0)
-        if position > self._saved_at:
-            self._write(position, self._own_state(epoch))
+        if position > self._saved_at and (state := self._own_state(epoch)):
+            self._write(position, state)
 
     def restore(self) -> bool:
         """Load the newest checkpoint that is whole and fits. Returns whether there was one."""
@@ -114,12 +126,16 @@ class CheckpointManager:
             if checkpoint is not None and checkpoint.state is not None:
                 checkpoint = replace(checkpoint, state=self._state_of_rank(checkpoint.state))
                 if self._ranks.rank:
-                    self._content.load(checkpoint)
+                    self._load(checkpoint)
+            if self._context.set_up:
+                self._context.set_up.finish(has_resumed=checkpoint is not None)
         self._began = time.monotonic()
         self.due_at = self._began + self._every.seconds
         if checkpoint is None:
             return False
         self.resumed, self._saved_at = checkpoint, checkpoint.position
+        self.data_variables.load_start()
+        self.variables.load_files()
         for key in self._parts:
             self._restore_part(key)
         if self._state.outcome is not None:
@@ -139,7 +155,17 @@ class CheckpointManager:
         self.restore_random_state()
         self.due_at = time.monotonic() + self._every.seconds
 
+    def start_again(self, mismatch: CheckpointMismatch) -> NoReturn:
+        """For a mismatch that shows only once the checkpoint has been loaded in part."""
+        self._explain(mismatch)
+        self._store.go_back_to(None)
+        if self._paths.in_runner:
+            raise Interrupted from None
+        raise RuntimeError(f"The checkpoint no longer fits ({mismatch}). Run this again.") from None
+
     def _restore_content(self) -> Checkpoint | None:
+        if reason := self._store.restarts()[1]:
+            self._count_restart(reason)
         checkpoint = self._store.latest()
         if checkpoint is not None and not self._load_content(checkpoint):
             checkpoint = None
@@ -164,7 +190,8 @@ class CheckpointManager:
             self._parts[key].load_state_dict(self.resumed.state[key])
 
     def _write(self, position: Position, state: dict[str, Any] | None) -> None:
-        began, best_epoch = time.monotonic(), self._state.stopping.best_epoch
+        began = time.monotonic()
+        best_epoch = self._state.stopping.best_epoch if self._content.has_weights else None
         checkpoint = Checkpoint(
             position=position, base=self._store.folder, best_epoch=best_epoch, state=state
         )
@@ -194,17 +221,59 @@ class CheckpointManager:
             raise
 
     def close(self, ending: RunResult | None) -> None:
+        for variables in self._variables.values():
+            variables.close()
         if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 
-    def _own_state(self, epoch: EpochState | None) -> dict[str, Any]:
+    def _own_state(self, epoch: EpochState | None) -> dict[str, Any] | None:
+        """``None`` if the loop carries something that can't be saved, on any rank."""
+        reason, variables = None, {}
+        try:
+            variables = {key: each.state_dict() for key, each in self._variables.items()}
+        except Unsavable as error:
+            reason = str(error)
+        if self._ranks.size > 1:
+            reason = next(filter(None, self._ranks.all_gather(reason)), None)
+        if reason and epoch:
+            self.due_at = math.inf  # The end of the epoch may do better.
+        if not (epoch or self._state.outcome):
+            self._state.can_pause = reason is None and not self._has_failed_check
+        if reason != self._unsavable and not (self._ranks.rank or self._state.outcome):
+            self._note_unsavable(reason, is_within_epoch=epoch is not None)
+        if reason:
+            return None
         return {key: part.state_dict() for key, part in self._parts.items()} | {
+            **variables,
             "direction": self._state.stopping.direction,
             "monitor": self._state.monitor,
             "params": self._params(),
             "epoch": epoch and epoch.state_dict(),
             "random": rng.global_state(),
         }
+
+    def _note_unsavable(self, reason: str | None, *, is_within_epoch: bool) -> None:
+        if is_within_epoch:
+            if reason:
+                _logger.warning("An interruption costs this trial its epoch under way. %s", reason)
+            return
+        self._unsavable = reason
+        with self._fenced():
+            retried(lambda: self._store.note_restarts(self._store.restarts()[0], reason))
+        if reason:
+            _logger.warning(
+                "This trial is not resumable: it is never paused, and an interruption makes it "
+                "start again. %s",
+                reason,
+            )
+
+    def _count_restart(self, reason: str) -> None:
+        count = self._store.restarts()[0] + 1 if self._paths.in_runner else 0
+        retried(lambda: self._store.note_restarts(count % (MAX_RESTARTS + 1), None))
+        if count > MAX_RESTARTS:
+            raise RuntimeError(
+                f"This trial can't resume, and has started again {MAX_RESTARTS} times. {reason}"
+            )
 
     def _params(self) -> dict[str, str]:
         """Another trial's checkpoint can lie here: by ``dir=``, or once a backup is restored."""
@@ -225,14 +294,33 @@ class CheckpointManager:
                     raise CheckpointMismatch(f"it was trained with {name}={state['params'][name]}")
             if checkpoint.position.step and not self._resumes_steps:
                 raise CheckpointMismatch("it lies within an epoch, and resume_steps is off")
-            self._content.load(checkpoint)
+            self._load(checkpoint)
         except CheckpointMismatch as mismatch:
-            _logger.warning(
-                "The checkpoint in %s no longer fits (%s). Starting again from epoch 1. "
-                "The old files are in %s.",
-                self._paths.records,
-                mismatch,
-                self._store.aside,
-            )
+            for variables in self._variables.values():
+                variables.expect(None)
+            self._explain(mismatch)
             return False
         return True
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        for key, variables in self._variables.items():
+            variables.expect((checkpoint.state or {}).get(key))
+        # The variables come first: the loop may have added layers, or groups to an optimizer.
+        undo = self.variables.load_start()
+        try:
+            self._content.load(checkpoint)
+        except CheckpointMismatch:
+            undo()
+            self.variables.forget_start()
+            raise
+
+    def _explain(self, mismatch: CheckpointMismatch) -> None:
+        if isinstance(mismatch, NotTheSameTrial):
+            self._state.can_pause, self._has_failed_check = False, True
+            self._context.stop_pausing(f"a trial could not resume, since {mismatch}")
+            self._count_restart(f"The cause is that {mismatch}.")
+        _logger.warning(
+            "The checkpoint in %s no longer fits (%s). Starting again from epoch 1. "
+            "The old files are in %s.",
+            *(self._paths.records, mismatch, self._store.aside),
+        )

@@ -45,5 +45,7 @@ class ModuleFlags:
                 yield f"{name}.requires_grad", weights, "requires_grad"
             for name, module in model.named_modules(prefix=root):
                 for flag in _OF_MODULES:
-                    if isinstance(vars(module).get(flag, _MISSING), Real | None):
+                    if flag == "training" or isinstance(
+                        vars(module).get(flag, _MISSING), Real | None
+                    ):
                         yield f"{name}.{flag}", module, flag

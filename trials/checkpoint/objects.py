@@ -5,16 +5,20 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterable, Mapping
 from tempfile import SpooledTemporaryFile
+from types import FrameType
 from typing import Any, Protocol
 
-from ...storage.trial_folders import retried
+from ...storage.files import retried
 from ..context import current_ranks
 from ..result import corrupts_cuda_context, is_out_of_memory
+from ..snapshot import is_generator
 from .in_place import InPlaceReader
+from .loop_snapshot import is_stateful_data
 from .module_flags import ModuleFlags
 from .rng import GeneratorState
-from .store import Checkpoint
+from .store import Checkpoint, CheckpointMismatch
 from .trainable import TrainableOnly
+from .variables import Variables
 
 _BACKUP_IN_MEMORY_BYTES = 8 << 20
 
@@ -24,28 +28,33 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-class CheckpointMismatch(Exception):
-    """A checkpoint is whole, but is not this run's."""
+class Check(Protocol):
+    """Tells whether a restored model does what it did when it was saved."""
+
+    def measure(self) -> Any: ...
+    def verify(self, state: Mapping[str, Any]) -> None: ...
 
 
 class UserObjects:
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    def __init__(self, objects: Mapping[str, Any], check: Check | None = None) -> None:
         if not isinstance(objects, Mapping):
             raise TypeError(
                 f"checkpoint= takes a dict such as {{'model': model, 'optimizer': optimizer}}, "
                 f"not a {type(objects).__name__}."
             )
         self._objects = {name: _stateful(name, thing) for name, thing in objects.items()}
-        self.has_weights = bool(objects)
-        self.note_flags()
+        self.has_weights, self._check = bool(objects), check
+        self._flags = ModuleFlags({})
 
-    def note_flags(self) -> None:
-        """A checkpoint holds how the models' flags differ from what they are now."""
+    def watch(self, variables: Variables, roots: Mapping[str, Any], loop: FrameType | None) -> None:
+        """Call it as the training starts. A checkpoint holds how things differ from now."""
         import torch
 
         things = {
             n: t.model if isinstance(t, TrainableOnly) else t for n, t in self._objects.items()
         }
+        stateful = {n: t for n, t in things.items() if not isinstance(t, GeneratorState)}
+        variables.watch({**roots, **stateful}, stateful.values(), loop)
         self._flags = ModuleFlags(
             {n: t for n, t in things.items() if isinstance(t, torch.nn.Module)}
         )
@@ -55,6 +64,9 @@ class UserObjects:
 
         if checkpoint.state is not None:
             checkpoint.state["module_flags"] = self._flags.state_dict()
+            checkpoint.state["check"] = self._check and self._check.measure()
+        if not self._objects:
+            return
         if not current_ranks().rank:
             checkpoint.write_weights(_states(self._objects))
         elif checkpoint.state is not None:
@@ -65,6 +77,9 @@ class UserObjects:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
+        if checkpoint.weights_recipe is None:
+            self._load({})
+            return
         # The modes come first, since a layer's own train() may change its weights.
         self._load_flags(checkpoint)
         try:
@@ -85,6 +100,8 @@ class UserObjects:
             retried(lambda: reader.back_up(backup))
             try:
                 self._load(_read(checkpoint, reader))
+                if self._check and checkpoint.state:
+                    self._check.verify(checkpoint.state)
             except CheckpointMismatch:
                 reader.undo(backup)
                 _load_states(self._objects, before)
@@ -92,6 +109,8 @@ class UserObjects:
 
     def load_again(self, checkpoint: Checkpoint, *, but: Collection[str]) -> None:
         """After an epoch was replayed up to the checkpoint's step, with the code at its top."""
+        if not self._objects:
+            return
         self._load_flags(checkpoint)
         reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
         others = {name: thing for name, thing in self._objects.items() if name not in but}
@@ -102,14 +121,16 @@ class UserObjects:
         return copy.deepcopy(_states(self._data_sources()))
 
     def iterables(self) -> dict[str, Stateful]:
-        return {name: thing for name, thing in self._objects.items() if _is_data(thing)}
+        return {name: thing for name, thing in self._objects.items() if is_stateful_data(thing)}
 
     def set_data_state(self, states: Mapping[str, Any]) -> None:
         _load_states(self._data_sources(), states)
 
     def _data_sources(self) -> dict[str, Stateful]:
         things = self._objects.items()
-        return {name: t for name, t in things if _is_data(t) or isinstance(t, GeneratorState)}
+        return {
+            name: t for name, t in things if is_stateful_data(t) or isinstance(t, GeneratorState)
+        }
 
     def _reader(self, checkpoint: Checkpoint, states: Mapping[str, Any]) -> InPlaceReader:
         import torch
@@ -151,18 +172,44 @@ def _load_states(objects: Mapping[str, Stateful], states: Mapping[str, Any]) -> 
         load_state(thing, states[name])
 
 
-def load_state(thing: Stateful, state: Any) -> None:
-    thing.load_state_dict(state)
-    if _is_data(thing):
+def load_state(thing: Any, state: Any) -> None:
+    import torch
+
+    if isinstance(thing, torch.optim.Optimizer) and "state" in vars(thing):
+        _load_optimizer(thing, state)
+    elif isinstance(thing, torch.nn.Module | torch.optim.Optimizer | TrainableOnly | Iterable):
+        thing.load_state_dict(state)  # type: ignore[union-attr]
+    else:  # Many just assign what they are given, so it has to be on the right device already.
+        thing.load_state_dict(_placed_like(state, thing.state_dict()))
+    if is_stateful_data(thing):
         # torchdata's loader applies a state only when next used, and draws random numbers then.
         # This makes it do so now, before the generators are restored.
         thing.state_dict()
 
 
-def _is_data(thing: object) -> bool:
-    import torch
+def _load_optimizer(optimizer: Any, state: Any) -> None:
+    """Into the containers that it has, to which the user's variables may refer."""
+    groups, own = optimizer.param_groups, optimizer.state
+    optimizer.load_state_dict(state)
+    for old, new in [*zip(groups, optimizer.param_groups, strict=True), (own, optimizer.state)]:
+        if old is not new:
+            old.clear()
+            old.update(new)
+    optimizer.param_groups, optimizer.state = groups, own
 
-    return isinstance(thing, Iterable) and not isinstance(thing, torch.nn.Module | Mapping)
+
+def _placed_like(saved: Any, live: Any) -> Any:
+    """Each tensor goes to the device of the one that stands in the same place in ``live``."""
+    if hasattr(saved, "device") and hasattr(saved, "to") and hasattr(live, "to"):
+        return saved.to(live.device)
+    if isinstance(saved, dict) and isinstance(live, Mapping):
+        placed = copy.copy(saved)
+        for key in saved.keys() & live.keys():
+            placed[key] = _placed_like(saved[key], live[key])
+        return placed
+    if type(saved) in (list, tuple) and isinstance(live, list | tuple):
+        return type(saved)([*map(_placed_like, saved, live), *saved[len(live) :]])
+    return saved
 
 
 def is_stateful(thing: object) -> bool:
@@ -179,7 +226,7 @@ def _stateful(name: str, thing: Any) -> Stateful:
     if is_stateful(thing):
         stateful: Stateful = thing
         return stateful
-    if GeneratorState.suits(thing):
+    if is_generator(thing):
         return GeneratorState(thing)
     hint = "Pass the object itself, not its state_dict()" if isinstance(thing, dict) else None
     raise TypeError(

@@ -6,11 +6,12 @@ import gc
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..seeding import entropy
+from ..snapshot import generator_state, set_generator_state
 
 if TYPE_CHECKING:
     import torch
@@ -47,34 +48,30 @@ def set_global_state(state: Mapping[str, Any]) -> None:
         torch.mps.set_rng_state(state["mps"])
 
 
+def take(loaders: Iterable[Any]) -> dict[str, Any]:
+    """The random state that decides these loaders' batches: the global one, and their own."""
+    own = [[each.get_state() for each in generators_of(loader)] for loader in loaders]
+    return {"global": global_state(), "loaders": own}
+
+
+def restore(taken: Mapping[str, Any], loaders: Iterable[Any]) -> None:
+    set_global_state(taken["global"])
+    for loader, states in zip(loaders, taken["loaders"], strict=False):
+        for generator, state in zip(generators_of(loader), states, strict=False):
+            generator.set_state(state)
+
+
 class GeneratorState:
     """Gives a generator of Python, NumPy or torch the two methods that a checkpoint needs."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
-    @staticmethod
-    def suits(thing: object) -> bool:
-        import numpy
-        import torch
-
-        kinds = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
-        return isinstance(thing, kinds)
-
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self._generator, random.Random):
-            return {"state": self._generator.getstate()}
-        if hasattr(self._generator, "bit_generator"):
-            return {"state": self._generator.bit_generator.state}
-        return {"state": self._generator.get_state()}
+        return {"state": generator_state(self._generator)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if isinstance(self._generator, random.Random):
-            self._generator.setstate(state["state"])
-        elif hasattr(self._generator, "bit_generator"):
-            self._generator.bit_generator.state = state["state"]
-        else:
-            self._generator.set_state(state["state"])
+        set_generator_state(self._generator, state["state"])
 
 
 def generators_of(loader: Any) -> list[torch.Generator]:
@@ -115,11 +112,15 @@ class LoaderGenerators:
         self._saved: dict[tuple[int, int], dict[str, Any]] = {}
         self._loaders_seen = 0
 
-    def see(self, loader: Any) -> None:
+    def see(self, loader: Any, is_saved: Callable[[object], bool]) -> None:
+        """``is_saved`` tells the generators that are saved among the loop's variables."""
         self._loaders_seen += 1
         for index, generator in enumerate(generators_of(loader)):
             key = (self._loaders_seen, index)
             if any(k < key and s.generator is generator for k, s in self._slots.items()):
+                continue
+            if is_saved(generator) and key not in self._saved:
+                self._slots.pop(key, None)
                 continue
             if slot := self._slots.get(key):
                 before = slot.at_boundary

@@ -7,6 +7,7 @@
     resume-7.files/     whatever a framework or the other ranks have written
     resume-7+120.pt     a checkpoint 120 steps into epoch 8, with files named likewise
     resume-texts/       long texts of the run's state, shared between the manifests
+    resume-restarts.json  why the run can't resume, and how often it has started again for that
     best.pt             a hard link to the best epoch's weights
 
 The manifest is written last, and the files that it needs stay as long as it does. So wherever a
@@ -16,6 +17,7 @@ written once, also when it is the best. No folder is ever renamed, since some mo
 
 from __future__ import annotations
 
+import json
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -25,25 +27,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...storage.files import atomic_write, link_or_copy, move, remove, retried
 from ...storage.trial_folders import (
     BEST_WEIGHTS,
     MANIFEST,
+    PREFIX,
     SET_ASIDE,
     WEIGHTS,
     Position,
     checkpoint_files,
-    link_or_copy,
-    move,
-    remove,
-    retried,
 )
 from ..weights_only import Recipe, from_plain, to_plain
 from . import files
 from .long_texts import LongTexts
 
 FORMAT_VERSION = 2
+_RESTARTS = f"{PREFIX}restarts.json"
 
 _logger = logging.getLogger("trialyard")
+
+
+class CheckpointMismatch(Exception):
+    """A checkpoint is whole, but is not this run's."""
+
+
+class NotTheSameTrial(CheckpointMismatch):
+    """The trial has state that no checkpoint holds, so another resume would fail likewise."""
 
 
 class NewerCheckpoint(RuntimeError):
@@ -122,6 +131,16 @@ class CheckpointStore:
             for position, path in checkpoint_files(self.folder):
                 if position not in kept and not (position in bests and path.suffix == WEIGHTS):
                     remove(path)
+
+    def restarts(self) -> tuple[int, str | None]:
+        """How often the run has started again, and why it will have to the next time."""
+        path = self.folder / _RESTARTS
+        count, reason = json.loads(retried(path.read_text)) if retried(path.exists) else (0, None)
+        return count, reason
+
+    def note_restarts(self, count: int, reason: str | None) -> None:
+        with atomic_write(self.folder / _RESTARTS) as file:
+            json.dump([count, reason], file)
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Only proven damage makes it pass over one."""

@@ -11,20 +11,21 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
 from ..checkpoint.module_flags import ModuleFlags
-from ..checkpoint.objects import CheckpointMismatch, learning_rates
-from ..checkpoint.store import Checkpoint
+from ..checkpoint.objects import is_stateful, learning_rates
+from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import Decision
 from ..early_stopping import monitored_direction
 from ..metrics import to_scalar
 from ..result import RunResult
 from ..run_factory import RunOptions, open_tracker
+from ..snapshot import is_users_class
 from ..state import StepPlan
 from ..tracker import raise_for_decision
 from .output_folders import OutputFolders
@@ -80,7 +81,8 @@ class Driver(ABC):
             monitor=monitor,
             **options,
         )
-        assert self.tracker.paths is not None
+        assert self.tracker.paths and self.tracker.checkpoints
+        self.variables = self.tracker.checkpoints.variables
         self.folders = OutputFolders(self.tracker.paths, self.framework, is_trial=trial is not None)
         self.hides_progress_bar = (
             options.get("progress", True) or self.tracker.context.draws_progress
@@ -100,6 +102,10 @@ class Driver(ABC):
 
     @abstractmethod
     def optimizers(self) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def roots(self) -> dict[str, Any]:
+        """Beside the model, what the user has given the trainer that training may change."""
 
     @abstractmethod
     def save(self, checkpoint: Checkpoint) -> None:
@@ -128,6 +134,9 @@ class Driver(ABC):
             error = raised
             raise
         finally:
+            # The driver is in reference cycles. The model must not wait for their collection,
+            # since the next trial's may not fit on the GPU beside it.
+            vars(self).clear()
             tracker.close(error)
         best = tracker.state.stopping.best
         return math.nan if best is None else best
@@ -148,8 +157,20 @@ class Driver(ABC):
         if plan.total and plan.every and not plan.period:
             state.eta.steps_short = -plan.total % plan.every
 
+    def watch(self, loaders: Sequence[Any] = ()) -> None:
+        """From now on, what changes on the model and the data goes into the checkpoints."""
+        if self.variables.snapshot is None:
+            restored = list(filter(is_stateful, [self.model, *self.optimizers(), *loaders]))
+            self.variables.watch({"model": self.model, "train": loaders, **self.roots()}, restored)
+
+    def begin_pass(self, loaders: Sequence[Any], *, is_replayed: bool) -> None:
+        self.watch(loaders)
+        if not is_replayed:
+            self.variables.mark_start()
+
     def resume_tracker(self) -> None:
         """Call it once the trainer stands where the checkpoint was written."""
+        self.variables.load_now()
         self._flags.load_state_dict(self._saved_flags)
         if self.tracker.resumed_step:
             self._begin_epoch()
@@ -264,6 +285,18 @@ class Driver(ABC):
             f"The trainer never validates, so there is no {self.monitor!r} to report. {remedy} "
             f"The names seen are {sorted(self.names_seen)}."
         )
+
+
+def users(callbacks: Iterable[Any]) -> list[Any]:
+    """The framework saves the state of its own."""
+    return [each for each in callbacks if is_users_class(type(each))]
+
+
+def data_ended(found: int, wanted: int) -> RuntimeError:
+    return RuntimeError(
+        f"The training data now ends after {found} batches, and the checkpoint lies after "
+        f"{wanted}. Put the data back, or start the run again."
+    )
 
 
 def _shapes(model: torch.nn.Module) -> str:

@@ -22,7 +22,7 @@ from ..context import current_context
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from . import lightning_setup as setup
-from .driver import Driver
+from .driver import Driver, users
 from .lightning_resume import LightningResume
 from .overrides import Overrides
 
@@ -87,7 +87,7 @@ class _LightningDriver(Driver):
         setup.check(self._package, trainer, model)
         self._trainer, self._model, self._data = trainer, model, data
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._resume = LightningResume(trainer, self._on_resumed)
+        self._resume = LightningResume(trainer, self)
         self._has_validated = self._has_warned_of_sync = False
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
@@ -101,6 +101,14 @@ class _LightningDriver(Driver):
 
     def optimizers(self) -> Iterable[Any]:
         return list(self._trainer.optimizers)
+
+    def roots(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "datamodule": trainer.datamodule,
+            "data": list(self._data),
+            "callbacks": users(trainer.callbacks),
+        }
 
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides
@@ -177,9 +185,9 @@ class _LightningDriver(Driver):
         saved["loops"] = own["loops"]  # They hold the states of this rank's loaders.
         self._resume.load_state_dict(own["resume"])
 
-    def _on_resumed(self) -> None:
+    def resume_tracker(self) -> None:
         self._last_monitored = self._trainer._logger_connector._callback_metrics.get(self.monitor)
-        self.resume_tracker()
+        super().resume_tracker()
 
     def _run_loop(self, run: Callable[[], None]) -> None:
         trainer = self._trainer

@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..checkpoint import rng
+from ..checkpoint.iterators import skip
 from ..checkpoint.objects import is_stateful
-from ..context import raise_if_interrupted
-from . import random_snapshot
+from .driver import Driver, data_ended
 from .lightning_averaging import resume_averaging
 from .overrides import Overrides
 
@@ -25,8 +25,8 @@ _logger = logging.getLogger("trialyard")
 
 
 class LightningResume:
-    def __init__(self, trainer: Any, on_resumed: Callable[[], None]) -> None:
-        self._trainer, self._on_resumed = trainer, on_resumed
+    def __init__(self, trainer: Any, driver: Driver) -> None:
+        self._trainer, self._driver = trainer, driver
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._val_loop = self._epoch_loop.val_loop
         self._is_in_pass = False
@@ -52,7 +52,7 @@ class LightningResume:
         keeps_gradients = self.is_accumulating or not module.automatic_optimization
         parameters = module.named_parameters() if keeps_gradients else ()
         return {
-            "random": self._random | {"now": random_snapshot.take(self._all_loaders())},
+            "random": self._random | {"now": rng.take(self._all_loaders())},
             "pass": self._pass_state() if self._is_in_pass else None,
             "has_val_loaders": self._val_loop._combined_loader is not None,
             "loaded_in_epoch": (
@@ -89,6 +89,7 @@ class LightningResume:
 
     def end_pass(self) -> None:
         self._is_in_pass, self._earlier_sums = False, {}
+        self._driver.variables.forget_start()
 
     def add_earlier_sums(self) -> None:
         """Lightning makes the sum behind ``self.log(on_epoch=True)`` when it is first logged."""
@@ -127,7 +128,10 @@ class LightningResume:
         setup_data()
 
     def _before_iter(self) -> None:
-        self._random["iter"] = random_snapshot.take(self._train_loaders())
+        # A loader that is made anew for each epoch has no state to carry on.
+        lasting = [] if self._trainer.reload_dataloaders_every_n_epochs else self._train_loaders()
+        self._driver.begin_pass(lasting, is_replayed=self._saved is not None)
+        self._random["iter"] = rng.take(self._train_loaders())
 
     def _before_pass(self, on_advance_start: Callable[[], None]) -> None:
         self.between_passes()
@@ -149,7 +153,7 @@ class LightningResume:
         if self._trainer.current_epoch > 0:  # The first pass has had its `iter` during set-up.
             self._before_iter()
         on_run_start(fetcher)
-        self._random["first_batch"] = random_snapshot.take(self._train_loaders())
+        self._random["first_batch"] = rng.take(self._train_loaders())
 
     def _skip_batches(self, fetcher: Any, saved: Mapping[str, Any]) -> None:
         loaders, place = self._train_loaders(), saved["pass"]
@@ -161,21 +165,17 @@ class LightningResume:
                 "Only some of the training loaders have a state_dict, so their states are not "
                 "restored, and the rest of this epoch may get other batches than before."
             )
-        random_snapshot.restore(saved["random"]["iter"], loaders)
+        self._driver.variables.load_start()
+        rng.restore(saved["random"]["iter"], loaders)
         fetcher.iterator = iter(fetcher.combined_loader)
         fetcher.reset()
         # Without a length, Lightning takes one batch as it calls `iter`.
-        for index in range(0 if knows_its_place else place["fetched"]):
-            if index == len(place["prefetched"]):
-                random_snapshot.restore(saved["random"]["first_batch"], loaders)
-            if next(fetcher.iterator, None) is None:
-                if place["ranks"] != self._trainer.world_size:
-                    break  # With more ranks, each has fewer batches.
-                raise RuntimeError(
-                    f"The training data now ends after {index} batches, and the checkpoint lies "
-                    f"after {place['fetched']}. Put the data back, or start the run again."
-                )
-            raise_if_interrupted()
+        first = {len(place["prefetched"]): saved["random"]["first_batch"]}
+        wanted = 0 if knows_its_place else place["fetched"]
+        found = skip(fetcher.iterator, wanted, first, lambda state: rng.restore(state, loaders))
+        # With more ranks, each has fewer batches.
+        if found < wanted and place["ranks"] == self._trainer.world_size:
+            raise data_ended(found, wanted)
         fetcher.fetched = place["fetched"]
         if place["prefetched"]:
             fetcher.batches = list(place["prefetched"])
@@ -202,8 +202,8 @@ class LightningResume:
         metrics = self._on_device(saved["callback_metrics"])
         trainer._logger_connector._callback_metrics.update(metrics)
         self._random = dict(saved["random"])
-        random_snapshot.restore(self._random.pop("now"), self._all_loaders())
-        self._on_resumed()
+        rng.restore(self._random.pop("now"), self._all_loaders())
+        self._driver.resume_tracker()
 
     def _forget_restart(self) -> None:
         for loop in (self._loop, self._epoch_loop, self._val_loop):

@@ -13,13 +13,12 @@ from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.trial_folders import retried
 from ..checkpoint import files
-from ..checkpoint.objects import CheckpointMismatch
-from ..checkpoint.store import Checkpoint
+from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..checkpoint.trainable import TrainableOnly
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from . import transformers_setup as setup
-from .driver import Driver
+from .driver import Driver, users
 from .overrides import Overrides
 from .transformers_resume import TransformersResume
 
@@ -69,7 +68,7 @@ class _TransformersDriver(Driver):
     def __init__(self, trial: BaseTrial | None, trainer: Any, **options: Any) -> None:
         setup.check(trainer)
         self._trainer = trainer
-        self._resume = TransformersResume(trainer, self.resume_tracker)
+        self._resume = TransformersResume(trainer, self)
         self._batches_in_pass = 0
         self._losses: list[torch.Tensor] = []  # Of the step under way.
         self._value: float | None = None  # Of an evaluation that is not reported yet.
@@ -84,6 +83,18 @@ class _TransformersDriver(Driver):
 
     def optimizers(self) -> Iterable[Any]:
         return [self._trainer.optimizer]
+
+    def roots(self) -> dict[str, Any]:
+        trainer = self._trainer
+        names = (
+            "train_dataset",
+            "eval_dataset",
+            "data_collator",
+            "compute_loss_func",
+            "compute_metrics",
+        )
+        roots = {name: getattr(trainer, name, None) for name in names}
+        return roots | {"callbacks": users(trainer.callback_handler.callbacks)}
 
     def train(self, overrides: Overrides) -> None:
         trainer = self._trainer
@@ -160,6 +171,7 @@ class _TransformersDriver(Driver):
         """Returns the passes that are done, and the batches that are done of the next."""
         trainer = self._trainer
         position: tuple[int, int] = init(max_steps, in_pass, passes, *others)
+        self.watch()
         self._weights()  # It notes what is frozen before the training can change any of it.
         trainer.state.compute_steps(trainer.args, max_steps)
         plan = setup.validation_plan(trainer, max_steps, in_pass, passes)

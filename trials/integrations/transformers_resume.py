@@ -9,21 +9,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 from ..checkpoint import rng
-from ..context import raise_if_interrupted
+from ..checkpoint.iterators import skip
 from ..weights_only import from_plain, to_plain
-from . import random_snapshot
+from .driver import Driver, data_ended
 from .overrides import Overrides
 
 
 class TransformersResume:
-    def __init__(self, trainer: Any, on_resumed: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, driver: Driver) -> None:
         self.batches_taken = 0
         """In the pass under way."""
-        self._trainer, self._on_resumed = trainer, on_resumed
+        self._trainer, self._driver = trainer, driver
         self._passes_done = 0
         self._pass_start: dict[str, Any] | None = None  # The random state then.
         self._last_fetch: dict[str, Any] | None = None
@@ -52,7 +51,7 @@ class TransformersResume:
                 "batches_taken": self.batches_taken,
                 "pass_start": self._pass_start,
                 "last_fetch": self._last_fetch,
-                "now": random_snapshot.take(self._loaders()),
+                "now": rng.take(self._loaders()),
                 "callbacks": json.dumps(callbacks),
             }
         )
@@ -74,12 +73,15 @@ class TransformersResume:
 
     def _run_pass(self, run_epoch: Callable[..., None], **arguments: Any) -> None:
         self._passes_done = arguments["epoch"]
+        self._driver.begin_pass(self._loaders(), is_replayed=self._saved is not None)
         if self._saved:
-            random_snapshot.restore(self._saved["pass_start"], self._loaders())
-        self._pass_start = random_snapshot.take(self._loaders())
+            self._driver.variables.load_start()
+            rng.restore(self._saved["pass_start"], self._loaders())
+        self._pass_start = rng.take(self._loaders())
         run_epoch(**arguments)
         self._passes_done, self.batches_taken = arguments["epoch"] + 1, 0
         self._pass_start = self._last_fetch = None
+        self._driver.variables.forget_start()
 
     def _fetch(
         self, fetch: Callable[..., Any], iterator: Iterator[Any], count: int, *others: Any
@@ -95,26 +97,16 @@ class TransformersResume:
 
     def _skip_batches(self, iterator: Iterator[Any], saved: Mapping[str, Any]) -> None:
         self._last_fetch = last = saved["last_fetch"]
-        for _ in islice(iterator, last["after"]):
-            self.batches_taken += 1
-            raise_if_interrupted()
         # The loader keeps one batch ahead, so the next one was made during the last fetch.
-        rng.set_global_state(last["random"])
-        self.batches_taken += sum(
-            1 for _ in islice(iterator, saved["batches_taken"] - last["after"])
-        )
+        self.batches_taken = skip(iterator, saved["batches_taken"], {last["after"]: last["random"]})
         if self.batches_taken < saved["batches_taken"]:
-            raise RuntimeError(
-                f"The training data now ends after {self.batches_taken} batches, and the "
-                f"checkpoint lies after {saved['batches_taken']}. Put the data back, or start the "
-                "run again."
-            )
+            raise data_ended(self.batches_taken, saved["batches_taken"])
         self._restore(saved)
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         self._saved = None
-        random_snapshot.restore(saved["now"], self._loaders())
-        self._on_resumed()
+        rng.restore(saved["now"], self._loaders())
+        self._driver.resume_tracker()
 
     def _load_callbacks(self, saved: list[Any]) -> None:
         """In place, since the user may hold on to them."""

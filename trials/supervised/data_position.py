@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..checkpoint import rng
+from ..checkpoint.loader import LoaderPass
 from ..checkpoint.objects import is_stateful, load_state
-from ..checkpoint.step_resume import described
-from ..context import raise_if_interrupted
+from ..checkpoint.variables import Variables
 from .sharding import Shard
 
 _END = object()
@@ -20,118 +19,147 @@ class DataPosition:
 
     def __init__(self, train: Iterable[Any], val: Iterable[Any], steps: int | None) -> None:
         self._train: Any = train
-        self.steps = steps
+        self._val, self.steps = val, steps
         self._in_round = self._passes = 0
         self._generators = rng.generators_of(train) + rng.generators_of(val)
-        self._keeps_own_place = is_stateful(train)
+        self._variables = Variables()
+        # These are for rounds, whose passes over the loader go on from epoch to epoch.
+        self._pass: LoaderPass | None = None
+        self._saved_pass: Mapping[str, Any] | None = None
         self._iterator: Iterator[Any] | None = None
-        self._at_pass_start: dict[str, Any] | None = None
-        self._taken = 0
         self._torch_state: Any = None
 
-    def epoch(self, number: int) -> Iterable[Any]:
+    def watch(self, variables: Variables) -> None:
+        """Have the attributes and generators of the datasets and samplers saved too."""
+        self._variables, roots = variables, {"train": self._train, "val": self._val}
+        restored = [self._train] if is_stateful(self._train) else []
+        if restored and not is_stateful(dataset := getattr(self._train, "dataset", None)):
+            roots["train.dataset"] = dataset
+        # An iterator is replayed from its start, which puts its state right.
+        variables.watch({n: r for n, r in roots.items() if not isinstance(r, Iterator)}, restored)
+
+    def epoch(self, number: int, is_resumed: bool) -> Iterable[Any]:
+        """``is_resumed`` says that the checkpoint lies within this epoch."""
+        if self.steps is not None:
+            return self
+        if not is_resumed:
+            self._variables.mark_start()
+        self._passes = number
+        self._announce_pass()
+        return self._train  # type: ignore[no-any-return]
+
+    def arrive(self) -> None:
+        """The replay of an epoch has come to the checkpoint's step."""
+        self._find_place()
+        self._variables.load_now()
+
+    def end_epoch(self) -> None:
         if self.steps is None:
-            self._passes = number
-            self._announce_pass()
-        return self._train if self.steps is None else self
+            self._variables.forget_start()
+
+    def random_state(self) -> dict[str, Any]:
+        return rng.take([self._train, self._val])
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        rng.restore(state, [self._train, self._val])
 
     def close(self) -> None:
+        if self._saved_pass:  # The run had ended already, and a later one may use the same data.
+            self._variables.load_now()
         self._iterator = None  # A DataLoader's workers end with it.
 
     def state_dict(self) -> dict[str, Any]:
-        loader = self._train.state_dict() if self._keeps_own_place else None
         return {
             "generators": [generator.get_state() for generator in self._generators],
-            "at_pass_start": self._at_pass_start,
-            "taken": self._taken,
+            "pass": self._saved_pass or (self._pass and self._pass.state_dict()),
             "passes": self._passes,
             "in_round": self._in_round,
             "torch": self._torch_state,
-            "loader": loader,
+            "loader": self._train.state_dict() if is_stateful(self._train) else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._at_pass_start, self._taken = state["at_pass_start"], state["taken"]
+        self._saved_pass = state["pass"] if "pass" in state else _pass_of_format_2(state)
         self._torch_state, self._in_round = state["torch"], state.get("in_round", 0)
         self._iterator, self._passes = None, state.get("passes", 0)
-        if self._keeps_own_place and state["loader"] is not None:
+        if is_stateful(self._train) and state["loader"] is not None:
             load_state(self._train, state["loader"])
-        self._set_generators(state["generators"])
+        for generator, saved in zip(self._generators, state["generators"], strict=False):
+            generator.set_state(saved)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._iterator is None and self._at_pass_start is not None:
-            self._find_place(self._at_pass_start)
+        self._find_place()
         while self._in_round < (self.steps or 0):
-            batch = _END if self._iterator is None else self._next()
-            if batch is _END:
-                self._begin_pass()
-                if (batch := self._next()) is _END:
-                    return
-            self._taken += 1
-            if self._taken == 1 and self._at_pass_start and "loader" in self._at_pass_start:
-                self._at_pass_start["after_first_batch"] = described(self._train.state_dict())
+            batch = _END if self._iterator is None else next(self._iterator, _END)
+            if batch is _END and (batch := next(self._begin_pass(), _END)) is _END:
+                return
             self._in_round += 1
             yield batch
         self._in_round = 0
 
-    def _begin_pass(self) -> None:
+    def _find_place(self) -> None:
+        """After a resume, load the pass again up to the checkpoint's batch."""
+        if saved := self._saved_pass:
+            now, own = self.random_state(), self._torch_state
+            self._saved_pass, self._torch_state = None, saved["start"]["random"]["torch"]
+            self._pass = LoaderPass(self._train, self._generators, starts_loader=False)
+            self._iterator = self._pass.count(self._pass.resume(self._batches(), saved))
+            self._torch_state = own
+            self.set_random_state(now)
+            self._variables.load_now()
+
+    def _begin_pass(self) -> Iterator[Any]:
         import torch
 
         seed = int(torch.empty((), dtype=torch.int64).random_())
         self._torch_state = torch.Generator().manual_seed(seed).get_state()
-        self._at_pass_start = self.random_state() | {"torch": self._torch_state}
-        # torchdata's loader always knows its place, and asking for its state would start it.
-        if self._keeps_own_place and not hasattr(self._train, "next_iter_state"):
-            self._at_pass_start["loader"] = copy.deepcopy(self._train.state_dict())
-        self._iterator, self._taken = self._lazily(), 0
+        self._variables.mark_start()
+        self._pass = LoaderPass(self._train, self._generators, starts_loader=False)
+        self._pass.start["random"]["torch"] = self._torch_state
         self._passes += 1
+        self._iterator = self._pass.count(self._batches())
+        return self._iterator
 
     def _announce_pass(self) -> None:
+        """A stream shuffles by the number that ``set_epoch`` has given it."""
+        owners = (self._train, getattr(self._train, "dataset", None))
         if isinstance(self._train, Shard):
             self._train.set_epoch(self._passes - 1)
+        elif streams := [o for o in owners if isinstance(o, Iterable) and hasattr(o, "set_epoch")]:
+            streams[0].set_epoch(self._passes - 1)
 
-    def _lazily(self) -> Iterator[Any]:
-        self._announce_pass()
-        yield from self._train  # Starting a loader draws numbers too.
+    def _batches(self) -> Iterator[Any]:
+        """The loader draws from a stream of its own.
 
-    def _next(self) -> Any:
-        # The loader draws from a stream of its own. Mixed with dropout's draws, its shuffling
-        # could not be repeated without repeating the training.
+        Mixed with dropout's draws, its shuffling could not be repeated without the training.
+        """
         import torch
 
-        assert self._iterator is not None
-        outer = torch.get_rng_state()
-        torch.set_rng_state(self._torch_state)
-        try:
-            return next(self._iterator, _END)
-        finally:
-            self._torch_state = torch.get_rng_state()
-            torch.set_rng_state(outer)
-
-    def _find_place(self, at_pass_start: Mapping[str, Any]) -> None:
-        """Load the pass again up to the checkpoint's batch, unless the loader knows its place."""
-        self._iterator = self._lazily()
-        if self._keeps_own_place:
-            if described(self._train.state_dict()) != at_pass_start.get("after_first_batch"):
+        batches = None
+        while True:
+            outer = torch.get_rng_state()
+            torch.set_rng_state(self._torch_state)
+            try:
+                if batches is None:  # Starting a loader draws numbers too.
+                    self._announce_pass()
+                    batches = iter(self._train)
+                batch = next(batches, _END)
+            finally:
+                self._torch_state = torch.get_rng_state()
+                torch.set_rng_state(outer)
+            if batch is _END:
                 return
-            # Its state may count only its passes.
-            load_state(self._train, copy.deepcopy(at_pass_start["loader"]))
-        now = self.random_state()
-        self.set_random_state(at_pass_start)
-        self._torch_state = at_pass_start["torch"]
-        for _ in range(self._taken):
-            raise_if_interrupted()
-            self._next()
-        self.set_random_state(now)
+            yield batch
 
-    def random_state(self) -> dict[str, Any]:
-        own = [generator.get_state() for generator in self._generators]
-        return {"global": rng.global_state(), "own": own}
 
-    def set_random_state(self, state: Mapping[str, Any]) -> None:
-        rng.set_global_state(state["global"])
-        self._set_generators(state["own"])
-
-    def _set_generators(self, states: list[Any]) -> None:
-        for generator, state in zip(self._generators, states, strict=False):
-            generator.set_state(state)
+def _pass_of_format_2(state: Mapping[str, Any]) -> dict[str, Any] | None:
+    if (start := state["at_pass_start"]) is None:
+        return None
+    random = start["global"] | {"torch": start["torch"]}
+    return {
+        "start": {"generators": start["own"], "loader": start.get("loader"), "random": random},
+        "now": {"generators": state["generators"], "loader": state["loader"]},
+        "after_first_batch": start.get("after_first_batch"),
+        "taken": state["taken"],
+        "is_over": False,
+    }

@@ -104,6 +104,13 @@ class ForwardPass:
         reduction = None if self._watcher is nullcontext else watcher.reduction_of(loss)
         return StepOutput(output, target, loss, losses, groups, reduction)
 
+    def output_of(self, batch: Any) -> Any:
+        """Without calling the loss."""
+        batch = batch if self._move is None else self._move(batch)
+        with self._autocast(self.device_type, dtype=self.dtype) if self.dtype else nullcontext():
+            raw, _ = self._call_model(_split_groups(batch)[0] if self._has_groups else batch)
+        return raw if hasattr(raw, "shape") else _unpack(raw)
+
     def mean_loss(self, output: Any, target: Any) -> Any:
         return _mean(self._loss(output, target))
 

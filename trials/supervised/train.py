@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ...observers import CSVBatchLogger, GroupMeter
 from ...observers.base import batch_size
 from ..batches import length_of
+from ..checkpoint.loader import StepResume
 from ..checkpoint.objects import UserObjects
-from ..checkpoint.step_resume import StepResume
 from ..checkpoint.trainable import TrainableOnly
 from ..context import Interrupted, context_of, current_ranks
 from ..early_stopping import monitored_direction
@@ -37,6 +37,7 @@ from .forward import (
 )
 from .optimizer_step import Updater, nonzero
 from .placement import gradient_scaler, place_beside, place_model
+from .resume_check import ResumeCheck
 from .sharding import Shard
 
 if TYPE_CHECKING:
@@ -163,17 +164,23 @@ def fit(
     saved |= checkpoint if isinstance(checkpoint, Mapping) else {}
     saved = {name: thing for name, thing in saved.items() if thing is not None}
     saved = {} if checkpoint in (False, None) else saved
-    step_resume = StepResume(None)
+    is_exact = step.device_type == "cpu" and not amp
+    check = ResumeCheck(model, step.output_of, val, is_exact=is_exact)
+    content, step_resume = UserObjects(saved, check) if saved else None, StepResume(None)
     tracker = open_tracker(
         trial,
         epochs=epochs,
-        content=UserObjects(saved) if saved else None,
+        content=content,
         parts={"data": position, "steps": step_resume},
         resume_steps=True,
         monitor=monitor,
         device=next((weights.device for weights in model.parameters()), None),
         **options,
     )
+    if tracker.checkpoints:
+        if ranks.size == 1:  # Rank 0 loads alone, and a model's forward may need all ranks.
+            check.start(tracker.checkpoints.variables)
+        position.watch(tracker.checkpoints.data_variables)
     tracker.state.has_scheduler = scheduler is not None
     if plan:
         tracker.state.set_plan(plan)
@@ -189,7 +196,10 @@ def fit(
         tracker,
         saved or {"optimizer": optimizer},
         step_resume=step_resume if saved else None,
+        content=content,
         has_updated=updater.has_updated,
+        roots={"loss": loss, "forward": forward},
+        on_arrival=position.arrive,
     )
     with own_noise(ranks) if averaging else nullcontext(), run, closing(position):
         for epoch in run.epochs():
@@ -199,7 +209,9 @@ def fit(
             if plan:
                 left = plan.max_steps * accumulate - tracker.state.global_step
                 position.steps = min(plan.eval_every_steps * accumulate, left)
-            batches = run.steps(position.epoch(epoch), total=position.steps)
+            batches = run.steps(
+                position.epoch(epoch, bool(tracker.resumed_step)), total=position.steps
+            )
             with objects.one_pass(may_sync=False):
                 _train(run, batches, learn, functions, objects, meter)
                 run.log(**objects.compute())
@@ -219,6 +231,7 @@ def fit(
                 run.log(**results)
                 run.report(results[monitor])
             schedule.after_epoch(results)
+            position.end_epoch()
     return run.best
 
 

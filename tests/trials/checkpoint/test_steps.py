@@ -200,11 +200,8 @@ def forever(loader):
         yield from loader
 
 
-@pytest.mark.parametrize(
-    ("way", "warns"),
-    [("islice", True), ("next", True), ("fresh", False), ("stateful", False)],
-)
-def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, caplog):
+@pytest.mark.parametrize("way", ["islice", "next", "stateful"])
+def test_an_iterator_from_before_the_loop_goes_on_where_it_was(way):
     def train(observers):
         loader = StatefulDataLoader(range(100))
         stream = forever(loader) if way == "stateful" else cycle(range(100))
@@ -215,30 +212,12 @@ def test_a_resumed_loop_whose_iterator_has_started_again_is_warned(way, warns, c
                 if way == "next":
                     seen += [stream.__next__() for _ in run.steps(range(4))]
                 else:
-                    seen += run.steps(enumerate(loader) if way == "fresh" else islice(stream, 4))
-        return seen
+                    seen += run.steps(islice(stream, 4))
+        return seen, type(stream).__name__
 
     with pytest.raises(KeyboardInterrupt):
         train([StopAt(3)])
-    assert "started again" not in caplog.text
-    seen = train([])
-    assert ("started again" in caplog.text) == warns
-    assert way != "stateful" or seen == [8, 9, 10, 11]
-
-
-def test_so_is_one_that_draws_from_a_second_stream_beside_its_loader(caplog):
-    def train(observers):
-        stream, options = cycle(range(100)), {"direction": "minimize", "observers": observers}
-        with trialyard.observe(None, epochs=3, checkpoint={}, dir="run", **options) as run:
-            for _ in run.epochs():
-                for batch in run.steps([1, 2]):
-                    run.log(loss=batch + next(stream))
-
-    with pytest.raises(KeyboardInterrupt):
-        train([StopAt(3)])
-    assert "started again" not in caplog.text
-    train([])
-    assert "started again" in caplog.text
+    assert train([StopAt(1)]) == ([*range(12)], "generator" if way == "stateful" else "cycle")
 
 
 def own_loop(body, **options):
@@ -258,12 +237,10 @@ def remember(run, memory):
             memory.append(next(items))
 
 
-def test_an_iterator_that_is_made_within_a_resumed_epoch_is_warned_of(caplog):
+def test_an_iterator_that_is_made_within_a_resumed_epoch_goes_on_too():
     with pytest.raises(KeyboardInterrupt):
         own_loop(remember, dir="run", checkpoint_every="0.000001s")
-    assert "first batches twice" not in caplog.text
-    own_loop(remember, dir="run")
-    assert "first batches twice" in caplog.text
+    assert own_loop(remember, dir="run") == [0, 1, 2, 3, 4] * 2
 
 
 def test_a_break_at_the_top_of_a_resumed_epoch_keeps_the_checkpoints_state():

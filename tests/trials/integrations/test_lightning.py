@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
-from training import Recorder, attempt, rows
+from training import Ledger, Recorder, attempt, rows
 
 import trialyard
 from trialyard.trials.context import Interrupted
@@ -245,7 +245,7 @@ def test_a_run_equals_lightnings_own_however_often_it_is_interrupted(name, tmp_p
     make_trainer(**settings, callbacks=[curve]).fit(expected, Data(kind))
 
     def run(root, *, leaves=False, steps_until_kill=None):
-        trained = []
+        trained = Ledger()
         for number in range(40):
             # Only the first attempt has the seed: all else must come from the checkpoint.
             trialyard.set_seed(number)
@@ -399,8 +399,9 @@ def test_the_best_weights_are_those_that_were_validated(callback):
 
 def test_a_higher_limit_goes_on_and_another_model_starts_again(caplog):
     fit(trainer=make_trainer(max_epochs=2), dir="run")
-    fit(model=(longer := Classifier()), dir="run")
-    assert longer.trained == [(2, index) for index in range(5)]
+    fit(model=(longer := Classifier()), dir="run", observers=[heard := Recorder()])
+    assert [progress.epoch for progress in heard.of("epoch")] == [3]
+    assert len(longer.trained) == 15  # The model's own list has been restored, and goes on.
     fit(model=(wider := Classifier(width=9)), dir="run")
     assert len(wider.trained) == 15 and "no longer fits" in caplog.text
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from sklearn.datasets import load_digits
 from torch.utils.data import IterableDataset
-from training import Recorder, attempt, rows
+from training import Ledger, Recorder, attempt, rows
 
 import trialyard
 from trialyard.trials.checkpoint.load_into import load_into
@@ -152,7 +152,7 @@ def test_a_run_equals_the_trainers_own_however_often_it_is_interrupted(name, tmp
     curve = [entry["eval_loss"] for entry in history if "eval_loss" in entry and entry["step"]]
 
     def run(root, *, leaves=False, steps_until_kill=None):
-        trained = []
+        trained = Ledger()
         for number in range(40):
             killed_at = steps_until_kill and len(trained) + steps_until_kill
             trainer = make_trainer(Steps(trained, killed_at), **SETTINGS[name])

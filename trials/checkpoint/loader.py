@@ -1,47 +1,51 @@
-"""Resuming within an epoch, for a loop whose batches pass through ``Run.steps``.
+"""The place in the data: how a pass over a loader is saved, and found again after a resume.
 
-The epoch starts again with the random state that it first began with, and so gets the same
-batches. Those that were trained on are skipped, and then the checkpoint's state is put in place.
+A pass starts again with the random state that it first began with, and so gets the same batches.
+Those that were trained on are skipped, and then the checkpoint's state is put in place. A loader
+that saves its own place is restored through its ``state_dict`` instead.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import islice
 from typing import Any
 
-from ..context import raise_if_interrupted
 from ..weights_only import to_plain
 from . import rng
+from .iterators import skip
 from .objects import UserObjects, is_stateful, load_state
 
 OnArrival = Callable[[Collection[str]], None]
 """Called at the checkpoint's own step, with the names of the loaders that are there already."""
 
 
-class _Pass:
-    """One call of ``steps``."""
+class LoaderPass:
+    """One pass over a loader, for ``observe`` and for ``fit``."""
 
-    def __init__(self, batches: Any) -> None:
+    def __init__(
+        self, batches: Any, generators: list[Any] | None = None, *, starts_loader: bool = True
+    ) -> None:
+        """``starts_loader`` allows asking torchdata's loader for its state, which starts it."""
         self.taken = 0
         self.is_over = False
-        self._generators = rng.generators_of(batches)
+        self._generators = rng.generators_of(batches) if generators is None else generators
         self._loader = batches if is_stateful(batches) else None
-        self._start = {**self._source_state(), "random": rng.global_state()}
+        may_ask = starts_loader or not hasattr(batches, "next_iter_state")
+        self.start = {**self._source_state(may_ask), "random": rng.global_state()}
         self._after_first_batch: str | None = None
 
     def count(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             self.taken += 1
-            if self.taken == 1 and self._loader is not None:
+            if self.taken == 1 and self._loader is not None and self.start["loader"] is not None:
                 self._after_first_batch = described(self._loader.state_dict())
             yield batch
         self.is_over = True
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "start": self._start,
+            "start": self.start,
             "now": self._source_state(),
             "after_first_batch": self._after_first_batch,
             "taken": self.taken,
@@ -50,7 +54,7 @@ class _Pass:
 
     def resume(self, batches: Iterable[Any], state: Mapping[str, Any]) -> Iterator[Any]:
         """The batches that are left."""
-        self.taken, self._start = state["taken"], state["start"]
+        self.taken, self.start = state["taken"], state["start"]
         self._after_first_batch = state["after_first_batch"]
         # A loader's state may count only its epochs. Then it has to be replayed like any other.
         now = state["now"]["loader"]
@@ -60,15 +64,16 @@ class _Pass:
             self._set_source_state(state["now"])
             return iter(())
         self._set_source_state(state["now" if knows_its_place else "start"])
-        rng.set_global_state(self._start["random"])
+        rng.set_global_state(self.start["random"])
         left = iter(batches)
-        for _ in islice(left, 0 if knows_its_place else self.taken + state["is_over"]):
-            raise_if_interrupted()
+        skip(left, 0 if knows_its_place else self.taken + state["is_over"])
         self._set_source_state(state["now"] | {"loader": None})
         return left
 
-    def _source_state(self) -> dict[str, Any]:
-        loader = None if self._loader is None else copy.deepcopy(self._loader.state_dict())
+    def _source_state(self, may_ask: bool = True) -> dict[str, Any]:
+        loader = None
+        if self._loader is not None and may_ask:
+            loader = copy.deepcopy(self._loader.state_dict())
         return {"generators": [each.get_state() for each in self._generators], "loader": loader}
 
     def _set_source_state(self, state: Mapping[str, Any]) -> None:
@@ -88,7 +93,7 @@ class StepResume:
         """``objects`` are those that code at the top of an epoch may change; ``fit`` has none."""
         self._objects = objects
         self._epoch_start: dict[str, Any] | None = None
-        self._passes: list[_Pass] = []
+        self._passes: list[LoaderPass] = []
         self._saved: list[Mapping[str, Any]] = []  # The passes still to be replayed.
         self._moved: set[str] = set()
 
@@ -111,7 +116,7 @@ class StepResume:
 
     def batches(self, batches: Iterable[Any], on_arrival: OnArrival) -> Iterator[Any]:
         """Those not yet trained on."""
-        self._passes.append(current := _Pass(batches))
+        self._passes.append(current := LoaderPass(batches))
         if not self._saved:
             return current.count(batches)
         before = self._places()
@@ -139,28 +144,3 @@ class StepResume:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._epoch_start, self._saved = state["epoch_start"], list(state["passes"])
-
-
-class UpdateWatcher:
-    """Tells whether a step of a user's loop ended with an update. Gradients are not saved."""
-
-    def __init__(self, objects: Iterable[Any]) -> None:
-        optimizers = [each for each in objects if hasattr(each, "register_step_post_hook")]
-        self._ever: set[int] = set()
-        self._now: set[int] = set()
-        self._hooks = [each.register_step_post_hook(self._note) for each in optimizers]
-
-    def has_updated(self) -> bool:
-        """Whether every optimizer that is in use has stepped since this last said yes."""
-        self._ever |= self._now
-        if self._hooks and not (self._now and self._now == self._ever):
-            return False
-        self._now = set()
-        return True
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _note(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._now.add(id(optimizer))

@@ -1,0 +1,511 @@
+"""A resumed trial is the same experiment, whatever its loop carries."""
+
+import copy
+import csv
+import itertools
+import logging
+import math
+import os
+import random
+import shutil
+import textwrap
+import threading
+from collections import defaultdict, deque
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import optuna
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from tqdm import tqdm
+from training import StopAt, attempt, batches, data, network, quick_fit
+
+import trialyard
+from trialyard.trials.checkpoint.objects import load_state
+from trialyard.trials.context import Decision, Interrupted
+from trialyard.trials.seeding import seed_trial
+
+SHARED_LOADER = DataLoader(data(), 8, shuffle=True, generator=torch.Generator())
+
+
+def forever(items):
+    while True:
+        yield from items
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.rng, self.data = np.random.default_rng(), data(16)
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return self.data[index][0] + self.rng.normal(), self.data[index][1]
+
+
+class Stopper:
+    best, waited = math.inf, 0
+
+    def is_done(self, value):
+        self.best, self.waited = (value, 0) if value < self.best else (self.best, self.waited + 1)
+        return self.waited > 1
+
+
+# Each habit: its code before the loop, in each step, after the steps, and its result.
+HABITS = {
+    "warm-up": (
+        "step = 0\ngroup = optimizer.param_groups[0]",
+        "step += 1\ngroup['lr'] = 0.01 * min(step, 5)",
+        "",
+        "step",
+    ),
+    "best so far": (
+        "best, kept = math.inf, None",
+        "",
+        "if value < best: best, kept = value, copy.deepcopy(model.state_dict())",
+        "best, kept['0.bias'].tolist()",
+    ),
+    "state that is no copy": (
+        "",
+        "",
+        "if epoch == 1: live = model.state_dict()",
+        "live['0.bias'].tolist()",
+    ),
+    "history": (
+        "history = defaultdict(list)\nrecent = deque(maxlen=2)\nnote = recent.append",
+        "history['steps'].append(loss.item())",
+        "note(value)",
+        "dict(history), list(recent)",
+    ),
+    "average of the weights": (
+        "ema = copy.deepcopy(model)",
+        "for e, p in zip(ema.parameters(), model.parameters()): e.data.lerp_(p.data, 0.1)",
+        "",
+        "ema[0].bias.tolist()",
+    ),
+    "scheduler": (
+        "cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)",
+        "",
+        "cosine.step()",
+        "cosine.last_epoch",
+    ),
+    "new optimizer": (
+        "",
+        "",
+        "if epoch == 2: optimizer = torch.optim.RMSprop(model.parameters(), 0.01)",
+        "type(optimizer).__name__",
+    ),
+    "new group": (
+        "scale = nn.Parameter(torch.ones(()))",
+        "(scale * loss.item()).backward()",
+        "if epoch == 1: optimizer.add_param_group({'params': [scale]})",
+        "scale.item()",
+    ),
+    "frozen layer": ("", "", "model[0].bias.requires_grad_(epoch > 2)", "0"),
+    "cycle": (
+        "stream, cycled = itertools.cycle(DataLoader(range(7), shuffle=True)), []",
+        "cycled.append(int(next(stream)))",
+        "",
+        "cycled",
+    ),
+    "endless generator": (
+        "endless, drawn = forever(DataLoader(range(5), shuffle=True)), []",
+        "",
+        "drawn += map(int, itertools.islice(endless, 3))",
+        "drawn",
+    ),
+    "iterator that is made again": (
+        "other, taken = DataLoader(range(4), shuffle=True), []\nrest = iter(other)",
+        "try: item = next(rest)\nexcept StopIteration: item = next(rest := iter(other))\n"
+        "taken.append(int(item))",
+        "",
+        "taken",
+    ),
+    "generators without a seed": (
+        "rng, own = np.random.default_rng(), random.Random()\nnoise = rng.random()",
+        "noise += rng.random() + own.random() + np.random.default_rng().random()",
+        "",
+        "noise",
+    ),
+    "shuffled in place": (
+        "rows, order = [[i] for i in range(300)], np.arange(9)",
+        "",
+        "random.shuffle(rows)\nnp.random.shuffle(order)",
+        "rows[:5], order.tolist()",
+    ),
+    "dataset's generator": (
+        "noisy, sums = Noisy(), 0",
+        "sums += noisy[0][0].sum().item()",
+        "",
+        "sums",
+    ),
+    "the script's loader": (
+        "SHARED_LOADER.generator.manual_seed(0)",
+        "",
+        "first = next(iter(SHARED_LOADER))[0].sum().item()",
+        "first",
+    ),
+    "own early stopping": (
+        "stopper = Stopper()",
+        "",
+        "if stopper.is_done(epoch): break",
+        "stopper.waited",
+    ),
+    "closure": (
+        "calls = 0\ndef bump():\n    nonlocal calls\n    calls += 1",
+        "bump()",
+        "",
+        "calls",
+    ),
+    "services": (
+        "bar, logger = tqdm(total=9, file=open(os.devnull, 'w')), logging.getLogger('own')\n"
+        "lock = threading.Lock()",
+        "with lock: bar.update()",
+        "logger.debug(value)\nfinished = tqdm(range(2), disable=True)",
+        "finished.close()",
+    ),
+    "open log": (
+        "table = csv.writer(log := open(root / 'log.csv', 'w'))\ntable.writerow(['loss'])",
+        "table.writerow([loss.item()])",
+        "",
+        "log.close(), (root / 'log.csv').read_text()",
+    ),
+    "log that is appended to": (
+        "(root / 'epochs.txt').write_text('epochs')",
+        "",
+        "with open(root / 'epochs.txt', 'a') as file: print(epoch, file=file)",
+        "(root / 'epochs.txt').read_text()",
+    ),
+}
+LOOP = """
+def objective(trial, root):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    train = DataLoader(Subset(data(), np.random.default_rng().permutation(40)[:24]), 8, True)
+{0}
+    with trialyard.observe(trial, epochs=4, {options}, **QUIET) as run:
+        for epoch in run.epochs():
+            for x, y in run.steps(train):
+                (loss := cross_entropy(model(x), y)).backward()
+                UPDATES.append(None)
+                if random.random() < 0.7:  # Otherwise the gradients are carried on.
+                    optimizer.step()
+                    optimizer.zero_grad()
+{1}
+            run.report(value := loss.item())
+{2}
+    return run.best, model[3].weight.tolist(), {3}
+"""
+QUIET = {"progress": False, "tensorboard": False, "csv": False}
+UPDATES = []
+
+
+def run_attempt(objective, root, **options):
+    """Returns the objective's result and its curve, or ``None`` if it was interrupted."""
+    study = optuna.create_study(pruner=optuna.pruners.NopPruner())
+    with attempt(root, **options), suppress(Interrupted):
+        seed_trial(1)
+        return objective(study.ask(), root), study.trials[0].intermediate_values
+    return None
+
+
+def loop_with(names, options):
+    parts = zip(*(HABITS[name] for name in names), strict=True)
+    code = [textwrap.indent("\n".join(next(parts)), " " * depth) for depth in (4, 16, 12)]
+    path = Path(f"loop{len(list(Path().iterdir()))}.py").absolute()
+    path.write_text(LOOP.format(*code, ", ".join(next(parts)), options=options))
+    namespace = globals() | {"__file__": str(path)}
+    exec(compile(path.read_text(), path, "exec"), namespace)
+    return namespace["objective"]
+
+
+USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, deque, Subset, tqdm)
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_loop_of_many_habits_is_the_same_wherever_it_is_stopped(seed, tmp_path, caplog):
+    draw = random.Random(seed)
+    names = sorted(
+        {*list(HABITS)[seed::12], *draw.sample(sorted(HABITS), 5)}, key=list(HABITS).index
+    )
+    named = ["True", "{'model': model}", "{'model': model, 'optimizer': optimizer}"][seed % 3]
+    by_steps = seed % 2
+    objective = loop_with(names, f"checkpoint={named}, resume_steps={by_steps}")
+    UPDATES.clear()
+    expected, updates = run_attempt(objective, tmp_path / "whole"), len(UPDATES)
+    UPDATES.clear()
+    for stops in range(20):
+        check = draw.randint(5, 9) + 4 * stops  # A replay asks too, for each item.
+        if found := run_attempt(objective, tmp_path / "cut", stop_at_check=check):
+            break
+    assert found == expected, names
+    assert stops
+    assert len(UPDATES) <= updates + (0 if by_steps else 3 * stops), "Finished epochs ran again."
+    assert not [record for record in caplog.records if record.name == "trialyard"]
+
+
+def assert_resumes(objective, root, stop_at_check):
+    expected = run_attempt(objective, root / "whole")
+    assert run_attempt(objective, root / "cut", stop_at_check=stop_at_check) is None
+    assert run_attempt(objective, root / "cut") == expected
+
+
+def test_a_sum_over_folds_includes_those_that_had_finished(tmp_path):
+    def fold(trial, offset):
+        with trialyard.observe(trial, epochs=3) as run:
+            for epoch in run.epochs():
+                run.report(loss := offset + 1 / epoch)
+                if offset == 1 and epoch == 2:
+                    return 10 * loss
+        return loss
+
+    assert_resumes(lambda trial, _: sum(fold(trial, i) for i in range(3)), tmp_path, 7)
+
+
+def test_a_loop_without_torch_is_paused_and_resumed(tmp_path):
+    from sklearn.linear_model import SGDClassifier
+
+    x, y = (each.numpy() for each in data().tensors)
+
+    def objective(trial, root):
+        model, weights = SGDClassifier(), np.zeros(4)
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                UPDATES.append(None)
+                weights += model.partial_fit(x, y, classes=[0, 1]).coef_[0]
+                run.report(weights.sum())
+        return weights.tolist()
+
+    expected = run_attempt(objective, tmp_path / "whole")
+    UPDATES.clear()
+    with attempt(tmp_path / "cut") as context, pytest.raises(Interrupted):
+        context.judge = lambda result: Decision.PAUSE if result.run.can_pause else Decision.CONTINUE
+        seed_trial(1)
+        objective(optuna.create_study().ask(), None)
+    assert (run_attempt(objective, tmp_path / "cut"), len(UPDATES)) == (expected, 4)
+
+
+def test_data_that_does_not_change_is_not_saved_and_the_last_batch_neither():
+    def loop(rows):
+        with trialyard.observe(None, epochs=2, direction="minimize", dir="run") as run:
+            for _ in run.epochs():
+                for batch in rows.clone().split(500):
+                    part = rows[: len(batch)]
+                run.report(1.0)
+        return part
+
+    assert len(loop(torch.zeros(1000, 1000))) == 500
+    assert max(path.stat().st_size for path in Path("run").rglob("resume-*")) < 50_000
+
+
+def test_what_the_set_up_deletes_is_put_back(tmp_path):
+    def objective(trial, root):
+        shutil.rmtree(folder := root / "out", ignore_errors=True)
+        folder.mkdir()
+        with trialyard.observe(trial, epochs=3) as run:
+            for epoch in run.epochs():
+                torch.save(epoch, folder / f"{epoch}.pt")
+                os.utime(folder / f"{epoch}.pt", (0, 0))
+                run.report(1.0)
+        return sorted(path.name for path in folder.iterdir())
+
+    assert_resumes(objective, tmp_path, 3)
+
+
+def carries_a_new_generator(trial, root):
+    numbers = None
+    with trialyard.observe(trial, epochs=3) as run:
+        for _ in run.epochs():
+            numbers = numbers or (n * n for n in range(9))
+            run.report(next(numbers))
+    return run.best
+
+
+def counts_its_epochs(trial, root):
+    with trialyard.observe(trial, epochs=3) as run:
+        for index, _ in enumerate(run.epochs()):
+            run.report(index)
+    return run.best
+
+
+@pytest.mark.parametrize(
+    ("objective", "cause"),
+    [(carries_a_new_generator, "`numbers`"), (counts_its_epochs, "enumerate")],
+)
+def test_what_cannot_be_saved_is_named_and_the_trial_starts_again(
+    objective, cause, tmp_path, caplog
+):
+    with attempt(tmp_path / "said") as context:
+        objective(optuna.create_study().ask(), None)
+    assert not context.runs[0].can_pause
+    assert (caplog.text.count("not resumable"), cause in caplog.text) == (1, True)
+    assert_resumes(objective, tmp_path, 3)
+    for _ in range(4):
+        assert run_attempt(objective, tmp_path / "again", stop_at_check=2) is None
+    with pytest.raises(RuntimeError, match=f"started again 3 times.*{cause}"):
+        run_attempt(objective, tmp_path / "again")
+
+
+class Trap:
+    def __reduce__(self):
+        return Path("unpickled").touch, ()
+
+
+def test_variables_that_the_study_has_not_signed_are_not_unpickled(tmp_path, caplog):
+    def objective(trial, root):
+        carried = []
+        with trialyard.observe(trial, epochs=3) as run:
+            for epoch in run.epochs():
+                carried.append(Trap())
+                run.report(epoch)
+        return len(carried)
+
+    for key, is_loaded in ((b"another study's", False), (b"own", True)):
+        run_attempt(objective, tmp_path / key.hex(), stop_at_check=3, secret=key)
+        assert run_attempt(objective, tmp_path / key.hex(), secret=b"own")[0] == 3
+        assert Path("unpickled").exists() == is_loaded
+    assert caplog.text.count("not saved by this study") == 1
+
+
+class Annealed(nn.Linear):
+    noise = 3.0
+
+    def forward(self, x):
+        if self.training:
+            self.noise *= 0.9
+        return super().forward(x + self.noise * torch.randn_like(x))
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.generator, self.passes, self.data = torch.Generator().manual_seed(3), 0, data(24)
+
+    def __iter__(self):
+        self.passes += 1
+        order = torch.randperm(24, generator=self.generator).roll(self.passes)
+        return (self.data[index] for index in order)
+
+
+def with_outside_parameter():
+    model, scale = network(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), scale], 0.05)
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "loss": lambda o, t: cross_entropy(o * scale, t),
+    }
+
+
+FITS = {
+    "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},
+    "dataset's generator": lambda: {"train": DataLoader(Noisy(), 4), "val": DataLoader(Noisy(), 8)},
+    "stream": lambda: {"train": DataLoader(Stream(), 6)},
+    "stream in rounds": lambda: {"train": DataLoader(Stream(), 6), "steps_per_epoch": 3},
+    "lazy layer": lambda: {"model": nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(2))},
+    "parameter outside the model": with_outside_parameter,
+}
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_fit_saves_what_changes_on_the_model_the_loss_and_the_data(name, tmp_path, caplog):
+    def objective(trial, root):
+        return quick_fit(trial, **FITS[name](), **QUIET)
+
+    for check in (2, 10):
+        assert_resumes(objective, tmp_path / str(check), check)
+    assert "no longer fits" not in caplog.text
+
+
+def test_fit_tells_a_stream_its_epoch():
+    class Told(Stream):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+
+    told = []
+    quick_fit(train=DataLoader(Told(), 6))
+    assert told == [0, 1, 2]
+
+
+GLOBAL = {"steps": 0}
+
+
+class ReadsAGlobal(nn.Linear):
+    def forward(self, x):
+        GLOBAL["steps"] += self.training
+        return super().forward(x) * GLOBAL["steps"]
+
+
+def with_a_global(trial, root):
+    GLOBAL["steps"] = 0
+    return quick_fit(trial, ReadsAGlobal(4, 2))
+
+
+def with_another_order(trial, root):
+    """As with a vocabulary from a set, in a process with another hash seed."""
+    order = 1 if (root / "began").exists() else -1
+    (root / "began").touch()
+    train = [(torch.arange(20)[::1].roll(order), torch.arange(20) % 2)]
+    nn.init.zeros_((model := nn.Embedding(20, 2)).weight)
+    return round(quick_fit(trial, model, train=train, val=train), 5)
+
+
+@pytest.mark.parametrize("objective", [with_a_global, with_another_order])
+def test_a_resume_that_is_not_the_same_starts_again_and_ends_the_pausing(
+    objective, tmp_path, caplog
+):
+    expected, _ = run_attempt(objective, tmp_path / "whole")
+    assert run_attempt(objective, tmp_path / "cut", stop_at_check=7) is None
+    with attempt(tmp_path / "cut") as context:
+        context.stop_pausing = (reasons := []).append
+        seed_trial(1)
+        assert objective(None, tmp_path / "cut") == expected
+    assert (len(reasons), context.runs[0].can_pause) == (1, False)
+    assert "Starting again" in caplog.text
+
+
+def test_a_model_that_changes_as_it_validates_is_not_run_more_often_for_the_check():
+    class Counts(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    quick_fit(model=(model := Counts(4, 2)))
+    assert model.calls == 3 * (len(batches()) + len(batches(20)))
+
+
+def test_an_objects_tensors_come_back_on_the_devices_of_those_that_it_has():
+    class Average:
+        def __init__(self):
+            self.state = {"shadow": [torch.ones(2, device="meta")], "decay": 0.5}
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    load_state(average := Average(), {"shadow": [torch.zeros(2)], "decay": 0.9})
+    assert (average.state["shadow"][0].is_meta, average.state["decay"]) == (True, 0.9)
+
+
+def test_a_loop_at_the_top_of_a_script_resumes():
+    script = """
+total = 0
+with trialyard.observe(None, epochs=4, direction="minimize", dir="run", observers=stops) as run:
+    for epoch in run.epochs():
+        total += epoch
+        run.report(total)
+print(total)
+"""
+    with pytest.raises(KeyboardInterrupt):
+        exec(script, {"trialyard": trialyard, "stops": [StopAt(3)]})
+    exec(script, namespace := {"trialyard": trialyard, "stops": [StopAt(1)]})
+    assert namespace["total"] == 10

@@ -1,0 +1,143 @@
+"""Reading and writing the variables of the functions that hold a user's loop.
+
+This is all that depends on how a version of CPython keeps its frames. It imports only the standard
+library, so that its tests run on any interpreter.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import dis
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+_NEVER_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RERAISE")
+_SEE_ALL_VARIABLES = {"locals", "vars", "eval", "exec"}
+
+
+def loop_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From the frame that iterates outwards, through any generators that wrap the iteration."""
+    while frame:
+        yield frame
+        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
+
+
+def read(frame: FrameType) -> dict[str, Any]:
+    own = frame.f_locals
+    variables = dict(own)
+    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and _SEE_ALL_VARIABLES.isdisjoint(frame.f_code.co_names):
+        own.clear()  # It would keep the last batch alive, and a model that the user deletes.
+    return variables
+
+
+def write(frame: FrameType, variables: Mapping[str, Any]) -> None:
+    own = frame.f_locals
+    for name, value in variables.items():
+        own[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        read(frame)
+
+
+@lru_cache(maxsize=256)
+def live_names(code: CodeType, offset: int) -> frozenset[str]:
+    """The variables that the code may read from this offset on, before it assigns them.
+
+    The others, such as the last step's batch, cannot affect what follows.
+    """
+    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    # Other functions can read a closure's variables, and those of a module, at any time.
+    live = {*code.co_cellvars, *code.co_freevars}
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        names = set(code.co_names)
+        live = {name for inner in code.co_consts for name in names_in(inner)}
+    if _SEE_ALL_VARIABLES & set(code.co_names):
+        return frozenset(names)
+    steps = list(dis.get_instructions(code))
+    following = _successors(code, steps)
+    # For each instruction, the variables that can get there without being assigned.
+    arriving: dict[int, set[str]] = {}
+    pending = [(max(i for i, step in enumerate(steps) if step.offset <= offset), names)]
+    while pending:
+        index, unassigned = pending.pop()
+        unassigned = unassigned - arriving.setdefault(index, set())
+        arriving[index] |= unassigned
+        for action, name in _accesses(steps[index]):
+            if action == "STORE":
+                unassigned.discard(name)
+            elif name in unassigned:
+                live.add(name)
+        pending += [(each, unassigned) for each in following[index] if unassigned]
+    return frozenset(live & names)
+
+
+def names_in(code: object) -> list[str]:
+    """The globals and attributes that code names, with the functions inside it."""
+    if not isinstance(code, CodeType):
+        return []
+    return [*code.co_names, *(name for inner in code.co_consts for name in names_in(inner))]
+
+
+def ends_alike(code: CodeType, line: int) -> bool:
+    """Whether the ``for`` loop on this line is followed by the same code however it is left."""
+    loop = _loop_at(code, line)
+    return bool(loop and not loop.orelse and ast.Return not in map(type, ast.walk(loop)))
+
+
+@lru_cache(maxsize=256)
+def outer_counter(code: CodeType, line: int) -> str | None:
+    """``enumerate`` or ``zip``, if the loop on this line has one around a run's epochs or steps.
+
+    Its state lies on the interpreter's stack, which is out of reach.
+    """
+    loop = _loop_at(code, line) if {"enumerate", "zip"} & set(code.co_names) else None
+    for call in ast.walk(loop.iter) if loop else ():
+        name = isinstance(call, ast.Call) and getattr(call.func, "id", None)
+        methods = {
+            getattr(each.func, "attr", None)
+            for each in ast.walk(call)
+            if isinstance(each, ast.Call)
+        }
+        if name in ("enumerate", "zip") and methods & {"epochs", "steps"}:
+            return str(name)
+    return None
+
+
+@lru_cache(maxsize=256)
+def _loop_at(code: CodeType, line: int) -> ast.For | None:
+    with suppress(SyntaxError):  # The file has been edited, or is a cell with magics.
+        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+            if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
+                return node
+    return None
+
+
+def _accesses(step: dis.Instruction) -> Iterator[tuple[str, str]]:
+    """Since 3.13, one instruction can make two, as ``STORE_FAST_LOAD_FAST`` does."""
+    words = step.opname.split("_")
+    if "FAST" in words or words[-1] == "NAME":
+        actions = [word for word in words if word in ("LOAD", "STORE", "DELETE")]
+        names = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        yield from zip(actions, names, strict=False)
+
+
+def _successors(code: CodeType, steps: list[dis.Instruction]) -> list[list[int]]:
+    index_of = {step.offset: index for index, step in enumerate(steps)}
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    following = []
+    for step, after in zip(steps, [*steps[1:], None], strict=True):
+        offsets = [each.target for each in handlers if each.start <= step.offset < each.end]
+        if step.opcode in dis.hasjrel:
+            offsets.append(step.argval)
+        if after and not step.opname.startswith((*_NEVER_FALL_THROUGH, "RAISE_VARARGS")):
+            offsets.append(after.offset)
+        following.append([index_of[offset] for offset in offsets])
+    return following

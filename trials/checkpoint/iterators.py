@@ -1,0 +1,152 @@
+"""Iterators that a loop carries from one epoch to the next, such as ``cycle(loader)``.
+
+Few of them can be pickled. So one that the set-up has made is replaced by a wrapper that counts
+its items, and after a resume the new one is advanced by as many.
+"""
+
+# A DataLoader's iterator shows its place only in private attributes.
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import gc
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..context import raise_if_interrupted
+from . import rng
+
+# The random state is kept for this many of the first draws that use it, and as many of the last.
+# That covers the shuffles of a loader, though not an augmentation of every batch.
+_KEPT_STATES = 8
+
+_END = object()
+_drawing = threading.local()
+
+
+def skip(
+    items: Iterator[Any],
+    count: int,
+    random_before: Mapping[int, Any] | None = None,
+    restore: Callable[[Any], None] = rng.set_global_state,
+) -> int:
+    """Draw items again, some from the random state that they first had. Returns how many."""
+    for index in range(count):
+        if random_before and index in random_before:
+            restore(random_before[index])
+        if next(items, _END) is _END:
+            return index
+        raise_if_interrupted()
+    return count
+
+
+class CountedIterator:
+    def __init__(self, wrapped: Iterator[Any]) -> None:
+        self.wrapped = wrapped
+        self._drawn = 0
+        self._random_before: dict[int, list[Any]] = {}
+
+    def __iter__(self) -> CountedIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if getattr(_drawing, "is_inside", False):  # The outer iterator will draw this again.
+            return next(self.wrapped)
+        before, _drawing.is_inside = _random_state(), True
+        try:
+            return next(self.wrapped)
+        finally:
+            _drawing.is_inside = False
+            if before != _random_state():
+                self._random_before[self._drawn] = before
+                if len(self._random_before) > 2 * _KEPT_STATES:
+                    del self._random_before[list(self._random_before)[_KEPT_STATES]]
+            self._drawn += 1
+
+    def __len__(self) -> int:
+        return len(self.wrapped)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "wrapped"), name)
+
+    def place(self) -> tuple[int, dict[int, list[Any]]]:
+        return self._drawn, self._random_before
+
+    def advance_to(self, drawn: int, random_before: dict[int, list[Any]]) -> None:
+        """It leaves the global generators as they were."""
+        outer = _random_state()
+        states = {at - self._drawn: state for at, state in random_before.items()}
+        skip(self, drawn - self._drawn, states, _set_random_state)
+        self._random_before = random_before
+        _set_random_state(outer)
+
+
+def wraps_any(thing: Any, targets: set[int], depth: int = 3) -> bool:
+    """Whether an iterator takes its items from one of the objects with these ids."""
+    if id(thing) in targets:
+        return True
+    if not depth or issubclass(type(thing), type | ModuleType | FunctionType | list):
+        return False
+    return any(wraps_any(inner, targets, depth - 1) for inner in gc.get_referents(thing)[:50])
+
+
+def fix_remaining_order(batches: Any) -> bool:
+    """Have a DataLoader's iterator draw the rest of its order now. Returns whether it did."""
+    can_list = type(batches).__name__ == "_SingleProcessDataLoaderIter" and batches._num_yielded
+    is_listed = type(batches._sampler_iter) is type(iter([]))
+    if (
+        is_listed
+        or not can_list
+        or batches._dataset_kind
+        or not hasattr(batches._index_sampler, "__len__")
+    ):
+        return False
+    batches._sampler_iter = iter(list(islice(batches._sampler_iter, len(batches._index_sampler))))
+    return True
+
+
+def reduce_loader_iterator(batches: Any, loaders: Iterable[Any]) -> Any:
+    """For one that the loop has made, as after ``except StopIteration: batches = iter(loader)``."""
+    for loader in loaders:
+        if loader._index_sampler is batches._index_sampler:
+            order: Any = (
+                batches._sampler_iter if type(batches._sampler_iter) is type(iter([])) else None
+            )
+            return _loader_iterator, (loader, batches._num_yielded, order)
+    return NotImplemented
+
+
+def _loader_iterator(loader: Any, drawn: int, order: Iterator[Any] | None) -> Any:
+    batches = iter(loader)
+    if order is None:  # Workers have fetched ahead, so the rest of this pass gets a new order.
+        skip(batches, drawn)
+    else:
+        batches._sampler_iter, batches._num_yielded = order, drawn
+    return batches
+
+
+def _random_state() -> list[Any]:
+    """That of the CPU's generators, in a form that is quick to take and to compare."""
+    torch = sys.modules.get("torch")
+    name, keys, *rest = np.random.get_state()
+    own = torch and torch.get_rng_state().numpy().tobytes()
+    return [random.getstate(), (name, np.asarray(keys).tobytes(), *rest), own]
+
+
+def _set_random_state(state: list[Any]) -> None:
+    python, (name, keys, *rest), own = state
+    random.setstate(python)
+    legacy: Any = (name, np.frombuffer(keys, np.uint32), *rest)
+    np.random.set_state(legacy)
+    if own and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))

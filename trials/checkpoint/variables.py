@@ -1,0 +1,199 @@
+"""What a loop carries beside the objects in ``checkpoint=``: its variables, and all they reach.
+
+A snapshot is taken as the loop starts, before any checkpoint is loaded. A checkpoint holds what has
+changed since. The set-up of a resumed trial makes the same objects again, and the changes are put
+into them. Only variables that the code can still read count, so the last batch is not saved.
+
+The changes are pickled, and so they are signed with the study's key.
+"""
+
+from __future__ import annotations
+
+import hmac
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..context import current_context
+from ..snapshot import Unsavable, is_a, is_users
+from . import frames, own_files
+from .loop_snapshot import LoopSnapshot
+from .store import CheckpointMismatch
+
+Place = tuple[FrameType, int]
+"""A frame, and the offset in its code at which it waits."""
+
+_SIGNATURE_BYTES = 32
+_PARTS_OF_TRAINING = (
+    ("torch.utils.data", "DataLoader", "Dataset", "Sampler"),
+    ("torch.nn", "Module"),
+)
+
+
+class Variables:
+    """One set of variables, from the start of a run to its end."""
+
+    def __init__(self) -> None:
+        self._context = context = current_context()
+        self._secret = context.info.secret if context and context.info else b""
+        self.snapshot: LoopSnapshot | None = None
+        self._files: own_files.OwnFiles | None = None
+        self._loop: list[Place] = []
+        # The frames' variables as attributes: those that last between epochs, and the others.
+        self._carried, self._within_epoch = SimpleNamespace(), SimpleNamespace()
+        self._start: Any = None
+        self._saved: Mapping[str, Any] | None = None
+
+    def watch(
+        self, roots: Mapping[str, Any], restored: Iterable[Any] = (), loop: FrameType | None = None
+    ) -> None:
+        """Take the snapshot. ``restored`` has the objects whose ``state_dict`` is saved elsewhere.
+
+        The variables of ``loop``, the frame that iterates over the epochs, are roots too.
+        """
+        found = list(frames.loop_frames(loop))
+        # A progress bar's generator has nothing that matters. The loop itself may be a library's.
+        found = [frame for frame in found if frame is found[-1] or is_users(frame.f_globals)]
+        self._loop = [(frame, frame.f_lasti) for frame in found]
+        named = {
+            name: frame.f_globals[name]
+            for frame in found
+            for name in frames.names_in(frame.f_code)
+            if name in frame.f_globals
+        }
+        # Globals belong to the script, except for the models and data that the loop works on.
+        parts = {n: v for n, v in named.items() if any(is_a(v, *k) for k in _PARTS_OF_TRAINING)}
+        with self._in_frames([]):
+            own = {"": self._carried, " ": self._within_epoch}
+            self.snapshot = LoopSnapshot({**own, **parts, **roots}, restored, named)
+        everything = [value for frame in found for value in frames.read(frame).values()]
+        self._files = own_files.OwnFiles(
+            self._context.set_up if self._context else None, everything
+        )
+        self.expect(self._saved)
+
+    def mark_start(self) -> None:
+        """Note the state from which a checkpoint within this epoch or pass will be replayed."""
+        try:
+            self._start = self.capture()
+        except Unsavable as error:
+            self._start = str(error)
+
+    def forget_start(self) -> None:
+        self._start = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Raises ``Unsavable``."""
+        if isinstance(self._start, str):
+            raise Unsavable(self._start)
+        return {
+            "now": self.capture(),
+            "start": self._start,
+            "set_up": self.snapshot and self.snapshot.set_up(),
+            "files": self._files and self._files.state_dict(),
+        }
+
+    def capture(self) -> Any:
+        """The signed changes, as an array of bytes."""
+        if self.snapshot is None:
+            return None
+        with self._in_frames(places := self._places_now()):
+            for frame, _ in places:
+                if counter := frames.outer_counter(frame.f_code, frame.f_lineno):
+                    raise Unsavable(
+                        f"The count of {counter}() around the loop can't be saved. Use the epoch's "
+                        f"number, or put {counter}() inside run.steps()."
+                    )
+            data = self.snapshot.capture()
+        return np.frombuffer(self._signature(data) + data, np.uint8)
+
+    def put_back(self, captured: Any) -> Callable[[], None]:
+        """Returns a function that undoes it."""
+        if captured is None or self.snapshot is None:
+            return lambda: None
+        with self._in_frames(self._places_now()):
+            undo_objects = self.snapshot.put_back(captured[_SIGNATURE_BYTES:].tobytes())
+
+        def undo() -> None:
+            with self._in_frames([]):
+                undo_objects()
+
+        return undo
+
+    def expect(self, state: Mapping[str, Any] | None) -> None:
+        """Take a checkpoint's state. It changes nothing, and may raise ``CheckpointMismatch``."""
+        self._saved = None
+        for captured in (state["now"], state["start"]) if state else ():
+            signed = b"" if captured is None else captured.tobytes()
+            signature, data = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+            if signed and not hmac.compare_digest(signature, self._signature(data)):
+                raise CheckpointMismatch("its variables were not saved by this study")
+        is_follower = self._context and self._context.ranks.rank
+        if state and state["set_up"] and self.snapshot and not is_follower:
+            self.snapshot.check_set_up(state["set_up"])
+        self._saved = state
+
+    def load_start(self) -> Callable[[], None]:
+        """Go to where the replay starts, or else to the checkpoint. Returns how to undo that."""
+        if self._saved is None:
+            return self.put_back(None)
+        self._start = self._saved["start"]
+        return self.put_back(self._saved["now"] if self._start is None else self._start)
+
+    def load_now(self) -> None:
+        """Go to the checkpoint itself, once the replay has come to it."""
+        self.put_back(self._saved and self._saved["now"])
+        self.load_files()
+
+    def load_files(self) -> None:
+        if self._saved and self._files:
+            self._files.load_state_dict(self._saved["files"] or {})
+
+    def close(self) -> None:
+        """Give the user their own iterators back, and let go of all objects."""
+        if self.snapshot:
+            with self._in_frames([]):
+                self.snapshot.close()
+        self.snapshot, self._files, self._loop = None, None, []
+
+    def _signature(self, data: bytes) -> bytes:
+        return hmac.digest(self._secret, data, "sha256")
+
+    def _places_now(self) -> list[Place]:
+        """Where the loop's frames stand now, and those of the user's functions that they call."""
+        found: list[Place] = []
+        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+        while frame and self._loop:
+            if frame is self._loop[-1][0]:
+                return [*found, (frame, frame.f_lasti)]
+            if is_users(frame.f_globals):
+                found.append((frame, frame.f_lasti))
+            frame = frame.f_back
+        return []  # The function with the loop has returned.
+
+    @contextmanager
+    def _in_frames(self, inner: Sequence[Place]) -> Iterator[None]:
+        """In the block, two namespaces stand for the frames. Its changes are written back."""
+        slots: dict[str, tuple[FrameType, str, dict[str, Any]]] = {}
+        for places, space in ((self._loop, self._carried), (inner, self._within_epoch)):
+            for frame, offset in places:
+                where = "" if frame is self._loop[-1][0] else f" in {frame.f_code.co_name}"
+                values = frames.read(frame)
+                for name in sorted(frames.live_names(frame.f_code, offset)):
+                    if name + where not in slots:
+                        slots[name + where] = frame, name, vars(space)
+                        if name in values:
+                            vars(space)[name + where] = values[name]
+        before = vars(self._carried) | vars(self._within_epoch)
+        try:
+            yield
+            for key, (frame, name, now) in slots.items():
+                if key in now and (key not in before or now[key] is not before[key]):
+                    frames.write(frame, {name: now[key]})
+        finally:
+            vars(self._carried).clear()
+            vars(self._within_epoch).clear()
