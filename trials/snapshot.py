@@ -179,6 +179,29 @@ class Content(NamedTuple):
     """Its class, if that has changed, as a lazy layer's does."""
 
 
+class _Pickler(pickle.Pickler):
+    def __init__(
+        self, file: io.BytesIO, paths: dict[int, str], reduce: Callable[[Any], Any]
+    ) -> None:
+        self._paths, self._reduce = paths, reduce
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+    def persistent_id(self, thing: object) -> str | None:
+        return self._paths.get(id(thing))
+
+    def reducer_override(self, thing: object) -> Any:
+        return self._reduce(thing)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, named: Mapping[str, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._named = named
+
+    def persistent_load(self, path: str) -> Any:
+        return self._named[path]
+
+
 class Snapshot:
     def __init__(
         self,
@@ -252,27 +275,12 @@ class Snapshot:
     def dumps(self, value: object) -> bytes:
         """A pickle in which each watched object is only named."""
         file = io.BytesIO()
-        paths, reduce = self._paths, self.reduce
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, thing: object) -> str | None:
-                return paths.get(id(thing))
-
-            def reducer_override(self, thing: object) -> Any:
-                return reduce(thing)
-
-        Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        _Pickler(file, self._paths, self.reduce).dump(value)
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
         """Raises ``KeyError`` for a path that leads nowhere here."""
-        named = self._named
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, path: str) -> Any:
-                return named[path]
-
-        return Unpickler(io.BytesIO(data)).load()
+        return _Unpickler(data, self._named).load()
 
     def reduce(self, thing: Any) -> Any:
         """How to pickle a new object, as ``__reduce__`` says it; or ``NotImplemented``."""
