@@ -1,6 +1,6 @@
 """A real tuning task, small enough to train thousands of times: an MLP on digits or Fashion-MNIST.
 
-The recorder and the live race both train it.
+The recorder and the race both train it.
 """
 
 from __future__ import annotations

@@ -38,6 +38,7 @@ COUNTED = 3.25
 COUNTED_LATE = 5.0
 
 FRONT_GAP = 0.3  # A forecast that is this much worse leads with 1/e of the chance.
+OWN_SPEED = 0.5  # The share of COST that a trial's own speed gets, at its first rung.
 OLDEST = 500
 HEAD_START = 10  # An earlier study counts as this many trials.
 
@@ -62,6 +63,7 @@ def priorities(
     rank = _ranks(model, rows, rivals)
     behind = _behind(model, rows, rivals)
     length = min(max(rungs.epochs[-1] / rungs.epochs[0], 10), 300)  # In first reports.
+    speed = 0.0 if counted else speed_weight(history, model)
     return np.asarray(
         BASE
         + FIRST * (k == 0)
@@ -74,7 +76,7 @@ def priorities(
         + ROOM * np.log((here + 1) / (further + 1))
         + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
         - LENGTH * time * math.log(length / 30)
-        - COST * _log_costs(records, history, counted)
+        - COST * _log_costs(records, history, speed * (1 - time))
         + counted * (COUNTED - COUNTED_LATE * time)
     )
 
@@ -110,6 +112,18 @@ def set_up_epochs(history: History) -> tuple[float, float]:
         return 0.0, 0.0
     start = history.usual_seconds(attrs.START_SECONDS) or 0.0
     return start / epoch, (history.usual_seconds(attrs.RESUME_SECONDS) or start) / epoch
+
+
+def speed_weight(history: History, model: Model) -> float:
+    """From 0 to 1: how far to prefer quick settings. Not at all where the slow ones are better."""
+    timed = [
+        (math.log(seconds), model.forecasts[model.rows[record.number]])
+        for record in history.records
+        if record.number in model.rows and (seconds := record.seconds(attrs.EPOCH_SECONDS))
+    ]
+    if len(timed) < 4 or not np.ptp(timed, axis=0).all():
+        return 0.0
+    return float(np.clip(1 + 4 * np.corrcoef(timed, rowvar=False)[0, 1], 0, 1))
 
 
 def _rivals(records: list[TrialCurve], history: History, model: Model) -> Rivals:
@@ -169,14 +183,14 @@ def _pace(
     return np.asarray(np.divide(gain - gap, gain + gap, out=-np.ones(len(k)), where=gain + gap > 0))
 
 
-def _log_costs(records: list[TrialCurve], history: History, counted: bool) -> Floats:
+def _log_costs(records: list[TrialCurve], history: History, weights: Floats | float) -> Floats:
     """By how much set-ups and its own speed make its next rung dearer beside a new trial."""
     if not (usual := history.usual_seconds(attrs.EPOCH_SECONDS)):
         return np.zeros(len(records))
     start, resume = set_up_epochs(history)
     own = np.array([(record.seconds(attrs.EPOCH_SECONDS) or usual) / usual for record in records])
+    # A first epoch may include a warm-up, so only so much of a difference is believed.
+    own = own.clip(1 / 4, 4) ** (OWN_SPEED * weights)
     # The next rung is about 0.6 times its epochs further on.
     resumes = [resume / max(0.6 * r.epoch, 1) if r in history.paused else 0 for r in records]
-    # A first epoch may include a warm-up, so only so much of a difference is believed.
-    own = np.ones(len(records)) if counted else own.clip(1 / 4, 4)
     return np.asarray(np.log((own + resumes) / (1 + start)))

@@ -24,7 +24,7 @@ from .feasibility import Feasibility, TradeOff
 from .gaussian_process import MAX_POINTS, GaussianProcess
 from .history import History
 from .model import Model, scored
-from .priority import age_of
+from .priority import age_of, speed_weight
 from .search_space import Number, SearchSpace
 
 
@@ -54,7 +54,7 @@ CLOSE = 24
 CLOSE_WIDTH = 0.14  # At 50 trials. It shrinks with the square root of their number.
 CLOSE_OPTIMISM = 0.5
 
-COST = 0.3  # Under a limit of time, the weight of the logarithm of a setting's seconds.
+COST = 0.4  # Under a limit of time, the weight of the logarithm of a setting's seconds.
 SURPLUS = 16  # This many times the candidates are drawn when some may not be feasible.
 TRADE_OFF_CANDIDATES = 3  # And this many times with several objectives.
 MAX_SLACK = 2.0
@@ -119,8 +119,8 @@ def propose_by_curves(
     if trade_off:  # The weaker the front is where it would land, the easier it is to improve on.
         slack = (model.forecasts[leaders] - model.forecasts.min()).clip(max=MAX_SLACK)
         score -= SOFTNESS * np.log(trade_off.chances(candidates) @ np.exp(slack / SOFTNESS))
-    if not counted:
-        score += COST * _log_seconds(points, space, history)
+    if not counted and (weight := speed_weight(history, model)):
+        score += COST * weight * _log_seconds(points, space, history)
     if history.discrete:
         score += 1000 * _were_tried(points, space)
     return space.params(candidates[score.argmin()])
@@ -207,11 +207,9 @@ def _with_fixed(candidates: Floats, space: SearchSpace, fixed: dict[str, Any]) -
     return np.where(np.isnan(given), candidates, given)
 
 
-def _log_seconds(points: Floats, space: SearchSpace, history: History) -> Floats | float:
+def _log_seconds(points: Floats, space: SearchSpace, history: History) -> Floats:
     """What an epoch of these settings would take, by ridge regression, less a constant."""
     timed = [(r, s) for r in history.records if (s := r.seconds(attrs.EPOCH_SECONDS))]
-    if len(timed) < 3:
-        return 0.0
     inputs = space.embed(space.place([record.trial.params for record, _ in timed]))
     inputs -= inputs.mean(axis=0)
     logs = np.log([seconds for _, seconds in timed])
