@@ -7,6 +7,7 @@ its curve is compared with the run's numbers of epochs, updates and batches.
 from __future__ import annotations
 
 import io
+import math
 import pickle
 import warnings
 from collections.abc import Mapping, Sequence
@@ -110,7 +111,10 @@ class _Curve:
     """The learning rates that a scheduler would give, for as long as they tell its unit."""
 
     def __init__(self, scheduler: Any, length: RunLength, usual: Unit) -> None:
+        from torch.optim.lr_scheduler import OneCycleLR
+
         self._length, self._usual = length, usual
+        self._limit = scheduler.total_steps if isinstance(scheduler, OneCycleLR) else math.inf
         # One that goes on without end still changes in the second half of so many steps.
         horizon = 2 * max(length.updates, *length.batches, 5 * length.epochs, 5 * _LATEST_DROP) + 9
         rates = self._rates = _rates(scheduler, horizon)
@@ -135,8 +139,12 @@ class _Curve:
     def unit(self) -> Unit | None:
         """``None`` if the usual one would spoil it, and the other is not clearly meant."""
         epochs, updates, rates = self._length.epochs, self._length.updates, self._rates
-        if self.ends_at(epochs) != self.ends_at(updates):
-            return "step" if self.ends_at(updates) else "epoch"
+        if self.ends_at(epochs) and not self.ends_at(updates):
+            return "epoch"
+        if self._limit < updates:  # It would raise before the run ends.
+            return None
+        if self.ends_at(updates) and not self.ends_at(epochs):
+            return "step"
         if self.ends_at(epochs) or not self._first_change:
             return self._usual
         if self._usual == "step":

@@ -73,6 +73,7 @@ def steps_made(make, unit=None, by_updates=False):
         (cosine(600), REFUSED),
         (one_cycle(240), UPDATES),
         (one_cycle(4), EPOCHS),
+        (one_cycle(236), REFUSED),
         (warm_cosine(1, 4), EPOCHS),
         (warm_cosine(3, 240), UPDATES),
         (warm_cosine(24, 300), UPDATES),
