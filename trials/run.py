@@ -110,6 +110,8 @@ class Run:
         if tracker.has_started:
             raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
         self._watch(sys._getframe(1) if self._is_own_loop else None)  # noqa: SLF001
+        if self._content:
+            tracker.validations = self._content.validations
         decision = tracker.start()  # Not in __enter__: the block may first move the model.
         while raise_for_decision(decision, tracker):
             if self._is_own_loop and self._step_resume and not tracker.resumed_step:
@@ -181,6 +183,7 @@ class Run:
             )
         self._tracker.count_step()
         epoch.value = float(to_scalar("The reported value", value))
+        self._tracker.validations.report(epoch.value)
 
     def __enter__(self) -> Self:
         if self._is_open or self._tracker.has_started:

@@ -28,6 +28,7 @@ from ..observers.gpu import GpuMonitor
 from ..observers.speed import WARM_STEPS
 from ..storage import attrs
 from ..storage.attrs import Outcome
+from .checkpoint.load_into import Validations
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.store import CheckpointMismatch
 from .context import Decision, EpochResult, Interrupted, TrialContext
@@ -60,6 +61,7 @@ class Tracker:
         """The one under way."""
         self.result: RunResult | None = None
         self.has_started = False
+        self.validations = Validations({})
         self.finishes_evaluation = False
         """Whether ``evaluate`` goes on when told to leave, so that the run can save afterwards."""
         self.step_metrics: dict[str, Any] | None = None

@@ -4,11 +4,12 @@ import math
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from training import batches, network, quick_fit
+from training import StopAt, batches, network, quick_fit
 
 import trialyard
 from trialyard.trials.result import Refusal
@@ -158,3 +159,26 @@ def test_a_loop_of_ones_own_is_refused_after_its_first_epoch(by_epoch):
                 if step == 4 or not by_epoch:
                     scheduler.step()
     assert scheduler.last_epoch == (1 if by_epoch else 20)
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < 2:
+            return [rate * (self.last_epoch + 1) / 2 for rate in self.base_lrs]
+        self.later.step()
+        return self.later.get_last_lr()
+
+
+def test_a_scheduler_that_holds_another_is_saved_and_resumed():
+    for observers in [StopAt(4)], []:
+        optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.1)
+        options = {"scheduler": WarmUp(optimizer), "epochs": 5, "dir": "run"}
+        with pytest.raises(KeyboardInterrupt) if observers else nullcontext():
+            quick_fit(None, model, optimizer, observers=observers, **options)
+    assert optimizer.param_groups[0]["lr"] == 0.1 / 2**4
+    assert options["scheduler"].later.last_epoch == 4
+    assert Path("run/attempt-2/best.pt").exists()

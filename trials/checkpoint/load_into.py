@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from .trainable import frozen_of, load_without_frozen
+from .trainable import frozen_of, load_without_frozen, sample
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +18,50 @@ _COMPILED, _PARALLEL = "_orig_mod", "module"
 _CAST_TOLERANCE = 0.01  # The model may have been cast to 16 bits since.
 VALIDATED = "yard:validated"
 """In the ``_metadata`` of the state dict whose model gave the reported value."""
+
+
+class Validations:
+    """Notes which of the saved models gave the reported value, as far as ``evaluate`` knows."""
+
+    def __init__(self, models: Mapping[str, torch.nn.Module]) -> None:
+        self._models = models
+        self._results: dict[float, tuple[str, list[float]]] = {}
+        self._reported: tuple[str, list[float]] | None = None
+
+    @contextmanager
+    def noting(self, model: torch.nn.Module | None, results: Mapping[str, float]) -> Iterator[None]:
+        """Around an evaluation that fills ``results``. Without ``model``, it sees which runs."""
+        given = set(map(id, model.parameters())) if model is not None else set()
+        layers = {name: _first_layer(each) for name, each in self._models.items()}
+        ran: set[str] = set()
+        with ExitStack() as hooks:
+            for name, layer in layers.items():
+                if layer is not None and id(next(layer.parameters())) in given:
+                    ran.add(name)
+                elif layer is not None and model is None:
+                    hook = layer.register_forward_pre_hook(lambda *_, name=name: ran.add(name))
+                    hooks.enter_context(hook)
+            yield
+        if len(ran) == 1:
+            name = ran.pop()
+            self._results |= dict.fromkeys(results.values(), (name, self._sample(name)))
+
+    def report(self, value: float) -> None:
+        self._reported, self._results = self._results.get(value), {}
+
+    def mark(self, states: Mapping[str, Any]) -> None:
+        """Unless its weights have changed since, as when an average was swapped in to validate."""
+        name, then = self._reported or ("", None)
+        if then and then == self._sample(name) and isinstance(states[name], OrderedDict):
+            vars(states[name]).setdefault("_metadata", {})[VALIDATED] = {}
+
+    def _sample(self, name: str) -> list[float]:
+        *_, last = self._models[name].parameters()
+        return sample(last)
+
+
+def _first_layer(model: torch.nn.Module) -> torch.nn.Module | None:
+    return next((m for m in model.modules() if list(m.parameters(recurse=False))), None)
 
 
 def load_into(model: torch.nn.Module, weights: Mapping[str, Any], name: str | None = None) -> None:

@@ -13,6 +13,7 @@ from ..context import current_ranks
 from ..result import corrupts_cuda_context, is_out_of_memory
 from ..snapshot import is_generator
 from .in_place import InPlaceReader
+from .load_into import Validations
 from .loop_snapshot import is_stateful_data
 from .module_flags import ModuleFlags
 from .rng import GeneratorState
@@ -44,7 +45,7 @@ class UserObjects:
             )
         self._objects = {name: _stateful(name, thing) for name, thing in objects.items()}
         self.has_weights, self._check = bool(objects), check
-        self._flags = ModuleFlags({})
+        self._flags, self.validations = ModuleFlags({}), Validations({})
 
     def watch(self, variables: Variables, roots: Mapping[str, Any], loop: FrameType | None) -> None:
         """Call it as the training starts. A checkpoint holds how things differ from now."""
@@ -55,8 +56,11 @@ class UserObjects:
         }
         stateful = {n: t for n, t in things.items() if not isinstance(t, GeneratorState)}
         variables.watch({**roots, **stateful}, stateful.values(), loop)
-        self._flags = ModuleFlags(
-            {n: t for n, t in things.items() if isinstance(t, torch.nn.Module)}
+        models = {n: t for n, t in things.items() if isinstance(t, torch.nn.Module)}
+        has_choice = len(models) > 1 or any(hasattr(t, "shadow_params") for t in things.values())
+        self._flags, self.validations = (
+            ModuleFlags(models),
+            Validations(models if has_choice else {}),
         )
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -68,7 +72,8 @@ class UserObjects:
         if not self._objects:
             return
         if not current_ranks().rank:
-            checkpoint.write_weights(_states(self._objects))
+            self.validations.mark(states := _states(self._objects))
+            checkpoint.write_weights(states)
         elif checkpoint.state is not None:
             # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
             alike = torch.nn.Module | torch.optim.Optimizer | TrainableOnly
@@ -164,7 +169,21 @@ def _read(checkpoint: Checkpoint, reader: InPlaceReader) -> dict[str, Any]:
 
 
 def _states(objects: Mapping[str, Stateful]) -> dict[str, Any]:
-    return {name: thing.state_dict() for name, thing in objects.items()}
+    return {name: _state_of(thing) for name, thing in objects.items()}
+
+
+def _state_of(thing: Any) -> Any:
+    """A scheduler's state is its attributes, among which may be another scheduler."""
+    state = thing.state_dict()
+    return _with_inner_states(state) if hasattr(thing, "optimizer") else state
+
+
+def _with_inner_states(state: Any) -> Any:
+    if type(state) is dict:
+        return {key: _with_inner_states(item) for key, item in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_with_inner_states, state))
+    return _state_of(state) if is_stateful(state) else state
 
 
 def _load_states(objects: Mapping[str, Stateful], states: Mapping[str, Any]) -> None:
@@ -200,6 +219,9 @@ def _load_optimizer(optimizer: Any, state: Any) -> None:
 
 def _placed_like(saved: Any, live: Any) -> Any:
     """Each tensor goes to the device of the one that stands in the same place in ``live``."""
+    if is_stateful(live) and isinstance(saved, dict):  # An inner scheduler stays the same object.
+        load_state(live, saved)
+        return live
     if hasattr(saved, "device") and hasattr(saved, "to") and hasattr(live, "to"):
         return saved.to(live.device)
     if isinstance(saved, dict) and isinstance(live, Mapping):

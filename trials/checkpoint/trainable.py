@@ -41,7 +41,7 @@ class TrainableOnly:
 
     def _frozen_now(self) -> dict[str, tuple[list[float], float]]:
         parameters = self.model.named_parameters(remove_duplicate=False)
-        return {n: (_sample(p), self._mark(n, p)) for n, p in parameters if not p.requires_grad}
+        return {n: (sample(p), self._mark(n, p)) for n, p in parameters if not p.requires_grad}
 
     def _mark(self, name: str, weights: torch.Tensor) -> float:
         """A number that changes when the weights do, unless they are changed through ``.data``."""
@@ -75,7 +75,7 @@ def load_without_frozen(
     for name, saved in frozen.items():
         if _is_replaced(name, state):
             continue
-        found = _sample(own[name])
+        found = sample(own[name])
         was_cast = _has_16_bits(found) != _has_16_bits(saved) or own[name].element_size() < 4
         allowed = was_cast * tolerance * max(map(abs, saved), default=0.0)
         if len(found) != len(saved) or any(
@@ -94,7 +94,7 @@ def _is_replaced(name: str, state: Mapping[str, Any]) -> bool:
     return bool(found) and any(key.startswith(f"{owner}modules_to_save.") for key in state)
 
 
-def _sample(tensor: torch.Tensor) -> list[float]:
+def sample(tensor: torch.Tensor) -> list[float]:
     values = tensor.detach().reshape(-1)
     # Steps of the golden ratio spread over the rows and the columns, whatever the shape.
     places = [int(len(values) * (0.6180339887 * i % 1)) for i in range(min(_SAMPLED, len(values)))]

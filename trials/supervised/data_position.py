@@ -9,7 +9,6 @@ from ..checkpoint import rng
 from ..checkpoint.loader import LoaderPass
 from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.variables import Variables
-from .sharding import Shard
 
 _END = object()
 
@@ -121,12 +120,14 @@ class DataPosition:
         return self._iterator
 
     def _announce_pass(self) -> None:
-        """A stream shuffles by the number that ``set_epoch`` has given it."""
-        owners = (self._train, getattr(self._train, "dataset", None))
-        if isinstance(self._train, Shard):
-            self._train.set_epoch(self._passes - 1)
-        elif streams := [o for o in owners if isinstance(o, Iterable) and hasattr(o, "set_epoch")]:
-            streams[0].set_epoch(self._passes - 1)
+        """A stream or a sampler shuffles by the number that ``set_epoch`` has given it."""
+        inner = (
+            getattr(self._train, name, None) for name in ("dataset", "batch_sampler", "sampler")
+        )
+        for owner in (self._train, *inner):
+            if isinstance(owner, Iterable) and hasattr(owner, "set_epoch"):
+                owner.set_epoch(self._passes - 1)
+                return
 
     def _batches(self) -> Iterator[Any]:
         """The loader draws from a stream of its own.

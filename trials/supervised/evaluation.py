@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -98,10 +99,13 @@ def evaluate(
     try:
         with (
             torch.set_grad_enabled(grad),
+            tracker.validations.noting(None if forward else model, results)
+            if tracker
+            else nullcontext(),
             with_last_batch(batches) as full_size,
             whole_set.objects.one_pass(may_sync=not isinstance(batches, Shard)),
         ):
-            results = evaluation.run(batches, step, full_size)
+            results |= evaluation.run(batches, step, full_size)
     finally:
         # Through train(), which some modules override; parents come before their children.
         for module, was_training in modes:

@@ -1,0 +1,84 @@
+"""With a moving average beside the model, ``load_into`` takes the one that earned the value."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from torch.optim.swa_utils import AveragedModel
+from training import batches, network, quick_fit
+
+import trialyard
+from trialyard.trials.checkpoint.load_into import load_into
+
+
+def loss_of(model):
+    return trialyard.evaluate(model, batches(20), loss=cross_entropy)["eval_loss"]
+
+
+def loaded(name=None):
+    load_into(model := network(), torch.load("run/attempt-1/best.pt"), name)
+    return model
+
+
+class Shadow:
+    """As Diffusers' EMAModel."""
+
+    def __init__(self, model):
+        self.shadow_params = [each.detach().clone() for each in model.parameters()]
+
+    def swap(self, model):
+        for i, each in enumerate(model.parameters()):
+            each.data, self.shadow_params[i] = self.shadow_params[i], each.data
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def own_loop(model, ema, validate):
+    saved = {"model": model, "ema": ema}
+    with trialyard.observe(
+        None, epochs=1, direction="minimize", checkpoint=saved, dir="run"
+    ) as run:
+        for _ in run.epochs():
+            torch.nn.init.normal_(model[3].bias)
+            run.report(validate())
+    return run.best
+
+
+@pytest.mark.parametrize("make", [copy.deepcopy, AveragedModel])
+@pytest.mark.parametrize("reported", [0, 1])
+def test_both_are_evaluated_and_one_is_reported(make, reported):
+    ema = make(model := network())
+    best = own_loop(model, ema, lambda: [loss_of(model), loss_of(ema)][reported])
+    assert loss_of(loaded()) == best != loss_of(loaded(["ema", "model"][reported]))
+
+
+@pytest.mark.parametrize("uses_ema", [None, False, True])
+def test_fit_knows_which_one_it_validates(uses_ema):
+    ema = copy.deepcopy(model := network()).eval()
+
+    def forward(model, batch):
+        return (ema if uses_ema and not model.training else model)(batch[0]), batch[1]
+
+    options = {"checkpoint": {"ema": ema}, "forward": None if uses_ema is None else forward}
+    assert quick_fit(model=model, dir="run", **options) == loss_of(loaded())
+
+
+def test_where_it_is_not_known_the_name_is_asked_for():
+    ema = Shadow(model := network())
+
+    def validate():
+        ema.swap(model)
+        value = loss_of(model)
+        ema.swap(model)
+        return value
+
+    assert own_loop(model, ema, validate) == loss_of(loaded("ema"))
+    with pytest.raises(ValueError, match="name='ema'"):
+        loaded()
+    with pytest.raises(ValueError, match="none is called 'average'"):
+        loaded("average")
