@@ -20,7 +20,6 @@ import numpy as np
 import optuna
 import replay
 from asha import Asha
-from plot import draw
 from simulate import Setting, simulate
 
 import trialyard.hpo.policy
@@ -160,7 +159,6 @@ def main() -> None:
     add("--hide-costs", action="store_true", help="do not tell the policy of those two")
     add("--earlier", choices=("related", "misleading"), help="start from a sibling table's study")
     add("--cache", type=Path, help="keep every study in this JSON lines file")
-    add("--plot", type=Path, help="draw the targets reached against epochs in this SVG file")
     args = parser.parse_args()
     if args.seeds < 1 or args.workers < 1:
         parser.error("--seeds and --workers must be 1 or more")
@@ -184,8 +182,6 @@ def main() -> None:
         print_regrets(results, args.seeds)
     else:
         print_costs(results)
-    if args.plot:
-        args.plot.write_text(draw(results))
 
 
 if __name__ == "__main__":
