@@ -196,7 +196,7 @@ def _is_spent(budget: BudgetLeft) -> bool:
 
 def _epochs_left(budget: BudgetLeft, history: History) -> float:
     left = math.inf if budget.epochs is None else budget.epochs
-    if budget.seconds is not None and (epoch := history.usual_seconds(attrs.EPOCH_SECONDS)):
+    if budget.seconds is not None and (epoch := history.usual_seconds.epoch):
         left = min(left, budget.workers * budget.seconds / epoch)
     return left
 

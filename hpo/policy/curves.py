@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from operator import le
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,17 @@ STALL = 0.15  # The share of its epochs without a gain after which a trial has s
 HUGE = 1e150  # At a rung, it stands for infinity, so that differences stay finite.
 
 _SIGNS = {"minimize": 1, "maximize": -1}
+
+
+class Seconds(NamedTuple):
+    """What these take, or 0 if that is not known. Only a limit of time has them stored."""
+
+    epoch: float
+    start: float
+    resume: float
+
+
+SECONDS_KEYS = attrs.EPOCH_SECONDS, attrs.START_SECONDS, attrs.RESUME_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,10 +101,10 @@ class TrialCurve:
             return True
         return self.objective == other.objective and all(map(le, self.others, other.others))
 
-    def seconds(self, key: str) -> float | None:
-        """What an epoch, the start or a resume took. They are stored only under a limit of time."""
-        seconds = self.trial.user_attrs.get(key)
-        return seconds if isinstance(seconds, float) and 0 < seconds < math.inf else None
+    @cached_property
+    def seconds(self) -> Seconds:
+        noted = map(self.trial.user_attrs.get, SECONDS_KEYS)
+        return Seconds(*(s if isinstance(s, float) and 0 < s < math.inf else 0.0 for s in noted))
 
     @cached_property
     def evidence(self) -> object:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import threading
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from statistics import median
 from typing import Any, TypeVar, cast
@@ -21,7 +22,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.optuna_private import storage_of, study_id_of, trial_id_of
-from .curves import CurveReader, TrialCurve, is_paused
+from .curves import CurveReader, Seconds, TrialCurve, is_paused
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class History:
     trials: int  # Without the finished ones that are infeasible.
     constrained: bool
     counts_trials: bool  # Whether the runner has set a budget of trials and none of epochs.
+    pauses_no_more: bool
     _memo: dict[str, tuple[object, Any]]
 
     def can_compete(self, record: TrialCurve) -> bool:
@@ -70,10 +72,12 @@ class History:
     def is_on_front(self, record: TrialCurve) -> bool:
         return self.leader_for(record) is record
 
-    def usual_seconds(self, key: str) -> float | None:
-        """The median of ``TrialCurve.seconds`` over the latest trials."""
-        known = [seconds for record in self.records[-TIMED:] if (seconds := record.seconds(key))]
-        return median(known) if known else None
+    @cached_property
+    def usual_seconds(self) -> Seconds:
+        """The medians over the latest trials."""
+        timed = [record.seconds for record in self.records[-TIMED:]]
+        columns = zip(Seconds(0, 0, 0), *timed, strict=True)
+        return Seconds(*(median([*filter(None, column)] or [0.0]) for column in columns))
 
     def memo(self, name: str, key: object, compute: Callable[[], T]) -> T:
         """``compute()``, which must depend on ``key`` alone. The study keeps the latest result."""
@@ -114,7 +118,11 @@ class _HistoryCache:
             self._readers[trial.number] = CurveReader(self.signs)
         return self._readers[trial.number].read(trial)
 
-    def history(self, trials: list[FrozenTrial], asking: int | None, counted: bool) -> History:
+    def history(
+        self, trials: list[FrozenTrial], asking: int | None, stored: Mapping[str, Any]
+    ) -> History:
+        """``stored`` has the study's system attributes."""
+        budget = stored.get(attrs.BUDGET) or {}
         news, self._open = [*self._open, *range(self._seen, len(trials))], []
         self._seen = len(trials)
         running, paused = [], []
@@ -144,7 +152,8 @@ class _HistoryCache:
             earlier=self.earlier[1],
             trials=self._trials + len(unfinished),
             constrained=self._constrained or any(record.constraints for record in unfinished),
-            counts_trials=counted,
+            counts_trials=bool(budget.get("trials")) and not budget.get("epochs"),
+            pauses_no_more=bool(stored.get(attrs.NO_PAUSING)),
             _memo=self._memo,
         )
 
@@ -202,9 +211,7 @@ def read_history(study: Study, asking: FrozenTrial | None = None) -> History:
         cache = _cache_of(study, trials)
         if (name := stored.get(attrs.FROM)) != cache.earlier[0]:
             cache.earlier = name, _read_earlier(storage, name)
-        budget = stored.get(attrs.BUDGET) or {}
-        counted = bool(budget.get("trials")) and not budget.get("epochs")
-        return cache.history(trials, None if asking is None else asking.number, counted)
+        return cache.history(trials, None if asking is None else asking.number, stored)
 
 
 def _read_earlier(storage: BaseStorage, name: object) -> list[TrialCurve]:
@@ -214,7 +221,7 @@ def _read_earlier(storage: BaseStorage, name: object) -> list[TrialCurve]:
         trials = storage.get_all_trials(study_id, deepcopy=False)
     except KeyError:  # It has been deleted.
         return []
-    return _HistoryCache(_signs(directions)).history(trials, None, False).records
+    return _HistoryCache(_signs(directions)).history(trials, None, {}).records
 
 
 def write_reason(study: Study, trial: FrozenTrial, reason: str) -> None:

@@ -11,7 +11,6 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage import attrs
 from .curves import HUGE, Floats, TrialCurve
 from .feasibility import bounds_on
 from .history import History
@@ -108,18 +107,18 @@ def hopes(records: list[TrialCurve], history: History, model: Model) -> list[tup
 
 def set_up_epochs(history: History) -> tuple[float, float]:
     """What a start and a resume cost. Until one is measured, a resume costs what a start does."""
-    if not (epoch := history.usual_seconds(attrs.EPOCH_SECONDS)):
-        return 0.0, 0.0
-    start = history.usual_seconds(attrs.START_SECONDS) or 0.0
-    return start / epoch, (history.usual_seconds(attrs.RESUME_SECONDS) or start) / epoch
+    epoch, start, resume = history.usual_seconds
+    return (start / epoch, (resume or start) / epoch) if epoch else (0.0, 0.0)
 
 
 def speed_weight(history: History, model: Model) -> float:
     """From 0 to 1: how far to prefer quick settings. Not at all where the slow ones are better."""
+    if not history.usual_seconds.epoch:
+        return 0.0
     timed = [
         (math.log(seconds), model.forecasts[model.rows[record.number]])
         for record in history.records
-        if record.number in model.rows and (seconds := record.seconds(attrs.EPOCH_SECONDS))
+        if record.number in model.rows and (seconds := record.seconds.epoch)
     ]
     if len(timed) < 4 or not np.ptp(timed, axis=0).all():
         return 0.0
@@ -185,10 +184,10 @@ def _pace(
 
 def _log_costs(records: list[TrialCurve], history: History, weights: Floats | float) -> Floats:
     """By how much set-ups and its own speed make its next rung dearer beside a new trial."""
-    if not (usual := history.usual_seconds(attrs.EPOCH_SECONDS)):
+    if not (usual := history.usual_seconds.epoch):
         return np.zeros(len(records))
     start, resume = set_up_epochs(history)
-    own = np.array([(record.seconds(attrs.EPOCH_SECONDS) or usual) / usual for record in records])
+    own = np.array([(record.seconds.epoch or usual) / usual for record in records])
     # A first epoch may include a warm-up, so only so much of a difference is believed.
     own = own.clip(1 / 4, 4) ** (OWN_SPEED * weights)
     # The next rung is about 0.6 times its epochs further on.

@@ -18,7 +18,6 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, TrialState
 
-from ...storage import attrs
 from .curves import HUGE, Floats, TrialCurve
 from .feasibility import Feasibility, TradeOff
 from .gaussian_process import MAX_POINTS, GaussianProcess
@@ -209,7 +208,7 @@ def _with_fixed(candidates: Floats, space: SearchSpace, fixed: dict[str, Any]) -
 
 def _log_seconds(points: Floats, space: SearchSpace, history: History) -> Floats:
     """What an epoch of these settings would take, by ridge regression, less a constant."""
-    timed = [(r, s) for r in history.records if (s := r.seconds(attrs.EPOCH_SECONDS))]
+    timed = [(r, s) for r in history.records if (s := r.seconds.epoch)]
     inputs = space.embed(space.place([record.trial.params for record, _ in timed]))
     inputs -= inputs.mean(axis=0)
     logs = np.log([seconds for _, seconds in timed])
