@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import attrgetter
 
 import numpy as np
@@ -29,10 +29,12 @@ _WAVES = np.arange(1, 5)
 _AMPLITUDES = np.sqrt(2 * _WAVES**-1.5 / (_WAVES**-1.5).sum())
 
 
-def space_of(records: list[TrialCurve], history: History) -> SearchSpace:
+def space_of(
+    records: list[TrialCurve], history: History, without: Collection[str] = ()
+) -> SearchSpace:
     """The space of these trials, with their points. A trial is placed only once."""
     examples = {record.ranges: record.trial for record in records}  # The newest of each kind.
-    space = SearchSpace(sorted(examples.values(), key=lambda trial: trial.number))
+    space = SearchSpace(sorted(examples.values(), key=lambda trial: trial.number), without)
     points = history.memo("points", list(space.axes.items()), dict[object, Floats])
     space.points = _rows(records, points, lambda new: space.place([r.trial.params for r in new]))
     return space

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import secrets
+from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage.optuna_private import FIXED_PARAMS, contains
-from .curves import is_discrete
+from .curves import TrialCurve, is_discrete
 from .discrete import untried_value
 from .history import History, read_history
 from .model import Model, model_of, scored, space_of
@@ -133,9 +135,19 @@ def _space_of_results(history: History) -> SearchSpace | None:
     whole = [record for record in ended if record.trial.state == TrialState.COMPLETE]
     if not ended:
         return None
-    space = space_of(whole or ended, history)
+    space = space_of(whole or ended, history, without=_with_varying_ranges(whole))
     has_setback = any(record.failed or not record.is_feasible for record in ended)
     return space if space.axes and (has_setback or len(whole) >= startup_trials(space)) else None
+
+
+def _with_varying_ranges(records: list[TrialCurve]) -> list[str]:
+    """A thorough search would keep proposing values that such a parameter's range does not hold."""
+    ranges = defaultdict(list)
+    for record in records[-20:]:
+        for name, distribution in record.trial.distributions.items():
+            ranges[name].append(distribution)
+    # One change is the user's edit.
+    return [name for name, seen in ranges.items() if sum(a != b for a, b in pairwise(seen)) > 2]
 
 
 def _fits(value: Any, distribution: BaseDistribution) -> bool:

@@ -6,7 +6,7 @@ A number lies in [0, 1], on its own scale. A category is its index.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,14 +88,14 @@ _ABSENT = object()  # None can be a category.
 class SearchSpace:
     """Every parameter that ``trials`` have, over the widest range that any of them gave it."""
 
-    def __init__(self, trials: Sequence[FrozenTrial]) -> None:
+    def __init__(self, trials: Sequence[FrozenTrial], without: Collection[str] = ()) -> None:
         seen: dict[str, list[BaseDistribution]] = {}
         for trial in trials:
             for name, distribution in trial.distributions.items():
                 seen.setdefault(name, []).append(distribution)
         # Commonest first, so that a parameter comes after any that decides whether it exists.
         # Then by name: the order within a trial differs between storages.
-        names = sorted(seen, key=lambda name: (-len(seen[name]), name))
+        names = sorted(seen.keys() - without, key=lambda name: (-len(seen[name]), name))
         self.axes = {name: axis for name in names if (axis := _axis(seen[name]))}
         self.points = self.place([trial.params for trial in trials])
         self.choices = np.zeros(len(self.axes), dtype=int)  # 0 for a number.

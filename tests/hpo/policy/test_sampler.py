@@ -190,6 +190,25 @@ def test_without_curves_it_homes_in_far_closer_than_tpe():
     assert -ours.best_value < -tpe.best_value / 4
 
 
+def test_without_curves_a_range_that_follows_another_parameter_is_no_trap():
+    def objective(trial):
+        high = trial.suggest_float("high", 0, 1)
+        return (high - 0.3) ** 2 - trial.suggest_float("low", 0, high)
+
+    study = new_study()
+    study.optimize(objective, n_trials=40)
+    assert study.best_value < -0.45  # The optimum is -0.55, and -0.3 while "high" stays at 0.3.
+
+
+def test_failures_in_a_space_with_nothing_to_choose_do_no_harm():
+    def objective(trial):
+        return train(trial, trial.suggest_int("only", 1, 1) / (trial.number % 3))
+
+    study = new_study()
+    study.optimize(objective, n_trials=12, catch=[ZeroDivisionError])
+    assert study.best_value == 0.6
+
+
 def test_without_curves_a_restart_gives_the_same_study():
     def objective(trial):
         if trial.suggest_float("x", 0, 1) > 0.8:
