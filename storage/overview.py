@@ -55,6 +55,11 @@ def trial_status(trial: FrozenTrial) -> TrialStatus:
         noted = {key: value for key, value in noted.items() if key != attrs.OUTCOME}
     is_paused = trial.state is TrialState.WAITING and noted.get(attrs.OUTCOME) == "paused"
     seconds = trial.duration.total_seconds() if trial.duration else None
+    folds, folds_trained = noted.get(attrs.FOLDS), len(noted.get(attrs.FOLD_VALUES, ()))
+    # Folds that have no epochs each report their running mean.
+    reports = len(trial.intermediate_values)
+    epochs = noted.get(attrs.EPOCH, None if reports == folds_trained else reports or None)
+    planned = max(noted.get(attrs.TOTAL_EPOCHS, 0), noted.get(attrs.EPOCHS, 0) * (folds or 1))
     return TrialStatus(
         number=trial.number,
         state=state,
@@ -65,8 +70,10 @@ def trial_status(trial: FrozenTrial) -> TrialStatus:
         params=trial.params,
         worker=noted.get(attrs.WORKER),
         seconds=noted.get(attrs.SECONDS, seconds),
-        epochs_trained=noted.get(attrs.EPOCH, len(trial.intermediate_values) or None),
-        epochs_planned=noted.get(attrs.EPOCHS),
+        epochs_trained=noted.get(attrs.TOTAL_EPOCH, epochs),
+        epochs_planned=planned or None,
+        folds_trained=folds_trained if folds else None,
+        folds_planned=folds,
         reason=noted.get(attrs.ERROR) or noted.get(attrs.REASON),
     )
 

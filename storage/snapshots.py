@@ -57,7 +57,10 @@ class TrialStatus:
     worker: int | None = None
     seconds: float | None = None
     epochs_trained: int | None = None
+    """Over all of its folds, as is the plan."""
     epochs_planned: int | None = None
+    folds_trained: int | None = None
+    folds_planned: int | None = None
     reason: str | None = None
     """Why it was pruned, or failed."""
 

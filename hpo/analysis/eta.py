@@ -11,7 +11,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -201,7 +201,7 @@ def eta_text(overview: Overview) -> str | None:
 
 
 def _estimate(overview: Overview) -> Estimate | None:
-    running = [worker.activity for worker in overview.workers if worker.activity]
+    running = [_over_folds(worker.activity) for worker in overview.workers if worker.activity]
     if study_percent(overview) == 100 and not (
         running or overview.counts.running or overview.paused
     ):
@@ -375,6 +375,14 @@ def _change_of_pace(trials: Sequence[_Work]) -> float:
     seconds, epochs = zip(*paced, strict=True)
     weights = [0.5 ** (age / _PACE_HALF_LIFE_TRIALS) for age in reversed(range(len(paced)))]
     return float(fmean(seconds, weights) / fmean(epochs, weights) * sum(epochs) / sum(seconds))
+
+
+def _over_folds(activity: LiveProgress) -> LiveProgress:
+    """With its epochs counted over all folds, as its ETA and the trials that have ended are."""
+    if not (activity.fold and activity.folds and activity.epoch and activity.epochs):
+        return activity
+    epoch = (activity.fold - 1) * activity.epochs + activity.epoch
+    return replace(activity, epoch=epoch, epochs=activity.folds * activity.epochs)
 
 
 def _epochs_done(activity: LiveProgress) -> float:

@@ -173,7 +173,7 @@ def _record(trial: FrozenTrial, curve: _Curve | None) -> _Record:
         "value": one_or_several(status.values),
         "params": queued | trial.params,
         "best_epoch": noted.get(attrs.BEST_EPOCH),
-        "epochs": noted.get(attrs.TOTAL_EPOCH, status.epochs_trained),
+        "epochs": status.epochs_trained,
         "seconds": status.seconds,
         "reason": status.reason,
         "best_value": noted.get(attrs.BEST),

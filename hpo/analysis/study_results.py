@@ -205,10 +205,7 @@ class StudyResults:
         return list(map(float, trial.user_attrs.get(attrs.FOLD_VALUES, ())))
 
     def epochs(self, trial: FrozenTrial) -> int | None:
-        """Over all of its folds."""
-        trained = self.statuses[trial.number].epochs_trained
-        epochs: int | None = trial.user_attrs.get(attrs.TOTAL_EPOCH, trained)
-        return epochs
+        return self.statuses[trial.number].epochs_trained
 
     def seconds(self, trial: FrozenTrial) -> float | None:
         return self.statuses[trial.number].seconds

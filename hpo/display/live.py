@@ -220,6 +220,8 @@ def _ending(trial: TrialStatus, overview: Overview) -> str:
         worker=trial.worker,
         percent=study_percent(overview),
         trial=trial.number,
+        fold=trial.folds_trained,
+        folds=trial.folds_planned,
         epoch=trial.epochs_trained,
         epochs=trial.epochs_planned,
     )

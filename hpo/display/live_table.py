@@ -197,15 +197,12 @@ def _ended(overview: Overview, count: int) -> list[Line]:
 
 
 def _ended_row(trial: TrialStatus, is_best: bool) -> _Row:
-    epochs = "" if trial.epochs_trained is None else str(trial.epochs_trained)
     return {
         "Trial": (str(trial.number), ""),
         "Outcome": (escape_controls(trial.outcome), _STATE_STYLES.get(trial.state, "")),
         "Value": (values_text(trial.values), "bold green" if is_best else ""),
-        "Epochs": (
-            f"{epochs}/{trial.epochs_planned}" if epochs and trial.epochs_planned else epochs,
-            "",
-        ),
+        "Folds": ((_out_of(trial.folds_trained, trial.folds_planned) or "").lstrip(), ""),
+        "Epochs": ((_out_of(trial.epochs_trained, trial.epochs_planned) or "").lstrip(), ""),
         "Time": ("" if trial.seconds is None else duration(trial.seconds), ""),
     }
 

@@ -14,7 +14,6 @@ from rich.cells import cell_len
 
 from ...observers.formatting import counted, duration, escape_controls, params_text, values_text
 from ...storage import attrs
-from ...storage.attrs import Outcome
 from ..analysis.advice import advise
 from ..analysis.study_results import INFEASIBLE, StudyResults
 
@@ -51,33 +50,33 @@ def summarize(optuna_study: optuna.Study) -> str:
 
 
 def savings(study: StudyResults) -> list[str]:
-    """The epochs trained, and those that pruning and early stopping saved."""
-    trained_by = {
-        trial.number: epochs
-        for trial in study.trials
-        if study.statuses[trial.number].outcome
-        and trial.state is not TrialState.FAIL
-        and (epochs := study.epochs(trial))
-    }
+    """The folds and epochs trained, and those that pruning and early stopping saved."""
+    ended = [t for t in study.statuses.values() if t.outcome and t.state != "failed"]
     # An objective that only calls `trial.report` has no plan, but its complete trials show one.
-    longest = max((trained_by.get(trial.number, 0) for trial in study.ranked), default=0)
-    saved: Counter[str] = Counter()
-    for trial in (trial for trial in study.trials if trial.number in trained_by):
-        status, over_folds = study.statuses[trial.number], trial.user_attrs.get(attrs.TOTAL_EPOCHS)
-        planned = over_folds or status.epochs_planned or 0
-        if trial.state is TrialState.PRUNED:
-            saved["pruning"] += max((planned or longest) - trained_by[trial.number], 0)
-        elif status.outcome in (Outcome.PLATEAU, Outcome.DIVERGED) or (
-            over_folds and trial.state is TrialState.COMPLETE  # Any fold may have stopped early.
-        ):
-            saved["early stopping"] += max(planned - trained_by[trial.number], 0)
-    trained = sum(trained_by.values())
-    if not saved.total():
-        return [f"Epochs: {trained:,} trained"] if trained else []
-    planned = trained + saved.total()
-    causes = ", ".join(f"{count:,} by {cause}" for cause, count in (+saved).most_common())
-    share = 1 - trained / planned
-    return [f"Epochs: {trained:,} of {planned:,} trained; {share:.0%} saved ({causes})"]
+    longest = max((t.epochs_trained or 0 for t in ended if t.state == "complete"), default=0)
+    work: dict[str, list[tuple[str, int | None, int | None]]] = {
+        "Folds": [(t.state, t.folds_trained, t.folds_planned) for t in ended],
+        "Epochs": [
+            (t.state, t.epochs_trained, t.epochs_planned or (longest if t.state == "pruned" else 0))
+            for t in ended
+        ],
+    }
+    lines = []
+    for unit, trials in work.items():
+        saved: Counter[str] = Counter()
+        for state, done, plan in trials:
+            if done is not None and state != "waiting":  # A paused trial may yet go on.
+                cause = "pruning" if state == "pruned" else "early stopping"
+                saved[cause] += max((plan or 0) - done, 0)
+        trained = sum(done or 0 for _, done, _ in trials)
+        planned = trained + saved.total()
+        causes = ", ".join(f"{count:,} by {cause}" for cause, count in (+saved).most_common())
+        if causes:
+            share = f"{1 - trained / planned:.0%} saved ({causes})"
+            lines.append(f"{unit}: {trained:,} of {planned:,} trained; {share}")
+        elif trained:
+            lines.append(f"{unit}: {trained:,} trained")
+    return lines
 
 
 def why_no_best(study: StudyResults) -> str:

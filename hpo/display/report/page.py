@@ -143,7 +143,6 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
     rows = []
     for trial in sorted(study.trials, key=merit):
         status, seconds = study.statuses[trial.number], study.seconds(trial)
-        folds = trial.user_attrs.get(attrs.FOLDS)
         row = [
             trial.number,
             "Pareto front" if trial.number in on_front else study.outcomes[trial.number],
@@ -152,7 +151,10 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
                 "None" if trial.params.get(name, 0) is None else trial.params.get(name)
                 for name in shown
             ),
-            *(folds and f"{len(study.fold_values(trial))}/{folds}", study.epochs(trial)),
+            *(
+                status.folds_planned and f"{status.folds_trained}/{status.folds_planned}",
+                study.epochs(trial),
+            ),
             *(seconds and short(seconds, 3), status.worker, status.reason),
         ]
         rows.append(list(map(cell, row)))

@@ -11,7 +11,6 @@ import numpy as np
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from ....storage import attrs
 from ...analysis.importance import curve_of
 from ...analysis.study_results import StudyResults, is_moderate
 from .figures import (
@@ -50,7 +49,7 @@ def score_meaning(study: StudyResults) -> str:
 
 def curve_figures(study: StudyResults) -> list[Figure]:
     """The learning curves. Folds without epochs report only their running mean, which is none."""
-    learners = (t for t in study.trials if attrs.FOLDS not in t.user_attrs or study.epochs(t))
+    learners = (t for t in study.trials if study.epochs(t) or not study.fold_values(t))
     curves = {trial.number: curve_of(trial) for trial in learners}
     return _curve_figures(study, curves, "Epoch" if study.is_ours else "Step")
 

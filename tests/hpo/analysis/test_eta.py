@@ -45,6 +45,13 @@ def test_the_last_trials_end_with_the_slowest():
     assert eta([at(0, 25), at(1, 10)], trials=12) == pytest.approx(40)
 
 
+def test_a_trial_in_its_third_fold_goes_on_as_those_did_that_came_as_far():
+    recent = (*FULL, *(ended(n, "pruned", epochs_trained=10, seconds=20.0) for n in range(10, 20)))
+    times = {"elapsed_seconds": 40.0, "eta_seconds": 20.0}
+    worker = busy(0, fold=3, folds=3, epoch=1, epochs=10, step=0, **times)
+    assert eta([worker], trials=21, recent=recent) == pytest.approx(20)
+
+
 def test_the_next_trial_goes_to_the_worker_that_is_free_first():
     assert eta([at(0, 25), at(1, 10)], trials=13) == pytest.approx(10 + 60)
 

@@ -63,6 +63,21 @@ def test_a_small_studys_summary():
     ]
 
 
+@pytest.mark.parametrize("has_epochs", [False, True])
+def test_folds_are_counted_apart_from_epochs(has_epochs):
+    def folded(folds, **fields):
+        noted = {attrs.FOLDS: 5, attrs.FOLD_VALUES: [1.0] * folds}
+        if has_epochs:
+            noted |= {attrs.EPOCH: 10, attrs.EPOCHS: 10}
+            noted |= {attrs.TOTAL_EPOCH: 10 * folds, attrs.TOTAL_EPOCHS: 10 * folds}
+        curve = dict.fromkeys(range(1, 1 + (10 if has_epochs else folds)), 1.0)
+        return trial(1.0, user_attrs=noted, intermediate_values=curve, **fields)
+
+    text = summarize(study_of([folded(5), folded(2, state=TrialState.PRUNED)]))
+    assert "Folds: 7 of 10 trained; 30% saved (3 by pruning)" in text
+    assert ("Epochs: 70 of 100 trained; 30% saved" in text) == ("Epochs" in text) == has_epochs
+
+
 def test_studies_without_a_winner():
     assert "no trial has ended" in summarize(study_of([]))
     assert "No trial is complete" in summarize(study_of([trial(state=TrialState.PRUNED)]))

@@ -111,7 +111,7 @@ def test_folds_are_shown_and_a_partial_mean_is_never_the_best(report):
         "demo", [trial(2.0, [1.0, 2.0, 3.0]), trial(None, [0.5, 1], state=TrialState.PRUNED)]
     )
     page = report()
-    assert "2 value, in trial 0 That is the mean of 3 folds: 1, 2, 3." in page.text
+    assert "2 value, in trial 0 Its 3 folds gave 1, 2, 3." in page.text
     (figure,) = (f for f in page.figures if f["layout"]["xaxis"]["title"]["text"] == "Fold")
     assert trace(figure, "pruned (1)")["y"] == [0.5, 1, None]
     table = page.tables[0]
