@@ -96,7 +96,9 @@ class Run:
     @property
     def checkpoint(self) -> Path | None:
         """The file with the best epoch's state dicts, once there is one."""
-        return self._tracker.checkpoints.best_weights if self._tracker.checkpoints else None
+        if checkpoints := self._tracker.checkpoints:
+            checkpoints.flush()
+        return checkpoints.best_weights if checkpoints else None
 
     def epochs(self) -> Iterator[int]:
         """Yield the numbers of the epochs left to train, counted from 1.

@@ -81,7 +81,8 @@ def observe(
             ``state_dict`` and ``load_state_dict``, and random generators. The loop's other
             variables are saved and restored without being named. ``False`` saves nothing.
         checkpoint_every: How often to save: a number of epochs, or a duration such as ``"10m"``.
-            By default it is each epoch. The best weights are saved regardless.
+            By default it is each epoch, though under the runner at most every two seconds reach the
+            disk. The best weights are saved regardless.
         resume_steps: Save within an epoch too: when asked to stop, and as that duration passes.
         dir: The folder of a run outside ``trialyard run``. The same folder again resumes it.
         observers: More observers. One of a default observer's class takes its place.
@@ -129,7 +130,11 @@ def open_tracker(
     patience, dir = options.get("patience"), options.get("dir")
     context = context_of(trial)
     epochs = count_option("epochs", epochs)
-    every = _interval(options.get("checkpoint_every", 1))
+    if "checkpoint_every" in options:
+        every = _interval(options["checkpoint_every"])
+    else:  # A framework writes files of its own, and ranks would have to agree on the time.
+        is_alone = context.info is not None and context.ranks.size == 1
+        every = Interval(epochs=1, may_hold=is_alone and isinstance(content, UserObjects))
     stopping = EarlyStopping(
         direction=monitored_direction(trial, options.get("direction"), monitor),
         min_delta=options.get("min_delta", 0.0),

@@ -52,6 +52,7 @@ MAX_OBJECTS = 20_000
 _OF_THE_PROCESS = {
     "DataLoader": "_iterator next_iter_state _initial_iter_for_state_dict",
     "Optimizer": "step _optimizer_step_post_hooks",
+    "Metric": "distributed_available_fn",
     "LightningModule": "_metric_attributes _current_fx_name",
     "DistributedDataParallel": "_has_rebuilt_buckets _lazy_init_ran modules_buffers "
     "named_module_buffers _static_graph_delay_allreduce_enqueued",

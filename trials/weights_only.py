@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import io
+import sys
 from collections import defaultdict, deque
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -22,14 +24,14 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)
 def to_plain(state: Any) -> tuple[Any, Recipe]:
     """Copies no tensor. Raises ``TypeError`` for a value that could not be loaded again."""
     import numpy
-    import torch
 
     recipe: Recipe = []
+    torch = sys.modules.get("torch")  # A loop that has no need of it does not wait for its import.
 
     def visit(value: Any, where: Where) -> Any:
         if type(value) in _PLAIN:
             return value
-        if type(value) in (torch.Tensor, torch.nn.Parameter):
+        if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
             return value
         if isinstance(value, dict):
             return visit_dict(value, where)
@@ -40,7 +42,7 @@ def to_plain(state: Any) -> tuple[Any, Recipe]:
                 items = [visit(item, (*where, index)) for index, item in enumerate(value)]
             if isinstance(value, deque):
                 recipe.append((where, "deque", value.maxlen))
-            if type(value) is torch.Size:
+            if torch and type(value) is torch.Size:
                 return value
             return tuple(items) if isinstance(value, tuple) else items
         if isinstance(value, numpy.generic) and value.dtype.kind in "biufcU":
@@ -48,7 +50,9 @@ def to_plain(state: Any) -> tuple[Any, Recipe]:
             return visit(value.item(), where)
         if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufcU":
             recipe.append((where, "array", value.dtype.str))
-            if value.dtype.kind == "U":
+            if not torch and value.dtype == numpy.uint8 and value.ndim == 1 and value.size:
+                return value.tobytes()
+            if value.dtype.kind == "U" or not torch:
                 return value.tolist()
             return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
         if isinstance(value, PurePath):
@@ -80,6 +84,36 @@ def from_plain(plain: Any, recipe: Recipe) -> Any:
     return plain
 
 
+def cpu_copy(value: Any, copies: dict[Any, Any] | None = None) -> Any:
+    """A copy of a state that further training leaves alone. Tied weights stay one tensor."""
+    copies = {} if copies is None else copies
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, dict):
+        own = copy.copy(value)
+        for key, item in value.items():
+            own[key] = cpu_copy(item, copies)
+        return own
+    if type(value) in (list, tuple):
+        is_flat = _PLAIN.issuperset(map(type, value))
+        return type(value)(value if is_flat else [cpu_copy(item, copies) for item in value])
+    if not hasattr(value, "detach"):
+        return copy.deepcopy(value)
+    place: Any = id(value)
+    with suppress(RuntimeError):  # A sparse tensor has no single address.
+        place = value.data_ptr(), value.shape, value.stride(), value.dtype
+    if place not in copies:
+        copies[place] = value.detach().to("cpu", copy=True)
+    return copies[place]
+
+
+def size_of(value: Any) -> int:
+    """The bytes in a state's tensors, roughly."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return int(value.numel() * value.element_size()) if hasattr(value, "numel") else 0
+
+
 def _changed(value: Any, where: Where, kind: str, detail: Any) -> Any:
     import numpy
 
@@ -93,6 +127,7 @@ def _changed(value: Any, where: Where, kind: str, detail: Any) -> Any:
     if kind == "scalar":
         return numpy.dtype(detail).type(value)
     if kind == "array":
+        value = bytearray(value) if type(value) is bytes else value
         return numpy.array(value.numpy() if hasattr(value, "numpy") else value, dtype=detail)
     if kind == "deque":
         return deque(value, maxlen=detail)

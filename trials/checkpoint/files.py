@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import errno
-import os
+import io
+import pickle
+import sys
 import threading
 import zipfile
 import zlib
@@ -11,9 +13,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
-from ...storage.trial_folders import DRAFT_SUFFIX
+from ...storage.files import atomic_write, sync_to_disk
+
+_PICKLE = "archive/data.pkl"
 
 _writing = threading.local()
 
@@ -25,7 +29,7 @@ class Damaged(Exception):
 class _WatchedFile:
     """Keeps the error of a read or a write. torch and zipfile both raise another in its place."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.error: BaseException | None = None
 
@@ -47,53 +51,57 @@ class _WatchedFile:
         return getattr(self, name)
 
 
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("_codecs", "encode"):  # That is how bytes are stored.
+            raise pickle.UnpicklingError(f"{module}.{name} is no plain value")
+        return super().find_class(module, name)
+
+
 @contextmanager
-def opened(path: Path, mode: str) -> Iterator[Any]:
-    file: Any
-    with path.open(mode) as file:
-        watched = _WatchedFile(file)
-        try:
-            yield watched
-        finally:
-            if watched.error is not None:
-                raise watched.error
+def _watched(file: IO[bytes]) -> Iterator[Any]:
+    watched = _WatchedFile(file)
+    try:
+        yield watched
+    finally:
+        if watched.error is not None:
+            raise watched.error
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file, _watched(file) as watched:
+        yield watched
 
 
 def write(path: Path, content: Any) -> None:
-    """Beside the target, and then swapped in. Tensors leave their device one at a time."""
-    import torch
-
-    _record_tensors_as_on_cpu()
-    draft = draft_of(path)
-    had_checksums = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
-    _writing.is_ours = True
+    """In the format of ``torch.save``, also for a loop that has not imported torch."""
     try:
-        with opened(draft, "wb") as file:
-            torch.save(content, file)
-            file.flush()
-            _sync(file.fileno())
-        draft.replace(path)
+        with atomic_write(path, "wb") as draft, _watched(draft) as file:
+            if "torch" in sys.modules:
+                _save_with_torch(content, file)
+                return
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(_PICKLE, pickle.dumps(content, 2))
+                archive.writestr("archive/version", "3")
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         message = f"Can't save a checkpoint: {error.strerror}"
         raise OSError(error.errno, message, str(path)) from None
-    finally:
-        _writing.is_ours = False
-        torch.serialization.set_crc32_options(had_checksums)
 
 
 def read(path: Path) -> Any:
+    if "torch" not in sys.modules:
+        with opened(path) as file, suppress(pickle.UnpicklingError, KeyError):
+            return _PlainUnpickler(io.BytesIO(zipfile.ZipFile(file).read(_PICKLE))).load()
     import torch
 
-    with opened(path, "rb") as file:
+    with opened(path) as file:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def verify(path: Path) -> None:
     """torch.load ignores the checksums, and would hand back a tensor with a flipped bit."""
-    with _required(path), opened(path, "rb") as file:
+    with _required(path), opened(path) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 is_whole = archive.testzip() is None
@@ -111,7 +119,7 @@ def sync_folder(folder: Path) -> dict[str, int]:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             checksums[path.relative_to(folder).as_posix()] = _checksum(file)
-            _sync(file.fileno())
+            sync_to_disk(file.fileno())
     return checksums
 
 
@@ -122,10 +130,6 @@ def verify_folder(folder: Path, checksums: Mapping[str, int]) -> None:
                 raise Damaged(f"{name} fails its checksum")
 
 
-def draft_of(path: Path) -> Path:
-    return path.with_name(path.name + DRAFT_SUFFIX)
-
-
 @contextmanager
 def _required(path: Path) -> Iterator[None]:
     try:
@@ -134,19 +138,26 @@ def _required(path: Path) -> Iterator[None]:
         raise Damaged(f"{path.name} is missing") from None
 
 
-def _checksum(file: BinaryIO) -> int:
+def _checksum(file: IO[bytes]) -> int:
     checksum = 0
     while chunk := file.read(1 << 20):
         checksum = zlib.crc32(chunk, checksum)
     return checksum
 
 
-def _sync(descriptor: int) -> None:
+def _save_with_torch(content: Any, file: IO[bytes]) -> None:
+    """Tensors leave their device one at a time."""
+    import torch
+
+    _record_tensors_as_on_cpu()
+    had_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    _writing.is_ours = True
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # The mount lacks it.
-            raise
+        torch.save(content, file)
+    finally:
+        _writing.is_ours = False
+        torch.serialization.set_crc32_options(had_checksums)
 
 
 @cache

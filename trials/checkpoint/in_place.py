@@ -30,7 +30,7 @@ class InPlaceReader:
         self._devices: dict[str, Any] = {}
         self.overwritten: list[Any] = []
         """The live tensors that ``read`` will fill."""
-        with files.opened(path, "rb") as whole, zipfile.ZipFile(whole) as archive:
+        with files.opened(path) as whole, zipfile.ZipFile(whole) as archive:
             self._prefix = archive.namelist()[0].partition("/")[0]
             self._pickled = archive.read(f"{self._prefix}/data.pkl")
         if not set(re.findall(rb"\n(_rebuild_\w+)\n", self._pickled)) <= _DENSE:
@@ -57,7 +57,7 @@ class InPlaceReader:
         """The file's content. Its tensors that have a live twin are that twin's memory."""
         if not self._storages:
             return files.read(self._path)
-        with files.opened(self._path, "rb") as whole, zipfile.ZipFile(whole) as archive:
+        with files.opened(self._path) as whole, zipfile.ZipFile(whole) as archive:
 
             def filled(key: str, size: int) -> Any:
                 storage = self._storages.get(key)

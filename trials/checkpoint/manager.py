@@ -1,4 +1,10 @@
-"""The checkpoint manager: when a run is saved, what is saved with it, and resuming from there."""
+"""The checkpoint manager: when a run is saved, what is saved with it, and resuming from there.
+
+Writing to a disk would take a good part of a very short epoch. So by default, a small checkpoint
+that comes within ``HOLD_SECONDS`` of the last write is held in memory, where the next one replaces
+it. It is written when the run is paused, interrupted or ends. Only a process that is killed loses
+it, and with it at most that much training, beside the epoch under way.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +12,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -20,6 +26,7 @@ from ..paths import RunPaths
 from ..result import RunResult
 from ..snapshot import Unsavable
 from ..state import EpochState, RunState
+from ..weights_only import cpu_copy
 from . import rng
 from .objects import Stateful
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
@@ -27,6 +34,7 @@ from .variables import Variables
 
 _SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params")
 
+HOLD_SECONDS = 2.0
 MAX_RESTARTS = 3
 SLOW_SHARE = 0.1
 _SLOW = (
@@ -59,6 +67,8 @@ class Interval:
 
     epochs: int | None = None
     seconds: float = math.inf
+    may_hold: bool = False
+    """Whether a checkpoint may wait in memory."""
 
 
 class CheckpointManager:
@@ -79,7 +89,10 @@ class CheckpointManager:
         self.variables, self.data_variables = Variables(), Variables()
         """The second set is for a driver that replays its data apart from all else."""
         self._variables = {"variables": self.variables, "data_variables": self.data_variables}
+        self.why_not_resumable: str | None = None
+        """For a driver that knows it in advance."""
         self._unsavable: str | None = None
+        self._held: list[Checkpoint] = []  # The newest, and before it the best if that is another.
         self._has_failed_check = False
         self.resumed: Checkpoint | None = None
         """The one that the run was restored from."""
@@ -92,7 +105,7 @@ class CheckpointManager:
         self._every, self._resumes_steps = every, resumes_steps
         self._store = CheckpointStore(paths.checkpoints, paths.trial)
         self._saved_at = Position(0)
-        self._began = time.monotonic()
+        self._began = self._written_at = time.monotonic()
         self._saving_seconds = 0.0
 
     @property
@@ -111,13 +124,25 @@ class CheckpointManager:
         if resumable or is_best:
             state = self._own_state(None) if resumable else None
             if state is not None or (is_best and self._content.has_weights):
-                self._write(Position(epoch), state)
+                is_soon = time.monotonic() < self._written_at + HOLD_SECONDS
+                goes_on = state is not None and self._state.outcome is None
+                self._write(Position(epoch), state, self._every.may_hold and is_soon and goes_on)
 
     def save(self, epoch: EpochState | None) -> None:
         """After a step of this epoch; or, with ``None``, between two epochs."""
         position = Position(self._state.done, epoch.steps_done if epoch else 0)
         if position > self._saved_at and (state := self._own_state(epoch)):
             self._write(position, state)
+        self.flush()
+
+    def flush(self) -> None:
+        """Write what is held in memory."""
+        held, self._held = self._held, []
+        for checkpoint in held:
+            with self._fenced():
+                self._paths.check_held()
+                self._store.commit(checkpoint)
+            self._written_at = time.monotonic()
 
     def restore(self) -> bool:
         """Load the newest checkpoint that is whole and fits. Returns whether there was one."""
@@ -129,7 +154,7 @@ class CheckpointManager:
                     self._load(checkpoint)
             if self._context.set_up:
                 self._context.set_up.finish(has_resumed=checkpoint is not None)
-        self._began = time.monotonic()
+        self._began = self._written_at = time.monotonic()
         self.due_at = self._began + self._every.seconds
         if checkpoint is None:
             return False
@@ -189,28 +214,40 @@ class CheckpointManager:
         if self.resumed and self.resumed.state and self.resumed.state.get(key) is not None:
             self._parts[key].load_state_dict(self.resumed.state[key])
 
-    def _write(self, position: Position, state: dict[str, Any] | None) -> None:
+    def _write(self, position: Position, state: dict[str, Any] | None, hold: bool = False) -> None:
         began = time.monotonic()
         best_epoch = self._state.stopping.best_epoch if self._content.has_weights else None
         checkpoint = Checkpoint(
-            position=position, base=self._store.folder, best_epoch=best_epoch, state=state
+            position=position,
+            base=self._store.folder,
+            best_epoch=best_epoch,
+            state=state,
+            is_held=hold,
         )
         with self._fenced():
             self._paths.check_held()
             self._content.save(checkpoint)
             if state is not None and self._ranks.size > 1:  # It also waits for their files.
                 own = {key: part for key, part in state.items() if key not in _SAME_ON_ALL_RANKS}
-                state["ranks"] = self._ranks.gather(own if self._ranks.rank else {})[1:]
-            self._ranks.share(lambda: self._store.commit(checkpoint))  # The others wait for it.
+                # A tensor on this rank's GPU would be made again there, by rank 0.
+                state["ranks"] = self._ranks.gather(cpu_copy(own) if self._ranks.rank else {})[1:]
+            if state is not None:  # Of those that it replaces, only the best weights still matter.
+                best = [each for each in self._held if each.position == (best_epoch, 0)]
+                self._held = [replace(each, state=None) for each in best]
+            if checkpoint.is_held:
+                self._held.append(replace(checkpoint, state=cpu_copy(state)))
+            else:
+                self.flush()
+                self._ranks.share(lambda: self._store.commit(checkpoint))  # The others wait for it.
+                self._written_at = time.monotonic()
         now = time.monotonic()
         if state is not None:
             self._saved_at, self.due_at = position, now + self._every.seconds
-        self._saving_seconds += now - began
-        share = self._saving_seconds / (now - self._began)
-        is_slow = share > SLOW_SHARE and self._saving_seconds > 1
+        self._saving_seconds += 0 if checkpoint.is_held else now - began
+        is_slow = self._saving_seconds > max(SLOW_SHARE * (now - self._began), 1)
         if is_slow and not (self._has_said_it_is_slow or self._ranks.rank):
             CheckpointManager._has_said_it_is_slow = True
-            _logger.warning(_SLOW, 100 * share)
+            _logger.warning(_SLOW, 100 * self._saving_seconds / (now - self._began))
 
     @contextmanager
     def _fenced(self) -> Iterator[None]:
@@ -223,12 +260,14 @@ class CheckpointManager:
     def close(self, ending: RunResult | None) -> None:
         for variables in self._variables.values():
             variables.close()
+        with suppress(Interrupted):  # A later attempt has the folder.
+            self.flush()
         if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 
     def _own_state(self, epoch: EpochState | None) -> dict[str, Any] | None:
         """``None`` if the loop carries something that can't be saved, on any rank."""
-        reason, variables = None, {}
+        reason, variables = self.why_not_resumable, {}
         try:
             variables = {key: each.state_dict() for key, each in self._variables.items()}
         except Unsavable as error:
@@ -292,6 +331,8 @@ class CheckpointManager:
             for name, value in self._params().items():
                 if state["params"].get(name, value) != value:
                     raise CheckpointMismatch(f"it was trained with {name}={state['params'][name]}")
+            if self.why_not_resumable:
+                raise CheckpointMismatch(self.why_not_resumable)
             if checkpoint.position.step and not self._resumes_steps:
                 raise CheckpointMismatch("it lies within an epoch, and resume_steps is off")
             self._load(checkpoint)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from numbers import Real
 from tempfile import SpooledTemporaryFile
 from types import FrameType
 from typing import Any, Protocol
@@ -11,17 +12,19 @@ from typing import Any, Protocol
 from ...storage.files import retried
 from ..context import current_ranks
 from ..result import corrupts_cuda_context, is_out_of_memory
-from ..snapshot import is_generator
+from ..snapshot import is_a, is_generator
 from .in_place import InPlaceReader
 from .load_into import Validations
 from .loop_snapshot import is_stateful_data
-from .module_flags import ModuleFlags
 from .rng import GeneratorState
 from .store import Checkpoint, CheckpointMismatch
 from .trainable import TrainableOnly
 from .variables import Variables
 
 _BACKUP_IN_MEMORY_BYTES = 8 << 20
+# The names that torch's layers use. Another may make sense only with one that is not saved.
+_OF_MODULES = ("training", "track_running_stats", "momentum", "p")
+_MISSING = object()
 
 
 class Stateful(Protocol):
@@ -34,6 +37,45 @@ class Check(Protocol):
 
     def measure(self) -> Any: ...
     def verify(self, state: Mapping[str, Any]) -> None: ...
+
+
+class ModuleFlags:
+    """What a model's state dict lacks, such as which layers are frozen. Make it as training starts.
+
+    Only what the run has changed is saved, so what the user edits between two runs stays edited.
+    """
+
+    def __init__(self, modules: Mapping[str, Any]) -> None:
+        self._modules = modules
+        self._at_start = {key: getattr(owner, flag) for key, owner, flag in self._places()}
+
+    def state_dict(self) -> dict[str, Any]:
+        now = ((key, getattr(owner, flag)) for key, owner, flag in self._places())
+        return {key: value for key, value in now if value != self._at_start.get(key, _MISSING)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A flag that ``state`` lacks goes back to what it was at the start."""
+        wanted = {**self._at_start, **state}
+        places = [
+            (owner, flag, wanted[key]) for key, owner, flag in self._places() if key in wanted
+        ]
+        for owner, flag, value in places:  # Parents come before their children.
+            if flag == "training" and owner.training != value:
+                owner.train(value)  # The user's own, or a scripted one, does more than set flags.
+        for owner, flag, value in places:
+            if getattr(owner, flag) != value:
+                setattr(owner, flag, value)
+
+    def _places(self) -> Iterator[tuple[str, Any, str]]:
+        for root, model in self._modules.items():
+            for name, weights in model.named_parameters(prefix=root):
+                yield f"{name}.requires_grad", weights, "requires_grad"
+            for name, module in model.named_modules(prefix=root):
+                for flag in _OF_MODULES:
+                    if flag == "training" or isinstance(
+                        vars(module).get(flag, _MISSING), Real | None
+                    ):
+                        yield f"{name}.{flag}", module, flag
 
 
 class UserObjects:
@@ -49,14 +91,12 @@ class UserObjects:
 
     def watch(self, variables: Variables, roots: Mapping[str, Any], loop: FrameType | None) -> None:
         """Call it as the training starts. A checkpoint holds how things differ from now."""
-        import torch
-
         things = {
             n: t.model if isinstance(t, TrainableOnly) else t for n, t in self._objects.items()
         }
         stateful = {n: t for n, t in things.items() if not isinstance(t, GeneratorState)}
         variables.watch({**roots, **stateful}, stateful.values(), loop)
-        models = {n: t for n, t in things.items() if isinstance(t, torch.nn.Module)}
+        models: dict[str, Any] = {n: t for n, t in things.items() if is_a(t, "torch.nn", "Module")}
         has_choice = len(models) > 1 or any(hasattr(t, "shadow_params") for t in things.values())
         self._flags, self.validations = (
             ModuleFlags(models),
@@ -64,8 +104,6 @@ class UserObjects:
         )
 
     def save(self, checkpoint: Checkpoint) -> None:
-        import torch
-
         if checkpoint.state is not None:
             checkpoint.state["module_flags"] = self._flags.state_dict()
             checkpoint.state["check"] = self._check and self._check.measure()
@@ -75,6 +113,8 @@ class UserObjects:
             self.validations.mark(states := _states(self._objects))
             checkpoint.write_weights(states)
         elif checkpoint.state is not None:
+            import torch
+
             # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
             alike = torch.nn.Module | torch.optim.Optimizer | TrainableOnly
             own = {name: t for name, t in self._objects.items() if not isinstance(t, alike)}

@@ -17,6 +17,7 @@ written once, also when it is the best. No folder is ever renamed, since some mo
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
 import time
@@ -27,7 +28,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...storage.files import atomic_write, link_or_copy, move, remove, retried
+from ...observers.text_log import BLOCK_LENGTH
+from ...storage.files import DRAFT_SUFFIX, atomic_write, link_or_copy, move, remove, retried
 from ...storage.trial_folders import (
     BEST_WEIGHTS,
     MANIFEST,
@@ -37,12 +39,15 @@ from ...storage.trial_folders import (
     Position,
     checkpoint_files,
 )
-from ..weights_only import Recipe, from_plain, to_plain
+from ..weights_only import Recipe, cpu_copy, from_plain, size_of, to_plain
 from . import files
-from .long_texts import LongTexts
 
 FORMAT_VERSION = 2
+MAX_HELD_BYTES = 32 << 20
 _RESTARTS = f"{PREFIX}restarts.json"
+
+Places = list[tuple[tuple[Any, ...], int, str]]
+"""For each text: the keys that lead to its list, its index there, and its file's name."""
 
 _logger = logging.getLogger("trialyard")
 
@@ -71,6 +76,9 @@ class Checkpoint:
     """The run's own. Without it, the epoch can be the best but can't be resumed from."""
     weights_recipe: Recipe | None = None
     """``None`` if it has no weights file."""
+    is_held: bool = False
+    """Whether it waits in memory, to be written later or never."""
+    held_weights: Any = None
 
     @property
     def is_best(self) -> bool:
@@ -87,7 +95,11 @@ class Checkpoint:
 
     def write_weights(self, weights: Mapping[str, Any]) -> None:
         plain, self.weights_recipe = to_plain(dict(weights))
-        retried(lambda: files.write(self.weights_file, plain))
+        self.is_held = self.is_held and size_of(plain) <= MAX_HELD_BYTES
+        if self.is_held:
+            self.held_weights = cpu_copy(plain)
+        else:
+            retried(lambda: files.write(self.weights_file, plain))
 
     def with_types(self, weights: Any) -> Any:
         """What was read from ``weights_file``, with its NumPy values and the like as they were."""
@@ -106,6 +118,8 @@ class CheckpointStore:
 
     def commit(self, checkpoint: Checkpoint) -> None:
         """Its other files are written. Add the manifest, and remove what is no longer needed."""
+        if checkpoint.held_weights is not None:
+            retried(lambda: files.write(checkpoint.weights_file, checkpoint.held_weights))
         if checkpoint.state is not None:
             state, state_recipe = to_plain(checkpoint.state)
             texts = self._texts.take_out(state)
@@ -129,7 +143,8 @@ class CheckpointStore:
             if len(self._kept_texts) > 1:
                 self._texts.keep_only(set().union(*self._kept_texts))
             for position, path in checkpoint_files(self.folder):
-                if position not in kept and not (position in bests and path.suffix == WEIGHTS):
+                is_needed = position in kept or (position in bests and path.suffix == WEIGHTS)
+                if position <= checkpoint.position and not is_needed:
                     remove(path)
 
     def restarts(self) -> tuple[int, str | None]:
@@ -200,10 +215,54 @@ class CheckpointStore:
         return checkpoint
 
     def _link_best(self, epoch: int) -> None:
-        draft = files.draft_of(self.best)
+        draft = self.best.with_name(self.best.name + DRAFT_SUFFIX)
         link_or_copy(self.folder / Position(epoch).name(WEIGHTS), draft)
         draft.replace(self.best)
         draft.unlink(missing_ok=True)  # Renaming does nothing if both are links to one file.
+
+
+class LongTexts:
+    """The long texts in a run's state, such as its records so far, each written only once."""
+
+    def __init__(self, attempt_folder: Path) -> None:
+        self._folder = attempt_folder / f"{PREFIX}texts"
+        self._names: dict[str, str] = {}  # A string remembers its hash, so looking it up is quick.
+
+    def take_out(self, state: dict[Any, Any], keys: tuple[Any, ...] = ()) -> Places:
+        """Replace each long text in the state's lists with ``None``."""
+        places: Places = []
+        for key, value in state.items():
+            if isinstance(value, dict):
+                places += self.take_out(value, (*keys, key))
+            elif isinstance(value, list) and value and isinstance(value[0], str):
+                for index, text in enumerate(value):
+                    if isinstance(text, str) and len(text) >= BLOCK_LENGTH:
+                        places.append(((*keys, key), index, self._name_of(text)))
+                        value[index] = None
+        return places
+
+    def put_back(self, state: Any, places: Places) -> None:
+        for keys, index, name in places:
+            owner = state
+            for key in keys:
+                owner = owner[key]
+            files.verify(self._folder / name)
+            owner[index] = files.read(self._folder / name)
+            self._names[owner[index]] = name
+
+    def keep_only(self, names: set[str]) -> None:
+        for text, name in list(self._names.items()):
+            if name not in names:
+                del self._names[text]
+                (self._folder / name).unlink(missing_ok=True)
+
+    def _name_of(self, text: str) -> str:
+        if text not in self._names:
+            name = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+            self._folder.mkdir(exist_ok=True)
+            retried(lambda: files.write(self._folder / name, text))
+            self._names[text] = name
+        return self._names[text]
 
 
 def _from_format_1(manifest: dict[str, Any]) -> None:

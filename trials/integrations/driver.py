@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
-from ..checkpoint.module_flags import ModuleFlags
-from ..checkpoint.objects import is_stateful, learning_rates
+from ..checkpoint.objects import ModuleFlags, is_stateful, learning_rates
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import Decision
 from ..early_stopping import monitored_direction
@@ -28,8 +27,7 @@ from ..run_factory import RunOptions, open_tracker
 from ..snapshot import is_users_class
 from ..state import StepPlan
 from ..tracker import raise_for_decision
-from .output_folders import OutputFolders
-from .overrides import Overrides
+from .overrides import OutputFolders, Overrides, lacking
 from .validation_plan import ValidationPlan
 
 if TYPE_CHECKING:
@@ -83,6 +81,11 @@ class Driver(ABC):
         )
         assert self.tracker.paths and self.tracker.checkpoints
         self.variables = self.tracker.checkpoints.variables
+        if names := lacking(self.needed_to_resume()):
+            self.tracker.checkpoints.why_not_resumable = (
+                f"The installed version of {self.framework} lacks {', '.join(names)}. "
+                f"Install {self.requirement}."
+            )
         self.folders = OutputFolders(self.tracker.paths, self.framework, is_trial=trial is not None)
         self.hides_progress_bar = (
             options.get("progress", True) or self.tracker.context.draws_progress
@@ -102,6 +105,10 @@ class Driver(ABC):
 
     @abstractmethod
     def optimizers(self) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def needed_to_resume(self) -> list[tuple[Any, str]]:
+        """The framework's objects, each with the private names that saving and resuming use."""
 
     @abstractmethod
     def roots(self) -> dict[str, Any]:

@@ -102,6 +102,13 @@ class _LightningDriver(Driver):
     def optimizers(self) -> Iterable[Any]:
         return list(self._trainer.optimizers)
 
+    def needed_to_resume(self) -> list[tuple[Any, str]]:
+        return [
+            (self._loop, "on_iteration_done _combined_loader_states_to_load"),
+            (self._loop, "_last_train_dl_reload_epoch"),
+            (self._epoch_loop.val_loop, "on_iteration_done _last_val_dl_reload_epoch"),
+        ]
+
     def roots(self) -> dict[str, Any]:
         trainer = self._trainer
         return {
@@ -114,6 +121,7 @@ class _LightningDriver(Driver):
         trainer, self._overrides = self._trainer, overrides
         path = self.resumed and str(self.resumed.folder / CHECKPOINT_FILE)
         setup.separate_logs(self._package, trainer, self.folders)
+        setup.own_port(trainer, overrides)
         self._add_callback()
         self._resume.install(overrides)
         overrides.wrap(self._loop, "run", self._run_loop)

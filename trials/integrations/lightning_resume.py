@@ -18,7 +18,7 @@ from ..checkpoint import rng
 from ..checkpoint.iterators import skip
 from ..checkpoint.objects import is_stateful
 from .driver import Driver, data_ended
-from .lightning_averaging import resume_averaging
+from .lightning_setup import package_of
 from .overrides import Overrides
 
 _logger = logging.getLogger("trialyard")
@@ -84,7 +84,7 @@ class LightningResume:
         for loader in self._train_loaders():
             if getattr(loader, "next_iter_state", None) is not None:
                 iter(loader)  # torchdata's loader first gives the rest of the pass that has ended.
-        resume_averaging(self._trainer, within_pass=False)
+        _resume_averaging(self._trainer, within_pass=False)
         self._restore(self._saved)
 
     def end_pass(self) -> None:
@@ -145,7 +145,7 @@ class LightningResume:
         self._is_in_pass = True
         if self._saved:
             on_run_start(fetcher)
-            resume_averaging(self._trainer, within_pass=True)
+            _resume_averaging(self._trainer, within_pass=True)
             self._skip_batches(fetcher, self._saved)
             self._forget_restart()
             self._restore(self._saved)
@@ -228,3 +228,29 @@ class LightningResume:
     def _all_loaders(self) -> list[Any]:
         val = self._val_loop._combined_loader
         return [*self._train_loaders(), *(() if val is None else val.flattened)]
+
+
+def _resume_averaging(trainer: Any, *, within_pass: bool) -> None:
+    """``StochasticWeightAveraging`` saves only a part of its state.
+
+    For a model with batch norms, it adds a last pass over the data that only gathers their
+    statistics. Call this when the weights are loaded, and before the modules' flags are.
+    """
+    from torch.nn.modules.batchnorm import _BatchNorm
+
+    model = trainer.lightning_module
+    for callback in trainer.callbacks:
+        if not isinstance(callback, package_of(trainer).callbacks.StochasticWeightAveraging):
+            continue
+        norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        # It puts these back when the training ends, which may be at once.
+        callback.momenta = {each: each.momentum for each in norms}
+        callback._accumulate_grad_batches = trainer.accumulate_grad_batches
+        if not within_pass:
+            continue
+        # This hook makes its scheduler, and knows not to average an epoch twice. In the last pass
+        # it also clears the statistics, of which some have been gathered by now.
+        gathered = [(b, name, each.clone()) for b in norms for name, each in b.named_buffers()]
+        callback.on_train_epoch_start(trainer, model)
+        for norm, name, values in gathered:
+            norm.get_buffer(name).copy_(values)

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import logging
 import math
+import os
+import socket
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..context import current_ranks
-from .output_folders import OutputFolders
+from ..context import current_context, current_ranks
+from .overrides import OutputFolders, Overrides
 from .validation_plan import ValidationPlan
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -71,17 +73,29 @@ def check(package: Any, trainer: Any, model: Any) -> None:
         )
 
 
-def separate_logs(package: Any, trainer: Any, folders: OutputFolders) -> None:
-    def own(folder: str) -> str:
-        return folders.own(None if Path(folder) == Path.cwd() else folder)
+def own_port(trainer: Any, overrides: Overrides) -> None:
+    """Within a Slurm job, Lightning would give the process groups of all workers the same port."""
+    is_alone = current_context() is not None and current_ranks().size == 1
+    if is_alone and getattr(trainer.strategy, "cluster_environment", None):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = str(server.getsockname()[1])
+        before = os.environ.get("MASTER_PORT")
+        os.environ["MASTER_PORT"] = port
+        overrides.callback(os.environ.update, {"MASTER_PORT": before} if before else {})
+        overrides.callback(os.environ.pop, "MASTER_PORT", None)
 
-    trainer._default_root_dir = own(trainer.default_root_dir)
+
+def separate_logs(package: Any, trainer: Any, folders: OutputFolders) -> None:
+    def own(owner: Any, folder: str) -> str:
+        return folders.own(owner, None if Path(folder) == Path.cwd() else folder)
+
+    trainer._default_root_dir = own(trainer, trainer.default_root_dir)
     for logger in trainer.loggers:
         if not isinstance(logger, package.loggers.TensorBoardLogger | package.loggers.CSVLogger):
             continue
         # With this placeholder it writes a list of columns that takes over the HParams tab.
         logger._default_hp_metric = False
-        if (folder := own(logger.save_dir)) != logger.save_dir:
+        if (folder := own(logger, logger.save_dir)) != logger.save_dir:
             if logger._experiment is not None:  # It has a file open in the shared folder.
                 logger.finalize("success")
             logger._root_dir, logger._save_dir, logger._experiment = folder, folder, None
@@ -97,9 +111,9 @@ def adapt_callbacks(package: Any, trainer: Any, folders: OutputFolders) -> None:
                 "Remove it, and use Lightning's Tuner before fit_lightning."
             )
         if isinstance(callback, kinds.ModelCheckpoint):
-            callback.dirpath = folders.own(callback.dirpath, "checkpoints")
+            callback.dirpath = folders.own(callback, callback.dirpath, "checkpoints")
         elif isinstance(callback, kinds.OnExceptionCheckpoint):
-            callback.dirpath = folders.own(callback.dirpath)
+            callback.dirpath = folders.own(callback, callback.dirpath)
         elif name == "PyTorchLightningPruningCallback":
             _logger.warning("Leaving out %s: fit_lightning reports and prunes by itself.", name)
             trainer.callbacks = [each for each in trainer.callbacks if each is not callback]

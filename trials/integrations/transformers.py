@@ -84,6 +84,13 @@ class _TransformersDriver(Driver):
     def optimizers(self) -> Iterable[Any]:
         return [self._trainer.optimizer]
 
+    def needed_to_resume(self) -> list[tuple[Any, str]]:
+        return [
+            (self._trainer, "_save_optimizer_and_scheduler _save_scaler store_flos"),
+            (self._trainer, "_load_from_checkpoint _load_rng_state _load_callback_state"),
+            (self._trainer, "get_resumed_dataloader"),
+        ]
+
     def roots(self) -> dict[str, Any]:
         trainer = self._trainer
         names = (

@@ -10,8 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..context import current_ranks
-from .output_folders import OutputFolders
-from .overrides import Overrides
+from .overrides import OutputFolders, Overrides
 from .validation_plan import ValidationPlan
 
 _DEFAULT_OUTPUT_DIRS = ("trainer_output", "tmp_trainer")
@@ -61,10 +60,10 @@ def separate_output(trainer: Any, folders: OutputFolders) -> None:
     """The trainer keeps its new ``output_dir``, so that a later ``save_model()`` goes there too."""
     args = trainer.args = copy.copy(trainer.args)  # Several trainers may share the original.
     is_default = args.output_dir in _DEFAULT_OUTPUT_DIRS
-    args.output_dir = folders.own(None if is_default else args.output_dir)
+    args.output_dir = folders.own(args, None if is_default else args.output_dir)
     for callback in trainer.callback_handler.callbacks:
         if type(callback).__name__ == "TensorBoardCallback" and callback.logging_dir:
-            callback.logging_dir = folders.own(callback.logging_dir)
+            callback.logging_dir = folders.own(callback, callback.logging_dir)
 
 
 def adapt_callbacks(trainer: Any, overrides: Overrides, *, hides_progress_bar: bool) -> None:

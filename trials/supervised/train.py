@@ -198,7 +198,7 @@ def fit(
         step_resume=step_resume if saved else None,
         content=content,
         has_updated=updater.has_updated,
-        roots={"loss": loss, "forward": forward},
+        roots={"loss": loss, "forward": forward, "metrics": objects},
         on_arrival=position.arrive,
     )
     with own_noise(ranks) if averaging else nullcontext(), run, closing(position):

@@ -91,7 +91,8 @@ class State:
 def objective(trial):
     x = trial.suggest_float("x", 0, 1)
     os.environ.get("TYPO") and pritn(x)
-    with trialyard.observe(trial, epochs=4, checkpoint={"state": (state := State())}) as run:
+    saved = {"state": (state := State())}
+    with trialyard.observe(trial, epochs=4, checkpoint=saved, checkpoint_every=1) as run:
         for state.epoch in run.epochs():
             with open("ledger", "a") as ledger:
                 print(trial.number, state.epoch, file=ledger)

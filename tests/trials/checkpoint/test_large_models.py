@@ -1,6 +1,7 @@
 """Loading in place, tied and frozen weights, and ``load_into``."""
 
 import logging
+import os
 import time
 from pathlib import Path
 
@@ -147,7 +148,7 @@ def test_slow_saving_is_pointed_out_once(monkeypatch, caplog):
     lost = [0.0]
     monkeypatch.setattr(CheckpointManager, "_has_said_it_is_slow", False)
     monkeypatch.setattr(time, "monotonic", lambda stock=time.monotonic: stock() + sum(lost))
-    monkeypatch.setattr(files, "_sync", lambda _: lost.append(60))
+    monkeypatch.setattr(os, "fsync", lambda _: lost.append(60))
     with caplog.at_level(logging.WARNING):
         quick_fit()
     assert caplog.text.count("checkpoint_every='10m'") == 1

@@ -4,6 +4,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from itertools import count
@@ -29,7 +30,7 @@ from training import (
     scalars,
 )
 
-from trialyard import observe
+from trialyard import Observer, observe
 from trialyard.observers import SampleCount
 from trialyard.storage.trial_folders import begin_attempt
 from trialyard.trials.checkpoint.store import NewerCheckpoint
@@ -336,6 +337,7 @@ def test_a_superseded_attempt_changes_nothing(tmp_path):
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     options = {"epochs": 3, "direction": "minimize", "checkpoint": {"model": network()}}
+    options["checkpoint_every"] = 1
     with attempt(tmp_path), pytest.raises(Interrupted), observe(None, **options) as zombie:
         for epoch in zombie.epochs():
             zombie.report(-epoch)
@@ -375,3 +377,31 @@ def test_long_records_are_written_once_and_come_back_whole():
     run, trained = resumed(curve, progress=False)
     assert (trained, len(rows(run.dir / "epochs.csv"))) == ([400], 400)
     assert [step for step, _ in scalars(run.dir)["loss/val"]] == list(range(1, 401))
+
+
+def test_short_epochs_reach_the_disk_by_time_and_when_the_run_is_left(tmp_path, monkeypatch):
+    late, on_disk = [], {}
+    monkeypatch.setattr(time, "monotonic", lambda: sum(late))
+
+    class Look(Observer):
+        def on_epoch_start(self, progress):
+            on_disk[progress.epoch] = sorted(p.name for p in tmp_path.rglob("resume-*.pt"))
+            late.append(0.7)
+
+    curve = [5, 3, 4, 2, 6, 7]
+    with attempt(tmp_path) as context, pytest.raises(KeyboardInterrupt):
+        play(None, curve, direction="minimize", observers=[Look(), StopAt(6)])
+    assert (on_disk[3], on_disk[4], on_disk[6]) == ([], ["resume-3.pt"], ["resume-3.pt"])
+    assert epoch_of(context.attempt_folder / "best.pt") == 4
+    with attempt(tmp_path):
+        run = play(None, curve, direction="minimize", observers=[heard := Recorder()])
+    assert ([p.epoch for p in heard.of("epoch")], epoch_of(run.checkpoint)) == ([6], 4)
+
+
+def test_the_weights_are_those_of_the_phase_that_earned_the_value(tmp_path):
+    trial = optuna.create_study().ask()
+    with attempt(tmp_path) as context:
+        values = [play(trial, curve).best for curve in ([5], [3], [4])]
+    assert trial.user_attrs["yard:checkpoint"].endswith("call-3/best.pt")
+    context.note_value(trial, [min(values)])
+    assert trial.user_attrs["yard:checkpoint"].endswith("call-2/best.pt")

@@ -10,6 +10,7 @@ import step_jobs
 import torch
 from step_jobs import BY_STEPS, by_fit, by_own_loop, shuffled
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics.classification import MulticlassAccuracy
 from training import Recorder, StopAt, attempt, batches, network, quick_fit, rows
 
 import trialyard
@@ -94,6 +95,7 @@ JOBS = {name: job for name, job in step_jobs.JOBS.items() if name != "loader wor
     "two loaders": lambda t, u: by_own_loop(t, u, shuffled(), shuffled()),
     "generator in checkpoint=": with_own_generator,
     "groups": with_groups,
+    "metric object": lambda t, u: by_fit(t, u, shuffled(), metrics={"acc": MulticlassAccuracy(2)}),
 }
 
 

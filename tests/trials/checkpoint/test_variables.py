@@ -402,7 +402,24 @@ def with_outside_parameter():
     }
 
 
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.later.step()
+        return self.later.get_last_lr()
+
+
+def with_inner_scheduler():
+    optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+    options = {"scheduler": WarmUp(optimizer), "scheduler_step": "epoch"}
+    return {"model": model, "optimizer": optimizer, **options}
+
+
 FITS = {
+    "scheduler inside a scheduler": with_inner_scheduler,
     "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},
     "dataset's generator": lambda: {"train": DataLoader(Noisy(), 4), "val": DataLoader(Noisy(), 8)},
     "stream": lambda: {"train": DataLoader(Stream(), 6)},
@@ -412,6 +429,7 @@ FITS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 @pytest.mark.parametrize("name", FITS)
 def test_fit_saves_what_changes_on_the_model_the_loss_and_the_data(name, tmp_path, caplog):
     def objective(trial, root):

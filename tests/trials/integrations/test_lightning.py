@@ -4,6 +4,7 @@ import math
 import os
 import random
 import signal
+import socket
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -523,3 +524,18 @@ def test_a_trainer_is_used_once_and_comes_before_the_model():
         fit(trainer=trainer)
     with pytest.raises(TypeError, match="must be a Lightning Trainer"):
         trialyard.fit_lightning(None, Classifier(), trainer)
+
+
+def test_each_worker_of_a_slurm_job_gets_a_port_of_its_own(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken, attempt(tmp_path):
+        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
+        job = {"JOB_ID": "1", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+        for name, value in (job | {"NODELIST": "127.0.0.1", "JOB_NAME": "tune"}).items():
+            monkeypatch.setenv(f"SLURM_{name}", value)
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        try:
+            assert fit(None, make_trainer(strategy="ddp", devices=1, max_epochs=1)) > 0
+        finally:
+            torch.distributed.destroy_process_group()
+    assert os.environ["MASTER_PORT"] == port

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -323,3 +324,22 @@ def test_a_trained_model_is_not_trained_again_as_a_new_trial():
         fit(None, trainer)
     with pytest.raises(TypeError, match=r"must be a transformers\.Trainer"):
         fit(None, make_model())
+
+
+def test_a_version_that_cannot_resume_trains_and_says_so_at_once(monkeypatch, caplog):
+    expected = fit(None, make_trainer())
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    assert fit(None, make_trainer(), dir="run") == expected
+    assert caplog.text.count("lacks get_resumed_dataloader") == 1
+    assert [path.name for path in Path("run").rglob("*.pt")] == ["best.pt"]
+
+
+def test_the_model_is_freed_without_a_collection():
+    weights = weakref.ref((trainer := make_trainer()).model.classifier.weight)
+    gc.disable()
+    try:
+        fit(None, trainer)
+        del trainer
+        assert weights() is None
+    finally:
+        gc.enable()
