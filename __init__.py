@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trialyard.hpo.analysis.export import load_results
     from trialyard.hpo.analysis.results import load_best
+    from trialyard.hpo.errors import StudyFailed, UsageError
+    from trialyard.hpo.optimize import optimize
     from trialyard.observers import Observer, Progress
     from trialyard.trials.command import run_command
     from trialyard.trials.integrations.lightning import fit_lightning
@@ -22,6 +24,8 @@ __all__ = [
     "Observer",
     "Progress",
     "Run",
+    "StudyFailed",
+    "UsageError",
     "evaluate",
     "fit",
     "fit_lightning",
@@ -29,6 +33,7 @@ __all__ = [
     "load_best",
     "load_results",
     "observe",
+    "optimize",
     "run_command",
     "set_objective",
     "set_seed",
@@ -40,6 +45,8 @@ _LAZY = {
     "Observer": "observers",
     "Progress": "observers",
     "Run": "trials.run",
+    "StudyFailed": "hpo.errors",
+    "UsageError": "hpo.errors",
     "evaluate": "trials.supervised.evaluation",
     "fit": "trials.supervised.train",
     "fit_lightning": "trials.integrations.lightning",
@@ -47,6 +54,7 @@ _LAZY = {
     "load_best": "hpo.analysis.results",
     "load_results": "hpo.analysis.export",
     "observe": "trials.run_factory",
+    "optimize": "hpo.optimize",
     "run_command": "trials.command",
     "set_objective": "trials.objectives",
     "set_seed": "trials.seeding",

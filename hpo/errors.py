@@ -1,5 +1,31 @@
-"""The error that every command turns into one message and exit status 2."""
+"""The errors that end a run, and how an error of the user's own code is shown."""
+
+import traceback
+from importlib.util import find_spec
+from pathlib import Path
 
 
 class UsageError(Exception):
-    """Bad input. The message names the cause and the remedy."""
+    """Bad input, refused before any harm is done. The message names the cause and the remedy."""
+
+
+class StudyFailed(RuntimeError):
+    """The study could not go on, as after ``max_failures`` failed trials in a row."""
+
+
+class ScriptError(Exception):
+    """The user's code failed outside a trial. The message holds its traceback."""
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from the user's first frame on."""
+    from ..storage.secrets import mask
+
+    optuna = find_spec("optuna")
+    ours = (str(Path(__file__).parent), str(Path(str(optuna and optuna.origin)).parent), "<frozen ")
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    if frames is None and not isinstance(error, SyntaxError):
+        frames = error.__traceback__
+    return mask("".join(traceback.format_exception(type(error), error, frames))).rstrip()

@@ -76,6 +76,7 @@ PATIENCE = "yard:patience"
 # A trial's system attributes.
 RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, "epochs": int}
 CONFIRM_RUN = "yard:confirm_run"  # {"fingerprint": str, "torch_seed": int | None}, at its end.
+CODE_VERSION = "yard:code_version"  # Which version of the study's code ran it, from 1.
 PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
 REPORT = "yard:report_"  # With several objectives. Followed by a count: [step, value as text].
 REPORTS = "yard:reports"  # How many of those the last attempt has made.
@@ -83,6 +84,7 @@ ATTEMPTS = "yard:attempts"  # If it had several: [worker, start, end], in second
 
 # A study's system attributes.
 SETTINGS = "yard:settings"
+CODE = "yard:code"  # Its latest version. See hpo/study/source.py.
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.

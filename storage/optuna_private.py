@@ -75,6 +75,12 @@ def set_stopped(study: optuna.Study, stopped: bool) -> None:
     study._stop_flag, study._thread_local.in_optimize_loop = stopped, True
 
 
+def begin_trial(study: optuna.Study) -> None:
+    """What ``optimize`` and ``ask`` do to the study before they make a trial."""
+    set_stopped(study, False)
+    study._thread_local.cached_all_trials = None
+
+
 def default_log_handler() -> logging.Handler | None:
     """The one by which Optuna writes to stderr."""
     return optuna.logging._default_handler

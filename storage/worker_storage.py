@@ -54,9 +54,7 @@ class WorkerStorage(Storage):
         self._study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
         self._buffer: WriteBuffer | None = None
         self._waits = waits
-        self._unasked = False
-        self.on_user_attr: Callable[[str, Any], None] | None = None
-        """It sees each value as it was given, before that becomes JSON."""
+        self._is_shut_down = False
         self._study_left: claims.StudyLeft | None = None
         threading.Thread(
             target=self._flush_periodically, name="trialyard-flush", daemon=True
@@ -64,6 +62,12 @@ class WorkerStorage(Storage):
 
     def connect(self) -> Future[float]:
         return self._executor.submit(lambda: self._database.read(Session.now))
+
+    def shut_down(self) -> None:
+        """End its threads, for a process that goes on without it."""
+        self._is_shut_down = True
+        self._executor.shut_down()
+        self.free_connection()
 
     def free_connection(self) -> None:
         """Unlike ``close``, it never waits for the database."""
@@ -120,8 +124,7 @@ class WorkerStorage(Storage):
         return str(outage) if outage and outage.crowded else None
 
     def begin(self, buffer: WriteBuffer) -> None:
-        """The study's next ``ask`` gets this trial."""
-        self._buffer, self._unasked = buffer, True
+        self._buffer = buffer
 
     def end(self) -> None:
         """Put the trial back in the queue, or leave it paused, unless it has ended."""
@@ -181,22 +184,6 @@ class WorkerStorage(Storage):
     def stop_study(self) -> None:
         self._write(lambda session: runners.request_stop(session, self._key, runners.Stop.STUDY))
 
-    def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
-        if self._unasked and self._buffer and template_trial is None:
-            self._unasked = False
-            return self._buffer.lease.trial_id
-        return super().create_new_trial(study_id, template_trial)
-
-    def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        super().set_trial_user_attr(trial_id, key, value)
-        if self.on_user_attr:
-            self.on_user_attr(key, value)
-
-    def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
-        super().set_study_user_attr(study_id, key, value)
-        if self.on_user_attr:
-            self.on_user_attr(key, value)
-
     def get_study_directions(self, study_id: int) -> list[StudyDirection]:
         if study_id == self._key.study_id:
             return list(self._directions)
@@ -213,8 +200,6 @@ class WorkerStorage(Storage):
         buffer = self._buffer
         if buffer is None or study_id != self._key.study_id:
             return super().get_all_trials(study_id, deepcopy, states)
-        if self._unasked:
-            return []  # `ask` is looking for a queued trial, and the claim has seen to the queue.
         cache, wanted = self._cache(study_id), as_states(states)
         self._try(lambda: self._database.read(lambda session: cache.refresh(session, wanted)))
         trials = cache.trials(wanted, own=buffer.snapshot())
@@ -315,7 +300,7 @@ class WorkerStorage(Storage):
         return True
 
     def _flush_periodically(self) -> None:
-        while True:
+        while not self._is_shut_down:
             time.sleep(FLUSH_INTERVAL_SECONDS)
             buffer = self._buffer
             if buffer is not None and buffer.has_pending and not self._executor.lagging:

@@ -136,7 +136,7 @@ class RetryExecutor:
         self.outage: Unavailable | None = None
         """The error that the job in hand last met."""
         self._overdue: Future[Any] | None = None
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pid = os.getpid()
         threading.Thread(target=self._serve, name="trialyard-writes", daemon=True).start()
 
@@ -161,9 +161,14 @@ class RetryExecutor:
             self._jobs.put((job, future))
         return future
 
+    def shut_down(self) -> None:
+        """Any later job is done on the thread that submits it, as in a fork."""
+        self._pid = 0
+        self._jobs.put(None)
+
     def _serve(self) -> None:
-        while True:
-            self._run_job(*self._jobs.get())
+        for job, future in iter(self._jobs.get, None):
+            self._run_job(job, future)
 
     def _run_job(self, job: Callable[[], T], future: Future[T]) -> None:
         while True:

@@ -86,6 +86,10 @@ class Ranks:
     rank = 0
     size = 1
 
+    def run(self, objective: Callable[[], T], trial: Any, info: TrialInfo | None) -> T:
+        """Rank 0 has every rank call its objective, and returns once they all have ended."""
+        return objective()
+
     def share(self, value: Callable[[], T]) -> T:
         """Rank 0 calls the function, and every rank gets the result."""
         return value()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from ..study.config import PRUNERS, SAMPLERS, RunnerConfig, Target
+from ..study.config import NO_FILE, PRUNERS, SAMPLERS, RunnerConfig, Target
 from ..study.locator import StudyLocator
 from .options import Count, CountOrAll, Duration, NameOrFactory, common_options
 
@@ -91,6 +94,11 @@ _SEARCH = (
         help="Your present setting: the first trial, never pruned. Repeat it for each parameter.",
     ),
     click.option(
+        "--accept-changes",
+        is_flag=True,
+        help="Join a study whose code, arguments or data have changed: the values still compare.",
+    ),
+    click.option(
         "--seed",
         type=Count(0, 2**32 - 1),
         metavar="N",
@@ -107,8 +115,8 @@ _RUNNER = (
         "--workers",
         type=Count(1, MAX_WORKERS),
         metavar="N",
-        help="Trials at a time on this host.  [default: the script's n_jobs, or as many as the "
-        "GPUs fit, or 1]",
+        help="Trials at a time on this host.  [default: a script's n_jobs, or 1; for an objective, "
+        "as many as the GPUs fit]",
     ),
     click.option("--gpus", metavar="LIST", help="Such as 0,2, or none.  [default: all visible]"),
     nproc_option,
@@ -117,6 +125,11 @@ _RUNNER = (
         "--keep-best",
         type=CountOrAll(),
         help="Keep the weights of this many of the best trials.  [default: 3]",
+    ),
+    click.option(
+        "--independent",
+        is_flag=True,
+        help="Keep all workers, even if trials change the same variables or files.",
     ),
     click.option("--isolate", is_flag=True, help="A fresh process for every trial."),
     click.option(
@@ -166,7 +179,8 @@ def run_options(function: F) -> F:
 
 def runner_options(function: F) -> F:
     """Those that say how trials are run, and not which."""
-    return _with((*_TARGET, *_RUNNER), function)
+    file = click.argument("target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False)
+    return _with((file, *_TARGET[1:], *_RUNNER), function)
 
 
 def _with(options: Sequence[Callable[[F], F]], function: F) -> F:
@@ -175,11 +189,13 @@ def _with(options: Sequence[Callable[[F], F]], function: F) -> F:
     return function
 
 
-def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: Any) -> RunnerConfig:
+def to_options(
+    locator: StudyLocator, *, target: str | None, no_wait: bool, **given: Any
+) -> RunnerConfig:
     """From the values of ``run_options``."""
     off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
     return RunnerConfig(
-        target=Target.parse(target, is_module=given.pop("is_module")),
+        target=_target(target, given.pop("is_module")),
         root=locator.root,
         storage=locator.storage,
         study=locator.study,
@@ -189,13 +205,17 @@ def to_options(locator: StudyLocator, *, target: str, no_wait: bool, **given: An
     )
 
 
+def _target(text: str | None, is_module: bool) -> Target:
+    return NO_FILE if text is None else Target.parse(text, is_module=is_module)
+
+
 @click.command("run", cls=ScriptCommand)
 @run_options
 @common_options
 def run_command(locator: StudyLocator, /, **given: Any) -> None:
     """Run a study, or join it, or go on with it.
 
-    FILE is an Optuna script, which is taken over at its first optimize, or a file with a function
+    FILE is an Optuna script, whose every optimize is taken over, or a file with a function
     named objective. FILE:FUNCTION imports that function instead of running the file. A .yaml
     file is a sweep file, which describes any command and its parameters.
 
@@ -208,10 +228,12 @@ def run_command(locator: StudyLocator, /, **given: Any) -> None:
     """
     options = to_options(locator, **given)
 
+    from ..runner.command import run
     from ..runner.job import RunnerJob
-    from ..runner.supervisor import run
+    from ..script.program import main
+    from ..study.run_record import run_key
 
-    sys.exit(run(RunnerJob(options)))
+    sys.exit(run(RunnerJob(replace(options, run_key=run_key(options))), main))
 
 
 @click.command("confirm", cls=ScriptCommand)
@@ -237,20 +259,24 @@ def confirm_command(
 ) -> None:
     """Check the winner for luck: train the best settings again, on fresh seeds.
 
-    Every setting gets the same seeds, and none is pruned. The study's own trials stay as they are.
-    If it is interrupted, the same command goes on.
+    Every setting gets the same seeds, and none is pruned. The study's own trials and their files
+    stay as they are. If it is interrupted, the same command goes on. Without FILE it runs the
+    source that the study has stored, and without ARGS it takes the study's own.
 
     \b
     Examples:
-      trialyard confirm train.py
-      trialyard confirm train.py --top 4 --seeds 10 --workers 4 -- --data ./images
+      trialyard confirm
+      trialyard confirm --top 4 --seeds 10 --workers 4
+      trialyard confirm train.py -- --epochs 100
     """
     options = to_options(locator, **given)
 
+    from ..runner.command import run
     from ..runner.confirm_job import ConfirmJob
-    from ..runner.supervisor import run
+    from ..script.program import main
+    from ..study.again import again
 
-    sys.exit(run(ConfirmJob(options, top=top, seeds=seeds, as_json=as_json)))
+    sys.exit(run(ConfirmJob(again(options), top=top, seeds=seeds, as_json=as_json), main))
 
 
 _ARGUMENTS = "trialyard.arguments"
@@ -269,7 +295,7 @@ class _Command(click.Command):
 
 
 @click.command("replay", cls=_Command)
-@click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
+@click.argument("target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False)
 @click.argument("number", metavar="[TRIAL]", type=Count(0), required=False)
 @click.option("--pdb", "post_mortem", is_flag=True, help="Open the debugger if the trial raises.")
 @click.option(
@@ -280,22 +306,32 @@ class _Command(click.Command):
 @gpus_per_trial_option
 @common_options
 def replay_command(
-    locator: StudyLocator, /, *, target: str, number: int | None, post_mortem: bool, **given: Any
+    locator: StudyLocator,
+    /,
+    *,
+    target: str | None,
+    number: int | None,
+    post_mortem: bool,
+    **given: Any,
 ) -> None:
     """Train a trial again, here and outside its study.
 
     It gets its own seed and parameters, and a new folder. The default is the best trial. It runs
-    in this process, so breakpoint() and debuggers work.
+    in this process, so breakpoint() and debuggers work. Without FILE it runs the source that the
+    study has stored, and without ARGS it takes the study's own.
 
     \b
     Examples:
-      trialyard replay train.py
-      trialyard replay train.py 21 --pdb -- --data ./images
-      trialyard replay train.py 21 --seed 7
+      trialyard replay
+      trialyard replay 21 --seed 7
+      trialyard replay train.py 21 --pdb
       python -m pdb -m trialyard replay train.py 21
     """
+    if number is None and target and target.isdecimal():
+        number, target = int(target), None
+    _fix_hash_seed()
     options = RunnerConfig(
-        target=Target.parse(target, is_module=given.pop("is_module")),
+        target=_target(target, given.pop("is_module")),
         arguments=click.get_current_context().meta[_ARGUMENTS],
         root=locator.root,
         storage=locator.storage,
@@ -303,6 +339,15 @@ def replay_command(
         **given,
     )
 
-    from ..worker.replay import replay
+    from ..script.replay import replay
+    from ..study.again import again
 
-    replay(options, number, post_mortem=post_mortem)
+    replay(again(options), number, post_mortem=post_mortem)
+
+
+def _fix_hash_seed() -> None:
+    """Start again as ``run`` starts a script, so that a set of strings has the same order."""
+    words = sys.orig_argv[1:3]
+    is_command = words == ["-m", "trialyard"] or Path(words[0]).name == "trialyard"
+    if is_command and sys.flags.hash_randomization and "PYTHONHASHSEED" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})

@@ -1,4 +1,4 @@
-"""A rank other than 0, from its start to its exit. Only a worker, or ``replay``, runs this."""
+"""A rank other than 0, from its start to its exit."""
 
 from __future__ import annotations
 
@@ -9,21 +9,17 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ...storage.attrs import Outcome
-from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext, running
+from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
 from ...trials.result import RunResult, is_pruning, result_after
-from ...trials.seeding import seed_trial
-from ..errors import UsageError
-from ..script.loader import ScriptError, run_file, user_traceback
-from ..script.setup_files import SetUpFiles
-from ..script.spec import ObjectiveSpec
-from ..worker.messages import Launch, Shutdown
+from ..errors import user_traceback
+from ..worker.messages import Channel, Shutdown
 from ..worker.output import flush
-from ..worker.supervisor_connection import SupervisorConnection
+from ..worker.run_trial import run_trial
+from ..worker.supervisor_connection import SupervisorConnection, exit_process
 from . import rendezvous
 from .follower_trial import follower_trial
 from .messages import (
@@ -43,11 +39,11 @@ T = TypeVar("T")
 class Follower(SupervisorConnection, Ranks):
     """Rank 0 is its supervisor."""
 
-    def __init__(self, descriptor: int, *, leader: int) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._news = threading.Condition()
         self._reset()
-        super().__init__(descriptor, supervisor=leader)
+        super().__init__(channel)
 
     def _reset(self) -> None:
         self.is_told_to_leave = self.was_told_to_prune = False
@@ -104,81 +100,64 @@ class Follower(SupervisorConnection, Ranks):
                     super()._handle(message)
             self._news.notify_all()
 
-    def next_order(self) -> object:
-        return self._inbox.get()
-
     def _on_close(self) -> NoReturn:
         os._exit(1)
 
 
-class _FollowerHost(TrialContext):
+class _FollowerContext(TrialContext):
     ranks: Follower
 
     def should_interrupt(self) -> bool:
         return self.ranks.is_told_to_leave
 
 
-def main() -> None:
-    follower = Follower(int(sys.argv[1]), leader=int(sys.argv[2]))
-    launch = follower.next_order()
-    assert isinstance(launch, Launch)
+def give_up(channel: Channel, text: str) -> NoReturn:
+    rank = int(os.environ["RANK"])
+    flush()
+    channel.send(RankEnded(rank=rank, ending=RunResult(Outcome.ERROR, f"Rank {rank}: {text}")))
+    os._exit(0)
+
+
+def follow(channel: Channel, load: Callable[[], Callable[[Any], Any]]) -> NoReturn:
+    """Run each trial that rank 0 begins. ``load`` gives the objective."""
+    follower = Follower(channel)
     faulthandler.enable(2)
-    rendezvous.use_own_gpu(follower.rank)
-    setup = SetUpFiles(launch.options)
     try:
-        run_file(launch.options.target, launch.options.arguments, partial(_work, follower, setup))
-    except (UsageError, ScriptError) as error:
-        _give_up(follower, error)
-
-
-def _give_up(follower: Follower, error: Exception) -> NoReturn:
-    ending = RunResult(Outcome.ERROR, f"Rank {follower.rank}: {error}")
-    follower.exit(RankEnded(rank=follower.rank, ending=ending))
-
-
-def _work(follower: Follower, setup: SetUpFiles, spec: ObjectiveSpec | UsageError) -> NoReturn:
-    if isinstance(spec, UsageError):
-        _give_up(follower, spec)
-    setup.finish()
+        rendezvous.use_own_gpu(follower.rank)
+        objective = load()
+    except Exception as error:
+        give_up(channel, user_traceback(error))
     follower.send(Sent(("loaded",), None))
     is_own_group = False
     while not isinstance(order := follower.next_order(), Shutdown):
         if isinstance(order, Begin):
             is_own_group = order.port is not None
-            ended = _run_trial(follower, spec, order)
+            ended = _follow_trial(follower, objective, order)
             flush()
             follower.send(ended)
         elif isinstance(order, CleanUp) and is_own_group:
             rendezvous.destroy_process_group()
-    follower.exit()
+    exit_process(0)
 
 
-def _run_trial(follower: Follower, spec: ObjectiveSpec, begin: Begin) -> RankEnded:
+def _follow_trial(follower: Follower, objective: Callable[[Any], Any], begin: Begin) -> RankEnded:
     follower.catch_signals()
     if begin.port is not None:
         rendezvous.use_port(begin.port)
-    trial, host = follower_trial(begin, follower.receive), _FollowerHost(begin.info, follower)
-    if begin.seed is not None:
-        seed_trial(begin.seed)
-    ended = RankEnded(rank=follower.rank)
+    context, ended = _FollowerContext(begin.info, follower), RankEnded(rank=follower.rank)
     try:
-        with running(host):
-            spec.objective(trial)
+        _, error = run_trial(objective, follower_trial(begin, follower.receive), context)
     except Interrupted:
-        pass
-    except BaseException as error:
-        if "DataLoader worker" in str(error):
-            follower.sleep(SIGNAL_DELAY_SECONDS)
-        is_shared = follower.was_told_to_prune or (host.result and host.result.reason)
-        if follower.interrupted or (is_pruning(error) and is_shared):
-            return ended
-        ending = result_after(None, error)
-        ending = replace(ending, reason=f"Rank {follower.rank}: {ending.reason}")
-        traceback = user_traceback(error) if ending.failed else ""
-        print(traceback, file=sys.stderr, end="\n" * ending.failed)
-        return replace(ended, ending=ending, traceback=traceback, is_echo=rendezvous.is_echo(error))
-    return ended
-
-
-if __name__ == "__main__":
-    main()
+        return ended
+    if error is None:
+        return ended
+    if "DataLoader worker" in str(error):
+        follower.sleep(SIGNAL_DELAY_SECONDS)
+    is_shared = follower.was_told_to_prune or (context.result and context.result.reason)
+    if follower.interrupted or (is_pruning(error) and is_shared):
+        return ended
+    ending = result_after(None, error)
+    ending = replace(ending, reason=f"Rank {follower.rank}: {ending.reason}")
+    traceback = user_traceback(error) if ending.failed else ""
+    print(traceback, file=sys.stderr, end="\n" * ending.failed)
+    return replace(ended, ending=ending, traceback=traceback, is_echo=rendezvous.is_echo(error))

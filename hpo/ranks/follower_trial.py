@@ -8,7 +8,7 @@ from typing import Any
 
 import optuna
 
-from ..script.staged_studies import create_quietly
+from ..worker.memory_study import create_quietly
 from .messages import Begin
 
 Receive = Callable[[tuple[Any, ...]], Any]

@@ -13,18 +13,18 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import optuna
+import psutil
 
 from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialInfo
 from ...trials.result import RunResult, is_pruning
-from ..study.config import RunnerConfig
 from ..worker.messages import Channel, Launch, Shutdown
+from ..worker.supervisor_connection import die_with_parent
 from . import rendezvous
-from .marked_output import MarkedLines
+from .marked_output import MarkedLines, marked_as_rank_0
 from .messages import (
     ActAt,
     AskPosition,
@@ -53,42 +53,71 @@ class RankFailure(Exception):
 
 
 class _RankProcess:
-    def __init__(self, rank: int, options: RunnerConfig) -> None:
+    def __init__(self, rank: int, launch: Launch, fork: Callable[[Channel], object] | None) -> None:
         self.rank, self.lines = rank, MarkedLines(rank)
         self.inbox: dict[tuple[Any, ...], Any] = {}
         self.ended: RankEnded | None = None
         ours, theirs = socket.socketpair()
         self.output, writing = os.pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "trialyard.hpo.ranks.follower"]
-                + [str(number) for number in (theirs.fileno(), os.getpid())],
+        variables, leader = rendezvous.variables(rank, launch.options.nproc_per_trial), os.getpid()
+        if fork is None:
+            self.process = psutil.Popen(
+                [sys.executable, "-P", "-u", "-m", "trialyard.hpo.script.rank"]
+                + [str(number) for number in (theirs.fileno(), leader)],
                 stdin=subprocess.DEVNULL,
                 stdout=writing,
                 stderr=writing,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | rendezvous.variables(rank, options.nproc_per_trial),
+                env=os.environ | variables,
             )
+        elif pid := os.fork():
+            self.process = psutil.Process(pid)  # type: ignore[assignment]
+        else:
+            try:
+                die_with_parent(leader)
+                ours.close()
+                os.dup2(writing, 1)
+                os.dup2(writing, 2)
+                os.environ.update(variables)
+                fork(Channel(theirs))
+            finally:
+                os._exit(1)
+        theirs.close()
         os.close(writing)
         os.set_blocking(self.output, False)
         self.channel = Channel(ours)
-        self.channel.send(Launch(options=replace(options, storage=None), console=(1, 2)))
+        if fork is None:
+            self.channel.send(launch)
+
+    def wait(self, seconds: float) -> int | None:
+        """Its exit status, once it has one."""
+        with suppress(psutil.TimeoutExpired):
+            return int(self.process.wait(seconds) or 0)
+        return None
 
 
 class Leader(Ranks):
-    def __init__(self, options: RunnerConfig, on_trouble: Callable[[RankEnded], None]) -> None:
-        """``on_trouble`` is called on another thread, since this one may sit in a collective."""
-        self.size = options.nproc_per_trial
+    def __init__(
+        self,
+        launch: Launch,
+        on_trouble: Callable[[RankEnded], None],
+        fork: Callable[[Channel], object] | None = None,
+    ) -> None:
+        """The other ranks run the script themselves, or are forks that call ``fork``.
+
+        ``on_trouble`` is called on another thread, since this one may sit in a collective.
+        """
+        self.size = launch.options.nproc_per_trial
         self.is_usable = True
         """False once a rank may be stuck, so that all must be replaced."""
         self._on_trouble, self._pid = on_trouble, os.getpid()
         self._news = threading.Condition()
-        self._is_closing = False
+        self._is_closing = self._is_loaded = False
         self._reset()
         os.environ.update(rendezvous.variables(0, self.size))
         self._for_set_up = self._rendezvous = rendezvous.Rendezvous()
         rendezvous.use_port(self._rendezvous.port)
-        self._others = [_RankProcess(rank, options) for rank in range(1, self.size)]
+        self._others = [_RankProcess(rank, launch, fork) for rank in range(1, self.size)]
         threading.Thread(target=self._listen, name="trialyard-ranks", daemon=True).start()
         atexit.register(self.close)
         self._rendezvous.serve()
@@ -99,16 +128,17 @@ class Leader(Ranks):
         self._has_told_to_leave = False
 
     def await_loading(self) -> None:
-        self._collect(("loaded",), "to call optimize, or to find its objective")
+        if not self._is_loaded:
+            self._collect(("loaded",), "to call optimize, or to find its objective")
+        self._is_loaded = True
 
-    def run(
-        self, objective: Callable[[], T], trial: optuna.Trial, info: TrialInfo, seed: int | None
-    ) -> T:
-        """Have every rank call its objective. Returns rank 0's result once they all have ended."""
-        is_own_group = self._begin(trial, info, seed)
+    def run(self, objective: Callable[[], T], trial: Any, info: TrialInfo | None) -> T:
+        assert info
+        is_own_group = self._begin(trial, info)
         self.is_usable = False
         try:
-            result = objective()
+            with marked_as_rank_0():
+                result = objective()
         except BaseException as error:
             self._send(ObjectiveOver())
             if is_pruning(error) or isinstance(error, Interrupted):
@@ -169,11 +199,11 @@ class Leader(Ranks):
         self._send(Shutdown())
         deadline = time.monotonic() + (2.0 if self.is_usable else 0.0)
         for other in self._others:
-            with suppress(subprocess.TimeoutExpired):
-                other.process.wait(max(deadline - time.monotonic(), 0))
-            other.process.kill()
+            if other.wait(max(deadline - time.monotonic(), 0)) is None:
+                with suppress(psutil.NoSuchProcess):
+                    other.process.kill()
 
-    def _begin(self, trial: optuna.Trial, info: TrialInfo, seed: int | None) -> bool:
+    def _begin(self, trial: optuna.Trial, info: TrialInfo) -> bool:
         """Returns whether a process group would be this trial's own."""
         self._reset()
         self._wait(lambda: True)
@@ -185,7 +215,6 @@ class Leader(Ranks):
             rendezvous.use_port(self._rendezvous.port)
         begin = Begin(
             info=info,
-            seed=seed,
             port=self._rendezvous.port if is_own_group else None,
             study=trial.study.study_name,
             directions=trial.study.directions,
@@ -248,7 +277,7 @@ class Leader(Ranks):
             # A rank's loader workers may keep its socket open, so its process is looked at too.
             poll.poll(20 if any(other.channel.closed for other in living) else 200)
             for other in list(living):
-                code, messages = other.process.poll(), other.channel.receive()
+                code, messages = other.wait(0), other.channel.receive()
                 with suppress(BlockingIOError):  # After the messages, so that no line comes late.
                     other.lines.add(os.read(other.output, 1 << 20))
                 if code is not None and not self._is_closing:

@@ -12,7 +12,6 @@ from ...trials.result import RunResult
 @dataclass(frozen=True, kw_only=True)
 class Begin:
     info: TrialInfo
-    seed: int | None
     port: int | None
     """For the trial's process group; ``None`` if the script's set-up has made one."""
     study: str

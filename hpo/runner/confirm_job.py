@@ -4,49 +4,61 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import Counter
 from contextlib import closing
 from dataclasses import asdict, replace
-from pathlib import Path
 
-from sqlalchemy.engine import URL
-
-from ...observers.formatting import escape_controls
 from ...storage.errors import StudyGone
 from ...storage.optuna_storage import PATIENCE_SECONDS, database_of
 from ...storage.sql.connection import Database
 from ..analysis.confirmation import gather
 from ..analysis.results import finite
 from ..display.confirmation import conclusions, describe
-from ..script.written_files import WrittenFiles, shown
-from ..study.config import RunnerConfig, ScriptSettings, is_sweep_file
+from ..effects.files import undo, written_files
+from ..study.again import Again
+from ..study.config import ScriptSettings, is_sweep_file
 from ..study.confirm import queue_runs
-from ..study.join import JoinedStudy
+from ..study.join import JoinedStudy, OtherSetUp
 from ..study.locator import study_of_script
+from ..study.run_record import RecordedCall
+from ..study.source import read_source
+from ..worker.messages import Call, Joined, SetUp, set_up_of
 from .job import RunnerJob
 from .pool import StopReason
 
 
 class ConfirmJob(RunnerJob):
-    def __init__(self, options: RunnerConfig, *, top: int, seeds: int, as_json: bool) -> None:
-        super().__init__(options)
-        self._top, self._seeds, self._as_json = top, seeds, as_json
+    def __init__(self, again: Again, *, top: int, seeds: int, as_json: bool) -> None:
+        super().__init__(again.options)
+        self._again, self._top, self._seeds, self._as_json = again, top, seeds, as_json
+
+    def set_up(self) -> SetUp:
+        return replace(set_up_of(self._again), is_confirming=True)
 
     def followed(self, script: ScriptSettings) -> ScriptSettings:
         """The script's limits are its study's, and the code after its ``optimize`` is not run."""
         return ScriptSettings()
 
-    def join(self, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
-        locator = study_of_script(self.options, script)
-        key = locator.key
+    def join(self, call: Call, seed: int | None) -> tuple[Database, JoinedStudy]:
+        options, script = call.options, call.script
+        locator = study_of_script(options, script)
+        key, stored = locator.key, locator.settings
+        if stored and stored.set_up_seed != seed and not call.index:
+            raise OtherSetUp(stored.set_up_seed, RecordedCall(study=key.name, folder=stored.folder))
         study, self._plan = locator.write(
-            lambda session: queue_runs(session, key, self.options, script, self._top, self._seeds)
+            lambda session: queue_runs(session, key, options, script, self._top, self._seeds)
         )
-        notes = (*study.notes, *self._files_at_risk(study), *self._unseeded_sweep())
+        notes = (*study.notes, *self._unseeded_sweep())
         return database_of(locator.opened), replace(study, notes=notes)
 
-    def final_report(self, stop_reason: StopReason, study: JoinedStudy, url: URL) -> str:
-        with closing(Database(url)) as database:
+    def after_runs(self, study: JoinedStudy) -> None:
+        """Put back those of the study's files that its runs have overwritten."""
+        root = self.options.root
+        runs = (root / study.settings.folder).glob("trial-*")
+        undo(runs, only=written_files(root / str(study.confirmed_folder)))
+
+    def final_report(self, stop_reason: StopReason, joined: Joined) -> str:
+        study = joined.study
+        with closing(Database(joined.url)) as database:
             try:
                 found = database.read(
                     lambda session: gather(session, study.key.study_id, self._plan),
@@ -63,24 +75,9 @@ class ConfirmJob(RunnerJob):
 
     def _unseeded_sweep(self) -> list[str]:
         file = self.options.target.file
-        if not is_sweep_file(file) or b"{seed}" in file.read_bytes().replace(b"\0", b""):
+        if not is_sweep_file(file) or b"{seed}" in read_source(file).replace(b"\0", b""):
             return []
         return [
             "The sweep's command has no {seed}. If the program always uses the same seed, these "
             "runs will only repeat the study's."
-        ]
-
-    def _files_at_risk(self, study: JoinedStudy) -> list[str]:
-        written = WrittenFiles(self.options.root / str(study.confirmed_folder)).news()
-        paths = Counter(entry["path"] for entry in written if "trial" in entry)
-        appended = {entry["path"] for entry in written} - paths.keys()
-        shared = sorted({*appended, *(path for path, count in paths.items() if count > 1)})
-        if not (shared and study.counts.waiting):
-            return []
-        names = ", ".join(shown(Path(path)) for path in shared[:3])
-        return [
-            escape_controls(
-                f"Warning: the study's trials wrote to {names}, and so will these runs. To keep "
-                "such files apart, put trial.number in their names."
-            )
         ]

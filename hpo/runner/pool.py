@@ -6,44 +6,55 @@ import math
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
 from ...storage.attrs import Outcome
 from ...storage.queue.claims import NoTrial
+from ...storage.queue.leases import Failure
 from ...storage.queue.runners import Stop
 from ..display.live import Display
 from ..gpus import GpuHealth
-from ..script.loader import SETUP_RUNS_AGAIN
-from ..study.config import RunnerConfig, fingerprint
+from ..study.config import RunnerConfig
 from ..worker.messages import (
     Assignment,
-    CallbackRaised,
-    Condition,
+    Check,
     Drain,
     Ended,
     FatalError,
     Idle,
     Interrupt,
+    LeaseRevoked,
     Loaded,
     NoConnection,
     Notice,
     Proceed,
     Refused,
+    Rejected,
+    Served,
     Shutdown,
+    Signalled,
     Started,
     TrialError,
 )
+from ..worker.supervisor_connection import GRACE_SECONDS
+from .commits import Commits
 from .failures import FailureLimit
 from .heartbeat import HeartbeatThread
-from .notices import Notices
-from .process import OomKillCounter, Phase, WorkerProcess, describe_exit, requeue_or_fail
-from .signals import Signals
-from .slot import GRACE_SECONDS, Slot
+from .process import (
+    OomKillCounter,
+    Phase,
+    WorkerExit,
+    WorkerProcess,
+    describe_exit,
+    requeue_or_fail,
+)
+from .program import Program
+from .signals import TICK_SECONDS
+from .slot import Slot
 
-TICK_SECONDS = 0.25
 MAX_FAILED_STARTS = 3
 # A runner gives up if none of its workers gets a first connection for this long.
 CONNECTION_SECONDS = 10.0
@@ -54,51 +65,55 @@ class StopReason(IntEnum):
 
     NONE = 0
     ELSEWHERE = 1
-    FINISHED = 2
-    STOPPED = 3
-    BROKEN = 4
+    DEPENDENT = 2  # The trials must go on in the calling process.
+    FINISHED = 3
+    STOPPED = 4
+    BROKEN = 5
 
 
 class WorkerPool:
     def __init__(
         self,
         slots: list[Slot],
+        program: Program,
         *,
         start: Callable[[Slot], WorkerProcess],
         assignment: Assignment,
-        options: RunnerConfig,
+        commits: Commits,
         heartbeat: HeartbeatThread,
-        signals: Signals,
         display: Display,
-        notices: Notices | None = None,
-        is_unbounded: bool = False,
     ) -> None:
-        """With ``is_unbounded``, Ctrl-C and ``stop`` leave the workers to go on with the script."""
         self.stop_reason = StopReason.NONE
         self.error_text: str | None = None
         """Why it is ``BROKEN``."""
         self.is_refused = False
         """Whether that is because the script does not fit the study."""
-        self.has_started_a_trial = False
-        self.with_callback_error: WorkerProcess | None = None
-        self._notices, self._is_unbounded = notices or Notices(display), is_unbounded
-        self._slots, self._start, self._assignment = slots, start, assignment
-        self._options, self._heartbeat, self._signals, self._display = (
-            options,
-            heartbeat,
-            signals,
-            display,
-        )
-        self._failures = FailureLimit(options.max_failures)
-        limit = options.max_failures or RunnerConfig.max_failures
+        self.is_over = False
+        """Whether an exception is to come out of ``optimize``."""
+        self.spoiled: set[int] = set()
+        """The trials that were running when they turned out to depend on each other."""
+        self._slots, self._program, self._start = slots, program, start
+        self._assignment, self._options, self._commits = assignment, assignment.options, commits
+        self._heartbeat, self._signals, self._display = heartbeat, program.signals, display
+        self._failures = FailureLimit(self._options.max_failures)
+        limit = self._options.max_failures or RunnerConfig.max_failures
         self._gpu_health = GpuHealth((slot.device for slot in slots), limit)
         self._memory = OomKillCounter()
         self._deadline: float | None = None
-        self._fingerprint = assignment.study.settings.fingerprint
-        self._interrupting = self._keeps_idle_workers = False
-        self._is_search = assignment.study.confirmed_folder is None
+        self._interrupting = self._has_started_a_trial = False
+        self._said: set[str] = set()
         self._drawn_at = 0.0
         self._crowding: str | None = None
+
+    @property
+    def dependence(self) -> str | None:
+        return self._commits.dependence
+
+    @property
+    def yields_to_peer(self) -> bool:
+        """Whether a runner that joined before this one is at work."""
+        workers = self._heartbeat.snapshot.overview.workers if self._heartbeat.snapshot else ()
+        return any(worker.id < self._slots[0].id for worker in workers)
 
     def run(self) -> None:
         """Returns when every worker is idle or gone."""
@@ -107,6 +122,8 @@ class WorkerPool:
             self._check_connections()
             for slot in self._slots:
                 self._poll(slot)
+            self._poll_caller()
+            self._commit()
             self._publish()
             busy = [s for s in self._slots if s.process and s.process.phase is not Phase.IDLE]
             if not busy and not (self._has_pending_requeue() and not self._interrupting):
@@ -116,24 +133,53 @@ class WorkerPool:
                     self._abort("No worker is left.")
                     return
             left = TICK_SECONDS if self._deadline is None else self._deadline - time.monotonic()
-            self._signals.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS, self._processes())
+            processes = list({*self._processes(), self._program.caller})
+            self._signals.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS, processes)
 
-    def assign(self, slot: Slot, process: WorkerProcess) -> None:
-        is_first = slot.id == 0 and not slot.assignments
+    def refuse(self, text: str) -> None:
+        self.is_refused |= self.error_text is None
+        self._abort(text)
+
+    def _assign(self, slot: Slot, process: WorkerProcess) -> None:
+        is_first = slot is self._slots[0] and not slot.assignments
         assignment = replace(
             self._assignment,
             worker=slot.id,
-            is_first=is_first,
-            predecessors=slot.assignments,
+            environment=slot.environment,
+            keeps_seed=self._assignment.keeps_seed and is_first,
+            predecessors=slot.assignments + self._assignment.is_dependent,
             has_gpu=not slot.device.endswith("cpu"),
         )
-        if slot.assignments:
-            self._notices.meet(Condition.SEVERAL_PROCESSES)
         slot.assignments += 1
         process.phase = Phase.WORKING
         if self.stop_reason or slot.retired:
             process.channel.send(Drain())
         process.channel.send(assignment)
+
+    def _poll_caller(self) -> None:
+        """While it is no worker, it still runs the callbacks and passes signals on."""
+        caller = self._program.caller
+        if caller in self._processes() or caller.phase is not Phase.LOADING:
+            return
+        if (code := caller.poll()) is not None:
+            self._abort(f"The script's process died {describe_exit(code)}.")
+            self._interrupt()
+        for message in caller.receive():
+            if isinstance(message, FatalError):
+                self._abort(message.text)
+            else:
+                self._handle(self._slots[0], caller, message)
+
+    def _commit(self) -> None:
+        processes = self._processes()
+        self._commits.decide(self._program.caller, processes, yields_to_peer=self.yields_to_peer)
+        if self.dependence:
+            self._drain(StopReason.DEPENDENT)
+            for process in processes:
+                if process.lease and not (process.is_accepted or process.stop_requested):
+                    self.spoiled.add(process.lease.number)
+                    process.channel.send(Rejected())
+                    process.kill_in(0)
 
     def _has_pending_requeue(self) -> bool:
         return any(slot.pending_requeue for slot in self._slots)
@@ -152,7 +198,7 @@ class WorkerPool:
             self._drain(StopReason.FINISHED)
 
     def _check_connections(self) -> None:
-        if self._crowding and not self.has_started_a_trial:
+        if self._crowding and not self._has_started_a_trial:
             since = [process.unconnected_since or math.inf for process in self._processes()]
             if since and time.monotonic() - max(since) > CONNECTION_SECONDS:
                 self._abort(f"No worker could connect. {self._crowding}")
@@ -162,20 +208,18 @@ class WorkerPool:
         for process in self._processes() if first else ():
             if process.phase is Phase.WORKING:
                 process.channel.send(Drain())
-            elif process.phase is not Phase.IDLE:
+            elif process.phase is not Phase.IDLE and not process.is_caller:
                 process.kill_in(0)
 
     def _interrupt(self) -> None:
         self._drain(StopReason.STOPPED)
         if not self._interrupting:
-            self._interrupting = True
+            self._interrupting, seconds = True, self._options.seconds_to_save
             self._display.say("Stopping: running trials go back to the queue.")
-            stay = self._is_unbounded and self._signals.received in (None, signal.SIGINT)
-            self._keeps_idle_workers = stay
             for process in self._processes():
-                if not (stay and process.phase is Phase.IDLE):
-                    process.channel.send(Interrupt(stay=stay))
-                    process.kill_in(self._options.seconds_to_save)
+                if not (process.is_caller and process.phase is Phase.IDLE):
+                    process.channel.send(Interrupt(seconds))
+                    process.kill_in(seconds + process.is_caller)  # It first gets an exception.
         for process in self._processes() if self._signals.forced else ():
             process.kill_in(0)
 
@@ -209,17 +253,33 @@ class WorkerPool:
         elif process.phase is Phase.LOADED:
             # After the first heartbeat, a dead runner's trials are first in the queue.
             if self._heartbeat.snapshot and not (slot.pending_requeue or process.stop_requested):
-                self.assign(slot, process)
+                self._assign(slot, process)
         else:
             slot.watch(process, self._heartbeat.snapshot, self._options.trial_timeout)
+            if process.verdict and not process.can_be_killed:
+                (lease, failure), process.verdict = process.verdict, None
+                ending = self._requeue(
+                    slot, WorkerExit(worker=slot.id, failure=failure, only_if=lease)
+                )
+                ending.add_done_callback(lambda _: process.channel.send(LeaseRevoked(lease)))
 
     def _handle(self, slot: Slot, process: WorkerProcess, message: object) -> None:
         match message:
             case Loaded():
                 process.phase = Phase.LOADED
-                self._check_script()
+            case Check():
+                self._commits.add(process, message)
+            case Signalled(number):
+                self._signals.note(number)
+            case Served():
+                waiting = self._commits.served(message)
+                self.is_over |= message.raises
+                if message.is_over or self.dependence:  # Before the worker can claim again.
+                    self._drain(StopReason.FINISHED if message.is_over else StopReason.DEPENDENT)
+                if waiting:
+                    waiting.channel.send(Proceed())
             case Started():
-                slot.failed_starts, self.has_started_a_trial = 0, True
+                slot.failed_starts, self._has_started_a_trial = 0, True
                 timeout = self._heartbeat.runner.timeout_seconds
                 if self._deadline is None and timeout is not None:
                     self._deadline = time.monotonic() + (self._heartbeat.runner.seconds_left or 0.0)
@@ -227,14 +287,13 @@ class WorkerPool:
                 self._heartbeat.wake()
                 if error:
                     self._count(slot, error)
-                    process.channel.send(Proceed())
                 elif stored:
                     self._failures.succeeded()
                     self._gpu_health.succeeded(slot.device)
-                if self._interrupting:
-                    process.kill_in(GRACE_SECONDS)
-            case Notice():
-                self._notices.add(message)
+                self._commits.ended(process, message, self._program.caller)
+            case Notice(text, is_once) if not (is_once and text in self._said):
+                self._said.add(text)
+                self._display.say(text)
             case NoConnection(text):
                 process.unconnected_since = time.monotonic() if text else None
                 if text and not self._crowding:
@@ -244,55 +303,37 @@ class WorkerPool:
                         f"that have one go on. {text}"
                     )
             case Refused(text):
-                self.is_refused |= self.error_text is None
-                self._abort(text)
-            case CallbackRaised():
-                self._set_idle(process)
-                self.with_callback_error = self.with_callback_error or process
-                self._drain(StopReason.FINISHED)
+                self.refuse(text)
             case Idle(reason):
                 self._set_idle(process)
-                if slot.retired:
+                if slot.retired and not process.is_caller:
                     process.channel.send(Shutdown())
                     process.kill_in(GRACE_SECONDS)
                 elif reason is not NoTrial.STOPPED:  # The next snapshot tells who stopped it.
                     self._drain(StopReason[reason.name])
-            case FatalError(text):
+            case FatalError(text) if process.phase is Phase.LOADING:
                 process.kill_in(GRACE_SECONDS)
-                if process.phase is Phase.LOADING:
-                    self._display.say(f"Worker {slot.id} could not start: {text}")
-                    self._explain_failed_start()
-                    slot.failed_starts += 1
-                    slot.retired = slot.failed_starts >= MAX_FAILED_STARTS
-                else:
-                    self._abort(text)
+                self._display.say(f"Worker {slot.id} could not start: {text}")
+                slot.failed_starts += 1
+                slot.retired = slot.failed_starts >= MAX_FAILED_STARTS
+                if not (process.is_caller or self._has_started_a_trial):
+                    self._commits.dependence = "the objective can't be loaded in another process"
+            case FatalError(text):
+                self._set_idle(process)
+                self._abort(text)
 
     def _set_idle(self, process: WorkerProcess) -> None:
         process.phase = Phase.IDLE
         self._heartbeat.wake()
-        if self._keeps_idle_workers and not self._signals.forced:
+        if process.is_caller and not self._signals.forced:
             process.cancel_kill()
-
-    def _explain_failed_start(self) -> None:
-        with suppress(OSError):
-            if fingerprint(self._options) == self._fingerprint:
-                what = f"{self._options.target.file.name} loaded in the first worker"
-                self._notices.add(
-                    Notice(f"Warning: {what}, and not in another. {SETUP_RUNS_AGAIN}")
-                )
-
-    def _check_script(self) -> None:
-        with suppress(OSError):
-            if (found := fingerprint(self._options)) != self._fingerprint:
-                self._fingerprint, name = found, self._options.target.file.name
-                self._display.say(f"Warning: {name} has changed, and new workers run the new code.")
 
     def _count(self, slot: Slot, error: TrialError) -> None:
         if slot.retired:  # Its GPU is known to fail.
             return
         if self._failures.failed(error):
             self._display.say(error.traceback)
-        if self._is_search:
+        if self._assignment.study.confirmed_folder is None:
             slot.mention_checkpoint()
         stop_message = self._failures.stop_message
         if failed := self._gpu_health.failed(
@@ -304,10 +345,11 @@ class WorkerPool:
 
     def _retire_gpu(self, device: str, failed: list[int]) -> None:
         retry = f"`trialyard retry {' '.join(map(str, failed))}`"
+        retry = retry if self._assignment.study.confirmed_folder is None else "the same command"
         self._display.say(
             f"Warning: {len(failed)} trials in a row failed on {device}, so it is taken out of "
             "use. The other GPUs go on, unless trials fail there too. `trialyard doctor` checks "
-            f"the GPU, and {retry if self._is_search else 'the same command'} trains those again."
+            f"the GPU, and {retry} trains those again."
         )
         for slot in self._slots:
             if slot.device == device:
@@ -318,22 +360,26 @@ class WorkerPool:
     def _on_exit(self, slot: Slot, process: WorkerProcess, code: int) -> None:
         worker_exit = slot.worker_exit(process, code, self._memory)
         if process.phase is not Phase.LOADING and process.phase is not Phase.LOADED:
-            key, runner = self._assignment.study.key, self._assignment.runner
-            job = partial(requeue_or_fail, key=key, runner=runner, worker_exit=worker_exit)
-            slot.pending_requeue = self._heartbeat.submit(job)
+            self._requeue(slot, worker_exit)
         # Somebody's kill says nothing about the script, which has loaded before.
         killed = code == -signal.SIGKILL and not (worker_exit.failure or process.rank_ended)
         if not (process.stop_requested or process.lease or killed) and (
             code or process.phase is Phase.LOADING
         ):
-            slot.show(process.output.rest())
+            slot.show(process.output.rest() if process.output else [])
             slot.failed_starts += 1
             if slot.failed_starts >= MAX_FAILED_STARTS:
                 self._display.say(f"Worker {slot.id} keeps dying {describe_exit(code)}.")
                 slot.retired = True
         process.close()
-        slot.process = None
+        slot.process, process.phase = None, Phase.IDLE
         self._signals.wake()
+
+    def _requeue(self, slot: Slot, worker_exit: WorkerExit) -> Future[Failure | None]:
+        key, runner = self._assignment.study.key, self._assignment.runner
+        job = partial(requeue_or_fail, key=key, runner=runner, worker_exit=worker_exit)
+        slot.pending_requeue = self._heartbeat.submit(job)
+        return slot.pending_requeue
 
     def _publish(self) -> None:
         heartbeat, now = self._heartbeat, time.monotonic()
@@ -352,7 +398,5 @@ class WorkerPool:
         if heartbeat.snapshot:
             overview, ids = heartbeat.snapshot.overview, {slot.id for slot in self._slots}
             workers = [*own, *(worker for worker in overview.workers if worker.id not in ids)]
-            if len(workers) > 1:
-                self._notices.meet(Condition.SEVERAL_PROCESSES)
             workers.sort(key=lambda worker: worker.id)
             self._display.update(replace(overview, workers=tuple(workers)), outage=heartbeat.outage)

@@ -1,4 +1,4 @@
-"""Following what a worker prints, to show its whole lines above the display."""
+"""One process as its supervisor sees it: its state, its output, and what its death means."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -26,7 +24,8 @@ from ...storage.rows.study_rows import StudyKey
 from ...storage.snapshots import LiveProgress
 from ...storage.sql.connection import Session
 from ..ranks.messages import RankEnded
-from ..worker.messages import Channel, Launch
+from ..worker.messages import Channel, Launch, Lingering
+from .fork_server import Child
 
 # Of a flood, the screen gets the end. The trial's log has it all.
 MAX_BYTES = 8192
@@ -75,9 +74,6 @@ def _without_bar(line: bytes) -> bytes:
     return last[bar.end() :].replace(b"\x1b[A", b"") if bar else last
 
 
-# One worker process, as its supervisor sees it.
-
-
 class Phase(Enum):
     LOADING = auto()
     LOADED = auto()
@@ -86,7 +82,16 @@ class Phase(Enum):
 
 
 class WorkerProcess:
-    def __init__(self, launch: Launch, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, channel: Channel, child: Child | None, output: LogTail | None = None
+    ) -> None:
+        """``child`` is ``None`` for a calling process that we have not started, and never kill."""
+        self.channel, self._child = channel, child
+        self.output = output
+        """What a worker prints outside a trial. A calling process prints where python would."""
+        self.is_accepted = False
+        """Whether its trial's result may count, whatever is found out about the others."""
+        self._is_lingering = False
         self.phase = Phase.LOADING
         self.lease: Lease | None = None
         self.progress = (0, 0)
@@ -102,26 +107,31 @@ class WorkerProcess:
         self.log: LogTail | None = None
         self._kill_at: float | None = None
         self._activity: tuple[LiveProgress, float] | None = None
-        ours, theirs = socket.socketpair()
-        # What it prints outside a trial.
-        self.output = LogTail(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
-        with theirs:
-            # -P keeps the working folder off the path; the options travel over the socket, since
-            # they may hold a password. In a process group of its own, it gets the terminal's
-            # signals from us alone, and all that it starts can be ended with it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "trialyard.hpo.worker"]
-                + [str(number) for number in (theirs.fileno(), os.getpid())],
-                stdin=subprocess.DEVNULL,
-                stdout=self.output.file,
-                stderr=self.output.file,
-                pass_fds=(theirs.fileno(), *launch.console),
-                env=os.environ | dict(environment),
-                process_group=0,
-            )
-        self.pid = self._process.pid
-        self.channel = Channel(ours)
-        self.channel.send(launch)
+
+    @classmethod
+    def start(cls, requests: socket.socket, launch: Launch) -> WorkerProcess:
+        """Ask a fork server for one. The options may hold a password, so they go over a socket."""
+        is_worker = launch.workers is None
+        output = LogTail(tempfile.TemporaryFile("a+b")) if is_worker else None  # noqa: SIM115
+        child = Child(requests, output.file.fileno() if output else None)
+        child.channel.send(launch)
+        return cls(child.channel, child, output)
+
+    @property
+    def is_caller(self) -> bool:
+        return self.output is None
+
+    @property
+    def can_be_killed(self) -> bool:
+        return self._child is not None
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else os.getppid()
+
+    @property
+    def channels(self) -> list[Channel]:
+        return [self.channel, *([self._child.status] if self._child else [])]
 
     @property
     def activity(self) -> LiveProgress | None:
@@ -144,7 +154,15 @@ class WorkerProcess:
     def poll(self) -> int | None:
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             self.signal_group(signal.SIGKILL)
-        return self._process.poll()
+        if self._child is None:
+            return -signal.SIGKILL if self.channel.closed else None
+        code = self._child.poll()
+        return 0 if self._is_lingering else code
+
+    def receive(self) -> list[object]:
+        messages = self.channel.receive()
+        self._is_lingering |= any(isinstance(message, Lingering) for message in messages)
+        return messages
 
     def kill_in(self, seconds: float, *, is_crash: bool = False) -> None:
         self.stop_requested |= not is_crash
@@ -159,19 +177,30 @@ class WorkerProcess:
         self.stop_requested, self._kill_at = False, None
 
     def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        self._signal(os.kill, number)
 
     def signal_group(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
+        self._signal(os.killpg, number)
+
+    def _signal(self, send: Callable[[int, int], None], number: int) -> None:
+        child = self._child
+        if child and not self._is_lingering and child.poll() is None and child.pid:
+            with suppress(ProcessLookupError, PermissionError):
+                send(child.pid, number)
 
     def close(self) -> None:
         """End it, and whatever it started."""
-        self.signal_group(signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # It may be stuck on a dead file system.
-            self._process.wait(1)
+        if child := self._child:
+            self.signal_group(signal.SIGKILL)
+            deadline = time.monotonic() + 1  # It may be stuck on a dead file system.
+            while child.pid and self.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.005)
+            if self._is_lingering:
+                child.detach()
+            child.status.close()
         self.channel.close()
-        self.output.close()
+        if self.output:
+            self.output.close()
         if self.log:
             self.log.close()
 

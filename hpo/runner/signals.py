@@ -11,11 +11,15 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from ..worker.supervisor_connection import STOP_SIGNALS
 from .process import WorkerProcess
+
+TICK_SECONDS = 0.25
 
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, stopping: Sequence[int] = STOP_SIGNALS) -> None:
+        self._stopping = stopping
         self.received: int | None = None
         """The first signal that asked us to stop."""
         self.forced = False
@@ -28,10 +32,10 @@ class Signals:
         os.set_blocking(self._read, False)
         os.set_blocking(self._write, False)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGTSTP]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, we carry on.
-            numbers.append(signal.SIGHUP)
-        self._before = {number: signal.signal(number, self._note) for number in numbers}
+        numbers = {*self._stopping, signal.SIGTSTP}
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup, we carry on.
+            numbers.discard(signal.SIGHUP)
+        self._before = {number: signal.signal(number, self.note) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -40,19 +44,13 @@ class Signals:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
-    def take_ctrl_c(self) -> bool:
-        """Whether one Ctrl-C has come. If so it is dealt with, and the next counts as the first."""
-        if taken := self.received == signal.SIGINT and not self.forced:
-            self.received = None
-        return taken
-
     def wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._write, b"\0")
 
     def wait(self, seconds: float, workers: Sequence[WorkerProcess] = ()) -> None:
         """Until a signal, a message or a ``wake``."""
-        channels = (worker.channel for worker in workers)
+        channels = (channel for worker in workers for channel in worker.channels)
         poll = select.poll()
         for descriptor in (self._read, *(c.fileno() for c in channels if not c.closed)):
             poll.register(descriptor, select.POLLIN)
@@ -63,10 +61,10 @@ class Signals:
             self._suspended = False
             _suspend(workers)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def note(self, number: int, frame: FrameType | None = None) -> None:
         if number == signal.SIGTSTP:
             self._suspended = True
-        elif number != signal.SIGCHLD:
+        else:
             self.forced |= self.received is not None and number == signal.SIGINT
             self.received = self.received or number
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ...storage.attrs import Outcome
 from ...storage.queue.leases import Failure
+from ...storage.secrets import mask
 from ...storage.snapshots import LiveProgress, WorkerStatus
-from ...storage.sql.url import scrub
 from ...storage.trial_folders import has_checkpoint
 from ..display.live import Display
 from ..ranks.messages import RankEnded
@@ -26,18 +26,17 @@ from ..worker.messages import (
     Started,
 )
 from ..worker.output import PARAMETER_PREFIX
+from ..worker.supervisor_connection import GRACE_SECONDS
 from .heartbeat import StudySnapshot
 from .process import LogTail, OomKillCounter, Phase, WorkerExit, WorkerProcess, describe_exit
 
-# How long a worker has to exit, or to drop a trial that is no longer its own.
-GRACE_SECONDS = 5.0
-
 
 class Slot:
-    def __init__(self, index: int, device: str, display: Display) -> None:
-        self.index, self.device = index, device
+    def __init__(
+        self, id_: int, device: str, environment: dict[str, str], display: Display
+    ) -> None:
+        self.id, self.device, self.environment = id_, device, environment
         self._device_in_use: str | None = None
-        self.id = 0
         self.process: WorkerProcess | None = None
         self.pending_requeue: Future[Failure | None] | None = None
         """Its last process's trial is being seen to. No new process may work before that."""
@@ -73,9 +72,7 @@ class Slot:
         """Follow the trial's progress and output. Returns the messages that concern the pool."""
         if process.log:
             process.log.measure()
-        others = [
-            message for message in process.channel.receive() if self._handle(process, message)
-        ]
+        others = [message for message in process.receive() if self._handle(process, message)]
         if process.log:
             self.show(process.log.lines())
         return others
@@ -85,7 +82,7 @@ class Slot:
             return  # The complaints of a loader that is cut short, say. They are in the log.
         for line in lines:
             if not line.startswith(PARAMETER_PREFIX):
-                self._display.output(self.id, scrub(line))
+                self._display.output(self.id, mask(line))
 
     def mention_checkpoint(self) -> None:
         """After its trial has failed."""
@@ -115,6 +112,8 @@ class Slot:
                 self._close_log(process)
             process.send_signal(signal.SIGUSR2)
             process.kill_in(1.0)
+            if not process.can_be_killed:
+                process.trial_began = None
         elif snapshot and not self._dropping and snapshot.lacks(lease, self._leased_at):
             self._dropping = True
             self._display.say(f"Trial {lease.number} is no longer worker {self.id}'s.")
@@ -193,7 +192,7 @@ class Slot:
                 if self._dropping:
                     process.cancel_kill()
                 process.lease = process.trial_began = process.activity = None
-                self._dropping = False
+                self._dropping = process.is_accepted = False
         return True
 
     def _close_log(self, process: WorkerProcess) -> None:

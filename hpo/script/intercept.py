@@ -1,21 +1,35 @@
-"""Intercepting an unchanged Optuna script's first call of ``optimize``."""
+"""Leading every ``Study.optimize`` of an unchanged script to us, and sparing its stored studies."""
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
+import linecache
+import math
 import os
+import re
 import shutil
+import sys
 import threading
-from collections.abc import Callable, Iterable
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 import optuna
 
+from ...storage.sql.sqlite_files import has_our_tables
+from ...storage.trial_folders import LOG
+from ...trials.snapshot import is_users
 from ..errors import UsageError
-from .delete_guard import holds_a_study, is_our_database
-from .spec import ObjectiveSpec
+from ..gpus import usable_cpus
+from ..study.config import RunnerConfig
+from ..worker.spec import ObjectiveSpec
 from .staged_studies import StagedStudies
 
 _OPTIMIZE = inspect.signature(optuna.Study.optimize)
@@ -27,38 +41,56 @@ OWN_PROCESSES = (
     "Optimize cannot be taken over in threads or processes that the script starts. Call it once, "
     "in the script itself, and give their number as --workers."
 )
+OnCall = Callable[[ObjectiveSpec, RunnerConfig], None]
 
 
 class Interceptor:
-    """While this is entered, and until the first ``optimize``, studies are only staged."""
+    """While this is entered, studies are only staged until their ``optimize``."""
 
-    def __init__(self, work: Callable[[ObjectiveSpec | UsageError], None]) -> None:
-        self.intercepted = False
-        self._work = work
-        self._staged_studies = StagedStudies()
+    current: Interceptor | None = None
+
+    def __init__(
+        self, options: RunnerConfig, on_call: OnCall, refuse: Callable[[str], NoReturn]
+    ) -> None:
+        """``refuse`` must end the process: an exception could be caught by the script."""
+        self.options, self.studies, self.calls = options, StagedStudies(), 0
+        self._on_call, self._refuse = on_call, refuse
         self._originals: list[tuple[object, str, object]] = []
-        self._pid = os.getpid()
-        self._thread = threading.current_thread()
-
-    @property
-    def made_a_study(self) -> bool:
-        return bool(self._staged_studies.studies)
+        self._owner = os.getpid(), threading.current_thread()
+        self._is_in_call = False
 
     def __enter__(self) -> Interceptor:
-        for name in ("create_study", "load_study", "delete_study"):
-            for module in (optuna, optuna.study):
-                self._replace(module, name, getattr(self._staged_studies, name))
+        self._outer, Interceptor.current = Interceptor.current, self
+        for module in (optuna, optuna.study):
+            self._replace(module, "create_study", self._create_study)
+            for name in ("load_study", "delete_study"):
+                self._replace(module, name, lambda _, n=name, **k: getattr(self.studies, n)(**k))
         self._replace(optuna.Study, "optimize", self._optimize)
-        self._replace(optuna.Study, "ask", lambda *_, **__: self._work(UsageError(_ASK_AND_TELL)))
+        self._replace(optuna.Study, "ask", self._ask)
         self._replace(optuna.storages.RDBStorage, "delete_study", self._delete_by_id)
         for name in ("remove", "unlink"):
-            self._replace(os, name, functools.partial(self._remove, getattr(os, name)))
-        self._replace(shutil, "rmtree", functools.partial(self._remove_tree, shutil.rmtree))
+            self._replace(os, name, self._remove)
+        self._replace(shutil, "rmtree", self._remove_tree)
         return self
 
     def __exit__(self, *error: object) -> None:
+        Interceptor.current = self._outer
         while self._originals:
             setattr(*self._originals.pop())
+
+    def call(self, spec: ObjectiveSpec, options: RunnerConfig) -> None:
+        if (os.getpid(), threading.current_thread()) != self._owner:
+            self._refuse(OWN_PROCESSES)
+        self.calls, self._is_in_call = self.calls + 1, True
+        try:
+            with self.studies.running(spec):
+                self._on_call(spec, options)
+        except UsageError as error:
+            if not spec.has_run:
+                self._refuse(str(error))
+            raise
+        finally:
+            self._is_in_call = False
 
     def _replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -66,46 +98,123 @@ class Interceptor:
         # `from optuna import create_study` keeps this function after the original is put back.
         @functools.wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
-            return (replacement if self._originals else original)(*args, **kwargs)
+            if self._is_in_call or not self._originals:  # A trial may run a study of its own.
+                return original(*args, **kwargs)
+            return replacement(original, *args, **kwargs)
 
         self._originals.append((owner, name, original))
         setattr(owner, name, either)
 
-    def _delete_by_id(self, storage: optuna.storages.RDBStorage, study_id: int) -> None:
+    def _create_study(self, stock: object, **given: Any) -> optuna.Study:
+        study = self.studies.create_study(**given)
+        self.studies.find(study).is_one_of_several = is_one_of_several("create_study")
+        return study
+
+    def _optimize(self, stock: object, *args: Any, **kwargs: Any) -> None:
+        given = _OPTIMIZE.bind(*args, **kwargs).arguments
+        count, jobs, catch = given.get("n_trials"), given.get("n_jobs", 1), given.get("catch", ())
+        try:
+            spec = self.studies.spec_of(given["self"], given["func"], bool(self.options.storage))
+        except UsageError as error:
+            self._refuse(str(error))
+        is_endless, done = count is None or count >= 2**31, spec.script.trials or 0
+        spec.script = replace(
+            spec.script,
+            trials=None if is_endless else max(math.ceil(count or 0), 0) + done,
+            timeout=None if given.get("timeout") is None else float(given["timeout"]),
+            workers=usable_cpus() if jobs < 0 else jobs if jobs > 1 else None,
+            prefers_one_worker=True,
+        )
+        spec.catch = tuple(catch) if isinstance(catch, Iterable) else (catch,)
+        spec.gc_after_trial = bool(given.get("gc_after_trial"))
+        spec.set_callbacks(given.get("callbacks"), caught_around_the_call())
+        self.call(spec, self.options)
+
+    def _ask(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.calls:
+            self._refuse(_ASK_AND_TELL)
+        self.studies.store_the_rest()
+        return stock(*args, **kwargs)
+
+    def _delete_by_id(self, stock: Callable[..., None], storage: Any, study_id: int) -> None:
+        if self.calls:
+            return stock(storage, study_id)
         name = storage.get_study_name_from_id(study_id)
-        self._staged_studies.delete_study(study_name=name, storage=storage)
+        self.studies.delete_study(study_name=name, storage=storage)
 
     def _remove(self, remove: Callable[..., None], path: Any, **options: Any) -> None:
-        """``os.remove("study.db")`` is a common way to start afresh, and every worker gets here."""
-        if options.get("dir_fd") is None and is_our_database(path):
-            self._staged_studies.spared_a_database = True
+        """``os.remove("study.db")`` is a common way to start afresh, and would lose the study."""
+        if not self.calls and options.get("dir_fd") is None and _is_our_database(path):
+            self.studies.spared_a_database = True
         else:
             remove(path, **options)
 
     def _remove_tree(self, remove: Callable[..., None], path: Any, *args: Any, **more: Any) -> None:
         """So is ``shutil.rmtree("runs")``, which is TensorBoard's usual folder too."""
-        if more.get("dir_fd") is None and holds_a_study(Path(os.fsdecode(path))):
-            self._staged_studies.spared_a_database = True
+        if (
+            not self.calls
+            and more.get("dir_fd") is None
+            and _holds_a_study(Path(os.fsdecode(path)))
+        ):
+            self.studies.spared_a_database = True
         else:
             remove(path, *args, **more)
 
-    def _optimize(self, *args: Any, **kwargs: Any) -> None:
-        given = dict(_OPTIMIZE.bind(*args, **kwargs).arguments)
-        if os.getpid() != self._pid or threading.current_thread() is not self._thread:
-            self._work(UsageError(OWN_PROCESSES))
-        self.__exit__()
-        self.intercepted = True
-        catch = given.get("catch", ())
-        spec = ObjectiveSpec(
-            objective=given["func"],
-            study=given["self"],
-            staged_studies=self._staged_studies,
-            catch=tuple(catch) if isinstance(catch, Iterable) else (catch,),
-            callbacks=list(given.get("callbacks") or ()),
-            **{
-                k: given[k]
-                for k in ("n_trials", "timeout", "n_jobs", "gc_after_trial")
-                if k in given
-            },
+
+def _holds_a_study(folder: Path) -> bool:
+    for depth in ("", "*/", "*/*/"):
+        if any(folder.glob(f"{depth}trial-[0-9]*/{LOG}")):
+            return True
+        if any(map(_is_our_database, folder.glob(f"{depth}*.[ds][bq]*"))):  # .db, .sqlite3
+            return True
+    return False
+
+
+def _is_our_database(path: Any) -> bool:
+    return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", os.fsdecode(path))).absolute())
+
+
+# What the user's code around the call says.
+
+
+def caught_around_the_call() -> tuple[type[BaseException], ...]:
+    """The classes that an enclosing ``except`` names, apart from those that match any error."""
+    found: list[Any] = []
+    for frame, _, enclosing in _users_frames():
+        for node in enclosing:
+            if isinstance(node, ast.Try) and frame.f_lineno <= (node.body[-1].end_lineno or 0):
+                for kinds in filter(None, (handler.type for handler in node.handlers)):
+                    with suppress(Exception):
+                        value = eval(ast.unparse(kinds), frame.f_globals, dict(frame.f_locals))
+                        found += value if isinstance(value, tuple) else [value]
+    is_error = (k for k in found if isinstance(k, type) and issubclass(k, BaseException))
+    return tuple(kind for kind in is_error if kind not in (Exception, BaseException))
+
+
+def is_one_of_several(function: str) -> bool:
+    """Whether the call of this function lies in a loop, or the script has more such calls."""
+    for frame, tree, enclosing in _users_frames():
+        called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+        names = Counter(getattr(each, "attr", getattr(each, "id", None)) for each in called)
+        is_loop = (
+            isinstance(n, ast.For | ast.While) or hasattr(n, "generators") for n in enclosing
         )
-        self._work(spec)
+        if any(is_loop) or names[function] > 1 or names[frame.f_code.co_name] > 1:
+            return True
+    return False
+
+
+def _users_frames() -> Iterator[tuple[FrameType, ast.AST, list[ast.AST]]]:
+    """With each, its file's tree, and the nodes of its own function that enclose its line."""
+    for frame, line in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
+        if is_users(frame.f_globals) and (tree := _tree_of(frame.f_code.co_filename)):
+            nodes = (node for node in ast.walk(tree) if hasattr(node, "end_lineno"))
+            first = frame.f_code.co_firstlineno
+            yield frame, tree, [n for n in nodes if first <= n.lineno <= line <= n.end_lineno]  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=32)
+def _tree_of(file: str) -> ast.AST | None:
+    with suppress(SyntaxError, ValueError):
+        return ast.parse("".join(linecache.getlines(file)))
+    return None

@@ -7,81 +7,63 @@ import difflib
 import importlib
 import importlib.util
 import sys
-import time
-import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
-import optuna
-
-from ...storage.sql.url import scrub
 from ...trials.seeding import seed_trial
-from ..errors import UsageError
-from ..study.config import Target, is_sweep_file
+from ..errors import ScriptError, UsageError, user_traceback
+from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
+from ..study.source import code_of_sweep, read_source
+from ..worker.samplers import check_choices
+from ..worker.spec import ObjectiveSpec
 from . import objective_checks
-from .intercept import OWN_PROCESSES, Interceptor
-from .spec import ObjectiveSpec
-
-_OUR_FOLDERS = (Path(__file__).parents[1], Path(optuna.__file__).parent)
-# Long enough for the supervisor to show a notice before the program's own output buries it.
-_NOTICE_SECONDS = 0.6
-SETUP_RUNS_AGAIN = (
-    "The script's set-up runs in every worker, and again at every restart. Make it safe to "
-    "repeat, as with exist_ok=True, or move that step out of the script."
-)
-
-
-class ScriptError(Exception):
-    """The user's file failed to load. The message is its traceback."""
+from .intercept import OWN_PROCESSES, Interceptor, OnCall
 
 
 def run_file(
-    target: Target, arguments: Sequence[str], work: Callable[[ObjectiveSpec | UsageError], None]
+    options: RunnerConfig, seed: int, on_call: OnCall, refuse: Callable[[str], NoReturn]
 ) -> None:
-    """Call ``work`` from within the script's first ``optimize``, or with the file's function.
+    """Call ``on_call`` from within each ``optimize`` of the script, or with the file's function."""
+    target, arguments = options.target, options.arguments
 
-    A refusal that arises inside the script goes to ``work`` too, which must then end the process:
-    raised there, it could be caught. If ``work`` returns, the script goes on to its end.
-    """
+    def call(spec: ObjectiveSpec, own: RunnerConfig) -> None:
+        check_choices(own, load_function)
+        on_call(spec, own)
+
     if is_sweep_file(target.file):
-        from ..study.sweep import read_sweep
-
-        sweep = read_sweep(target, arguments)
-        work(ObjectiveSpec(objective=sweep, direction=sweep.direction))
-        return
+        return call(_sweep(options), options)
     advice = _look_before_running(target)
     sys.argv = [str(target.file), *arguments]
     sys.path.insert(0, str(Path.cwd() if target.module else target.file.resolve().parent))
-    # Or an unseeded split of the data would differ between workers, restarts and replays. The
-    # study's seed is not known yet: the script may be the one to say where the study is.
-    seed_trial(0)
+    seed_trial(seed)  # So that an unseeded split of the data is the same when this is run again.
     if target.name:
         function = load_function(target)
         objective_checks.check_function(target.file, target.name, function)
-        work(ObjectiveSpec(objective=function))
-        return
+        return call(ObjectiveSpec(objective=function), options)
     main = _new_module("__main__", target.file)
-    with Interceptor(work) as interceptor:
+    with Interceptor(options, call, refuse) as interceptor:
         try:
             if target.module:
                 _enter_package(main, target.module)
             _execute(main)
         except BaseException as error:
-            if interceptor.intercepted:
+            if isinstance(error, UsageError | ScriptError):
+                raise
+            if interceptor.calls or isinstance(error, KeyboardInterrupt):
                 raise _exit_like_python(error) from None
             ended_well = isinstance(error, SystemExit) and not error.code
             if not ended_well or {"-h", "--help"} & set(arguments):
                 failure = _load_failure(target.file, error)
-                if interceptor.made_a_study and "Record does not exist" in str(error):
+                if interceptor.studies.studies and "Record does not exist" in str(error):
                     failure = ScriptError(f"{failure}\n{OWN_PROCESSES}")  # They cannot see it.
                 raise failure from None
-    if interceptor.intercepted:
-        return
-    if interceptor.made_a_study:
+    if interceptor.calls:
+        return interceptor.studies.store_the_rest()
+    if interceptor.studies.studies:
         raise UsageError(
             f"{target.file.name} makes a study, but ends without calling its optimize. Add that "
             f"call, or name the objective: {target.file.name}:FUNCTION."
@@ -91,7 +73,19 @@ def run_file(
     except UsageError as error:
         raise UsageError(f"{error}{advice}") from None
     objective_checks.check_function(target.file, "objective", function)
-    work(ObjectiveSpec(objective=function))
+    call(ObjectiveSpec(objective=function), options)
+
+
+def _sweep(options: RunnerConfig) -> ObjectiveSpec:
+    from ..study.sweep import read_sweep
+
+    sweep = read_sweep(options.target, options.arguments)
+    script = ScriptSettings(
+        directions=(sweep.direction,) if sweep.direction else (),
+        code=code_of_sweep(options.target.file, sweep.source_files),
+        prefers_one_worker=sweep.shares_folder,
+    )
+    return ObjectiveSpec(objective=sweep, script=script)
 
 
 def load_function(target: Target) -> Callable[..., Any]:
@@ -103,14 +97,14 @@ def load_function(target: Target) -> Callable[..., Any]:
     if not target.module and str(file.resolve().parent) not in sys.path:
         sys.path.append(str(file.resolve().parent))
 
-    def refuse(spec: ObjectiveSpec | UsageError) -> None:
+    def refuse(*_: object) -> NoReturn:
         raise UsageError(
             f"{file.name} runs a study of its own when it is imported. Leave out :{target.name}, "
             'or put that code under `if __name__ == "__main__":`.'
         )
 
     try:
-        with Interceptor(refuse):
+        with Interceptor(RunnerConfig(target=target, root=Path()), refuse, refuse):
             if target.module:
                 module = importlib.import_module(target.module)
             else:
@@ -118,19 +112,11 @@ def load_function(target: Target) -> Callable[..., Any]:
                 _execute(module := _new_module(name, file))
     except UsageError:
         raise
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     except BaseException as error:
         raise _load_failure(file, error) from None
     return _find(module, str(target.name), file)
-
-
-def user_traceback(error: BaseException) -> str:
-    """The traceback from the user's first frame on."""
-    frames = error.__traceback__
-    while frames and _is_ours(frames.tb_frame.f_code.co_filename):
-        frames = frames.tb_next
-    if frames is None and not isinstance(error, SyntaxError):
-        frames = error.__traceback__
-    return scrub("".join(traceback.format_exception(type(error), error, frames))).rstrip()
 
 
 def _look_before_running(target: Target) -> str:
@@ -145,14 +131,8 @@ def _look_before_running(target: Target) -> str:
         and (notice := objective_checks.plain_program_notice(target.file, tree))
     ):
         print(notice, file=sys.stderr, flush=True)
-        time.sleep(_NOTICE_SECONDS)
         return f"\n{objective_checks.sweep_advice(target.file, tree)}"
     return ""
-
-
-def _is_ours(filename: str) -> bool:
-    ours = any(Path(filename).is_relative_to(folder) for folder in _OUR_FOLDERS)
-    return ours or filename.startswith("<frozen ")
 
 
 def _new_module(name: str, file: Path) -> ModuleType:
@@ -171,7 +151,7 @@ def _enter_package(main: ModuleType, name: str) -> None:
 
 def _execute(module: ModuleType) -> None:
     file = str(module.__file__)
-    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    exec(compile(read_source(Path(file)), file, "exec", dont_inherit=True), vars(module))
 
 
 def _find(module: ModuleType, name: str, file: Path) -> Callable[..., Any]:
@@ -200,7 +180,10 @@ def _load_failure(file: Path, error: BaseException) -> ScriptError:
         )
     hint = ""
     if isinstance(error, FileExistsError) or "already exist" in str(error):
-        hint = f"\nIt may have failed only because it ran before. {SETUP_RUNS_AGAIN}"
+        hint = (
+            "\nIt may have failed only because it ran before: the set-up runs again when a study "
+            "is resumed. Make it safe to repeat, as with exist_ok=True."
+        )
     elif isinstance(error, ImportError) and "no known parent package" in str(error):
         top = Path.cwd() if file.parent.parent.is_relative_to(Path.cwd()) else file.parent.parent
         module = ".".join(file.relative_to(top).with_suffix("").parts)
@@ -211,5 +194,7 @@ def _load_failure(file: Path, error: BaseException) -> ScriptError:
 def _exit_like_python(error: BaseException) -> SystemExit:
     if isinstance(error, SystemExit):
         return error
+    if isinstance(error, KeyboardInterrupt):
+        return SystemExit(130)
     print(user_traceback(error), file=sys.stderr)
-    return SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    return SystemExit(1)

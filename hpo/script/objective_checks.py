@@ -13,6 +13,7 @@ from typing import Any
 
 from ...observers.formatting import escape_controls
 from ..errors import UsageError
+from ..study.source import read_source
 
 _PACKAGES = ("optuna", "optuna_integration", "optunahub", "trialyard")
 _STUDY_CALLS = ("hyperparameter_search", "optimize", "create_study", "load_study")
@@ -22,7 +23,7 @@ _SETTINGS_TYPES = ("Namespace", "DictConfig")
 def parse_quietly(file: Path) -> ast.Module | None:
     """``None`` if it is not Python. Running it then says why."""
     with suppress(SyntaxError, ValueError, OSError, RecursionError):
-        return ast.parse(file.read_bytes(), file.name)
+        return ast.parse(read_source(file), file.name)
     return None
 
 
@@ -68,11 +69,13 @@ def check_definition(file: Path, tree: ast.Module, name: str) -> None:
 
 
 def check_function(file: Path, name: str, function: Callable[..., Any]) -> None:
-    if why := _why_not(name, function):
+    if why := why_not_an_objective(name, function):
         raise _refusal(file, name, why)
 
 
-def _why_not(name: str, function: Callable[..., Any]) -> str | None:
+def why_not_an_objective(name: str, function: Callable[..., Any]) -> str | None:
+    if not callable(function):
+        return f"it is a {type(function).__name__}, and not a function"
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         return "calling it would not run it, since it is async or a generator"
     if any(kind.__module__.startswith(("click.", "typer.")) for kind in type(function).__mro__):

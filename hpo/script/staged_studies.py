@@ -1,15 +1,16 @@
-"""In-memory copies of the studies that a script makes before its first ``optimize``.
+"""In-memory copies of the studies that a script makes, until their ``optimize``.
 
-That code runs in every worker, and again at every restart. So it works on studies in memory, and
-the supervisor applies what it did to the real study once.
+That code runs again whenever the script is resumed. So it works on studies in memory, and the
+supervisor applies what it did to the real study once.
 """
 
 from __future__ import annotations
 
-import logging
+import copy
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,15 +18,19 @@ import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from ...storage import attrs
 from ...storage.errors import StorageError
 from ...storage.optuna_private import rebind, storage_of, study_id_of, without_cache
 from ...storage.optuna_storage import PATIENCE_SECONDS, Storage, database_of
 from ...storage.queue.runners import heartbeats
 from ...storage.rows.study_rows import find_study
 from ...storage.sql.url import parse_url, sqlite_file
-from ...storage.worker_storage import WorkerStorage
 from .. import CurvePruner, CurveSampler
 from ..errors import UsageError
+from ..study.config import ScriptSettings
+from ..worker.memory_study import as_json, create_quietly
+from ..worker.samplers import seed_from
+from ..worker.spec import ObjectiveSpec
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
@@ -41,7 +46,11 @@ class StagedStudy:
     may_exist: bool = False
     """The script said ``load_if_exists``."""
     defaults: list[object] = field(default_factory=list)
-    """The sampler and pruner that Optuna filled in, where the script chose none."""
+    """The sampler and pruner that were filled in, where the script chose none."""
+    is_one_of_several: bool = False
+
+    def __post_init__(self) -> None:
+        self.place = storage_of(self.study), self.study.study_name
 
 
 class StagedStudies:
@@ -52,6 +61,9 @@ class StagedStudies:
         self._memories: dict[object, InMemoryStorage] = {}
         self._loaded: dict[tuple[object, str], range] = {}
         """The numbers of the trials that are copies of stored ones."""
+        self._real: dict[object, optuna.Study] = {}
+        """Those that have been run, by where they were staged, or by their storage and name."""
+        self._calls: Counter[object] = Counter()
 
     def create_study(self, **given: Any) -> optuna.Study:
         staged: dict[str, Any] = given | {"storage": self._memory(given.get("storage"))}
@@ -72,10 +84,15 @@ class StagedStudies:
         return self._note(_load(**staged), given | {"study_name": True})
 
     def delete_study(self, *, study_name: str, storage: str | BaseStorage) -> None:
-        self.deleted.append((study_name, storage))
         memory = self._memory(storage)
+        if real := self._real.pop((memory, study_name), None):  # The script has run it itself.
+            self._calls.pop(key := (url_of(storage), study_name), None)
+            self._real.pop(key, None)
+            _delete(study_name=real.study_name, storage=storage_of(real))
+        else:
+            self.deleted.append((study_name, storage))
         self._loaded.pop((memory, study_name), None)
-        self.studies = [s for s in self.studies if not _is_at(s.study, memory, study_name)]
+        self.studies = [s for s in self.studies if s.place != (memory, study_name)]
         with suppress(KeyError):
             _delete(study_name=study_name, storage=memory)
 
@@ -86,7 +103,71 @@ class StagedStudies:
         # It was unpickled, or built by hand. If an earlier run pickled it, it holds our defaults.
         ours = [p for p in (study.sampler, study.pruner) if isinstance(p, _OUR_DEFAULTS)]
         named = not study.study_name.startswith("no-name-")
-        return StagedStudy(study=study, storage=storage_of(study), named=named, defaults=list(ours))
+        found = StagedStudy(
+            study=study, storage=storage_of(study), named=named, defaults=list(ours)
+        )
+        self.studies.append(found)
+        return found
+
+    def spec_of(self, study: optuna.Study, objective: Any, storage_given: bool) -> ObjectiveSpec:
+        """Its ``trials`` are the finished ones that the script has added, which come on top."""
+        staged, added = self.find(study), self.added_trials(study)
+        # The trials that an earlier run has left in a pickle are part of that run's total.
+        is_ours = attrs.UUID in storage_of(study).get_study_system_attrs(study_id_of(study))
+        own = [trial for trial in added if not (is_ours and attrs.WORKER in trial.user_attrs)]
+        sampler = None if study.sampler in staged.defaults else study.sampler
+        pruner = None if study.pruner in staged.defaults else study.pruner
+        script = ScriptSettings(
+            has_study=True,
+            is_one_of_several=staged.is_one_of_several,
+            storage=None if storage_given else url_of(staged.storage),
+            study=staged.place[1] if staged.named else None,
+            directions=tuple(direction.name.lower() for direction in study.directions),
+            sampler=type(sampler).__name__ if sampler else None,
+            pruner=type(pruner).__name__ if pruner else None,
+            seed=seed_from(sampler) if sampler else None,
+            trials=sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in own),
+            user_attrs={key: as_json(value) for key, value in study.user_attrs.items()},
+            metric_names=tuple(study.metric_names or ()),
+            added_trials=tuple(map(_portable, added)),
+            asked_to_delete=self.spared_a_database or staged.place[1] in dict(self.deleted),
+        )
+        return ObjectiveSpec(
+            objective=objective,
+            script=script,
+            study=study,
+            is_in_memory=staged.storage is None or isinstance(staged.storage, InMemoryStorage),
+            sampler=sampler,
+            pruner=pruner,
+        )
+
+    @contextmanager
+    def running(self, spec: ObjectiveSpec, *, is_retry: bool = False) -> Iterator[None]:
+        """Around a call of ``optimize``. A later call on the same study finds the stored one."""
+        script, staged = spec.script, self.find(spec.study) if spec.study else None
+        is_named = script.study and (script.storage or staged is None)
+        key = (script.storage, script.study) if is_named else staged.place if staged else object()
+        self._calls[key] -= is_retry and key in self._real
+        if real := self._real.get(key):
+            spec.script = replace(script, study=real.study_name, repeats=self._calls[key])
+        attributes = spec.study.user_attrs if spec.study and spec.is_in_memory and not real else {}
+        chosen = spec.sampler, spec.pruner
+        try:
+            yield
+        finally:
+            if spec.has_run and (study := spec.study):
+                self._real[key], self._calls[key] = study, self._calls[key] + 1
+                self.deleted = [each for each in self.deleted if each[0] != script.study]
+                for name, value in attributes.items():
+                    if study.user_attrs.get(name) == as_json(value):  # No trial has set another.
+                        study.set_user_attr(name, value)
+                if staged:
+                    self._real[staged.place] = study
+                    staged.defaults += [p for p in (study.sampler, study.pruner) if p not in chosen]
+                    self._bind_those_that_have_run()
+
+    def forget_calls(self) -> None:
+        self._calls.clear()
 
     def added_trials(self, study: optuna.Study) -> list[FrozenTrial]:
         """Those that no database has yet."""
@@ -96,31 +177,29 @@ class StagedStudies:
         trials = study.get_trials(deepcopy=False)
         return [t for t in trials if t.number not in loaded and t.state is not TrialState.RUNNING]
 
-    def make_real(self, taken: tuple[BaseStorage, str], name: str, storage: BaseStorage) -> None:
-        """Before the rest of the script runs, point all its studies at their real storages.
-
-        ``taken`` is where the study that was run had been staged, and under which name.
-        """
-        for study_name, where in self.deleted:
-            if study_name not in (name, taken[1]) and not _is_running(study_name, where):
+    def store_the_rest(self) -> None:
+        """Do to the real storages what the script has done to studies that it never ran."""
+        deleted, self.deleted = self.deleted, []
+        for study_name, where in deleted:
+            if not _is_running(study_name, where):
                 with suppress(KeyError):
                     _delete(study_name=study_name, storage=where)
-        made: dict[tuple[object, str], optuna.Study] = {}
         for staged in self.studies:
-            study = staged.study
-            place = (storage_of(study), study.study_name)
-            if place == taken or isinstance(storage_of(study), WorkerStorage):
-                rebind(study, name, storage)
-            elif staged.storage is not None:
-                if place not in made:
-                    made[place] = _create(
-                        study_name=study.study_name,
-                        storage=staged.storage,
-                        directions=study.directions,
-                        load_if_exists=True,
-                    )
-                    _copy(study, made[place], self.added_trials(study))
-                rebind(study, study.study_name, storage_of(made[place]))
+            study, is_staged = staged.study, staged.place[0] in self._memories.values()
+            if is_staged and staged.place not in self._real:
+                real = self._real[staged.place] = _create(
+                    study_name=study.study_name,
+                    storage=staged.storage,
+                    directions=study.directions,
+                    load_if_exists=True,
+                )
+                _copy(study, real, self.added_trials(study))
+        self._bind_those_that_have_run()
+
+    def _bind_those_that_have_run(self) -> None:
+        for staged in self.studies:
+            if (real := self._real.get(staged.place)) and real is not staged.study:
+                rebind(staged.study, real.study_name, storage_of(real))
 
     def _fill(self, study: optuna.Study, real: optuna.Study) -> None:
         first, trials = len(study.get_trials(deepcopy=False)), real.get_trials(deepcopy=False)
@@ -132,13 +211,14 @@ class StagedStudies:
 
         Of several, one may be there to be read, as when the next starts from its best trial.
         """
-        if len({(storage_of(s.study), s.study.study_name) for s in self.studies}) < 2:
+        if len({s.place for s in self.studies} - self._real.keys()) < 2:
             return
         deleted = {name for name, _ in self.deleted}
         for staged in self.studies:
             study, name = staged.study, staged.study.study_name
             if (
                 staged.may_exist
+                and staged.place not in self._real
                 and name not in deleted
                 and (storage_of(study), name) not in self._loaded
             ):
@@ -160,6 +240,7 @@ class StagedStudies:
             defaults=[getattr(study, p) for p in ("sampler", "pruner") if given.get(p) is None],
         )
         self.studies.append(staged)
+        self._bind_those_that_have_run()
         self._fill_those_that_exist()
         return study
 
@@ -183,18 +264,12 @@ def url_of(storage: str | BaseStorage | None) -> str | None:
     return url.render_as_string(hide_password=False)
 
 
-def _is_at(study: optuna.Study, storage: BaseStorage, name: str) -> bool:
-    return storage_of(study) is storage and study.study_name == name
-
-
-def create_quietly(**given: Any) -> optuna.Study:
-    """Optuna would say that the study is new and in memory, and the real one may be neither."""
-    logger = logging.getLogger(InMemoryStorage.__module__)
-    before, logger.disabled = logger.disabled, True
-    try:
-        return _create(**given)
-    finally:
-        logger.disabled = before
+def _portable(trial: FrozenTrial) -> FrozenTrial:
+    """The supervisor cannot unpickle the script's own classes."""
+    trial = copy.copy(trial)
+    trial.user_attrs = {key: as_json(value) for key, value in trial.user_attrs.items()}
+    trial.system_attrs = as_json(trial.system_attrs)
+    return trial
 
 
 @contextmanager

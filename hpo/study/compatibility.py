@@ -1,9 +1,10 @@
-"""Refusing to let an old study answer for other arguments, another function or another space."""
+"""Refusing to let an old study answer for other code, other data or another search space."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from optuna.distributions import (
     BaseDistribution,
@@ -13,20 +14,27 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial
 
 from .config import StudyConfig
+from .source import Code
 
 
-def what_changed(stored: StudyConfig, now: StudyConfig) -> str | None:
-    """A study of an earlier release has recorded neither."""
-    if stored.function not in (None, now.function):
-        return "another FUNCTION"
-    return "other ARGS" if stored.arguments not in (None, now.arguments) else None
+def what_changed(
+    stored: StudyConfig, stored_code: Mapping[str, Any] | None, now: StudyConfig, code: Code | None
+) -> list[str]:
+    """A study without ``stored_code`` goes by the hash of its script and arguments."""
+    found = ["the objective's name"] * (stored.function not in (None, now.function))
+    found += ["the arguments"] * (stored.arguments not in (None, now.arguments))
+    if stored_code is None:
+        is_same = found or stored.fingerprint == now.fingerprint
+        return found if is_same else ["the script"]
+    return found + (code.differences(stored_code) if code else [])
 
 
-def old_answer_refusal(name: str, change: str) -> str:
+def changed_code_refusal(name: str, changes: list[str]) -> str:
+    listed = ", ".join(changes[:5]) + (", ..." if len(changes) > 5 else "")
     return (
-        f"Study {name!r} was run with {change} and has all its trials, so the script would get "
-        "the old winner. Add --study NEW to start a study for this command, or "
-        f"--study {shlex.quote(name)} to take the stored one as it is."
+        f"Study {name!r} has results of other code. Changed since: {listed}. If the values are "
+        "still comparable, add --accept-changes. Otherwise start a study from this one's best "
+        f"settings, with --study NEW --from {shlex.quote(name)}."
     )
 
 

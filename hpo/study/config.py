@@ -1,4 +1,4 @@
-"""What ``run`` was asked to do. ``None`` leaves the choice to the study, or to the script."""
+"""What a runner was asked to do, what its script says, and the settings that a study stores."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from ..errors import UsageError
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
+
+    from .source import Code
 
 
 SAMPLERS = ("curve", "tpe", "random", "qmc", "cmaes", "gp", "brute-force")
@@ -75,8 +77,14 @@ class Target:
         return f"{place}:{self.name}" if self.name else place
 
 
+NO_FILE = Target(file=Path("<no file>", "study"))
+"""For an objective in a notebook, and for a command that was given no FILE."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunnerConfig:
+    """``None`` leaves the choice to the study, or to the script."""
+
     target: Target
     arguments: tuple[str, ...] = ()
     root: Path
@@ -105,6 +113,10 @@ class RunnerConfig:
     lease_timeout: float = 60.0
     grace: float | None = None
     wait: bool = True
+    independent: bool = False
+    accept_changes: bool = False
+    run_key: str | None = None
+    """Names the record of the program's run, where its calls have options of their own."""
     switched_off: frozenset[str] = frozenset()
 
     @property
@@ -158,7 +170,7 @@ def _find(name: str) -> ModuleSpec | None:
     return spec
 
 
-# What the user's own script says about its study, up to its first ``optimize``.
+# What the user's own script says about its study, at a call of ``optimize``.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +178,15 @@ class ScriptSettings:
     """Empty for a file that only has an objective. A sweep file gives only its direction."""
 
     has_study: bool = False
+    """Whether the program has called ``optimize``, and so goes on afterwards."""
+    code: Code | None = None
+    default_name: str | None = None
+    """For a study that nothing names, in place of the file's."""
+    is_one_of_several: bool = False
+    repeats: int = 0
+    """How many earlier calls of the program were on this same study."""
+    prefers_one_worker: bool = False
+    has_callbacks: bool = False
     storage: str | None = field(default=None, repr=False)
     study: str | None = None
     directions: tuple[str, ...] = ()
@@ -206,6 +227,11 @@ class StudyConfig:
     """A hash of the ``ARGS`` with which trials last ran."""
     function: str | None = None
     """The ``FUNCTION`` with which trials last ran. It is empty for a script's own ``optimize``."""
+    set_up_seed: int = 0
+    is_unnamed: bool = False
+    """Whether its name was made up, so that a new run of its script makes another study."""
+    secret: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
+    """The key with which its trials sign what they pickle."""
     ranks: int | None = None
     """The ``--nproc-per-trial`` with which trials last ran."""
     keep_best: KeepBest = 3
@@ -232,7 +258,8 @@ class StudyConfig:
 
 
 def fingerprint(options: RunnerConfig) -> str:
-    digest = hashlib.sha256(options.target.file.read_bytes())
+    file = options.target.file
+    digest = hashlib.sha256(file.read_bytes() if file.is_file() else b"")
     digest.update(repr(options.arguments).encode())
     return digest.hexdigest()[:16]
 
@@ -272,6 +299,9 @@ def joined_settings(
     for part in ("sampler", "pruner"):
         has, flag = getattr(stored, part), getattr(options, part)
         wanted = _choice(flag, None if part in stored.flags else getattr(script, part))
+        if script.repeats and wanted:  # The script may set another between two of its calls.
+            stored = replace(stored, **{part: wanted})  # type: ignore[arg-type]
+            continue
         if wanted is None and has == FROM_FACTORY:
             raise UsageError(
                 f"Study {name!r} has a {part} of your own, and a database never names code to "

@@ -29,6 +29,7 @@ from .compatibility import what_changed
 from .config import RunnerConfig, ScriptSettings, StudyConfig, first_settings
 from .enqueue import waiting_trial
 from .join import JoinedStudy
+from .source import stored_code
 
 VERSION = 1
 
@@ -136,6 +137,7 @@ def queue_runs(
     base_seed = original.seed if original else 0
     asked = replace(options, sampler="random", pruner="none", seed=base_seed)
     settings = first_settings(asked, script, folder="")
+    what = what_changed(original, stored_code(theirs), settings, script.code) if original else []
     own = _study_of_runs(session, key, options.target.stem, settings)
     earlier = StudyConfig.load(study_rows.system_attrs.get(session, own.study_id))
     settings = replace(
@@ -144,6 +146,7 @@ def queue_runs(
         if earlier
         else study_folder_name(f"{key.name[:50]}-confirm", own.uuid),
         keep_best=options.keep_best or (earlier or settings).keep_best,
+        secret=(earlier or settings).secret,
     )
     plan = ConfirmPlan(
         study=key.uuid,
@@ -169,7 +172,7 @@ def queue_runs(
         f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
         *_shortage(best, top),
-        *_changes(options, settings, original),
+        *_changes(settings, original, what),
     ]
     joined = JoinedStudy(
         key=own,
@@ -221,14 +224,9 @@ def _shortage(best: list[FrozenTrial], top: int) -> list[str]:
     return notes * bool(pruned) + ["The study has no other setting to confirm."] * (len(best) < top)
 
 
-def _changes(options: RunnerConfig, now: StudyConfig, original: StudyConfig | None) -> list[str]:
-    name, why = options.target.file.name, "so its values may not compare"
-    if original is None:
-        return []
-    if original.ranks not in (None, now.ranks):
+def _changes(now: StudyConfig, original: StudyConfig | None, what: list[str]) -> list[str]:
+    why = "so these values may not compare with the study's"
+    if original and original.ranks not in (None, now.ranks):
         return [f"Warning: the study ran with --nproc-per-trial {original.ranks}, {why}. Add that."]
-    if change := what_changed(original, now):
-        return [f"Warning: the study ran {name} with {change}, {why}."]
-    if original.fingerprint != now.fingerprint:
-        return [f"Warning: {name} has changed since the study ran, {why}."]
-    return []
+    changed = f"Changed since the study ran: {', '.join(what)}, {why}."
+    return [f"{changed} Without FILE, confirm runs the study's own code."] * bool(what)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.engine import URL
 
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS
 from ...storage.optuna_storage import PATIENCE_SECONDS
 from ...storage.overview import count_trials, rank
-from ...storage.queue.claims import epochs_spent
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
 from ...storage.rows.trial_cache import StudyCache, as_states
@@ -26,11 +29,11 @@ from ...storage.snapshots import Budget, Counts
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.encoding import store_json
 from ...storage.sql.schema import open_database
-from ...storage.sql.url import parse_url, sqlite_file, sqlite_url
+from ...storage.sql.url import sqlite_file
 from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
 from ..policy.history import EARLIER_SETTINGS
-from .compatibility import old_answer_refusal, what_changed
+from .compatibility import changed_code_refusal, what_changed
 from .config import (
     RunnerConfig,
     ScriptSettings,
@@ -41,8 +44,17 @@ from .config import (
     raised_budget,
 )
 from .enqueue import parse_words, waiting_trial
-from .locator import DATABASE_FILE
+from .locator import StudyLocator
 from .param_values import KnownParams
+from .run_record import RecordedCall, RunRecord, locked
+from .source import describe, keep_source, stored_code
+
+
+class OtherSetUp(Exception):
+    """The study's set-up had another seed, so the program must be run again with that."""
+
+    def __init__(self, seed: int, call: RecordedCall) -> None:
+        self.seed, self.call = seed, call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +70,11 @@ class JoinedStudy:
     """Of its trials, as this runner joined it."""
     before: tuple[StudyConfig, Budget] | None = None
     """What it held until then, if a runner had joined it before."""
-    refusal_if_idle: str | None = None
-    """What to say if no trial turns out to be left, as in a grid that is exhausted."""
+    code_version: int | None = None
+    call: RecordedCall | None = None
+    """What the record of the program's run holds of this call."""
+    is_over: bool = False
+    """Whether the run is resumed, and had already finished this call."""
     confirmed_folder: str | None = None
     """If it holds the runs of ``confirm``: the folder of the study that they confirm."""
 
@@ -78,93 +93,214 @@ def check_writable(root: Path) -> None:
         ) from None
 
 
-def join(options: RunnerConfig, script: ScriptSettings) -> tuple[Database, JoinedStudy]:
-    name = options.study or script.study or options.target.stem
+def storage_url(options: RunnerConfig, script: ScriptSettings) -> URL:
+    return StudyLocator(root=options.root, storage=options.storage or script.storage).url
+
+
+def join(
+    options: RunnerConfig, script: ScriptSettings, index: int = 0, seed: int | None = None
+) -> tuple[Database, JoinedStudy]:
+    """For the program's call with this ``index``. ``seed`` is that of its set-up, if any."""
+    name = options.study or script.study or script.default_name or options.target.stem
     check_study_name(name)
-    storage = options.storage or script.storage
-    url = parse_url(storage) if storage else sqlite_url(options.root / DATABASE_FILE)
-    file = sqlite_file(url)
+    file = sqlite_file(url := storage_url(options, script))
     if file and not file.exists() and not (options.directions or script.directions):
         raise needs_direction(name)
     if file and not file.exists() and options.from_study:
         raise no_earlier_study(options.from_study)
     baseline_of(options)
     database = open_database(url)
-    return database, database.write(
-        lambda session: _join(session, name, options, script), patience=PATIENCE_SECONDS
-    )
+    with locked(options.root):
+        last = RunRecord.load(options)
+        study = database.write(
+            lambda session: _Joining(session, options, script, index, last).join(name, seed),
+            patience=PATIENCE_SECONDS,
+        )
+        assert study.call
+        record = replace(RunRecord.new(options), seed=study.settings.set_up_seed)
+        record.is_named = not study.settings.is_unnamed
+        if last and (index or last.calls[0].study == study.key.name):
+            record.calls = last.calls
+            if index:
+                record.seed, record.is_named = last.seed, last.is_named
+            for call in record.calls if last.is_finished else ():
+                call.is_done = False
+        record.calls[index : index + 1] = [study.call]
+        record.save(options)
+    if script.code and study.code_version:
+        command = {
+            **{"file": str(options.target.file), "name": options.target.name},
+            **{"module": options.target.module, "arguments": options.arguments},
+            **{"cwd": str(Path.cwd()), "calls": list(map(asdict, record.calls[: index + 1]))},
+        }
+        folder = options.root / study.settings.folder
+        with suppress(OSError):  # On a full disk, the first trial says so.
+            keep_source(folder, study.code_version, script.code, command)
+    return database, study
 
 
-def _join(
-    session: Session, name: str, options: RunnerConfig, script: ScriptSettings
-) -> JoinedStudy:
-    wanted = [StudyDirection[word.upper()] for word in options.directions or script.directions]
-    study_id, created = study_rows.create(session, name, wanted)
-    if created and not wanted:
-        raise needs_direction(name)
-    key = study_rows.register(session, study_id)
-    system_attrs = study_rows.system_attrs.get(session, study_id)
-    if attrs.CONFIRMATION in system_attrs:
-        raise UsageError(
-            f"Study {name!r} holds the runs of `trialyard confirm`. Choose another --study."
-        )
-    stored = StudyConfig.load(system_attrs)
-    folder = study_folder_name(name, key.uuid)
-    if stored is None:
-        settings = first_settings(options, script, folder)
-    else:
-        settings = joined_settings(name, stored, options, script)
-        if not settings.folder.endswith(key.uuid[:8]):  # It is a copy of another study.
-            settings = replace(settings, folder=folder)
-    directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
-    check_directions(name, directions, settings.flags, options, script)
+@dataclass
+class _Joining:
+    session: Session
+    options: RunnerConfig
+    script: ScriptSettings
+    index: int
+    last: RunRecord | None
 
-    trials = options.trials if "trials" in settings.flags else script.trials
-    old_budget = study_rows.read_budget(session, key)
-    budget, notes = raised_budget(old_budget, Budget(trials=trials, epochs=options.total_epochs))
-    if options.baseline:
-        queue_baseline(session, study_id, baseline_of(options))
-    if options.from_study:
-        notes += start_from(session, study_id, name, options.from_study)
-    if stored is None or stored.fingerprint != settings.fingerprint:
-        _apply_script(session, study_id, script, len(directions))
-    counts, refusal = count_trials(session, study_id), None
-    has_all_trials = budget.trials is not None and counts.done >= budget.trials
-    if stored and (change := what_changed(stored, settings)):
-        if script.has_study and not (options.study or script.study):
-            refusal = old_answer_refusal(name, change)
-        if has_all_trials or (budget.epochs and epochs_spent(session, key) >= budget.epochs):
-            if refusal:
-                raise UsageError(refusal)
-            settings = replace(settings, arguments=stored.arguments, function=stored.function)
-        notes.append(
-            f"Warning: the command has changed: study {name!r} last ran {options.target.file.name} "
-            f"with {change}. Its trials may not be comparable; --study starts another."
+    def __post_init__(self) -> None:
+        options, script, calls = self.options, self.script, self.last.calls if self.last else []
+        self._earlier = calls[: self.index]
+        self._recorded = calls[self.index] if self.index < len(calls) else None
+        self._adds_trials = bool(script.repeats and not script.default_name)
+        self._trials = script.trials if self._adds_trials else options.trials or script.trials
+        self._notes: list[str] = []
+        is_named = options.study or script.study or options.storage or script.storage
+        self._is_unnamed = script.has_study and not is_named
+
+    def join(self, name: str, seed: int | None) -> JoinedStudy:
+        session, options, script = self.session, self.options, self.script
+        name = self._own_name(name)
+        wanted = [StudyDirection[word.upper()] for word in options.directions or script.directions]
+        study_id, created = study_rows.create(session, name, wanted)
+        if created and not wanted:
+            raise needs_direction(name)
+        key = study_rows.register(session, study_id)
+        system_attrs = study_rows.system_attrs.get(session, study_id)
+        if attrs.CONFIRMATION in system_attrs:
+            raise UsageError(
+                f"Study {name!r} holds the runs of `trialyard confirm`. Choose another --study."
+            )
+        stored, folder = StudyConfig.load(system_attrs), study_folder_name(name, key.uuid)
+        if stored is None:
+            settings = first_settings(options, script, folder)
+            settings = replace(settings, set_up_seed=seed or 0, is_unnamed=self._is_unnamed)
+        elif seed not in (None, stored.set_up_seed) and not self.index:
+            raise OtherSetUp(stored.set_up_seed, RecordedCall(study=name, folder=stored.folder))
+        else:
+            settings = joined_settings(name, stored, options, script)
+            if not settings.folder.endswith(key.uuid[:8]):  # It is a copy of another study.
+                settings = replace(settings, folder=folder)
+        directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
+        check_directions(name, directions, settings.flags, options, script)
+        version = self._store_code(key, stored, settings, stored_code(system_attrs))
+        if options.baseline and not script.repeats:
+            queue_baseline(session, study_id, baseline_of(options))
+        if options.from_study:
+            self._notes += start_from(session, study_id, name, options.from_study)
+        if stored is None or stored.fingerprint != settings.fingerprint or script.default_name:
+            _apply_script(session, study_id, script, len(directions))
+        counts, old_budget = count_trials(session, study_id), study_rows.read_budget(session, key)
+        call, budget = self._call(name, settings, counts, old_budget)
+        _store(session, study_id, settings, budget)
+        if budget.trials is not None and counts.done >= budget.trials and not call.is_done:
+            self._notes.append(
+                "The study has all its trials. For more, raise --trials or choose a --study."
+            )
+        if script.asked_to_delete and not created:
+            self._notes.append(
+                f"The script's deletion was passed over, so that study {name!r} goes on. "
+                "`trialyard delete` removes it."
+            )
+        return JoinedStudy(
+            key=key,
+            directions=directions,
+            settings=settings,
+            budget=budget,
+            joined_at=session.now(),
+            notes=tuple(self._notes),
+            counts=counts,
+            before=(stored, old_budget) if stored else None,
+            code_version=version,
+            call=call,
+            is_over=call.is_done,
         )
-    elif stored and stored.fingerprint != settings.fingerprint:
-        notes.append(
-            f"Warning: {options.target.file.name} or its arguments have changed since study "
-            f"{name!r} last ran. Its trials may not be comparable; --study starts another."
+
+    def _own_name(self, name: str) -> str:
+        """Each study of a run has a name of its own, and so has each run that nothing names."""
+        options, script, recorded = self.options, self.script, self._recorded
+        if script.repeats:
+            return str(script.study)
+        taken = {call.study for call in self._earlier}
+        is_prefix = options.study and (script.is_one_of_several or taken) and name != script.study
+        if is_prefix and not (self._has_same_code(name) and not taken):
+            name = f"{name}-{script.study or len(taken) + 1}"
+        candidates = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
+        if not self._is_unnamed:
+            return next(each for each in candidates if each not in taken)
+        if recorded and self.last and self._has_same_code(recorded.study):
+            if not self.last.is_finished or self._is_raised(recorded.budget):
+                return recorded.study
+        elif not self.last and self._is_unfinished_without_record(name):
+            return name
+        free = next(each for each in candidates if study_rows.find(self.session, each) is None)
+        if recorded and not self.index and study_rows.find(self.session, recorded.study):
+            self._notes.append(
+                f"This is a new run. To go on with the last, add --study {quote(recorded.study)}."
+            )
+        return free
+
+    def _is_raised(self, budget: Sequence[int | None]) -> bool:
+        pairs = zip((self._trials, self.options.total_epochs), budget, strict=False)
+        return any(new is not None and old is not None and new > old for new, old in pairs)
+
+    def _has_same_code(self, name: str) -> bool:
+        if (study_id := study_rows.find(self.session, name)) is None:
+            return False
+        system_attrs = study_rows.system_attrs.get(self.session, study_id)
+        stored, now = StudyConfig.load(system_attrs), first_settings(self.options, self.script, "")
+        return bool(stored) and not (
+            stored and what_changed(stored, stored_code(system_attrs), now, self.script.code)
         )
-    _store(session, study_id, settings, budget)
-    if has_all_trials:
-        notes.append("The study has all its trials. For more, raise --trials or choose a --study.")
-    if script.asked_to_delete and not created:
-        notes.append(
-            f"The script's deletion was passed over, so that study {name!r} goes on. "
-            "`trialyard delete` removes it."
-        )
-    return JoinedStudy(
-        key=key,
-        directions=directions,
-        settings=settings,
-        budget=budget,
-        joined_at=session.now(),
-        notes=tuple(notes),
-        counts=counts,
-        before=(stored, old_budget) if stored else None,
-        refusal_if_idle=refusal,
-    )
+
+    def _is_unfinished_without_record(self, name: str) -> bool:
+        if not (self._has_same_code(name) and (key := study_rows.find_study(self.session, name))):
+            return False
+        most = max(self._trials or 0, study_rows.read_budget(self.session, key).trials or 0)
+        return not most or count_trials(self.session, key.study_id).done < most
+
+    def _store_code(
+        self,
+        key: StudyKey,
+        stored: StudyConfig | None,
+        settings: StudyConfig,
+        old: dict[str, Any] | None,
+    ) -> int | None:
+        """Returns the number of its version. Raises if the study has results of other code."""
+        code, number = self.script.code, old["number"] if old else 1
+        if code is None or (self.script.repeats and old):
+            return number if old else None
+        changes = what_changed(stored, old, settings, code) if stored else []
+        if changes and count_trials(self.session, key.study_id).done:
+            if not self.options.accept_changes:
+                raise UsageError(changed_code_refusal(key.name, changes))
+            number += 1
+        if changes or not old:
+            study_rows.system_attrs.set(
+                self.session, key.study_id, attrs.CODE, describe(code, number)
+            )
+        return int(number)
+
+    def _call(
+        self, name: str, settings: StudyConfig, counts: Counts, old: Budget
+    ) -> tuple[RecordedCall, Budget]:
+        """A later call on one study adds its ``n_trials``. Any other figure is a total."""
+        options, script = self.options, self.script
+        call = RecordedCall(study=name, folder=settings.folder, repeats=script.repeats)
+        call.budget = [self._trials, options.total_epochs]
+        call.trials_before = counts.done if script.repeats and script.trials else 0
+        if (recorded := self._recorded) and recorded.folder == call.folder and self.last:
+            call.trials_before = recorded.trials_before
+            is_resumed = not self.last.is_finished and not self._is_raised(recorded.budget)
+            call.is_done = recorded.is_done and is_resumed and script.has_study
+        if call.is_done:
+            return call, old
+        if self._adds_trials:
+            total = None if script.trials is None else call.trials_before + script.trials
+            return call, replace(old, trials=total)
+        trials = options.trials if "trials" in settings.flags else script.trials
+        budget, notes = raised_budget(old, Budget(trials=trials, epochs=options.total_epochs))
+        self._notes += notes
+        return call, budget
 
 
 def undo_joining(session: Session, study: JoinedStudy) -> bool:

@@ -74,7 +74,7 @@ class StudyLocator:
         from ...storage.rows import study_rows
 
         names = self.read(study_rows.listed_names)
-        name = names[0] if self.study is None and len(names) == 1 else self.study
+        name = self.study or (names[0] if len(names) == 1 else self._newest_run(names))
         exists = name in self.read(study_rows.all_names).values()
         key = self.read(lambda s: study_rows.find_study(s, str(name))) if exists else None
         if key is not None:
@@ -116,6 +116,18 @@ class StudyLocator:
         relative = Path(stored)
         return None if relative.is_absolute() or ".." in relative.parts else self.root / relative
 
+    def _newest_run(self, names: list[str]) -> str | None:
+        """The last of NAME, NAME-2 and so on, if one script has made them all."""
+        from ...storage import attrs
+
+        stem = min(names, key=len, default="")
+        numbers = {name: name.removeprefix(f"{stem}-") for name in names if name != stem}
+        if not (numbers and all(map(str.isdecimal, numbers.values()))):
+            return None
+        last = max(numbers, key=lambda name: int(numbers[name]))
+        stored = self.opened.get_study_system_attrs(self.opened.get_study_id_from_name(last))
+        return last if stored.get(attrs.SETTINGS, {}).get("is_unnamed") else None
+
     def _missing_file(self) -> Path | None:
         from ...storage.sql.url import sqlite_file
 
@@ -124,8 +136,11 @@ class StudyLocator:
 
 
 def study_of_script(options: RunnerConfig, script: ScriptSettings) -> StudyLocator:
-    """The one that ``run`` would join with this script, or else the only one."""
+    """The one that ``run`` last joined with this script, or else the only one."""
+    from .run_record import RunRecord
+
     locator = StudyLocator(root=options.root, storage=options.storage or script.storage)
-    stem = options.target.stem
-    name = options.study or script.study or (stem if stem in locator.study_names() else None)
-    return replace(locator, study=name)
+    record = RunRecord.load(options)
+    likely = [*([record.calls[-1].study] if record else []), options.target.stem]
+    known = [name for name in likely if name in locator.study_names()]
+    return replace(locator, study=options.study or script.study or next(iter(known), None))

@@ -1,8 +1,11 @@
-"""What a supervisor and its workers say to each other.
+"""What the supervisor says to the calling process and to the workers, and what they say to it.
 
-A worker's life: ``Launch``, ``Loaded``, ``Assignment``; for each trial ``Started``,
-``LiveProgress`` and ``Progressed`` messages, ``Returned`` and ``Ended``; then ``Idle`` and
-``Shutdown``. A worker that exits with status 0 before that is asking to be replaced.
+A call of ``optimize``: ``Call``, ``Joined``, ``Ready``; for a worker's trial perhaps ``Merge`` and
+``CallBack``; then ``Done``.
+
+A worker's life: ``Launch``, ``Loaded``, ``Assignment``; for each trial ``Started``, progress,
+``Returned``, perhaps ``Check``, and ``Ended``; then ``Idle`` and ``Shutdown``. A worker that exits
+with status 0 before that is asking to be replaced. The calling process can be a worker too.
 """
 
 from __future__ import annotations
@@ -12,59 +15,177 @@ import select
 import socket
 import struct
 import threading
+from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import Enum, auto
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy.engine import URL
 
 from ...storage.queue.claims import NoTrial
 from ...storage.queue.leases import Lease
-from ..script.setup_record import SetUpRecord
+from ..effects.variables import Changes
+from ..study.again import Again
 from ..study.config import RunnerConfig, ScriptSettings
 from ..study.join import JoinedStudy
+from ..study.run_record import RecordedCall
+
+# Between the calling process and the supervisor.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    options: RunnerConfig
+    script: ScriptSettings
+    index: int
+    """How many calls the program has made before."""
+    visible: Mapping[str, str] = field(default_factory=dict)
+    """The variables that choose GPUs, if the set-up has changed them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined:
+    url: URL
+    study: JoinedStudy
+    options: RunnerConfig
+    workers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ready:
+    """How the trials can be run."""
+
+    in_caller: bool = False
+    why_alone: str | None = None
+    is_dependent: bool = False
+    repeats_set_up: bool = False
+    """Each worker must run the script itself, since its ranks meet during the set-up."""
+    may_change_variables: bool = False
+    """The code rebinds some, or there are callbacks. The first trials then end in order."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    number: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class CallBack:
+    trial_id: int
+    escaping: tuple[int, bytes, str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Served:
+    """The answer to ``Merge`` and to ``CallBack``."""
+
+    dependence: str | None = None
+    is_over: bool = False
+    """No further trial is to start."""
+    raises: bool = False
+    """An exception is to come out of ``optimize``."""
+
+
+@dataclass(frozen=True)
+class Signalled:
+    number: int
+
+
+@dataclass(frozen=True)
+class Show:
+    """A call of the display, for a calling process in a notebook to make."""
+
+    method: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    goes_on: bool = True
+    """Whether this runner is the one that goes on with the script."""
+    is_cut_short: bool = False
+    """By ``stop``, or by a signal."""
+    signal: int | None = None
+    error: Exception | None = None
+
 
 # To a worker.
 
 
 @dataclass(frozen=True, kw_only=True)
+class SetUp:
+    """How the user's program is run up to a call of ``optimize``."""
+
+    seed: int = 0
+    calls: tuple[RecordedCall, ...] = ()
+    """Those of the run that may be resumed. Their trials' files are kept."""
+    passed: int = 0
+    """So many calls only get their stored study back."""
+    joined: Joined | None = None
+    """For a process that replaces another within a call."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Stored source files, to load in place of the originals."""
+    is_quiet: bool = False
+    """What it prints goes to stderr."""
+    is_confirming: bool = False
+
+
+def set_up_of(again: Again) -> SetUp:
+    passed = max(len(again.calls) - 1, 0)
+    return SetUp(
+        seed=again.seed, calls=again.calls, passed=passed, copies=again.copies, is_quiet=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Launch:
     options: RunnerConfig
-    console: tuple[int, int]
-    """Descriptors of the command's own stdout and stderr, for the code after ``optimize``."""
-    study_folder: Path | None = None
-    first_setup: SetUpRecord | None = None
-    """Both are known once the runner's first worker has loaded the script."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    set_up: SetUp = field(default_factory=SetUp)
+    workers: int | None = None
+    """For a calling process: the descriptor on which its fork server is to take requests."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
     url: URL
     study: JoinedStudy
+    options: RunnerConfig
     runner: str
-    worker: int
-    is_first: bool
-    """The study's very first process, whose sampler keeps the seed that it was built with."""
+    worker: int = 0
+    workers: int = 1
+    environment: Mapping[str, str] = field(default_factory=dict)
+    keeps_seed: bool = False
+    """Its sampler draws on from the state in which the script has left it."""
     predecessors: int = 0
     """The processes that were this worker before."""
     has_gpu: bool = False
+    is_replaceable: bool = True
+    is_dependent: bool = False
+    checks_every_trial: bool = False
 
 
 class Proceed:
-    """The answer to a failure. Waiting for it keeps ``--max-failures`` exact."""
+    """The answer to ``Check``, and to a failure: waiting keeps ``--max-failures`` exact."""
+
+
+class Rejected:
+    """The other answer to ``Check``: the trial is to start again."""
 
 
 class Drain:
     """Finish the trial in hand, and take no other."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Interrupt:
-    """Put the trial in hand back in the queue, and exit."""
+    """Put the trial in hand back in the queue, within this time."""
 
-    stay: bool = False
-    """Become idle instead, since the script is to go on."""
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -74,20 +195,19 @@ class LeaseRevoked:
     lease: Lease
 
 
-@dataclass(frozen=True, kw_only=True)
 class Shutdown:
-    epilogue: bool = False
-    """Go on with the script, after its ``optimize``."""
-    ctrl_c: bool = False
+    """Exit."""
 
 
 # To the supervisor.
 
 
-@dataclass(frozen=True)
 class Loaded:
-    script: ScriptSettings
-    setup: SetUpRecord
+    """It has the objective."""
+
+
+class Lingering:
+    """It has done its work, and only waits for threads that its trials have started."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +224,13 @@ class Refused:
     text: str
 
 
-class CallbackRaised:
-    """The worker takes no more trials, and keeps the exception for the script."""
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """May this trial's result count? If it may have been spoiled, the worker is killed."""
+
+    number: int
+    changes: Changes
+    shared_file: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,11 +274,9 @@ class Ended:
     stored: bool
     """False if the trial was interrupted, or was taken away."""
     error: TrialError | None = None
-
-
-class Condition(Enum):
-    SEVERAL_WORKERS = auto()  # Of this runner.
-    SEVERAL_PROCESSES = auto()  # Run the study's trials, at once or one after another.
+    call_back: int | None = None
+    """The trial's id, if the calling process has something to do for it."""
+    escaping: tuple[int, bytes, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -161,7 +284,7 @@ class Notice:
     """A line for the user, which the supervisor shows once however many workers send it."""
 
     text: str
-    only_if: Condition | None = None
+    is_once: bool = True
 
 
 @dataclass(frozen=True)
@@ -186,7 +309,7 @@ class Idle:
 # Messages over a socket pair, between a supervisor and a worker that it started.
 
 
-_LENGTH = struct.Struct("!I")
+_LENGTH = struct.Struct("!Q")
 
 
 class Channel:
@@ -197,6 +320,7 @@ class Channel:
         self._socket = end
         self._buffer = bytearray()
         self._sending = threading.Lock()
+        self._unread: deque[object] = deque()
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -205,20 +329,21 @@ class Channel:
         """A droppable message is left out when the reader has fallen behind, or is frozen."""
         data = pickle.dumps(message)
         with self._sending, suppress(OSError):
-            if not droppable or self._ready(select.POLLOUT, 0):
+            if not droppable or (not self.closed and self._ready(select.POLLOUT, 0)):
                 self._socket.sendall(_LENGTH.pack(len(data)) + data)
 
     def receive(self, *, seconds: float = 0.0) -> list[object]:
         """The whole messages that have come, or that come within that time."""
-        timeout = round(seconds * 1000)
+        timeout = 0 if self._unread else round(seconds * 1000)
         while not self.closed and self._ready(select.POLLIN, timeout):
             try:
-                data = self._socket.recv(1 << 16)
+                data = self._socket.recv(1 << 20)
             except OSError:
                 data = b""
             self._buffer += data
             self.closed, timeout = not data, 0
-        messages = []
+        messages = list(self._unread)
+        self._unread.clear()
         while len(self._buffer) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
@@ -226,6 +351,12 @@ class Channel:
             messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
             del self._buffer[:end]
         return messages
+
+    def next(self) -> object:
+        """Wait for one message. ``None`` if the other side is gone."""
+        while not (self._unread or self.closed):
+            self._unread.extend(self.receive(seconds=60))
+        return self._unread.popleft() if self._unread else None
 
     def forget_sender(self) -> None:
         """In a fork: the thread that was sending does not exist here."""

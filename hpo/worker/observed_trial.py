@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -12,17 +13,25 @@ import optuna
 from optuna import distributions
 
 from ...storage import attrs
-from ..script.memory_pickle import as_pointer
+from ...storage.optuna_private import contains, edit_fixed_params
+from ..ranks.leader import Leader
+from ..study.param_values import ABSENT, InvalidParam, typed
+from .memory_study import as_pointer
 
 
 class TrialEvents:
-    """Override those that matter."""
+    """This class only passes rank 0's parameters and answers on to the other ranks."""
+
+    def __init__(self, leader: Leader | None) -> None:
+        self._leader, self._questions = leader, itertools.count()
 
     def check(self) -> None:
         """Raises ``Interrupted`` if the objective must not go on."""
 
     def on_suggest(self, name: str, value: Any) -> None:
         """A parameter is drawn."""
+        if self._leader:
+            self._leader.send(("param", name), value)
 
     def on_suggest_error(self, name: str, distribution: distributions.BaseDistribution) -> None:
         """Drawing it has raised. This may raise something else instead."""
@@ -36,6 +45,8 @@ class TrialEvents:
 
     def on_should_prune(self, answer: bool) -> None:
         """The pruner has answered."""
+        if self._leader:
+            self._leader.send(("prune", next(self._questions)), answer)
 
 
 def _suggesting(stock: Callable[..., Any]) -> Any:
@@ -72,9 +83,11 @@ def _asked_for(
 
 
 class ObservedTrial(optuna.Trial):
-    events: TrialEvents
-    _steps: set[int]
-    _is_protected: bool
+    def __init__(self, study: optuna.Study, trial_id: int, events: TrialEvents) -> None:
+        super().__init__(study, trial_id)
+        self.events = events
+        self._steps: set[int] = set()
+        self._is_protected = bool(self.user_attrs.get(attrs.NO_PRUNE))
 
     suggest_float = _suggesting(optuna.Trial.suggest_float)
     suggest_int = _suggesting(optuna.Trial.suggest_int)
@@ -121,8 +134,29 @@ class ObservedTrial(optuna.Trial):
         return object.__new__, (optuna.Trial,), state | {"study": as_pointer(self.study)}
 
 
-def observe_trial(trial: optuna.Trial, events: TrialEvents) -> None:
-    """In place, since a second ``Trial`` for the same id would start the sampler again."""
-    trial.__class__ = ObservedTrial
-    is_protected = bool(trial.user_attrs.get(attrs.NO_PRUNE))
-    vars(trial).update(events=events, _steps=set(), _is_protected=is_protected)
+def type_queued_values(trial: optuna.Trial, *, only_fitting: bool = False) -> None:
+    """Give a queued value its type when the objective asks for it, and its distribution is certain.
+
+    The queue is JSON, which turns a tuple into a list. With ``only_fitting``, the sampler replaces
+    a value that its distribution does not hold.
+    """
+    edit_fixed_params(trial, _drop_unless_fitting if only_fitting else _give_type)
+
+
+def _give_type(
+    queued: dict[str, Any], name: str, distribution: distributions.BaseDistribution
+) -> None:
+    with suppress(InvalidParam, TypeError):  # Optuna then says what is wrong with it.
+        queued[name] = typed(queued[name], [distribution], checked=False)
+    if queued[name] is ABSENT:
+        del queued[name]
+
+
+def _drop_unless_fitting(
+    queued: dict[str, Any], name: str, distribution: distributions.BaseDistribution
+) -> None:
+    _give_type(queued, name, distribution)
+    with suppress(KeyError, TypeError, ValueError):
+        if contains(distribution, distribution.to_internal_repr(queued[name])):
+            return
+    queued.pop(name, None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import io
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -18,7 +17,6 @@ from typing import Any
 
 from ...observers.formatting import escape_controls
 from ...storage.queue.leases import Lease
-from ...storage.sql.url import scrub
 from ...storage.trial_folders import DRAFT_SUFFIX
 from ..study.config import RunnerConfig
 
@@ -72,6 +70,8 @@ def captured(log: Path, heading: str) -> Iterator[None]:
     with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
         print(heading, file=file, flush=True)
         flush()
+        with suppress(AttributeError, ValueError):  # The supervisor follows the log as it grows.
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         before = os.dup(1), os.dup(2)
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -86,12 +86,12 @@ def captured(log: Path, heading: str) -> Iterator[None]:
 
 def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunnerConfig) -> str:
     """Parameters that are not known yet follow as they are drawn."""
-    command = shlex.join(["trialyard", "run", *options.target.words, *_arguments(options)])
+    command = shlex.join(["trialyard", "run", *options.target.words])
     lines = [
         f"Trial {lease.number} of study {lease.study.name!r}, attempt {lease.attempt}",
         f"started: {datetime.now().astimezone().isoformat(' ', 'seconds')}",
         f"host: {socket.gethostname()} (worker {lease.worker}, pid {os.getpid()})",
-        f"command: {scrub(command)}",
+        f"command: {command}{' -- ARGS' * bool(options.arguments)}",  # They may hold secrets.
         f"seed: {seed}",
     ]
     known = [parameter_line(name, value) for name, value in params.items()]
@@ -103,14 +103,3 @@ PARAMETER_PREFIX = "# parameter "
 
 def parameter_line(name: str, value: Any) -> str:
     return escape_controls(f"{PARAMETER_PREFIX}{name} = {value!r}")
-
-
-def _arguments(options: RunnerConfig) -> list[str]:
-    """The script's own arguments, without the values of those named like a secret."""
-    shown, hide_next = [], False
-    for word in options.arguments:
-        name, equals, _ = word.partition("=")
-        secret = bool(re.search("pass|pwd|secret|token|key", name, re.IGNORECASE))
-        shown.append("***" if hide_next else f"{name}=***" if secret and equals else word)
-        hide_next = secret and not equals and word.startswith("-")
-    return ["--", *shown] if shown else []

@@ -1,57 +1,63 @@
-"""A worker's connection to its supervisor: its messages, and dying when the supervisor dies."""
+"""A process's connection to its supervisor: the messages, the signals, and how the process ends."""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
-import faulthandler
 import os
 import queue
 import signal
-import socket
 import sys
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
-from ...storage.errors import WaitState
+from ...storage.errors import Interrupted, WaitState
 from ...storage.queue.leases import Lease
 from ...storage.write_buffer import WriteBuffer
-from .hard_exit import exit_process
-from .messages import Channel, DatabaseWait, Drain, Interrupt, LeaseRevoked
+from ..effects.files import flush_all, open_writers
+from ..errors import StudyFailed
+from .messages import (
+    Channel,
+    DatabaseWait,
+    Done,
+    Drain,
+    Interrupt,
+    LeaseRevoked,
+    Lingering,
+    Rejected,
+    Show,
+    Signalled,
+)
 from .output import flush
 
 T = TypeVar("T")
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# How long a process has to exit, or to drop a trial that is no longer its own.
+GRACE_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
+
+_open_connections: list[SupervisorConnection] = []
 
 
 class SupervisorConnection:
-    def __init__(self, descriptor: int, *, supervisor: int) -> None:
+    """This class is a worker's, which the supervisor kills if it does not stop in time."""
+
+    def __init__(self, channel: Channel) -> None:
         self.waits = WaitState()
         self.draining = False
-        self.stays = False
-        """Whether an interruption ends only the trial, and leaves the process to the script."""
-        self._scripts_handlers: dict[int, Any] = {}
         self.revoked: Lease | None = None
         self._message_arrived = threading.Event()
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        os.set_inheritable(descriptor, False)
-        self._channel = Channel(socket.socket(fileno=descriptor))
-        self.send = self._channel.send
-        if sys.platform == "linux":  # It works even while the objective holds the interpreter lock.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() != supervisor:
-            os._exit(1)
+        self._channel, self.send = channel, channel.send
+        self._is_leaving = False
+        self._handlers: dict[int, Any] = {n: signal.getsignal(n) for n in STOP_SIGNALS}
         self.catch_signals()
-        # Outside the terminal's foreground group, touching the terminal would stop the process.
-        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        # A pool's workers are ended with SIGTERM, and would inherit a handler that ignores it.
-        os.register_at_fork(after_in_child=self._restore_in_fork)
-        # The supervisor's way to end a trial that hangs: where it stood goes to its log.
-        faulthandler.register(signal.SIGUSR2, 2, chain=True)
+        _open_connections.append(self)
         threading.Thread(target=self._listen, name="trialyard-supervisor", daemon=True).start()
 
     @property
@@ -62,40 +68,50 @@ class SupervisorConnection:
         revoked = self.revoked is not None and self.revoked == buffer.lease
         return self.waits.interrupted or buffer.lost or revoked
 
+    @contextmanager
+    def in_objective(self, buffer: WriteBuffer) -> Iterator[None]:
+        buffer.in_objective = True
+        try:
+            yield
+        finally:
+            buffer.in_objective = False
+
     def catch_signals(self) -> None:
         """Again before each trial: a library may have put its own handler in place of ours."""
         with suppress(ValueError):  # `optimize` was called in a thread.
-            for number in _STOP_SIGNALS:
-                signal.signal(number, self._on_signal)
-
-    def remember_scripts_handlers(self) -> None:
-        """As the script calls ``optimize``, so that ``restore_signals`` can put them back."""
-        handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-        self._scripts_handlers = {
-            number: handler
-            for number, handler in handlers.items()
-            if handler not in (None, self._on_signal)
-        }
+            for number, handler in self._handlers.items():
+                if not (number == signal.SIGHUP and handler == signal.SIG_IGN):
+                    signal.signal(number, self._on_signal)
 
     def restore_signals(self) -> None:
         with suppress(ValueError):
-            for number in _STOP_SIGNALS:
-                if signal.getsignal(number) == self._on_signal:
-                    usual = (
-                        signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-                    )
-                    signal.signal(number, self._scripts_handlers.get(number, usual))
+            for number, handler in self._handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        with suppress(ValueError):
+            _open_connections.remove(self)
 
     def exit_if_interrupted(self) -> None:
-        if self.interrupted and not self.stays:
+        if self.interrupted:
             self.exit()
 
-    def expect(self, kind: type[T]) -> T:
+    def expect(self, kind: type[T], *, patiently: bool = False) -> T:
+        """With ``patiently``, a signal does not end the wait."""
         while True:
-            self.exit_if_interrupted()
+            if not patiently:
+                self.exit_if_interrupted()
             with suppress(queue.Empty):
                 if isinstance(message := self._inbox.get(timeout=0.2), kind):
                     return message
+                if isinstance(message, Done):
+                    self._inbox.put(message)
+                if isinstance(message, Done | Rejected):
+                    raise Interrupted
+
+    def next_order(self, seconds: float | None = None) -> object:
+        """``None`` if none comes in time."""
+        with suppress(queue.Empty):
+            return self._inbox.get(timeout=seconds)
+        return None
 
     def sleep(self, seconds: float) -> None:
         """Sleep, until the supervisor says something."""
@@ -106,11 +122,16 @@ class SupervisorConnection:
         flush()
         if last_message is not None:
             self.send(last_message)
+        if not self.interrupted and other_threads():
+            self._is_leaving = True
+            self.send(Lingering())
+            threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
         exit_process(0)
 
-    def _restore_in_fork(self) -> None:
-        self.restore_signals()
-        self._channel.forget_sender()
+    def await_kill(self) -> NoReturn:
+        """The supervisor has heard of a rank's end. It kills all ranks, and sees to their trial."""
+        time.sleep(2 * GRACE_SECONDS)
+        os._exit(1)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.waits.interrupted = True
@@ -124,12 +145,14 @@ class SupervisorConnection:
             for message in self._channel.receive(seconds=0.2):
                 self._handle(message)
                 self._message_arrived.set()
+                if isinstance(message, Done):
+                    return
         self._on_close()
 
     def _handle(self, message: object) -> None:
         match message:
-            case Interrupt(stay=stay):
-                self.stays, self.waits.interrupted = stay, True
+            case Interrupt():
+                self.waits.interrupted = True
             case Drain():
                 self.draining = True
             case LeaseRevoked(lease):
@@ -138,4 +161,98 @@ class SupervisorConnection:
                 self._inbox.put(message)
 
     def _on_close(self) -> None:
-        os.killpg(0, signal.SIGKILL)  # The supervisor is gone. This group is the worker's own.
+        if not self._is_leaving:
+            os.killpg(0, signal.SIGKILL)  # The supervisor is gone. This group is the worker's own.
+
+
+class CallerConnection(SupervisorConnection):
+    """The calling process's, for one call. It must live on, so a late trial gets an exception."""
+
+    def __init__(self, channel: Channel, show: Callable[[Show], None]) -> None:
+        self._show = show
+        self._running: WriteBuffer | None = None
+        self._is_overdue = False
+        super().__init__(channel)
+
+    @contextmanager
+    def in_objective(self, buffer: WriteBuffer) -> Iterator[None]:
+        self._running = buffer
+        with super().in_objective(buffer):
+            yield
+
+    def exit_if_interrupted(self) -> None:
+        """It becomes idle instead."""
+
+    def exit(self, last_message: object = None) -> NoReturn:
+        self.waits.interrupted = True  # Its replacement must not wait for its threads.
+        super().exit(last_message)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        is_overdue, self._is_overdue = self._is_overdue, False
+        if not is_overdue:
+            is_overdue, self.waits.interrupted = self.interrupted and number == signal.SIGINT, True
+            # On a thread, since this one may be in the middle of sending.
+            threading.Thread(target=self.send, args=[Signalled(number)], daemon=True).start()
+        if is_overdue and self._running and self._running.in_objective:
+            self._running.abandoned = True
+            raise Interrupted
+
+    def _handle(self, message: object) -> None:
+        if isinstance(message, Show):
+            self._show(message)
+            return
+        if isinstance(message, Interrupt | LeaseRevoked):
+            seconds = message.seconds if isinstance(message, Interrupt) else GRACE_SECONDS / 2
+            timer = threading.Timer(seconds, self._cut_short, [self._running])
+            timer.name, timer.daemon = "trialyard-grace", True
+            timer.start()
+        super()._handle(message)
+
+    def _cut_short(self, buffer: WriteBuffer | None) -> None:
+        if buffer and buffer.in_objective and signal.getsignal(signal.SIGINT) == self._on_signal:
+            self._is_overdue = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_close(self) -> None:
+        self.waits.interrupted = True
+        self._inbox.put(Done(error=StudyFailed("The supervisor's process has died.")))
+
+
+def die_with_parent(parent: int) -> None:
+    if sys.platform == "linux":  # It works even while the objective holds the interpreter lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def other_threads() -> list[threading.Thread]:
+    """Those that Python would wait for at its exit."""
+    return [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+
+
+def exit_process(code: int) -> NoReturn:
+    """End from within the user's script, without running its ``finally`` and ``except`` blocks."""
+    flush_all(open_writers())
+    flush()
+    # An exit handler may wait for a child or a thread that will never end.
+    deadline = threading.Timer(GRACE_SECONDS - 1, os._exit, [code])
+    deadline.daemon = True
+    with suppress(RuntimeError):  # Python 3.12 starts no thread once it has waited for the others.
+        deadline.start()
+    # These tell executors' and joblib's workers to leave; multiprocessing's handler joins them.
+    for hook in reversed(getattr(threading, "_threading_atexits", [])):
+        with suppress(Exception):
+            hook()
+    atexit._run_exitfuncs()  # noqa: SLF001
+    flush()
+    os._exit(code)
+
+
+def _after_fork() -> None:
+    """A pool's workers are ended with SIGTERM, and would inherit a handler that ignores it."""
+    for connection in list(_open_connections):
+        connection.restore_signals()
+        connection._channel.forget_sender()  # noqa: SLF001
+
+
+os.register_at_fork(after_in_child=_after_fork)

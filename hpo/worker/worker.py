@@ -1,37 +1,36 @@
-"""A worker's loop: claim a trial, let stock ``optimize`` run it, and go round again."""
+"""A worker's loop: claim a trial, run it, have its changes accepted, and store its result."""
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import closing
-from dataclasses import replace
-from typing import TypeVar
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol, TypeVar
 
-import optuna
 import psutil
 from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial
 
-from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_of
-from ...storage.optuna_storage import reopen
+from ...storage.errors import StorageError
+from ...storage.files import remove
+from ...storage.optuna_private import is_stopped
 from ...storage.queue.claims import NoTrial
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
+from ..effects.files import UNDO, TrialFiles, written_files
+from ..effects.variables import Changes, TrialVariables
+from ..errors import ScriptError, UsageError, user_traceback
 from ..gpus import GpuCheck
 from ..pausing import Pausing
-from ..ranks.leader import Leader
-from ..script.habits import ScriptHabits
-from ..script.loader import ScriptError, user_traceback
-from ..script.memory_pickle import pickle_with_trials
-from ..script.spec import ObjectiveSpec
-from ..script.trial_log import only_to_own_handlers
-from ..study.config import RunnerConfig
+from ..ranks.leader import Leader, RankFailure
 from . import output
-from .attempt import Attempt, TrialFailed
-from .messages import Assignment, CallbackRaised, Ended, Idle, NoConnection, Proceed, Refused
-from .sampler_factory import SamplerFactory
+from .attempt import Attempt
+from .context import WorkerState
+from .messages import Assignment, Check, Ended, FatalError, Idle, NoConnection, Proceed, Refused
+from .samplers import set_sampler_and_pruner
 from .sampling_lock import exhaustion_test
+from .spec import ObjectiveSpec
 from .supervisor_connection import SupervisorConnection
 
 T = TypeVar("T")
@@ -39,94 +38,98 @@ T = TypeVar("T")
 MAX_GROWTH_BYTES = 1 << 30
 
 
+class CallingProcess(Protocol):
+    """What is left to do for a trial in the process that has called ``optimize``."""
+
+    def save_variables(self, number: int) -> None: ...
+
+    def after_trial(self, trial_id: int, error: BaseException | None) -> bool:
+        """Run the callbacks. Returns whether ``optimize`` is now to raise."""
+
+
 class Worker:
     def __init__(
         self,
         supervisor: SupervisorConnection,
-        options: RunnerConfig,
         assignment: Assignment,
         spec: ObjectiveSpec,
-        factory: SamplerFactory,
+        variables: TrialVariables,
+        writers: list[Any],
         leader: Leader | None,
-        habits: ScriptHabits | None,
+        caller: CallingProcess | None = None,
     ) -> None:
-        self.callback_error: BaseException | None = None
-        """It is to come out of the script's ``optimize``."""
-        self._leader, self._habits = leader, habits
-        self._is_confirming = assignment.study.confirmed_folder is not None
-        self._supervisor, self._options = supervisor, options
-        self._assignment, self._spec = assignment, spec
-        self._watched_spec = replace(spec, objective=habits.call_objective) if habits else spec
-        joined = assignment.study
+        """``caller`` is given if this is that process. ``writers`` are the files open in it."""
+        self._supervisor, self._assignment, self._caller = supervisor, assignment, caller
+        self._variables, self._is_dependent = variables, assignment.is_dependent
+        joined, options = assignment.study, assignment.options
+        self._is_confirming = joined.confirmed_folder is not None
         directions = [StudyDirection[word.upper()] for word in joined.directions]
         self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
-        self._answer_to(self._storage.connect())
-        self._study = spec.study or optuna.Study(joined.key.name, self._storage)
-        self._staged_at = storage_of(self._study), self._study.study_name
-        self._study.sampler = factory.sampler(assignment)
-        self._study.pruner = factory.pruner(joined.settings)
-        rebind(self._study, joined.key.name, self._storage)
-        if spec.is_in_memory:
-            pickle_with_trials(self._study)
-        if habits:
-            self._storage.on_user_attr = habits.check_attribute
-        self._exhausted = exhaustion_test(self._study.sampler)
-        self._pausing = Pausing(
-            self._study, self._storage, joined.settings, options.root, assignment.runner
+        self._files = TrialFiles(
+            options.root / joined.settings.folder, assignment.worker, variables.strings(), writers
         )
-        self._gpu_check = GpuCheck(assignment.has_gpu, supervisor.send)
+        if joined.confirmed_folder is not None:
+            self._files.protected = written_files(options.root / joined.confirmed_folder)
+        self._answer_to(self._storage.connect())
+        study = spec.bind(joined.key.name, self._storage, options.root / joined.settings.folder)
+        set_sampler_and_pruner(study, spec, assignment)
+        self._exhausted = exhaustion_test(study.sampler)
+        self._state = WorkerState(
+            supervisor=supervisor,
+            storage=self._storage,
+            study=study,
+            joined=joined,
+            spec=spec,
+            options=options,
+            pausing=Pausing(study, self._storage, joined.settings, options.root, assignment.runner),
+            gpu_check=GpuCheck(assignment.has_gpu, supervisor.send),
+            leader=leader,
+            may_be_dependent=self._may_be_dependent,
+        )
         self._first_size: int | None = None
 
     def run(self) -> None:
         """Returns when no trial is left for it. If it should be replaced, it exits instead."""
+        supervisor, state = self._supervisor, self._state
         while isinstance(claimed := self._claim(), WriteBuffer):
-            self._supervisor.catch_signals()
-            self._gpu_check.look(has_run=False)
+            supervisor.catch_signals()
+            state.gpu_check.look(has_run=False)
             attempt = self._run_trial(claimed)
-            self._gpu_check.look(has_run=False)
-            error = attempt.error if claimed.ended else None
-            if attempt.refusal:
-                self._supervisor.send(Refused(attempt.refusal))
-            self._supervisor.send(Ended(stored=claimed.ended or bool(claimed.pause), error=error))
-            if error:
-                self._supervisor.expect(Proceed)
-            if attempt.refusal:
-                self._supervisor.exit()
-            if self.callback_error:
-                self._supervisor.send(CallbackRaised())
-                return
-            is_spoiled = attempt.needs_new_process or (self._leader and not self._leader.is_usable)
-            if self._options.isolate or is_spoiled or self._has_grown():
-                self._supervisor.exit()
+            state.gpu_check.look(has_run=False)
+            if self._report_end(attempt, claimed):
+                claimed = NoTrial.FINISHED
+                break
+            is_spoiled = attempt.needs_new_process or (state.leader and not state.leader.is_usable)
+            del attempt
+            if state.spec.gc_after_trial:
+                gc.collect()
+            if self._assignment.is_replaceable and (
+                state.options.isolate or is_spoiled or self._has_grown()
+            ):
+                supervisor.exit()
         self._storage.free_connection()
-        self._supervisor.send(Idle(claimed))
+        supervisor.send(Idle(claimed))
 
-    def return_study_to_script(self) -> None:
-        """Leave the script a real study, on which further ``optimize`` calls work as usual."""
-        self._storage.close()
-        name, storage = self._assignment.study.key.name, reopen(self._assignment.url)
-        self._spec.staged_studies.make_real(self._staged_at, name, storage)
-        rebind(self._study, name, storage)
+    def close(self) -> None:
+        self._storage.shut_down()
 
     def _claim(self) -> WriteBuffer | NoTrial:
-        supervisor, pause, choice = self._supervisor, 0.02, None
+        supervisor, assignment, pause, choice = self._supervisor, self._assignment, 0.02, None
         while not (supervisor.draining or supervisor.interrupted):
-            assignment = self._assignment
             future = self._storage.claim(
                 assignment.runner, assignment.worker, self._exhausted, choice, self._is_confirming
             )
             answer, choice = self._answer_to(future), None
             if answer is NoTrial.NEEDS_CHOICE:
-                choice = self._pausing.choose()
+                choice = self._state.pausing.choose()
                 continue
-            if not (
-                answer is NoTrial.LATER or (answer is NoTrial.ELSEWHERE and self._options.wait)
-            ):
+            waits_for_peers = answer is NoTrial.ELSEWHERE and assignment.options.wait
+            if not (answer is NoTrial.LATER or waits_for_peers):
                 return answer
             if pause >= 1:
                 self._storage.free_connection()  # A worker that holds a trial may need it.
             supervisor.sleep(pause)
-            self._pausing.lap(None)
+            self._state.pausing.lap(None)
             pause = min(1.0, pause * 1.5)
         supervisor.exit_if_interrupted()
         return NoTrial.STOPPED
@@ -135,85 +138,109 @@ class Worker:
         """Between trials. A worker that gets no connection says so, and is free to leave."""
         supervisor, told = self._supervisor, False
         while not wait([request], 0.1).done:
-            supervisor.exit_if_interrupted()
             if (crowding := self._storage.crowding) and not told:
                 supervisor.send(NoConnection(crowding))
                 told = True
-            if crowding and (supervisor.draining or supervisor.interrupted):
-                supervisor.exit()
+            if supervisor.interrupted or (crowding and supervisor.draining):
+                raise Interrupted
         if told:
             supervisor.send(NoConnection(None))
         return request.result()
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
-        spec, study = self._spec, self._study
-        joined = self._assignment.study
-        attempt = Attempt(
-            self._supervisor,
-            self._storage,
-            buffer,
-            self._watched_spec,
-            self._options,
-            joined,
-            self._pausing,
-            self._leader,
-            self._gpu_check,
-        )
-
-        def call_back(study: optuna.Study, trial: FrozenTrial) -> None:
-            if self._exhausted:  # Such a sampler may stop too early; our own test is exact.
-                set_stopped(study, attempt.asked_to_stop)
-            if buffer.ended:
-                self._call_back(trial)
-
+        attempt, number = Attempt(self._state, buffer), buffer.lease.number
+        self._files.keeps_originals = self._is_confirming or not self._is_dependent
         self._storage.begin(buffer)
-        with closing(attempt), only_to_own_handlers():
+        with ExitStack() as cleanup, suppress(Interrupted):
+            cleanup.callback(output.reopen_closed_streams)
+            cleanup.callback(self._storage.end)
+            if self._assignment.workers > 1:
+                self._variables.reseed(attempt.seed)
             try:
-                study.optimize(
-                    attempt,
-                    n_trials=1,
-                    catch=TrialFailed,
-                    callbacks=[call_back],
-                    gc_after_trial=spec.gc_after_trial,
-                )
+                with self._files.watching(number, attempt.folder):
+                    result = attempt.run(cleanup)
             except Interrupted:
-                pass
-            except Exception as raised:
-                error = _real_cause(raised)
-                if buffer.ended:
-                    what = "The sampler, or the database, failed after a trial"
-                    raise ScriptError(f"{what}.\n{user_traceback(error)}") from None
-                attempt.fail_outside_objective(error)
-            finally:
-                self._storage.end()
-                output.reopen_closed_streams()
-                if self._habits:
-                    self._habits.end_trial()
-        if is_stopped(study) and buffer.ended and not self._is_confirming:
-            self._storage.stop_study()
+                # What it has changed is in this process alone, and must not reach a later trial.
+                changes = Changes() if self._caller else self._variables.changes()
+                attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
+                raise
+            self._have_changes_accepted(number)
+            attempt.finish(result)
+            if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
+                attempt.asked_to_stop = is_stopped(self._state.study)
+        if buffer.ended and not self._is_confirming:
+            remove(attempt.folder / UNDO)
+            if attempt.asked_to_stop:
+                self._storage.stop_study()
         return attempt
 
-    def _call_back(self, trial: FrozenTrial) -> None:
-        if self._habits:
-            self._habits.before_callbacks()
-        try:
-            for callback in self._spec.callbacks:
-                callback(self._study, trial)
-        except Interrupted:
-            raise
-        except BaseException as error:
-            self.callback_error = error
-        if self._habits:
-            self._habits.after_callbacks(trial)
+    def _have_changes_accepted(self, number: int) -> None:
+        """If the trial may have been spoiled by another, the supervisor ends this process here."""
+        assignment, changes, file = self._assignment, Changes(), None
+        if not self._is_dependent:
+            changes = self._variables.changes(with_data=self._caller is None)
+            file = self._files.shared(by_workers=True)
+            self._variables.forget_changes()
+        if assignment.options.independent:
+            changes, file = Changes(data=changes.data or b""), None
+        is_news = changes.dependence or file or changes.data
+        if is_news or (assignment.checks_every_trial and not self._caller):
+            self._supervisor.send(Check(number=number, changes=changes, shared_file=file))
+            self._supervisor.expect(Proceed, patiently=True)
+        self._is_dependent |= bool(changes.dependence or file)
+        if self._caller:
+            self._caller.save_variables(number)
+
+    def _may_be_dependent(self) -> bool:
+        if self._state.options.independent:
+            return False
+        changes = self._variables.changes()
+        is_changed = self._is_dependent or changes.dependence or changes.has_appends
+        return bool(is_changed or self._files.may_be_shared())
+
+    def _report_end(self, attempt: Attempt, buffer: WriteBuffer) -> bool:
+        """Returns whether this worker is to take no further trial."""
+        supervisor, ended = self._supervisor, buffer.ended
+        error, escaping = (attempt.error, attempt.escaping) if ended else (None, None)
+        trial_id = buffer.lease.trial_id
+        if attempt.refusal:
+            supervisor.send(Refused(attempt.refusal))
+        is_over = bool(self._caller and ended and self._caller.after_trial(trial_id, escaping))
+        is_for_caller = ended and not self._caller and (escaping or self._state.spec.has_callbacks)
+        supervisor.send(
+            Ended(
+                stored=ended or bool(buffer.pause),
+                error=error,
+                call_back=trial_id if is_for_caller else None,
+                escaping=self._state.spec.pack(escaping) if escaping and is_for_caller else None,
+            )
+        )
+        if error or is_for_caller:
+            supervisor.expect(Proceed, patiently=True)
+        return is_over or bool(attempt.refusal)
 
     def _has_grown(self) -> bool:
         size = psutil.Process().memory_info().rss
         self._first_size = self._first_size or size
-        return bool(size - self._first_size > MAX_GROWTH_BYTES)
+        # The variables of dependent trials may grow by design, and a new process gets them back.
+        return size - self._first_size > MAX_GROWTH_BYTES and not self._is_dependent
 
 
-def _real_cause(error: Exception) -> Exception:
-    """When a trial's result cannot be stored, Optuna trips over an assertion of its own."""
-    cause = error.__context__
-    is_optunas = isinstance(error, AssertionError) and str(error).startswith("Should not reach")
-    return cause if is_optunas and isinstance(cause, Exception) else error
+def work(supervisor: SupervisorConnection, make: Callable[[], Worker]) -> None:
+    """Run a worker until it is idle, and tell the supervisor of anything that ends it sooner."""
+    worker = None
+    try:
+        (worker := make()).run()
+    except Interrupted:
+        supervisor.send(Idle(NoTrial.STOPPED))
+    except (UsageError, ScriptError, StorageError) as error:
+        supervisor.send(FatalError(str(error)))
+    except RankFailure:
+        supervisor.await_kill()
+    except Exception as error:
+        # After a signal, torch may tell of its loader workers' deaths at any line.
+        is_stopped = supervisor.interrupted
+        supervisor.send(Idle(NoTrial.STOPPED) if is_stopped else FatalError(user_traceback(error)))
+    finally:
+        if worker:
+            worker.close()

@@ -10,10 +10,10 @@ import sys
 import time
 import traceback
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import optuna
 from optuna.distributions import BaseDistribution
@@ -22,36 +22,41 @@ from optuna.trial import FrozenTrial, TrialState
 from ...observers.formatting import escape_controls
 from ...storage import attrs, trial_folders
 from ...storage.errors import StorageError
-from ...storage.optuna_private import rebind, set_stopped, study_id_of
-from ...trials.context import TrialContext, TrialInfo, running
-from ...trials.result import checked_values
-from ...trials.seeding import seed_trial
+from ...storage.optuna_private import begin_trial, rebind, study_id_of
+from ...storage.secrets import mask
+from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..errors import UsageError
+from ..effects.files import KeptFiles, TrialFiles, open_writers, undo, written_files
+from ..effects.variables import TrialVariables
+from ..errors import UsageError, user_traceback
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
-from ..ranks.leader_events import LeaderEvents
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..runner.process import describe_exit
-from ..script.fixed_params import type_queued_values
-from ..script.loader import ScriptError, run_file, user_traceback
-from ..script.setup_files import SetUpFiles
-from ..script.spec import ObjectiveSpec
-from ..script.staged_studies import create_quietly
-from ..study.config import RunnerConfig, fingerprint
+from ..study.again import Again
+from ..study.compatibility import what_changed
+from ..study.config import RunnerConfig, ScriptSettings, first_settings
 from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
-from .hard_exit import exit_process
-from .observed_trial import observe_trial
+from ..study.source import stored_code
+from ..worker.memory_study import create_quietly
+from ..worker.messages import Launch, set_up_of
+from ..worker.observed_trial import ObservedTrial, TrialEvents, type_queued_values
+from ..worker.run_trial import run_trial
+from ..worker.spec import ObjectiveSpec
+from ..worker.supervisor_connection import exit_process
+from .caller import with_code
+from .program import run_program
 
 FOLDER = "replays"
 
 
-def replay(options: RunnerConfig, number: int | None, *, post_mortem: bool) -> None:
+def replay(again: Again, number: int | None, *, post_mortem: bool) -> None:
     """Ends the process, with status 1 if the objective raised."""
+    options, set_up = again.options, set_up_of(again)
     check_writable(options.root)
     under_pdb = any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(None))
     leader = None
@@ -60,20 +65,21 @@ def replay(options: RunnerConfig, number: int | None, *, post_mortem: bool) -> N
         gpus = gpu_sets(choose_gpus(None), options)
         os.environ.update(worker_environment(0, 1, gpus, options.nproc_per_trial))
     if options.nproc_per_trial > 1:
-        leader = Leader(options, _on_rank_trouble)
-    setup = SetUpFiles(options)
+        leader = Leader(Launch(options=options, set_up=set_up), _on_rank_trouble)
 
-    def work(spec: ObjectiveSpec | UsageError) -> None:
+    def refuse(text: str) -> NoReturn:
+        for line in f"Error: {mask(text)}".split("\n"):
+            _say(line)
+        exit_process(2)
+
+    def work(spec: ObjectiveSpec, own: RunnerConfig, kept: KeptFiles) -> NoReturn:
         code = 1
         try:
-            if isinstance(spec, UsageError):
-                raise spec
-            setup.finish()
-            _train(options, number, spec, leader)
+            kept.end(put_back=True)
+            _train(replace(own, seed=options.seed), number, spec, leader, again.seed)
             code = 0
         except (UsageError, StorageError) as error:
-            _say(f"Error: {error}")
-            code = 2
+            refuse(str(error))
         except KeyboardInterrupt:
             code = 130
         except bdb.BdbQuit:
@@ -84,25 +90,24 @@ def replay(options: RunnerConfig, number: int | None, *, post_mortem: bool) -> N
                 pdb.post_mortem(error.__traceback__)
         exit_process(code)
 
-    try:
-        run_file(options.target, options.arguments, work)
-    except ScriptError as error:
-        raise UsageError(str(error)) from None
+    run_program(options, set_up, work, refuse)
 
 
 def _train(
-    options: RunnerConfig, number: int | None, spec: ObjectiveSpec, leader: Leader | None
+    options: RunnerConfig,
+    number: int | None,
+    spec: ObjectiveSpec,
+    leader: Leader | None,
+    set_up_seed: int,
 ) -> None:
-    locator = study_of_script(options, spec.script_settings(storage_given=bool(options.storage)))
+    script = with_code(spec, options.target.file, options.target.name)
+    locator = study_of_script(options, script)
     with closing(locator.opened):
-        original = chosen_trial(locator, number, how=f"as in `replay {options.target.file.name} N`")
+        original = chosen_trial(locator, number, how="as in `replay N`")
         seed = original.user_attrs.get(attrs.SEED) if options.seed is None else options.seed
-        trial = _in_memory_trial(locator, original, spec, seed)
-        if locator.settings and locator.settings.fingerprint != fingerprint(options):
-            _say(
-                f"Warning: {options.target.file.name} or its arguments differ from the last run's."
-            )
-        folder = _new_folder(locator, original.number)
+        trial = _in_memory_trial(locator, original, spec, seed, TrialEvents(leader))
+        _compare_with_study(locator, options, script, set_up_seed)
+        folder, stored = _new_folder(locator, original.number), locator.settings
     seeded = "unseeded: it has no stored seed" if seed is None else f"with seed {seed}"
     _say(f"Training trial {original.number} of study {locator.key.name!r} again, {seeded}.")
     for name, value in params_of(original).items():
@@ -111,24 +116,39 @@ def _train(
     info = TrialInfo(
         number=original.number, seed=seed, root=locator.root, folder=folder, attempt_folder=attempt
     )
-    if seed is not None:
-        seed_trial(seed)
-    objective = partial(spec.objective, trial)
     if leader:
         leader.await_loading()
-        observe_trial(trial, LeaderEvents(leader))
+    files = TrialFiles(folder, 0, TrialVariables(spec.roots).strings(), open_writers())
+    files.protected = written_files(locator.root / stored.folder) if stored else set()
     try:
-        with running(TrialContext(info, leader)):
-            returned = leader.run(objective, trial, info, seed) if leader else objective()
-        result = _shown(checked_values(returned, len(trial.study.directions)))
-    except optuna.TrialPruned:
-        result = "pruned"
+        with files.watching(original.number, folder):
+            ended, error = run_trial(spec.objective, trial, TrialContext(info, leader))
+    finally:
+        undo([folder], only=files.protected)
+    if error and ended.failed:
+        raise error
+    result = _shown(ended.values) if ended.values else ended.outcome
     complete = original.state is TrialState.COMPLETE
     before = _shown(original.values) if complete else original.state.name.lower()
     print(f"Trial {original.number}: {result} (in the study: {before})")
     print(escape_controls(f"Folder:  {folder}"))
     if weights := locator.within_root(trial.user_attrs.get(attrs.CHECKPOINT)):
         print(escape_controls(f"Weights: {weights}"))
+
+
+def _compare_with_study(
+    locator: StudyLocator, options: RunnerConfig, script: ScriptSettings, set_up_seed: int
+) -> None:
+    if (stored := locator.settings) is None:
+        return
+    if stored.set_up_seed != set_up_seed and not script.repeats:
+        raise UsageError(
+            f"The set-up of study {locator.key.name!r} must be repeated with its own seed, so the "
+            "study must be known beforehand. Add --storage and --study."
+        )
+    code = stored_code(locator.opened.get_study_system_attrs(locator.key.study_id))
+    if changes := what_changed(stored, code, first_settings(options, script, ""), script.code):
+        _say(f"Changed since the study ran: {', '.join(changes)}.")
 
 
 def _on_rank_trouble(ended: RankEnded) -> None:
@@ -139,7 +159,11 @@ def _on_rank_trouble(ended: RankEnded) -> None:
 
 
 def _in_memory_trial(
-    locator: StudyLocator, original: FrozenTrial, spec: ObjectiveSpec, seed: int | None
+    locator: StudyLocator,
+    original: FrozenTrial,
+    spec: ObjectiveSpec,
+    seed: int | None,
+    events: TrialEvents,
 ) -> optuna.Trial:
     """A live trial under the same number, so that ``trial.study`` and callbacks work."""
     real, memory = locator.opened, optuna.storages.InMemoryStorage()
@@ -154,14 +178,15 @@ def _in_memory_trial(
         memory.create_new_trial(study_id, earlier)
     own = attrs.users_own(original.user_attrs)
     own |= {} if seed is None else {attrs.SEED: seed}
-    memory.create_new_trial(study_id, waiting_trial(params_of(original), own))
+    trial_id = memory.create_new_trial(study_id, waiting_trial(params_of(original), own))
+    memory.set_trial_state_values(trial_id, TrialState.RUNNING)
 
     study = spec.study or in_memory
     study.sampler = _WarningSampler(seed=seed)
     study.pruner = optuna.pruners.NopPruner()
     rebind(study, locator.key.name, memory)
-    set_stopped(study, False)  # Or `study.stop()` would raise.
-    trial = study.ask()
+    begin_trial(study)
+    trial = ObservedTrial(study, trial_id, events)
     type_queued_values(trial)
     return trial
 

@@ -1,0 +1,446 @@
+"""The script's variables that a trial changes, and whether another trial could tell.
+
+A change is found by comparing snapshots. It is harmless if the code shows that no trial depends on
+it: a list that is only appended to, a cache, or a setting that each trial sets before reading it.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import io
+import itertools
+import os
+import pickle
+import random
+import re
+import sys
+import textwrap
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PurePath
+from types import FunctionType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...storage.files import atomic_write
+from ...trials.seeding import trial_seed
+from ...trials.snapshot import (
+    Change,
+    Snapshot,
+    Unsavable,
+    Watched,
+    is_a,
+    is_array,
+    is_generator,
+    is_plain,
+    nested_code,
+    sample_of,
+)
+from ..errors import UsageError
+
+VERSION = 1
+_ADDING = ("append", "extend", "add")
+_CONNECTIONS = {
+    "socket": ["socket"],
+    "sqlite3": ["Connection", "Cursor"],
+    "shelve": ["Shelf"],
+    "queue": ["Queue", "SimpleQueue"],
+    "subprocess": ["Popen"],
+    "threading": ["Thread"],
+    "zipfile": ["ZipFile"],
+    "tarfile": ["TarFile"],
+    "concurrent.futures": ["Executor"],
+    "multiprocessing.pool": ["Pool"],
+    "multiprocessing.connection": ["Connection"],
+}
+
+
+def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
+    """Studies are shared through the database, and stock samplers are reseeded in each worker."""
+    ours = ("optuna.", "trialyard.", "tqdm.", "ipykernel.", "IPython.", "rich.console")
+
+    def is_skipped(value: object) -> bool:
+        module = str(type(value).__module__)
+        return module.startswith(ours) and module != Snapshot.__module__
+
+    return Snapshot(roots, skip=is_skipped)
+
+
+@dataclass(kw_only=True)
+class Changes:
+    """What one trial has changed, on its way to the calling process."""
+
+    dependence: str | None = None
+    """Why other trials depend on this one, if they do."""
+    data: bytes | None = b""
+    """For ``TrialVariables.merge``. ``None`` if pickle cannot hold the changes."""
+    cached: dict[tuple[str, str], int] = field(default_factory=dict)
+    """A checksum of each new entry of a cache. Workers that fill in the same key must agree."""
+    has_appends: bool = False
+
+
+class TrialVariables:
+    """All that the objective reaches."""
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._roots = roots
+        self.first = self._last = take_snapshot(roots)
+        self._merged: dict[int, tuple[dict[str, list[Any]], bytes]] = {}
+        self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        """For each list: the trial that appended an item, and where that item is."""
+
+    @cached_property
+    def code(self) -> _Code:
+        return _Code(self.first.functions)
+
+    def strings(self) -> set[str]:
+        """The words of the strings in its code and variables. Some may be paths."""
+        members = (m for each in self.first.watched.values() for m in _variable(each).values())
+        codes = (code for f in self.first.functions for code in nested_code(f.__code__))
+        texts = {
+            str(text)
+            for text in (*members, *(c for code in codes for c in code.co_consts))
+            if issubclass(type(text), str | PurePath) and len(str(text)) < 300
+        }
+        words = {word for text in texts for word in re.split(r"[\s=<>;'\"]+", text)}
+        folders = {word.rpartition("/")[0] for word in words}
+        return set(sorted(filter(None, texts | words | folders), key=len, reverse=True)[:500])
+
+    def connection(self) -> str | None:
+        """Something reached whose use can be neither undone nor shared, as a reason."""
+        for watched in self.first.watched.values():
+            value = watched.value
+            if any(is_a(value, module, *names) for module, names in _CONNECTIONS.items()):
+                is_open = _is_open(value)
+            elif issubclass(type(value), io.IOBase):
+                is_open = self._is_stream(value)
+            else:
+                is_open = hasattr(type(value), "commit") and hasattr(type(value), "rollback")
+            if is_open:
+                return f"they share `{watched.label}`, which is an open {type(value).__name__}"
+        return None
+
+    def reseed(self, seed: int) -> None:
+        """Or each worker's copy of a generator would draw the same numbers."""
+        found = (each.value for each in self.first.watched.values() if is_generator(each.value))
+        for index, generator in enumerate(found):
+            own = trial_seed(seed, index)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, random.Random | np.random.RandomState):
+                generator.seed(own)
+            else:
+                generator.manual_seed(own)
+
+    def changes(self, *, with_data: bool = False, by_callbacks: bool = False) -> Changes:
+        """Since the last ``forget_changes``."""
+        result, others = Changes(), []
+        added: dict[str, Any] = {}
+        for change in self._last.changes():
+            watched, new = change.watched, _added(change)
+            first = self.first.watched.get(watched.path)
+            if by_callbacks and not is_generator(watched.value):
+                # Workers don't get such a change, so only an append that no trial reads is safe.
+                if new is None or not self.code.is_only_added_to(watched.names):
+                    result.dependence = f"a callback changes `{change.label}`"
+                continue
+            if not self._is_harmless(change, new):
+                result.dependence = result.dependence or f"they change `{change.label}`"
+            if first is None or not (first.value is watched.value or _variable(first)):
+                result.dependence = f"they change `{change.label}`"
+                result.data = None
+            elif new is None:
+                others.append(Change(first, change.updated))
+            elif isinstance(watched.value, dict) and self.code.is_cache(watched.names):
+                result.cached |= {(watched.path, repr(key)): _checksum(v) for key, v in new}
+                with suppress(Exception):  # Without these entries, the cache is filled again.
+                    added[watched.path] = self.first.dumps(new) if with_data else b""
+            else:
+                result.has_appends, added[watched.path] = True, new
+        if with_data and result.data is not None and (added or others):
+            try:
+                result.data = self.first.dumps((added, self.first.save(others)))
+            except Exception as error:
+                label = error if isinstance(error, Unsavable) else next(iter(added)).split(":")[-1]
+                result.dependence = f"they change `{label}`, which can't be sent between processes"
+                result.data = None
+        return result
+
+    def forget_changes(self) -> None:
+        if self._last.changes():
+            self._last = take_snapshot(self._roots)
+
+    def merge(self, number: int, data: bytes) -> None:
+        """In the calling process: take in what a worker's trial has changed."""
+        if number in self._merged:
+            return  # Its worker died before it could store the result.
+        added, saved = self.first.loads(data)
+        self.first.restore(saved)
+        for earlier in [n for n in self._merged if n < number]:  # Its settings are outdated.
+            self._merged[earlier] = self._merged[earlier][0], b""
+        keys: dict[str, list[Any]] = {}
+        for path, items in added.items():
+            target = self.first.watched[path].value
+            items = self.first.loads(items) if isinstance(items, bytes) else items
+            if isinstance(target, list):
+                self._places[path] += [(number, len(target) + at) for at in range(len(items))]
+            elif isinstance(target, dict):
+                keys[path] = [key for key, _ in items if key not in target]
+            (target.extend if isinstance(target, list | deque) else target.update)(items)
+        self._merged[number] = keys, saved
+
+    def sort_merged(self) -> None:
+        """Leave the variables as if the trials had ended in the order of their numbers."""
+        for path, places in self._places.items():
+            items = self.first.watched[path].value
+            if places and places[-1][1] < len(items):
+                ordered = [items[at] for _, at in sorted(places)]
+                for (_, at), item in zip(places, ordered, strict=True):
+                    items[at] = item
+        for _, (keys, saved) in sorted(self._merged.items()):
+            for path, names in keys.items():
+                target = self.first.watched[path].value
+                target.update([(name, target.pop(name)) for name in names if name in target])
+            if saved:
+                self.first.restore(saved)
+        self._places.clear()
+        self._merged.clear()
+
+    def _is_harmless(self, change: Change, added: list[Any] | None) -> bool:
+        watched, code = change.watched, self.code
+        if is_generator(watched.value):
+            return True
+        if added is not None and (
+            code.is_only_added_to(watched.names)
+            or (isinstance(watched.value, dict) and code.is_cache(watched.names))
+        ):
+            return True
+        is_sequence = isinstance(watched.value, list | deque | set)
+        return bool(change.updated and not is_sequence) and all(
+            map(code.is_set_first, change.updated or ())
+        )
+
+    def _is_stream(self, file: Any) -> bool:
+        if type(file) in (io.StringIO, io.BytesIO) or file.closed:
+            return False
+        with suppress(OSError, ValueError):
+            if file.fileno() <= 2:
+                return False
+            if not file.writable():  # Each worker has a position of its own in it.
+                return "seek" not in self.code.uses and type(file).__module__ == "_io"
+            raw = getattr(getattr(file, "buffer", file), "raw", file)
+            is_plain_file = type(raw) is io.FileIO and Path(f"/dev/fd/{raw.fileno()}").is_file()
+            return not (is_plain_file and not file.readable()) and raw.name != os.devnull
+        return False
+
+
+def _is_open(connection: Any) -> bool:
+    with suppress(Exception):
+        if is_a(connection, "threading", "Thread"):
+            return bool(connection.is_alive())
+        if is_a(connection, "zipfile", "ZipFile") or is_a(connection, "tarfile", "TarFile"):
+            return bool(connection.mode != "r")
+    return True
+
+
+def _variable(watched: Watched) -> dict[Any, Any]:
+    """Its name and value, if it is a global, a closure's cell or a namespace of settings."""
+    is_variable = watched.path.startswith("&") or is_a(watched.value, "argparse", "Namespace")
+    return (watched.members or {}) if is_variable else {}
+
+
+def _added(change: Change) -> list[Any] | None:
+    """The new items of a container that has only grown."""
+    value, size, before = change.watched.value, change.watched.size, change.watched.members or {}
+    if not isinstance(value, list | deque | dict | set) or len(value) <= size:
+        return None
+    if isinstance(value, set):
+        return list(value - before.keys()) if size == len(before) and value >= set(before) else None
+    with suppress(LookupError):
+        is_dict = isinstance(value, dict)
+        if all((not is_dict or key in value) and value[key] is old for key, old in before.items()):
+            return list(
+                itertools.islice(value.items() if isinstance(value, dict) else value, size, None)
+            )
+    return None
+
+
+def _checksum(value: object) -> int:
+    """The same for equal values in any process."""
+    parts: list[object] = [value] if is_plain(value) else []
+    for watched in Snapshot({"": value}, follow_globals=False).watched.values():
+        if is_array(watched.value):
+            with suppress(Exception):
+                parts.append(sample_of(watched.value).tolist())
+        parts += filter(is_plain, (watched.members or {}).values())
+    return zlib.crc32(repr(parts).encode(errors="replace"))
+
+
+class _Code:
+    """How the user's functions use each variable, attribute or key, by its name."""
+
+    def __init__(self, functions: list[FunctionType]) -> None:
+        self.uses: dict[object, list[ast.AST]] = defaultdict(list)
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._trees: dict[str, ast.AST] = {}
+        self._is_whole = True
+        for index, function in enumerate(functions):
+            if (tree := source_tree(function)) is None:
+                # Dataclasses make methods without a source, which touch only their own fields.
+                self._is_whole &= function.__name__.startswith("__")
+                continue
+            self._trees[f"{function.__name__} {index}"] = tree
+            for node in ast.walk(tree):
+                self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
+                self.uses[_name_of(node)].append(node)
+
+    @property
+    def rebinds_variables(self) -> bool:
+        return any(isinstance(node, ast.Global | ast.Nonlocal) for node in self.uses[None])
+
+    def is_only_added_to(self, names: set[object]) -> bool:
+        def adds(user: ast.AST) -> bool:
+            is_store = isinstance(user, ast.Subscript) and isinstance(user.ctx, ast.Store)
+            is_plain_store = is_store and isinstance(self._parents[user], ast.Assign)
+            return is_plain_store or (isinstance(user, ast.Attribute) and user.attr in _ADDING)
+
+        users = self._users(names)
+        return bool(users) and all(map(adds, users))
+
+    def is_cache(self, names: set[object]) -> bool:
+        """Every key that is looked up is one that is also filled in."""
+        filled: set[str] = set()
+        read: set[str] = set()
+        for user in self._users(names):
+            call = self._parents.get(user)
+            if isinstance(user, ast.Subscript):
+                if isinstance(call, ast.AugAssign):
+                    return False
+                (filled if isinstance(user.ctx, ast.Store) else read).add(ast.dump(user.slice))
+            elif isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.In | ast.NotIn):
+                read.add(ast.dump(user.left))
+            elif _name_of(user) in ("get", "setdefault") and isinstance(call, ast.Call):
+                read.add(key := ast.dump(call.args[0]))
+                filled |= {key} if _name_of(user) == "setdefault" else set()
+            else:
+                return False
+        return bool(read) and read <= filled
+
+    def is_set_first(self, name: object) -> bool:
+        """Whether the objective always assigns it before anything can read it."""
+        readers = {name}
+        for _ in self._trees:  # The functions that name it, and those that call them.
+            more = {key.split()[0] for key, tree in self._trees.items() if readers & _names(tree)}
+            if more <= readers:
+                break
+            readers |= more
+        trees = list(self._trees.values())
+        drawing = [tree for tree in trees if "suggest_" in " ".join(map(str, _names(tree)))]
+        for tree in (drawing or trees)[:1] if self._is_whole else ():
+            for statement in getattr(tree, "body", []) if not isinstance(tree, ast.Lambda) else ():
+                if isinstance(statement, ast.Assign) and not readers & _names(statement.value):
+                    targets = (e for t in statement.targets for e in getattr(t, "elts", [t]))
+                    if name in map(_name_of, targets):
+                        return True
+                if readers & _names(statement):
+                    break
+        return False
+
+    def _users(self, names: set[object]) -> list[ast.AST]:
+        """The nodes that do something with a value of these names. Empty if that is unknown."""
+        if not self._is_whole or not all(isinstance(name, str) for name in names):
+            return []
+        loads = (n for name in names for n in self.uses[name])
+        return [self._parents[n] for n in loads if isinstance(getattr(n, "ctx", None), ast.Load)]
+
+
+def source_tree(function: FunctionType) -> ast.AST | None:
+    with suppress(OSError, TypeError, SyntaxError, IndexError):
+        text = inspect.getsource(function.__code__)
+        if function.__name__ != "<lambda>":
+            is_indented = text[:1].isspace()  # `dedent` would fail on a string of several lines.
+            module = ast.parse(f"if True:\n{text}" if is_indented else text)
+            return module.body[0].body[0] if is_indented else module.body[0]  # type: ignore[attr-defined]
+        module = ast.parse(textwrap.dedent("".join(inspect.findsource(function.__code__)[0])))
+        line = function.__code__.co_firstlineno
+        found = [n for n in ast.walk(module) if isinstance(n, ast.Lambda) and n.lineno == line]
+        return found[0] if len(found) == 1 else ast.Tuple(list(found))
+    return None
+
+
+def _name_of(node: ast.AST) -> object:
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return node.slice.value
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
+
+
+def _names(tree: ast.AST) -> set[object]:
+    return set(map(_name_of, ast.walk(tree))) - {None}
+
+
+class SavedVariables:
+    """What finished trials and callbacks have changed, kept in a file for a resumed run.
+
+    It is saved before a trial's result is stored, with the trial's number. If that result never
+    reached the database, the state before it counts.
+    """
+
+    changed: ClassVar[set[str]] = set()
+    """The variables that trials have changed in this process. They are not a study's data."""
+
+    def __init__(self, file: Path, roots: Mapping[str, object]) -> None:
+        self._file, self._roots = file, roots
+        self._first = self._last = take_snapshot(roots)
+
+    def save(self, number: int | None = None) -> None:
+        if not self._last.changes():
+            return
+        state: dict[str, Any] = {"version": VERSION, "trial": number}
+        try:
+            changes = self._first.changes()
+            self.changed.update(change.label for change in changes)
+            state["data"] = self._first.save(changes)
+        except Unsavable as error:
+            state["unsavable"] = str(error)
+        self._last = take_snapshot(self._roots)
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            if self._file.exists():
+                self._file.replace(self._file.with_suffix(".before"))
+            with atomic_write(self._file, "wb", private=True, sync=False) as file:
+                pickle.dump(state, file)
+        except OSError as error:
+            print(f"Warning: the script's variables could not be saved: {error}", file=sys.stderr)
+
+    def exists(self) -> bool:
+        return self._file.exists() or self._file.with_suffix(".before").exists()
+
+    def restore(self, study: str, finished: set[int]) -> None:
+        for state in self._states():
+            if state["trial"] is not None and state["trial"] not in finished:
+                continue
+            name = state.get("unsavable")
+            try:
+                if name is None:
+                    paths = self._first.restore(state["data"])
+                    self.changed.update(path.partition(":")[2] for path in paths)
+                    self._last = take_snapshot(self._roots)
+                    return
+            except (KeyError, AttributeError, ImportError, ValueError) as error:
+                name = str(error).strip("'\"").split(":")[-1]
+            raise UsageError(
+                f"Study {study!r} cannot go on: its trials have changed `{name}`, and that can't "
+                "be put back. Make it inside the objective, and start again with --study NEW."
+            )
+
+    def _states(self) -> Iterator[dict[str, Any]]:
+        for file in (self._file, self._file.with_suffix(".before")):
+            with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
+                if file.stat().st_uid == os.getuid():  # A pickle can run code.
+                    yield pickle.loads(file.read_bytes())

@@ -1,0 +1,321 @@
+"""The process that has called ``optimize``, during that call.
+
+It holds the script's variables and runs its callbacks. If the trials can't run in other processes,
+or must not, it runs them too.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import os
+import random
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+from optuna.trial import FrozenTrial
+
+from ...storage.errors import StorageError
+from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_of
+from ...storage.optuna_storage import PATIENCE_SECONDS, database_of, reopen
+from ...storage.queue import runners
+from ...trials.seeding import entropy
+from ..display.live import open_display
+from ..effects.files import KeptFiles, flush_all, open_writers
+from ..effects.variables import SavedVariables, TrialVariables, take_snapshot
+from ..errors import StudyFailed, UsageError
+from ..gpus import VARIABLES
+from ..ranks.leader import Leader
+from ..runner.fork_server import ForkServer
+from ..study.config import ScriptSettings, is_sweep_file
+from ..study.source import read_code
+from ..worker import output
+from ..worker.messages import (
+    Assignment,
+    Call,
+    CallBack,
+    Channel,
+    Done,
+    FatalError,
+    Joined,
+    Loaded,
+    Merge,
+    Notice,
+    Ready,
+    Served,
+    Show,
+)
+from ..worker.spec import ObjectiveSpec
+from ..worker.supervisor_connection import CallerConnection, exit_process
+from ..worker.worker import Worker, work
+from . import workers
+
+
+def with_code(spec: ObjectiveSpec, main: Path, function: str | None) -> ScriptSettings:
+    if is_sweep_file(main):
+        return spec.script
+    code = read_code(main if main.is_file() else None, function, take_snapshot(spec.roots))
+    data = {name: each for name, each in code.data.items() if name not in SavedVariables.changed}
+    return replace(spec.script, code=replace(code, data=data))
+
+
+def restore_variables(spec: ObjectiveSpec, file: Path, *, restores: bool = True) -> SavedVariables:
+    """Put back what the study's finished trials and callbacks had changed."""
+    saved = SavedVariables(file, spec.roots | {"callbacks": tuple(spec.callbacks)})
+    if restores and spec.study and saved.exists():
+        trials = spec.study.get_trials(deepcopy=False)
+        saved.restore(spec.study.study_name, {t.number for t in trials if t.state.is_finished()})
+    return saved
+
+
+class Caller:
+    def __init__(
+        self,
+        spec: ObjectiveSpec,
+        channel: Channel,
+        requests: socket.socket,
+        *,
+        leader: Leader | None = None,
+        can_restart: bool,
+    ) -> None:
+        """``leader`` leads the ranks that have run the set-up beside this process."""
+        self._spec, self._channel, self._requests = spec, channel, requests
+        self._leader, self._can_restart = leader, can_restart
+        self._error: BaseException | None = None
+        """It is to come out of ``optimize``."""
+        self._server: ForkServer | None = None
+        self._display: Any = None
+        self._is_stopped = False
+
+    def run(self, call: Call, known: Joined | None, kept: KeptFiles) -> bool:
+        """Returns whether an earlier command had finished this call."""
+        if known is None:
+            self._channel.send(call)
+        joined = known or self._channel.next()
+        if not isinstance(joined, Joined):
+            kept.end(put_back=True)
+            self._end(joined if isinstance(joined, Done) else Done(error=_supervisor_died()))
+            raise SystemExit(1)  # A handler has let the script go on, but it has no study.
+        study = joined.study
+        kept.end(put_back=bool(known or study.before or study.confirmed_folder is not None))
+        self._joined, self._folder = joined, joined.options.root / study.settings.folder
+        self._storage = reopen(joined.url)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._storage.close)
+            cleanup.enter_context(_random_state_kept())
+            try:
+                self._prepare()
+                message = Loaded() if known else self._start_workers(cleanup)
+            except (UsageError, StorageError) as error:
+                message = FatalError(str(error))
+            self._connection = CallerConnection(self._channel, self._show)
+            cleanup.callback(self._connection.restore_signals)
+            self._channel.send(message)
+            done = self._serve()
+        if self._leader:
+            self._leader.go_on_alone()
+        self._end(done)
+        return study.is_over
+
+    def save_variables(self, number: int) -> None:
+        if self._joined.study.call:
+            self._saved.save(number)
+
+    def after_trial(self, trial_id: int, error: BaseException | None) -> bool:
+        self._error = self._error or error
+        if self._spec.callbacks and not self._error:
+            self._call_back(storage_of(self._study).get_trial(trial_id))
+        if self._error:
+            self._channel.send(Served(raises=True))
+        return bool(self._error or self._is_stopped)
+
+    def _prepare(self) -> None:
+        spec, joined = self._spec, self._joined
+        if joined.study.confirmed_folder is not None:  # They steer and record the search.
+            spec.set_callbacks(None)
+        self._study = spec.bind(joined.study.key.name, self._storage, self._folder)
+        workers.choose_sampler(spec, joined)
+        assert spec.sampler and spec.pruner
+        self._study.sampler, self._study.pruner = spec.sampler, spec.pruner
+        call = joined.study.call
+        file = call.variables_file(joined.options.root) if call else self._folder
+        self._saved = restore_variables(spec, file, restores=bool(call))
+        self._variables = TrialVariables(spec.roots)
+
+    def _start_workers(self, cleanup: ExitStack) -> object:
+        """Start a fork server, unless this process is to run the trials."""
+        spec, options, count = self._spec, self._joined.options, self._joined.workers
+        if self._joined.study.is_over:
+            return Ready()
+        shared = None if options.independent else self._variables.connection()
+        if shared or (self._leader and count == 1):
+            return Ready(in_caller=True, why_alone=shared, is_dependent=bool(shared))
+        ready = Ready(
+            may_change_variables=bool(spec.has_callbacks or spec.escaping)
+            or self._variables.code.rebinds_variables
+        )
+        if self._leader:
+            return replace(ready, repeats_set_up=True)
+        # One worker is this process, where that is closest to python and a crash loses nothing.
+        is_alone = count == 1 and options.nproc_per_trial == 1 and not options.isolate
+        if is_alone and self._can_restart and spec.script.has_study:
+            return Ready(in_caller=True)
+        self._storage.close()
+        server, obstacle = ForkServer(self._requests), workers.obstacle_to_forking()
+        if obstacle is None:
+            workers.fork(server, spec, self._variables, self._channel)
+        elif is_alone or (unsendable := workers.send(server, spec)):
+            server.retire()
+            why = None if is_alone else f"{obstacle}, and {unsendable}"
+            return Ready(in_caller=True, why_alone=why)
+        self._server = server
+        cleanup.callback(workers.retire, server)
+        return ready
+
+    def _serve(self) -> Done:
+        while not isinstance(order := self._connection.next_order(1.0), Done):
+            try:
+                match order:
+                    case Assignment():
+                        self._work(order)
+                    case Merge(number, data):
+                        self._variables.merge(number, data)
+                        self.save_variables(number)
+                        self._channel.send(Served())
+                    case CallBack(trial_id, escaping):
+                        self._serve_callbacks(trial_id, escaping)
+                    case None if self._server and self._server.has_died():
+                        self._server = None
+                        raise UsageError("The process that starts the workers has died.")
+            except Exception as error:
+                self._channel.send(FatalError(f"{error}" or repr(error)))
+                self._channel.send(Served())
+        if hasattr(self, "_variables"):
+            self._catch_up()
+        return order
+
+    def _serve_callbacks(self, trial_id: int, escaping: tuple[int, bytes, str] | None) -> None:
+        self._variables.forget_changes()
+        self._error = self._error or (self._spec.unpack(*escaping) if escaping else None)
+        if not self._error:
+            self._call_back(self._storage.get_trial(trial_id))
+        changes = self._variables.changes(by_callbacks=True)
+        dependence = None if self._joined.options.independent else changes.dependence
+        is_over = bool(self._error or self._is_stopped)
+        self._channel.send(Served(dependence=dependence, is_over=is_over, raises=bool(self._error)))
+
+    def _call_back(self, trial: FrozenTrial) -> None:
+        # On a terminal, a print of their own would break into the live view.
+        printed = io.StringIO() if sys.stdout is sys.__stdout__ and os.isatty(1) else None
+        set_stopped(self._study, False)
+        try:
+            with redirect_stdout(printed) if printed else nullcontext():
+                for callback in self._spec.callbacks:
+                    callback(self._study, trial)
+        except BaseException as error:
+            self._error = error
+        output.flush()
+        if printed and printed.getvalue():
+            self._channel.send(Notice(printed.getvalue(), is_once=False))
+        self._saved.save()
+        if is_stopped(self._study):
+            self._is_stopped, key = True, self._joined.study.key
+            database_of(self._storage).write(
+                lambda session: runners.request_stop(session, key, runners.Stop.STUDY),
+                patience=PATIENCE_SECONDS,
+            )
+
+    def _work(self, assignment: Assignment) -> None:
+        self._catch_up()
+        flush_all(writers := open_writers())
+        with _on_devices(assignment.environment), ExitStack() as cleanup:
+            leader = self._leader
+            if leader is None and assignment.options.nproc_per_trial > 1:
+                leader = cleanup.enter_context(
+                    workers.forked_ranks(self._spec, assignment.options, self._channel)
+                )
+            work(
+                self._connection,
+                lambda: Worker(
+                    self._connection, assignment, self._spec, self._variables, writers, leader, self
+                ),
+            )
+        self._spec.bind(self._study.study_name, self._storage, self._folder)
+
+    def _catch_up(self) -> None:
+        """Take in what the workers have left: the order of appends, and the ends of open files."""
+        if self._server:
+            self._variables.sort_merged()
+            self._variables.forget_changes()
+            if self._joined.study.call:
+                self._saved.save()
+            workers.seek_to_ends()
+        rebind(self._study, self._study.study_name, self._storage)  # `stop` is allowed no more.
+
+    def _show(self, call: Show) -> None:
+        if self._display is None:
+            progress = "progress" not in self._joined.options.switched_off
+            self._display = open_display(sys.stderr, progress=progress).__enter__()
+        getattr(self._display, call.method)(*call.args, **call.kwargs)
+
+    def _end(self, done: Done) -> None:
+        """Return, raise or exit, as the script would under python."""
+        if self._error and done.goes_on:
+            raise self._error
+        if done.error and not self._can_restart:
+            raise done.error
+        if not done.goes_on and self._can_restart:
+            workers.wait_for_threads()
+            exit_process(0)
+        handler = signal.getsignal(done.signal) if done.signal else None
+        if callable(handler) and handler is not signal.default_int_handler and self._spec.study:
+            set_stopped(self._spec.study, False)  # The script's handler may call `study.stop()`.
+            handler(done.signal or 0, inspect.currentframe())
+        elif done.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        elif done.signal or done.error or done.is_cut_short:
+            raise SystemExit(128 + done.signal if done.signal else int(bool(done.error)))
+
+
+def _supervisor_died() -> StudyFailed:
+    return StudyFailed("The supervisor's process has died.")
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """The rest of the script draws the same, wherever the trials have run, and after a resume."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), numpy.random.get_state(), torch and torch.get_rng_state()
+    own = copy.deepcopy(vars(entropy))
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+        vars(entropy).update(own)
+
+
+@contextmanager
+def _on_devices(environment: Mapping[str, str]) -> Iterator[None]:
+    """Unless CUDA has started, and so has chosen already."""
+    names = (*VARIABLES, "CUDA_DEVICE_ORDER")
+    given = (
+        {} if workers.has_started_cuda() else {n: v for n, v in environment.items() if n in names}
+    )
+    before = {name: os.environ.get(name) for name in given}
+    os.environ.update(given)
+    try:
+        yield
+    finally:
+        for name, value in before.items() if not workers.has_started_cuda() else ():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})

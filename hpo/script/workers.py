@@ -1,0 +1,291 @@
+"""Making workers from the calling process: by fork where that is safe, or else from a pickle."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import gc
+import io
+import logging
+import mmap
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import cloudpickle
+import psutil
+from threadpoolctl import ThreadpoolController
+
+from ...observers.formatting import is_notebook
+from ...storage.secrets import remember_arguments
+from ...trials.snapshot import is_users
+from ..effects.files import flush_all, open_writers
+from ..effects.variables import TrialVariables, take_snapshot
+from ..errors import UsageError, user_traceback
+from ..ranks.follower import follow
+from ..ranks.leader import Leader
+from ..runner.fork_server import ForkServer
+from ..study.config import RunnerConfig
+from ..worker import output, samplers
+from ..worker.messages import Assignment, Channel, FatalError, Joined, Launch, Loaded, Shutdown
+from ..worker.spec import ObjectiveSpec
+from ..worker.supervisor_connection import GRACE_SECONDS, SupervisorConnection
+from ..worker.worker import Worker, work
+from .loader import load_function
+
+Load = Callable[[], tuple[ObjectiveSpec, TrialVariables]]
+
+# Their threads hold no lock that a trial needs.
+_HARMLESS_THREADS = ("trialyard", "ipykernel", "IPython", "debugpy", "pydevd", "_pydev", "tqdm")
+# Their own threads, which Python does not see, are missing in a fork.
+_WITH_NATIVE_THREADS = ("jax", "tensorflow", "polars")
+_OMP_PAUSE_HARD = 2
+
+_retired: list[ForkServer] = []
+
+
+def choose_sampler(spec: ObjectiveSpec, joined: Joined) -> None:
+    samplers.check_choices(joined.options, load_function)
+    spec.sampler, spec.pruner = samplers.choose(spec, joined.options, joined.study.settings)
+
+
+def has_started_cuda() -> bool:
+    """By any library. Asking only for the list of GPUs opens neither of these devices."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if getattr(cuda, "is_initialized", bool)():
+        return True
+    opened = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            opened.add(str(link.readlink()))
+    return bool(opened & {"/dev/nvidia-uvm", "/dev/kfd"})
+
+
+def obstacle_to_forking() -> str | None:
+    if sys.platform != "linux":
+        return "this system cannot fork safely"
+    if has_started_cuda():
+        return "the set-up has started CUDA"
+    if library := next((name for name in _WITH_NATIVE_THREADS if name in sys.modules), None):
+        return f"{library} does not survive a fork"
+    for thread in threading.enumerate():
+        target = getattr(thread, "_target", None)
+        marks = (thread.name, type(thread).__module__, getattr(target, "__module__", None))
+        is_harmless = any(str(mark).startswith(_HARMLESS_THREADS) for mark in marks)
+        if thread is not threading.current_thread() and not is_harmless:
+            return f"the set-up has a thread of its own, {thread.name}"
+    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        # A child would wait for ever for the parent's pool of threads. This ends the pool.
+        if not hasattr(library.dynlib, "omp_pause_resource_all"):
+            return "its OpenMP library does not survive a fork"
+        library.dynlib.omp_pause_resource_all(_OMP_PAUSE_HARD)
+    return None
+
+
+def fork(
+    server: ForkServer, spec: ObjectiveSpec, variables: TrialVariables, channel: Channel
+) -> None:
+    flush_all(writers := open_writers())
+    output.flush()
+    reading = [file for file in psutil.Process().open_files() if file.mode == "r"]
+
+    def load() -> tuple[ObjectiveSpec, TrialVariables]:
+        for file in reading:  # A fork shares each file's position with all the others.
+            with suppress(OSError), Path(file.path).open("rb") as own:
+                os.lseek(own.fileno(), file.position, os.SEEK_SET)
+                os.dup2(own.fileno(), file.fd, inheritable=False)
+        return spec, variables
+
+    main = partial(_work_in_child, load, writers)
+    server.fork(main, close=[channel.close, _forget_exit_handlers, gc.freeze])
+
+
+def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
+    """Start a server of fresh processes. Returns why the objective can't be sent, if it can't."""
+    for watched in take_snapshot(spec.roots).watched.values():
+        if issubclass(type(watched.value), io.IOBase) and not watched.value.closed:
+            with suppress(OSError, ValueError):
+                if watched.value.fileno() > 2:  # cloudpickle would send its text instead.
+                    return f"`{watched.label}` is an open file"
+    modules = [m for m in list(sys.modules.values()) if is_users(getattr(m, "__dict__", {}))]
+    modules = [module for module in modules if module.__name__ in sys.modules]
+    with tempfile.TemporaryFile() as file:
+        pickle.dump((sys.path, sys.argv, _torch_settings()), file)
+        for module in modules:  # Or a setting that the script has made in one would be lost.
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            cloudpickle.dump(replace(spec, callbacks=()), file)
+        except Exception as error:
+            return f"the objective can't be sent to another process ({error})"
+        finally:
+            for module in modules:
+                with suppress(ValueError):
+                    cloudpickle.unregister_pickle_by_value(module)
+        file.flush()
+        server.spawn(f"{__name__}:{work_on_pickle.__name__}", {}, file.fileno())
+    return None
+
+
+def work_on_pickle(channel: Channel) -> None:
+    descriptor = int(sys.argv[-1])
+
+    def load() -> tuple[ObjectiveSpec, TrialVariables]:
+        with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as file:
+            sys.path[:], sys.argv[:], settings = pickle.load(file)
+            _set_torch(settings)
+            spec = pickle.load(file)
+        return spec, TrialVariables(spec.roots)
+
+    _work_in_child(load, [], channel)
+
+
+def retire(server: ForkServer) -> None:
+    server.retire()
+    if not _retired:
+        atexit.register(wait_for_threads)
+    _retired[:] = [server, *(each for each in _retired if not each.has_died())]
+
+
+def wait_for_threads() -> None:
+    """A worker lives on until the threads that its trials started have ended, as under python."""
+    if _retired and not all(server.wait(GRACE_SECONDS) for server in _retired):
+        output.note("Waiting for threads that the trials have started. Ctrl-C ends them.")
+        try:
+            for server in _retired:
+                server.wait(None)
+        except KeyboardInterrupt:
+            for server in _retired:
+                os.kill(server.pid, signal.SIGKILL)
+    _retired.clear()
+
+
+def seek_to_ends() -> None:
+    """The workers have written to the files that this process holds open."""
+    for file in open_writers():
+        with suppress(OSError, ValueError):
+            if not file.readable():
+                file.seek(0, os.SEEK_END)
+
+
+@contextmanager
+def forked_ranks(spec: ObjectiveSpec, options: RunnerConfig, channel: Channel) -> Iterator[Leader]:
+    """For a calling process that is rank 0, and whose set-up the other ranks have not run."""
+    if obstacle := obstacle_to_forking():
+        raise UsageError(
+            f"The other ranks can't be started, since {obstacle}. Start the script with "
+            "`trialyard run --nproc-per-trial N`, which runs its set-up in each rank."
+        )
+    flush_all(open_writers())
+
+    def rank(own: Channel) -> None:
+        _forget_exit_handlers()
+        follow(own, lambda: spec.objective)
+
+    with patch.dict(os.environ):
+        leader = Leader(Launch(options=options), channel.send, rank)
+        try:
+            leader.await_loading()
+            yield leader
+        finally:
+            leader.close()
+
+
+def work_until_shutdown(
+    channel: Channel, load: Load, leader: Leader | None, writers: list[Any] | None = None
+) -> NoReturn:
+    supervisor = SupervisorConnection(channel)
+    # The supervisor's way to end a trial that hangs: where it stood goes to its log.
+    faulthandler.register(signal.SIGUSR2, 2, chain=True)
+    try:
+        spec, variables = load()
+        if leader:
+            leader.await_loading()
+    except Exception as error:
+        supervisor.exit(FatalError(user_traceback(error)))
+    supervisor.send(Loaded())
+    assignment = supervisor.expect(Assignment)
+    held = open_writers() if writers is None else writers
+    work(supervisor, lambda: Worker(supervisor, assignment, spec, variables, held, leader))
+    supervisor.expect(Shutdown)
+    supervisor.exit()
+
+
+def _work_in_child(load: Load, writers: list[Any], channel: Channel) -> None:
+    if not isinstance(launch := channel.next(), Launch):
+        return
+    remember_arguments(launch.options.arguments)
+    for name in ("stdout", "stderr"):
+        if is_notebook(getattr(sys, name)):
+            setattr(sys, name, getattr(sys, f"__{name}__"))
+    faulthandler.enable(2)
+    _set_environment(launch.environment)
+    leader = None
+    if launch.options.nproc_per_trial > 1:
+        leader = Leader(launch, channel.send, lambda own: follow(own, lambda: load()[0].objective))
+    work_until_shutdown(channel, load, leader, writers)
+
+
+def _set_environment(given: Mapping[str, str]) -> None:
+    """The libraries that are loaded have read their variables already."""
+    environment = dict(given)
+    threads = int(environment.pop("OMP_NUM_THREADS", 0))
+    os.environ.update(environment)
+    if threads and not os.environ.get("OMP_NUM_THREADS"):
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(min(threads, torch.get_num_threads()))
+        for library in ThreadpoolController().lib_controllers:
+            library.set_num_threads(min(threads, library.num_threads))
+
+
+def _forget_exit_handlers() -> None:
+    """Those of the set-up are for the calling process to run, once."""
+    atexit._clear()  # noqa: SLF001
+    atexit.register(logging.shutdown)
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # noqa: SLF001
+        finalizer.atexit = False
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]  # noqa: SLF001
+    _retired.clear()
+
+
+def _torch_settings() -> dict[str, Any] | None:
+    if (torch := sys.modules.get("torch")) is None:
+        return None
+    names = ("benchmark", "deterministic", "allow_tf32")
+    cudnn = {}
+    for name in names:
+        with suppress(RuntimeError, AttributeError):
+            cudnn[name] = getattr(torch.backends.cudnn, name)
+    return {
+        "cudnn": cudnn,
+        "set_default_dtype": torch.get_default_dtype(),
+        "set_float32_matmul_precision": torch.get_float32_matmul_precision(),
+        "set_grad_enabled": torch.is_grad_enabled(),
+        **(
+            {"use_deterministic_algorithms": True}
+            if torch.are_deterministic_algorithms_enabled()
+            else {}
+        ),
+        **({"set_default_device": d} if (d := torch.get_default_device()).type != "cpu" else {}),
+    }
+
+
+def _set_torch(settings: dict[str, Any] | None) -> None:
+    if settings is not None:
+        import torch
+
+        for name, value in settings.pop("cudnn").items():
+            setattr(torch.backends.cudnn, name, value)
+        for name, value in settings.items():
+            getattr(torch, name)(value)

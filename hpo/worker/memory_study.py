@@ -1,0 +1,136 @@
+"""A stored study that behaves as the one in memory which the script made.
+
+Its attributes may be any objects, and its pickle holds its trials.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+import logging
+import os
+import pickle
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import BaseStorage, InMemoryStorage
+from optuna.trial import FrozenTrial
+
+from ...storage.files import atomic_write
+from ...storage.optuna_private import rebind, storage_of, study_id_of, trial_id_of
+from ...storage.sql.encoding import store_json
+
+_HOOK = "__getstate__"  # `pickle` and `copy` look it up on the instance.
+_create = optuna.create_study  # Optuna's own, taken before `run` replaces it.
+
+
+def create_quietly(**given: Any) -> optuna.Study:
+    """Optuna would say that the study is new and in memory, and the real one may be neither."""
+    logger = logging.getLogger(InMemoryStorage.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        return _create(**given)
+    finally:
+        logger.disabled = before
+
+
+def pickle_with_trials(study: optuna.Study) -> None:
+    vars(study)[_HOOK] = partial(_state_in_memory, study)
+
+
+def as_pointer(study: optuna.Study) -> optuna.Study:
+    """The same study, whose pickle still reaches the database, as a running trial's must."""
+    plain = object.__new__(type(study))
+    vars(plain).update({key: value for key, value in vars(study).items() if key != _HOOK})
+    return plain
+
+
+def _state_in_memory(study: optuna.Study) -> Any:
+    real, real_id, memory = storage_of(study), study_id_of(study), InMemoryStorage()
+    name = study.study_name
+    study_id = study_id_of(
+        create_quietly(study_name=name, storage=memory, directions=study.directions)
+    )
+    for key, value in study.user_attrs.items():
+        memory.set_study_user_attr(study_id, key, value)
+    for key, value in real.get_study_system_attrs(real_id).items():
+        memory.set_study_system_attr(study_id, key, value)
+    for trial in real.get_all_trials(real_id, deepcopy=False):
+        memory.create_new_trial(study_id, trial)
+    moved = as_pointer(study)
+    rebind(moved, name, memory)
+    return moved.__getstate__()
+
+
+def as_json(value: Any) -> Any:
+    """What the database holds of an attribute."""
+    try:
+        return json.loads(store_json(value))
+    except (TypeError, ValueError):
+        return f"<{type(value).__name__}>"
+
+
+_loaded: dict[Path, tuple[int, str, Any]] = {}
+
+
+def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
+    """Make user attributes come back as they were set. Those that JSON would change get a file."""
+    folder, stock = study_folder / "attributes", type(storage)
+
+    def store(owner: object, key: str, value: Any) -> Any:
+        file = folder / f"{owner}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.pickle"
+        if _is_same(value, plain := as_json(value)):
+            file.unlink(missing_ok=True)
+            return plain
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file, "wb", sync=False) as opened, suppress(Exception):
+            opened.write(pickle.dumps((1, key, value)))  # Or only this process has it.
+        _loaded[file] = file.stat().st_mtime_ns, key, value
+        return plain
+
+    def objects() -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {}
+        for file in folder.glob("*.pickle"):
+            with suppress(Exception):
+                status = file.stat()
+                is_known = _loaded.get(file, [None])[0] == status.st_mtime_ns
+                if not is_known and status.st_uid == os.getuid():  # A pickle can run code.
+                    _, key, value = pickle.loads(file.read_bytes())
+                    _loaded[file] = status.st_mtime_ns, key, value
+                _, key, value = _loaded[file]
+                found.setdefault(file.name.partition("-")[0], {})[key] = value
+        return found
+
+    def with_objects(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+        found = objects()
+        for at, trial in enumerate(trials if found else ()):
+            if own := found.get(str(trial_id_of(trial))):
+                trials[at] = copy.copy(trial)
+                trials[at].user_attrs = trial.user_attrs | own
+        return trials
+
+    vars(storage).update(
+        set_trial_user_attr=lambda trial_id, key, value: stock.set_trial_user_attr(
+            storage, trial_id, key, store(trial_id, key, value)
+        ),
+        set_study_user_attr=lambda study_id, key, value: stock.set_study_user_attr(
+            storage, study_id, key, store("study", key, value)
+        ),
+        get_trial=lambda trial_id: with_objects([stock.get_trial(storage, trial_id)])[0],
+        get_all_trials=lambda *a, **k: with_objects(list(stock.get_all_trials(storage, *a, **k))),
+        get_study_user_attrs=lambda study_id: (
+            stock.get_study_user_attrs(storage, study_id) | objects().get("study", {})
+        ),
+    )
+
+
+def _is_same(value: Any, plain: Any) -> bool:
+    if type(value) is not type(plain):
+        return isinstance(value, str | float) and bool(value == plain)
+    if isinstance(value, dict):
+        return list(value) == list(plain) and all(map(_is_same, value.values(), plain.values()))
+    return not isinstance(value, list) or all(map(_is_same, value, plain))

@@ -1,0 +1,36 @@
+"""The one function that runs a trial: in a worker or a rank, for ``replay`` and ``confirm`` too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import optuna
+
+from ...storage.trial_folders import Superseded
+from ...trials.context import Interrupted, TrialContext, running
+from ...trials.result import RunResult, checked_values, result_after, result_with
+from ...trials.seeding import seed_trial
+
+
+def run_trial(
+    objective: Callable[[optuna.Trial], Any], trial: optuna.Trial, context: TrialContext
+) -> tuple[RunResult, BaseException | None]:
+    """Returns how the trial has ended, and what the objective raised.
+
+    Raises ``Interrupted`` if only this attempt has ended.
+    """
+    if context.info and context.info.seed is not None:
+        seed_trial(context.info.seed)
+    try:
+        with running(context):
+            returned = context.ranks.run(partial(objective, trial), trial, context.info)
+        if context.ranks.rank > 0:  # Only rank 0's value counts.
+            return result_after(context.result, None), None
+        values = checked_values(returned, len(trial.study.directions))
+        return result_with(values, context.result), None
+    except (Interrupted, Superseded):
+        raise Interrupted from None
+    except BaseException as error:
+        return result_after(context.result, error), error
