@@ -36,7 +36,7 @@ from .study.config import NO_FILE, RunnerConfig, ScriptSettings, Target
 from .study.locator import StudyLocator
 from .study.run_record import finish_run, run_key
 from .study.source import hash_of_tree
-from .worker.messages import Call, Channel
+from .worker.messages import Channel, OptimizeCall
 from .worker.samplers import check_choices, seed_from
 from .worker.spec import Callback, ObjectiveSpec
 from .worker.supervisor_connection import STOP_SIGNALS
@@ -173,7 +173,7 @@ def _shell() -> Any:
     return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
-class _Run:
+class _ProgramRun:
     """The calls of one run of a script, or of one cell of a notebook."""
 
     def __init__(self) -> None:
@@ -183,7 +183,7 @@ class _Run:
         self._interrupted: tuple[object, Snapshot] | None = None
         self._is_registered = False
 
-    def begin(self, config: RunnerConfig) -> _Run:
+    def begin(self, config: RunnerConfig) -> _ProgramRun:
         if self._config and self._config.root != config.root:
             self._end(ended_well=True)
         if not self._is_registered:
@@ -196,7 +196,7 @@ class _Run:
     def call(self, spec: ObjectiveSpec, config: RunnerConfig) -> None:
         remember_arguments(config.arguments)
         check_choices(config, load_function)
-        script = with_code(spec, config.target.file, None)
+        script = with_code(spec, config)
         if not config.target.file.is_file():
             script = _with_cell_code(script, take_snapshot(spec.roots))
         name = Target(file=Path(script.study or script.default_name or ""))
@@ -208,7 +208,9 @@ class _Run:
         self._calls, spec.script = index + 1, script
         try:
             with self.studies.running(spec, is_retry=is_retry):
-                _call_supervisor(spec, Call(options=config, script=spec.script, index=index))
+                _call_supervisor(
+                    spec, OptimizeCall(options=config, script=spec.script, index=index)
+                )
         except (KeyboardInterrupt, SystemExit):
             self._interrupted = spec.objective, take_snapshot({"objective": spec.objective})
             raise
@@ -227,7 +229,7 @@ class _Run:
         self.studies.forget_calls()
 
 
-_run = _Run()
+_run = _ProgramRun()
 
 
 def _with_cell_code(script: ScriptSettings, reached: Snapshot) -> ScriptSettings:
@@ -248,7 +250,7 @@ def _with_cell_code(script: ScriptSettings, reached: Snapshot) -> ScriptSettings
     )
 
 
-def _call_supervisor(spec: ObjectiveSpec, call: Call) -> None:
+def _call_supervisor(spec: ObjectiveSpec, call: OptimizeCall) -> None:
     """It has a process of its own, so that a trial that runs here can't hold up its heartbeat."""
     (ours, theirs), (requests, workers) = socket.socketpair(), socket.socketpair()
     descriptors = theirs.fileno(), workers.fileno()

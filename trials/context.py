@@ -127,6 +127,8 @@ class TrialContext:
         """For each run that has ended with best weights: its best value, and their path."""
         self.set_up: SetUpRecord | None = None
         """What the objective does to files outside of its runs. Only ``running`` can tell."""
+        self.amend_progress: Callable[[LiveProgress], LiveProgress] | None = None
+        """Under ``cross_validate``, it adds the fold to what the runs show."""
         self._attrs_set: dict[tuple[int, str], Any] = {}
 
     @property

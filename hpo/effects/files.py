@@ -62,14 +62,16 @@ def flush_all(writers: Iterable[Any]) -> None:
 
 
 def written_files(study_folder: Path) -> set[Path]:
-    return {Path(entry["path"]) for entry in _Lines(study_folder / JOURNAL).news()}
+    """Those that still exist."""
+    paths = {Path(entry["path"]) for entry in _Journal(study_folder / JOURNAL).news()}
+    return set(filter(os.path.isfile, paths))
 
 
 def shown(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-class _Lines:
+class _Journal:
     """A file to which any process appends whole lines of JSON, so that it needs no lock."""
 
     def __init__(self, file: Path) -> None:
@@ -92,7 +94,7 @@ class _Lines:
                     yield json.loads(line)
 
 
-class TrialFiles:
+class FileWatcher:
     """A worker's record of what each of its trials writes."""
 
     def __init__(
@@ -103,7 +105,7 @@ class TrialFiles:
         """Whether the writes can be undone. Trials that run alone have no need of that."""
         self.protected: set[Path] = set()
         """Another study's files. One that C code could overwrite is copied before each trial."""
-        self._journal, self._own = _Lines(study_folder / JOURNAL), f"{study_folder.resolve()}/"
+        self._journal, self._own = _Journal(study_folder / JOURNAL), f"{study_folder.resolve()}/"
         self._worker, self._writers = worker, writers
         self._named = {path for name in names if (path := self._path(name)) and path != Path.cwd()}
         self._overwriters: dict[str, set[tuple[int, int | None]]] = defaultdict(set)
@@ -221,7 +223,7 @@ class TrialFiles:
             size = os.write(descriptor, data)
             if self._undo and self.keeps_originals:
                 end = os.lseek(descriptor, 0, os.SEEK_CUR)
-                _Lines(self._undo / JOURNAL).add(
+                _Journal(self._undo / JOURNAL).add(
                     path=str(path), at=time.time(), part=[end - size, end]
                 )
             return size
@@ -237,13 +239,13 @@ def keep_original(path: Path, folder: Path) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / (copy := str(time.time_ns())))
         if copy or not path.exists():
-            _Lines(folder / JOURNAL).add(path=str(path), at=time.time(), copy=copy)
+            _Journal(folder / JOURNAL).add(path=str(path), at=time.time(), copy=copy)
 
 
 def undo(folders: Iterable[Path], only: set[Path] | None = None) -> None:
     """Take back the writes of the trials in these folders, latest first."""
     folders = [folder / UNDO for folder in folders]
-    entries = [(entry, each) for each in folders for entry in _Lines(each / JOURNAL).news()]
+    entries = [(entry, each) for each in folders for entry in _Journal(each / JOURNAL).news()]
     parts: dict[Path, list[list[int]]] = defaultdict(list)
     for entry, folder in sorted(entries, key=lambda pair: -pair[0]["at"]):
         path = Path(entry["path"])
@@ -277,7 +279,7 @@ class KeptFiles:
 
     def __init__(self, study_folders: Iterable[Path]) -> None:
         folders = [folder for folder in study_folders if (folder / JOURNAL).exists()]
-        self.paths = {path for f in folders for path in written_files(f) if path.is_file()}
+        self.paths = {path for f in folders for path in written_files(f)}
         self._aside: dict[Path, Path] = {}
         self._texts: dict[Path, bytes] = {}
         self._scratch: dict[Path, tuple[Path, str]] = {}

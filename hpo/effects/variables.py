@@ -73,7 +73,7 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
 
 
 @dataclass(kw_only=True)
-class Changes:
+class VariableChanges:
     """What one trial has changed, on its way to the calling process."""
 
     dependence: str | None = None
@@ -96,8 +96,8 @@ class TrialVariables:
         """For each list: the trial that appended an item, and where that item is."""
 
     @cached_property
-    def code(self) -> _Code:
-        return _Code(self.first.functions)
+    def code(self) -> _Usage:
+        return _Usage(self.first.functions)
 
     def strings(self) -> set[str]:
         """The words of the strings in its code and variables. Some may be paths."""
@@ -138,9 +138,9 @@ class TrialVariables:
             else:
                 generator.manual_seed(own)
 
-    def changes(self, *, with_data: bool = False, by_callbacks: bool = False) -> Changes:
+    def changes(self, *, with_data: bool = False, by_callbacks: bool = False) -> VariableChanges:
         """Since the last ``forget_changes``."""
-        result, others = Changes(), []
+        result, others = VariableChanges(), []
         added: dict[str, Any] = {}
         for change in self._last.changes():
             watched, new = change.watched, _added(change)
@@ -282,7 +282,7 @@ def _checksum(value: object) -> int:
     return zlib.crc32(repr(parts).encode(errors="replace"))
 
 
-class _Code:
+class _Usage:
     """How the user's functions use each variable, attribute or key, by its name."""
 
     def __init__(self, functions: list[FunctionType]) -> None:

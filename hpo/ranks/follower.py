@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
-from ...trials.result import RunResult, is_pruning, result_after
+from ...trials.result import Refusal, RunResult, is_pruning, result_after
 from ..errors import user_traceback
 from ..worker.messages import Channel, Shutdown
 from ..worker.output import flush
@@ -158,6 +158,6 @@ def _follow_trial(follower: Follower, objective: Callable[[Any], Any], begin: Be
         return ended
     ending = result_after(None, error)
     ending = replace(ending, reason=f"Rank {follower.rank}: {ending.reason}")
-    traceback = user_traceback(error) if ending.failed else ""
+    traceback = user_traceback(error) if ending.failed and not isinstance(error, Refusal) else ""
     print(traceback, file=sys.stderr, end="\n" * ending.failed)
     return replace(ended, ending=ending, traceback=traceback, is_echo=rendezvous.is_echo(error))

@@ -6,8 +6,8 @@ import atexit
 import itertools
 import os
 import select
+import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -21,8 +21,8 @@ import psutil
 from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialInfo
 from ...trials.result import RunResult, is_pruning
-from ..worker.messages import Channel, Launch, Shutdown
-from ..worker.supervisor_connection import die_with_parent
+from ..worker.messages import Channel, Shutdown
+from ..worker.supervisor_connection import STOP_SIGNALS, die_with_parent
 from . import rendezvous
 from .marked_output import MarkedLines, marked_as_rank_0
 from .messages import (
@@ -53,41 +53,32 @@ class RankFailure(Exception):
 
 
 class _RankProcess:
-    def __init__(self, rank: int, launch: Launch, fork: Callable[[Channel], object] | None) -> None:
+    def __init__(self, rank: int, size: int, main: Callable[[Channel], object]) -> None:
         self.rank, self.lines = rank, MarkedLines(rank)
         self.inbox: dict[tuple[Any, ...], Any] = {}
         self.ended: RankEnded | None = None
         ours, theirs = socket.socketpair()
         self.output, writing = os.pipe()
-        variables, leader = rendezvous.variables(rank, launch.options.nproc_per_trial), os.getpid()
-        if fork is None:
-            self.process = psutil.Popen(
-                [sys.executable, "-P", "-u", "-m", "trialyard.hpo.script.rank"]
-                + [str(number) for number in (theirs.fileno(), leader)],
-                stdin=subprocess.DEVNULL,
-                stdout=writing,
-                stderr=writing,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | variables,
-            )
-        elif pid := os.fork():
-            self.process = psutil.Process(pid)  # type: ignore[assignment]
-        else:
+        leader = os.getpid()
+        if not (pid := os.fork()):
             try:
                 die_with_parent(leader)
                 ours.close()
+                for number in STOP_SIGNALS:  # It ends with rank 0.
+                    signal.signal(number, lambda *_: None)
                 os.dup2(writing, 1)
                 os.dup2(writing, 2)
-                os.environ.update(variables)
-                fork(Channel(theirs))
+                with suppress(AttributeError, ValueError):
+                    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+                os.environ.update(rendezvous.variables(rank, size))
+                main(Channel(theirs))
             finally:
                 os._exit(1)
+        self.process = psutil.Process(pid)
         theirs.close()
         os.close(writing)
         os.set_blocking(self.output, False)
         self.channel = Channel(ours)
-        if fork is None:
-            self.channel.send(launch)
 
     def wait(self, seconds: float) -> int | None:
         """Its exit status, once it has one."""
@@ -98,16 +89,13 @@ class _RankProcess:
 
 class Leader(Ranks):
     def __init__(
-        self,
-        launch: Launch,
-        on_trouble: Callable[[RankEnded], None],
-        fork: Callable[[Channel], object] | None = None,
+        self, size: int, on_trouble: Callable[[RankEnded], None], main: Callable[[Channel], object]
     ) -> None:
-        """The other ranks run the script themselves, or are forks that call ``fork``.
+        """The other ranks are forks of this process, which call ``main``.
 
         ``on_trouble`` is called on another thread, since this one may sit in a collective.
         """
-        self.size = launch.options.nproc_per_trial
+        self.size = size
         self.is_usable = True
         """False once a rank may be stuck, so that all must be replaced."""
         self._on_trouble, self._pid = on_trouble, os.getpid()
@@ -117,7 +105,7 @@ class Leader(Ranks):
         os.environ.update(rendezvous.variables(0, self.size))
         self._for_set_up = self._rendezvous = rendezvous.Rendezvous()
         rendezvous.use_port(self._rendezvous.port)
-        self._others = [_RankProcess(rank, launch, fork) for rank in range(1, self.size)]
+        self._others = [_RankProcess(rank, size, main) for rank in range(1, self.size)]
         threading.Thread(target=self._listen, name="trialyard-ranks", daemon=True).start()
         atexit.register(self.close)
         self._rendezvous.serve()

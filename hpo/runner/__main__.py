@@ -11,21 +11,21 @@ from ...storage.secrets import mask, remember_arguments
 from ..errors import UsageError
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.join import check_writable
-from ..worker.messages import Call, Channel, Done
+from ..worker.messages import Channel, Done, OptimizeCall
 from ..worker.supervisor_connection import STOP_SIGNALS
 from .job import RunnerJob
 from .process import WorkerProcess
-from .program import Program
+from .program import UserProgram
 from .signals import Signals
 from .supervisor import supervise
 
 
 def main(channel: Channel, workers: socket.socket, in_notebook: bool) -> None:
-    if not isinstance(call := channel.next(), Call):
+    if not isinstance(call := channel.next(), OptimizeCall):
         return
     remember_arguments(call.options.arguments)
     with Signals(stopping=()) as signals:
-        program = Program(signals, workers, in_notebook)
+        program = UserProgram(signals, workers, in_notebook)
         program.caller = WorkerProcess(channel, None)
         try:
             check_writable(call.options.root)

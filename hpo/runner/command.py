@@ -18,7 +18,7 @@ from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.config import RunnerConfig
 from ..study.join import OtherSetUp, check_writable
 from ..study.run_record import finish_run
-from ..worker.messages import Call, Channel, Done, Launch
+from ..worker.messages import Channel, Done, Launch, OptimizeCall
 from ..worker.supervisor_connection import GRACE_SECONDS
 from .fork_server import ForkServer
 from .job import RunnerJob
@@ -99,14 +99,14 @@ def _serve(program: LaunchedProgram, job: RunnerJob) -> int:
     return status or (code if code >= 0 else 128 - code)
 
 
-def _next_call(program: LaunchedProgram) -> Call | None:
+def _next_call(program: LaunchedProgram) -> OptimizeCall | None:
     """``None`` once the program has ended. Meanwhile it gets our signals, as under python."""
     signals, caller, is_passed_on = program.signals, program.caller, False
     while True:
         code = caller.poll()
         for message in program.listen():
             raise_if_fatal(message)
-            if isinstance(message, Call):
+            if isinstance(message, OptimizeCall):
                 return message
         if code is not None:
             return None

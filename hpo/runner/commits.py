@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..worker.messages import CallBack, Check, Ended, Merge, Proceed, Served
+from ..worker.messages import AskToCommit, CallBack, Ended, Merge, Proceed, Served
 from .process import WorkerProcess
 
 
@@ -19,7 +19,7 @@ class Commits:
         """Why the trials must run one at a time, in the calling process."""
         self._workers, self._has_callbacks = workers, has_callbacks
         self._ordered = workers if keeps_order else 0
-        self._waiting: dict[WorkerProcess, Check] = {}
+        self._waiting: dict[WorkerProcess, AskToCommit] = {}
         self._accepted: WorkerProcess | None = None
         self._is_serving = False
         self._cached: dict[tuple[str, str], int] = {}
@@ -29,7 +29,7 @@ class Commits:
         """Whether the calling process has yet to answer."""
         return self._is_serving
 
-    def add(self, process: WorkerProcess, check: Check) -> None:
+    def add(self, process: WorkerProcess, check: AskToCommit) -> None:
         self._waiting[process] = check
 
     def decide(
@@ -77,7 +77,7 @@ class Commits:
             self._accepted = None
         return process
 
-    def _disagreement(self, check: Check) -> str | None:
+    def _disagreement(self, check: AskToCommit) -> str | None:
         for key, checksum in check.changes.cached.items():
             if self._cached.setdefault(key, checksum) != checksum:
                 return f"they fill `{key[0].partition(':')[2]}` with different values"

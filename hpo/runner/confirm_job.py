@@ -21,7 +21,7 @@ from ..study.join import JoinedStudy, OtherSetUp
 from ..study.locator import study_of_script
 from ..study.run_record import RecordedCall
 from ..study.source import read_source
-from ..worker.messages import Call, Joined, SetUp, set_up_of
+from ..worker.messages import Joined, OptimizeCall, SetUp, set_up_of
 from .job import RunnerJob
 from .pool import StopReason
 
@@ -38,7 +38,7 @@ class ConfirmJob(RunnerJob):
         """The script's limits are its study's, and the code after its ``optimize`` is not run."""
         return ScriptSettings()
 
-    def join(self, call: Call, seed: int | None) -> tuple[Database, JoinedStudy]:
+    def join(self, call: OptimizeCall, seed: int | None) -> tuple[Database, JoinedStudy]:
         options, script = call.options, call.script
         locator = study_of_script(options, script)
         key, stored = locator.key, locator.settings
@@ -47,14 +47,13 @@ class ConfirmJob(RunnerJob):
         study, self._plan = locator.write(
             lambda session: queue_runs(session, key, options, script, self._top, self._seeds)
         )
+        self._protected = written_files(options.root / str(study.confirmed_folder))
         notes = (*study.notes, *self._unseeded_sweep())
         return database_of(locator.opened), replace(study, notes=notes)
 
     def after_runs(self, study: JoinedStudy) -> None:
         """Put back those of the study's files that its runs have overwritten."""
-        root = self.options.root
-        runs = (root / study.settings.folder).glob("trial-*")
-        undo(runs, only=written_files(root / str(study.confirmed_folder)))
+        undo((self.options.root / study.settings.folder).glob("trial-*"), only=self._protected)
 
     def final_report(self, stop_reason: StopReason, joined: Joined) -> str:
         study = joined.study

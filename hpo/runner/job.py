@@ -21,7 +21,7 @@ from ..study.config import RunnerConfig, ScriptSettings
 from ..study.join import JoinedStudy, join
 from ..study.locator import DATABASE_FILE
 from ..study.run_record import RunRecord
-from ..worker.messages import Call, Joined, SetUp
+from ..worker.messages import Joined, OptimizeCall, SetUp
 from .pool import StopReason
 
 _GOES_ON = {
@@ -42,7 +42,7 @@ class RunnerJob:
         record = RunRecord.to_resume(self.options)
         return SetUp(seed=record.seed, calls=tuple(record.calls))
 
-    def join(self, call: Call, seed: int | None) -> tuple[Database, JoinedStudy]:
+    def join(self, call: OptimizeCall, seed: int | None) -> tuple[Database, JoinedStudy]:
         return join(call.options, call.script, call.index, seed)
 
     def followed(self, script: ScriptSettings) -> ScriptSettings:

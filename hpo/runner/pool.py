@@ -19,8 +19,8 @@ from ..display.live import Display
 from ..gpus import GpuHealth
 from ..study.config import RunnerConfig
 from ..worker.messages import (
+    AskToCommit,
     Assignment,
-    Check,
     Drain,
     Ended,
     FatalError,
@@ -51,7 +51,7 @@ from .process import (
     describe_exit,
     requeue_or_fail,
 )
-from .program import Program
+from .program import UserProgram
 from .signals import TICK_SECONDS
 from .slot import Slot
 
@@ -75,7 +75,7 @@ class WorkerPool:
     def __init__(
         self,
         slots: list[Slot],
-        program: Program,
+        program: UserProgram,
         *,
         start: Callable[[Slot], WorkerProcess],
         assignment: Assignment,
@@ -267,7 +267,7 @@ class WorkerPool:
         match message:
             case Loaded():
                 process.phase = Phase.LOADED
-            case Check():
+            case AskToCommit():
                 self._commits.add(process, message)
             case Signalled(number):
                 self._signals.note(number)

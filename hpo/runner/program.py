@@ -27,7 +27,7 @@ class Stopped(Exception):
     """A signal came while nothing was running that needs to be put back."""
 
 
-class Program:
+class UserProgram:
     """This class is for a program that has started the supervisor, by ``trialyard.optimize``."""
 
     can_restart = False
@@ -94,7 +94,7 @@ class Program:
         return NonBlockingWriter(stream, hurried=lambda: self.signals.received is not None)
 
 
-class LaunchedProgram(Program):
+class LaunchedProgram(UserProgram):
     """One that a command has started, and can start again."""
 
     can_restart = True

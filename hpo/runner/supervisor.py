@@ -33,21 +33,30 @@ from ..gpus import choose_gpus, device_name, gpu_sets, worker_environment
 from ..pausing import prune_at_end, record_pruned
 from ..study.join import JoinedStudy, undo_joining
 from ..study.run_record import finish_call
-from ..worker.messages import Assignment, Call, Done, Joined, Launch, Loaded, Ready, Shutdown
+from ..worker.messages import (
+    Assignment,
+    Done,
+    Joined,
+    Launch,
+    Loaded,
+    OptimizeCall,
+    Ready,
+    Shutdown,
+)
 from ..worker.supervisor_connection import GRACE_SECONDS
 from .commits import Commits
 from .heartbeat import HeartbeatThread
 from .job import RunnerJob, start_message
 from .pool import StopReason, WorkerPool
 from .process import Phase, WorkerProcess
-from .program import Program, Stopped
+from .program import Stopped, UserProgram
 from .signals import TICK_SECONDS
 from .slot import Slot
 
 T = TypeVar("T")
 
 
-def supervise(program: Program, job: RunnerJob, call: Call) -> Done:
+def supervise(program: UserProgram, job: RunnerJob, call: OptimizeCall) -> Done:
     """Raises ``UsageError`` or ``StorageError`` for bad input."""
     with ExitStack() as cleanup:
         try:
@@ -57,7 +66,9 @@ def supervise(program: Program, job: RunnerJob, call: Call) -> Done:
 
 
 class _Supervisor:
-    def __init__(self, program: Program, job: RunnerJob, call: Call, cleanup: ExitStack) -> None:
+    def __init__(
+        self, program: UserProgram, job: RunnerJob, call: OptimizeCall, cleanup: ExitStack
+    ) -> None:
         self._program, self._job, self._call = program, job, call
         self._options, self._signals = call.options, program.signals
         self._script = job.followed(call.script)

@@ -35,12 +35,11 @@ from ..errors import StudyFailed, UsageError
 from ..gpus import VARIABLES
 from ..ranks.leader import Leader
 from ..runner.fork_server import ForkServer
-from ..study.config import ScriptSettings, is_sweep_file
+from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
 from ..study.source import read_code
 from ..worker import output
 from ..worker.messages import (
     Assignment,
-    Call,
     CallBack,
     Channel,
     Done,
@@ -49,6 +48,7 @@ from ..worker.messages import (
     Loaded,
     Merge,
     Notice,
+    OptimizeCall,
     Ready,
     Served,
     Show,
@@ -59,10 +59,13 @@ from ..worker.worker import Worker, work
 from . import workers
 
 
-def with_code(spec: ObjectiveSpec, main: Path, function: str | None) -> ScriptSettings:
-    if is_sweep_file(main):
+def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
+    if is_sweep_file(options.target.file):
         return spec.script
-    code = read_code(main if main.is_file() else None, function, take_snapshot(spec.roots))
+    factories = [
+        each.file for each in (options.sampler, options.pruner) if isinstance(each, Target)
+    ]
+    code = read_code(options.target, take_snapshot(spec.roots), apart_from=factories)
     data = {name: each for name, each in code.data.items() if name not in SavedVariables.changed}
     return replace(spec.script, code=replace(code, data=data))
 
@@ -95,7 +98,7 @@ class Caller:
         self._display: Any = None
         self._is_stopped = False
 
-    def run(self, call: Call, known: Joined | None, kept: KeptFiles) -> bool:
+    def run(self, call: OptimizeCall, known: Joined | None, kept: KeptFiles) -> bool:
         """Returns whether an earlier command had finished this call."""
         if known is None:
             self._channel.send(call)

@@ -10,6 +10,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import NoReturn
 
 from ...storage.errors import StorageError
@@ -20,12 +21,15 @@ from ..effects.files import KeptFiles
 from ..effects.variables import TrialVariables
 from ..errors import ScriptError, UsageError
 from ..gpus import VARIABLES
+from ..ranks import rendezvous
+from ..ranks.follower import follow, give_up
 from ..ranks.leader import Leader
+from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
 from ..study.join import storage_url
 from ..study.source import read_source, use_copies
 from ..worker import output
-from ..worker.messages import Call, Channel, FatalError, Launch, SetUp
+from ..worker.messages import Channel, FatalError, Launch, OptimizeCall, SetUp
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import Caller, restore_variables, with_code
@@ -74,6 +78,22 @@ def run_program(
         kept.end(put_back=True)
 
 
+def start_ranks(
+    options: RunnerConfig, set_up: SetUp, on_trouble: Callable[[RankEnded], None]
+) -> Leader:
+    """Before the set-up, which each rank runs itself: it may read its rank, or make a group."""
+
+    def rank(channel: Channel) -> None:
+        def work(spec: ObjectiveSpec, own: RunnerConfig, kept: KeptFiles) -> NoReturn:
+            kept.end(put_back=True)
+            follow(channel, lambda: spec.objective)
+
+        rendezvous.use_own_gpu(int(os.environ["RANK"]))
+        run_program(options, set_up, work, partial(give_up, channel))
+
+    return Leader(options.nproc_per_trial, on_trouble, rank)
+
+
 def main(channel: Channel) -> None:
     """In a child of the command's fork server. It is the calling process, or a worker of ranks."""
     if not isinstance(launch := channel.next(), Launch):
@@ -95,7 +115,7 @@ def main(channel: Channel) -> None:
     if options.nproc_per_trial > 1:
         if is_sweep_file(options.target.file):
             refuse(one_command_for_all_ranks(options.nproc_per_trial))
-        leader = Leader(launch, channel.send)
+        leader = start_ranks(options, set_up, channel.send)
     workers = None if launch.workers is None else socket.socket(fileno=launch.workers)
     index, joined = set_up.passed, set_up.joined
 
@@ -112,8 +132,8 @@ def main(channel: Channel) -> None:
         if spec.script.has_study and not set_up.is_confirming:
             os.dup2(stdout, 1)
         changed = {n: v for n in VARIABLES if (v := os.environ.get(n)) not in (None, visible[n])}
-        script = with_code(spec, own.target.file, own.target.name)
-        call = Call(options=own, script=script, index=index, visible=changed)
+        script = with_code(spec, own)
+        call = OptimizeCall(options=own, script=script, index=index, visible=changed)
         caller = Caller(spec, channel, workers, leader=leader, can_restart=True)
         index, known, joined, leader = index + 1, joined, None, None
         return caller.run(call, known, kept)

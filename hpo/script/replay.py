@@ -27,7 +27,7 @@ from ...storage.secrets import mask
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..effects.files import KeptFiles, TrialFiles, open_writers, undo, written_files
+from ..effects.files import FileWatcher, KeptFiles, open_writers, undo, written_files
 from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
 from ..gpus import choose_gpus, gpu_sets, worker_environment
@@ -43,13 +43,13 @@ from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
 from ..study.source import stored_code
 from ..worker.memory_study import create_quietly
-from ..worker.messages import Launch, set_up_of
+from ..worker.messages import set_up_of
 from ..worker.observed_trial import ObservedTrial, TrialEvents, type_queued_values
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import with_code
-from .program import run_program
+from .program import run_program, start_ranks
 
 FOLDER = "replays"
 
@@ -65,7 +65,7 @@ def replay(again: Again, number: int | None, *, post_mortem: bool) -> None:
         gpus = gpu_sets(choose_gpus(None), options)
         os.environ.update(worker_environment(0, 1, gpus, options.nproc_per_trial))
     if options.nproc_per_trial > 1:
-        leader = Leader(Launch(options=options, set_up=set_up), _on_rank_trouble)
+        leader = start_ranks(options, set_up, _on_rank_trouble)
 
     def refuse(text: str) -> NoReturn:
         for line in f"Error: {mask(text)}".split("\n"):
@@ -100,7 +100,7 @@ def _train(
     leader: Leader | None,
     set_up_seed: int,
 ) -> None:
-    script = with_code(spec, options.target.file, options.target.name)
+    script = with_code(spec, options)
     locator = study_of_script(options, script)
     with closing(locator.opened):
         original = chosen_trial(locator, number, how="as in `replay N`")
@@ -118,7 +118,7 @@ def _train(
     )
     if leader:
         leader.await_loading()
-    files = TrialFiles(folder, 0, TrialVariables(spec.roots).strings(), open_writers())
+    files = FileWatcher(folder, 0, TrialVariables(spec.roots).strings(), open_writers())
     files.protected = written_files(locator.root / stored.folder) if stored else set()
     try:
         with files.watching(original.number, folder):

@@ -193,7 +193,7 @@ def forked_ranks(spec: ObjectiveSpec, options: RunnerConfig, channel: Channel) -
         follow(own, lambda: spec.objective)
 
     with patch.dict(os.environ):
-        leader = Leader(Launch(options=options), channel.send, rank)
+        leader = Leader(options.nproc_per_trial, channel.send, rank)
         try:
             leader.await_loading()
             yield leader
@@ -232,7 +232,11 @@ def _work_in_child(load: Load, writers: list[Any], channel: Channel) -> None:
     _set_environment(launch.environment)
     leader = None
     if launch.options.nproc_per_trial > 1:
-        leader = Leader(launch, channel.send, lambda own: follow(own, lambda: load()[0].objective))
+        leader = Leader(
+            launch.options.nproc_per_trial,
+            channel.send,
+            lambda own: follow(own, lambda: load()[0].objective),
+        )
     work_until_shutdown(channel, load, leader, writers)
 
 

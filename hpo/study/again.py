@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import UsageError
-from .config import NO_FILE, RunnerConfig, ScriptSettings, Target
-from .locator import StudyLocator, study_of_script
-from .run_record import RecordedCall, RunRecord
-from .source import stored_command
+from .config import NO_FILE, RunnerConfig, Target
+from .locator import StudyLocator
+from .run_record import RecordedCall
+from .source import FOLDER, stored_command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,47 +28,50 @@ class Again:
 
 def again(options: RunnerConfig) -> Again:
     """Without a FILE, that is the stored source. Without ARGS, they are the stored ones."""
-    if options.target == NO_FILE:
-        return _as_stored(
-            options, StudyLocator(root=options.root, storage=options.storage, study=options.study)
-        )
-    with suppress(UsageError):  # The script may be the one to say where its study is.
-        if options.study or not RunRecord.load(options):
-            return _as_stored(options, study_of_script(options, ScriptSettings()))
-    record = RunRecord.load(options) or RunRecord()
-    names = [call.study for call in record.calls]
-    end = len(names) - names[::-1].index(options.study) if options.study in names else len(names)
-    if len(set(names)) > 1 and options.study not in names:
-        raise UsageError(f"The script ran the studies {', '.join(names)}. Choose one with --study.")
-    options = replace(options, study=options.study or next(iter(names), None))
-    return Again(options=options, seed=record.seed, calls=tuple(record.calls[:end]))
+    is_stored = options.target == NO_FILE
+    command = _command_of_study(options) if is_stored else _command_of_file(options)
+    if command is None:
+        return Again(options=options)
+    calls = tuple(RecordedCall(**call) for call in command["calls"])
+    arguments = options.arguments or tuple(command["arguments"])
+    options = replace(options, study=calls[-1].study, arguments=arguments)
+    if not is_stored:
+        calls = calls[-1:] if options.target.name else calls
+        return Again(options=options, seed=command["seed"], calls=calls)
+    with suppress(OSError):
+        os.chdir(command["cwd"])
+    target = Target(file=Path(command["file"]), name=command["name"], module=command["module"])
+    ranks = max(options.nproc_per_trial, command["ranks"])
+    options = replace(options, target=target, nproc_per_trial=ranks)
+    return Again(options=options, seed=command["seed"], calls=calls, copies=command["copies"])
 
 
-def _as_stored(options: RunnerConfig, locator: StudyLocator) -> Again:
+def _command_of_study(options: RunnerConfig) -> dict[str, Any]:
+    locator = StudyLocator(root=options.root, storage=options.storage, study=options.study)
     with closing(locator.opened):
         name, settings = locator.key.name, locator.settings
     command = stored_command(options.root / settings.folder) if settings else None
-    if options.target != NO_FILE and not (command and command["file"] == str(options.target.file)):
-        calls = (RecordedCall(study=name, folder=settings.folder),) if settings else ()
-        return Again(options=options, seed=settings.set_up_seed if settings else 0, calls=calls)
-    if not (settings and command) or command["file"] == str(NO_FILE.file):
+    if command is None or command["file"] == str(NO_FILE.file):
         raise UsageError(
             f"Study {name!r} has no stored script here that you can read. Name a file that has its "
             "objective, and give its arguments after `--`."
         )
-    options = replace(
-        options, study=name, arguments=options.arguments or tuple(command["arguments"])
-    )
-    found = Again(
-        options=options,
-        seed=settings.set_up_seed,
-        calls=tuple(RecordedCall(**call) for call in command["calls"]),
-    )
-    if options.target != NO_FILE:
-        return replace(found, calls=found.calls[-1:]) if options.target.name else found
-    with suppress(OSError):
-        os.chdir(command["cwd"])
-    target = Target(file=Path(command["file"]), name=command["name"], module=command["module"])
-    ranks = max(options.nproc_per_trial, settings.ranks or 1)
-    options = replace(options, target=target, nproc_per_trial=ranks)
-    return replace(found, options=options, copies=command["copies"])
+    command["calls"][-1]["study"] = name  # It may have been renamed.
+    return command
+
+
+def _command_of_file(options: RunnerConfig) -> dict[str, Any] | None:
+    """The latest with that file. No database is asked: the script may be the one to name it."""
+    folders = sorted(options.root.glob(f"*/{FOLDER}"), key=lambda folder: folder.stat().st_mtime)
+    found = [
+        command
+        for command in map(stored_command, (folder.parent for folder in folders))
+        if command
+        and command["file"] == str(options.target.file)
+        and options.study in (None, command["calls"][-1]["study"])
+    ]
+    found = [each for each in found if tuple(each["arguments"]) == options.arguments] or found
+    names = dict.fromkeys(call["study"] for command in found[-1:] for call in command["calls"])
+    if len(names) > 1 and not options.study:
+        raise UsageError(f"The script ran the studies {', '.join(names)}. Choose one with --study.")
+    return found[-1] if found else None

@@ -131,6 +131,7 @@ def join(
         command = {
             **{"file": str(options.target.file), "name": options.target.name},
             **{"module": options.target.module, "arguments": options.arguments},
+            **{"seed": record.seed, "ranks": options.nproc_per_trial},
             **{"cwd": str(Path.cwd()), "calls": list(map(asdict, record.calls[: index + 1]))},
         }
         folder = options.root / study.settings.folder

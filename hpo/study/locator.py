@@ -136,11 +136,8 @@ class StudyLocator:
 
 
 def study_of_script(options: RunnerConfig, script: ScriptSettings) -> StudyLocator:
-    """The one that ``run`` last joined with this script, or else the only one."""
-    from .run_record import RunRecord
-
+    """The one that ``run`` would join with this script, or else the only one."""
     locator = StudyLocator(root=options.root, storage=options.storage or script.storage)
-    record = RunRecord.load(options)
-    likely = [*([record.calls[-1].study] if record else []), options.target.stem]
-    known = [name for name in likely if name in locator.study_names()]
-    return replace(locator, study=options.study or script.study or next(iter(known), None))
+    stem = options.target.stem
+    name = options.study or script.study or (stem if stem in locator.study_names() else None)
+    return replace(locator, study=name)

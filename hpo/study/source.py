@@ -32,6 +32,7 @@ from ...storage import attrs
 from ...storage.files import atomic_write
 from ...trials.snapshot import Snapshot, is_array, is_plain, is_users, sample_of
 from ..errors import UsageError
+from .config import NO_FILE, Target
 
 VERSION = 1
 FOLDER = "source"
@@ -70,12 +71,13 @@ class Code:
         return found
 
 
-def read_code(main: Path | None, function: str | None, reached: Snapshot | None) -> Code:
+def read_code(target: Target, reached: Snapshot, apart_from: Iterable[Path]) -> Code:
     """For the Python code that this process has loaded."""
+    main, function = None if target == NO_FILE else target.file, target.name
     loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     files = [Path(each["__file__"]) for each in loaded if is_users(each) and "__file__" in each]
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    paths = [*filter(None, [main]), *sorted(set(files) - {main, script})]
+    paths = [*filter(None, [main]), *sorted(set(files) - {main, script, *apart_from})]
     paths = [path for path in paths if path == main or (path.is_absolute() and not _is_tool(path))]
     for path in paths:  # It grows by the files that a function will import when it is called.
         beside = (path.with_name(f"{name}.py") for name in _imports(_parse(_read(path))))
@@ -90,7 +92,7 @@ def read_code(main: Path | None, function: str | None, reached: Snapshot | None)
         if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
         if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str)
     }
-    data = dict(_fingerprints(reached)) if reached else {}
+    data = dict(_fingerprints(reached))
     return Code(files=hashes, paths=names, data=data, packages=versions)
 
 

@@ -134,6 +134,7 @@ class Attempt:
             number=lease.number,
             worker=lease.worker,
             seed=self.seed,
+            secret=worker.joined.settings.secret.encode(),
             root=root,
             folder=self.folder,
             attempt_folder=attempt_folder,

@@ -1,10 +1,10 @@
 """What the supervisor says to the calling process and to the workers, and what they say to it.
 
-A call of ``optimize``: ``Call``, ``Joined``, ``Ready``; for a worker's trial perhaps ``Merge`` and
-``CallBack``; then ``Done``.
+A call of ``optimize``: ``OptimizeCall``, ``Joined``, ``Ready``; for a worker's trial perhaps
+``Merge`` and ``CallBack``; then ``Done``.
 
 A worker's life: ``Launch``, ``Loaded``, ``Assignment``; for each trial ``Started``, progress,
-``Returned``, perhaps ``Check``, and ``Ended``; then ``Idle`` and ``Shutdown``. A worker that exits
+``Returned``, perhaps ``AskToCommit``, and ``Ended``; then ``Idle`` and ``Shutdown``. One that exits
 with status 0 before that is asking to be replaced. The calling process can be a worker too.
 """
 
@@ -26,7 +26,7 @@ from sqlalchemy.engine import URL
 
 from ...storage.queue.claims import NoTrial
 from ...storage.queue.leases import Lease
-from ..effects.variables import Changes
+from ..effects.variables import VariableChanges
 from ..study.again import Again
 from ..study.config import RunnerConfig, ScriptSettings
 from ..study.join import JoinedStudy
@@ -36,7 +36,7 @@ from ..study.run_record import RecordedCall
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class OptimizeCall:
     options: RunnerConfig
     script: ScriptSettings
     index: int
@@ -170,11 +170,11 @@ class Assignment:
 
 
 class Proceed:
-    """The answer to ``Check``, and to a failure: waiting keeps ``--max-failures`` exact."""
+    """The answer to ``AskToCommit``, and to a failure: waiting keeps ``--max-failures`` exact."""
 
 
 class Rejected:
-    """The other answer to ``Check``: the trial is to start again."""
+    """The other answer to ``AskToCommit``: the trial is to start again."""
 
 
 class Drain:
@@ -225,11 +225,11 @@ class Refused:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
+class AskToCommit:
     """May this trial's result count? If it may have been spoiled, the worker is killed."""
 
     number: int
-    changes: Changes
+    changes: VariableChanges
     shared_file: str | None
 
 

@@ -29,6 +29,7 @@ def run_trial(
         if context.ranks.rank > 0:  # Only rank 0's value counts.
             return result_after(context.result, None), None
         values = checked_values(returned, len(trial.study.directions))
+        context.note_value(trial, values)
         return result_with(values, context.result), None
     except (Interrupted, Superseded):
         raise Interrupted from None

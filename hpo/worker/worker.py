@@ -18,8 +18,8 @@ from ...storage.queue.claims import NoTrial
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
-from ..effects.files import UNDO, TrialFiles, written_files
-from ..effects.variables import Changes, TrialVariables
+from ..effects.files import UNDO, FileWatcher, written_files
+from ..effects.variables import TrialVariables, VariableChanges
 from ..errors import ScriptError, UsageError, user_traceback
 from ..gpus import GpuCheck
 from ..pausing import Pausing
@@ -27,7 +27,16 @@ from ..ranks.leader import Leader, RankFailure
 from . import output
 from .attempt import Attempt
 from .context import WorkerState
-from .messages import Assignment, Check, Ended, FatalError, Idle, NoConnection, Proceed, Refused
+from .messages import (
+    AskToCommit,
+    Assignment,
+    Ended,
+    FatalError,
+    Idle,
+    NoConnection,
+    Proceed,
+    Refused,
+)
 from .samplers import set_sampler_and_pruner
 from .sampling_lock import exhaustion_test
 from .spec import ObjectiveSpec
@@ -65,7 +74,7 @@ class Worker:
         self._is_confirming = joined.confirmed_folder is not None
         directions = [StudyDirection[word.upper()] for word in joined.directions]
         self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
-        self._files = TrialFiles(
+        self._files = FileWatcher(
             options.root / joined.settings.folder, assignment.worker, variables.strings(), writers
         )
         if joined.confirmed_folder is not None:
@@ -161,7 +170,7 @@ class Worker:
                     result = attempt.run(cleanup)
             except Interrupted:
                 # What it has changed is in this process alone, and must not reach a later trial.
-                changes = Changes() if self._caller else self._variables.changes()
+                changes = VariableChanges() if self._caller else self._variables.changes()
                 attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
             self._have_changes_accepted(number)
@@ -176,16 +185,16 @@ class Worker:
 
     def _have_changes_accepted(self, number: int) -> None:
         """If the trial may have been spoiled by another, the supervisor ends this process here."""
-        assignment, changes, file = self._assignment, Changes(), None
+        assignment, changes, file = self._assignment, VariableChanges(), None
         if not self._is_dependent:
             changes = self._variables.changes(with_data=self._caller is None)
             file = self._files.shared(by_workers=True)
             self._variables.forget_changes()
         if assignment.options.independent:
-            changes, file = Changes(data=changes.data or b""), None
+            changes, file = VariableChanges(data=changes.data or b""), None
         is_news = changes.dependence or file or changes.data
         if is_news or (assignment.checks_every_trial and not self._caller):
-            self._supervisor.send(Check(number=number, changes=changes, shared_file=file))
+            self._supervisor.send(AskToCommit(number=number, changes=changes, shared_file=file))
             self._supervisor.expect(Proceed, patiently=True)
         self._is_dependent |= bool(changes.dependence or file)
         if self._caller:

@@ -79,15 +79,6 @@ def test_status_shows_the_workers_and_stop_lets_their_trials_end(yard):
     assert len(yard.trials()) == 4
 
 
-def test_a_changed_script_or_argument_gets_a_warning(yard):
-    yard.write("tune.py", QUICK)
-    yard(*RUN, "--trials", 1)
-    assert "changed" not in yard(*RUN).err
-    assert "changed" in yard(*RUN, "--", "--big").err
-    yard.write("tune.py", QUICK + "# edited")
-    assert "changed" in yard(*RUN, "--", "--big").err
-
-
 def test_a_custom_pruner_reads_the_early_stopping_state(yard):
     yard.write(
         "tune.py",
@@ -128,7 +119,7 @@ def test_the_log_has_a_heading_and_all_output_and_can_be_followed(yard):
     (trial,) = yard.trials()
     log = follow.finish().out
     assert log == yard("logs", 0).out == (yard.folder(trial) / "output.log").read_text()
-    parts = ["host: ", "--api-key", f"seed: {trial.user_attrs['yard:seed']}", "py 4", "c 4"]
+    parts = ["host: ", "-- ARGS", f"seed: {trial.user_attrs['yard:seed']}", "py 4", "c 4"]
     assert all(part in log for part in [*parts, f"x = {trial.params['x']}"])
     assert "hunter2" not in log
 

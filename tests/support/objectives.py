@@ -14,8 +14,8 @@ import os, pathlib, time
 
 def hold(name, meanwhile=lambda: None):
     if os.path.exists(f"hold-{name}"):
-        pathlib.Path(f"draft-{os.getpid()}").write_text(str(os.getpid()))
-        os.replace(f"draft-{os.getpid()}", f"at-{name}")
+        with open(f"at-{name}", "a") as file:  # Overwriting it would make trials dependent.
+            print(os.getpid(), file=file)
         while os.path.exists(f"hold-{name}"):
             time.sleep(0.01)
             meanwhile()

@@ -236,8 +236,9 @@ class Yard:
 
     def held(self, name):
         """Wait until it is there, and return its process."""
-        wait_until((self.dir / f"at-{name}").exists, f"a trial to reach {name}")
-        return psutil.Process(int((self.dir / f"at-{name}").read_text()))
+        file = self.dir / f"at-{name}"
+        text = wait_until(lambda: file.exists() and file.read_text(), f"a trial to reach {name}")
+        return psutil.Process(int(text.split()[-1]))
 
     def release(self, name):
         (self.dir / f"hold-{name}").unlink()

@@ -72,7 +72,7 @@ def test_failed_runs_are_named_and_trained_next_time_and_other_arguments_share_n
     assert [x for _, x, _ in yard.ledger()] == [0, 10, 0, 10, 10, 10]
     other = yard("confirm", "tune.py", "--top=2", "--seeds=2", "--json", "--", "--long")
     assert json.loads(other.out)[0]["mean"] == pytest.approx(plain[0]["mean"] + 1)
-    assert "with other ARGS" in other.err
+    assert "the study ran: the arguments" in other.err
     yard("delete", "--yes")
     assert optuna.get_all_study_names(yard.url) == []
     assert list((yard.dir / "runs").glob("tune*")) == []
@@ -129,9 +129,9 @@ def test_a_script_keeps_its_files_and_neither_its_callbacks_nor_its_end_are_run(
     models = {path: path.read_text() for path in yard.dir.glob("model-*")}
     done = yard("confirm", "tune.py", "--top=2", "--seeds=2", "--workers=2", "--json")
     assert [None in each["values"] for each in json.loads(done.out)] == [False] * 2
-    assert "called back" not in done.err and "wrote to results.csv" in done.err
+    assert "called back" not in done.err
     assert len(models) == 4 and {path: path.read_text() for path in models} == models
-    assert (yard.dir / "results.csv").read_text().split()[:4] == ["0", "1", "2", "3"]
+    assert (yard.dir / "results.csv").read_text().split() == ["0", "1", "2", "3"]
 
 
 def test_what_cannot_be_confirmed_is_refused_and_a_stock_study_is_not(yard):

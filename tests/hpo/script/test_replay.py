@@ -65,7 +65,7 @@ def test_a_replay_gives_the_same_value_and_leaves_the_study_alone(noisy):
 
     again = noisy("replay", "noisy.py:objective", 2, "--storage", noisy.url)
     assert again.out.startswith(f"Trial 2: {before[2].value!r} ")
-    assert "arguments differ" not in again.err
+    assert "arguments" not in again.err
     assert len(list(noisy.dir.glob("runs/replays/*/trial-*"))) == 2
     assert "has no trial 9" in noisy("replay", "noisy.py", 9, code=2).err
     assert noisy.trials() == before
@@ -75,7 +75,7 @@ def test_debuggers_work(noisy):
     shown = f"x is {noisy.trials()[0].params['x']}"
     stopped = typed_in(noisy, "print('x is', x)\nc\n", "replay", "noisy.py", "0", "--", "stop")
     assert (stopped.returncode, shown in stopped.stdout) == (0, True)
-    assert "arguments differ" in stopped.stderr
+    assert "Changed since the study ran: the arguments" in stopped.stderr
 
     pdb = [sys.executable, "-m", "pdb", "-m", "trialyard"]
     commands = "b noisy.py:8\nc\nprint('x is', x)\nc\n"
@@ -86,7 +86,7 @@ def test_debuggers_work(noisy):
     assert "ArithmeticError: the second one fails" in failed.stderr
     assert "after optimize" not in failed.stdout
 
-    with pytest.raises(FileNotFoundError, match="replay FILE 0"):
+    with pytest.raises(FileNotFoundError, match="trialyard replay"):
         _ = trialyard.load_best(dir=noisy.dir / "runs", storage=noisy.url, trial=0).weights
 
 
