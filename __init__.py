@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from trialyard.hpo.optimize import optimize
     from trialyard.observers import Observer, Progress
     from trialyard.trials.command import run_command
+    from trialyard.trials.folds import cross_validate
     from trialyard.trials.integrations.lightning import fit_lightning
     from trialyard.trials.integrations.transformers import fit_transformers
     from trialyard.trials.objectives import set_objective
@@ -26,6 +27,7 @@ __all__ = [
     "Run",
     "StudyFailed",
     "UsageError",
+    "cross_validate",
     "evaluate",
     "fit",
     "fit_lightning",
@@ -47,6 +49,7 @@ _LAZY = {
     "Run": "trials.run",
     "StudyFailed": "hpo.errors",
     "UsageError": "hpo.errors",
+    "cross_validate": "trials.folds",
     "evaluate": "trials.supervised.evaluation",
     "fit": "trials.supervised.train",
     "fit_lightning": "trials.integrations.lightning",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import random
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,30 +19,35 @@ if TYPE_CHECKING:
 
 
 def global_state() -> dict[str, Any]:
+    """Without torch's, in a process that has not imported it."""
     import numpy
-    import torch
 
     version, words, spare = random.getstate()
-    return {
+    state: dict[str, Any] = {
         # An array, because torch.save calls back into Python for each item of a tuple.
         "python": (version, numpy.array(words), spare),
         "numpy": numpy.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
         "entropy": dict(entropy.drawn),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
-        "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
     }
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        state["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        state["mps"] = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    return state
 
 
 def set_global_state(state: Mapping[str, Any]) -> None:
     import numpy
-    import torch
 
     version, words, spare = state["python"]
     random.setstate((version, tuple(words.tolist()), spare))
     numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
     entropy.drawn = Counter(state.get("entropy", entropy.drawn))
+    if "torch" not in state:
+        return
+    import torch
+
+    torch.set_rng_state(state["torch"])
     if state["cuda"] and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     if state.get("mps") is not None and torch.backends.mps.is_available():

@@ -150,7 +150,7 @@ def run_checked(
     tracker.state.set_open_ended(options.epochs, _usual_epochs(trial))
     try:
         raise_for_decision(tracker.start(), tracker)
-        raise_for_decision(_Attempt(tracker, options, values, tracked).run(), tracker)
+        raise_for_decision(_CommandRun(tracker, options, values, tracked).run(), tracker)
     except BaseException as error:
         tracker.close(error)
         raise
@@ -159,7 +159,7 @@ def run_checked(
     return math.nan if best is None else best
 
 
-class _Attempt:
+class _CommandRun:
     def __init__(
         self, tracker: Tracker, options: CommandOptions, values: Values, tracked: list[Report]
     ) -> None:
