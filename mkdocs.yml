@@ -19,11 +19,11 @@ nav:
       - Storage and faults: storage.md
   - Use the results:
       - Results: results.md
+      - Recipes: recipes.md
   - Figures: figures.md
   - Reference:
       - Commands: cli.md
       - Python API: api.md
-      - Observers and meters: observers.md
 
 theme:
   font: false  # The site loads nothing from the network.

@@ -90,7 +90,7 @@ def load_results(
     with located(study, dir, storage) as locator:
         front = locator.read(partial(rank, study_id=locator.key.study_id)).best
         best = [result_of(locator, trial) for trial in read_ranked(locator, front)]
-        curves: list[_Curve] = []
+        curves: list[_EpochRows] = []
         columns, rows = _flattened(locator, list(_records(locator, curves)))
         return Results(pd.DataFrame(rows, columns=columns), _curve_frame(curves), best)
 
@@ -118,7 +118,7 @@ def _batches(locator: StudyLocator) -> Iterator[list[FrozenTrial]]:
     return (read_ranked(locator, ids[at : at + _BATCH]) for at in range(0, len(ids), _BATCH))
 
 
-class _Curve(NamedTuple):
+class _EpochRows(NamedTuple):
     """Rows of numbers, kept as CSV text, which NumPy parses far faster than Python does."""
 
     number: int
@@ -127,7 +127,7 @@ class _Curve(NamedTuple):
     rows: list[str]
 
 
-def _records(locator: StudyLocator, curves: list[_Curve] | None = None) -> Iterator[_Record]:
+def _records(locator: StudyLocator, curves: list[_EpochRows] | None = None) -> Iterator[_Record]:
     """Each trial as JSON shows it. If ``curves`` is given, each trial's are added to it."""
     storage, study_id = locator.opened, locator.key.study_id
     directions = storage.get_study_directions(study_id)
@@ -162,7 +162,7 @@ def _lacks_best(trial: FrozenTrial) -> bool:
     return had_one and attrs.BEST not in noted and attrs.FOLDS not in noted
 
 
-def _record(trial: FrozenTrial, curve: _Curve | None) -> _Record:
+def _record(trial: FrozenTrial, curve: _EpochRows | None) -> _Record:
     status, noted = trial_status(trial), trial.user_attrs
     queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
     is_judged = trial.state in (TrialState.COMPLETE, TrialState.PRUNED) or constraints_of(trial)
@@ -180,7 +180,7 @@ def _record(trial: FrozenTrial, curve: _Curve | None) -> _Record:
         "user_attrs": attrs.users_own(noted),
         "seed": noted.get(attrs.SEED),
         "feasible": is_feasible(trial) if is_judged else None,
-        "code_version": trial.system_attrs.get("yard:code_version"),
+        "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
         "metrics": _metrics_at(curve, noted.get(attrs.BEST_EPOCH)) if curve else {},
     }
 
@@ -212,7 +212,7 @@ def _flattened(
     return [*columns, *own.values(), *metrics.values()], rows
 
 
-def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_Curve]:
+def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_EpochRows]:
     """One for each time that the trial trained. A row that is still being written is left out."""
     folder = locator.within_root(trial.user_attrs.get(attrs.DIR))
     with suppress(OSError, csv.Error):
@@ -223,7 +223,7 @@ def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_Curve
                 rows = file.read().split("\n")[:-1]
             rows = [row for row in rows if row.count(",") == len(names) - 1]
             if rows and names[0] == "epoch":
-                yield _Curve(trial.number, fold, _unquoted(*names), rows)
+                yield _EpochRows(trial.number, fold, _unquoted(*names), rows)
 
 
 @cache
@@ -232,16 +232,20 @@ def _unquoted(*names: str) -> tuple[str, ...]:
     return tuple(re.sub(r"^'(?=[-=+@\t\r])", "", name) for name in names)
 
 
-def _reported_curves(trial: FrozenTrial, metric: str, reports: dict[int, float]) -> list[_Curve]:
+def _reported_curves(
+    trial: FrozenTrial, metric: str, reports: dict[int, float]
+) -> list[_EpochRows]:
     """A fold that has no epochs is one row, with the fold's value."""
     if folds := trial.user_attrs.get(attrs.FOLD_VALUES):
         pairs = enumerate(folds, 1)
-        return [_Curve(trial.number, k, ("epoch", metric), [f"nan,{value}"]) for k, value in pairs]
+        return [
+            _EpochRows(trial.number, k, ("epoch", metric), [f"nan,{value}"]) for k, value in pairs
+        ]
     rows = [f"{step},{value!r}" for step, value in reports.items()]
-    return [_Curve(trial.number, 1, ("epoch", metric), rows)] if rows else []
+    return [_EpochRows(trial.number, 1, ("epoch", metric), rows)] if rows else []
 
 
-def _metrics_at(curve: _Curve, epoch: int | None) -> dict[str, float]:
+def _metrics_at(curve: _EpochRows, epoch: int | None) -> dict[str, float]:
     """At that epoch. One that was logged only at the very end, such as a test score, counts too."""
     best = next((row for row in curve.rows if row.startswith(f"{epoch},")), "").split(",")
     last, found = curve.rows[-1].split(","), {}
@@ -262,7 +266,7 @@ def _metric_columns(columns: tuple[str, ...]) -> list[tuple[int, str]]:
     return [(i, name) for i, name in named if name not in averages and not _READING.fullmatch(name)]
 
 
-def _curve_frame(curves: Iterable[_Curve]) -> pd.DataFrame:
+def _curve_frame(curves: Iterable[_EpochRows]) -> pd.DataFrame:
     import pandas as pd
 
     by_columns = defaultdict(list)

@@ -29,7 +29,7 @@ _LARGEST = 1e300  # Beyond it, the difference of two values overflows.
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
-class Failure(NamedTuple):
+class FailureCause(NamedTuple):
     """The trials that failed or diverged for one cause."""
 
     outcome: str
@@ -148,7 +148,7 @@ class StudyResults:
         return sorted(self.trials, key=lambda trial: (stopped(trial), trial.number))
 
     @cached_property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[FailureCause]:
         """The commonest cause first. Messages that differ only in their numbers are one cause."""
         groups = defaultdict(list)
         for trial in self.trials:
@@ -158,9 +158,15 @@ class StudyResults:
                     message = f"The objective returned {', '.join(map(str, trial.values))}."
                 groups[kind, _NUMBER.sub("0", message)].append((trial.number, message))
         return [
-            Failure(kind, group[-1][1], [number for number, _ in group])
+            FailureCause(kind, group[-1][1], [number for number, _ in group])
             for (kind, _), group in sorted(groups.items(), key=lambda pair: -len(pair[1]))
         ]
+
+    @property
+    def code_versions(self) -> list[tuple[TrialState, int]]:
+        """For each trial that notes which version of the study's code ran it."""
+        noted = ((trial.state, trial.system_attrs.get(attrs.CODE_VERSION)) for trial in self.trials)
+        return [(state, version) for state, version in noted if version is not None]
 
     @property
     def worker_seconds(self) -> float:

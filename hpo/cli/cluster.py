@@ -8,12 +8,11 @@ import shutil
 import sys
 import textwrap
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ...observers.formatting import escape_controls, parse_duration
-from ..doctor.checks import Finding, Level
 from ..errors import UsageError
 from ..slurm.batch_script import IDLE_SECONDS
 from ..slurm.commands import parse_time
@@ -21,6 +20,9 @@ from ..slurm.resources import Resources
 from ..study.locator import StudyLocator
 from .options import Count, Duration, common_options
 from .run import ScriptCommand, run_options, to_options
+
+if TYPE_CHECKING:
+    from ..doctor.checks import Finding
 
 _COUNT = Count(most=1_000_000)
 _SBATCHS_OWN = ("partition", "account", "qos", "cpus_per_task", "mem", "gres")
@@ -154,7 +156,7 @@ def submit_command(
     click.echo(f"To stop them:\n  {request.hint('stop')}")
 
 
-_COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.FAILURE: "red"}
+_COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 _INDENT = " " * len("warning  connections  ")
 
 
@@ -173,7 +175,7 @@ def doctor_command(locator: StudyLocator, /, *, as_json: bool) -> None:
       trialyard doctor --dir /shared/runs --json
     """
     from ...storage.sql.url import scrub
-    from ..doctor.checks import all_checks
+    from ..doctor.checks import Level, all_checks
 
     findings = []
     for finding in all_checks(locator):

@@ -6,16 +6,20 @@ import io
 import json
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ...observers.formatting import counted, escape_controls, values_text
+from ...storage import attrs
 from ..errors import UsageError
 from ..study.locator import StudyLocator
 from .options import Count, common_options
 
 if TYPE_CHECKING:
+    from optuna.trial import FrozenTrial
+
     from ..analysis.results import TrialResult
 
 
@@ -24,26 +28,56 @@ if TYPE_CHECKING:
 @click.option(
     "--json", "as_json", is_flag=True, help="As JSON: a list with --top or several objectives."
 )
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Write a folder for a colleague: weights, parameters, seed, source, versions, and a "
+    "README with the command that trains it again.",
+)
+@click.option("--trial", "number", type=Count(0), metavar="N", help="With --out: this trial.")
 @common_options
-def best_command(locator: StudyLocator, /, *, top: int | None, as_json: bool) -> None:
+def best_command(
+    locator: StudyLocator,
+    /,
+    *,
+    top: int | None,
+    as_json: bool,
+    out: Path | None,
+    number: int | None,
+) -> None:
     """Show the best trial, or for several objectives the Pareto front.
+
+    Only complete trials that meet their constraints count. The JSON has number, value, params,
+    dir, checkpoint and seed, and after cross_validate also folds.
 
     \b
     Examples:
       trialyard best
       trialyard best --top 5 --json
+      trialyard best --out winner
     """
-    from ..analysis.results import finite, ranking_of, read_ranked, result_of
+    from ..analysis.results import chosen_trial, finite, ranking_of, read_ranked, result_of
 
+    if (out and top) or (number is not None and not out):
+        raise click.UsageError("--out takes one trial: the best, or that of --trial.")
     ranking = ranking_of(locator)
-    chosen = ranking.best if top is None else [*ranking.best, *ranking.others][:top]
-    results = [result_of(locator, trial) for trial in read_ranked(locator, chosen)]
-    has_front = isinstance(results[0].value, list)
+    if out:
+        trials = [chosen_trial(locator, number, how="with --trial")]
+        _write_bundle(locator, trials[0], out)
+    else:
+        trials = read_ranked(locator, [*ranking.best, *ranking.others][: top or len(ranking.best)])
+    results = [result_of(locator, trial) for trial in trials]
+    has_front = len(trials[0].values or ()) > 1 and not out
+    has_versions = _note_versions(locator)
     if as_json:
         described = [finite(_as_json(result)) for result in results]
         click.echo(json.dumps(described if top or has_front else described[0], indent=2))
     else:
-        texts = list(map(_describe, results))
+        versions = (
+            t.system_attrs.get(attrs.CODE_VERSION) if has_versions else None for t in trials
+        )
+        texts = list(map(_describe, results, versions))
         if has_front and len(ranking.best) < len(texts):
             texts.insert(len(ranking.best), "Behind the front:")
         if has_front:
@@ -56,15 +90,40 @@ def best_command(locator: StudyLocator, /, *, top: int | None, as_json: bool) ->
         click.echo(note, err=True)
 
 
+def _write_bundle(locator: StudyLocator, trial: FrozenTrial, out: Path) -> None:
+    import optuna
+
+    from ..analysis.bundle import write_bundle
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    if write_bundle(locator, trial, out.expanduser().absolute()):
+        said = "It holds the study's source, so only you can read it."
+    else:
+        said = "It lacks the source, of which the study has no copy that you can read."
+    click.echo(f"Wrote {escape_controls(out)}. {said} Its README.md says what to do.", err=True)
+
+
+def _note_versions(locator: StudyLocator) -> bool:
+    """Says so if the study holds several versions of its code."""
+    from ...storage.rows.trial_rows import system_attr_values
+    from ..display.summary import several_versions
+
+    noted = locator.read(lambda s: system_attr_values(s, locator.key.study_id, attrs.CODE_VERSION))
+    for note in (notes := several_versions(noted)):
+        click.echo(note, err=True)
+    return bool(notes)
+
+
 def _as_json(result: TrialResult) -> dict[str, Any]:
     keys = ("number", "value", "params", "dir", "checkpoint", "seed")
     folds = [{"value": fold.value, "checkpoint": fold.checkpoint} for fold in result.folds]
     return {key: getattr(result, key) for key in keys} | ({"folds": folds} if folds else {})
 
 
-def _describe(result: TrialResult) -> str:
+def _describe(result: TrialResult, version: int | None) -> str:
     width = max(map(len, result.params), default=0)
-    facts: dict[str, object] = {"Seed": result.seed, "Folder": result.dir}
+    facts: dict[str, object] = {"Seed": result.seed, "Code": version and f"version {version}"}
+    facts["Folder"] = result.dir
     facts["Weights"] = None if result.folds else result.checkpoint
     for number, fold in enumerate(result.folds, 1):
         facts[f"Fold {number}"] = f"{fold.value:<10.6g} {fold.checkpoint or ''}".rstrip()
@@ -117,6 +176,7 @@ def export_command(locator: StudyLocator, /, *, form: str) -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     (write_csv if form == "csv" else write_json)(locator, sys.stdout)
     sys.stdout.flush()
+    _note_versions(locator)
 
 
 @click.command("report")

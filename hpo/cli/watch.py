@@ -112,7 +112,7 @@ def logs_command(locator: StudyLocator, /, *, number: int, follow: bool) -> None
       trialyard logs 21 --follow
     """
     trial_id = locator.trial_id(number)
-    reader = _Reader()
+    reader = _LogFollower()
     while True:
         try:
             trial = locator.opened.get_trial(trial_id)
@@ -136,7 +136,7 @@ def logs_command(locator: StudyLocator, /, *, number: int, follow: bool) -> None
         time.sleep(0.25)
 
 
-class _Reader:
+class _LogFollower:
     """It goes by offset, because each attempt carries the log over into a new file."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import optuna
@@ -34,6 +34,7 @@ def summarize(optuna_study: optuna.Study) -> str:
         f"Study {study.name}: {counted(len(ended), 'trial')}{spent}",
         f"Outcomes: {', '.join(f'{count:,} {outcome}' for outcome, count in outcomes)}",
         *savings(study),
+        *several_versions(study.code_versions),
     ]
     for outcome, message, (*others, number) in study.failures[:1]:
         who = f"Trial {number}" + (f" and {counted(len(others), 'other')}" if others else "")
@@ -77,6 +78,14 @@ def savings(study: StudyResults) -> list[str]:
         elif trained:
             lines.append(f"{unit}: {trained:,} trained")
     return lines
+
+
+def several_versions(code_versions: Iterable[tuple[TrialState, int]]) -> list[str]:
+    """A sentence, if the trials that are ranked together ran different code."""
+    judged = (TrialState.COMPLETE, TrialState.PRUNED)
+    counts = sorted(Counter(version for state, version in code_versions if state in judged).items())
+    each = ", ".join(f"{counted(count, 'trial')} of version {version}" for version, count in counts)
+    return [f"The study holds {len(counts)} versions of its code: {each}."] if counts[1:] else []
 
 
 def why_no_best(study: StudyResults) -> str:

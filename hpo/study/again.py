@@ -40,7 +40,8 @@ def again(options: RunnerConfig) -> Again:
         return Again(options=options, seed=command["seed"], calls=calls)
     with suppress(OSError):
         os.chdir(command["cwd"])
-    target = Target(file=Path(command["file"]), name=command["name"], module=command["module"])
+    file = Path(command["file"]).absolute()  # In a folder from `best --out`, it is relative.
+    target = Target(file=file, name=command["name"], module=command["module"])
     ranks = max(options.nproc_per_trial, command["ranks"])
     options = replace(options, target=target, nproc_per_trial=ranks)
     return Again(options=options, seed=command["seed"], calls=calls, copies=command["copies"])

@@ -16,6 +16,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES if page.name not in GENERA
 EXAMPLES = [
     pytest.param(source, id=f"{page.stem}-{number}")
     for page in PAGES
+    if page.name != "recipes.md"
     for number, source in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
 ]
 
@@ -31,6 +32,21 @@ def test_an_example_runs(yard, source):
     else:
         done = yard.python("example.py")
     assert "Traceback" not in done.err
+
+
+def test_the_recipes_run_one_after_the_other(yard):
+    text = (ROOT / "docs/recipes.md").read_text()
+    checks = """
+assert test_score > 0.85 and params.keys() == {"alpha", "penalty", "loss"}
+assert min(scores.values()) > 0.85
+"""
+    yard.write("recipes.py", "\n".join(re.findall(r"(?ms)^```py\w*\n(.*?)^```", text)) + checks)
+    assert "Warning" not in yard.python("recipes.py").err
+    values = {trial.params["alpha"]: trial.value for trial in yard.trials("short")}
+    taken = [values[trial.params["alpha"]] for trial in yard.trials("long")]
+    assert sorted(taken) == sorted(values.values())[-3:]
+    assert len(yard.trials("stage-2")) == 6
+    yard(*re.search(r"^\$ trialyard (report .*)", text, re.M)[1].split())
 
 
 @pytest.mark.parametrize("name", GENERATED)

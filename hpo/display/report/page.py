@@ -106,12 +106,14 @@ def _answer(study: StudyResults) -> dict[str, Any]:
         )
     if not study.best and any(trial.state is TrialState.FAIL for trial in study.trials):
         advice.insert(0, "Look at the failures below. After a fix, `trialyard retry` reruns them.")
+    file = study.system_attrs.get(attrs.CODE, {}).get("file") or ""
     unended = [name for name in ("running", "paused", "waiting") if outcomes[name]]
     return {
         "outcomes": outcomes.most_common(),
         "unended": ", ".join(f"{outcomes[name]:,} {name}" for name in unended),
         "confirmed_winner": own,
         "advice": advice,
+        "knows_file": file.lower().endswith((".py", ".yaml", ".yml")),
         "is_too_small": len(study.importance[0].best_first) < TRIALS_FOR_TREND,
     }
 
@@ -127,6 +129,7 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
     by_merit = dict.fromkeys(trial.number for trial in (*study.best, *study.ranked))
     places = {number: place for place, number in enumerate(by_merit)}
     on_front = {trial.number for trial in study.best if not study.has_one_objective}
+    has_versions = summary.several_versions(study.code_versions)
     texts: dict[str, int] = {}
 
     def cell(value: Any) -> Any:
@@ -155,7 +158,9 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
                 status.folds_planned and f"{status.folds_trained}/{status.folds_planned}",
                 study.epochs(trial),
             ),
-            *(seconds and short(seconds, 3), status.worker, status.reason),
+            *(seconds and short(seconds, 3), status.worker),
+            trial.system_attrs.get(attrs.CODE_VERSION) if has_versions else None,
+            status.reason,
         ]
         rows.append(list(map(cell, row)))
     meaning = value_plots.score_meaning(study)
@@ -165,7 +170,7 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
     longest = max(_MOST_TEXT // max(len(texts), 1), 40)
     if is_cut := sum(map(len, texts)) > _MOST_TEXT:
         notes.append(f"To keep the file small, texts are cut to {longest} characters.")
-    last = ("Folds", "Epochs", "Seconds", "Worker", "Reason")
+    last = ("Folds", "Epochs", "Seconds", "Worker", "Code", "Reason")
     return {
         "columns": ["Trial", "Outcome", *study.metrics, *shown, *last],
         "rows": rows,

@@ -87,6 +87,14 @@ def test_a_paused_trial_has_a_bar_for_each_attempt_in_the_one_timeline(report):
     assert timeline["layout"]["yaxis"]["ticktext"] == ["worker 0", "worker 1", ""]
 
 
+def test_several_versions_of_the_code_are_shown(report):
+    trials = [report.trial(1.0 + n, system_attrs={attrs.CODE_VERSION: n}) for n in (2, 1, 2)]
+    report.add("demo", trials)
+    page = report()
+    assert "1 trial of version 1, 2 trials of version 2. The best trial ran version 1." in page.text
+    assert [row[-2] for row in page.tables[0]["rows"]] == [1, 2, 2]
+
+
 def test_a_flat_best_value_has_an_axis_close_around_it(report):
     report.add("demo", [report.trial(0.98), report.trial(0.99)])
     low, high = report().titled["Lowest value against trials spent"]["layout"]["yaxis"]["range"]
@@ -218,8 +226,8 @@ def test_what_confirm_found_is_shown_and_so_is_a_later_leader(report, yard):
     yard("confirm", "train.py", "--top=2", "--seeds=3")
     text = report("--dir", yard.dir / "runs").text
     assert "The baseline, trial 0" in text and "has the best mean" in text
-    assert "Mean, 3 seeds" in text and "trialyard confirm FILE" not in text
+    assert "Mean, 3 seeds" in text and "trialyard confirm --" not in text
 
     yard.study("train").add_trial(optuna.trial.create_trial(value=-1.0))
     text = report("--dir", yard.dir / "runs").text
-    assert "older than trial 3's lead" in text and "trialyard confirm FILE" in text
+    assert "older than trial 3's lead" in text and "trialyard confirm --study train" in text

@@ -1,0 +1,172 @@
+"""``best --out``: a folder from which somebody else can use a trial, and train it again.
+
+::
+
+    README.md, trial.json
+    train.py ...          the study's source, as this trial ran it
+    runs/                 a copy of the study in SQLite, with this trial's folder only
+
+With a study of its own, the folder needs no special command: ``replay`` and ``load_best`` work in
+it as they do beside the original.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import tempfile
+from contextlib import closing
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from ...storage import Storage, attrs
+from ...storage.secrets import MASK, mask, remember_arguments
+from ...storage.sql.url import sqlite_url
+from ...storage.trial_folders import LOG, PREFIX
+from ..errors import UsageError
+from ..study import source
+from ..study.config import is_sweep_file
+from ..study.locator import DATABASE_FILE, StudyLocator
+from ..study.run_record import RecordedCall
+from .results import check_weights, finite, result_of
+
+ROOT = "runs"
+
+
+def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> bool:
+    """Only its owner can read it. Returns whether it holds the source."""
+    if trial.state is not TrialState.COMPLETE:
+        raise UsageError(f"Trial {trial.number} is not complete. Choose one that `best` lists.")
+    umask = os.umask(0o077)
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UsageError(f"{target} exists already. Give --out a new or empty folder.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".bundle-", dir=target.parent) as draft:
+            has_source = _fill(Path(draft, "new"), locator, trial)
+            Path(draft, "new").replace(target)
+        return has_source
+    except OSError as error:
+        raise UsageError(f"Cannot write {target}. {error}") from None
+    finally:
+        os.umask(umask)
+
+
+def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
+    result, name, root = result_of(locator, trial), locator.key.name, folder / ROOT
+    root.mkdir(parents=True)
+    for weights in filter(None, (each.checkpoint for each in (result, *result.folds))):
+        check_weights(weights, trial.number)
+    if result.dir and result.dir.is_dir():
+        shutil.copytree(result.dir, root / result.dir.relative_to(locator.root), ignore=_left_out)
+    code = source.stored_code(locator.opened.get_study_system_attrs(locator.key.study_id)) or {}
+    version = trial.system_attrs.get(attrs.CODE_VERSION)
+    command = _copy_source(folder, locator, version)
+    # A script's earlier calls of `optimize` get their studies back when it is replayed.
+    calls = [RecordedCall(**call) for call in command.get("calls", ())][:-1]
+    with closing(Storage(sqlite_url(root / DATABASE_FILE))) as copy:
+        for study in dict.fromkeys([*(call.study for call in calls), name]):
+            optuna.copy_study(from_study_name=study, from_storage=locator.opened, to_storage=copy)
+    for call in calls:
+        if call.variables_file(locator.root).exists():
+            call.variables_file(root).parent.mkdir(exist_ok=True)
+            shutil.copyfile(call.variables_file(locator.root), call.variables_file(root))
+
+    def within(path: Path | None) -> Path | None:
+        return path and ROOT / path.relative_to(locator.root)
+
+    facts = {
+        **{"version": 1, "study": name, "number": trial.number, "value": result.value},
+        **{"params": result.params, "seed": result.seed, "dir": within(result.dir)},
+        "checkpoint": within(result.checkpoint),
+        "folds": [{"value": f.value, "checkpoint": within(f.checkpoint)} for f in result.folds],
+        **{"code_version": version, "git": code.get("git")},
+        "packages": {"trialyard": metadata.version("trialyard"), **code.get("packages", {})},
+    }
+    (folder / "trial.json").write_text(json.dumps(finite(facts), indent=2) + "\n")
+    readme = _readme(facts, command)
+    (folder / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
+    return bool(command)
+
+
+def _left_out(folder: str, names: list[str]) -> list[str]:
+    """A link leads to a sweep's data, and the log may repeat an argument."""
+    links = [name for name in names if Path(folder, name).is_symlink()]
+    return links + [name for name in names if name == LOG or name.startswith(PREFIX)]
+
+
+def _copy_source(folder: Path, locator: StudyLocator, version: int | None) -> dict[str, Any]:
+    """Returns the study's command, with paths from ``folder``. It is empty without the source."""
+    own = locator.settings and locator.within_root(locator.settings.folder)
+    if not (own and version and (command := source.stored_command(own))):
+        return {}
+    stored, originals = own / source.FOLDER / str(version), command["paths"]
+    places = {}
+    for file in filter(Path.is_file, stored.rglob("*")):
+        place = file.relative_to(stored)
+        original = Path(originals.get(place.as_posix(), place))
+        # Python finds a module by its name, and a sweep's command finds a file by its path.
+        if is_sweep_file(Path(command["file"])) and original.is_relative_to(command["cwd"]):
+            place = original.relative_to(command["cwd"])
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / place)
+        if file.read_bytes().startswith((b"#!", b"\x7fELF")):  # A sweep may run it directly.
+            (folder / place).chmod(0o700)
+        places[str(original)] = place.as_posix()
+    if command["file"] not in places:
+        return {}
+    remember_arguments(command["arguments"])
+    command |= {"file": places[command["file"]], "cwd": ".", "paths": {}, "copies": {}}
+    command["arguments"] = list(map(mask, command["arguments"]))
+    file = folder / ROOT / own.relative_to(locator.root) / source.FOLDER / "command.json"
+    file.parent.mkdir(parents=True)
+    file.write_text(json.dumps(command))
+    return command
+
+
+def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
+    number, study = facts["number"], facts["study"]
+    words = ["trialyard", "replay", *([] if command else ["FILE"]), str(number), f"--study={study}"]
+    words += [f"--storage=sqlite:///{ROOT}/{DATABASE_FILE}"]
+    words += ["--", *command["arguments"]] if command.get("arguments") else []
+    notes = [
+        "The study's data is not here. Put it where the source or the arguments look for it, with "
+        "relative paths starting from this folder."
+    ]
+    if not command:
+        notes.append(
+            "The source is not here either, since the study holds no copy that could be read. In "
+            "place of FILE, name a file that has the objective, with its arguments after `--`."
+        )
+    elif any(MASK in word for word in command["arguments"]):
+        notes.append(f"Put your own secret in place of each `{MASK}`.")
+    if command and command["number"] != facts["code_version"]:
+        notes.append(
+            f"The source is version {facts['code_version']} of the study's code, which this trial "
+            f"ran. The arguments and the packages are those of version {command['number']}."
+        )
+    weights = [each["checkpoint"] for each in facts["folds"] or [facts] if each["checkpoint"]]
+    where = f"Its weights are in {', '.join(f'`{path}`' for path in weights)}." if weights else ""
+    paragraphs = [
+        f"# Trial {number} of study {study}",
+        f"It gave {facts['value']}, with the seed {facts['seed']} and these parameters:",
+        "\n".join(f"- `{name}` = `{each!r}`" for name, each in facts["params"].items()),
+        "## Train it again",
+        "With trialyard and the packages below installed, run this in this folder:",
+        f"```sh\n{shlex.join(words)}\n```",
+        *notes,
+        "## Use it",
+        f"{where or 'It has no stored weights.'} In this folder, `trialyard.load_best({study!r}, "
+        f"trial={number})` gives its `params`, `load_into(model)`, and the `dir` of its own files. "
+        "`trial.json` has the same facts as this page.",
+        "## Versions",
+        ", ".join(f"{name} {version}" for name, version in facts["packages"].items())
+        + (f". The source was at git commit {facts['git']}." if facts["git"] else "."),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
