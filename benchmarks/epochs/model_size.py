@@ -2,9 +2,9 @@
 
     python benchmarks/epochs/model_size.py [TABLES...] --seeds 10 --trials 60
 
-Every side runs the same number of trials. With two objectives, it prints the hypervolume, and the
-work until it is that which Optuna's default ends with. With the constraint, which half the table
-breaks, it prints the regret of the best feasible trial.
+Every side runs the same number of trials. With two objectives, it prints the hypervolume as a share
+of the whole table's. With the constraint, which half the table breaks, it prints the regret of the
+best feasible trial.
 """
 
 from __future__ import annotations
@@ -41,28 +41,22 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--trials", type=int, default=60)
     parser.add_argument("--size", choices=("objective", "constraint"), default="objective")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     paths, setting = table_paths(parser, args.tables), Setting(trials=args.trials, size=args.size)
 
-    is_objective, goals = args.size == "objective", None
-    titles = ["Hypervolume", "Full trials to TPE's hypervolume"] if is_objective else ["Regret"]
-    header("Side", "Full trials", *titles)
-    for side, (policy, scheduler) in SIDES.items():
-        runs = [[simulate(p, policy, seed, setting, scheduler) for seed in seeds] for p in paths]
-        work = f"{np.mean([run['work'][-1] for table in runs for run in table]):.1f}"
-        if not is_objective:
-            row(side, work, f"{np.mean([run['regret'] for table in runs for run in table]):.1%}")
-            continue
-        finals = np.array([[run["volumes"][-1][1] for run in table] for table in runs])
-        goals = np.median(finals, axis=1) if goals is None else goals
-        reached = [
-            next((spent for spent, volume in run["volumes"] if volume >= goal), np.inf)
-            for table, goal in zip(runs, goals, strict=True)
-            for run in table
+    is_objective = args.size == "objective"
+    header("Side", "Full trials", "Hypervolume" if is_objective else "Regret")
+    for side in args.sides:
+        policy, scheduler = SIDES[side]
+        runs = [
+            simulate(path, policy, seed, setting, scheduler) for path in paths for seed in seeds
         ]
-        row(side, work, f"{finals.mean():.1%}", f"{np.median(reached):.1f}")
+        work = np.mean([run["work"][-1] for run in runs])
+        result = np.mean([run["hypervolume" if is_objective else "regret"] for run in runs])
+        row(side, f"{work:.1f}", f"{result:.1%}")
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ class Simulation:
         self.running: list[Training] = []
         self.paused: dict[int, Training] = {}
         self.ends: list[tuple[float, float]] = []  # Work and best value so far, as each trial ends.
-        self.completed: list[tuple[float, float, float]] = []  # Work, value and size.
+        self.completed: list[tuple[float, float]] = []  # Value and size.
         self.epochs, self.started, self.resumes, self.best = 0.0, 0, 0, math.inf
 
     def run(self) -> None:
@@ -256,7 +256,7 @@ class Simulation:
         else:
             size = float(self.rows.sizes[training.row])
             self.study.tell(training.trial, [value, size][: len(self.study.directions)])
-            self.completed.append((self.epochs / self.max_epochs, value, size))
+            self.completed.append((value, size))
             if self.setting.size != "constraint" or size <= np.median(self.rows.sizes):
                 self.best = min(self.best, value)
         self.ends.append((self.epochs / self.max_epochs, self.best))
@@ -269,8 +269,8 @@ class Simulation:
         self.queue = [trial.params for trial in best]
 
 
-def _volumes(simulation: Simulation) -> list[tuple[float, float]]:
-    """The work so far and the hypervolume as each trial completes, as a share of the table's own.
+def _hypervolume(simulation: Simulation) -> float:
+    """Of the completed trials, as a share of the whole table's.
 
     The reference point is the median row's value and the largest size.
     """
@@ -283,8 +283,7 @@ def _volumes(simulation: Simulation) -> list[tuple[float, float]]:
         heights = worst - np.minimum.accumulate(values[order]).clip(max=worst)
         return float(heights @ np.diff(of_sizes[order], append=sizes.max()))
 
-    done, whole = np.array(simulation.completed), volume(finals, sizes)
-    return [(done[n, 0], volume(*done[: n + 1, 1:].T) / whole) for n in range(len(done))]
+    return volume(*np.array(simulation.completed).T) / volume(finals, sizes)
 
 
 def simulate(
@@ -323,5 +322,5 @@ def simulate(
         "regret": round(float(min(1.0, regret)), 5),
         "starts": simulation.started,
         "resumes": simulation.resumes,
-        "volumes": _volumes(simulation) if setting.size == "objective" else [],
+        "hypervolume": _hypervolume(simulation) if setting.size == "objective" else None,
     }
