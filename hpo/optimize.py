@@ -127,6 +127,8 @@ def _checked(options: dict[str, Any], study: str | None) -> RunnerConfig:
         p.opts[0][2:].replace("-", "_"): p for p in run_command.params if p.opts[0][:2] == "--"
     }
     flags["from_study"] = flags.pop("from")
+    if options.pop("no_pause", False):
+        options["pause"] = False
     words = [] if study is None else [f"--study={study}"]
     for given, value in options.items():
         if (flag := flags.get(_OTHER_NAMES.get(given, given))) is None:

@@ -2,27 +2,31 @@
 
 A trial runs while its priority is above that of a new trial, and is paused when it is not. A free
 worker resumes the most promising paused trial on the same terms. ``PauseScheduler`` decides,
-``Pausing`` carries that out for a worker, and ``prune_at_end`` ends the trials that are still
-paused when time is up.
+``Pausing`` carries that out for a worker, ``TrialTimes`` measures what it costs, and
+``prune_at_end`` ends the trials that are still paused when time is up.
 """
 
 from __future__ import annotations
 
 import logging
 import math
+import os
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 from optuna import Study
-from optuna.trial import FrozenTrial, TrialState
+from optuna.samplers import BruteForceSampler
+from optuna.trial import FrozenTrial
 
 from ..observers.tensorboard import has_row, record_trial
 from ..storage import attrs
-from ..storage.optuna_private import trial_id_of
+from ..storage.optuna_private import study_id_of
 from ..storage.queue import claims, runners
 from ..storage.queue.claims import Choice, StudyLeft
 from ..storage.rows.study_rows import StudyKey, read_budget
@@ -36,14 +40,28 @@ from .policy.curves import TrialCurve
 from .policy.history import History, read_history
 from .policy.model import Model, model_of
 from .policy.priority import hopes, log_front_shares, priorities, set_up_epochs
-from .policy.pruner import CONTINUE, Ruling, counts_trials, judge, max_epochs_of, prune_or_continue
-from .study.config import StudyConfig
+from .policy.pruner import (
+    CONTINUE,
+    CurvePruner,
+    Ruling,
+    counts_trials,
+    judge,
+    max_epochs_of,
+    prune_or_continue,
+)
+from .study.config import RunnerConfig, StudyConfig
 from .study.locator import StudyLocator
 from .worker.sampling_lock import exhaustion_test
 
 _logger = logging.getLogger("trialyard")
 
 DEFAULT_MAX_PAUSED = 50
+MAX_PAUSED_BYTES = 20 * 10**9  # A quota does not show in a disk's free space.
+DISK_SHARE = 0.25  # Of what would be free without the paused trials.
+
+# Pausing ends for good once a pause and its resume have taken longer than both of these.
+COSTLY_SECONDS = 5.0
+COSTLY_EPOCHS = 3
 
 # Added to a trial's priority:
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
@@ -52,8 +70,6 @@ FRONT = 1.2  # The weight of its share of the Pareto front. A pause can be undon
 
 UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.
-
-_LAPS = {"epoch": attrs.EPOCH_SECONDS, "start": attrs.START_SECONDS, "resume": attrs.RESUME_SECONDS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,19 +87,28 @@ class Plan:
 
 
 class PauseScheduler:
-    """Its answers depend only on the stored trials and on the budget that it is given."""
+    """Its answers depend only on the stored trials, and on the budget and room that it is given.
 
-    def __init__(self, max_paused: int = DEFAULT_MAX_PAUSED) -> None:
+    ``room`` turns the bytes that the paused trials hold into the bytes that they may hold.
+    """
+
+    def __init__(
+        self,
+        max_paused: int = DEFAULT_MAX_PAUSED,
+        room: Callable[[int], float] = lambda _: math.inf,
+    ) -> None:
         if max_paused < 0:
             raise ValueError(f"max_paused must be 0 or more, not {max_paused}.")
-        self._max_paused = max_paused
+        self._max_paused, self._room = max_paused, room
 
     def on_result(self, study: Study, trial: FrozenTrial, budget: BudgetLeft) -> Ruling:
         """What to do with a running trial after its latest report."""
-        if self._max_paused == 0 or _is_spent(budget):
+        if _is_spent(budget):
             return prune_or_continue(study, trial, study.pruner)
 
         def at_rung(record: TrialCurve, history: History) -> Ruling:
+            if history.pauses_no_more or self._most_paused(history) == 0:
+                return prune_or_continue(study, trial, study.pruner)
             model = model_of(history, max_epochs_of(study.pruner), record)
             if model.rungs.is_past_last_rung(record.epoch):
                 return CONTINUE
@@ -132,19 +157,27 @@ class PauseScheduler:
             prune |= {r.number: UNREACHABLE for r in hopeful}
         return Plan(prune=prune)
 
+    def _most_paused(self, history: History) -> int:
+        """A further trial is taken to be as large as the largest that has been paused."""
+        if not (largest := max((record.paused_bytes for record in history.records), default=0)):
+            return self._max_paused
+        held = sum(record.paused_bytes for record in history.paused)
+        more = min((self._room(held) - held) / largest, self._max_paused)
+        return min(max(len(history.paused) + math.floor(more), 0), self._max_paused)
+
     def _surplus(
         self, priority: dict[TrialCurve, float], history: History, model: Model
     ) -> dict[int, str]:
         """Past the bound, those with the least chance of being the best are given up."""
-        if len(priority) <= self._max_paused:
+        if len(priority) <= (most := self._most_paused(history)):
             return {}
         records = _best_first(priority)
         hope = dict(zip(records, hopes(records, history, model), strict=True))
         records.sort(key=lambda record: (max(priority[record], 0), hope[record]), reverse=True)
-        why = f"the least hopeful with {self._max_paused} others paused"
+        why = f"the least hopeful with {most} others paused"
         return {
             record.number: f"{rules.ranking(record, history)}, {why}"
-            for record in records[self._max_paused :]
+            for record in records[most:]
             if priority[record] < math.inf
         }
 
@@ -209,35 +242,43 @@ class Pausing:
         study: Study,
         storage: WorkerStorage,
         settings: StudyConfig,
-        root: Path,
+        options: RunnerConfig,
         runner: str,
     ) -> None:
-        self._study, self._storage, self._root, self._runner = study, storage, root, runner
-        self._folder = root / settings.folder
+        self._study, self._storage, self._root, self._runner = study, storage, options.root, runner
+        self._folder = options.root / settings.folder
         self._exhausted = exhaustion_test(study.sampler)
+        # That sampler would take a paused trial's setting for untried.
+        self.is_on = settings.pause and not isinstance(study.sampler, BruteForceSampler)
+        self.is_on &= isinstance(study.pruner, CurvePruner)
         most = DEFAULT_MAX_PAUSED if settings.max_paused is None else settings.max_paused
-        self._scheduler = PauseScheduler(most)
-        self._seconds = {name: deque[float](maxlen=21) for name in _LAPS}
+        self._max_bytes = MAX_PAUSED_BYTES if settings.max_paused is None else math.inf
+        self._scheduler = PauseScheduler(most, self._room)
         self._mark = time.monotonic()
+        # A process's first trial also pays for imports, which says nothing of later pauses.
+        self._is_warm = options.isolate
 
-    def lap(self, what: str | None) -> None:
-        """The time since the last call went on an ``epoch``, a ``start``, a ``resume``, or none.
-
-        A start or a resume includes winding up the trial before it.
-        """
+    def lap(self) -> float:
+        """The seconds since the last call. So a set-up includes ending the trial before it."""
         before, self._mark = self._mark, time.monotonic()
-        if what in ("start", "resume"):
-            for laps in self._seconds.values():
-                laps.clear()
-        if what is not None:
-            self._seconds[what].append(self._mark - before)
+        return self._mark - before
+
+    def times_of(self, trial: FrozenTrial) -> TrialTimes:
+        """For an attempt that is beginning."""
+        is_warm, self._is_warm = self._is_warm, True
+        is_timed = self._storage.study_left().seconds is not None
+        return TrialTimes(trial, self.lap, is_timed=is_timed, is_warm=is_warm)
+
+    def stop(self, reason: str) -> bool:
+        """Store that the study pauses no more. Returns whether that is news."""
+        study_id = study_id_of(self._study)
+        if not self.is_on or self._storage.get_study_system_attrs(study_id).get(attrs.NO_PAUSING):
+            return False
+        self._storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
+        return True
 
     def on_result(self, trial: FrozenTrial) -> Ruling:
         left = self._storage.study_left()
-        # Without a limit of time no clock has a say, so that a seed repeats its study.
-        for name, laps in self._seconds.items() if left.seconds is not None else ():
-            if laps:
-                self._storage.set_trial_user_attr(trial_id_of(trial), _LAPS[name], median(laps))
         decision = self._scheduler.on_result(self._study, trial, self._budget(left))
         self._prune(decision.prune, left)
         return decision
@@ -249,6 +290,12 @@ class Pausing:
         self._prune(plan.prune, left)
         return Choice(plan.resume)
 
+    def _room(self, held: int) -> float:
+        try:
+            return min(DISK_SHARE * (shutil.disk_usage(self._root).free + held), self._max_bytes)
+        except OSError:
+            return self._max_bytes
+
     def _can_reach(self, number: int) -> bool:
         try:
             return retried(lambda: has_checkpoint(trial_folder(self._folder, number)))
@@ -259,7 +306,7 @@ class Pausing:
         """A trial whose files only another live runner has is left for that one to judge."""
         if not reasons:
             return
-        waiting = self._storage.known_trials(TrialState.WAITING)
+        waiting = [record.trial for record in read_history(self._study).paused]
         runner_of = {
             t.number: left.workers.get(t.user_attrs.get(attrs.WORKER, -1)) for t in waiting
         }
@@ -286,6 +333,64 @@ class Pausing:
             seconds=left.seconds,
             workers=max(len(left.workers), 1),
         )
+
+
+class TrialTimes:
+    """What one attempt's set-up, epochs and pause take."""
+
+    def __init__(
+        self, trial: FrozenTrial, lap: Callable[[], float], *, is_timed: bool, is_warm: bool
+    ) -> None:
+        self.complaint: str | None = None
+        """Why the study should pause no more, as of the last call."""
+        self._trial, self._lap, self._is_timed, self._is_warm = trial, lap, is_timed, is_warm
+        self._began = time.monotonic()
+        self._done: int | None = None
+        self._epochs = deque[float](maxlen=21)
+        self._with_first_epoch = 0.0  # A plain objective's set-up does not show apart from that.
+
+    def on_progress(self, done: int, *, has_run: bool) -> dict[str, float]:
+        """Returns attributes to store. Only a limit of time lets a clock sway the policy."""
+        self.complaint, seconds = None, {}
+        if self._done is None and not has_run:
+            self._with_first_epoch = self._lap()
+        elif self._done is None:
+            seconds[attrs.RESUME_SECONDS if done else attrs.START_SECONDS] = self._lap()
+            paused = self._trial.system_attrs
+            if self._is_warm and paused.get(attrs.PAUSED_AT) == done and attrs.PAUSE_COST in paused:
+                self._check(paused[attrs.PAUSE_COST], time.monotonic() - self._began)
+        elif done > self._done:
+            self._epochs.append(self._lap())
+            seconds[attrs.EPOCH_SECONDS] = median(self._epochs)
+            if self._with_first_epoch and len(self._epochs) == 1:
+                seconds[attrs.START_SECONDS] = max(self._with_first_epoch - self._epochs[0], 0.0)
+        self._done = done
+        return seconds if self._is_timed else {}
+
+    def on_paused(self, folder: Path) -> dict[str, float]:
+        """Returns ``attrs.PAUSE_COST``."""
+        cost = {
+            "bytes": _bytes_in(folder),
+            "seconds": self._lap(),
+            "epoch_seconds": median(self._epochs or [0.0]),
+        }
+        self._check(cost, 0.0)
+        return cost
+
+    def _check(self, cost: Mapping[str, float], resume_seconds: float) -> None:
+        seconds, epoch = cost["seconds"] + resume_seconds, cost["epoch_seconds"]
+        if seconds > max(COSTLY_SECONDS, COSTLY_EPOCHS * epoch):
+            self.complaint = f"a pause took {seconds:.1f} s, and an epoch takes {epoch:.2g} s"
+
+
+def _bytes_in(folder: Path) -> int:
+    """Without what its links point to, such as a command's data."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).lstat().st_size
+    return total
 
 
 def prune_at_end(

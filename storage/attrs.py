@@ -78,6 +78,7 @@ RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, 
 CONFIRM_RUN = "yard:confirm_run"  # {"fingerprint": str, "torch_seed": int | None}, at its end.
 CODE_VERSION = "yard:code_version"  # Which version of the study's code ran it, from 1.
 PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
+PAUSE_COST = "yard:pause_cost"  # {"bytes": int, "seconds": float, "epoch_seconds": float}
 REPORT = "yard:report_"  # With several objectives. Followed by a count: [step, value as text].
 REPORTS = "yard:reports"  # How many of those the last attempt has made.
 ATTEMPTS = "yard:attempts"  # If it had several: [worker, start, end], in seconds since its start.
@@ -88,7 +89,7 @@ CODE = "yard:code"  # Its latest version. See hpo/study/source.py.
 BUDGET = "yard:budget"  # {"trials": int | None, "epochs": int | None}
 UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
-NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials.
+NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials. Empty after --pause.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own.
 

@@ -73,10 +73,10 @@ _SEARCH = (
         help=f"{', '.join(PRUNERS)}.  [default: the script's, or curve]",
     ),
     click.option(
-        "--pause",
-        is_flag=True,
-        help="Pause trials in place of pruning them, and go on with those that come to look "
-        "hopeful. It is stored with the study.",
+        "--pause/--no-pause",
+        default=None,
+        help="Pause trials that fall behind, and go on with those that come to look hopeful. It is "
+        "stored with the study.  [default: on for a new study with the curve pruner]",
     ),
     click.option(
         "--max-paused",

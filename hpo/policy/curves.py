@@ -107,6 +107,11 @@ class TrialCurve:
         return Seconds(*(s if isinstance(s, float) and 0 < s < math.inf else 0.0 for s in noted))
 
     @cached_property
+    def paused_bytes(self) -> int:
+        """What its folder held when it was last paused."""
+        return int(self.trial.system_attrs.get(attrs.PAUSE_COST, {}).get("bytes", 0))
+
+    @cached_property
     def evidence(self) -> object:
         """Equal for two readings of a trial that tell the model the same."""
         end = (self.value, self.best, self.stalled, self.flat) if self.has_ended else None

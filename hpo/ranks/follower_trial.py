@@ -8,6 +8,7 @@ from typing import Any
 
 import optuna
 
+from ...trials.objectives import ReportingTrial
 from ..worker.memory_study import create_quietly
 from .messages import Begin
 
@@ -27,6 +28,8 @@ class _LeadersParams(optuna.samplers.RandomSampler):
 
 
 class _LeadersVerdicts(optuna.pruners.BasePruner):
+    knows_objectives = True
+
     def __init__(self, receive: Receive) -> None:
         self._receive, self._count = receive, itertools.count()
 
@@ -35,7 +38,7 @@ class _LeadersVerdicts(optuna.pruners.BasePruner):
 
 
 def follower_trial(begin: Begin, receive: Receive) -> optuna.Trial:
-    class FollowerTrial(optuna.Trial):
+    class FollowerTrial(ReportingTrial):
         number = begin.info.number
 
     study = create_quietly(

@@ -87,9 +87,10 @@ def _run_words(options: RunnerConfig) -> Iterator[list[str]]:
         if (value := getattr(options, name)) != getattr(RunnerConfig, name):
             text = str(value).removesuffix(".0") if isinstance(value, float) else value
             yield [f"--{name.replace('_', '-')}={text}"]
-    for name in ("isolate", "pause"):
-        if getattr(options, name):
-            yield [f"--{name}"]
+    if options.isolate:
+        yield ["--isolate"]
+    if options.pause is not None:
+        yield ["--pause" if options.pause else "--no-pause"]
     if options.from_study:
         yield [f"--from={options.from_study}"]
     for word in options.baseline:

@@ -98,7 +98,7 @@ class RunnerConfig:
     pruner: str | Target | None = None
     seed: int | None = None
     keep_best: KeepBest | None = None
-    pause: bool = False
+    pause: bool | None = None
     max_paused: int | None = None
     from_study: str | None = None
     baseline: tuple[str, ...] = ()
@@ -212,6 +212,7 @@ VERSION = 1
 # The database never names code to run, only where the code must come from.
 FROM_FACTORY = "factory"
 FROM_SCRIPT = "script"
+_MAY_BE_CURVE = ("curve", FROM_FACTORY, f"{FROM_SCRIPT}:CurvePruner")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,6 +288,7 @@ def first_settings(options: RunnerConfig, script: ScriptSettings, folder: str) -
         keep_best=options.keep_best or StudyConfig.keep_best,
         flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
     )
+    settings = replace(settings, pause=settings.pruner in _MAY_BE_CURVE)
     return _with_pausing(_with_question(settings, options, script), options)
 
 
@@ -322,15 +324,15 @@ def joined_settings(
 
 
 def _with_pausing(settings: StudyConfig, options: RunnerConfig) -> StudyConfig:
-    pause = settings.pause or options.pause
-    if pause and settings.pruner not in ("curve", FROM_FACTORY, f"{FROM_SCRIPT}:CurvePruner"):
+    pause = settings.pause if options.pause is None else options.pause
+    if pause and settings.pruner not in _MAY_BE_CURVE:
         raise UsageError(
             f"--pause needs the curve pruner, and this study uses "
             f"{_describe('pruner', settings.pruner)}. Drop --pause, or start a study with "
             "--pruner curve."
         )
     if options.max_paused is not None and not pause:
-        raise UsageError("--max-paused bounds the trials that --pause pauses. Add --pause.")
+        raise UsageError("This study pauses no trials. Drop --max-paused, or add --pause.")
     most = settings.max_paused if options.max_paused is None else options.max_paused
     return replace(settings, pause=pause, max_paused=most)
 

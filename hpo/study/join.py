@@ -193,6 +193,8 @@ class _Joining:
         counts, old_budget = count_trials(session, study_id), study_rows.read_budget(session, key)
         call, budget = self._call(name, settings, counts, old_budget)
         _store(session, study_id, settings, budget)
+        if options.pause and system_attrs.get(attrs.NO_PAUSING):
+            study_rows.system_attrs.set(session, study_id, attrs.NO_PAUSING, "")
         if budget.trials is not None and counts.done >= budget.trials and not call.is_done:
             self._notes.append(
                 "The study has all its trials. For more, raise --trials or choose a --study."

@@ -76,7 +76,7 @@ class Attempt:
         finally:
             self.asked_to_stop, self.refusal = is_stopped(trial.study), context.refusal
             self._worker.supervisor.send(Returned(log_offset=output.offset()))
-            if context.is_paused:
+            if context.pause_cost:
                 self._leave_paused(context)
         if self._buffer.abandoned:  # If the objective caught that, its result means nothing.
             raise Interrupted
@@ -195,7 +195,11 @@ class Attempt:
         noted = {attrs.OUTCOME: attrs.Outcome.PAUSED, attrs.REASON: reason}
         self._buffer.pause = as_changes(
             noted | {attrs.SECONDS: self._seconds()},
-            {attrs.PAUSED_AT: epoch, attrs.ATTEMPTS: self._attempts()},
+            {
+                attrs.PAUSED_AT: epoch,
+                attrs.PAUSE_COST: context.pause_cost,
+                attrs.ATTEMPTS: self._attempts(),
+            },
         )
 
     def _seconds(self) -> float:

@@ -23,13 +23,12 @@ from ...trials.context import Decision, EpochResult, Interrupted, TrialContext, 
 from ...trials.early_stopping import Direction
 from ..gpus import GpuCheck
 from ..pausing import Pausing
-from ..policy.pruner import CurvePruner
 from ..ranks.leader import Leader
 from ..study.compatibility import changed_space_refusal
 from ..study.config import RunnerConfig
 from ..study.join import JoinedStudy
 from . import output
-from .messages import Progressed
+from .messages import Notice, Progressed
 from .observed_trial import ObservedTrial, TrialEvents
 from .plain_reports import PlainReports
 from .sampling_lock import SamplingLock
@@ -63,18 +62,15 @@ class WorkerContext(TrialContext, TrialEvents):
         TrialEvents.__init__(self, worker.leader)
         self._worker, self._buffer = worker, buffer
         self.pause_reason: str | None = None
-        self.is_paused = False
+        self.pause_cost: dict[str, float] | None = None
+        """Set once the trial is saved for a pause."""
         self.refusal: str | None = None
         self.reports = self._plain_reports()
-        self._epochs_heard: int | None = None
+        self._times = worker.pausing.times_of(buffer.trial)
         # A failed trial whose checkpoint this one took over has paid for these.
         self._inherited_epochs = buffer.trial.system_attrs.get(attrs.RESUMES, {}).get("epochs", 0)
         study = worker.study
-        # That sampler would take a paused trial's setting for untried.
-        is_brute_force = isinstance(study.sampler, optuna.samplers.BruteForceSampler)
-        self._may_pause = worker.joined.settings.pause and isinstance(study.pruner, CurvePruner)
-        self._may_pause &= not (worker.spec.has_callbacks or is_brute_force)
-        self._may_pause &= len(study.directions) == 1
+        self._may_pause = worker.pausing.is_on and not worker.spec.has_callbacks
         self._sampling_lock: SamplingLock | None = None
         if buffer.sampling:
             others = [t for t in worker.storage.known_trials() if t.number != info.number]
@@ -114,7 +110,14 @@ class WorkerContext(TrialContext, TrialEvents):
         return ruling.decision
 
     def on_paused(self) -> None:
-        self.is_paused = self._buffer.abandoned = True
+        self.pause_cost = self._times.on_paused(self.info.folder)
+        self._buffer.abandoned = True
+        self.stop_pausing(self._times.complaint)
+
+    def stop_pausing(self, reason: str | None) -> None:
+        if reason and self._worker.pausing.stop(reason):
+            line = f"This study pauses no more trials: {reason}. --pause tries again."
+            self._worker.supervisor.send(Notice(line))
 
     def publish(self, progress: LiveProgress) -> None:
         self._worker.supervisor.send(progress, droppable=True)
@@ -124,11 +127,9 @@ class WorkerContext(TrialContext, TrialEvents):
         epochs = max(self.epochs_done - self._inherited_epochs, 0)
         self._buffer.progress = epochs, sum(run.saved_step for run in self.runs)
         worker.supervisor.send(Progressed(*self._buffer.progress), droppable=True)
-        if self._epochs_heard is None:
-            worker.pausing.lap("resume" if self.epochs_done else "start")
-        elif self.epochs_done > self._epochs_heard:
-            worker.pausing.lap("epoch")
-        self._epochs_heard = self.epochs_done
+        if seconds := self._times.on_progress(self.epochs_done, has_run=bool(self.runs)):
+            note(self._buffer, seconds)
+        self.stop_pausing(self._times.complaint)
         worker.gpu_check.look(has_run=bool(self.runs))
         if self._sampling_lock:
             self._sampling_lock.end()
@@ -166,6 +167,10 @@ class WorkerContext(TrialContext, TrialEvents):
     def on_report(self, value: float) -> None:
         if self.runs:
             return
+        if not self.reports.state.done:  # By now set_objective has said whose curve this is.
+            directions = self._worker.joined.directions
+            objective = attrs.known_objectives(self._buffer.trial, len(directions)).index(None)
+            self.reports.state.stopping.direction = cast(Direction, directions[objective])
         progress = self.reports.report(value)
         self.on_progress()
         if progress:

@@ -14,6 +14,7 @@ from optuna import distributions
 
 from ...storage import attrs
 from ...storage.optuna_private import contains, edit_fixed_params
+from ...trials.objectives import ReportingTrial
 from ..ranks.leader import Leader
 from ..study.param_values import ABSENT, InvalidParam, typed
 from .memory_study import as_pointer
@@ -82,7 +83,7 @@ def _asked_for(
     return None
 
 
-class ObservedTrial(optuna.Trial):
+class ObservedTrial(ReportingTrial):
     def __init__(self, study: optuna.Study, trial_id: int, events: TrialEvents) -> None:
         super().__init__(study, trial_id)
         self.events = events
@@ -124,7 +125,7 @@ class ObservedTrial(optuna.Trial):
         """Optuna itself refuses a bad report, and passes over a step that it has already."""
         try:
             float(value)
-            return 0 <= int(step) not in self._steps and len(self.study.directions) == 1
+            return 0 <= int(step) not in self._steps and attrs.curve_objective(self) is not None
         except (TypeError, ValueError):
             return False
 

@@ -90,7 +90,7 @@ class Worker:
             joined=joined,
             spec=spec,
             options=options,
-            pausing=Pausing(study, self._storage, joined.settings, options.root, assignment.runner),
+            pausing=Pausing(study, self._storage, joined.settings, options, assignment.runner),
             gpu_check=GpuCheck(assignment.has_gpu, supervisor.send),
             leader=leader,
             may_be_dependent=self._may_be_dependent,
@@ -138,7 +138,7 @@ class Worker:
             if pause >= 1:
                 self._storage.free_connection()  # A worker that holds a trial may need it.
             supervisor.sleep(pause)
-            self._state.pausing.lap(None)
+            self._state.pausing.lap()
             pause = min(1.0, pause * 1.5)
         supervisor.exit_if_interrupted()
         return NoTrial.STOPPED

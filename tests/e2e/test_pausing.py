@@ -1,4 +1,4 @@
-"""``--pause``, ``--from`` and ``--baseline`` under the real command."""
+"""Pausing, several objectives, ``--from`` and ``--baseline`` under the real command."""
 
 import csv
 import io
@@ -30,7 +30,7 @@ def resumed(yard, name=None):
 
 def hold_with_some_paused(yard, *flags):
     yard.hold("9-1")
-    run = yard.start(*RUN, "--pause", *flags)
+    run = yard.start(*RUN, *flags)
     yard.held("9-1")
     assert paused(yard)
     return run
@@ -40,7 +40,7 @@ def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yar
     yard = any_yard
     yard.write("tune.py", PAUSABLE)
     # With two workers, chance decides whether any trial is resumed. With one, the seed does.
-    yard(*RUN, "--pause", "--total-epochs", 90)
+    yard(*RUN, "--total-epochs", 90)
     budget = len(yard.trials()) + 12
     done = yard(*RUN, "--trials", budget, "--total-epochs", 10_000, "--workers", 2)
     trials = yard.trials()
@@ -62,7 +62,7 @@ def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yar
 
 def test_one_worker_repeats_its_study_through_interruptions(yard):
     yard.write("tune.py", PAUSABLE)
-    flags = ("--pause", "--total-epochs", 90)
+    flags = ("--total-epochs", 90)
     yard(*RUN, *flags, "--study", "calm")
     trial = resumed(yard, "calm")[0]
     points = {(trial.number, trial.system_attrs["yard:paused_at"] + 1), (3, 1)}
@@ -126,18 +126,87 @@ def test_a_worker_that_cannot_reach_a_checkpoint_leaves_that_trial_alone(yard):
     shutil.rmtree(yard.dir / "elsewhere")
 
 
-def test_trials_that_cannot_pause_get_one_warning_and_those_that_could_one_tip(yard):
-    yard.write("tune.py", PLAIN)
-    assert yard(*RUN, "--pause", "--trials", 4, "--workers", 2).err.count("--pause has no") == 1
+def ever_paused(yard):
+    return [trial for trial in yard.trials() if "yard:paused_at" in trial.system_attrs]
+
+
+def test_no_pause_is_stored_and_pause_overrules_it_and_neither_is_talked_about(yard):
     yard.write("tune.py", PAUSABLE)
-    assert yard(*RUN, "--study", "other", "--trials", 12).err.count("Tip: with --pause") == 1
+    quiet = yard(*RUN, "--no-pause", "--total-epochs", 20), yard(*RUN, "--total-epochs", 40)
+    assert not ever_paused(yard) and not any("pause" in done.err for done in quiet)
+    yard(*RUN, "--pause", "--total-epochs", 70)
+    assert ever_paused(yard)
+    assert not any("yard:epoch_seconds" in trial.user_attrs for trial in yard.trials())
+
+
+SLOW_TO_RESUME = PAUSABLE.replace(
+    "    with trialyard",
+    '    __import__("time").sleep(0.3 * ("yard:epoch" in trial.user_attrs))\n    with trialyard',
+)
+
+
+def test_after_a_costly_pause_the_study_pauses_no_more_until_it_is_told_to(yard):
+    lowered = "import trialyard.hpo.pausing\ntrialyard.hpo.pausing.COSTLY_SECONDS = 0.25\n"
+    yard.write("tune.py", lowered + SLOW_TO_RESUME)
+    assert yard(*RUN, "--total-epochs", 90).err.count("pauses no more trials: a pause took") == 1
+    before = len(ever_paused(yard))
+    assert "pauses no more" not in yard(*RUN, "--total-epochs", 130).err
+    assert len(ever_paused(yard)) == before
+    yard(*RUN, "--pause", "--total-epochs", 170)
+    assert len(ever_paused(yard)) > before
+
+
+def test_paused_trials_hold_no_more_bytes_than_the_bound(yard):
+    lowered = "import trialyard.hpo.pausing\ntrialyard.hpo.pausing.MAX_PAUSED_BYTES = 700_000\n"
+    ballast = '    (trialyard.trial_dir(trial) / "ballast").write_bytes(bytes(200_000))\n'
+    ballast += "    with trialyard"
+    yard.write("tune.py", lowered + PAUSABLE.replace("    with trialyard", ballast))
+    run = hold_with_some_paused(yard, "--total-epochs", 900)
+    assert len(ever_paused(yard)) > len(paused(yard)) == 3
+    run.kill()
+
+
+TWO_OBJECTIVES = """
+import optuna, trialyard
+
+def plain(trial):
+    size, floor = trial.suggest_int("size", 1, 4), trial.suggest_float("floor", 0, 1)
+    trialyard.set_objective(trial, 0, size)
+    for epoch in range(1, 11):
+        trial.report(accuracy := size / 9 - floor - 1 / epoch, epoch)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return size, accuracy
+
+def observed(trial):
+    size, floor = trial.suggest_int("size", 1, 4), trial.suggest_float("floor", 0, 1)
+    trialyard.set_objective(trial, 0, size)
+    with trialyard.observe(trial, epochs=10, tensorboard=False) as run:
+        for epoch in run.epochs():
+            run.report(size / 9 - floor - 1 / epoch)
+    return size, run.best
+"""
+
+
+@pytest.mark.parametrize("function", ["plain", "observed"])
+def test_with_two_objectives_trials_are_cut_short_and_the_front_is_completed(yard, function):
+    yard.write("tune.py", TWO_OBJECTIVES)
+    directions = ("--direction", "minimize", "--direction", "maximize")
+    flags = ("--sampler", "tpe", "--seed", 1, "--trials", 16, "--timeout", "1h")
+    yard("run", f"tune.py:{function}", *directions, *flags)
+    trials = yard.trials()
+    assert bool(ever_paused(yard)) == (function == "observed")
+    assert any(t.state is TrialState.PRUNED and t.user_attrs["yard:epoch"] < 6 for t in trials)
+    best = max(trials, key=lambda trial: trial.params["size"] / 9 - trial.params["floor"])
+    assert best.values[1] == best.user_attrs["yard:best"]
+    assert best.user_attrs["yard:epoch_seconds"] > 0 and "yard:start_seconds" in best.user_attrs
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--pause", "--pruner", "median"], "needs the curve pruner"),
-        (["--max-paused", 3], "Add --pause"),
+        (["--no-pause", "--max-paused", 3], "pauses no trials"),
         (["--from", "nothing"], "names no study"),
         (["--baseline", "x"], "not NAME=VALUE"),
     ],
@@ -171,9 +240,9 @@ def objective(trial):
 
 def test_the_baseline_and_protected_trials_are_never_pruned_and_are_compared(yard):
     yard.write("tune.py", PRUNES_ALL)
-    flags = ("--pruner", "tune.py:always", "--baseline", "x=0.5", "--baseline", "kidn=a")
+    flags = ("--pruner", "tune.py:always", "--baseline", "x=0.5")
     first = yard(*RUN, *flags, "--trials", 2)
-    assert "names 'kidn'" in first.err and "lacks 'kind', 'width'" in first.err
+    assert "lacks 'kind', 'width'" in first.err
     assert "No trial has beaten it" in first.out
     yard("enqueue", "x=0.75", "--no-prune")
     assert (
@@ -221,7 +290,7 @@ def test_a_study_over_a_list_of_settings_ends_with_each_tried_once(yard, sampler
         optuna.create_study(sampler=optuna.samplers.{sampler}).optimize(objective)
     """
     yard.write("tune.py", script)
-    yard("run", "tune.py", "--pause", "--pruner", "curve")
+    yard("run", "tune.py", "--pruner", "curve")
     assert sorted(trial.params["x"] for trial in yard.trials()) == list(range(8))
     assert yard.json("best")["params"] == {"x": 0}
 
@@ -229,7 +298,7 @@ def test_a_study_over_a_list_of_settings_ends_with_each_tried_once(yard, sampler
 def test_with_a_wrong_dir_the_paused_trials_are_not_given_up(yard):
     yard.write("tune.py", PAUSABLE)
     yard.hold("3-1")
-    run = yard.start(*RUN, "--pause", "--total-epochs", 900)
+    run = yard.start(*RUN, "--total-epochs", 900)
     yard.held("3-1")
     run.terminate()
     wait_until(lambda: "Stopping" in run.err)
@@ -243,7 +312,9 @@ def test_with_a_wrong_dir_the_paused_trials_are_not_given_up(yard):
 
 
 def test_a_baseline_that_has_failed_is_still_the_baseline_when_it_is_tried_again(yard):
-    yard.write("tune.py", "def objective(trial):\n    return 1 / trial.number")
+    yard.write(
+        "tune.py", "def objective(trial):\n    return trial.suggest_int('x', 0, 1) / trial.number"
+    )
     yard(*RUN, "--baseline", "x=1", "--max-failures", 1, code=1)
     yard("retry", 0)
     assert "The baseline, trial 1, gave 1" in yard(*RUN, "--trials", 2).out
