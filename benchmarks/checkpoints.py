@@ -18,14 +18,17 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import trialyard
+from trialyard.trials.checkpoint.variables import Variables
 
 WIDTH = 1024
 QUIET: dict[str, Any] = {"progress": False, "tensorboard": False, "csv": False}
 DATA = [(torch.ones(1, WIDTH), torch.ones(1, WIDTH))]
+SECONDS: list[float] = []  # A global, so that it is not among what the measured loop carries.
 
 
 def network(megabytes: float) -> torch.nn.Sequential:
@@ -92,6 +95,36 @@ def frozen_cost(megabytes: int, folder: Path, rounds: int, checkpoint: Any) -> t
     return median(timer.ours), next(folder.glob("*/best.pt")).stat().st_size / 2**20
 
 
+def variables_cost(folder: Path, data_megabytes: int) -> tuple[float, float]:
+    """CPU seconds that a small model's checkpoint spends on its loop's variables, and its bytes."""
+    rows = torch.ones(max(data_megabytes * 256, 8), 1024)
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    saved, history, step = {"model": model, "optimizer": optimizer}, [], 0
+    stock = Variables.state_dict
+
+    def timed(variables: Variables) -> dict[str, Any]:
+        began = time.process_time()
+        state = stock(variables)
+        SECONDS.append(time.process_time() - began)
+        return state
+
+    options = {"direction": "minimize", "dir": folder, **QUIET}
+    with (
+        patch.object(Variables, "state_dict", timed),
+        trialyard.observe(None, epochs=100, checkpoint=saved, **options) as run,
+    ):
+        for _ in run.epochs():
+            optimizer.zero_grad()
+            (loss := model(rows[:8]).square().mean()).backward()
+            optimizer.step()
+            history.append(loss.item())
+            run.report(loss + (step := step + 1))
+    seconds = [first + second for first, second in zip(SECONDS[::2], SECONDS[1::2], strict=True)]
+    SECONDS.clear()
+    return median(seconds), next(folder.glob("*/resume-100.pt")).stat().st_size
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1024)
@@ -109,6 +142,13 @@ def main() -> None:
     def row(name: str, ours: float, peer: float, unit: str) -> None:
         print(f"| {name} | {ours:.4g} {unit} | {peer:.4g} {unit} | {ours / peer:.3f} |", flush=True)
 
+    for megabytes in (0, size):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, length = variables_cost(Path(folder), megabytes)
+        print(
+            f"With {megabytes} MiB of data, the variables take {1000 * seconds:.2f} ms of each "
+            f"checkpoint, whose manifest has {length / 1024:.0f} KiB.\n"
+        )
     print("| | Ours | Peer | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         undisturbed = peak_megabytes(size, Path(folder), 2)

@@ -50,9 +50,8 @@ _SERVICES = (
     *("threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio", "subprocess"),
     *("socket", "sqlite3", "tempfile", "mmap", "h5py", "lmdb", "zipfile", "tarfile"),
     *("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer"),
+    *("accelerate.accelerator", "accelerate.state", "torch._dynamo", "torch._inductor"),
     *(
-        "accelerate.accelerator",
-        "accelerate.state",
         "lightning.fabric.loggers",
         "lightning_fabric.loggers",
     ),
@@ -355,12 +354,8 @@ def _parts_saved(thing: Any) -> list[Any]:
 
 
 def _is_service(thing: object) -> bool:
-    kind = type(thing)
-    if _is_service_class(kind):
-        return True
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    if is_standard or is_users_class(kind) or hasattr(kind, "state_dict"):
-        return False
+    if (known := _is_service_class(type(thing))) is not None:
+        return known
     with suppress(AttributeError):  # Any other library's object that has a thread or a lock.
         members = object.__getattribute__(thing, "__dict__").values()
         return any(issubclass(type(member), _CONNECTIONS) for member in members)
@@ -368,12 +363,18 @@ def _is_service(thing: object) -> bool:
 
 
 @per_class
-def _is_service_class(kind: type) -> bool:
+def _is_service_class(kind: type) -> bool | None:
+    """``None`` if it depends on the object."""
+    modules = [f"{base.__module__}." for base in kind.__mro__]
+    if "torch.nn.modules.module." in modules:
+        return False
     prefixes = tuple(f"{name}." for name in _SERVICES)
-    modules = (f"{base.__module__}." for base in kind.__mro__)
-    return issubclass(kind, (Observer, *own_files.FILES)) or any(
+    if issubclass(kind, (Observer, *own_files.FILES)) or any(
         m.startswith(prefixes) for m in modules
-    )
+    ):
+        return True
+    is_standard = modules[0].partition(".")[0] in sys.stdlib_module_names
+    return False if is_standard or is_users_class(kind) or hasattr(kind, "state_dict") else None
 
 
 def _is_iterator(thing: object) -> bool:

@@ -1,7 +1,8 @@
 """The files that a trial writes, which its set-up would destroy when it runs again for a resume.
 
-A log that the set-up opens with ``"w"`` and the loop goes on with is kept in the checkpoint. What
-the set-up of a resumed trial deletes is kept aside until the checkpoint has been loaded.
+The checkpoint keeps a file that the set-up starts afresh and the loop goes on with: a log that is
+opened with ``"w"``, or a variable's ``best.pt`` in a temporary folder. What the set-up of a resumed
+trial deletes is kept aside until the checkpoint has been loaded.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from __future__ import annotations
 import gc
 import hashlib
 import io
+import math
 import os
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -22,8 +25,9 @@ from ...storage.files import link_or_copy, remove
 from ...storage.trial_folders import PREFIX
 from ..snapshot import Unsavable
 
-MAX_BYTES = 64 << 20
-_BLOCK_BYTES = 1 << 18  # The store writes each full block only once.
+MAX_BYTES = 256 << 20
+_WEIGHTS = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors")
+_BLOCK_BYTES = 1 << 20  # The store writes each full block only once.
 FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
@@ -35,7 +39,8 @@ class SetUpRecord:
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
         self.is_paused = False
-        self._folder, self._began, self._thread = attempt_folder, time.time(), threading.get_ident()
+        self.began = time.time() - 0.01  # The clock that stamps files is coarser.
+        self._folder, self._thread = attempt_folder, threading.get_ident()
         self._aside = attempt_folder / f"{PREFIX}deleted"
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -57,7 +62,7 @@ class SetUpRecord:
             return
         for file in list(path.rglob("*")) if path.is_dir() else [path]:
             kept = self._aside / hashlib.sha256(os.fsencode(file)).hexdigest()
-            if file.is_file() and file.stat().st_mtime < self._began and not kept.exists():
+            if file.is_file() and file.stat().st_mtime < self.began and not kept.exists():
                 self._aside.mkdir(exist_ok=True)
                 kept.with_suffix(".path").write_bytes(os.fsencode(file))
                 link_or_copy(file, kept)
@@ -75,7 +80,10 @@ class SetUpRecord:
 class OwnFiles:
     """Make it as the loop starts."""
 
-    def __init__(self, set_up: SetUpRecord | None, variables: Iterable[Any]) -> None:
+    def __init__(
+        self, set_up: SetUpRecord | None, variables: Iterable[Any], texts: Mapping[str, str]
+    ) -> None:
+        """``texts`` has the strings and paths among the variables, by where they were found."""
         if set_up:
             paths = set(filter(os.path.isfile, set_up.emptied))
             # Only the heap knows a file that a `with` block or a logger holds.
@@ -84,41 +92,57 @@ class OwnFiles:
             files = filter(is_file, variables)
             handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
             paths = set(filter(os.path.isfile, handles))
-        self._handles = {path: handles.get(path, []) for path in paths}
-        self._at_start = {path: self._stamp(path) for path in paths}
+        # No audit event tells of `torch.save`. These go by their variable, as their path may vary.
+        began = set_up.began if set_up else math.inf
+        self._paths = {path: path for path in paths} | {
+            name: _full_path(text) for name, text in texts.items() if _starts_afresh(text, began)
+        }
+        self._handles = handles
+        self._at_start = {key: self._stamp(path) for key, path in self._paths.items()}
+        self._read: dict[str, tuple[tuple[int, int], list[str]]] = {}
 
     def state_dict(self) -> dict[str, list[str]]:
-        state = {}
-        for path, before in self._at_start.items():
-            if (stamp := self._stamp(path)) and stamp != before:
-                if stamp[0] > MAX_BYTES:
-                    raise Unsavable(
-                        f"The set-up empties {path}, which at over {MAX_BYTES >> 20} MB is too "
-                        "large to be saved. Open it for appending."
-                    )
-                text = Path(path).read_bytes().decode("latin-1")
-                state[path] = [
-                    text[i : i + _BLOCK_BYTES] for i in range(0, len(text), _BLOCK_BYTES)
-                ]
-        return state
+        for key, path in self._paths.items():
+            stamp = self._stamp(path)
+            if not stamp or stamp == self._read.get(key, (self._at_start[key],))[0]:
+                continue
+            if stamp[0] > MAX_BYTES:
+                raise Unsavable(
+                    f"The set-up starts {path} afresh, and at over {MAX_BYTES >> 20} MB it is too "
+                    "large to be saved. Write it only within the loop, into run.dir."
+                )
+            text = Path(path).read_bytes().decode("latin-1")
+            blocks = [text[i : i + _BLOCK_BYTES] for i in range(0, len(text), _BLOCK_BYTES)]
+            self._read[key] = stamp, blocks
+        return {key: blocks for key, (_, blocks) in self._read.items()}
 
     def load_state_dict(self, state: Mapping[str, list[str]]) -> None:
-        for path in state.keys() & self._at_start.keys():
-            self._stamp(path)
-            Path(path).write_bytes("".join(state[path]).encode("latin-1"))
-            self._at_start[path] = None
-            for handle in self._handles[path]:
+        for key in state.keys() & self._paths.keys():
+            self._stamp(path := self._paths[key])
+            Path(path).write_bytes("".join(state[key]).encode("latin-1"))
+            self._at_start[key] = None
+            for handle in self._handles.get(path, ()):
                 with suppress(ValueError):  # It is closed.
                     handle.seek(0, os.SEEK_END)
 
     def _stamp(self, path: str) -> tuple[int, int] | None:
-        for handle in self._handles[path]:
+        for handle in self._handles.get(path, ()):
             with suppress(ValueError):
                 handle.flush()
         with suppress(FileNotFoundError):
             status = Path(path).stat()
             return status.st_size, status.st_mtime_ns
         return None
+
+
+def _starts_afresh(text: str, began: float) -> bool:
+    """Whether it names weights that the set-up has written, or that lie in a temporary folder."""
+    with suppress(OSError, ValueError):
+        if text.endswith(_WEIGHTS):
+            folder = (path := Path(text).absolute()).parent
+            is_temporary = folder.parent == Path(tempfile.gettempdir()) and folder != Path.cwd()
+            return is_temporary or path.stat().st_mtime >= began
+    return False
 
 
 def is_file(thing: object) -> bool:

@@ -13,13 +13,14 @@ import hmac
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ..context import current_context
-from ..snapshot import Unsavable, is_a, is_users
+from ..snapshot import Unsavable, is_a, is_users, is_users_class
 from . import frames, own_files
 from .loop_snapshot import LoopSnapshot
 from .store import CheckpointMismatch
@@ -71,9 +72,15 @@ class Variables:
             own = {"": self._carried, " ": self._within_epoch}
             self.snapshot = LoopSnapshot({**own, **parts, **roots}, restored, named)
         everything = [value for frame in found for value in frames.read(frame).values()]
-        self._files = own_files.OwnFiles(
-            self._context.set_up if self._context else None, everything
-        )
+        texts = {
+            f"{each.path}.{key}": str(member)
+            for each in self.snapshot.watched.values()
+            if type(each.value) is SimpleNamespace or is_users_class(type(each.value))
+            for key, member in (each.members or {}).items()
+            if issubclass(type(member), str | PurePath)
+        }
+        set_up = self._context.set_up if self._context else None
+        self._files = own_files.OwnFiles(set_up, everything, texts)
         self.expect(self._saved)
 
     def mark_start(self) -> None:

@@ -1,6 +1,6 @@
 """What the drivers of all frameworks share: turning a trainer's steps into the tracker's events.
 
-The tracker's epoch is the stretch between two validations. It ends at a *step boundary*: a moment
+The tracker's epoch is the interval between two validations. It ends at a *step boundary*: a moment
 between two steps at which the framework has done all that belongs to the first, including its
 validation, its schedulers and the user's callbacks. Checkpoints are only written there, so a
 resumed trainer has nothing to make up for and nothing to repeat.
@@ -12,6 +12,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -28,11 +29,61 @@ from ..snapshot import is_users_class
 from ..state import StepPlan
 from ..tracker import raise_for_decision
 from .overrides import OutputFolders, Overrides, lacking
-from .validation_plan import ValidationPlan
 
 if TYPE_CHECKING:
     import torch
     from optuna.trial import BaseTrial
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationPlan:
+    """When a trainer is expected to validate. This serves the display, and never ends a training.
+
+    All is in the tracker's steps. An interval is the steps from one validation to the next.
+    """
+
+    total: int | None
+    """``None`` if the length of the training is unknown."""
+    every: int | None
+    """``None`` if it goes by the clock, or by passes of unknown length."""
+    period: int | None = None
+    """After so many steps, the count for ``every`` starts again."""
+    offset: int = 0
+    """The steps at the start of each period that are not counted."""
+    delay: int = 0
+    """There is no validation before this step."""
+
+    @property
+    def never_validates(self) -> bool:
+        return bool(self.total and self.every and not self._count(self.total))
+
+    def interval_after(self, step: int) -> int | None:
+        """The length of the interval that begins after this step."""
+        if not self.every:
+            return None
+        period = self.period or self.every
+        periods, index = divmod(self._count(max(step, self.delay - 1)), self._per_period())
+        end = periods * period + self.offset + (index + 1) * self.every
+        return max(min(end, self.total or end) - step, 1)
+
+    def intervals_after(self, step: int, last_interval: int | None = None) -> int | None:
+        """How many follow this step. The last one may end without a validation."""
+        if self.total is None:
+            return None
+        if step >= self.total:
+            return 0
+        if not self.every:
+            return math.ceil((self.total - step) / last_interval) if last_interval else None
+        return max(self._count(self.total - 1) - self._count(max(step, self.delay - 1)), 0) + 1
+
+    def _per_period(self) -> int:
+        assert self.every
+        return max(((self.period or self.every) - self.offset) // self.every, 1)
+
+    def _count(self, step: int) -> int:
+        assert self.every
+        periods, rest = divmod(step, self.period or self.every)
+        return periods * self._per_period() + max(rest - self.offset, 0) // self.every
 
 
 class Driver(ABC):
@@ -207,12 +258,12 @@ class Driver(ABC):
         return float(to_scalar(f"monitor={self.monitor!r}", metrics[self.monitor]))
 
     def end_step(self, *, can_save: bool = True) -> None:
-        """At a step boundary within a stretch."""
+        """At a step boundary within an interval."""
         if self.why_no_validation:
             raise self._never_validates(self.why_no_validation)
         self._act_on(self.tracker.end_step(can_save))
 
-    def end_stretch(
+    def end_interval(
         self, value: float | None, *, is_last: bool = False, cut_short: Outcome | None = None
     ) -> None:
         """At a step boundary after a validation, or at the trainer's last one.
@@ -271,11 +322,11 @@ class Driver(ABC):
         optimizers = {str(index): each for index, each in enumerate(self.optimizers())}
         tracker.begin_epoch(learning_rates(optimizers))
         assert tracker.epoch is not None
-        tracker.epoch.steps = self._plan.stretch_after(tracker.state.global_step)
+        tracker.epoch.steps = self._plan.interval_after(tracker.state.global_step)
 
-    def _expect_more_after(self, done: int, step: int, last_stretch: int | None = None) -> None:
+    def _expect_more_after(self, done: int, step: int, last_interval: int | None = None) -> None:
         """At least one more, whatever the plan says: only the trainer knows when it ends."""
-        left = self._plan.stretches_after(step, last_stretch)
+        left = self._plan.intervals_after(step, last_interval)
         left = self._first_guess - done if left is None else left
         self.tracker.state.set_epochs(done + max(left, 1))
 

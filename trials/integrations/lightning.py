@@ -284,7 +284,7 @@ class _LightningDriver(Driver):
             left_out = {name + ending for name in self._step_values for ending in endings}
             if has_validated:
                 self.log({k: v for k, v in metrics.items() if k not in {*left_out, self.monitor}})
-        self.end_stretch(value, is_last=is_last, cut_short=cut_short)
+        self.end_interval(value, is_last=is_last, cut_short=cut_short)
 
     def _of_all_ranks(self, own: float | None) -> float | None:
         """Unless it is told otherwise, Lightning logs on each rank what that rank has seen."""

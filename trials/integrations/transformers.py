@@ -248,4 +248,4 @@ class _TransformersDriver(Driver):
         if value is None and not (is_last or cut_short):
             self.end_step()
         else:
-            self.end_stretch(value, is_last=is_last, cut_short=cut_short)
+            self.end_interval(value, is_last=is_last, cut_short=cut_short)

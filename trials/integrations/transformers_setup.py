@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..context import current_ranks
+from .driver import ValidationPlan
 from .overrides import OutputFolders, Overrides
-from .validation_plan import ValidationPlan
 
 _DEFAULT_OUTPUT_DIRS = ("trainer_output", "tmp_trainer")
 _PROGRESS_CALLBACKS = ("ProgressCallback", "NotebookProgressCallback", "PrinterCallback")

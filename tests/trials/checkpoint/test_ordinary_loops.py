@@ -1,4 +1,4 @@
-"""Loops in the shapes of PyTorch's tutorials and of public repositories, with only ``observe`` added.
+"""Loops in the shapes of PyTorch's tutorials and public repositories, with ``observe`` added.
 
 Each must resume to the undisturbed result, without training a finished epoch again.
 """
@@ -167,7 +167,11 @@ def nano_gpt(run):
     def get_batch():
         return X[at := torch.randint(40, (8,))], Y[at]
 
-    model, context, scaler = network(), nullcontext(), torch.amp.GradScaler("cpu", growth_interval=2)
+    model, context, scaler = (
+        network(),
+        nullcontext(),
+        torch.amp.GradScaler("cpu", growth_interval=2),
+    )
     optimizer, iteration, began = optim.AdamW(model.parameters()), 0, time.time()
     x, y = get_batch()
     for _ in run.epochs():
@@ -223,8 +227,8 @@ class Trainer:
         self.average = optim.swa_utils.AveragedModel(self.model)
 
     def fit(self):
-        for self.epoch in self.run.epochs():
-            self.step += len(self.train)
+        for epoch in self.run.epochs():
+            self.epoch, self.step = epoch, self.step + len(self.train)
             train_epoch(self.train, self.model, self.optimizer)
             self.scheduler.step()
             self.average.update_parameters(self.model)
