@@ -125,6 +125,8 @@ class TrialContext:
         """How the run that reports to Optuna has ended."""
         self.weights: list[tuple[float | None, str]] = []
         """For each run that has ended with best weights: its best value, and their path."""
+        self.unwritten: list[Callable[[], None]] = []
+        """These write a pruned run's checkpoints, which matter only if the trial completes."""
         self.set_up: SetUpRecord | None = None
         """What the objective does to files outside of its runs. Only ``running`` can tell."""
         self.amend_progress: Callable[[LiveProgress], LiveProgress] | None = None
@@ -166,6 +168,8 @@ class TrialContext:
 
         If no run's best value is among these, they are the last run's.
         """
+        for write in self.unwritten:  # The objective has caught TrialPruned.
+            write()
         earned = [path for best, path in self.weights if best in values]
         if earned and len(self.weights) > 1:
             self.set_attrs(trial, {attrs.CHECKPOINT: earned[-1]})

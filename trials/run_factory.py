@@ -17,9 +17,8 @@ from .checkpoint.loader import StepResume
 from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
 from .context import context_of, current_ranks
-from .default_observers import with_defaults
 from .early_stopping import Direction, EarlyStopping, monitored_direction
-from .observer_list import ObserverList
+from .observer_list import ObserverList, with_defaults
 from .paths import paths_in_runner, standalone_paths
 from .run import Run
 from .state import RunState

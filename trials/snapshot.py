@@ -21,7 +21,7 @@ import random
 import sys
 import sysconfig
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -91,6 +91,7 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
     return isinstance(file, str) and file.endswith(".py") and not _is_installed(file)
 
 
+@per_class
 def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     return module is None or is_users(getattr(module, "__dict__", {}))
@@ -170,7 +171,7 @@ class Change:
         return self.watched.label
 
 
-class Content(NamedTuple):
+class ObjectState(NamedTuple):
     """A changed object's state."""
 
     value: Any
@@ -238,7 +239,8 @@ class Snapshot:
                 known = Watched(value, self.name(value, path), parent, kind=type(value))
                 self.watched[known.path] = self._by_id[_identity(value)] = known
                 known.size, known.members = members_of(value)
-                queue.extend((*child, known) for child in self._children(known))
+                if known.size or type(value) not in (dict, OrderedDict, set, list):
+                    queue.extend((*child, known) for child in self._children(known))
             known.names.add(name if is_plain(name) else None)
         leaves = [each for each in self.watched.values() if each.members is None]
         total = 0
@@ -287,7 +289,7 @@ class Snapshot:
         """How to pickle a new object, as ``__reduce__`` says it; or ``NotImplemented``."""
         return NotImplemented
 
-    def contents(self, changes: Iterable[Change]) -> dict[str, Content]:
+    def contents(self, changes: Iterable[Change]) -> dict[str, ObjectState]:
         """What ``put`` needs, by path. What an earlier ``put`` has changed is included."""
         changed = {change.watched.path: change for change in changes}
         for change in list(changed.values()):
@@ -306,7 +308,7 @@ class Snapshot:
                 )
         return {path: _content(change) for path, change in changed.items()}
 
-    def put(self, contents: Mapping[str, Content]) -> Callable[[], None]:
+    def put(self, contents: Mapping[str, ObjectState]) -> Callable[[], None]:
         """Change the objects that are here. Returns a function that undoes it."""
         targets = [self.watched[path] for path in contents]
         before, restored = [_content(Change(each)) for each in targets], dict(self._restored)
@@ -627,11 +629,11 @@ class _Unchangeable:
         raise TypeError(f"a {self._kind.__name__} cannot be put back as it was")
 
 
-def _content(change: Change) -> Content:
+def _content(change: Change) -> ObjectState:
     value = change.watched.value
     kind = None if type(value) is change.watched.kind else type(value)
     if change.updated is not None and not issubclass(type(value), list | deque | set):
-        return Content(change.updated, True, kind)
+        return ObjectState(change.updated, True, kind)
     state: Any = _Unchangeable(type(value))
     if issubclass(type(value), list | deque | set):
         state = list(value)
@@ -650,7 +652,7 @@ def _content(change: Change) -> Content:
         state = _attributes(value)
     elif hasattr(value, "__setstate__"):  # A list's iterator, or an object of a C library.
         state = (*value.__reduce_ex__(4), state)[2]
-    return Content(state, False, kind)
+    return ObjectState(state, False, kind)
 
 
 def put_members(value: Any, members: Mapping[Any, Any]) -> None:
@@ -672,7 +674,7 @@ def put_members(value: Any, members: Mapping[Any, Any]) -> None:
             vars(value)[key] = member
 
 
-def _put(value: Any, saved: Content) -> None:
+def _put(value: Any, saved: ObjectState) -> None:
     content = saved.value
     if type(content) is _Unchangeable:
         return

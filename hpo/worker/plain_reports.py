@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from ...observers import Progress
 from ...storage.snapshots import LiveProgress
-from ...trials.default_observers import live_progress
 from ...trials.early_stopping import Direction, EarlyStopping
+from ...trials.observer_list import live_progress
 from ...trials.state import EpochState, RunState
 
 

@@ -28,6 +28,7 @@ def test_neighbouring_studies_share_no_trial_seed():
     assert len({trial_seed(study, number) for study in range(10) for number in range(100)}) == 1000
 
 
+@pytest.mark.slow
 def test_seeding_waits_for_torch_and_the_package_imports_nothing_heavy():
     script = """
 import importlib.util, sys

@@ -23,7 +23,7 @@ import numpy as np
 from ...observers import Observer
 from ..batches import default_device
 from ..snapshot import (
-    Content,
+    ObjectState,
     Snapshot,
     Unsavable,
     Watched,
@@ -111,7 +111,7 @@ class LoopSnapshot(Snapshot):
             if not any(each.watched.path.startswith(f"{path}[") for each in changes):
                 at = {id(item): index for index, item in enumerate(self._long_lists[path])}
                 if None not in (order := [at.get(id(item)) for item in contents[path].value]):
-                    orders[path], contents[path] = np.array(order, np.int32), Content([])
+                    orders[path], contents[path] = np.array(order, np.int32), ObjectState([])
         places = [(wrapper, wrapper.place()) for _, _, wrapper in self._replaced]
         positions = [
             (f, now) for f, at in self._read_files if (now := own_files.position_in(f)) != at
@@ -138,7 +138,7 @@ class LoopSnapshot(Snapshot):
         try:
             places, positions, contents, orders, gradients = self.loads(data)
             for path, order in orders.items():
-                contents[path] = Content([self._long_lists[path][index] for index in order])
+                contents[path] = ObjectState([self._long_lists[path][index] for index in order])
             if missing := contents.keys() - self.watched.keys():
                 raise KeyError(min(missing))
         except (KeyError, IndexError, AttributeError) as error:
@@ -216,7 +216,7 @@ class LoopSnapshot(Snapshot):
                     replaced.append((each.value, key, wrapper))
         return replaced
 
-    def _without_services(self, path: str, content: Content) -> Content:
+    def _without_services(self, path: str, content: ObjectState) -> ObjectState:
         """A handle that is opened on first use is left out, and so is opened again."""
         if not content.is_update:
             return content
@@ -267,7 +267,7 @@ class LoopSnapshot(Snapshot):
         kind = own.dtype, str(tensor.device), tensor.requires_grad and tensor.is_leaf
         return _tensor_from, (memory, tuple(own.shape), own.stride(), *kind)
 
-    def _cause(self, contents: Mapping[str, Content]) -> str:
+    def _cause(self, contents: Mapping[str, ObjectState]) -> str:
         for path, content in contents.items():
             members = content.value if type(content.value) is dict else {None: content}
             for key, member in members.items():

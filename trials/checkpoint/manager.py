@@ -14,11 +14,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from ...storage import trial_folders
+from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ...storage.trial_folders import Position
 from ..context import Interrupted, TrialContext
@@ -260,6 +262,9 @@ class CheckpointManager:
     def close(self, ending: RunResult | None) -> None:
         for variables in self._variables.values():
             variables.close()
+        if ending and ending.outcome is Outcome.PRUNED:
+            self._context.unwritten += [partial(self._store.commit, each) for each in self._held]
+            self._held = []
         with suppress(Interrupted):  # A later attempt has the folder.
             self.flush()
         if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):

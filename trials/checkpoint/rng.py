@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..seeding import entropy
-from ..snapshot import generator_state, set_generator_state
+from ..snapshot import generator_state, is_a, set_generator_state
 
 if TYPE_CHECKING:
     import torch
@@ -82,14 +82,12 @@ class GeneratorState:
 
 def generators_of(loader: Any) -> list[torch.Generator]:
     """Those of a loader and of its samplers, also inside a tqdm bar."""
-    import torch
-
     found: list[torch.Generator] = []
     owners = [loader]
     for _ in range(4):
         for owner in owners:
-            generator = getattr(owner, "generator", None)
-            if isinstance(generator, torch.Generator) and not any(g is generator for g in found):
+            generator: Any = getattr(owner, "generator", None)
+            if is_a(generator, "torch", "Generator") and not any(g is generator for g in found):
                 found.append(generator)
         inner = ("iterable", "batch_sampler", "sampler")
         owners = [
@@ -159,10 +157,10 @@ class LoaderGenerators:
 
     def catch_up_unseen(self) -> None:
         """For a finished call, whose loaders never pass by, though a later call may use them."""
-        from torch.utils.data import DataLoader
-
         if not self._saved:
             return
+        from torch.utils.data import DataLoader
+
         loaders = [each for each in gc.get_objects() if issubclass(type(each), DataLoader)]
         living = [(_fingerprint(each, g), g) for each in loaders for g in generators_of(each)]
         for saved in self._saved.values():

@@ -55,6 +55,7 @@ def faulty(monkeypatch, moment, kind):
         yield happened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(FAULTS)))
 def test_a_fault_at_each_file_operation_of_a_resume_and_of_a_save(seed, monkeypatch):
     with pytest.raises(KeyboardInterrupt):

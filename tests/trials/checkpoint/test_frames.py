@@ -79,12 +79,13 @@ def test_loops_of_many_habits_resume_with_their_variables():
 
 
 def test_on_the_other_versions_of_python():
-    from yard import require
+    import pytest
 
     for version in ("3.12", "3.13"):
         found = [*Path.home().glob(f".pyenv/versions/{version}.*/bin/python")]
         found = found or list(filter(None, [shutil.which(f"python{version}")]))
-        require(found, f"Python {version}")
+        if not found:
+            pytest.skip(f"Python {version} is not installed")
         assert subprocess.run([found[0], "-I", __file__]).returncode == 0
 
 

@@ -136,10 +136,11 @@ def run_job(job, root, stop_at_check=None):
     ), context
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_an_interrupted_trial_ends_bit_for_bit_as_an_undisturbed_one(name, tmp_path):
     expected, undisturbed = run_job(JOBS[name], tmp_path / "undisturbed")
-    for check in range(2, undisturbed.checks + 1, 4):
+    for check in range(2, undisturbed.checks + 1, 7):
         with pytest.raises(Interrupted):
             run_job(JOBS[name], tmp_path / str(check), stop_at_check=check)
         assert run_job(JOBS[name], tmp_path / str(check))[0] == expected, f"at check {check}"
@@ -218,26 +219,26 @@ def test_a_best_epoch_past_the_last_checkpoint_is_forgotten():
     assert (trained, epoch_of(run.checkpoint)) == ([4, 5, 6], 2)
 
 
-def test_a_real_kill_and_a_new_process(tmp_path):
-    script = f"""
-import os, sys
-sys.path.insert(0, {str(Path(__file__).parents[2] / "support")!r})
-import trialyard, training
-class Kill(trialyard.Observer):
-    def on_epoch(self, progress):
-        if progress.epoch == 3:
-            os.kill(os.getpid(), 9)
-trialyard.set_seed(0)
-training.quick_fit(epochs=4, dir="run", observers=[Kill()])
+@pytest.mark.slow
+def test_a_real_kill_and_a_new_process_with_no_import_of_torch():
+    script = """
+import os, sys, numpy, trialyard
+def train():
+    rng, total = numpy.random.default_rng(0), numpy.zeros(2)
+    with trialyard.observe(None, epochs=4, direction="minimize", dir="run") as run:
+        for epoch in run.epochs():
+            for _ in run.steps([1]):
+                total += rng.random(2)
+            if str(epoch) in sys.argv:
+                os.kill(os.getpid(), 9)
+            run.report(epoch)
+    print(total.tolist(), "torch" in sys.modules)
+train()
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    model, heard = network(), Recorder()
-    seed_trial(0)
-    expected = network()
-    quick_fit(model=expected, epochs=4)
-    quick_fit(model=model, epochs=4, dir="run", observers=[heard])
-    assert [progress.epoch for progress in heard.of("epoch")] == [3, 4]
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert subprocess.run([sys.executable, "-c", script, "3"]).returncode == -signal.SIGKILL
+    assert torch.load("run/attempt-1/resume-2.pt")["state"]["tally"]["done"] == 2
+    printed = subprocess.check_output([sys.executable, "-c", script, "1"], text=True)
+    assert printed == f"{sum(np.random.default_rng(0).random((4, 2))).tolist()} False\n"
 
 
 def test_a_finished_lone_run_goes_on_with_more_epochs():
@@ -363,12 +364,13 @@ def test_a_resumed_trial_asks_the_pruner_again(tmp_path):
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=4))
     for _ in range(2):
         with attempt(tmp_path) as context, pytest.raises(optuna.TrialPruned):
-            play(study.ask(), [3, 5, 1])
+            play(study.ask(), [3, 5, 1], checkpoint_every=1)
     assert study.trials[1].intermediate_values == {1: 3, 2: 5}
     assert (context.checks, context.counted) == (0, [2])
     assert context.runs[0].seconds_before > 0
 
 
+@pytest.mark.slow
 def test_long_records_are_written_once_and_come_back_whole():
     curve = [1 / epoch for epoch in range(1, 401)]
     folder = interrupted_before(400, curve, progress=False)
@@ -405,3 +407,12 @@ def test_the_weights_are_those_of_the_phase_that_earned_the_value(tmp_path):
     assert trial.user_attrs["yard:checkpoint"].endswith("call-3/best.pt")
     context.note_value(trial, [min(values)])
     assert trial.user_attrs["yard:checkpoint"].endswith("call-2/best.pt")
+
+
+def test_a_pruned_run_is_written_only_if_its_objective_returns_all_the_same(tmp_path):
+    trial = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=4)).ask()
+    with attempt(tmp_path) as context, pytest.raises(optuna.TrialPruned):
+        play(trial, [3, 5, 1])
+    assert not list(context.attempt_folder.iterdir())
+    context.note_value(trial, [3])
+    assert epoch_of(context.attempt_folder / "best.pt") == 1

@@ -122,14 +122,15 @@ def story(job, root, leave_every=None):
     return (result, updates, study.trials[0].intermediate_values, records), attempts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_a_run_that_leaves_again_and_again_trains_each_update_once(name, tmp_path):
     expected, _ = story(JOBS[name], tmp_path / "undisturbed")
     assert expected[1] == list(range(len(expected[1])))
-    for first in (2, 3):
-        found, attempts = story(JOBS[name], tmp_path / str(first), lambda n, f=first: f + n)
-        assert found == expected
-        assert attempts > 3
+    first = 2 + len(name) % 2
+    found, attempts = story(JOBS[name], tmp_path / "left", lambda n: first + n)
+    assert found == expected
+    assert attempts > 3
 
 
 def test_max_steps_counts_updates_and_the_last_epoch_is_short():

@@ -26,7 +26,10 @@ from training import Ledger, Recorder, attempt, rows
 import trialyard
 from trialyard.trials.context import Interrupted
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 
 
 class Killed(BaseException):

@@ -19,7 +19,7 @@ import trialyard
 from trialyard.trials.checkpoint.load_into import load_into
 from trialyard.trials.context import Interrupted
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture(autouse=True)
