@@ -26,13 +26,14 @@ from optuna.trial import FrozenTrial
 
 from ..observers.tensorboard import has_row, record_trial
 from ..storage import attrs
+from ..storage.files import retried
 from ..storage.optuna_private import study_id_of
 from ..storage.queue import claims, runners
 from ..storage.queue.claims import Choice, StudyLeft
 from ..storage.rows.study_rows import StudyKey, read_budget
 from ..storage.sql.connection import Session
-from ..storage.trial_folders import has_checkpoint, retried, trial_folder
-from ..storage.worker_storage import WorkerStorage
+from ..storage.trial_folders import has_checkpoint, trial_folder
+from ..storage.worker_queue import WorkerQueue
 from ..trials.context import Decision
 from .errors import UsageError
 from .policy import rules
@@ -240,12 +241,12 @@ class Pausing:
     def __init__(
         self,
         study: Study,
-        storage: WorkerStorage,
+        queue: WorkerQueue,
         settings: StudyConfig,
         options: RunnerConfig,
         runner: str,
     ) -> None:
-        self._study, self._storage, self._root, self._runner = study, storage, options.root, runner
+        self._study, self._queue, self._root, self._runner = study, queue, options.root, runner
         self._folder = options.root / settings.folder
         self._exhausted = exhaustion_test(study.sampler)
         # That sampler would take a paused trial's setting for untried.
@@ -266,26 +267,28 @@ class Pausing:
     def times_of(self, trial: FrozenTrial) -> TrialTimes:
         """For an attempt that is beginning."""
         is_warm, self._is_warm = self._is_warm, True
-        is_timed = self._storage.study_left().seconds is not None
+        is_timed = self._queue.study_left().seconds is not None
         return TrialTimes(trial, self.lap, is_timed=is_timed, is_warm=is_warm)
 
     def stop(self, reason: str) -> bool:
         """Store that the study pauses no more. Returns whether that is news."""
         study_id = study_id_of(self._study)
-        if not self.is_on or self._storage.get_study_system_attrs(study_id).get(attrs.NO_PAUSING):
+        if not self.is_on or self._queue.storage.get_study_system_attrs(study_id).get(
+            attrs.NO_PAUSING
+        ):
             return False
-        self._storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
+        self._queue.storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
         return True
 
     def on_result(self, trial: FrozenTrial) -> Ruling:
-        left = self._storage.study_left()
+        left = self._queue.study_left()
         decision = self._scheduler.on_result(self._study, trial, self._budget(left))
         self._prune(decision.prune, left)
         return decision
 
     def choose(self) -> Choice:
         """Between a new trial and a paused one."""
-        left = self._storage.study_left()
+        left = self._queue.study_left()
         plan = self._scheduler.next_work(self._study, self._budget(left), self._can_reach)
         self._prune(plan.prune, left)
         return Choice(plan.resume)
@@ -323,7 +326,7 @@ class Pausing:
                     "here, so it stays paused. Run this where the folder is, or correct --dir. If "
                     "its files are gone for good, make that folder, and the trial is pruned."
                 )
-        record_pruned(self._root, self._storage.prune_paused(ours))
+        record_pruned(self._root, self._queue.prune_paused(ours))
 
     def _budget(self, left: StudyLeft) -> BudgetLeft:
         is_full = self._exhausted and self._exhausted(self._study.get_trials(deepcopy=False))

@@ -17,7 +17,7 @@ from sqlalchemy.engine import URL
 
 from .optuna_private import FrozenStudy
 from .rows import study_rows
-from .rows.trial_cache import States, StudyCache, as_states
+from .rows.trial_cache import EVERY, States, StudyCache, as_states
 from .rows.trial_rows import Changes, find_trial, insert_trial, lock_trial, read_trials, write_trial
 from .sql.connection import Database, Session
 from .sql.encoding import store_json
@@ -195,13 +195,23 @@ class Storage(BaseStorage):
                 return False
             cache = self._cache(study_id)
             for name, (_, distribution) in changes.params.items():
-                cache.check_distribution(session, name, distribution)
+                cache.check_distribution(lambda read: read(session), name, distribution)
             if changes.reports:
                 cache.forget_curve(trial_id)
             write_trial(session, trial_id, changes, datetime.now())
             return True
 
         return self._write(change)
+
+
+def trials_before_queue(storage: BaseStorage, study_id: int) -> list[FrozenTrial]:
+    """For the policy: the first trials by number, with all that have started, and not copied.
+
+    A worker leaves out the queue that follows them, and may answer with what it has just read.
+    """
+    if isinstance(storage, Storage):
+        return storage._trials(study_id, EVERY, queue=False)  # noqa: SLF001
+    return storage.get_all_trials(study_id, deepcopy=False)
 
 
 def reopen(url: URL) -> Storage:

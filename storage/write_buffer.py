@@ -4,14 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
-import os
-import queue
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import datetime
-from typing import Any, TypeVar
 
 from optuna.trial import FrozenTrial
 
@@ -33,7 +27,7 @@ class WriteBuffer:
         """Whether other trials wait for this one to draw its parameters."""
         self.progress = (0, 0)
         """Its epochs, and its steps as of the last checkpoint within an epoch."""
-        self.earlier_reports: dict[int, float] = {}
+        self.earlier_reports, trial.intermediate_values = trial.intermediate_values, {}
         """What its earlier attempts reported."""
         self.in_objective = False
         self.abandoned = False
@@ -119,69 +113,3 @@ class WriteBuffer:
 
 
 _NOTHING = Changes()
-
-
-# A thread that does a worker's database work in order, and retries it through any outage.
-
-
-T = TypeVar("T")
-
-RETRY_SECONDS = 0.5
-
-
-class RetryExecutor:
-    """Each job is tried until the database takes it, so it must be safe to do twice."""
-
-    def __init__(self) -> None:
-        self.outage: Unavailable | None = None
-        """The error that the job in hand last met."""
-        self._overdue: Future[Any] | None = None
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._pid = os.getpid()
-        threading.Thread(target=self._serve, name="trialyard-writes", daemon=True).start()
-
-    @property
-    def forked(self) -> bool:
-        """A fork has no thread: it does its jobs itself."""
-        return os.getpid() != self._pid
-
-    @property
-    def lagging(self) -> bool:
-        """Whether the database is failing, or a job that somebody gave up on is still not done."""
-        return self.outage is not None or not (self._overdue is None or self._overdue.done())
-
-    def give_up_on(self, future: Future[Any]) -> None:
-        self._overdue = future
-
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        if self.forked:
-            self._run_job(job, future)
-        else:
-            self._jobs.put((job, future))
-        return future
-
-    def shut_down(self) -> None:
-        """Any later job is done on the thread that submits it, as in a fork."""
-        self._pid = 0
-        self._jobs.put(None)
-
-    def _serve(self) -> None:
-        for job, future in iter(self._jobs.get, None):
-            self._run_job(job, future)
-
-    def _run_job(self, job: Callable[[], T], future: Future[T]) -> None:
-        while True:
-            try:
-                result = job()
-            except Unavailable as error:
-                self.outage = error
-                time.sleep(RETRY_SECONDS)
-                continue
-            except BaseException as error:
-                self.outage = None
-                future.set_exception(error)
-            else:
-                self.outage = None
-                future.set_result(result)
-            return

@@ -22,6 +22,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.optuna_private import storage_of, study_id_of, trial_id_of
+from ...storage.optuna_storage import trials_before_queue
 from .curves import CurveReader, Seconds, TrialCurve, is_paused
 
 T = TypeVar("T")
@@ -206,7 +207,7 @@ def read_history(study: Study, asking: FrozenTrial | None = None) -> History:
     storage, study_id = storage_of(study), study_id_of(study)
     with _lock:
         # Not study.get_trials: under Hyperband that hides the other brackets.
-        trials = storage.get_all_trials(study_id, deepcopy=False)
+        trials = trials_before_queue(storage, study_id)
         stored = storage.get_study_system_attrs(study_id)
         cache = _cache_of(study, trials)
         if (name := stored.get(attrs.FROM)) != cache.earlier[0]:

@@ -17,6 +17,7 @@ from ...storage.overview import trial_status
 from ...storage.rows.trial_rows import Changes
 from ...storage.snapshots import LiveProgress
 from ...storage.sql.encoding import store_json
+from ...storage.worker_queue import WorkerQueue
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Decision, EpochResult, Interrupted, TrialContext, TrialInfo
@@ -42,6 +43,7 @@ class WorkerState:
 
     supervisor: SupervisorConnection
     storage: WorkerStorage
+    queue: WorkerQueue
     study: optuna.Study
     joined: JoinedStudy
     spec: ObjectiveSpec
@@ -74,7 +76,7 @@ class WorkerContext(TrialContext, TrialEvents):
         self._sampling_lock: SamplingLock | None = None
         if buffer.sampling:
             others = [t for t in worker.storage.known_trials() if t.number != info.number]
-            release = partial(worker.storage.release_sampling_lock, buffer)
+            release = partial(worker.queue.release_sampling_lock, buffer)
             self._sampling_lock = SamplingLock(study.sampler, others, release)
             self._sampling_lock.suggested(buffer.trial)
         self.publish(self.reports.progress())

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.formatting import escape_controls
+from ...storage import secrets
+from ...storage.files import atomic_write
 from ...storage.queue.leases import Lease
-from ...storage.trial_folders import DRAFT_SUFFIX
 from ..study.config import RunnerConfig
 
 _libc = ctypes.CDLL(None)
@@ -62,12 +63,17 @@ def offset() -> int:
 
 @contextmanager
 def captured(log: Path, heading: str) -> Iterator[None]:
-    if log.exists():
-        # A new file: an earlier attempt that wakes up writes on to the old one, which nobody reads.
-        draft = log.with_name(f"{log.name}.{os.getpid()}{DRAFT_SUFFIX}")
-        shutil.copyfile(log, draft)
-        draft.replace(log)
+    """If it may repeat a secret, the log is private until it has been masked at the end."""
+    is_private = secrets.are_known() or (log.exists() and not log.stat().st_mode & 0o044)
+    # A new file: an earlier attempt that wakes up writes on to the old one, which nobody reads.
+    with (
+        atomic_write(log, "wb", private=is_private, sync=False) as new,
+        suppress(FileNotFoundError),
+        log.open("rb") as old,
+    ):
+        shutil.copyfileobj(old, new)
     with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        own = os.fstat(file.fileno())
         print(heading, file=file, flush=True)
         flush()
         with suppress(AttributeError, ValueError):  # The supervisor follows the log as it grows.
@@ -82,6 +88,9 @@ def captured(log: Path, heading: str) -> Iterator[None]:
         for descriptor, saved in enumerate(before, start=1):
             os.dup2(saved, descriptor)
             os.close(saved)
+        with suppress(OSError):
+            if secrets.are_known() and os.path.samestat(own, log.stat()):
+                secrets.mask_file(log)
 
 
 def heading(lease: Lease, seed: int, params: Mapping[str, Any], options: RunnerConfig) -> str:

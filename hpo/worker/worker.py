@@ -15,6 +15,7 @@ from ...storage.errors import StorageError
 from ...storage.files import remove
 from ...storage.optuna_private import is_stopped
 from ...storage.queue.claims import NoTrial
+from ...storage.worker_queue import WorkerQueue
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
@@ -74,23 +75,25 @@ class Worker:
         self._is_confirming = joined.confirmed_folder is not None
         directions = [StudyDirection[word.upper()] for word in joined.directions]
         self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
+        self._queue = WorkerQueue(self._storage)
         self._files = FileWatcher(
             options.root / joined.settings.folder, assignment.worker, variables.strings(), writers
         )
         if joined.confirmed_folder is not None:
             self._files.protected = written_files(options.root / joined.confirmed_folder)
-        self._answer_to(self._storage.connect())
+        self._answer_to(self._queue.connect())
         study = spec.bind(joined.key.name, self._storage, options.root / joined.settings.folder)
         set_sampler_and_pruner(study, spec, assignment)
         self._exhausted = exhaustion_test(study.sampler)
         self._state = WorkerState(
             supervisor=supervisor,
             storage=self._storage,
+            queue=self._queue,
             study=study,
             joined=joined,
             spec=spec,
             options=options,
-            pausing=Pausing(study, self._storage, joined.settings, options, assignment.runner),
+            pausing=Pausing(study, self._queue, joined.settings, options, assignment.runner),
             gpu_check=GpuCheck(assignment.has_gpu, supervisor.send),
             leader=leader,
             may_be_dependent=self._may_be_dependent,
@@ -116,16 +119,17 @@ class Worker:
                 state.options.isolate or is_spoiled or self._has_grown()
             ):
                 supervisor.exit()
-        self._storage.free_connection()
+        self._queue.free_connection()
         supervisor.send(Idle(claimed))
 
     def close(self) -> None:
-        self._storage.shut_down()
+        self._storage.thread.shut_down()
+        self._queue.free_connection()
 
     def _claim(self) -> WriteBuffer | NoTrial:
         supervisor, assignment, pause, choice = self._supervisor, self._assignment, 0.02, None
         while not (supervisor.draining or supervisor.interrupted):
-            future = self._storage.claim(
+            future = self._queue.claim(
                 assignment.runner, assignment.worker, self._exhausted, choice, self._is_confirming
             )
             answer, choice = self._answer_to(future), None
@@ -136,7 +140,7 @@ class Worker:
             if not (answer is NoTrial.LATER or waits_for_peers):
                 return answer
             if pause >= 1:
-                self._storage.free_connection()  # A worker that holds a trial may need it.
+                self._queue.free_connection()  # A worker that holds a trial may need it.
             supervisor.sleep(pause)
             self._state.pausing.lap()
             pause = min(1.0, pause * 1.5)
@@ -147,10 +151,10 @@ class Worker:
         """Between trials. A worker that gets no connection says so, and is free to leave."""
         supervisor, told = self._supervisor, False
         while not wait([request], 0.1).done:
-            if (crowding := self._storage.crowding) and not told:
-                supervisor.send(NoConnection(crowding))
+            if (refusal := self._queue.connection_limit_error) and not told:
+                supervisor.send(NoConnection(refusal))
                 told = True
-            if supervisor.interrupted or (crowding and supervisor.draining):
+            if supervisor.interrupted or (refusal and supervisor.draining):
                 raise Interrupted
         if told:
             supervisor.send(NoConnection(None))
@@ -159,10 +163,10 @@ class Worker:
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
         attempt, number = Attempt(self._state, buffer), buffer.lease.number
         self._files.keeps_originals = self._is_confirming or not self._is_dependent
-        self._storage.begin(buffer)
+        self._queue.begin(buffer)
         with ExitStack() as cleanup, suppress(Interrupted):
             cleanup.callback(output.reopen_closed_streams)
-            cleanup.callback(self._storage.end)
+            cleanup.callback(self._queue.end)
             if self._assignment.workers > 1:
                 self._variables.reseed(attempt.seed)
             try:
@@ -180,7 +184,7 @@ class Worker:
         if buffer.ended and not self._is_confirming:
             remove(attempt.folder / UNDO)
             if attempt.asked_to_stop:
-                self._storage.stop_study()
+                self._queue.stop_study()
         return attempt
 
     def _have_changes_accepted(self, number: int) -> None:

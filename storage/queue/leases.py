@@ -47,6 +47,7 @@ _RECORD = Statement(
     )
     .where(_is_lease)
 )
+_EPOCHS = Statement(select(leases.c.epochs).where(_is_lease))
 _GRANT = upsert(
     leases, ["study", "number"], ["attempt", "runner", "worker", "sampling", "ended", "paused"]
 )
@@ -162,6 +163,12 @@ def write(session: Session, lease: Lease, changes: Changes, epochs: int, steps: 
     else:
         write_trial(session, lease.trial_id, changes, database_time(session))
         session.run(_FREE, **lease.where, by_holder=1)
+
+
+def epochs_of(session: Session, lease: Lease) -> int:
+    """The epochs for which the trial has been charged so far."""
+    row = session.first(_EPOCHS, uuid=lease.study.uuid, trial=lease.number)
+    return int(row[0]) if row else 0
 
 
 def release_sampling_lock(session: Session, lease: Lease) -> None:

@@ -10,7 +10,9 @@ from __future__ import annotations
 import json
 import threading
 from bisect import bisect_left, insort
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from functools import partial
+from typing import Any
 
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.trial import FrozenTrial, TrialState
@@ -26,7 +28,8 @@ from .trial_rows import HEAD, build_trials, first_distribution, read_trials
 
 States = frozenset[TrialState]
 OPEN = frozenset({TrialState.RUNNING, TrialState.WAITING})
-ENDED = frozenset(TrialState) - OPEN
+EVERY = frozenset(TrialState)
+ENDED = EVERY - OPEN
 
 _OPEN_NAMES = {state.name for state in OPEN}
 _BATCH = 500
@@ -78,9 +81,9 @@ def as_states(states: Container[TrialState] | None) -> States:
 class StudyCache:
     """``refresh`` runs under the database's lock; ``trials`` never waits for the database."""
 
-    def __init__(self, study_id: int, *, keeps_paused: bool = False) -> None:
-        """With ``keeps_paused``, attributes that others give a waiting trial are seen late."""
-        self._study_id, self._keeps_paused = study_id, keeps_paused
+    def __init__(self, study_id: int, *, keeps_waiting: bool = False) -> None:
+        """With ``keeps_waiting``, attributes that others give a waiting trial are seen late."""
+        self._study_id, self._keeps_waiting = study_id, keeps_waiting
         self._lock = threading.Lock()
         self._forget()
 
@@ -124,7 +127,7 @@ class StudyCache:
 
     def refresh(self, session: Session, states: States, *, queue: bool = True) -> None:
         anchor = self._anchor
-        poll = _POLL_UP_TO_QUEUE if self._keeps_paused else _POLL
+        poll = _POLL_UP_TO_QUEUE if self._keeps_waiting else _POLL
         anchor_id, number = anchor[:2] if anchor else (0, 0)
         heads = session.all(poll, study_id=self._study_id, anchor=anchor_id, number=number)
         if anchor and anchor not in heads:
@@ -135,7 +138,7 @@ class StudyCache:
         if not heads:
             study_rows.name_of(session, self._study_id)
         unstarted = (head[0] for head in heads if head[2:4] == (TrialState.WAITING.name, None))
-        start = max(unstarted, default=None) if self._keeps_paused else None
+        start = max(unstarted, default=None) if self._keeps_waiting else None
         unfinished = [head for head in heads if head[2] in _OPEN_NAMES and head[0] != start]
         open_ids = {head[0] for head in unfinished}
         ended = [head for head in heads if head[2] not in _OPEN_NAMES]
@@ -161,13 +164,13 @@ class StudyCache:
         self._curve_marks.pop(trial_id, None)
 
     def check_distribution(
-        self, session: Session, name: str, distribution: BaseDistribution
+        self, read: Callable[[Callable[[Session], Any]], Any], name: str, wanted: BaseDistribution
     ) -> None:
         """Optuna's rule: within a study, a parameter keeps its kind and its choices."""
-        known = self._distributions.get(name) or first_distribution(session, self._study_id, name)
-        if known is not None:
+        stored = partial(first_distribution, study_id=self._study_id, name=name)
+        if known := self._distributions.get(name) or read(stored):
             self._distributions[name] = known
-            check_distribution_compatibility(known, distribution)
+            check_distribution_compatibility(known, wanted)
 
     def _add_ended(self, session: Session, trial_ids: list[int]) -> None:
         for start in range(0, len(trial_ids), _BATCH):
@@ -180,7 +183,7 @@ class StudyCache:
                     _merge(view, (trial for trial in batch if trial.state in states))
 
     def _reload_open(self, session: Session, heads: list[Row], states: States) -> None:
-        unchanged = self._still_paused(session, heads) if self._keeps_paused else set()
+        unchanged = self._still_paused(session, heads) if self._keeps_waiting else set()
         heads = [head for head in heads if head[0] not in unchanged]
         ids = [head[0] for head in heads]
         marks = {row[0]: row for row in session.among(_CURVE_MARKS, ids)}

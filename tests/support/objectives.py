@@ -10,10 +10,12 @@ def objective(trial):
 
 # `hold(name)` waits for as long as the file hold-NAME exists, with its pid in the file at-NAME.
 HOLD = """
-import os, pathlib, time
+import os, pathlib, threading, time
 
 def hold(name, meanwhile=lambda: None):
     if os.path.exists(f"hold-{name}"):
+        for thread in threading.enumerate():  # The test may now read the trial's latest reports.
+            thread.name == "trialyard-writes" and thread.wait_briefly(thread.periodic)
         with open(f"at-{name}", "a") as file:  # Overwriting it would make trials dependent.
             print(os.getpid(), file=file)
         while os.path.exists(f"hold-{name}"):
@@ -85,6 +87,9 @@ def objective(trial):
     return run.best
 """
 )
+
+# Ten epochs, each of which reaches the disk however short it is.
+SAVING = TRAINING.replace("patience=2", "patience=None, checkpoint_every=1")
 
 # `fit` in rounds that end in the middle of a pass, with a scheduler and observers that have state.
 FITTING = (

@@ -3,6 +3,7 @@
 import math
 import random
 import signal
+import sys
 import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
@@ -50,7 +51,9 @@ class Storm:
         self._lease_seconds, self._outage_seconds = lease_seconds, outage_seconds
         self._runners = []
 
-    def run(self, faults, *, trials, step_seconds, seconds=math.inf, pause=False):
+    def run(
+        self, faults, *, trials, step_seconds, seconds=math.inf, pause=False, through_optimize=False
+    ):
         """Returns the study's story, and that of the same study undisturbed and unpruned."""
         yard = self.yard
         flags = ("--trials", trials, "--seed", 1, "--no-tensorboard")
@@ -61,6 +64,11 @@ class Storm:
             calm("run", "tune.py", *flags, "--pruner", "none")
             expected = story(calm.trials())
         self._prepare(yard, trials)
+        self._through_optimize = through_optimize
+        options = {"trials": trials, "workers": self._workers, "lease_timeout": self._lease_seconds}
+        options |= {"pause": True} if pause else {"pruner": "none"}
+        call = f"trialyard.optimize(tune.objective, study='tune', seed=1, **{options})"
+        yard.write("main.py", f"import trialyard, tune\n{call}")
         (yard.dir / "storm").touch()
         self._runners = [self._start(0), self._start(1)]
         for runner in self._runners:
@@ -111,6 +119,8 @@ class Storm:
 
     def _start(self, index):
         host = self._hosts[index]
+        if self._through_optimize:
+            return self.yard.start("main.py", program=[sys.executable], env=self._variables)
         return self.yard.start(
             *("run", "tune.py", *self._flags, "--workers", self._workers),
             *("--lease-timeout", self._lease_seconds),

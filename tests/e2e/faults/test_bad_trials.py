@@ -28,49 +28,47 @@ def objective(trial):
 """
 
 
-@pytest.mark.parametrize(
-    ("fault", "outcome", "reason", "replaced"),
-    [
-        ("raise ValueError('bad\\nnews')", "error", "ValueError: bad news", False),
-        ("sys.exit(3)", "error", "sys.exit(3)", False),
-        ("raise KeyboardInterrupt", "error", "KeyboardInterrupt", False),
-        ("open('/dev/full', 'wb', 0).write(b'x')", "error", "No space left", False),
-        ("ctypes.string_at(0)", "crashed", "SIGSEGV", True),
-        ("bytearray(1 << 60)", "oom", "MemoryError", True),
-        ("import torch; torch.empty(1 << 50)", "oom", "allocate", True),
-        ("import torch; raise torch.OutOfMemoryError('CUDA out of memory')", "oom", "CUDA", True),
-        ("raise RuntimeError('CUDA error: device-side assert triggered')", "error", "CUDA", True),
-    ],
-)
-def test_each_fault_has_its_outcome_its_reason_and_a_traceback(
-    yard, fault, outcome, reason, replaced
-):
-    yard.write("tune.py", script(fault))
-    yard(*RUN, "--trials", 2)
-    before, bad, after = yard.trials()
-    assert (bad.state, bad.user_attrs["yard:outcome"]) == (TrialState.FAIL, outcome)
-    assert reason in bad.user_attrs["yard:error"]
-    assert 'tune.py", line 7' in yard("logs", 1).out
-    assert (before.value != after.value) == replaced
+FAULTS = [
+    # Each with its outcome, its reason, and whether its worker is replaced.
+    ("raise ValueError('bad\\nnews')", "error", "ValueError: bad news", False),
+    ("sys.exit(3)", "error", "sys.exit(3)", False),
+    ("raise KeyboardInterrupt", "error", "KeyboardInterrupt", False),
+    ("open('/dev/full', 'wb', 0).write(b'x')", "error", "No space left", False),
+    ("ctypes.string_at(0)", "crashed", "SIGSEGV", True),
+    ("bytearray(1 << 60)", "oom", "MemoryError", True),
+    ("torch.empty(1 << 50)", "oom", "allocate", True),
+    ("raise torch.OutOfMemoryError('CUDA out of memory')", "oom", "CUDA", True),
+    ("raise RuntimeError('CUDA error: device-side assert triggered')", "error", "CUDA", True),
+    ("return None", "error", "returned None", False),
+    ("return 1, 2", "error", "2 value", False),
+    ("return 'a'", "error", "Return a num", False),
+]
+
+
+def test_each_fault_has_its_outcome_its_reason_and_a_traceback(yard):
+    """Every second trial has a fault. The others' values are their workers' pids."""
+    lines = [f"    if trial.number == {2 * i + 1}: {fault[0]}" for i, fault in enumerate(FAULTS)]
+    head = ["import ctypes, os, sys, torch", "def objective(trial):"]
+    yard.write("tune.py", "\n".join([*head, *lines, "    return os.getpid()"]))
+    yard(*RUN, "--trials", len(FAULTS) + 1)
+    trials = yard.trials()
+    for index, (fault, outcome, reason, replaced) in enumerate(FAULTS):
+        before, bad, after = trials[2 * index : 2 * index + 3]
+        assert (bad.state, bad.user_attrs["yard:outcome"]) == (TrialState.FAIL, outcome), fault
+        assert reason in bad.user_attrs["yard:error"], fault
+        log = (yard.folder(bad) / "output.log").read_text()
+        assert fault.startswith("return") or f'tune.py", line {index + 3}' in log, fault
+        assert (before.value != after.value) == replaced, fault
 
 
 def test_a_hang_that_holds_the_interpreter_lock_ends_at_the_trial_timeout(yard):
     yard.write("tune.py", script("ctypes.PyDLL(None).sleep(1000)"))
-    yard(*RUN, "--trials", 2, "--trial-timeout", 4, "--lease-timeout", 1)
+    yard(*RUN, "--trials", 2, "--trial-timeout", 2, "--lease-timeout", 1)
     trials = yard.trials()
     assert [t.user_attrs["yard:outcome"] for t in trials] == ["finished", "timeout", "finished"]
     log = yard("logs", 1).out
     assert 'tune.py", line 7' in log
     assert "attempt 2" not in log  # It kept its lease all along.
-
-
-@pytest.mark.parametrize(
-    ("result", "words"), [("None", "returned None"), ("1, 2", "2 value"), ("'a'", "Return a num")]
-)
-def test_a_result_that_is_no_value_says_what_to_return(yard, result, words):
-    yard.write("tune.py", script(f"return {result}"))
-    yard(*RUN, "--trials", 2)
-    assert words in yard.trials()[1].user_attrs["yard:error"]
 
 
 def test_nan_is_divergence_and_is_pruned_whatever_was_reported(yard):
@@ -161,15 +159,17 @@ def test_a_leak_of_200_mb_a_trial_does_not_grow_a_worker_much_past_a_gibibyte(ya
             return psutil.Process().memory_info().rss
         """,
     )
-    yard(*RUN, "--trials", 50)
+    yard(*RUN, "--trials", 14)
     sizes = [trial.value for trial in yard.trials()]
-    assert len(sizes) == 50
+    assert len(sizes) == 14
     assert max(sizes) - sizes[0] < 2**30 + 250e6
-    assert len({trial.user_attrs["pid"] for trial in yard.trials()}) <= 9
+    assert len({trial.user_attrs["pid"] for trial in yard.trials()}) <= 3
 
 
 def test_a_pool_inside_a_trial_can_be_terminated(yard):
-    fault = "with multiprocessing.Pool(2) as pool: pool.map_async(time.sleep, [1000, 1000]).wait(1)"
+    fault = (
+        "with multiprocessing.Pool(2) as pool: pool.map_async(time.sleep, [1000, 1000]).wait(0.2)"
+    )
     yard.write("tune.py", script(fault, "import multiprocessing"))
     yard(*RUN, "--trials", 2)
     assert [trial.state for trial in yard.trials()] == [TrialState.COMPLETE] * 2

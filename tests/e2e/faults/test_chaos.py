@@ -10,18 +10,30 @@ from yard import Yard
 
 @pytest.mark.parametrize("kind", servers.KINDS)
 def test_a_storm_of_faults_changes_no_curve(tmp_path, kind):
-    pause = kind == "postgres"
+    pause, through_optimize = kind == "postgres", kind == "mariadb"
     with ExitStack() as stack:
         url, outage = None, lambda: servers.locked(yard.dir / "runs/studies.db")
         if kind != "sqlite":
             server = stack.enter_context(servers.server_of(kind))
             url, outage = server.url, server.crashed
         yard = stack.enter_context(closing(Yard(tmp_path, url)))
-        storm = Storm(yard, seed=2, workers=1, outage=outage, lease_seconds=1, outage_seconds=1.5)
+        storm = Storm(
+            yard,
+            seed=2,
+            workers=1 + through_optimize,
+            outage=outage,
+            lease_seconds=1,
+            outage_seconds=1.5,
+        )
         faults = ["kill_worker", "terminate_runner", "freeze_runner", "crash_database"]
-        trials = 40 if pause else 14
+        trials = 40 if pause else 14 + 14 * through_optimize
         found, expected = storm.run(
-            faults, trials=trials, step_seconds=0.1, seconds=12, pause=pause
+            faults,
+            trials=trials,
+            step_seconds=0.1,
+            seconds=12,
+            pause=pause,
+            through_optimize=through_optimize,
         )
         pauses = [trial.system_attrs.get("yard:paused_at") for trial in yard.trials()]
     if not pause:

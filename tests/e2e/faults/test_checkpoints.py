@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from objectives import HOLD, TRAINING, story
+from objectives import HOLD, SAVING, story
 from step_jobs import JOBS
 from yard import ROOT, Yard, is_gone, wait_until
 
@@ -175,7 +175,7 @@ def test_resuming_and_fencing_work_on_a_mount_without_chmod_links_or_folder_rena
         limited_mount.chmod(0o700)
     with closing(Yard(tmp_path, f"sqlite:///{tmp_path}/studies.db")) as yard:
         (yard.dir / "runs").symlink_to(limited_mount)
-        script = TRAINING.replace("patience=2", "patience=None")
+        script = SAVING
         yard.write("tune.py", script.replace("hold(f", "os.environ.get('FROZEN') and hold(f"))
         yard(*RUN, "--trials", 1, "--study", "calm")
         yard.hold("0-4")

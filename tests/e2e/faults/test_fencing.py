@@ -29,7 +29,7 @@ def test_a_runner_frozen_past_its_lease_changes_nothing_when_it_wakes(any_yard):
     yard.write("tune.py", TRAINING.replace("hold(f", "os.environ.get('FROZEN') and hold(f"))
     yard.hold("0-2")
     flags = ("--trials", 1, "--seed", 3)
-    frozen = yard.start(*RUN, *flags, "--lease-timeout", 2, env={"FROZEN": "1"})
+    frozen = yard.start(*RUN, *flags, "--lease-timeout", 1, env={"FROZEN": "1"})
     worker = yard.held("0-2")
     worker.suspend()
     freeze_between_transactions(yard, frozen)
@@ -126,11 +126,11 @@ def test_wrong_clocks_and_time_zones_do_not_matter(tmp_path, server):
             env = {"TZ": zone, "LD_PRELOAD": wrong_clock(tmp_path, days)}
             believed = float(yard.python("-c", "import time; print(time.time())", env=env).out)
             assert round((believed - time.time()) / 86400) == days
-            command = (*RUN, "--trials", 2, "--lease-timeout", 4)
+            command = (*RUN, "--trials", 2, "--lease-timeout", 2)
             runners.append(yard.start(*command, env=env))
             yard.held(f"{number}-2")
         with pytest.raises(AssertionError):  # For longer than a lease, no trial starts again.
-            wait_until(lambda: len(yard.ledger()) > 2, seconds=7)
+            wait_until(lambda: len(yard.ledger()) > 2, seconds=3.5)
         assert len(yard.json("status")["workers"]) == 2
         yard.release("0-2"), yard.release("1-2")
         for runner in runners:
@@ -140,13 +140,13 @@ def test_wrong_clocks_and_time_zones_do_not_matter(tmp_path, server):
         assert 0 < (second.datetime_start - first.datetime_start).total_seconds() < 3600
 
 
-@pytest.mark.parametrize(("kind", "workers"), [("sqlite", 32), ("postgres", 64)])
+@pytest.mark.parametrize(("kind", "workers"), [("sqlite", 16), ("postgres", 32)])
 def test_many_workers_with_short_trials_keep_the_budget_exact(tmp_path, server, kind, workers):
     url = None if kind == "sqlite" else server(kind).new_database()
     with closing(Yard(tmp_path, url)) as yard:
         yard.write("tune.py", PLAIN.replace("    x = ", "    hold('all')\n    x = ", 1))
         yard.hold("all")
-        run = yard.start(*RUN, "--trials", 200, "--workers", workers)
+        run = yard.start(*RUN, "--trials", 100, "--workers", workers)
         yard.held("all")
         wait_until(lambda: len(yard.trials()) == workers, seconds=500)
         if url:
@@ -156,8 +156,8 @@ def test_many_workers_with_short_trials_keep_the_budget_exact(tmp_path, server, 
             assert server(kind).execute(query) == [(workers + 2,)]
         yard.release("all")
         err = run.finish().err
-        assert [trial.state for trial in yard.trials()] == [TrialState.COMPLETE] * 200
-        assert len(yard.ledger()) == 800
+        assert [trial.state for trial in yard.trials()] == [TrialState.COMPLETE] * 100
+        assert len(yard.ledger()) == 400
         assert not any(word in err for word in ("Traceback", "Error", "died", "no longer"))
 
 

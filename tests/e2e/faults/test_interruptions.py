@@ -24,7 +24,7 @@ def all_gone(processes):
 
 
 def test_a_study_hit_by_sigkill_sigterm_and_ctrl_c_ends_bit_for_bit_the_same(yard):
-    yard.write("tune.py", TRAINING)
+    yard.write("tune.py", TRAINING.replace("patience=2", "patience=2, checkpoint_every=1"))
     command = (*RUN, "--trials", 14, "--seed", 3, "--keep-best", "all")
     yard(*command, "--study", "calm")
     calm, epochs = yard.trials("calm"), yard.ledger()
@@ -90,7 +90,7 @@ def objective(trial):
 def test_an_objective_that_never_looks_up_is_stopped_all_the_same(yard, how):
     yard.write("tune.py", DEAF)
     yard.hold("deaf")
-    run = yard.start(*RUN)
+    run = yard.start(*RUN, "--grace", 100 if "twice" in how else 1)
     yard.held("deaf")
     everyone = run.descendants()
     if how == "stop --now":

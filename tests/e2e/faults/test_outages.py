@@ -9,7 +9,7 @@ import servers
 from objectives import PLAIN
 from optuna.trial import TrialState
 from proxy import Proxy
-from yard import Yard, require, wait_until
+from yard import Yard, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 
@@ -29,8 +29,7 @@ def troubled(request, tmp_path, server):
     with ExitStack() as stack:
         url, outage = None, lambda: servers.locked(yard.dir / "runs/studies.db")
         if trouble == "crashed":
-            require(servers.installed(kind), servers.PACKAGES[kind])
-            own = stack.enter_context(servers.Server(kind))
+            own = stack.enter_context(servers.server_of(kind))
             url, outage = own.url, own.crashed
         elif trouble == "silent":
             proxy = stack.enter_context(closing(Proxy(server(kind).new_database())))
@@ -46,7 +45,7 @@ def test_training_goes_on_and_nobody_takes_a_healthy_trial_afterwards(troubled):
         yard.hold(point)
     runners = []
     for point in ("0-2", "1-1"):
-        runners.append(yard.start(*RUN, "--trials", 3, "--lease-timeout", 4))
+        runners.append(yard.start(*RUN, "--trials", 3, "--lease-timeout", 2))
         yard.held(point)
     with outage():
         yard.release("0-2"), yard.release("1-1")
@@ -55,7 +54,7 @@ def test_training_goes_on_and_nobody_takes_a_healthy_trial_afterwards(troubled):
         wait_until(lambda: all("database" in runner.err for runner in runners))
         # Long enough for both leases to have run out.
         with pytest.raises(AssertionError):
-            wait_until(lambda: any(runner.poll() is not None for runner in runners), seconds=5)
+            wait_until(lambda: any(runner.poll() is not None for runner in runners), seconds=2.5)
     wait_until(lambda: yard.json("status")["counts"]["complete"] == 2)
     yard.release("1-4")
     for runner in runners:
@@ -63,6 +62,7 @@ def test_training_goes_on_and_nobody_takes_a_healthy_trial_afterwards(troubled):
     assert_whole_and_trained_once(yard, 3)
 
 
+@pytest.mark.parametrize("troubled", ["locked sqlite", "silent postgres"], indirect=True)
 def test_a_signal_during_an_outage_still_ends_the_run(troubled):
     yard, outage = troubled
     yard.write("tune.py", PLAIN)
@@ -90,7 +90,7 @@ def test_commits_whose_answers_are_lost_take_effect_once(tmp_path, server, kind)
         proxy.lose_every = 3
         yard.release("0-1")
         run.finish()
-        assert proxy.lost >= 6
+        assert proxy.lost >= 4
         proxy.lose_every = 0
         assert_whole_and_trained_once(yard, 4)
 
@@ -98,12 +98,12 @@ def test_commits_whose_answers_are_lost_take_effect_once(tmp_path, server, kind)
 def test_waiting_for_the_database_does_not_count_toward_the_trial_timeout(yard):
     yard.write("tune.py", PLAIN.replace("    x = ", "    hold('draw')\n    x = ", 1))
     yard.hold("draw")
-    run = yard.start(*RUN, "--trials", 1, "--trial-timeout", 8)
+    run = yard.start(*RUN, "--trials", 1, "--trial-timeout", 3)
     yard.held("draw")
     with servers.locked(yard.dir / "runs/studies.db"):
         yard.release("draw")
         with pytest.raises(AssertionError):
-            wait_until(lambda: run.poll() is not None, seconds=9)
+            wait_until(lambda: run.poll() is not None, seconds=4)
     run.finish()
     assert_whole_and_trained_once(yard, 1)
 

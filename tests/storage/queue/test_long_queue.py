@@ -18,7 +18,7 @@ EVERY = as_states(None)
 
 def test_a_workers_cache_agrees_with_the_database_through_random_events(url):
     study, held, draw = Study(url, budget=None), [], random.Random(0)
-    cache = StudyCache(study.key.study_id, keeps_paused=True)
+    cache = StudyCache(study.key.study_id, keeps_waiting=True)
 
     def claim(step):
         who = {"key": study.key, "runner": study.runner.id, "worker": step}
@@ -63,7 +63,7 @@ def test_a_trials_work_in_the_database_does_not_grow_with_the_queue(tmp_path):
         study.write(
             lambda s: [insert_trial(s, key.study_id, template, None) for _ in range(queued)]
         )
-        cache = StudyCache(key.study_id, keeps_paused=True)
+        cache = StudyCache(key.study_id, keeps_waiting=True)
         study.write(lambda s: s.connection.set_progress_handler(lambda: steps.append(1), 10))
         for _ in range(3):
             lease = study.claim(0)

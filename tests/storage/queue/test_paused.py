@@ -71,7 +71,7 @@ def test_only_a_trial_that_is_still_paused_is_pruned(url):
 
 def test_a_worker_reads_a_paused_trial_again_only_once_it_has_run(url):
     study, _ = with_one_paused(url)
-    cache, every = StudyCache(study.key.study_id, keeps_paused=True), as_states(None)
+    cache, every = StudyCache(study.key.study_id, keeps_waiting=True), as_states(None)
 
     def read():
         study.storage._read(lambda session: cache.refresh(session, every))

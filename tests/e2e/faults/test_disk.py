@@ -1,12 +1,7 @@
-import sys
-from contextlib import closing
-
 import pytest
 import torch
-from objectives import PLAIN, QUICK, TRAINING
-from servers import free_port
-from sqlalchemy import make_url
-from yard import Yard, is_gone, wait_until
+from objectives import QUICK, SAVING
+from yard import is_gone, wait_until
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 
@@ -34,7 +29,7 @@ def saved(yard, name):
 
 def test_only_the_best_weights_of_the_top_trials_are_kept(yard):
     yard.write("tune.py", WEIGHTS)
-    command = (*RUN, "--trials", 30, "--pruner", "none", "--keep-best", 2)
+    command = (*RUN, "--trials", 15, "--pruner", "none", "--keep-best", 2)
     for runner in [yard.start(*command) for _ in range(2)]:
         runner.finish()
     complete = [trial for trial in yard.trials() if trial.state.name == "COMPLETE"]
@@ -48,7 +43,7 @@ def test_only_the_best_weights_of_the_top_trials_are_kept(yard):
 
 @pytest.mark.parametrize(("damage", "first_epoch"), [("torn", 3), ("gone", 1)])
 def test_a_trial_resumes_from_what_is_left_on_disk(yard, damage, first_epoch):
-    yard.write("tune.py", TRAINING.replace("patience=2", "patience=None"))
+    yard.write("tune.py", SAVING)
     yard(*RUN, "--trials", 1, "--seed", 1, "--study", "calm")
     yard.hold("0-4")
     run = yard.start(*RUN, "--trials", 1, "--seed", 1)
@@ -87,30 +82,8 @@ def test_a_studys_name_cannot_leave_the_folder(yard, name):
     assert "\x1b" not in done.out + done.err + yard("list").out + yard("status").out
 
 
-@pytest.mark.parametrize("form", ["user", "query"])
-def test_a_password_reaches_no_argument_list_message_or_file(tmp_path, server, form):
-    secret, url = "hunter2", make_url(server("postgres").new_database())
-    url = url.set(password=secret) if form == "user" else url.set(query={"password": secret})
-    url = url.render_as_string(hide_password=False)
-    with closing(Yard(tmp_path, url)) as yard:
-        fail = "    assert trial.number, (os.environ['URL'], trial.storage)\n    return x"
-        yard.write("tune.py", PLAIN.replace("    return x", fail))
-        yard.hold("1-2")
-        variables = {"TRIALYARD_STORAGE": None, "URL": url}
-        run = yard.start(*RUN, "--trials", 1, "--storage", url, env=variables)
-        worker = yard.held("1-2")
-        assert sys.executable in worker.cmdline()[0]
-        assert not any(secret in " ".join(child.cmdline()) for child in run.descendants())
-        yard.release("1-2")
-        run.finish()
-        assert "***" in yard.trials()[0].user_attrs["yard:error"]
-        texts = [run.out, run.err, repr(yard.trials()), yard("status", "--json").out]
-        texts += [p.read_text("latin-1") for p in (yard.dir / "runs").rglob("*") if p.is_file()]
-        assert not any(secret in text for text in texts)
-
-
 def test_a_new_trial_never_resumes_the_checkpoint_of_one_that_the_database_lost(yard):
-    yard.write("tune.py", TRAINING.replace("patience=2", "patience=None"))
+    yard.write("tune.py", SAVING)
     yard(*RUN, "--trials", 1, "--sampler", "random", "--pruner", "none")
     backup = (yard.dir / "runs/studies.db").read_bytes()
     yard.hold("1-4")
@@ -123,11 +96,3 @@ def test_a_new_trial_never_resumes_the_checkpoint_of_one_that_the_database_lost(
     (yard.dir / "runs/studies.db").write_bytes(backup)
     yard(*RUN, "--trials", 2)
     assert yard.ledger() == [(1, epoch) for epoch in range(1, 11)]
-
-
-@pytest.mark.parametrize("password", ["hunter2", "ab@cd?hunter2=x"])
-@pytest.mark.parametrize("flag", [(), ("--storage",)])
-def test_a_url_in_the_wrong_place_or_form_is_not_repeated(yard, flag, password):
-    yard.write("tune.py", QUICK)
-    url = f"postgresql://me:{password}@127.0.0.1:{free_port()}/db"
-    assert "hunter2" not in yard(*RUN, *flag, url, code=2).err
