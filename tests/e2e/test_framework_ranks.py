@@ -32,7 +32,7 @@ def test_two_ranks_prune_and_pause_and_signals_change_no_curve(yard, script):
     for rank in (0, 1):
         assert len(ledger(yard, rank)) == sum(4 * len(t.intermediate_values) for t in trials)
         assert len({pid for _, pid in ledger(yard, rank)}) == 1
-    tune, best = runpy.run_path(path), trialyard.load_best("calm", dir=yard.dir / "runs")
+    tune, best = runpy.run_path(str(path)), trialyard.load_best("calm", dir=yard.dir / "runs")
     layers = best.load_into(tune["Module"]()).eval().layers
     loss = tune["mse"](layers(tune["X"][130:]), tune["Y"][130:])
     assert loss.item() == pytest.approx(best.value, abs=1e-6)
@@ -72,7 +72,7 @@ def test_a_checkpoint_of_one_process_resumes_on_two(yard, script):
 
 
 def test_a_lora_fine_tune_resumes_without_its_base_model_and_its_winner_scores_its_value(yard):
-    tune = runpy.run_path(yard.write("tune.py", LORA))
+    tune = runpy.run_path(str(yard.write("tune.py", LORA)))
     tune["save_base"](yard.dir / "base")
     yard.hold("1-5")
     run = yard.start(*RUN, *TWO, "--trials", 1, "--grace", 100)
