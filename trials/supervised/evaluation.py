@@ -65,8 +65,8 @@ def evaluate(
     from .whole_set import WholeSet
 
     metrics = checked_metrics(metrics)
-    if current_ranks().size > 1 and is_distributed(batches):
-        batches = Shard("batches", batches, current_ranks(), training=False)
+    if (ranks := current_ranks()).size > 1 and is_distributed(batches, ranks):
+        batches = Shard("batches", batches, ranks, training=False)
     if isinstance(batches, Shard) and (wrapper := own_wrapper(model)):
         model = wrapper.module  # It would not stand ranks with unequal numbers of batches.
     is_stepped = callable(getattr(profiler, "step", None)) and not isinstance(profiler, type)
@@ -91,7 +91,9 @@ def evaluate(
         observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]
     tracker = active_tracker.get()
     loss_decides = not metrics or bool(tracker and tracker.state.monitor == f"{tag}_loss")
-    whole_set = WholeSet(step.mean_loss if loss else None, metrics, loss_decides=loss_decides)
+    whole_set = WholeSet(
+        None if loss is None else step.mean_loss, metrics, loss_decides=loss_decides
+    )
     evaluation = _Evaluation(ObserverList(observers), tag, whole_set, groups, device_of(model))
     modes = [(module, module.training) for module in model.modules()]
     results: dict[str, float] = {}

@@ -53,7 +53,7 @@ class Shard:
             self._order = BatchSampler(every, batches.batch_sampler.batch_size, drop_last=False)
         else:
             self._order = self.sampler if self.batch_sampler is None else self.batch_sampler
-            self._is_split = is_distributed(batches) or self._has_own_samples()
+            self._is_split = is_distributed(batches, ranks) or self._has_own_samples()
         self._all_batches = sum(ranks.all_gather(len(self._order)))
         self._loader = _loader_over(batches, _Planned(self), ranks.rank)
 
@@ -151,11 +151,11 @@ class _Planned:
         return len(self._shard)
 
 
-def is_distributed(loader: Any) -> bool:
-    """Whether its sampler says that it gives each rank its own part."""
+def is_distributed(loader: Any, ranks: Ranks) -> bool:
+    """Whether its sampler says that it gives each of several ranks its own part."""
     outer = getattr(loader, "batch_sampler", None)
     samplers = outer, getattr(outer, "sampler", getattr(loader, "sampler", None))
-    has_part = any(hasattr(each, "num_replicas") and hasattr(each, "rank") for each in samplers)
+    has_part = any(getattr(each, "num_replicas", 1) == ranks.size for each in samplers)
     return has_part and not isinstance(loader, Shard)
 
 

@@ -176,9 +176,9 @@ class WholeSet:
         if (whole := self._at_once(name)) is None:
             return
         if not any(name in each.errors for each in self._batches):
-            if self._agree(whole, self._by_batch(name)):
+            if self._agree(name, whole, self._by_batch(name)):
                 return
-            if self._agree(whole, sum(float(each.values[name][0]) for each in self._batches)):
+            if self._agree(name, whole, sum(float(each.values[name][0]) for each in self._batches)):
                 self._summed.add(name)
                 return
         if name != "loss" or self._loss_decides:
@@ -207,14 +207,16 @@ class WholeSet:
                 values = (
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
-                if all(self._agree(again, float(before)) for again, before in values):
+                if all(self._agree(name, again, float(before)) for again, before in values):
                     return on(layout, slice(None))
         return None
 
-    def _agree(self, first: float, second: float) -> bool:
+    def _agree(self, name: str, first: float, second: float) -> bool:
         output = (self._batches[0].pair or [None])[0]
         is_coarse = getattr(output, "dtype", None) in (torch.float16, torch.bfloat16)
-        is_close = math.isclose(first, second, rel_tol=1e-2 if is_coarse else 1e-5, abs_tol=1e-9)
+        share = 1e-2 if is_coarse else 1e-5
+        scale = abs(float(self._batches[0].values[name][0]))  # For a mean whose terms cancel.
+        is_close = math.isclose(first, second, rel_tol=share, abs_tol=max(1e-12, share * scale))
         return is_close or (math.isnan(first) and math.isnan(second))
 
 
