@@ -1,10 +1,11 @@
 """GPUs: finding them, giving them to workers, checking that torch can use them, and retiring them.
 
-Only ``gpu_problem`` touches CUDA, so the runner can call the rest and still fork.
+Finding them and giving them out never starts CUDA, so the runner can still fork afterwards.
 """
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import re
@@ -20,10 +21,11 @@ from typing import Any
 import psutil
 
 from ..trials.batches import default_device
+from ..trials.result import Refusal
 from .errors import UsageError
 from .runner.failures import expected_limit
 from .study.config import RunnerConfig
-from .worker.messages import DeviceInUse, Notice
+from .worker.messages import DeviceInUse
 
 CUDA, HIP, ROCR = VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -295,8 +297,20 @@ def count_from_env(variable: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
+def release_gpu_memory() -> None:
+    """Between trials. torch would keep the largest one's, which workers on the same GPU need."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        gc.collect()
+        with suppress(RuntimeError):  # After a device's error, the trial says so itself.
+            cuda.empty_cache()
+
+
 class GpuCheck:
-    """A worker's. It waits for the script to import torch, which may never happen."""
+    """Refuses to let a worker train on the CPU in place of its GPU.
+
+    It waits for the script to import torch, and to train with it, which may never happen.
+    """
 
     def __init__(self, has_gpu: bool, send: Callable[[object], None]) -> None:
         self._has_gpu, self._send = has_gpu, send
@@ -311,11 +325,12 @@ class GpuCheck:
         if has_run and default_device().type == "mps":
             self._send(DeviceInUse("mps"))
         elif self._has_gpu and (problem := gpu_problem(torch, starts_cuda=has_run)):
-            self._send(Notice(f"Warning: torch can't use the GPU. {problem}"))
-            if not (has_run and torch.cuda.is_available()):
-                self._send(DeviceInUse("cpu"))
-        elif self._has_gpu and has_run:
-            self._send(DeviceInUse(None))
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            def refuse(*_: object) -> None:
+                raise Refusal(f"torch can't use the GPU. {problem} --gpus none trains on the CPU.")
+
+            register_optimizer_step_pre_hook(refuse)
 
 
 def gpu_problem(torch: Any, *, starts_cuda: bool) -> str | None:
@@ -326,10 +341,7 @@ def gpu_problem(torch: Any, *, starts_cuda: bool) -> str | None:
     """
     name, cuda, hip = f"torch {torch.__version__}", torch.version.cuda, torch.version.hip
     if not (cuda or hip):
-        return (
-            f"{name} was built without CUDA or ROCm, so trials train on the CPU. {_OTHER_BUILD}, "
-            "or say --gpus none."
-        )
+        return f"{name} was built without CUDA or ROCm. {_OTHER_BUILD}."
     with warnings.catch_warnings(record=True, action="always") as caught:
         is_seen = torch.cuda.is_available() if starts_cuda else torch.cuda.device_count() > 0
         if is_seen and starts_cuda:
@@ -338,14 +350,14 @@ def gpu_problem(torch: Any, *, starts_cuda: bool) -> str | None:
         return f"{name} was built for CUDA, and the GPU is AMD's. {_OTHER_BUILD}, for ROCm."
     if cuda and (driver := driver_cuda_version()) and driver[0] < int(cuda.partition(".")[0]):
         return (
-            f"{name} needs CUDA {cuda}, and the driver runs up to {driver[0]}.{driver[1]}, so "
-            f"trials train on the CPU. Update the driver, or install a build for CUDA {driver[0]}."
+            f"{name} needs CUDA {cuda}, and the driver runs up to {driver[0]}.{driver[1]}. "
+            f"Update the driver, or install a build for CUDA {driver[0]}."
         )
     if is_seen or any(os.environ.get(variable) in ("", "-1") for variable in VARIABLES):
         return None  # The script has hidden the GPU itself.
     said = "".join(f" It says: {' '.join(str(w.message).split()):.200}." for w in caught[:1])
     return (
-        f"{name} finds no {'CUDA' if cuda else 'ROCm'} device, so trials train on the CPU.{said} "
+        f"{name} finds no {'CUDA' if cuda else 'ROCm'} device.{said} "
         f"Check {'nvidia-smi' if cuda else 'rocm-smi'}, and that {visibility_variable()} names a "
         "GPU of this host."
     )
@@ -360,8 +372,8 @@ def _missing_kernels(torch: Any, name: str) -> str | None:
     is_new = bool(built) and major > max(built) // 10 and "compute" not in str(archs)
     if is_old or is_new:
         return (
-            f"{name} has no CUDA kernels for a GPU of compute capability {major}.{minor}, so "
-            f"trials will fail. {_OTHER_BUILD}, for {'an older' if is_old else 'a newer'} CUDA."
+            f"{name} has no CUDA kernels for a GPU of compute capability {major}.{minor}. "
+            f"{_OTHER_BUILD}, for {'an older' if is_old else 'a newer'} CUDA."
         )
     return None
 

@@ -11,17 +11,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
+import optuna
+
 from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext
 from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
+from ...trials.objectives import ReportingTrial
 from ...trials.result import Refusal, RunResult, is_pruning, result_after
 from ..errors import user_traceback
+from ..worker.memory_study import create_quietly
 from ..worker.messages import Channel, Shutdown
 from ..worker.output import flush
 from ..worker.run_trial import run_trial
 from ..worker.supervisor_connection import SupervisorConnection, exit_process
 from . import rendezvous
-from .follower_trial import follower_trial
 from .messages import (
     ActAt,
     AskPosition,
@@ -34,6 +37,7 @@ from .messages import (
 )
 
 T = TypeVar("T")
+Receive = Callable[[tuple[Any, ...]], Any]
 
 
 class Follower(SupervisorConnection, Ranks):
@@ -111,6 +115,50 @@ class _FollowerContext(TrialContext):
         return self.ranks.is_told_to_leave
 
 
+class _LeadersParams(optuna.samplers.RandomSampler):
+    def __init__(self, known: dict[str, Any], receive: Receive) -> None:
+        super().__init__()
+        self._known, self._receive = known, receive
+
+    def sample_independent(
+        self, study: optuna.Study, trial: Any, param_name: str, param_distribution: Any
+    ) -> Any:
+        is_known = param_name in self._known
+        return self._known[param_name] if is_known else self._receive(("param", param_name))
+
+
+class _LeadersPruner(optuna.pruners.BasePruner):
+    knows_objectives = True
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._count = receive, itertools.count()
+
+    def prune(self, study: optuna.Study, trial: Any) -> bool:
+        return bool(self._receive(("prune", next(self._count))))
+
+
+def _trial_of(begin: Begin, receive: Receive) -> optuna.Trial:
+    """A real one, in memory, whose sampler and pruner are rank 0."""
+
+    class FollowerTrial(ReportingTrial):
+        number = begin.info.number
+
+    study = create_quietly(
+        study_name=begin.study,
+        directions=begin.directions,
+        sampler=_LeadersParams(begin.params, receive),
+        pruner=_LeadersPruner(receive),
+    )
+    vars(study)["stop"] = lambda: None  # Rank 0's call counts.
+    for key, value in begin.study_attrs.items():
+        study.set_user_attr(key, value)
+    trial = study.ask()
+    trial.__class__ = FollowerTrial
+    for key, value in begin.user_attrs.items():
+        trial.set_user_attr(key, value)
+    return trial
+
+
 def give_up(channel: Channel, text: str) -> NoReturn:
     rank = int(os.environ["RANK"])
     flush()
@@ -123,7 +171,7 @@ def follow(channel: Channel, load: Callable[[], Callable[[Any], Any]]) -> NoRetu
     follower = Follower(channel)
     faulthandler.enable(2)
     try:
-        rendezvous.use_own_gpu(follower.rank)
+        rendezvous.use_own_gpu(follower.rank, at_once=True)
         objective = load()
     except Exception as error:
         give_up(channel, user_traceback(error))
@@ -146,7 +194,7 @@ def _follow_trial(follower: Follower, objective: Callable[[Any], Any], begin: Be
         rendezvous.use_port(begin.port)
     context, ended = _FollowerContext(begin.info, follower), RankEnded(rank=follower.rank)
     try:
-        _, error = run_trial(objective, follower_trial(begin, follower.receive), context)
+        _, error = run_trial(objective, _trial_of(begin, follower.receive), context)
     except Interrupted:
         return ended
     if error is None:
@@ -160,4 +208,5 @@ def _follow_trial(follower: Follower, objective: Callable[[Any], Any], begin: Be
     ending = replace(ending, reason=f"Rank {follower.rank}: {ending.reason}")
     traceback = user_traceback(error) if ending.failed and not isinstance(error, Refusal) else ""
     print(traceback, file=sys.stderr, end="\n" * ending.failed)
-    return replace(ended, ending=ending, traceback=traceback, is_echo=rendezvous.is_echo(error))
+    is_echo = isinstance(error, Refusal) or rendezvous.is_echo(error)
+    return replace(ended, ending=ending, traceback=traceback, is_echo=is_echo)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import itertools
 import os
 import select
@@ -13,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import optuna
@@ -57,6 +59,7 @@ class _RankProcess:
         self.rank, self.lines = rank, MarkedLines(rank)
         self.inbox: dict[tuple[Any, ...], Any] = {}
         self.ended: RankEnded | None = None
+        self.ended_at = 0.0
         ours, theirs = socket.socketpair()
         self.output, writing = os.pipe()
         leader = os.getpid()
@@ -100,11 +103,12 @@ class Leader(Ranks):
         """False once a rank may be stuck, so that all must be replaced."""
         self._on_trouble, self._pid = on_trouble, os.getpid()
         self._news = threading.Condition()
-        self._is_closing = self._is_loaded = False
+        self._is_closing = self._is_loaded = self._is_in_objective = False
         self._reset()
         os.environ.update(rendezvous.variables(0, self.size))
         self._for_set_up = self._rendezvous = rendezvous.Rendezvous()
         rendezvous.use_port(self._rendezvous.port)
+        importlib.import_module("torch")  # Once for all ranks.
         self._others = [_RankProcess(rank, size, main) for rank in range(1, self.size)]
         threading.Thread(target=self._listen, name="trialyard-ranks", daemon=True).start()
         atexit.register(self.close)
@@ -123,11 +127,12 @@ class Leader(Ranks):
     def run(self, objective: Callable[[], T], trial: Any, info: TrialInfo | None) -> T:
         assert info
         is_own_group = self._begin(trial, info)
-        self.is_usable = False
+        self.is_usable, self._is_in_objective = False, True
         try:
             with marked_as_rank_0():
                 result = objective()
         except BaseException as error:
+            self._is_in_objective = False
             self._send(ObjectiveOver())
             if is_pruning(error) or isinstance(error, Interrupted):
                 with suppress(RankFailure):
@@ -135,6 +140,7 @@ class Leader(Ranks):
             elif rendezvous.is_echo(error):
                 self._wait(lambda: False, STRAGGLER_SECONDS)  # It raises the cause, if that comes.
             raise
+        self._is_in_objective = False
         self._send(ObjectiveOver())
         if not self._finish(RETURN_SECONDS, is_own_group):
             raise RuntimeError(
@@ -237,6 +243,8 @@ class Leader(Ranks):
             self._wait(has_all)
         for other in self._others:
             if key not in other.inbox:
+                if other.ended and other.ended.ending:
+                    raise RankFailure(other.ended)
                 reason = f"Rank {other.rank} ended its objective early. All ranks must do the same."
                 raise RankFailure(
                     RankEnded(rank=other.rank, ending=RunResult(Outcome.ERROR, reason))
@@ -274,6 +282,13 @@ class Leader(Ranks):
                         messages.append(RankEnded(rank=other.rank, exit_code=code))
                 for message in messages:
                     self._handle(other, message)
+                self._doubt_echo(other)
+
+    def _doubt_echo(self, other: _RankProcess) -> None:
+        """If no cause follows, it was that rank's own error, and rank 0 may be waiting for it."""
+        ended, is_old = other.ended, time.monotonic() > other.ended_at + STRAGGLER_SECONDS
+        if ended and ended.is_echo and is_old and self._is_in_objective and not self._trouble():
+            self._handle(other, replace(ended, is_echo=False))
 
     def _handle(self, other: _RankProcess, message: object) -> None:
         if isinstance(message, RankEnded):
@@ -282,7 +297,7 @@ class Leader(Ranks):
                 self._on_trouble(message)
         with self._news:
             if isinstance(message, RankEnded):
-                other.ended = message
+                other.ended, other.ended_at = message, time.monotonic()
             elif isinstance(message, Sent):
                 other.inbox[message.key] = message.value
             self._news.notify_all()

@@ -61,4 +61,4 @@ class RankEnded:
     traceback: str = ""
     exit_code: int | None = None
     is_echo: bool = False
-    """Its error says only that another rank has gone."""
+    """Its error seems to say only that another rank has gone, or what rank 0 will say too."""

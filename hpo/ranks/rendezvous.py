@@ -80,6 +80,8 @@ def has_process_group() -> bool:
 def destroy_process_group() -> None:
     if has_process_group():
         sys.modules["torch.distributed"].destroy_process_group()
+        if state := sys.modules.get("accelerate.state"):  # It would make no group again.
+            state.AcceleratorState._reset_state(True)  # noqa: SLF001
 
 
 def is_echo(error: BaseException) -> bool:
@@ -87,9 +89,17 @@ def is_echo(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error)))
 
 
-def use_own_gpu(rank: int) -> None:
-    """So that ``.cuda()`` and ``"cuda"`` mean this rank's GPU, as they do with one process."""
+def use_own_gpu(rank: int, *, at_once: bool) -> None:
+    """So that ``.cuda()`` and ``"cuda"`` mean this rank's GPU, as they do with one process.
+
+    Unless ``at_once``, it waits for CUDA to start, so that the script can first set its variables.
+    """
     import torch
 
-    if torch.cuda.is_available():
+    def choose() -> None:
         torch.cuda.set_device(rank % torch.cuda.device_count())
+
+    if not at_once:
+        torch.cuda._lazy_call(choose)  # type: ignore[no-untyped-call]  # noqa: SLF001
+    elif torch.cuda.is_available():
+        choose()

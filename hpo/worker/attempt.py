@@ -150,6 +150,8 @@ class Attempt:
             supervisor.sleep(SIGNAL_DELAY_SECONDS)
         if self._buffer.abandoned or (cause and supervisor.should_interrupt(self._buffer)):
             raise Interrupted from None
+        if isinstance(cause, Refusal):
+            result, error = result_after(None, cause), cause
         if isinstance(error, RankFailure):
             if (ending := error.ended.ending) is None:
                 supervisor.await_kill()
@@ -160,7 +162,7 @@ class Attempt:
         if result.failed:
             shown = "" if isinstance(error, BadResult) else user_traceback(error)
             output.note(shown or str(result.reason))
-            expected = isinstance(error, spec.catch)
+            expected = isinstance(error, spec.catch) and not isinstance(error, Refusal)
             if isinstance(error, Refusal):
                 self.refusal = "Every trial would fail as this one has, so no other is started."
             elif isinstance(error, spec.escaping) and not expected:

@@ -12,6 +12,7 @@ from ...storage.trial_folders import Superseded
 from ...trials.context import Interrupted, TrialContext, running
 from ...trials.result import RunResult, checked_values, result_after, result_with
 from ...trials.seeding import seed_trial
+from ..gpus import release_gpu_memory
 
 
 def run_trial(
@@ -21,6 +22,7 @@ def run_trial(
 
     Raises ``Interrupted`` if only this attempt has ended.
     """
+    release_gpu_memory()
     if context.info and context.info.seed is not None:
         seed_trial(context.info.seed)
     try:

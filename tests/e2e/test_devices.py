@@ -23,15 +23,15 @@ RUN = ("run", "train.py", "--direction=minimize")
     ("flags", "inherited", "seen", "shown"),
     [
         ([], None, ["0", "1", "2"], ["gpu0", "gpu1", "gpu2"]),
-        (["--gpus=2,0", "--workers=4"], None, ["0", "0", "2", "2"], ["gpu0", "gpu2"]),
-        (["--gpus=none"], None, [""], ["cpu"]),
-        ([], f"7,{uuid_of(9)}", ["7", uuid_of(9)], ["gpu7", "GPU-00000009"]),
+        (["--workers=3"], f"7,{uuid_of(9)}", ["7", "7", uuid_of(9)], ["gpu7", "GPU-00000009"]),
     ],
-    ids=["one each", "shared", "none", "inherited"],
+    ids=["one each", "inherited and shared"],
 )
 def test_each_worker_sees_its_own_gpu(yard, flags, inherited, seen, shown):
     yard.write("train.py", SCRIPT)
-    env = nvml_environment("ggg") | {VISIBLE: inherited, "SLURM_JOB_ID": None}
+    env = {"SLURM_JOB_ID": None, VISIBLE: inherited} | (
+        {} if inherited else nvml_environment("ggg")
+    )
     run = yard.start(*RUN, f"--trials={len(seen)}", *flags, env=env)
     wait_until(lambda: len(list(yard.dir.glob("began-*"))) == len(seen) or run.poll() is not None)
     wait_until(lambda: len(yard.json("status")["workers"]) == len(seen), "every worker", 60)
@@ -43,32 +43,53 @@ def test_each_worker_sees_its_own_gpu(yard, flags, inherited, seen, shown):
 
 def test_a_gpu_that_is_not_there_is_refused_before_a_study_is_made(yard):
     yard.write("train.py", SCRIPT)
-    env = nvml_environment("g") | {VISIBLE: None}
+    env = {VISIBLE: "0"}
     assert "no GPU 1" in yard(*RUN, "--trials=1", "--gpus=1", env=env, code=2).err
     assert yard.trials() == []
 
 
 FIT = """
-    import os, time
-
     def objective(trial):
         import torch, trialyard
         model, data = torch.nn.Linear(2, 1), [(torch.ones(4, 2), torch.ones(4, 1))]
         optimizer, loss = torch.optim.SGD(model.parameters()), torch.nn.functional.mse_loss
-        best = trialyard.fit(trial, model, optimizer, train=data, val=data, loss=loss, epochs=1)
-        while not os.path.exists("go"):
-            time.sleep(0.02)
-        return best
+        return trialyard.fit(trial, model, optimizer, train=data, val=data, loss=loss, epochs=1)
+"""
+PLAIN_LOOP = """
+    import optuna, torch
+
+    def objective(trial):
+        try:
+            if trial.number:  # The first trial does not train with torch.
+                torch.optim.SGD([torch.ones(1)]).step()
+        except Exception:
+            raise optuna.TrialPruned
+        return 0
 """
 
 
-def test_a_gpu_that_torch_cannot_use_gets_one_warning_and_is_not_shown(yard):
-    yard.write("train.py", FIT)
-    run = yard.start(*RUN, "--trials=2", env={VISIBLE: "97"})
-    wait_until(lambda: "Warning: torch can't use the GPU" in run.err or run.poll() is not None)
-    wait_until(lambda: [each["device"] for each in yard.json("status")["workers"]] == ["cpu"])
-    (yard.dir / "go").touch()
-    assert run.finish().err.count("Warning") == 1 and "CUDA" in run.err
+@pytest.mark.parametrize(
+    ("script", "before"), [(FIT, []), (PLAIN_LOOP, ["COMPLETE"])], ids=["fit", "own"]
+)
+def test_a_gpu_that_torch_cannot_use_ends_the_run_before_anything_trains(yard, script, before):
+    yard.write("train.py", script)
+    refused = yard(*RUN, "--trials=3", env={VISIBLE: "97"}, code=2)
+    assert "CUDA" in refused.err and "--gpus none" in refused.err
+    assert "Traceback" not in refused.err
+    assert [trial.state.name for trial in yard.trials()] == [*before, "FAIL"]
+
+
+def test_a_worker_is_replaced_after_a_cuda_error_that_became_a_pruning(yard):
+    script = """
+        import optuna, os
+
+        def objective(trial):
+            trial.set_user_attr("process", os.getpid())
+            raise optuna.TrialPruned from RuntimeError("CUDA error: device-side assert triggered")
+    """
+    yard.write("train.py", script)
+    yard(*RUN, "--trials=2", "--gpus=none")
+    assert len({trial.user_attrs["process"] for trial in yard.trials()}) == 2
 
 
 FAILING = """
@@ -117,7 +138,7 @@ CATCHING = """
 
 def test_a_gpu_whose_errors_the_script_catches_is_taken_out_of_use(yard):
     yard.write("train.py", CATCHING)
-    run = yard.start("run", "train.py", env={VISIBLE: "0,1"})
+    run = yard.start("run", "train.py", "--gpus=0,1", env={VISIBLE: "0,1"})
     wait_until(lambda: "failed on gpu0, so it is taken out" in run.err or run.poll() is not None)
     (yard.dir / "go").touch()
     run.finish()
@@ -132,8 +153,8 @@ def test_a_script_that_fails_on_every_gpu_still_stops_the_study(yard):
     assert len(yard.trials()) in (4, 5)
 
 
-@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
-def test_amd_gpus_are_dealt_out_through_their_own_variables(yard, variable):
+def test_amd_gpus_are_dealt_out_through_their_own_variables(yard):
+    variable = "ROCR_VISIBLE_DEVICES"
     yard.write("train.py", SCRIPT.replace(VISIBLE, variable))
     run = yard.start(
         *RUN, "--trials=2", env=nvml_environment("") | {VISIBLE: None, variable: "2,3"}

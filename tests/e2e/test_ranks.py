@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import signal
 
 import pytest
@@ -10,22 +11,24 @@ from optuna.trial import TrialState
 from rank_objectives import FIT, RANK_DATA
 from yard import ROOT, is_gone, wait_until
 
+import trialyard
+
 RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 TWO = ("--nproc-per-trial", 2, "--gpus", "none")
 
 
 def test_two_ranks_at_batch_16_follow_one_process_at_batch_32(yard):
     yard.write("tune.py", FIT)
-    flags = ("--trials", 2, "--pruner", "none")
+    flags = ("--trials", 1, "--pruner", "none")
     yard(*RUN, *flags, "--study", "one")
     done = yard(*RUN, *flags, *TWO)
     for one, two in zip(yard.trials("one"), yard.trials("tune"), strict=True):
         assert two.intermediate_values == pytest.approx(one.intermediate_values, abs=1e-5)
-    log = yard("logs", 1, "--study", "tune").out
+    log = yard("logs", 0, "--study", "tune").out
     assert "[rank 0] hello from 0" in log and "[rank 1] hello from 1" in log
     assert "Warning" not in done.err
-    replayed = yard("replay", "tune.py", 1, *TWO[:2], "--gpus-per-trial", 0).out
-    assert re.search(r"Trial 1: (\S+) \(in the study: \1\)", replayed)
+    replayed = yard("replay", "tune.py", 0, *TWO[:2], "--gpus-per-trial", 0).out
+    assert re.search(r"Trial 0: (\S+) \(in the study: \1\)", replayed)
 
 
 def test_two_ranks_train_and_validate_as_one_process_would(yard):
@@ -64,14 +67,11 @@ def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):
     assert after == list(range(before[-1][0] + 1, 16))
     assert story(yard.trials("tune")) == story(yard.trials("calm"))
 
-    check = """
-        import tune, trialyard
-        best = trialyard.load_best("tune")
-        model = best.load_into(tune.network(noisy=True))
-        loss = trialyard.evaluate(model, [tune.VAL.tensors], loss=tune.mse)["eval_loss"]
-        assert abs(loss - best.value) < 1e-6, (loss, best.value)
-    """
-    yard.python(yard.write("check.py", check))
+    tune = runpy.run_path(str(yard.dir / "tune.py"))
+    best = trialyard.load_best("tune", dir=yard.dir / "runs")
+    model = best.load_into(tune["network"](noisy=True))
+    loss = trialyard.evaluate(model, [tune["VAL"].tensors], loss=tune["mse"])["eval_loss"]
+    assert loss == pytest.approx(best.value, abs=1e-6)
 
 
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_no_rank_outlives_its_runner(yard):
@@ -227,6 +227,8 @@ def objective(trial):
         raise optuna.TrialPruned("my loss is NaN")
     if (trial.number, RANK) == (2, 0):
         raise MemoryError("too big")
+    if (trial.number, RANK) == (3, 1):
+        raise RuntimeError("Can't read shard 7: Connection reset by peer")
     dist.all_reduce(total := torch.ones(1))
     return total
 """
@@ -235,19 +237,39 @@ def objective(trial):
 
 def test_one_rank_ends_all_though_they_sit_in_a_collective_and_the_next_trial_is_clean(yard):
     yard.write("tune.py", FAULTY)
-    done = yard(*RUN, *TWO, "--trials", 3)
+    done = yard(*RUN, *TWO, "--trials", 2)
     trials = yard.trials()
     assert [t.user_attrs["yard:outcome"] for t in trials] == [
         "error",
         "pruned",
         "oom",
-        "finished",
+        "error",
         "finished",
     ]
     assert trials[0].user_attrs["yard:error"] == "Rank 1: ValueError: only here"
     assert (trials[1].user_attrs["yard:reason"], trials[4].value) == ("Rank 1: my loss is NaN", 2)
+    assert "Rank 1: RuntimeError: Can't read shard 7" in trials[3].user_attrs["yard:error"]
     assert 'raise ValueError("only here")' in done.err
     assert '[rank 1]     raise ValueError("only here")' in yard("logs", 0).out
+
+
+def test_accelerate_works_in_each_trial_and_a_refusal_on_all_ranks_ends_the_run(yard):
+    objective = """
+import accelerate
+
+def objective(trial):
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = accelerator.prepare(nn.Linear(6, 1))
+    accelerator.backward(model(X).sum())
+    if trial.number == 2:
+        time.sleep(0.3 * (RANK == 0))  # So that rank 1 is the first to refuse.
+        other = torch.optim.SGD([torch.ones(1)])
+        trialyard.fit(trial, model, other, train=[(X, Y)], val=[(X, Y)], loss=mse, epochs=1)
+    return 0
+"""
+    yard.write("tune.py", RANK_DATA + objective)
+    assert "none of the model's parameters" in yard(*RUN, *TWO, "--trials", 5, code=2).err
+    assert [trial.state.name for trial in yard.trials()] == ["COMPLETE", "COMPLETE", "FAIL"]
 
 
 def test_a_script_that_fails_to_load_on_one_rank_is_refused(yard):

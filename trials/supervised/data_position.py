@@ -9,6 +9,7 @@ from ..checkpoint import rng
 from ..checkpoint.loader import LoaderPass
 from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.variables import Variables
+from .sharding import Shard
 
 _END = object()
 
@@ -30,7 +31,10 @@ class DataPosition:
 
     def watch(self, variables: Variables) -> None:
         """Have the attributes and generators of the datasets and samplers saved too."""
-        self._variables, roots = variables, {"train": self._train, "val": self._val}
+        self._variables, given = variables, {"train": self._train, "val": self._val}
+        roots = {
+            name: each.source if isinstance(each, Shard) else each for name, each in given.items()
+        }
         restored = [self._train] if is_stateful(self._train) else []
         if restored and not is_stateful(dataset := getattr(self._train, "dataset", None)):
             roots["train.dataset"] = dataset

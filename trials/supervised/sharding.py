@@ -36,7 +36,7 @@ class Shard:
 
         self.is_filler = False
         """Whether the latest batch is another rank's, since none was left. It must not count."""
-        self._source, self._ranks, self._training = batches, ranks, training
+        self.source, self._ranks, self._training = batches, ranks, training
         self.generator = getattr(batches, "generator", None)  # For `generators_of`, as are these.
         self.sampler = getattr(batches, "sampler", None)
         self.batch_sampler: Any = getattr(batches, "batch_sampler", None)
@@ -67,8 +67,8 @@ class Shard:
 
     def __iter__(self) -> Iterator[Any]:
         self.is_filler = False
-        is_list = isinstance(self._source, Sequence)
-        batches = (self._source[index] for index in self.draw()) if is_list else self._loader
+        is_list = isinstance(self.source, Sequence)
+        batches = (self.source[index] for index in self.draw()) if is_list else self._loader
         for number, batch in enumerate(batches, 1):
             self.is_filler = self._has_filler and number == self._drawn
             yield None if self.is_filler and not self._training else batch
@@ -114,9 +114,9 @@ class Shard:
         """Whether the sampler gives the ranks other samples, but for some that pad the parts."""
         from torch.utils.data import RandomSampler, SequentialSampler
 
-        if self._source.batch_size and type(self._inner) in (RandomSampler, SequentialSampler):
+        if self.source.batch_size and type(self._inner) in (RandomSampler, SequentialSampler):
             return False
-        before = rng.global_state(), [(g, g.get_state()) for g in rng.generators_of(self._source)]
+        before = rng.global_state(), [(g, g.get_state()) for g in rng.generators_of(self.source)]
         orders = self._every_ranks_order()
         rng.set_global_state(before[0])
         for generator, state in before[1]:
