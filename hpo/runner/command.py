@@ -18,6 +18,8 @@ from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.config import RunnerConfig
 from ..study.join import OtherSetUp, check_writable
 from ..study.run_record import finish_run
+from ..study.source import use_copies
+from ..study.submitted import submitted_copies
 from ..worker.messages import Channel, Done, Launch, OptimizeCall
 from ..worker.supervisor_connection import GRACE_SECONDS
 from .fork_server import ForkServer
@@ -32,6 +34,7 @@ def run(job: RunnerJob, program_main: Callable[[Channel], object]) -> int:
     """Returns the exit status. Raises ``UsageError`` or ``StorageError`` for bad input."""
     options = job.options
     remember_arguments(options.arguments)
+    use_copies(submitted_copies())
     check_writable(options.root)
     refuse_under_torchrun()
     environment = _environment(options)

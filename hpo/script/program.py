@@ -28,6 +28,7 @@ from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
 from ..study.join import storage_url
 from ..study.source import read_source, use_copies
+from ..study.submitted import submitted_copies
 from ..worker import output
 from ..worker.messages import Channel, FatalError, Launch, OptimizeCall, SetUp
 from ..worker.spec import ObjectiveSpec
@@ -49,7 +50,7 @@ def run_program(
 ) -> None:
     """Calls before ``set_up.passed`` only get their stored study back. ``work`` does the others."""
     remember_arguments(options.arguments)
-    use_copies(set_up.copies)
+    use_copies({**submitted_copies(), **set_up.copies})
     gc.set_threshold(*_LOADING_GC)
     folders = [options.root / call.folder for call in set_up.calls]
     kept, count = KeptFiles(folders), 0
@@ -88,7 +89,7 @@ def start_ranks(
             kept.end(put_back=True)
             follow(channel, lambda: spec.objective)
 
-        rendezvous.use_own_gpu(int(os.environ["RANK"]))
+        rendezvous.use_own_gpu(int(os.environ["RANK"]), at_once=False)
         run_program(options, set_up, work, partial(give_up, channel))
 
     return Leader(options.nproc_per_trial, on_trouble, rank)

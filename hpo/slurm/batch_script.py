@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UsageError
+from ..study import submitted
 from ..study.config import RunnerConfig
 
 STORAGE_VARIABLE = "TRIALYARD_STORAGE"
@@ -23,6 +24,7 @@ _VALUES = (
     *("keep_best", "max_paused", "nproc_per_trial", "gpus_per_trial", "max_failures"),
     *("trial_timeout", "lease_timeout", "grace", "study"),
 )
+_SWITCHES = ("isolate", "pause", "independent", "accept_changes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class Batch:
     idle_seconds: float
     storage: str | None
     """``None`` if it holds a secret, and must come from the environment."""
+    source: Path | None
+    """The copy of the source that the jobs run."""
     run: RunnerConfig
 
 
@@ -62,6 +66,7 @@ def render(batch: Batch) -> str:
         *(["", *batch.setup] if batch.setup else []),
         "",
         *storage,
+        *([f"export {submitted.VARIABLE}={_word(str(batch.source))}"] if batch.source else []),
         "",
         "# This is `trialyard run`, within a process that requeues the job when it should go on.",
         "exec " + " \\\n    ".join(map(_line, [*job, *_run_words(batch.run)])),
@@ -87,10 +92,9 @@ def _run_words(options: RunnerConfig) -> Iterator[list[str]]:
         if (value := getattr(options, name)) != getattr(RunnerConfig, name):
             text = str(value).removesuffix(".0") if isinstance(value, float) else value
             yield [f"--{name.replace('_', '-')}={text}"]
-    if options.isolate:
-        yield ["--isolate"]
-    if options.pause is not None:
-        yield ["--pause" if options.pause else "--no-pause"]
+    for name in _SWITCHES:
+        if (value := getattr(options, name)) != getattr(RunnerConfig, name):
+            yield [f"--{'' if value else 'no-'}{name.replace('_', '-')}"]
     if options.from_study:
         yield [f"--from={options.from_study}"]
     for word in options.baseline:

@@ -16,6 +16,7 @@ from pathlib import Path
 from sqlalchemy.engine import URL
 
 from ...observers.formatting import escape_controls
+from ...storage.files import remove
 from ...storage.queue import slurm_arrays
 from ...storage.queue.slurm_arrays import Submission
 from ...storage.rows import study_rows
@@ -31,6 +32,7 @@ from ..study.config import (
     RunnerConfig,
     ScriptSettings,
     StudyConfig,
+    Target,
     check_directions,
     is_sweep_file,
     joined_settings,
@@ -42,6 +44,7 @@ from ..study.join import (
     find_earlier,
     needs_direction,
 )
+from ..study.submitted import copy_source
 from . import commands
 from .batch_script import STORAGE_VARIABLE, Batch, log_pattern, render
 from .resources import Resources, directives, fit_grace, job_name, value_of
@@ -86,9 +89,10 @@ class Request:
 
     def submit(self) -> Submitted:
         run, study, options = self._run, self._scan.study, self._with_logs()
-        script = self._render(options)
+        source = run.root / LOG_FOLDER / f"source-{self._token}"
+        script = self._render(options, source)
         commands.require("sbatch")
-        check_writable(self._logs or run.root)
+        check_writable(source.parent)
         _check_log_folders(self._options)
         with closing(open_database(self._url)) as database:
             database.check_writable()
@@ -99,7 +103,7 @@ class Request:
             jobs = min(self._resources.jobs, self._resources.at_once or self._resources.jobs)
             checked = starting_warnings(database, run.root, jobs * (run.workers or 1), 2 * jobs - 1)
             name = job_name(self._resources, study)
-            job, said = self._sbatch(script, options, name)
+            job, said = self._sbatch(script, options, name, source)
             new = Submission(token=self._token, job=job, job_name=name, study_name=study)
             try:
                 database.write(lambda session: slurm_arrays.add(session, new), patience=10)
@@ -118,7 +122,7 @@ class Request:
     def _with_logs(self) -> list[str]:
         return self._options + ([f"--output={log_pattern(self._logs)}"] if self._logs else [])
 
-    def _render(self, options: list[str]) -> str:
+    def _render(self, options: list[str], source: Path | None = None) -> str:
         batch = Batch(
             directives=tuple(options),
             folder=Path.cwd(),
@@ -127,15 +131,15 @@ class Request:
             study=self._scan.study,
             idle_seconds=self._idle_seconds,
             storage=None if has_secret(self._url) else self._run.storage,
+            source=source,
             run=self._run,
         )
         return render(batch)
 
-    def _sbatch(self, script: str, options: list[str], name: str) -> tuple[str, str]:
-        folders = [self._logs, *self._logs.parents] if self._logs else []
-        made = [folder for folder in folders if not folder.exists()]
-        for folder in reversed(made):
-            folder.mkdir(exist_ok=True)
+    def _sbatch(self, script: str, options: list[str], name: str, source: Path) -> tuple[str, str]:
+        made = [folder for folder in source.parents if not folder.exists()]
+        source.parent.mkdir(parents=True, exist_ok=True)
+        copy_source(source, self._scan.files, self._scan.roots)
         try:
             # A site's SBATCH_ variables outrank the script's lines, but not arguments.
             return commands.sbatch(
@@ -147,6 +151,7 @@ class Request:
                 "It may have taken the job even so: look at `squeue --me` before you submit again."
             ) from None
         except commands.SlurmError as error:
+            remove(source)
             with suppress(OSError):
                 for folder in made:
                     folder.rmdir()
@@ -200,6 +205,9 @@ class ScriptScan:
     """Whether the file surely says nothing about its study, other than ``directions``."""
     directions: tuple[str, ...] = ()
     """A sweep file's."""
+    files: tuple[Path, ...]
+    roots: tuple[Path, ...]
+    """The jobs run a copy of the files, and of the Python files under the roots."""
 
 
 def shared_url(options: RunnerConfig) -> URL:
@@ -252,8 +260,13 @@ def scan_script(options: RunnerConfig) -> ScriptScan:
         or (isinstance(n, ast.Attribute) and n.attr == "optimize")
         for n in nodes
     )
+    targets = (options.target, options.sampler, options.pruner)
+    files = tuple(each.file for each in targets if isinstance(each, Target))
     return ScriptScan(
-        study=name, only_objective=bool(options.target.name) or (defined and not used)
+        study=name,
+        only_objective=bool(options.target.name) or (defined and not used),
+        files=files,
+        roots=(*(each.parent for each in files), Path.cwd()),
     )
 
 
@@ -261,10 +274,18 @@ def _scan_sweep(options: RunnerConfig) -> ScriptScan:
     from ..study.sweep import read_sweep
 
     # A job's set-up lines may be what puts the program on the PATH.
-    direction = read_sweep(options.target, options.arguments, on_path=False).direction
+    sweep = read_sweep(options.target, options.arguments, on_path=False)
+    # A module is found by its name, so a copy of it could not be run in its place.
+    programs = [] if "-m" in sweep.options.command else sweep.source_files
     name = options.study or options.target.file.stem
     check_study_name(name)
-    return ScriptScan(study=name, only_objective=True, directions=(direction,) if direction else ())
+    return ScriptScan(
+        study=name,
+        only_objective=True,
+        directions=(sweep.direction,) if sweep.direction else (),
+        files=(options.target.file, *programs),
+        roots=tuple(each.parent for each in programs if each.suffix == ".py"),
+    )
 
 
 def check_study(session: Session, options: RunnerConfig, scan: ScriptScan) -> Budget:

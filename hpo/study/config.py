@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ...storage import attrs
 from ...storage.snapshots import Budget
 from ..errors import UsageError
+from .submitted import submitted_copies
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
@@ -132,7 +133,7 @@ def _as_path(module: str) -> str:
 
 def _is_file(text: str) -> bool:
     try:
-        return Path(text).is_file()
+        return Path(text).is_file() or text in submitted_copies()
     except (OSError, ValueError):
         return False
 

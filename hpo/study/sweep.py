@@ -15,7 +15,7 @@ import shutil
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ from ...trials.run_factory import count_option
 from ..errors import UsageError
 from .config import Target
 from .param_values import literal
+from .submitted import as_submitted, submitted_copies
 
 if TYPE_CHECKING:
     from optuna import Trial
@@ -55,7 +56,7 @@ class SweepProblem(Exception):
 
 def read_document(file: Path) -> Node:
     try:
-        with file.open("rb") as stream:
+        with Path(submitted_copies().get(str(file), file)).open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise SweepProblem(None, f"It cannot be read: {error.strerror}.") from None
@@ -408,8 +409,9 @@ class Sweep:
             )
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
         trial.set_user_attr(attrs.MONITOR, monitor)
+        command = as_submitted(self.options.command, _launch_folder(self.options).absolute())
         try:
-            return run_checked(trial, self.options, texts)
+            return run_checked(trial, replace(self.options, command=command), texts)
         except NothingReported as error:
             raise (error if reported else EveryTrialWouldFail(str(error))) from None
 

@@ -1,5 +1,7 @@
 """What reaches a job from the command line, and what is refused before any job."""
 
+import sys
+
 import psutil
 import pytest
 from cluster import PLAIN, wait_gently
@@ -163,7 +165,7 @@ def test_the_script_says_what_was_asked(dry_run, arguments, line):
 
 
 def test_every_option_of_run_reaches_the_job(dry_run):
-    from trialyard.hpo.cli.run import command
+    from trialyard.hpo.cli.run import run_command
 
     given = [
         *("--direction=minimize", "--trials=7", "--total-epochs=8", "--timeout=9", "--workers=2"),
@@ -171,9 +173,9 @@ def test_every_option_of_run_reaches_the_job(dry_run):
         *("--isolate", "--max-failures=0", "--trial-timeout=1.5", "--lease-timeout=11"),
         *("--no-progress", "--no-tensorboard", "--no-csv", "--study=s", "--grace=20"),
         *("--pause", "--max-paused=3", "--from=old", "--baseline=x=1"),
-        *("--nproc-per-trial=2", "--gpus-per-trial=0"),
+        *("--nproc-per-trial=2", "--gpus-per-trial=0", "--independent", "--accept-changes"),
     ]
-    flags = {p.opts[0] for p in command.params if p.opts[0].startswith("--")}
+    flags = {p.opts[0] for p in run_command.params if p.opts[0].startswith("--")}
     apart = {"--dir", "--storage", "--single-host", "--no-wait"}
     assert flags - apart == {word.partition("=")[0] for word in given}
     assert set(given) <= set(dry_run("train.py", *given).stdout.split())
@@ -235,3 +237,23 @@ def test_a_job_runs_a_program_that_its_set_up_provides(login, slurm):
     slurm.drained()
     assert login.study("sweep").direction.name == "MAXIMIZE"
     assert [trial.value - trial.params["x"] for trial in login.trials()] == [0, 0]
+
+
+def test_waiting_jobs_run_the_source_as_it_was_submitted(login, slurm):
+    script = "from parts.score import score\ndef objective(trial): return score()"
+    login.write("train.py", script)
+    login.write("parts/score.py", "def score(): return 1")
+    beside = "open(__file__.replace('main.py', 'offset')).read()"
+    login.write("main.py", f"from parts.score import score\nprint('acc=', score() + int({beside}))")
+    login.write("offset", "10")
+    login.write("sweep.yaml", SWEEP.replace("report", f"{sys.executable} main.py"))
+    arrays = [login.submit("--trials=1", "--sbatch=--hold")]
+    arrays += [login("submit", "sweep.yaml", "--trials=1", "--sbatch=--hold").out.split()[2][:-1]]
+    assert {path.stat().st_mode & 0o77 for path in login.dir.glob("runs/slurm/source-*")} == {0}
+
+    (login.dir / "train.py").unlink()
+    for name in ("parts/score.py", "main.py", "sweep.yaml"):
+        login.write(name, "half an edit (")
+    slurm("scontrol", "release", ",".join(arrays))
+    slurm.drained()
+    assert [login.trials(name)[0].value for name in ("train", "sweep")] == [1, 11]
