@@ -32,7 +32,7 @@ test-gpu:
 MYSQL_BIN ?= $(CURDIR)/.venv/mysql/bin
 test-servers: .venv/dev-ready $(MYSQL_BIN)/mysqld
 	TEST_DATABASES="mysql pgbouncer" MYSQL_BIN=$(MYSQL_BIN) $(BIN)/pytest -n 4 --dist worksteal \
-		-k "mysql or pgbouncer" tests/storage tests/e2e tests/hpo/doctor $(ARGS)
+		-k "mysql or pgbouncer" tests/storage tests/e2e tests/hpo/test_doctor.py $(ARGS)
 
 $(MYSQL_BIN)/mysqld:
 	micromamba create --quiet --yes --prefix $(MYSQL_BIN)/.. -c conda-forge mysql-server=8.4 mysql-client=8.4

@@ -22,7 +22,7 @@ from .options import Count, Duration, common_options
 from .run import ScriptCommand, run_options, to_options
 
 if TYPE_CHECKING:
-    from ..doctor.checks import Finding
+    from ..doctor import Finding
 
 _COUNT = Count(most=1_000_000)
 _SBATCHS_OWN = ("partition", "account", "qos", "cpus_per_task", "mem", "gres")
@@ -175,7 +175,7 @@ def doctor_command(locator: StudyLocator, /, *, as_json: bool) -> None:
       trialyard doctor --dir /shared/runs --json
     """
     from ...storage.sql.url import scrub
-    from ..doctor.checks import Level, all_checks
+    from ..doctor import Level, all_checks
 
     findings = []
     for finding in all_checks(locator):

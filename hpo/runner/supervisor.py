@@ -26,7 +26,7 @@ from ...storage.rows.trial_rows import list_trials
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.trial_folders import drop_checkpoints, trial_folder
-from ..doctor.checks import starting_warnings
+from ..doctor import starting_warnings
 from ..effects.files import undo
 from ..errors import StudyFailed, UsageError
 from ..gpus import choose_gpus, device_name, gpu_sets, worker_environment

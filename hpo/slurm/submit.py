@@ -24,7 +24,7 @@ from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import has_secret, parse_url, scrub, shown
-from ..doctor.checks import as_warnings, check_reach_of_jobs, starting_warnings
+from ..doctor import as_warnings, check_reach_of_jobs, starting_warnings
 from ..errors import UsageError
 from ..gpus import VARIABLES
 from ..script.objective_checks import check_definition

@@ -10,7 +10,7 @@ import sqlalchemy
 from roles import new_role
 from yard import Yard
 
-from trialyard.hpo.doctor.checks import check_database
+from trialyard.hpo.doctor import check_database
 from trialyard.hpo.study.locator import StudyLocator
 from trialyard.storage import Storage
 from trialyard.storage.errors import StorageError, Unavailable

@@ -26,21 +26,21 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from sqlalchemy.engine import URL
 
-from ...observers.formatting import counted
-from ...storage.errors import StorageError
-from ...storage.sql import health, sqlite_files
-from ...storage.sql.advice import MORE_CONNECTIONS
-from ...storage.sql.connection import Database
-from ...storage.sql.schema import CLOSING_SECONDS, inspecting
-from ...storage.sql.sqlite_files import file_system
-from ...storage.sql.url import shown, sqlite_file
-from ..errors import UsageError
-from ..gpus import choose_gpus, device_name, gpu_problem, worker_environment
-from ..runner.process import describe_exit
-from ..slurm import commands
-from ..study.config import DEFAULT_GRACE_SECONDS
-from ..study.join import check_writable, nearest_existing
-from ..study.locator import StudyLocator
+from ..observers.formatting import counted
+from ..storage.errors import StorageError
+from ..storage.sql import health, sqlite_files
+from ..storage.sql.advice import MORE_CONNECTIONS
+from ..storage.sql.connection import Database
+from ..storage.sql.schema import CLOSING_SECONDS, inspecting
+from ..storage.sql.sqlite_files import file_system
+from ..storage.sql.url import shown, sqlite_file
+from .errors import UsageError
+from .gpus import choose_gpus, device_name, gpu_problem, worker_environment
+from .runner.process import describe_exit
+from .slurm import commands
+from .study.config import DEFAULT_GRACE_SECONDS
+from .study.join import check_writable, nearest_existing
+from .study.locator import StudyLocator
 
 SLOW_SECONDS = 0.05
 LITTLE_BYTES, TOO_LITTLE_BYTES = 250 * 10**6, 5 * 10**6

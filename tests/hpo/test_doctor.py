@@ -17,8 +17,8 @@ from proxy import Proxy
 from roles import PASSWORD, new_role
 from yard import COMMAND, ROOT, Yard, has_namespaces, require, wait_until
 
-from trialyard.hpo.doctor import checks
-from trialyard.hpo.doctor.checks import check_database, check_folder, check_versions
+from trialyard.hpo import doctor as checks
+from trialyard.hpo.doctor import check_database, check_folder, check_versions
 from trialyard.hpo.study.locator import StudyLocator
 from trialyard.storage import Storage
 

@@ -1,1 +1,0 @@
-"""``doctor``: the checks of what a long study depends on."""
