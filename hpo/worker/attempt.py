@@ -118,8 +118,10 @@ class Attempt:
             attrs.WORKER: lease.worker,
             attrs.SEED: self.seed,
             attrs.DIR: self.folder.relative_to(root).as_posix(),
-            attrs.DIRECTION: directions[0] if len(directions) == 1 else None,
         }
+        # A resumed trial's run may have given its curve another sense than the study's.
+        if len(directions) == 1 and attrs.DIRECTION not in trial.user_attrs:
+            noted[attrs.DIRECTION] = directions[0]
         note(self._buffer, noted, {attrs.CODE_VERSION: worker.joined.code_version})
         log = self.folder / trial_folders.LOG
         try:

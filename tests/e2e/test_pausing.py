@@ -13,7 +13,8 @@ from optuna.trial import TrialState
 from training import scalars
 from yard import wait_until
 
-RUN = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
+WITH_TENSORBOARD = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
+RUN = (*WITH_TENSORBOARD, "--no-tensorboard")
 
 
 def paused(yard, name=None):
@@ -28,9 +29,9 @@ def resumed(yard, name=None):
     ]
 
 
-def hold_with_some_paused(yard, *flags):
+def hold_with_some_paused(yard, *flags, command=RUN):
     yard.hold("9-1")
-    run = yard.start(*RUN, *flags)
+    run = yard.start(*command, *flags)
     yard.held("9-1")
     assert paused(yard)
     return run
@@ -40,9 +41,9 @@ def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yar
     yard = any_yard
     yard.write("tune.py", PAUSABLE)
     # With two workers, chance decides whether any trial is resumed. With one, the seed does.
-    yard(*RUN, "--total-epochs", 90)
+    yard(*WITH_TENSORBOARD, "--total-epochs", 90)
     budget = len(yard.trials()) + 12
-    done = yard(*RUN, "--trials", budget, "--total-epochs", 10_000, "--workers", 2)
+    done = yard(*WITH_TENSORBOARD, "--trials", budget, "--total-epochs", 10_000, "--workers", 2)
     trials = yard.trials()
     assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
     assert (len(trials), max(Counter(yard.ledger()).values())) == (budget, 1)
@@ -55,7 +56,7 @@ def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yar
     calm = optuna.create_study(storage=yard.url, study_name="calm")
     for trial in trials:
         calm.enqueue_trial(trial.params)
-    yard(*RUN, "--study", "calm", "--pruner", "none", "--trials", budget, "--no-tensorboard")
+    yard(*RUN, "--study", "calm", "--pruner", "none", "--trials", budget)
     for trial, whole in zip(trials, yard.trials("calm"), strict=True):
         assert trial.intermediate_values.items() <= whole.intermediate_values.items()
 
@@ -101,11 +102,11 @@ def test_paused_trials_are_shown_and_stay_paused_after_a_stop(yard):
 
 def test_paused_trials_are_pruned_when_the_time_is_up(yard):
     yard.write("tune.py", PAUSABLE)
-    run = hold_with_some_paused(yard)
+    run = hold_with_some_paused(yard, command=WITH_TENSORBOARD)
     run.kill()
     waiting = paused(yard)
     yard.release("9-1")
-    yard(*RUN, "--timeout", 0.001)
+    yard(*WITH_TENSORBOARD, "--timeout", 0.001)
     for trial in (yard.trials()[each.number] for each in waiting):
         assert (trial.state, trial.user_attrs["yard:outcome"]) == (TrialState.PRUNED, "pruned")
         assert any(yard.folder(trial).glob("*.result"))
