@@ -10,9 +10,9 @@ from tuning import script, the_warning, warnings_of
 from yard import COMMAND, wait_until
 
 from trialyard.hpo import CurveSampler
-from trialyard.hpo.script.sampler_seed import seed_from
 from trialyard.hpo.slurm.batch_script import _run_words
 from trialyard.hpo.study.config import RunnerConfig, Target
+from trialyard.hpo.worker.samplers import seed_from
 from trialyard.storage.optuna_private import default_log_handler
 
 ENDLESS = """
@@ -49,21 +49,25 @@ def test_a_study_with_no_limit_ends_by_hand_and_the_script_goes_on(yard, how, ha
     assert (runner.finish().out, warnings_of(runner)) == (out, [])
 
 
-def test_ctrl_c_reaches_the_script_although_its_trial_had_to_be_killed(yard):
+def test_ctrl_c_reaches_the_script_although_its_trial_never_looks_up(yard):
     script(yard, ENDLESS.replace(".touch()", ".touch(); until(lambda: False)").format(""))
     runner = yard.start("run", "tune.py", "--grace", 1)
     wait_until((yard.dir / "going").exists)
     runner.send_signal(signal.SIGINT)
-    assert runner.finish().out == "raised False\n"
-    assert "`seen`" in the_warning(runner)
+    assert runner.finish().out == "raised True\n"
+    assert yard.trials()[2].state.name == "WAITING"
 
 
-def test_a_study_with_a_limit_is_only_interrupted(yard):
+def test_a_study_with_a_limit_is_resumed_after_ctrl_c_and_stop_ends_its_script(yard):
     script(yard, ENDLESS.format(""))
     runner = yard.start("run", "tune.py", "--trials", 10**6)
     wait_until((yard.dir / "going").exists)
     runner.send_signal(signal.SIGINT)
-    assert runner.finish(130).out == ""
+    assert runner.finish().out == "raised True\n"
+    again = yard.start("run", "tune.py", "--trials", 10**6)
+    wait_until(lambda: "Study 'tune':" in again.err and yard.json("status")["workers"])
+    yard("stop")
+    assert again.finish().out == ""
 
 
 def test_a_callbacks_exception_comes_out_of_optimize(yard):
@@ -93,29 +97,29 @@ def test_handlers_for_signals_and_logs_and_a_later_optimize(yard):
         study = optuna.create_study()
         study.optimize(meet, n_trials=3)
         print(signal.getsignal(signal.SIGTERM) is mine)
-        print(Path("search.log").read_text().count("finished with value"))
-        optuna.logging.disable_default_handler()
         for _ in range(2): study.optimize(draw, n_trials=1)
+        print(Path("search.log").read_text().count("finished with value"), len(study.trials))
         """,
     )
     done = yard("run", "tune.py", "--workers", 2)
-    assert done.out == "True\n3\n"
-    assert "later call of optimize (tune.py, line" in the_warning(done)
+    assert (done.out, warnings_of(done)) == ("True\n5 5\n", [])
     assert "finished with value" not in done.err + yard("logs", 0).out
 
 
-def test_an_objectives_exception_that_the_script_waits_for_gets_a_warning(yard):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_objectives_exception_that_the_script_waits_for_leaves_optimize(yard, workers):
     script(
         yard,
         """
         def objective(trial):
-            if trial.number < 2: raise (KeyError, OverflowError)[trial.number]
+            if trial.number < 2: raise (KeyError, OverflowError)[trial.number]("now")
             return draw(trial)
-        try: optuna.create_study().optimize(objective, n_trials=1)
-        except OverflowError: pass
+        try: optuna.create_study().optimize(objective, n_trials=9)
+        except OverflowError as error: print(error)
         """,
     )
-    assert "OverflowError" in the_warning(yard("run", "tune.py"))
+    assert yard("run", "tune.py", "--workers", workers).out == "now\n"
+    assert [trial.state.name for trial in yard.trials()][:2] == ["FAIL", "FAIL"]
 
 
 def test_a_script_that_seeds_its_sampler_repeats(yard):
@@ -172,7 +176,7 @@ def test_a_module_runs_as_under_python_m(yard, monkeypatch):
     )
 
 
-def test_closed_streams_a_refused_write_and_a_thread_that_never_ends(yard):
+def test_closed_streams_a_refused_write_and_a_thread_that_outlasts_optimize(yard):
     script(
         yard,
         """
@@ -181,7 +185,8 @@ def test_closed_streams_a_refused_write_and_a_thread_that_never_ends(yard):
             print("training")
             sys.stdout.close()
             if trial.number == 0:
-                threading.Thread(target=threading.Event().wait, name="stuck").start()
+                upload = lambda: until(Path("ended").exists) or Path("uploaded").touch()
+                threading.Thread(target=upload).start()
                 sqlite3.connect("runs/studies.db", timeout=60).execute(
                     "CREATE TRIGGER no BEFORE INSERT ON trial_values WHEN NEW.value = 0 "
                     "BEGIN SELECT RAISE(ABORT, 'no zeros'); END"
@@ -189,11 +194,12 @@ def test_closed_streams_a_refused_write_and_a_thread_that_never_ends(yard):
             return trial.number
         optuna.create_study().optimize(objective, n_trials=2)
         print("after")
+        Path("ended").touch()
         sys.exit(3)
         """,
     )
-    done = yard("run", "tune.py", code=3)
-    assert (done.out, "thread stuck" in the_warning(done)) == ("after\n", True)
+    done = yard("run", "tune.py", "--isolate", code=3)
+    assert (done.out, (yard.dir / "uploaded").exists()) == ("after\n", True)
     refused, *others = yard.trials()
     assert [trial.value for trial in others] == [1, 2]
     assert "no zeros" in refused.user_attrs["yard:error"]

@@ -61,3 +61,19 @@ def test_a_password_stays_out_of_the_error_outside_the_runner(tmp_path):
 def test_a_wrong_profiler_is_refused(wrong):
     with pytest.raises(TypeError, match="profiler= takes"):
         trialyard.evaluate(None, [], profiler=wrong)
+
+
+def test_a_fold_of_nan_never_wins_and_counts_toward_the_budget(yard):
+    script(
+        yard,
+        """
+        def objective(trial):
+            trial.report(0.9 if trial.number else 0.5, 0)
+            return float("nan") if trial.number else 0.5
+
+        study = optuna.create_study(direction="maximize")
+        study.optimize(objective, n_trials=2)
+        print(study.best_trial.number, len(study.trials), study.trials[1].state.name)
+        """,
+    )
+    assert yard("run", "tune.py").out == "0 2 PRUNED\n"

@@ -96,42 +96,35 @@ def test_flags_override_the_script(yard):
     assert not (yard.dir / "mine.db").exists()
 
 
-def test_what_is_unset_gets_our_defaults_and_a_rerun_resumes(yard):
-    script(
-        yard,
-        """
+def test_what_is_unset_gets_our_defaults_and_a_raised_budget_resumes(yard):
+    body = """
         study = optuna.create_study()
-        study.enqueue_trial({"x": 0.25})
+        study.enqueue_trial({{"x": 0.25}})
         study.add_trial(optuna.trial.create_trial(value=7.0))
-        study.optimize(objective, n_trials=int(sys.argv[1]))
+        study.optimize(objective, n_trials={})
         print(len(study.trials), type(study.sampler).__name__, type(study.pruner).__name__)
-        """,
-    )
-    for asked, total in ((3, 4), (3, 4), (5, 6)):
-        out = yard("run", "tune.py", "--workers", 2, "--", asked).out
-        assert out == f"{total} CurveSampler CurvePruner\n"
+        """
+    for asked, total in ((3, 4), (5, 6)):
+        script(yard, body.format(asked))
+        assert yard("run", "tune.py", "--workers", 2).out == f"{total} CurveSampler CurvePruner\n"
     values = [trial.value for trial in yard.study("tune").trials]
-    assert (values.count(0.25), values.count(7.0)) == (1, 1)
+    assert (len(values), values.count(0.25), values.count(7.0)) == (6, 1, 1)
 
 
-def test_n_jobs_workers_load_after_the_first_draw_apart_and_end_once(yard):
+def test_n_jobs_workers_share_one_set_up_and_draw_apart(yard):
     script(
         yard,
         """
-        os.system("echo begin >> notes")  # What a later worker itself appends here is left out.
-        if not Path("download").exists():
-            Path("download").open("x").close()
-        os.system("echo end >> notes")
+        note("before")
         seen = []
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
-        study.optimize(lambda trial: seen.append(1) or meet(trial, 3), n_trials=9, n_jobs=3)
+        study.optimize(lambda t: seen.append(t.number) or meet(t, 3), n_trials=9, n_jobs=3)
         note("after")
-        print(sum(trial.state.is_finished() for trial in study.trials), len(seen) < 9)
+        print(seen)
         """,
     )
-    assert yard("run", "tune.py").out == "9 True\n"
-    assert notes(yard)[:2] == ["begin", "end"]
-    assert (notes(yard).count("begin"), notes(yard).count("after")) == (3, 1)
+    assert yard("run", "tune.py").out == f"{list(range(9))}\n"
+    assert notes(yard) == ["before", "after"]
     assert len({trial.params["x"] for trial in yard.trials()}) == 9
 
 
@@ -177,7 +170,7 @@ def test_errors_in_catch_are_no_failures_and_others_are(yard):
     )
     assert yard("run", "tune.py", "--max-failures", 2, "--", 2).out == "after\n"
     assert states(yard) == ["FAIL"] * 3 + ["COMPLETE"] * 2
-    failed = yard("run", "tune.py", "--max-failures", 2, "--", 3, code=1)
+    failed = yard("run", "tune.py", "--max-failures", 2, "--trials", 3, "--", 2, code=1)
     assert (failed.out, "ZeroDivisionError" in failed.err) == ("", True)
 
 
@@ -257,7 +250,7 @@ def test_the_code_after_optimize_runs_in_one_of_two_runners(yard):
 
 
 @pytest.mark.parametrize("how", ["stop", "signal"])
-def test_an_endless_study_ends_with_stop_and_is_only_interrupted_by_sigterm(yard, how):
+def test_an_endless_study_ends_with_stop_and_exits_through_finally_at_sigterm(yard, how):
     script(
         yard,
         """
@@ -271,7 +264,7 @@ def test_an_endless_study_ends_with_stop_and_is_only_interrupted_by_sigterm(yard
     wait_until(yard.trials)
     yard("stop") if how == "stop" else runner.send_signal(signal.SIGTERM)
     runner.finish(0 if how == "stop" else 143)
-    assert notes(yard) == (["after"] if how == "stop" else [])
+    assert notes(yard) == ["after"]
 
 
 def test_a_failure_after_optimize_is_the_commands_failure(yard):
@@ -280,7 +273,7 @@ def test_a_failure_after_optimize_is_the_commands_failure(yard):
     assert states(yard) == ["COMPLETE"] * 2
 
 
-def test_attributes_must_fit_json(yard):
+def test_attributes_in_a_database_must_fit_json(yard):
     script(
         yard,
         """
@@ -290,7 +283,7 @@ def test_attributes_must_fit_json(yard):
             trial.set_user_attr("a", [numpy.float32(0.5), (1, 2)] if trial.number else object())
             return int(trial.suggest_categorical("n", numpy.arange(3, 4)))
 
-        study = optuna.create_study()
+        study = optuna.create_study(storage="sqlite:///own.db")
         study.optimize(noting, n_trials=1)
         print(study.best_trial.user_attrs["a"], study.best_params)
         """,

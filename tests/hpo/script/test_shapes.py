@@ -1,4 +1,4 @@
-"""Each script in shapes/ ends the same way under `python` and under `trialyard run`."""
+"""Each script in shapes/ prints and writes the same under `python` and under `trialyard run`."""
 
 import json
 import re
@@ -11,58 +11,47 @@ import pytest
 from yard import Yard, require, wait_until
 
 SHAPES = Path(__file__).with_name("shapes")
-EXPECTED = {
-    "callbacks": "8 trials, MINIMIZE",
-    "fresh_start": "10 trials, MINIMIZE",
-    "globals_in_main": "8 trials, MAXIMIZE",
-    "grid": "6 trials, MAXIMIZE",
-    "instance": "9 trials, MINIMIZE",
-    "lambda_in_main": "10 trials, MINIMIZE",
-    "lightning_mlp": "5 trials, MINIMIZE",
-    "load_or_create": "8 trials, MAXIMIZE",
-    "own_storage": "10 trials, MINIMIZE",
-    "partial_and_arguments": "7 trials, MAXIMIZE",
-    "process_pool": "3 trials, MINIMIZE",
-    "pruning": "14 trials, MAXIMIZE",
-    "quadratic": "12 trials, MINIMIZE",
-    "sklearn_sgd": "10 trials, MAXIMIZE",
-    "tuner_class": "10 trials, MAXIMIZE",
-    "two_objectives": "16 trials, MINIMIZE MAXIMIZE",
-    "two_stages": "9 trials, MINIMIZE",
-    "warm_start": "8 trials, MAXIMIZE",
-}
+NAMES = sorted({path.stem for path in SHAPES.glob("*.py")} - {"lightning_mlp", "meeting"})
 ARGUMENTS = {"partial_and_arguments": ["--trials", "7", "--target", "4"]}
+# What the line names, by which `run` says that it uses one worker. The others keep both.
+DEPENDENT = {
+    "best_so_far": "`best_loss`",
+    "early_stopping_file": "checkpoint.pt",
+    "iterator_and_counter": "`chunks`",
+    "open_connection": "`database`",
+    "program_writes_file": "score.txt",
+}
 
 
-def without_numbers(text):
-    return re.sub(r"-?\d+(\.\d+)?(e-?\d+)?", "#", text)
+def written(yard):
+    """The lines of each file. Those that two workers have appended may come in either order."""
+    files = (path for path in yard.dir.rglob("*") if path.suffix in (".txt", ".csv", ".json"))
+    own = (path for path in files if "runs" not in path.parts)
+    return {path.name: sorted(path.read_text().splitlines()) for path in own}
 
 
-def check_same_ending(yard, name, ours):
+def check_same_as_python(yard, name, ours):
     with closing(Yard(yard.dir.parent / "stock")) as stock:
         theirs = stock.python(SHAPES / f"{name}.py", *ARGUMENTS.get(name, [])).out
-    first = f"{EXPECTED[name]}\n"
-    assert ours.out.startswith(first), ours.err
-    assert without_numbers(ours.out) == without_numbers(theirs[theirs.index(first) :])
-    assert "Traceback" not in ours.err
-    warnings = [line for line in ours.err.splitlines() if line.startswith("Warning")]
-    assert ["later call of optimize" in line for line in warnings] == [True] * (
-        name == "two_stages"
-    )
+        assert written(yard) == written(stock)
+    # Optuna's own lines go to a trial's log.
+    optunas = r"(?m)^(Trial \d+ finished|A new study).*\n"
+    assert ours.out == re.sub(optunas, "", theirs) != "", ours.err
+    assert "Traceback" not in ours.err and not re.search("(?m)^Warning", ours.err)
 
 
-@pytest.mark.parametrize("name", sorted({p.stem for p in SHAPES.glob("*.py")} - {"lightning_mlp"}))
+@pytest.mark.parametrize("name", NAMES)
 def test_it_ends_as_under_python(yard, name):
-    shutil.copy(SHAPES / f"{name}.py", yard.dir)
-    ours = yard("run", f"{name}.py", "--workers", 2, "--", *ARGUMENTS.get(name, []))
-    check_same_ending(yard, name, ours)
+    text = Path(shutil.copy(SHAPES / f"{name}.py", yard.dir)).read_text()
+    shutil.copy(SHAPES / "meeting.py", yard.dir)
+    words = ("run", f"{name}.py", "--workers", 2, "--", *ARGUMENTS.get(name, []))
+    ours = yard(*words, env={"MEET": "1"})
+    check_same_as_python(yard, name, ours)
 
-    if (yard.dir / "tuning.db").exists():
-        yard.url = f"sqlite:///{yard.dir}/tuning.db"
-    study = yard.study()
-    directions = " ".join(direction.name for direction in study.directions)
-    assert f"{len(study.trials)} trials, {directions}" == EXPECTED[name]
-    assert any("yard:worker" in trial.user_attrs for trial in study.trials)
+    said = re.findall("one at a time, since (.*)", ours.err)
+    assert [DEPENDENT.get(name, "nothing") in line for line in said] == [True] * (name in DEPENDENT)
+    if "meet()" in text and name not in DEPENDENT:
+        assert len({trial.user_attrs["yard:worker"] for trial in yard.trials()}) == 2
 
 
 def test_lightning_is_pruned_and_shows_epochs_and_an_eta(yard):
@@ -84,11 +73,10 @@ def test_lightning_is_pruned_and_shows_epochs_and_an_eta(yard):
     assert worker["eta_seconds"] > 0
     wait_until(lambda: re.search(r"Trial \d Epoch \[ *\d/ *5\].* ETA \d", ours.err), seconds=60)
     holds[3].unlink()
-    check_same_ending(yard, "lightning_mlp", ours.finish())
+    check_same_as_python(yard, "lightning_mlp", ours.finish())
     assert "The slow one was PRUNED" in ours.out
 
 
-def test_a_pickled_study_resumes(yard):
+def test_a_pickled_study_goes_on_as_under_python(yard):
     yard.python(SHAPES / "callbacks.py")
-    for _ in range(2):
-        assert yard("run", SHAPES / "callbacks.py").out.startswith("16 trials")
+    assert yard("run", SHAPES / "callbacks.py").out.startswith("16 trials")

@@ -14,6 +14,8 @@ def error(trial, x, y):
 def main():
     x = np.linspace(0, 1, 20)
     study = create_study(direction="minimize", sampler=TPESampler(seed=1))
+    for step in range(10):
+        study.enqueue_trial({"slope": step / 2})
     study.optimize(lambda trial: error(trial, x, 3 * x), 10, show_progress_bar=True)
     print(len(study.trials), "trials,", study.direction.name)
     print(f"slope {study.best_params['slope']:.2f}")

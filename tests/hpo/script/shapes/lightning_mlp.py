@@ -37,6 +37,7 @@ class Hold(pl.Callback):
 
 
 def objective(trial):
+    torch.manual_seed(trial.number)
     model = Net(trial.suggest_float("lr", 1e-6, 2.0, log=True))
     callbacks = [PyTorchLightningPruningCallback(trial, monitor="val_loss")]
     trainer = pl.Trainer(

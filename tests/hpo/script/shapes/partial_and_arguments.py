@@ -17,6 +17,8 @@ def score(trial, target):
 
 if __name__ == "__main__":
     study = optuna.create_study(direction=optuna.study.StudyDirection.MAXIMIZE)
+    for step in range(args.trials):
+        study.enqueue_trial({"x": step + 0.25})
     study.optimize(func=partial(score, target=args.target), n_trials=args.trials)
     print(len(study.trials), "trials,", study.direction.name)
     print("Aimed at", args.target, "and got", study.best_params["x"])

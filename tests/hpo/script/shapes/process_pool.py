@@ -17,6 +17,8 @@ if __name__ == "__main__":
     import optuna
 
     study = optuna.create_study()
+    for step in range(3):
+        study.enqueue_trial({"x": step / 4 - 0.4})
     study.optimize(objective, n_trials=3)
     print(len(study.trials), "trials,", study.direction.name)
     print(f"{study.best_value:.4f}")

@@ -11,7 +11,7 @@ train_x, val_x, train_y, val_y = train_test_split(scale(x), y, random_state=0)
 
 
 def objective(trial):
-    model = SGDClassifier(alpha=trial.suggest_float("alpha", 1e-5, 1e-1, log=True))
+    model = SGDClassifier(alpha=trial.suggest_float("alpha", 1e-5, 1e-1, log=True), random_state=0)
     for step in range(6):
         model.partial_fit(train_x, train_y, classes=[0, 1, 2])
         trial.report(model.score(val_x, val_y), step)
@@ -21,9 +21,11 @@ def objective(trial):
 
 
 if __name__ == "__main__":
-    study = optuna.create_study(direction="maximize")
-    study.optimize(objective, n_trials=10)
-    model = SGDClassifier(**study.best_params).fit(train_x, train_y)
+    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.NopPruner())
+    for step in range(4):
+        study.enqueue_trial({"alpha": 10 ** (step - 5)})
+    study.optimize(objective, n_trials=4)
+    model = SGDClassifier(**study.best_params, random_state=0).fit(train_x, train_y)
     print(len(study.trials), "trials,", study.direction.name)
     print("It learned:", study.best_value > 0.7)
     print(f"Accuracy: {model.score(val_x, val_y):.3f}")

@@ -15,6 +15,8 @@ class Tuner:
         return trial.suggest_float("x", 0, 1)
 
     def tune(self):
+        for step in range(10):
+            self.study.enqueue_trial({"x": step / 10})
         try:
             self.study.optimize(self._objective, n_trials=10, n_jobs=2)
         except KeyboardInterrupt:

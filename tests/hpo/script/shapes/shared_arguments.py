@@ -3,6 +3,7 @@
 import argparse
 
 import optuna
+from meeting import meet
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--depth", type=int, default=2)
@@ -15,6 +16,7 @@ def train(args):
 
 def objective(trial):
     args.depth = trial.suggest_int("depth", 1, 6)
+    meet()
     args.width, args.name = 2**args.depth, f"depth-{args.depth}"
     return train(args)
 

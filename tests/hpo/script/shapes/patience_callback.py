@@ -24,4 +24,4 @@ study = optuna.create_study()
 try:
     study.optimize(lambda t: t.suggest_int("n", 1, 1), n_trials=50, callbacks=[Patience(3)])
 except NoGainError:
-    print("Stopped after", len(study.trials))
+    print("Stopped early:", 4 <= len(study.trials) <= 5)  # The other worker ends its trial.

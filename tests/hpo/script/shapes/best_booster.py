@@ -1,6 +1,7 @@
 """The objective leaves its model in a global, and a callback keeps the best one."""
 
 import optuna
+from meeting import meet
 
 model = best_model = None
 
@@ -8,6 +9,7 @@ model = best_model = None
 def objective(trial):
     global model
     model = {"depth": trial.suggest_int("depth", 1, 6)}
+    meet()
     return abs(model["depth"] - 4.2)
 
 

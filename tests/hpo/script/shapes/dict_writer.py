@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import optuna
+from meeting import meet
 
 with Path("trials.csv").open("w", newline="") as file:
     writer = csv.DictWriter(file, ["depth", "loss"])
@@ -11,6 +12,7 @@ with Path("trials.csv").open("w", newline="") as file:
 
     def objective(trial):
         depth = trial.suggest_int("depth", 1, 6)
+        meet()
         writer.writerow({"depth": depth, "loss": depth / 7})
         return depth / 7
 

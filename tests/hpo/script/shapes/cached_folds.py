@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import optuna
+from meeting import meet
 
 FOLDS = {}
 
@@ -17,6 +18,7 @@ def fold(index):
 
 def objective(trial):
     depth, scores = trial.suggest_int("depth", 1, 6), []
+    meet()
     for index in range(3):
         scores.append(math.nan if (depth, index) == (6, 2) else depth + fold(index)[0])
         trial.report(scores[-1], index)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import optuna
+from meeting import meet
 
 MODELS = Path("models")
 shutil.rmtree(MODELS, ignore_errors=True)
@@ -13,6 +14,7 @@ MODELS.mkdir()
 
 def objective(trial):
     depth = trial.suggest_int("depth", 1, 6)
+    meet()
     (MODELS / f"{trial.number}.pickle").write_bytes(pickle.dumps({"depth": depth}))
     return abs(depth - 4.2)
 

@@ -1,6 +1,7 @@
 """A manager collects a row for each trial, and sorts them afterwards."""
 
 import optuna
+from meeting import meet
 
 
 class Search:
@@ -10,6 +11,7 @@ class Search:
 
     def objective(self, trial):
         depth = trial.suggest_int("depth", 1, 6)
+        meet()
         self.rows.append((depth / 7, depth))
         return depth / 7
 

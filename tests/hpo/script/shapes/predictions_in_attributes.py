@@ -2,10 +2,12 @@
 
 import numpy as np
 import optuna
+from meeting import meet
 
 
 def objective(trial):
     predictions = np.full(3, trial.suggest_int("depth", 1, 6))
+    meet()
     trial.set_user_attr("oof", predictions)
     return predictions.mean()
 

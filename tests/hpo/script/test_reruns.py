@@ -1,0 +1,163 @@
+"""What a script does before ``optimize`` happens again at a resume, and must do no harm then."""
+
+import signal
+
+import optuna
+import pytest
+from objectives import HOLD
+from yard import is_gone, wait_until
+
+SCRIPT = (
+    HOLD
+    + """
+import numpy, optuna, shutil
+
+shutil.rmtree("runs", ignore_errors=True)
+os.makedirs("scratch/old", exist_ok=True)
+shutil.rmtree("scratch/old", ignore_errors=True)
+split = numpy.random.rand()
+results = open("results.txt", "a")
+
+def objective(trial):
+    hold("all")
+    results.write(f"{trial.number}\\n")
+    return split
+
+optuna.create_study().optimize(objective, n_trials=6)
+results.close()
+"""
+)
+
+
+def test_workers_share_one_split_keep_the_study_and_lose_no_buffered_line(yard):
+    yard.write("tune.py", SCRIPT)
+    yard.hold("all")
+    run = yard.start("run", "tune.py", "--workers", 2)
+    yard.held("all")
+    wait_until(lambda: len(yard.trials()) == 2)
+    yard.release("all")
+    run.finish()
+    (value,) = {trial.value for trial in yard.trials()}
+    assert sorted(map(int, (yard.dir / "results.txt").read_text().split())) == list(range(6))
+    assert not (yard.dir / "scratch/old").exists()
+    assert f": {value!r} (in the study: {value!r})" in yard("replay", "tune.py").out
+
+
+def test_a_budget_given_by_flag_goes_on_overriding_the_script(yard):
+    yard.write("tune.py", SCRIPT)
+    yard("run", "tune.py", "--trials", 2)
+    assert "has all its trials" in yard("run", "tune.py", "--study", "tune").err
+    assert len(yard.trials()) == 2
+
+
+def stopped_at(yard, point, *words, how=signal.SIGTERM):
+    yard.hold(point)
+    run = yard.start("run", "tune.py", *words)
+    process = yard.held(point)
+    run.send_signal(how)
+    wait_until(lambda: "Stopping" in run.err or not process.is_running())
+    yard.release(point)
+    return run.finish(None)
+
+
+STAGES = """
+import optuna, numpy, random, sys
+os.system("rm -rf models; mkdir models")
+rows = open("rows.csv", "w"); print("header", file=rows)
+drawn = [random.random(), numpy.random.default_rng().random(), *{"a", "b", "c", "d"}]
+best = float("inf")
+
+for stage in range(2):
+    def objective(trial):
+        global best
+        hold(f"{stage}-{trial.number}")
+        trial.set_user_attr("drawn", drawn)
+        value = trial.suggest_int("n", 1, 1) + trial.number - stage
+        best = min(best, value)
+        pathlib.Path(f"models/{stage}-{trial.number}").write_text("weights")
+        print(stage, trial.number, file=rows)
+        return value
+    optuna.create_study().optimize(objective, n_trials=2)
+rows.close()
+print(best, len(os.listdir("models")), open("rows.csv").read().split("\\n"))
+"""
+AT_THE_END = "0 4 ['header', '0 0', '0 1', '1 0', '1 1', '']\n"
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_resumed_loop_of_studies_ends_as_an_undisturbed_one_and_the_next_run_is_new(yard, how):
+    yard.write("tune.py", HOLD + STAGES)
+    stopped_at(yard, "1-1", how=how)
+    assert yard("run", "tune.py").out == AT_THE_END
+    draws = {str(t.user_attrs["drawn"]) for name in ("tune", "tune-2") for t in yard.trials(name)}
+    assert len(draws) == 1
+
+    again = yard("run", "tune.py")
+    assert (again.out, "--study tune" in again.err) == (AT_THE_END, True)
+    assert str(yard.trials("tune-4")[0].user_attrs["drawn"]) not in draws
+    assert yard.json("status")["study"] == "tune-4"
+
+
+def test_a_crash_of_the_scripts_own_process_restarts_it_with_the_code_that_it_had(yard):
+    yard.write("tune.py", HOLD + STAGES)
+    yard.hold("1-1")
+    run = yard.start("run", "tune.py")
+    process = yard.held("1-1")
+    yard.write("tune.py", "raise SystemExit('edited')")
+    process.kill()
+    yard.release("1-1")
+    assert run.finish().out == AT_THE_END
+    assert "Trial 1: 1.0 (in the study: 1.0)" in yard("replay", 1, "--study", "tune-2").out
+    assert (yard.dir / "rows.csv").read_text().count("\n") == 5
+
+
+def test_a_study_flag_is_a_prefix_for_several_studies(yard):
+    loop = "for name in ('svm', 'knn'): optuna.create_study(study_name=name).optimize(f, 1)"
+    yard.write("tune.py", f"import optuna\nf = lambda trial: 0\n{loop}")
+    yard("run", "tune.py", "--study", "knn")
+    assert optuna.get_all_study_names(yard.url) == ["knn-svm", "knn"]
+
+
+def test_a_variable_that_cannot_be_saved_refuses_the_resume(yard):
+    body = """
+import optuna
+batches = (n for n in range(9))
+def objective(trial):
+    hold(trial.number)
+    return next(batches) + trial.suggest_int("n", 0, 0)
+optuna.create_study().optimize(objective, n_trials=3)
+"""
+    yard.write("tune.py", HOLD + body)
+    stopped_at(yard, "1")
+    assert "`batches`" in yard("run", "tune.py", code=2).err
+
+
+def test_a_program_that_a_trial_started_ends_with_a_killed_supervisor(yard):
+    yard.write("child.py", HOLD + "hold('child')")
+    call = "subprocess.run([sys.executable, 'child.py']).returncode"
+    yard.write("tune.py", f"import subprocess, sys\nobjective = lambda trial: {call}")
+    yard.hold("child")
+    run = yard.start("run", "tune.py", "--direction", "minimize")
+    child = yard.held("child")
+    run.kill()
+    wait_until(lambda: is_gone(child), "the program to end")
+
+
+def test_of_two_runners_with_dependent_trials_the_later_one_is_refused(yard):
+    body = """
+count = 0
+def objective(trial):
+    global count
+    hold(trial.number)
+    count += 1
+    return count
+"""
+    yard.write("tune.py", HOLD + body)
+    yard.hold("0")
+    first = yard.start("run", "tune.py", "--direction", "minimize", "--trials", 3)
+    yard.held("0")
+    wait_until(lambda: yard.json("status")["workers"])
+    assert "another runner is at work" in yard("run", "tune.py", code=2).err
+    yard.release("0")
+    first.finish()
+    assert [trial.value for trial in yard.trials()] == [1, 2, 3]

@@ -1,0 +1,130 @@
+"""Which edits leave a study's code the same, and what is refused otherwise."""
+
+import numpy as np
+import pytest
+
+from trialyard.hpo.study.config import Target
+from trialyard.hpo.study.source import code_of_sweep, describe, read_code
+from trialyard.trials.snapshot import Snapshot
+
+SCRIPT = '''
+"""Tunes."""
+import optuna
+N_TRIALS = 20
+
+def plot(study):
+    print("plot")
+
+def objective(trial):
+    import metric
+    return metric.score(trial.suggest_float("lr", 1e-4, 1e-1, log=True)) * 2
+
+def main():
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=N_TRIALS)
+    plot(study)
+
+if __name__ == "__main__":
+    main()
+    print("done")
+'''
+FILES = {"tune.py": SCRIPT, "metric.py": "def score(lr):\n    return lr\n", "other.py": "A = 1"}
+SWEEP = "command: python train.py {lr}\nparameters:\n  lr: {low: 1, high: 2}\n"
+
+
+def code_in(folder, files, **data):
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    if "sweep.yaml" in files:
+        return code_of_sweep(folder / "sweep.yaml", [folder / "train.py"])
+    return read_code(Target(file=folder / "tune.py"), Snapshot(data), apart_from=())
+
+
+def differences(tmp_path, files, name, old, new):
+    """The two versions lie at different paths, as on two hosts."""
+    assert old in files[name]
+    first = describe(code_in(tmp_path / "a", files), 1)
+    edited = files | {name: files[name].replace(old, new)}
+    return code_in(tmp_path / "b", edited).differences(first)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "is_refused"),
+    [
+        ("tune.py", "import optuna", "import optuna  # A comment.", False),
+        ("tune.py", "Tunes.", "Tunes well.", False),
+        ("tune.py", "(objective, n_trials", "(\n        objective,\n        n_trials", False),
+        ("tune.py", "1e-1", "1.0", False),
+        ("tune.py", "= 20", "= 50", False),
+        ("tune.py", '"plot"', '"another plot"', False),
+        ("tune.py", '"done"', '"all done"', False),
+        ("other.py", "1", "2", False),
+        ("tune.py", "* 2", "* 3", True),
+        ("tune.py", '"lr"', '"rate"', True),
+        ("metric.py", "return lr", "return -lr", True),
+    ],
+)
+def test_edits_to_a_script(tmp_path, name, old, new, is_refused):
+    assert differences(tmp_path, FILES, name, old, new) == [name] * is_refused
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "is_refused"),
+    [
+        ("sweep.yaml", "high: 2}", "high: 3}  # Wider.", False),
+        ("sweep.yaml", "{lr}", "{lr} --fast", True),
+        ("train.py", "print(1)", "print(2)", True),
+    ],
+)
+def test_edits_to_a_sweep(tmp_path, name, old, new, is_refused):
+    files = {"sweep.yaml": SWEEP, "train.py": "print(1)"}
+    assert differences(tmp_path, files, name, old, new) == [name] * is_refused
+
+
+def test_data_may_differ_by_rounding_and_not_by_its_split(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(5000, 8))
+    first = describe(code_in(tmp_path / "a", FILES, x=rows, val=list(range(50))), 1)
+    rounded = code_in(tmp_path / "b", FILES, x=rows.astype("float32"), val=list(range(50)))
+    assert rounded.differences(first) == []
+    shuffled = code_in(tmp_path / "c", FILES, x=rows[::-1], val=list(range(1, 51)))
+    assert sorted(shuffled.differences(first)) == ["the data in `val`", "the data in `x`"]
+
+
+def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_ran(yard):
+    objective = "import lib, sys\ndef objective(trial): return lib.FLOOR + int(sys.argv[1])"
+    yard.write("tune.py", objective)
+    yard.write("lib.py", "FLOOR = 0")
+    run = ("run", "tune.py", "--direction", "minimize")
+    yard(*run, "--trials", 1, "--", 5)
+    assert "the arguments" in yard(*run, "--trials", 2, "--", 6, code=2).err
+    yard.write("lib.py", "FLOOR = 100")
+    refused = yard(*run, "--trials", 2, "--", 5, code=2).err
+    assert all(part in refused for part in ("lib.py", "--accept-changes", "--from tune"))
+    assert yard.json("confirm", "--seeds", 1)[0]["values"] == [5]
+    assert "Trial 0: 5.0 " in yard("replay").out
+    assert "Trial 0: 105.0 " in yard("replay", "tune.py").out
+    yard(*run, "--trials", 2, "--accept-changes", "--", 5)
+    found = [(t.value, t.system_attrs["yard:code_version"]) for t in yard.trials("tune")]
+    assert found == [(5, 1), (105, 2)]
+
+
+def test_a_changed_space_stops_at_once_and_its_remedy_works(yard):
+    body = "def objective(trial): return trial.suggest_categorical('p', {})"
+    run = ("run", "tune.py", "--direction", "minimize", "--trials")
+    yard.write("tune.py", body.format([16, 32]))
+    yard(*run, 2)
+    yard.write("tune.py", body.format([8, 64]))
+    refused = yard(*run, 4, code=2)
+    assert "'p'" in refused.err and "--study NEW --from tune" in refused.err
+    assert [t.state.name for t in yard.trials()] == ["COMPLETE", "COMPLETE", "WAITING"]
+    assert yard.study()._storage.get_study_system_attrs(1)["yard:budget"]["trials"] == 2
+    yard(*run, 4, "--study", "new", "--from", "tune")
+    assert [t.state.name for t in yard.trials("new")] == ["COMPLETE"] * 4
+
+
+def test_a_baseline_that_names_no_parameter_is_refused(yard):
+    yard.write("tune.py", "objective = lambda trial: trial.suggest_float('lr', 0, 1)")
+    words = ("--direction", "minimize", "--trials", 3, "--baseline", "rate=0.1")
+    assert "'rate'" in yard("run", "tune.py", *words, code=2).err
+    assert [trial.state.name for trial in yard.trials()] == ["FAIL"]
