@@ -39,6 +39,7 @@ from ...trials.snapshot import (
     is_array,
     is_generator,
     is_plain,
+    is_users_class,
     nested_code,
     sample_of,
 )
@@ -55,19 +56,18 @@ _CONNECTIONS = {
     "threading": ["Thread"],
     "zipfile": ["ZipFile"],
     "tarfile": ["TarFile"],
-    "concurrent.futures": ["Executor"],
-    "multiprocessing.pool": ["Pool"],
     "multiprocessing.connection": ["Connection"],
 }
 
 
 def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
-    """Studies are shared through the database, and stock samplers are reseeded in each worker."""
+    """Studies are shared through the database. Stock samplers and pools are each worker's own."""
     ours = ("optuna.", "trialyard.", "tqdm.", "ipykernel.", "IPython.", "rich.console")
 
     def is_skipped(value: object) -> bool:
         module = str(type(value).__module__)
-        return module.startswith(ours) and module != Snapshot.__module__
+        is_pool = module.startswith(("concurrent.futures.", "multiprocessing.pool", "joblib."))
+        return is_pool or (module.startswith(ours) and module != Snapshot.__module__)
 
     return Snapshot(roots, skip=is_skipped)
 
@@ -97,7 +97,7 @@ class TrialVariables:
 
     @cached_property
     def code(self) -> _Usage:
-        return _Usage(self.first.functions)
+        return _Usage(_callable_in_a_trial(self.first))
 
     def strings(self) -> set[str]:
         """The words of the strings in its code and variables. Some may be paths."""
@@ -238,6 +238,25 @@ class TrialVariables:
             is_plain_file = type(raw) is io.FileIO and Path(f"/dev/fd/{raw.fileno()}").is_file()
             return not (is_plain_file and not file.readable()) and raw.name != os.devnull
         return False
+
+
+def _callable_in_a_trial(reached: Snapshot) -> list[FunctionType]:
+    """Without the methods that nothing calls, such as the one that has called ``optimize``."""
+    uncalled = set()
+    for watched in reached.watched.values():
+        owner = watched.parent.value if watched.parent else None
+        # A library's base class, such as a LightningModule, may call any method.
+        is_own_class = isinstance(owner, type) and all(map(is_users_class, owner.__mro__[:-1]))
+        if is_own_class and type(watched.value) is FunctionType:
+            uncalled |= set() if watched.value.__name__.startswith("__") else {watched.value}
+    while True:
+        kept = [function for function in reached.functions if function not in uncalled]
+        codes = [code for function in kept for code in nested_code(function.__code__)]
+        names = {name for code in codes for name in code.co_names}
+        called = {f for f in uncalled if f.__name__ in names or "getattr" in names}
+        if not called:
+            return kept
+        uncalled -= called
 
 
 def _is_open(connection: Any) -> bool:

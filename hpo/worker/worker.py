@@ -181,7 +181,7 @@ class Worker:
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self._state.study)
-        if buffer.ended and not self._is_confirming:
+        if (buffer.ended or buffer.pause) and not self._is_confirming:
             remove(attempt.folder / UNDO)
             if attempt.asked_to_stop:
                 self._queue.stop_study()

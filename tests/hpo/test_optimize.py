@@ -49,11 +49,9 @@ def test_ctrl_c_raises_the_same_program_resumes_and_a_finished_one_starts_anew(y
 
 def test_a_crashed_worker_is_replaced_and_a_started_cuda_is_never_forked(yard):
     body = """
-        import os, sys, types, trialyard
-        sys.modules["jax" if "jax" in sys.argv else "nothing"] = types.ModuleType("stand-in")
+        import os, sys, trialyard
         if "cuda" in sys.argv:
-            import torch
-            torch.cuda.is_initialized = lambda: True
+            __import__("torch").cuda.is_initialized = lambda: True
         sys.mark = "forked"
 
         def objective(trial):

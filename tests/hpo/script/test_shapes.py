@@ -35,7 +35,7 @@ def check_same_as_python(yard, name, ours):
         theirs = stock.python(SHAPES / f"{name}.py", *ARGUMENTS.get(name, [])).out
         assert written(yard) == written(stock)
     # Optuna's own lines go to a trial's log.
-    optunas = r"(?m)^(Trial \d+ finished|A new study).*\n"
+    optunas = r"(?m)^(\[I .*\] )?(Trial \d+ finished|A new study).*\n"
     assert ours.out == re.sub(optunas, "", theirs) != "", ours.err
     assert "Traceback" not in ours.err and not re.search("(?m)^Warning", ours.err)
 
