@@ -34,9 +34,8 @@ from ..storage.sql.connection import Database
 from ..storage.sql.schema import CLOSING_SECONDS, inspecting
 from ..storage.sql.sqlite_files import file_system
 from ..storage.sql.url import shown, sqlite_file
-from .errors import UsageError
+from .errors import UsageError, describe_exit
 from .gpus import choose_gpus, device_name, gpu_problem, worker_environment
-from .runner.process import describe_exit
 from .slurm import commands
 from .study.config import DEFAULT_GRACE_SECONDS
 from .study.join import check_writable, nearest_existing

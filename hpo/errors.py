@@ -1,5 +1,6 @@
 """The errors that end a run, and how an error of the user's own code is shown."""
 
+import signal
 import traceback
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,3 +30,12 @@ def user_traceback(error: BaseException) -> str:
     if frames is None and not isinstance(error, SyntaxError):
         frames = error.__traceback__
     return mask("".join(traceback.format_exception(type(error), error, frames))).rstrip()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"with exit status {code}"
+    try:
+        return f"by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"by signal {-code}"

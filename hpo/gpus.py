@@ -23,9 +23,8 @@ import psutil
 from ..trials.batches import default_device
 from ..trials.result import Refusal
 from .errors import UsageError
-from .runner.failures import expected_limit
 from .study.config import RunnerConfig
-from .worker.messages import DeviceInUse
+from .worker.messages import DeviceInUse, expected_limit
 
 CUDA, HIP, ROCR = VARIABLES = (
     "CUDA_VISIBLE_DEVICES",

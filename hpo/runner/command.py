@@ -12,7 +12,7 @@ from dataclasses import replace
 from ...storage.secrets import remember_arguments
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file
-from ..errors import UsageError
+from ..errors import UsageError, describe_exit
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.config import RunnerConfig
@@ -24,7 +24,6 @@ from ..worker.messages import Channel, Done, Launch, OptimizeCall
 from ..worker.supervisor_connection import GRACE_SECONDS
 from .fork_server import ForkServer
 from .job import RunnerJob
-from .process import describe_exit
 from .program import LaunchedProgram, raise_if_fatal
 from .signals import TICK_SECONDS, Signals
 from .supervisor import supervise

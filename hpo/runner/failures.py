@@ -2,15 +2,7 @@
 
 from __future__ import annotations
 
-from ..worker.messages import TrialError
-
-# Errors that the script catches do not count, but a study of nothing else would never end.
-MAX_EXPECTED_IN_A_ROW = 1000
-
-
-def expected_limit(limit: int) -> int:
-    """How many expected errors in a row count as much as ``limit`` other failures."""
-    return max(limit, MAX_EXPECTED_IN_A_ROW)
+from ..worker.messages import TrialError, expected_limit
 
 
 class FailureLimit:

@@ -16,6 +16,7 @@ from ...storage.queue.claims import NoTrial
 from ...storage.queue.leases import Failure
 from ...storage.queue.runners import Stop
 from ..display.live import Display
+from ..errors import describe_exit
 from ..gpus import GpuHealth
 from ..study.config import RunnerConfig
 from ..worker.messages import (
@@ -48,7 +49,6 @@ from .process import (
     Phase,
     WorkerExit,
     WorkerProcess,
-    describe_exit,
     requeue_or_fail,
 )
 from .program import UserProgram

@@ -244,15 +244,6 @@ def requeue_or_fail(
     return None
 
 
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"with exit status {code}"
-    try:
-        return f"by {signal.Signals(-code).name}"
-    except ValueError:
-        return f"by signal {-code}"
-
-
 class OomKillCounter:
     """Linux kills for memory with a plain SIGKILL. Only a counter tells it from anybody else's."""
 

@@ -11,13 +11,13 @@ from typing import Any, TextIO, TypeVar, cast
 
 from ..display.live import Display, open_display
 from ..display.terminal import NonBlockingWriter
-from ..errors import UsageError
+from ..errors import UsageError, describe_exit
 from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig
 from ..study.run_record import RunRecord
 from ..study.source import stored_command
 from ..worker.messages import Channel, FatalError, Joined, Launch, SetUp, Show, Signalled
-from .process import WorkerProcess, describe_exit
+from .process import WorkerProcess
 from .signals import TICK_SECONDS, Signals
 
 T = TypeVar("T")

@@ -15,6 +15,7 @@ from ...storage.secrets import mask
 from ...storage.snapshots import LiveProgress, WorkerStatus
 from ...storage.trial_folders import has_checkpoint
 from ..display.live import Display
+from ..errors import describe_exit
 from ..ranks.messages import RankEnded
 from ..worker.messages import (
     DatabaseWait,
@@ -28,7 +29,7 @@ from ..worker.messages import (
 from ..worker.output import PARAMETER_PREFIX
 from ..worker.supervisor_connection import GRACE_SECONDS
 from .heartbeat import StudySnapshot
-from .process import LogTail, OomKillCounter, Phase, WorkerExit, WorkerProcess, describe_exit
+from .process import LogTail, OomKillCounter, Phase, WorkerExit, WorkerProcess
 
 
 class Slot:

@@ -29,12 +29,11 @@ from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
 from ..effects.files import FileWatcher, KeptFiles, open_writers, undo, written_files
 from ..effects.variables import TrialVariables
-from ..errors import UsageError, user_traceback
+from ..errors import UsageError, describe_exit, user_traceback
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
-from ..runner.process import describe_exit
 from ..study.again import Again
 from ..study.compatibility import what_changed
 from ..study.config import RunnerConfig, ScriptSettings, first_settings

@@ -269,6 +269,15 @@ class TrialError:
     """The script names it in ``catch``."""
 
 
+# Errors that the script catches do not count, but a study of nothing else would never end.
+MAX_EXPECTED_IN_A_ROW = 1000
+
+
+def expected_limit(limit: int) -> int:
+    """How many expected errors in a row count as much as ``limit`` other failures."""
+    return max(limit, MAX_EXPECTED_IN_A_ROW)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ended:
     stored: bool

@@ -218,8 +218,12 @@ class Worker:
         trial_id = buffer.lease.trial_id
         if attempt.refusal:
             supervisor.send(Refused(attempt.refusal))
-        is_over = bool(self._caller and ended and self._caller.after_trial(trial_id, escaping))
-        is_for_caller = ended and not self._caller and (escaping or self._state.spec.has_callbacks)
+        # As in Optuna, callbacks hear of a failure only if `catch` names its error.
+        is_told = ended and not (error and not error.expected)
+        is_over = bool(self._caller and is_told and self._caller.after_trial(trial_id, escaping))
+        is_for_caller = (
+            is_told and not self._caller and (escaping or self._state.spec.has_callbacks)
+        )
         supervisor.send(
             Ended(
                 stored=ended or bool(buffer.pause),
