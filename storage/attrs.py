@@ -34,7 +34,6 @@ FROM_TRIAL = "yard:from_trial"  # The earlier study's trial whose parameters it 
 CONFIRMS = "yard:confirms"  # For a run of `confirm`: the trial whose parameters it took.
 
 # Where and how it runs. Paths are relative to --dir.
-MONITOR = "yard:monitor"  # The metric that a sweep file tunes.
 DIRECTION = "yard:direction"
 WORKER = "yard:worker"
 SEED = "yard:seed"

@@ -277,7 +277,7 @@ class _CrossValidation:
         if info is None or context.ranks.rank:
             return
         means = tuple(fmean(values[: fold + 1]) for fold in range(len(values)))
-        context.publish(self._with_fold(LiveProgress(trial=info.number, curve=means[-32:])))
+        context.publish(LiveProgress(trial=info.number, curve=means[-32:]))
         if values and "tensorboard" not in info.switched_off and info.attempt_folder.is_dir():
             points = [
                 {"folds/value": v, "folds/mean": m} for v, m in zip(values, means, strict=True)

@@ -180,9 +180,7 @@ class _Publisher(Observer):
         self._send(progress)
 
     def _send(self, progress: Progress) -> None:
-        live = live_progress(progress, metrics=self._shown, gpu=self._gpu())
-        amend = self._context.amend_progress
-        self._context.publish(amend(live) if amend else live)
+        self._context.publish(live_progress(progress, metrics=self._shown, gpu=self._gpu()))
 
 
 def live_progress(progress: Progress, **changes: Any) -> LiveProgress:

@@ -15,7 +15,7 @@ import shutil
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +23,11 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ...observers.formatting import escape_controls
-from ...storage import attrs
 from ...storage.secrets import mask
 from ...trials.command import options as checks
 from ...trials.command.driver import run_checked
 from ...trials.command.failures import EveryTrialWouldFail, NothingReported
 from ...trials.command.options import CommandOptions
-from ...trials.early_stopping import EarlyStopping
-from ...trials.run_factory import count_option
 from ..errors import UsageError
 from .config import Target
 from .param_values import literal
@@ -360,10 +357,7 @@ def _exists(path: Path) -> bool:
         return False
 
 
-KEYS = (
-    *("command", "monitor", "direction", "parameters", "epochs", "patience", "min_delta"),
-    *("smoothing", "source", "pattern", "decimal", "record", "cwd", "inputs", "resume", "weights"),
-)
+_KEYS = (*(field.name for field in fields(CommandOptions)), "direction", "parameters")
 _REQUIRED = {
     "command": "command: python train.py --lr {lr}",
     "monitor": "monitor: val_acc",
@@ -374,7 +368,7 @@ _DIRECTIONS = {
     **dict.fromkeys(("maximize", "maximise", "max"), "maximize"),
 }
 # Word processors and web pages put these in place of a space, a quotation mark or two hyphens.
-_TYPOGRAPHY = tuple("“”„‘’–—")
+_TYPOGRAPHY = re.compile(r"(?<![^\s=])[“”„‘’–—]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -395,25 +389,21 @@ class Sweep:
         options, folder = self.options, _launch_folder(self.options).absolute()
         words = (*options.resume_words, options.source, options.weights or "")
         outputs = {word.rpartition("=")[2] for word in words}
-        named = (n for n in checks.named_files(options.command, folder) if n not in outputs)
+        choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
+        given = [*options.command, *(str(text) for texts in choices for text in texts)]
+        named = (name for name in checks.named_files(given, folder) if name not in outputs)
         return [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
 
     def __call__(self, trial: Trial) -> float:
-        monitor, study = self.options.monitor, getattr(trial, "study", None)  # `replay` has none.
-        earlier = study.get_trials(deepcopy=False) if study else []
-        reported = next((other for other in earlier if other.intermediate_values), None)
-        if reported and (was := reported.user_attrs.get(attrs.MONITOR, monitor)) != monitor:
-            raise EveryTrialWouldFail(
-                f"This study tunes {was!r}, not {monitor!r}. Put the sweep file back as it was, "
-                "or start a new study with --study."
-            )
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
-        trial.set_user_attr(attrs.MONITOR, monitor)
         command = as_submitted(self.options.command, _launch_folder(self.options).absolute())
         try:
             return run_checked(trial, replace(self.options, command=command), texts)
         except NothingReported as error:
-            raise (error if reported else EveryTrialWouldFail(str(error))) from None
+            study = getattr(trial, "study", None)  # `replay` has none.
+            if study and any(t.intermediate_values for t in study.get_trials(deepcopy=False)):
+                raise
+            raise EveryTrialWouldFail(str(error)) from None
 
 
 def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool = True) -> Sweep:
@@ -430,7 +420,7 @@ def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool =
 def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     shape = "A sweep file has keys, each with a colon and a space, such as `monitor: val_acc`."
     found = entries(read_document(file), shape)
-    check_keys(found, KEYS)
+    check_keys(found, _KEYS)
     given = {name: node for name, (_, node) in found.items() if not is_blank(node)}
     for name, example in _REQUIRED.items():
         if name not in given:
@@ -442,12 +432,12 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     parameters = {name: read_parameter(name, *pair) for name, pair in listed.items()}
     names = {*parameters, *checks.BUILT_IN}
 
-    options: dict[str, Any] = {"source": checks.OUTPUT}
-    for name in KEYS:
-        if name in given and name != "parameters":
-            with _at(found[name][0]):
-                options[name] = _option(name, given[name], options, names)
-    direction = options.pop("direction", None)
+    options: dict[str, Any] = {}
+    for name in (field.name for field in fields(CommandOptions) if field.name in given):
+        with _at(found[name][0]):
+            options[name] = checks.checked_option(name, _value(name, given[name]), options)
+            checks.placeholders(CommandOptions(**{"monitor": "", **options}).templates, names)
+    direction = _direction(given["direction"]) if "direction" in given else None
     with _at(found["command"][0]):
         command = options["command"] = (*options["command"], *arguments)
         used = checks.placeholders(command, names)
@@ -477,60 +467,34 @@ def _is_source(file: Path, shares_folder: bool) -> bool:
     return is_program or file.suffix.lower() in _SOURCE_SUFFIXES or not shares_folder
 
 
-def _option(name: str, node: Node, earlier: Mapping[str, Any], names: set[str]) -> Any:
-    if name in ("record", "inputs"):
-        items = node.value if isinstance(node, SequenceNode) else [node]
-        texts = [text_of(item, f"An item of {name}") for item in items]
-        if name == "inputs":
-            return checks.checked_inputs(texts, earlier.get("cwd"))
-        return checks.checked_record(",".join(texts), earlier["monitor"])
-    if name == "cwd":  # Without quotes, YAML takes {dir} for a mapping.
-        is_dir = isinstance(node, MappingNode) and list(entries(node, "")) == ["dir"]
-        return checks.checked_cwd(checks.OWN_FOLDER if is_dir else text_of(node, name).strip())
+def _direction(node: Node) -> str:
+    if (text := text_of(node, "direction").strip()).lower() not in _DIRECTIONS:
+        raise SweepProblem(node, f"direction must be minimize or maximize, not {text!r:.60}.")
+    return _DIRECTIONS[text.lower()]
+
+
+def _value(name: str, node: Node) -> Any:
+    """As ``run_command`` would be given it."""
+    if isinstance(node, SequenceNode) and name in ("command", "resume", "record", "inputs"):
+        return [text_of(item, f"An item of {name}") for item in node.value]
+    if name == "cwd" and isinstance(node, MappingNode) and list(entries(node, "")) == ["dir"]:
+        return checks.OWN_FOLDER  # Without quotes, YAML takes {dir} for a mapping.
     if name == "resume" and truth(node) is not None:
         return truth(node)
-    if name in ("command", "resume"):
-        words = _words(name, node)
-        checks.placeholders(words, names)
-        return words
-    if name in ("epochs", "patience"):
-        count = number(node, name)
-        return count_option(name, int(count) if count == int(count) else count)
-    if name in ("min_delta", "smoothing"):
-        checked: dict[str, Any] = {name: number(node, name)}
-        return getattr(EarlyStopping(**checked), name)
+    if name in ("epochs", "patience", "min_delta", "smoothing"):
+        value = number(node, name)
+        return int(value) if value == int(value) else value
     text = text_of(node, name)
     if name == "pattern":
-        return checks.checked_pattern(text.rstrip("\n"), earlier["source"])
-    text = text.strip()
-    if name == "monitor":
-        return checks.checked_monitor(text)
-    if name == "decimal":
-        return checks.checked_decimal(text)
-    if name == "direction":
-        if text.lower() not in _DIRECTIONS:
-            raise ValueError(f"direction must be minimize or maximize, not {text!r:.60}.")
-        return _DIRECTIONS[text.lower()]
-    checks.placeholders([text], names)
-    if name == "source":
-        return checks.checked_source(text)
-    return checks.path_in_dir(name, text)
-
-
-def _words(name: str, node: Node) -> tuple[str, ...]:
-    if isinstance(node, SequenceNode):
-        return checks.split_words(name, [text_of(w, "A word") for w in node.value])
-    text = text_of(node, name).replace("\xa0", " ")
-    words = checks.split_words(name, text)
-    for word in text.split():
-        if (start := word.rpartition("=")[2][:1]) in _TYPOGRAPHY or (
-            start := word[0]
-        ) in _TYPOGRAPHY:
-            raise ValueError(
-                f"{name} has the typographic character {start!r}, which a program would not "
-                "understand. Type a plain quotation mark, or hyphens, in its place."
-            )
-    return words
+        return text.rstrip("\n")
+    if name not in ("command", "resume"):
+        return text.strip()
+    if found := _TYPOGRAPHY.search(text):
+        raise ValueError(
+            f"{name} has the typographic character {found[0]!r}, which a program would not "
+            "understand. Type a plain quotation mark, or hyphens, in its place."
+        )
+    return text.replace("\xa0", " ")
 
 
 @contextmanager

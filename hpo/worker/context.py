@@ -122,7 +122,8 @@ class WorkerContext(TrialContext, TrialEvents):
             self._worker.supervisor.send(Notice(line))
 
     def publish(self, progress: LiveProgress) -> None:
-        self._worker.supervisor.send(progress, droppable=True)
+        shown = self.amend_progress(progress) if self.amend_progress else progress
+        self._worker.supervisor.send(shown, droppable=True)
 
     def on_progress(self) -> None:
         worker = self._worker
@@ -160,7 +161,7 @@ class WorkerContext(TrialContext, TrialEvents):
 
     def resume_reports(self, step: float) -> dict[int, float]:
         """An objective that first reports at this step has resumed from a checkpoint of its own."""
-        if self.runs or self.reports.state.done:
+        if self.runs or self.reports.state.done or attrs.FOLDS in self._buffer.trial.user_attrs:
             return {}
         kept = {at: value for at, value in self._buffer.earlier_reports.items() if at < step}
         self.reports.restore(kept.values())

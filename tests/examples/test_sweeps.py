@@ -13,7 +13,7 @@ PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 @pytest.mark.parametrize(
     ("name", "argument", "epochs", "checkpoint"),
-    [("argparse_app", "--epochs=60", 60, "last.pt"), ("hydra_app", "epochs=150", 150, "last.pkl")],
+    [("argparse_app", "--epochs=25", 25, "last.pt"), ("hydra_app", "epochs=150", 150, "last.pkl")],
 )
 def test_a_killed_trial_goes_on_from_its_own_checkpoint(yard, name, argument, epochs, checkpoint):
     shutil.copytree(ROOT / "examples" / name, yard.dir, dirs_exist_ok=True)

@@ -4,11 +4,12 @@ import math
 import random
 from statistics import fmean
 
+import numpy
 import optuna
 import pytest
 from objectives import HOLD
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from yard import ROOT, is_gone, wait_until
+from yard import COMMAND, ROOT, is_gone, wait_until
 
 import trialyard
 from trialyard.trials.context import TrialContext, TrialInfo, running
@@ -82,6 +83,7 @@ def test_a_finished_trial_is_trained_again_in_full():
 def test_the_live_view_has_the_fold_and_an_eta_for_all_of_them(tmp_path, monkeypatch):
     class Shown(TrialContext):
         def publish(self, progress):
+            progress = self.amend_progress(progress)
             shown.append((progress.fold, progress.folds, progress.eta_seconds))
 
     def train_fold(fold):
@@ -148,6 +150,30 @@ def test_a_killed_trial_trains_no_finished_fold_again_and_ends_like_its_twin(yar
     assert fmean(fold.value for fold in best.folds) == best.value
     for fold in best.folds:
         assert fold.weights["model"]["bias"].item() ** 2 == fold.value
+
+
+def test_folds_without_epochs_resume_too_and_import_no_torch(yard):
+    source = """
+        import os, sys, numpy, trialyard
+
+        def objective(trial):
+            def train_fold(fold):
+                print(fold, file=open("ledger", "a"))
+                if fold == 3 and not os.path.exists("died"):
+                    open("died", "w"), os.kill(os.getpid(), 9)
+                return numpy.random.rand()
+
+            mean = trialyard.cross_validate(trial, train_fold)
+            assert "torch" not in sys.modules
+            return mean
+    """
+    yard.write("tune.py", source)
+    yard("run", "tune.py", "--direction=minimize", "--trials=1", program=COMMAND)
+    (trial,) = yard.trials()
+    assert yard.ledger() == [(0,), (1,), (2,), (3,), (3,), (4,)]
+    drawn = numpy.random.RandomState(trial.user_attrs["yard:seed"]).rand(5)
+    assert trial.user_attrs["yard:fold_values"] == drawn.tolist()
+    assert len(trial.intermediate_values) == 5 and "yard:best" not in trial.user_attrs
 
 
 def test_the_example_prunes_and_confirm_trains_every_fold(yard):

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -24,7 +24,7 @@ from ...storage.secrets import mask_command
 from ...storage.trial_folders import PREFIX
 from ..context import Decision, Interrupted, context_of
 from ..early_stopping import Direction
-from ..run_factory import RunOptions, checked_observers, count_option, open_tracker
+from ..run_factory import RunOptions, checked_observers, open_tracker
 from ..seeding import trial_seed
 from ..tracker import Tracker, raise_for_decision
 from . import failures
@@ -100,28 +100,13 @@ def run_command(
 
     The other options are as in ``observe``.
     """
-    source, monitor = checks.checked_source(str(source)), checks.checked_monitor(monitor)
-    cwd = None if cwd is None else checks.checked_cwd(str(cwd))
-    options = CommandOptions(
-        command=checks.split_words("command", command),
-        monitor=monitor,
-        epochs=None if epochs is None else count_option("epochs", epochs),
-        patience=patience,
-        min_delta=min_delta,
-        smoothing=smoothing,
-        source=source,
-        pattern=None if pattern is None else checks.checked_pattern(pattern, source),
-        decimal=checks.checked_decimal(decimal),
-        record=checks.checked_record(record, monitor),
-        cwd=cwd,
-        inputs=checks.checked_inputs(inputs, cwd),
-        resume=resume is True or (checks.split_words("resume", resume) if resume else False),
-        weights=None if weights is None else checks.path_in_dir("weights", str(weights)),
-    )
-    shown: RunOptions = {"progress": progress, "tensorboard": tensorboard, "csv": csv}
-    return run_checked(
-        trial, options, {}, **shown | {"direction": direction, "observers": observers}
-    )
+    given, checked = dict(locals()), dict[str, Any]()
+    for field in fields(CommandOptions):
+        checked[field.name] = checks.checked_option(field.name, given[field.name], checked)
+    run = {
+        name: given[name] for name in ("direction", "observers", "progress", "tensorboard", "csv")
+    }
+    return run_checked(trial, CommandOptions(**checked), {}, **run)
 
 
 def run_checked(

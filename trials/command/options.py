@@ -12,7 +12,10 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ..early_stopping import EarlyStopping
+from ..run_factory import count_option
 
 OUTPUT, TENSORBOARD = "output", "tensorboard"
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -63,7 +66,45 @@ class CommandOptions:
         return (*self.command, *self.resume_words, self.source, self.weights or "")
 
 
-def split_words(name: str, given: Words) -> tuple[str, ...]:
+def checked_option(name: str, value: Any, earlier: Mapping[str, Any]) -> Any:
+    """The value of one of ``CommandOptions``' fields. ``earlier`` has those that come before it."""
+    match name:
+        case "resume" if value is True or not value:
+            return bool(value)
+        case "command" | "resume":
+            return _words(name, value)
+        case "monitor":
+            if not isinstance(value, str) or not value.strip():
+                raise ValueError("monitor must be the metric's name, such as val_acc.")
+            return value.strip()
+        case "min_delta" | "smoothing":
+            return getattr(EarlyStopping(**{name: value}), name)
+        case "source":
+            return _source(str(value))
+        case _ if value is None:
+            return None
+        case "epochs" | "patience":
+            return count_option(name, value)
+        case "pattern":
+            return _pattern(value, earlier.get("source", OUTPUT))
+        case "weights":
+            return path_in_dir(name, str(value))
+        case "cwd" if PurePosixPath(value) == PurePosixPath(OWN_FOLDER):
+            return OWN_FOLDER
+        case "cwd" if not os.path.isdir(value):  # noqa: PTH112
+            raise ValueError(f'cwd must be "{{dir}}" or a folder that exists, not {value!r:.80}.')
+        case "inputs":
+            return _inputs(value, earlier.get("cwd"))
+        case "record":
+            names = (value if isinstance(value, str) else ",".join(value)).split(",")
+            known = ("", earlier["monitor"].lower())
+            return tuple(n for n in dict.fromkeys(map(str.strip, names)) if n.lower() not in known)
+        case "decimal" if value not in (".", ","):
+            raise ValueError(f'decimal must be "." or ",", not {value!r:.60}.')
+    return str(value)
+
+
+def _words(name: str, given: Words) -> tuple[str, ...]:
     words = _split(given) if isinstance(given, str) else tuple(map(str, given))
     if not any(words):
         raise ValueError(f"{name} is empty. Write it as you would in a terminal.")
@@ -72,39 +113,10 @@ def split_words(name: str, given: Words) -> tuple[str, ...]:
     return words
 
 
-def checked_monitor(monitor: str) -> str:
-    if not isinstance(monitor, str) or not monitor.strip():
-        raise ValueError("monitor must be the metric's name, such as val_acc.")
-    return monitor.strip()
-
-
-def checked_record(names: str | Sequence[str], monitor: str) -> tuple[str, ...]:
-    listed = [name.strip() for name in (names.split(",") if isinstance(names, str) else names)]
-    return tuple(
-        name for name in dict.fromkeys(listed) if name.lower() not in ("", monitor.lower())
-    )
-
-
-def checked_decimal(mark: str | None) -> str | None:
-    if mark not in (None, ".", ","):
-        raise ValueError(f'decimal must be "." or ",", not {mark!r:.60}.')
-    return mark
-
-
-def checked_cwd(cwd: str) -> str:
-    if PurePosixPath(cwd) == PurePosixPath(OWN_FOLDER):
-        return OWN_FOLDER
-    if not os.path.isdir(cwd):  # noqa: PTH112
-        raise ValueError(f'cwd must be "{{dir}}" or a folder that exists, not {cwd!r:.80}.')
-    return cwd
-
-
-def checked_inputs(inputs: Words, cwd: str | None) -> tuple[str, ...]:
+def _inputs(inputs: Words, cwd: str | None) -> tuple[str, ...]:
     paths = tuple(map(str, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
     if paths and cwd != OWN_FOLDER:
-        raise ValueError(
-            'inputs are linked into the trial\'s folder. Add cwd: "{dir}" to run there.'
-        )
+        raise ValueError('inputs are linked into {dir}. Add cwd: "{dir}" to run the program there.')
     for path in paths:
         if not os.path.exists(path) or Path(path).name in ("", ".."):  # noqa: PTH110
             raise ValueError(
@@ -114,7 +126,7 @@ def checked_inputs(inputs: Words, cwd: str | None) -> tuple[str, ...]:
     return paths
 
 
-def checked_source(source: str) -> str:
+def _source(source: str) -> str:
     if source.lower() in (OUTPUT, TENSORBOARD):
         return source.lower()
     if not source.lower().endswith(CSV_SUFFIXES + JSON_SUFFIXES):
@@ -125,7 +137,7 @@ def checked_source(source: str) -> str:
     return path_in_dir("source", source)
 
 
-def checked_pattern(pattern: str | re.Pattern[str], source: str) -> re.Pattern[str]:
+def _pattern(pattern: str | re.Pattern[str], source: str) -> re.Pattern[str]:
     if source != OUTPUT:
         raise ValueError(f"pattern reads the output, but the source is {source!r}. Drop one.")
     try:

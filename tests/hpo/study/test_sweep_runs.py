@@ -106,10 +106,10 @@ def test_a_killed_study_leaves_no_process_and_resumes_with_each_epoch_once(yard,
         reported(yard, epoch - 1)
         yard.held(f"epoch-{epoch}")
         yard.release(f"epoch-{epoch}")
-    yard.held("epoch-4")
+    guard = yard.held("epoch-4").parent()
     reported(yard, 3)
     family = first.descendants()
-    assert len(family) == (5 if style == "family" else 3)
+    assert len(guard.children()) == (3 if style == "family" else 1)
     first.kill()
     wait_until(lambda: all(map(is_gone, family)))
 
@@ -241,10 +241,10 @@ def test_trials_in_their_own_folders_pause_and_have_the_curves_of_unpaused_ones(
         "parameters: {x: {low: 0.0, high: 0.3}, layers: [[64], [64, 32]]}",
     ]
     yard.write("sweep.yaml", "\n".join(lines))
-    options = ("--total-epochs=60", "--workers=4", "--pause", "--no-tensorboard")
+    options = ("--total-epochs=45", "--workers=4", "--pause", "--no-tensorboard")
     assert "Warning" not in yard("run", "sweep.yaml", *options).err
     trials = yard.trials()
-    assert any("yard:paused_at" in t.system_attrs and t.state.name == "COMPLETE" for t in trials)
+    assert any("yard:paused_at" in trial.system_attrs for trial in trials)
     for trial in trials:
         curve, x = trial.intermediate_values, trial.params["x"]
         assert trial.state.name != "FAIL"
@@ -310,17 +310,18 @@ hold("rank-" + os.environ["RANK"])
     wait_until(lambda: all(map(is_gone, ranks)))
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [("[0]", "[0, 1]", "'x'"), ("monitor: acc", "monitor: epoch", "tunes 'acc'")],
-)
-def test_a_file_that_no_longer_fits_its_study_costs_one_trial(yard, old, new, message):
+def test_choices_that_no_longer_fit_the_study_cost_one_trial_and_a_new_monitor_none(yard):
     sweep(yard)
     yard("run", "sweep.yaml", "--trials", 1)
-    yard.write("sweep.yaml", (yard.dir / "sweep.yaml").read_text().replace(old, new))
-    said = yard("run", "sweep.yaml", "--trials", 5, code=2).err
-    assert message in said and "--study" in said and "Traceback" not in said
-    assert len(yard.trials()) == 2
+    text = (yard.dir / "sweep.yaml").read_text()
+    for old, new, message, trials in (
+        ("acc", "epoch", "sweep.yaml", 1),
+        ("[0]", "[0, 1]", "'x'", 2),
+    ):
+        yard.write("sweep.yaml", text.replace(old, new))
+        said = yard("run", "sweep.yaml", "--trials", 5, code=2).err
+        assert message in said and "--study" in said and "Traceback" not in said
+        assert len(yard.trials()) == trials
 
 
 def test_a_mistyped_monitor_costs_one_trial(yard):

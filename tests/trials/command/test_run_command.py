@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import optuna
@@ -15,8 +16,10 @@ from yard import is_gone
 import trialyard
 from trialyard.storage import secrets
 from trialyard.storage.sql import url
+from trialyard.storage.trial_folders import begin_attempt, has_checkpoint
 from trialyard.trials.command.failures import CommandFailed
 from trialyard.trials.command.options import fill
+from trialyard.trials.context import Decision, Interrupted, TrialContext, TrialInfo, running
 
 
 @pytest.fixture(autouse=True)
@@ -197,6 +200,33 @@ def test_a_program_in_its_own_folder_sees_its_inputs_and_none_of_its_old_outputs
     assert (
         "add what it reads to inputs" in run("open('other')", cwd="{dir}").user_attrs["yard:error"]
     )
+
+
+def test_a_pause_never_cuts_a_save_short_and_the_curve_is_that_of_an_unpaused_twin(tmp_path):
+    class Pausing(TrialContext):
+        def judge(self, result):
+            return Decision.PAUSE if result.run.done % 2 else Decision.CONTINUE
+
+    source = """
+done, loss = json.load(open("last.pt")) if "last.pt" in sys.argv else (0, 1.0)
+for epoch in range(done + 1, 7):
+    time.sleep(0.02)
+    loss = loss * 0.9 + epoch / 100
+    print(f"epoch {epoch} acc={loss}")
+    with open("last.pt", "w") as file:
+        time.sleep(0.05)
+        json.dump([epoch, loss], file)
+"""
+    options = {"cwd": "{dir}", "resume": "--resume last.pt"}
+    twin, paused, folder = run(source, **options), None, tmp_path / "trial"
+    for attempt in range(1, 8):
+        own = begin_attempt(folder, attempt)
+        info = TrialInfo(number=0, root=tmp_path, folder=folder, attempt_folder=own)
+        with running(Pausing(info)), suppress(Interrupted):
+            paused = run(source, **options)
+            break
+        assert has_checkpoint(folder)
+    assert attempt > 1 and paused.intermediate_values == twin.intermediate_values
 
 
 def test_the_program_is_not_given_the_databases_password(monkeypatch):
