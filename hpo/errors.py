@@ -23,7 +23,8 @@ def user_traceback(error: BaseException) -> str:
     from ..storage.secrets import mask
 
     optuna = find_spec("optuna")
-    ours = (str(Path(__file__).parent), str(Path(str(optuna and optuna.origin)).parent), "<frozen ")
+    hpo, library = Path(__file__).parent, Path(str(optuna and optuna.origin)).parent
+    ours = (str(hpo), str(hpo.with_name("trials")), str(library), "<frozen ")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""What can go wrong with a database. No message holds a password."""
+"""What can go wrong with a database, or end a wait for it. No message holds a password."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +40,6 @@ class LeaseLost(StorageError):
     """The trial went back to the queue, or somebody else ended it."""
 
 
-# How a worker and its storage share what they know of a wait for the database.
-
-
 class Interrupted(BaseException):
     """This attempt must end now; the trial itself has not ended.
 
@@ -52,7 +49,7 @@ class Interrupted(BaseException):
 
 @dataclass
 class WaitState:
-    """Plain fields and no lock, because a signal handler writes to it."""
+    """What a worker and its storage share. It has no lock, because a signal handler writes it."""
 
     interrupted: bool = False
     """Set by the worker. An objective that is waiting for the database gets ``Interrupted``."""

@@ -1,4 +1,4 @@
-"""Reading a study's ``Overview``, at a cost that hardly grows with its trials."""
+"""A study's ``Overview`` and the ``Ranking`` of its trials, read without loading them all."""
 
 from __future__ import annotations
 
@@ -139,9 +139,6 @@ class OverviewReader:
         self._statuses = {i: status for i, status in self._statuses.items() if i in wanted}
         self._statuses |= {trial_id_of(trial): trial_status(trial) for trial in news}
         self._counts = counts
-
-
-# A study's completed trials from best to worst, read without loading the trials themselves.
 
 
 _complete = (trials.c.study_id == bindparam("study_id")) & state_is(TrialState.COMPLETE)

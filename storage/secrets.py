@@ -12,7 +12,9 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -109,6 +111,14 @@ def mask_file(path: Path) -> None:
         while lines := source.readlines(1 << 20):
             text = b"".join(lines).decode(errors="surrogateescape")
             target.write(mask(text).encode(errors="surrogateescape"))
+
+
+def mask_standard_streams() -> None:
+    """If a secret is known, mask what Python code prints from now on, as in ``print(args)``."""
+    for stream in (sys.stdout, sys.stderr) if _known else ():
+        with suppress(AttributeError):  # It is closed, or some other object has taken its place.
+            write = stream.write
+            stream.write = lambda text, write=write: write(mask(text))  # type: ignore[method-assign,misc]
 
 
 def _is_number_or_path(value: str) -> bool:

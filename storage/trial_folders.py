@@ -28,7 +28,11 @@ LOG = "output.log"
 EPOCH_CSV = "epochs.csv"
 BEST_WEIGHTS = "best.pt"
 SET_ASIDE = "set-aside-"
+# The names of a checkpoint's files. ``trials/checkpoint/store.py`` says what is in them.
+PREFIX = "resume-"
+MANIFEST, WEIGHTS = ".pt", ".weights"
 
+_NAME = re.compile(rf"{PREFIX}(\d+)(?:\+(\d+))?\.(?:pt|weights|files)")
 _ATTEMPT = re.compile(r"attempt-(\d+)")
 
 
@@ -128,15 +132,6 @@ def _copy_folder(source: Path, target: Path) -> None:
         with suppress(FileNotFoundError):
             if path.suffix != DRAFT_SUFFIX:
                 (_copy_folder if path.is_dir() else link_or_copy)(path, target / path.name)
-
-
-# The names of a checkpoint's files. ``trials/checkpoint/store.py`` says what is in them.
-
-
-PREFIX = "resume-"
-MANIFEST, WEIGHTS = ".pt", ".weights"
-
-_NAME = re.compile(rf"{PREFIX}(\d+)(?:\+(\d+))?\.(?:pt|weights|files)")
 
 
 class Position(NamedTuple):
