@@ -17,6 +17,7 @@ from sqlalchemy.engine import URL
 
 from .optuna_private import FrozenStudy
 from .rows import study_rows
+from .rows.study_rows import StudyKey
 from .rows.trial_cache import EVERY, States, StudyCache, as_states
 from .rows.trial_rows import Changes, find_trial, insert_trial, lock_trial, read_trials, write_trial
 from .sql.connection import Database, Session
@@ -38,6 +39,9 @@ class Storage(BaseStorage):
 
         study = optuna.create_study(storage=Storage("sqlite:///studies.db"))
     """
+
+    # A study that it can bind an ``optuna.Study`` to without the database. See ``reopen``.
+    _joined: tuple[StudyKey, Sequence[str]] | None = None
 
     def __init__(self, url: str | URL) -> None:
         self._database = open_database(parse_url(url))
@@ -66,6 +70,7 @@ class Storage(BaseStorage):
     def delete_study(self, study_id: int) -> None:
         self._write(lambda session: study_rows.delete_study(session, study_id))
         self._caches.pop(study_id, None)
+        self._joined = None
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
         self._set_study_attr(study_rows.user_attrs, study_id, key, value)
@@ -80,6 +85,8 @@ class Storage(BaseStorage):
         return self._get_study_attrs(study_rows.system_attrs, study_id)
 
     def get_study_id_from_name(self, study_name: str) -> int:
+        if self._joined and self._joined[0].name == study_name:
+            return self._joined[0].study_id
         study_id = self._read(lambda session: study_rows.find(session, study_name))
         if study_id is None:
             raise KeyError(f"No study is named {study_name!r}.")
@@ -89,6 +96,8 @@ class Storage(BaseStorage):
         return self._read(lambda session: study_rows.name_of(session, study_id))
 
     def get_study_directions(self, study_id: int) -> list[StudyDirection]:
+        if self._joined and self._joined[0].study_id == study_id:
+            return [StudyDirection[word.upper()] for word in self._joined[1]]
         return self._read(lambda session: study_rows.directions_of(session, study_id))
 
     def get_all_studies(self) -> list[FrozenStudy]:
@@ -214,9 +223,14 @@ def trials_before_queue(storage: BaseStorage, study_id: int) -> list[FrozenTrial
     return storage.get_all_trials(study_id, deepcopy=False)
 
 
-def reopen(url: URL) -> Storage:
-    """For a database that was opened before. It connects when used, so it outlasts an outage."""
-    return storage_on(Database(url))
+def reopen(url: URL, key: StudyKey | None = None, directions: Sequence[str] = ()) -> Storage:
+    """For a database that was opened before. It connects when used, so it outlasts an outage.
+
+    Given a study's key and directions, it can also load that study without a connection.
+    """
+    storage = storage_on(Database(url))
+    vars(storage).update(_joined=key and (key, directions))
+    return storage
 
 
 def storage_on(database: Database) -> Storage:

@@ -118,7 +118,7 @@ def mask_standard_streams() -> None:
     for stream in (sys.stdout, sys.stderr) if _known else ():
         with suppress(AttributeError):  # It is closed, or some other object has taken its place.
             write = stream.write
-            stream.write = lambda text, write=write: write(mask(text))  # type: ignore[method-assign,misc]
+            stream.write = lambda text, write=write: write(mask(text))  # type: ignore[method-assign]
 
 
 def _is_number_or_path(value: str) -> bool:

@@ -18,11 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .files import DRAFT_SUFFIX as DRAFT_SUFFIX
-from .files import link_or_copy as link_or_copy
-from .files import move as move
-from .files import remove as remove
-from .files import retried as retried
+from .files import DRAFT_SUFFIX, link_or_copy, remove, retried
 
 LOG = "output.log"
 EPOCH_CSV = "epochs.csv"

@@ -50,7 +50,7 @@ class WorkerStorage(Storage):
         self.cache = StudyCache(key.study_id, keeps_waiting=True)
         self._database = Database(url)  # The supervisor has checked the schema.
         self._caches = {key.study_id: self.cache}
-        self._directions, self._waits = directions, waits
+        self._joined, self._waits = (key, [each.name for each in directions]), waits
         self._study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
         self._read_at: dict[object, float] = {}
         self._reported_at = time.monotonic()
@@ -98,11 +98,6 @@ class WorkerStorage(Storage):
     def known_trials(self, *states: TrialState) -> list[FrozenTrial]:
         """As last read, and without the queue. Without states, all of them."""
         return self.cache.trials(as_states(states or None), queue=False)
-
-    def get_study_directions(self, study_id: int) -> list[StudyDirection]:
-        if study_id == self.key.study_id:
-            return list(self._directions)
-        return super().get_study_directions(study_id)
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         if self.buffer and trial_id == self.buffer.lease.trial_id:

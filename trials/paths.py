@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..storage import attrs, trial_folders
-from ..storage.trial_folders import retried
+from ..storage.files import remove, retried
 from .context import Interrupted, TrialInfo, context_of
 
 STANDALONE_ROOT = "runs"
@@ -116,7 +116,7 @@ def standalone_paths(dir: str | Path | None, trial: Any, earlier: list[Path]) ->
     if dir is None and earlier:
         # Within the first call's dir=, and yet not chosen: it must not resume another trial's.
         for path in list(checkpoints.iterdir()):
-            trial_folders.remove(path)
+            remove(path)
     return RunPaths(
         root=root, trial=records, records=records, checkpoints=checkpoints, user_dir=dir is not None
     )

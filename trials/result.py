@@ -88,10 +88,10 @@ def checked_values(result: Any, objectives: int) -> list[float]:
 
 
 def one_line(text: str) -> str:
-    from ..storage.sql.url import scrub
+    from ..storage.secrets import mask
 
     words = text[: 20 * MAX_REASON_LENGTH].split()
-    return escape_controls(scrub(" ".join(words)))[:MAX_REASON_LENGTH]
+    return escape_controls(mask(" ".join(words)))[:MAX_REASON_LENGTH]
 
 
 # By name and message, so that a worker whose objective needs no torch never imports it.

@@ -62,14 +62,14 @@ class _Commands(click.Group):
             raise
         except Exception as error:
             from ...storage.errors import StorageError
-            from ...storage.sql.url import scrub
+            from ...storage.secrets import mask
 
             if isinstance(error, click.ClickException):
-                vars(error)["message"] = scrub(error.message)  # It may quote a misplaced URL.
+                vars(error)["message"] = mask(error.message)  # It may quote a misplaced URL.
             if not isinstance(error, UsageError | StorageError):
                 raise
             raise _UsageExit(
-                "\n".join(map(escape_controls, scrub(str(error)).split("\n")))
+                "\n".join(map(escape_controls, mask(str(error)).split("\n")))
             ) from None
 
 

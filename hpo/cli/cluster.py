@@ -174,12 +174,12 @@ def doctor_command(locator: StudyLocator, /, *, as_json: bool) -> None:
       trialyard doctor
       trialyard doctor --dir /shared/runs --json
     """
-    from ...storage.sql.url import scrub
+    from ...storage.secrets import mask
     from ..doctor import Level, all_checks
 
     findings = []
     for finding in all_checks(locator):
-        findings.append(replace(finding, message=scrub(finding.message)))
+        findings.append(replace(finding, message=mask(finding.message)))
         if not as_json:
             click.echo(_line(findings[-1]))
     if as_json:

@@ -28,7 +28,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs, trial_folders
 from ...storage.optuna_storage import Storage
+from ...storage.queue import runners
 from ...storage.rows import study_rows
+from ...storage.sql.connection import Session
 from ..errors import UsageError
 from ..study.locator import StudyLocator
 
@@ -163,13 +165,13 @@ def optuna_dashboard_app(locator: StudyLocator) -> Any:
     list_studies = app.match({"PATH_INFO": "/api/studies", "REQUEST_METHOD": "GET"})[0].callback
 
     def rename(study_id: int) -> Any:
-        """In place. The stock route copies and deletes, which would end a running study."""
+        """In place. The stock route copies every trial, and deletes the original."""
         name = (bottle.request.json or {}).get("study_name")
         if not (isinstance(name, str) and 0 < len(name) <= study_rows.MAX_NAME_LENGTH):
             return bottle.HTTPResponse({"reason": "The new name is empty or too long."}, 400)
         try:
-            if not locator.write(lambda session: study_rows.rename(session, study_id, name)):
-                return bottle.HTTPResponse({"reason": "A study has that name already."}, 400)
+            if refusal := locator.write(lambda session: _rename(session, study_id, name)):
+                return bottle.HTTPResponse({"reason": refusal}, 400)
         except KeyError:
             return bottle.HTTPResponse({"reason": "That study has been deleted."}, 404)
         studies = list_studies()["study_summaries"]
@@ -177,6 +179,14 @@ def optuna_dashboard_app(locator: StudyLocator) -> Any:
 
     app.post("/api/studies/<study_id:int>/rename", callback=rename)
     return app
+
+
+def _rename(session: Session, study_id: int, name: str) -> str | None:
+    """Returns why it was refused."""
+    key = study_rows.find_study(session, study_rows.name_of(session, study_id, lock=True))
+    if key and any(seen.live for seen in runners.heartbeats(session, key)):
+        return "The study is running. Stop it first: trialyard stop"
+    return None if study_rows.rename(session, study_id, name) else "A study has that name already."
 
 
 class _OnlyTrialsInHParams:

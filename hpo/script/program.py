@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from ...storage.errors import StorageError
 from ...storage.optuna_storage import reopen
-from ...storage.secrets import remember_arguments
+from ...storage.secrets import mask_standard_streams, remember_arguments
 from ...trials.command.failures import one_command_for_all_ranks
 from ..effects.files import KeptFiles
 from ..effects.variables import TrialVariables
@@ -50,6 +50,7 @@ def run_program(
 ) -> None:
     """Calls before ``set_up.passed`` only get their stored study back. ``work`` does the others."""
     remember_arguments(options.arguments)
+    mask_standard_streams()
     use_copies({**submitted_copies(), **set_up.copies})
     gc.set_threshold(*_LOADING_GC)
     folders = [options.root / call.folder for call in set_up.calls]

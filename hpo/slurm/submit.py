@@ -20,10 +20,11 @@ from ...storage.files import remove
 from ...storage.queue import slurm_arrays
 from ...storage.queue.slurm_arrays import Submission
 from ...storage.rows import study_rows
+from ...storage.secrets import mask
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.sql.schema import open_database
-from ...storage.sql.url import has_secret, parse_url, scrub, shown
+from ...storage.sql.url import has_secret, parse_url, shown
 from ..doctor import as_warnings, check_reach_of_jobs, starting_warnings
 from ..errors import UsageError
 from ..gpus import VARIABLES
@@ -226,7 +227,7 @@ def check_no_password(typed: Iterable[str]) -> None:
     """A value that the shell will fetch, as in ``PGPASSWORD=$(cat FILE)``, is none."""
     for text in typed:
         literal = re.sub(r"""\w+=["']?\$\S*|\S*:\$\S*""", "", text)
-        if scrub(literal) != literal or _PASSWORD_VARIABLE.search(literal):
+        if mask(literal) != literal or _PASSWORD_VARIABLE.search(literal):
             raise UsageError(
                 "An argument or a set-up line holds a password, which would be written into the "
                 "batch script. Export it before `trialyard submit`: the jobs inherit variables."

@@ -13,7 +13,7 @@ from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from ..errors import StorageError
-from ..secrets import MASK, is_secret_name, mask, mask_urls, remember
+from ..secrets import MASK, is_secret_name, mask_urls, remember
 
 # For each kind of database: the extra that installs a driver, and each driver's module.
 _DRIVERS = {
@@ -94,10 +94,6 @@ def remember_secrets(url: URL) -> None:
     for secret in _secrets(url):
         is_word = re.fullmatch(r"[A-Za-z]{,15}\d{,4}|\d+", secret)
         remember(secret, is_word=bool(is_word) or secret in (url.username, url.database))
-
-
-def scrub(text: str) -> str:
-    return mask(text)
 
 
 def _secrets(url: URL) -> list[str]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
-from ...storage.trial_folders import retried
+from ...storage.files import retried
 from ..checkpoint import files
 from ..checkpoint.store import Checkpoint
 from ..context import current_context

@@ -48,7 +48,11 @@ FAULTS = [
 def test_each_fault_has_its_outcome_its_reason_and_a_traceback(yard):
     """Every second trial has a fault. The others' values are their workers' pids."""
     lines = [f"    if trial.number == {2 * i + 1}: {fault[0]}" for i, fault in enumerate(FAULTS)]
-    head = ["import ctypes, os, sys, torch", "def objective(trial):", "    trial.suggest_int('x', 0, 9)"]
+    head = [
+        "import ctypes, os, sys, torch",
+        "def objective(trial):",
+        "    trial.suggest_int('x', 0, 9)",
+    ]
     yard.write("tune.py", "\n".join([*head, *lines, "    return os.getpid()"]))
     yard(*RUN, "--trials", len(FAULTS) + 1)
     trials = yard.trials()

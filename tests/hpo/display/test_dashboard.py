@@ -116,18 +116,15 @@ def test_only_who_has_the_token_gets_in(served):
     assert json.loads(get(study, headers=through_tunnel))["name"] == "train"
 
 
-def test_a_running_study_is_renamed_in_place(served):
-    def rename(name):
-        body = json.dumps({"study_name": name}).encode()
-        return json.loads(get(f"{served.dashboard}api/studies/1/rename", body))
+def rename(dashboard, study_id, name):
+    body = json.dumps({"study_name": name}).encode()
+    return json.loads(get(f"{dashboard}api/studies/{study_id}/rename", body))
 
-    before = served.yard.json("status")
-    assert rename("new")["study_id"] == 1
-    after = served.yard.json("status", "--study", "new")
-    with pytest.raises(urllib.error.HTTPError, match="400"):
-        rename("new")
-    rename("train")
-    assert (after["budget"], after["counts"], len(after["workers"])) == (4, before["counts"], 1)
+
+def test_a_running_study_is_not_renamed(served):
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        rename(served.dashboard, 1, "new")
+    assert b"Stop it first" in refusal.value.read()
 
 
 def test_each_trial_has_its_curve_outcome_worker_epoch_and_eta(served):
@@ -251,7 +248,7 @@ def test_without_a_database_nothing_is_made(yard):
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
-def test_it_serves_every_study_of_a_server_and_deletes_one_without_its_folder(any_yard):
+def test_it_serves_every_study_of_a_server_and_renames_and_deletes_them(any_yard):
     any_yard.write("plain.py", "def objective(trial): return trial.suggest_float('x', 0, 1)")
     for name in ("first", "second"):
         any_yard("run", "plain.py", "--direction=minimize", "--trials=1", f"--study={name}")
@@ -260,6 +257,11 @@ def test_it_serves_every_study_of_a_server_and_deletes_one_without_its_folder(an
     studies = json.loads(get(f"{dashboard}api/studies"))["study_summaries"]
     assert [study["study_name"] for study in studies] == ["first", "second"]
     wait_until(lambda: len(json.loads(get(f"{tensorboard}data/runs"))) == 2, "both runs", 60)
+    second = studies[1]["study_id"]
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        rename(dashboard, second, "first")
+    assert rename(dashboard, second, "new")["study_id"] == second
+    assert any_yard.json("status", "--study=new")["budget"] == 1
     shutil.rmtree(any_yard.folder(any_yard.trials("first")[0]))
     for study in studies:
         get(f"{dashboard}api/studies/{study['study_id']}", b"{}", method="DELETE")
