@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
-from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 import optuna
@@ -188,8 +187,9 @@ class StudyResults:
     def score(self, trial: FrozenTrial, objective: int = 0) -> float | None:
         """A complete trial's value, or the best that another had shown; ``None`` unless finite.
 
-        That is the mean of its finished folds, or else its best report. Of several objectives, it
-        is the value that ``set_objective`` gave, and the one that was not given has the reports.
+        That is its best report. With folds, it is their mean, corrected by how much easier the
+        best trial found them than the others. Of several objectives, it is the value that
+        ``set_objective`` gave, and the one that was not given has the reports.
         """
         given = attrs.known_objectives(trial, len(self.maximize))
         if trial.state is TrialState.COMPLETE:
@@ -201,7 +201,9 @@ class StudyResults:
         elif given.count(None) > 1:
             values = []
         elif folds := self.fold_values(trial):
-            values = [fmean(folds)] if all(map(is_moderate, folds)) else []
+            best = (self.winner and self.fold_values(self.winner)) or [0.0]
+            offset = sum(best) / len(best) - sum(best[: len(folds)]) / len(best[: len(folds)])
+            values = [sum(folds) / len(folds) + offset]
         else:
             values = list(curve_of(trial).values())
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)

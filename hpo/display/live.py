@@ -226,7 +226,7 @@ def _ending(trial: TrialStatus, overview: Overview) -> str:
         epochs=trial.epochs_planned,
     )
     line += f" {trial.outcome}"
-    if trial.values:
+    if trial.values and not (trial.folds_planned and trial.reason):  # That has the folds' mean.
         line += f" with {values_text(trial.values, 5)}"
     if trial.seconds is not None:
         line += f" after {duration(trial.seconds)}"

@@ -128,7 +128,11 @@ def _best(study: StudyResults) -> list[str]:
         spread = f"{len(best)} spread over its " if len(best) < len(study.best) else ""
         title = f"Pareto front ({spread}{counted(len(study.best), f'{feasible}trial')})"
     is_named = attrs.METRIC_NAMES in study.system_attrs
-    header = ("Trial", ", ".join(study.metrics) if is_named else "Value", "Parameters")
+    header = (
+        "Trial",
+        ", ".join(study.metrics) if is_named else "Value" + "s" * (not study.winner),
+        "Parameters",
+    )
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
     return [title, *table([header, *rows])]
 

@@ -44,11 +44,11 @@ _Place = Callable[[FrozenTrial], float]
 
 def score_meaning(study: StudyResults) -> str:
     """What ``study.score`` is for a trial that was not completed."""
-    return "the mean of its folds so far" if study.has_folds else "its best report"
+    return "the mean that its folds suggest" if study.has_folds else "its best report"
 
 
 def curve_figures(study: StudyResults) -> list[Figure]:
-    """The learning curves. Folds without epochs report only their running mean, which is none."""
+    """The learning curves. Folds without epochs report only an estimate of their mean."""
     learners = (t for t in study.trials if study.epochs(t) or not study.fold_values(t))
     curves = {trial.number: curve_of(trial) for trial in learners}
     return _curve_figures(study, curves, "Epoch" if study.is_ours else "Step")
@@ -136,10 +136,14 @@ def pareto_figures(study: StudyResults) -> list[Figure]:
         scores = {t.number: [study.score(t, i) for i in pair] for t in [*others, *front]}
         points = {n: (x, y) for n, (x, y) in scores.items() if x is not None and y is not None}
         traces = [
-            markers(name, drawn, size=marker_size(len(points)))
+            markers(name, drawn, size=marker_size(len(points)) + 3 * (trials is front))
             for name, trials in groups.items()
             if (drawn := [(t.number, *points[t.number]) for t in trials if t.number in points])
         ]
+        if len(pairs) == 1 and (edge := [points[t.number] for t in front if t.number in points]):
+            x, y = ([short(value) for value in side] for side in zip(*edge, strict=True))
+            steps = line("", x, y, shape="hv", color=colour_of("Pareto front"), width=1)
+            traces.insert(0, steps | {"showlegend": False})
         layout, beyond, goals = {}, [], []
         for side, (key, objective) in enumerate(zip(("xaxis", "yaxis"), pair, strict=True)):
             values = [point[side] for point in points.values()]
