@@ -201,11 +201,10 @@ class StudyResults:
         elif given.count(None) > 1:
             values = []
         elif folds := self.fold_values(trial):
-            best = (self.winner and self.fold_values(self.winner)) or [0.0]
-            offset = sum(best) / len(best) - sum(best[: len(folds)]) / len(best[: len(folds)])
-            values = [sum(folds) / len(folds) + offset]
+            values = [sum(folds) / len(folds) + self._fold_offset(len(folds))]
         else:
-            values = list(curve_of(trial).values())
+            offset = self._fold_offset(1)
+            values = [value + offset for value in curve_of(trial).values()]
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
 
     def fold_values(self, trial: FrozenTrial) -> list[float]:
@@ -217,6 +216,11 @@ class StudyResults:
 
     def seconds(self, trial: FrozenTrial) -> float | None:
         return self.statuses[trial.number].seconds
+
+    def _fold_offset(self, count: int) -> float:
+        """From the best trial's mean over its first folds to that over all of them."""
+        folds = self.fold_values(self.winner) if self.winner else []
+        return sum(folds) / len(folds) - sum(folds[:count]) / len(folds[:count]) if folds else 0.0
 
 
 def is_moderate(value: float) -> bool:

@@ -197,10 +197,12 @@ def _ended(overview: Overview, count: int) -> list[Line]:
 
 
 def _ended_row(trial: TrialStatus, is_best: bool) -> _Row:
+    # The value of a few folds can't be read beside the means of all.
+    values = () if trial.folds_planned and trial.state != "complete" else trial.values
     return {
         "Trial": (str(trial.number), ""),
         "Outcome": (escape_controls(trial.outcome), _STATE_STYLES.get(trial.state, "")),
-        "Value": (values_text(trial.values), "bold green" if is_best else ""),
+        "Value": (values_text(values), "bold green" if is_best else ""),
         "Folds": ((_out_of(trial.folds_trained, trial.folds_planned) or "").lstrip(), ""),
         "Epochs": ((_out_of(trial.epochs_trained, trial.epochs_planned) or "").lstrip(), ""),
         "Time": ("" if trial.seconds is None else duration(trial.seconds), ""),

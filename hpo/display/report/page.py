@@ -126,7 +126,8 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
     first = (effect.name for importance in study.importance for effect in importance.effects)
     names = list(dict.fromkeys([*first, *study.parameters]))
     shown = names[: max(_MOST_CELLS // max(len(study.trials), 1), 1)]
-    by_merit = dict.fromkeys(trial.number for trial in (*study.best, *study.ranked))
+    sound = (trial for trial in study.ranked if not study.failure_kind(trial))
+    by_merit = dict.fromkeys(trial.number for trial in (*study.best, *sound))
     places = {number: place for place, number in enumerate(by_merit)}
     on_front = {trial.number for trial in study.best if not study.has_one_objective}
     has_versions = summary.several_versions(study.code_versions)

@@ -75,7 +75,9 @@ def test_the_fold_has_a_column_only_where_there_are_folds():
     header, row = drawn(study([busy(0, fold=2, folds=5)]))[4:6]
     assert dict(zip(header.split(), row.split(), strict=True))["Fold"] == "2/5"
     assert "Fold" not in "".join(drawn(study(1)))
-    pruned = ended(3, "pruned", folds_trained=2, folds_planned=5, epochs_trained=None)
+    pruned = ended(
+        3, "pruned", values=(0.99,), folds_trained=2, folds_planned=5, epochs_trained=None
+    )
     header, row = drawn(study(0, recent=(pruned,)))[-2:]
     assert (header.split()[2:], row.split()[2:4]) == (["Folds", "Time"], ["2/5", "1m00s"])
 

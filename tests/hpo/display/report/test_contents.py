@@ -107,7 +107,7 @@ def test_the_winners_seed_a_pruned_trials_best_and_an_infinite_value_are_shown(r
     report.add("demo", [*trials, report.trial(math.inf)])
     page = report()
     assert "in trial 1 with seed 4711" in page.text
-    assert [(row[0], row[2]) for row in page.tables[0]["rows"]][::2] == [(1, 1), (0, 2)]
+    assert [(row[0], row[2]) for row in page.tables[0]["rows"]][:2] == [(1, 1), (0, 2)]
     assert "diverged The objective returned inf. 2" in page.text.partition("Failures by cause")[2]
 
 
