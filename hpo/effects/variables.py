@@ -47,6 +47,7 @@ from ..errors import UsageError
 
 VERSION = 1
 _ADDING = ("append", "extend", "add")
+_CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")
 _CONNECTIONS = {
     "socket": ["socket"],
     "sqlite3": ["Connection", "Cursor"],
@@ -83,6 +84,7 @@ class VariableChanges:
     cached: dict[tuple[str, str], int] = field(default_factory=dict)
     """A checksum of each new entry of a cache. Workers that fill in the same key must agree."""
     has_appends: bool = False
+    has_draws: bool = False
 
 
 class TrialVariables:
@@ -126,6 +128,11 @@ class TrialVariables:
                 return f"they share `{watched.label}`, which is an open {type(value).__name__}"
         return None
 
+    def may_be_changed(self) -> bool:
+        """Before any trial has run, only the code can say that one may depend on another."""
+        variables = (each for each in self.first.watched.values() if each.path.startswith("&"))
+        return any(self.code.may_change(each.names) for each in variables)
+
     def reseed(self, seed: int) -> None:
         """Or each worker's copy of a generator would draw the same numbers."""
         found = (each.value for each in self.first.watched.values() if is_generator(each.value))
@@ -150,6 +157,7 @@ class TrialVariables:
                 if new is None or not self.code.is_only_added_to(watched.names):
                     result.dependence = f"a callback changes `{change.label}`"
                 continue
+            result.has_draws |= is_generator(watched.value)
             if not self._is_harmless(change, new):
                 result.dependence = result.dependence or f"they change `{change.label}`"
             if first is None or not (first.value is watched.value or _variable(first)):
@@ -319,9 +327,16 @@ class _Usage:
                 self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
                 self.uses[_name_of(node)].append(node)
 
-    @property
-    def rebinds_variables(self) -> bool:
-        return any(isinstance(node, ast.Global | ast.Nonlocal) for node in self.uses[None])
+    def may_change(self, names: set[object]) -> bool:
+        """Whether the code stores into a value of these names in a way that is not harmless."""
+        if self.is_only_added_to(names) or self.is_cache(names):
+            return False
+        statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
+        stored = names & {name for node in statements for name in node.names}
+        for user in self._users(names):
+            if isinstance(getattr(user, "ctx", None), ast.Store) or _name_of(user) in _CHANGING:
+                stored.add(_name_of(user))
+        return not all(map(self.is_set_first, stored))
 
     def is_only_added_to(self, names: set[object]) -> bool:
         def adds(user: ast.AST) -> bool:
@@ -361,7 +376,7 @@ class _Usage:
             readers |= more
         trees = list(self._trees.values())
         drawing = [tree for tree in trees if "suggest_" in " ".join(map(str, _names(tree)))]
-        for tree in (drawing or trees)[:1] if self._is_whole else ():
+        for tree in (drawing or trees)[:1] if self._is_whole and name is not None else ():
             for statement in getattr(tree, "body", []) if not isinstance(tree, ast.Lambda) else ():
                 if isinstance(statement, ast.Assign) and not readers & _names(statement.value):
                     targets = (e for t in statement.targets for e in getattr(t, "elts", [t]))

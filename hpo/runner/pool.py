@@ -147,6 +147,7 @@ class WorkerPool:
             worker=slot.id,
             environment=slot.environment,
             keeps_seed=self._assignment.keeps_seed and is_first,
+            reseeds=self._assignment.reseeds or self.yields_to_peer,
             predecessors=slot.assignments + self._assignment.is_dependent,
             has_gpu=not slot.device.endswith("cpu"),
         )

@@ -179,7 +179,8 @@ class _Supervisor:
             study=self._study,
             options=options,
             runner=self._heartbeat.runner.id,
-            workers=self._count,
+            # Only a script that runs its trials itself draws on from one to the next, as in python.
+            reseeds=not (ready.in_caller and script.has_study and not script.default_name),
             keeps_seed=is_first and (self._ids[0] == 0 or bool(script.repeats and ready.in_caller)),
             is_replaceable=self._program.can_restart or not ready.in_caller,
             is_dependent=ready.is_dependent,

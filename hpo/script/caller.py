@@ -163,7 +163,7 @@ class Caller:
             return Ready(in_caller=True, why_alone=shared, is_dependent=bool(shared))
         ready = Ready(
             may_change_variables=bool(spec.has_callbacks or spec.escaping)
-            or self._variables.code.rebinds_variables
+            or self._variables.may_be_changed()
         )
         if self._leader:
             return replace(ready, repeats_set_up=True)
@@ -238,6 +238,7 @@ class Caller:
 
     def _work(self, assignment: Assignment) -> None:
         self._catch_up()
+        self._server = None  # What an interrupted trial changes here must not be saved.
         flush_all(writers := open_writers())
         with _on_devices(assignment.environment), ExitStack() as cleanup:
             leader = self._leader

@@ -117,7 +117,10 @@ def _train(
     )
     if leader:
         leader.await_loading()
-    files = FileWatcher(folder, 0, TrialVariables(spec.roots).strings(), open_writers())
+    variables = TrialVariables(spec.roots)
+    if seed is not None:
+        variables.reseed(seed)
+    files = FileWatcher(folder, 0, variables.strings(), open_writers())
     files.protected = written_files(locator.root / stored.folder) if stored else set()
     try:
         with files.watching(original.number, folder):

@@ -157,7 +157,8 @@ class Assignment:
     options: RunnerConfig
     runner: str
     worker: int = 0
-    workers: int = 1
+    reseeds: bool = True
+    """Whether each trial seeds the script's own generators anew."""
     environment: Mapping[str, str] = field(default_factory=dict)
     keeps_seed: bool = False
     """Its sampler draws on from the state in which the script has left it."""

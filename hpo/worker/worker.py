@@ -167,7 +167,7 @@ class Worker:
         with ExitStack() as cleanup, suppress(Interrupted):
             cleanup.callback(output.reopen_closed_streams)
             cleanup.callback(self._queue.end)
-            if self._assignment.workers > 1:
+            if self._assignment.reseeds:
                 self._variables.reseed(attempt.seed)
             try:
                 with self._files.watching(number, attempt.folder):
@@ -190,7 +190,7 @@ class Worker:
     def _have_changes_accepted(self, number: int) -> None:
         """If the trial may have been spoiled by another, the supervisor ends this process here."""
         assignment, changes, file = self._assignment, VariableChanges(), None
-        if not self._is_dependent:
+        if not (self._is_dependent and self._caller):
             changes = self._variables.changes(with_data=self._caller is None)
             file = self._files.shared(by_workers=True)
             self._variables.forget_changes()
@@ -209,7 +209,8 @@ class Worker:
             return False
         changes = self._variables.changes()
         is_changed = self._is_dependent or changes.dependence or changes.has_appends
-        return bool(is_changed or self._files.may_be_shared())
+        draws_on = changes.has_draws and not self._assignment.reseeds
+        return bool(is_changed or draws_on or self._files.may_be_shared())
 
     def _report_end(self, attempt: Attempt, buffer: WriteBuffer) -> bool:
         """Returns whether this worker is to take no further trial."""

@@ -81,6 +81,8 @@ def objectives():
 def test_a_change_is_harmless_or_names_its_variable(name, variable):
     objective = objectives()[name]
     variables = TrialVariables({"objective": objective})
+    is_told_by_code = name.startswith(("reads", "counts", "sets_some", "keeps"))
+    assert variables.may_be_changed() == is_told_by_code
     objective(1)
     dependence = variables.changes(with_data=True).dependence
     assert f"`{variable}" in dependence if variable else dependence is None
