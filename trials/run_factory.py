@@ -92,8 +92,12 @@ def observe(
     saved: Any = {} if checkpoint is None or isinstance(checkpoint, bool) else checkpoint
     if resume_steps and checkpoint is False:
         raise ValueError("resume_steps=True saves the run, and checkpoint=False forbids that.")
-    objects = None if checkpoint is False else UserObjects(saved)
-    step_resume = StepResume(objects) if resume_steps else None
+    # Outside the runner, a run without a folder of the user's choice is never resumed.
+    may_resume = context_of(trial).info is not None or options.get("dir") is not None
+    objects = (
+        UserObjects(saved) if saved != {} or (may_resume and checkpoint is not False) else None
+    )
+    step_resume = StepResume(objects) if resume_steps and objects else None
     tracker = open_tracker(
         trial,
         epochs=epochs,

@@ -63,11 +63,17 @@ _MAX_COMPARED = 64
 
 class LoopSnapshot(Snapshot):
     def __init__(
-        self, roots: dict[str, Any], restored: Iterable[Any], named: Mapping[str, Any]
+        self,
+        roots: dict[str, Any],
+        restored: Iterable[Any],
+        named: Mapping[str, Any],
+        shared: Iterable[Any],
     ) -> None:
+        """Changes may refer to the ``named`` and the ``shared`` objects, which are not saved."""
         restored = list(restored)
         self._loaders = {id(each) for each in restored if is_stateful_data(each)}
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
+        self._saved_elsewhere |= {id(each): each for each in shared}
         self._walk(roots)
         self._replaced = self._count_iterators()
         if self._replaced:

@@ -44,6 +44,10 @@ _SLOW = (
     "checkpoint_every='10m'; leave frozen weights out, with fit's checkpoint='trainable'; or put "
     "--dir on a faster disk."
 )
+_LOSES_EPOCH = "An interruption costs this trial its epoch under way. %s"
+_NOT_RESUMABLE = (
+    "This trial is not resumable: it is never paused, and an interruption makes it start again. %s"
+)
 
 _logger = logging.getLogger("trialyard")
 
@@ -95,6 +99,7 @@ class CheckpointManager:
         """For a driver that knows it in advance."""
         self._unsavable: str | None = None
         self._held: list[Checkpoint] = []  # The newest, and before it the best if that is another.
+        self._told: set[tuple[str, bool]] = set()
         self._has_failed_check = False
         self.resumed: Checkpoint | None = None
         """The one that the run was restored from."""
@@ -297,19 +302,14 @@ class CheckpointManager:
         }
 
     def _note_unsavable(self, reason: str | None, *, is_within_epoch: bool) -> None:
-        if is_within_epoch:
-            if reason:
-                _logger.warning("An interruption costs this trial its epoch under way. %s", reason)
-            return
-        self._unsavable = reason
-        with self._fenced():
-            retried(lambda: self._store.note_restarts(self._store.restarts()[0], reason))
-        if reason:
-            _logger.warning(
-                "This trial is not resumable: it is never paused, and an interruption makes it "
-                "start again. %s",
-                reason,
-            )
+        if not is_within_epoch:
+            self._unsavable = reason
+            with self._fenced():
+                retried(lambda: self._store.note_restarts(self._store.restarts()[0], reason))
+        may_resume = self._paths.in_runner or self._paths.user_dir
+        if reason and may_resume and (reason, is_within_epoch) not in self._told:
+            self._told.add((reason, is_within_epoch))
+            _logger.warning(_LOSES_EPOCH if is_within_epoch else _NOT_RESUMABLE, reason)
 
     def _count_restart(self, reason: str) -> None:
         count = self._store.restarts()[0] + 1 if self._paths.in_runner else 0

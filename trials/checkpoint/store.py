@@ -1,4 +1,4 @@
-"""The checkpoint store: the files of one run, in format 2.
+"""The checkpoint store: the files of one run, in format 3.
 
 ::
 
@@ -13,6 +13,11 @@
 The manifest is written last, and the files that it needs stay as long as it does. So wherever a
 kill falls, the newest checkpoint is whole, and so is the one before it. An epoch's weights are
 written once, also when it is the best. No folder is ever renamed, since some mounts refuse that.
+
+A manifest has its ``version`` and ``best_epoch``; the run's ``state``, with the other ranks' under
+``ranks``; the recipes for types that ``weights_only`` lacks; the checksums of the ``files``; and
+where its long ``texts`` belong. The state's ``variables`` are a signed pickle, so the names of our
+functions and classes in it are part of the format too.
 """
 
 from __future__ import annotations
@@ -42,7 +47,7 @@ from ...storage.trial_folders import (
 from ..weights_only import Recipe, cpu_copy, from_plain, size_of, to_plain
 from . import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_HELD_BYTES = 32 << 20
 _RESTARTS = f"{PREFIX}restarts.json"
 
@@ -273,5 +278,10 @@ def _from_format_1(manifest: dict[str, Any]) -> None:
     state["tally"] |= {"curve": f",{curve}" if curve else "", "rates": []}
 
 
+def _from_format_2(manifest: dict[str, Any]) -> None:
+    """It had no variables. ``DataPosition`` reads the older form of ``fit``'s place by itself."""
+    manifest["state"] = {"variables": None, "data_variables": None, **manifest["state"]}
+
+
 # Each changes a manifest of that format, in memory, into one of the next.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1}
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}

@@ -10,7 +10,9 @@ The changes are pickled, and so they are signed with the study's key.
 from __future__ import annotations
 
 import hmac
+import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -70,8 +72,9 @@ class Variables:
         parts = {n: v for n, v in named.items() if any(is_a(v, *k) for k in _PARTS_OF_TRAINING)}
         with self._in_frames([]):
             own = {"": self._carried, " ": self._within_epoch}
-            self.snapshot = LoopSnapshot({**own, **parts, **roots}, restored, named)
-        everything = [value for frame in found for value in frames.read(frame).values()]
+            everything = {**own, **parts, **roots}
+            self.snapshot = LoopSnapshot(everything, restored, named, _lists_of_the_script())
+        values = [value for frame in found for value in frames.read(frame).values()]
         texts = {
             f"{each.path}.{key}": str(member)
             for each in self.snapshot.watched.values()
@@ -80,7 +83,7 @@ class Variables:
             if issubclass(type(member), str | PurePath)
         }
         set_up = self._context.set_up if self._context else None
-        self._files = own_files.OwnFiles(set_up, everything, texts)
+        self._files = own_files.OwnFiles(set_up, values, texts)
         self.expect(self._saved)
 
     def mark_start(self) -> None:
@@ -204,3 +207,19 @@ class Variables:
         finally:
             vars(self._carried).clear()
             vars(self._within_epoch).clear()
+
+
+def _lists_of_the_script() -> list[Any]:
+    """The containers that the objective finds in its globals or in its closure.
+
+    Other trials add to them too, as to a list of results, so no resume may put them back.
+    """
+    objective, frame = None, inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("trialyard.hpo."):
+        objective = frame if is_users(frame.f_globals) else objective
+        frame = frame.f_back
+    if not (frame and objective and current_context()):
+        return []
+    closure = map(frames.read(objective).get, objective.f_code.co_freevars)
+    found = (*closure, *objective.f_globals.values())
+    return [each for each in found if issubclass(type(each), list | dict | set | deque)]

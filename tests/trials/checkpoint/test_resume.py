@@ -279,7 +279,7 @@ def test_one_dir_for_all_trials_does_not_hand_one_the_result_of_another():
 
 def test_a_newer_format_is_refused_and_kept():
     path = interrupted_before(3) / "resume-2.pt"
-    torch.save(torch.load(path) | {"version": 3}, path)
+    torch.save(torch.load(path) | {"version": 99}, path)
     with pytest.raises(NewerCheckpoint, match="Upgrade trialyard"):
         resumed()
     assert len(list(Path("run").glob("*/resume-*.pt"))) == 2

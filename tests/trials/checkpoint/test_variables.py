@@ -25,6 +25,7 @@ from tqdm import tqdm
 from training import StopAt, attempt, batches, data, network, quick_fit
 
 import trialyard
+from trialyard.hpo.worker.run_trial import run_trial
 from trialyard.trials.checkpoint.objects import load_state
 from trialyard.trials.context import Decision, Interrupted
 from trialyard.trials.seeding import seed_trial
@@ -316,6 +317,24 @@ def test_what_the_set_up_deletes_is_put_back(tmp_path):
         return sorted(path.name for path in folder.iterdir())
 
     assert_resumes(objective, tmp_path, 3)
+
+
+def test_a_list_that_all_trials_add_to_is_not_put_back(tmp_path):
+    def objective(trial):
+        own = []
+        with trialyard.observe(trial, epochs=2) as run:
+            for epoch in run.epochs():
+                results.append(epoch), own.append(epoch)
+                run.report(1.0)
+        return len(own)
+
+    results, study = [], optuna.create_study()
+    with attempt(tmp_path, stop_at_check=2) as context, pytest.raises(Interrupted):
+        run_trial(objective, study.ask(), context)
+    results.append("another trial's")
+    with attempt(tmp_path) as context:
+        assert run_trial(objective, study.ask(), context)[0].values == [2]
+    assert results == [1, "another trial's", 2]
 
 
 def carries_a_new_generator(trial, root):
