@@ -8,12 +8,14 @@ interrupts and shows the trial.
 from __future__ import annotations
 
 import math
+import signal
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
     from .state import RunState
 
 T = TypeVar("T")
+
+# A signal to all of a job's processes may reach a loader's workers this long before their parent.
+SIGNAL_DELAY_SECONDS = 1.0
 
 StepPosition = tuple[int, int, int]
 """The call of ``observe`` or its kin, the epoch, and the step within that."""
@@ -257,3 +262,29 @@ def raise_if_interrupted() -> None:
     """Several ranks stop only at steps that they have agreed on, so there it does nothing."""
     if _running is not None and _running.ranks.size == 1 and _running.should_interrupt():
         raise Interrupted
+
+
+def tolerate_deaths_when_interrupted() -> None:
+    """The signal that interrupts a trial may also end its loader's workers.
+
+    torch tells of a worker's death by raising at whatever line is running, even in a save.
+    """
+    handler = signal.getsignal(signal.SIGCHLD)
+    if callable(handler) and getattr(handler, "__module__", "").startswith("torch.utils.data"):
+        with suppress(ValueError):  # Only the main thread gets signals, and may set a handler.
+            signal.signal(signal.SIGCHLD, partial(_on_child_exit, handler))
+
+
+def is_interrupted_soon() -> bool:
+    context, deadline = current_context(), time.monotonic() + SIGNAL_DELAY_SECONDS
+    while context and not context.should_interrupt() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(context and context.should_interrupt())
+
+
+def _on_child_exit(torch_handler: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        torch_handler(*arguments)
+    except RuntimeError:
+        if not is_interrupted_soon():
+            raise

@@ -17,8 +17,7 @@ from .batches import default_device, length_of
 from .checkpoint import frames
 from .checkpoint.loader import StepResume
 from .checkpoint.objects import UserObjects, learning_rates
-from .context import Decision, Interrupted
-from .loader_workers import is_interrupted_soon
+from .context import Decision, Interrupted, is_interrupted_soon
 from .metrics import to_scalar
 from .result import is_pruning
 from .schedules import check_stepped_by_epochs

@@ -31,8 +31,13 @@ from ..storage.attrs import Outcome
 from .checkpoint.load_into import Validations
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.store import CheckpointMismatch
-from .context import Decision, EpochResult, Interrupted, TrialContext
-from .loader_workers import tolerate_deaths_when_interrupted
+from .context import (
+    Decision,
+    EpochResult,
+    Interrupted,
+    TrialContext,
+    tolerate_deaths_when_interrupted,
+)
 from .metrics import Means, StepMetrics, to_scalar
 from .observer_list import ObserverEntry, ObserverList
 from .paths import RunPaths

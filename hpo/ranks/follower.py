@@ -14,8 +14,14 @@ from typing import Any, NoReturn, TypeVar
 import optuna
 
 from ...storage.attrs import Outcome
-from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialContext
-from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
+from ...trials.context import (
+    SIGNAL_DELAY_SECONDS,
+    Decision,
+    Interrupted,
+    Ranks,
+    StepPosition,
+    TrialContext,
+)
 from ...trials.objectives import ReportingTrial
 from ...trials.result import Refusal, RunResult, is_pruning, result_after
 from ..errors import user_traceback

@@ -15,8 +15,7 @@ from ...observers.tensorboard import record_trial
 from ...storage import attrs, trial_folders
 from ...storage.optuna_private import FIXED_PARAMS, begin_trial, default_log_handler, is_stopped
 from ...storage.write_buffer import WriteBuffer
-from ...trials.context import Interrupted, TrialInfo
-from ...trials.loader_workers import SIGNAL_DELAY_SECONDS
+from ...trials.context import SIGNAL_DELAY_SECONDS, Interrupted, TrialInfo
 from ...trials.result import (
     BadResult,
     Refusal,

@@ -14,9 +14,8 @@ from ..batches import length_of
 from ..checkpoint.loader import StepResume
 from ..checkpoint.objects import UserObjects
 from ..checkpoint.trainable import TrainableOnly
-from ..context import Interrupted, context_of, current_ranks
+from ..context import Interrupted, context_of, current_ranks, is_interrupted_soon
 from ..early_stopping import monitored_direction
-from ..loader_workers import is_interrupted_soon
 from ..metrics import to_scalar
 from ..result import Refusal
 from ..run import Run
