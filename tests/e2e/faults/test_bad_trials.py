@@ -154,11 +154,10 @@ def test_a_leak_of_200_mb_a_trial_does_not_grow_a_worker_much_past_a_gibibyte(ya
     yard.write(
         "tune.py",
         """
-        import psutil
-        leaked = []
+        import ctypes, psutil
 
         def objective(trial):
-            leaked.append(b"x" * 200_000_000)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(b"x" * 200_000_000))
             trial.set_user_attr("pid", psutil.Process().pid)
             return psutil.Process().memory_info().rss
         """,
