@@ -1,6 +1,6 @@
 """What `fit` costs beside a bare loop, Ignite and Lightning, in CPU time.
 
-    python benchmarks/fit_overhead.py [--rounds 15] [--epochs 3] [--optimizer SGD|Adam]
+    python benchmarks/fit_overhead.py [--rounds 9] [--epochs 3] [--optimizer SGD|Adam]
 
 A 784-64-10 MLP, batch 64, 950 steps and 50 validation batches an epoch, on one thread. `fit` runs
 with all its defaults: progress, TensorBoard, CSV and a checkpoint each epoch. Ignite and Lightning
@@ -108,7 +108,7 @@ def cpu_seconds(loop, train, val, epochs, optimizer_name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--loader", choices=["list", "dataloader"], default="list")
     parser.add_argument("--optimizer", choices=["Adam", "SGD"], default="SGD")

@@ -23,7 +23,7 @@ class ByNumber(optuna.samplers.RandomSampler):
         super().__init__()
 
     def sample_independent(self, study, trial, name, space):
-        rate = [0.02, 0.0003][trial.number]
+        rate = [0.01, 0.0003][trial.number]
         return {"lr": rate, "width": 32, "dropout": 0.1}[name]
 
 def pruner():
