@@ -107,6 +107,7 @@ def hparams_rows(address):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", ["false", "auto"])
 def test_the_real_server_shows_one_row_for_each_trial(fast, tmp_path):
     trial = optuna.create_study().ask()

@@ -228,6 +228,7 @@ def test_losing_the_reader_changes_nothing(connect):
     assert child.returncode == 0
 
 
+@pytest.mark.slow
 def test_in_a_real_terminal_one_table_stays_below_the_output_through_a_resize():
     code = """if True:
         import itertools, sys, time, overviews

@@ -113,6 +113,11 @@ class Reporter:
         return trials
 
 
+@pytest.fixture(scope="module")
+def reporter_in():
+    return Reporter
+
+
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     monkeypatch.delenv("TRIALYARD_STORAGE", raising=False)

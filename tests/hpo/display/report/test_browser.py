@@ -8,7 +8,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 from playwright.sync_api import sync_playwright
-from yard import require
+from yard import require, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -34,12 +34,10 @@ def browser():
 
 
 @contextmanager
-def opened(browser, report, width=1400):
+def opened(browser, report):
     """On leaving, there must have been no request, dialog, error or warning."""
     events = []
-    with closing(
-        browser.new_context(offline=True, viewport={"width": width, "height": 900})
-    ) as tab:
+    with closing(browser.new_context(offline=True, viewport={"width": 1400, "height": 900})) as tab:
         page = tab.new_page()
         page.set_default_timeout(PATIENCE_MS)
         page.on("request", lambda request: events.append(request.url))
@@ -52,39 +50,50 @@ def opened(browser, report, width=1400):
     assert events == [report.path.as_uri()]
 
 
-def column(page, index):
-    return page.locator(f".trials tbody td:nth-child({index})").all_text_contents()
-
-
-@pytest.mark.parametrize("width", [1400, 390])
-def test_every_plot_is_drawn_within_the_window(browser, report, width):
+@pytest.fixture(scope="module")
+def two_studies(browser, tmp_path_factory, reporter_in):
+    """Drawing takes seconds, so the tests that can share a page do."""
+    report = reporter_in(tmp_path_factory.mktemp("report"))
     report.add("first", report.varied(), ["loss"])
     trials = [report.trial(params={"lr": 0.01}, values=[n, -n]) for n in range(3)]
     report.add("second", trials, ["loss", "cost"], directions=["minimize"] * 2)
-    made = report("first", "second")
-    with opened(browser, made, width) as page:
-        points = page.locator(".plot").evaluate_all(
-            "plots => plots.map(plot => plot.querySelectorAll('.trace .point').length)"
-        )
-        assert len(points) == len(made.figures) > 10 and all(points)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    made = report("first", "second", "--storage", report.url)
+    with opened(browser, made) as page:
+        yield page, made, report.varied()
 
 
-def test_the_table_sorts_all_of_its_rows(browser, report):
-    report.add("demo", trials := report.varied(), ["loss"])
-    with opened(browser, report()) as page:
-        for expected in (range(50), range(59, 9, -1)):
-            page.get_by_role("button", name="Trial", exact=True).click()
-            assert column(page, 1) == list(map(str, expected))
-        page.get_by_role("button", name="Next").click()
-        assert column(page, 1) == list(map(str, range(9, -1, -1)))
+def test_the_table_sorts_all_of_its_rows(two_studies):
+    def column(index):
+        return table.locator(f"tbody td:nth-child({index})").all_text_contents()
 
-        page.get_by_role("button", name="lr", exact=True).click()
-        rates = sorted(trial.params["lr"] for trial in trials)
-        assert list(map(float, column(page, 4))) == pytest.approx(rates[:50], rel=1e-5)
-        for _ in range(2):
-            page.get_by_role("button", name="momentum").click()
-            assert column(page, 7)[0] != "" and column(page, 7)[-1] == ""
+    def press(name):
+        table.get_by_role("button", name=name, exact=True).dispatch_event("click")
+
+    page, _, trials = two_studies
+    table = page.locator("#study-0 .trials")
+    for expected in (range(50), range(59, 9, -1)):
+        press("Trial")
+        assert column(1) == list(map(str, expected))
+    press("Next")
+    assert column(1) == list(map(str, range(9, -1, -1)))
+
+    press("lr")
+    rates = sorted(trial.params["lr"] for trial in trials)
+    assert list(map(float, column(4))) == pytest.approx(rates[:50], rel=1e-5)
+    for _ in range(2):
+        press("momentum")
+        assert column(7)[0] != "" and column(7)[-1] == ""
+
+
+@pytest.mark.parametrize("width", [1400, 390])
+def test_every_plot_is_drawn_within_the_window(two_studies, width):
+    page, made, _ = two_studies
+    page.set_viewport_size({"width": width, "height": 900})
+    wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") <= width, seconds=60)
+    points = page.locator(".plot").evaluate_all(
+        "plots => plots.map(plot => plot.querySelectorAll('.trace .point').length)"
+    )
+    assert len(points) == len(made.figures) > 10 and all(points)
 
 
 def test_users_text_stays_text(browser, report):
