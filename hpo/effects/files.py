@@ -21,7 +21,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 from ...storage.files import link_or_copy, remove
@@ -40,7 +40,8 @@ _NOT_RESULTS = (
     f"{tempfile.gettempdir()}/torchinductor_",
     sysconfig.get_path("purelib"),
 )
-_listeners: list[Callable[[Path, bool], None]] = []
+Write = Literal["overwrite", "append", "remove"]
+_listeners: list[Callable[[Path, Write], None]] = []
 
 
 def open_writers() -> list[Any]:
@@ -107,9 +108,13 @@ class FileWatcher:
         """Another study's files. One that C code could overwrite is copied before each trial."""
         self._journal, self._own = _Journal(study_folder / JOURNAL), f"{study_folder.resolve()}/"
         self._worker, self._writers = worker, writers
-        self._named = {path for name in names if (path := self._path(name)) and path != Path.cwd()}
+        self._names = set(names)
+        self._named = {
+            path for name in self._names if (path := self._path(name)) and path != Path.cwd()
+        }
         self._overwriters: dict[str, set[tuple[int, int | None]]] = defaultdict(set)
         self._appended: set[str] = set()
+        self._noticed: set[str] = set()
         self._undo: Path | None = None
 
     @contextmanager
@@ -117,9 +122,11 @@ class FileWatcher:
         self._number, self._undo = number, folder / UNDO
         self._written: dict[Path, bool] = {}
         self._unexplained: list[Path] = []
-        before = {path: _state(path) for path in self._named}
+        folders = filter(os.path.isdir, self._named)
+        named = self._named | {f / n for f in folders for n in self._names if n.strip("./") == n}
+        before = {path: _state(path) for path in named}
         began = time.time_ns()
-        for path in self._named & self.protected:
+        for path in named & self.protected:
             keep_original(path, self._undo)
         held = [file for file in self._writers if type(file) is io.FileIO]
         try:
@@ -132,7 +139,7 @@ class FileWatcher:
             self._undo = None
             for file in held:
                 vars(file).pop("write", None)
-            for path, state in before.items():
+            for path, state in sorted(before.items(), reverse=True):
                 if path not in self._written and _state(path) != state:
                     self._note_unseen_write(path, state, began)
 
@@ -163,24 +170,23 @@ class FileWatcher:
             if "trial" in entry:
                 self._overwriters[entry["path"]].add((entry["trial"], entry.get("worker")))
             else:
-                self._appended.add(entry["path"])
+                (self._noticed if "is_unseen" in entry else self._appended).add(entry["path"])
 
-    def _note_unseen_write(self, path: Path, before: tuple[int, int] | None, began: int) -> None:
+    def _note_unseen_write(self, path: Path, before: _FileState | None, began: int) -> None:
         """Another worker's trial may have made it. If no entry says so, all trials may make it."""
         self._read_journal()
         with suppress(OSError):
             changed = list(path.iterdir()) if path.is_dir() else [path]
             for file in changed if len(changed) < 10_000 else ():
-                is_known = self._overwriters[str(file)] or str(file) in self._appended
-                state = _state(file)
-                if (
-                    is_known
-                    or not (state and state[0] and file.is_file())
-                    or state[1] < began - 1e7
-                ):
+                is_explained = self._overwriters[str(file)] or str(file) in self._appended
+                if is_explained or not (now := _state(file)) or now.time < began - 1e7:
                     continue
-                self._journal.add(path=str(file))
-                if file == path and not (before and 0 < before[0] < state[0]):
+                if str(file) not in self._noticed and file.is_file():
+                    self._noticed.add(str(file))
+                    self._journal.add(path=str(file), is_unseen=True)
+                has_grown = file == path and before and 0 < before.size < now.size
+                is_append = has_grown and before and _tail(file, before.size) == before.tail
+                if now.tail and not is_append and file == path:
                     self._written[file] = False
                     self._unexplained.append(file)
 
@@ -192,15 +198,15 @@ class FileWatcher:
             return None if is_ours or is_other else Path(text)
         return None
 
-    def _before_write(self, name: Path, appends: bool) -> None:
-        path = self._path(name)
+    def _before_write(self, name: Path, how: Write) -> None:
+        path, appends = self._path(name), how == "append"
         if not (path and self._undo) or self._written.get(path) in (False, appends):
             return
         self._written[path] = appends
         if not appends:
             self._journal.add(path=str(path), trial=self._number, worker=self._worker)
             if self.keeps_originals:
-                keep_original(path, self._undo)
+                keep_original(path, self._undo, by_link=how == "remove")
         elif str(path) not in self._appended:
             self._appended.add(str(path))
             self._journal.add(path=str(path))
@@ -219,7 +225,7 @@ class FileWatcher:
         descriptor = file.fileno()  # Not the file, which would then stay open after its last use.
 
         def write(data: Any) -> int:
-            self._before_write(path, appends=True)
+            self._before_write(path, "append")
             size = os.write(descriptor, data)
             if self._undo and self.keeps_originals:
                 end = os.lseek(descriptor, 0, os.SEEK_CUR)
@@ -231,13 +237,15 @@ class FileWatcher:
         vars(file)["write"] = write
 
 
-def keep_original(path: Path, folder: Path) -> None:
+def keep_original(path: Path, folder: Path, *, by_link: bool = False) -> None:
     """Note how ``undo`` puts the file back as it is now."""
     with suppress(OSError):
         copy = None
         if path.is_file():
             folder.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / (copy := str(time.time_ns())))
+            (link_or_copy if by_link else shutil.copyfile)(
+                path, folder / (copy := str(time.time_ns()))
+            )
         if copy or not path.exists():
             _Journal(folder / JOURNAL).add(path=str(path), at=time.time(), copy=copy)
 
@@ -256,6 +264,7 @@ def undo(folders: Iterable[Path], only: set[Path] | None = None) -> None:
                 parts[path].append(entry["part"])
                 continue
             parts.pop(path, None)
+            path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / entry["copy"], path) if entry["copy"] else path.unlink()
     for path, ranges in parts.items():
         with suppress(OSError), path.open("r+b") as file:
@@ -321,9 +330,9 @@ class KeptFiles:
         self.paths = set()
         self._cleanup.close()
 
-    def _before_write(self, name: Path, appends: bool) -> None:
-        path = Path(os.path.realpath(name))
-        if (aside := self._aside.get(path)) and path.exists() and path.samefile(aside):
+    def _before_write(self, name: Path, how: Write) -> None:
+        aside = self._aside.get(path := Path(os.path.realpath(name)))
+        if aside and how != "remove" and path.exists() and path.samefile(aside):
             aside.unlink()
             shutil.copyfile(path, aside)
 
@@ -336,15 +345,29 @@ class KeptFiles:
         return stock(self._scratch[path][0] if path in self._scratch else file, mode, *a, **k)
 
 
-def _state(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
+class _FileState(NamedTuple):
+    size: int
+    time: int
+    tail: bytes
+
+
+def _state(path: Path) -> _FileState | None:
+    with suppress(OSError, ValueError):
         status = path.stat()
-        return status.st_size, status.st_mtime_ns
+        tail = _tail(path, status.st_size) if path.is_file() else b""
+        return _FileState(status.st_size, status.st_mtime_ns, tail)
     return None
 
 
+def _tail(path: Path, end: int) -> bytes:
+    with path.open("rb") as file:
+        return os.pread(file.fileno(), min(end, 256), max(end - 256, 0))
+
+
 @contextmanager
-def _watching(listener: Callable[[Path, bool], None], opener: Callable[..., Any]) -> Iterator[None]:
+def _watching(
+    listener: Callable[[Path, Write], None], opener: Callable[..., Any]
+) -> Iterator[None]:
     """``listener`` hears of each write before it is made, and ``opener`` wraps ``open``."""
     _add_audit_hook()
     stock = io.open
@@ -380,11 +403,16 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         name, mode, flags = args
         if not (flags & (os.O_TRUNC | os.O_APPEND) or (mode and "+" in mode and "x" not in mode)):
             return
-        appends = bool(flags & os.O_APPEND)
+        how: Write = "append" if flags & os.O_APPEND else "overwrite"
     elif event == "os.rename":
-        name, appends = args[1], False
+        name, how = args[1], "overwrite"
+    elif event in ("os.remove", "shutil.rmtree") and _listeners and args[1] in (None, -1):
+        name, how = args[0], "remove"
+        for folder, _, files in os.walk(name) if event == "shutil.rmtree" else ():
+            for file in files:
+                _audit("os.remove", (Path(os.fsdecode(folder), os.fsdecode(file)), None))
     else:
         return
     if isinstance(name, str | bytes | os.PathLike):
         for listener in _listeners:
-            listener(Path(os.fsdecode(name)), appends)
+            listener(Path(os.fsdecode(name)), how)

@@ -40,6 +40,7 @@ from ...trials.snapshot import (
     is_generator,
     is_plain,
     is_users_class,
+    members_of,
     nested_code,
     sample_of,
 )
@@ -131,7 +132,19 @@ class TrialVariables:
     def may_be_changed(self) -> bool:
         """Before any trial has run, only the code can say that one may depend on another."""
         variables = (each for each in self.first.watched.values() if each.path.startswith("&"))
-        return any(self.code.may_change(each.names) for each in variables)
+        settings = {key for keys in self._settings.values() for key in keys}
+        return any(self.code.may_change(each.names) - settings for each in variables)
+
+    @cached_property
+    def _settings(self) -> dict[Watched, list[object]]:
+        """The members that each trial sets before it reads them."""
+        keys, found = self.code.first_assigned(), {}
+        for each in self.first.watched.values():
+            is_named = each.parent is None or any(self.code.uses[n] for n in each.names if n)
+            own = keys & each.names if each.path.startswith("&") else keys
+            if is_named and each.members is not None and not isinstance(each.value, list | deque):
+                found[each] = [key for key in own if self.code.is_set_first(each, key)]
+        return {each: keys for each, keys in found.items() if keys}
 
     def reseed(self, seed: int) -> None:
         """Or each worker's copy of a generator would draw the same numbers."""
@@ -171,6 +184,11 @@ class TrialVariables:
                     added[watched.path] = self.first.dumps(new) if with_data else b""
             else:
                 result.has_appends, added[watched.path] = True, new
+        # A trial may set what its worker's last one had set, while the caller has another's value.
+        for holder, keys in self._settings.items() if with_data else ():
+            now = members_of(holder.value)[1] or {}
+            if not result.dependence or all(change.watched is not holder for change in others):
+                others.append(Change(holder, {key: now[key] for key in keys if key in now}))
         if with_data and result.data is not None and (added or others):
             try:
                 result.data = self.first.dumps((added, self.first.save(others)))
@@ -229,10 +247,8 @@ class TrialVariables:
             or (isinstance(watched.value, dict) and code.is_cache(watched.names))
         ):
             return True
-        is_sequence = isinstance(watched.value, list | deque | set)
-        return bool(change.updated and not is_sequence) and all(
-            map(code.is_set_first, change.updated or ())
-        )
+        settings = self._settings.get(self.first.watched.get(watched.path, watched), [])
+        return change.updated is not None and change.updated.keys() <= set(settings)
 
     def _is_stream(self, file: Any) -> bool:
         if type(file) in (io.StringIO, io.BytesIO) or file.closed:
@@ -327,16 +343,16 @@ class _Usage:
                 self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
                 self.uses[_name_of(node)].append(node)
 
-    def may_change(self, names: set[object]) -> bool:
-        """Whether the code stores into a value of these names in a way that is not harmless."""
-        if self.is_only_added_to(names) or self.is_cache(names):
-            return False
+    def may_change(self, names: set[object]) -> set[object]:
+        """What the code stores into, of a value with these names. A cache or a log doesn't count."""
         statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
         stored = names & {name for node in statements for name in node.names}
-        for user in self._users(names):
+        for user in (
+            [] if self.is_only_added_to(names) or self.is_cache(names) else self._users(names)
+        ):
             if isinstance(getattr(user, "ctx", None), ast.Store) or _name_of(user) in _CHANGING:
                 stored.add(_name_of(user))
-        return not all(map(self.is_set_first, stored))
+        return stored
 
     def is_only_added_to(self, names: set[object]) -> bool:
         def adds(user: ast.AST) -> bool:
@@ -348,9 +364,10 @@ class _Usage:
         return bool(users) and all(map(adds, users))
 
     def is_cache(self, names: set[object]) -> bool:
-        """Every key that is looked up is one that is also filled in."""
+        """Its values are read, and every key that is looked up is one that is also filled in."""
         filled: set[str] = set()
         read: set[str] = set()
+        tested: set[str] = set()
         for user in self._users(names):
             call = self._parents.get(user)
             if isinstance(user, ast.Subscript):
@@ -358,33 +375,65 @@ class _Usage:
                     return False
                 (filled if isinstance(user.ctx, ast.Store) else read).add(ast.dump(user.slice))
             elif isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.In | ast.NotIn):
-                read.add(ast.dump(user.left))
+                tested.add(ast.dump(user.left))
             elif _name_of(user) in ("get", "setdefault") and isinstance(call, ast.Call):
                 read.add(key := ast.dump(call.args[0]))
+                tested.add(key)
                 filled |= {key} if _name_of(user) == "setdefault" else set()
             else:
                 return False
-        return bool(read) and read <= filled
+        return bool(read and tested) and read | tested <= filled
 
-    def is_set_first(self, name: object) -> bool:
-        """Whether the objective always assigns it before anything can read it."""
-        readers = {name}
-        for _ in self._trees:  # The functions that name it, and those that call them.
-            more = {key.split()[0] for key, tree in self._trees.items() if readers & _names(tree)}
-            if more <= readers:
-                break
+    def first_assigned(self) -> set[object]:
+        """The names to which the objective assigns, whatever its parameters are."""
+        return {_name_of(t) for statement in self._statements for t in _targets(statement)}
+
+    def is_set_first(self, holder: Watched, key: object) -> bool:
+        """Whether the objective always assigns this member before anything can read it."""
+        is_variable = holder.path.startswith("&")
+        bases = holder.names | ({"self"} if holder.parent is None else set())
+
+        def is_it(node: ast.AST) -> bool:
+            return _name_of(node) == key and isinstance(node, ast.Name) == is_variable
+
+        def reads(tree: ast.AST) -> bool:
+            for node in ast.walk(tree):
+                user = self._parents.get(node)
+                is_passed_on = _name_of(node) in bases and (
+                    _name_of(user) is None
+                    or getattr(self._parents.get(user or node), "func", 0) is user
+                )
+                is_read = isinstance(user, ast.AugAssign) or isinstance(
+                    getattr(node, "ctx", 0), ast.Load
+                )
+                if (
+                    (is_it(node) and is_read)
+                    or _name_of(node) in readers
+                    or (is_passed_on and not is_variable)
+                ):
+                    return True
+            return False
+
+        readers: set[object] = set()  # The functions that read it, and those that call them.
+        while more := {k.split()[0] for k, tree in self._trees.items() if reads(tree)} - readers:
             readers |= more
-        trees = list(self._trees.values())
-        drawing = [tree for tree in trees if "suggest_" in " ".join(map(str, _names(tree)))]
-        for tree in (drawing or trees)[:1] if self._is_whole and name is not None else ():
-            for statement in getattr(tree, "body", []) if not isinstance(tree, ast.Lambda) else ():
-                if isinstance(statement, ast.Assign) and not readers & _names(statement.value):
-                    targets = (e for t in statement.targets for e in getattr(t, "elts", [t]))
-                    if name in map(_name_of, targets):
-                        return True
-                if readers & _names(statement):
-                    break
+        declared = (s.names for s in self._statements if isinstance(s, ast.Global | ast.Nonlocal))
+        if key is None or (is_variable and not any(key in names for names in declared)):
+            return False
+        for statement in self._statements:
+            targets = filter(is_it, _targets(statement))
+            if any(is_variable or _name_of(getattr(t, "value", None)) in bases for t in targets):
+                return not reads(statement.value)  # type: ignore[attr-defined]
+            if reads(statement):
+                break
         return False
+
+    @cached_property
+    def _statements(self) -> list[ast.stmt]:
+        """Those of the function that draws the parameters."""
+        trees = [tree for tree in self._trees.values() if isinstance(tree, ast.FunctionDef)]
+        drawing = [tree for tree in trees if "suggest_" in " ".join(map(str, _names(tree)))]
+        return (drawing or trees)[0].body if trees and self._is_whole else []
 
     def _users(self, names: set[object]) -> list[ast.AST]:
         """The nodes that do something with a value of these names. Empty if that is unknown."""
@@ -408,7 +457,12 @@ def source_tree(function: FunctionType) -> ast.AST | None:
     return None
 
 
-def _name_of(node: ast.AST) -> object:
+def _targets(statement: ast.stmt) -> list[ast.expr]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return [each for target in targets for each in getattr(target, "elts", [target])]
+
+
+def _name_of(node: ast.AST | None) -> object:
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
         return node.slice.value
     return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)

@@ -110,7 +110,7 @@ class Caller:
         study = joined.study
         kept.end(put_back=bool(known or study.before or study.confirmed_folder is not None))
         self._joined, self._folder = joined, joined.options.root / study.settings.folder
-        self._storage = reopen(joined.url)
+        self._storage = reopen(joined.url, study.key, study.directions)
         with ExitStack() as cleanup:
             cleanup.callback(self._storage.close)
             cleanup.enter_context(_random_state_kept())

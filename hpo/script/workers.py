@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import faulthandler
 import gc
+import importlib
 import io
 import logging
 import mmap
@@ -20,6 +21,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -121,7 +123,10 @@ def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
     modules = [m for m in list(sys.modules.values()) if is_users(getattr(m, "__dict__", {}))]
     modules = [module for module in modules if module.__name__ in sys.modules]
     with tempfile.TemporaryFile() as file:
-        pickle.dump((sys.path, sys.argv, _torch_settings()), file)
+        main = {
+            name: vars(sys.modules["__main__"]).get(name) for name in ("__file__", "__package__")
+        }
+        cloudpickle.dump((sys.path, sys.argv, main, _torch_settings(), _log_settings()), file)
         for module in modules:  # Or a setting that the script has made in one would be lost.
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -142,10 +147,15 @@ def work_on_pickle(channel: Channel) -> None:
 
     def load() -> tuple[ObjectiveSpec, TrialVariables]:
         with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as file:
-            sys.path[:], sys.argv[:], settings = pickle.load(file)
+            sys.path[:], sys.argv[:], main, settings, logs = pickle.load(file)
+            sys.modules["__main__"] = ModuleType("__main__")
+            vars(sys.modules["__main__"]).update({k: v for k, v in main.items() if v})
             _set_torch(settings)
             spec = pickle.load(file)
-        return spec, TrialVariables(spec.roots)
+        _set_logs(logs)
+        variables = TrialVariables(spec.roots)
+        _put_in_their_modules([watched.value for watched in variables.first.watched.values()])
+        return spec, variables
 
     _work_in_child(load, [], channel)
 
@@ -261,6 +271,42 @@ def _forget_exit_handlers() -> None:
         finalizer.atexit = False
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]  # noqa: SLF001
     _retired.clear()
+
+
+def _put_in_their_modules(reached: list[Any]) -> None:
+    """The user's code has come by value, and a trial's own pickles look for it by name."""
+    sys.modules.update({m.__name__: m for m in reached if type(m) is ModuleType})
+    for each in reached:
+        is_users_code = (
+            is_users(each.__globals__) if type(each) is FunctionType else isinstance(each, type)
+        )
+        if is_users_code and each.__qualname__.isidentifier():
+            with suppress(ImportError):
+                setattr(importlib.import_module(each.__module__), each.__qualname__, each)
+
+
+def _log_settings() -> dict[str, tuple[int, bool, list[Any]]]:
+    """Of each logger: its level, whether it propagates, and its handlers for files and streams."""
+    found = {}
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        if isinstance(logger, logging.Logger):
+            kinds = (h for h in logger.handlers if isinstance(h, logging.StreamHandler))
+            handlers = [(getattr(h, "baseFilename", None), h.level, h.formatter) for h in kinds]
+            found[logger.name] = logger.level, logger.propagate, handlers
+    return found
+
+
+def _set_logs(settings: dict[str, tuple[int, bool, list[Any]]]) -> None:
+    for name, (level, propagates, handlers) in settings.items():
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.propagate, has_its_own = propagates, bool(logger.handlers)
+        for file, handler_level, formatter in handlers:
+            if file or not has_its_own:  # A library adds its stream handler itself.
+                handler = logging.FileHandler(file, delay=True) if file else logging.StreamHandler()
+                handler.setLevel(handler_level)
+                handler.setFormatter(formatter)
+                logger.addHandler(handler)
 
 
 def _torch_settings() -> dict[str, Any] | None:

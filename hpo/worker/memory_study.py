@@ -20,9 +20,11 @@ import optuna
 from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.trial import FrozenTrial
 
+from ...storage import attrs
 from ...storage.files import atomic_write
 from ...storage.optuna_private import rebind, storage_of, study_id_of, trial_id_of
 from ...storage.sql.encoding import store_json
+from ...storage.worker_storage import WorkerStorage
 
 _HOOK = "__getstate__"  # `pickle` and `copy` look it up on the instance.
 _create = optuna.create_study  # Optuna's own, taken before `run` replaces it.
@@ -60,6 +62,7 @@ def _state_in_memory(study: optuna.Study) -> Any:
     for key, value in real.get_study_system_attrs(real_id).items():
         memory.set_study_system_attr(study_id, key, value)
     for trial in real.get_all_trials(real_id, deepcopy=False):
+        trial.user_attrs = copy.copy(trial.user_attrs)  # With ours, which tell who has run it.
         memory.create_new_trial(study_id, trial)
     moved = as_pointer(study)
     rebind(moved, name, memory)
@@ -75,6 +78,26 @@ def as_json(value: Any) -> Any:
 
 
 _loaded: dict[Path, tuple[int, str, Any]] = {}
+
+
+class _UsersAttributes(dict[str, Any]):
+    """It lists only what the script has set. Ours can still be looked up by their names."""
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        super().__init__(attrs.users_own(stored))
+        self._stored = stored
+
+    def __missing__(self, key: str) -> Any:
+        return self._stored[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key, self._stored.get(key, default))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._stored | self,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _UsersAttributes:
+        return _UsersAttributes(copy.deepcopy(self._stored | self, memo))
 
 
 def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
@@ -106,11 +129,13 @@ def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
         return found
 
     def with_objects(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-        found = objects()
-        for at, trial in enumerate(trials if found else ()):
-            if own := found.get(str(trial_id_of(trial))):
-                trials[at] = copy.copy(trial)
-                trials[at].user_attrs = trial.user_attrs | own
+        found, is_for_script = objects(), not isinstance(storage, WorkerStorage)
+        for at, trial in enumerate(trials if found or is_for_script else ()):
+            trials[at], given = (
+                copy.copy(trial),
+                trial.user_attrs | found.get(str(trial_id_of(trial)), {}),
+            )
+            trials[at].user_attrs = _UsersAttributes(given) if is_for_script else given
         return trials
 
     vars(storage).update(

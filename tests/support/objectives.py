@@ -16,8 +16,8 @@ def hold(name, meanwhile=lambda: None):
     if os.path.exists(f"hold-{name}"):
         for thread in threading.enumerate():  # The test may now read the trial's latest reports.
             thread.name == "trialyard-writes" and thread.wait_briefly(thread.periodic)
-        with open(f"at-{name}", "a") as file:  # Overwriting it would make trials dependent.
-            print(os.getpid(), file=file)
+        # Overwriting the file would make the trials depend on each other.
+        print(os.getpid(), file=open(f"at-{name}", "a"), flush=True)
         while os.path.exists(f"hold-{name}"):
             time.sleep(0.01)
             meanwhile()

@@ -15,7 +15,7 @@ def here(tmp_path, monkeypatch):
 
 
 def trial(number, write):
-    watcher = FileWatcher(Path("runs/s"), number, ["shell.txt"], [])
+    watcher = FileWatcher(Path("runs/s"), number, ["shell.txt", "out"], [])
     with watcher.watching(number, Path(f"runs/s/trial-{number}")):
         write()
     return watcher
@@ -54,3 +54,16 @@ def test_a_set_up_starts_a_file_afresh_only_for_a_new_study(reset, is_resumed):
     reset()
     kept.end(put_back=is_resumed)
     assert Path("out/rows").read_text() == "header " + "row" * is_resumed
+
+
+def test_a_cleared_folder_and_a_programs_file_in_a_named_folder_are_shared():
+    Path("out").mkdir()
+    trial(0, lambda: Path("out/0.pt").write_text("weights"))
+    assert "0.pt" in trial(1, lambda: shutil.rmtree("out")).shared(by_workers=True)
+    undo([Path("runs/s/trial-1")])
+    assert Path("out/0.pt").read_text() == "weights"
+    assert trial(2, lambda: os.system("echo 1 > out/2.pt")).shared(by_workers=True) is None
+    assert "shell" in trial(3, lambda: os.system("echo 1 > out/shell.txt")).shared(by_workers=True)
+    Path("shell.txt").write_text("header\n")
+    assert trial(4, lambda: os.system("echo 1 >> shell.txt")).shared(by_workers=True) is None
+    assert trial(5, lambda: os.system("seq 100 > shell.txt")).shared(by_workers=True)

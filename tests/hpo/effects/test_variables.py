@@ -27,7 +27,8 @@ def objectives():
         return cache["data"]
 
     def sets_first(n):
-        args.lr = n
+        lr = n
+        args.lr = lr
         config["lr"] = n
         return args.lr * config["lr"]
 
@@ -52,6 +53,20 @@ def objectives():
         nonlocal best
         best = min(best, n)
 
+    def keeps_the_best_in_a_dict(n):
+        lr = n
+        if lr > config["lr"]:
+            config["lr"] = lr
+
+    def reads_all_first(n):
+        before = dict(config)
+        config["lr"] = n
+        return before
+
+    def reads_what_it_has_seen(n):
+        if n not in cache:
+            cache[n] = True
+
     def iterates(n):
         return next(counter)
 
@@ -73,6 +88,9 @@ def objectives():
         ("counts", "args"),
         ("sets_sometimes", "args"),
         ("keeps_the_best", "best"),
+        ("keeps_the_best_in_a_dict", "config"),
+        ("reads_all_first", "config"),
+        ("reads_what_it_has_seen", "cache"),
         ("iterates", "counter"),
         ("trains_on", "model"),
         ("marks", "grid"),
@@ -102,3 +120,13 @@ def test_merged_changes_end_as_if_the_trials_had_run_in_order():
         caller.merge(number, worker.changes(with_data=True).data)
     caller.sort_merged()
     assert (made["rows"], list(made["scores"]), made["args"].lr) == ([0, 1, 2], [0, 1, 2], 2)
+
+
+def test_a_setting_reaches_the_caller_though_its_worker_had_that_value_already():
+    (made, caller), (own, worker) = (
+        (each := objectives(), TrialVariables({"objective": each["sets_first"]})) for _ in "ab"
+    )
+    made["args"].lr = 7
+    own["sets_first"](0)
+    caller.merge(0, worker.changes(with_data=True).data)
+    assert made["args"].lr == 0

@@ -88,6 +88,7 @@ def test_it_goes_on_from_its_checkpoint_after_a_kill_and_after_stop(yard):
     studied(yard, PAUSABLE, trials=2)
     words = ("confirm", "tune.py", "--top=2", "--seeds=2")
     (yard.dir / "ledger").unlink()
+    next(yard.dir.glob("runs/*/written-files.jsonl")).unlink()  # Or the ledger would be put back.
     yard.hold("1001-5")
     first = yard.start(*words)
     yard.held("1001-5")

@@ -19,4 +19,4 @@ if __name__ == "__main__":
         study.enqueue_trial({"weight": step / 10})
     study.optimize(objective, n_trials=8)
     print(len(study.trials), "trials,", study.direction.name)
-    print({trial.user_attrs["dataset"] for trial in study.trials})
+    print(study.best_trial.user_attrs, {trial.user_attrs["dataset"] for trial in study.trials})
