@@ -22,10 +22,10 @@ from optuna.samplers import BaseSampler
 from ..observers.formatting import is_notebook
 from ..storage.secrets import mask, remember_arguments
 from ..trials.context import current_context
-from ..trials.snapshot import Snapshot, is_plain, is_users
+from ..trials.snapshot import Snapshot, is_users
 from .cli.run import run_command, to_options
 from .effects.files import KeptFiles
-from .effects.variables import SavedVariables, source_tree, take_snapshot
+from .effects.variables import source_tree, take_snapshot
 from .errors import UsageError
 from .script.caller import Caller, with_code
 from .script.intercept import Interceptor, caught_around_the_call, is_one_of_several
@@ -235,21 +235,15 @@ _run = _ProgramRun()
 
 
 def _with_cell_code(script: ScriptSettings, reached: Snapshot) -> ScriptSettings:
-    """Without a file, the code is the functions and the plain values that the objective reaches."""
+    """Without a file, the code is the functions that the objective reaches."""
     assert script.code
-    files, data = {"the objective": ""}, dict(script.code.data)
+    files = {"the objective": ""}
     for function in reached.functions:
         tree = source_tree(function)
         mark = hash_of_tree(tree) if tree else function.__code__.co_code.hex()[:200]
         files[f"the function `{function.__qualname__}`"] = mark
     files["the objective"] = next(iter(list(files.values())[1:]), "")
-    for watched in reached.watched.values():
-        for name, value in (watched.members or {}).items() if watched.path[0] == "&" else ():
-            if is_plain(value) and name not in SavedVariables.changed:
-                data[name] = [hash_of_tree(repr(value)), 0.0, 0.0]
-    return replace(
-        script, code=replace(script.code, files=files | dict(script.code.files), data=data)
-    )
+    return replace(script, code=replace(script.code, files=files | dict(script.code.files)))
 
 
 def _call_supervisor(spec: ObjectiveSpec, call: OptimizeCall) -> None:

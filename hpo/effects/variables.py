@@ -22,6 +22,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path, PurePath
 from types import FunctionType
 from typing import Any, ClassVar
@@ -39,6 +41,7 @@ from ...trials.snapshot import (
     is_array,
     is_generator,
     is_plain,
+    is_users,
     is_users_class,
     members_of,
     nested_code,
@@ -72,6 +75,20 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
         return is_pool or (module.startswith(ours) and module != Snapshot.__module__)
 
     return Snapshot(roots, skip=is_skipped)
+
+
+def import_modules_with_state(roots: Mapping[str, object]) -> None:
+    """The user's module that a trial would import is imported now, if it has variables to watch."""
+    trees = filter(None, map(source_tree, take_snapshot(roots).functions))
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
+            with suppress(Exception):  # The trial's own import then says what is wrong.
+                file = find_spec(str(name).partition(".")[0]).origin  # type: ignore[union-attr]
+                if name not in sys.modules and is_users({"__file__": file}):
+                    text = Path(find_spec(str(name)).origin).read_bytes()  # type: ignore[union-attr,arg-type]
+                    if re.search(rb"(?m)^\s+global |^\w.*= *(\[|\{|\w*(dict|list|set)\()", text):
+                        import_module(str(name))
 
 
 @dataclass(kw_only=True)
@@ -344,7 +361,7 @@ class _Usage:
                 self.uses[_name_of(node)].append(node)
 
     def may_change(self, names: set[object]) -> set[object]:
-        """What the code stores into, of a value with these names. A cache or a log doesn't count."""
+        """What the code stores into, of a value with these names, unless that is harmless."""
         statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
         stored = names & {name for node in statements for name in node.names}
         for user in (

@@ -30,7 +30,13 @@ from ...storage.queue import runners
 from ...trials.seeding import entropy
 from ..display.live import open_display
 from ..effects.files import KeptFiles, flush_all, open_writers
-from ..effects.variables import SavedVariables, TrialVariables, take_snapshot
+from ..effects.variables import (
+    SavedVariables,
+    TrialVariables,
+    import_modules_with_state,
+    source_tree,
+    take_snapshot,
+)
 from ..errors import StudyFailed, UsageError
 from ..gpus import VARIABLES
 from ..ranks.leader import Leader
@@ -65,13 +71,17 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
     factories = [
         each.file for each in (options.sampler, options.pruner) if isinstance(each, Target)
     ]
-    code = read_code(options.target, take_snapshot(spec.roots), apart_from=factories)
-    data = {name: each for name, each in code.data.items() if name not in SavedVariables.changed}
+    reached = take_snapshot(spec.roots)
+    trees = filter(None, map(source_tree, reached.functions))
+    code = read_code(options.target, reached, factories, trees)
+    changed = SavedVariables.changed
+    data = {n: v for n, v in code.data.items() if not changed & {n, n.rpartition(".")[0]}}
     return replace(spec.script, code=replace(code, data=data))
 
 
 def restore_variables(spec: ObjectiveSpec, file: Path, *, restores: bool = True) -> SavedVariables:
     """Put back what the study's finished trials and callbacks had changed."""
+    import_modules_with_state(spec.roots)
     saved = SavedVariables(file, spec.roots | {"callbacks": tuple(spec.callbacks)})
     if restores and spec.study and saved.exists():
         trials = spec.study.get_trials(deepcopy=False)

@@ -7,7 +7,9 @@ import faulthandler
 import gc
 import importlib
 import io
+import linecache
 import logging
+import marshal
 import mmap
 import os
 import pickle
@@ -21,7 +23,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -113,6 +115,23 @@ def fork(
     server.fork(main, close=[channel.close, _forget_exit_handlers, gc.freeze])
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Code keeps its file's name and text, for tracebacks and for the check of dependent trials."""
+
+    def reducer_override(self, thing: object) -> Any:
+        if type(thing) is CodeType:
+            linecache.getlines(thing.co_filename)
+            return _load_code, (marshal.dumps(thing), linecache.cache.get(thing.co_filename))
+        return super().reducer_override(thing)
+
+
+def _load_code(data: bytes, cached: tuple[int, float | None, list[str], str] | None) -> CodeType:
+    code: CodeType = marshal.loads(data)
+    if cached:  # Without its time, so that it is never compared with the file.
+        linecache.cache[code.co_filename] = (cached[0], None, cached[2], cached[3])
+    return code
+
+
 def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
     """Start a server of fresh processes. Returns why the objective can't be sent, if it can't."""
     for watched in take_snapshot(spec.roots).watched.values():
@@ -130,7 +149,7 @@ def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
         for module in modules:  # Or a setting that the script has made in one would be lost.
             cloudpickle.register_pickle_by_value(module)
         try:
-            cloudpickle.dump(replace(spec, callbacks=()), file)
+            _Pickler(file).dump(replace(spec, callbacks=()))
         except Exception as error:
             return f"the objective can't be sent to another process ({error})"
         finally:
@@ -157,7 +176,7 @@ def work_on_pickle(channel: Channel) -> None:
         _put_in_their_modules([watched.value for watched in variables.first.watched.values()])
         return spec, variables
 
-    _work_in_child(load, [], channel)
+    _work_in_child(load, None, channel)
 
 
 def retire(server: ForkServer) -> None:
@@ -231,7 +250,7 @@ def work_until_shutdown(
     supervisor.exit()
 
 
-def _work_in_child(load: Load, writers: list[Any], channel: Channel) -> None:
+def _work_in_child(load: Load, writers: list[Any] | None, channel: Channel) -> None:
     if not isinstance(launch := channel.next(), Launch):
         return
     remember_arguments(launch.options.arguments)
@@ -303,7 +322,7 @@ def _set_logs(settings: dict[str, tuple[int, bool, list[Any]]]) -> None:
         logger.propagate, has_its_own = propagates, bool(logger.handlers)
         for file, handler_level, formatter in handlers:
             if file or not has_its_own:  # A library adds its stream handler itself.
-                handler = logging.FileHandler(file, delay=True) if file else logging.StreamHandler()
+                handler = logging.FileHandler(file) if file else logging.StreamHandler()
                 handler.setLevel(handler_level)
                 handler.setFormatter(formatter)
                 logger.addHandler(handler)

@@ -270,7 +270,7 @@ class _Joining:
     ) -> int | None:
         """Returns the number of its version. Raises if the study has results of other code."""
         code, number = self.script.code, old["number"] if old else 1
-        if code is None or (self.script.repeats and old):
+        if code is None or (self._adds_trials and old):
             return number if old else None
         changes = what_changed(stored, old, settings, code) if stored else []
         if changes and count_trials(self.session, key.study_id).done:

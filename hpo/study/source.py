@@ -14,6 +14,7 @@ import hashlib
 import json
 import linecache
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -22,7 +23,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
+from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,7 +33,7 @@ import yaml
 
 from ...storage import attrs
 from ...storage.files import atomic_write
-from ...trials.snapshot import Snapshot, is_array, is_plain, is_users, sample_of
+from ...trials.snapshot import Snapshot, is_array, is_plain, is_users, is_users_class, sample_of
 from ..errors import UsageError
 from .config import NO_FILE, Target
 
@@ -40,10 +43,56 @@ FOLDER = "source"
 MAX_COPIED_BYTES = 20 << 20
 MAX_FILES = 200
 MAX_ARRAYS = 40
+MAX_SETTINGS = 100
 ROUNDING = 1e-4
 
 _BUDGETS = ("n_trials", "trials", "total_epochs", "timeout", "n_jobs", "workers", "accept_changes")
+_SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?uniform)")
 _SHORTEST_DATA_LIST = 16
+# Settings with such names or values describe the budget, the host or the moment, and not the task.
+_OTHER_NAMES = {
+    *(
+        "trial",
+        "time",
+        "timeout",
+        "worker",
+        "job",
+        "thread",
+        "proc",
+        "cpu",
+        "gpu",
+        "cuda",
+        "device",
+    ),
+    *(
+        "rank",
+        "world",
+        "pid",
+        "port",
+        "host",
+        "path",
+        "dir",
+        "folder",
+        "file",
+        "out",
+        "output",
+        "log",
+    ),
+    *(
+        "run",
+        "exp",
+        "start",
+        "date",
+        "stamp",
+        "verbose",
+        "id",
+        "token",
+        "key",
+        "secret",
+        "password",
+    ),
+}
+_OTHER_TEXTS = re.compile(r"[/\\]|\d{6}|\d[:-]\d|^(cuda|cpu|mps)|.{41}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +120,10 @@ class Code:
         return found
 
 
-def read_code(target: Target, reached: Snapshot, apart_from: Iterable[Path]) -> Code:
-    """For the Python code that this process has loaded."""
+def read_code(
+    target: Target, reached: Snapshot, apart_from: Iterable[Path], trees: Iterable[ast.AST] = ()
+) -> Code:
+    """For the Python code that this process has loaded. ``trees`` are of the functions reached."""
     main, function = None if target == NO_FILE else target.file, target.name
     loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     files = [Path(each["__file__"]) for each in loaded if is_users(each) and "__file__" in each]
@@ -92,7 +143,7 @@ def read_code(target: Target, reached: Snapshot, apart_from: Iterable[Path]) -> 
         if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
         if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str)
     }
-    data = dict(_fingerprints(reached))
+    data = dict(_fingerprints(reached)) | dict(islice(_settings(reached, trees), MAX_SETTINGS))
     return Code(files=hashes, paths=names, data=data, packages=versions)
 
 
@@ -259,10 +310,12 @@ class _Essentials(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = _called(node)
-        if name.startswith("suggest_"):
+        is_method = isinstance(node.func, ast.Attribute)
+        if is_method and _SUGGESTING.fullmatch(name):
             node.args, node.keywords = node.args[:1], [k for k in node.keywords if k.arg == "name"]
         elif name == "optimize":
-            node.args = node.args[:1]
+            if is_method and len(node.args) == 2 and "study" in ast.dump(node.func).lower():
+                del node.args[1]  # It is `n_trials`.
             node.keywords = [k for k in node.keywords if k.arg not in _BUDGETS]
         return self.generic_visit(node)
 
@@ -339,6 +392,44 @@ def _fingerprints(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
             shape = str([watched.size] if is_list else list(value.shape))
             yield watched.label[:80], [shape, float(numbers @ weights), float(abs(numbers).sum())]
             count += 1
+
+
+def _settings(reached: Snapshot, trees: Iterable[ast.AST]) -> Iterator[tuple[str, list[Any]]]:
+    """Plain values, which a file of settings or the environment may have given."""
+
+    def names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> set[object]:
+        found = (n for n in nodes if isinstance(getattr(n, "ctx", None), context))
+        keys = ((getattr(n, "id", 0), getattr(n, "attr", 0), getattr(n, "slice", 0)) for n in found)
+        return {getattr(key, "value", key) for each in keys for key in each}
+
+    trees = list(trees)
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    kept = [node for tree in trees for node in ast.walk(_Essentials().visit(tree))]
+    declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+    stored = names((node for node in kept if not isinstance(node, ast.Name)), ast.Store)
+    # Not the ends of a range, nor what the trials themselves change.
+    left_out = ((names(nodes) - names(kept)) | declared | stored) - {0, None}
+    followed: set[object] = {None}
+    for watched in reached.watched.values():
+        kind, is_variable = type(watched.value), watched.path.startswith("&")
+        is_own = kind in (dict, ModuleType) or kind.__name__.endswith("Namespace") or is_variable
+        is_own |= is_users_class(kind) and len(kind.__mro__) == 2
+        if not (is_own and (is_variable or watched.parent in followed)) or watched.names & left_out:
+            continue
+        followed.add(watched)
+        for key, value in (watched.members or {}).items() if watched.size <= MAX_SETTINGS else ():
+            if key not in left_out and (text := _setting_text(str(key), value)) is not None:
+                label = watched.label if is_variable else f"{watched.label}.{key}"
+                yield label[:80], [hash_of_tree(text), 0.0, 0.0]
+
+
+def _setting_text(name: str, value: object) -> str | None:
+    words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    if name.startswith("_") or _OTHER_NAMES & {*words, *(word.removesuffix("s") for word in words)}:
+        return None
+    if isinstance(value, int | float):
+        return f"{value:.6g}" if abs(value) < 1e9 else None  # A larger one may be the time.
+    return value if isinstance(value, str) and not _OTHER_TEXTS.search(value) else None
 
 
 def _number(item: object) -> float:

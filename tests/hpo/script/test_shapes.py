@@ -18,6 +18,7 @@ DEPENDENT = {
     "best_so_far": "`best_loss`",
     "early_stopping_file": "checkpoint.pt",
     "iterator_and_counter": "`chunks`",
+    "lazy_import": "`counter",
     "open_connection": "`database`",
     "program_writes_file": "score.txt",
 }

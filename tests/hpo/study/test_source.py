@@ -1,5 +1,7 @@
 """Which edits leave a study's code the same, and what is refused otherwise."""
 
+import ast
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,11 @@ if __name__ == "__main__":
     main()
     print("done")
 '''
-FILES = {"tune.py": SCRIPT, "metric.py": "def score(lr):\n    return lr\n", "other.py": "A = 1"}
+FILES = {
+    "tune.py": SCRIPT,
+    "metric.py": "def score(lr):\n    return lr + optimize(lr, 10)\n",
+    "other.py": "A = 1",
+}
 SWEEP = "command: python train.py {lr}\nparameters:\n  lr: {low: 1, high: 2}\n"
 
 
@@ -61,6 +67,7 @@ def differences(tmp_path, files, name, old, new):
         ("tune.py", '"done"', '"all done"', False),
         ("other.py", "1", "2", False),
         ("tune.py", "* 2", "* 3", True),
+        ("metric.py", "lr, 10", "lr, 99", True),
         ("tune.py", '"lr"', '"rate"', True),
         ("metric.py", "return lr", "return -lr", True),
     ],
@@ -89,6 +96,27 @@ def test_data_may_differ_by_rounding_and_not_by_its_split(tmp_path):
     assert rounded.differences(first) == []
     shuffled = code_in(tmp_path / "c", FILES, x=rows[::-1], val=list(range(1, 51)))
     assert sorted(shuffled.differences(first)) == ["the data in `val`", "the data in `x`"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "found"),
+    [
+        ({"scale": 50}, ["the data in `config.scale`"]),
+        ({"model": "large"}, ["the data in `config.model`"]),
+        ({"high": 9, "n_trials": 9, "out_dir": "b", "began": 1.8e9, "device": "cuda"}, []),
+    ],
+)
+def test_settings_that_the_objective_reaches_count_as_data(tmp_path, edit, found):
+    text = "def f(trial): return trial.suggest_int('n', 1, config['high']) * train(**config)"
+
+    def code(config):
+        exec(text, namespace := {"__name__": "__main__", "config": config})
+        reached = Snapshot({"objective": namespace["f"]})
+        return read_code(Target(file=tmp_path / "tune.py"), reached, (), [ast.parse(text)])
+
+    first = {"scale": 1, "model": "small", "high": 2, "n_trials": 2, "out_dir": "a"}
+    first |= {"began": 1.7e9, "device": "cpu"}
+    assert code(first | edit).differences(describe(code(first), 1)) == found
 
 
 def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_ran(yard):
