@@ -50,6 +50,7 @@ from ...trials.snapshot import (
 from ..errors import UsageError
 
 VERSION = 1
+MAX_SAVED_BYTES = 1 << 30
 _ADDING = ("append", "extend", "add")
 _CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")
 _CONNECTIONS = {
@@ -501,18 +502,24 @@ class SavedVariables:
 
     def __init__(self, file: Path, roots: Mapping[str, object]) -> None:
         self._file, self._roots = file, roots
+        self.unsavable: str | None = None
+        """The variable that the last ``save`` could not hold."""
+        self._is_too_large = False
         self._first = self._last = take_snapshot(roots)
 
     def save(self, number: int | None = None) -> None:
-        if not self._last.changes():
+        if self._is_too_large or not self._last.changes():
             return
         state: dict[str, Any] = {"version": VERSION, "trial": number}
         try:
             changes = self._first.changes()
             self.changed.update(change.label for change in changes)
-            state["data"] = self._first.save(changes)
+            state["data"], self.unsavable = self._first.save(changes), None
+            if len(state["data"]) > MAX_SAVED_BYTES:
+                self._is_too_large, state["data"] = True, b""
+                raise Unsavable("`, `".join(change.label for change in changes[:3]))
         except Unsavable as error:
-            state["unsavable"] = str(error)
+            state["unsavable"] = self.unsavable = str(error)
         self._last = take_snapshot(self._roots)
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)

@@ -142,6 +142,9 @@ class Caller:
         if self._joined.study.call:
             self._saved.save(number)
 
+    def are_variables_saved(self) -> bool:
+        return not self._saved.unsavable
+
     def after_trial(self, trial_id: int, error: BaseException | None) -> bool:
         self._error = self._error or error
         if self._spec.callbacks and not self._error:

@@ -126,10 +126,10 @@ def read_code(
     """For the Python code that this process has loaded. ``trees`` are of the functions reached."""
     main, function = None if target == NO_FILE else target.file, target.name
     loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    files = [Path(each["__file__"]) for each in loaded if is_users(each) and "__file__" in each]
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    paths = [*filter(None, [main]), *sorted(set(files) - {main, script, *apart_from})]
-    paths = [path for path in paths if path == main or (path.is_absolute() and not _is_tool(path))]
+    modules = (each for each in loaded if each.get("__name__") != "__main__")
+    files = [Path(each["__file__"]) for each in modules if is_users(each)]
+    paths = [*filter(None, [main]), *sorted(set(files) - {main, *apart_from})]
+    paths = [path for path in paths if path == main or (path.is_absolute() and path.is_file())]
     for path in paths:  # It grows by the files that a function will import when it is called.
         beside = (path.with_name(f"{name}.py") for name in _imports(_parse(_read(path))))
         paths += [file for file in dict.fromkeys(beside) if file not in paths and file.is_file()]
@@ -243,11 +243,6 @@ def _read(path: Path) -> bytes:
     with suppress(OSError):
         return read_source(path)
     return b""
-
-
-def _is_tool(path: Path) -> bool:
-    """The ``trialyard`` command, or a debugger, which runs as ``__main__``."""
-    return path.suffix != ".py" or "-packages" in str(path) or not path.is_file()
 
 
 def _names(paths: list[Path]) -> dict[str, Path]:

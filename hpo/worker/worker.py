@@ -53,6 +53,8 @@ class CallingProcess(Protocol):
 
     def save_variables(self, number: int) -> None: ...
 
+    def are_variables_saved(self) -> bool: ...
+
     def after_trial(self, trial_id: int, error: BaseException | None) -> bool:
         """Run the callbacks. Returns whether ``optimize`` is now to raise."""
 
@@ -115,9 +117,9 @@ class Worker:
             del attempt
             if state.spec.gc_after_trial:
                 gc.collect()
-            if self._assignment.is_replaceable and (
-                state.options.isolate or is_spoiled or self._has_grown()
-            ):
+            is_optional = state.options.isolate or self._has_grown()
+            is_optional &= self._caller is None or self._caller.are_variables_saved()
+            if self._assignment.is_replaceable and (is_spoiled or is_optional):
                 supervisor.exit()
         self._queue.free_connection()
         supervisor.send(Idle(claimed))
@@ -191,7 +193,9 @@ class Worker:
         """If the trial may have been spoiled by another, the supervisor ends this process here."""
         assignment, changes, file = self._assignment, VariableChanges(), None
         if not (self._is_dependent and self._caller):
-            changes = self._variables.changes(with_data=self._caller is None)
+            # After a mere objective, no script goes on that could read a harmless change.
+            is_read = self._state.spec.script.has_study or self._variables.changes().dependence
+            changes = self._variables.changes(with_data=bool(is_read and not self._caller))
             file = self._files.shared(by_workers=True)
             self._variables.forget_changes()
         if assignment.options.independent:
