@@ -17,19 +17,18 @@ def test_typed_text_stays_text_and_the_password_stays_in_the_environment(login, 
     arguments = [ODD, "one\r\n#SBATCH --hold\n", "", "back\\slash", "--timeout=1", "run"]
     url = login.url.replace("postgres@", f"postgres:{PASSWORD}@")
     login.hold(0)
-    done = login(
+    words = (
         *("submit", file, "--direction=minimize", "--trials=1", f"--study=-{ODD}\n"),
         *(f"--dir={ODD}", f"--job-name={ODD}\\", f"--sbatch=--comment={ODD}\\"),
-        *("--sbatch=--export=NONE", "--setup=export SET_UP='it ran'", "--dry-run"),
+        *("--sbatch=--export=NONE", "--setup=export SET_UP='it ran'"),
         *("--", *arguments),
-        env={"TRIALYARD_STORAGE": url},
     )
+    done = login(words[0], "--dry-run", *words[1:], env={"TRIALYARD_STORAGE": url})
     # By hand, so that sbatch has only the #SBATCH lines to go by.
     login.write("job.sh", done.out)
     by_hand = login("--parsable", "--hold", "job.sh", program=["sbatch"]).out.strip()
     assert slurm.field(by_hand, "Name") == slurm.field(by_hand, "Comment") == f"{ODD}\\"
 
-    words = [word for word in done.args[1:] if word != "--dry-run"]
     array = login(*words, env={"TRIALYARD_STORAGE": url}).out.split()[2].rstrip(":")
     login.began(0)
     running = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
