@@ -103,7 +103,7 @@ def main() -> None:
     options = parser.parse_args()
     epochs = options.total_epochs
     budget = f"--total-epochs={epochs}" if epochs else f"--trials={options.trials}"
-    flags = [budget, "--pause"] if options.pause else [budget]
+    flags = [budget, "--pause" if options.pause else "--no-pause"]
     all_ours, all_usual, all_hits = [], [], []
     print("seed  seconds  pruned  study ETA  finished/elapsed  in range")
     for seed in options.seeds:
