@@ -1,6 +1,6 @@
 import cluster
 import pytest
-from objectives import TRAINING
+from objectives import SAVING
 from yard import has_namespaces, require
 
 
@@ -14,7 +14,7 @@ def slurm():
 
 
 def test_a_trial_moves_to_another_node_with_its_checkpoint(login, slurm):
-    login.write("train.py", TRAINING.replace("patience=2", "patience=None"))
+    login.write("train.py", SAVING)
     login.hold("0-4", "1-4")
     flags = ("--trials=3", "--pruner=none", "--partition=both", "--cpus=8")
     flags += ("--lease-timeout=3", "--setup=export OMP_NUM_THREADS=1")
