@@ -67,7 +67,7 @@ COSTLY_EPOCHS = 3
 # Added to a trial's priority:
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
 CLOSING = 0.5  # and when the budget leaves no room for a new trial to complete.
-FRONT = 1.2  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
+FRONT = 1.5  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
 
 UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.
