@@ -211,7 +211,8 @@ class TrialVariables:
             try:
                 result.data = self.first.dumps((added, self.first.save(others)))
             except Exception as error:
-                label = error if isinstance(error, Unsavable) else next(iter(added)).split(":")[-1]
+                names = [path.split(":")[-1] for path in added] + [each.label for each in others]
+                label = error if isinstance(error, Unsavable) else names[0]
                 result.dependence = f"they change `{label}`, which can't be sent between processes"
                 result.data = None
         return result

@@ -19,7 +19,7 @@ SUPPORT = ROOT / "tests" / "support"
 STEPS = (
     HOLD
     + f"""
-import sys
+import sys, torch
 sys.path.insert(0, {str(SUPPORT)!r})
 import step_jobs
 
@@ -144,10 +144,10 @@ TIGHT = (
     HOLD
     + """
 import resource, psutil, torch, trialyard
-model = torch.nn.Module()
-model.register_buffer("weights", torch.ones(100 << 20))
 
 def objective(trial):
+    model = torch.nn.Module()
+    model.register_buffer("weights", torch.ones(100 << 20))
     with trialyard.observe(trial, epochs=2, checkpoint={"model": model}) as run:
         room = psutil.Process().memory_info().vms + model.weights.nbytes // 2
         resource.setrlimit(resource.RLIMIT_AS, (room, -1))

@@ -94,5 +94,6 @@ def test_a_new_trial_never_resumes_the_checkpoint_of_one_that_the_database_lost(
     for file in [*yard.dir.glob("runs/studies.db-*"), yard.dir / "ledger", yard.dir / "hold-1-4"]:
         file.unlink()
     (yard.dir / "runs/studies.db").write_bytes(backup)
+    yard.study().enqueue_trial({"lr": 0.0123})  # With the same parameters it is the same trial.
     yard(*RUN, "--trials", 2)
     assert yard.ledger() == [(1, epoch) for epoch in range(1, 11)]

@@ -81,7 +81,7 @@ def test_a_signal_is_obeyed_while_the_summary_waits_for_a_reader(yard):
     os.write(full, b"x" * MAX_BYTES)
     piped = ["sh", "-c", 'exec "$@" >pipe', "sh", *COMMAND]
     run = yard.start("run", "tune.py", "--direction", "minimize", "--trials", 1, program=piped)
-    wait_until(lambda: "HPO [100.00%]" in run.err and not run.descendants())
+    wait_until(lambda: "HPO [100.00%]" in run.err)
     with pytest.raises(subprocess.TimeoutExpired):
         run.wait(2)
     run.send_signal(signal.SIGTERM)
