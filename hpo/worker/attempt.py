@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from optuna.trial import TrialState
@@ -79,6 +79,10 @@ class Attempt:
                 self._leave_paused(context)
         if self._buffer.abandoned:  # If the objective caught that, its result means nothing.
             raise Interrupted
+        if result.values is None and self._worker.joined.settings.keep_best == "all":
+            with suppress(OSError):  # Otherwise a pruned trial's weights are not kept.
+                for write in context.unwritten:
+                    write()
         return self._after_error(result, raised) if raised else self._check_baseline(result)
 
     def finish(self, result: RunResult) -> None:
