@@ -39,8 +39,9 @@ class DataPosition:
         if restored and not is_stateful(dataset := getattr(self._train, "dataset", None)):
             roots["train.dataset"] = dataset
         # An iterator is replayed from its start, which puts its state right. Ready batches have
-        # none, and reading them all at each epoch would cost a small model 4% of its time.
-        roots = {name: root for name, root in roots.items() if type(root) not in (list, tuple)}
+        # none, and reading them all at each epoch would cost a small model 4% of its time. The
+        # first one shows whether the set-up has made the same data again.
+        roots = {name: r[:1] if type(r) in (list, tuple) else r for name, r in roots.items()}
         variables.watch({n: r for n, r in roots.items() if not isinstance(r, Iterator)}, restored)
 
     def epoch(self, number: int, is_resumed: bool) -> Iterable[Any]:
