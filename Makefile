@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/demo-ready
 	@rm -rf runs/demo
 	$(BIN)/trialyard run examples/digits.py --dir runs/demo --storage sqlite:///runs/demo/studies.db \
-		--direction maximize --trials 30 --workers 2 --pause
+		--direction maximize --trials 30 --workers 2
 	@echo
 	@$(BIN)/trialyard best --dir runs/demo --storage sqlite:///runs/demo/studies.db
 	@echo
@@ -22,7 +22,7 @@ quick: .venv/dev-ready
 
 # Many tests wait on timers and servers, so more processes than cores still help.
 test: .venv/dev-ready
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # It installs nothing, so PYTHON must have the dependencies and pytest. Without a GPU it fails.
 test-gpu:

@@ -105,7 +105,9 @@ def copy_without_local_names(yard, target):
     for listing in yard.dir.rglob("written-files.jsonl"):
         own = [line for line in listing.read_text().splitlines(True) if str(yard.dir) in line]
         listing.write_text("".join(own).replace(str(yard.dir), "/project"))
-    leftovers = shutil.ignore_patterns("*-wal", "*-shm")
+    for command in yard.dir.rglob("command.json"):
+        command.write_text(command.read_text().replace(str(yard.dir), "/project"))
+    leftovers = shutil.ignore_patterns("*-wal", "*-shm", ".runs", "undo")
     shutil.copytree(yard.dir / "runs", target / "stored", symlinks=True, ignore=leftovers)
     shutil.copy(yard.dir / "tune.py", target / "tune.py.txt")
 

@@ -14,13 +14,14 @@ from ..analysis.confirmation import gather
 from ..analysis.results import finite
 from ..display.confirmation import conclusions, describe
 from ..effects.files import undo, written_files
+from ..errors import UsageError
 from ..study.again import Again
-from ..study.config import ScriptSettings, is_sweep_file
+from ..study.config import ScriptSettings, hash_of_arguments, is_sweep_file
 from ..study.confirm import queue_runs
 from ..study.join import JoinedStudy, OtherSetUp
 from ..study.locator import study_of_script
 from ..study.run_record import RecordedCall
-from ..study.source import read_source
+from ..study.source import read_source, stored_code
 from ..worker.messages import Joined, OptimizeCall, SetUp, set_up_of
 from .job import RunnerJob
 from .pool import StopReason
@@ -44,6 +45,15 @@ class ConfirmJob(RunnerJob):
         key, stored = locator.key, locator.settings
         if stored and stored.set_up_seed != seed and not call.index:
             raise OtherSetUp(stored.set_up_seed, RecordedCall(study=key.name, folder=stored.folder))
+        code = stored_code(locator.opened.get_study_system_attrs(key.study_id))
+        is_as_stored = (
+            self._again.copies and stored and stored.arguments == hash_of_arguments(options)
+        )
+        if is_as_stored and code and script.code and (changes := script.code.differences(code)):
+            raise UsageError(
+                f"Changed since study {key.name!r} ran: {', '.join(changes[:5])}. Put that back, "
+                "or name the FILE to confirm the settings on what is there now."
+            )
         study, self._plan = locator.write(
             lambda session: queue_runs(session, key, options, script, self._top, self._seeds)
         )

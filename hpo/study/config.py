@@ -266,12 +266,16 @@ def fingerprint(options: RunnerConfig) -> str:
     return digest.hexdigest()[:16]
 
 
+def hash_of_arguments(options: RunnerConfig) -> str:
+    return hashlib.sha256(repr(options.arguments).encode()).hexdigest()[:16]
+
+
 def _with_question(
     settings: StudyConfig, options: RunnerConfig, script: ScriptSettings
 ) -> StudyConfig:
     return replace(
         settings,
-        arguments=hashlib.sha256(repr(options.arguments).encode()).hexdigest()[:16],
+        arguments=hash_of_arguments(options),
         function=options.target.name or ("" if script.has_study else "objective"),
         ranks=options.nproc_per_trial,
     )

@@ -120,8 +120,8 @@ def test_settings_that_the_objective_reaches_count_as_data(tmp_path, edit, found
 
 
 def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_ran(yard):
-    objective = "import lib, sys\ndef objective(trial): return lib.FLOOR + int(sys.argv[1])"
-    yard.write("tune.py", objective)
+    objective = "def objective(trial): return lib.FLOOR + int(sys.argv[1]) * scale"
+    yard.write("tune.py", f"import lib, os, sys\nscale = int(os.getenv('S', 1))\n{objective}")
     yard.write("lib.py", "FLOOR = 0")
     run = ("run", "tune.py", "--direction", "minimize")
     yard(*run, "--trials", 1, "--", 5)
@@ -130,6 +130,7 @@ def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_
     refused = yard(*run, "--trials", 2, "--", 5, code=2).err
     assert all(part in refused for part in ("lib.py", "--accept-changes", "--from tune"))
     assert yard.json("confirm", "--seeds", 1)[0]["values"] == [5]
+    assert "`scale`" in yard("confirm", env={"S": "2"}, code=2).err
     assert "Trial 0: 5.0 " in yard("replay").out
     assert "Trial 0: 105.0 " in yard("replay", "tune.py").out
     yard(*run, "--trials", 2, "--accept-changes", "--", 5)
