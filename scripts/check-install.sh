@@ -13,9 +13,9 @@ trap 'rm -rf "$work"' EXIT
 python=$root/.venv/bin/python
 bin=$work/venv/bin
 stored=tests/release/test_stored_studies.py::test_each_way_of_training_goes_on_from_its_recorded_update
+opened=tests/release/test_stored_studies.py::test_a_recorded_study_opens_and_is_finished_from_where_it_stood
 smoke_tests=(
-    "tests/release/test_stored_studies.py::test_a_recorded_study_opens_and_is_finished_from_where_it_stood[format-2]"
-    "${stored}[format-2-fit]" "${stored}[format-2-command]" "${stored}[format-2-ranks]"
+    "${opened}[format-2]" "${opened}[format-2-fit]" "${opened}[format-3]" "${stored}[format-2-command]" "${stored}[format-2-ranks]"
     # Here Optuna's versions differ: its private names, and what it keeps in its tables.
     tests/storage/test_optuna_private.py tests/storage/test_beside_stock_optuna.py
 )

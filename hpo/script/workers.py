@@ -115,7 +115,7 @@ def fork(
     server.fork(main, close=[channel.close, _forget_exit_handlers, gc.freeze])
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Code keeps its file's name and text, for tracebacks and for the check of dependent trials."""
 
     def reducer_override(self, thing: object) -> Any:
@@ -149,7 +149,7 @@ def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
         for module in modules:  # Or a setting that the script has made in one would be lost.
             cloudpickle.register_pickle_by_value(module)
         try:
-            _Pickler(file).dump(replace(spec, callbacks=()))
+            _SourcePickler(file).dump(replace(spec, callbacks=()))
         except Exception as error:
             return f"the objective can't be sent to another process ({error})"
         finally:
@@ -310,7 +310,15 @@ def _log_settings() -> dict[str, tuple[int, bool, list[Any]]]:
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
             kinds = (h for h in logger.handlers if isinstance(h, logging.StreamHandler))
-            handlers = [(getattr(h, "baseFilename", None), h.level, h.formatter) for h in kinds]
+            handlers = [
+                # A formatter of another class may hold anything.
+                (
+                    getattr(h, "baseFilename", None),
+                    h.level,
+                    h.formatter if type(h.formatter) is logging.Formatter else None,
+                )
+                for h in kinds
+            ]
             found[logger.name] = logger.level, logger.propagate, handlers
     return found
 
