@@ -1,5 +1,6 @@
 """What the commands show of a pruned trial's reports, and of a trial that trains several times."""
 
+import csv
 import json
 
 import optuna
@@ -24,11 +25,11 @@ def test_export_has_a_pruned_trials_best_value(yard):
     yard.study().add_trial(optuna.trial.create_trial(state=state, intermediate_values=curve))
     ours, stock = json.loads(yard("export", "--format", "json").out)
     assert (ours["value"], ours["best_value"], stock["best_value"]) == (4.5, 1.25, 3.0)
-    last = [line.rpartition(",")[2] for line in yard("export").out.splitlines()]
-    assert last == ["best_value", "1.25", "3.0"]
+    rows = csv.DictReader(yard("export").out.splitlines())
+    assert [row["best_value"] for row in rows] == ["1.25", "3.0"]
 
 
-def test_every_folds_epochs_count_and_best_says_whose_weights_it_names(yard):
+def test_every_folds_epochs_count_and_best_names_the_weights_that_earned_the_value(yard):
     script(
         yard,
         """
@@ -45,7 +46,7 @@ def test_every_folds_epochs_count_and_best_says_whose_weights_it_names(yard):
     done = yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
     assert "Epochs: 6 trained" in done.out
     assert "Warning" not in done.err
-    assert "first fold's weights" in yard("best").out
+    assert yard.json("best")["checkpoint"].endswith("call-3/best.pt")
 
 
 def test_a_password_stays_out_of_the_error_outside_the_runner(tmp_path):
