@@ -45,13 +45,13 @@ class SamplingLock:
         self._shapes = {frozenset(trial.params) for trial in earlier if trial.params}
         self._end = end
         self._timer: threading.Timer | None = None
-        if isinstance(sampler, GridSampler):  # Its cell is chosen before the objective is called.
-            end()
+        self._is_grid = isinstance(sampler, GridSampler)
 
     def suggested(self, trial: FrozenTrial) -> None:
         self._cancel()
         names = frozenset(trial.params)
-        if names in self._shapes and not any(names < shape for shape in self._shapes):
+        has_cell = self._is_grid and "grid_id" in trial.system_attrs
+        if has_cell or (names in self._shapes and not any(names < s for s in self._shapes)):
             self._end()
         elif names:
             self._timer = threading.Timer(QUIET_SECONDS, self._end)
