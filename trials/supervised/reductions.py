@@ -20,6 +20,7 @@ _OVER_ELEMENTS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "soft_margin_loss"),
     *("huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"),
 )
+_ADDING = ("add", "sub")
 _LOSSES = {
     name: {p.name: p.default for p in inspect.signature(vars(functional)[name]).parameters.values()}
     for name in (*_OVER_LABELS, *_OVER_ELEMENTS)
@@ -48,6 +49,7 @@ class ReductionWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[_Call] = []
+        self._unreduced: list[torch.Tensor] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -59,12 +61,16 @@ class ReductionWatcher(TorchFunctionMode):
         result = func(*args, **options)
         if isinstance(result, torch.Tensor) and result.ndim == 0:
             self._calls.append(_Call(getattr(func, "__name__", ""), args, options, result))
+        elif options.get("reduction") == "none":
+            self._unreduced.append(result)
         return result
 
     def reduction_of(self, value: Any) -> Reduction:
         last = self._maker_of(value)
         if last and last.name in _LOSSES:
             return _of_loss(last)
+        if self._is_summed_loss(value):
+            return Reduction(is_sum=True)
         if last and last.name == "mean" and last.args:
             return Reduction(last.args[0].numel())
         if last and last.name in ("div", "__truediv__") and len(last.args) == 2:
@@ -73,6 +79,21 @@ class ReductionWatcher(TorchFunctionMode):
                 return Reduction(abs(count.detach() if torch.is_tensor(count) else count))
         # A sum of several terms goes by the first, which is usually the main one.
         return Reduction(next((_of_loss(c).weight for c in self._calls if c.name in _LOSSES), None))
+
+    def _is_summed_loss(self, value: Any) -> bool:
+        """Alone or with further sums, as in a VAE. Any other sum may be a mean in disguise."""
+        call = self._maker_of(value)
+        if call and call.name in _ADDING and len(terms := call.args) == 2:
+            return any(map(self._is_summed_loss, terms)) and all(map(self._is_sum, terms))
+        if call and call.name == "sum" and call.args:
+            return any(call.args[0] is each for each in self._unreduced)
+        return bool(call and call.options.get("reduction") == "sum")
+
+    def _is_sum(self, value: Any) -> bool:
+        call = self._maker_of(value)
+        if call and call.name in (*_ADDING, "mul", "neg"):
+            return all(self._is_sum(each) for each in call.args if torch.is_tensor(each))
+        return bool(call and "sum" in (call.name, call.options.get("reduction")))
 
     def _maker_of(self, value: Any) -> _Call | None:
         return next((call for call in reversed(self._calls) if call.result is value), None)

@@ -6,7 +6,7 @@ This is the net under state that no checkpoint holds, such as a module's global.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,22 +84,42 @@ class ResumeCheck:
         from torch.utils._pytree import tree_leaves
 
         before, values = rng.global_state(), list[float]()
-        # The flags are set directly, since a layer's own train() may change its weights.
-        training = [module for module in self._model.modules() if module.training]
         try:
             if random:
                 rng.set_global_state(random)
-            for module in training:
-                module.training = False
-            with suppress(Exception), torch.no_grad():
+            with torch.no_grad(), _evaluating_without_trace(self._model), suppress(Exception):
                 for part in tree_leaves(self._output_of(batch)):
                     if isinstance(part, torch.Tensor):
                         values += sample_of(part, _SAMPLED).astype(float).tolist()
         finally:
-            for module in training:
-                module.training = True
             rng.set_global_state(before)
         return values or None
+
+
+@contextmanager
+def _evaluating_without_trace(model: torch.nn.Module) -> Iterator[None]:
+    """A forward pass may set attributes or move buffers, as a stateful or quantized model does."""
+    import torch
+
+    modules = [(module, module.training) for module in model.modules()]
+    spaces = [space for m, _ in modules for space in (vars(m), vars(m).get("_buffers"))]
+    copies = [(space, dict(space)) for space in spaces if isinstance(space, dict)]
+    dense = (b for b in model.buffers() if not torch.nn.parameter.is_lazy(b) and not b.is_meta)
+    buffers = [(b, b.clone()) for b in dense if type(b) is torch.Tensor and not b.is_sparse]
+    try:
+        # The flags are set directly, since a layer's own train() may change its weights.
+        for module, _ in modules:
+            module.training = False
+        yield
+    finally:
+        for space, before in copies:
+            space.clear()
+            space.update(before)
+        for module, is_training in modules:
+            module.training = is_training
+        for buffer, values in buffers:
+            if buffer.layout == torch.strided and not torch.equal(buffer, values):
+                buffer.data = values
 
 
 def _are_close(first: list[float] | None, second: list[float] | None, tolerance: float) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -296,6 +296,8 @@ def _train(
 ) -> None:
     import torch
 
+    from .whole_set import may_be_undefined
+
     has_metrics = bool(functions or objects)
     for batch in batches:
         result = learn(batch)
@@ -304,8 +306,13 @@ def _train(
             with torch.no_grad():
                 objects.update(result.output, result.target)
                 for name, function in functions.items():
-                    with suppress(ValueError):  # As an AUROC raises on a batch of one class.
-                        run.log(**{name: function(result.output, result.target)})
+                    try:
+                        value = function(result.output, result.target)
+                    except Exception as error:
+                        if may_be_undefined(error):
+                            continue
+                        raise
+                    run.log(**{name: value})
         if meter is not None:
             meter.update(result.losses, correctness(result), result.groups, None, result.loss)
         del result  # The next step can then use its memory.

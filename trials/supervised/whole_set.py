@@ -23,7 +23,7 @@ import torch
 
 from ..batches import map_tensors
 from ..metrics import to_scalar
-from ..result import Refusal
+from ..result import Refusal, corrupts_cuda_context, is_out_of_memory
 from .forward import Metric, StepOutput, is_metric_object
 from .reductions import Reduction, ReductionWatcher
 
@@ -82,13 +82,21 @@ class MetricObjects:
                 part.distributed_available_fn = check
 
 
+def may_be_undefined(error: Exception) -> bool:
+    """Whether a metric that raised this on one batch may still have a value on the whole set."""
+    kinds = (ValueError, ArithmeticError, TypeError, IndexError, RuntimeError)
+    return isinstance(error, kinds) and not (
+        is_out_of_memory(error) or corrupts_cuda_context(error)
+    )
+
+
 @dataclass
 class BatchScores:
     """What a rank has measured on one batch."""
 
     size: int
     values: dict[str, tuple[Any, Reduction]]
-    errors: dict[str, ValueError]
+    errors: dict[str, Exception]
     """A function may be undefined on one batch, as an AUROC is on a single class."""
     pair: tuple[Any, Any] | None = None
     """The output and the target, while they are needed."""
@@ -116,10 +124,13 @@ class WholeSet:
         if result.loss is not None:
             scores.values["loss"] = to_scalar("loss", result.loss), result.reduction or Reduction()
         for name, metric in self._metrics.items():
+            copies = map_tensors((result.output, result.target), torch.clone)  # It may change them.
             try:
                 with ReductionWatcher() as watcher:
-                    value = metric(result.output, result.target)
-            except ValueError as error:
+                    value = metric(*copies)
+            except Exception as error:
+                if not may_be_undefined(error):
+                    raise
                 value, scores.errors[name] = math.nan, error
             scores.values[name] = to_scalar(name, value), watcher.reduction_of(value)
 
@@ -196,6 +207,9 @@ class WholeSet:
         if not 2 <= len(pairs) == len(batches):
             return None
 
+        if set(sizes) == {1}:  # Then a single number is a sample's, and no term of the loss.
+            pairs = [(_as_batch(output), _as_batch(target)) for output, target in pairs]
+
         def on(layout: Layout, chosen: slice) -> float:
             joined = (_joined(side, sizes, layout, chosen) for side in zip(*pairs, strict=True))
             return float(to_scalar(name, function(*joined)))
@@ -220,11 +234,16 @@ class WholeSet:
         return is_close or (math.isnan(first) and math.isnan(second))
 
 
+def _as_batch(part: Any) -> Any:
+    return part[None] if isinstance(part, torch.Tensor) and not part.ndim else part
+
+
 def _joined(parts: Sequence[Any], sizes: Sequence[int], layout: Layout, chosen: slice) -> Any:
     """The chosen batches' parts as one, of the same structure."""
     first = parts[0]
-    if isinstance(first, torch.Tensor) and first.ndim:
-        return torch.cat(layout(parts, chosen))
+    if isinstance(first, torch.Tensor) and (ndim := max(part.ndim for part in parts)):
+        # A model that ends in squeeze() drops the first dimension of a batch of one sample.
+        return torch.cat(layout([p if p.ndim == ndim else p[None] for p in parts], chosen))
     if isinstance(first, torch.Tensor):  # A further term of the loss, say.
         shares = torch.tensor(sizes[chosen], device=first.device) / sum(sizes[chosen])
         return (torch.stack(list(parts[chosen])) * shares).sum()

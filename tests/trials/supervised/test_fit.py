@@ -27,7 +27,7 @@ from training import (
     rows,
 )
 
-from trialyard import Observer, evaluate
+from trialyard import Observer, evaluate, fit
 from trialyard.observers import CSVBatchLogger, GroupMeter
 from trialyard.trials.batches import default_device, to_device
 from trialyard.trials.context import Interrupted
@@ -434,3 +434,47 @@ def test_apples_gpu_is_chosen_unless_gpus_are_hidden(monkeypatch):
     assert default_device().type == "mps"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert default_device().type == "cpu"
+
+
+class Recurrent(nn.Module):
+    """Every forward pass leaves a trace, in an attribute and in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.hidden = nn.GRUCell(4, 2), None
+        self.register_buffer("calls", torch.zeros(()))
+
+    def train(self, mode=True):
+        self.hidden = None
+        return super().train(mode)
+
+    def forward(self, x):
+        self.calls += 1
+        output = self.cell(x, self.hidden)
+        self.hidden = output.detach()
+        return output * self.calls.item()
+
+
+def fit_from_seed(make, epochs, schedule=lambda optimizer, epochs: None, **options):
+    torch.manual_seed(0)
+    model = make()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options |= {
+        "train": DataLoader(data(), 8),
+        "val": DataLoader(data(), 20),
+        "scheduler": schedule(optimizer, epochs),
+    }
+    loss = nn.CrossEntropyLoss()
+    return fit(None, model, optimizer, loss=loss, epochs=epochs, direction="minimize", **options)
+
+
+def test_checkpoints_leave_no_trace_in_a_stateful_model():
+    assert fit_from_seed(Recurrent, 3, dir="a") == fit_from_seed(Recurrent, 3, checkpoint=False)
+
+
+def test_more_epochs_get_the_schedule_that_is_sized_for_them():
+    schedule = torch.optim.lr_scheduler.PolynomialLR
+    fit_from_seed(network, 3, schedule, dir="a")
+    assert fit_from_seed(network, 6, schedule, dir="a") == fit_from_seed(
+        network, 6, schedule, dir="b"
+    )

@@ -17,7 +17,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 from training import accuracy, batches, data, network, quick_fit, rows
 from whole_sets import macro_f1
 
-from trialyard import evaluate
+from trialyard import evaluate, fit
 from trialyard.trials.result import Refusal
 from trialyard.trials.supervised import whole_set
 
@@ -175,3 +175,46 @@ def test_a_models_own_loss_counts_its_shifted_labels(compiled):
     loss = model(tokens, labels).loss.detach()
     found = evaluate(used, parts, metrics={"p": perplexity})
     assert found == pytest.approx({"eval_loss": loss.item(), "eval_p": loss.exp().item()})
+
+
+class Squeezing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+@pytest.mark.parametrize("size", [1, 13])
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda o, t: (o - t).abs().max(),
+        lambda o, t: (o.mul_(3) - t).square().mean().sqrt(),
+        lambda o, t: ((o > 0) * t).sum().item() / t.sum().item(),
+        lambda o, t: torch.corrcoef(torch.stack([o, t]))[0, 1],
+    ],
+)
+def test_a_batch_of_one_sample_does_not_spoil_a_metric(metric, size):
+    model = Squeezing(data().tensors[0].shape[1], 1)
+    found = evaluate(model, DataLoader(data(), size), metrics={"m": metric})
+    assert list(found.values()) == [expected(model, metric)]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: F.cross_entropy(o, t, reduction="sum") - 0.5 * torch.sum(1 - o.square()),
+        lambda o, t: F.cross_entropy(o, t, reduction="none").sum(),
+        nn.MultiMarginLoss(reduction="sum"),
+        lambda o, t: torch.stack([F.cross_entropy(o, t), o.square().mean()]).sum(),
+        lambda o, t: F.cross_entropy(o, t, reduction="sum") * (1 / len(t)),
+    ],
+)
+def test_accumulated_sums_and_means_give_the_update_of_one_batch(loss):
+    def weights(size):
+        torch.manual_seed(0)
+        model, train = network(), DataLoader(data(), size)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        options = {"loss": loss, "epochs": 1, "accumulate": 40 // size, "checkpoint": False}
+        fit(None, model, optimizer, train=train, val=train, direction="minimize", **options)
+        return nn.utils.parameters_to_vector(model.parameters())
+
+    torch.testing.assert_close(weights(10), weights(40))
