@@ -22,7 +22,7 @@ import sys
 import sysconfig
 import zlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -45,6 +45,7 @@ import numpy as np
 FULL_BYTES = 64 << 20
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
+_MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 # The objects nearest to the variables come first, and those past this number are not watched.
 MAX_OBJECTS = 20_000
 
@@ -179,6 +180,8 @@ class ObjectState(NamedTuple):
     """Whether ``value`` has only the members that are new or replaced."""
     kind: type | None = None
     """Its class, if that has changed, as a lazy layer's does."""
+    length: int = 0
+    """Of a list or an array that was filled in, and so is as long as the set-up made it."""
 
 
 class _Pickler(pickle.Pickler):
@@ -313,7 +316,7 @@ class Snapshot:
         targets = [self.watched[path] for path in contents]
         before, restored = [_content(Change(each)) for each in targets], dict(self._restored)
         for watched, content in zip(targets, contents.values(), strict=True):
-            _put(watched.value, content)
+            _put(watched.value, _with_new_tail(watched, content))
             earlier = self._restored.get(watched.path, Change(watched, {})).updated
             is_update = content.is_update and earlier is not None
             self._restored[watched.path] = Change(
@@ -354,11 +357,12 @@ class Snapshot:
         self.put(contents)
         return list(contents)
 
-    def _is_fixed(self, value: object) -> bool:
+    def _is_fixed(self, value: Any) -> bool:
         if issubclass(type(value), ModuleType):
             return not (self._follow_globals and is_users(vars(value)))
         if issubclass(type(value), type):
-            return not (self._follow_globals and is_users_class(value))  # type: ignore[arg-type]
+            is_followed = self._follow_globals or "<locals>" in value.__qualname__
+            return not (is_followed and is_users_class(value))
         return issubclass(type(value), _UNWATCHED)
 
     def _children(self, watched: Watched) -> Iterator[tuple[Any, str, object]]:
@@ -371,6 +375,10 @@ class Snapshot:
         step = -(-len(members) // SAMPLE_ITEMS) if watched.is_sampled else 1
         if is_a(value, "torch.jit", "ScriptModule"):  # It keeps its tensors out of Python's sight.
             members += value.state_dict(keep_vars=True).items()
+        if issubclass(type(value), type) and not self._follow_globals:
+            members = [(key, child) for key, child in members if not hasattr(child, "__get__")]
+        if is_container and is_users_class(type(value)) and type(value).__dictoffset__:
+            yield object.__getattribute__(value, "__dict__"), f"{path}.__dict__", None
         for index, (key, child) in list(enumerate(members))[::step]:
             if not is_plain(child):
                 part = f"[{key if is_plain(key) else index!r}]" if is_container else f".{key}"
@@ -479,11 +487,13 @@ def members_of(value: Any) -> tuple[int, dict[Any, Any] | None]:
         return len(value), {at: value[at] for at in range(0, len(value), step)}
     if issubclass(kind, dict | set):
         items = dict.items(value) if issubclass(kind, dict) else zip(value, itertools.repeat(None))
-        return len(value), dict(
-            items if len(value) <= FULL_ITEMS else itertools.islice(items, SAMPLE_ITEMS)
-        )
+        return len(value), dict(itertools.islice(items, 0, _MAX_SCANNED, _sample_step(value)))
     found = None if is_array(value) or is_generator(value) else _attributes(value)
     return len(found or ()), found
+
+
+def _sample_step(items: Sized) -> int:
+    return 1 if len(items) <= FULL_ITEMS else min(len(items), _MAX_SCANNED) // SAMPLE_ITEMS
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:
@@ -652,7 +662,26 @@ def _content(change: Change) -> ObjectState:
         state = _attributes(value)
     elif hasattr(value, "__setstate__"):  # A list's iterator, or an object of a C library.
         state = (*value.__reduce_ex__(4), state)[2]
-    return ObjectState(state, False, kind)
+    length = _length_at_start(change.watched)
+    return ObjectState(state, False, kind, length if length and len(value) == length else 0)
+
+
+def _length_at_start(watched: Watched) -> int:
+    """0 for all but lists, NumPy's arrays and tensors."""
+    value, checksum = watched.value, watched.checksum
+    if type(value) is np.ndarray or is_a(value, "torch", "Tensor"):
+        return checksum[0][0] if isinstance(checksum, list) and checksum[0] and value.ndim else 0
+    return watched.size if type(value) is list else 0
+
+
+def _with_new_tail(watched: Watched, saved: ObjectState) -> ObjectState:
+    """A history that is sized by ``epochs`` keeps its new places when that number is raised."""
+    if not 0 < saved.length < _length_at_start(watched):
+        return saved
+    whole = _content(Change(watched)).value
+    new, old = (each[0] if type(each) is tuple else each for each in (whole, saved.value))
+    new[: saved.length] = old
+    return saved._replace(value=whole)
 
 
 def put_members(value: Any, members: Mapping[Any, Any]) -> None:

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
+from operator import is_not
+from pathlib import PurePath
 from types import GeneratorType
 from typing import Any
 
@@ -23,6 +25,8 @@ import numpy as np
 from ...observers import Observer
 from ..batches import default_device
 from ..snapshot import (
+    FULL_ITEMS,
+    Change,
     ObjectState,
     Snapshot,
     Unsavable,
@@ -95,6 +99,11 @@ class LoopSnapshot(Snapshot):
             for path, each in self.watched.items()
             if each.is_sampled and type(each.value) is list
         }
+        self._long = {
+            each: _all_items(each.value)
+            for each in self.watched.values()
+            if each.is_sampled and each.size > FULL_ITEMS and not isinstance(each.value, tuple)
+        }
         self._signs = dict(islice(self._signs_of_set_up(), _MAX_COMPARED))
         self._signs_as_text = json.dumps(self._signs)
         self._changed_signs: set[str] = set()
@@ -106,6 +115,15 @@ class LoopSnapshot(Snapshot):
         """It costs each step a hook, so it is for a loop that does not say when it updates."""
         values = (each.value for each in self.watched.values())
         self.updates = UpdateWatcher(v for v in values if is_a(v, "torch.optim", "Optimizer"))
+
+    def changes(self) -> list[Change]:
+        """A loop may change only a few items of a long container, as of a table of counts."""
+        found = super().changes()
+        for each, (items, checksum) in self._long.items():
+            now, checksum_now = _all_items(each.value)
+            if (len(items), checksum) != (len(now), checksum_now) or any(map(is_not, items, now)):
+                found.append(Change(each))
+        return found
 
     def capture(self) -> bytes:
         self._has_drawn = False
@@ -202,6 +220,8 @@ class LoopSnapshot(Snapshot):
         def skip(thing: Any) -> bool:
             if id(thing) in self._loaders or id(thing) in self._saved_elsewhere:
                 return True
+            if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
+                return True
             is_fed = self._loaders and _is_iterator(thing)
             return _is_service(thing) or bool(is_fed and iterators.wraps_any(thing, self._loaders))
 
@@ -243,13 +263,13 @@ class LoopSnapshot(Snapshot):
                 with suppress(Exception):  # It is lazy, sparse or on no device.
                     sample = sample_of(value, 8)
                     is_float = sample.dtype.kind == "f"
-                    exact = repr((tuple(value.shape), is_float or sample.tolist())).encode()
+                    names = list(map(_portable, sample.tolist()))
+                    exact = repr((tuple(value.shape), is_float or names)).encode()
                     yield path, (str(zlib.crc32(exact)), sample.tolist() if is_float else [])
             elif len(members) >= 16 and issubclass(type(value), dict | list | tuple):
                 kinds = set(map(type, members.values()))
                 if kinds == {int} or (kinds == {str} and not isinstance(value, dict)):
-                    # The same files may lie in another folder on another host.
-                    items = (f"{k!r}:{str(v).rpartition('/')[2]}" for k, v in members.items())
+                    items = (f"{k!r}:{_portable(v)}" for k, v in members.items())
                     exact = repr(sorted(items)).encode()
                     if all(map(is_plain, members)):
                         yield path, (str(zlib.crc32(exact)), [])
@@ -330,12 +350,29 @@ class UpdateWatcher:
             last.used_at_version = last._version  # noqa: SLF001
 
 
+def _all_items(container: Any) -> tuple[list[Any], int]:
+    """Its keys and values, and the checksum of a dict's small arrays, such as a Q-table's rows."""
+    if not isinstance(container, dict):
+        return list(container), 0
+    values, checksum = list(dict.values(container)), 0
+    if values and type(first := values[0]) is np.ndarray and first.nbytes * len(values) < 8 << 20:
+        checksum = zlib.crc32(b"".join(v.tobytes() for v in values if type(v) is np.ndarray))
+    return [*dict.keys(container), *values], checksum
+
+
 def _last_gradient(optimizer: Any) -> Any:
     for group in optimizer.param_groups:
         for parameter in reversed(group["params"]):
             if parameter.grad is not None:
                 return parameter.grad
     return None
+
+
+def _portable(item: object) -> object:
+    """Without an address, or a folder: the same files may lie in another on another host."""
+    if isinstance(item, str | PurePath):
+        return str(item).rpartition("/")[2]
+    return item if is_plain(item) else type(item).__name__
 
 
 def is_stateful_data(thing: object) -> bool:

@@ -193,6 +193,10 @@ class UserObjects:
         if set(states) != set(self._objects):
             raise CheckpointMismatch(f"it holds {sorted(states)}, not {sorted(self._objects)}")
         for name, thing in self._objects.items():
+            if hasattr(thing, "optimizer") and hasattr(thing, "last_epoch"):
+                saved, now = _schedule_lengths(states[name]), _schedule_lengths(_state_of(thing))
+                if saved != now:
+                    raise CheckpointMismatch(f"{name} was sized for {saved} steps, not {now}")
             try:
                 load_state(thing, states[name])
             except Exception as error:
@@ -224,6 +228,14 @@ def _with_inner_states(state: Any) -> Any:
     if type(state) in (list, tuple):
         return type(state)(map(_with_inner_states, state))
     return _state_of(state) if is_stateful(state) else state
+
+
+def _schedule_lengths(state: Any) -> list[int]:
+    """With other lengths, the epochs that were saved would have had other learning rates."""
+    if not isinstance(state, Mapping):
+        return []
+    own = [state[key] for key in ("T_max", "total_iters", "total_steps") if key in state]
+    return own + [n for inner in state.get("_schedulers", ()) for n in _schedule_lengths(inner)]
 
 
 def _load_states(objects: Mapping[str, Stateful], states: Mapping[str, Any]) -> None:

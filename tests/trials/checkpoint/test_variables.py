@@ -546,3 +546,34 @@ print(total)
         exec(script, {"trialyard": trialyard, "stops": [StopAt(3)]})
     exec(script, namespace := {"trialyard": trialyard, "stops": [StopAt(1)]})
     assert namespace["total"] == 10
+
+
+class Replay(deque):
+    added = 0
+
+
+@pytest.mark.parametrize("make", [lambda n: [0] * n, np.zeros, torch.zeros])
+def test_sparse_changes_and_histories_last_when_epochs_are_raised(make):
+    def train(epochs):
+        class Config:
+            step = 0
+
+        counts, table = [0] * 5000, dict.fromkeys(range(3000), 0)
+        q_values = {state: np.zeros(2) for state in range(3000)}
+        history, replay, trained = make(epochs), Replay(), []
+        with trialyard.observe(None, epochs=epochs, dir="run", direction="maximize") as run:
+            numbers = run.epochs()
+            while epoch := next(numbers, None):
+                counts[1] += 1
+                table[2999] += 1
+                q_values[2999][0] += 1
+                Config.step += 1
+                replay.added += 1
+                history[epoch - 1] = epoch
+                trained.append(epochs)
+                run.report(epoch)
+        totals = {counts[1], table[2999], q_values[2999][0], Config.step, replay.added}
+        return totals, list(history), trained
+
+    train(2)
+    assert train(4) == ({4}, [1, 2, 3, 4], [2, 2, 4, 4])
