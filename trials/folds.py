@@ -23,7 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ..observers import tensorboard
 from ..storage import attrs
 from ..storage.files import atomic_write
-from ..storage.optuna_private import is_feasible
+from ..storage.optuna_private import is_feasible, latest
 from ..storage.snapshots import LiveProgress
 from ..storage.trial_folders import MANIFEST, PREFIX
 from . import objectives
@@ -113,6 +113,8 @@ class _Finished:
     """What the first fold has reported. Without that, each fold makes a report."""
     ranks: list[tuple[bytes, dict[str, Any]]] = field(default_factory=list)
     """Each rank's changed variables, and its random state."""
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    """The database may not have had the last fold's yet."""
     version: int = FORMAT_VERSION
 
 
@@ -127,9 +129,11 @@ class _CrossValidation:
         self._leaders: list[FrozenTrial] = []  # As of the last fold's end, best first.
         self._first_run, self._began = len(context.runs), time.monotonic()
         self._file = info.attempt_folder / f"{PREFIX}folds{MANIFEST}" if info else None
-        # Module globals belong to the script, and not to a trial.
+        # With module globals, since the objective may read what the skipped folds left in one.
         roots = {"train_fold": train_fold} if info else {}
-        self._variables = Snapshot(roots, follow_globals=False, skip=lambda value: value is trial)
+        self._variables = Snapshot(
+            roots, skip=lambda value: isinstance(value, optuna.Trial | optuna.Study)
+        )
 
     def run(self) -> float:
         context, ranks = self._context, self._context.ranks
@@ -159,15 +163,24 @@ class _CrossValidation:
         if self._trial and not fold:
             (own,) = (t for t in self._trials(TrialState.RUNNING) if t.number == self._trial.number)
             done.curve = dict(own.intermediate_values or objectives.reports_of(own))
+        if self._trial and self._file:
+            own_attrs = attrs.users_own(latest(self._trial).user_attrs)
+            done.user_attrs = {
+                k: v for k, v in own_attrs.items() if isinstance(v, str | float | int | list)
+            }
         self._save()
         self._report(fold + 1)
         context.on_progress()
 
     def _reason_to_prune(self) -> str | None:
         trial, own = self._trial, self._done.values
-        if not (trial and own and self._leaders) or trial.user_attrs.get(attrs.NO_PRUNE):
+        if not (trial and own) or trial.user_attrs.get(attrs.NO_PRUNE):
             return None
         if isinstance(trial.study.pruner, optuna.pruners.NopPruner):
+            return None
+        if not is_feasible(latest(trial)):
+            return "it breaks a constraint"
+        if not self._leaders:
             return None
         rows = [leader.user_attrs[attrs.FOLD_VALUES] for leader in self._leaders]
         signed = [[_sign(trial.study) * value for value in row] for row in (own, *rows)]
@@ -236,6 +249,9 @@ class _CrossValidation:
             return
         rng.set_global_state(random_state)
         self._done = done
+        for key, value in done.user_attrs.items() if self._trial else ():
+            if key not in context.stock(self._trial).user_attrs:
+                context.stock(self._trial).set_user_attr(key, value)
         for stored in (run for fold in done.runs for run in fold):
             # They keep their places, since a call's number names its folder.
             context.runs.append(_restored(stored))
@@ -258,10 +274,12 @@ class _CrossValidation:
         trial, done = self._trial, self._done
         if trial is None or len(trial.study.directions) > 1:
             return
-        complete = filter(self._is_comparable, self._trials(TrialState.COMPLETE))
+        finished = list(filter(is_feasible, self._trials(TrialState.COMPLETE)))
+        complete = filter(self._is_comparable, finished)
         ranked = sorted(complete, key=lambda other: _sign(trial.study) * (other.value or 0.0))
         self._leaders = ranked[: 1 + _RUNNERS_UP]
-        if not (done.curve or any(done.runs)):
+        # If the objective returns something else than the mean, these would mislead the sampler.
+        if not (done.curve or any(done.runs)) and (ranked or not finished):
             best = ranked[0].user_attrs[attrs.FOLD_VALUES] if ranked else [0.0]
             offset = fmean(best) - fmean(best[:folds])
             self._context.stock(trial).report(fmean(done.values[:folds]) + offset, folds)

@@ -186,3 +186,15 @@ def test_the_example_prunes_and_confirm_trains_every_fold(yard):
     names = optuna.get_all_study_names(yard.url)
     (runs,) = [yard.study(name) for name in names if name != "cross_validation"]
     assert folds_trained(runs) == [5] * 4
+
+
+def test_an_infeasible_trial_is_no_leader():
+    def objective(trial):
+        trial.set_user_attr("excess", 1 if trial.number == 0 else 0)
+        row = [trial.number + hard for hard in HARDNESS]
+        return trialyard.cross_validate(trial, row.__getitem__, folds=len(row))
+
+    sampler = optuna.samplers.TPESampler(constraints_func=lambda t: [t.user_attrs["excess"]])
+    study = optuna.create_study(sampler=sampler)
+    study.optimize(objective, n_trials=4)
+    assert study.best_trial.number == 1
