@@ -23,6 +23,7 @@ from ..observers.formatting import is_notebook
 from ..storage.secrets import mask, remember_arguments
 from ..trials.context import current_context
 from ..trials.snapshot import Snapshot, is_users
+from .cli import main
 from .cli.run import run_command, to_options
 from .effects.files import KeptFiles
 from .effects.variables import source_tree, take_snapshot
@@ -145,7 +146,7 @@ def _checked(options: dict[str, Any], study: str | None) -> RunnerConfig:
         elif values:
             words.append(f"{flag.opts[0]}={','.join(map(str, values))}")
     try:
-        parsed = run_command.make_context("optimize", [*words, __file__]).params
+        parsed = run_command.make_context("run", [*words, __file__], **main.context_settings).params
     except click.ClickException as error:
         raise UsageError(mask(error.format_message())) from None
     if study == "":
@@ -155,11 +156,11 @@ def _checked(options: dict[str, Any], study: str | None) -> RunnerConfig:
     root, storage = parsed.pop("root").expanduser().absolute(), parsed.pop("storage") or None
     del parsed["study"]
     config = to_options(StudyLocator(root=root, storage=storage), **parsed)
-    main = vars(sys.modules["__main__"])
-    file = Path(main.get("__file__") or "").absolute()
+    script = vars(sys.modules["__main__"])
+    file = Path(script.get("__file__") or "").absolute()
     if _shell() or not file.is_file() or not is_users({"__file__": str(file)}):
         return replace(config, target=NO_FILE)
-    module = getattr(main.get("__spec__"), "name", None)
+    module = getattr(script.get("__spec__"), "name", None)
     return replace(config, target=Target(file=file, module=module), arguments=tuple(sys.argv[1:]))
 
 

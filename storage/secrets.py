@@ -27,7 +27,7 @@ MASK = "***"
 # Only a name's last word counts: --hf-token is a secret, but --tokenizer and --token-file are not.
 _SECRET_NAME = re.compile(
     r"(pass(word|wd|phrase)|pwd|secret|token|apikey|credentials?|signature"
-    r"|(?<![a-z])(pass|key|auth|sig))$"
+    r"|(?<![a-z])(db|wandb)?(pass|key|auth|sig)|api.?keys|token.value)$"
 )
 # A number after the colon is a port. A match never passes the next URL, which keeps it linear.
 _URL_PASSWORD = re.compile(r"""(://[^\s:/@\[]*:)(?!\d{1,5}[/?#"',])(?:(?!://)\S)+(?=@)""")
@@ -42,10 +42,21 @@ _TOKEN = re.compile(
     r")(?![\w/])"
 )
 _LABEL = r"""(?i:pass(?:word|wd|phrase)?|pwd|secret|token|key|auth)["']?[=:, ] ?["']?"""
+# Within an argument, as in JSON or in `Server=h;Pwd=x`.
+_PAIR = re.compile(r"""(?<=[{,;"' ])(\w{1,40})["']?[=:] ?["']?([^\s"',;}]+)""")
 _SHORTEST_UNLABELLED = 4
 
 # Each value that this process was told of, and whether it is masked without a label too.
 _known: dict[str, bool] = {}
+_arguments: list[str] = []
+
+
+def without_arguments(words: Sequence[str]) -> list[str]:
+    """A command, with ARGS for the user's own arguments. A secret may have any name."""
+    size = len(_arguments)
+    found = (at for at in range(len(words), -1, -1) if list(words[at : at + size]) == _arguments)
+    at = next(found, None) if size else None
+    return list(words) if at is None else [*words[:at], "ARGS", *words[at + size :]]
 
 
 def is_secret_name(name: str) -> bool:
@@ -61,11 +72,13 @@ def remember(value: str, *, is_word: bool = False) -> None:
 
 def remember_arguments(words: Sequence[str]) -> None:
     """Note the secrets in a command's arguments. Forked processes inherit what is known."""
+    _arguments[:] = words
     parts = [part.strip("\"';") for word in words if " " in word for part in word.split()]
     named = [(name, value) for name, _, value in (w.partition("=") for w in (*words, *parts))]
     for group in (words, parts):  # An argument with spaces may be a shell's script.
         options = (pair for pair in pairwise(group) if re.fullmatch(r"-[\w.-]+", pair[0]))
         named += [(name, value) for name, value in options if not value.startswith("--")]
+    named += [pair for word in words for pair in _PAIR.findall(word)]
     for name, value in named:
         if " " not in name and is_secret_name(name) and not _is_number_or_path(value):
             # As in `--sort-key val_loss` and `--auth none`.

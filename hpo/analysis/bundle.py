@@ -18,6 +18,7 @@ import shlex
 import shutil
 import tempfile
 from contextlib import closing
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,11 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
     for weights in filter(None, (each.checkpoint for each in (result, *result.folds))):
         check_weights(weights, trial.number)
     if result.dir and result.dir.is_dir():
-        shutil.copytree(result.dir, root / result.dir.relative_to(locator.root), ignore=_left_out)
+        shutil.copytree(
+            result.dir,
+            root / result.dir.relative_to(locator.root),
+            ignore=partial(_left_out, result.dir),
+        )
     code = source.stored_code(locator.opened.get_study_system_attrs(locator.key.study_id)) or {}
     version = trial.system_attrs.get(attrs.CODE_VERSION)
     command = _copy_source(folder, locator, version)
@@ -95,9 +100,11 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
     return bool(command)
 
 
-def _left_out(folder: str, names: list[str]) -> list[str]:
-    """A link leads to a sweep's data, and the log may repeat an argument."""
-    links = [name for name in names if Path(folder, name).is_symlink()]
+def _left_out(trial_folder: Path, folder: str, names: list[str]) -> list[str]:
+    """A link out of the folder leads to a sweep's data, and the log may repeat an argument."""
+    targets = {name: Path(folder, name).resolve() for name in names}
+    own = trial_folder.resolve()
+    links = [n for n, to in targets.items() if not (to.is_relative_to(own) and to.exists())]
     return links + [name for name in names if name == LOG or name.startswith(PREFIX)]
 
 

@@ -130,10 +130,7 @@ def read_code(
     files = [Path(each["__file__"]) for each in modules if is_users(each)]
     paths = [*filter(None, [main]), *sorted(set(files) - {main, *apart_from})]
     paths = [path for path in paths if path == main or (path.is_absolute() and path.is_file())]
-    for path in paths:  # It grows by the files that a function will import when it is called.
-        beside = (path.with_name(f"{name}.py") for name in _imports(_parse(_read(path))))
-        paths += [file for file in dict.fromkeys(beside) if file not in paths and file.is_file()]
-    names = _names(paths)
+    names = _names(_with_imports(paths))
     hashes = {
         name: hash_of_file(path, function, is_main=path == main) for name, path in names.items()
     }
@@ -148,7 +145,7 @@ def read_code(
 
 
 def code_of_sweep(sweep_file: Path, programs: Iterable[Path]) -> Code:
-    names = _names([sweep_file, *programs])
+    names = _names(_with_imports([sweep_file, *programs]))
     hashes = {name: hash_of_file(path, None, is_main=False) for name, path in names.items()}
     return Code(files=hashes, paths=names)
 
@@ -269,6 +266,15 @@ def _parse(text: bytes) -> ast.Module | None:
     ):
         return ast.parse(text)
     return None
+
+
+def _with_imports(paths: list[Path]) -> list[Path]:
+    """With the modules beside them that they import, if only when a function is called."""
+    for path in paths:  # The list grows meanwhile.
+        names = _imports(_parse(_read(path))) if path.suffix == ".py" else ()
+        beside = (path.parent / f"{name.replace('.', '/')}.py" for name in names)
+        paths += [file for file in dict.fromkeys(beside) if file not in paths and file.is_file()]
+    return paths
 
 
 def _imports(tree: ast.Module | None) -> Iterator[str]:

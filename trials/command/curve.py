@@ -14,6 +14,7 @@ import logging
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -108,6 +109,7 @@ class ReportFilter:
         """Raises if a line of another form would win, or if those lines look like the curve."""
         values = [r.value for r in self._passed if r.value is not None and math.isfinite(r.value)]
         best = (min if stopping.direction == "minimize" else max)(values, default=None)
+        self._check_labels(best)
         is_outnumbered = len(values) == 1 and len({other.value for other in self._others}) > 2
         for other in self._others if best is not None else ():
             is_rival = is_outnumbered or stopping.beats(other.value or 0.0, best)
@@ -117,6 +119,23 @@ class ReportFilter:
                     f"has {other.value:g}."
                 )
                 raise ambiguous(problem, other.line, "Give a pattern that finds the right lines.")
+
+    def _check_labels(self, best: float | None) -> None:
+        """Lines that name their epoch have one form, whatever the word before the metric is."""
+        labels = Counter(report.label for report in self._passed)
+        winners = [report for report in self._passed if _is_same(report.value, best)]
+        if len(labels) < 2 or not winners or {r.label for r in winners} & {None, "final", "last"}:
+            return
+        is_stray = all(labels[r.label] == 1 for r in winners) and max(labels.values()) > 1
+        is_of_validation = [str(label).startswith(("val", "eval")) for label in labels]
+        is_of_training = any(is_of_validation) and not any(
+            str(report.label).startswith(("val", "eval")) for report in winners
+        )
+        if is_stray or is_of_training or all(report.label == "std" for report in winners):
+            problem = (
+                f"Lines of two forms give the metric, and the best, {best:g}, may be no report."
+            )
+            raise ambiguous(problem, winners[0].line, "Give a pattern that finds the right lines.")
 
     def _is_repeated(self, report: Report) -> bool:
         """As by each rank, in a summary, or in a line on saving that has fewer digits."""

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ...observers import EpochCSV, Observer, Progress, TensorBoard
 from ...observers.formatting import escape_controls
 from ...storage import attrs
-from ...storage.secrets import mask_command
+from ...storage.secrets import mask_command, without_arguments
 from ...storage.trial_folders import PREFIX
 from ..context import Decision, Interrupted, context_of
 from ..early_stopping import Direction
@@ -171,7 +171,7 @@ class _CommandRun:
             self._earlier = {id(report): report for report in earlier}
             self._curve = CommandCurve(record, earlier, folder.saved_at() if resumes else None)
             with suppress(OSError):
-                shown = escape_controls(mask_command(words))
+                shown = escape_controls(mask_command(without_arguments(words)))
                 print(f"# running: {shown}", file=sys.stderr, flush=True)
             self._program = Program(words, folder.path, folder.cwd, unread)
             with closing(self._program):

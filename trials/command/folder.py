@@ -79,7 +79,7 @@ class ProgramFolder:
                 if path.is_absolute() or {"..", "bin"} & {*path.parts}:
                     words = [_with_absolute(word, path) for word in words]
                 else:
-                    self._link(path.absolute(), self.path / path)
+                    self._link(path.absolute(), self.path / path, copies=_may_be_output(path))
         return [*words, *fill(options.resume_words if resumes else (), self._values)] or [""]
 
     def can_resume(self) -> bool:
@@ -129,7 +129,7 @@ class ProgramFolder:
             if (self.cwd / word).is_relative_to(self.path):
                 yield self.cwd / word, word
 
-    def _link(self, source: Path, link: Path) -> None:
+    def _link(self, source: Path, link: Path, *, copies: bool = False) -> None:
         """Never to a file that the program is known to write: that would be every trial's."""
         outputs = [path for path, _ in self._resume_paths]
         outputs += filter(None, [self.path / self.source, self.weights])
@@ -141,7 +141,7 @@ class ProgramFolder:
                 self._link(child, link / child.name)
         elif not os.path.lexists(link):
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(source)
+            shutil.copyfile(source, link) if copies else link.symlink_to(source)
 
     def _take_over(self, failed_trial: Path) -> None:
         """Copies, not links: a program may write into its checkpoint, and spoil the original."""
@@ -177,6 +177,13 @@ def _written_at(path: Path, *, logs: bool = True) -> float | None:
     within = (file for file in path.rglob("*") if logs or is_saved_in(path, file))
     files = (file for file in within if not file.is_symlink()) if path.is_dir() else [path]
     return max((file.stat().st_mtime for file in files if file.is_file()), default=None)
+
+
+def _may_be_output(path: Path) -> bool:
+    """A trial gets a copy of such a file, so that it can't change the original."""
+    is_weights = path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".joblib")
+    is_program = path.is_dir() or path.suffix == ".py" or os.access(path, os.X_OK)
+    return not is_program and (is_weights or path.stat().st_size < 1 << 20)
 
 
 def _with_absolute(word: str, path: Path) -> str:

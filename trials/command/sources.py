@@ -94,7 +94,7 @@ _GOES_ON = re.compile(
 _MORE_THOUSANDS = re.compile(r"\s\d{3}(?![\w/])")
 _MORE_ITEMS = re.compile(r"\.?[,;\s]\s*+[-+]?\.?\d")
 _UNIT = re.compile(r"\s?([nuµμm]?s|sec|min|h|[kKMGT]i?B)(?![\w=:])")
-_EXPONENT = re.compile(r"\.?[edf][-+]?\d+", re.IGNORECASE)
+_REST = re.compile(r"\.?[edfEDF][-+]?\d+|(?:,\d{3}\b)+(?:\.\d+)?|[kKMG]\b")
 _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
 _THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
 _NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])"
@@ -104,6 +104,7 @@ _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
 _PHASES = re.compile(_PHASE, re.IGNORECASE)
+_PHASE_AFTER = re.compile(rf"%?\s?[(\[]{_PHASE}[)\]]", re.IGNORECASE)
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
 _STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
 # The end of one of tqdm's bars: [00:01<00:00, 9.5it/s, val_acc=0.9]
@@ -121,6 +122,7 @@ class _PrintedMetric:
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{words}{_THEN}{_VALUE}", re.I)
         self._phases: set[str] = set()
         self._unit: str | None = None
+        self._percents: set[bool] = set()
 
     def find(self, line: str, *, after_best: bool = False) -> tuple[float, str] | None:
         """Its value, and what the line says before its name."""
@@ -138,7 +140,9 @@ class _PrintedMetric:
             problem = f"A line gives {self.name!r} as both {first:.30} and {other:.30}."
             raise ambiguous(problem, line, _WHOLE_NAME)
         # Training's loss on one line and validation's on the next must not make one curve.
-        if not _PHASES.search(self.name) and (phases := _PHASES.findall(before)):
+        after = _PHASE_AFTER.match(line, matches[0].end())
+        phases = [after[1]] if after else _PHASES.findall(before)
+        if phases and not _PHASES.search(self.name):
             self._phases.add(phases[-1].lower())
             if len(self._phases) > 1:
                 both = " and ".join(sorted(self._phases))
@@ -161,6 +165,10 @@ class _PrintedMetric:
                 problem = f"The output gives {self.name!r} both in {self._unit} and in {unit[1]}."
                 raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
             self._unit = unit[1]
+        self._percents.add(text.startswith(("%", " %"), end))
+        if len(self._percents) > 1:
+            problem = f"The output gives {self.name!r} both with and without a percent sign."
+            raise ambiguous(problem, line, "Print it in one way, or give a pattern or a source.")
         return self._numbers.read(number, line)
 
 
@@ -218,11 +226,9 @@ class OutputSource(Source):
             return None, line
         groups = pattern.groupindex
         group = groups.get("value", 2 if groups.get("epoch") == 1 else 1)
-        # A group such as ([\d.]+) must not cut 1.5e-5 short.
-        exponent = _EXPONENT.match(line, match.end(group)) if match[group] else None
-        if not (
-            number := _CAPTURED.match((match[group] or "") + (exponent[0] if exponent else ""))
-        ):
+        # A group such as ([\d.]+) must not cut 1.5e-5, 1,234.5 or 1.2k short.
+        rest = _REST.match(line, match.end(group)) if match[group] else None
+        if not (number := _CAPTURED.match((match[group] or "") + (rest[0] if rest else ""))):
             return None, line
         place = f"epoch {match['epoch']}" if "epoch" in groups else line
         return self._monitor.value(number, line), place
@@ -312,6 +318,7 @@ class _TableFile:
         wanted = (self._monitor, *self._recorded, "epoch", "step")
         self._numbers = {name: _Numbers(name, options.decimal) for name in wanted}
         self._given: list[str] = []
+        self._phases: set[str] = set()
         self._start_over()
 
     def read_earlier(self) -> list[Report]:
@@ -356,6 +363,14 @@ class _TableFile:
         metrics = {n: v for n in self._recorded if (v := self._number(row, n, line)) is not None}
         if value is None and not metrics:
             return []
+        if value is not None and not _PHASES.search(self._monitor):
+            cells = (_PHASES.fullmatch(cell) for cell in row.values() if isinstance(cell, str))
+            self._phases |= {phase[1].lower() for phase in list(filter(None, cells))[:1]}
+            if len(self._phases) > 1:
+                problem = (
+                    f"Rows give {self._monitor!r} for both {' and '.join(sorted(self._phases))}."
+                )
+                raise ambiguous(problem, line, "Write each under its own name, and set monitor.")
         report = Report(value, self._count(row, "epoch"), self._count(row, "step"), metrics)
         self._index += 1
         if self._given[self._index - 1 : self._index] == [report.identity]:

@@ -231,6 +231,7 @@ def test_which_lines_make_the_curve(lines, curve):
         "epoch 1 acc 0.5; target acc 0.99; epoch 2 acc 0.6",
         "acc 0.5; acc 0.6; target acc 0.99",
         "goal acc 0.99; mean acc 0.5",
+        "epoch 0: target acc 0.99; epoch 1 acc 0.5; epoch 2 acc 0.6",
         "acc 0.99; mean acc 0.1; mean acc 0.2; mean acc 0.3",
     ],
 )

@@ -46,6 +46,7 @@ def objective(trial):
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
+        enable_model_summary=False,
         callbacks=callbacks + [Hold()] * (trial.number == 3),
     )
     trainer.fit(model, data, data)
