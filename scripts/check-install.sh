@@ -32,7 +32,7 @@ lowest = (re.sub(r"(\[.*\])?>=([^,]+).*", r"==\2", line) for line in declared)
 (work / "lowest.txt").write_text("\n".join([*lowest, "protobuf<5", "setuptools<81"]))  # For the oldest TensorBoard.
 readme = (root / "README.md").read_text()
 (work / "train.py").write_text(re.search(r"```python\n(# train\.py\n.*?)```", readme, re.S)[1])
-(work / "example.sh").write_text("\n".join(re.findall(r"^\$ (trialyard (?:run|best).*)", readme, re.M)[:2]))
+(work / "example.sh").write_text("\n".join(re.findall(r"^\$ (trialyard (?:run train|best).*)", readme, re.M)[:2]))
 PYTHON
 
 run_example() {

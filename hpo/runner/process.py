@@ -154,6 +154,8 @@ class WorkerProcess:
     def poll(self) -> int | None:
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             self.signal_group(signal.SIGKILL)
+            if self._child and self._child.poll() is None and self._child.pid is None:
+                return -signal.SIGKILL  # It was never forked, as when the fork server has died.
         if self._child is None:
             return -signal.SIGKILL if self.channel.closed else None
         code = self._child.poll()

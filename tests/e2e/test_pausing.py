@@ -193,14 +193,20 @@ def observed(trial):
 def test_with_two_objectives_trials_are_cut_short_and_the_front_is_completed(yard, function):
     yard.write("tune.py", TWO_OBJECTIVES)
     directions = ("--direction", "minimize", "--direction", "maximize")
-    flags = ("--sampler", "tpe", "--seed", 1, "--trials", 16, "--timeout", "1h")
+    flags = ("--sampler", "tpe", "--seed", 1, "--trials", 16)
     yard("run", f"tune.py:{function}", *directions, *flags)
     trials = yard.trials()
     assert bool(ever_paused(yard)) == (function == "observed")
     assert any(t.state is TrialState.PRUNED and t.user_attrs["yard:epoch"] < 6 for t in trials)
     best = max(trials, key=lambda trial: trial.params["size"] / 9 - trial.params["floor"])
     assert best.values[1] == best.user_attrs["yard:best"]
-    assert best.user_attrs["yard:epoch_seconds"] > 0 and "yard:start_seconds" in best.user_attrs
+
+
+def test_a_study_with_a_limit_of_time_measures_its_trials(yard):
+    yard.write("tune.py", PAUSABLE)
+    yard(*RUN, "--trials", 1, "--timeout", "1h")
+    (trial,) = yard.trials()
+    assert trial.user_attrs["yard:epoch_seconds"] > 0 and "yard:start_seconds" in trial.user_attrs
 
 
 @pytest.mark.parametrize(

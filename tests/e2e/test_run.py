@@ -13,7 +13,7 @@ def test_digits_reach_95_percent_and_the_best_weights_give_the_best_value(yard):
     example = ROOT / "examples/digits.py"
     done = yard("run", example, "--direction=maximize", "--trials=12", "--workers=2", "--seed=0")
     best = yard.json("best")
-    assert list(best) == ["number", "value", "params", "dir", "checkpoint"]
+    assert list(best) == ["number", "value", "params", "dir", "checkpoint", "seed"]
     assert best["value"] >= 0.95
     assert all(f"Trial {number} " in done.err for number in range(12))
 
@@ -45,6 +45,12 @@ def test_the_file_has_its_neighbours_and_its_own_arguments(yard, target):
     )
     yard("run", target, "--direction", "minimize", "--trials", 1, "--", "--trials", 0.5)
     assert yard.json("best")["value"] == 4.5
+
+
+def test_the_run_ends_when_the_process_that_forks_its_workers_dies(yard):
+    yard.write("tune.py", "import os\ndef objective(trial): os.kill(os.getppid(), 9)")
+    done = yard("run", "tune.py", "--direction=minimize", "--trials=1", code=1)
+    assert "The process that starts the workers has died" in done.err
 
 
 def test_cpu_threads_are_divided_unless_the_user_has_set_them(yard):

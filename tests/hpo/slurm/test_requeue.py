@@ -151,7 +151,16 @@ def test_the_timeout_runs_on_in_the_queue_and_the_begun_trial_is_still_finished(
 
 
 def test_a_job_that_gets_nowhere_is_not_requeued_for_ever(login, slurm):
-    login.write("train.py", "import os\ndef objective(trial): os.kill(os.getppid(), 9)")
+    login.write(
+        "train.py",
+        """
+        import psutil
+
+        def objective(trial):
+            worker = psutil.Process()  # A fork of the runner, so it has the same command line.
+            [each for each in worker.parents() if each.cmdline() == worker.cmdline()][-1].kill()
+        """,
+    )
     job = login.submit("--trials=1") + "_0"
     slurm.until(job, "State", "FAILED")
     assert slurm.field(job, "RestartCnt") == "2"

@@ -5,7 +5,7 @@ from collections import Counter
 import optuna
 import pytest
 from objectives import PAUSABLE, story
-from yard import wait_until
+from yard import is_gone, wait_until
 
 NOISY = """
 import os, random, sys
@@ -91,8 +91,9 @@ def test_it_goes_on_from_its_checkpoint_after_a_kill_and_after_stop(yard):
     next(yard.dir.glob("runs/*/written-files.jsonl")).unlink()  # Or the ledger would be put back.
     yard.hold("1001-5")
     first = yard.start(*words)
-    yard.held("1001-5")
+    worker = yard.held("1001-5")
     first.send_signal(signal.SIGKILL)
+    wait_until(lambda: is_gone(worker))
     yard.release("1001-5")
     yard.hold("1002-3")
     second = yard.start(*words)
