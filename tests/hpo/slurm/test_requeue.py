@@ -157,8 +157,7 @@ def test_a_job_that_gets_nowhere_is_not_requeued_for_ever(login, slurm):
         import psutil
 
         def objective(trial):
-            worker = psutil.Process()  # A fork of the runner, so it has the same command line.
-            [each for each in worker.parents() if each.cmdline() == worker.cmdline()][-1].kill()
+            next(each for each in psutil.Process().parents() if "run" in each.cmdline()).kill()
         """,
     )
     job = login.submit("--trials=1") + "_0"

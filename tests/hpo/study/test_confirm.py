@@ -85,7 +85,7 @@ def test_an_objective_that_ignores_the_seed_is_called_out(yard):
 
 
 def test_it_goes_on_from_its_checkpoint_after_a_kill_and_after_stop(yard):
-    studied(yard, PAUSABLE, trials=2)
+    studied(yard, PAUSABLE.replace("epochs=16", "epochs=16, checkpoint_every=1"), trials=2)
     words = ("confirm", "tune.py", "--top=2", "--seeds=2")
     (yard.dir / "ledger").unlink()
     next(yard.dir.glob("runs/*/written-files.jsonl")).unlink()  # Or the ledger would be put back.
