@@ -151,8 +151,23 @@ def code_of_sweep(sweep_file: Path, programs: Iterable[Path]) -> Code:
 
 
 def hash_of_tree(tree: ast.AST | str) -> str:
-    text = tree if isinstance(tree, str) else ast.dump(_Essentials().visit(tree))
+    text = tree if isinstance(tree, str) else _dump(_Essentials().visit(tree))
     return _hash(text.encode(errors="replace"))
+
+
+def _dump(node: object) -> str:
+    """As ``ast.dump``, but the same in every version of Python."""
+    if isinstance(node, list):
+        return f"[{', '.join(map(_dump, node))}]"
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = (
+        f"{name}={_dump(value)}"
+        for name, value in ast.iter_fields(node)
+        if not (value is None and getattr(type(node), name, ...) is None)
+        and (value or name != "type_params")
+    )
+    return f"{type(node).__name__}({', '.join(fields)})"
 
 
 def stored_code(system_attrs: Mapping[str, Any]) -> dict[str, Any] | None:
