@@ -206,6 +206,11 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, path: str) -> Any:
         return self._named[path]
 
+    def find_class(self, module: str, name: str) -> Any:
+        if np.__version__.startswith("1."):  # Another host of the study may have NumPy 2.
+            module = module.replace("numpy._core", "numpy.core")
+        return super().find_class(module, name)
+
 
 class Snapshot:
     def __init__(
