@@ -195,7 +195,7 @@ def test_a_program_in_its_own_folder_sees_its_inputs_and_none_of_its_old_outputs
     trial = run(source, "--cfg=cfg/x.yaml", "--save", "last.pt", cwd="{dir}", **options)
     folder = Path("runs", trial.user_attrs["yard:dir"], "files")
     seen = {str(p.relative_to(folder)): p.is_symlink() for p in folder.rglob("*") if p.is_file()}
-    assert seen == {"program.py": True, "cfg/x.yaml": True, "data/a": True, "data/best.pt": False}
+    assert seen == {"program.py": True, "cfg/x.yaml": False, "data/a": True, "data/best.pt": False}
     assert Path("data/best.pt").read_text() == "old"
     assert (
         "add what it reads to inputs" in run("open('other')", cwd="{dir}").user_attrs["yard:error"]
