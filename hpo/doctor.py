@@ -97,7 +97,7 @@ def check_database(locator: StudyLocator, workers: int) -> Iterator[Finding]:
             yield from _check_file_system(file)
             return
         with closing(Database(url)) as database:
-            is_ready = inspecting(database, partial(health.is_ready, database), patience=5)
+            is_ready = inspecting(database, partial(health.is_ready, database), timeout=5)
             tables = (
                 "is ready" if is_ready else "answers; the first run will add trialyard's tables"
             )
@@ -106,7 +106,7 @@ def check_database(locator: StudyLocator, workers: int) -> Iterator[Finding]:
             if not file:
                 check = "privileges"
                 database.close()  # It may have taken the role's only connection.
-                inspecting(database, partial(health.try_privileges, is_ready=is_ready), patience=5)
+                inspecting(database, partial(health.try_privileges, is_ready=is_ready), timeout=5)
                 yield Finding(check, Level.OK, "The user has all that a study needs.")
     except (StorageError, UsageError) as error:
         yield Finding(check, Level.FAILURE, str(error))
@@ -118,7 +118,7 @@ def check_capacity(database: Database, workers: int, others: int = 0) -> Iterato
         yield from _check_file_system(file)
         return
     count = partial(database.read, partial(health.free_connections, database))
-    free = count(patience=CLOSING_SECONDS)
+    free = count(timeout=CLOSING_SECONDS)
     if free is not None and free < workers + others:
         time.sleep(CLOSING_SECONDS)
         free = count()

@@ -27,7 +27,7 @@ from .sql.url import parse_url, shown
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 
 
 class Storage(BaseStorage):
@@ -177,10 +177,10 @@ class Storage(BaseStorage):
         return cache.trials(states, queue=queue)
 
     def _read(self, work: Callable[[Session], T]) -> T:
-        return self._database.read(work, patience=PATIENCE_SECONDS)
+        return self._database.read(work, timeout=TIMEOUT_SECONDS)
 
     def _write(self, work: Callable[[Session], T]) -> T:
-        return self._database.write(work, patience=PATIENCE_SECONDS)
+        return self._database.write(work, timeout=TIMEOUT_SECONDS)
 
     def _cache(self, study_id: int) -> StudyCache:
         return self._caches.get(study_id) or self._caches.setdefault(study_id, StudyCache(study_id))

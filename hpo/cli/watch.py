@@ -60,7 +60,7 @@ def status_command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> N
                 display.update(overview, outage=outage)
             time.sleep(1.0)
             try:
-                overview, outage = locator.read(reader.read, patience=0), None
+                overview, outage = locator.read(reader.read, timeout=0), None
             except Unavailable as error:
                 outage = str(error)
 

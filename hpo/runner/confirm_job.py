@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 
 from ...storage.errors import StudyGone
-from ...storage.optuna_storage import PATIENCE_SECONDS, database_of
+from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of
 from ...storage.sql.connection import Database
 from ..analysis.confirmation import gather
 from ..analysis.results import finite
@@ -71,7 +71,7 @@ class ConfirmJob(RunnerJob):
             try:
                 found = database.read(
                     lambda session: gather(session, study.key.study_id, self._plan),
-                    patience=PATIENCE_SECONDS,
+                    timeout=TIMEOUT_SECONDS,
                 )
             except KeyError:
                 raise StudyGone(study.key.name) from None

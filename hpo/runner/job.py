@@ -11,7 +11,7 @@ from sqlalchemy.engine import URL
 
 from ...observers.formatting import counted, duration, escape_controls
 from ...storage.errors import StudyGone
-from ...storage.optuna_storage import PATIENCE_SECONDS, database_of, reopen
+from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue.runners import Runner
 from ...storage.rows.study_rows import listed_names
 from ...storage.sql.connection import Database
@@ -82,7 +82,7 @@ def _final_report(
         except KeyError:
             raise StudyGone(joined.key.name) from None
         summary = summarize(study).rstrip()
-        several = len(database_of(storage).read(listed_names, patience=PATIENCE_SECONDS)) > 1
+        several = len(database_of(storage).read(listed_names, timeout=TIMEOUT_SECONDS)) > 1
     flags = []
     root = os.path.relpath(options.root)
     if root != "runs":

@@ -18,7 +18,7 @@ from optuna.trial import TrialState
 
 from ...observers.formatting import counted
 from ...storage.errors import StudyGone
-from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.optuna_storage import TIMEOUT_SECONDS
 from ...storage.queue import runners
 from ...storage.queue.runners import Runner
 from ...storage.rows import study_rows
@@ -89,7 +89,7 @@ class _Supervisor:
         try:
             ready = program.expect(Ready)
         except UsageError:
-            self._database.write(partial(undo_joining, study=study), patience=PATIENCE_SECONDS)
+            self._database.write(partial(undo_joining, study=study), timeout=TIMEOUT_SECONDS)
             raise
         if study.is_over:
             return Done()
@@ -159,7 +159,7 @@ class _Supervisor:
             runners.write_heartbeat(session, study.key, runner)
             return runner, ids
 
-        return self._database.write(register, patience=PATIENCE_SECONDS)
+        return self._database.write(register, timeout=TIMEOUT_SECONDS)
 
     def _run_pool(self, ready: Ready, *, is_first: bool = True) -> WorkerPool:
         options, ranks, script = self._options, self._options.nproc_per_trial, self._script

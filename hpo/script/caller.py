@@ -25,7 +25,7 @@ from optuna.trial import FrozenTrial
 
 from ...storage.errors import StorageError
 from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_of
-from ...storage.optuna_storage import PATIENCE_SECONDS, database_of, reopen
+from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue import runners
 from ...trials.seeding import entropy
 from ..display.live import open_display
@@ -246,7 +246,7 @@ class Caller:
             self._is_stopped, key = True, self._joined.study.key
             database_of(self._storage).write(
                 lambda session: runners.request_stop(session, key, runners.Stop.STUDY),
-                patience=PATIENCE_SECONDS,
+                timeout=TIMEOUT_SECONDS,
             )
 
     def _work(self, assignment: Assignment) -> None:

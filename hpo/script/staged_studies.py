@@ -21,7 +21,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...storage import attrs
 from ...storage.errors import StorageError
 from ...storage.optuna_private import rebind, storage_of, study_id_of, without_cache
-from ...storage.optuna_storage import PATIENCE_SECONDS, Storage, database_of
+from ...storage.optuna_storage import TIMEOUT_SECONDS, Storage, database_of
 from ...storage.queue.runners import heartbeats
 from ...storage.rows.study_rows import find_study
 from ...storage.sql.url import parse_url, sqlite_file
@@ -289,7 +289,7 @@ def _is_running(name: str, storage: str | BaseStorage) -> bool:
     with _stored(name, storage) as real:
         if real is None or not isinstance(opened := storage_of(real), Storage):
             return False
-        read = partial(database_of(opened).read, patience=PATIENCE_SECONDS)
+        read = partial(database_of(opened).read, timeout=TIMEOUT_SECONDS)
         key = read(lambda session: find_study(session, name))
         return key is not None and any(seen.live for seen in read(partial(heartbeats, key=key)))
 

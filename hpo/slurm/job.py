@@ -46,8 +46,8 @@ class ArrayJob:
         for number in (*WARNINGS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
         self._database = self._connect()
-        self._database.write(partial(slurm_arrays.add, new=submission), patience=OUTAGE_SECONDS)
-        self._state = self._refresh(patience=OUTAGE_SECONDS)
+        self._database.write(partial(slurm_arrays.add, new=submission), timeout=OUTAGE_SECONDS)
+        self._state = self._refresh(timeout=OUTAGE_SECONDS)
         self._first_progress = self._state.progress
 
     def run(self) -> int:
@@ -61,7 +61,7 @@ class ArrayJob:
             options = [] if state.seconds_left is None else [f"--timeout={state.seconds_left:.3f}"]
             if _out_of_time(state):
                 if not self._database.write(
-                    partial(unfinished, state=state), patience=OUTAGE_SECONDS
+                    partial(unfinished, state=state), timeout=OUTAGE_SECONDS
                 ):
                     return self._stand_by() if state.holders else self._finish()
                 if state.progress == last_overtime:
@@ -71,7 +71,7 @@ class ArrayJob:
             idle, code = self._run(options)
             if self._signal:
                 break
-            self._refresh(patience=OUTAGE_SECONDS)
+            self._refresh(timeout=OUTAGE_SECONDS)
             if self._state.submission.state is State.STOPPED:
                 return 0
             if idle and code:
@@ -111,9 +111,9 @@ class ArrayJob:
                     raise
                 time.sleep(POLL_SECONDS)
 
-    def _refresh(self, *, patience: float = 0.0) -> StudyState:
+    def _refresh(self, *, timeout: float = 0.0) -> StudyState:
         seeing = partial(read_study_state, known=self._submission, job=self._job)
-        self._state = self._database.read(seeing, patience=patience)
+        self._state = self._database.read(seeing, timeout=timeout)
         return self._state
 
     def _run(self, options: list[str]) -> tuple[bool, int]:
@@ -136,8 +136,8 @@ class ArrayJob:
                 continue
             if state.working or not (state.joined and state.holders):
                 busy_at = time.monotonic()
-            patience = self._idle if state.full else max(self._idle, UNEXPLAINED_IDLE_SECONDS)
-            idle = idle or time.monotonic() - busy_at >= patience
+            timeout = self._idle if state.full else max(self._idle, UNEXPLAINED_IDLE_SECONDS)
+            idle = idle or time.monotonic() - busy_at >= timeout
             # `stop` reaches only the runners that had joined by then.
             if idle or (state.submission.state is State.STOPPED and not state.told_to_stop):
                 runner.terminate()
@@ -214,10 +214,10 @@ class ArrayJob:
         pruning = partial(prune_paused, known=known)
         folders = [word.removeprefix("--dir=") for word in self._words if word.startswith("--dir=")]
         record_pruned(
-            Path([*folders, "runs"][0]), self._database.write(pruning, patience=OUTAGE_SECONDS)
+            Path([*folders, "runs"][0]), self._database.write(pruning, timeout=OUTAGE_SECONDS)
         )
         closing = partial(slurm_arrays.close, known=known, state=State.FINISHED)
-        self._database.write(closing, patience=OUTAGE_SECONDS)
+        self._database.write(closing, timeout=OUTAGE_SECONDS)
         with suppress(commands.SlurmError):  # Then they end as soon as they start.
             if cancelled := commands.cancel_pending(known.job, known.job_name):
                 _say(f"The study is finished, so its {cancelled} pending job(s) are cancelled.")

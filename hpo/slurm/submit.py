@@ -107,7 +107,7 @@ class Request:
             job, said = self._sbatch(script, options, name, source)
             new = Submission(token=self._token, job=job, job_name=name, study_name=study)
             try:
-                database.write(lambda session: slurm_arrays.add(session, new), patience=10)
+                database.write(lambda session: slurm_arrays.add(session, new), timeout=10)
             except BaseException:  # `stop` could not find these jobs.
                 commands.cancel(job)
                 raise

@@ -19,7 +19,7 @@ from sqlalchemy.engine import URL
 
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS
-from ...storage.optuna_storage import PATIENCE_SECONDS
+from ...storage.optuna_storage import TIMEOUT_SECONDS
 from ...storage.overview import count_trials, rank
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
@@ -114,7 +114,7 @@ def join(
         last = RunRecord.load(options)
         study = database.write(
             lambda session: _Joining(session, options, script, index, last).join(name, seed),
-            patience=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
         )
         assert study.call
         record = replace(RunRecord.new(options), seed=study.settings.set_up_seed)

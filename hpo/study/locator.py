@@ -52,15 +52,15 @@ class StudyLocator:
             )
         return storage_on(open_for_reading(self.url)) if self.read_only else Storage(self.url)
 
-    def read(self, work: Callable[[Session], T], *, patience: float = 10.0) -> T:
+    def read(self, work: Callable[[Session], T], *, timeout: float = 10.0) -> T:
         from ...storage.optuna_storage import database_of
 
-        return database_of(self.opened).read(work, patience=patience)
+        return database_of(self.opened).read(work, timeout=timeout)
 
     def write(self, work: Callable[[Session], T]) -> T:
-        from ...storage.optuna_storage import PATIENCE_SECONDS, database_of
+        from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of
 
-        return database_of(self.opened).write(work, patience=PATIENCE_SECONDS)
+        return database_of(self.opened).write(work, timeout=TIMEOUT_SECONDS)
 
     def study_names(self) -> list[str]:
         from ...storage.rows import study_rows

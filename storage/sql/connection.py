@@ -167,17 +167,17 @@ class Database:
         self._pid = os.getpid()
         _databases.add(self)
 
-    def read(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
+    def read(self, work: Callable[[Session], T], *, timeout: float = 0.0) -> T:
         """Each statement sees what is committed at its own moment."""
         if self._keeps_connection:
-            return self._attempt(work, transaction=False, patience=patience)
+            return self._attempt(work, transaction=False, timeout=timeout)
         with self._lock, nullcontext() if self._session else closing(self):  # Reads may be nested.
-            return self._attempt(work, transaction=False, patience=patience)
+            return self._attempt(work, transaction=False, timeout=timeout)
 
-    def write(self, work: Callable[[Session], T], *, patience: float = 0.0) -> T:
-        """One transaction, tried again for ``patience`` seconds while it surely had no effect."""
+    def write(self, work: Callable[[Session], T], *, timeout: float = 0.0) -> T:
+        """One transaction, tried again for ``timeout`` seconds while it surely had no effect."""
         self.check_writable()
-        return self._attempt(work, transaction=True, patience=patience)
+        return self._attempt(work, transaction=True, timeout=timeout)
 
     def check_writable(self) -> None:
         if self.write_denial:
@@ -213,11 +213,11 @@ class Database:
             return Unavailable(f"{name} is unavailable: {cause}", crowded=crowded)
         return StorageError(f"{name} cannot be used: {cause}")
 
-    def _attempt(self, work: Callable[[Session], T], *, transaction: bool, patience: float) -> T:
+    def _attempt(self, work: Callable[[Session], T], *, transaction: bool, timeout: float) -> T:
         if self._pid != os.getpid():
             _inherited.append(self._session)
             self._session, self._lock, self._pid = None, threading.RLock(), os.getpid()
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while True:
             with self._lock:
                 was_open, committing = self._session is not None, False

@@ -74,7 +74,7 @@ def _limit_to_reading(database: Database, denial: StorageError) -> None:
     database.write_denial = str(denial)
 
 
-def inspecting(database: Database, work: Callable[[Connection], T], patience: float = 60) -> T:
+def inspecting(database: Database, work: Callable[[Connection], T], timeout: float = 60) -> T:
     """On a connection of SQLAlchemy's own, which can look at the schema and change it."""
     began = time.monotonic()
     while True:
@@ -90,7 +90,7 @@ def inspecting(database: Database, work: Callable[[Connection], T], patience: fl
             failure.locked or (failure.crowded and waited < CLOSING_SECONDS)
         ):
             raise failure
-        if failure.locked and waited > patience:
+        if failure.locked and waited > timeout:
             raise Unavailable(f"{failure} End the process that holds the lock.", locked=True)
         time.sleep(0.1)
 
