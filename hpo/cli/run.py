@@ -274,9 +274,9 @@ def confirm_command(
     from ..runner.command import run
     from ..runner.confirm_job import ConfirmJob
     from ..script.program import main
-    from ..study.again import again
+    from ..study.run_record import as_it_ran
 
-    sys.exit(run(ConfirmJob(again(options), top=top, seeds=seeds, as_json=as_json), main))
+    sys.exit(run(ConfirmJob(*as_it_ran(options), top=top, seeds=seeds, as_json=as_json), main))
 
 
 _ARGUMENTS = "trialyard.arguments"
@@ -340,9 +340,9 @@ def replay_command(
     )
 
     from ..script.replay import replay
-    from ..study.again import again
+    from ..study.run_record import as_it_ran
 
-    replay(again(options), number, post_mortem=post_mortem)
+    replay(*as_it_ran(options), number, post_mortem=post_mortem)
 
 
 def _fix_hash_seed() -> None:

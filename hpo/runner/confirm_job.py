@@ -15,25 +15,26 @@ from ..analysis.results import finite
 from ..display.confirmation import conclusions, describe
 from ..effects.files import undo, written_files
 from ..errors import UsageError
-from ..study.again import Again
-from ..study.config import ScriptSettings, hash_of_arguments, is_sweep_file
+from ..study.config import RunnerConfig, ScriptSettings, hash_of_arguments, is_sweep_file
 from ..study.confirm import queue_runs
 from ..study.join import JoinedStudy, OtherSetUp
 from ..study.locator import study_of_script
-from ..study.run_record import RecordedCall
+from ..study.run_record import RecordedCall, SetUp
 from ..study.source import read_source, stored_code
-from ..worker.messages import Joined, OptimizeCall, SetUp, set_up_of
+from ..worker.messages import Joined, OptimizeCall
 from .job import RunnerJob
 from .pool import StopReason
 
 
 class ConfirmJob(RunnerJob):
-    def __init__(self, again: Again, *, top: int, seeds: int, as_json: bool) -> None:
-        super().__init__(again.options)
-        self._again, self._top, self._seeds, self._as_json = again, top, seeds, as_json
+    def __init__(
+        self, options: RunnerConfig, set_up: SetUp, *, top: int, seeds: int, as_json: bool
+    ) -> None:
+        super().__init__(options)
+        self._again, self._top, self._seeds, self._as_json = set_up, top, seeds, as_json
 
     def set_up(self) -> SetUp:
-        return replace(set_up_of(self._again), is_confirming=True)
+        return self._again
 
     def followed(self, script: ScriptSettings) -> ScriptSettings:
         """The script's limits are its study's, and the code after its ``optimize`` is not run."""

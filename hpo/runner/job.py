@@ -20,8 +20,8 @@ from ..display.summary import summarize
 from ..study.config import RunnerConfig, ScriptSettings
 from ..study.join import JoinedStudy, join
 from ..study.locator import DATABASE_FILE
-from ..study.run_record import RunRecord
-from ..worker.messages import Joined, OptimizeCall, SetUp
+from ..study.run_record import RunRecord, SetUp
+from ..worker.messages import Joined, OptimizeCall
 from .pool import StopReason
 
 _GOES_ON = {

@@ -14,9 +14,9 @@ from ..display.terminal import NonBlockingWriter
 from ..errors import UsageError, describe_exit
 from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig
-from ..study.run_record import RunRecord
+from ..study.run_record import RunRecord, SetUp
 from ..study.source import stored_command
-from ..worker.messages import Channel, FatalError, Joined, Launch, SetUp, Show, Signalled
+from ..worker.messages import Channel, FatalError, Joined, Launch, Show, Signalled
 from .process import WorkerProcess
 from .signals import TICK_SECONDS, Signals
 
@@ -106,26 +106,31 @@ class LaunchedProgram(UserProgram):
         self._launcher, self._launch = launcher, launch
         self.start(launch.set_up)
 
-    def start(self, set_up: SetUp) -> None:
-        self._launch, self.set_up_seed = replace(self._launch, set_up=set_up), set_up.seed
+    def start(self, set_up: SetUp, joined: Joined | None = None) -> None:
+        self._launch, self.set_up_seed = (
+            replace(self._launch, set_up=set_up, joined=joined),
+            set_up.seed,
+        )
         self.caller = WorkerProcess.start(self._launcher, self._launch)
 
     def start_worker(self, launch: Launch, repeating: Joined | None) -> WorkerProcess:
         if repeating is None:
             return super().start_worker(launch, None)
         environment: Mapping[str, str] = {**self._launch.environment, **launch.environment}
-        launch = replace(launch, environment=environment, set_up=self._again(0, repeating))
+        launch = replace(
+            launch, environment=environment, set_up=self._again(0, repeating), joined=repeating
+        )
         return WorkerProcess.start(self._launcher, launch)
 
     def restart(self, calls_before: int, joined: Joined | None) -> WorkerProcess:
         assert joined
         self.caller.close()
-        self.start(self._again(calls_before, joined))
+        self.start(self._again(calls_before, joined), joined)
         return self.caller
 
     def _again(self, calls_before: int, joined: Joined) -> SetUp:
         """With the source as it was when the study was joined, whatever has been edited since."""
-        set_up = replace(self._launch.set_up, passed=calls_before, joined=joined)
+        set_up = replace(self._launch.set_up, passed=calls_before)
         if joined.study.confirmed_folder is not None:
             return set_up
         record = RunRecord.load(joined.options) or RunRecord()

@@ -27,10 +27,11 @@ from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
 from ..study.join import storage_url
+from ..study.run_record import SetUp
 from ..study.source import read_source, use_copies
 from ..study.submitted import submitted_copies
 from ..worker import output
-from ..worker.messages import Channel, FatalError, Launch, OptimizeCall, SetUp
+from ..worker.messages import Channel, FatalError, Launch, OptimizeCall
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import Caller, restore_variables, with_code
@@ -105,7 +106,7 @@ def main(channel: Channel) -> None:
     options, set_up, code = launch.options, launch.set_up, 0
     visible = {name: os.environ.get(name) for name in VARIABLES}
     stdout = os.dup(1)
-    if set_up.is_quiet or set_up.joined or not _looks_like_a_script(options):
+    if set_up.is_quiet or launch.joined or not _looks_like_a_script(options):
         os.dup2(2, 1)
 
     def refuse(text: str) -> NoReturn:
@@ -119,7 +120,7 @@ def main(channel: Channel) -> None:
             refuse(one_command_for_all_ranks(options.nproc_per_trial))
         leader = start_ranks(options, set_up, channel.send)
     workers = None if launch.workers is None else socket.socket(fileno=launch.workers)
-    index, joined = set_up.passed, set_up.joined
+    index, joined = set_up.passed, launch.joined
 
     def work(spec: ObjectiveSpec, own: RunnerConfig, kept: KeptFiles) -> bool:
         nonlocal index, joined, leader
@@ -131,7 +132,7 @@ def main(channel: Channel) -> None:
             choose_sampler(spec, joined)
             work_until_shutdown(channel, lambda: (spec, TrialVariables(spec.roots)), leader)
         output.flush()
-        if spec.script.has_study and not set_up.is_confirming:
+        if spec.script.has_study and not set_up.is_for_objective:
             os.dup2(stdout, 1)
         changed = {n: v for n in VARIABLES if (v := os.environ.get(n)) not in (None, visible[n])}
         script = with_code(spec, own)

@@ -34,15 +34,14 @@ from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
-from ..study.again import Again
 from ..study.compatibility import what_changed
 from ..study.config import RunnerConfig, ScriptSettings, first_settings
 from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
+from ..study.run_record import SetUp
 from ..study.source import stored_code
 from ..worker.memory_study import create_quietly
-from ..worker.messages import set_up_of
 from ..worker.observed_trial import ObservedTrial, TrialEvents, type_queued_values
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
@@ -53,9 +52,8 @@ from .program import run_program, start_ranks
 FOLDER = "replays"
 
 
-def replay(again: Again, number: int | None, *, post_mortem: bool) -> None:
+def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mortem: bool) -> None:
     """Ends the process, with status 1 if the objective raised."""
-    options, set_up = again.options, set_up_of(again)
     check_writable(options.root)
     under_pdb = any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(None))
     leader = None
@@ -75,7 +73,7 @@ def replay(again: Again, number: int | None, *, post_mortem: bool) -> None:
         code = 1
         try:
             kept.end(put_back=True)
-            _train(replace(own, seed=options.seed), number, spec, leader, again.seed)
+            _train(replace(own, seed=options.seed), number, spec, leader, set_up.seed)
             code = 0
         except (UsageError, StorageError) as error:
             refuse(str(error))

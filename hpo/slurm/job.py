@@ -80,6 +80,8 @@ class ArrayJob:
                 continue
             if code < 0:
                 return self._requeue_job(f"The runner died by signal {-code}.", 128 - code, True)
+            if code == 128 + signal.SIGKILL:
+                return self._requeue_job("The script's process was killed.", code, True)
             if code == 128 + signal.SIGTERM:  # Slurm signals a job's processes one by one.
                 time.sleep(1)
             elif code == 0 and _out_of_time(self._state):

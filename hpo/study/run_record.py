@@ -1,6 +1,7 @@
-"""The record of a program's last run, by which the same command knows whether to resume it.
+"""Running a program's set-up again as it ran before: for a resume, ``confirm`` and ``replay``.
 
-It lies in ``DIR/.runs``, because it is needed before the script has said where its studies are.
+By the record of a program's last run, the same command knows whether to resume it. It lies in
+``DIR/.runs``, because it is needed before the script has said where its studies are.
 """
 
 from __future__ import annotations
@@ -10,14 +11,17 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ...storage.files import atomic_write
-from .config import RunnerConfig, fingerprint
-from .source import hash_of_file, read_source
+from ..errors import UsageError
+from .config import NO_FILE, RunnerConfig, Target, fingerprint
+from .locator import StudyLocator
+from .source import FOLDER, hash_of_file, read_source, stored_command
 
 VERSION = 1
 
@@ -37,6 +41,23 @@ class RecordedCall:
 
     def variables_file(self, root: Path) -> Path:
         return root / self.folder / f"variables-{self.repeats}.pickle"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetUp:
+    """How the user's program is run up to a call of ``optimize``."""
+
+    seed: int = 0
+    calls: tuple[RecordedCall, ...] = ()
+    """Those of the run that may be resumed. Their trials' files are kept."""
+    passed: int = 0
+    """So many calls only get their stored study back."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Stored source files, to load in place of the originals."""
+    is_quiet: bool = False
+    """What it prints goes to stderr."""
+    is_for_objective: bool = False
+    """It is run only for its objective, and ends at that call."""
 
 
 @dataclass(kw_only=True)
@@ -124,3 +145,57 @@ def run_key(options: RunnerConfig) -> str:
 
 def _hash(parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def as_it_ran(options: RunnerConfig) -> tuple[RunnerConfig, SetUp]:
+    """How to reach a study's objective again. FILE and ARGS default to the stored ones."""
+    is_stored = options.target == NO_FILE
+    command = _command_of_study(options) if is_stored else _command_of_file(options)
+    set_up = SetUp(is_quiet=True, is_for_objective=True)
+    if command is None:
+        return options, set_up
+    calls = tuple(RecordedCall(**call) for call in command["calls"])
+    arguments = options.arguments or tuple(command["arguments"])
+    options = replace(options, study=calls[-1].study, arguments=arguments)
+    if is_stored:
+        with suppress(OSError):
+            os.chdir(command["cwd"])
+        file = Path(command["file"]).absolute()  # In a folder from `best --out`, it is relative.
+        target = Target(file=file, name=command["name"], module=command["module"])
+        ranks = max(options.nproc_per_trial, command["ranks"])
+        options = replace(options, target=target, nproc_per_trial=ranks)
+        set_up = replace(set_up, copies=command["copies"])
+    elif options.target.name:
+        calls = calls[-1:]
+    return options, replace(set_up, seed=command["seed"], calls=calls, passed=len(calls) - 1)
+
+
+def _command_of_study(options: RunnerConfig) -> dict[str, Any]:
+    locator = StudyLocator(root=options.root, storage=options.storage, study=options.study)
+    with closing(locator.opened):
+        name, settings = locator.key.name, locator.settings
+    command = stored_command(options.root / settings.folder) if settings else None
+    if command is None or command["file"] == str(NO_FILE.file):
+        raise UsageError(
+            f"Study {name!r} has no stored script here that you can read. Name a file that has its "
+            "objective, and give its arguments after `--`."
+        )
+    command["calls"][-1]["study"] = name  # It may have been renamed.
+    return command
+
+
+def _command_of_file(options: RunnerConfig) -> dict[str, Any] | None:
+    """The latest with that file. No database is asked: the script may be the one to name it."""
+    folders = sorted(options.root.glob(f"*/{FOLDER}"), key=lambda folder: folder.stat().st_mtime)
+    found = [
+        command
+        for command in map(stored_command, (folder.parent for folder in folders))
+        if command
+        and command["file"] == str(options.target.file)
+        and options.study in (None, command["calls"][-1]["study"])
+    ]
+    found = [each for each in found if tuple(each["arguments"]) == options.arguments] or found
+    names = dict.fromkeys(call["study"] for command in found[-1:] for call in command["calls"])
+    if len(names) > 1 and not options.study:
+        raise UsageError(f"The script ran the studies {', '.join(names)}. Choose one with --study.")
+    return found[-1] if found else None

@@ -27,10 +27,9 @@ from sqlalchemy.engine import URL
 from ...storage.queue.claims import NoTrial
 from ...storage.queue.leases import Lease
 from ..effects.variables import VariableChanges
-from ..study.again import Again
 from ..study.config import RunnerConfig, ScriptSettings
 from ..study.join import JoinedStudy
-from ..study.run_record import RecordedCall
+from ..study.run_record import SetUp
 
 # Between the calling process and the supervisor.
 
@@ -117,35 +116,12 @@ class Done:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SetUp:
-    """How the user's program is run up to a call of ``optimize``."""
-
-    seed: int = 0
-    calls: tuple[RecordedCall, ...] = ()
-    """Those of the run that may be resumed. Their trials' files are kept."""
-    passed: int = 0
-    """So many calls only get their stored study back."""
-    joined: Joined | None = None
-    """For a process that replaces another within a call."""
-    copies: Mapping[str, str] = field(default_factory=dict)
-    """Stored source files, to load in place of the originals."""
-    is_quiet: bool = False
-    """What it prints goes to stderr."""
-    is_confirming: bool = False
-
-
-def set_up_of(again: Again) -> SetUp:
-    passed = max(len(again.calls) - 1, 0)
-    return SetUp(
-        seed=again.seed, calls=again.calls, passed=passed, copies=again.copies, is_quiet=True
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
 class Launch:
     options: RunnerConfig
     environment: Mapping[str, str] = field(default_factory=dict)
     set_up: SetUp = field(default_factory=SetUp)
+    joined: Joined | None = None
+    """For a process that runs the set-up again, within a call."""
     workers: int | None = None
     """For a calling process: the descriptor on which its fork server is to take requests."""
 
