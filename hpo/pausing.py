@@ -27,7 +27,7 @@ from optuna.trial import FrozenTrial
 from ..observers.tensorboard import has_row, record_trial
 from ..storage import attrs
 from ..storage.files import retried
-from ..storage.optuna_private import study_id_of
+from ..storage.optuna_private import storage_of, study_id_of
 from ..storage.queue import claims, runners
 from ..storage.queue.claims import Choice, StudyLeft
 from ..storage.rows.study_rows import StudyKey, read_budget
@@ -272,12 +272,10 @@ class Pausing:
 
     def stop(self, reason: str) -> bool:
         """Store that the study pauses no more. Returns whether that is news."""
-        study_id = study_id_of(self._study)
-        if not self.is_on or self._queue.storage.get_study_system_attrs(study_id).get(
-            attrs.NO_PAUSING
-        ):
+        storage, study_id = storage_of(self._study), study_id_of(self._study)
+        if not self.is_on or storage.get_study_system_attrs(study_id).get(attrs.NO_PAUSING):
             return False
-        self._queue.storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
+        storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
         return True
 
     def on_result(self, trial: FrozenTrial) -> Ruling:

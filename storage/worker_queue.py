@@ -1,44 +1,66 @@
-"""A worker's side of the queue: taking a trial, giving it back, and what is left of the budget."""
+"""A worker's hold on its study: taking a trial, working under its lease, and giving it back.
 
-from __future__ import annotations
+Between trials everything waits for the database. During one, a read waits a moment at most, and
+the trial then goes on with what was last read. What the policy reads at every epoch is read at the
+claim, after this worker's own writes, and otherwise twice a second. So with one worker it is always
+current, and no clock sways the study.
+"""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 from optuna.trial import FrozenTrial
+from sqlalchemy.engine import URL
 
-from .optuna_storage import database_of
+from .database_thread import DatabaseThread
+from .errors import Interrupted, WaitState
 from .queue import claims, leases, runners
 from .rows import study_rows
-from .rows.trial_cache import EVERY
+from .rows.study_rows import StudyKey
+from .rows.trial_cache import EVERY, StudyCache
 from .rows.trial_rows import read_trials
-from .sql.connection import Session
-from .worker_storage import WorkerStorage
+from .sql.connection import Database, Session
 from .write_buffer import WriteBuffer
+
+T = TypeVar("T")
+
+FRESH_SECONDS = 0.5
 
 
 class WorkerQueue:
-    def __init__(self, storage: WorkerStorage) -> None:
-        self.storage, self._key, self._thread = storage, storage.key, storage.thread
-        self._database = database_of(storage)
+    def __init__(self, url: URL, key: StudyKey, waits: WaitState) -> None:
+        self.key, self._waits = key, waits
+        self.database = Database(url)  # The supervisor has checked the schema.
+        self.buffer: WriteBuffer | None = None
+        """The running trial."""
+        self.cache = StudyCache(key.study_id, keeps_waiting=True)
+        self.study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
+        self._read_at: dict[object, float] = {}
         # What was left, when that was read, and the running trial's epochs that it includes.
         self._left: tuple[claims.StudyLeft, float, int] | None = None
+        self.thread = DatabaseThread(self._flush, self._on_wait)
 
     @property
     def connection_limit_error(self) -> str | None:
         """The server's words, for as long as it has no connection left for this worker."""
-        outage = self._thread.outage
+        outage = self.thread.outage
         return str(outage) if outage and outage.crowded else None
 
     def connect(self) -> Future[float]:
-        return self._thread.submit(partial(self._database.read, Session.now))
+        return self.thread.submit(partial(self.database.read, Session.now))
 
     def free_connection(self) -> None:
         """It never waits for the database."""
-        self._database.close_if_idle()
+        self.database.close_if_idle()
+
+    def close(self) -> None:
+        self.thread.shut_down()
+        self.free_connection()
 
     def claim(
         self,
@@ -49,65 +71,56 @@ class WorkerQueue:
         only_queued: bool = False,
     ) -> Future[WriteBuffer | claims.NoTrial]:
         """See ``claims.claim``."""
-        cache = self.storage.cache
 
         def is_exhausted(session: Session) -> bool:
-            cache.refresh(session, EVERY)
-            return exhausted is not None and exhausted(cache.trials(EVERY))
+            self.cache.refresh(session, EVERY)
+            return exhausted is not None and exhausted(self.cache.trials(EVERY))
 
-        take = partial(
-            claims.claim,
-            key=self._key,
-            runner=runner,
-            worker=worker,
-            exhausted=is_exhausted if exhausted else None,
-            choice=choice,
-            only_queued=only_queued,
-        )
+        take = partial(claims.claim, key=self.key, runner=runner, worker=worker, choice=choice)
+        take = partial(take, exhausted=is_exhausted if exhausted else None, only_queued=only_queued)
 
         def job() -> WriteBuffer | claims.NoTrial:
-            lease = self._database.write(take)
+            lease = self.database.write(take)
             if isinstance(lease, claims.NoTrial):
                 return lease
-            self._database.read(self.storage.read_study)
-            read = partial(read_trials, trial_ids=[lease.trial_id], curves=lease.attempt > 1)
-            (trial,) = self._database.read(read)
-            return WriteBuffer(self._database, lease, trial, sampling=exhausted is not None)
+            trial = self.database.read(partial(self._read_claimed, lease=lease))
+            return WriteBuffer(self.database, lease, trial, sampling=exhausted is not None)
 
-        return self._thread.submit(job)
+        return self.thread.submit(job)
 
     def begin(self, buffer: WriteBuffer) -> None:
-        self.storage.buffer = buffer
+        self.buffer = buffer
 
     def end(self) -> None:
         """Put the trial back in the queue, or leave it paused, unless it has ended."""
-        buffer, self.storage.buffer = self.storage.buffer, None
+        buffer, self.buffer = self.buffer, None
         if buffer is not None and not buffer.ended:
-            self._thread.submit(buffer.flush)
-            give_back = (
-                partial(claims.pause, changes=buffer.pause) if buffer.pause else leases.release
-            )
-            self._thread.wait(self.storage.fenced(partial(give_back, lease=buffer.lease)))
+            self.thread.submit(buffer.flush)
+            give_back = partial(leases.release, lease=buffer.lease, pause=buffer.pause)
+            self.thread.wait(self.fenced(give_back))
 
     def release_sampling_lock(self, buffer: WriteBuffer) -> None:
         """Let the next trial draw its parameters. Any thread may call this."""
         if buffer.sampling:
             buffer.sampling = False
             release = partial(leases.release_sampling_lock, lease=buffer.lease)
-            self._thread.submit(buffer.flush)
-            self._thread.submit(partial(self._database.write, release))
+            self.thread.submit(buffer.flush)
+            self.thread.submit(partial(self.database.write, release))
 
     def study_left(self) -> claims.StudyLeft:
         """During a trial, as last read, less the seconds and its own epochs since."""
-        buffer = self.storage.buffer
+        buffer = self.buffer
 
         def read(session: Session) -> None:
-            own = leases.epochs_of(session, buffer.lease) if buffer else 0
-            self._left = claims.read_study_left(session, self._key), time.monotonic(), own
+            left = claims.read_study_left(session, self.key)
+            own = 0
+            if buffer and left.epochs is not None:
+                own = leases.epochs_of(session, buffer.lease)
+            self._left = left, time.monotonic(), own
 
-        self.storage.refresh(read, self)
+        self.refresh(read, self)
         if self._left is None:
-            self._thread.wait(partial(self._database.read, read))
+            self.thread.wait(partial(self.database.read, read))
         assert self._left is not None
         left, read_at, own = self._left
         if left.epochs is not None and buffer:
@@ -120,20 +133,55 @@ class WorkerQueue:
         """Returns those that it has ended. During a trial it leaves them, in an outage."""
         ended: list[FrozenTrial] = []
 
-        def prune(session: Session) -> list[FrozenTrial]:
-            study_rows.name_of(session, self._key.study_id, lock=True)
-            return claims.prune(session, self._key, reasons)
-
         def job() -> None:
-            ended.extend(self._database.write(prune))
+            ended.extend(self.database.write(partial(claims.prune, key=self.key, reasons=reasons)))
 
-        self.storage.forget_reads()
-        if self.storage.buffer is None:
-            self._thread.wait(job)
-        elif not self._thread.is_lagging:
-            self._thread.wait_briefly(job)
+        self.forget_reads()
+        if self.buffer is None:
+            self.thread.wait(job)
+        elif not self.thread.is_lagging:
+            self.thread.wait_briefly(job)
         return ended
 
     def stop_study(self) -> None:
-        stop = partial(runners.request_stop, key=self._key, level=runners.Stop.STUDY)
-        self._thread.wait(self.storage.fenced(stop))
+        stop = partial(runners.request_stop, key=self.key, level=runners.Stop.STUDY)
+        self.thread.wait(self.fenced(stop))
+
+    def refresh(self, read: Callable[[Session], None], what: object = None) -> None:
+        """During a trial, read if the database answers soon, unless ``what`` was just read."""
+        job = partial(self.database.read, read)
+        age = time.monotonic() - self._read_at.get(what, -math.inf)
+        if self.buffer is None or self.buffer.sampling:
+            self.thread.wait(job)
+        elif age >= FRESH_SECONDS and not self.thread.is_lagging:
+            self.thread.wait_briefly(job)
+            if what is not None:
+                self._read_at[what] = time.monotonic()
+
+    def forget_reads(self) -> None:
+        """For when this worker changes the study."""
+        self._read_at = {}
+
+    def fenced(self, work: Callable[[Session], T]) -> Callable[[], T]:
+        """A job that writes, but only while this worker holds its trial, if it has one."""
+        self.forget_reads()
+        writer = self.buffer if self.buffer and not self.buffer.ended else self.database
+        return partial(writer.write, work)
+
+    def _read_claimed(self, session: Session, lease: leases.Lease) -> FrozenTrial:
+        """Read the trial, and all that it needs to get through an outage."""
+        self.cache.refresh(session, EVERY, queue=False)
+        for kind in (study_rows.user_attrs, study_rows.system_attrs):
+            self.study_attrs[kind] = kind.get(session, self.key.study_id)
+        self._read_at = dict.fromkeys([self.cache, study_rows.system_attrs], time.monotonic())
+        return read_trials(session, [lease.trial_id], curves=lease.attempt > 1)[0]
+
+    def _flush(self) -> None:
+        if buffer := self.buffer:
+            buffer.flush()
+
+    def _on_wait(self, seconds: float) -> None:
+        self._waits.seconds += seconds
+        if self._waits.interrupted and (buffer := self.buffer) and buffer.in_objective:
+            buffer.abandoned = True
+            raise Interrupted

@@ -5,15 +5,20 @@ from __future__ import annotations
 import copy
 import json
 import threading
+from collections.abc import Callable
 from datetime import datetime
+from typing import TypeVar
 
 from optuna.trial import FrozenTrial
 
 from .errors import LeaseLost, StorageError, Unavailable
 from .queue import leases
 from .queue.leases import Lease
+from .rows.study_rows import name_of
 from .rows.trial_rows import Changes
-from .sql.connection import Database
+from .sql.connection import Database, Session
+
+T = TypeVar("T")
 
 
 class WriteBuffer:
@@ -85,6 +90,20 @@ class WriteBuffer:
                     self._in_flight, self._pending = self._pending, Changes()
             self._send(self._in_flight)
             self._in_flight = None
+
+    def write(self, work: Callable[[Session], T]) -> T:
+        """A transaction for anything else that the trial changes. It may raise ``LeaseLost``."""
+
+        def under_lease(session: Session) -> T:
+            name_of(session, self.lease.study.study_id, lock=True)
+            try:
+                leases.hold(session, self.lease)
+            except LeaseLost:
+                self.lost = True
+                raise
+            return work(session)
+
+        return self._database.write(under_lease)
 
     def raise_rejected_write(self) -> None:
         """Tell the objective, once, that the database would not take one of its writes."""

@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from typing import Any, Protocol, TypeVar
 
 import psutil
-from optuna.study import StudyDirection
 
 from ...storage.errors import StorageError
 from ...storage.files import remove
@@ -75,9 +74,8 @@ class Worker:
         self._variables, self._is_dependent = variables, assignment.is_dependent
         joined, options = assignment.study, assignment.options
         self._is_confirming = joined.confirmed_folder is not None
-        directions = [StudyDirection[word.upper()] for word in joined.directions]
-        self._storage = WorkerStorage(assignment.url, joined.key, directions, supervisor.waits)
-        self._queue = WorkerQueue(self._storage)
+        self._queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
+        self._storage = WorkerStorage(self._queue, joined.directions)
         self._files = FileWatcher(
             options.root / joined.settings.folder, assignment.worker, variables.strings(), writers
         )
@@ -125,8 +123,7 @@ class Worker:
         supervisor.send(Idle(claimed))
 
     def close(self) -> None:
-        self._storage.thread.shut_down()
-        self._queue.free_connection()
+        self._queue.close()
 
     def _claim(self) -> WriteBuffer | NoTrial:
         supervisor, assignment, pause, choice = self._supervisor, self._assignment, 0.02, None

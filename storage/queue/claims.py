@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import bindparam, func, select
 
 from .. import attrs
-from ..rows.study_rows import StudyKey, read_budget
+from ..rows.study_rows import StudyKey, name_of, read_budget
 from ..rows.trial_rows import Changes, insert_trial, lock_trial, read_trials, set_state, write_trial
 from ..sql import tables
 from ..sql.connection import Row, Session, Statement
@@ -65,9 +65,6 @@ _TAKE = Statement(
     trials.update()
     .where(trials.c.trial_id == bindparam("trial_id"), state_is(TrialState.WAITING))
     .values(state=literal("RUNNING"))
-)
-_MARK_PAUSED = Statement(
-    tables.leases.update().where(_our_leases, _lease.number == bindparam("trial")).values(paused=1)
 )
 _FORGET_OUTCOME = Statement(
     tables.user_attrs.delete().where(
@@ -228,15 +225,9 @@ def paused_trials(session: Session, key: StudyKey) -> dict[int, tuple[int, int]]
     return {number: (trial_id, attempt) for number, trial_id, attempt, paused in rows if paused}
 
 
-def pause(session: Session, lease: Lease, changes: Changes) -> None:
-    """Give the lease back, and leave the trial paused. It does nothing if the lease is lost."""
-    if leases.release(session, lease):
-        write_trial(session, lease.trial_id, changes, leases.database_time(session))
-        session.run(_MARK_PAUSED, uuid=lease.study.uuid, trial=lease.number)
-
-
 def prune(session: Session, key: StudyKey, reasons: Mapping[int, str]) -> list[FrozenTrial]:
-    """End those of these trials that are still paused. The study's row must be locked."""
+    """End those of these trials that are still paused."""
+    name_of(session, key.study_id, lock=True)
     waiting, ended = paused_trials(session, key), []
     for number in sorted(reasons.keys() & waiting.keys()):
         trial_id = waiting[number][0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -14,7 +14,7 @@ from sqlalchemy import Integer, bindparam, case, exists, null, select
 from .. import attrs
 from ..errors import LeaseLost
 from ..rows.study_rows import StudyKey
-from ..rows.trial_rows import Changes, set_state, write_trial
+from ..rows.trial_rows import Changes, write_trial
 from ..sql.connection import Session, Statement, upsert
 from ..sql.tables import leases, literal, study_system_attrs, trials
 
@@ -63,6 +63,7 @@ _FREE = Statement(
     leases.update()
     .where(_is_held)
     .values(runner=null(), worker=null(), sampling=0, ended=bindparam("by_holder"))
+    .values(paused=bindparam("pauses"))
 )
 _COUNT_CRASH = Statement(
     leases.update()
@@ -162,7 +163,7 @@ def write(session: Session, lease: Lease, changes: Changes, epochs: int, steps: 
         write_trial(session, lease.trial_id, changes, datetime.now())
     else:
         write_trial(session, lease.trial_id, changes, database_time(session))
-        session.run(_FREE, **lease.where, by_holder=1)
+        session.run(_FREE, **lease.where, by_holder=1, pauses=0)
 
 
 def epochs_of(session: Session, lease: Lease) -> int:
@@ -176,12 +177,16 @@ def release_sampling_lock(session: Session, lease: Lease) -> None:
     session.run(_RELEASE_SAMPLING, **lease.where)
 
 
-def release(session: Session, lease: Lease) -> bool:
-    """Take the lease away. Returns whether that put a running trial back in the queue."""
+def release(session: Session, lease: Lease, pause: Changes | None = None) -> bool:
+    """Take the lease away. Returns whether that put a running trial back in the queue.
+
+    With ``pause``, which is written along, the trial is left paused.
+    """
     running = _is_running(session, lease)
-    freed = session.run(_FREE, **lease.where, by_holder=0)
+    freed = session.run(_FREE, **lease.where, by_holder=0, pauses=int(running and bool(pause)))
     if running and freed:
-        set_state(session, lease.trial_id, TrialState.WAITING, None)
+        waiting = replace(pause or Changes(), state=TrialState.WAITING)
+        write_trial(session, lease.trial_id, waiting, datetime.now())
     return bool(running and freed)
 
 

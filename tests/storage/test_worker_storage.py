@@ -3,15 +3,13 @@
 import optuna
 import pytest
 from leased_study import Study
-from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from yard import wait_until
 
-from trialyard.storage import attrs, database_thread, worker_storage
+from trialyard.storage import attrs, database_thread, worker_queue, worker_storage
 from trialyard.storage.errors import WaitState
 from trialyard.storage.optuna_storage import database_of, trials_before_queue
 from trialyard.storage.rows.trial_rows import Changes
-from trialyard.storage.worker_queue import WorkerQueue
 
 
 @pytest.fixture
@@ -19,28 +17,25 @@ def start(tmp_path):
     """Starts a worker's trial. Gives the study as others see it, the queue, and the trial."""
     study = Study(f"sqlite:///{tmp_path}/s.db")
     study.storage.set_study_system_attr(study.key.study_id, attrs.BUDGET, {"epochs": 100})
-    threads = []
+    queues = []
 
     def start():
         url = database_of(study.storage).url
-        storage = worker_storage.WorkerStorage(
-            url, study.key, [StudyDirection.MINIMIZE], WaitState()
-        )
-        threads.append(storage.thread)
-        queue = WorkerQueue(storage)
+        queues.append(queue := worker_queue.WorkerQueue(url, study.key, WaitState()))
+        storage = worker_storage.WorkerStorage(queue, ["minimize"])
         queue.begin(buffer := queue.claim(study.runner.id, 0, None).result())
         own = optuna.load_study(study_name="s", storage=storage)
         return study, queue, optuna.Trial(own, buffer.lease.trial_id)
 
     yield start
-    for thread in threads:
-        thread.shut_down()
+    for queue in queues:
+        queue.close()
 
 
 @pytest.fixture
 def stopped_clock(monkeypatch):
     monkeypatch.setattr(database_thread, "PERIOD_SECONDS", 1000)
-    monkeypatch.setattr(worker_storage, "FRESH_SECONDS", 1000)
+    monkeypatch.setattr(worker_queue, "FRESH_SECONDS", 1000)
     monkeypatch.setattr(worker_storage, "SLOW_EPOCH_SECONDS", 1000)
 
 
@@ -51,13 +46,13 @@ def test_a_quick_epoch_runs_no_statement_and_sees_its_own_progress(start, stoppe
     storage._read(lambda session: session.connection.set_trace_callback(statements.append))
     for epoch in range(1, 6):
         trial.report(1 / epoch, epoch)
-        storage.buffer.progress = epoch, 0
+        queue.buffer.progress = epoch, 0
         storage.get_study_system_attrs(study.key.study_id)
         assert trials_before_queue(storage, study.key.study_id)[0].last_step == epoch
         assert queue.study_left().epochs == 100 - epoch
     assert statements == []
-    storage.thread.wait(storage.thread.periodic)
-    storage.forget_reads()
+    queue.thread.wait(queue.thread.periodic)
+    queue.forget_reads()
     assert (queue.study_left().epochs, study.optuna.trials[0].last_step) == (95, 5)
 
 

@@ -29,7 +29,7 @@ def test_a_workers_cache_agrees_with_the_database_through_random_events(url):
 
     def pause(step):
         noted = {"yard:outcome": '"paused"', "yard:seconds": str(step)}
-        study.write(partial(claims.pause, lease=held.pop(0), changes=Changes(user_attrs=noted)))
+        study.write(partial(leases.release, lease=held.pop(0), pause=Changes(user_attrs=noted)))
 
     def fail_a_waiting_one(step):
         for trial in study.optuna.get_trials(states=[TrialState.WAITING])[-1:]:

@@ -17,7 +17,7 @@ def with_one_paused(url, budget=2):
     study = Study(url, budget)
     lease = study.claim(0)
     study.send(lease, Changes(reports={1: 0.5}))
-    study.write(partial(claims.pause, lease=lease, changes=PAUSE))
+    study.write(partial(leases.release, lease=lease, pause=PAUSE))
     return study, lease
 
 
@@ -48,7 +48,7 @@ def test_interrupted_and_queued_trials_come_before_a_paused_one(url):
 def test_an_attempt_that_has_lost_its_lease_pauses_nothing(url):
     study, first = with_one_paused(url)
     choose(study, 1, 0)
-    study.write(partial(claims.pause, lease=first, changes=PAUSE))
+    study.write(partial(leases.release, lease=first, pause=PAUSE))
     assert (study.optuna.trials[0].state, study.optuna.trials[0].user_attrs) == (
         TrialState.RUNNING,
         {},
@@ -81,7 +81,7 @@ def test_a_worker_reads_a_paused_trial_again_only_once_it_has_run(url):
         lease = choose(study, 0, 0)
         study.send(lease, Changes(reports={epoch: 0.25}))
         noted = Changes(user_attrs={**PAUSE.user_attrs, "yard:seconds": f"{epoch}.5"})
-        study.write(partial(claims.pause, lease=lease, changes=noted))
+        study.write(partial(leases.release, lease=lease, pause=noted))
 
     pause_at(2)
     assert read() is read()
