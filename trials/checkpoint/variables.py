@@ -50,6 +50,8 @@ class Variables:
         self._carried, self._within_epoch = SimpleNamespace(), SimpleNamespace()
         self._start: Any = None
         self._saved: Mapping[str, Any] | None = None
+        self.earlier_state: dict[str, Any] | None = None
+        """Saved in place of the present one, by a run that leaves some work half done."""
 
     def watch(
         self, roots: Mapping[str, Any], restored: Iterable[Any] = (), loop: FrameType | None = None
@@ -100,7 +102,7 @@ class Variables:
         """Raises ``Unsavable``."""
         if isinstance(self._start, str):
             raise Unsavable(self._start)
-        return {
+        return self.earlier_state or {
             "now": self.capture(),
             "start": self._start,
             "set_up": self.snapshot and self.snapshot.set_up(),
