@@ -17,8 +17,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from optuna import Study
 from optuna.samplers import BruteForceSampler
@@ -29,7 +31,7 @@ from ..storage import attrs
 from ..storage.files import retried
 from ..storage.optuna_private import storage_of, study_id_of
 from ..storage.queue import claims, runners
-from ..storage.queue.claims import Choice, StudyLeft
+from ..storage.queue.claims import Choice
 from ..storage.rows.study_rows import StudyKey, read_budget
 from ..storage.sql.connection import Session
 from ..storage.trial_folders import has_checkpoint, trial_folder
@@ -50,8 +52,8 @@ from .policy.pruner import (
     max_epochs_of,
     prune_or_continue,
 )
-from .study.config import RunnerConfig, StudyConfig
 from .study.locator import StudyLocator
+from .worker.messages import Assignment, Notice
 from .worker.sampling_lock import exhaustion_test
 
 _logger = logging.getLogger("trialyard")
@@ -104,29 +106,34 @@ class PauseScheduler:
 
     def on_result(self, study: Study, trial: FrozenTrial, budget: BudgetLeft) -> Ruling:
         """What to do with a running trial after its latest report."""
-        if _is_spent(budget):
-            return prune_or_continue(study, trial, study.pruner)
+        return judge(study, trial, study.pruner, partial(self.at_rung, study, lambda: budget))
 
-        def at_rung(record: TrialCurve, history: History) -> Ruling:
-            if history.pauses_no_more or self._most_paused(history) == 0:
-                return prune_or_continue(study, trial, study.pruner)
-            model = model_of(history, max_epochs_of(study.pruner), record)
-            if model.rungs.is_past_last_rung(record.epoch):
-                return CONTINUE
-            priority = _priorities(study, history, model, budget, record)
-            if priority[record] + STAY >= 0:
-                return CONTINUE
-            if not _has_room(budget):
-                if history.best:
-                    return Ruling(Decision.PRUNE, rules.unlikely(record, history))
-                if max(priority.values()) < 0:
-                    return CONTINUE  # There is nothing better to do.
-            surplus = self._surplus(priority, history, model)
-            if record.number in surplus:
-                return Ruling(Decision.PRUNE, surplus[record.number])
-            return Ruling(Decision.PAUSE, rules.ranking(record, history), surplus)
-
-        return judge(study, trial, study.pruner, at_rung)
+    def at_rung(
+        self,
+        study: Study,
+        budget_left: Callable[[], BudgetLeft],
+        record: TrialCurve,
+        history: History,
+    ) -> Ruling:
+        """The same, where no rule has decided. Only then is the budget read."""
+        budget = budget_left()
+        if _is_spent(budget) or history.pauses_no_more or self._most_paused(history) == 0:
+            return prune_or_continue(study, record.trial, study.pruner)
+        model = model_of(history, max_epochs_of(study.pruner), record)
+        if model.rungs.is_past_last_rung(record.epoch):
+            return CONTINUE
+        priority = _priorities(study, history, model, budget, record)
+        if priority[record] + STAY >= 0:
+            return CONTINUE
+        if not _has_room(budget):
+            if history.best:
+                return Ruling(Decision.PRUNE, rules.unlikely(record, history))
+            if max(priority.values()) < 0:
+                return CONTINUE  # There is nothing better to do.
+        surplus = self._surplus(priority, history, model)
+        if record.number in surplus:
+            return Ruling(Decision.PRUNE, surplus[record.number])
+        return Ruling(Decision.PAUSE, rules.ranking(record, history), surplus)
 
     def next_work(self, study: Study, budget: BudgetLeft, reachable: Callable[[int], bool]) -> Plan:
         """What a free worker is to do. ``reachable`` says whose checkpoint it can load."""
@@ -239,14 +246,11 @@ class Pausing:
     """A worker's side of pausing: it asks the scheduler, and carries out what that says."""
 
     def __init__(
-        self,
-        study: Study,
-        queue: WorkerQueue,
-        settings: StudyConfig,
-        options: RunnerConfig,
-        runner: str,
+        self, study: Study, queue: WorkerQueue, assignment: Assignment, send: Callable[[Any], None]
     ) -> None:
-        self._study, self._queue, self._root, self._runner = study, queue, options.root, runner
+        settings, options = assignment.study.settings, assignment.options
+        self._study, self._queue, self._send = study, queue, send
+        self._root, self._runner = options.root, assignment.runner
         self._folder = options.root / settings.folder
         self._exhausted = exhaustion_test(study.sampler)
         # That sampler would take a paused trial's setting for untried.
@@ -257,39 +261,41 @@ class Pausing:
         self._scheduler = PauseScheduler(most, self._room)
         self._mark = time.monotonic()
         # A process's first trial also pays for imports, which says nothing of later pauses.
-        self._is_warm = options.isolate
+        self.is_warm = options.isolate
 
     def lap(self) -> float:
         """The seconds since the last call. So a set-up includes ending the trial before it."""
         before, self._mark = self._mark, time.monotonic()
         return self._mark - before
 
-    def times_of(self, trial: FrozenTrial) -> TrialTimes:
-        """For an attempt that is beginning."""
-        is_warm, self._is_warm = self._is_warm, True
-        is_timed = self._queue.study_left().seconds is not None
-        return TrialTimes(trial, self.lap, is_timed=is_timed, is_warm=is_warm)
-
-    def stop(self, reason: str) -> bool:
-        """Store that the study pauses no more. Returns whether that is news."""
+    def stop(self, reason: str) -> None:
+        """Store that the study pauses no more, and say so if that is news."""
         storage, study_id = storage_of(self._study), study_id_of(self._study)
-        if not self.is_on or storage.get_study_system_attrs(study_id).get(attrs.NO_PAUSING):
-            return False
-        storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
-        return True
+        if self.is_on and not storage.get_study_system_attrs(study_id).get(attrs.NO_PAUSING):
+            storage.set_study_system_attr(study_id, attrs.NO_PAUSING, reason)
+            self._send(Notice(f"This study pauses no more trials: {reason}. --pause tries again."))
 
     def on_result(self, trial: FrozenTrial) -> Ruling:
-        left = self._queue.study_left()
-        decision = self._scheduler.on_result(self._study, trial, self._budget(left))
-        self._prune(decision.prune, left)
-        return decision
+        at_rung = partial(self._scheduler.at_rung, self._study, self.budget)
+        ruling = judge(self._study, trial, self._study.pruner, at_rung)
+        self._prune(ruling.prune)
+        return ruling
 
     def choose(self) -> Choice:
         """Between a new trial and a paused one."""
-        left = self._queue.study_left()
-        plan = self._scheduler.next_work(self._study, self._budget(left), self._can_reach)
-        self._prune(plan.prune, left)
+        plan = self._scheduler.next_work(self._study, self.budget(), self._can_reach)
+        self._prune(plan.prune)
         return Choice(plan.resume)
+
+    def budget(self) -> BudgetLeft:
+        left = self._queue.study_left()
+        is_full = self._exhausted and self._exhausted(self._study.get_trials(deepcopy=False))
+        return BudgetLeft(
+            trials=0 if is_full else left.trials,
+            epochs=left.epochs,
+            seconds=left.seconds,
+            workers=max(len(left.workers), 1),
+        )
 
     def _room(self, held: int) -> float:
         try:
@@ -303,18 +309,14 @@ class Pausing:
         except OSError:
             return False
 
-    def _prune(self, reasons: Mapping[int, str], left: StudyLeft) -> None:
+    def _prune(self, reasons: Mapping[int, str]) -> None:
         """A trial whose files only another live runner has is left for that one to judge."""
         if not reasons:
             return
-        waiting = [record.trial for record in read_history(self._study).paused]
-        runner_of = {
-            t.number: left.workers.get(t.user_attrs.get(attrs.WORKER, -1)) for t in waiting
-        }
         ours = {
             number: reason
             for number, reason in reasons.items()
-            if runner_of.get(number) in (None, self._runner) or self._can_reach(number)
+            if self._can_reach(number) or self._runner_of(number) in (None, self._runner)
         }
         for number, reason in ours.items():
             folder = trial_folder(self._folder, number)
@@ -326,25 +328,20 @@ class Pausing:
                 )
         record_pruned(self._root, self._queue.prune_paused(ours))
 
-    def _budget(self, left: StudyLeft) -> BudgetLeft:
-        is_full = self._exhausted and self._exhausted(self._study.get_trials(deepcopy=False))
-        return BudgetLeft(
-            trials=0 if is_full else left.trials,
-            epochs=left.epochs,
-            seconds=left.seconds,
-            workers=max(len(left.workers), 1),
-        )
+    def _runner_of(self, number: int) -> str | None:
+        """The live one that has paused this trial."""
+        paused = {record.number: record.trial for record in read_history(self._study).paused}
+        worker = paused[number].user_attrs.get(attrs.WORKER, -1) if number in paused else -1
+        return self._queue.study_left().workers.get(worker)
 
 
 class TrialTimes:
-    """What one attempt's set-up, epochs and pause take."""
+    """What one attempt's set-up, epochs and pause take. A costly pause ends all pausing."""
 
-    def __init__(
-        self, trial: FrozenTrial, lap: Callable[[], float], *, is_timed: bool, is_warm: bool
-    ) -> None:
-        self.complaint: str | None = None
-        """Why the study should pause no more, as of the last call."""
-        self._trial, self._lap, self._is_timed, self._is_warm = trial, lap, is_timed, is_warm
+    def __init__(self, pausing: Pausing, trial: FrozenTrial) -> None:
+        self._pausing, self._trial, self._lap = pausing, trial, pausing.lap
+        self._is_timed = pausing.budget().seconds is not None
+        self._is_warm, pausing.is_warm = pausing.is_warm, True
         self._began = time.monotonic()
         self._done: int | None = None
         self._epochs = deque[float](maxlen=21)
@@ -352,7 +349,7 @@ class TrialTimes:
 
     def on_progress(self, done: int, *, has_run: bool) -> dict[str, float]:
         """Returns attributes to store. Only a limit of time lets a clock sway the policy."""
-        self.complaint, seconds = None, {}
+        seconds = {}
         if self._done is None and not has_run:
             self._with_first_epoch = self._lap()
         elif self._done is None:
@@ -381,7 +378,7 @@ class TrialTimes:
     def _check(self, cost: Mapping[str, float], resume_seconds: float) -> None:
         seconds, epoch = cost["seconds"] + resume_seconds, cost["epoch_seconds"]
         if seconds > max(COSTLY_SECONDS, COSTLY_EPOCHS * epoch):
-            self.complaint = f"a pause took {seconds:.1f} s, and an epoch takes {epoch:.2g} s"
+            self._pausing.stop(f"a pause took {seconds:.1f} s, and an epoch takes {epoch:.2g} s")
 
 
 def _bytes_in(folder: Path) -> int:

@@ -177,7 +177,7 @@ class TensorBoard(Observer):
         # A new file, so that epochs past the checkpoint are gone, and whatever a superseded
         # attempt still writes reaches nobody.
         empty_files(folder, _KIND)
-        if progress.params is not None:
+        if progress.params is not None and not (progress.epoch and has_row(folder)):
             write_row(folder, progress.params, progress.distributions)
         self._close()
         self._file = new_file(folder, _KIND).open("xb")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -40,7 +40,10 @@ def trial_id_of(trial: FrozenTrial) -> int:
 
 
 def latest(trial: optuna.Trial) -> FrozenTrial:
-    """What Optuna hands to a pruner. It reads the storage only for the system attributes."""
+    """What Optuna hands to a pruner. It reads the storage only for the system attributes.
+
+    Its other dicts are the trial's own, and no copies.
+    """
     return trial._get_latest_trial()
 
 
@@ -131,20 +134,19 @@ def grid_of(sampler: GridSampler) -> tuple[dict[str, Any], int]:
     return sampler._search_space, len(sampler._all_grids)
 
 
-def edit_fixed_params(
-    trial: optuna.Trial, edit: Callable[[dict[str, Any], str, BaseDistribution], None]
-) -> None:
-    """Let ``edit`` change the queued values just before the trial looks one of them up."""
-    if not trial._fixed_params:
-        return
-    queued, stock = dict(trial._fixed_params), trial._is_fixed_param
+class DrawingTrial(optuna.Trial):
+    """A trial whose ``suggest`` methods all pass through ``draw``, which a subclass can extend."""
 
-    def is_fixed(name: str, distribution: BaseDistribution) -> bool:
-        if name in queued:
-            edit(queued, name, distribution)
-        return stock(name, distribution)
+    def __init__(self, study: optuna.Study, trial_id: int) -> None:
+        super().__init__(study, trial_id)
+        self.queued = self._fixed_params = dict(self._fixed_params)
+        """The values that it was queued with. ``draw`` goes by what this holds then."""
 
-    vars(trial).update(_fixed_params=queued, _is_fixed_param=is_fixed)
+    def draw(self, name: str, distribution: BaseDistribution) -> Any:
+        return super()._suggest(name, distribution)
+
+    def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
+        return self.draw(name, distribution)
 
 
 def rebind(study: optuna.Study, name: str, storage: BaseStorage) -> None:

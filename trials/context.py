@@ -136,7 +136,7 @@ class TrialContext:
         """What the objective does to files outside of its runs. Only ``running`` can tell."""
         self.amend_progress: Callable[[LiveProgress], LiveProgress] | None = None
         """Under ``cross_validate``, it adds the fold to what the runs show."""
-        self._attrs_set: dict[tuple[int, str], Any] = {}
+        self._attrs_set: dict[int, dict[str, Any]] = {}  # By the id of the trial object.
 
     @property
     def epochs_done(self) -> int:
@@ -162,11 +162,15 @@ class TrialContext:
 
     def set_attrs(self, trial: Any, values: Mapping[str, Any]) -> None:
         """Set those that are known and have changed."""
-        for key, value in values.items() if trial is not None else ():
-            unknown = value is None or (isinstance(value, float) and not math.isfinite(value))
-            if not unknown and self._attrs_set.get((id(trial), key)) != value:
-                self.stock(trial).set_user_attr(key, value)
-                self._attrs_set[id(trial), key] = value
+        stored = self._attrs_set.setdefault(id(trial), {})
+        news = {key: v for key, v in values.items() if _is_known(v) and stored.get(key) != v}
+        if trial is not None and news:
+            self.store_attrs(trial, news)
+            stored.update(news)
+
+    def store_attrs(self, trial: Any, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            self.stock(trial).set_user_attr(key, value)
 
     def note_value(self, trial: Any, values: Sequence[float]) -> None:
         """Of several runs' weights, the trial keeps those that earned what its objective returned.
@@ -204,6 +208,10 @@ class TrialContext:
 
     def publish(self, progress: LiveProgress) -> None:
         """Show this on the supervisor's display."""
+
+
+def _is_known(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float) else value is not None
 
 
 # A global, not a context variable: an objective may train in a thread of its own.

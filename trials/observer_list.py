@@ -18,6 +18,7 @@ from .weights_only import to_plain
 
 _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochCSV}
 _HOOKS = ("on_start", "on_epoch_start", "on_step_start", "on_step", "on_epoch", "on_end")
+_LIVE_FIELDS = {field.name for field in fields(LiveProgress)}
 _logger = logging.getLogger("trialyard")
 
 
@@ -163,12 +164,6 @@ class _Publisher(Observer):
         self._context, self._gpu, self._metrics_per = context, gpu, metrics_per
         self._shown: Mapping[str, float] = {}
 
-    def on_start(self, progress: Progress) -> None:
-        self._send(progress)
-
-    def on_epoch_start(self, progress: Progress) -> None:
-        self._send(progress)
-
     def on_step(self, progress: Progress) -> None:
         if self._metrics_per == "batch":
             self._shown = dict(progress.metrics)
@@ -182,10 +177,10 @@ class _Publisher(Observer):
     def _send(self, progress: Progress) -> None:
         self._context.publish(live_progress(progress, metrics=self._shown, gpu=self._gpu()))
 
+    on_start = on_epoch_start = _send
+
 
 def live_progress(progress: Progress, **changes: Any) -> LiveProgress:
     """What the supervisor's display needs of it."""
-    shared = (field.name for field in fields(LiveProgress) if hasattr(progress, field.name))
-    return LiveProgress(
-        **{name: getattr(progress, name) for name in shared} | shown_steps(progress) | changes
-    )
+    shared = {name: value for name, value in vars(progress).items() if name in _LIVE_FIELDS}
+    return LiveProgress(**shared | shown_steps(progress) | changes)

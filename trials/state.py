@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..observers.base import Progress
 from ..observers.tensorboard import tag
 from ..observers.text_log import TextLog
 from ..storage import attrs
@@ -141,6 +142,13 @@ class RunState:
         self.set_epochs(self.done + math.ceil(left / plan.eval_every_steps))
         self.eta.steps_short = -left % plan.eval_every_steps * plan.accumulate
 
+    def begin_epoch(self, rates: Mapping[str, float] | None = None) -> EpochState:
+        now = time.monotonic()
+        self.eta.begin_epoch(now)
+        return EpochState(
+            number=self.done + 1, began=now, last_step_end=now, rates={**(rates or {})}
+        )
+
     def add_report(self, epoch: int, value: float) -> None:
         self.stopping.update(value, epoch)
         self.curve.append((epoch, value))
@@ -177,12 +185,12 @@ class RunState:
             readings["loss/train_val_gap"] = train_loss - self.metrics["val_loss"]
         return {name: value for name, value in readings.items() if value is not None}
 
-    def progress_fields(self, epoch: EpochState | None) -> dict[str, Any]:
+    def progress(self, epoch: EpochState | None, **given: Any) -> Progress:
         global_step, samples = self.global_step, self.samples
         if epoch is not None and epoch.number > self.done:
             self.eta.end_step(epoch.steps_done, epoch.last_step_end)
             global_step, samples = global_step + epoch.steps_done, samples + epoch.samples
-        fields = {
+        fields: dict[str, Any] = {
             "epoch": epoch.number if epoch else self.done or None,
             "epochs": self.epochs,
             "global_step": global_step,
@@ -193,6 +201,7 @@ class RunState:
             "epochs_no_improve": self.stopping.epochs_no_improve if self.curve else None,
             "patience": self.stopping.patience,
             "monitor": self.monitor,
+            "averaged": self.averaged,
             "curve": tuple([value for _, value in self.curve[-_CURVE_SHOWN:]]),
             "samples_per_second": (epoch and epoch.samples_per_second) or self.samples_per_second,
         }
@@ -206,7 +215,7 @@ class RunState:
             begun = self.global_step + (epoch.step if epoch and epoch.number > self.done else 0)
             update = math.ceil(begun / self.plan.accumulate)
             fields.update(update=update or None, max_steps=self.plan.max_steps)
-        return fields
+        return Progress(**fields | given)
 
     def trial_attrs(self) -> dict[str, Any]:
         stopping = self.stopping

@@ -102,13 +102,10 @@ class Tracker:
         return self._decision_after(self._start)
 
     def begin_epoch(self, learning_rates: Mapping[str, float] | None = None) -> int:
-        now, number = time.monotonic(), self.state.done + 1
-        rates = dict(learning_rates or {})
-        self.epoch = EpochState(number=number, began=now, last_step_end=now, rates=rates)
+        self.epoch = epoch = self.state.begin_epoch(learning_rates)
         self._first_step = self.resumed_step
-        self.state.eta.begin_epoch(now)
         self._emit("on_epoch_start")
-        return number
+        return epoch.number
 
     def begin_step(self, batch_size: int | None = None) -> None:
         if self._step_observers is not None:
@@ -217,14 +214,14 @@ class Tracker:
 
     def progress(self, **fields: Any) -> Progress:
         info, trial = self.context.info, self._given_trial
-        return Progress(
+        if self._has_row and self.epoch is None:
+            fields |= {"params": dict(trial.params), "distributions": trial.distributions}
+        return self.state.progress(
+            self.epoch,
             trial=info.number if info else getattr(trial, "number", None),
             worker=info.worker if info else None,
             dir=self.paths.records if self.paths else None,
-            params=dict(trial.params) if self._has_row and self.epoch is None else None,
-            distributions=trial.distributions if self._has_row and self.epoch is None else None,
-            averaged=self.state.averaged,
-            **self.state.progress_fields(self.epoch) | fields,
+            **fields,
         )
 
     def _start(self) -> Decision:

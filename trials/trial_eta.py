@@ -27,7 +27,7 @@ class TrialEta:
     """
 
     def __init__(self, epochs: int) -> None:
-        self.epochs = epochs
+        self.epochs, self.done = epochs, 0
         self.steps_short = 0
         """How many steps fewer the last epoch has than the others."""
         self._warm: list[_EpochTiming] = []
@@ -38,7 +38,6 @@ class TrialEta:
         self._gaps: list[float] = []  # Between epochs: checkpoints and the pruner.
         self._last_report = 0
         self._report_every = 1
-        self._done = 0
         self._is_cold = True
         self._began: float | None = None
         self._ended: float | None = None
@@ -77,14 +76,14 @@ class TrialEta:
         else:
             self._warm = [*self._warm, _EpochTiming(lead, pace, self._steps)][-_WINDOW:]
             self._tails[reported] = [*self._tails[reported], tail][-_WINDOW:]
-        self._done += epochs
+        self.done += epochs
         if reported:
-            self._report_every, self._last_report = self._done - self._last_report, self._done
+            self._report_every, self._last_report = self.done - self._last_report, self.done
         self._is_cold, self._began, self._ended = False, None, now
 
     def seconds(self, now: float, steps: int | None = None) -> float | None:
         """``steps`` is this epoch's total, if the loader knows it."""
-        if self._done >= self.epochs:
+        if self.done >= self.epochs:
             return 0.0
         past = self._warm or ([self._cold] if self._cold else [])
         if past:
@@ -96,7 +95,7 @@ class TrialEta:
         lead = self._lead(past) if past else pace
         training = lead + pace * (steps - 1) if steps else 0.0
 
-        left = self.epochs - self._done
+        left = self.epochs - self.done
         tails = [self._tail(reported=False), self._tail(reported=True)]
         reports = self._reports_left()
         total = left * (training + _mean(self._gaps)) + reports * tails[1]
@@ -119,7 +118,7 @@ class TrialEta:
             "cold_tails": dict(self._cold_tails),
             "gaps": self._gaps,
             "reports": (self._last_report, self._report_every),
-            "done": self._done,
+            "done": self.done,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -128,7 +127,7 @@ class TrialEta:
         self._tails, self._cold_tails = dict(state["tails"]), dict(state["cold_tails"])
         self._gaps = list(state["gaps"])
         self._last_report, self._report_every = state["reports"]
-        self._done = state["done"]
+        self.done = state["done"]
 
     def _own_pace(self) -> tuple[float | None, int]:
         """This epoch's seconds a step, and how many steps that rests on."""
@@ -156,7 +155,7 @@ class TrialEta:
         return _mean(self._tails[reported]) or self._cold_tails.get(reported, 0.0)
 
     def _reports_now(self) -> bool:
-        epoch = self._done + 1
+        epoch = self.done + 1
         is_due = epoch == self.epochs or (epoch - self._last_report) % self._report_every == 0
         return self._last_report > 0 and is_due
 
@@ -165,7 +164,7 @@ class TrialEta:
         if not self._last_report:
             return 0
         due = range(self._last_report, self.epochs, self._report_every)
-        return 1 + len(due) - len(range(self._last_report, self._done + 1, self._report_every))
+        return 1 + len(due) - len(range(self._last_report, self.done + 1, self._report_every))
 
 
 def _mean(samples: Sequence[float]) -> float:

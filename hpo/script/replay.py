@@ -42,7 +42,7 @@ from ..study.locator import StudyLocator, study_of_script
 from ..study.run_record import SetUp
 from ..study.source import stored_code
 from ..worker.memory_study import create_quietly
-from ..worker.observed_trial import ObservedTrial, TrialEvents, type_queued_values
+from ..worker.observed_trial import ObservedTrial
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
@@ -102,7 +102,7 @@ def _train(
     with closing(locator.opened):
         original = chosen_trial(locator, number, how="as in `replay N`")
         seed = original.user_attrs.get(attrs.SEED) if options.seed is None else options.seed
-        trial = _in_memory_trial(locator, original, spec, seed, TrialEvents(leader))
+        trial = _in_memory_trial(locator, original, spec, seed, leader)
         _compare_with_study(locator, options, script, set_up_seed)
         folder, stored = _new_folder(locator, original.number), locator.settings
     seeded = "unseeded: it has no stored seed" if seed is None else f"with seed {seed}"
@@ -163,7 +163,7 @@ def _in_memory_trial(
     original: FrozenTrial,
     spec: ObjectiveSpec,
     seed: int | None,
-    events: TrialEvents,
+    leader: Leader | None,
 ) -> optuna.Trial:
     """A live trial under the same number, so that ``trial.study`` and callbacks work."""
     real, memory = locator.opened, optuna.storages.InMemoryStorage()
@@ -186,9 +186,7 @@ def _in_memory_trial(
     study.pruner = optuna.pruners.NopPruner()
     rebind(study, locator.key.name, memory)
     begin_trial(study)
-    trial = ObservedTrial(study, trial_id, events)
-    type_queued_values(trial)
-    return trial
+    return ObservedTrial(study, trial_id, leader)
 
 
 class _WarningSampler(optuna.samplers.RandomSampler):

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optuna.trial import TrialState
 
@@ -28,19 +28,21 @@ from ...trials.seeding import trial_seed
 from ..errors import ScriptError, user_traceback
 from ..ranks.leader import RankFailure
 from . import output
-from .context import WorkerContext, WorkerState, as_changes, note
+from .context import WorkerContext, as_changes, note
 from .messages import Notice, Returned, Started, TrialError
-from .observed_trial import ObservedTrial, type_queued_values
+from .observed_trial import WorkerTrial
 from .run_trial import run_trial
+
+if TYPE_CHECKING:
+    from .worker import Worker
 
 logger = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(self, worker: WorkerState, buffer: WriteBuffer) -> None:
+    def __init__(self, worker: Worker, buffer: WriteBuffer) -> None:
         self._worker, self._buffer = worker, buffer
-        study_folder = worker.options.root / worker.joined.settings.folder
-        self.folder = trial_folders.trial_folder(study_folder, buffer.lease.number)
+        self.folder = trial_folders.trial_folder(worker.folder, buffer.lease.number)
         self.seed = self._seed()
         self.error: TrialError | None = None
         self.escaping: BaseException | None = None
@@ -50,36 +52,32 @@ class Attempt:
         self.asked_to_stop = False
         """Whether the objective called ``study.stop()``."""
         self._context: WorkerContext | None = None
-        self._trial: ObservedTrial | None = None
+        self._trial: WorkerTrial | None = None
         self._began = time.monotonic()
 
     def run(self, cleanup: ExitStack) -> RunResult:
         """Raises ``Interrupted`` if the trial has not ended. ``cleanup`` will close its log."""
+        worker, buffer = self._worker, self._buffer
         try:
-            context = self._context = WorkerContext(
-                self._prepare(cleanup), self._worker, self._buffer
-            )
-            begin_trial(self._worker.study)
-            trial = self._trial = ObservedTrial(
-                self._worker.study, self._buffer.lease.trial_id, context
-            )
-            type_queued_values(trial, only_fitting=attrs.FROM_TRIAL in trial.user_attrs)
+            context = self._context = WorkerContext(self._prepare(cleanup), worker, buffer)
+            begin_trial(worker.study)
+            self._trial = WorkerTrial(worker.study, buffer.lease.trial_id, worker.leader, context)
         except trial_folders.Superseded:
             raise Interrupted from None
         except Exception as error:  # The disk is full, say, or the sampler has raised.
             return self._after_error(result_after(None, error), error)
         try:
-            with self._worker.supervisor.in_objective(self._buffer):
+            with worker.supervisor.in_objective(buffer):
                 context.check()
-                result, raised = run_trial(self._worker.spec.objective, trial, context)
+                result, raised = run_trial(worker.spec.objective, self._trial, context)
         finally:
-            self.asked_to_stop, self.refusal = is_stopped(trial.study), context.refusal
-            self._worker.supervisor.send(Returned(log_offset=output.offset()))
+            self.asked_to_stop, self.refusal = is_stopped(worker.study), context.refusal
+            worker.supervisor.send(Returned(log_offset=output.offset()))
             if context.pause_cost:
                 self._leave_paused(context)
-        if self._buffer.abandoned:  # If the objective caught that, its result means nothing.
+        if buffer.abandoned:  # If the objective caught that, its result means nothing.
             raise Interrupted
-        if result.values is None and self._worker.joined.settings.keep_best == "all":
+        if result.values is None and worker.joined.settings.keep_best == "all":
             with suppress(OSError):  # Otherwise a pruned trial's weights are not kept.
                 for write in context.unwritten:
                     write()
@@ -116,7 +114,7 @@ class Attempt:
         worker, lease, trial = self._worker, self._buffer.lease, self._buffer.trial
         root, directions, source = worker.options.root, worker.joined.directions, None
         if resumes := trial.system_attrs.get(attrs.RESUMES):
-            source = trial_folders.trial_folder(self.folder.parent, resumes["number"])
+            source = trial_folders.trial_folder(worker.folder, resumes["number"])
         noted = {
             attrs.WORKER: lease.worker,
             attrs.SEED: self.seed,
@@ -259,7 +257,7 @@ class Attempt:
             return {attrs.TOTAL_EPOCH: context.epochs_done, attrs.TOTAL_EPOCHS: sum(planned)}
         if context.runs:
             return {}
-        context.resume_reports(math.inf)
+        context.reports.resume(math.inf)
         state = context.reports.state
         best = {attrs.BEST: state.stopping.best, attrs.BEST_EPOCH: state.stopping.best_epoch}
         return {attrs.EPOCH: state.done or None, **best}

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ...storage.errors import Interrupted, WaitState
 from ...storage.queue.leases import Lease
+from ...storage.snapshots import LiveProgress
 from ...storage.write_buffer import WriteBuffer
 from ..effects.files import flush_all, open_writers
 from ..errors import StudyFailed
@@ -39,6 +40,7 @@ T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How long a process has to exit, or to drop a trial that is no longer its own.
 GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.2
 _PR_SET_PDEATHSIG = 1
 
 _open_connections: list[SupervisorConnection] = []
@@ -55,6 +57,8 @@ class SupervisorConnection:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._channel, self.send = channel, channel.send
         self._is_leaving = False
+        self._progress: LiveProgress | None = None  # What is yet to be sent.
+        self._progress_lock, self._progress_due = threading.Lock(), 0.0
         self._handlers: dict[int, Any] = {n: signal.getsignal(n) for n in STOP_SIGNALS}
         self.catch_signals()
         _open_connections.append(self)
@@ -75,6 +79,16 @@ class SupervisorConnection:
             yield
         finally:
             buffer.in_objective = False
+            with self._progress_lock:
+                self._progress = None
+
+    def show_progress(self, progress: LiveProgress | None = None) -> None:
+        """Each message wakes the supervisor. So of several in a moment, only the last is sent."""
+        with self._progress_lock:
+            self._progress = progress or self._progress
+            if self._progress and (now := time.monotonic()) >= self._progress_due:
+                self.send(self._progress, droppable=True)
+                self._progress, self._progress_due = None, now + _POLL_SECONDS
 
     def catch_signals(self) -> None:
         """Again before each trial: a library may have put its own handler in place of ours."""
@@ -90,6 +104,11 @@ class SupervisorConnection:
         with suppress(ValueError):
             _open_connections.remove(self)
 
+    def forget_threads(self) -> None:
+        """In a fork: a thread that held a lock does not exist here."""
+        self._channel.forget_sender()
+        self._progress_lock = threading.Lock()
+
     def exit_if_interrupted(self) -> None:
         if self.interrupted:
             self.exit()
@@ -100,7 +119,7 @@ class SupervisorConnection:
             if not patiently:
                 self.exit_if_interrupted()
             with suppress(queue.Empty):
-                if isinstance(message := self._inbox.get(timeout=0.2), kind):
+                if isinstance(message := self._inbox.get(timeout=_POLL_SECONDS), kind):
                     return message
                 if isinstance(message, Done):
                     self._inbox.put(message)
@@ -142,7 +161,8 @@ class SupervisorConnection:
             if (waited := self.waits.seconds) > told_seconds:
                 self.send(DatabaseWait(waited - told_seconds), droppable=True)
                 told_seconds = waited
-            for message in self._channel.receive(seconds=0.2):
+            self.show_progress()
+            for message in self._channel.receive(seconds=_POLL_SECONDS):
                 self._handle(message)
                 self._message_arrived.set()
                 if isinstance(message, Done):
@@ -252,7 +272,7 @@ def _after_fork() -> None:
     """A pool's workers are ended with SIGTERM, and would inherit a handler that ignores it."""
     for connection in list(_open_connections):
         connection.restore_signals()
-        connection._channel.forget_sender()  # noqa: SLF001
+        connection.forget_threads()
 
 
 os.register_at_fork(after_in_child=_after_fork)

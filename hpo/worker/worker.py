@@ -26,7 +26,6 @@ from ..pausing import Pausing
 from ..ranks.leader import Leader, RankFailure
 from . import output
 from .attempt import Attempt
-from .context import WorkerState
 from .messages import (
     AskToCommit,
     Assignment,
@@ -70,87 +69,73 @@ class Worker:
         caller: CallingProcess | None = None,
     ) -> None:
         """``caller`` is given if this is that process. ``writers`` are the files open in it."""
-        self._supervisor, self._assignment, self._caller = supervisor, assignment, caller
+        self.supervisor, self.spec, self.leader = supervisor, spec, leader
+        self.joined, self.options = joined, options = assignment.study, assignment.options
+        self.folder = options.root / joined.settings.folder
+        self._assignment, self._caller = assignment, caller
         self._variables, self._is_dependent = variables, assignment.is_dependent
-        joined, options = assignment.study, assignment.options
         self._is_confirming = joined.confirmed_folder is not None
-        self._queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
-        self._storage = WorkerStorage(self._queue, joined.directions)
-        self._files = FileWatcher(
-            options.root / joined.settings.folder, assignment.worker, variables.strings(), writers
-        )
+        self.queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
+        self.storage = WorkerStorage(self.queue, joined.directions)
+        self._files = FileWatcher(self.folder, assignment.worker, variables.strings(), writers)
         if joined.confirmed_folder is not None:
             self._files.protected = written_files(options.root / joined.confirmed_folder)
-        self._answer_to(self._queue.connect())
-        study = spec.bind(joined.key.name, self._storage, options.root / joined.settings.folder)
-        set_sampler_and_pruner(study, spec, assignment)
-        self._exhausted = exhaustion_test(study.sampler)
-        self._state = WorkerState(
-            supervisor=supervisor,
-            storage=self._storage,
-            queue=self._queue,
-            study=study,
-            joined=joined,
-            spec=spec,
-            options=options,
-            pausing=Pausing(study, self._queue, joined.settings, options, assignment.runner),
-            gpu_check=GpuCheck(assignment.has_gpu, supervisor.send),
-            leader=leader,
-            may_be_dependent=self._may_be_dependent,
-        )
+        self._answer_to(self.queue.connect())
+        self.study = spec.bind(joined.key.name, self.storage, self.folder)
+        set_sampler_and_pruner(self.study, spec, assignment)
+        self._exhausted = exhaustion_test(self.study.sampler)
+        self.pausing = Pausing(self.study, self.queue, assignment, supervisor.send)
+        self.gpu_check = GpuCheck(assignment.has_gpu, supervisor.send)
         self._first_size: int | None = None
 
     def run(self) -> None:
         """Returns when no trial is left for it. If it should be replaced, it exits instead."""
-        supervisor, state = self._supervisor, self._state
+        supervisor = self.supervisor
         while isinstance(claimed := self._claim(), WriteBuffer):
             supervisor.catch_signals()
-            state.gpu_check.look(has_run=False)
+            self.gpu_check.look(has_run=False)
             attempt = self._run_trial(claimed)
-            state.gpu_check.look(has_run=False)
+            self.gpu_check.look(has_run=False)
             if self._report_end(attempt, claimed):
                 claimed = NoTrial.FINISHED
                 break
-            is_spoiled = attempt.needs_new_process or (state.leader and not state.leader.is_usable)
+            is_spoiled = attempt.needs_new_process or (self.leader and not self.leader.is_usable)
             del attempt
-            if state.spec.gc_after_trial:
+            if self.spec.gc_after_trial:
                 gc.collect()
-            is_optional = state.options.isolate or self._has_grown()
+            is_optional = self.options.isolate or self._has_grown()
             is_optional &= self._caller is None or self._caller.are_variables_saved()
             if self._assignment.is_replaceable and (is_spoiled or is_optional):
                 supervisor.exit()
-        self._queue.free_connection()
+        self.queue.free_connection()
         supervisor.send(Idle(claimed))
 
-    def close(self) -> None:
-        self._queue.close()
-
     def _claim(self) -> WriteBuffer | NoTrial:
-        supervisor, assignment, pause, choice = self._supervisor, self._assignment, 0.02, None
+        supervisor, assignment, pause, choice = self.supervisor, self._assignment, 0.02, None
         while not (supervisor.draining or supervisor.interrupted):
-            future = self._queue.claim(
+            future = self.queue.claim(
                 assignment.runner, assignment.worker, self._exhausted, choice, self._is_confirming
             )
             answer, choice = self._answer_to(future), None
             if answer is NoTrial.NEEDS_CHOICE:
-                choice = self._state.pausing.choose()
+                choice = self.pausing.choose()
                 continue
-            waits_for_peers = answer is NoTrial.ELSEWHERE and assignment.options.wait
+            waits_for_peers = answer is NoTrial.ELSEWHERE and self.options.wait
             if not (answer is NoTrial.LATER or waits_for_peers):
                 return answer
             if pause >= 1:
-                self._queue.free_connection()  # A worker that holds a trial may need it.
+                self.queue.free_connection()  # A worker that holds a trial may need it.
             supervisor.sleep(pause)
-            self._state.pausing.lap()
+            self.pausing.lap()
             pause = min(1.0, pause * 1.5)
         supervisor.exit_if_interrupted()
         return NoTrial.STOPPED
 
     def _answer_to(self, request: Future[T]) -> T:
         """Between trials. A worker that gets no connection says so, and is free to leave."""
-        supervisor, told = self._supervisor, False
+        supervisor, told = self.supervisor, False
         while not wait([request], 0.1).done:
-            if (refusal := self._queue.connection_limit_error) and not told:
+            if (refusal := self.queue.connection_limit_error) and not told:
                 supervisor.send(NoConnection(refusal))
                 told = True
             if supervisor.interrupted or (refusal and supervisor.draining):
@@ -160,12 +145,12 @@ class Worker:
         return request.result()
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
-        attempt, number = Attempt(self._state, buffer), buffer.lease.number
+        attempt, number = Attempt(self, buffer), buffer.lease.number
         self._files.keeps_originals = self._is_confirming or not self._is_dependent
-        self._queue.begin(buffer)
+        self.queue.begin(buffer)
         with ExitStack() as cleanup, suppress(Interrupted):
             cleanup.callback(output.reopen_closed_streams)
-            cleanup.callback(self._queue.end)
+            cleanup.callback(self.queue.end)
             if self._assignment.reseeds:
                 self._variables.reseed(attempt.seed)
             try:
@@ -179,11 +164,11 @@ class Worker:
             self._have_changes_accepted(number)
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
-                attempt.asked_to_stop = is_stopped(self._state.study)
+                attempt.asked_to_stop = is_stopped(self.study)
         if (buffer.ended or buffer.pause) and not self._is_confirming:
             remove(attempt.folder / UNDO)
             if attempt.asked_to_stop:
-                self._queue.stop_study()
+                self.queue.stop_study()
         return attempt
 
     def _have_changes_accepted(self, number: int) -> None:
@@ -191,22 +176,23 @@ class Worker:
         assignment, changes, file = self._assignment, VariableChanges(), None
         if not (self._is_dependent and self._caller):
             # After a mere objective, no script goes on that could read a harmless change.
-            is_read = self._state.spec.script.has_study or self._variables.changes().dependence
+            is_read = self.spec.script.has_study or self._variables.changes().dependence
             changes = self._variables.changes(with_data=bool(is_read and not self._caller))
             file = self._files.shared(by_workers=True)
             self._variables.forget_changes()
-        if assignment.options.independent:
+        if self.options.independent:
             changes, file = VariableChanges(data=changes.data or b""), None
         is_news = changes.dependence or file or changes.data
         if is_news or (assignment.checks_every_trial and not self._caller):
-            self._supervisor.send(AskToCommit(number=number, changes=changes, shared_file=file))
-            self._supervisor.expect(Proceed, patiently=True)
+            self.supervisor.send(AskToCommit(number=number, changes=changes, shared_file=file))
+            self.supervisor.expect(Proceed, patiently=True)
         self._is_dependent |= bool(changes.dependence or file)
         if self._caller:
             self._caller.save_variables(number)
 
-    def _may_be_dependent(self) -> bool:
-        if self._state.options.independent:
+    def may_be_dependent(self) -> bool:
+        """Whether another trial could see what the running one has changed so far."""
+        if self.options.independent:
             return False
         changes = self._variables.changes()
         is_changed = self._is_dependent or changes.dependence or changes.has_appends
@@ -215,7 +201,7 @@ class Worker:
 
     def _report_end(self, attempt: Attempt, buffer: WriteBuffer) -> bool:
         """Returns whether this worker is to take no further trial."""
-        supervisor, ended = self._supervisor, buffer.ended
+        supervisor, ended = self.supervisor, buffer.ended
         error, escaping = (attempt.error, attempt.escaping) if ended else (None, None)
         trial_id = buffer.lease.trial_id
         if attempt.refusal:
@@ -223,15 +209,13 @@ class Worker:
         # As in Optuna, callbacks hear of a failure only if `catch` names its error.
         is_told = ended and not (error and not error.expected)
         is_over = bool(self._caller and is_told and self._caller.after_trial(trial_id, escaping))
-        is_for_caller = (
-            is_told and not self._caller and (escaping or self._state.spec.has_callbacks)
-        )
+        is_for_caller = is_told and not self._caller and (escaping or self.spec.has_callbacks)
         supervisor.send(
             Ended(
                 stored=ended or bool(buffer.pause),
                 error=error,
                 call_back=trial_id if is_for_caller else None,
-                escaping=self._state.spec.pack(escaping) if escaping and is_for_caller else None,
+                escaping=self.spec.pack(escaping) if escaping and is_for_caller else None,
             )
         )
         if error or is_for_caller:
@@ -262,4 +246,4 @@ def work(supervisor: SupervisorConnection, make: Callable[[], Worker]) -> None:
         supervisor.send(Idle(NoTrial.STOPPED) if is_stopped else FatalError(user_traceback(error)))
     finally:
         if worker:
-            worker.close()
+            worker.queue.close()

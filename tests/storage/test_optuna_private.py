@@ -52,9 +52,18 @@ def test_queued_values_are_found_and_can_be_edited():
     study = optuna.create_study()
     study.enqueue_trial({"x": 0.25})
     assert study.trials[0].system_attrs[private.FIXED_PARAMS] == {"x": 0.25}
-    trial = study.ask()
-    private.edit_fixed_params(trial, lambda queued, name, _: queued.update({name: 0.75}))
+
+    class Editing(private.DrawingTrial):
+        def draw(self, name, distribution):
+            self.queued[name] = 0.75
+            return super().draw(name, distribution)
+
+    study.ask()
+    trial = Editing(study, private.trial_id_of(study.trials[0]))
     assert trial.suggest_float("x", 0, 1) == 0.75
+    assert study.trials[0].system_attrs[private.FIXED_PARAMS] == {"x": 0.25}
+    private.latest(trial).user_attrs["seen"] = True
+    assert trial.user_attrs == {"seen": True}
 
 
 def test_a_study_moves_to_another_storage_with_a_sampler_that_has_been_used():
