@@ -1,9 +1,8 @@
 """A worker's hold on its study: taking a trial, working under its lease, and giving it back.
 
-Between trials everything waits for the database. During one, a read waits a moment at most, and
-the trial then goes on with what was last read. What the policy reads at every epoch is read at the
-claim, after this worker's own writes, and otherwise twice a second. So with one worker it is always
-current, and no clock sways the study.
+What the policy reads is read at the claim, after this worker's own writes, and otherwise twice a
+second. So with one worker it is always current, and no clock sways the study. During a trial a read
+waits a moment at most, and the trial then goes on with what was last read.
 """
 
 import math
@@ -42,7 +41,7 @@ class WorkerQueue:
         self.study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
         self._read_at: dict[object, float] = {}
         # What was left, when that was read, and the running trial's epochs that it includes.
-        self._left: tuple[claims.StudyLeft, float, int] | None = None
+        self._left: tuple[claims.StudyLeft, float, int]
         self.thread = DatabaseThread(self._flush, self._on_wait)
 
     @property
@@ -80,11 +79,15 @@ class WorkerQueue:
         take = partial(take, exhausted=is_exhausted if exhausted else None, only_queued=only_queued)
 
         def job() -> WriteBuffer | claims.NoTrial:
-            lease = self.database.write(take)
-            if isinstance(lease, claims.NoTrial):
-                return lease
-            trial = self.database.read(partial(self._read_claimed, lease=lease))
-            return WriteBuffer(self.database, lease, trial, sampling=exhausted is not None)
+            answer = self.database.write(take)
+            if answer is claims.NoTrial.NEEDS_CHOICE or choice is None:
+                self.forget_reads()  # Otherwise the study was read for the choice, just now.
+            if answer is claims.NoTrial.NEEDS_CHOICE:
+                self.database.read(self._read_study)
+            if isinstance(answer, claims.NoTrial):
+                return answer
+            trial = self.database.read(partial(self._read_claimed, lease=answer))
+            return WriteBuffer(self.database, answer, trial, sampling=exhausted is not None)
 
         return self.thread.submit(job)
 
@@ -94,6 +97,7 @@ class WorkerQueue:
     def end(self) -> None:
         """Put the trial back in the queue, or leave it paused, unless it has ended."""
         buffer, self.buffer = self.buffer, None
+        self.forget_reads()
         if buffer is not None and not buffer.ended:
             self.thread.submit(buffer.flush)
             give_back = partial(leases.release, lease=buffer.lease, pause=buffer.pause)
@@ -110,18 +114,7 @@ class WorkerQueue:
     def study_left(self) -> claims.StudyLeft:
         """During a trial, as last read, less the seconds and its own epochs since."""
         buffer = self.buffer
-
-        def read(session: Session) -> None:
-            left = claims.read_study_left(session, self.key)
-            own = 0
-            if buffer and left.epochs is not None:
-                own = leases.epochs_of(session, buffer.lease)
-            self._left = left, time.monotonic(), own
-
-        self.refresh(read, self)
-        if self._left is None:
-            self.thread.wait(partial(self.database.read, read))
-        assert self._left is not None
+        self.refresh(partial(self._read_left, lease=buffer.lease if buffer else None), self)
         left, read_at, own = self._left
         if left.epochs is not None and buffer:
             left = replace(left, epochs=left.epochs - max(buffer.progress[0] - own, 0))
@@ -148,12 +141,13 @@ class WorkerQueue:
         self.thread.wait(self.fenced(stop))
 
     def refresh(self, read: Callable[[Session], None], what: object = None) -> None:
-        """During a trial, read if the database answers soon, unless ``what`` was just read."""
-        job = partial(self.database.read, read)
-        age = time.monotonic() - self._read_at.get(what, -math.inf)
-        if self.buffer is None or self.buffer.sampling:
+        """Read, unless ``what`` was just read. In a trial, only if the database answers soon."""
+        job, is_sampling = partial(self.database.read, read), self.buffer and self.buffer.sampling
+        if self._is_fresh(what) and not is_sampling:
+            return
+        if self.buffer is None or is_sampling:
             self.thread.wait(job)
-        elif age >= FRESH_SECONDS and not self.thread.is_lagging:
+        elif not self.thread.is_lagging:
             self.thread.wait_briefly(job)
             if what is not None:
                 self._read_at[what] = time.monotonic()
@@ -168,13 +162,27 @@ class WorkerQueue:
         writer = self.buffer if self.buffer and not self.buffer.ended else self.database
         return partial(writer.write, work)
 
+    def _is_fresh(self, what: object) -> bool:
+        return time.monotonic() - self._read_at.get(what, -math.inf) < FRESH_SECONDS
+
+    def _read_study(self, session: Session, lease: leases.Lease | None = None) -> None:
+        """All that the policy needs for a choice, and a trial to get through an outage."""
+        if not self._is_fresh(self.cache):
+            self.cache.refresh(session, EVERY, queue=False)
+            for kind in (study_rows.user_attrs, study_rows.system_attrs):
+                self.study_attrs[kind] = kind.get(session, self.key.study_id)
+            self._read_at = dict.fromkeys([self.cache, study_rows.system_attrs], time.monotonic())
+        self._read_left(session, lease)
+        self._read_at[self] = time.monotonic()
+
     def _read_claimed(self, session: Session, lease: leases.Lease) -> FrozenTrial:
-        """Read the trial, and all that it needs to get through an outage."""
-        self.cache.refresh(session, EVERY, queue=False)
-        for kind in (study_rows.user_attrs, study_rows.system_attrs):
-            self.study_attrs[kind] = kind.get(session, self.key.study_id)
-        self._read_at = dict.fromkeys([self.cache, study_rows.system_attrs], time.monotonic())
+        self._read_study(session, lease)
         return read_trials(session, [lease.trial_id], curves=lease.attempt > 1)[0]
+
+    def _read_left(self, session: Session, lease: leases.Lease | None) -> None:
+        left = claims.read_study_left(session, self.key)
+        own = leases.epochs_of(session, lease) if lease and left.epochs is not None else 0
+        self._left = left, time.monotonic(), own
 
     def _flush(self) -> None:
         if buffer := self.buffer:

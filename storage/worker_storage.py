@@ -4,7 +4,6 @@ The running trial lives in its write buffer, whose changes a thread writes four 
 Drawing a parameter and ending the trial wait for the database.
 """
 
-import copy
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -43,23 +42,23 @@ class WorkerStorage(Storage):
         return super().get_trial(trial_id)
 
     def _trials(self, study_id: int, states: States, *, queue: bool = True) -> list[FrozenTrial]:
-        buffer = self._queue.buffer
-        if buffer is None or study_id != self._queue.key.study_id:
+        if study_id != self._queue.key.study_id:
             return super()._trials(study_id, states, queue=queue)
         # Only the policy goes without the queue. The user's own reads are always current.
         read = partial(self._queue.cache.refresh, states=states, queue=queue)
         self._queue.refresh(read, None if queue else self._queue.cache)
-        return self._queue.cache.trials(states, own=buffer.snapshot(), queue=queue)
+        own = self._queue.buffer.snapshot() if self._queue.buffer else None
+        return self._queue.cache.trials(states, own=own, queue=queue)
 
     def _get_study_attrs(self, kind: study_rows.Attributes, study_id: int) -> dict[str, Any]:
-        if self._queue.buffer is None or study_id != self._queue.key.study_id:
+        if study_id != self._queue.key.study_id:
             return super()._get_study_attrs(kind, study_id)
 
         def read(session: Session) -> None:
             self._queue.study_attrs[kind] = kind.get(session, study_id)
 
         self._queue.refresh(read, kind if kind is study_rows.system_attrs else None)
-        return copy.deepcopy(self._queue.study_attrs[kind])
+        return dict(self._queue.study_attrs[kind])  # A study makes a deep copy for the user.
 
     def _set_study_attr(
         self, kind: study_rows.Attributes, study_id: int, key: str, value: Any

@@ -9,6 +9,7 @@ from yard import wait_until
 from trialyard.storage import attrs, database_thread, worker_queue, worker_storage
 from trialyard.storage.errors import WaitState
 from trialyard.storage.optuna_storage import database_of, trials_before_queue
+from trialyard.storage.queue.claims import Choice, NoTrial
 from trialyard.storage.rows.trial_rows import Changes
 
 
@@ -73,3 +74,25 @@ def test_reports_and_other_workers_trials_arrive_by_themselves(start):
     study.claim(1)
     wait_until(lambda: study.optuna.trials[0].intermediate_values == {1: 0.5})
     wait_until(lambda: len(trials_before_queue(trial.storage, study.key.study_id)) == 2)
+
+
+def test_the_choice_of_a_paused_trial_goes_by_what_the_claim_has_read(start, stopped_clock):
+    study, queue, trial = start()
+    storage, study_id, statements = trial.storage, study.key.study_id, []
+    trial.report(0.5, 1)
+    queue.buffer.progress = 1, 0
+    queue.buffer.pause = Changes(user_attrs={attrs.OUTCOME: '"paused"'})
+    queue.end()
+    assert queue.claim(study.runner.id, 0, None).result() is NoTrial.NEEDS_CHOICE
+    storage._read(lambda session: session.connection.set_trace_callback(statements.append))
+    (paused,) = trials_before_queue(storage, study_id)
+    assert (paused.state, paused.last_step, queue.study_left().epochs) == (
+        TrialState.WAITING,
+        1,
+        99,
+    )
+    assert attrs.BUDGET in storage.get_study_system_attrs(study_id)
+    assert statements == []
+    queue.begin(queue.claim(study.runner.id, 0, None, Choice(0)).result())
+    assert [t.state for t in trials_before_queue(storage, study_id)] == [TrialState.RUNNING]
+    assert queue.buffer.earlier_reports == {1: 0.5}
