@@ -1,11 +1,11 @@
-"""Batches: how many there are, and getting them to a device."""
+"""Getting batches and models to their device, and counting batches."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -34,6 +34,38 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
     tensor = next(chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if tensor is None else tensor.device
+
+
+def place_model(model: torch.nn.Module, device: Placement | None, companions: list[Any]) -> None:
+    """The modules and optimizers among the companions move only if the model does.
+
+    So somebody who has placed the model, and keeps an averaged copy on the CPU, is left alone.
+    """
+    import torch
+
+    target = here = device_of(model)
+    if not (device is None or callable(device)):
+        target = torch.device(device)
+    elif here.type == "cpu":
+        has_doubles = any(weights.dtype == torch.float64 for weights in model.parameters())
+        if not (default_device().type == "mps" and has_doubles):  # Apple's GPUs have no float64.
+            target = default_device()
+    if target == here:
+        return
+    model.to(target)
+    if device_of(model) != here:  # "cuda" may have meant the very GPU that it was on.
+        place_beside(model, companions)
+    for optimizer in (each for each in companions if hasattr(each, "param_groups")):
+        optimizer.load_state_dict(optimizer.state_dict())  # Its state follows the weights.
+
+
+def place_beside(model: torch.nn.Module, things: Iterable[Any]) -> None:
+    """Those that are modules, such as a loss with class weights or a metric of torchmetrics."""
+    import torch
+
+    for thing in things:
+        if isinstance(thing, torch.nn.Module):
+            thing.to(device_of(model))
 
 
 def length_of(batches: Any) -> int | None:

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from ..observers.base import batch_size
 from .batches import default_device, length_of
 from .checkpoint import frames
-from .checkpoint.loader import StepResume
 from .checkpoint.objects import UserObjects, learning_rates
 from .context import Decision, Interrupted, is_interrupted_soon
 from .metrics import to_scalar
+from .place_in_data import StepResume
 from .result import is_pruning
 from .schedules import check_stepped_by_epochs
 from .state import EpochState

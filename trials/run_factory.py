@@ -13,13 +13,13 @@ from ..observers import Observer
 from ..observers.formatting import parse_duration
 from ..observers.gpu import GpuMonitor
 from .batches import default_device
-from .checkpoint.loader import StepResume
 from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
 from .context import context_of, current_ranks
 from .early_stopping import Direction, EarlyStopping, monitored_direction
 from .observer_list import ObserverList, with_defaults
 from .paths import paths_in_runner, standalone_paths
+from .place_in_data import StepResume
 from .run import Run
 from .state import RunState
 from .tracker import Tracker

@@ -65,15 +65,16 @@ class Schedule:
         elif scheduler is not None and unit != "epoch":
             usual: Unit = "step" if unit or by_updates or _counts_steps(scheduler) else "epoch"
             curve = _Curve(scheduler, length, usual)
-            if hasattr(scheduler, "last_epoch") and not curve.ends_at(length.updates):
+            is_clear = not curve.is_ambiguous()
+            if is_clear and hasattr(scheduler, "last_epoch") and not curve.ends_at(length.updates):
                 self._batches = next((curve.end for n in length.batches if curve.ends_at(n)), 0)
             self._when = "step" if self._batches else unit or curve.unit()
             if self._when is None:
                 raise Refusal(
-                    f"The scheduler, a {type(scheduler).__name__}, {curve}. That fits neither this "
-                    f"run's {length.epochs} epochs nor its {length.updates or 'unknown number of'} "
-                    "updates. Size it in one of them, or say when to step it: "
-                    "scheduler_step='epoch' or scheduler_step='step'."
+                    f"The scheduler, a {type(scheduler).__name__}, {curve}. It is not clearly "
+                    f"sized for this run's {length.epochs} epochs or its "
+                    f"{length.updates or 'unknown number of'} updates. Say when to step it, with "
+                    "scheduler_step='epoch' or scheduler_step='step', or size it anew."
                 )
         elif scheduler is not None:
             self._when = "epoch"
@@ -121,6 +122,8 @@ class _Curve:
         changes = [step for step in range(1, len(rates)) if rates[step] != rates[step - 1]]
         self._first_change = changes[0] if changes else 0
         self._is_smooth = len(changes) > _LONGEST_DECAY
+        # A few drops say nothing of the run's length: their last may lie near it by chance.
+        self._is_stepwise = bool(changes) and changes[-1] - 1 not in changes
         self._peak = rates.index(max(rates))
         has_ended = bool(changes) and (len(rates) <= horizon or changes[-1] <= horizon / 2)
         self.end = changes[-1] if has_ended and not 0 < rates[-1] <= _VANISHED else 0
@@ -136,12 +139,20 @@ class _Curve:
         early = max(steps / 10, self._usual == "step")
         return self.end > self._peak and -early <= self.end - steps <= steps / 10
 
+    def is_ambiguous(self) -> bool:
+        """Whether it drops in steps that may be epochs of a longer run, or this run's updates."""
+        length = self._length
+        fits_steps = any(map(self.ends_at, [length.updates, *length.batches]))
+        warms_up = self._peak > max(length.epochs, _LONGEST_WARM_UP)
+        is_unsure = self._is_stepwise and self._usual == "epoch" and not warms_up
+        return is_unsure and fits_steps and not self.ends_at(length.epochs)
+
     def unit(self) -> Unit | None:
         """``None`` if the usual one would spoil it, and the other is not clearly meant."""
         epochs, updates, rates = self._length.epochs, self._length.updates, self._rates
         if self.ends_at(epochs) and not self.ends_at(updates):
             return "epoch"
-        if self._limit < updates:  # It would raise before the run ends.
+        if self._limit < updates or self.is_ambiguous():  # Past its limit it would raise.
             return None
         if self.ends_at(updates) and not self.ends_at(epochs):
             return "step"

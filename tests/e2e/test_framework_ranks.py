@@ -5,7 +5,7 @@ import runpy
 import pytest
 from objectives import story
 from optuna.trial import TrialState
-from rank_objectives import LIGHTNING, LORA, TRANSFORMERS
+from rank_objectives import LIGHTNING, LIGHTNING_LOGS, LORA, TRANSFORMERS
 from yard import is_gone, wait_until
 
 import trialyard
@@ -69,6 +69,12 @@ def test_a_checkpoint_of_one_process_resumes_on_two(yard, script):
     done = len(ledger(yard, 0))
     assert "not exact" in yard(*RUN, *TWO).err
     assert [step for step, _ in ledger(yard, 1)] == list(range(done, 24))
+
+
+def test_lightnings_value_is_that_of_all_ranks_or_is_refused(yard):
+    yard.write("tune.py", LIGHTNING_LOGS)
+    assert "differs between the ranks" in yard(*RUN, *TWO, "--trials", 9, code=2).err
+    assert [trial.value for trial in yard.trials()] == [2.5, 5, 3, 2.5, None]
 
 
 def test_a_lora_fine_tune_resumes_without_its_base_model_and_its_winner_scores_its_value(yard):

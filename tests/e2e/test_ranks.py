@@ -74,6 +74,47 @@ def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):
     assert loss == pytest.approx(best.value, abs=1e-6)
 
 
+WITH_A_GLOBAL = (
+    RANK_DATA
+    + """
+scale = 1.0
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        global scale
+        if self.training:
+            scale = 0.9 ** int(self.calls)
+            with open(f"ledger-{RANK}", "a") as ledger:
+                print(int(self.calls), file=ledger)
+            hold(f"{RANK}-{int(self.calls)}")
+            self.calls += 1
+        dist.barrier()  # No rank can run this model alone.
+        return super().forward(x) * scale
+
+def objective(trial):
+    model = Scaled(6, 1)
+    model.register_buffer("calls", torch.zeros(()))
+    train, val = DataLoader(TRAIN, 32, drop_last=True), DataLoader(VAL, 19)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return trialyard.fit(trial, model, optimizer, train=train, val=val, loss=mse, epochs=3)
+"""
+)
+
+
+def test_a_resume_that_gives_other_outputs_starts_again_on_all_ranks(yard):
+    yard.write("tune.py", WITH_A_GLOBAL)
+    yard.hold("1-4")
+    run = yard.start(*RUN, *TWO, "--trials", 1)
+    yard.held("1-4").kill()
+    yard.release("1-4")
+    run.finish()
+    assert "gives other outputs" in yard("logs", 0).out
+    assert [step for (step,) in yard.ledger("ledger-1")] == [*range(5), *range(6)]
+    resumed = story(yard.trials())
+    yard(*RUN, *TWO, "--trials", 1, "--study", "calm")
+    assert resumed == story(yard.trials("calm"))
+
+
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_no_rank_outlives_its_runner(yard):
     yard.write("tune.py", FIT)
     yard.hold("1-7")

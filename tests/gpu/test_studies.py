@@ -117,27 +117,26 @@ def test_resuming_needs_no_more_memory_than_training(yard):
 def test_the_process_group_of_the_device_averages_gradients(yard, device):
     """NCCL allows one rank for each GPU, so with a single GPU this group has a single rank."""
     script = """
+    from types import SimpleNamespace
     from trialyard.hpo.ranks import rendezvous
-    from trialyard.trials.supervised.data_parallel import GradientAveraging
+    from trialyard.trials.supervised.data_parallel import ParallelUpdater
     from trialyard.trials.supervised.forward import ForwardPass
 
     os.environ.update(rendezvous.variables(0, 1))
     (place := rendezvous.Rendezvous()).serve()
     rendezvous.use_port(place.port)
     model = nn.Linear(6, 2).to(DEVICE)
-    options = dict(loss=mse, forward=None, device=None, amp=False, amp_dtype=None, has_groups=False)
+    options = dict(loss=mse, forward=None, device=None, amp=False, amp_dtype=None, groups=None)
     model.weight.data = torch.randn(6, 2, device=DEVICE).T  # Strided, which NCCL refuses.
     Y = Y.repeat(1, 2)
-    optimizer = torch.optim.SGD(model.parameters())
-    averaging = GradientAveraging(ForwardPass(model, weighs=True, **options), model, optimizer)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    shard, schedule = SimpleNamespace(is_filler=False), SimpleNamespace(after_update=int)
+    updater = ParallelUpdater(shard, ForwardPass(model, **options), optimizer, schedule, 1, None)
     expected = torch.autograd.grad(mse(model(X.to(DEVICE)), Y.to(DEVICE)), model.weight)[0]
     for _ in ("by hand", "by the wrapper"):
-        optimizer.zero_grad()
-        with averaging.averaging(True):
-            averaging.forward((X, Y)).loss.backward()
-        averaging.before_update()
+        updater.learn((X, Y))
         torch.testing.assert_close(model.weight.grad, expected)
-    assert averaging.mean(3) == 3
+    assert updater._mean(3) == 3
     print(dist.get_backend())
     dist.destroy_process_group()
     """

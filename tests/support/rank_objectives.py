@@ -94,6 +94,34 @@ def objective(trial):
 """
 )
 
+LIGHTNING_LOGS = (
+    COMMON
+    + """
+import lightning
+
+class Module(lightning.LightningModule):
+    def __init__(self, way):
+        super().__init__()
+        self.layers, self.way = network(), way
+    def training_step(self, batch, index):
+        return mse(self.layers(batch[0]), batch[1])
+    def validation_step(self, batch, index):
+        if self.way in ("mean", "sum", "max"):
+            value = 1 + 2 * RANK if self.way == "mean" else 2 + RANK
+            self.log("val_loss", float(value), reduce_fx=self.way, batch_size=1 + 2 * RANK)
+    def on_validation_epoch_end(self):
+        if self.way in ("synced", "own"):
+            self.log("val_loss", 2.0 + RANK, sync_dist=self.way == "synced")
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+def objective(trial):
+    trainer = lightning.Trainer(max_epochs=1, devices=SIZE, accelerator="cpu", logger=False)
+    module = Module(["mean", "sum", "max", "synced", "own"][trial.number])
+    return trialyard.fit_lightning(trial, trainer, module, *[DataLoader(VAL, 99)] * 2)
+"""
+)
+
 TRANSFORMERS = (
     COMMON
     + """

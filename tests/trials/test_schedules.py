@@ -85,6 +85,10 @@ def steps_made(make, unit=None, by_updates=False):
         (drops(3, 60), EPOCHS),
         (drops(30, 60, 90), EPOCHS),
         (drops(120, 180), REFUSED),
+        (drops(80, 160, 230), REFUSED),
+        (drops(3, 240), REFUSED),
+        (rule(lambda step: min(1, (240 - step) / 24)), UPDATES),
+        (rule(lambda step: min(1, (step + 1) / 20) * 0.1 ** (step >= 230)), UPDATES),
         (partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1, step_size_up=2), UPDATES),
         (rule(lambda step: min(1, (step + 1) / 50)), UPDATES),
         (rule(lambda step: min(1, (step + 1) / 500)), REFUSED),
@@ -110,6 +114,7 @@ def test_in_a_run_by_epochs(make, expected):
         (cosine(240), UPDATES),
         (every(2), REFUSED),
         (every(60), UPDATES),
+        (drops(80, 160, 230), UPDATES),
         (every(1, 0.999), UPDATES),
         (rule(lambda step: min(1, step / 4)), UPDATES),
     ],
@@ -138,6 +143,14 @@ def last_rate(make, **options):
 )
 def test_a_schedule_sized_in_batches_reaches_its_end(make, options):
     assert last_rate(make, **options) < 1e-3
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_milestones_that_may_be_epochs_or_steps_need_the_users_word(accumulate):
+    with pytest.raises(Refusal, match="scheduler_step="):
+        last_rate(drops(10, 20, 29), accumulate=accumulate)
+    assert last_rate(drops(10, 20, 29), accumulate=accumulate, scheduler_step="epoch") == 0.1
+    assert last_rate(drops(10, 20, 29), accumulate=accumulate, scheduler_step="step") < 2e-4
 
 
 def test_a_function_that_counts_its_calls_is_not_called_out_of_turn():

@@ -11,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,12 +24,13 @@ from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import Decision
 from ..early_stopping import monitored_direction
 from ..metrics import to_scalar
+from ..place_in_data import LoaderPass
 from ..result import RunResult
 from ..run_factory import RunOptions, open_tracker
 from ..snapshot import is_users_class
 from ..state import StepPlan
 from ..tracker import raise_for_decision
-from .overrides import OutputFolders, Overrides, lacking
+from .overrides import OutputFolders, Overrides
 
 if TYPE_CHECKING:
     import torch
@@ -61,9 +63,7 @@ class ValidationPlan:
         """The length of the interval that begins after this step."""
         if not self.every:
             return None
-        period = self.period or self.every
-        periods, index = divmod(self._count(max(step, self.delay - 1)), self._per_period())
-        end = periods * period + self.offset + (index + 1) * self.every
+        end = self._step_of(self._count(step))
         return max(min(end, self.total or end) - step, 1)
 
     def intervals_after(self, step: int, last_interval: int | None = None) -> int | None:
@@ -74,16 +74,19 @@ class ValidationPlan:
             return 0
         if not self.every:
             return math.ceil((self.total - step) / last_interval) if last_interval else None
-        return max(self._count(self.total - 1) - self._count(max(step, self.delay - 1)), 0) + 1
+        return self._count(self.total - 1) - self._count(step) + 1
 
-    def _per_period(self) -> int:
+    def _step_of(self, index: int) -> int:
+        """The step of a validation. They are counted from 0, and as if there were no delay."""
         assert self.every
-        return max(((self.period or self.every) - self.offset) // self.every, 1)
+        period = self.period or self.every
+        periods, within = divmod(index, max((period - self.offset) // self.every, 1))
+        return periods * period + self.offset + (within + 1) * self.every
 
     def _count(self, step: int) -> int:
-        assert self.every
-        periods, rest = divmod(step, self.period or self.every)
-        return periods * self._per_period() + max(rest - self.offset, 0) // self.every
+        """Of the validations that are past at this step, or that the delay leaves out."""
+        step = max(step, self.delay - 1)
+        return bisect(range(step), step, key=self._step_of)
 
 
 class Driver(ABC):
@@ -132,7 +135,8 @@ class Driver(ABC):
         )
         assert self.tracker.paths and self.tracker.checkpoints
         self.variables = self.tracker.checkpoints.variables
-        if names := lacking(self.needed_to_resume()):
+        needs = self.needed_to_resume()
+        if names := [n for owner, words in needs for n in words.split() if not hasattr(owner, n)]:
             self.tracker.checkpoints.why_not_resumable = (
                 f"The installed version of {self.framework} lacks {', '.join(names)}. "
                 f"Install {self.requirement}."
@@ -185,7 +189,7 @@ class Driver(ABC):
                 self.train(overrides)
             raise_for_decision(self._decision, tracker)
             if not tracker.state.curve:
-                raise self._never_validates("Have it validate before its training ends.")
+                raise self._never_validates()
             if self._has_plateaued and not tracker.state.stopping.diverged:
                 tracker.result = RunResult(Outcome.PLATEAU)
         except BaseException as raised:
@@ -221,10 +225,13 @@ class Driver(ABC):
             restored = list(filter(is_stateful, [self.model, *self.optimizers(), *loaders]))
             self.variables.watch({"model": self.model, "train": loaders, **self.roots()}, restored)
 
-    def begin_pass(self, loaders: Sequence[Any], *, is_replayed: bool) -> None:
-        self.watch(loaders)
-        if not is_replayed:
+    def begin_pass(self, loaders: Sequence[Any], start: Mapping[str, Any] | None) -> LoaderPass:
+        """With the ``start`` of the checkpoint's pass, the data goes back to how it was then."""
+        if start:
+            self.variables.load_start()
+        else:
             self.variables.mark_start()
+        return LoaderPass(loaders, start)
 
     def resume_tracker(self) -> None:
         """Call it once the trainer stands where the checkpoint was written."""
@@ -260,12 +267,10 @@ class Driver(ABC):
     def end_step(self, *, can_save: bool = True) -> None:
         """At a step boundary within an interval."""
         if self.why_no_validation:
-            raise self._never_validates(self.why_no_validation)
+            raise self._never_validates()
         self._act_on(self.tracker.end_step(can_save))
 
-    def end_interval(
-        self, value: float | None, *, is_last: bool = False, cut_short: Outcome | None = None
-    ) -> None:
+    def end_interval(self, value: float | None, is_last: bool, cut_short: Outcome | None) -> None:
         """At a step boundary after a validation, or at the trainer's last one.
 
         ``is_last`` says that the trainer has reached its limit, and ``cut_short`` that a callback
@@ -277,9 +282,7 @@ class Driver(ABC):
         if epoch is None:  # The data ran out just after a validation.
             return
         if value is None and not tracker.state.curve:
-            raise self._never_validates(
-                self.why_no_validation or "Have it validate before its training ends."
-            )
+            raise self._never_validates()
         tracker.count_step()
         if is_last:
             tracker.state.set_epochs(epoch.number)
@@ -338,7 +341,8 @@ class Driver(ABC):
         elif self.has_stopped:
             self.stop_training()
 
-    def _never_validates(self, remedy: str) -> ValueError:
+    def _never_validates(self) -> ValueError:
+        remedy = self.why_no_validation or "Have it validate before its training ends."
         return ValueError(
             f"The trainer never validates, so there is no {self.monitor!r} to report. {remedy} "
             f"The names seen are {sorted(self.names_seen)}."
@@ -348,13 +352,6 @@ class Driver(ABC):
 def users(callbacks: Iterable[Any]) -> list[Any]:
     """The framework saves the state of its own."""
     return [each for each in callbacks if is_users_class(type(each))]
-
-
-def data_ended(found: int, wanted: int) -> RuntimeError:
-    return RuntimeError(
-        f"The training data now ends after {found} batches, and the checkpoint lies after "
-        f"{wanted}. Put the data back, or start the run again."
-    )
 
 
 def _shapes(model: torch.nn.Module) -> str:

@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 import copy
-import logging
 import math
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
 
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
@@ -19,6 +20,7 @@ from ...storage.files import retried
 from ..checkpoint import files
 from ..checkpoint.store import Checkpoint
 from ..context import current_context
+from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from . import lightning_setup as setup
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
 CHECKPOINT_FILE = "lightning.ckpt"
-
-_logger = logging.getLogger("trialyard")
 
 
 def fit_lightning(
@@ -60,14 +60,8 @@ def fit_lightning(
         train_dataloaders, val_dataloaders, datamodule: As for ``Trainer.fit``.
         monitor: A name that the validation passes to ``self.log``.
     """
-    return _LightningDriver(
-        trial,
-        trainer,
-        model,
-        (train_dataloaders, val_dataloaders, datamodule),
-        monitor=monitor,
-        **options,
-    ).run()
+    data = (train_dataloaders, val_dataloaders, datamodule)
+    return _LightningDriver(trial, trainer, model, data, monitor=monitor, **options).run()
 
 
 class _LightningDriver(Driver):
@@ -75,20 +69,14 @@ class _LightningDriver(Driver):
     requirement = "Lightning 2.6"
     how_to_log = "call self.log({name!r}, value) in validation_step"
 
-    def __init__(
-        self,
-        trial: BaseTrial | None,
-        trainer: Any,
-        model: torch.nn.Module,
-        data: tuple[Any, Any, Any],
-        **options: Any,
-    ) -> None:
+    def __init__(self, trial: Any, trainer: Any, model: Any, data: Any, **options: Any) -> None:
         self._package = setup.package_of(trainer)
         setup.check(self._package, trainer, model)
         self._trainer, self._model, self._data = trainer, model, data
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._resume = LightningResume(trainer, self)
-        self._has_validated = self._has_warned_of_sync = False
+        self._has_validated = False
+        self._reduction: tuple[str, float] | None = None  # Of the monitor, if that is not synced.
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
         self._validated_weights: dict[str, Any] | None = None  # Until the next step.
@@ -96,7 +84,7 @@ class _LightningDriver(Driver):
         super().__init__(trial, epochs=setup.guess_epochs(trainer), limits=limits, **options)
 
     @property
-    def model(self) -> torch.nn.Module:
+    def model(self) -> Any:
         return self._model
 
     def optimizers(self) -> Iterable[Any]:
@@ -110,12 +98,8 @@ class _LightningDriver(Driver):
         ]
 
     def roots(self) -> dict[str, Any]:
-        trainer = self._trainer
-        return {
-            "datamodule": trainer.datamodule,
-            "data": list(self._data),
-            "callbacks": users(trainer.callbacks),
-        }
+        callbacks, datamodule = users(self._trainer.callbacks), self._trainer.datamodule
+        return {"datamodule": datamodule, "data": list(self._data), "callbacks": callbacks}
 
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides
@@ -132,7 +116,7 @@ class _LightningDriver(Driver):
         if self.resumed:
             overrides.set(trainer, "num_sanity_val_steps", 0)
         if current_context() is not None:  # Signals and requeueing are the runner's business.
-            overrides.disable(trainer._signal_connector, "register_signal_handlers")
+            overrides.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
         on_interrupt = signal.getsignal(signal.SIGINT)
         try:
             trainer.fit(self._model, *self._data, ckpt_path=path, weights_only=False)
@@ -170,7 +154,7 @@ class _LightningDriver(Driver):
             "on_load_checkpoint": self._on_load_checkpoint,
             "on_train_batch_start": self._on_batch_start,
             "on_train_batch_end": self._on_batch_end,
-            "on_validation_epoch_end": self._keep_validated_weights,
+            "on_validation_epoch_end": self._on_validation_epoch_end,
             "on_validation_end": self._on_validation_end,
         }
         callback = type("TrialyardCallback", (self._package.Callback,), hooks)()
@@ -238,10 +222,19 @@ class _LightningDriver(Driver):
         self.log(metrics)
         self.tracker.count_step()
 
-    def _keep_validated_weights(self, trainer: Any, module: Any) -> None:
-        """Later hooks may change them before the save, as one that swaps in an average does."""
+    def _on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         if not (trainer.sanity_checking or self.tracker.ranks.rank):
+            # Later hooks may change them before the save, as one that swaps in an average does.
             self._validated_weights = _copy_of_weights(module)
+        self._reduction = None
+        for result in self._epoch_loop.val_loop._results.values():
+            meta, index = result.meta, result.meta.dataloader_idx
+            ending = f"/dataloader_idx_{index}" * (meta.add_dataloader_idx and index is not None)
+            is_by_batch = result.is_tensor and meta.fx == "validation_step" and not result.has_reset
+            is_monitor = self.monitor in (meta.name + ending, meta.forked_name(False) + ending)
+            if is_monitor and is_by_batch and not meta.sync.should:
+                samples = float(getattr(result, "cumulated_batch_size", 0))
+                self._reduction = meta.reduce_fx.__name__, samples
 
     def _on_validation_end(self, trainer: Any, module: Any) -> None:
         self._has_validated = not trainer.sanity_checking
@@ -279,26 +272,32 @@ class _LightningDriver(Driver):
             value, self._last_monitored = self.monitored(metrics), metrics[self.monitor]
         if has_validated:
             value = self._of_all_ranks(value)
-        if self.tracker.epoch is not None:
+        if has_validated and self.tracker.epoch is not None:
             endings = ("", "_step", "_epoch")
             left_out = {name + ending for name in self._step_values for ending in endings}
-            if has_validated:
-                self.log({k: v for k, v in metrics.items() if k not in {*left_out, self.monitor}})
-        self.end_interval(value, is_last=is_last, cut_short=cut_short)
+            self.log({k: v for k, v in metrics.items() if k not in {*left_out, self.monitor}})
+        self.end_interval(value, is_last, cut_short)
 
     def _of_all_ranks(self, own: float | None) -> float | None:
-        """Unless it is told otherwise, Lightning logs on each rank what that rank has seen."""
-        values = [value for value in self.tracker.ranks.all_gather(own) if value is not None]
-        if len(set(map(repr, values))) <= 1:
-            return values[0] if values else None
-        if not (self._has_warned_of_sync or self.tracker.ranks.rank):
-            self._has_warned_of_sync = True
-            _logger.warning(
-                "Warning: %s differs between the ranks, so their mean is reported. "
-                "Log it with sync_dist=True, or as a TorchMetrics object.",
-                self.monitor,
+        """Unless it is told otherwise, Lightning logs on each rank what that rank has seen.
+
+        What it has reduced over batches is reduced over the batches of all ranks in the same way.
+        """
+        found = self.tracker.ranks.all_gather((own, self._reduction))
+        values = [value for value, _ in found if value is not None]
+        reductions = [each for value, each in found if value is not None and each]
+        if len(reductions) == len(values) > 1:
+            names, samples = zip(*reductions, strict=True)
+            if names[0] == "mean":
+                return float(np.average(values, weights=samples))
+            return float(getattr(np, names[0])(values))  # The sum, max or min.
+        if values and not np.allclose(values, values[0], rtol=1e-4, atol=0, equal_nan=True):
+            raise Refusal(
+                f"{self.monitor} differs between the ranks ({values}), since each has measured its "
+                "own part of the data. Log it as a TorchMetrics object, which sees the whole set; "
+                "or, if it is a mean, with sync_dist=True."
             )
-        return sum(values) / len(values)
+        return values[0] if values else None
 
 
 def _copy_of_weights(module: torch.nn.Module) -> dict[str, Any]:

@@ -14,10 +14,10 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..batches import map_tensors
 from ..checkpoint import rng
-from ..checkpoint.iterators import skip
 from ..checkpoint.objects import is_stateful
-from .driver import Driver, data_ended
+from .driver import Driver
 from .lightning_setup import package_of
 from .overrides import Overrides
 
@@ -130,8 +130,9 @@ class LightningResume:
     def _before_iter(self) -> None:
         # A loader that is made anew for each epoch has no state to carry on.
         lasting = [] if self._trainer.reload_dataloaders_every_n_epochs else self._train_loaders()
-        self._driver.begin_pass(lasting, is_replayed=self._saved is not None)
-        self._random["iter"] = rng.take(self._train_loaders())
+        self._driver.watch(lasting)
+        if not self._saved:
+            self._random["iter"] = self._driver.begin_pass(self._train_loaders(), None).start
 
     def _before_pass(self, on_advance_start: Callable[[], None]) -> None:
         self.between_passes()
@@ -165,17 +166,14 @@ class LightningResume:
                 "Only some of the training loaders have a state_dict, so their states are not "
                 "restored, and the rest of this epoch may get other batches than before."
             )
-        self._driver.variables.load_start()
-        rng.restore(saved["random"]["iter"], loaders)
+        again = self._driver.begin_pass(loaders, saved["random"]["iter"])
         fetcher.iterator = iter(fetcher.combined_loader)
         fetcher.reset()
         # Without a length, Lightning takes one batch as it calls `iter`.
         first = {len(place["prefetched"]): saved["random"]["first_batch"]}
-        wanted = 0 if knows_its_place else place["fetched"]
-        found = skip(fetcher.iterator, wanted, first, lambda state: rng.restore(state, loaders))
-        # With more ranks, each has fewer batches.
-        if found < wanted and place["ranks"] == self._trainer.world_size:
-            raise data_ended(found, wanted)
+        is_shorter = place["ranks"] != self._trainer.world_size  # More ranks get fewer batches.
+        taken = 0 if knows_its_place else place["fetched"]
+        again.replay(fetcher.iterator, taken, first, may_end=is_shorter)
         fetcher.fetched = place["fetched"]
         if place["prefetched"]:
             fetcher.batches = list(place["prefetched"])
@@ -210,17 +208,11 @@ class LightningResume:
             loop.on_iteration_done()
 
     def _load_loader_states(self) -> None:
-        states, self._loop._combined_loader_states_to_load = (
-            self._loop._combined_loader_states_to_load,
-            [],
-        )
-        self._loop._combined_loader._load_state_dicts(states)
+        self._loop._combined_loader._load_state_dicts(self._loop._combined_loader_states_to_load)
+        self._loop._combined_loader_states_to_load = []
 
     def _on_device(self, value: Any) -> Any:
-        from lightning_utilities.core.apply_func import apply_to_collection
-        from torch import Tensor
-
-        return apply_to_collection(value, Tensor, Tensor.to, self._trainer.strategy.root_device)
+        return map_tensors(value, lambda tensor: tensor.to(self._trainer.strategy.root_device))
 
     def _train_loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -22,32 +22,20 @@ class Overrides(ExitStack):
         self._requirement = requirement
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        before = self._get(owner, name)
+        if not hasattr(owner, name):
+            raise RuntimeError(
+                f"The installed {type(owner).__name__} has no {name}, which trialyard needs in "
+                f"order to follow and resume the training. Install {self._requirement}."
+            )
         if name in vars(owner):
-            self.callback(setattr, owner, name, before)
+            self.callback(setattr, owner, name, getattr(owner, name))
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """``wrapper`` is called in place of the method, with the method as its first argument."""
-        self.set(owner, name, partial(wrapper, self._get(owner, name)))
-
-    def disable(self, owner: Any, name: str) -> None:
-        self.set(owner, name, lambda *arguments, **options: None)
-
-    def _get(self, owner: Any, name: str) -> Any:
-        if not hasattr(owner, name):
-            raise RuntimeError(
-                f"The installed {type(owner).__name__} has no {name}, which trialyard needs in "
-                f"order to follow and resume the training. Install {self._requirement}."
-            )
-        return getattr(owner, name)
-
-
-def lacking(needs: Iterable[tuple[Any, str]]) -> list[str]:
-    """Of each owner's attributes, which are given as words, those that it does not have."""
-    return [name for owner, names in needs for name in names.split() if not hasattr(owner, name)]
+        self.set(owner, name, partial(wrapper, getattr(owner, name, None)))
 
 
 class OutputFolders:

@@ -1,31 +1,44 @@
-"""``fit_transformers``: the ``Trainer`` of Hugging Face Transformers as a driver of the tracker."""
+"""``fit_transformers``: the ``Trainer`` of Hugging Face Transformers as a driver of the tracker.
+
+When it resumes by itself, the Trainer fetches its first batches before it restores the random
+generators, which changes what a collator masks. It also loses its place in data without a length
+after the first pass, and forgets the patience of early stopping. So those parts are replaced.
+"""
 
 # No callback hook runs at a step boundary, so this file wraps the Trainer's own methods.
 # ruff: noqa: SLF001
 
 from __future__ import annotations
 
+import copy
+import json
+import math
+import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.files import retried
-from ..checkpoint import files
+from ..checkpoint import files, rng
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..checkpoint.trainable import TrainableOnly
+from ..context import current_ranks
+from ..place_in_data import LoaderPass
 from ..run_factory import RunOptions
 from ..state import StepPlan
-from . import transformers_setup as setup
-from .driver import Driver, users
+from ..weights_only import from_plain, to_plain
+from .driver import Driver, ValidationPlan, users
 from .overrides import Overrides
-from .transformers_resume import TransformersResume
 
 if TYPE_CHECKING:
-    import torch
     from optuna.trial import BaseTrial
 
+_DEFAULT_OUTPUT_DIRS = ("trainer_output", "tmp_trainer")
+_PROGRESS_CALLBACKS = ("ProgressCallback", "NotebookProgressCallback", "PrinterCallback")
+_GIVEN = ("train_dataset", "eval_dataset", "data_collator", "compute_loss_func", "compute_metrics")
 # The records have these already, from the tracker's own measurements.
 _MEASURED = ("loss", "learning_rate", "epoch", "step")
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
@@ -50,12 +63,8 @@ def fit_transformers(
         trainer: A ``transformers.Trainer`` whose ``eval_strategy`` is ``"epoch"`` or ``"steps"``.
         monitor: A key of what ``trainer.evaluate()`` returns.
     """
-    return _TransformersDriver(
-        trial,
-        trainer,
-        monitor=monitor,
-        **options,
-    ).run()
+    _check(trainer)
+    return _TransformersDriver(trial, trainer, monitor=monitor, **options).run()
 
 
 class _TransformersDriver(Driver):
@@ -66,20 +75,21 @@ class _TransformersDriver(Driver):
     how_to_log = "have compute_metrics return it, without the eval_ in front"
 
     def __init__(self, trial: BaseTrial | None, trainer: Any, **options: Any) -> None:
-        setup.check(trainer)
-        self._trainer = trainer
-        self._resume = TransformersResume(trainer, self)
-        self._batches_in_pass = 0
-        self._losses: list[torch.Tensor] = []  # Of the step under way.
+        self._trainer, args = trainer, trainer.args
+        self._samples = args.world_size * args.train_batch_size * args.gradient_accumulation_steps
+        self._passes_done = self._batches_in_pass = 0
+        self._pass: LoaderPass | None = None
+        self._last_fetch: dict[str, Any] | None = None
+        self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
+        self._losses: list[Any] = []  # Of the step under way.
         self._value: float | None = None  # Of an evaluation that is not reported yet.
         self._stateful: tuple[Any, Any] = (None, None)
-        limits = [trainer.args.num_train_epochs, trainer.args.max_steps]
-        super().__init__(trial, epochs=setup.guess_epochs(trainer.args), limits=limits, **options)
+        limits = [args.num_train_epochs, args.max_steps]
+        super().__init__(trial, epochs=_guess_epochs(args), limits=limits, **options)
 
     @property
-    def model(self) -> torch.nn.Module:
-        model: torch.nn.Module = self._trainer.model  # With model_init, `train` makes a new one.
-        return model
+    def model(self) -> Any:
+        return self._trainer.model  # With model_init, `train` makes a new one.
 
     def optimizers(self) -> Iterable[Any]:
         return [self._trainer.optimizer]
@@ -87,32 +97,23 @@ class _TransformersDriver(Driver):
     def needed_to_resume(self) -> list[tuple[Any, str]]:
         return [
             (self._trainer, "_save_optimizer_and_scheduler _save_scaler store_flos"),
-            (self._trainer, "_load_from_checkpoint _load_rng_state _load_callback_state"),
-            (self._trainer, "get_resumed_dataloader"),
+            (self._trainer, "_load_from_checkpoint get_resumed_dataloader"),
         ]
 
     def roots(self) -> dict[str, Any]:
-        trainer = self._trainer
-        names = (
-            "train_dataset",
-            "eval_dataset",
-            "data_collator",
-            "compute_loss_func",
-            "compute_metrics",
-        )
-        roots = {name: getattr(trainer, name, None) for name in names}
-        return roots | {"callbacks": users(trainer.callback_handler.callbacks)}
+        roots = {name: getattr(self._trainer, name, None) for name in _GIVEN}
+        return roots | {"callbacks": users(self._trainer.callback_handler.callbacks)}
 
     def train(self, overrides: Overrides) -> None:
         trainer = self._trainer
-        setup.separate_output(trainer, self.folders)
-        setup.adapt_callbacks(trainer, overrides, hides_progress_bar=self.hides_progress_bar)
-        self.tracker.state.has_scheduler = trainer.args.lr_scheduler_type != "constant"
-        if resumed := self.resumed:
-            saved = retried(lambda: files.read(self.file_of_rank(resumed)))
-            self._resume.load_state_dict(saved)
-            overrides.set(trainer, "_load_from_checkpoint", self._load_weights)
-        self._resume.install(overrides)
+        # The trainer keeps its new `output_dir`, so that a later `save_model()` goes there too.
+        args = trainer.args = copy.copy(trainer.args)  # Several trainers may share the original.
+        is_default = args.output_dir in _DEFAULT_OUTPUT_DIRS
+        args.output_dir = self.folders.own(args, None if is_default else args.output_dir)
+        overrides.set(trainer.callback_handler, "callbacks", list(self._adapted_callbacks()))
+        self.tracker.state.has_scheduler = args.lr_scheduler_type != "constant"
+        if self.resumed:
+            self._prepare_resume(self.resumed, overrides)
         overrides.wrap(trainer, "_init_training_state", self._start)
         overrides.wrap(trainer, "_run_epoch", self._run_pass)
         overrides.wrap(trainer, "get_batch_samples", self._fetch)
@@ -120,7 +121,7 @@ class _TransformersDriver(Driver):
         overrides.wrap(trainer, "_maybe_log_save_evaluate", self._after_update)
         overrides.wrap(trainer, "_evaluate", self._evaluate)
         overrides.wrap(trainer, "log", self._log)
-        trainer.train(resume_from_checkpoint=self.resumed and str(self._resumed_folder()))
+        trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed.folder))
 
     def stop_training(self) -> None:
         self._trainer.control.should_training_stop = True
@@ -135,77 +136,150 @@ class _TransformersDriver(Driver):
             retried(lambda: self._write_trainer_files(checkpoint))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"samples": setup.samples_per_update(self._trainer.args)}
+        return super().state_dict() | {"samples": self._samples}
 
     def load(self, checkpoint: Checkpoint) -> None:
-        samples = setup.samples_per_update(self._trainer.args)
-        before = (checkpoint.state or {}).get(self.framework, {}).get("samples", samples)
-        if before != samples:  # The schedule and the end of the training are counted in updates.
-            raise CheckpointMismatch(f"its updates had {before} samples each, and now {samples}")
+        now = self._samples
+        before = (checkpoint.state or {}).get(self.framework, {}).get("samples", now)
+        if before != now:  # The schedule and the end of the training are counted in updates.
+            raise CheckpointMismatch(f"its updates had {before} samples each, and now {now}")
         super().load(checkpoint)
+
+    def _adapted_callbacks(self) -> Iterator[Any]:
+        for callback in self._trainer.callback_handler.callbacks:
+            name = type(callback).__name__
+            if name == "TensorBoardCallback" and callback.logging_dir:
+                callback.logging_dir = self.folders.own(callback, callback.logging_dir)
+            if name == "JITCheckpointCallback":
+                # On SIGTERM it ends the training, which would pass for early stopping.
+                with suppress(ValueError, TypeError):
+                    signal.signal(signal.SIGTERM, callback.jit_manager._original_sigterm_handler)
+            elif not (self.hides_progress_bar and name in _PROGRESS_CALLBACKS):
+                yield callback
+
+    def _weights(self) -> Any:
+        """Of a model with adapters, the frozen base is left out, as Transformers leaves it out."""
+        if self._stateful[0] is not (model := self.model):
+            has_adapters = getattr(model, "peft_config", None)
+            self._stateful = (model, TrainableOnly(model) if has_adapters else model)
+        return self._stateful[1]
 
     def _write_trainer_files(self, checkpoint: Checkpoint) -> None:
         from transformers.trainer import TRAINER_STATE_NAME
 
-        folder = checkpoint.folder
+        callbacks = [(type(each).__name__, each.state()) for each in self._stateful_callbacks()]
+        own = {
+            "passes_done": self._passes_done,
+            "batches_taken": self._pass.taken if self._pass else 0,
+            "pass_start": self._pass and self._pass.start,
+            "last_fetch": self._last_fetch,
+            "now": rng.take(self._loaders()),
+            "callbacks": json.dumps(callbacks),
+        }
+        folder, (plain, recipe) = checkpoint.folder, to_plain(own)
         folder.mkdir(exist_ok=True)
-        files.write(self.file_of_rank(checkpoint), self._resume.state_dict())
+        files.write(self.file_of_rank(checkpoint), {"state": plain, "recipe": recipe})
         if not self.tracker.ranks.rank:
             self._trainer._save_optimizer_and_scheduler(str(folder))
             self._trainer._save_scaler(str(folder))
             self._trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
-    def _resumed_folder(self) -> Path:
-        assert self.resumed is not None
-        return self.resumed.folder
+    def _prepare_resume(self, checkpoint: Checkpoint, overrides: Overrides) -> None:
+        def load_weights(*arguments: Any) -> None:
+            weights = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
+            self._weights().load_state_dict(weights["model"])
 
-    def _weights(self) -> Any:
-        """Of a model with adapters, the frozen base is left out, as Transformers leaves it out."""
-        model = self.model
-        if self._stateful[0] is not model:
-            self._stateful = (model, TrainableOnly(model) if setup.has_adapters(model) else model)
-        return self._stateful[1]
+        def begin(on_train_begin: Callable[..., Any], *arguments: Any) -> Any:
+            control = on_train_begin(*arguments)
+            if not saved["batches_taken"]:
+                self._arrive(saved)
+            return control
 
-    def _load_weights(self, *arguments: Any) -> None:
-        checkpoint = self.resumed
-        assert checkpoint is not None
-        weights = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
-        self._weights().load_state_dict(weights["model"])
+        trainer, own = self._trainer, retried(lambda: files.read(self.file_of_rank(checkpoint)))
+        saved = self._saved = from_plain(own["state"], own["recipe"])
+        self._load_callbacks(json.loads(saved["callbacks"]))
+        overrides.set(trainer, "_load_from_checkpoint", load_weights)
+        overrides.set(trainer, "get_resumed_dataloader", lambda loader, batches: loader)
+        overrides.wrap(trainer.callback_handler, "on_train_begin", begin)
+        overrides.set(trainer.args, "restore_callback_states_from_checkpoint", False)
+        overrides.set(trainer.args, "eval_on_start", False)
+        overrides.set(trainer.args, "ignore_data_skip", False)
+
+    def _load_callbacks(self, saved: list[Any]) -> None:
+        """In place, since the user may hold on to them."""
+        for callback in self._stateful_callbacks():
+            names = [name for name, _ in saved]
+            if type(callback).__name__ in names:
+                _, state = saved.pop(names.index(type(callback).__name__))
+                if self._trainer.args.restore_callback_states_from_checkpoint:
+                    vars(callback).update(vars(type(callback)(**state.get("args", {}))))
+                for name, value in state.get("attributes", {}).items():
+                    setattr(callback, name, value)
+
+    def _stateful_callbacks(self) -> list[Any]:
+        from transformers.trainer_callback import ExportableState
+
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, ExportableState)]
+
+    def _loaders(self) -> list[Any]:
+        return [self._trainer.callback_handler.train_dataloader]
+
+    def _arrive(self, saved: Mapping[str, Any]) -> None:
+        self._saved = None
+        rng.restore(saved["now"], self._loaders())
+        self.resume_tracker()
 
     def _start(
         self, init: Callable[..., Any], max_steps: int, in_pass: int, passes: int, *others: Any
-    ) -> tuple[int, int]:
+    ) -> Any:
         """Returns the passes that are done, and the batches that are done of the next."""
-        trainer = self._trainer
-        position: tuple[int, int] = init(max_steps, in_pass, passes, *others)
+        trainer, saved = self._trainer, self._saved
+        position = init(max_steps, in_pass, passes, *others)
         self.watch()
         self._weights()  # It notes what is frozen before the training can change any of it.
         trainer.state.compute_steps(trainer.args, max_steps)
-        plan = setup.validation_plan(trainer, max_steps, in_pass, passes)
-        by_steps = trainer.args.max_steps > 0 or trainer.args.eval_strategy == "steps"
-        self.set_plan(plan, StepPlan(max_steps, plan.every) if by_steps and plan.every else None)
-        if trainer.args.eval_strategy == "no":
+        strategy, delay = trainer.args.eval_strategy, trainer.args.eval_delay or 0
+        if strategy == "steps":
+            every: int | None = int(trainer.state.eval_steps)
+        else:  # Data without a length has endless passes.
+            every, delay = None if passes == sys.maxsize else in_pass, delay * in_pass
+        plan = ValidationPlan(total=max_steps, every=every, delay=math.ceil(delay))
+        by_steps = trainer.args.max_steps > 0 or strategy == "steps"
+        self.set_plan(plan, StepPlan(max_steps, every) if by_steps and every else None)
+        if strategy == "no":
             self.why_no_validation = (
                 "Set eval_strategy to 'epoch' or 'steps', with an eval_dataset."
             )
-        is_over = self.has_stopped or trainer.state.global_step >= max_steps
-        return (passes, 0) if is_over else position
+        if self.has_stopped or trainer.state.global_step >= max_steps:
+            return passes, 0
+        return (saved["passes_done"], saved["batches_taken"]) if saved else position
 
     def _run_pass(self, run_epoch: Callable[..., None], **arguments: Any) -> None:
-        self._batches_in_pass = arguments["steps_in_epoch"]
+        self._passes_done, self._batches_in_pass = arguments["epoch"], arguments["steps_in_epoch"]
+        self._pass = self.begin_pass(self._loaders(), self._saved and self._saved["pass_start"])
         run_epoch(**arguments)
-        if self.has_stopped:
-            return
-        state = self._trainer.state
-        is_last = (
-            state.global_step >= state.max_steps or arguments["epoch"] + 1 >= state.num_train_epochs
-        )
-        is_stopped = self._trainer.control.should_training_stop
-        self._at_step_boundary(is_last, Outcome.PLATEAU if is_stopped else None)
+        self._passes_done, self._pass, self._last_fetch = self._passes_done + 1, None, None
+        self.variables.forget_start()
+        if not self.has_stopped:
+            state, is_stopped = self._trainer.state, self._trainer.control.should_training_stop
+            is_last = state.global_step >= state.max_steps
+            is_last |= self._passes_done >= state.num_train_epochs
+            self._at_step_boundary(is_last, Outcome.PLATEAU if is_stopped else None)
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Iterator[Any], *others: Any) -> Any:
+        assert self._pass
+        if saved := self._saved:
+            # The loader keeps one batch ahead, so the next one was made during the last fetch.
+            last = self._last_fetch = saved["last_fetch"]
+            later = {last["after"]: {"global": last["random"], "loaders": []}}
+            self._pass.replay(iterator, saved["batches_taken"], later)
+            self._arrive(saved)
+        before = {"random": rng.global_state(), "after": self._pass.taken}
         fetched = fetch(iterator, *others)
         if batches := fetched[0]:
+            self._last_fetch = before
+            self._pass.taken += len(batches)
             self.begin_step(sum(batch_size(batch) or 0 for batch in batches) or None)
         return fetched
 
@@ -223,7 +297,7 @@ class _TransformersDriver(Driver):
         control = self._trainer.control
         ends_pass = control.should_epoch_stop or control.should_training_stop
         # The end of a pass still belongs to its last step.
-        if losses and not ends_pass and self._resume.batches_taken < self._batches_in_pass:
+        if losses and not ends_pass and self._pass and self._pass.taken < self._batches_in_pass:
             self._at_step_boundary()
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -248,4 +322,45 @@ class _TransformersDriver(Driver):
         if value is None and not (is_last or cut_short):
             self.end_step()
         else:
-            self.end_interval(value, is_last=is_last, cut_short=cut_short)
+            self.end_interval(value, is_last, cut_short)
+
+
+def _check(trainer: Any) -> None:
+    kinds = [(kind.__module__, kind.__name__) for kind in type(trainer).__mro__]
+    if ("transformers.trainer", "Trainer") not in kinds:
+        raise TypeError(
+            f"The second argument must be a transformers.Trainer, not a {type(trainer).__name__}. "
+            "Call fit_transformers(trial, trainer)."
+        )
+    processes, ranks = trainer.args.world_size, current_ranks().size
+    if processes != ranks:
+        remedy = (
+            "Without GPUs, pass TrainingArguments(use_cpu=True), so that it joins the ranks."
+            if ranks > 1
+            else f"In place of torchrun, start it with trialyard run --nproc-per-trial {processes}."
+        )
+        raise ValueError(
+            f"The trainer has {processes} process(es), and this trial has {ranks}. {remedy}"
+        )
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        raise ValueError("fit_transformers can't save a sharded model. Drop deepspeed= or fsdp=.")
+    if trainer.args.auto_find_batch_size:
+        raise ValueError(
+            "auto_find_batch_size=True starts the training again within one trial, which would "
+            "mix two curves. Switch it off, and set or tune per_device_train_batch_size."
+        )
+    if trainer.state.global_step and trainer.model_init is None:
+        raise ValueError(
+            "This trainer has trained already, and would go on with those weights. "
+            "Make a new Trainer for each call, inside the objective."
+        )
+
+
+def _guess_epochs(args: Any) -> int:
+    """The number of evaluations, as far as it can be told before the data is set up."""
+    if args.eval_strategy == "steps" and args.eval_steps:
+        if args.eval_steps < 1:
+            return math.ceil(1 / float(args.eval_steps))
+        if args.max_steps > 0:
+            return math.ceil(float(args.max_steps / args.eval_steps))
+    return max(math.ceil(float(args.num_train_epochs)), 1)

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ...observers import GroupMeter, Observer, Progress
 from ...observers.base import batch_size
-from ..batches import device_of, length_of, map_tensors, to_device
+from ..batches import device_of, length_of, map_tensors, place_beside, to_device
 from ..context import Interrupted, Ranks, current_context, current_ranks, raise_if_interrupted
 from ..metrics import StepMetrics
 from ..observer_list import ObserverList
 from ..run import active_tracker
-from .forward import Forward, ForwardPass, Metric, checked_metrics, correctness
-from .placement import place_beside
-from .sharding import Shard, is_distributed, with_last_batch
 
 if TYPE_CHECKING:
     import torch
 
     from ..batches import Placement
-    from .whole_set import BatchScores, WholeSet
+    from .forward import Forward, Metric
 
 
 def evaluate(
@@ -62,176 +59,173 @@ def evaluate(
     import torch
 
     from .data_parallel import own_wrapper
+    from .forward import ForwardPass, checked_metrics
+    from .sharding import Shard, is_distributed
     from .whole_set import WholeSet
 
-    metrics = checked_metrics(metrics)
+    metrics = checked_metrics(model, metrics)
     if (ranks := current_ranks()).size > 1 and is_distributed(batches, ranks):
         batches = Shard("batches", batches, ranks, training=False)
-    if isinstance(batches, Shard) and (wrapper := own_wrapper(model)):
+    if not isinstance(batches, Shard):
+        ranks = Ranks()
+    elif wrapper := own_wrapper(model):
         model = wrapper.module  # It would not stand ranks with unequal numbers of batches.
-    is_stepped = callable(getattr(profiler, "step", None)) and not isinstance(profiler, type)
-    if not (profiler is None or isinstance(profiler, Observer) or is_stepped):
-        raise TypeError(
-            f"profiler= takes a Profiler() or a running torch.profiler.profile, "
-            f"not {profiler!r:.80}."
-        )
-    step = ForwardPass(
-        model,
-        loss=loss,
-        forward=forward,
-        device=device,
-        amp=amp,
-        amp_dtype=amp_dtype,
-        has_groups=groups is not None,
-        weighs=True,
-    )
-    if device is None and forward is None:  # Either may put the output somewhere else.
-        place_beside(model, [loss, *metrics.values()])
     if profiler is not None:
         observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]
-    tracker = active_tracker.get()
+    step = ForwardPass(model, loss, forward, device, amp, amp_dtype, groups)
+    if device is None and forward is None:  # Either may put the output somewhere else.
+        place_beside(model, [loss, *metrics.values()])
+    context, tracker = current_context(), active_tracker.get()
     loss_decides = not metrics or bool(tracker and tracker.state.monitor == f"{tag}_loss")
-    whole_set = WholeSet(
-        None if loss is None else step.mean_loss, metrics, loss_decides=loss_decides
-    )
-    evaluation = _Evaluation(ObserverList(observers), tag, whole_set, groups, device_of(model))
-    modes = [(module, module.training) for module in model.modules()]
+    whole_set = WholeSet(None if loss is None else step.mean_loss, metrics, loss_decides)
+    meter = None if groups is None else GroupMeter(groups)
     results: dict[str, float] = {}
+    events = _Events(ObserverList(observers), tag)
+    with ExitStack() as stack:
+        stack.callback(events.end, results)
+        stack.enter_context(_in_eval_mode(model))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        if tracker:
+            stack.enter_context(tracker.validations.noting(None if forward else model, results))
+        full_size = stack.enter_context(_with_last_batch(batches))
+        stack.enter_context(whole_set.objects.one_pass(may_sync=ranks.size == 1))
+
+        def measure(batch: Any) -> Any:
+            events.begin_step(size := batch_size(batch))
+            try:
+                result = step(batch)
+            except (RuntimeError, ValueError, AssertionError):
+                if (size or full_size) < full_size:
+                    return None  # The model takes only whole batches, which is why it was dropped.
+                raise
+            scores = whole_set.measure(result, 1 if size is None else size)
+            events.end_step(size, {name: value for name, (value, _) in scores.values.items()})
+            return scores, None if meter is None else result.by_group()
+
+        events.start(length_of(batches))
+        for batch in batches:
+            if context and ranks.size > 1 and ranks.share(context.should_interrupt):
+                raise Interrupted
+            if not (tracker and tracker.finishes_evaluation):
+                raise_if_interrupted()
+            own = None if batch is None else measure(batch)  # None was left for this rank.
+            for scores, by_group in filter(None, _gathered(ranks, own, model)):
+                whole_set.add(scores)
+                if meter is not None:
+                    meter.update(*by_group)
+        if not ranks.share(lambda: len(whole_set.batches)):
+            raise ValueError(
+                f"There are no batches to evaluate for {tag!r}. An iterator gives its batches only "
+                "once: pass a DataLoader or a list."
+            )
+        results |= events.named(ranks.share(lambda: whole_set.read() | _group_results(meter)))
+    return results
+
+
+@contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with (
-            torch.set_grad_enabled(grad),
-            tracker.validations.noting(None if forward else model, results)
-            if tracker
-            else nullcontext(),
-            with_last_batch(batches) as full_size,
-            whole_set.objects.one_pass(may_sync=not isinstance(batches, Shard)),
-        ):
-            results |= evaluation.run(batches, step, full_size)
+        yield
     finally:
         # Through train(), which some modules override; parents come before their children.
         for module, was_training in modes:
             if module.training != was_training:
                 module.train(was_training)
-        evaluation.end(results)
-    return results
 
 
-class _Evaluation:
-    def __init__(
-        self,
-        observers: ObserverList,
-        tag: str,
-        whole_set: WholeSet,
-        groups: int | None,
-        device: torch.device,
-    ) -> None:
-        self._observers = observers
-        self._tag = tag
-        self._whole_set, self._device = whole_set, device
-        self._steps: int | None = None
-        self._meter = None if groups is None else GroupMeter(groups)
+@contextmanager
+def _with_last_batch(loader: Any) -> Iterator[int]:
+    """Switches ``drop_last`` off meanwhile. Gives the loader's batch size if it was on, else 0."""
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    if not getattr(sampler, "__dict__", {}).get("drop_last"):
+        yield 0
+        return
+    sampler.drop_last = False
+    try:
+        yield getattr(sampler, "batch_size", 0)
+    finally:
+        sampler.drop_last = True
+
+
+def _gathered(ranks: Ranks, own: Any, model: torch.nn.Module) -> list[Any]:
+    """Rank 0 gets all ranks' scores. They travel on the CPU, so that it uses no other GPU."""
+    if ranks.size == 1:
+        return [own]
+    everyones = ranks.gather(map_tensors(own, lambda t: t.cpu(), lambda thing: thing.to("cpu")))
+    return [] if ranks.rank else to_device(everyones, device_of(model))
+
+
+def _group_results(meter: GroupMeter | None) -> dict[str, float]:
+    if meter is None:
+        return {}
+    row = meter.value()
+    values = {
+        "worst_group_acc": meter.worst_group_accuracy(),
+        "worst_group_loss": meter.worst_group_loss(),
+    }
+    for i in range(meter.n_groups):
+        values[f"acc_group_{i}"] = row[f"avg_acc_group:{i}"]
+        values[f"loss_group_{i}"] = row[f"avg_loss_group:{i}"]
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _Events:
+    """Tells an evaluation's observers how far it has come."""
+
+    def __init__(self, observers: ObserverList, tag: str) -> None:
+        self._observers, self._tag = observers, tag
         context, tracker = current_context(), active_tracker.get()
-        self._may_leave = not (tracker and tracker.finishes_evaluation)
         folder = context.info.folder if context and context.info else None
-        self._outer = tracker.progress() if tracker else Progress(dir=folder)
+        outer = tracker.progress() if tracker else Progress(dir=folder)
+        self._base = replace(outer, phase=tag, step=None, steps=None, batch_size=None, params=None)
         self._began = time.monotonic()
         self._done = self._samples = 0
 
-    def run(self, batches: Iterable[Any], step: ForwardPass, full_size: int) -> dict[str, float]:
-        """``full_size`` is that of a whole batch, if the loader would have dropped a smaller."""
-        context = current_context() if isinstance(batches, Shard) else None
-        ranks = context.ranks if context else Ranks()
-        self._steps, count = length_of(batches), 0
+    def start(self, steps: int | None) -> None:
+        self._base = replace(self._base, steps=steps)
         self._observers.start(self._progress())
-        for batch in batches:
-            if context and ranks.share(context.should_interrupt):
-                raise Interrupted
-            if self._may_leave:
-                raise_if_interrupted()
-            # A rank for which no batch is left gets None.
-            own = None if batch is None else self._measure(batch, step, full_size)
-            for scores, by_group in filter(None, self._gathered(ranks, own)):
-                self._whole_set.add(scores)
-                count += 1
-                if self._meter is not None:
-                    self._meter.update(*by_group)
-        if not ranks.share(lambda: count):
-            raise ValueError(
-                f"There are no batches to evaluate for {self._tag!r}. An iterator gives its "
-                "batches only once: pass a DataLoader or a list."
-            )
-        results = ranks.share(lambda: self._whole_set.read() | self._group_results())
-        return {self._named(name): value for name, value in results.items()}
 
-    def _measure(
-        self, batch: Any, step: ForwardPass, full_size: int
-    ) -> tuple[BatchScores, Any] | None:
-        observers, number, size = self._observers, self._done + 1, batch_size(batch)
-        if entries := observers.due(number, time.monotonic()):
-            observers.emit("on_step_start", self._progress(step=number, batch_size=size), entries)
-        try:
-            result = step(batch)
-        except (RuntimeError, ValueError, AssertionError):
-            if (size or full_size) < full_size:
-                return None  # The model takes only whole batches, which is why it was dropped.
-            raise
-        scores = self._whole_set.measure(result, 1 if size is None else size)
-        self._done, self._samples = number, self._samples + (size or 0)
-        if entries:
-            values = StepMetrics({self._named(name): v for name, (v, _) in scores.values.items()})
-            progress = self._progress(step=number, batch_size=size, metrics=values)
-            observers.emit("on_step", progress, entries)
-        if self._meter is None:
-            return scores, None
-        return scores, (result.losses, correctness(result), result.groups)
+    def begin_step(self, size: int | None) -> None:
+        self._due = self._observers.due(self._done + 1, time.monotonic())
+        if self._due:
+            progress = self._progress(step=self._done + 1, batch_size=size)
+            self._observers.emit("on_step_start", progress, self._due)
 
-    def _gathered(self, ranks: Ranks, own: Any) -> list[Any]:
-        """Rank 0 gets all ranks' scores. They travel on the CPU, so that it uses no other GPU."""
-        if ranks.size == 1:
-            return [own]
-        everyones = ranks.gather(map_tensors(own, lambda t: t.cpu(), lambda thing: thing.to("cpu")))
-        return [] if ranks.rank else to_device(everyones, self._device)
+    def end_step(self, size: int | None, values: Mapping[str, Any]) -> None:
+        self._done, self._samples = self._done + 1, self._samples + (size or 0)
+        if self._due:
+            metrics = StepMetrics(self.named(values))
+            progress = self._progress(step=self._done, batch_size=size, metrics=metrics)
+            self._observers.emit("on_step", progress, self._due)
 
     def end(self, results: Mapping[str, float]) -> None:
         self._observers.emit("on_end", self._progress(step=self._done or None, metrics=results))
 
-    def _group_results(self) -> dict[str, float]:
-        if self._meter is None:
-            return {}
-        row = self._meter.value()
-        values = {
-            "worst_group_acc": self._meter.worst_group_accuracy(),
-            "worst_group_loss": self._meter.worst_group_loss(),
-        }
-        for i in range(self._meter.n_groups):
-            values[f"acc_group_{i}"] = row[f"avg_acc_group:{i}"]
-            values[f"loss_group_{i}"] = row[f"avg_loss_group:{i}"]
-        return {name: value for name, value in values.items() if value is not None}
-
-    def _named(self, name: str) -> str:
-        return f"{self._tag}_{name}" if self._tag else name
+    def named(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"{self._tag}_{name}" if self._tag else name: v for name, v in values.items()}
 
     def _progress(self, **fields: Any) -> Progress:
-        seconds = time.monotonic() - self._began
-        known = self._done and self._steps is not None and self._steps >= self._done
-        own: dict[str, Any] = {
-            "phase": self._tag,
-            "step": None,
-            "steps": self._steps,
-            "batch_size": None,
-            "params": None,
-            "samples": self._samples,
-            "elapsed_seconds": seconds,
-            "eta_seconds": seconds * ((self._steps or 0) / self._done - 1) if known else None,
-            "samples_per_second": self._samples / seconds if self._samples and seconds else None,
-        }
-        return replace(self._outer, **own | fields)
+        seconds, steps = time.monotonic() - self._began, self._base.steps or 0
+        return replace(
+            self._base,
+            samples=self._samples,
+            elapsed_seconds=seconds,
+            eta_seconds=seconds * (steps / self._done - 1) if 0 < self._done <= steps else None,
+            samples_per_second=self._samples / seconds if self._samples and seconds else None,
+            **fields,
+        )
 
 
 class _Step(Observer):
-    def __init__(self, profile: torch.profiler.profile) -> None:
-        self._profile: Any = profile
+    def __init__(self, profile: Any) -> None:
+        if isinstance(profile, type) or not callable(getattr(profile, "step", None)):
+            raise TypeError(
+                "profiler= takes a Profiler() or a running torch.profiler.profile, "
+                f"not {profile!r:.80}."
+            )
+        self._profile = profile
 
     def on_step(self, progress: Progress) -> None:
         self._profile.step()

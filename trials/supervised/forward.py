@@ -8,14 +8,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
 from ..batches import device_of, map_tensors, mover
-from .placement import autocast_type
+from .reductions import Reduction, ReductionWatcher
 
 if TYPE_CHECKING:
-    import torch
-
     from ..batches import Placement
-    from .reductions import Reduction
 
 Metric = Callable[[Any, Any], Any]
 Forward = Callable[[Any, Any], tuple[Any, Any]]
@@ -37,44 +37,47 @@ class StepOutput:
     reduction: Reduction | None = None
     """What the loss is the mean of, if that was asked for."""
 
+    def by_group(self) -> tuple[Any, Any, Any]:
+        """For each sample: its loss, whether it is right, and its group.
 
+        It is right if its highest score, or the sign of its one logit, is its class.
+        """
+        output, target = self.output.detach(), self.target
+        if output.numel() == target.numel() == len(output):
+            return self.losses, (output.reshape(-1) > 0) == (target.reshape(-1) > 0.5), self.groups
+        if output.shape == target.shape:
+            target = target.argmax(1)
+        right = (output.argmax(1) == target).reshape(len(output), -1).float().mean(1)
+        return self.losses, right, self.groups
+
+
+@dataclass(eq=False)
 class ForwardPass:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        *,
-        loss: Metric | None,
-        forward: Forward | None,
-        device: Placement | None,
-        amp: bool,
-        amp_dtype: torch.dtype | None,
-        has_groups: bool,
-        weighs: bool,
-    ) -> None:
-        """``weighs`` finds the loss's ``reduction``, for adding it to other batches' losses."""
-        import torch
+    """Its fields are ``fit``'s options."""
 
-        from .reductions import ReductionWatcher
+    model: torch.nn.Module
+    loss: Any
+    forward: Forward | None
+    device: Placement | None
+    amp: bool
+    amp_dtype: torch.dtype | None
+    groups: int | None
+    weighs: bool = True
+    """Whether to find the loss's ``reduction``, for adding it to other batches' losses."""
 
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    def __post_init__(self) -> None:
+        model, loss = self.model, self.loss
         if isinstance(loss, type):
             raise TypeError(f"loss= takes an instance: write {loss.__name__}(), with the brackets.")
-        if not isinstance(amp, bool):
-            raise TypeError(f"amp is True or False, not {amp!r}. Its type goes in amp_dtype=.")
-        if has_groups and loss is None:
+        if not isinstance(self.amp, bool):
+            raise TypeError(f"amp is True or False, not {self.amp!r}. Its type goes in amp_dtype=.")
+        if self.groups is not None and loss is None:
             raise ValueError("groups= needs a loss for each sample: one with reduction='none'.")
-        self._model = model
-        self._loss: Any = loss
-        self._forward = forward
-        self._has_groups = has_groups
-        self._move = mover(device_of(model) if device is None else device)
+        self._move = mover(device_of(model) if self.device is None else self.device)
         self.device_type = device_of(model).type
-        self.dtype = (amp_dtype or autocast_type(model)) if amp else None
-        self._tensor = torch.Tensor
-        self._is_plain = not (forward or has_groups or amp or weighs) and loss is not None
-        self._watcher = ReductionWatcher if weighs else nullcontext
-        self._autocast = torch.amp.autocast
+        self.dtype = (self.amp_dtype or _autocast_type(model)) if self.amp else None
+        is_special = self.forward or self.groups is not None or self.amp or self.weighs
+        self._is_plain = loss is not None and not is_special
         self._plans: dict[tuple[Any, ...], list[Any] | str] = {}
 
     def __call__(self, batch: Any) -> StepOutput:
@@ -83,81 +86,73 @@ class ForwardPass:
         if self._is_plain and type(batch) in _SEQUENCES and len(batch) == 2:
             # The commonest case goes straight through: a small model feels each check.
             inputs, target = batch
-            if type(inputs) is self._tensor:
-                output = self._model(inputs)
-                if type(output) is not self._tensor:
+            if type(inputs) is torch.Tensor:
+                output = self.model(inputs)
+                if type(output) is not torch.Tensor:
                     output = _unpack(output)[0]
-                loss = self._loss(output, target)
-                return StepOutput(output, target, _mean(loss))
-        batch, groups = _split_groups(batch) if self._has_groups else (batch, None)
-        watcher: Any = self._watcher()
-        amp = self._autocast(self.device_type, dtype=self.dtype) if self.dtype else nullcontext()
-        with amp, watcher if self._loss is None else nullcontext():
-            raw, target = self._call_model(batch)
+                return StepOutput(output, target, _mean(self.loss(output, target)))
+        watcher: Any = ReductionWatcher() if self.weighs else nullcontext()
+        with watcher if self.loss is None else nullcontext():
+            raw, target, groups = self._run_model(batch)
         output, loss = (raw, None) if hasattr(raw, "shape") else _unpack(raw)
         if self.dtype is not None:
             output = map_tensors(output, lambda t: t.float() if t.dtype == self.dtype else t)
         with watcher:  # Outside autocast, which on CUDA refuses BCELoss.
-            each = loss if self._loss is None else self._loss(output, target)
+            each = loss if self.loss is None else self.loss(output, target)
             loss = _mean(each)
         losses = None if groups is None else _per_sample(each, groups)
-        reduction = None if self._watcher is nullcontext else watcher.reduction_of(loss)
+        reduction = watcher.reduction_of(loss) if self.weighs else None
         return StepOutput(output, target, loss, losses, groups, reduction)
 
     def output_of(self, batch: Any) -> Any:
         """Without calling the loss."""
-        batch = batch if self._move is None else self._move(batch)
-        with self._autocast(self.device_type, dtype=self.dtype) if self.dtype else nullcontext():
-            raw, _ = self._call_model(_split_groups(batch)[0] if self._has_groups else batch)
+        raw, *_ = self._run_model(batch if self._move is None else self._move(batch))
         return raw if hasattr(raw, "shape") else _unpack(raw)
 
     def mean_loss(self, output: Any, target: Any) -> Any:
-        return _mean(self._loss(output, target))
+        return _mean(self.loss(output, target))
 
-    def _call_model(self, batch: Any) -> tuple[Any, Any]:
-        if self._forward is not None:
-            return self._forward(self._model, batch)
+    def _run_model(self, batch: Any) -> tuple[Any, Any, Any]:
+        """Returns its output, the target and the groups."""
+        batch, groups = (batch, None) if self.groups is None else _split_groups(batch)
+        with torch.autocast(self.device_type, self.dtype) if self.dtype else nullcontext():
+            raw, target = (self.forward or self._call)(self.model, batch)
+        return raw, target, groups
+
+    def _call(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
         if isinstance(batch, list | tuple) and len(batch) >= 2:
             has_dict = len(batch) == 2 and isinstance(batch[0], Mapping)
-            return self._call_with(batch[0]) if has_dict else self._model(*batch[:-1]), batch[-1]
-        if isinstance(batch, Mapping):
-            return self._call_with_labelled(batch)
-        raise TypeError(
-            f"A batch must be (input, target) or a dict, but is {_describe(batch)}. For other "
-            "kinds pass forward=, a function of (model, batch) that returns (output, target)."
-        )
-
-    def _call_with_labelled(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
+            return self._call_with(batch[0], None) if has_dict else model(*batch[:-1]), batch[-1]
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A batch must be (input, target) or a dict, but is {_describe(batch)}. For other "
+                "kinds pass forward=, a function of (model, batch) that returns (output, target)."
+            )
         key = next((key for key in _TARGET_KEYS if key in batch), None)
-        if key is None:
-            if self._loss is not None:
-                raise KeyError(
-                    f"The batch has the keys {list(batch)}, and its target must be under one of "
-                    f"{list(_TARGET_KEYS)}. Rename it, or pass forward=."
-                )
-            return self._call_with(batch), None
-        return self._call_with(batch, target_key=key), batch[key]
+        if key is None and self.loss is not None:
+            raise KeyError(
+                f"The batch has the keys {list(batch)}, and its target must be under one of "
+                f"{list(_TARGET_KEYS)}. Rename it, or pass forward=."
+            )
+        return self._call_with(batch, key), key and batch[key]
 
-    def _call_with(self, inputs: Mapping[str, Any], target_key: str | None = None) -> Any:
-        keys = tuple(inputs)
+    def _call_with(self, inputs: Mapping[str, Any], target_key: str | None) -> Any:
+        keys, model = tuple(inputs), self.model
         if keys not in self._plans:
-            self._plans[keys] = _plan(self._model, keys, target_key, self._loss is None)
-        plan = self._plans[keys]
-        if isinstance(plan, str):
-            return self._model(inputs[plan])
-        return (
-            self._model(**{name: inputs[key] for name, key in plan})
-            if plan
-            else self._model(inputs)
-        )
+            self._plans[keys] = _plan(model, keys, target_key, self.loss is None)
+        if isinstance(plan := self._plans[keys], str):
+            return model(inputs[plan])
+        return model(**{name: inputs[key] for name, key in plan}) if plan else model(inputs)
 
 
 def is_metric_object(metric: Any) -> bool:
     return hasattr(metric, "update") and hasattr(metric, "compute")
 
 
-def checked_metrics(metrics: Any) -> dict[str, Any]:
+def checked_metrics(model: Any, metrics: Any) -> dict[str, Any]:
     """Anything with ``items`` will do, such as a MetricCollection."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     named = dict(metrics.items()) if hasattr(metrics, "items") else {}
     is_valid = all(callable(each) or is_metric_object(each) for each in named.values())
     if not (is_valid and (metrics is None or hasattr(metrics, "items"))):
@@ -170,23 +165,10 @@ def checked_metrics(metrics: Any) -> dict[str, Any]:
     return named
 
 
-def correctness(result: StepOutput) -> Any:
-    """For each sample: whether its highest score, or the sign of its one logit, is its class."""
-    output, target = result.output.detach(), result.target
-    if output.numel() == target.numel() == len(output):
-        return (output.reshape(-1) > 0) == (target.reshape(-1) > 0.5)
-    if output.shape == target.shape:
-        target = target.argmax(1)
-    return (output.argmax(1) == target).reshape(len(output), -1).float().mean(1)
-
-
 def _plan(
     model: Any, keys: tuple[str, ...], target_key: str | None, needs_own_loss: bool
 ) -> list[tuple[str, str]] | str:
     """How a dict reaches the model: as (parameter, key) pairs, one key's value, or [] for whole."""
-    from torch.nn import DataParallel
-    from torch.nn.parallel import DistributedDataParallel
-
     model = getattr(model, "_orig_mod", model)  # Under torch.compile.
     model = model.module if isinstance(model, DataParallel | DistributedDataParallel) else model
     parameters = inspect.signature(model.forward).parameters.values()
@@ -213,6 +195,13 @@ def _plan(
         name == "batch" or "dict" in str(p.annotation).lower() for name, p in named.items()
     )
     return inputs[0] if len(inputs) == 1 and not wants_whole else []
+
+
+def _autocast_type(model: torch.nn.Module) -> torch.dtype:
+    """Without ``amp_dtype``: bfloat16 for a model that has such weights, else the device's own."""
+    if any(weights.dtype == torch.bfloat16 for weights in model.parameters()):
+        return torch.bfloat16
+    return torch.get_autocast_dtype(device_of(model).type)
 
 
 def _mean(loss: Any) -> Any:

@@ -1,19 +1,18 @@
-"""From losses to new weights: scaling, accumulation, clipping and the schedule."""
+"""From a batch to new weights: scaling, accumulation, clipping and the schedule."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-if TYPE_CHECKING:
-    import torch
+import torch
+from torch.optim import Optimizer
 
-    from ..schedules import Schedule
-
-
-def nonzero(weight: Any) -> Any:
-    """A divisor for a weight, which is 0 for a batch without labels."""
-    return weight + (weight == 0)
+from ...observers.base import batch_size
+from ..metrics import to_scalar
+from ..result import Refusal
+from ..schedules import Schedule
+from .forward import ForwardPass, StepOutput
 
 
 class Updater:
@@ -21,25 +20,18 @@ class Updater:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
-        *,
-        scaler: torch.amp.GradScaler | None,
+        step: ForwardPass,
+        optimizer: Optimizer,
+        schedule: Schedule,
         accumulate: int,
         clip_grad_norm: float | None,
-        schedule: Schedule,
-        before_update: Callable[[], None] | None = None,
     ) -> None:
-        from torch.optim import Optimizer
-
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise ValueError(f"clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.")
-        self._optimizer = optimizer
-        self._scaler = scaler
-        self._accumulate = accumulate
-        self._clip_grad_norm = clip_grad_norm
-        self._schedule = schedule
-        self._before_update = before_update
-        self._is_plain = not (scaler or clip_grad_norm or before_update) and accumulate == 1
+        self._step, self._optimizer, self._schedule = step, optimizer, schedule
+        self._accumulate, self._clip_grad_norm = accumulate, clip_grad_norm
+        self.scaler = self._gradient_scaler()
+        self._is_plain = not (self.scaler or clip_grad_norm or step.weighs)
         self._clears_by_itself = (
             getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad
         )
@@ -47,28 +39,16 @@ class Updater:
         self._weight: Any = 0.0
         self._expected_weight: Any = 0.0
 
-    def add(self, loss: Any, weight: Any = None) -> None:
-        """``weight`` is what the loss is the mean of. Without one, it counts as it is."""
-        if not self._batches:
+    def learn(self, batch: Any) -> StepOutput:
+        result = self._step(batch)
+        if self._is_plain and result.loss is not None:  # The commonest case goes straight through.
             self._zero_grad()
-        if self._is_plain:  # The commonest case goes straight through.
-            loss.backward()
+            result.loss.backward()
             self._optimizer.step()
             self._schedule.after_update()
-            return
-        if weight is not None and self._accumulate > 1:
-            if not self._batches:  # A guess, which keeps float16 gradients at their usual size.
-                self._expected_weight = nonzero(weight) * self._accumulate
-            loss = loss * (weight / self._expected_weight)
-            self._weight = self._weight + weight
-        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
-        self._batches += 1
-        if self._batches == self._accumulate:
-            self.flush()
-
-    def updates_next(self) -> bool:
-        """Whether the next batch completes an update."""
-        return self._batches + 1 == self._accumulate
+        else:
+            self._add(result.loss, self._weight_of(result, batch))
+        return result
 
     def has_updated(self) -> bool:
         """Whether no gradients are waiting for an update."""
@@ -78,23 +58,44 @@ class Updater:
         """Update with what has been added, however little."""
         if not self._batches:
             return
-        if self._before_update:
-            self._before_update()
         if self._accumulate > 1:
             self._correct_guess()
         self._batches = 0
         if self._clip_grad_norm is not None:
-            from torch.nn.utils import clip_grad_norm_
-
-            if self._scaler is not None:
-                self._scaler.unscale_(self._optimizer)
-            clip_grad_norm_(self._parameters(), self._clip_grad_norm)
-        if self._scaler is None:
+            if self.scaler is not None:
+                self.scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self._parameters(), self._clip_grad_norm)
+        if self.scaler is None:
             self._optimizer.step()
         else:
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
+            self.scaler.step(self._optimizer)
+            self.scaler.update()
         self._schedule.after_update()
+
+    def before_validation(self) -> None:
+        """Several ranks make their models alike here."""
+
+    def _weight_of(self, result: StepOutput, batch: Any) -> Any:
+        """What the loss is the mean of. ``None`` if it is a sum, or is added to no other."""
+        if result.loss is None:
+            raise ValueError("The model's output has no loss. Pass loss=, such as cross_entropy.")
+        if result.reduction is None or result.reduction.is_sum:
+            return None
+        weight = result.reduction.weight
+        return to_scalar("The weight", (batch_size(batch) or 1) if weight is None else weight)
+
+    def _add(self, loss: Any, weight: Any) -> None:
+        if not self._batches:
+            self._zero_grad()
+        if weight is not None and self._accumulate > 1:
+            if not self._batches:  # A guess, which keeps float16 gradients at their usual size.
+                self._expected_weight = nonzero(weight) * self._accumulate
+            loss = loss * (weight / self._expected_weight)
+            self._weight = self._weight + weight
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+        self._batches += 1
+        if self._batches == self._accumulate:
+            self.flush()
 
     def _zero_grad(self) -> None:
         if self._clears_by_itself:
@@ -116,3 +117,25 @@ class Updater:
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return (weights for group in self._optimizer.param_groups for weights in group["params"])
+
+    def _gradient_scaler(self) -> torch.amp.GradScaler | None:
+        """Only float16 needs one, and it can unscale only float32 gradients."""
+        dtype = self._step.dtype
+        trained = {weights.dtype for weights in self._parameters() if weights.requires_grad}
+        if dtype and torch.float16 in trained:
+            raise Refusal(
+                "amp=True can't train weights that are float16 themselves. Convert the model with "
+                "model.float() or model.bfloat16(); Transformers loads it so with "
+                "from_pretrained(..., dtype=torch.float32). Frozen weights may stay in float16."
+            )
+        if dtype == torch.float16 and torch.bfloat16 in trained:
+            raise Refusal(
+                "amp_dtype=torch.float16 can't train bfloat16 weights. Drop amp_dtype, or convert "
+                "the model with model.float()."
+            )
+        return torch.amp.GradScaler(self._step.device_type) if dtype == torch.float16 else None
+
+
+def nonzero(weight: Any) -> Any:
+    """A divisor for a weight, which is 0 for a batch without labels."""
+    return weight + (weight == 0)

@@ -1,73 +1,88 @@
-"""Checking a resume: the restored model must give a validation batch the output it gave it then.
+"""Checking a resume, and keeping a half-done validation out of a checkpoint.
 
-This is the net under state that no checkpoint holds, such as a module's global.
+The restored model must give a validation batch the output that it gave it when it was saved. This
+is the net under state that no checkpoint holds, such as a module's global.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
 
 from ..checkpoint import rng
 from ..checkpoint.store import NotTheSameTrial
 from ..checkpoint.variables import Variables
+from ..context import Interrupted, Ranks, current_context, is_interrupted_soon
 from ..seeding import seed_globals
-from ..snapshot import sample_of
-
-if TYPE_CHECKING:
-    import torch
+from ..snapshot import Unsavable, sample_of
+from ..tracker import Tracker
+from .forward import ForwardPass
 
 _SAMPLED = 64
 
 
 class ResumeCheck:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        output_of: Callable[[Any], Any],
-        val: Iterable[Any],
-        *,
-        is_exact: bool,
-    ) -> None:
-        """``is_exact`` says that it computes in full precision on the CPU."""
-        self._model, self._output_of, self._val = model, output_of, val
-        self._tolerance = 1e-4 if is_exact else 0.05
+    """All ranks run the model together, since its forward pass may need them. Rank 0's counts.
+
+    The other ranks' buffers are not saved, so their outputs may differ after a right resume.
+    """
+
+    def __init__(self, step: ForwardPass, val: Iterable[Any], ranks: Ranks) -> None:
+        self._step, self._val, self._ranks = step, val, ranks
+        self._tolerance = 1e-4 if step.device_type == "cpu" and not step.dtype else 0.05
+        self._is_on = False
         self._batch: Any = None
         self._variables: Variables | None = None  # Until the output is known to change none.
+        self._unverified: Mapping[str, Any] = {}
 
     def start(self, variables: Variables) -> None:
-        self._variables = variables
         if not isinstance(self._val, Iterator):  # That would lose the batch.
-            self._batch = self._first_batch(seed=0)
+            self._variables, self._batch = variables, self._first_batch(seed=0)
+            self._is_on = self._ranks.share(lambda: self._batch is not None)
 
     def measure(self) -> dict[str, Any] | None:
-        if self._batch is None:
+        if not self._is_on:
             return None
         variables, self._variables = self._variables, None
         before: Any = variables and variables.capture()
         output = self._output(self._batch)
+        has_changed = variables and not np.array_equal(before, variables.capture())
         # A model that changes as it validates must not do so more often than the user thinks.
-        if variables and not np.array_equal(before, variables.capture()):
+        if variables and any(self._ranks.all_gather(has_changed)):
             variables.put_back(before)
-            output = self._batch = None
+            output, self._is_on = [], False
         return {"output": output, "tolerance": self._tolerance} if output else None
 
     def verify(self, state: Mapping[str, Any]) -> None:
-        if self._batch is None or not (saved := state.get("check")):
+        """Several ranks load one after the other, so for them it waits for ``verify_now``."""
+        if self._is_on and len(state.get("ranks", [])) + 1 == self._ranks.size:
+            self._unverified = state
+        if self._ranks.size == 1:
+            self.verify_now()
+
+    def verify_now(self) -> None:
+        state, self._unverified = self._unverified, {}
+        if not (state and (saved := self._ranks.share(lambda: state.get("check")))):
             return
         output = self._output(self._batch, state["random"])
         tolerance = max(self._tolerance, saved["tolerance"])
-        if _are_close(output, saved["output"], tolerance):
+        if self._ranks.share(lambda: _are_close(output, saved["output"], tolerance)):
             return
         # If its batch or its output is random, then a difference shows nothing.
-        if _are_close(output, self._output(self._first_batch(seed=1)), tolerance / 10):
-            raise NotTheSameTrial(
-                "the restored model gives other outputs than it gave when it was saved; if it "
-                "depends on a global that training changes, make that an attribute of the model"
-            )
+        again = self._output(self._first_batch(seed=1))
+        if not self._ranks.share(lambda: _are_close(output, again, tolerance / 10)):
+            return
+        if self._ranks.rank:
+            raise Interrupted  # Rank 0 has the trial start again.
+        raise NotTheSameTrial(
+            "the restored model gives other outputs than it gave when it was saved; if it "
+            "depends on a global that training changes, make that an attribute of the model"
+        )
 
     def _first_batch(self, seed: int) -> Any:
         before = rng.take([self._val])
@@ -79,51 +94,87 @@ class ResumeCheck:
         finally:
             rng.restore(before, [self._val])
 
-    def _output(self, batch: Any, random: Mapping[str, Any] | None = None) -> list[float] | None:
-        import torch
-        from torch.utils._pytree import tree_leaves
-
-        before, values = rng.global_state(), list[float]()
+    def _output(self, batch: Any, random: Mapping[str, Any] | None = None) -> list[float]:
+        before, put_back, values = rng.global_state(), _note_state([self._step.model]), []
         try:
             if random:
                 rng.set_global_state(random)
-            with torch.no_grad(), _evaluating_without_trace(self._model), suppress(Exception):
-                for part in tree_leaves(self._output_of(batch)):
+            for module in self._step.model.modules():
+                module.training = False  # Directly, since a layer's train() may change its weights.
+            with torch.no_grad(), suppress(Exception):
+                for part in tree_leaves(None if batch is None else self._step.output_of(batch)):
                     if isinstance(part, torch.Tensor):
                         values += sample_of(part, _SAMPLED).astype(float).tolist()
         finally:
+            put_back()
             rng.set_global_state(before)
-        return values or None
+        return values
 
 
 @contextmanager
-def _evaluating_without_trace(model: torch.nn.Module) -> Iterator[None]:
-    """A forward pass may set attributes or move buffers, as a stateful or quantized model does."""
-    import torch
+def saving_if_stopped(
+    tracker: Tracker, things: Iterable[Any], loaders: Sequence[Any]
+) -> Iterator[None]:
+    """Around a validation. Told to leave, it saves the run as if the validation had not begun.
 
-    modules = [(module, module.training) for module in model.modules()]
+    If the validation has changed weights, that can't be done, and the last checkpoint stays.
+    """
+    if not (tracker.checkpoints and current_context()):
+        yield
+        return
+    models = [each for each in things if isinstance(each, torch.nn.Module)]
+
+    def versions() -> list[int]:
+        return [p._version for model in models for p in model.parameters()]  # noqa: SLF001
+
+    sets, states = (tracker.checkpoints.variables, tracker.checkpoints.data_variables), None
+    with suppress(Unsavable):
+        states = [each.state_dict() for each in sets]
+    random, put_back, before = rng.take(loaders), _note_state(models), versions()
+    try:
+        yield
+    except (Interrupted, Exception) as error:
+        is_cut_off = not isinstance(error, Interrupted)  # The signal may have ended the loader.
+        if is_cut_off and not (tracker.ranks.size == 1 and is_interrupted_soon()):
+            raise
+        if all(tracker.ranks.all_gather(states is not None and versions() == before)):
+            put_back()
+            rng.restore(random, loaders)
+            for variables, state in zip(sets, states or (), strict=True):
+                variables.earlier_state = state
+            tracker.save_step()
+        raise
+
+
+def _note_state(models: Sequence[torch.nn.Module]) -> Callable[[], None]:
+    """A forward pass may set attributes, add to lists or move buffers, as a stateful model does.
+
+    Returns a function that puts them back.
+    """
+    modules = [(module, module.training) for model in models for module in model.modules()]
     spaces = [space for m, _ in modules for space in (vars(m), vars(m).get("_buffers"))]
     copies = [(space, dict(space)) for space in spaces if isinstance(space, dict)]
-    dense = (b for b in model.buffers() if not torch.nn.parameter.is_lazy(b) and not b.is_meta)
-    buffers = [(b, b.clone()) for b in dense if type(b) is torch.Tensor and not b.is_sparse]
-    try:
-        # The flags are set directly, since a layer's own train() may change its weights.
-        for module, _ in modules:
-            module.training = False
-        yield
-    finally:
+    lists = [(x, len(x)) for m, _ in modules for x in vars(m).values() if type(x) is list]
+    plain = (b for model in models for b in model.buffers() if type(b) is torch.Tensor)
+    buffers = [(b, b.clone()) for b in plain if b.layout == torch.strided and not b.is_meta]
+
+    def put_back() -> None:
         for space, before in copies:
             space.clear()
             space.update(before)
+        for items, length in lists:
+            del items[length:]
         for module, is_training in modules:
             module.training = is_training
         for buffer, values in buffers:
-            if buffer.layout == torch.strided and not torch.equal(buffer, values):
+            if not torch.equal(buffer, values):
                 buffer.data = values
 
+    return put_back
 
-def _are_close(first: list[float] | None, second: list[float] | None, tolerance: float) -> bool:
-    if first is None or second is None or len(first) != len(second):
+
+def _are_close(first: list[float], second: list[float], tolerance: float) -> bool:
+    if not first or len(first) != len(second):
         return False
     a, b = np.nan_to_num([first, second], posinf=0.0, neginf=0.0)
     return bool(np.abs(a - b).mean() <= tolerance * np.abs(b).mean())

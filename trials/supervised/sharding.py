@@ -11,10 +11,13 @@ import math
 import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
+
+import numpy
+import torch
+from torch.utils import data
 
 from ..batches import length_of
 from ..checkpoint import rng
@@ -23,7 +26,7 @@ from ..result import Refusal
 from ..seeding import trial_seed
 
 _LOADER_OPTIONS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "generator"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
@@ -32,8 +35,6 @@ class Shard:
     """One rank's part. All ranks get equally many batches; in validation the last may be None."""
 
     def __init__(self, name: str, batches: Any, ranks: Ranks, *, training: bool) -> None:
-        from torch.utils.data import BatchSampler, DistributedSampler
-
         self.is_filler = False
         """Whether the latest batch is another rank's, since none was left. It must not count."""
         self.source, self._ranks, self._training = batches, ranks, training
@@ -47,15 +48,23 @@ class Shard:
             self._order: Any = range(len(batches))
             return
         _check_shareable(name, batches)
-        is_plain = type(self.batch_sampler) is BatchSampler
-        if not training and is_plain and type(self._inner) is DistributedSampler:
+        is_plain = type(self.batch_sampler) is data.BatchSampler
+        if not training and is_plain and type(self._inner) is data.DistributedSampler:
             every = range(len(vars(self._inner)["dataset"]))  # It would pad or cut them.
-            self._order = BatchSampler(every, batches.batch_sampler.batch_size, drop_last=False)
+            self._order = data.BatchSampler(
+                every, batches.batch_sampler.batch_size, drop_last=False
+            )
         else:
             self._order = self.sampler if self.batch_sampler is None else self.batch_sampler
             self._is_split = is_distributed(batches, ranks) or self._has_own_samples()
         self._all_batches = sum(ranks.all_gather(len(self._order)))
-        self._loader = _loader_over(batches, _Planned(self), ranks.rank)
+        options = {name: getattr(batches, name) for name in _LOADER_OPTIONS}
+        options["worker_init_fn"] = partial(_start_worker, ranks.rank, batches.worker_init_fn)
+        if self.batch_sampler is None:
+            options |= {"batch_size": None, "sampler": _Planned(self)}
+        else:
+            options["batch_sampler"] = _Planned(self)
+        self._loader = data.DataLoader(batches.dataset, **options)
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in (self.batch_sampler, self._inner):
@@ -112,15 +121,11 @@ class Shard:
 
     def _has_own_samples(self) -> bool:
         """Whether the sampler gives the ranks other samples, but for some that pad the parts."""
-        from torch.utils.data import RandomSampler, SequentialSampler
-
-        if self.source.batch_size and type(self._inner) in (RandomSampler, SequentialSampler):
+        is_stock = type(self._inner) in (data.RandomSampler, data.SequentialSampler)
+        if self.source.batch_size and is_stock:
             return False
-        before = rng.global_state(), [(g, g.get_state()) for g in rng.generators_of(self.source)]
-        orders = self._every_ranks_order()
-        rng.set_global_state(before[0])
-        for generator, state in before[1]:
-            generator.set_state(state)
+        before, orders = rng.take([self.source]), self._every_ranks_order()
+        rng.restore(before, [self.source])
         flat = iter if self.batch_sampler is None else chain.from_iterable
         first, second = (set(map(_key, flat(order))) for order in orders[:2])
         return first != second and len(first & second) < self._ranks.size
@@ -147,9 +152,6 @@ class _Planned:
     def __iter__(self) -> Iterator[Any]:
         yield from self._shard.draw()
 
-    def __len__(self) -> int:
-        return len(self._shard)
-
 
 def is_distributed(loader: Any, ranks: Ranks) -> bool:
     """Whether its sampler says that it gives each of several ranks its own part."""
@@ -159,25 +161,8 @@ def is_distributed(loader: Any, ranks: Ranks) -> bool:
     return has_part and not isinstance(loader, Shard)
 
 
-@contextmanager
-def with_last_batch(loader: Any) -> Iterator[int]:
-    """Switches ``drop_last`` off meanwhile. Gives the loader's batch size if it was on, else 0."""
-    sampler: Any = getattr(loader, "batch_sampler", None)
-    if not getattr(sampler, "__dict__", {}).get("drop_last"):
-        yield 0
-        return
-    sampler.drop_last = False
-    try:
-        yield getattr(sampler, "batch_size", 0)
-    finally:
-        sampler.drop_last = True
-
-
 def seed_for_rank(rank: int, seed: int) -> None:
     """Rank 0 is left as it is."""
-    import numpy
-    import torch
-
     if rank:
         for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
             set_seed(trial_seed(seed, rank))
@@ -185,8 +170,6 @@ def seed_for_rank(rank: int, seed: int) -> None:
 
 def _start_worker(rank: int, users_own: Callable[[int], None] | None, worker: int) -> None:
     """A loader's own generator would give every rank's workers the same seeds."""
-    import torch
-
     seed_for_rank(rank, torch.initial_seed())
     if users_own:
         users_own(worker)
@@ -197,12 +180,10 @@ def _key(index: Any) -> str:
 
 
 def _check_shareable(name: str, batches: Any) -> None:
-    from torch.utils.data import DataLoader, IterableDataset
-
-    iterates = type(batches).__iter__.__module__ if isinstance(batches, DataLoader) else ""
+    iterates = type(batches).__iter__.__module__ if isinstance(batches, data.DataLoader) else ""
     if (
         not iterates.startswith(("torch.", "torchdata."))
-        or isinstance(batches.dataset, IterableDataset)
+        or isinstance(batches.dataset, data.IterableDataset)
         or length_of(batches) is None
     ):
         over = f" over a {type(batches.dataset).__name__}" if iterates else ""
@@ -211,13 +192,3 @@ def _check_shareable(name: str, batches: Any) -> None:
             "processes. Pass a list of batches, or a DataLoader over a dataset with __getitem__ "
             "and __len__. To stream, give each rank its own part in your own loop, with observe."
         )
-
-
-def _loader_over(source: Any, order: Any, rank: int) -> Any:
-    from torch.utils.data import DataLoader
-
-    options = {name: getattr(source, name) for name in _LOADER_OPTIONS}
-    options["worker_init_fn"] = partial(_start_worker, rank, source.worker_init_fn)
-    if source.batch_sampler is None:
-        return DataLoader(source.dataset, batch_size=None, sampler=order, **options)
-    return DataLoader(source.dataset, batch_sampler=order, **options)

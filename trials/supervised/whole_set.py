@@ -82,7 +82,20 @@ class MetricObjects:
                 part.distributed_available_fn = check
 
 
-def may_be_undefined(error: Exception) -> bool:
+def in_training(metrics: Mapping[str, Any], result: StepOutput) -> dict[str, Any]:
+    """The values of those that are functions, and are defined on this batch."""
+    values = {}
+    for name, metric in metrics.items():
+        try:
+            if not is_metric_object(metric):
+                values[name] = metric(result.output, result.target)
+        except Exception as error:
+            if not _may_be_undefined(error):
+                raise
+    return values
+
+
+def _may_be_undefined(error: Exception) -> bool:
     """Whether a metric that raised this on one batch may still have a value on the whole set."""
     kinds = (ValueError, ArithmeticError, TypeError, IndexError, RuntimeError)
     return isinstance(error, kinds) and not (
@@ -106,15 +119,13 @@ class BatchScores:
 class WholeSet:
     """Every rank calls ``measure``. Rank 0 is given all ranks' results, in the order of the set."""
 
-    def __init__(
-        self, loss: Metric | None, metrics: Mapping[str, Any], *, loss_decides: bool
-    ) -> None:
+    def __init__(self, loss: Metric | None, metrics: Mapping[str, Any], loss_decides: bool) -> None:
         """Unless ``loss_decides`` which model wins, the loss is never refused."""
         self.objects = MetricObjects(metrics)
         self._metrics = {n: each for n, each in metrics.items() if not is_metric_object(each)}
         self._functions = ({"loss": loss} if loss else {}) | self._metrics
         self._loss_decides = loss_decides
-        self._batches: list[BatchScores] = []
+        self.batches: list[BatchScores] = []
         self._measured = self._measured_bytes = self._kept_bytes = 0
         self._is_keeping = True
         self._summed: set[str] = set()
@@ -129,7 +140,7 @@ class WholeSet:
                 with ReductionWatcher() as watcher:
                     value = metric(*copies)
             except Exception as error:
-                if not may_be_undefined(error):
+                if not _may_be_undefined(error):
                     raise
                 value, scores.errors[name] = math.nan, error
             scores.values[name] = to_scalar(name, value), watcher.reduction_of(value)
@@ -148,21 +159,21 @@ class WholeSet:
     def add(self, scores: BatchScores) -> None:
         if self.objects and scores.pair:
             self.objects.update(*scores.pair)
-        self._batches.append(scores)
+        self.batches.append(scores)
         self._kept_bytes += scores.pair_bytes
         if not (self._is_keeping and self._inexact([scores])):
             scores.pair = None
         # One batch alone can't show whether batches add up.
-        if self._is_keeping and self._kept_bytes > MAX_KEPT_BYTES and len(self._batches) > 1:
-            for name in self._inexact(self._batches):
+        if self._is_keeping and self._kept_bytes > MAX_KEPT_BYTES and len(self.batches) > 1:
+            for name in self._inexact(self.batches):
                 self._check_adds_up(name)
             self._is_keeping = False
-            for each in self._batches:
+            for each in self.batches:
                 each.pair = None
 
     def read(self) -> dict[str, float]:
-        results, inexact = {}, self._inexact(self._batches)
-        for name in dict.fromkeys(name for each in self._batches for name in each.values):
+        results, inexact = {}, self._inexact(self.batches)
+        for name in dict.fromkeys(name for each in self.batches for name in each.values):
             whole = self._at_once(name) if name in inexact else None
             results[name] = self._by_batch(name) if whole is None else whole
         return results | self.objects.compute()
@@ -172,7 +183,7 @@ class WholeSet:
 
     def _by_batch(self, name: str) -> float:
         total = weights = 0.0
-        for each in self._batches:
+        for each in self.batches:
             if name in each.errors:
                 raise each.errors[name]
             value, reduction = each.values.get(name, (0.0, Reduction(0)))
@@ -186,10 +197,10 @@ class WholeSet:
     def _check_adds_up(self, name: str) -> None:
         if (whole := self._at_once(name)) is None:
             return
-        if not any(name in each.errors for each in self._batches):
+        if not any(name in each.errors for each in self.batches):
             if self._agree(name, whole, self._by_batch(name)):
                 return
-            if self._agree(name, whole, sum(float(each.values[name][0]) for each in self._batches)):
+            if self._agree(name, whole, sum(float(each.values[name][0]) for each in self.batches)):
                 self._summed.add(name)
                 return
         if name != "loss" or self._loss_decides:
@@ -202,7 +213,7 @@ class WholeSet:
 
     def _at_once(self, name: str) -> float | None:
         """``None`` if the batches can't be joined so that each still gives its own value."""
-        batches, function = self._batches, self._functions[name]
+        batches, function = self.batches, self._functions[name]
         pairs, sizes = [each.pair for each in batches if each.pair], [each.size for each in batches]
         if not 2 <= len(pairs) == len(batches):
             return None
@@ -226,10 +237,10 @@ class WholeSet:
         return None
 
     def _agree(self, name: str, first: float, second: float) -> bool:
-        output = (self._batches[0].pair or [None])[0]
+        output = (self.batches[0].pair or [None])[0]
         is_coarse = getattr(output, "dtype", None) in (torch.float16, torch.bfloat16)
         share = 1e-2 if is_coarse else 1e-5
-        scale = abs(float(self._batches[0].values[name][0]))  # For a mean whose terms cancel.
+        scale = abs(float(self.batches[0].values[name][0]))  # For a mean whose terms cancel.
         is_close = math.isclose(first, second, rel_tol=share, abs_tol=max(1e-12, share * scale))
         return is_close or (math.isnan(first) and math.isnan(second))
 

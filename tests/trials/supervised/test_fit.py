@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 from training import (
+    Ledger,
     Recorder,
     StopAt,
     accuracy,
@@ -478,3 +479,52 @@ def test_more_epochs_get_the_schedule_that_is_sized_for_them():
     assert fit_from_seed(network, 6, schedule, dir="a") == fit_from_seed(
         network, 6, schedule, dir="b"
     )
+
+
+class Counting(nn.Linear):
+    """It counts its validation batches in every way, and its output shows the counts."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.count, self.sizes = 0, []
+        self.register_buffer("saved", torch.zeros(()))
+        self.register_buffer("unsaved", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        if not self.training:
+            self.count += 1
+            self.sizes.append(len(x))
+            self.saved += 1
+            self.unsaved += 1
+        return super().forward(x) * (1 + self.count + len(self.sizes) + self.saved + self.unsaved)
+
+
+class Adapting(nn.Linear):
+    """Its weights change as it validates, which no save can undo."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x):
+        if not self.training and len(x) == 10:
+            self.weight.mul_(0.5)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("make", "repeated"), [(Counting, 0), (Adapting, 3)])
+@pytest.mark.parametrize("check", [6, 13])
+def test_a_stop_in_the_middle_of_a_validation_changes_no_value(make, repeated, check, tmp_path):
+    def run(root, stop_at_check=None):
+        torch.manual_seed(0)
+        optimizer = SGD((model := make()).parameters(), lr=0.01)
+        optimizer.register_step_post_hook(lambda *_: updates.append(1))
+        with attempt(tmp_path / root, stop_at_check=stop_at_check) as host:
+            quick_fit(None, model, optimizer, val=[*batches(4), *batches(20, 10)][:3])
+        return host.runs[0].curve
+
+    updates = Ledger()
+    expected = run("calm")
+    updates.clear()
+    with pytest.raises(Interrupted):
+        run("stopped", check + 1)
+    assert run("stopped") == expected and len(updates) == 9 + repeated

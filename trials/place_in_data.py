@@ -1,0 +1,327 @@
+"""The place in the data: how a pass over a loader is saved, and found again after a resume.
+
+A pass starts again with the random state that it first began with, and so gets the same batches.
+Those that were trained on are skipped. A loader that saves its own place is restored through its
+``state_dict`` instead.
+
+``LoaderPass`` does that for every way of training. Lightning and Transformers iterate by
+themselves, and use it directly. The other classes serve ``run.steps`` and ``fit``. The keys in
+their states are part of the checkpoint format.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from .checkpoint import rng
+from .checkpoint.iterators import skip
+from .checkpoint.objects import UserObjects, is_stateful, load_state
+from .checkpoint.variables import Variables
+from .weights_only import to_plain
+
+OnArrival = Callable[[Collection[str]], None]
+"""Called at the checkpoint's own step, with the names of the loaders that are there already."""
+
+_END = object()
+
+
+class LoaderPass:
+    def __init__(self, loaders: Sequence[Any], start: Mapping[str, Any] | None = None) -> None:
+        """Make it just before ``iter``. Given an earlier pass's ``start``, it repeats that pass."""
+        self.loaders, self.taken = loaders, 0
+        if start:
+            rng.restore(start, loaders)
+        self.start = start or rng.take(loaders)
+        """The random state in which it began."""
+
+    def replay(
+        self, batches: Iterator[Any], taken: int, later: Mapping[int, Any], *, may_end: bool = False
+    ) -> None:
+        """Skip the batches that were trained on.
+
+        ``later`` has random states by the number of batches before them, for a loader that draws
+        once the training has drawn too.
+        """
+        found = skip(batches, taken, later, partial(rng.restore, loaders=self.loaders))
+        if found < taken and not may_end:
+            raise RuntimeError(
+                f"The training data now ends after {found} batches, and the checkpoint lies after "
+                f"{taken}. Put the data back, or start the run again."
+            )
+        self.taken = taken
+
+
+class _CountedPass(LoaderPass):
+    """A pass whose batches go through ``count``, so that it can save and resume by itself."""
+
+    def __init__(self, loader: Any, *, starts_loader: bool = True) -> None:
+        """``starts_loader`` allows asking torchdata's loader for its state, which starts it."""
+        self._loader, self.is_over = loader, False
+        before = self._source_state(starts_loader or not hasattr(loader, "next_iter_state"))
+        super().__init__([loader])
+        self._first = {**before, "random": self.start["global"]}
+        self._after_first_batch: str | None = None
+
+    def count(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.taken += 1
+            if self.taken == 1 and self._first["loader"] is not None:
+                self._after_first_batch = _described(self._loader.state_dict())
+            yield batch
+        self.is_over = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "start": self._first,
+            "now": self._source_state(),
+            "after_first_batch": self._after_first_batch,
+            "taken": self.taken,
+            "is_over": self.is_over,
+        }
+
+    def resume(self, batches: Iterable[Any], state: Mapping[str, Any]) -> Iterator[Any]:
+        """The batches that are left."""
+        self._first, self._after_first_batch = state["start"], state["after_first_batch"]
+        now, has_state, left = state["now"], is_stateful(self._loader), iter(())
+        # A loader's state may count only its epochs. Then it has to be replayed like any other.
+        knows_its_place = has_state and _described(now["loader"]) != self._after_first_batch
+        if state["is_over"] and (has_state or not isinstance(batches, Iterator)):
+            self._set_source_state(now)
+        else:
+            self._set_source_state(now if knows_its_place else self._first)
+            rng.set_global_state(self._first["random"])
+            taken = 0 if knows_its_place else state["taken"] + state["is_over"]
+            self.replay(left := iter(batches), taken, {}, may_end=True)
+            self._set_source_state(now | {"loader": None})
+        self.taken = state["taken"]
+        return left
+
+    def _source_state(self, may_ask: bool = True) -> dict[str, Any]:
+        own = self._loader.state_dict() if may_ask and is_stateful(self._loader) else None
+        generators = [each.get_state() for each in rng.generators_of(self._loader)]
+        return {"generators": generators, "loader": copy.deepcopy(own)}
+
+    def _set_source_state(self, state: Mapping[str, Any]) -> None:
+        _load_source(self._loader, rng.generators_of(self._loader), state)
+
+
+class StepResume:
+    """The passes of one epoch of a ``Run``: one for each call of ``run.steps``."""
+
+    def __init__(self, objects: UserObjects | None) -> None:
+        """``objects`` are those that code at the top of an epoch may change; ``fit`` has none."""
+        self._objects = objects
+        self._epoch_start: dict[str, Any] | None = None
+        self._passes: list[_CountedPass] = []
+        self._saved: list[Mapping[str, Any]] = []  # The passes still to be replayed.
+        self._moved: set[str] = set()
+
+    def begin_epoch(self) -> None:
+        if self._objects and self._saved and self._epoch_start:
+            self._objects.set_data_state(self._epoch_start["data"])
+            rng.set_global_state(self._epoch_start["random"])
+        elif self._objects:
+            self._epoch_start = {"data": self._objects.data_state(), "random": rng.global_state()}
+
+    def end_epoch(self) -> None:
+        if self._saved:
+            raise RuntimeError(
+                "This epoch was saved within a call of run.steps() that has not come again. With "
+                "resume_steps=True, an epoch must make the same calls each time."
+            )
+        self._passes = []
+
+    def batches(self, batches: Iterable[Any], on_arrival: OnArrival) -> Iterator[Any]:
+        """Those not yet trained on."""
+        self._passes.append(current := _CountedPass(batches))
+        if not self._saved:
+            return current.count(batches)
+        before = self._places()
+        left = current.resume(batches, self._saved.pop(0))
+        self._moved |= {name for name, now in self._places().items() if now != before[name]}
+        if self._saved:
+            current.is_over = True
+            return iter(())
+        on_arrival(self._moved)
+        return current.count(left)
+
+    def skip_replay(self, on_arrival: OnArrival) -> None:
+        """The loop has ended before it came to the checkpoint's step again."""
+        if self._saved:
+            self._saved = []
+            on_arrival(())
+
+    def _places(self) -> dict[str, str]:
+        things = self._objects.iterables() if self._objects else {}
+        return {name: _described(thing.state_dict()) for name, thing in things.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        passes = [each.state_dict() for each in self._passes]
+        return {"epoch_start": self._epoch_start if passes else None, "passes": passes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._epoch_start, self._saved = state["epoch_start"], list(state["passes"])
+
+
+class FitData:
+    """Gives each of ``fit``'s epochs the whole loader, or a round of ``steps`` batches.
+
+    A round goes on from where the last one ended, so its pass may be older than its epoch.
+    """
+
+    def __init__(self, train: Any, val: Any, steps: int | None) -> None:
+        self._train, self._loaders, self.steps = train, [train, val], steps
+        self._in_round = self._passes = 0
+        self._generators = rng.generators_of(train) + rng.generators_of(val)
+        self._variables = Variables()
+        self._pass: _CountedPass | None = None
+        self._saved_pass: Mapping[str, Any] | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self._torch_state: Any = None
+
+    def watch(self, variables: Variables, roots: dict[str, Any]) -> None:
+        """Have the attributes and generators of the datasets and samplers saved too.
+
+        ``roots`` has the loaders as the user gave them, before ranks shared them out.
+        """
+        self._variables = variables
+        restored = [self._train] if is_stateful(self._train) else []
+        if restored and not is_stateful(dataset := getattr(self._train, "dataset", None)):
+            roots = roots | {"train.dataset": dataset}
+        # An iterator is replayed from its start, which puts its state right. Ready batches have
+        # none, and reading them all at each epoch would cost a small model 4% of its time. The
+        # first one shows whether the set-up has made the same data again.
+        roots = {name: r[:1] if type(r) in (list, tuple) else r for name, r in roots.items()}
+        variables.watch({n: r for n, r in roots.items() if not isinstance(r, Iterator)}, restored)
+
+    def epoch(self, number: int, is_resumed: bool) -> Any:
+        """Its batches. ``is_resumed`` says that the checkpoint lies within this epoch."""
+        if self.steps is not None:
+            return self
+        if not is_resumed:
+            self._variables.mark_start()
+        self._passes = number
+        self._announce_pass()
+        return self._train
+
+    def arrive(self) -> None:
+        """The replay of an epoch has come to the checkpoint's step."""
+        self._find_place()
+        self._variables.load_now()
+
+    def end_epoch(self) -> None:
+        if self.steps is None:
+            self._variables.forget_start()
+
+    def close(self) -> None:
+        if self._saved_pass:  # The run had ended already, and a later one may use the same data.
+            self._variables.load_now()
+        self._iterator = iter(())  # A DataLoader's workers end with the old one.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "generators": [generator.get_state() for generator in self._generators],
+            "pass": self._saved_pass or (self._pass and self._pass.state_dict()),
+            "passes": self._passes,
+            "in_round": self._in_round,
+            "torch": self._torch_state,
+            "loader": self._train.state_dict() if is_stateful(self._train) else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved_pass = state["pass"] if "pass" in state else _pass_of_format_2(state)
+        self._torch_state, self._in_round = state["torch"], state.get("in_round", 0)
+        self._iterator, self._passes = iter(()), state.get("passes", 0)
+        _load_source(self._train, self._generators, state)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._find_place()
+        while self._in_round < (self.steps or 0):
+            batch = next(self._iterator, _END)
+            if batch is _END and (batch := next(self._begin_pass(), _END)) is _END:
+                return
+            self._in_round += 1
+            yield batch
+        self._in_round = 0
+
+    def _find_place(self) -> None:
+        """After a resume, load the pass again up to the checkpoint's batch."""
+        if saved := self._saved_pass:
+            now, own = rng.take(self._loaders), self._torch_state
+            self._saved_pass, self._torch_state = None, saved["start"]["random"]["torch"]
+            self._pass = _CountedPass(self._train, starts_loader=False)
+            self._iterator = self._pass.count(self._pass.resume(self._batches(), saved))
+            self._torch_state = own
+            rng.restore(now, self._loaders)
+            self._variables.load_now()
+
+    def _begin_pass(self) -> Iterator[Any]:
+        import torch
+
+        seed = int(torch.empty((), dtype=torch.int64).random_())
+        self._torch_state = torch.Generator().manual_seed(seed).get_state()
+        self._variables.mark_start()
+        self._pass = _CountedPass(self._train, starts_loader=False)
+        self._pass.start["global"]["torch"] = self._torch_state
+        self._passes += 1
+        self._iterator = self._pass.count(self._batches())
+        return self._iterator
+
+    def _announce_pass(self) -> None:
+        """A stream or a sampler shuffles by the number that ``set_epoch`` has given it."""
+        inner = (getattr(self._train, n, None) for n in ("dataset", "batch_sampler", "sampler"))
+        for owner in (self._train, *inner):
+            if isinstance(owner, Iterable) and hasattr(owner, "set_epoch"):
+                owner.set_epoch(self._passes - 1)
+                return
+
+    def _batches(self) -> Iterator[Any]:
+        """The loader draws from a stream of its own.
+
+        Mixed with dropout's draws, its shuffling could not be repeated without the training.
+        """
+        import torch
+
+        batches = None
+        while True:
+            outer = torch.get_rng_state()
+            torch.set_rng_state(self._torch_state)
+            try:
+                if batches is None:  # Starting a loader draws numbers too.
+                    self._announce_pass()
+                    batches = iter(self._train)
+                batch = next(batches, _END)
+            finally:
+                self._torch_state = torch.get_rng_state()
+                torch.set_rng_state(outer)
+            if batch is _END:
+                return
+            yield batch
+
+
+def _load_source(loader: Any, generators: list[Any], state: Mapping[str, Any]) -> None:
+    if is_stateful(loader) and state["loader"] is not None:
+        load_state(loader, copy.deepcopy(state["loader"]))
+    for generator, saved in zip(generators, state["generators"], strict=False):
+        generator.set_state(saved)
+
+
+def _described(state: Any) -> str:
+    """Equal for equal states, also once one of them has been saved and read again."""
+    return repr(to_plain({"loader": state})[0])
+
+
+def _pass_of_format_2(state: Mapping[str, Any]) -> dict[str, Any] | None:
+    if (start := state["at_pass_start"]) is None:
+        return None
+    random = start["global"] | {"torch": start["torch"]}
+    return {
+        "start": {"generators": start["own"], "loader": start.get("loader"), "random": random},
+        "now": {"generators": state["generators"], "loader": state["loader"]},
+        "after_first_batch": start.get("after_first_batch"),
+        "taken": state["taken"],
+        "is_over": False,
+    }
