@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +109,25 @@ class Observer:
 
     def on_end(self, progress: Progress) -> None:
         """The attempt has ended. ``progress.outcome`` is ``None`` if it was interrupted."""
+
+
+class FileObserver(Observer):
+    """One that keeps a file open for the length of an attempt."""
+
+    _file: IO[Any] | None = None
+
+    def on_end(self, progress: Progress) -> None:
+        self._use(None)
+
+    def _use(self, file: IO[Any] | None) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = file
+
+    def _write(self, data: str | bytes) -> None:
+        if self._file is not None:
+            self._file.write(data)
+            self._file.flush()
 
 
 _SEQUENCES = (list, tuple)

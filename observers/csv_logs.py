@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ..storage.files import atomic_write
-from .base import Observer, Progress
+from .base import FileObserver, Progress
 from .meters import GroupMeter, widest_float
 from .text_log import TextLog
 
@@ -17,24 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class _CSVLog(Observer):
-    _file: IO[str] | None = None
-
-    def on_end(self, progress: Progress) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
-    def _begin(self, path: Path, text: str, *, sync: bool) -> None:
-        """A new inode, so that a superseded attempt's open file reaches nobody."""
-        if self._file is not None:
-            self._file.close()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path, sync=sync, keep_open=True) as self._file:
-            self._file.write(text)
-
-
-class EpochCSV(_CSVLog):
+class EpochCSV(FileObserver):
     """Writes ``epochs.csv``: the epoch, every metric, then the loop's own readings.
 
     A value that an epoch lacks is blank. A relative ``path`` is within the trial's folder.
@@ -48,7 +31,7 @@ class EpochCSV(_CSVLog):
     def on_start(self, progress: Progress) -> None:
         if not progress.epoch:
             self._columns, self._rows = ["epoch"], TextLog()
-        self._begin((progress.dir or Path()) / self._path, self._text(), sync=False)
+        self._use(_new_file((progress.dir or Path()) / self._path, self._text(), sync=False))
 
     def on_epoch(self, progress: Progress) -> None:
         values = {**progress.metrics, **progress.readings, "epoch": progress.epoch}
@@ -57,11 +40,9 @@ class EpochCSV(_CSVLog):
             self._rows = TextLog(self._rows.text().replace("\n", "," * len(added) + "\n"))
         row = _line(values.get(name) for name in self._columns)
         self._rows.append(row)
-        if self._file is not None:
-            if added:  # Through the open file: the name may be a later attempt's by now.
-                self._file.seek(0)
-            self._file.write(self._text() if added else row)
-            self._file.flush()
+        if added and self._file:  # Through the open file: the name may be a later attempt's by now.
+            self._file.seek(0)
+        self._write(self._text() if added else row)
 
     def state_dict(self) -> dict[str, Any]:
         return {"columns": list(self._columns), "rows": self._rows.blocks()}
@@ -71,6 +52,14 @@ class EpochCSV(_CSVLog):
 
     def _text(self) -> str:
         return _line(map(_inert, self._columns)) + self._rows.text()
+
+
+def _new_file(path: Path, text: str, *, sync: bool) -> IO[str]:
+    """A new inode, so that a superseded attempt's open file reaches nobody."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path, sync=sync, keep_open=True) as file:
+        file.write(text)
+    return file
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -84,7 +73,7 @@ def _inert(name: str) -> str:
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
-class CSVBatchLogger(_CSVLog):
+class CSVBatchLogger(FileObserver):
     """Writes a ``GroupMeter``'s row every n batches and at each epoch's end, and resets the meter.
 
     The columns are ``epoch``, ``batch``, those of ``GroupMeter.value``, ``model_norm_sq`` (the sum
@@ -117,7 +106,7 @@ class CSVBatchLogger(_CSVLog):
         path = (progress.dir or Path()) / self._path
         header = ",".join(["epoch", "batch", *self.meter.value(), "model_norm_sq", "reg_loss"])
         kept = _rows_up_to(path, header, progress.epoch or 0, self._rows_in_epoch)
-        self._begin(path, "".join([header, "\n", *kept]), sync=True)
+        self._use(_new_file(path, "".join([header, "\n", *kept]), sync=True))
         self.meter.reset()
 
     def on_epoch_start(self, progress: Progress) -> None:
@@ -152,8 +141,7 @@ class CSVBatchLogger(_CSVLog):
         norm = self._model_norm_sq()
         reg_loss = None if norm is None else self._weight_decay / 2 * norm
         row = [progress.epoch, self._last_batch, *self.meter.value().values(), norm, reg_loss]
-        csv.writer(self._file, lineterminator="\n").writerow(row)
-        self._file.flush()
+        self._write(_line(row))
         self._rows_in_epoch += 1
         self.meter.reset()
 

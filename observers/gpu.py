@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
@@ -78,18 +79,15 @@ class GpuMonitor:
         return _allocator_readings(self._index) | (means or self._utilization)
 
     def _poll(self, uuid: str, stopping: threading.Event) -> None:
-        nvml = _Nvml(uuid)
-        try:
+        with _utilization_reader(uuid) as read_utilization:
             while not stopping.is_set():
                 self._allocator = _allocator_readings(self._index)
-                utilization = nvml.utilization()
+                utilization = read_utilization()
                 with self._lock:
                     self._utilization = dict(utilization)
                     self._sums.update(utilization)
                     self._polls += bool(utilization)
                 stopping.wait(self._poll_seconds)
-        finally:
-            nvml.close()
 
 
 def _allocator_readings(index: int | None) -> dict[str, float]:
@@ -111,31 +109,23 @@ def _allocator_readings(index: int | None) -> dict[str, float]:
     return readings
 
 
-class _Nvml:
-    """One device, found by UUID: NVML's indices are not CUDA's."""
+@contextmanager
+def _utilization_reader(uuid: str) -> Iterator[Callable[[], dict[str, int]]]:
+    """For one device, found by UUID: NVML's indices are not CUDA's."""
+    import pynvml
 
-    def __init__(self, uuid: str) -> None:
-        import pynvml
-
-        self._api = pynvml
-        self._handle: Any = None
-        self._open = False
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            self._open = True
-            # A MIG instance is not found under this name, and has no utilization to give.
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}")
-
-    def utilization(self) -> dict[str, int]:
-        if self._handle is None:
-            return {}
+    def read() -> dict[str, int]:
         try:
-            rates = self._api.nvmlDeviceGetUtilizationRates(self._handle)
-        except self._api.NVMLError:
+            rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
+        except pynvml.NVMLError:
             return {}
         return {"sm_utilization_pct": rates.gpu, "memory_bandwidth_utilization_pct": rates.memory}
 
-    def close(self) -> None:
-        if self._open:
-            with suppress(self._api.NVMLError):
-                self._api.nvmlShutdown()
+    with suppress(pynvml.NVMLError), ExitStack() as cleanup:
+        handle = None
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            cleanup.callback(pynvml.nvmlShutdown)
+            # A MIG instance is not found under this name, and has no utilization to give.
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}")
+        yield dict if handle is None else read

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal, TextIO
 
 from .base import Observer, Progress
@@ -45,101 +44,82 @@ class ProgressView(Observer):
         self.every_n_steps = every_n_steps
         self.every_n_secs = self._chosen_seconds = every_n_secs
         self._file = file
-        self._by_trial: dict[int | None, _Drawing] = {}  # Trials in threads may share one view.
+        self._by_trial: dict[int | None, _Lines] = {}  # Trials in threads may share one view.
 
     def on_start(self, progress: Progress) -> None:
         self._close(progress)
-        surface = _open_surface(self._file or sys.stderr)
-        self._by_trial[progress.trial] = _Drawing(surface)
+        output = self._by_trial[progress.trial] = _open_output(self._file or sys.stderr)
         if self.every_n_steps is None and self._chosen_seconds is None:
-            self.every_n_secs = surface.interval_seconds
+            self.every_n_secs = _LIVE_SECONDS if output.is_live else _LOG_SECONDS
 
     def on_epoch_start(self, progress: Progress) -> None:
-        if self._drawing(progress).surface.is_live and self._is_due(progress):
-            self._draw(progress)
+        if self._output(progress).is_live:
+            self._draw(progress, unless_within=self.every_n_secs)
 
     def on_step(self, progress: Progress) -> None:
         if self.metrics == "batch":
-            self._drawing(progress).metrics = dict(progress.metrics)
+            self._output(progress).metrics = dict(progress.metrics)
         self._draw(progress)
 
     def on_epoch(self, progress: Progress) -> None:
-        drawing = self._drawing(progress)
+        output = self._output(progress)
         if self.metrics == "epoch":
-            drawing.metrics = progress.metrics
+            output.metrics = progress.metrics
         # The epoch's last step may have printed this very line.
-        is_new = drawing.surface.is_live or drawing.line != self._line(progress, eta=False)
-        if is_new and self._is_due(progress):
-            self._draw(progress)
+        if output.is_live or output.last_line != output.line(progress, eta=False):
+            self._draw(progress, unless_within=self.every_n_secs)
 
     def on_end(self, progress: Progress) -> None:
-        parts = [self._line(progress, eta=False), progress.outcome or "interrupted"]
-        self._close(progress)
-        if progress.outcome is None and progress.phase != "train":
-            parts[1] = escape_controls(progress.phase)
+        ending = progress.outcome or (
+            "interrupted" if progress.phase == "train" else progress.phase
+        )
         if progress.best is not None:
-            parts.append(
-                f"(best {escape_controls(progress.monitor or 'value')} {progress.best:.6g})"
-            )
-        _Lines(self._file or sys.stderr).show(" ".join(filter(None, parts)), progress)
+            ending += f" (best {progress.monitor or 'value'} {progress.best:.6g})"
+        line = f"{self._output(progress).line(progress, eta=False)} {escape_controls(ending)}"
+        self._close(progress)
+        with _writing:
+            _Lines(self._file or sys.stderr).show(line.strip(), progress)
 
-    def _drawing(self, progress: Progress) -> _Drawing:
-        if progress.trial not in self._by_trial:
-            self._by_trial[progress.trial] = _Drawing(_Lines(self._file or sys.stderr))
-        return self._by_trial[progress.trial]
+    def _output(self, progress: Progress) -> _Lines:
+        return self._by_trial.setdefault(progress.trial, _Lines(self._file or sys.stderr))
 
-    def _is_due(self, progress: Progress) -> bool:
-        return time.monotonic() - self._drawing(progress).drawn_at >= (self.every_n_secs or 0.0)
-
-    def _draw(self, progress: Progress) -> None:
-        drawing = self._drawing(progress)
-        drawing.drawn_at, drawing.line = time.monotonic(), self._line(progress, eta=False)
+    def _draw(self, progress: Progress, unless_within: float | None = None) -> None:
+        output, now = self._output(progress), time.monotonic()
+        if now - output.drawn_at < (unless_within or 0.0):
+            return
+        output.drawn_at, output.last_line = now, output.line(progress, eta=False)
         try:
             with _writing:
-                drawing.surface.show(self._line(progress), progress)
+                output.show(output.line(progress), progress)
         except Exception:
             self._close(progress)  # This observer is about to be switched off, and hears no on_end.
             raise
 
-    def _line(self, progress: Progress, *, eta: bool = True) -> str:
-        return progress_line(
-            worker=progress.worker,
-            trial=progress.trial,
-            epoch=progress.epoch,
-            epochs=progress.epochs,
-            **shown_steps(progress),
-            eta_seconds=progress.eta_seconds if eta else None,
-            metrics=self._drawing(progress).metrics,
-        )
-
     def _close(self, progress: Progress) -> None:
-        drawing = self._by_trial.pop(progress.trial, None)
-        if drawing is not None and drawing.surface.is_live:
-            with _writing:
-                _on_screen.clear()
-                drawing.surface.erase()
-
-
-@dataclass
-class _Drawing:
-    surface: _Lines
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    drawn_at: float = -math.inf
-    line: str = ""
-    """The last one, without its ETA."""
+        with _writing:
+            if self._by_trial.pop(progress.trial, None) in _on_screen:
+                _on_screen.pop().erase()
 
 
 class _Lines:
+    """One trial's output. This class prints whole lines, as a pipe or a log needs."""
+
     is_live = False
-    interval_seconds = _LOG_SECONDS
 
     def __init__(self, file: TextIO) -> None:
-        self._file = file
+        self._file, self.drawn_at = file, -math.inf
+        self.metrics: Mapping[str, float] = {}
+        self.last_line = ""
+        """Without its ETA."""
+
+    def line(self, progress: Progress, *, eta: bool = True) -> str:
+        shown = {name: getattr(progress, name) for name in ("worker", "trial", "epoch", "epochs")}
+        shown |= shown_steps(progress) | {"eta_seconds": progress.eta_seconds if eta else None}
+        return progress_line(**shown, metrics=self.metrics)
 
     def show(self, line: str, progress: Progress) -> None:
-        with _writing:
-            is_shared = _on_screen and (is_notebook(self._file) or self._file.isatty())
-            (_on_screen[0] if is_shared else self).print_line(line)
+        is_shared = _on_screen and (is_notebook(self._file) or self._file.isatty())
+        (_on_screen[0] if is_shared else self).print_line(line)
 
     def print_line(self, line: str) -> None:
         self._file.write(f"{line}\n")  # In one piece, which `print` does not do.
@@ -153,7 +133,6 @@ class _Cell(_Lines):
     """A notebook's output, which knows the carriage return and no cursor movement."""
 
     is_live = True
-    interval_seconds = _LIVE_SECONDS
     _width = 0
 
     def show(self, line: str, progress: Progress) -> None:
@@ -170,11 +149,11 @@ class _Cell(_Lines):
 
 class _LiveTerminal(_Lines):
     is_live = True
-    interval_seconds = _LIVE_SECONDS
 
     def __init__(self, console: Any) -> None:
         from rich.live import Live
 
+        super().__init__(console.file)
         self._unicode = console.encoding.startswith("utf")
         # Prints go above the display; but results in a pipe must stay in that pipe.
         self._live = Live(
@@ -197,20 +176,16 @@ class _LiveTerminal(_Lines):
         self._live.stop()
 
 
-def _open_surface(file: TextIO) -> _Lines:
-    surface: _Lines | None = None
-    if is_notebook(file):
-        surface = _Cell(file)
-    elif file.isatty():
+def _open_output(file: TextIO) -> _Lines:
+    with _writing:
+        if _on_screen or not (is_notebook(file) or file.isatty()):
+            return _Lines(file)
         from rich.console import Console
 
-        console = Console(file=file)
-        surface = None if console.is_dumb_terminal else _LiveTerminal(console)
-    with _writing:
-        if surface is None or _on_screen:
+        if not is_notebook(file) and (console := Console(file=file)).is_dumb_terminal:
             return _Lines(file)
-        _on_screen.append(surface)
-    return surface
+        _on_screen.append(_Cell(file) if is_notebook(file) else _LiveTerminal(console))
+        return _on_screen[0]
 
 
 def _standing(progress: Progress, *, unicode: bool) -> str:

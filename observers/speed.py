@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,10 @@ class Speed(Observer):
     """
 
     def __init__(self) -> None:
-        self._step = _Moments()
-        self._epoch = _Moments()
-        self._samples = 0
-        self._sample_seconds = 0.0
-        self._begin_attempt()
+        self._step, self._epoch = _Moments(), _Moments()
+        self._samples, self._sample_seconds = 0, 0.0
+        self._steps_seen = self._epochs_seen = 0
+        self._step_began = self._epoch_began = time.monotonic()
 
     def value(self) -> dict[str, float]:
         values = self._step.named("step_time") | self._epoch.named("epoch_time")
@@ -58,7 +58,8 @@ class Speed(Observer):
         return values
 
     def on_start(self, progress: Progress) -> None:
-        self._begin_attempt()
+        self._steps_seen = self._epochs_seen = 0
+        self._step_began = self._epoch_began = time.monotonic()
 
     def on_epoch_start(self, progress: Progress) -> None:
         self._step_began = self._epoch_began = time.monotonic()
@@ -90,10 +91,6 @@ class Speed(Observer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._step, self._epoch = _Moments(*state["step"]), _Moments(*state["epoch"])
         self._samples, self._sample_seconds = state["samples"]
-
-    def _begin_attempt(self) -> None:
-        self._steps_seen = self._epochs_seen = 0
-        self._step_began = self._epoch_began = time.monotonic()
 
 
 class SampleCount(Observer):
@@ -158,18 +155,6 @@ class ElapsedRealTime(Observer):
             self._began = time.monotonic()
 
 
-@dataclass(kw_only=True)
-class _Window:
-    steps: int = 0
-    examples: int = 0
-    seconds: float = 0.0
-
-    def add_step(self, examples: int, seconds: float) -> None:
-        self.steps += 1
-        self.examples += examples
-        self.seconds += seconds
-
-
 class ExamplesPerSecond(Observer):
     """Logs ``current_examples_per_sec`` and ``average_examples_per_sec`` at an interval.
 
@@ -194,20 +179,16 @@ class ExamplesPerSecond(Observer):
         if warm_steps < 0:
             raise ValueError(f"warm_steps must be 0 or more, but is {warm_steps}.")
         # Not Observer's own intervals: the warm-up and each epoch can end between two of those.
-        self._interval_steps = every_n_steps
-        self._interval_seconds = every_n_secs
+        self._unit, self._interval = "steps" if every_n_steps else "seconds", intervals[0]
         self._warm_steps = warm_steps
         self._metric_logger = metric_logger or MetricLogger()
-        self._current = _Window()
-        self._average = _Window()
-        self._attempt_steps = 0
-        self._mark = time.monotonic()
+        self._attempt_steps, self._mark = 0, time.monotonic()
+        self.load_state_dict({"current": {}, "average": {}})
 
     def on_start(self, progress: Progress) -> None:
+        self._attempt_steps, self._mark = 0, time.monotonic()
         if not progress.global_step:
-            self._current, self._average = _Window(), _Window()
-        self._attempt_steps = 0
-        self._mark = time.monotonic()
+            self.load_state_dict({"current": {}, "average": {}})
 
     def on_epoch_start(self, progress: Progress) -> None:
         self._mark = time.monotonic()
@@ -218,29 +199,22 @@ class ExamplesPerSecond(Observer):
         if progress.phase != "train" or progress.batch_size is None:
             return
         self._attempt_steps += 1
-        self._current.add_step(progress.batch_size, seconds)
+        step: Any = {"steps": 1, "examples": progress.batch_size, "seconds": seconds}
+        self._sums["current"].update(step)
         if self._attempt_steps > self._warm_steps:
-            self._average.add_step(progress.batch_size, seconds)
-        if self._is_due():
-            self._log("average_examples_per_sec", self._average, progress)
-            self._log("current_examples_per_sec", self._current, progress)
-            self._current = _Window()
+            self._sums["average"].update(step)
+        if self._sums["current"][self._unit] >= self._interval:
+            for name, sums in sorted(self._sums.items()):
+                if sums["seconds"] > 0:
+                    rate, at = sums["examples"] / sums["seconds"], progress.global_step
+                    self._metric_logger.log_metric(f"{name}_examples_per_sec", rate, global_step=at)
+            self._sums["current"].clear()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"current": asdict(self._current), "average": asdict(self._average)}
+        return {name: dict(sums) for name, sums in self._sums.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._current, self._average = _Window(**state["current"]), _Window(**state["average"])
-
-    def _is_due(self) -> bool:
-        if self._interval_seconds is not None:
-            return self._current.seconds >= self._interval_seconds
-        return self._interval_steps is not None and self._current.steps >= self._interval_steps
-
-    def _log(self, name: str, window: _Window, progress: Progress) -> None:
-        if window.seconds > 0:
-            rate = window.examples / window.seconds
-            self._metric_logger.log_metric(name, rate, global_step=progress.global_step)
+        self._sums = {name: Counter[str](sums) for name, sums in state.items()}
 
 
 class Profiler(Observer):

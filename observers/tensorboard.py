@@ -12,10 +12,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO
 from numbers import Real
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ..storage.files import atomic_write
-from .base import Observer, Progress
+from .base import FileObserver, Progress
 from .text_log import TextLog
 
 PREFIX = "events.out.tfevents."
@@ -62,11 +62,6 @@ def event(**fields: Any) -> Any:
 
 def header() -> Any:
     return event(file_version="brain.Event:2")
-
-
-def restart() -> Any:
-    """Makes a TensorBoard that is already watching forget the run's epochs."""
-    return event(step=1, session_log={"status": "START"})
 
 
 def scalars(values: Mapping[str, float], step: int) -> Any:
@@ -148,7 +143,7 @@ def _plugin_event(kind: str, data: Any) -> Any:
     return event(summary={"value": [entry]})
 
 
-class TensorBoard(Observer):
+class TensorBoard(FileObserver):
     """Writes one run into the trial's folder, with the epoch as step, and its HParams row.
 
     A resumed trial rewrites its curve from the checkpoint, so no epoch is doubled or missing.
@@ -167,21 +162,22 @@ class TensorBoard(Observer):
 
     def __init__(self) -> None:
         self._history = TextLog()
-        self._file: BinaryIO | None = None
 
     def on_start(self, progress: Progress) -> None:
-        folder = _folder(progress)
+        if (folder := progress.dir) is None:
+            raise ValueError("TensorBoard needs a folder to write into: set Progress.dir.")
         folder.mkdir(parents=True, exist_ok=True)
         if not progress.epoch:
             self._history = TextLog()
+        if progress.params is not None and not (progress.epoch and has_row(folder)):
+            write_row(folder, progress.params, progress.distributions)
         # A new file, so that epochs past the checkpoint are gone, and whatever a superseded
         # attempt still writes reaches nobody.
         empty_files(folder, _KIND)
-        if progress.params is not None and not (progress.epoch and has_row(folder)):
-            write_row(folder, progress.params, progress.distributions)
-        self._close()
-        self._file = new_file(folder, _KIND).open("xb")
-        self._write(encode([header(), restart()]) + bytes.fromhex(self._history.text()))
+        self._use(new_file(folder, _KIND).open("xb"))
+        # This makes a TensorBoard that is already watching forget the run's epochs.
+        restart = event(step=1, session_log={"status": "START"})
+        self._write(encode([header(), restart]) + bytes.fromhex(self._history.text()))
 
     def on_epoch(self, progress: Progress) -> None:
         values = {tag(name, progress.averaged): value for name, value in progress.metrics.items()}
@@ -193,26 +189,16 @@ class TensorBoard(Observer):
         self._write(record)
 
     def on_end(self, progress: Progress) -> None:
-        self._close()
-        if progress.params is not None and progress.outcome is not None:
+        super().on_end(progress)
+        if progress.dir and progress.params is not None and progress.outcome is not None:
             failed = progress.outcome in ("error", "oom")
-            write_row(_folder(progress), progress.params, progress.distributions, failed=failed)
+            write_row(progress.dir, progress.params, progress.distributions, failed=failed)
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history.blocks()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._history = TextLog(state["history"])
-
-    def _write(self, records: bytes) -> None:
-        if self._file is not None:
-            self._file.write(records)
-            self._file.flush()
-
-    def _close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
 
 
 def tag(name: str, averaged: frozenset[str] = frozenset()) -> str:
@@ -223,9 +209,3 @@ def tag(name: str, averaged: frozenset[str] = frozenset()) -> str:
     if rest and phase in ("train", "val", "test"):
         return f"{rest}/{phase}"
     return f"{name}/train" if name == "loss" or name in averaged else f"metrics/{name}"
-
-
-def _folder(progress: Progress) -> Path:
-    if progress.dir is None:
-        raise ValueError("TensorBoard needs a folder to write into: set Progress.dir.")
-    return progress.dir

@@ -6,7 +6,9 @@ import logging
 import os
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ class RunPaths:
     """By the user, with ``dir=``: it is how a standalone run resumes."""
 
     def relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path, self.root)).as_posix()
+        return _relative(path, self.root)
 
     def check_held(self) -> None:
         if retried(self.checkpoints.is_dir):
@@ -41,6 +43,11 @@ class RunPaths:
         raise RuntimeError(
             f"{self.checkpoints} is gone: it was deleted, or another run was given the same dir=."
         )
+
+
+@lru_cache(maxsize=8)  # Each epoch asks for the same one.
+def _relative(path: Path, root: Path) -> str:
+    return Path(os.path.relpath(path, root)).as_posix()
 
 
 def trial_dir(trial: Any) -> Path:
@@ -89,13 +96,10 @@ def paths_in_runner(info: TrialInfo, call: int, dir: str | Path | None) -> RunPa
         checkpoints=info.attempt_folder / inner,
         in_runner=True,
     )
-    if inner and info.attempt_folder.is_dir():
-        try:
+    if inner:
+        with suppress(FileNotFoundError):  # The attempt's folder is gone, as the next line finds.
             paths.checkpoints.mkdir(exist_ok=True)
             paths.records.mkdir(exist_ok=True)
-        except FileNotFoundError:
-            paths.check_held()
-            raise
     paths.check_held()
     return paths
 

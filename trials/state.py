@@ -97,7 +97,8 @@ class RunState:
         self.global_step = 0
         self.samples = 0
         self.curve: list[tuple[int, float]] = []
-        self._curve_text = TextLog()  # Saving text is quicker than saving a list's items.
+        # Saving text is quicker than saving a list's items. It holds so many of the reports.
+        self._curve_text, self._reports_in_text = TextLog(), 0
         self.metrics: dict[str, float] = {}
         self.averaged: frozenset[str] = frozenset()
         self.samples_per_second: float | None = None
@@ -152,30 +153,34 @@ class RunState:
     def add_report(self, epoch: int, value: float) -> None:
         self.stopping.update(value, epoch)
         self.curve.append((epoch, value))
-        self._curve_text.append(f",{json.dumps([epoch, value])}")
 
-    def add(self, epoch: EpochState) -> dict[str, float]:
-        """Count a finished epoch in, and return its readings."""
+    def add(self, epoch: EpochState) -> None:
+        """Count a finished epoch in."""
         means = epoch.means.read()
         self.averaged = frozenset(means)
         self.metrics = means | {name: float(value) for name, value in epoch.logged.items()}
-        now = time.monotonic()
         self.eta.end_step(epoch.steps_done, epoch.last_step_end)
-        self.eta.end_epoch(now, epoch.value is not None, epochs=epoch.number - self.done)
+        self.eta.end_epoch(
+            time.monotonic(), epoch.value is not None, epochs=epoch.number - self.done
+        )
         self.done, self._is_judged = epoch.number, epoch.is_judged
         self.global_step += epoch.steps_done
         self.samples += epoch.samples
         self.samples_per_second = epoch.samples_per_second
         if (rate := max(epoch.rates.values(), default=0.0)) or self.rates:
             self.rates = [min([*self.rates, rate]), max([*self.rates, rate]), rate]
-        readings: dict[str, float | None] = {
-            **epoch.rates,
-            "throughput/samples_per_sec": epoch.samples_per_second,
-            "throughput/epoch_seconds": now - epoch.began,
-        }
         if epoch.value is not None:
             self.add_report(epoch.number, epoch.value)
             self.metrics[self.monitor] = epoch.value
+
+    def readings(self, epoch: EpochState) -> dict[str, float]:
+        """Of the epoch that was just added, named as in TensorBoard."""
+        readings: dict[str, float | None] = {
+            **epoch.rates,
+            "throughput/samples_per_sec": epoch.samples_per_second,
+            "throughput/epoch_seconds": time.monotonic() - epoch.began,
+        }
+        if epoch.value is not None:
             group, _, name = tag(self.monitor).rpartition("/")
             readings[f"{group}/{name}_ema"] = None if self.stopping.diverged else self.stopping.ema
             readings[f"{group}/best_{name}_ema"] = self.stopping.best_ema
@@ -236,6 +241,9 @@ class RunState:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        for report in self.curve[self._reports_in_text :]:
+            self._curve_text.append(f",{json.dumps(report)}")
+        self._reports_in_text = len(self.curve)
         return {
             "done": self.done,
             "global_step": self.global_step,
@@ -255,10 +263,8 @@ class RunState:
         self.samples, self.samples_per_second = state["samples"], state["samples_per_second"]
         self.metrics, self.exited_early = state["metrics"], state["was_left"]
         self._curve_text, self.rates = TextLog(state["curve"]), state["rates"]
-        self.curve = [
-            (epoch, value) for epoch, value in json.loads(f"[{self._curve_text.text()[1:]}]")
-        ]
-        self.seconds_before = state["seconds"]
+        self.curve = list(map(tuple, json.loads(f"[{self._curve_text.text()[1:]}]")))
+        self._reports_in_text, self.seconds_before = len(self.curve), state["seconds"]
         self.stopping.load_state_dict(state["stopping"])
         self.eta.load_state_dict(state["eta"])
         if self.plan is not None:

@@ -54,11 +54,10 @@ class Tracker:
         context: TrialContext,
         trial: Any,
         observers: ObserverList,
-        *,
-        gpu: GpuMonitor | None = None,
-        paths: RunPaths | None = None,
-        checkpoints: CheckpointManager | None = None,
-        resumes_steps: bool = False,
+        gpu: GpuMonitor,
+        paths: RunPaths,
+        checkpoints: CheckpointManager | None,
+        resumes_steps: bool,
     ) -> None:
         self.resumes_steps = resumes_steps and checkpoints is not None
         self.state, self.paths, self.checkpoints = state, paths, checkpoints
@@ -83,7 +82,7 @@ class Tracker:
         if self._has_curve and len(trial.study.directions) == 1 and not trial.study.metric_names:
             with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
                 trial.study.set_metric_names([state.monitor])
-        self._gpu = gpu or GpuMonitor("cpu")
+        self._gpu = gpu
         self._has_row = trial is not None and len(context.runs) == 1
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.
         self._announced_metrics = StepMetrics({})
@@ -220,19 +219,19 @@ class Tracker:
             self.epoch,
             trial=info.number if info else getattr(trial, "number", None),
             worker=info.worker if info else None,
-            dir=self.paths.records if self.paths else None,
+            dir=self.paths.records,
             **fields,
         )
 
     def _start(self) -> Decision:
-        self._check_held()
+        self.paths.check_held()
         resumed = self.checkpoints is not None and self.checkpoints.restore()
-        if resumed and self.state.outcome and self.paths and not self.context.info:
+        if resumed and self.state.outcome and not self.context.info:
             _logger.warning(
                 "The run in %s has ended already; it is not trained again.", self.paths.records
             )
         self._gpu.start()
-        self._check_held()
+        self.paths.check_held()
         self._observers.start(self.progress(metrics=dict(self.state.metrics)))
         decision = self._report(self.state.curve)
         if self.checkpoints:
@@ -241,7 +240,7 @@ class Tracker:
 
     def _end_epoch(self, resumable: bool) -> Decision:
         self.count_step()
-        self._check_held()
+        self.paths.check_held()
         epoch, state = self.epoch, self.state
         assert epoch is not None
         if self.ranks.size > 1:
@@ -249,7 +248,8 @@ class Tracker:
             epoch.means = Means.merged(self.ranks.gather(epoch.means.state_dict()))
         # A `break` at the top of the loop leaves an epoch in which nothing happened.
         if not state.exited_early or epoch.step or epoch.logged or epoch.value is not None:
-            readings = state.add(epoch)
+            state.add(epoch)
+            readings = state.readings(epoch)
             readings |= {f"gpu/{name}": v for name, v in self._gpu.epoch_readings().items()}
             self._emit("on_epoch", metrics=dict(state.metrics), readings=readings)
         self.epoch = None
@@ -275,7 +275,7 @@ class Tracker:
     def _report(self, reports: Sequence[tuple[int, float]]) -> Decision:
         state, paths = self.state, self.paths
         noted = state.trial_attrs() if self.trial is not None else {}
-        if noted and paths:
+        if noted:
             weights = self.checkpoints.best_weights if self.checkpoints else None
             noted[attrs.CHECKPOINT] = weights and paths.relative(weights)
             noted[attrs.DIR] = None if self.context.info else paths.relative(paths.records)
@@ -298,7 +298,7 @@ class Tracker:
 
     def _hand_over(self, result: RunResult) -> None:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
-        if self.checkpoints and (weights := self.checkpoints.best_weights) and self.paths:
+        if self.checkpoints and (weights := self.checkpoints.best_weights):
             context.weights.append((self.state.stopping.best, self.paths.relative(weights)))
             if self._is_live and len(context.weights) > 1:
                 context.set_attrs(self._given_trial, {attrs.CHECKPOINT: context.weights[-1][1]})
@@ -323,10 +323,6 @@ class Tracker:
         self.state.is_open = is_open
         if self.context.set_up:
             self.context.set_up.is_paused = any(run.is_open for run in self.context.runs)
-
-    def _check_held(self) -> None:
-        if self.paths:
-            self.paths.check_held()
 
 
 def raise_for_decision(decision: Decision, tracker: Tracker) -> bool:
