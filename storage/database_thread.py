@@ -1,7 +1,5 @@
 """A thread that does a worker's database work in order, and retries it through any outage."""
 
-from __future__ import annotations
-
 import math
 import os
 import queue

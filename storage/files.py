@@ -3,8 +3,6 @@
 Some of those have no ``chmod``, no hard links and no renaming of folders, and fail now and then.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

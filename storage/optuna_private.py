@@ -3,8 +3,6 @@
 A new release of Optuna can change any of these, so each has a test of its own.
 """
 
-from __future__ import annotations
-
 import copy
 import logging
 from collections.abc import Iterator

@@ -154,10 +154,7 @@ class Storage(BaseStorage):
         self._change(trial_id, Changes(system_attrs={key: store_json(value)}))
 
     def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
-        trial_id = self._read(lambda session: find_trial(session, study_id, trial_number))
-        if trial_id is None:
-            raise KeyError(f"The study with id {study_id} has no trial {trial_number}.")
-        return trial_id
+        return self._read(lambda session: find_trial(session, study_id, trial_number))
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         found = self._read(lambda session: read_trials(session, [trial_id]))

@@ -9,19 +9,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import bindparam, func, select
 
 from . import attrs
 from .optuna_private import trial_id_of
 from .queue import runners
-from .queue.claims import epochs_spent, paused_trials
+from .queue.claims import WaitingTrial, epochs_spent, paused_trials
 from .rows import study_rows
 from .rows.study_rows import StudyKey, read_budget
 from .rows.trial_rows import read_trials
 from .snapshots import Counts, Overview, TrialStatus
-from .sql.connection import Session, Statement
+from .sql.connection import Session
 from .sql.encoding import load_float
-from .sql.tables import state_is, system_attrs, trials, values
+from .sql.tables import HAS_ENDED
 
 RECENT = 50
 
@@ -32,18 +31,11 @@ _STATES = {
     TrialState.RUNNING: ("running", ""),
     TrialState.WAITING: ("waiting", ""),
 }
-_in_study = trials.c.study_id == bindparam("study_id")
-_COUNTS = Statement(select(trials.c.state, func.count()).where(_in_study).group_by(trials.c.state))
-_RECENT = Statement(
-    select(trials.c.trial_id)
-    .where(_in_study, state_is(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))
-    .order_by(trials.c.datetime_complete.desc(), trials.c.trial_id.desc())
-    .limit(RECENT)
-)
 
 
 def count_trials(session: Session, study_id: int) -> Counts:
-    rows = session.all(_COUNTS, study_id=study_id)
+    sql = "SELECT state, count(*) FROM trials WHERE study_id = :id GROUP BY state"
+    rows = session.all(sql, id=study_id)
     return Counts(**{_STATES[TrialState[state]][0]: count for state, count in rows})
 
 
@@ -84,7 +76,7 @@ class OverviewReader:
     def __init__(self, key: StudyKey) -> None:
         self._key = key
         self._statuses: dict[int, TrialStatus] = {}
-        self._paused: dict[tuple[int, int], TrialStatus] = {}
+        self._paused: dict[WaitingTrial, TrialStatus] = {}
         self._recent: list[int] = []
         self._counts: Counts | None = None
         self.ranking = Ranking(best=(), others=(), infeasible=())
@@ -96,11 +88,9 @@ class OverviewReader:
         ended = replace(counts, running=0, waiting=0)
         if ended != self._counts:
             self._read_ended(session, ended)
-        live = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
+        live = runners.live_runners(session, key)
         workers = (worker for runner in live for worker in runner.workers)
-        # The study goes on for as long as any of its runners does.
-        timed = live and all(runner.seconds_left is not None for runner in live)
-        last = max(live, key=lambda runner: runner.seconds_left or 0.0) if timed else None
+        last = runners.last_to_time_out(live)
         names = study_rows.system_attrs.get(session, key.study_id).get(attrs.METRIC_NAMES, ())
         directions = study_rows.directions_of(session, key.study_id)
         self._read_paused(session)
@@ -121,37 +111,24 @@ class OverviewReader:
 
     def _read_paused(self, session: Session) -> None:
         """Each once for each time that it is paused."""
-        pauses = [pause for _, pause in sorted(paused_trials(session, self._key).items())]
-        news = read_trials(session, [pause[0] for pause in pauses if pause not in self._paused])
+        pauses = paused_trials(session, self._key).values()
+        news = read_trials(session, [p.trial_id for p in pauses if p not in self._paused])
         by_id = {trial_id_of(trial): trial_status(trial) for trial in news}
-        found = {pause: self._paused.get(pause) or by_id.get(pause[0]) for pause in pauses}
-        self._paused = {
-            p: status for p, status in found.items() if status and status.outcome == "paused"
-        }
+        found = {pause: self._paused.get(pause) or by_id.get(pause.trial_id) for pause in pauses}
+        self._paused = {p: each for p, each in found.items() if each and each.outcome == "paused"}
 
     def _read_ended(self, session: Session, counts: Counts) -> None:
         study_id = self._key.study_id
         if self._counts is None or counts.complete != self._counts.complete:
             self.ranking = rank(session, study_id)
-        self._recent = [row[0] for row in reversed(session.all(_RECENT, study_id=study_id))]
+        sql = f"""SELECT trial_id FROM trials WHERE study_id = :id AND {HAS_ENDED}
+            ORDER BY datetime_complete DESC, trial_id DESC LIMIT {RECENT}"""
+        self._recent = [row[0] for row in reversed(session.all(sql, id=study_id))]
         wanted = {*self._recent, *self.ranking.best[:5]}
         news = read_trials(session, wanted - self._statuses.keys())
         self._statuses = {i: status for i, status in self._statuses.items() if i in wanted}
         self._statuses |= {trial_id_of(trial): trial_status(trial) for trial in news}
         self._counts = counts
-
-
-_complete = (trials.c.study_id == bindparam("study_id")) & state_is(TrialState.COMPLETE)
-_VALUES = Statement(
-    select(trials.c.trial_id, values.c.objective, values.c.value, values.c.value_type)
-    .join_from(trials, values, values.c.trial_id == trials.c.trial_id)
-    .where(_complete)
-)
-_CONSTRAINTS = Statement(
-    select(trials.c.trial_id, system_attrs.c.key, system_attrs.c.value_json)
-    .join_from(trials, system_attrs, system_attrs.c.trial_id == trials.c.trial_id)
-    .where(_complete, system_attrs.c.key.like("constraints%"))
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,13 +145,17 @@ class Ranking:
 def rank(session: Session, study_id: int) -> Ranking:
     directions = study_rows.directions_of(session, study_id)
     signs = [-1.0 if direction is StudyDirection.MAXIMIZE else 1.0 for direction in directions]
+    complete = "JOIN trials USING (trial_id) WHERE study_id = :id AND state = 'COMPLETE'"
+    values = f"SELECT trial_id, objective, value, value_type FROM trial_values {complete}"
+    constraints = f"""SELECT trial_id, "key", value_json FROM trial_system_attributes {complete}
+        AND "key" LIKE :keys"""
     losses: dict[int, list[float]] = {}
-    for trial_id, objective, value, kind in session.all(_VALUES, study_id=study_id):
+    for trial_id, objective, value, kind in session.all(values, id=study_id):
         row = losses.setdefault(trial_id, [0.0] * len(signs))
         row[objective] = signs[objective] * load_float(value, kind)
     broken = {
         trial_id
-        for trial_id, key, text in session.all(_CONSTRAINTS, study_id=study_id)
+        for trial_id, key, text in session.all(constraints, id=study_id, keys="constraints%")
         if key.partition(":")[0] == "constraints" and _is_broken(json.loads(text))
     }
     ordered = sorted(losses, key=lambda trial_id: (losses[trial_id], trial_id))

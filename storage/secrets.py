@@ -7,8 +7,6 @@ and give the word away, so such a value is masked only where it is labelled as a
 Every pattern here takes time linear in the text, since an error may quote megabytes.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

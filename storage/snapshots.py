@@ -1,7 +1,5 @@
 """What the displays are told about a study. Unknown is ``None``."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

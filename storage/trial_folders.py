@@ -11,8 +11,6 @@ into a folder of its own and removes the old one, and whatever the old attempt s
 fails for want of a folder.
 """
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from pathlib import Path

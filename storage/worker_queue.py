@@ -39,6 +39,7 @@ class WorkerQueue:
         """The running trial."""
         self.cache = StudyCache(key.study_id, keeps_waiting=True)
         self.study_attrs: dict[study_rows.Attributes, dict[str, Any]] = {}
+        self._runner: str | None = None
         self._read_at: dict[object, float] = {}
         # What was left, when that was read, and the running trial's epochs that it includes.
         self._left: tuple[claims.StudyLeft, float, int]
@@ -70,6 +71,7 @@ class WorkerQueue:
         only_queued: bool = False,
     ) -> Future[WriteBuffer | claims.NoTrial]:
         """See ``claims.claim``."""
+        self._runner = runner
 
         def is_exhausted(session: Session) -> bool:
             self.cache.refresh(session, EVERY)
@@ -180,7 +182,7 @@ class WorkerQueue:
         return read_trials(session, [lease.trial_id], curves=lease.attempt > 1)[0]
 
     def _read_left(self, session: Session, lease: leases.Lease | None) -> None:
-        left = claims.read_study_left(session, self.key)
+        left = claims.read_study_left(session, self.key, self._runner)
         own = leases.epochs_of(session, lease) if lease and left.epochs is not None else 0
         self._left = left, time.monotonic(), own
 

@@ -1,7 +1,5 @@
 """A worker's own copy of its trial, and the changes that the database has yet to take."""
 
-from __future__ import annotations
-
 import copy
 import json
 import threading

@@ -3,75 +3,26 @@
 To Optuna a paused trial is waiting, but the queue hands one out only when asked for it.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import bindparam, func, select
 
 from .. import attrs
 from ..rows.study_rows import StudyKey, name_of, read_budget
-from ..rows.trial_rows import Changes, insert_trial, lock_trial, read_trials, set_state, write_trial
-from ..sql import tables
-from ..sql.connection import Row, Session, Statement
-from ..sql.encoding import store_json
-from ..sql.tables import literal, state_is, trials
+from ..rows.trial_rows import Changes, insert_trial, lock_trial, read_trials, write_trial
+from ..sql.connection import Session
+from ..sql.encoding import store_attrs
+from ..sql.tables import IS_WAITING
 from . import leases, runners
-from .leases import Lease, is_held_in_study
-
-_lease, _attr = tables.leases.c, tables.user_attrs.c
-_in_study = trials.c.study_id == bindparam("study_id")
-_our_leases = _lease.study == bindparam("uuid")
-_its_lease = _our_leases & (_lease.number == trials.c.number)
-
-_held = select(func.count()).select_from(tables.leases).where(is_held_in_study)
-_its_state = select(trials.c.state).where(_in_study, trials.c.number == _lease.number)
-# One statement, so that a trial that ends meanwhile is counted once: as held, or as done.
-_TAKEN = Statement(
-    select(
-        select(func.count())
-        .where(_in_study, state_is(TrialState.COMPLETE, TrialState.PRUNED))
-        .scalar_subquery(),
-        _held.where(_its_state.scalar_subquery() == literal("RUNNING")).scalar_subquery(),
-    )
-)
-_SAMPLING = Statement(_held.where(_lease.sampling == 1))
-_EPOCHS = Statement(select(func.sum(_lease.epochs)).where(_our_leases))
-_STEPS = Statement(select(func.sum(_lease.steps)).where(_our_leases))
+from .leases import IS_HELD_IN_STUDY, Lease
 
 # The queue may hold 10,000 trials that never started. They all follow the last one that was
 # leased, so no statement looks further than the first of them.
-_last_number = select(func.max(_lease.number)).where(_our_leases).correlate(None).scalar_subquery()
-_last = trials.alias("last_leased").c
-_last_id = select(_last.trial_id).where(
-    _last.study_id == bindparam("study_id"), _last.number == _last_number
-)
-_EARLIER = Statement(
-    select(trials.c.number, trials.c.trial_id, _lease.attempt, _lease.paused)
-    .select_from(trials.outerjoin(tables.leases, _its_lease))
-    .where(_in_study, state_is(TrialState.WAITING), trials.c.trial_id <= _last_id.scalar_subquery())
-)
-_NEXT_QUEUED = Statement(
-    select(trials.c.trial_id, trials.c.number)
-    .where(_in_study, trials.c.number > func.coalesce(_last_number, -1), tables.is_waiting)
-    .order_by(trials.c.number)
-    .limit(1)
-)
-_TAKE = Statement(
-    trials.update()
-    .where(trials.c.trial_id == bindparam("trial_id"), state_is(TrialState.WAITING))
-    .values(state=literal("RUNNING"))
-)
-_FORGET_OUTCOME = Statement(
-    tables.user_attrs.delete().where(
-        _attr.trial_id == bindparam("trial_id"),
-        _attr.key.in_([literal(attrs.OUTCOME), literal(attrs.REASON)]),
-    )
-)
+_LAST_LEASED = "(SELECT max(m.number) FROM yard_leases m WHERE m.study = :uuid)"
 
 
 class NoTrial(Enum):
@@ -100,39 +51,51 @@ class StudyLeft:
     """The runner of each live worker."""
 
 
-def read_study_left(session: Session, key: StudyKey) -> StudyLeft:
+class WaitingTrial(NamedTuple):
+    number: int
+    trial_id: int
+    attempts: int | None = None
+    """``None`` if it was never leased."""
+    paused: int | None = None
+
+
+def read_study_left(session: Session, key: StudyKey, own_runner: str | None = None) -> StudyLeft:
     budget = read_budget(session, key)
     trials_left = epochs_left = None
     if budget.trials is not None:
-        done, running = session.all(_TAKEN, uuid=key.uuid, study_id=key.study_id)[0]
-        begun = sum(bool(attempt) for _, _, attempt, _ in _earlier_waiting(session, key))
-        trials_left = max(budget.trials - done - running - begun, 0)
+        taken = _count_done_or_held(session, key)
+        begun = sum(bool(trial.attempts) for trial in _earlier_waiting(session, key))
+        trials_left = max(budget.trials - taken - begun, 0)
     if budget.epochs is not None:
         epochs_left = budget.epochs - epochs_spent(session, key)
-    live = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
-    # The study goes on for as long as any of its runners does.
-    seconds = [runner.seconds_left for runner in live if runner.seconds_left is not None]
+    live = runners.live_runners(session, key, own_runner)
+    last = runners.last_to_time_out(live)
     return StudyLeft(
         trials=trials_left,
         epochs=epochs_left,
-        seconds=max(seconds) if live and len(seconds) == len(live) else None,
+        seconds=last.seconds_left if last else None,
         workers={worker.id: runner.id for runner in live for worker in runner.workers},
     )
 
 
 def epochs_spent(session: Session, key: StudyKey) -> int:
-    return int(session.all(_EPOCHS, uuid=key.uuid)[0][0] or 0)
+    sql = "SELECT sum(epochs) FROM yard_leases WHERE study = :uuid"
+    return int(session.value(sql, uuid=key.uuid) or 0)
 
 
 def steps_saved(session: Session, key: StudyKey) -> int:
     """It grows with every checkpoint that is saved within an epoch."""
-    return int(session.all(_STEPS, uuid=key.uuid)[0][0] or 0)
+    sql = "SELECT sum(steps) FROM yard_leases WHERE study = :uuid"
+    return int(session.value(sql, uuid=key.uuid) or 0)
 
 
 def count_interrupted(session: Session, key: StudyKey) -> int:
-    return sum(
-        bool(attempt and not paused) for *_, attempt, paused in _earlier_waiting(session, key)
-    )
+    return sum(bool(t.attempts and not t.paused) for t in _earlier_waiting(session, key))
+
+
+def paused_trials(session: Session, key: StudyKey) -> dict[int, WaitingTrial]:
+    """By number, in order."""
+    return {trial.number: trial for trial in _earlier_waiting(session, key) if trial.paused}
 
 
 def claim(
@@ -157,91 +120,94 @@ def claim(
     stop, alive = runners.runner_status(session, runner)
     if stop:
         return NoTrial.STOPPED
-    where = {"uuid": key.uuid, "study_id": key.study_id}
-    if not alive or (exhausted and session.all(_SAMPLING, uuid=key.uuid)[0][0]):
+    sampling = f"SELECT 1 FROM yard_leases WHERE {IS_HELD_IN_STUDY} AND sampling = 1"
+    if not alive or (exhausted and session.value(sampling, uuid=key.uuid)):
         return NoTrial.LATER
-    waiting, has_room = paused_trials(session, key), True
-    if budget.trials is not None:
-        done, running = session.all(_TAKEN, **where)[0]
-        has_room = done + running + len(waiting) < budget.trials
-    spent = budget.epochs is not None and epochs_spent(session, key) >= budget.epochs
-    found = None
-    if has_room:
-        found = _take_waiting(session, key, only_begun=spent)
-    if found is None and waiting and choice is None:
-        return NoTrial.NEEDS_CHOICE
-    if found is None and choice is not None and choice.resume is not None:
-        trial_id, _ = waiting.get(choice.resume, (None, None))
-        if trial_id is None or not session.run(_TAKE, trial_id=trial_id):
-            return NoTrial.NEEDS_CHOICE  # Another worker has got there first.
-        found = trial_id, choice.resume
-    if found is not None:
-        session.run(_FORGET_OUTCOME, trial_id=found[0])
-    elif has_room and not (spent or only_queued) and not (exhausted and exhausted(session)):
-        found = insert_trial(session, key.study_id, None, leases.database_time(session))
-    elif held:
-        mine = any(lease.runner == runner for lease in held)
-        return NoTrial.LATER if mine else NoTrial.ELSEWHERE
-    else:
-        return NoTrial.LATER if waiting else NoTrial.FINISHED
-    trial_id, number = found
-    lease = leases.grant(
-        session,
-        key,
-        trial_id=trial_id,
-        number=number,
-        runner=runner,
-        worker=worker,
-        sampling=exhausted is not None,
+
+    earlier = _earlier_waiting(session, key)
+    paused = {trial.number: trial for trial in earlier if trial.paused}
+    has_room = (
+        budget.trials is None or _count_done_or_held(session, key) + len(paused) < budget.trials
     )
-    if lease.attempt == 1:  # A resumed trial keeps its first date.
-        set_state(session, trial_id, TrialState.RUNNING, leases.database_time(session))
-    return lease
-
-
-def _take_waiting(session: Session, key: StudyKey, *, only_begun: bool) -> tuple[int, int] | None:
-    """The id and number of the first that is not paused.
-
-    Stock workers take queued trials without the study's lock, so one may get there first.
-    """
-    for number, trial_id, attempt, paused in sorted(_earlier_waiting(session, key)):
-        if not paused and (attempt or not only_begun) and session.run(_TAKE, trial_id=trial_id):
-            return trial_id, number
-    where = {"uuid": key.uuid, "study_id": key.study_id}
-    while not only_begun and (row := session.first(_NEXT_QUEUED, **where)):
-        if session.run(_TAKE, trial_id=row[0]):
-            return row[0], row[1]
-    return None
-
-
-def _earlier_waiting(session: Session, key: StudyKey) -> Sequence[Row]:
-    """The waiting trials up to the last that was leased: number, id, attempt and whether paused."""
-    return session.all(_EARLIER, uuid=key.uuid, study_id=key.study_id)
-
-
-def paused_trials(session: Session, key: StudyKey) -> dict[int, tuple[int, int]]:
-    """By number: the trial's id, and the attempt that paused it."""
-    rows = _earlier_waiting(session, key)
-    return {number: (trial_id, attempt) for number, trial_id, attempt, paused in rows if paused}
+    is_spent = budget.epochs is not None and epochs_spent(session, key) >= budget.epochs
+    queue = _unpaused(session, key, earlier, only_begun=is_spent) if has_room else ()
+    found = next((trial for trial in queue if _take(session, trial)), None)
+    if found is None and choice is not None and choice.resume is not None:
+        found = paused.get(choice.resume)
+        if found is None or not _take(session, found):
+            return NoTrial.NEEDS_CHOICE  # Another worker has got there first.
+    if found is not None:
+        trial_id, number = found.trial_id, found.number
+    elif paused and choice is None:
+        return NoTrial.NEEDS_CHOICE
+    elif has_room and not (is_spent or only_queued) and not (exhausted and exhausted(session)):
+        trial_id, number = insert_trial(session, key.study_id)
+    elif held and not any(lease.runner == runner for lease in held):
+        return NoTrial.ELSEWHERE
+    else:
+        return NoTrial.LATER if held or paused else NoTrial.FINISHED
+    return leases.grant(
+        session, key, trial_id, number, sampling=bool(exhausted), runner=runner, worker=worker
+    )
 
 
 def prune(session: Session, key: StudyKey, reasons: Mapping[int, str]) -> list[FrozenTrial]:
     """End those of these trials that are still paused."""
     name_of(session, key.study_id, lock=True)
-    waiting, ended = paused_trials(session, key), []
-    for number in sorted(reasons.keys() & waiting.keys()):
-        trial_id = waiting[number][0]
-        if lock_trial(session, trial_id)[0] is not TrialState.WAITING:
+    ended = []
+    for number, trial_id, *_ in paused_trials(session, key).values():
+        if number not in reasons or lock_trial(session, trial_id)[0] is not TrialState.WAITING:
             continue
         (trial,) = read_trials(session, [trial_id])
         # As in Optuna, a pruned trial's value is its last report.
-        last = [*trial.intermediate_values.values()][-1:]
+        last = [
+            value for value in [*trial.intermediate_values.values()][-1:] if not math.isnan(value)
+        ]
         noted = {attrs.OUTCOME: "pruned", attrs.REASON: reasons[number], attrs.ETA_SECONDS: 0.0}
-        changes = Changes(
-            user_attrs={name: store_json(value) for name, value in noted.items()},
-            values=[value for value in last if not math.isnan(value)],
-            state=TrialState.PRUNED,
-        )
-        write_trial(session, trial_id, changes, leases.database_time(session))
+        changes = Changes(user_attrs=store_attrs(noted), values=last, state=TrialState.PRUNED)
+        write_trial(session, trial_id, changes)
         ended.append(trial)
     return ended
+
+
+def _count_done_or_held(session: Session, key: StudyKey) -> int:
+    """One statement, so that a trial that ends meanwhile is counted once."""
+    sql = f"""SELECT
+        (SELECT count(*) FROM trials WHERE study_id = :study_id AND state IN ('COMPLETE', 'PRUNED'))
+        + (SELECT count(*) FROM yard_leases l WHERE {IS_HELD_IN_STUDY} AND 'RUNNING' =
+            (SELECT state FROM trials t WHERE study_id = :study_id AND t.number = l.number))"""
+    return int(session.value(sql, **key.where))
+
+
+def _earlier_waiting(session: Session, key: StudyKey) -> list[WaitingTrial]:
+    """Those up to the last that was leased, by number."""
+    sql = f"""SELECT t.number, t.trial_id, attempt, paused
+        FROM trials t LEFT JOIN yard_leases l ON l.study = :uuid AND l.number = t.number
+        WHERE t.study_id = :study_id AND t.state = 'WAITING' AND t.trial_id <= (
+            SELECT trial_id FROM trials e WHERE e.study_id = :study_id AND e.number = {_LAST_LEASED}
+        )"""
+    return sorted(WaitingTrial(*row) for row in session.all(sql, **key.where))
+
+
+def _unpaused(
+    session: Session, key: StudyKey, earlier: Sequence[WaitingTrial], *, only_begun: bool
+) -> Iterator[WaitingTrial]:
+    """In the order in which to take them. Each is read only once the one before is gone."""
+    yield from (t for t in earlier if not t.paused and (t.attempts or not only_begun))
+    sql = f"""SELECT number, trial_id FROM trials WHERE study_id = :study_id AND {IS_WAITING}
+        AND number > COALESCE({_LAST_LEASED}, -1) ORDER BY number LIMIT 1"""
+    while not only_begun and (row := session.first(sql, **key.where)):
+        yield WaitingTrial(*row)
+
+
+def _take(session: Session, trial: WaitingTrial) -> bool:
+    """Stock workers take queued trials without the study's lock, so one may get there first."""
+    start = "UPDATE trials SET state = 'RUNNING' WHERE trial_id = :id AND state = 'WAITING'"
+    if not session.run(start, id=trial.trial_id):
+        return False
+    forget = f"""DELETE FROM trial_user_attributes
+        WHERE trial_id = :id AND "key" IN ('{attrs.OUTCOME}', '{attrs.REASON}')"""
+    session.run(forget, id=trial.trial_id)
+    if not trial.attempts:  # A resumed trial keeps its first date.
+        write_trial(session, trial.trial_id, Changes(state=TrialState.RUNNING))
+    return True

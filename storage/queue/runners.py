@@ -1,7 +1,5 @@
 """The runners of a study. One heartbeat renews the leases of all of a runner's workers."""
 
-from __future__ import annotations
-
 import json
 import os
 import socket
@@ -15,33 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from sqlalchemy import bindparam, select
 
 from ..rows.study_rows import StudyKey
 from ..snapshots import LiveProgress, WorkerStatus
-from ..sql.connection import Session, Statement, upsert
-from ..sql.dialects import Now
-from ..sql.tables import runners, studies, yard_studies
-
-_is_runner = runners.c.runner == bindparam("runner")
-_in_study = runners.c.study == bindparam("uuid")
-_BEAT = upsert(runners, ["runner"], [c.name for c in runners.c if c.name not in ("runner", "stop")])
-_ALL = Statement(select(runners, Now()).where(_in_study))
-_STATUS = Statement(
-    select(runners.c.stop, runners.c.seen_at + runners.c.lease_seconds - Now()).where(_is_runner)
-)
-_STOP = Statement(
-    runners.update()
-    .where(_in_study, runners.c.stop < bindparam("level"))
-    .values(stop=bindparam("level"))
-)
-_REMOVE = Statement(runners.delete().where(_is_runner))
-_STUDY_OF_JOB = Statement(
-    select(studies.c.study_name)
-    .where(studies.c.study_id == yard_studies.c.study_id, yard_studies.c.study == runners.c.study)
-    .where(runners.c.job == bindparam("job"), runners.c.host == bindparam("host"))
-    .where(runners.c.seen_at > Now() - runners.c.lease_seconds)
-)
+from ..sql.connection import Session
 
 
 class Stop(IntEnum):
@@ -104,8 +79,8 @@ class Heartbeat:
 
 def write_heartbeat(session: Session, key: StudyKey, runner: Runner) -> None:
     now = session.now()
-    session.run(
-        _BEAT,
+    session.upsert(
+        "yard_runners",
         runner=runner.id,
         study=key.uuid,
         host=runner.host,
@@ -120,43 +95,55 @@ def write_heartbeat(session: Session, key: StudyKey, runner: Runner) -> None:
 
 
 def heartbeats(session: Session, key: StudyKey) -> list[Heartbeat]:
+    sql = """SELECT runner AS id, host, process, job, lease_seconds, timeout_seconds, workers_json,
+        stop, deadline - CLOCK AS remaining, CLOCK - seen_at AS silent
+        FROM yard_runners WHERE study = :uuid"""
     found = []
-    for *values, now in session.all(_ALL, uuid=key.uuid):
-        row = dict(zip(runners.c.keys(), values, strict=True))
-        runner = Runner(
-            id=row["runner"],
-            host=row["host"],
-            process=row["process"],
-            job=row["job"],
-            lease_seconds=row["lease_seconds"],
-            timeout_seconds=row["timeout_seconds"],
-            seconds_left=None if row["deadline"] is None else max(0.0, row["deadline"] - now),
-            workers=tuple(map(_worker, json.loads(row["workers_json"]))),
-        )
-        silent = now - row["seen_at"]
-        found.append(Heartbeat(runner=runner, silent_seconds=silent, stop=Stop(row["stop"])))
+    for row in session.records(sql, uuid=key.uuid):
+        left, silent, stop = row.pop("remaining"), row.pop("silent"), Stop(row.pop("stop"))
+        workers = tuple(map(_worker, json.loads(row.pop("workers_json"))))
+        runner = Runner(**row, seconds_left=left and max(0.0, left), workers=workers)
+        found.append(Heartbeat(runner=runner, silent_seconds=silent, stop=stop))
     return found
+
+
+def live_runners(session: Session, key: StudyKey, own: str | None = None) -> list[Runner]:
+    """The caller's ``own`` runner is known not to be dead, which is slow to find out."""
+    seen = (each for each in heartbeats(session, key) if not each.expired)
+    return [each.runner for each in seen if each.runner.id == own or not each.dead]
+
+
+def last_to_time_out(live: Sequence[Runner]) -> Runner | None:
+    """The study goes on for as long as any of its runners does. ``None`` if one has no limit."""
+    if any(runner.seconds_left is None for runner in live):
+        return None
+    return max(live, key=lambda runner: runner.seconds_left or 0.0, default=None)
 
 
 def runner_status(session: Session, runner_id: str) -> tuple[Stop, bool]:
     """Whether the runner was asked to stop, and whether its lease holds."""
-    row = session.first(_STATUS, runner=runner_id)
-    return (Stop.NO, False) if row is None else (Stop(row[0]), row[1] > 0)
+    sql = "SELECT stop, seen_at + lease_seconds > CLOCK FROM yard_runners WHERE runner = :id"
+    stop, holds = session.first(sql, id=runner_id) or (Stop.NO, False)
+    return Stop(stop), bool(holds)
 
 
 def study_of_job(session: Session, job: str) -> str | None:
     """The name of the study that this host's live runner in that Slurm job has joined."""
-    row = session.first(_STUDY_OF_JOB, job=job, host=socket.gethostname())
-    return None if row is None else str(row[0])
+    sql = """SELECT study_name FROM studies s, yard_studies y, yard_runners r
+        WHERE s.study_id = y.study_id AND y.study = r.study
+        AND job = :job AND host = :host AND seen_at + lease_seconds > CLOCK"""
+    name: str | None = session.value(sql, job=job, host=socket.gethostname())
+    return name
 
 
 def request_stop(session: Session, key: StudyKey, level: Stop) -> None:
     """It reaches the runners that there are now. One that starts later goes on with the study."""
-    session.run(_STOP, uuid=key.uuid, level=int(level))
+    sql = "UPDATE yard_runners SET stop = :level WHERE study = :uuid AND stop < :level"
+    session.run(sql, uuid=key.uuid, level=int(level))
 
 
 def remove(session: Session, runner_id: str) -> None:
-    session.run(_REMOVE, runner=runner_id)
+    session.run("DELETE FROM yard_runners WHERE runner = :id", id=runner_id)
 
 
 def _workers_json(workers: Sequence[WorkerStatus]) -> str:

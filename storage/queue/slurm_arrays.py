@@ -1,32 +1,12 @@
 """What a Slurm job array must remember across requeues, and how ``stop`` finds it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from ..sql.connection import Session
 
-from ..sql.connection import Row, Session, Statement, upsert
-from ..sql.tables import submissions
-
-_c = submissions.c
-_is_it = (_c.token == bindparam("its_token")) & (_c.job == bindparam("its_job"))
-_ADD = upsert(submissions, ["token", "job"], ["job_name", "study_name"])
-_ONE = Statement(select(submissions).where(_is_it))
-_OPEN = Statement(select(submissions).where(_c.state == 0))
-_RENAME = Statement(submissions.update().where(_is_it).values(study_name=bindparam("name")))
-_LIMIT = Statement(
-    submissions.update().where(_is_it, _c.deadline.is_(None)).values(deadline=bindparam("at"))
-)
-_CLOSE = Statement(
-    submissions.update()
-    .where(_is_it, _c.state < bindparam("level"))
-    .values(state=bindparam("level"))
-)
-_STALL = Statement(submissions.update().where(_is_it).values(stalls=_c.stalls + 1))
-_MOVE = Statement(submissions.update().where(_is_it).values(stalls=0))
+_IS_IT = "token = :token AND job = :job"
 
 
 class State(IntEnum):
@@ -48,47 +28,49 @@ class Submission:
     stalls: int = 0
     """Jobs in a row that came to an end in a study that had not moved."""
 
-    @property
-    def where(self) -> dict[str, str]:
-        return {"its_token": self.token, "its_job": self.job}
-
 
 def add(session: Session, new: Submission) -> None:
     """Unless it is there: ``submit`` and each of its jobs all try."""
-    if session.first(_ONE, **new.where) is None:
-        session.run(
-            _ADD, token=new.token, job=new.job, job_name=new.job_name, study_name=new.study_name
-        )
+    if read(session, new) is new:
+        names = {"job_name": new.job_name, "study_name": new.study_name}
+        session.upsert("yard_submissions", token=new.token, job=new.job, **names)
 
 
 def read(session: Session, known: Submission) -> Submission:
-    row = session.first(_ONE, **known.where)
-    return _from_row(row) if row else known
+    """``known`` itself, if it is not stored."""
+    return next(iter(_select(session, _IS_IT, token=known.token, job=known.job)), known)
 
 
 def still_open(session: Session) -> list[Submission]:
     """One whose jobs were all cancelled stays open; only Slurm knows that."""
-    return [_from_row(row) for row in session.all(_OPEN)]
+    return _select(session, "state = 0")
 
 
 def rename(session: Session, known: Submission, study_name: str) -> None:
-    session.run(_RENAME, **known.where, name=study_name)
+    _update(session, known, "study_name = :new", study_name)
 
 
 def start_clock(session: Session, known: Submission, seconds: float) -> None:
     """Only the first call counts."""
-    session.run(_LIMIT, **known.where, at=session.now() + seconds)
+    _update(session, known, "deadline = COALESCE(deadline, CLOCK + :new)", seconds)
 
 
 def close(session: Session, known: Submission, state: State) -> None:
-    session.run(_CLOSE, **known.where, level=int(state))
+    _update(session, known, "state = CASE WHEN state < :new THEN :new ELSE state END", int(state))
 
 
 def count_stall(session: Session, known: Submission, *, stalled: bool) -> int:
-    session.run(_STALL if stalled else _MOVE, **known.where)
+    _update(session, known, "stalls = stalls + 1" if stalled else "stalls = 0")
     return read(session, known).stalls
 
 
-def _from_row(values: Row) -> Submission:
-    row: dict[str, Any] = dict(zip(_c.keys(), values, strict=True))
-    return Submission(state=State(row.pop("state")), **row)
+def _select(session: Session, where: str, **values: str) -> list[Submission]:
+    sql = f"""SELECT token, job, job_name, study_name, deadline, state, stalls
+        FROM yard_submissions WHERE {where}"""
+    rows = session.records(sql, **values)
+    return [Submission(state=State(row.pop("state")), **row) for row in rows]
+
+
+def _update(session: Session, known: Submission, assignment: str, new: Any = None) -> None:
+    sql = f"UPDATE yard_submissions SET {assignment} WHERE {_IS_IT}"
+    session.run(sql, token=known.token, job=known.job, new=new)

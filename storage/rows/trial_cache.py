@@ -5,8 +5,6 @@ changes, so it is read once; the others are read only for a caller who asks for 
 A worker also reads a paused trial only once for each pause, and a queued one once in all.
 """
 
-from __future__ import annotations
-
 import json
 import threading
 from bisect import bisect_left, insort
@@ -16,15 +14,14 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import Integer, bindparam, func, select, union_all
 
 from .. import attrs
 from ..attrs import Outcome
 from ..optuna_private import trial_id_of
-from ..sql.connection import IDS, Row, Session, Statement
-from ..sql.tables import is_waiting, literal, reports, state_is, trials, user_attrs
+from ..sql.connection import Row, Session
+from ..sql.tables import HAS_ENDED, IS_WAITING
 from . import study_rows
-from .trial_rows import HEAD, build_trials, first_distribution, read_trials
+from .trial_rows import HEADS, build_trials, first_distribution, read_trials
 
 States = frozenset[TrialState]
 OPEN = frozenset({TrialState.RUNNING, TrialState.WAITING})
@@ -34,44 +31,19 @@ ENDED = EVERY - OPEN
 _OPEN_NAMES = {state.name for state in OPEN}
 _BATCH = 500
 
-_in_study = trials.c.study_id == bindparam("study_id")
-_heads = HEAD.where(_in_study)
-_first_queued = (
-    select(trials.c.trial_id)
-    .where(_in_study, trials.c.number >= bindparam("number"))
-    .where(is_waiting, trials.c.datetime_start.is_(None))
-    .order_by(trials.c.number)
-    .limit(1)
-    .correlate(None)
-)
-_not_waiting = (
-    _heads.where(state_is(TrialState.RUNNING)),
-    _heads.where(state_is(*sorted(ENDED)), trials.c.trial_id >= bindparam("anchor", type_=Integer)),
-)
-_waiting = _heads.where(state_is(TrialState.WAITING))
-_POLL = Statement(union_all(*_not_waiting, _waiting))
-_POLL_UP_TO_QUEUE = Statement(
-    union_all(
-        *_not_waiting,
-        _waiting.where(
-            trials.c.trial_id <= func.coalesce(_first_queued.scalar_subquery(), 2**31 - 1)
-        ),
-    )
-)
-_QUEUED_AFTER = Statement(
-    _waiting.where(trials.c.trial_id > bindparam("last", type_=Integer)).order_by(trials.c.trial_id)
-)
-_CURVE_MARKS = Statement(
-    select(reports.c.trial_id, func.count(), func.max(reports.c.trial_intermediate_value_id))
-    .where(reports.c.trial_id.in_(IDS))
-    .group_by(reports.c.trial_id)
-)
-_seconds, _outcome = user_attrs.alias("seconds").c, user_attrs.alias("outcome").c
-_PAUSE_MARKS = Statement(
-    select(_seconds.trial_id, _seconds.value_json)
-    .where(_seconds.trial_id.in_(IDS), _seconds.key == literal(attrs.SECONDS))
-    .where(_outcome.trial_id == _seconds.trial_id, _outcome.key == literal(attrs.OUTCOME))
-)
+_HEADS = f"{HEADS} WHERE study_id = :study_id"
+_POLL = f"""{_HEADS} AND state = 'RUNNING'
+    UNION ALL {_HEADS} AND {HAS_ENDED} AND trial_id >= :anchor
+    UNION ALL {_HEADS} AND state = 'WAITING'"""
+_POLL_UP_TO_QUEUE = f"""{_POLL} AND trial_id <= COALESCE((
+    SELECT q.trial_id FROM trials q WHERE study_id = :study_id AND number >= :number
+    AND {IS_WAITING} AND datetime_start IS NULL ORDER BY number LIMIT 1), 2147483647)"""
+_QUEUED_AFTER = f"{_HEADS} AND state = 'WAITING' AND trial_id > :last ORDER BY trial_id"
+_CURVE_MARKS = """SELECT trial_id, count(*), max(trial_intermediate_value_id)
+    FROM trial_intermediate_values WHERE trial_id IN IDS GROUP BY trial_id"""
+_PAUSE_MARKS = f"""SELECT s.trial_id, s.value_json
+    FROM trial_user_attributes s JOIN trial_user_attributes o ON o.trial_id = s.trial_id
+    WHERE s.trial_id IN IDS AND s.key = '{attrs.SECONDS}' AND o.key = '{attrs.OUTCOME}'"""
 
 
 def as_states(states: Container[TrialState] | None) -> States:

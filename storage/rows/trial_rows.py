@@ -1,7 +1,5 @@
 """Reading and writing trials in Optuna's tables. Every write is safe to repeat."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,189 +8,15 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import Select, TableClause, bindparam, func, select
 
-from ..optuna_private import trial_id_of
-from ..sql import tables
-from ..sql.connection import IDS, Row, Session, Statement, upsert
-from ..sql.encoding import (
-    load_distribution,
-    load_float,
-    load_json,
-    load_time,
-    store_distribution,
-    store_float,
-    store_json,
-    store_time,
-)
-from ..sql.tables import params, reports, trials
+from ..sql import encoding
+from ..sql.connection import Row, Session
+from ..sql.encoding import load_distribution, load_float, load_json, store_attrs, store_float
 
-HEAD = select(
-    trials.c.trial_id,
-    trials.c.number,
-    trials.c.state,
-    trials.c.datetime_start,
-    trials.c.datetime_complete,
-)
+HEADS = "SELECT trial_id, number, state, datetime_start, datetime_complete FROM trials"
 """A trial's own row. Read it first: if it says that the trial has ended, the rest is final."""
 
-
-def _parts(table: TableClause, *columns: str) -> Select[*Row]:
-    chosen = (table.c[name] for name in ("trial_id", *columns))
-    return select(*chosen).where(table.c.trial_id.in_(IDS))
-
-
-_HEADS = Statement(HEAD.where(trials.c.trial_id.in_(IDS)).order_by(trials.c.trial_id))
-_PARAMS = Statement(
-    _parts(params, "param_name", "param_value", "distribution_json").order_by(params.c.param_id)
-)
-_USER_ATTRS = Statement(_parts(tables.user_attrs, "key", "value_json"))
-_SYSTEM_ATTRS = Statement(_parts(tables.system_attrs, "key", "value_json"))
-_VALUES = Statement(
-    _parts(tables.values, "value", "value_type").order_by(tables.values.c.objective)
-)
-_REPORTS = Statement(
-    _parts(reports, "step", "intermediate_value", "intermediate_value_type").order_by(
-        reports.c.trial_id, reports.c.step
-    )
-)
-_DISTRIBUTION = Statement(
-    select(params.c.distribution_json)
-    .join_from(params, trials, params.c.trial_id == trials.c.trial_id)
-    .where(trials.c.study_id == bindparam("study_id"), params.c.param_name == bindparam("name"))
-    .limit(1)
-)
-_SEEN = Statement(
-    select(params.c.param_name, params.c.distribution_json)
-    .join_from(params, trials, params.c.trial_id == trials.c.trial_id)
-    .where(trials.c.study_id == bindparam("study_id"))
-    .group_by(params.c.param_name, params.c.distribution_json)
-    .order_by(func.min(params.c.param_id))
-)
-_STATES = Statement(
-    select(trials.c.trial_id, trials.c.number, trials.c.state)
-    .where(trials.c.study_id == bindparam("study_id"))
-    .order_by(trials.c.number)
-)
-_WITH_ATTR = Statement(
-    select(trials.c.state, tables.system_attrs.c.value_json)
-    .join_from(trials, tables.system_attrs, tables.system_attrs.c.trial_id == trials.c.trial_id)
-    .where(
-        trials.c.study_id == bindparam("study_id"), tables.system_attrs.c.key == bindparam("key")
-    )
-)
-
-
-def system_attr_values(session: Session, study_id: int, key: str) -> list[tuple[TrialState, Any]]:
-    """For each trial that has this system attribute: its state, and the value."""
-    rows = session.all(_WITH_ATTR, study_id=study_id, key=key)
-    return [(TrialState[state], load_json(text)) for state, text in rows]
-
-
-def list_trials(session: Session, study_id: int) -> list[tuple[int, int, TrialState]]:
-    """Each trial's id, number and state, by number."""
-    rows = session.all(_STATES, study_id=study_id)
-    return [(trial_id, number, TrialState[state]) for trial_id, number, state in rows]
-
-
-def read_trials(
-    session: Session, trial_ids: Collection[int], *, curves: bool = True
-) -> list[FrozenTrial]:
-    heads = session.among(_HEADS, sorted(trial_ids))
-    return build_trials(session, heads, curves_of=trial_ids if curves else ())
-
-
-def read_study(session: Session, study_id: int, *, curves: bool = True) -> list[FrozenTrial]:
-    """All of its trials, by number."""
-    return read_in_order(session, [row[0] for row in list_trials(session, study_id)], curves=curves)
-
-
-def read_in_order(
-    session: Session, trial_ids: Sequence[int], *, curves: bool = True
-) -> list[FrozenTrial]:
-    by_id = {trial_id_of(trial): trial for trial in read_trials(session, trial_ids, curves=curves)}
-    return [by_id[trial_id] for trial_id in trial_ids if trial_id in by_id]
-
-
-def build_trials(
-    session: Session, heads: Sequence[Row], *, curves_of: Collection[int]
-) -> list[FrozenTrial]:
-    found = {head[0]: _empty_trial(*head) for head in heads}
-    for trial_id, name, value, text in session.among(_PARAMS, found):
-        trial, distribution = found[trial_id], load_distribution(text)
-        trial.distributions[intern(name)] = distribution
-        trial.params[intern(name)] = distribution.to_external_repr(value)
-    for trial_id, key, value in _decoded(session.among(_USER_ATTRS, found)):
-        found[trial_id].user_attrs[key] = value
-    for trial_id, key, value in _decoded(session.among(_SYSTEM_ATTRS, found)):
-        found[trial_id].system_attrs[key] = value
-    ended = [trial_id for trial_id, trial in found.items() if trial.state.is_finished()]
-    for trial_id, value, kind in session.among(_VALUES, ended):
-        trial = found[trial_id]
-        trial.values = [*(trial.values or ()), load_float(value, kind)]
-    for trial_id, step, value, kind in session.among(_REPORTS, found.keys() & curves_of):
-        found[trial_id].intermediate_values[step] = load_float(value, kind)
-    return list(found.values())
-
-
-def first_distribution(session: Session, study_id: int, name: str) -> BaseDistribution | None:
-    row = session.first(_DISTRIBUTION, study_id=study_id, name=name)
-    return None if row is None else load_distribution(row[0])
-
-
-def all_distributions(session: Session, study_id: int) -> list[tuple[str, BaseDistribution]]:
-    """Each parameter with each distribution that it has had, in the order of their first use."""
-    return [(name, load_distribution(text)) for name, text in session.all(_SEEN, study_id=study_id)]
-
-
-def _decoded(rows: Sequence[Row]) -> Iterable[Row]:
-    # One call of the parser for all rows costs a fifth of one call for each.
-    values = load_json(f"[{','.join(row[2] for row in rows)}]")
-    if isinstance(values, str) or len(values) != len(rows):
-        values = [load_json(row[2]) for row in rows]
-    return ((row[0], intern(row[1]), value) for row, value in zip(rows, values, strict=True))
-
-
-def _empty_trial(trial_id: int, number: int, state: str, start: str, end: str) -> FrozenTrial:
-    return FrozenTrial(
-        number=number,
-        state=TrialState[state],
-        value=None,
-        datetime_start=load_time(start),
-        datetime_complete=load_time(end),
-        params={},
-        distributions={},
-        user_attrs={},
-        system_attrs={},
-        intermediate_values={},
-        trial_id=trial_id,
-    )
-
-
-_is_trial = trials.c.trial_id == bindparam("trial_id")
-_in_study = trials.c.study_id == bindparam("study_id")
-_LOCK = Statement(
-    select(trials.c.state, trials.c.study_id, trials.c.number).where(_is_trial).with_for_update()
-)
-_LAST_NUMBER = Statement(select(func.max(trials.c.number)).where(_in_study))
-_ID = Statement(select(trials.c.trial_id).where(_in_study, trials.c.number == bindparam("number")))
-_INSERT = Statement(
-    trials.insert().values({c.name: bindparam(c.name) for c in trials.c if c.name != "trial_id"})
-)
-_set_state = trials.update().where(_is_trial).values(state=bindparam("state"))
-_SET_STATE = Statement(_set_state)
-_START = Statement(_set_state.values(datetime_start=bindparam("now")))
-_END = Statement(_set_state.values(datetime_complete=bindparam("now")))
-_PARAM = upsert(tables.params, ["trial_id", "param_name"], ["param_value", "distribution_json"])
-_USER_ATTR = upsert(tables.user_attrs, ["trial_id", "key"], ["value_json"])
-_SYSTEM_ATTR = upsert(tables.system_attrs, ["trial_id", "key"], ["value_json"])
-_VALUE = upsert(tables.values, ["trial_id", "objective"], ["value", "value_type"])
-_REPORT = upsert(reports, ["trial_id", "step"], ["intermediate_value", "intermediate_value_type"])
-_DROP_REPORTS = Statement(
-    reports.delete().where(
-        reports.c.trial_id == bindparam("trial_id"), reports.c.step >= bindparam("step")
-    )
-)
+_STUDYS_PARAMS = "trial_params JOIN trials USING (trial_id) WHERE study_id = :id"
 
 
 @dataclass(kw_only=True)
@@ -208,87 +32,184 @@ class Changes:
     state: TrialState | None = None
 
 
+def list_trials(session: Session, study_id: int) -> list[tuple[int, int, TrialState]]:
+    """Each trial's id, number and state, by number."""
+    sql = "SELECT trial_id, number, state FROM trials WHERE study_id = :id ORDER BY number"
+    return [
+        (id_, number, TrialState[state]) for id_, number, state in session.all(sql, id=study_id)
+    ]
+
+
+def find_trial(session: Session, study_id: int, number: int) -> int:
+    sql = "SELECT trial_id FROM trials WHERE study_id = :id AND number = :number"
+    if (trial_id := session.value(sql, id=study_id, number=number)) is None:
+        raise KeyError(f"The study with id {study_id} has no trial {number}.")
+    return int(trial_id)
+
+
+def system_attr_values(session: Session, study_id: int, key: str) -> list[tuple[TrialState, Any]]:
+    """For each trial that has this system attribute: its state, and the value."""
+    sql = """SELECT state, value_json FROM trials JOIN trial_system_attributes USING (trial_id)
+        WHERE study_id = :id AND "key" = :key"""
+    rows = session.all(sql, id=study_id, key=key)
+    return [(TrialState[state], load_json(text)) for state, text in rows]
+
+
+def first_distribution(session: Session, study_id: int, name: str) -> BaseDistribution | None:
+    sql = f"SELECT distribution_json FROM {_STUDYS_PARAMS} AND param_name = :name LIMIT 1"
+    text = session.value(sql, id=study_id, name=name)
+    return None if text is None else load_distribution(text)
+
+
+def all_distributions(session: Session, study_id: int) -> list[tuple[str, BaseDistribution]]:
+    """Each parameter with each distribution that it has had, in the order of their first use."""
+    sql = f"""SELECT param_name, distribution_json FROM {_STUDYS_PARAMS}
+        GROUP BY param_name, distribution_json ORDER BY min(param_id)"""
+    return [(name, load_distribution(text)) for name, text in session.all(sql, id=study_id)]
+
+
+def read_study(session: Session, study_id: int, *, curves: bool = True) -> list[FrozenTrial]:
+    """All of its trials, by number."""
+    return read_trials(session, [row[0] for row in list_trials(session, study_id)], curves=curves)
+
+
+def read_trials(
+    session: Session, trial_ids: Collection[int], *, curves: bool = True
+) -> list[FrozenTrial]:
+    """Those that exist, in the order of ``trial_ids``."""
+    heads = {head[0]: head for head in session.among(f"{HEADS} WHERE trial_id IN IDS", trial_ids)}
+    ordered = [heads[trial_id] for trial_id in trial_ids if trial_id in heads]
+    return build_trials(session, ordered, curves_of=heads if curves else ())
+
+
+read_in_order = read_trials
+
+
+def build_trials(
+    session: Session, heads: Sequence[Row], *, curves_of: Collection[int]
+) -> list[FrozenTrial]:
+    found = {head[0]: _empty_trial(*head) for head in heads}
+
+    def rows(table: str, columns: str, ids: Collection[int], order: str = "") -> list[Row]:
+        sql = f"SELECT trial_id, {columns} FROM trial_{table} WHERE trial_id IN IDS"
+        return session.among(f"{sql} ORDER BY {order}" if order else sql, ids)
+
+    columns = "param_name, param_value, distribution_json"
+    for trial_id, name, value, text in rows("params", columns, found, "param_id"):
+        trial, distribution = found[trial_id], load_distribution(text)
+        trial.distributions[intern(name)] = distribution
+        trial.params[intern(name)] = distribution.to_external_repr(value)
+    for trial_id, key, value in _decoded(rows("user_attributes", '"key", value_json', found)):
+        found[trial_id].user_attrs[key] = value
+    for trial_id, key, value in _decoded(rows("system_attributes", '"key", value_json', found)):
+        found[trial_id].system_attrs[key] = value
+    ended = [trial_id for trial_id, trial in found.items() if trial.state.is_finished()]
+    for trial_id, value, kind in rows("values", "value, value_type", ended, "objective"):
+        trial = found[trial_id]
+        trial.values = [*(trial.values or ()), load_float(value, kind)]
+    columns, ids = "step, intermediate_value, intermediate_value_type", found.keys() & curves_of
+    for trial_id, step, value, kind in rows("intermediate_values", columns, ids, "trial_id, step"):
+        found[trial_id].intermediate_values[step] = load_float(value, kind)
+    return list(found.values())
+
+
 def lock_trial(session: Session, trial_id: int) -> tuple[TrialState, int, int]:
     """Its state, study id and number."""
-    row = session.first(_LOCK, trial_id=trial_id)
-    if row is None:
+    sql = "SELECT state, study_id, number FROM trials WHERE trial_id = :id FOR UPDATE"
+    if (row := session.first(sql, id=trial_id)) is None:
         raise KeyError(f"No trial has the id {trial_id}.")
     return TrialState[row[0]], row[1], row[2]
-
-
-def find_trial(session: Session, study_id: int, number: int) -> int | None:
-    row = session.first(_ID, study_id=study_id, number=number)
-    return None if row is None else int(row[0])
 
 
 def insert_trial(
     session: Session,
     study_id: int,
-    template: FrozenTrial | None,
-    now: datetime,
+    template: FrozenTrial | None = None,
+    now: datetime | None = None,
     first_number: int = 0,
 ) -> tuple[int, int]:
-    """Returns its id and number. The study's row must be locked."""
-    last = session.all(_LAST_NUMBER, study_id=study_id)[0][0]
+    """Returns its id and number. Lock the study's row first. ``now`` is as in ``write_trial``."""
+    last = session.value("SELECT max(number) FROM trials WHERE study_id = :id", id=study_id)
     number = max(first_number, 0 if last is None else last + 1)
     session.run(
-        _INSERT,
-        study_id=study_id,
+        """INSERT INTO trials (study_id, number, state, datetime_start, datetime_complete)
+        VALUES (:id, :number, :state, :start, :end)""",
+        id=study_id,
         number=number,
-        state=(template.state if template else TrialState.RUNNING).name,
-        datetime_start=store_time(template.datetime_start if template else now),
-        datetime_complete=store_time(template.datetime_complete if template else None),
+        state=template.state.name if template else "RUNNING",
+        start=encoding.store_time(template.datetime_start) if template else _date(session, now),
+        end=encoding.store_time(template.datetime_complete) if template else None,
     )
-    trial_id = int(session.all(_ID, study_id=study_id, number=number)[0][0])
+    trial_id = find_trial(session, study_id, number)
     if template:
-        write_trial(session, trial_id, _contents(template), now)
+        spaces = template.distributions
+        contents = Changes(
+            params={
+                k: (spaces[k].to_internal_repr(v), spaces[k]) for k, v in template.params.items()
+            },
+            user_attrs=store_attrs(template.user_attrs),
+            system_attrs=store_attrs(template.system_attrs),
+            reports=template.intermediate_values,
+            values=template.values,
+        )
+        write_trial(session, trial_id, contents)
     return trial_id, number
 
 
-def write_trial(session: Session, trial_id: int, changes: Changes, now: datetime) -> None:
-    """The trial's row must be locked. ``now`` dates a change of state."""
-    key = {"trial_id": trial_id}
-    for name, (value, distribution) in changes.params.items():
-        text = store_distribution(distribution)
-        session.run(
-            _PARAM, **key, param_name=name, param_value=float(value), distribution_json=text
-        )
-    for statement, attrs in (
-        (_USER_ATTR, changes.user_attrs),
-        (_SYSTEM_ATTR, changes.system_attrs),
-    ):
-        if attrs:
-            session.run_each(statement, ({**key, "key": k, "value_json": attrs[k]} for k in attrs))
+def write_trial(
+    session: Session, trial_id: int, changes: Changes, now: datetime | None = None
+) -> None:
+    """Its row must be locked. ``now`` dates its start or end, in place of the database's clock."""
+
+    def upsert(table: str, columns: str, rows: Iterable[Row]) -> None:
+        records = (dict(zip(columns.split(), row, strict=True)) for row in rows)
+        session.upsert(f"trial_{table}", records, trial_id=trial_id)
+
+    params = (
+        (name, float(value), encoding.store_distribution(distribution))
+        for name, (value, distribution) in changes.params.items()
+    )
+    upsert("params", "param_name param_value distribution_json", params)
+    upsert("user_attributes", "key value_json", changes.user_attrs.items())
+    upsert("system_attributes", "key value_json", changes.system_attrs.items())
     if changes.drop_reports_from is not None:
-        session.run(_DROP_REPORTS, **key, step=changes.drop_reports_from)
-    for step, value in changes.reports.items():
-        stored, kind = store_float(value)
-        session.run(
-            _REPORT, **key, step=step, intermediate_value=stored, intermediate_value_type=kind
-        )
-    for objective, value in enumerate(changes.values or ()):
-        stored, kind = store_float(value)
-        session.run(_VALUE, **key, objective=objective, value=stored, value_type=kind)
-    if changes.state is not None:
-        dated = changes.state is not TrialState.WAITING
-        set_state(session, trial_id, changes.state, now if dated else None)
+        sql = "DELETE FROM trial_intermediate_values WHERE trial_id = :id AND step >= :step"
+        session.run(sql, id=trial_id, step=changes.drop_reports_from)
+    reports = ((step, *store_float(value)) for step, value in changes.reports.items())
+    upsert("intermediate_values", "step intermediate_value intermediate_value_type", reports)
+    values = ((index, *store_float(value)) for index, value in enumerate(changes.values or ()))
+    upsert("values", "objective value value_type", values)
+    if changes.state is TrialState.WAITING:
+        session.run("UPDATE trials SET state = 'WAITING' WHERE trial_id = :id", id=trial_id)
+    elif changes.state is not None:
+        date = "datetime_complete" if changes.state.is_finished() else "datetime_start"
+        sql = f"UPDATE trials SET state = :state, {date} = :now WHERE trial_id = :id"
+        session.run(sql, id=trial_id, state=changes.state.name, now=_date(session, now))
 
 
-def set_state(session: Session, trial_id: int, state: TrialState, now: datetime | None) -> None:
-    """Without ``now``, the trial keeps its dates."""
-    if now is None:
-        session.run(_SET_STATE, trial_id=trial_id, state=state.name)
-    else:
-        statement = _END if state.is_finished() else _START
-        session.run(statement, trial_id=trial_id, state=state.name, now=store_time(now))
+def _date(session: Session, now: datetime | None) -> str | None:
+    return encoding.store_time(now or datetime.fromtimestamp(session.now()))
 
 
-def _contents(trial: FrozenTrial) -> Changes:
-    spaces = trial.distributions
-    return Changes(
-        params={k: (spaces[k].to_internal_repr(v), spaces[k]) for k, v in trial.params.items()},
-        user_attrs={key: store_json(value) for key, value in trial.user_attrs.items()},
-        system_attrs={key: store_json(value) for key, value in trial.system_attrs.items()},
-        reports=trial.intermediate_values,
-        values=trial.values,
+def _decoded(rows: Sequence[Row]) -> Iterable[Row]:
+    # One call of the parser for all rows costs a fifth of one call for each.
+    values = load_json(f"[{','.join(row[2] for row in rows)}]")
+    if isinstance(values, str) or len(values) != len(rows):
+        values = [load_json(row[2]) for row in rows]
+    return ((row[0], intern(row[1]), value) for row, value in zip(rows, values, strict=True))
+
+
+def _empty_trial(trial_id: int, number: int, state: str, start: str, end: str) -> FrozenTrial:
+    return FrozenTrial(
+        number=number,
+        state=TrialState[state],
+        value=None,
+        datetime_start=encoding.load_time(start),
+        datetime_complete=encoding.load_time(end),
+        params={},
+        distributions={},
+        user_attrs={},
+        system_attrs={},
+        intermediate_values={},
+        trial_id=trial_id,
     )

@@ -3,8 +3,6 @@
 It goes by the error's text, because PostgreSQL's drivers give no code for a failed connection.
 """
 
-from __future__ import annotations
-
 import re
 
 from sqlalchemy.engine import URL

@@ -1,24 +1,22 @@
-"""One connection, its transactions, and statements that are compiled once.
+"""One connection and its transactions.
 
-Statements are written in SQLAlchemy Core, and their compiled text goes straight to the driver:
-for statements as small as ours, building and executing them anew costs more than running them.
+SQLAlchemy opens the connection, and statements then go straight to the driver: for statements as
+small as ours, its own execution costs more than running them. See ``dialects`` for their SQL.
 """
-
-from __future__ import annotations
 
 import atexit
 import os
 import random
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from sqlalchemy import ClauseElement, Integer, TableClause, create_engine, literal_column, select
+from sqlalchemy import create_engine
 from sqlalchemy.engine import URL, Dialect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
@@ -26,43 +24,15 @@ from sqlalchemy.pool import NullPool
 from ..errors import AccessDenied, DatabaseGone, StorageError, Unavailable
 from ..secrets import mask
 from .advice import CROWDED, DENIED, advice_for, usual_advice
-from .dialects import BACKENDS, Backend, Now
+from .dialects import BACKENDS, spell, spell_upsert
 from .sqlite_files import connect_read_only, is_read_only
 from .url import remember_secrets, shown, sqlite_file
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
 
-IDS = (literal_column("__ids__", Integer),)
-"""Stands for the ids given to ``Session.among``: ``column.in_(IDS)``."""
-
 # Closing a connection that was inherited through a fork would close it for the parent too.
 _inherited: list[object] = []
-
-
-class Statement:
-    def __init__(self, clause: ClauseElement | Callable[[Backend], ClauseElement]) -> None:
-        self._clause = clause
-        self._compiled: dict[object, tuple[str, dict[str, Any]]] = {}
-
-    def compile(self, dialect: Dialect) -> tuple[str, dict[str, Any]]:
-        """The text, and the values that the statement itself binds."""
-        key = dialect.driver, dialect.server_version_info
-        if key not in self._compiled:
-            clause = self._clause
-            if not isinstance(clause, ClauseElement):
-                clause = clause(BACKENDS[dialect.name])
-            compiled = clause.compile(dialect=dialect)
-            bound = {k: v for k, v in (compiled.params or {}).items() if v is not None}
-            self._compiled[key] = str(compiled), bound
-        return self._compiled[key]
-
-
-def upsert(table: TableClause, keys: Sequence[str], rest: Sequence[str]) -> Statement:
-    return Statement(lambda backend: backend.upsert(table, keys, rest))
-
-
-_NOW = Statement(select(Now()))
 
 
 def check_size(values: Iterable[object], limit: int | None) -> None:
@@ -81,50 +51,59 @@ class Session:
     """Runs statements on an open connection."""
 
     def __init__(self, connection: Any, dialect: Dialect, views: str) -> None:
-        self.connection = connection
-        self.cursor = connection.cursor()
-        self.rules = BACKENDS[dialect.name].set_up_session(connection, self.cursor)
+        self.connection, self.cursor = connection, connection.cursor()
+        self._dialect, self._backend, self._views = dialect, BACKENDS[dialect.name], views
+        self.rules = self._backend.set_up_session(connection, self.cursor)
         self.in_transaction = False
-        self._dialect, self._views = dialect, views
 
-    def run(self, statement: Statement, /, **values: Any) -> int:
+    def run(self, sql: str, /, **values: Any) -> int:
         """Returns the number of rows matched."""
-        text, bound = statement.compile(self._dialect)
         check_size(values.values(), self.rules.max_statement_bytes)
-        self.cursor.execute(self._views + text, bound | values)
+        self.cursor.execute(self._views + spell(self._backend, sql), values)
         return int(self.cursor.rowcount)
 
-    def run_each(self, statement: Statement, rows: Iterable[Mapping[str, Any]]) -> None:
-        text, bound = statement.compile(self._dialect)
-        batch = [{**bound, **row} for row in rows]
-        for row in batch:
-            check_size(row.values(), self.rules.max_statement_bytes)
-        if len(batch) == 1:
-            self.cursor.execute(text, batch[0])
-        elif batch:
-            self.cursor.executemany(text, batch)
+    def all(self, sql: str, /, **values: Any) -> list[Row]:
+        self.run(sql, **values)
+        return list(self.cursor.fetchall())
 
-    def all(self, statement: Statement, /, **values: Any) -> Sequence[Row]:
-        self.run(statement, **values)
-        rows: Sequence[Row] = self.cursor.fetchall()
-        return rows
+    def records(self, sql: str, /, **values: Any) -> list[dict[str, Any]]:
+        """Each row by its columns' names."""
+        rows = self.all(sql, **values)
+        names = [column[0] for column in self.cursor.description]
+        return [dict(zip(names, row, strict=True)) for row in rows]
 
-    def first(self, statement: Statement, /, **values: Any) -> Row | None:
-        rows = self.all(statement, **values)
-        return rows[0] if rows else None
+    def first(self, sql: str, /, **values: Any) -> Row | None:
+        return next(iter(self.all(sql, **values)), None)
 
-    def among(self, statement: Statement, ids: Collection[int]) -> list[Row]:
-        text, bound = statement.compile(self._dialect)
-        words = [str(int(id_)) for id_ in ids]
-        rows: list[Row] = []
+    def value(self, sql: str, /, **values: Any) -> Any:
+        """The first row's first column, or ``None`` if there is no row."""
+        return (self.first(sql, **values) or [None])[0]
+
+    def among(self, sql: str, ids: Collection[int]) -> list[Row]:
+        """For a statement with ``IN IDS``. An order holds among each 500 ids."""
+        words, rows = [str(int(id_)) for id_ in ids], []
         for start in range(0, len(words), 500):
             chunk = ",".join(words[start : start + 500])
-            self.cursor.execute(text.replace("__ids__", chunk), bound)
+            self.cursor.execute(spell(self._backend, sql).replace("IDS", f"({chunk})"), {})
             rows += self.cursor.fetchall()
         return rows
 
+    def upsert(
+        self, table: str, rows: Iterable[Mapping[str, Any]] = ({},), /, **shared: Any
+    ) -> None:
+        """Insert each row, with the ``shared`` columns too, or change the one that has its key."""
+        if not (batch := [{**shared, **row} for row in rows]):
+            return
+        for row in batch:
+            check_size(row.values(), self.rules.max_statement_bytes)
+        sql = spell_upsert(self._dialect, table, tuple(batch[0]))
+        if len(batch) == 1:
+            self.cursor.execute(sql, batch[0])
+        else:
+            self.cursor.executemany(sql, batch)
+
     def now(self) -> float:
-        return float(self.all(_NOW)[0][0])
+        return float(self.value("SELECT CLOCK"))
 
 
 class Database:
@@ -201,7 +180,7 @@ class Database:
             error = error.orig
         lines = str(error).strip().splitlines() or [type(error).__name__]
         cause, name = mask(lines[0]).rstrip("."), f"The database {shown(self.url)}"
-        if self.backend.is_locked(error):
+        if self.backend.code_of(error) in self.backend.locked_codes:
             return Unavailable(f"{name} is locked: {cause}.", locked=True)
         advice = advice_for(self.url, cause, from_server=from_server)
         cause = f"{cause}. {advice or (usual_advice(self.url) if opening else '')}".rstrip()
@@ -228,15 +207,7 @@ class Database:
                     begin = session.rules.begin_write if transaction else session.rules.begin_read
                     if begin is None or (session.in_transaction and not transaction):
                         return work(session)
-                    session.cursor.execute(begin)
-                    session.in_transaction = True
-                    try:
-                        result = work(session)
-                    except BaseException:
-                        self._roll_back(session)
-                        raise
-                    finally:
-                        session.in_transaction = False
+                    result = self._begin_and_do(session, begin, work)
                     committing = transaction
                     session.cursor.execute("COMMIT")
                     return result
@@ -283,11 +254,19 @@ class Database:
             raise DatabaseGone(file)
         self._inode = inode
 
-    def _roll_back(self, session: Session) -> None:
+    def _begin_and_do(self, session: Session, begin: str, work: Callable[[Session], T]) -> T:
+        session.cursor.execute(begin)
+        session.in_transaction = True
         try:
-            session.cursor.execute("ROLLBACK")
-        except self._driver_error:
-            self.close()
+            return work(session)
+        except BaseException:
+            try:
+                session.cursor.execute("ROLLBACK")
+            except self._driver_error:
+                self.close()
+            raise
+        finally:
+            session.in_transaction = False
 
 
 _databases: WeakSet[Database] = WeakSet()

@@ -1,9 +1,8 @@
 """How Optuna's tables spell numbers, times, attributes and distributions."""
 
-from __future__ import annotations
-
 import json
 import math
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -29,11 +28,8 @@ def store_time(moment: datetime | None) -> str | None:
     """Optuna's objects hold naive local time, and its tables naive UTC or local time."""
     if moment is None:
         return None
-    return (
-        moment.astimezone(UTC if STORES_UTC else None)
-        .replace(tzinfo=None)
-        .isoformat(" ", "microseconds")
-    )
+    naive = moment.astimezone(UTC if STORES_UTC else None).replace(tzinfo=None)
+    return naive.isoformat(" ", "microseconds")
 
 
 def load_time(stored: datetime | str | None) -> datetime | None:
@@ -46,6 +42,10 @@ def load_time(stored: datetime | str | None) -> datetime | None:
 def store_json(value: Any) -> str:
     """NumPy values and tensors are stored as the numbers that they hold."""
     return _ENCODER.encode(value)
+
+
+def store_attrs(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: store_json(value) for key, value in values.items()}
 
 
 def load_json(text: str) -> Any:

@@ -1,7 +1,5 @@
 """Questions that ``doctor`` asks a database server. None of them changes anything."""
 
-from __future__ import annotations
-
 import re
 import time
 
@@ -10,7 +8,8 @@ from sqlalchemy.exc import DBAPIError
 
 from . import tables
 from .connection import Database, Session
-from .schema import OPTUNA_TABLES, is_complete
+from .dialects import PostgreSQL
+from .schema import is_complete
 
 _FREE_ON_POSTGRESQL = """
 SELECT LEAST(
@@ -54,16 +53,11 @@ def round_trip_seconds(session: Session) -> float:
 
 def free_connections(database: Database, session: Session) -> int | None:
     """A server's, beside this one. ``None`` behind a pooler, where it can't be told."""
-    cursor, backend = session.cursor, database.backend
-    if backend.is_pooled(session.connection, cursor):
-        return None
-    if backend.name == "postgresql":
-        cursor.execute(_FREE_ON_POSTGRESQL)
-        return max(int(cursor.fetchone()[0]), 0)
-    cursor.execute(_LIMITS_ON_MYSQL)
-    limit, own_limit, own = cursor.fetchone()
-    cursor.execute("SHOW GLOBAL STATUS LIKE 'Threads_connected'")
-    free = limit - int(cursor.fetchone()[1])
+    if database.backend.name == "postgresql":
+        is_pooled = PostgreSQL.is_pooled(session.connection, session.cursor)
+        return None if is_pooled else max(int(session.value(_FREE_ON_POSTGRESQL)), 0)
+    limit, own_limit, own = session.all(_LIMITS_ON_MYSQL)[0]
+    free = limit - int(session.all("SHOW GLOBAL STATUS LIKE 'Threads_connected'")[0][1])
     return max(int(min(free, own_limit - own) if own_limit else free), 0)
 
 
@@ -79,9 +73,9 @@ def try_privileges(connection: Connection, *, is_ready: bool) -> None:
     or name no table show whether we have it.
     """
     names = set(inspect(connection).get_table_names())
-    for table in (*OPTUNA_TABLES, *tables.metadata.sorted_tables):
-        name, column = table.name, next(iter(table.c)).name
+    for name in (*tables.OPTUNA_TABLES, *tables.metadata.tables):
         if name in names:
+            column = tables.key_of(name)[0]
             connection.exec_driver_sql(f"INSERT INTO {name} SELECT * FROM {name} WHERE 1 = 0")
             connection.exec_driver_sql(f"UPDATE {name} SET {column} = {column} WHERE 1 = 0")
             connection.exec_driver_sql(f"DELETE FROM {name} WHERE 1 = 0")
@@ -92,7 +86,7 @@ def try_privileges(connection: Connection, *, is_ready: bool) -> None:
         _fails_only_as_meant(connection, "CREATE TABLE yard_version (a INT, a INT)")
         for statement in _FIRST_RUN_ON_MYSQL if connection.dialect.name == "mysql" else ():
             _fails_only_as_meant(connection, statement)
-        if tables.trials.name in names:
+        if "trials" in names:
             _fails_only_as_meant(connection, "ALTER TABLE trials ADD COLUMN number INT")
 
 

@@ -1,7 +1,5 @@
 """Opening a database: checking its schema, and creating or migrating it under one lock."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +18,7 @@ from ..optuna_private import table_models
 from . import tables
 from .connection import Database
 from .sqlite_files import check_location, prepare_file
-from .tables import leases
+from .tables import OPTUNA_TABLES, leases
 from .url import shown, sqlite_file
 
 T = TypeVar("T")
@@ -29,7 +27,6 @@ T = TypeVar("T")
 CLOSING_SECONDS = 2.0
 OPTUNA_REVISION = "v3.2.0.a"
 
-OPTUNA_TABLES = (tables.studies, tables.trials, *tables.STUDY_PARTS, *tables.TRIAL_PARTS)
 _NARROW_ON_MYSQL = """
 SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = DATABASE()
 AND column_name IN ('value_json', 'distribution_json') AND data_type = 'text'
@@ -123,7 +120,7 @@ def is_complete(database: Database, connection: Connection, *, locked: bool = Fa
             "untouched. If an older Optuna made it, run `optuna storage upgrade`; if a newer one, "
             "upgrade trialyard; otherwise choose another database."
         )
-    version = _only_value(connection, names, tables.version.name)
+    version = _only_value(connection, names, "yard_version")
     if version not in (None, *range(1, VERSION + 1)):
         raise StorageError(
             f"{prefix} has version {version} of trialyard's tables, and this release knows "
@@ -132,9 +129,9 @@ def is_complete(database: Database, connection: Connection, *, locked: bool = Fa
     if revision and version == VERSION:
         return True
     if locked:  # Before that, a peer may be halfway through creating the tables.
-        present = [table for table in OPTUNA_TABLES if table.name in names]
+        present = names & OPTUNA_TABLES.keys()
         foreign = any(
-            set(table.c.keys()) - {c["name"] for c in inspector.get_columns(table.name)}
+            tables.columns_of(table) - {c["name"] for c in inspector.get_columns(table)}
             for table in present
         )
         if foreign or (database.backend.name == "sqlite" and names and not present):
@@ -162,8 +159,8 @@ def _create(connection: Connection) -> None:
             connection.exec_driver_sql(f"CREATE INDEX {name} ON trials ({columns})")
     tables.metadata.create_all(connection)
     migrate(connection)
-    connection.execute(tables.version.delete())
-    connection.execute(tables.version.insert().values(version=VERSION))
+    connection.exec_driver_sql("DELETE FROM yard_version")
+    connection.exec_driver_sql(f"INSERT INTO yard_version VALUES ({VERSION})")
 
 
 def _create_optunas_tables(connection: Connection) -> None:
@@ -194,9 +191,9 @@ def _sharpen_mysql(connection: Connection) -> None:
             " MODIFY datetime_start DATETIME(6), MODIFY datetime_complete DATETIME(6)"
         )
         for table in OPTUNA_TABLES:
-            if {"key", "param_name", "study_name"} & set(table.c.keys()):
+            if {"key", "param_name", "study_name"} & tables.columns_of(table):
                 connection.exec_driver_sql(
-                    f"ALTER TABLE {table.name} CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
+                    f"ALTER TABLE {table} CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
                 )
 
 
@@ -204,7 +201,7 @@ def _widen_mysql_texts(connection: Connection) -> None:
     """Optuna's ``TEXT`` holds 64 KB there. Without the privilege, a longer value is refused."""
     with suppress(DBAPIError):
         for table, column in connection.exec_driver_sql(_NARROW_ON_MYSQL).all():
-            if table in {ours.name for ours in OPTUNA_TABLES}:
+            if table in OPTUNA_TABLES:
                 connection.exec_driver_sql(f"ALTER TABLE {table} MODIFY {column} LONGTEXT")
 
 
@@ -225,7 +222,7 @@ def missing_table_views(connection: Connection, denial: StorageError) -> str:
     """
     inspector = inspect(connection)
     names = set(inspector.get_table_names())
-    if not {tables.studies.name, tables.trials.name} <= names:
+    if not {"studies", "trials"} <= names:
         raise denial
     quote, parts = connection.dialect.identifier_preparer.quote, []
     for table in tables.metadata.sorted_tables:

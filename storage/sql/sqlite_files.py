@@ -1,7 +1,5 @@
 """SQLite's file: where it may lie, which journal is safe there, and reading it without writing."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from contextlib import closing, suppress
@@ -11,7 +9,6 @@ from typing import Any
 import psutil
 
 from ..errors import StorageError
-from . import tables
 
 SINGLE_HOST_VARIABLE = "TRIALYARD_SINGLE_HOST"
 
@@ -85,11 +82,11 @@ def connect_read_only(file: Path, **options: Any) -> sqlite3.Connection:
 
 def has_our_tables(file: Path) -> bool:
     """Whether the file is an SQLite database of ours. It is only read."""
-    query = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    query = "SELECT 1 FROM sqlite_master WHERE name = 'yard_studies'"
     with suppress(OSError, sqlite3.Error):
         if file.is_file():
             with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 60, uri=True)) as database:
-                return database.execute(query, [tables.yard_studies.name]).fetchone() is not None
+                return database.execute(query).fetchone() is not None
     return False
 
 

@@ -4,64 +4,40 @@ Ours are keyed by the study's UUID and have no foreign key into Optuna's, so tha
 can delete, copy and rename studies without knowing about them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
-from optuna.trial import TrialState
-from sqlalchemy import (
-    Column,
-    ColumnElement,
-    Double,
-    Index,
-    Integer,
-    MetaData,
-    String,
-    Table,
-    TableClause,
-    Text,
-    column,
-    literal_column,
-    table,
-)
+from sqlalchemy import Column, Double, Index, Integer, MetaData, String, Table, Text
 
-
-def _optuna(name: str, columns: str) -> TableClause:
-    return table(name, *map(column, columns.split()))
-
-
-studies = _optuna("studies", "study_id study_name")
-directions = _optuna("study_directions", "study_id objective direction")
-study_user_attrs = _optuna("study_user_attributes", "study_id key value_json")
-study_system_attrs = _optuna("study_system_attributes", "study_id key value_json")
-trials = _optuna("trials", "trial_id study_id number state datetime_start datetime_complete")
-user_attrs = _optuna("trial_user_attributes", "trial_id key value_json")
-system_attrs = _optuna("trial_system_attributes", "trial_id key value_json")
-params = _optuna("trial_params", "param_id trial_id param_name param_value distribution_json")
-values = _optuna("trial_values", "trial_id objective value value_type")
-reports = _optuna(
-    "trial_intermediate_values",
-    "trial_intermediate_value_id trial_id step intermediate_value intermediate_value_type",
-)
-heartbeats = _optuna("trial_heartbeats", "trial_id")
-
-STUDY_PARTS = (directions, study_user_attrs, study_system_attrs)
-TRIAL_PARTS = (user_attrs, system_attrs, params, values, reports, heartbeats)
-
-
-def literal(text: str) -> ColumnElement[Any]:
-    """One of our own constants. PostgreSQL would not compare a bound string with an enum."""
-    return literal_column(f"'{text}'")
-
-
-def state_is(*states: TrialState) -> ColumnElement[bool]:
-    return trials.c.state.in_([literal(state.name) for state in states])
-
+# For each: the columns that tell its rows apart, and the others. Each may refer to earlier ones.
+OPTUNA_TABLES = {
+    "studies": ("study_name", "study_id"),
+    "study_directions": ("study_id objective", "direction"),
+    "study_user_attributes": ("study_id key", "value_json"),
+    "study_system_attributes": ("study_id key", "value_json"),
+    "trials": ("trial_id", "study_id number state datetime_start datetime_complete"),
+    "trial_user_attributes": ("trial_id key", "value_json"),
+    "trial_system_attributes": ("trial_id key", "value_json"),
+    "trial_params": ("trial_id param_name", "param_id param_value distribution_json"),
+    "trial_values": ("trial_id objective", "value value_type"),
+    "trial_intermediate_values": ("trial_id step", "intermediate_value intermediate_value_type"),
+    "trial_heartbeats": ("trial_id", ""),
+}
 
 # As a negation, which leaves the planner free to take trials in order from the index of numbers.
-is_waiting = ~state_is(*(state for state in TrialState if state is not TrialState.WAITING))
+IS_WAITING = "state NOT IN ('RUNNING', 'COMPLETE', 'PRUNED', 'FAIL')"
+HAS_ENDED = "state IN ('COMPLETE', 'PRUNED', 'FAIL')"
 
 metadata = MetaData()
+
+
+def key_of(table: str) -> list[str]:
+    if table in OPTUNA_TABLES:
+        return OPTUNA_TABLES[table][0].split()
+    return [column.name for column in metadata.tables[table].primary_key]
+
+
+def columns_of(optuna_table: str) -> set[str]:
+    return set(" ".join(OPTUNA_TABLES[optuna_table]).split())
 
 
 def _ours(name: str, *parts: Column[Any] | Index) -> Table:
@@ -72,10 +48,10 @@ def _counter(name: str) -> Column[int]:
     return Column(name, Integer, nullable=False, server_default="0")
 
 
-version = _ours("yard_version", Column("version", Integer, primary_key=True, autoincrement=False))
+_ours("yard_version", Column("version", Integer, primary_key=True, autoincrement=False))
 
 # Times are seconds since 1970 by the database's clock.
-yard_studies = _ours(
+_ours(
     "yard_studies",
     Column("study", String(32), primary_key=True),
     Column("study_id", Integer, nullable=False),
@@ -83,7 +59,7 @@ yard_studies = _ours(
     Column("epilogue_at", Double),
 )
 
-runners = _ours(
+_ours(
     "yard_runners",
     Column("runner", String(32), primary_key=True),
     Column("study", String(32), nullable=False),
@@ -118,7 +94,7 @@ leases = _ours(
 )
 
 # A Slurm job array. It is older than its study, and so knows it by name.
-submissions = _ours(
+_ours(
     "yard_submissions",
     Column("token", String(32), primary_key=True),
     Column("job", String(32), primary_key=True),

@@ -1,7 +1,5 @@
 """Database URLs: reading them, choosing a driver, and keeping their passwords out of sight."""
 
-from __future__ import annotations
-
 import os
 import re
 from importlib.util import find_spec
