@@ -6,6 +6,7 @@ A new release of Optuna can change any of these, so each has a test of its own.
 import copy
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -65,6 +66,12 @@ def table_models() -> ModuleType:
     from optuna.storages._rdb import models
 
     return models
+
+
+def schema_revision() -> str:
+    """The newest of Optuna's migrations, which describes those tables."""
+    versions = Path(optuna.__file__).parent / "storages/_rdb/alembic/versions"
+    return max(path.stem for path in versions.glob("v*.py")).rstrip("_")
 
 
 def is_stopped(study: optuna.Study) -> bool:

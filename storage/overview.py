@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from . import attrs
 from .optuna_private import trial_id_of
 from .queue import runners
-from .queue.claims import WaitingTrial, epochs_spent, paused_trials
+from .queue.claims import epochs_spent, paused_trials
 from .rows import study_rows
 from .rows.study_rows import StudyKey, read_budget
 from .rows.trial_rows import read_trials
@@ -31,6 +31,9 @@ _STATES = {
     TrialState.RUNNING: ("running", ""),
     TrialState.WAITING: ("waiting", ""),
 }
+_RECENT = f"""SELECT trial_id FROM trials WHERE study_id = :id AND {HAS_ENDED}
+    ORDER BY datetime_complete DESC, trial_id DESC LIMIT {RECENT}"""
+_Mark = tuple[int, int | None]  # A trial's id and, if it is paused, the attempt that paused it.
 
 
 def count_trials(session: Session, study_id: int) -> Counts:
@@ -71,31 +74,36 @@ def trial_status(trial: FrozenTrial) -> TrialStatus:
 
 
 class OverviewReader:
-    """Keeps what it has read of the trials that have ended, until another one ends."""
+    """It reads a trial once when it has ended, and once for each time that it is paused."""
 
     def __init__(self, key: StudyKey) -> None:
         self._key = key
-        self._statuses: dict[int, TrialStatus] = {}
-        self._paused: dict[WaitingTrial, TrialStatus] = {}
+        self._statuses: dict[_Mark, TrialStatus] = {}
         self._recent: list[int] = []
-        self._counts: Counts | None = None
+        self._ended: Counts | None = None
         self.ranking = Ranking(best=(), others=(), infeasible=())
 
     def read(self, session: Session) -> Overview:
         key = self._key
         budget = read_budget(session, key)
         counts = count_trials(session, key.study_id)
-        ended = replace(counts, running=0, waiting=0)
-        if ended != self._counts:
-            self._read_ended(session, ended)
+        if (ended := replace(counts, running=0, waiting=0)) != self._ended:
+            if self._ended is None or ended.complete != self._ended.complete:
+                self.ranking = rank(session, key.study_id)
+            self._recent = [row[0] for row in reversed(session.all(_RECENT, id=key.study_id))]
+            self._ended = ended
+        paused = [(each.trial_id, each.attempts) for each in paused_trials(session, key).values()]
+        best, recent = (
+            [(id_, None) for id_ in ids] for ids in (self.ranking.best[:5], self._recent)
+        )
+        known = self._read_statuses(session, {*paused, *best, *recent})
         live = runners.live_runners(session, key)
         workers = (worker for runner in live for worker in runner.workers)
         last = runners.last_to_time_out(live)
         names = study_rows.system_attrs.get(session, key.study_id).get(attrs.METRIC_NAMES, ())
         directions = study_rows.directions_of(session, key.study_id)
-        self._read_paused(session)
         return Overview(
-            paused=tuple(self._paused.values()),
+            paused=tuple(known[mark] for mark in paused if mark in known),
             study=key.name,
             directions=tuple(direction.name.lower() for direction in directions),
             metric_names=tuple(names),
@@ -104,31 +112,19 @@ class OverviewReader:
             timeout_seconds=last.timeout_seconds if last else None,
             seconds_left=last.seconds_left if last else None,
             counts=counts,
-            best=tuple(self._statuses[i] for i in self.ranking.best[:5] if i in self._statuses),
+            best=tuple(known[mark] for mark in best if mark in known),
             workers=tuple(sorted(workers, key=lambda worker: worker.id)),
-            recent=tuple(self._statuses[i] for i in self._recent if i in self._statuses),
+            recent=tuple(known[mark] for mark in recent if mark in known),
         )
 
-    def _read_paused(self, session: Session) -> None:
-        """Each once for each time that it is paused."""
-        pauses = paused_trials(session, self._key).values()
-        news = read_trials(session, [p.trial_id for p in pauses if p not in self._paused])
-        by_id = {trial_id_of(trial): trial_status(trial) for trial in news}
-        found = {pause: self._paused.get(pause) or by_id.get(pause.trial_id) for pause in pauses}
-        self._paused = {p: each for p, each in found.items() if each and each.outcome == "paused"}
-
-    def _read_ended(self, session: Session, counts: Counts) -> None:
-        study_id = self._key.study_id
-        if self._counts is None or counts.complete != self._counts.complete:
-            self.ranking = rank(session, study_id)
-        sql = f"""SELECT trial_id FROM trials WHERE study_id = :id AND {HAS_ENDED}
-            ORDER BY datetime_complete DESC, trial_id DESC LIMIT {RECENT}"""
-        self._recent = [row[0] for row in reversed(session.all(sql, id=study_id))]
-        wanted = {*self._recent, *self.ranking.best[:5]}
-        news = read_trials(session, wanted - self._statuses.keys())
-        self._statuses = {i: status for i, status in self._statuses.items() if i in wanted}
-        self._statuses |= {trial_id_of(trial): trial_status(trial) for trial in news}
-        self._counts = counts
+    def _read_statuses(self, session: Session, wanted: set[_Mark]) -> dict[_Mark, TrialStatus]:
+        news = dict(wanted - self._statuses.keys())
+        self._statuses = {mark: each for mark, each in self._statuses.items() if mark in wanted}
+        for trial in read_trials(session, news):
+            status, trial_id = trial_status(trial), trial_id_of(trial)
+            if news[trial_id] is None or status.outcome == "paused":  # It may just have resumed.
+                self._statuses[trial_id, news[trial_id]] = status
+        return self._statuses
 
 
 @dataclass(frozen=True, kw_only=True)

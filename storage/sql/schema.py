@@ -1,24 +1,23 @@
 """Opening a database: checking its schema, and creating or migrating it under one lock."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
-from sqlalchemy import Column, Connection, String, inspect
+from sqlalchemy import Column, Connection, String, Table, inspect
 from sqlalchemy.engine import URL
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateColumn
 
 from ..errors import AccessDenied, StorageError, Unavailable
-from ..optuna_private import table_models
+from ..optuna_private import schema_revision, table_models
 from . import tables
 from .connection import Database
 from .sqlite_files import check_location, prepare_file
-from .tables import OPTUNA_TABLES, leases
+from .tables import OPTUNA_TABLES
 from .url import shown, sqlite_file
 
 T = TypeVar("T")
@@ -26,17 +25,14 @@ T = TypeVar("T")
 # A server may go on counting a connection for a moment after its client has closed it.
 CLOSING_SECONDS = 2.0
 OPTUNA_REVISION = "v3.2.0.a"
+# Of our tables. A later one only adds columns, each with a default, so that runners of an earlier
+# release that are at work in the same database can finish. 2 added `steps` and what follows it.
+VERSION = 2
 
 _NARROW_ON_MYSQL = """
 SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = DATABASE()
 AND column_name IN ('value_json', 'distribution_json') AND data_type = 'text'
 """
-# The columns that each version of our tables added. Each has a default, so that runners of an
-# earlier release that are at work in the same database can finish.
-_ADDED: dict[int, list[Column[Any]]] = {
-    2: [leases.c.steps, leases.c.steps_at_crash, leases.c.paused]
-}
-VERSION = max(_ADDED)
 _TRIAL_INDEXES = {"yard_trials_state": "study_id, state", "yard_trials_number": "study_id, number"}
 
 
@@ -142,7 +138,7 @@ def is_complete(database: Database, connection: Connection, *, locked: bool = Fa
     return False
 
 
-def _only_value(connection: Connection, names: set[str], table: str) -> object:
+def _only_value(connection: Connection, names: Container[str], table: str) -> object:
     return connection.exec_driver_sql(f"SELECT * FROM {table}").scalar() if table in names else None
 
 
@@ -150,24 +146,23 @@ def _create(connection: Connection) -> None:
     """Each step can be repeated, and the version comes last: MySQL cannot roll these back."""
     if connection.dialect.name == "mysql":  # Leases need transactions.
         connection.exec_driver_sql("SET default_storage_engine = InnoDB")
-    inspector = inspect(connection)
-    if not _only_value(connection, set(inspector.get_table_names()), "alembic_version"):
+    if not _only_value(connection, inspect(connection).get_table_names(), "alembic_version"):
         _create_optunas_tables(connection)
     indexes = {index["name"] for index in inspect(connection).get_indexes("trials")}
     for name, columns in _TRIAL_INDEXES.items():
         if name not in indexes:
             connection.exec_driver_sql(f"CREATE INDEX {name} ON trials ({columns})")
     tables.metadata.create_all(connection)
-    migrate(connection)
+    for table in tables.metadata.sorted_tables:
+        for column in _missing_columns(connection, table):
+            definition = CreateColumn(column).compile(dialect=connection.dialect)
+            connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
     connection.exec_driver_sql("DELETE FROM yard_version")
     connection.exec_driver_sql(f"INSERT INTO yard_version VALUES ({VERSION})")
 
 
 def _create_optunas_tables(connection: Connection) -> None:
     """What ``RDBStorage`` does to an empty database, but on the connection that holds our lock."""
-    from alembic.runtime.migration import MigrationContext
-    from alembic.script import ScriptDirectory
-
     models = table_models()
     models.BaseModel.metadata.create_all(connection)
     for table in models.BaseModel.metadata.sorted_tables:
@@ -179,8 +174,12 @@ def _create_optunas_tables(connection: Connection) -> None:
     if connection.execute(info.select()).first() is None:
         row = {"schema_version": models.SCHEMA_VERSION, "library_version": optuna.__version__}
         connection.execute(info.insert().values(version_info_id=1, **row))
-    scripts = ScriptDirectory(str(Path(str(models.__file__)).with_name("alembic")))
-    MigrationContext.configure(connection).stamp(scripts, "head")
+    # As Alembic would, but importing it and Optuna's migrations takes longer than all the rest.
+    connection.exec_driver_sql(
+        """CREATE TABLE IF NOT EXISTS alembic_version (version_num VARCHAR(32) NOT NULL,
+        CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num))"""
+    )
+    connection.exec_driver_sql(f"INSERT INTO alembic_version VALUES ('{schema_revision()}')")
 
 
 def _sharpen_mysql(connection: Connection) -> None:
@@ -205,13 +204,9 @@ def _widen_mysql_texts(connection: Connection) -> None:
                 connection.exec_driver_sql(f"ALTER TABLE {table} MODIFY {column} LONGTEXT")
 
 
-def migrate(connection: Connection) -> None:
-    """Under the schema's lock. It can be repeated, since MySQL cannot roll these steps back."""
-    for column in (column for added in _ADDED.values() for column in added):
-        table = column.table.name
-        if column.name not in {found["name"] for found in inspect(connection).get_columns(table)}:
-            definition = CreateColumn(column).compile(dialect=connection.dialect)
-            connection.exec_driver_sql(f"ALTER TABLE {table} ADD COLUMN {definition}")
+def _missing_columns(connection: Connection, table: Table) -> list[Column[Any]]:
+    present = {column["name"] for column in inspect(connection).get_columns(table.name)}
+    return [column for column in table.c if column.name not in present]
 
 
 def missing_table_views(connection: Connection, denial: StorageError) -> str:
@@ -225,16 +220,14 @@ def missing_table_views(connection: Connection, denial: StorageError) -> str:
     if not {"studies", "trials"} <= names:
         raise denial
     quote, parts = connection.dialect.identifier_preparer.quote, []
-    for table in tables.metadata.sorted_tables:
-        found = inspector.get_columns(table.name) if table.name in names else []
-        present = {column["name"] for column in found}
-        if missing := [column for column in table.c if column.name not in present]:
-            added = ", ".join(f"{_blank(column)} AS {quote(column.name)}" for column in missing)
-            real = f"{quote(str(inspector.default_schema_name))}.{table.name}"
-            body = f"older.*, {added} FROM {real} AS older"
-            parts.append(
-                f"{table.name} AS (SELECT {body if found else f'{added} FROM studies WHERE 1 = 0'})"
+    for name, table in tables.metadata.tables.items():
+        missing = _missing_columns(connection, table) if name in names else table.c
+        if added := ", ".join(f"{_blank(column)} AS {quote(column.name)}" for column in missing):
+            older = (
+                f"older.*, {added} FROM {quote(str(inspector.default_schema_name))}.{name} older"
             )
+            empty = f"{added} FROM studies WHERE 1 = 0"
+            parts.append(f"{name} AS (SELECT {older if name in names else empty})")
     return f"WITH {', '.join(parts)} " if parts else ""
 
 

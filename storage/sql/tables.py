@@ -75,7 +75,7 @@ _ours(
 )
 
 # A row outlives its lease: it remembers the trial's attempts.
-leases = _ours(
+_ours(
     "yard_leases",
     Column("study", String(32), primary_key=True),
     Column("number", Integer, primary_key=True, autoincrement=False),

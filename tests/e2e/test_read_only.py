@@ -14,7 +14,7 @@ from objectives import PLAIN
 from roles import new_role
 from yard import COMMAND, Yard, has_namespaces
 
-from trialyard.storage.sql import schema, tables
+from trialyard.storage.sql import tables
 
 RUN = ("run", "tune.py", "--direction=minimize", "--pruner=none")
 READERS = """
@@ -32,10 +32,11 @@ for words in ("enqueue x=0.5", "stop", "delete --yes"):
     print(result.output, file=sys.stderr)
 print(trialyard.load_best().number)
 """
+ADDED_IN_2 = ("steps", "steps_at_crash", "paused")
 AGES = {
     "today's": [],
     "version 1": [
-        *(f"ALTER TABLE yard_leases DROP COLUMN {column.name}" for column in schema._ADDED[2]),
+        *(f"ALTER TABLE yard_leases DROP COLUMN {name}" for name in ADDED_IN_2),
         "UPDATE yard_version SET version = 1",
     ],
     "stock": [f"DROP TABLE {name}" for name in tables.metadata.tables],

@@ -95,3 +95,7 @@ def test_ask_looks_for_a_queued_trial_and_then_creates_one():
 
     optuna.create_study(storage=Spy(), sampler=optuna.samplers.RandomSampler()).ask()
     assert calls == ["look", "create"]
+
+
+def test_the_schemas_revision_is_the_one_that_optuna_stamps():
+    assert private.schema_revision() == optuna.storages.RDBStorage("sqlite://").get_head_version()

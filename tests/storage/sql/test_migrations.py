@@ -15,9 +15,8 @@ def test_earlier_tables_are_migrated_with_their_rows(url, already_added):
     lease = study.claim(0)
     engine = study.storage._database.engine
     with engine.connect() as connection:
-        added = [column for columns in schema._ADDED.values() for column in columns]
-        for column in added[already_added:]:
-            connection.exec_driver_sql(f"ALTER TABLE {column.table.name} DROP COLUMN {column.name}")
+        for column in ["steps", "steps_at_crash", "paused"][already_added:]:
+            connection.exec_driver_sql(f"ALTER TABLE yard_leases DROP COLUMN {column}")
         connection.exec_driver_sql("UPDATE yard_version SET version = 1")
     study.storage.close()
 
