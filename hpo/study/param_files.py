@@ -1,13 +1,12 @@
 """Reading a file of parameters, however it was saved: CSV, TSV, JSON or JSON Lines."""
 
-from __future__ import annotations
-
 import csv
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from ...trials import parsing
 from ...trials.parsing import MARKS, decimal_marks, decode, numbers
@@ -33,6 +32,7 @@ _NO_PARAMETER = re.compile(
 _FIGURES = re.compile(r"[-+.\s]*\d[-+\d\s.,;|%eE]*")
 _EXPORTED = re.compile(rf"\s*{PARAMETER_PREFIX[:-1]}[_ ](.*)", re.DOTALL | re.IGNORECASE)
 
+T = TypeVar("T")
 Params = dict[str, Any]
 
 
@@ -73,7 +73,7 @@ def _from_table(text: str, space: KnownParams) -> Iterator[Params]:
     )
     rows = _rows(text, separator)
     header = _skip_titles(rows, start, space)
-    body = _limited((number, cells) for number, cells in rows if cells != header)
+    body = list(_limited((number, cells) for number, cells in rows if cells != header))
     names = _columns(header, start, space)
     # With semicolons or tabs between the cells, 1.234 may well be a thousand and more.
     usual = "." if separator == "," else MARKS
@@ -89,12 +89,10 @@ def _from_table(text: str, space: KnownParams) -> Iterator[Params]:
                     f"{start}. Name the column, or put quotes round a value that holds "
                     f"{separator!r}."
                 )
-        given = {}
-        for index, cell in filled.items():
-            if (name := names[index]) is not None:
-                either = marks if numbers(cell, marks) else MARKS
-                given[name] = _value(space, name, Text(cell, either), number)
-        yield given
+        texts = {
+            i: Text(cell, marks if numbers(cell, marks) else MARKS) for i, cell in filled.items()
+        }
+        yield _typed_row(((names[index], text) for index, text in texts.items()), number, space)
 
 
 def _skip_titles(
@@ -119,9 +117,7 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty, numbered as a spreadsheet would."""
     number = 0
     try:
-        for number, cells in enumerate(parsing.csv_rows(text, separator), start=1):
-            if number > _MAX_LINES:
-                raise _too_many_rows()
+        for number, cells in enumerate(_limited(parsing.csv_rows(text, separator), _MAX_LINES), 1):
             if "".join(cells).strip():
                 yield number, cells
     except csv.Error as error:
@@ -142,36 +138,29 @@ def _columns(header: Sequence[str], row: int, space: KnownParams) -> list[str | 
         prefixed = _EXPORTED.match(cell) if exported else None
         written = prefixed[1].strip() if prefixed else cell
         exact = bool(prefixed) and written.startswith('"')
-        try:
+        with _at(row, cell.strip()):
             if not (prefixed or space.resembles(cell)) and _FIGURES.fullmatch(cell):
                 raise InvalidParam("this is no name. Put a row of the parameters' names first.")
             name = space.name(str(literal(written)) if exact else written, exact=exact)
             if name in taken:
                 raise InvalidParam(f"an earlier column holds {name!r} too. Keep one of them.")
-        except InvalidParam as error:
-            raise _at(row, cell.strip(), error) from None
         names.append(name)
         taken.add(name)
     return names
 
 
 def _from_json(text: str, space: KnownParams) -> Iterator[Params]:
-    for number, record in _limited(enumerate(_records(text, space), start=1)):
+    for number, record in enumerate(list(_limited(_records(text, space))), start=1):
         if not isinstance(record, dict):
             raise UsageError(f'row {number}: {record!r:.80} is no object, such as {{"lr": 0.01}}.')
         if isinstance(record.get("params"), dict) and ("number" in record or "params" not in space):
-            record, names = record["params"], []
+            record, names = record["params"], list[str | None]()
             for key in record:
-                try:
+                with _at(number, key):
                     names.append(space.name(key, exact=True))
-                except InvalidParam as error:
-                    raise _at(number, key, error) from None
-            columns: Sequence[str | None] = names
         else:
-            columns = _columns(list(record), number, space)
-        pairs = zip(columns, record.values(), strict=True)
-        given = {n: _value(space, n, value, number) for n, value in pairs if n is not None}
-        yield {name: value for name, value in given.items() if value is not ABSENT}
+            names = _columns(list(record), number, space)
+        yield _typed_row(zip(names, record.values(), strict=True), number, space)
 
 
 def _records(text: str, space: KnownParams) -> Iterator[Any]:
@@ -202,22 +191,24 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _value(space: KnownParams, name: str, given: Any, row: int) -> Any:
+def _typed_row(cells: Iterable[tuple[str | None, Any]], row: int, space: KnownParams) -> Params:
+    params = {}
+    for name, given in cells:
+        if name is not None:
+            with _at(row, name):
+                params[name] = space.value(name, given)
+    return {name: value for name, value in params.items() if value is not ABSENT}
+
+
+def _limited(rows: Iterator[T], most: int = MAX_ROWS) -> Iterator[T]:
+    yield from islice(rows, most)
+    for _ in rows:
+        raise UsageError(f"it has more than {MAX_ROWS:,} rows. Split it.")
+
+
+@contextmanager
+def _at(row: int, column: str) -> Iterator[None]:
     try:
-        return space.value(name, given)
+        yield
     except InvalidParam as error:
-        raise _at(row, name, error) from None
-
-
-def _limited(rows: Iterator[tuple[int, Any]]) -> list[tuple[int, Any]]:
-    if len(taken := list(islice(rows, MAX_ROWS + 1))) > MAX_ROWS:
-        raise _too_many_rows()
-    return taken
-
-
-def _too_many_rows() -> UsageError:
-    return UsageError(f"it has more than {MAX_ROWS:,} rows. Split it.")
-
-
-def _at(row: int, column: str, error: InvalidParam) -> UsageError:
-    return UsageError(f"row {row}, column {column!r:.80}: {error}")
+        raise UsageError(f"row {row}, column {column!r:.80}: {error}") from None

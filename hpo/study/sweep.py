@@ -74,7 +74,7 @@ def read_document(file: Path) -> Node:
     return documents[0]
 
 
-def entries(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
+def entries(node: Node, what: str, known: Sequence[str] = ()) -> dict[str, tuple[Node, Node]]:
     """Each key's node and its value's, by name. ``what`` says how the mapping should look."""
     if not isinstance(node, MappingNode):
         raise SweepProblem(node, what)
@@ -83,26 +83,22 @@ def entries(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
     for key, value in node.value:
         name = text_of(key, "A key").strip()
         if name == "<<":
-            for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                merged = entries(part, what) | merged
+            for part in value.value if isinstance(value, SequenceNode) else [value]:
+                merged = entries(part, what, known) | merged
         elif name in own:
             raise SweepProblem(key, f"{name!r:.60} is given a second time. Remove one.")
+        elif known and name not in known:
+            likely = difflib.get_close_matches(_OTHER_SPELLINGS.get(name, name.lower()), known, n=1)
+            hint = (
+                f"Did you mean {likely[0]!r}?"
+                if likely
+                else f"The keys here are {', '.join(known)}."
+            )
+            remedy = "Put a space after the colon." if ":" in name else hint
+            raise SweepProblem(key, f"The key {name!r:.60} is unknown. {remedy}")
         else:
             own[name] = key, value
     return merged | own
-
-
-def check_keys(found: Mapping[str, tuple[Node, Node]], known: Sequence[str]) -> None:
-    for name, (key, _) in found.items():
-        if name not in known:
-            spelt = _OTHER_SPELLINGS.get(name, name.lower())
-            if ":" in name:
-                remedy = "Put a space after the colon."
-            elif likely := difflib.get_close_matches(spelt, known, n=1):
-                remedy = f"Did you mean {likely[0]!r}?"
-            else:
-                remedy = f"The keys here are {', '.join(known)}."
-            raise SweepProblem(key, f"The key {name!r:.60} is unknown. {remedy}")
 
 
 def text_of(node: Node, what: str) -> str:
@@ -186,21 +182,19 @@ _RANGE_KEYS = ("low", "high", "log", "step")
 _WORDS: dict[str, ChoiceValue] = {"true": True, "false": False, "null": None}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RangeParameter:
-    low: float
-    high: float
+    low: Any
+    high: Any
+    step: Any
     log: bool
-    step: float | None
     is_integer: bool
 
     def suggest(self, trial: Trial, name: str) -> str:
+        low, high, step, log = self.low, self.high, self.step, self.log
         if self.is_integer:
-            low, high, step = int(self.low), int(self.high), int(self.step or 1)
-            return str(trial.suggest_int(name, low, high, step=step, log=self.log))
-        return repr(
-            float(trial.suggest_float(name, self.low, self.high, step=self.step, log=self.log))
-        )
+            return str(trial.suggest_int(name, low, high, step=step or 1, log=log))
+        return repr(float(trial.suggest_float(name, low, high, step=step, log=log)))
 
 
 @dataclass(frozen=True)
@@ -223,9 +217,8 @@ def read_parameter(name: str, key: Node, node: Node) -> SweepParameter:
     how = f"Write {name!r:.60} as a range, {{low: 0.1, high: 0.9}}, or as a list, [32, 64]."
     if isinstance(node, ScalarNode):
         raise SweepProblem(key, how)
-    found = entries(node, how)
-    check_keys(found, _RANGE_KEYS)
-    return _range(f"{name!r:.60}", key, {part: value for part, (_, value) in found.items()})
+    given = {part: value for part, (_, value) in entries(node, how, _RANGE_KEYS).items()}
+    return _range(f"{name!r:.60}", key, given)
 
 
 def _range(name: str, key: Node, given: dict[str, Node]) -> RangeParameter:
@@ -253,7 +246,7 @@ def _range(name: str, key: Node, given: dict[str, Node]) -> RangeParameter:
         raise SweepProblem(given["step"], "step must be above 0, and at most high minus low.")
     if is_integer and max(abs(low), abs(high)) > 2**53:
         raise SweepProblem(key, f"The integers of {name} must lie within 2**53 of 0.")
-    return RangeParameter(low=low, high=high, log=log, step=step, is_integer=is_integer)
+    return RangeParameter(low, high, step, log, is_integer)
 
 
 def _choices(name: str, node: SequenceNode) -> ChoiceParameter:
@@ -351,10 +344,7 @@ def _remedy(name: str, sweep_folder: Path, otherwise: str) -> str:
 
 
 def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False
+    return os.path.exists(path)  # noqa: PTH110, since Path's raises if it is denied
 
 
 _KEYS = (*(field.name for field in fields(CommandOptions)), "direction", "parameters")
@@ -419,8 +409,7 @@ def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool =
 
 def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     shape = "A sweep file has keys, each with a colon and a space, such as `monitor: val_acc`."
-    found = entries(read_document(file), shape)
-    check_keys(found, _KEYS)
+    found = entries(read_document(file), shape, _KEYS)
     given = {name: node for name, (_, node) in found.items() if not is_blank(node)}
     for name, example in _REQUIRED.items():
         if name not in given:
@@ -437,7 +426,10 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
         with _at(found[name][0]):
             options[name] = checks.checked_option(name, _value(name, given[name]), options)
             checks.placeholders(CommandOptions(**{"monitor": "", **options}).templates, names)
-    direction = _direction(given["direction"]) if "direction" in given else None
+    goal = text_of(given["direction"], "direction").strip() if "direction" in given else None
+    if goal is not None and goal.lower() not in _DIRECTIONS:
+        problem = f"direction must be minimize or maximize, not {goal!r:.60}."
+        raise SweepProblem(given["direction"], problem)
     with _at(found["command"][0]):
         command = options["command"] = (*options["command"], *arguments)
         used = checks.placeholders(command, names)
@@ -451,7 +443,9 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     with _at(found["command"][0]):
         check_no_text_for_a_shell(command, parameters)
         check_program(command, names, _launch_folder(checked), file.parent, on_path=on_path)
-    return Sweep(options=checked, parameters=parameters, direction=direction)
+    return Sweep(
+        options=checked, parameters=parameters, direction=goal and _DIRECTIONS[goal.lower()]
+    )
 
 
 def _launch_folder(options: CommandOptions) -> Path:
@@ -465,12 +459,6 @@ def _is_source(file: Path, shares_folder: bool) -> bool:
         return False
     is_program = os.access(file, os.X_OK) and not file.suffix
     return is_program or file.suffix.lower() in _SOURCE_SUFFIXES or not shares_folder
-
-
-def _direction(node: Node) -> str:
-    if (text := text_of(node, "direction").strip()).lower() not in _DIRECTIONS:
-        raise SweepProblem(node, f"direction must be minimize or maximize, not {text!r:.60}.")
-    return _DIRECTIONS[text.lower()]
 
 
 def _value(name: str, node: Node) -> Any:

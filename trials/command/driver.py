@@ -6,6 +6,7 @@ The program's reports go to the tracker, and the tracker's decisions act on the 
 from __future__ import annotations
 
 import math
+import os
 import re
 import signal
 import socket
@@ -121,7 +122,9 @@ def run_checked(
     if "seed" in used:
         values.setdefault("seed", str(_seed_of(trial)))
     if "port" in used:
-        values.setdefault("port", str(_free_port()))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            values.setdefault("port", str(probe.getsockname()[1]))
 
     tracked: list[Report] = []
     observers = checked_observers(run.get("observers", ()))
@@ -164,7 +167,10 @@ class _CommandRun:
         resumes = folder.prepare(info.resumes_from if info else None)
         words, unread = folder.command(resumes), self._paths.checkpoints / _UNREAD_OUTPUT
         with closing(ReportRecord(self._paths, self._options.monitor)) as record:
-            output, earlier = _take_text(unread), list[Report]()
+            output, earlier = "", list[Report]()
+            with suppress(FileNotFoundError):
+                output = unread.read_bytes().decode(errors="replace")
+                unread.unlink()
             if resumes:
                 found = self._source.read_earlier(output)
                 earlier = with_unread(record.load(), found, are_new=self._source.reads_output)
@@ -176,8 +182,11 @@ class _CommandRun:
             self._program = Program(words, folder.path, folder.cwd, unread)
             with closing(self._program):
                 self._follow()
-        if self._program.start_error is not None:
-            raise failures.not_started(words[0], self._program.start_error)
+        if (errno := self._program.start_error) is not None:
+            raise failures.CommandFailed(
+                f"The program {words[0]!r} could not be started: {os.strerror(errno)}. The "
+                "command's first word must be on the PATH, or be the path of an executable file."
+            )
         if self._decision is Decision.CONTINUE:
             self._check_own_end()
         if self._decision in (Decision.CONTINUE, Decision.STOP):
@@ -207,12 +216,12 @@ class _CommandRun:
             # Not so long that a program which saves before it validates has saved the next epoch.
             wait = min(self._tracked[-1].seconds / 4, _BEGIN_SECONDS)
             saved = [*self._folder.checkpoints, *filter(None, [weights])]
-            self._stop_after_save(saved, wait, _SAVE_SECONDS)
+            self._stop(_SAVE_SECONDS, saved, wait)
         elif self._decision is Decision.PRUNE or weights is None:
             self._stop(STOP_SECONDS)
         else:
             wait = _BEGIN_SECONDS if stopping.best_epoch == self._state.done else _QUIET_SECONDS
-            self._stop_after_save([weights], wait, STOP_SECONDS)
+            self._stop(STOP_SECONDS, [weights], wait)
             self._count_late_best()
 
     def _read(self, seconds: float = _POLL_SECONDS) -> None:
@@ -291,16 +300,13 @@ class _CommandRun:
             raise Interrupted
         raise failures.exited(program.status, program.tail, self._folder.cwd == self._folder.path)
 
-    def _stop(self, seconds: float) -> None:
-        self._program.terminate()
-        self._read_while(lambda: True, seconds)
+    def _stop(self, seconds: float, saved: Sequence[Path] = (), wait: float = 0.0) -> None:
+        """Send SIGTERM, and give the program ``seconds`` to end.
 
-    def _stop_after_save(self, paths: Sequence[Path], wait: float, seconds: float) -> None:
-        """Many programs save just after a report, and SIGTERM would leave half a file.
-
-        A save has ``wait`` seconds to begin, and the program ``seconds`` to end.
+        Many programs save just after a report, and SIGTERM would leave half a file. So a save to
+        one of the ``saved`` paths has ``wait`` seconds to begin, and is left to finish.
         """
-        paths = [path.resolve() for path in paths]
+        paths = [path.resolve() for path in saved]
         seen, quiet_at = last_change(paths), time.monotonic() + wait
 
         def is_saving() -> bool:
@@ -313,7 +319,7 @@ class _CommandRun:
                 lambda file: any(is_saved_in(path, file) for path in paths)
             )
 
-        if not self._read_while(is_saving, _SAVE_SECONDS):
+        if not (paths and self._read_while(is_saving, _SAVE_SECONDS)):
             self._program.terminate()
         self._read_while(lambda: True, seconds)
 
@@ -369,14 +375,6 @@ class _LateTensorBoard(_Late, TensorBoard):
     pass
 
 
-def _take_text(path: Path) -> str:
-    with suppress(FileNotFoundError):
-        text = path.read_bytes().decode(errors="replace")
-        path.unlink()
-        return text
-    return ""
-
-
 def _usual_epochs(trial: Any) -> int:
     """What the latest complete trials have taken, or 0."""
     if (study := getattr(trial, "study", None)) is None:
@@ -392,9 +390,3 @@ def _seed_of(trial: Any) -> int:
     info = context_of(trial).info
     seed = info.seed if info else getattr(trial, "user_attrs", {}).get(attrs.SEED)
     return int(trial_seed(0, getattr(trial, "number", 0)) if seed is None else seed)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

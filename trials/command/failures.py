@@ -1,8 +1,5 @@
 """Saying why a command's trial has failed."""
 
-from __future__ import annotations
-
-import os
 import re
 import signal
 
@@ -43,13 +40,6 @@ def one_command_for_all_ranks(ranks: int) -> str:
     return (
         "Each rank would run the whole command. Have the command start its own ranks, as torchrun "
         f"does, and pass --gpus-per-trial {ranks} in place of --nproc-per-trial."
-    )
-
-
-def not_started(program: str, errno: int) -> CommandFailed:
-    return CommandFailed(
-        f"The program {program!r} could not be started: {os.strerror(errno)}. The command's first "
-        "word must be on the PATH, or be the path of an executable file."
     )
 
 

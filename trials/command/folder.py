@@ -1,7 +1,5 @@
 """``{dir}``, the folder for a program's own files: what an attempt finds there, and leaves."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

@@ -16,6 +16,7 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
 
 FOLDER = "TRIALYARD_PROGRAM_DIR"
 """The variable that marks the program's processes, and not the guard, with their ``{dir}``."""
@@ -32,28 +33,28 @@ class Guard:
         self._program = 0
         self._ended_at: float | None = None
         self._terminated: set[int] = set()
-        self._is_suspended = False
+        self._is_suspended = self._must_end = False
+        self._poll = select.poll()
 
     def run(self, words: list[str]) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for descriptor in (self._socket, woken):
+            self._poll.register(descriptor, select.POLLIN)
         # Slurm signals every process of a job. A handler, unlike SIG_IGN, is not inherited.
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         self._program = os.fork() or self._become(words)
         try:
             self._say("pid", self._program)
-            self._watch(woken)
+            self._watch()
         finally:
             self._kill_all()
         self._say("done", 0)
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        while os.getppid() == self._owner:
-            if poll.poll(_TICK_SECONDS * 1000) and not _read(self._socket):
-                break
+        while os.getppid() == self._owner and self._listen():
+            pass
 
     def _become(self, words: list[str]) -> int:
         try:
@@ -67,32 +68,32 @@ class Guard:
         finally:
             os._exit(127)
 
-    def _watch(self, woken: int) -> None:
-        poll, must_end = select.poll(), False
-        poll.register(self._socket, select.POLLIN)
-        poll.register(woken, select.POLLIN)
+    def _watch(self) -> None:
         while self._reap() and os.getppid() == self._owner:
             since_end = 0.0 if self._ended_at is None else time.monotonic() - self._ended_at
-            if since_end > _LEFTOVER_SECONDS and not must_end:
+            if since_end > _LEFTOVER_SECONDS and not self._must_end:
                 return
-            if must_end or since_end > _TICK_SECONDS:
+            if self._must_end or since_end > _TICK_SECONDS:
                 self._terminate()
             self._follow_suspension()
-            for descriptor, _ in poll.poll(_TICK_SECONDS * 1000):
-                if not _read(descriptor):
-                    return
-                must_end |= descriptor == self._socket
+            if not self._listen():
+                return
+
+    def _listen(self) -> bool:
+        """Wait a tick for a signal, or a byte from the owner. ``False`` if the socket is closed."""
+        ready = [descriptor for descriptor, _ in self._poll.poll(_TICK_SECONDS * 1000)]
+        self._must_end |= self._socket in ready
+        return all(map(_read, ready))
 
     def _reap(self) -> bool:
         """Returns whether a child is left."""
-        try:
+        with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._program and self._ended_at is None:
                     self._ended_at = time.monotonic()
                     self._say("exit", os.waitstatus_to_exitcode(ended[1]))
-        except ChildProcessError:
-            return False
-        return True
+            return True
+        return False
 
     def _terminate(self) -> None:
         """Only the program while it lives, since it may need its own children in order to save."""
@@ -126,10 +127,8 @@ class Guard:
             pending += children.pop(pid, [])
 
     def _say(self, word: str, number: int) -> None:
-        try:
+        with suppress(OSError):
             os.write(self._socket, f"{word} {number}\n".encode())
-        except OSError:
-            return
 
 
 def _prctl(option: int, value: int) -> None:
@@ -138,26 +137,21 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _read(descriptor: int, size: int = 4096) -> bytes:
-    try:
+    with suppress(OSError):
         return os.read(descriptor, size)
-    except OSError:
-        return b""
+    return b""
 
 
 def _kill(pid: int, number: int) -> None:
-    try:
+    with suppress(OSError):
         os.kill(pid, number)
-    except OSError:
-        return
 
 
 def _status(pid: int) -> list[bytes]:
     """Its state, its parent and so on. Empty if it is gone, or there is no ``/proc``."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123
-            return file.read().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:  # noqa: PTH123
+        return file.read().rpartition(b")")[2].split()
+    return []
 
 
 def _children() -> dict[int, list[int]]:

@@ -3,8 +3,6 @@
 ``run_command`` and sweep files share these. Every check raises ``ValueError``.
 """
 
-from __future__ import annotations
-
 import difflib
 import os
 import re
@@ -12,7 +10,7 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..early_stopping import EarlyStopping
 from ..run_factory import count_option
@@ -144,9 +142,8 @@ def _pattern(pattern: str | re.Pattern[str], source: str) -> re.Pattern[str]:
         compiled = re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"pattern is no regular expression: {error}.") from None
-    if compiled.groups - ("epoch" in compiled.groupindex) != 1 and (
-        "value" not in compiled.groupindex
-    ):
+    named = compiled.groupindex
+    if "value" not in named and compiled.groups - ("epoch" in named) != 1:
         raise ValueError(
             r"pattern needs one group, round the number, as in 'accuracy is (\S+)'. With several, "
             r"name them: (?P<value>\S+) and (?P<epoch>\d+)."
@@ -178,11 +175,6 @@ def _split(text: str) -> tuple[str, ...]:
     return tuple(words)
 
 
-class Piece(NamedTuple):
-    text: str
-    is_placeholder: bool = False
-
-
 def fill(words: Sequence[str], values: Values) -> list[str]:
     """A value is never split, nor read for placeholders. A word that becomes empty is dropped.
 
@@ -190,7 +182,7 @@ def fill(words: Sequence[str], values: Values) -> list[str]:
     """
     filled: list[str] = []
     for word in words:
-        parts = [values[p.text] if p.is_placeholder else p.text for p in pieces(word, values)]
+        parts = [values[name] if name else text for text, name in _pieces(word, values)]
         if len(parts) == 1 and isinstance(parts[0], tuple):
             filled += parts[0]
         else:
@@ -209,39 +201,30 @@ def named_files(words: Sequence[str], folder: Path) -> list[str]:
 
 
 def placeholders(words: Sequence[str], names: Collection[str]) -> set[str]:
-    return {piece.text for word in words for piece in pieces(word, names) if piece.is_placeholder}
+    return {name for word in words for _, name in _pieces(word, names) if name}
 
 
-def pieces(word: str, names: Collection[str]) -> Iterator[Piece]:
-    """Raises ``ValueError`` for a placeholder that is not among ``names``.
-
-    Braces that hold no name, as JSON's, stay as they are.
-    """
+def _pieces(word: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each is a text or a placeholder's name, with "" for the other."""
     at = 0
     opened: list[str] = []
     while at < len(word):
-        braced = _BRACED.match(word, at)
+        text, name, end = word[at], "", at + 1
         if word.startswith("${", at):
-            end = _interpolation_end(word, at)
-            yield Piece(word[at:end])
-        elif word.startswith("{{", at):
-            opened.append("{{")
-            end = at + 2
-            yield Piece("{")
-        elif braced and _is_placeholder(braced[1], names):
-            end = braced.end()
-            yield Piece(braced[1], is_placeholder=True)
-        else:
-            end = at + 1
-            if word[at] == "{":
-                opened.append("{")
-            elif word[at] == "}" and (opened.pop() if opened else "{{") == "{{":
-                end += word.startswith("}}", at)
-            yield Piece(word[at])
+            text = word[at : (end := _interpolation_end(word, at))]
+        elif (braced := _BRACED.match(word, at)) and _is_placeholder(braced[1], names):
+            text, name, end = "", braced[1], braced.end()
+        elif text == "{":
+            opened.append("{{" if word.startswith("{{", at) else "{")
+            end = at + len(opened[-1])
+        elif text == "}" and (opened.pop() if opened else "{{") == "{{":
+            end += word.startswith("}}", at)
+        yield text, name
         at = end
 
 
 def _is_placeholder(inside: str, names: Collection[str]) -> bool:
+    """Raises for a name that is not among ``names``. Other braces, as JSON's, stay as they are."""
     if inside in names:
         return True
     bare = re.split("[:!]", inside)[0].strip()

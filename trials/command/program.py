@@ -1,19 +1,17 @@
 """A running program, as its trial sees it: its lines of output, its exit status, and ending it."""
 
-from __future__ import annotations
-
 import os
 import re
-import selectors
+import select
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import psutil
 
@@ -75,50 +73,49 @@ class Program:
         """Whether all that it started is gone too, and all its output is read."""
         self.tail = ""
         """The end of its output."""
-        self._said, self._folder = b"", folder
-        self._socket, theirs = socket.socketpair()
-        # Two pipes, so that a progress bar on one does not cut into a line on the other.
-        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-        self._pipes = {out: ("stdout", LineBuffer()), err: ("stderr", LineBuffer())}
-        self._selector = selectors.DefaultSelector()
-        for descriptor in (out, err, self._socket.fileno()):
-            os.set_blocking(descriptor, False)
-            self._selector.register(descriptor, selectors.EVENT_READ)
-        shared = (theirs.fileno(), out, err)
-        arguments = [str(os.getpid()), *map(str, shared), str(unread), str(folder), *words]
-        try:
+        self._folder, self._said = folder, dict[str, int]()
+        self._pipes: dict[int, tuple[str, LineBuffer]] = {}
+        self._poll = select.poll()
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._socket, their_socket = socket.socketpair()
+            ours.enter_context(self._socket)
+            theirs.enter_context(their_socket)
+            # Two pipes, so that a progress bar on one does not cut into a line on the other.
+            streams: dict[str, Any] = {}
+            for name in ("stdout", "stderr"):
+                pipe, streams[name] = os.pipe()
+                ours.callback(os.close, pipe)
+                theirs.callback(os.close, streams[name])
+                self._pipes[pipe] = name, LineBuffer()
+            for descriptor in (*self._pipes, self._socket.fileno()):
+                os.set_blocking(descriptor, False)
+                self._poll.register(descriptor, select.POLLIN)
+            shared = (their_socket.fileno(), *self._pipes)
+            arguments = map(str, (os.getpid(), *shared, unread, folder, *words))
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", "-S", _GUARD, *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=their_out,
-                stderr=their_err,
                 pass_fds=shared,
                 cwd=cwd,
                 env=environment_without_passwords() | {"PYTHONUNBUFFERED": "1", "PWD": str(cwd)},
                 start_new_session=True,
+                **streams,
             )
-        except BaseException:
-            self._close_descriptors()
-            raise
-        finally:
-            theirs.close()
-            os.close(their_out)
-            os.close(their_err)
+            self._descriptors = ours.pop_all()
 
     @property
     def status(self) -> int | None:
         """Negative for a signal. ``None`` while it runs."""
-        status = self._heard("exit")
-        return -signal.SIGKILL if status is None and self.has_ended else status
+        return self._said.get("exit", -signal.SIGKILL if self.has_ended else None)
 
     @property
     def start_error(self) -> int | None:
         """The ``errno``, if it could not be started."""
-        return self._heard("errno")
+        return self._said.get("errno")
 
     def read(self, seconds: float) -> str:
         """Wait this long at most, and return the lines that it has finished since the last call."""
-        ready = {key.fd for key, _ in self._selector.select(seconds)}
+        ready = dict(self._poll.poll(seconds * 1000))
         text = "".join(self._read_pipe(pipe) or "" for pipe in self._pipes if pipe in ready)
         if self._socket.fileno() in ready and not self._listen():
             text += self._finish()
@@ -172,30 +169,19 @@ class Program:
             while self._socket.recv(4096):
                 pass
             self._guard.wait()
-        self._close_descriptors()
-
-    def _close_descriptors(self) -> None:
-        self._selector.close()
-        self._socket.close()
-        for pipe in self._pipes:
-            os.close(pipe)
+        self._descriptors.close()
 
     def _listen(self) -> bool:
-        """Returns whether anything is still running."""
-        try:
-            said = self._socket.recv(4096)
-        except ConnectionError:
-            return False
-        self._said += said
-        return bool(said) and self._heard("done") is None
-
-    def _heard(self, word: str) -> int | None:
-        words = self._said.decode().split()
-        return int(words[words.index(word) + 1]) if word in words else None
+        """Returns whether anything is still running. The guard sends each line in one piece."""
+        with suppress(ConnectionError):
+            lines = self._socket.recv(4096).decode().splitlines()
+            self._said |= {word: int(number) for word, number in map(str.split, lines)}
+            return bool(lines) and "done" not in self._said
+        return False
 
     def _finish(self) -> str:
         self.has_ended, text = True, ""
-        if self._heard("done") is None and (pid := self._heard("pid")):  # The guard was killed.
+        if "done" not in self._said and (pid := self._said.get("pid")):  # The guard was killed.
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
             kill_orphans(self._folder)
@@ -213,7 +199,7 @@ class Program:
             return None
         if not data:
             with suppress(KeyError):
-                self._selector.unregister(pipe)
+                self._poll.unregister(pipe)
             return None
         name, buffer = self._pipes[pipe]
         _pass_on(data, getattr(sys, name))

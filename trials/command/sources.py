@@ -11,7 +11,7 @@ import math
 import re
 import struct
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -54,26 +54,35 @@ class Source:
         raise NotImplementedError
 
 
-class _Numbers:
-    """Reads one metric's numbers. ``1,234`` goes by the decimal mark that earlier ones showed."""
+class _Metric:
+    """Reads one metric's numbers, and refuses them unless they all come in one way."""
 
     def __init__(self, name: str, decimal: str | None) -> None:
-        self.seen = ""
-        self._name, self._decimal = name, decimal
+        self.name, self._decimal = name, decimal
+        self.marks = ""
+        """The decimal marks that its numbers have shown. ``1,234`` goes by them."""
+        self._first: dict[str, object] = {}
 
-    def read(self, given: str, line: str) -> float:
+    def number(self, given: str, line: str) -> float:
         text = _OTHER_EXPONENT.sub("e", given.lower().replace("\u2212", "-")).removesuffix("%")
         if re.fullmatch(rf"[-+]?{_NON_FINITE}", text):
             return float(text.rstrip("1236"))
-        self.seen = decimal_marks([text], usual=self.seen)
-        readings = numbers(text, self._decimal or (self.seen or MARKS if "," in text else "."))
+        self.marks = decimal_marks([text], usual=self.marks)
+        readings = numbers(text, self._decimal or (self.marks or MARKS if "," in text else "."))
         if len(readings) == 1:
             return float(readings[0])
         if not readings:
-            problem = f"{self._name!r} is {given!r:.40}, which is not one plain number."
+            problem = f"{self.name!r} is {given!r:.40}, which is not one plain number."
             raise ambiguous(problem, line, "Write it as one, such as 0.91.")
-        problem = f"{self._name!r} is {given}, which could be {readings[0]} or {readings[1]}."
+        problem = f"{self.name!r} is {given}, which could be {readings[0]} or {readings[1]}."
         raise ambiguous(problem, line, 'Set decimal to the decimal mark, "." or ",".')
+
+    def check_phase(self, phases: Sequence[str], line: str, subject: str, remedy: str) -> None:
+        """Training's loss on one line and validation's on the next must not make one curve."""
+        for phase in () if _PHASES.search(self.name) else map(str.lower, phases):
+            if (first := self._first.setdefault("phase", phase)) != phase:
+                both = " and ".join(sorted([str(first), phase]))
+                raise ambiguous(f"{subject} {self.name!r} for both {both}.", line, remedy)
 
 
 _FIGURES = r"\.?\d(?:\d|[.,_](?=\d))*+(?:\.?[edfq][-+]?\d++)?"
@@ -112,17 +121,14 @@ _BAR_END = re.compile(r"\[[\d:]++(?:<[\d:?]++)?, ++[\d.?]++[\w ]*+/\w++[^\]]*+\]
 _WHOLE_NAME = r"Use the whole name, such as 'val loss', or a pattern such as 'val .*loss: (\S+)'."
 
 
-class _PrintedMetric:
+class _PrintedMetric(_Metric):
     """Finds one metric in lines of output."""
 
     def __init__(self, name: str, decimal: str | None) -> None:
-        self.name, self._numbers = name, _Numbers(name, decimal)
+        super().__init__(name, decimal)
         words = r"\s+".join(map(re.escape, name.split()))
         self._first_word = name.split()[0].lower()
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{words}{_THEN}{_VALUE}", re.I)
-        self._phases: set[str] = set()
-        self._unit: str | None = None
-        self._percents: set[bool] = set()
 
     def find(self, line: str, *, after_best: bool = False) -> tuple[float, str] | None:
         """Its value, and what the line says before its name."""
@@ -139,16 +145,9 @@ class _PrintedMetric:
         if other := next((m["number"] for m in matches if m["number"] != first), None):
             problem = f"A line gives {self.name!r} as both {first:.30} and {other:.30}."
             raise ambiguous(problem, line, _WHOLE_NAME)
-        # Training's loss on one line and validation's on the next must not make one curve.
         after = _PHASE_AFTER.match(line, matches[0].end())
-        phases = [after[1]] if after else _PHASES.findall(before)
-        if phases and not _PHASES.search(self.name):
-            self._phases.add(phases[-1].lower())
-            if len(self._phases) > 1:
-                both = " and ".join(sorted(self._phases))
-                raise ambiguous(
-                    f"The output gives {self.name!r} for both {both}.", line, _WHOLE_NAME
-                )
+        phases = [after[1]] if after else _PHASES.findall(before)[-1:]
+        self.check_phase(phases, line, "The output gives", _WHOLE_NAME)
         return self.value(matches[0], line), before
 
     def value(self, match: re.Match[str], line: str) -> float:
@@ -160,16 +159,14 @@ class _PrintedMetric:
         ):
             problem = f"{self.name!r} is not one plain number: more follows {number:.40}."
             raise ambiguous(problem, line, r"Print one, or give a pattern such as 'acc: (\d+)/'.")
-        if unit := _UNIT.match(text, end):
-            if self._unit not in (None, unit[1]):
-                problem = f"The output gives {self.name!r} both in {self._unit} and in {unit[1]}."
-                raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
-            self._unit = unit[1]
-        self._percents.add(text.startswith(("%", " %"), end))
-        if len(self._percents) > 1:
+        unit, is_percent = _UNIT.match(text, end), text.startswith(("%", " %"), end)
+        if unit and (first := self._first.setdefault("unit", unit[1])) != unit[1]:
+            problem = f"The output gives {self.name!r} both in {first} and in {unit[1]}."
+            raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
+        if self._first.setdefault("percent", is_percent) != is_percent:
             problem = f"The output gives {self.name!r} both with and without a percent sign."
             raise ambiguous(problem, line, "Print it in one way, or give a pattern or a source.")
-        return self._numbers.read(number, line)
+        return self.number(number, line)
 
 
 class OutputSource(Source):
@@ -316,9 +313,8 @@ class _TableFile:
         self.path, self._monitor, self._recorded = path, options.monitor, options.record
         self.names: set[str] = set()
         wanted = (self._monitor, *self._recorded, "epoch", "step")
-        self._numbers = {name: _Numbers(name, options.decimal) for name in wanted}
+        self._metrics = {name: _Metric(name, options.decimal) for name in wanted}
         self._given: list[str] = []
-        self._phases: set[str] = set()
         self._start_over()
 
     def read_earlier(self) -> list[Report]:
@@ -363,14 +359,11 @@ class _TableFile:
         metrics = {n: v for n in self._recorded if (v := self._number(row, n, line)) is not None}
         if value is None and not metrics:
             return []
-        if value is not None and not _PHASES.search(self._monitor):
+        if value is not None:
             cells = (_PHASES.fullmatch(cell) for cell in row.values() if isinstance(cell, str))
-            self._phases |= {phase[1].lower() for phase in list(filter(None, cells))[:1]}
-            if len(self._phases) > 1:
-                problem = (
-                    f"Rows give {self._monitor!r} for both {' and '.join(sorted(self._phases))}."
-                )
-                raise ambiguous(problem, line, "Write each under its own name, and set monitor.")
+            phases = [found[1] for found in cells if found][:1]
+            remedy = "Write each under its own name, and set monitor."
+            self._metrics[self._monitor].check_phase(phases, line, "Rows give", remedy)
         report = Report(value, self._count(row, "epoch"), self._count(row, "step"), metrics)
         self._index += 1
         if self._given[self._index - 1 : self._index] == [report.identity]:
@@ -405,8 +398,8 @@ class _TableFile:
         cells = _cells(line, separator)
         if monitor in (header := [cell.lower() for cell in cells]):
             self._header, self._separator = header, separator
-            for reader in self._numbers.values() if separator == ";" else ():
-                reader.seen = reader.seen or ","  # As R's write.csv2 and spreadsheets do.
+            for metric in self._metrics.values() if separator == ";" else ():
+                metric.marks = metric.marks or ","  # As R's write.csv2 and spreadsheets do.
         self.names = set(cells) if self._header or not self.names else self.names
 
     def _json_row(self, line: str) -> dict[str, Any]:
@@ -424,10 +417,8 @@ class _TableFile:
     def _number(self, row: Mapping[str, Any], name: str, line: str) -> float | None:
         if (text := str(row.get(name.lower())).strip()).lower() in _MISSING:
             return None
-        wrapped = _WRAPPED.fullmatch(text)
-        return self._numbers[name].read(
-            wrapped[1] if wrapped else text, f"{self.path.name}: {line}"
-        )
+        text = wrapped[1] if (wrapped := _WRAPPED.fullmatch(text)) else text
+        return self._metrics[name].number(text, f"{self.path.name}: {line}")
 
     def _count(self, row: Mapping[str, Any], name: str) -> float | None:
         with suppress(CommandFailed):
@@ -506,10 +497,8 @@ class EventSource(Source):
                         continue
                     self._tags.add(entry.tag)
                     run = "/".join([*path.parent.relative_to(self._folder).parts, entry.tag])
-                    for name in self._wanted:
-                        if len(name) >= len(entry.tag) and f"/{run}".lower().endswith(
-                            f"/{name}".lower()
-                        ):
+                    for name in (name for name in self._wanted if len(name) >= len(entry.tag)):
+                        if f"/{run}".lower().endswith(f"/{name}".lower()):
                             found.append((event.wall_time, (name, value, event.step, run)))
         return [point for _, point in sorted(found, key=lambda each: each[0])]
 
