@@ -16,6 +16,8 @@ import optuna
 if TYPE_CHECKING:
     from torch import Tensor
 
+    Data = tuple[Tensor, Tensor, Tensor, Tensor]
+
 EPOCHS = 30
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist.
 
@@ -37,7 +39,7 @@ def suggest(trial: optuna.trial.BaseTrial, *, schedules: bool = True) -> dict[st
     return trial.params
 
 
-def load(name: str, images: int = 3000) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def load(name: str, images: int = 3000) -> Data:
     """Training inputs and labels, then validation inputs and labels.
 
     Fashion-MNIST gives ``images`` to train on and 2,000 to validate on.
@@ -66,7 +68,7 @@ def load(name: str, images: int = 3000) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Training:
-    def __init__(self, params: dict[str, Any], data: tuple[Tensor, Tensor, Tensor, Tensor]) -> None:
+    def __init__(self, params: dict[str, Any], data: Data, epochs: int = EPOCHS) -> None:
         import torch
         from torch import nn
 
@@ -83,7 +85,7 @@ class Training:
             self.optimizer = torch.optim.SGD(weights, fused=True, **shared)
         else:
             self.optimizer = torch.optim.AdamW(weights, params["adamw_lr"], fused=True, **shared)
-        self.cosine = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, EPOCHS)
+        self.cosine = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, epochs)
 
     def epoch(self) -> tuple[float, float]:
         """Train for one, and return the validation loss and error."""
@@ -105,9 +107,7 @@ class Training:
         return cross_entropy(output, val_y).item(), error
 
 
-def train(
-    params: dict[str, Any], data: tuple[Tensor, Tensor, Tensor, Tensor], seed: int
-) -> Iterator[tuple[float, float]]:
+def train(params: dict[str, Any], data: Data, seed: int) -> Iterator[tuple[float, float]]:
     """Yield the validation loss and error after each epoch."""
     import torch
 

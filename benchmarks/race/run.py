@@ -1,25 +1,35 @@
 """The race: seconds of wall clock to a target loss, on real training with two workers.
 
-    python benchmarks/race/run.py                    # in full: about 12 hours on an idle machine
-    python benchmarks/race/run.py --jobs short --sides trialyard optuna --seeds 3 --seconds 10
+    python benchmarks/race/run.py race.jsonl --sides trialyard optuna
+    python benchmarks/race/run.py race.jsonl --minutes 30      # adds the other sides, as time allows
+    python benchmarks/race/run.py race.jsonl --minutes 0       # only reports
 
-trialyard runs as `trialyard run --timeout` with its defaults, on SQLite. benchmarks/README.md has
-the method, and what the other sides need installed.
+Each run is appended to the file as it ends, and none that is there is run again. So a race that was
+cut short still reports, and goes on where it stopped. benchmarks/README.md has the method, and what
+the other sides need installed.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
+import json
+import math
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import peers
+import psutil
+from jobs import JOBS
 
 HERE = Path(__file__).resolve().parent
-SECONDS = {"short": 40, "cosine": 360, "costs": 200}  # About 60 full trials' worth.
 SIDES = {
     "trialyard": "trialyard",
     "optuna": "Optuna's default",
@@ -29,68 +39,145 @@ SIDES = {
     "syne-cqr": "Syne Tune's ASHA with CQR",
     "priorband": "NePS's PriorBand",
 }
+START_UP = 10  # Seconds added to trialyard's --timeout, whose clock starts before the race's.
+
+Result = dict[str, Any]
 
 
-def run_side(job: str, side: str, seed: int, seconds: float) -> np.ndarray:
-    """A row for each epoch within the time: its start, its end and its loss."""
-    words = [HERE / "peers.py", side, seed, seconds]
-    if side == "trialyard":
-        words = ["-m", "trialyard", "run", f"{HERE / 'job.py'}:objective", "--direction=minimize"]
-        words += ["--workers=2", f"--seed={seed}", f"--timeout={seconds:g}s"]
-    paths = [HERE.parents[1] / ".links", HERE.parent / "epochs", os.environ.get("PYTHONPATH", "")]
-    with tempfile.TemporaryDirectory() as folder:
-        env = {"RACE_JOB": job, "RACE_FOLDER": folder, "OMP_NUM_THREADS": "1"}
-        env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-        command = [sys.executable, *map(str, words)]
-        done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True)
-        if done.returncode:
-            sys.exit(f"{side} failed with seed {seed}:\n{done.stderr.decode()[-3000:]}")
-        epochs = np.vstack([np.loadtxt(path, ndmin=2) for path in Path(folder).glob("epochs-*")])
-    epochs[:, :2] -= epochs[:, 0].min()
-    return epochs[epochs[:, 1] <= seconds]
+def play(job: str, side: str, seed: int, folder: str) -> None:
+    """A side's own process. A peer's is a fork, so that its imports cost the race no time."""
+    os.chdir(folder)
+    os.setsid()  # Ctrl-C is for the race, which then ends the side.
+    log = os.open("log", os.O_WRONLY | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    if side != "trialyard":
+        peers.tune(JOBS[job], side, seed)
+    command = [sys.executable, "-m", "trialyard", "run", f"{HERE / 'objective.py'}:objective"]
+    command += ["--direction=minimize", f"--workers={peers.WORKERS}", f"--seed={seed}"]
+    command.append(f"--timeout={JOBS[job].seconds + START_UP:g}s")
+    env = {"RACE_JOB": job, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parents[1] / ".links")}
+    os.execve(sys.executable, command, os.environ | env)
 
 
-def summarize(job: str, results: dict[str, list[np.ndarray]], seconds: float) -> None:
-    halfway = [np.nanmin(run[run[:, 1] <= seconds / 2, 2]) for run in results["optuna"]]
-    target = np.median(halfway)
-    times = {
-        side: np.array([run[run[:, 2] <= target, 1].min(initial=seconds) for run in runs])
-        for side, runs in results.items()
-    }
-    draws = np.random.default_rng(0).integers(len(halfway), size=(2, 4000, len(halfway)))
-    print(f"\n{job}: the target is a loss of {target:.4f}, within {seconds:g} s.\n")
-    print(
-        "| Side | Mean seconds | Missed | Over trialyard's (90% interval) | Best loss | Training |"
-    )
-    print("|---" * 6 + "|")
-    for side, runs in results.items():
-        own, ours = times[side], times["trialyard"]
-        low, high = np.quantile(own[draws[0]].mean(1) / ours[draws[1]].mean(1), (0.05, 0.95))
-        ratio = f"{own.mean() / ours.mean():.2f} ({low:.2f}–{high:.2f})"
-        best = np.median([np.nanmin(run[:, 2]) for run in runs])
-        share = np.mean([np.sum(run[:, 1] - run[:, 0]) / 2 / run[:, 1].max() for run in runs])
-        print(
-            f"| {SIDES[side]} | {own.mean():.1f} | {np.sum(own == seconds)} of {len(own)} "
-            f"| {'' if side == 'trialyard' else ratio} | {best:.4f} | {share:.0%} |",
-            flush=True,
+def read_epochs(folder: str) -> np.ndarray:
+    """A row for each epoch so far: its start, its end, its loss and its worker."""
+    whole_lines = Path(folder, "epochs").read_text().rpartition("\n")[0]
+    return np.array(whole_lines.split(), dtype=float).reshape(-1, 4)
+
+
+def run_side(job: str, side: str, seed: int) -> Result:
+    """Run until the first epoch that reaches the target, or until the job's limit."""
+    target, limit = JOBS[job].target, JOBS[job].seconds
+    with tempfile.TemporaryDirectory(prefix="race-", ignore_cleanup_errors=True) as folder:
+        Path(folder, "epochs").touch()
+        process = multiprocessing.get_context("fork").Process(
+            target=play, args=(job, side, seed, folder)
         )
+        process.start()
+        try:
+            while True:
+                process.join(0.25)
+                epochs = read_epochs(folder)
+                began = epochs[:, 0].min(initial=math.inf)
+                if (epochs[:, 2] <= target).any() or time.time() > began + limit:
+                    break
+                if not process.is_alive():
+                    log = Path(folder, "log").read_text()[-3000:]
+                    sys.exit(f"{side} ended early on {job}, with seed {seed}:\n{log}")
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                root = psutil.Process(process.pid)
+                for member in (root, *root.children(recursive=True)):
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.join()
+    epochs[:, :2] -= began
+    seconds = epochs[epochs[:, 2] <= target, 1].min(initial=limit)
+    starts, ends, _, workers = epochs[epochs[:, 1] <= seconds].T
+    spans = (ends[workers == one].max() - starts[workers == one].min() for one in set(workers))
+    return {
+        **{"job": job, "side": side, "seed": seed, "target": target, "limit": limit},
+        "seconds": round(seconds, 3),
+        "epochs": len(ends),
+        "training": round((ends - starts).sum(), 3),
+        "wall": round(sum(spans), 3),  # From each worker's first epoch to its last.
+    }
+
+
+def report(job: str, results: list[Result]) -> None:
+    """Each ratio is over the seeds that both its sides have run."""
+    runs = {s: {r["seed"]: r for r in results if (r["job"], r["side"]) == (job, s)} for s in SIDES}
+    if not any(runs.values()):
+        return
+    print(f"\n{job}: a loss of {JOBS[job].target}, within {JOBS[job].seconds:g} s.\n")
+    print("| Side | Mean seconds | Missed | Over trialyard's | Epochs | An epoch | Training |")
+    print("|---" * 7 + "|")
+    for side, own in runs.items():
+        if not own:
+            continue
+        seconds, epochs, training, wall = np.array(
+            [[r[key] for key in ("seconds", "epochs", "training", "wall")] for r in own.values()]
+        ).T
+        both = [] if side == "trialyard" else sorted(own.keys() & runs["trialyard"].keys())
+        times = np.array([[runs[s][seed]["seconds"] for seed in both] for s in (side, "trialyard")])
+        cells = (
+            SIDES[side],
+            f"{seconds.mean():.1f}",
+            f"{np.sum(seconds == JOBS[job].seconds)} of {len(own)}",
+            _ratio(*times),
+            f"{epochs.mean():.0f}",
+            f"{1000 * training.sum() / epochs.sum():.0f} ms",
+            f"{training.sum() / wall.sum():.0%}",
+        )
+        print("|", " | ".join(cells), "|")
+
+
+def _ratio(theirs: np.ndarray, ours: np.ndarray) -> str:
+    """With its 90% interval, by a bootstrap. Fewer than three runs give none."""
+    if len(ours) < 3:
+        return f"{theirs.mean() / ours.mean():.2f}" if len(ours) else ""
+    rng = np.random.default_rng(0)
+    above, below = (rng.choice(times, (4000, len(ours))).mean(axis=1) for times in (theirs, ours))
+    low, high = np.quantile(above / below, (0.05, 0.95))
+    return f"{theirs.mean() / ours.mean():.2f} ({low:.2f}–{high:.2f})"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--jobs", nargs="+", choices=SECONDS, default=list(SECONDS))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("file", type=Path, help="the runs so far, as JSON lines")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--seconds", type=float, help="for each run, in place of the job's own")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no run after these")
     args = parser.parse_args()
-    if args.seeds < 1 or not {"trialyard", "optuna"} <= set(args.sides):
-        parser.error("it takes one seed or more, and the sides trialyard and optuna")
-    for job in args.jobs:
-        seconds, results = args.seconds or SECONDS[job], {side: [] for side in args.sides}
-        for seed in range(args.seeds):
+    deadline = time.monotonic() + 60 * args.minutes
+    args.file.touch()
+    results = [
+        result
+        for result in map(json.loads, args.file.read_text().splitlines())
+        if (job := JOBS[result["job"]]).target == result["target"]
+        and job.seconds == result["limit"]
+    ]
+    done = {(result["job"], result["side"], result["seed"]) for result in results}
+    warm = set()
+    with suppress(KeyboardInterrupt):
+        for seed, name in itertools.product(range(args.seeds), args.jobs):
             for side in np.roll(args.sides, seed).tolist():  # No side always goes first.
-                results[side].append(run_side(job, side, seed, seconds))
-        summarize(job, results, seconds)
+                if (name, side, seed) in done or time.monotonic() >= deadline:
+                    continue
+                if side != "trialyard" and (name, side) not in warm:
+                    JOBS[name].warm_up()
+                    peers.PEERS[side](JOBS[name], seed)  # Its imports.
+                    warm.add((name, side))
+                results.append(run_side(name, side, seed))
+                with args.file.open("a") as file:
+                    print(json.dumps(results[-1]), file=file)
+                print(f"{name}, {side}, seed {seed}: {results[-1]['seconds']} s", file=sys.stderr)
+    for name in args.jobs:
+        report(name, results)
 
 
 if __name__ == "__main__":
