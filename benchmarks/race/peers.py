@@ -186,7 +186,7 @@ def tune(job: Job, name: str, seed: int) -> None:
         context.Process(target=train, args=(job, theirs, WORKERS * seed + worker)).start()
         ends.append(ours)
     random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed)
     peer = PEERS[name](job, seed)
     working = {end: peer.ask() for end in ends}
     for end, work in working.items():

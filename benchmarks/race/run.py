@@ -1,8 +1,8 @@
 """The race: seconds of wall clock to a target loss, on real training with two workers.
 
     python benchmarks/race/run.py race.jsonl --sides trialyard optuna
-    python benchmarks/race/run.py race.jsonl --minutes 30      # adds the other sides, as time allows
-    python benchmarks/race/run.py race.jsonl --minutes 0       # only reports
+    python benchmarks/race/run.py race.jsonl --minutes 30   # adds the other sides, as time allows
+    python benchmarks/race/run.py race.jsonl --minutes 0    # only reports
 
 Each run is appended to the file as it ends, and none that is there is run again. So a race that was
 cut short still reports, and goes on where it stopped. benchmarks/README.md has the method, and what
