@@ -132,6 +132,9 @@ class TrialContext:
         """For each run that has ended with best weights: its best value, and their path."""
         self.unwritten: list[Callable[[], None]] = []
         """These write a pruned run's checkpoints, which matter only if the trial completes."""
+        self.objective: Callable[..., Any] | None = None
+        self.caches: Sequence[object] = ()
+        """Of all that the objective reaches, only these are left out of its checkpoints."""
         self.set_up: SetUpRecord | None = None
         """What the objective does to files outside of its runs. Only ``running`` can tell."""
         self.amend_progress: Callable[[LiveProgress], LiveProgress] | None = None

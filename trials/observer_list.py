@@ -82,6 +82,17 @@ class ObserverList:
                 self.next_time = min(self.next_time, entry.due_at)
         return due
 
+    def users_own(self) -> dict[str, Any]:
+        """Those that build on none of our observers, by their names in a checkpoint."""
+        return {
+            entry.name: entry.observer
+            for entry in self._entries
+            if all(
+                k is Observer or k.__module__.split(".")[0] != "trialyard"
+                for k in type(entry.observer).__mro__
+            )
+        }
+
     def state_dict(self) -> dict[str, Any]:
         states = {}
         for entry in self._stateful():

@@ -226,8 +226,8 @@ class Run:
         if frame and (snapshot := checkpoints.variables.snapshot):
             *_, loop = frames.loop_frames(frame)
             self._loop = loop.f_code, loop.f_lineno
-            snapshot.watch_updates()
-            self._has_updated = snapshot.updates.has_updated
+            snapshot.watch_gradients()
+            self._has_updated = snapshot.gradients.has_updated
 
     def _end_epoch(self, *, resumable: bool = True) -> Decision:
         if self._step_resume and (checkpoints := self._tracker.checkpoints):

@@ -9,7 +9,7 @@ import random
 import sys
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
@@ -43,7 +43,7 @@ def seed_trial(seed: int) -> None:
 
     That includes generators which are given no seed, such as ``default_rng()`` and ``Random()``.
     """
-    seed_globals(seed)
+    seed_globals(seed, numbers_hooks=True)
     _replace_system_entropy()
     entropy.seed, entropy.owner = seed, (os.getpid(), threading.get_ident())
     entropy.drawn.clear()
@@ -94,23 +94,32 @@ def _replace_system_entropy() -> None:
     numpy.random.bit_generator.randbits = entropy.bits  # type: ignore[attr-defined]
 
 
-def seed_globals(seed: int) -> None:
-    """Seed Python and NumPy, and torch now or whenever it is imported."""
+def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
+    """Seed Python and NumPy, and torch now or whenever it is imported.
+
+    torch numbers all hooks in a process. With ``numbers_hooks``, those of a trial get the same
+    numbers in every attempt, so that a checkpoint can refer to them.
+    """
     import numpy
+
+    def seed_torch(torch: ModuleType) -> None:
+        torch.manual_seed(seed)
+        if numbers_hooks:
+            torch.utils.hooks.RemovableHandle.next_id = (seed + 1) << 30
 
     random.seed(seed)
     numpy.random.seed(seed)
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SeedTorch)]
     if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+        seed_torch(torch)
     else:
-        sys.meta_path.insert(0, _SeedTorch(seed))
+        sys.meta_path.insert(0, _SeedTorch(seed_torch))
 
 
 class _SeedTorch:
     """Seeds torch as its import ends. An objective that needs no torch then never pays for it."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: Callable[[ModuleType], None]) -> None:
         self._seed = seed
 
     def find_spec(
@@ -123,7 +132,7 @@ class _SeedTorch:
 
         def execute_and_seed(module: ModuleType) -> None:
             execute(module)
-            module.manual_seed(self._seed)
+            self._seed(module)
 
         spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec

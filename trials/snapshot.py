@@ -43,8 +43,10 @@ import numpy as np
 # The smallest arrays are read whole, up to this size in all. The others are checked by a fixed
 # sample of their items, as is a container of more than FULL_ITEMS.
 FULL_BYTES = 64 << 20
+FULL_SHARED_BYTES = 256 << 10
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
+_SUMMED_BYTES = 4096  # Summing each such block is several times as fast as a CRC of it all.
 _MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 # The objects nearest to the variables come first, and those past this number are not watched.
 MAX_OBJECTS = 20_000
@@ -60,7 +62,10 @@ _OF_THE_PROCESS = {
 }
 
 T = TypeVar("T")
+_Found = tuple[Any, str, object, "Watched | None"]
+"""An object, its path, its name, and what holds it."""
 
+_EMPTY = ()  # There is only one, so it belongs to no variable.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePath, enum.Enum, range)
 _UNWATCHED = (logging.Logger, logging.Handler)
 _PACKAGE = Path(__file__).parents[1]
@@ -109,8 +114,12 @@ def is_plain(value: object) -> bool:
 
 def is_a(value: object, module: str, *names: str) -> bool:
     """Without importing the module."""
-    found = (getattr(sys.modules.get(module), name, None) for name in names)
-    return any(isinstance(kind, type) and issubclass(type(value), kind) for kind in found)
+    namespace = sys.modules.get(module)
+    for name in names if namespace else ():
+        kind = getattr(namespace, name, None)
+        if isinstance(kind, type) and issubclass(type(value), kind):
+            return True
+    return False
 
 
 def is_generator(value: object) -> bool:
@@ -118,6 +127,10 @@ def is_generator(value: object) -> bool:
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
     is_system = type(value) is random.SystemRandom
     return (issubclass(type(value), kinds) and not is_system) or is_a(value, "torch", "Generator")
+
+
+def is_lru_cache(value: object) -> bool:
+    return is_a(value, "functools", "_lru_cache_wrapper")
 
 
 def is_array(value: object) -> bool:
@@ -154,6 +167,8 @@ class Watched:
     kind: type = object
     is_sampled: bool = False
     """An array that is not read whole, or a container of whose items only some are watched."""
+    is_shared: bool = False
+    """Whether ``add_shared`` has reached it."""
 
     @property
     def label(self) -> str:
@@ -228,34 +243,58 @@ class Snapshot:
         self.watched: dict[str, Watched] = {}
         self.functions: list[FunctionType] = []
         """The user's own, among what was reached."""
-        self._follow_globals = follow_globals
+        self._follow_globals, self._skip = follow_globals, skip
         self._by_id: dict[object, Watched] = {}
         self._named: dict[str, Any] = {}
         self._paths: dict[int, str] = {}
         self._restored: dict[str, Change] = {}
-        queue: deque[tuple[Any, str, object, Watched | None]]
-        queue = deque((value, f":{name}", name, None) for name, value in roots.items())
+        self._globals: list[_Found] = []  # Those that were reached, and not followed.
+        self._walk(_found(roots), limit, FULL_BYTES)
+
+    def add_shared(self, roots: Mapping[str, Any]) -> None:
+        """Also watch these, and the globals after all. Most hold data, so arrays are sampled."""
+        self._follow_globals = True
+        found = [*_found(roots), *self._globals]
+        self._walk(found, len(self.watched) + MAX_OBJECTS, FULL_SHARED_BYTES, is_shared=True)
+
+    def _walk(
+        self, found: Iterable[_Found], limit: int, full_bytes: int, is_shared: bool = False
+    ) -> None:
+        queue, first = deque(found), len(self.watched)
         while queue and len(self.watched) < limit:
-            value, path, name, parent = queue.popleft()
+            value, path, name, parent = item = queue.popleft()
             if (known := self._by_id.get(_identity(value))) is None:
-                if is_plain(value) or id(value) in self._paths:
+                if is_plain(value) or id(value) in self._paths or value is _EMPTY:
                     continue
-                if self._is_fixed(value) or skip(value):
-                    if not issubclass(type(value), type) or is_users_class(value):
-                        self.name(value, path)
+                if not self._follow_globals and _is_global(value):
+                    self._globals.append(item)
                     continue
-                known = Watched(value, self.name(value, path), parent, kind=type(value))
-                self.watched[known.path] = self._by_id[_identity(value)] = known
+                if issubclass(type(value), type) and not is_users_class(value):
+                    continue
+                path = self.name(value, path)
+                for key, part in self.hidden_parts(value).items():
+                    queue.append((part, f"{path}.{key}", key, parent))
+                if _is_fixed(value) or self._skip(value):
+                    continue
+                known = Watched(value, path, parent, kind=type(value))
+                self.watched[path] = self._by_id[_identity(value)] = known
                 known.size, known.members = members_of(value)
                 if known.size or type(value) not in (dict, OrderedDict, set, list):
                     queue.extend((*child, known) for child in self._children(known))
             known.names.add(name if is_plain(name) else None)
-        leaves = [each for each in self.watched.values() if each.members is None]
-        total = 0
-        for size, watched in sorted(((_bytes(w.value), w) for w in leaves), key=lambda p: p[0]):
-            total += size
-            watched.is_sampled = total > FULL_BYTES
+            known.is_shared = is_shared
+        new = itertools.islice(self.watched.values(), first, None)
+        sizes = ((_bytes(each.value), each) for each in new if each.members is None)
+        for size, watched in sorted(sizes, key=operator.itemgetter(0)):
+            full_bytes -= size
+            watched.is_sampled = full_bytes < 0
             watched.checksum = _checksum(watched.value, watched.is_sampled)
+
+    def hidden_parts(self, value: Any) -> Mapping[str, Any]:
+        """Further objects to watch, by name. It is asked about what is skipped too."""
+        if type(value) is np.random.Generator:  # That counts the generators spawned from it.
+            return {"seed_seq": value.bit_generator.seed_seq}
+        return {}
 
     def name(self, value: object, path: str) -> str:
         """Have pickles refer to the object by a path, in place of copying it. Returns that path."""
@@ -302,7 +341,7 @@ class Snapshot:
         changed = {change.watched.path: change for change in changes}
         for change in list(changed.values()):
             # One item of a long list has changed, so those that are not watched may have too.
-            for holder in _lineage(change.watched.parent):
+            for holder in lineage(change.watched.parent):
                 if holder.is_sampled:
                     changed[holder.path] = Change(holder)
         for path, earlier in self._restored.items():
@@ -336,39 +375,32 @@ class Snapshot:
         return undo
 
     def save(self, changes: Iterable[Change]) -> bytes:
-        """For ``restore``.
-
-        A library's object that can't be saved is left out whole, as with a handle that it has made
-        on first use. Anything else that can't be saved raises ``Unsavable``.
-        """
+        """For ``restore``. Raises ``Unsavable``."""
         contents = self.contents(changes)
         with suppress(Exception):
             return self.dumps(contents)
+        return self.dumps(self.savable(contents))
+
+    def savable(self, contents: Mapping[str, ObjectState]) -> dict[str, ObjectState]:
+        """Without the libraries' objects that can't be saved, as with a handle made on first use.
+
+        Anything else that can't be saved raises ``Unsavable``.
+        """
         left_out = set()
         for path, content in contents.items():
             try:
                 self.dumps(content)
             except Exception as error:
-                if not (owners := list(filter(_is_librarys, _lineage(self.watched[path])))):
+                if not (owners := list(filter(_is_librarys, lineage(self.watched[path])))):
                     raise Unsavable(self.watched[path].label) from error
                 left_out.add(owners[-1])
-        return self.dumps(
-            {p: c for p, c in contents.items() if left_out.isdisjoint(_lineage(self.watched[p]))}
-        )
+        return {p: c for p, c in contents.items() if left_out.isdisjoint(lineage(self.watched[p]))}
 
     def restore(self, data: bytes) -> list[str]:
         """Put saved changes into the objects that are here. Returns their paths."""
         contents = self.loads(data)
         self.put(contents)
         return list(contents)
-
-    def _is_fixed(self, value: Any) -> bool:
-        if issubclass(type(value), ModuleType):
-            return not (self._follow_globals and is_users(vars(value)))
-        if issubclass(type(value), type):
-            is_followed = self._follow_globals or "<locals>" in value.__qualname__
-            return not (is_followed and is_users_class(value))
-        return issubclass(type(value), _UNWATCHED)
 
     def _children(self, watched: Watched) -> Iterator[tuple[Any, str, object]]:
         value, path = watched.value, watched.path
@@ -380,8 +412,6 @@ class Snapshot:
         step = -(-len(members) // SAMPLE_ITEMS) if watched.is_sampled else 1
         if is_a(value, "torch.jit", "ScriptModule"):  # It keeps its tensors out of Python's sight.
             members += value.state_dict(keep_vars=True).items()
-        if issubclass(type(value), type) and not self._follow_globals:
-            members = [(key, child) for key, child in members if not hasattr(child, "__get__")]
         if is_container and is_users_class(type(value)) and type(value).__dictoffset__:
             yield object.__getattribute__(value, "__dict__"), f"{path}.__dict__", None
         for index, (key, child) in list(enumerate(members))[::step]:
@@ -415,12 +445,30 @@ class Snapshot:
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for index, default in enumerate(defaults):
             yield default, f"{place}:{function.__name__}.defaults[{index}]", None
-        names, modules = _names_in(code) if self._follow_globals else ([], [])
+        names, modules = _names_in(code)
         for name in [*names, *(namespace if "globals" in names else ())]:
             if not name.startswith("__"):
                 yield _Variable(name, namespace), f"&{namespace.get('__name__')}:{name}", name
         for name in modules:
             yield sys.modules.get(name), f":{name}", None
+
+
+def _found(roots: Mapping[str, Any]) -> list[_Found]:
+    return [(value, f":{name}", name, None) for name, value in roots.items()]
+
+
+def _is_global(value: Any) -> bool:
+    """One of the user's global variables, modules or top-level classes."""
+    if issubclass(type(value), type):
+        return is_users_class(value) and "<locals>" not in value.__qualname__
+    if issubclass(type(value), ModuleType):
+        return is_users(vars(value))
+    return type(value) is _Variable and not isinstance(value.place, CellType)
+
+
+def _is_fixed(value: Any) -> bool:
+    is_module = issubclass(type(value), ModuleType)
+    return not is_users(vars(value)) if is_module else issubclass(type(value), _UNWATCHED)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -468,7 +516,7 @@ def _has_the_same_members(watched: Watched, before: dict[Any, Any]) -> bool:
     )
 
 
-def _lineage(watched: Watched | None) -> Iterator[Watched]:
+def lineage(watched: Watched | None) -> Iterator[Watched]:
     """The object and those that hold it, up to its variable."""
     while watched:
         yield watched
@@ -604,10 +652,10 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
     elif is_a(array, "pandas", "DataFrame"):
         parts.append(repr(list(array.columns)))
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
-        if array.nbytes <= 1 << 20 or array.itemsize not in (1, 2, 4, 8):
-            return [*parts, zlib.crc32(array.tobytes())]
-        # Several times as fast. The sample notices what a sum does not, such as a shuffle.
-        parts.append(int(np.asarray(array).view(f"u{array.itemsize}").sum(dtype=np.uint64)))
+        memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        summed = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES if len(memory) > 256 << 10 else 0
+        sums = memory[:summed].view(np.uint64).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
+        return [*parts, zlib.crc32(sums.data), zlib.crc32(memory[summed:].data)]
     size = min(math.prod(array.shape) // 1024 + 16, 4096) if is_sampled else 10 * FULL_ITEMS
     sample = sample_of(array, size)
     text = repr(sample.tolist()).encode() if sample.dtype.hasobject else sample.tobytes()
@@ -647,7 +695,7 @@ class _Unchangeable:
 def _content(change: Change) -> ObjectState:
     value = change.watched.value
     kind = None if type(value) is change.watched.kind else type(value)
-    if change.updated is not None and not issubclass(type(value), list | deque | set):
+    if change.updated is not None and not issubclass(type(value), list | deque):
         return ObjectState(change.updated, True, kind)
     state: Any = _Unchangeable(type(value))
     if issubclass(type(value), list | deque | set):
@@ -663,6 +711,8 @@ def _content(change: Change) -> ObjectState:
         state = value.copy()
     elif type(value) in (io.StringIO, io.BytesIO):
         state = value.getvalue(), value.tell()
+    elif is_lru_cache(value):
+        pass  # Its entries are out of reach.
     elif change.watched.members is not None and not issubclass(type(value), tuple):
         state = _attributes(value)
     elif hasattr(value, "__setstate__"):  # A list's iterator, or an object of a C library.
@@ -689,16 +739,23 @@ def _with_new_tail(watched: Watched, saved: ObjectState) -> ObjectState:
     return saved._replace(value=whole)
 
 
+def overwrite(target: Any, source: Watched) -> None:
+    """Give it the state of another object of its kind."""
+    _put(target, _content(Change(source)))
+
+
 def put_members(value: Any, members: Mapping[Any, Any]) -> None:
-    """Set these items of a dict, or these attributes of an object."""
+    """Set these items of a container, or these attributes of an object."""
     for key, member in members.items():
         if type(value) is _Variable:
             if isinstance(value.place, CellType):
                 value.place.cell_contents = member
             else:
                 value.place[key] = member
-        elif issubclass(type(value), dict):
+        elif issubclass(type(value), dict | list | deque):
             value[key] = member
+        elif issubclass(type(value), set):
+            value.add(key)
         elif issubclass(type(value), type):
             if vars(value).get(key) is not member:
                 setattr(value, key, member)

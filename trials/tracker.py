@@ -233,6 +233,8 @@ class Tracker:
         self._gpu.start()
         self.paths.check_held()
         self._observers.start(self.progress(metrics=dict(self.state.metrics)))
+        if self.checkpoints:
+            self.checkpoints.watch_observers(self._observers.users_own())
         decision = self._report(self.state.curve)
         if self.checkpoints:
             self.checkpoints.restore_random_state()

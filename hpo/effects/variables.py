@@ -120,6 +120,12 @@ class TrialVariables:
     def code(self) -> _Usage:
         return _Usage(_callable_in_a_trial(self.first))
 
+    @cached_property
+    def caches(self) -> list[object]:
+        """The dicts that trials only fill and look up. No checkpoint needs them."""
+        dicts = (each for each in self.first.watched.values() if isinstance(each.value, dict))
+        return [each.value for each in dicts if self.code.is_cache(each.names)]
+
     def strings(self) -> set[str]:
         """The words of the strings in its code and variables. Some may be paths."""
         members = (m for each in self.first.watched.values() for m in _variable(each).values())

@@ -40,6 +40,7 @@ class WorkerContext(TrialContext):
     def __init__(self, info: TrialInfo, worker: Worker, buffer: WriteBuffer) -> None:
         super().__init__(info, worker.leader)
         self._worker, self._buffer = worker, buffer
+        self.caches = worker.variables.caches
         self.pause_reason: str | None = None
         self.pause_cost: dict[str, float] | None = None
         """Set once the trial is saved for a pause."""

@@ -23,6 +23,7 @@ def run_trial(
     Raises ``Interrupted`` if only this attempt has ended.
     """
     release_gpu_memory()
+    context.objective = objective
     if context.info and context.info.seed is not None:
         seed_trial(context.info.seed)
     try:

@@ -73,7 +73,7 @@ class Worker:
         self.joined, self.options = joined, options = assignment.study, assignment.options
         self.folder = options.root / joined.settings.folder
         self._assignment, self._caller = assignment, caller
-        self._variables, self._is_dependent = variables, assignment.is_dependent
+        self.variables, self._is_dependent = variables, assignment.is_dependent
         self._is_confirming = joined.confirmed_folder is not None
         self.queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
         self.storage = WorkerStorage(self.queue, joined.directions)
@@ -152,13 +152,13 @@ class Worker:
             cleanup.callback(output.reopen_closed_streams)
             cleanup.callback(self.queue.end)
             if self._assignment.reseeds:
-                self._variables.reseed(attempt.seed)
+                self.variables.reseed(attempt.seed)
             try:
                 with self._files.watching(number, attempt.folder):
                     result = attempt.run(cleanup)
             except Interrupted:
                 # What it has changed is in this process alone, and must not reach a later trial.
-                changes = VariableChanges() if self._caller else self._variables.changes()
+                changes = VariableChanges() if self._caller else self.variables.changes()
                 attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
             self._have_changes_accepted(number)
@@ -176,10 +176,10 @@ class Worker:
         assignment, changes, file = self._assignment, VariableChanges(), None
         if not (self._is_dependent and self._caller):
             # After a mere objective, no script goes on that could read a harmless change.
-            is_read = self.spec.script.has_study or self._variables.changes().dependence
-            changes = self._variables.changes(with_data=bool(is_read and not self._caller))
+            is_read = self.spec.script.has_study or self.variables.changes().dependence
+            changes = self.variables.changes(with_data=bool(is_read and not self._caller))
             file = self._files.shared(by_workers=True)
-            self._variables.forget_changes()
+            self.variables.forget_changes()
         if self.options.independent:
             changes, file = VariableChanges(data=changes.data or b""), None
         is_news = changes.dependence or file or changes.data
@@ -194,7 +194,7 @@ class Worker:
         """Whether another trial could see what the running one has changed so far."""
         if self.options.independent:
             return False
-        changes = self._variables.changes()
+        changes = self.variables.changes()
         is_changed = self._is_dependent or changes.dependence or changes.has_appends
         draws_on = changes.has_draws and not self._assignment.reseeds
         return bool(is_changed or draws_on or self._files.may_be_shared())

@@ -1,31 +1,31 @@
 """A snapshot of a training loop's objects, with what only such a loop carries.
 
-That is its place in iterators and files, gradients that are being accumulated, and tensors on
-devices. It also tells whether the set-up has made the same data as in the attempt that was saved.
+That is its place in iterators and files, and its tensors' gradients and hooks. The snapshot also
+tells whether the set-up has made the same data as in the attempt that was saved.
 """
 
 from __future__ import annotations
 
 import io
 import json
+import os
+import queue
 import sys
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from operator import is_not
 from pathlib import PurePath
-from types import GeneratorType
+from types import BuiltinMethodType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
 
 from ...observers import Observer
-from ..batches import default_device
 from ..snapshot import (
-    FULL_ITEMS,
     Change,
     ObjectState,
     Snapshot,
@@ -33,14 +33,19 @@ from ..snapshot import (
     Watched,
     is_a,
     is_array,
+    is_lru_cache,
     is_plain,
+    is_users,
     is_users_class,
+    lineage,
     members_of,
+    overwrite,
     per_class,
     put_members,
     sample_of,
 )
-from . import iterators, own_files
+from . import iterators, own_files, tensors
+from .fingerprint import MAX_PARTS, Fingerprint
 from .iterators import CountedIterator
 from .store import CheckpointMismatch, NotTheSameTrial
 
@@ -55,55 +60,62 @@ _SERVICES = (
     *("socket", "sqlite3", "tempfile", "mmap", "h5py", "lmdb", "zipfile", "tarfile"),
     *("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer"),
     *("accelerate.accelerator", "accelerate.state", "torch._dynamo", "torch._inductor"),
-    *(
-        "lightning.fabric.loggers",
-        "lightning_fabric.loggers",
-    ),
+    *("lightning.fabric.loggers", "lightning_fabric.loggers"),
 )
 _CONNECTIONS = (threading.Thread, type(threading.Lock()), type(threading.RLock()))
 _MAX_OBJECTS = 200_000  # A model has about 15 for each of its modules.
 _MAX_COMPARED = 64
+_INTERPRETER = os.urandom(8)  # With a process id, it tells this process from any other.
 
 
 class LoopSnapshot(Snapshot):
     def __init__(
         self,
-        roots: dict[str, Any],
+        roots: Mapping[str, Any],
         restored: Iterable[Any],
         named: Mapping[str, Any],
-        shared: Iterable[Any],
+        unsaved: Iterable[Any],
+        shared: Mapping[str, Any],
     ) -> None:
-        """Changes may refer to the ``named`` and the ``shared`` objects, which are not saved."""
+        """Changes may refer to the ``named`` and the ``unsaved`` objects, which are not watched.
+
+        The ``shared`` roots outlive the trial. If there are any, globals are watched too.
+        """
         restored = list(restored)
+        self._roots = {**roots, **shared}
         self._loaders = {id(each) for each in restored if is_stateful_data(each)}
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
-        self._saved_elsewhere |= {id(each): each for each in shared}
-        self._walk(roots)
+        self._saved_elsewhere |= {id(each): each for each in unsaved}
+        options: Any = {"follow_globals": False, "skip": self._is_skipped, "limit": _MAX_OBJECTS}
+        super().__init__(roots, **options)
         self._replaced = self._count_iterators()
         if self._replaced:
-            self._walk(roots)
+            super().__init__(roots, **options)
+        self._own = dict(self.watched)
+        if shared:
+            self.add_shared(shared)
         for name, thing in named.items():
             if not is_plain(thing):
                 self.name(thing, f"global:{name}")
-        self.updates = UpdateWatcher(())
+        self._tensors = [
+            (each, tensors.attached_to(each))
+            for each in self._named.values()
+            if is_a(each, "torch", "Tensor")
+        ]
+        self._arrays = [each for each in self.objects() if is_array(each)]
+        self.gradients = tensors.Gradients((), ())
+        self._gradients_to_clear: list[tuple[Any, None]] = []
         self._read_files = [
             (file, own_files.position_in(file))
             for file in self._named.values()
             if own_files.is_file(file) and not file.closed and not file.writable()
         ]
-        self._has_drawn = False
-        self._gradients_to_clear: list[tuple[Any, None]] = []
-        # So that a list of samples which the loop shuffles is saved as its order.
-        self._long_lists = {
-            path: list(each.value)
+        self._fingerprints = {
+            path: Fingerprint(each.value, self._paths, looks_inside=not _is_shared(each))
             for path, each in self.watched.items()
-            if each.is_sampled and type(each.value) is list
+            if _is_partly_seen(each)
         }
-        self._long = {
-            each: _all_items(each.value)
-            for each in self.watched.values()
-            if each.is_sampled and each.size > FULL_ITEMS and not isinstance(each.value, tuple)
-        }
+        self._reducer, self._has_drawn = tensors.ArrayReducer(()), False
         self._signs = dict(islice(self._signs_of_set_up(), _MAX_COMPARED))
         self._signs_as_text = json.dumps(self._signs)
         self._changed_signs: set[str] = set()
@@ -111,72 +123,117 @@ class LoopSnapshot(Snapshot):
     def is_watched(self, thing: object) -> bool:
         return id(thing) in self._by_id
 
-    def watch_updates(self) -> None:
-        """It costs each step a hook, so it is for a loop that does not say when it updates."""
-        values = (each.value for each in self.watched.values())
-        self.updates = UpdateWatcher(v for v in values if is_a(v, "torch.optim", "Optimizer"))
+    def objects(self) -> Iterable[Any]:
+        return self._named.values()
 
-    def changes(self) -> list[Change]:
-        """A loop may change only a few items of a long container, as of a table of counts."""
-        found = super().changes()
-        for each, (items, checksum) in self._long.items():
-            now, checksum_now = _all_items(each.value)
-            if (len(items), checksum) != (len(now), checksum_now) or any(map(is_not, items, now)):
-                found.append(Change(each))
-        return found
+    def watch_gradients(self) -> None:
+        """It costs each step a hook, so it is for a loop that does not say when it updates."""
+        optimizers = (each for each in self.objects() if is_a(each, "torch.optim", "Optimizer"))
+        self.gradients = tensors.Gradients(optimizers, (tensor for tensor, _ in self._tensors))
+
+    def hidden_parts(self, value: Any) -> Mapping[str, Any]:
+        if is_a(value, "torch", "Tensor"):
+            return tensors.attached_to(value)
+        # One that a thread fills is a stream, and starts again with that thread.
+        if issubclass(type(value), queue.Queue) and not any(map(_is_users, threading.enumerate())):
+            return {"queue": value.queue}
+        return super().hidden_parts(value)
 
     def capture(self) -> bytes:
-        self._has_drawn = False
-        changes = self.changes()
+        changes, prints = self.changes(), self._fingerprints
+        # Containers within whose items something has changed. They are saved whole.
+        deep = {up.path for each in changes for up in lineage(each.watched.parent) if up.is_sampled}
+        deep |= {path for path, each in prints.items() if each.has_changed_inside()}
+        moved = {path for path, each in prints.items() if each.has_new_items()}
+        changes += [Change(self.watched[path]) for path in sorted(deep | moved)]
         contents = {p: self._without_services(p, c) for p, c in self.contents(changes).items()}
         self._changed_signs |= contents.keys() & self._signs.keys()
-        orders = {}
-        for path in contents.keys() & self._long_lists.keys():
-            if not any(each.watched.path.startswith(f"{path}[") for each in changes):
-                at = {id(item): index for index, item in enumerate(self._long_lists[path])}
-                if None not in (order := [at.get(id(item)) for item in contents[path].value]):
-                    orders[path], contents[path] = np.array(order, np.int32), ObjectState([])
-        places = [(wrapper, wrapper.place()) for _, _, wrapper in self._replaced]
-        positions = [
-            (f, now) for f, at in self._read_files if (now := own_files.position_in(f)) != at
-        ]
-        if not places and (
-            lost := [file for file, at in positions if at is None and not file.closed]
-        ):
-            raise Unsavable(
-                f"The place in {lost[0].name} can't be saved. Read that file with readline()."
-            )
-        try:
-            data = self.dumps(
-                (places, positions, contents, orders, self.updates.unused_gradients())
-            )
-        except Exception as error:
-            raise Unsavable(
-                f"`{self._cause(contents)}` can't be saved: {error}. Make it before the loop, or "
-                "anew in each epoch, or keep it in a form that pickle can save."
-            ) from None
+        orders, tails = {}, {}
+        for path in contents.keys() - deep:
+            watched = self.watched[path]
+            if type(watched.value) is not list:
+                continue
+            if _is_shared(watched) and _is_only_longer(watched):
+                tails[path] = watched.size, contents.pop(path).value[watched.size :]
+            elif path in prints and (order := prints[path].order()):
+                orders[path], contents[path] = np.array(order, np.int32), ObjectState([])
+        state = {
+            "places": [(wrapper, wrapper.place()) for _, _, wrapper in self._replaced],
+            "positions": self._positions(),
+            "orders": orders,
+            "tails": sorted(tails.items()),
+            "process": (_INTERPRETER, os.getpid()),
+            "gradients": self.gradients.carried(),
+            "attached": [
+                (tensor, now)
+                for tensor, before in self._tensors
+                if (now := tensors.attached_to(tensor))
+                and any(before.get(name, now) is not value for name, value in now.items())
+            ],
+        }
+        self._reducer, self._has_drawn = tensors.ArrayReducer(self._arrays), False
+        data = self._pickled(state, contents)
+        if self._reducer.has_split_a_view:
+            data = self._pickled(state, contents)
+        self._reducer = tensors.ArrayReducer(())  # It holds on to what it has saved.
         # An iterator has drawn from a generator, whose state was taken before that.
         return self.capture() if self._has_drawn else data
 
     def put_back(self, data: bytes) -> Callable[[], None]:
         try:
-            places, positions, contents, orders, gradients = self.loads(data)
-            for path, order in orders.items():
-                contents[path] = ObjectState([self._long_lists[path][index] for index in order])
-            if missing := contents.keys() - self.watched.keys():
+            state, contents = self.loads(data)
+            for path, order in state["orders"].items():
+                contents[path] = ObjectState([self._fingerprints[path].items[at] for at in order])
+            if missing := {*contents, *dict(state["tails"])} - self.watched.keys():
                 raise KeyError(min(missing))
-        except (KeyError, IndexError, AttributeError) as error:
+        except (LookupError, AttributeError, ValueError) as error:
             raise CheckpointMismatch(f"the set-up no longer makes {error}") from None
-        for iterator, place in places:
+        for iterator, place in state["places"]:
             iterator.advance_to(*place)
-        for file, position in positions:
+        for file, position in state["positions"]:
             if position is not None:
                 file.seek(position)
+        for path, (size, tail) in state["tails"]:
+            # Other trials add to a shared list too. The process that added these still has them.
+            watched = self.watched[path]
+            if size == watched.size or state["process"] != (_INTERPRETER, os.getpid()):
+                contents[path] = ObjectState([*watched.value[: watched.size], *tail])
         undo = self.put(contents)
-        for parameter, gradient in [*self._gradients_to_clear, *gradients]:
-            parameter.grad = gradient
-        self._gradients_to_clear = [(parameter, None) for parameter, _ in gradients]
+        for tensor, attributes in state["attached"]:
+            tensors.attach(tensor, attributes)
+        for tensor, gradient in [*self._gradients_to_clear, *state["gradients"]]:
+            tensor.grad = gradient
+        self._gradients_to_clear = [(tensor, None) for tensor, _ in state["gradients"]]
         return undo
+
+    def put_back_within_call(self, data: bytes) -> None:
+        """Objects that the loop has made stay the same objects, and get the saved state.
+
+        A caller may hold one out of our reach, as in ``history["loss"].append(train_epoch())``.
+        """
+        before = Snapshot(self._roots, skip=self._is_skipped).watched
+        self.put_back(data)
+        after = Snapshot(self._roots, skip=self._is_skipped).watched
+        # These are still in use, are the set-up's own, or lie where they can't be exchanged.
+        fixed = {id(each.value) for each in before.values()}
+        fixed &= {id(each.value) for each in after.values()}
+        fixed |= self._paths.keys()
+        for each in after.values():
+            if issubclass(type(each.value), tuple):
+                fixed.update(map(id, each.value))
+            elif type(each.value) in (MethodType, BuiltinMethodType):
+                fixed.add(id(each.value.__self__))
+        kept = {}
+        for path in before.keys() & after.keys():
+            old, new = before[path].value, after[path].value
+            is_simple = type(new) in (list, dict, set, deque) or is_users_class(type(new))
+            if is_simple and type(old) is type(new) and fixed.isdisjoint((id(old), id(new))):
+                kept[id(new)] = old, after[path]
+        for holder in after.values():
+            members = (holder.members or {}).items()
+            put_members(holder.value, {k: kept[id(v)][0] for k, v in members if id(v) in kept})
+        for old, new in kept.values():
+            overwrite(old, new)
 
     def set_up(self) -> tuple[str, list[str]]:
         """Signs of the data that the set-up has made, and which of them the loop has changed."""
@@ -197,35 +254,57 @@ class LoopSnapshot(Snapshot):
 
     def reduce(self, thing: Any) -> Any:
         kind = type(thing)
-        if kind.__name__ == "Tensor" and is_a(thing, "torch", "Tensor") and _is_dense(thing):
-            return self._reduce_tensor(thing)
         if kind is GeneratorType and thing.gi_frame is None:
             return iter, ((),)
         if is_a(thing, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
             self._has_drawn |= iterators.fix_remaining_order(thing)
-            named = self._named.values()
-            loaders = (each for each in named if is_a(each, "torch.utils.data", "DataLoader"))
+            loaders = (t for t in self.objects() if is_a(t, "torch.utils.data", "DataLoader"))
             return iterators.reduce_loader_iterator(thing, loaders)
         if is_a(thing, "tqdm", "tqdm"):
             return partial(sys.modules["tqdm"].tqdm, disable=True), ()
-        return own_files.reduce_file(thing) if own_files.is_file(thing) else NotImplemented
+        return (
+            own_files.reduce_file(thing)
+            if own_files.is_file(thing)
+            else self._reducer.reduce(thing)
+        )
 
     def close(self) -> None:
-        self.updates.close()
+        self.gradients.close()
         for holder, key, wrapper in self._replaced:
             if (members_of(holder)[1] or {}).get(key) is wrapper:
                 put_members(holder, {key: wrapper.wrapped})
 
-    def _walk(self, roots: Mapping[str, Any]) -> None:
-        def skip(thing: Any) -> bool:
-            if id(thing) in self._loaders or id(thing) in self._saved_elsewhere:
-                return True
-            if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
-                return True
-            is_fed = self._loaders and _is_iterator(thing)
-            return _is_service(thing) or bool(is_fed and iterators.wraps_any(thing, self._loaders))
+    def _is_skipped(self, thing: Any) -> bool:
+        if id(thing) in self._loaders or id(thing) in self._saved_elsewhere:
+            return True
+        if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
+            return True
+        is_fed = self._loaders and _is_iterator(thing)
+        return _is_service(thing) or bool(is_fed and iterators.wraps_any(thing, self._loaders))
 
-        Snapshot.__init__(self, roots, follow_globals=False, skip=skip, limit=_MAX_OBJECTS)
+    def _positions(self) -> list[tuple[Any, int | None]]:
+        """Of the files that the loop reads."""
+        found = [(f, now) for f, at in self._read_files if (now := own_files.position_in(f)) != at]
+        for file, position in found:
+            if position is None and not (file.closed or self._replaced):
+                raise Unsavable(
+                    f"The place in {file.name} can't be saved. Read that file with readline()."
+                )
+        return found
+
+    def _pickled(self, state: Mapping[str, Any], contents: Mapping[str, ObjectState]) -> bytes:
+        with suppress(Exception):
+            return self.dumps((state, contents))
+        with suppress(Unsavable):
+            own = {path: content for path, content in contents.items() if path in self._own}
+            contents = own | self.savable({p: c for p, c in contents.items() if p not in own})
+        try:
+            return self.dumps((state, contents))
+        except Exception as error:
+            raise Unsavable(
+                f"`{self._cause(state, contents)}` can't be saved: {error}. Make it before the "
+                "loop, or anew in each epoch, or keep it in a form that pickle can save."
+            ) from None
 
     def _count_iterators(self) -> list[tuple[Any, Any, CountedIterator]]:
         """Put a wrapper in each one's place. Returns those places, with their wrappers."""
@@ -257,8 +336,10 @@ class LoopSnapshot(Snapshot):
 
     def _signs_of_set_up(self) -> Iterator[tuple[str, tuple[str, list[float]]]]:
         """For data, what must be equal after a resume, and what may differ by rounding."""
-        for path, each in self.watched.items():
+        for path, each in self._own.items():
             value, members = each.value, each.members or {}
+            if any(up.is_shared and type(up.value) in (list, dict) for up in lineage(each)):
+                continue  # What it holds depends on the trials that this process has run.
             if is_array(value):
                 with suppress(Exception):  # It is lazy, sparse or on no device.
                     sample = sample_of(value, 8)
@@ -274,98 +355,51 @@ class LoopSnapshot(Snapshot):
                     if all(map(is_plain, members)):
                         yield path, (str(zlib.crc32(exact)), [])
 
-    @cached_property
-    def _by_storage(self) -> dict[int, Any]:
-        tensors = (each for each in self._named.values() if is_a(each, "torch", "Tensor"))
-        return {id(t.untyped_storage()): t for t in tensors if _is_dense(t)}
-
-    def _reduce_tensor(self, tensor: Any) -> Any:
-        """torch's own way would copy all of the memory that a slice lies in."""
-        layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        base = self._by_storage.get(id(tensor.untyped_storage()))
-        is_view = base is not None and base.untyped_storage() is tensor.untyped_storage()
-        if base is not None and is_view and base.dtype == tensor.dtype:
-            return _view_of, (base, *layout)
-        torch = sys.modules["torch"]
-        is_slice = tensor.untyped_storage().nbytes() != tensor.nbytes
-        own = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=is_slice)
-        memory = torch.empty(0, dtype=torch.uint8).set_(own.untyped_storage()).numpy()
-        kind = own.dtype, str(tensor.device), tensor.requires_grad and tensor.is_leaf
-        return _tensor_from, (memory, tuple(own.shape), own.stride(), *kind)
-
-    def _cause(self, contents: Mapping[str, ObjectState]) -> str:
+    def _cause(self, state: Mapping[str, Any], contents: Mapping[str, ObjectState]) -> str:
+        parts = [(self._label(path), tail) for path, tail in state["tails"]]
+        parts += [(self._paths[id(t)].partition(":")[2], now) for t, now in state["attached"]]
         for path, content in contents.items():
             members = content.value if type(content.value) is dict else {None: content}
+            is_item = issubclass(type(self.watched[path].value), dict)
             for key, member in members.items():
-                try:
-                    self.dumps((key, member))
-                except Exception:
-                    is_item = issubclass(type(self.watched[path].value), dict)
-                    part = "" if key is None else f"[{key!r}]" if is_item else f".{key}"
-                    return (self._label(path) + part).lstrip(" .")
+                name = "" if key is None else f"[{key!r}]" if is_item else f".{key}"
+                is_variable = path.startswith("&")
+                parts.append((self._label(path) + ("" if is_variable else name), (key, member)))
+        for label, part in parts:
+            try:
+                self.dumps(part)
+            except Exception:
+                return label.lstrip(" .")
         return "a gradient"
 
     def _label(self, path: str) -> str:
         return self.watched[path].label.lstrip(" .")
 
 
-class UpdateWatcher:
-    """Knows which optimizers have stepped, and whether they have used their gradients."""
+def _is_partly_seen(watched: Watched) -> bool:
+    """A long container, or an object that keeps its state in C, such as an ``lru_cache``.
 
-    def __init__(self, optimizers: Iterable[Any]) -> None:
-        # A wrapper, such as Accelerate's, has no hooks. The optimizer inside it has.
-        self._optimizers = [
-            each for each in optimizers if "_optimizer_step_post_hooks" in vars(each)
-        ]
-        self._ever: set[int] = set()
-        self._now: set[int] = set()
-        self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers]
-
-    def has_updated(self) -> bool:
-        """Whether every optimizer that is in use has stepped since this last said yes."""
-        self._ever |= self._now
-        if self._hooks and not (self._now and self._now == self._ever):
-            return False
-        self._now = set()
-        return True
-
-    def unused_gradients(self) -> list[tuple[Any, Any]]:
-        """Those that are being accumulated. The next step clears any others."""
-        return [
-            (parameter, parameter.grad)
-            for each in self._optimizers
-            if (last := _last_gradient(each)) is not None
-            and getattr(last, "used_at_version", None) != last._version  # noqa: SLF001
-            for group in each.param_groups
-            for parameter in group["params"]
-        ]
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _note(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._now.add(id(optimizer))
-        if (last := _last_gradient(optimizer)) is not None:
-            last.used_at_version = last._version  # noqa: SLF001
+    What all trials share is usually data or a cache, so there a sample has to do.
+    """
+    if watched.members is not None and watched.is_sampled:
+        return watched.size <= MAX_PARTS or not _is_shared(watched)
+    is_opaque = watched.members is None and watched.checksum is None
+    is_opaque &= not issubclass(type(watched.value), io.IOBase)
+    return (is_opaque or is_lru_cache(watched.value)) and not _is_shared(watched)
 
 
-def _all_items(container: Any) -> tuple[list[Any], int]:
-    """Its keys and values, and the checksum of a dict's small arrays, such as a Q-table's rows."""
-    if not isinstance(container, dict):
-        return list(container), 0
-    values, checksum = list(dict.values(container)), 0
-    if values and type(first := values[0]) is np.ndarray and first.nbytes * len(values) < 8 << 20:
-        checksum = zlib.crc32(b"".join(v.tobytes() for v in values if type(v) is np.ndarray))
-    return [*dict.keys(container), *values], checksum
+def _is_shared(watched: Watched) -> bool:
+    return any(each.is_shared for each in lineage(watched))
 
 
-def _last_gradient(optimizer: Any) -> Any:
-    for group in optimizer.param_groups:
-        for parameter in reversed(group["params"]):
-            if parameter.grad is not None:
-                return parameter.grad
-    return None
+def _is_only_longer(watched: Watched) -> bool:
+    now, before = watched.value, watched.members or {}
+    return len(now) >= watched.size and all(now[at] is item for at, item in before.items())
+
+
+def _is_users(thread: threading.Thread) -> bool:
+    namespace = getattr(getattr(thread, "_target", None), "__globals__", {})
+    return is_users_class(type(thread)) or is_users(namespace)
 
 
 def _portable(item: object) -> object:
@@ -430,28 +464,3 @@ def _is_inside_iterator(watched: Watched | None) -> bool:
     return watched is not None and (
         _is_iterator(watched.value) or _is_inside_iterator(watched.parent)
     )
-
-
-def _is_dense(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    is_plain_tensor = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested
-    return bool(is_plain_tensor and tensor.layout == torch.strided and not is_special)
-
-
-def _view_of(base: Any, shape: Any, stride: Any, offset: int) -> Any:
-    return base.detach().as_strided(shape, stride, offset)
-
-
-def _tensor_from(
-    memory: Any, shape: Any, stride: Any, dtype: Any, device: str, requires_grad: bool
-) -> Any:
-    import torch
-
-    storage = torch.tensor(memory).untyped_storage()
-    tensor = torch.empty(0, dtype=dtype).set_(storage, 0, shape, stride)
-    try:
-        tensor = tensor.to(device)
-    except (AssertionError, RuntimeError):  # This attempt runs on a host without that device.
-        tensor = tensor.to(default_device())
-    return tensor.requires_grad_(requires_grad)

@@ -30,11 +30,11 @@ from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
-from .objects import Stateful
+from .objects import Stateful, is_stateful
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
-from .variables import Variables
+from .variables import ObserverVariables, Variables
 
-_SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params")
+_SAME_ON_ALL_RANKS = ("tally", "observers", "observer_variables", "direction", "monitor", "params")
 
 HOLD_SECONDS = 2.0
 MAX_RESTARTS = 3
@@ -92,8 +92,10 @@ class CheckpointManager:
         resumes_steps: bool,
     ) -> None:
         self.loaders = rng.LoaderGenerators()
-        self.variables, self.data_variables = Variables(), Variables()
-        """The second set is for a driver that replays its data apart from all else."""
+        self.data_variables = Variables()
+        """For a driver that replays its data apart from all else."""
+        self.variables = Variables(self.data_variables, is_main=True)
+        self._observer_variables = ObserverVariables(self.variables)
         self._variables = {"variables": self.variables, "data_variables": self.data_variables}
         self.why_not_resumable: str | None = None
         """For a driver that knows it in advance."""
@@ -108,6 +110,7 @@ class CheckpointManager:
         self._content, self._state, self._paths, self._trial = content, state, paths, trial
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
+        self._parts["observer_variables"] = self._observer_variables
         self._context, self._ranks = context, context.ranks
         self._every, self._resumes_steps = every, resumes_steps
         self._store = CheckpointStore(paths.checkpoints, paths.trial)
@@ -174,6 +177,23 @@ class CheckpointManager:
             self.loaders.catch_up_unseen()
         return True
 
+    def watch_observers(self, observers: Mapping[str, Any]) -> None:
+        """The user's own, once they have heard ``on_start``, which must not undo a resume.
+
+        Outside the runner, one that only records is the caller's, and shows what this call does.
+        """
+        if observers and self.resumed:
+            self.variables.load_start()
+        snapshot = self.variables.snapshot
+
+        def is_saved(observer: Any) -> bool:
+            if is_stateful(observer) or not hasattr(observer, "__dict__"):
+                return False
+            can_steer = snapshot and any(map(snapshot.is_watched, vars(observer).values()))
+            return bool(self._context.info or can_steer)
+
+        self._observer_variables.watch({n: o for n, o in observers.items() if is_saved(o)})
+
     def restore_random_state(self) -> None:
         """Last of all, since observers and the sampler may draw numbers as a run starts."""
         if self.resumed and self.resumed.state:
@@ -183,7 +203,8 @@ class CheckpointManager:
         """For a checkpoint within an epoch, once the driver has come to its step again."""
         assert self.resumed and self.resumed.state
         epoch.load_state_dict(self.resumed.state["epoch"])
-        self._restore_part("observers")  # They have heard the epoch begin a second time.
+        for key in ("observers", "observer_variables"):  # They have heard the epoch begin again.
+            self._restore_part(key)
         self.restore_random_state()
         self.due_at = time.monotonic() + self._every.seconds
 
@@ -267,6 +288,7 @@ class CheckpointManager:
     def close(self, ending: RunResult | None) -> None:
         for variables in self._variables.values():
             variables.close()
+        self._observer_variables.close()
         if ending and ending.outcome is Outcome.PRUNED:
             self._context.unwritten += [partial(self._store.commit, each) for each in self._held]
             self._held = []
@@ -277,9 +299,11 @@ class CheckpointManager:
 
     def _own_state(self, epoch: EpochState | None) -> dict[str, Any] | None:
         """``None`` if the loop carries something that can't be saved, on any rank."""
-        reason, variables = self.why_not_resumable, {}
+        reason, saved = self.why_not_resumable, {}
         try:
-            variables = {key: each.state_dict() for key, each in self._variables.items()}
+            saved = {
+                key: each.state_dict() for key, each in (self._parts | self._variables).items()
+            }
         except Unsavable as error:
             reason = str(error)
         if self._ranks.size > 1:
@@ -292,8 +316,7 @@ class CheckpointManager:
             self._note_unsavable(reason, is_within_epoch=epoch is not None)
         if reason:
             return None
-        return {key: part.state_dict() for key, part in self._parts.items()} | {
-            **variables,
+        return saved | {
             "direction": self._state.stopping.direction,
             "monitor": self._state.monitor,
             "params": self._params(),

@@ -31,6 +31,7 @@ def global_state() -> dict[str, Any]:
     }
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
+        state["next_hook"] = torch.utils.hooks.RemovableHandle.next_id
         state["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         state["mps"] = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     return state
@@ -48,6 +49,8 @@ def set_global_state(state: Mapping[str, Any]) -> None:
     import torch
 
     torch.set_rng_state(state["torch"])
+    handles = torch.utils.hooks.RemovableHandle  # A new hook must not replace a restored one.
+    handles.next_id = max(handles.next_id, state.get("next_hook", 0))
     if state["cuda"] and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     if state.get("mps") is not None and torch.backends.mps.is_available():

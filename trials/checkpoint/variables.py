@@ -2,7 +2,8 @@
 
 A snapshot is taken as the loop starts, before any checkpoint is loaded. A checkpoint holds what has
 changed since. The set-up of a resumed trial makes the same objects again, and the changes are put
-into them. Only variables that the code can still read count, so the last batch is not saved.
+into them. Only variables that the code can still read count, so the last batch is not saved. Under
+the runner, what the loop does to the script's globals is saved too, as to a ``global step``.
 
 The changes are pickled, and so they are signed with the study's key.
 """
@@ -10,11 +11,9 @@ The changes are pickled, and so they are signed with the study's key.
 from __future__ import annotations
 
 import hmac
-import inspect
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -40,7 +39,9 @@ _PARTS_OF_TRAINING = (
 class Variables:
     """One set of variables, from the start of a run to its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, beside: Variables | None = None, *, is_main: bool = False) -> None:
+        """What is watched ``beside`` it is left out. The main set has the globals and the files."""
+        self._beside, self._is_main = beside, is_main
         self._context = context = current_context()
         self._secret = context.info.secret if context and context.info else b""
         self.snapshot: LoopSnapshot | None = None
@@ -54,11 +55,16 @@ class Variables:
         """Saved in place of the present one, by a run that leaves some work half done."""
 
     def watch(
-        self, roots: Mapping[str, Any], restored: Iterable[Any] = (), loop: FrameType | None = None
+        self,
+        roots: Mapping[str, Any],
+        restored: Iterable[Any] = (),
+        loop: FrameType | None = None,
+        shared: Mapping[str, Any] | None = None,
     ) -> None:
         """Take the snapshot. ``restored`` has the objects whose ``state_dict`` is saved elsewhere.
 
-        The variables of ``loop``, the frame that iterates over the epochs, are roots too.
+        The variables of ``loop``, the frame that iterates over the epochs, are roots too. So are
+        the ``shared`` objects, which other trials may use as well.
         """
         found = list(frames.loop_frames(loop))
         # A progress bar's generator has nothing that matters. The loop itself may be a library's.
@@ -70,12 +76,21 @@ class Variables:
             for name in frames.names_in(frame.f_code)
             if name in frame.f_globals
         }
-        # Globals belong to the script, except for the models and data that the loop works on.
+        # The models and data that the loop works on are its own, even if they are globals.
         parts = {n: v for n, v in named.items() if any(is_a(v, *k) for k in _PARTS_OF_TRAINING)}
+        context, other = self._context, self._beside and self._beside.snapshot
+        unsaved = [*(context.caches if context else ()), *(other.objects() if other else ())]
+        if self._is_main and context and context.objective:
+            shared = {"objective": context.objective}
         with self._in_frames([]):
-            own = {"": self._carried, " ": self._within_epoch}
-            everything = {**own, **parts, **roots}
-            self.snapshot = LoopSnapshot(everything, restored, named, _lists_of_the_script())
+            own = {"": self._carried, " ": self._within_epoch, **parts, **roots}
+            self.snapshot = LoopSnapshot(own, restored, named, unsaved, shared or {})
+        if self._is_main:
+            self._watch_files(found)
+        self.expect(self._saved)
+
+    def _watch_files(self, found: Iterable[FrameType]) -> None:
+        assert self.snapshot
         values = [value for frame in found for value in frames.read(frame).values()]
         texts = {
             f"{each.path}.{key}": str(member)
@@ -86,7 +101,6 @@ class Variables:
         }
         set_up = self._context.set_up if self._context else None
         self._files = own_files.OwnFiles(set_up, values, texts)
-        self.expect(self._saved)
 
     def mark_start(self) -> None:
         """Note the state from which a checkpoint within this epoch or pass will be replayed."""
@@ -158,7 +172,10 @@ class Variables:
 
     def load_now(self) -> None:
         """Go to the checkpoint itself, once the replay has come to it."""
-        self.put_back(self._saved and self._saved["now"])
+        if self._saved and self._saved["now"] is not None and self.snapshot:
+            with self._in_frames(inner := self._places_now()):
+                put = self.snapshot.put_back_within_call if inner else self.snapshot.put_back
+                put(self._saved["now"][_SIGNATURE_BYTES:].tobytes())
         self.load_files()
 
     def load_files(self) -> None:
@@ -211,17 +228,32 @@ class Variables:
             vars(self._within_epoch).clear()
 
 
-def _lists_of_the_script() -> list[Any]:
-    """The containers that the objective finds in its globals or in its closure.
+class ObserverVariables:
+    """The attributes of the user's observers that have no ``state_dict``, by observer.
 
-    Other trials add to them too, as to a list of results, so no resume may put them back.
+    An observer's set-up ends with its ``on_start``, so call ``watch`` after that.
     """
-    objective, frame = None, inspect.currentframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith("trialyard.hpo."):
-        objective = frame if is_users(frame.f_globals) else objective
-        frame = frame.f_back
-    if not (frame and objective and current_context()):
-        return []
-    closure = map(frames.read(objective).get, objective.f_code.co_freevars)
-    found = (*closure, *objective.f_globals.values())
-    return [each for each in found if issubclass(type(each), list | dict | set | deque)]
+
+    def __init__(self, beside: Variables) -> None:
+        self._beside = beside
+        self._sets: dict[str, Variables] = {}
+        self._saved: Mapping[str, Any] = {}
+
+    def watch(self, observers: Mapping[str, Any]) -> None:
+        for name, observer in observers.items():
+            self._sets[name] = Variables(self._beside)
+            self._sets[name].watch({}, shared={type(observer).__name__: vars(observer)})
+        self.load_state_dict(self._saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self._sets.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved = state
+        for name in self._sets.keys() & state.keys():
+            with suppress(CheckpointMismatch):  # An observer that was edited starts afresh.
+                self._sets[name].expect(state[name])
+                self._sets[name].load_now()
+
+    def close(self) -> None:
+        self._sets = {}

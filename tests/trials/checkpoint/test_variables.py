@@ -2,10 +2,13 @@
 
 import copy
 import csv
+import functools
+import io
 import itertools
 import logging
 import math
 import os
+import queue
 import random
 import shutil
 import textwrap
@@ -13,6 +16,7 @@ import threading
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import optuna
@@ -20,12 +24,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm import tqdm
 from training import StopAt, attempt, batches, data, network, quick_fit
 
 import trialyard
 from trialyard.hpo.worker.run_trial import run_trial
+from trialyard.trials.checkpoint import loop_snapshot
 from trialyard.trials.checkpoint.objects import load_state
 from trialyard.trials.context import Decision, Interrupted
 from trialyard.trials.seeding import seed_trial
@@ -163,6 +169,63 @@ HABITS = {
         "",
         "calls",
     ),
+    "gradients without an optimizer": (
+        "own = torch.ones(2, requires_grad=True)",
+        "(own * loss.item()).sum().backward()",
+        "",
+        "own.grad.tolist()",
+    ),
+    "gradients that are never cleared": (
+        "free = nn.Parameter(torch.ones(()))\nplain = torch.optim.SGD([free], 0.1)",
+        "free.square().backward()\nplain.step()",
+        "",
+        "free.item()",
+    ),
+    "hooks": (
+        "doubles = model[1].register_forward_hook(lambda *given: 2 * given[-1])",
+        "",
+        "if epoch == 1: blocks = model[3].bias.register_hook(torch.zeros_like)\n"
+        "if epoch == 3: blocks.remove(), doubles.remove()",
+        "model[3].bias.tolist()",
+    ),
+    "pruned weights": (
+        "prune.l1_unstructured(side := nn.Linear(9, 9), 'weight', 0.1)",
+        "",
+        "prune.l1_unstructured(side, 'weight', 0.1)",
+        "side.weight_mask.tolist()",
+    ),
+    "attributes of a parameter": (
+        "model[3].weight.age, model[3].weight.ages = 0, []",
+        "model[3].weight.age += 1",
+        "model[3].weight.ages.append(model[3].weight.age)",
+        "model[3].weight.ages",
+    ),
+    "views": (
+        "flat, base = np.zeros(6), torch.zeros(2)",
+        "",
+        "if epoch == 1: views = [flat[1::2], base.numpy(), (new := np.zeros(3))[1:]]\n"
+        "if epoch == 1: views += [(made := torch.zeros(3))[1:]]\n"
+        "for view in views: view += 1",
+        "flat.tolist(), base.tolist(), new.tolist(), made.tolist()",
+    ),
+    "queue": (
+        "waiting, served = queue.Queue(), []",
+        "waiting.put(loss.item())",
+        "served.append(waiting.get_nowait())",
+        "served",
+    ),
+    "spawned generators": (
+        "parent, spawned = np.random.default_rng(0), 0",
+        "",
+        "spawned += parent.spawn(1)[0].random()",
+        "spawned",
+    ),
+    "a few of many clients": (
+        "clients = [{'weights': np.zeros(2), 'seen': []} for _ in range(300)]",
+        "",
+        "clients[epoch]['weights'] += 1\nclients[299 - epoch]['seen'].append(epoch)",
+        "sum(each['weights'][0] + len(each['seen']) for each in clients)",
+    ),
     "services": (
         "bar, logger = tqdm(total=9, file=open(os.devnull, 'w')), logging.getLogger('own')\n"
         "lock = threading.Lock()",
@@ -225,7 +288,7 @@ def loop_with(names, options):
     return namespace["objective"]
 
 
-USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, deque, Subset, tqdm)
+USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, Subset, tqdm, prune)
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
@@ -337,12 +400,133 @@ def test_a_list_that_all_trials_add_to_is_not_put_back(tmp_path):
     assert results == [1, "another trial's", 2]
 
 
+SCRIPT = """
+class Config:
+    rate = 0.0
+
+args, rows, rng = SimpleNamespace(), [], np.random.default_rng(0)
+
+@functools.cache
+def load(epoch):
+    return epoch
+
+def train():
+    global step, kept
+    step, kept = step + 1, copy.deepcopy(args)
+    args.rate *= 0.5
+    Config.rate += rng.random()
+
+def objective(trial):
+    global step
+    step, args.rate = 0, 1.0
+    with trialyard.observe(trial, epochs=4) as run:
+        for epoch in run.epochs():
+            train()
+            rows.append(load(epoch))
+            run.report(step + args.rate + Config.rate + kept.rate)
+    return run.best
+"""
+
+
+def test_what_the_loop_does_to_the_scripts_variables_is_put_back_in_a_new_process(
+    tmp_path, monkeypatch, caplog
+):
+    def run_script(root, earlier_rows, **options):
+        monkeypatch.setattr(loop_snapshot, "_INTERPRETER", os.urandom(8))
+        exec(SCRIPT, script := globals() | {"SimpleNamespace": SimpleNamespace})
+        script["rows"] += earlier_rows
+        with attempt(root, **options) as context, suppress(Interrupted):
+            result, _ = run_trial(script["objective"], optuna.create_study().ask(), context)
+            return result.values, script["rows"], len(context.counted)
+        return None
+
+    values, _, _ = run_script(tmp_path / "whole", [])
+    assert run_script(tmp_path / "cut", ["first"], stop_at_check=3) is None
+    assert run_script(tmp_path / "cut", ["a", "b"]) == (values, ["a", "b", 1, 2, 3, 4], 3)
+    assert "not resumable" not in caplog.text
+
+
+class Steers(trialyard.Observer):
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def on_start(self, progress):
+        self.values, self.table = [], csv.writer(io.StringIO())
+        self.optimizer.param_groups[0]["lr"] = 0.5
+
+    def on_epoch(self, progress):
+        self.values.append((progress.metrics["val_loss"], progress))
+        self.optimizer.param_groups[0]["lr"] /= 1 + len(self.values)
+
+
+@pytest.mark.parametrize("check", [5, 7, 9])
+def test_an_observers_attributes_are_saved_and_its_start_undoes_nothing(check, tmp_path, caplog):
+    def objective(trial, root):
+        observer = Steers(optimizer := torch.optim.SGD((model := network()).parameters(), 0.1))
+        quick_fit(trial, model, optimizer, observers=[observer])
+        return [value for value, _ in observer.values]
+
+    assert_resumes(objective, tmp_path, check)
+    assert not [record for record in caplog.records if record.name == "trialyard"]
+
+
+@pytest.mark.parametrize("check", [2, 6])
+def test_a_caller_that_holds_a_new_list_across_the_steps_adds_to_the_right_one(check, tmp_path):
+    def train_epoch(run):
+        total = 0
+        for number in run.steps(range(3)):
+            total += number
+        return total
+
+    def objective(trial, root):
+        history = defaultdict(list)
+        with trialyard.observe(trial, epochs=3, resume_steps=True) as run:
+            for _ in run.epochs():
+                history["loss"].append(train_epoch(run))
+                run.report(len(history["loss"]))
+        return history
+
+    assert_resumes(objective, tmp_path, check)
+
+
+def test_gradients_that_the_loop_always_drops_are_not_saved():
+    optimizer = torch.optim.SGD((model := nn.Linear(1000, 100)).parameters(), 0.1)
+    saved = {"model": model, "optimizer": optimizer}
+    with trialyard.observe(
+        None, epochs=1, direction="minimize", dir="run", checkpoint=saved
+    ) as run:
+        for _ in run.epochs():
+            for x in run.steps(torch.ones(2, 1000)):
+                optimizer.zero_grad()
+                model(x).sum().backward()
+                optimizer.step()
+            run.report(1.0)
+    assert next(Path("run").rglob("resume-1.pt")).stat().st_size < 100_000
+
+
 def carries_a_new_generator(trial, root):
     numbers = None
     with trialyard.observe(trial, epochs=3) as run:
         for _ in run.epochs():
             numbers = numbers or (n * n for n in range(9))
             run.report(next(numbers))
+    return run.best
+
+
+def caches_what_it_draws(trial, root):
+    drawn, total = functools.lru_cache(lambda key: random.random()), 0
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            run.report(total := total + drawn(epoch % 2))
+    return total
+
+
+def fills_a_queue_of_c(trial, root):
+    waiting = queue.SimpleQueue()
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            waiting.put(epoch)
+            run.report(waiting.qsize())
     return run.best
 
 
@@ -355,7 +539,12 @@ def counts_its_epochs(trial, root):
 
 @pytest.mark.parametrize(
     ("objective", "cause"),
-    [(carries_a_new_generator, "`numbers`"), (counts_its_epochs, "enumerate")],
+    [
+        (carries_a_new_generator, "`numbers`"),
+        (caches_what_it_draws, "`drawn`"),
+        (fills_a_queue_of_c, "`waiting`"),
+        (counts_its_epochs, "enumerate"),
+    ],
 )
 def test_what_cannot_be_saved_is_named_and_the_trial_starts_again(
     objective, cause, tmp_path, caplog
