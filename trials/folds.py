@@ -160,14 +160,13 @@ class _CrossValidation:
         done.seconds.append(time.monotonic() - self._began)
         done.runs.append([_stored(run) for run in context.runs[first_run:]])
         self._began = time.monotonic()
-        if self._trial and not fold:
-            (own,) = (t for t in self._trials(TrialState.RUNNING) if t.number == self._trial.number)
+        if (trial := self._trial) and not fold:
+            running = trial.study.get_trials(deepcopy=False, states=(TrialState.RUNNING,))
+            (own,) = (each for each in running if each.number == trial.number)
             done.curve = dict(own.intermediate_values or objectives.reports_of(own))
-        if self._trial and self._file:
-            own_attrs = attrs.users_own(latest(self._trial).user_attrs)
-            done.user_attrs = {
-                k: v for k, v in own_attrs.items() if isinstance(v, str | float | int | list)
-            }
+        if trial and self._file:
+            users = attrs.users_own(latest(trial).user_attrs).items()
+            done.user_attrs = {k: v for k, v in users if isinstance(v, str | float | int | list)}
         self._save()
         self._report(fold + 1)
         context.on_progress()
@@ -195,12 +194,7 @@ class _CrossValidation:
         """Not if the objective returns something else than the mean, such as 1 minus it."""
         values = trial.user_attrs.get(attrs.FOLD_VALUES, ())
         is_whole = len(values) == self._done.count and math.isfinite(trial.value or 0.0)
-        is_mean = is_whole and math.isclose(fmean(values), trial.value or 0.0, rel_tol=1e-6)
-        return is_mean and is_feasible(trial)
-
-    def _trials(self, state: TrialState) -> list[FrozenTrial]:
-        assert self._trial
-        return list(self._trial.study.get_trials(deepcopy=False, states=(state,)))
+        return is_whole and math.isclose(fmean(values), trial.value or 0.0, rel_tol=1e-6)
 
     def _save(self) -> None:
         if (file := self._file) is None:
@@ -274,9 +268,10 @@ class _CrossValidation:
         trial, done = self._trial, self._done
         if trial is None or len(trial.study.directions) > 1:
             return
-        finished = list(filter(is_feasible, self._trials(TrialState.COMPLETE)))
-        complete = filter(self._is_comparable, finished)
-        ranked = sorted(complete, key=lambda other: _sign(trial.study) * (other.value or 0.0))
+        complete = trial.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+        finished = list(filter(is_feasible, complete))
+        ranked = list(filter(self._is_comparable, finished))
+        ranked.sort(key=lambda other: _sign(trial.study) * other.value)
         self._leaders = ranked[: 1 + _RUNNERS_UP]
         # If the objective returns something else than the mean, these would mislead the sampler.
         if not (done.curve or any(done.runs)) and (ranked or not finished):

@@ -39,7 +39,7 @@ class Means:
         self._weights: dict[str, int] = {}
 
     def add(self, name: str, value: Any, weight: int) -> None:
-        """``value`` comes from ``single``."""
+        """``value`` comes from ``to_scalar``."""
         if not weight:
             return  # An empty batch's mean is NaN.
         self._weights[name] = self._weights.get(name, 0) + weight
@@ -53,9 +53,8 @@ class Means:
             self._fold(key)
 
     def read(self) -> dict[str, float]:
-        for key in list(self._pending):
-            self._fold(key)
-        return {name: float(self._sums[name]) / weight for name, weight in self._weights.items()}
+        sums = self.state_dict()["sums"]
+        return {name: sums[name] / weight for name, weight in self._weights.items()}
 
     def state_dict(self) -> dict[str, Any]:
         for key in list(self._pending):

@@ -54,29 +54,44 @@ class LoaderPass:
         self.taken = taken
 
 
+def own_state(loader: Any, *, may_start: bool = True) -> Any:
+    """A copy of its ``state_dict``, or ``None``. Asking torchdata's loader for that starts it."""
+    may_ask = is_stateful(loader) and (may_start or not hasattr(loader, "next_iter_state"))
+    return copy.deepcopy(loader.state_dict()) if may_ask else None
+
+
+def described(state: Any) -> str:
+    """Equal for equal states, also once one of them has been saved and read again.
+
+    A loader's state may count only its epochs. That shows in its being the same as after the first
+    batch, and such a loader has to be replayed like any other.
+    """
+    return repr(to_plain({"loader": state})[0])
+
+
 class _CountedPass(LoaderPass):
     """A pass whose batches go through ``count``, so that it can save and resume by itself."""
 
-    def __init__(self, loader: Any, *, starts_loader: bool = True) -> None:
-        """``starts_loader`` allows asking torchdata's loader for its state, which starts it."""
-        self._loader, self.is_over = loader, False
-        before = self._source_state(starts_loader or not hasattr(loader, "next_iter_state"))
+    def __init__(self, loader: Any, *, may_start: bool = True) -> None:
+        self._loader, self._generators = loader, rng.generators_of(loader)
+        before = _source_state(loader, self._generators, may_start)
         super().__init__([loader])
         self._first = {**before, "random": self.start["global"]}
         self._after_first_batch: str | None = None
+        self.is_over = False
 
     def count(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             self.taken += 1
             if self.taken == 1 and self._first["loader"] is not None:
-                self._after_first_batch = _described(self._loader.state_dict())
+                self._after_first_batch = described(self._loader.state_dict())
             yield batch
         self.is_over = True
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "start": self._first,
-            "now": self._source_state(),
+            "now": _source_state(self._loader, self._generators),
             "after_first_batch": self._after_first_batch,
             "taken": self.taken,
             "is_over": self.is_over,
@@ -86,26 +101,18 @@ class _CountedPass(LoaderPass):
         """The batches that are left."""
         self._first, self._after_first_batch = state["start"], state["after_first_batch"]
         now, has_state, left = state["now"], is_stateful(self._loader), iter(())
-        # A loader's state may count only its epochs. Then it has to be replayed like any other.
-        knows_its_place = has_state and _described(now["loader"]) != self._after_first_batch
+        knows_its_place = has_state and described(now["loader"]) != self._after_first_batch
+        go_to = partial(_load_source, self._loader, self._generators)
         if state["is_over"] and (has_state or not isinstance(batches, Iterator)):
-            self._set_source_state(now)
+            go_to(now)
         else:
-            self._set_source_state(now if knows_its_place else self._first)
+            go_to(now if knows_its_place else self._first)
             rng.set_global_state(self._first["random"])
             taken = 0 if knows_its_place else state["taken"] + state["is_over"]
             self.replay(left := iter(batches), taken, {}, may_end=True)
-            self._set_source_state(now | {"loader": None})
+            go_to(now | {"loader": None})
         self.taken = state["taken"]
         return left
-
-    def _source_state(self, may_ask: bool = True) -> dict[str, Any]:
-        own = self._loader.state_dict() if may_ask and is_stateful(self._loader) else None
-        generators = [each.get_state() for each in rng.generators_of(self._loader)]
-        return {"generators": generators, "loader": copy.deepcopy(own)}
-
-    def _set_source_state(self, state: Mapping[str, Any]) -> None:
-        _load_source(self._loader, rng.generators_of(self._loader), state)
 
 
 class StepResume:
@@ -156,7 +163,7 @@ class StepResume:
 
     def _places(self) -> dict[str, str]:
         things = self._objects.iterables() if self._objects else {}
-        return {name: _described(thing.state_dict()) for name, thing in things.items()}
+        return {name: described(thing.state_dict()) for name, thing in things.items()}
 
     def state_dict(self) -> dict[str, Any]:
         passes = [each.state_dict() for each in self._passes]
@@ -223,12 +230,11 @@ class FitData:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "generators": [generator.get_state() for generator in self._generators],
+            **_source_state(self._train, self._generators),
             "pass": self._saved_pass or (self._pass and self._pass.state_dict()),
             "passes": self._passes,
             "in_round": self._in_round,
             "torch": self._torch_state,
-            "loader": self._train.state_dict() if is_stateful(self._train) else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -252,7 +258,7 @@ class FitData:
         if saved := self._saved_pass:
             now, own = rng.take(self._loaders), self._torch_state
             self._saved_pass, self._torch_state = None, saved["start"]["random"]["torch"]
-            self._pass = _CountedPass(self._train, starts_loader=False)
+            self._pass = _CountedPass(self._train, may_start=False)
             self._iterator = self._pass.count(self._pass.resume(self._batches(), saved))
             self._torch_state = own
             rng.restore(now, self._loaders)
@@ -264,7 +270,7 @@ class FitData:
         seed = int(torch.empty((), dtype=torch.int64).random_())
         self._torch_state = torch.Generator().manual_seed(seed).get_state()
         self._variables.mark_start()
-        self._pass = _CountedPass(self._train, starts_loader=False)
+        self._pass = _CountedPass(self._train, may_start=False)
         self._pass.start["global"]["torch"] = self._torch_state
         self._passes += 1
         self._iterator = self._pass.count(self._batches())
@@ -302,16 +308,16 @@ class FitData:
             yield batch
 
 
+def _source_state(loader: Any, generators: list[Any], may_start: bool = True) -> dict[str, Any]:
+    own = own_state(loader, may_start=may_start)
+    return {"generators": [each.get_state() for each in generators], "loader": own}
+
+
 def _load_source(loader: Any, generators: list[Any], state: Mapping[str, Any]) -> None:
     if is_stateful(loader) and state["loader"] is not None:
         load_state(loader, copy.deepcopy(state["loader"]))
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved)
-
-
-def _described(state: Any) -> str:
-    """Equal for equal states, also once one of them has been saved and read again."""
-    return repr(to_plain({"loader": state})[0])
 
 
 def _pass_of_format_2(state: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -9,19 +9,12 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import optuna
 
 from ...storage.attrs import Outcome
-from ...trials.context import (
-    SIGNAL_DELAY_SECONDS,
-    Decision,
-    Interrupted,
-    Ranks,
-    StepPosition,
-    TrialContext,
-)
+from ...trials.context import SIGNAL_DELAY_SECONDS, Decision, Interrupted, Ranks, TrialContext
 from ...trials.objectives import ReportingTrial
 from ...trials.result import Refusal, RunResult, is_pruning, result_after
 from ..errors import user_traceback
@@ -31,16 +24,10 @@ from ..worker.output import flush
 from ..worker.run_trial import run_trial
 from ..worker.supervisor_connection import SupervisorConnection, exit_process
 from . import rendezvous
-from .messages import (
-    ActAt,
-    AskPosition,
-    Begin,
-    CleanUp,
-    ObjectiveOver,
-    RankEnded,
-    Sent,
-    ToldToLeave,
-)
+from .messages import ActAt, Begin, Notice, RankEnded, Sent
+
+if TYPE_CHECKING:
+    from ...trials.context import StepPosition
 
 T = TypeVar("T")
 Receive = Callable[[tuple[Any, ...]], Any]
@@ -73,8 +60,7 @@ class Follower(SupervisorConnection, Ranks):
         return value
 
     def share(self, value: Callable[[], T]) -> T:
-        shared: T = self.receive(("share", next(self._shares)))
-        return shared
+        return cast(T, self.receive(("share", next(self._shares))))
 
     def gather(self, value: T) -> list[T]:
         self.send(Sent(("gather", next(self._gathers)), value))
@@ -94,15 +80,15 @@ class Follower(SupervisorConnection, Ranks):
             match message:
                 case Sent(key, value):
                     self._values[key] = value
-                case AskPosition():
+                case Notice.ASK_POSITION:
                     self._is_holding = True
                     self.send(Sent(("position",), self._passed))
                 case ActAt():
                     self._agreed.append(message)
                     self._is_holding = False
-                case ToldToLeave():
+                case Notice.TOLD_TO_LEAVE:
                     self.is_told_to_leave = True
-                case ObjectiveOver():
+                case Notice.OBJECTIVE_OVER:
                     self._is_over = True
                 case _:
                     if isinstance(message, Begin):
@@ -189,7 +175,7 @@ def follow(channel: Channel, load: Callable[[], Callable[[Any], Any]]) -> NoRetu
             ended = _follow_trial(follower, objective, order)
             flush()
             follower.send(ended)
-        elif isinstance(order, CleanUp) and is_own_group:
+        elif order is Notice.CLEAN_UP and is_own_group:
             rendezvous.destroy_process_group()
     exit_process(0)
 

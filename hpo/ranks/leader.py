@@ -17,7 +17,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import optuna
 import psutil
 
 from ...storage.attrs import Outcome
@@ -27,16 +26,7 @@ from ..worker.messages import Channel, Shutdown
 from ..worker.supervisor_connection import STOP_SIGNALS, die_with_parent
 from . import rendezvous
 from .marked_output import MarkedLines, marked_as_rank_0
-from .messages import (
-    ActAt,
-    AskPosition,
-    Begin,
-    CleanUp,
-    ObjectiveOver,
-    RankEnded,
-    Sent,
-    ToldToLeave,
-)
+from .messages import ActAt, Begin, Notice, RankEnded, Sent
 
 T = TypeVar("T")
 
@@ -107,7 +97,6 @@ class Leader(Ranks):
         self._reset()
         os.environ.update(rendezvous.variables(0, self.size))
         self._for_set_up = self._rendezvous = rendezvous.Rendezvous()
-        rendezvous.use_port(self._rendezvous.port)
         importlib.import_module("torch")  # Once for all ranks.
         self._others = [_RankProcess(rank, size, main) for rank in range(1, self.size)]
         threading.Thread(target=self._listen, name="trialyard-ranks", daemon=True).start()
@@ -126,22 +115,37 @@ class Leader(Ranks):
 
     def run(self, objective: Callable[[], T], trial: Any, info: TrialInfo | None) -> T:
         assert info
-        is_own_group = self._begin(trial, info)
+        self._reset()
+        self._wait(lambda: True)
+        for other in self._others:
+            other.ended, other.inbox = None, {}
+        if is_own_group := not rendezvous.has_process_group():  # Else the set-up has made one.
+            self._rendezvous = rendezvous.Rendezvous().serve()
+        begin = Begin(
+            info=info,
+            port=self._rendezvous.port if is_own_group else None,
+            study=trial.study.study_name,
+            directions=trial.study.directions,
+            params=trial.params,
+            user_attrs=trial.user_attrs,
+            study_attrs=trial.study.user_attrs,
+        )
+        self._send(begin)
         self.is_usable, self._is_in_objective = False, True
         try:
             with marked_as_rank_0():
-                result = objective()
+                try:
+                    result = objective()
+                finally:
+                    self._is_in_objective = False
+                    self._send(Notice.OBJECTIVE_OVER)
         except BaseException as error:
-            self._is_in_objective = False
-            self._send(ObjectiveOver())
             if is_pruning(error) or isinstance(error, Interrupted):
                 with suppress(RankFailure):
                     self._finish(STRAGGLER_SECONDS, is_own_group)
             elif rendezvous.is_echo(error):
                 self._wait(lambda: False, STRAGGLER_SECONDS)  # It raises the cause, if that comes.
             raise
-        self._is_in_objective = False
-        self._send(ObjectiveOver())
         if not self._finish(RETURN_SECONDS, is_own_group):
             raise RuntimeError(
                 f"Rank 0's objective returned, and another's had not {RETURN_SECONDS:g} s later. "
@@ -155,7 +159,7 @@ class Leader(Ranks):
     def tell_to_leave(self) -> None:
         if not self._has_told_to_leave:
             self._has_told_to_leave = True
-            self._send(ToldToLeave())
+            self._send(Notice.TOLD_TO_LEAVE)
 
     def share(self, value: Callable[[], T]) -> T:
         shared = value()
@@ -167,7 +171,7 @@ class Leader(Ranks):
 
     def decision_at(self, position: StepPosition, wanted: Decision) -> Decision:
         if self._agreed is None and wanted is not Decision.CONTINUE:
-            self._send(AskPosition())
+            self._send(Notice.ASK_POSITION)
             passed = self._collect(("position",), "to answer")
             first_unpassed = [(call, epoch, step + 1) for call, epoch, step in passed]
             self._agreed = ActAt(max(position, *first_unpassed), wanted)
@@ -182,9 +186,7 @@ class Leader(Ranks):
         self.close()
         rendezvous.destroy_process_group()
         os.environ.update(rendezvous.variables(0, 1))
-        self._rendezvous = rendezvous.Rendezvous()
-        self._rendezvous.serve()
-        rendezvous.use_port(self._rendezvous.port)
+        self._rendezvous = rendezvous.Rendezvous().serve()
 
     def close(self) -> None:
         if os.getpid() != self._pid or self._is_closing:
@@ -197,34 +199,12 @@ class Leader(Ranks):
                 with suppress(psutil.NoSuchProcess):
                     other.process.kill()
 
-    def _begin(self, trial: optuna.Trial, info: TrialInfo) -> bool:
-        """Returns whether a process group would be this trial's own."""
-        self._reset()
-        self._wait(lambda: True)
-        for other in self._others:
-            other.ended, other.inbox = None, {}
-        if is_own_group := not rendezvous.has_process_group():
-            self._rendezvous = rendezvous.Rendezvous()
-            self._rendezvous.serve()
-            rendezvous.use_port(self._rendezvous.port)
-        begin = Begin(
-            info=info,
-            port=self._rendezvous.port if is_own_group else None,
-            study=trial.study.study_name,
-            directions=trial.study.directions,
-            params=trial.params,
-            user_attrs=trial.user_attrs,
-            study_attrs=trial.study.user_attrs,
-        )
-        self._send(begin)
-        return is_own_group
-
     def _finish(self, seconds: float, is_own_group: bool) -> bool:
         if not self._wait(lambda: all(other.ended for other in self._others), seconds):
             return False
         if echo := next((o.ended for o in self._others if o.ended and o.ended.is_echo), None):
             raise RankFailure(echo)
-        self._send(CleanUp())
+        self._send(Notice.CLEAN_UP)
         if is_own_group:
             rendezvous.destroy_process_group()
         self.is_usable = True
@@ -242,13 +222,10 @@ class Leader(Ranks):
             print(f"Warning: rank 0 is still waiting for the other ranks {what}.", file=sys.stderr)
             self._wait(has_all)
         for other in self._others:
-            if key not in other.inbox:
-                if other.ended and other.ended.ending:
-                    raise RankFailure(other.ended)
+            if key not in other.inbox and (ended := other.ended):
                 reason = f"Rank {other.rank} ended its objective early. All ranks must do the same."
-                raise RankFailure(
-                    RankEnded(rank=other.rank, ending=RunResult(Outcome.ERROR, reason))
-                )
+                early = RankEnded(rank=other.rank, ending=RunResult(Outcome.ERROR, reason))
+                raise RankFailure(ended if ended.ending else early)
         return [other.inbox.pop(key) for other in self._others]
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:

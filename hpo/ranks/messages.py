@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from ...trials.context import Decision, StepPosition, TrialInfo
@@ -29,26 +30,19 @@ class Sent:
     value: Any
 
 
-class AskPosition:
-    """Say which step you have last passed, and pass no other until ``ActAt`` has come."""
-
-
 @dataclass(frozen=True)
 class ActAt:
     position: StepPosition
     action: Decision
 
 
-class ToldToLeave:
-    """Only for cutting a validation short."""
+class Notice(Enum):
+    """From rank 0."""
 
-
-class ObjectiveOver:
-    """Rank 0's is, so nothing more will be sent."""
-
-
-class CleanUp:
-    """Every rank's objective is over."""
+    ASK_POSITION = auto()  # Say which step you have last passed, and pass no other until ActAt.
+    TOLD_TO_LEAVE = auto()  # Only for cutting a validation short.
+    OBJECTIVE_OVER = auto()  # Rank 0's is, so nothing more will be sent.
+    CLEAN_UP = auto()  # Every rank's objective is over.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,6 @@ import re
 import socket
 import sys
 from functools import partial
-from typing import Any
 
 from ..errors import UsageError
 
@@ -42,14 +41,17 @@ def refuse_under_torchrun() -> None:
 
 
 class Rendezvous:
-    """It holds its port from the start, so no other trial or runner can take that."""
+    """It holds its port from the start, so no other trial or runner can take that.
+
+    It is this process's from then on. Call ``serve`` once the other ranks are forked.
+    """
 
     def __init__(self) -> None:
         self._listener = socket.create_server((_ADDRESS, 0))
         self.port: int = self._listener.getsockname()[1]
-        self._store: Any = None
+        use_port(self.port)
 
-    def serve(self) -> None:
+    def serve(self) -> Rendezvous:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         # `init_process_group` in this process finds this server, and starts none of its own.
@@ -66,6 +68,7 @@ class Rendezvous:
             self._store = start()
         except NotImplementedError:  # In torch 2.6, the libuv server cannot take an open socket.
             self._store = start(use_libuv=False)
+        return self
 
 
 def use_port(port: int) -> None:

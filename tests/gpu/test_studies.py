@@ -123,8 +123,7 @@ def test_the_process_group_of_the_device_averages_gradients(yard, device):
     from trialyard.trials.supervised.forward import ForwardPass
 
     os.environ.update(rendezvous.variables(0, 1))
-    (place := rendezvous.Rendezvous()).serve()
-    rendezvous.use_port(place.port)
+    place = rendezvous.Rendezvous().serve()
     model = nn.Linear(6, 2).to(DEVICE)
     options = dict(loss=mse, forward=None, device=None, amp=False, amp_dtype=None, groups=None)
     model.weight.data = torch.randn(6, 2, device=DEVICE).T  # Strided, which NCCL refuses.

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import signal
 from collections.abc import Callable, Iterable
@@ -23,6 +22,7 @@ from ..context import current_context
 from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
+from ..weights_only import cpu_copy
 from . import lightning_setup as setup
 from .driver import Driver, users
 from .lightning_resume import LightningResume
@@ -92,8 +92,7 @@ class _LightningDriver(Driver):
 
     def needed_to_resume(self) -> list[tuple[Any, str]]:
         return [
-            (self._loop, "on_iteration_done _combined_loader_states_to_load"),
-            (self._loop, "_last_train_dl_reload_epoch"),
+            (self._loop, "on_iteration_done _last_train_dl_reload_epoch"),
             (self._epoch_loop.val_loop, "on_iteration_done _last_val_dl_reload_epoch"),
         ]
 
@@ -175,7 +174,7 @@ class _LightningDriver(Driver):
         path = self.file_of_rank(self.resumed)
         own = retried(lambda: torch.load(path, map_location="cpu", weights_only=False))
         saved["loops"] = own["loops"]  # They hold the states of this rank's loaders.
-        self._resume.load_state_dict(own["resume"])
+        self._resume.load(own["resume"], own["loops"])
 
     def resume_tracker(self) -> None:
         self._last_monitored = self._trainer._logger_connector._callback_metrics.get(self.monitor)
@@ -208,7 +207,7 @@ class _LightningDriver(Driver):
     def _on_batch_end(self, trainer: Any, module: Any, output: Any, batch: Any, index: int) -> None:
         if self.tracker.step_metrics is None:  # The loader gave None, and so no step began.
             self.begin_step(None)
-        self._resume.add_earlier_sums()
+        self._resume.after_batch()
         metrics = {}
         if isinstance(output, dict) and (loss := output.get("loss")) is not None:
             shares = trainer.accumulate_grad_batches  # Lightning has divided the loss by this.
@@ -302,12 +301,7 @@ class _LightningDriver(Driver):
 
 def _copy_of_weights(module: torch.nn.Module) -> dict[str, Any]:
     """On the CPU, and as a new module can load them."""
-    import torch
-
-    weights = module.state_dict(keep_vars=True)
-    tensors = {id(each): each for each in weights.values() if isinstance(each, torch.Tensor)}
-    copies = {key: each.detach().to("cpu", copy=True) for key, each in tensors.items()}
-    weights = copy.deepcopy(weights, copies)
+    weights: dict[str, Any] = cpu_copy(module.state_dict())
     for name in [key.removesuffix("_mask") for key in weights if key.endswith("_mask")]:
         if f"{name}_orig" in weights:  # That is how torch stores a pruned parameter.
             weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")

@@ -10,6 +10,7 @@ skipping or repeating hooks. Ours lie at step boundaries, so that is switched of
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,11 +18,10 @@ from typing import Any
 from ..batches import map_tensors
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful
+from ..place_in_data import described, own_state
 from .driver import Driver
 from .lightning_setup import package_of
 from .overrides import Overrides
-
-_logger = logging.getLogger("trialyard")
 
 
 class LightningResume:
@@ -29,7 +29,10 @@ class LightningResume:
         self._trainer, self._driver = trainer, driver
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._val_loop = self._epoch_loop.val_loop
-        self._is_in_pass = False
+        self._fetcher: Any = None  # That of the pass under way.
+        self._loader_states: list[Any] = []  # In the checkpoint, of the loaders that have one.
+        self._at_start: list[Any] = []  # Each loader's own state, as the pass began.
+        self._after_first_batch: str | None = None
         # The random state as the loader was made, as `iter` was called, and at the first batch.
         self._random: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
@@ -37,7 +40,7 @@ class LightningResume:
 
     @property
     def is_accumulating(self) -> bool:
-        return self._is_in_pass and bool(self._epoch_loop._should_accumulate())
+        return self._fetcher is not None and bool(self._epoch_loop._should_accumulate())
 
     def install(self, overrides: Overrides) -> None:
         self._loop._combined_loader = None  # Lightning's Tuner may have left its own.
@@ -53,7 +56,7 @@ class LightningResume:
         parameters = module.named_parameters() if keeps_gradients else ()
         return {
             "random": self._random | {"now": rng.take(self._all_loaders())},
-            "pass": self._pass_state() if self._is_in_pass else None,
+            "pass": None if self._fetcher is None else self._pass_state(),
             "has_val_loaders": self._val_loop._combined_loader is not None,
             "loaded_in_epoch": (
                 self._loop._last_train_dl_reload_epoch,
@@ -63,14 +66,16 @@ class LightningResume:
             "should_stop": trainer.should_stop,  # It waits there while min_epochs is not reached.
             "callback_metrics": dict(trainer._logger_connector._callback_metrics),
             "torchmetrics": {
-                name: {**each.metric_state, "_update_count": each._update_count}
+                name: {**each.metric_state, "_update_count": each.update_count}
                 for name, each in module.named_modules()
                 if hasattr(type(each), "metric_state")
             },
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], loops: Mapping[str, Any]) -> None:
+        """It takes the loaders' states out of Lightning's ``loops``, to load them in good time."""
         self._saved = state
+        self._loader_states = loops["fit_loop"]["state_dict"].pop("combined_loader", [])
 
     def before_loop(self) -> None:
         if self._saved and not self._saved["pass"]:
@@ -80,7 +85,7 @@ class LightningResume:
         """Put back a checkpoint that was written at the end of a pass."""
         if not self._saved or self._saved["pass"]:
             return
-        self._load_loader_states()
+        self._load_loader_states(self._loader_states)
         for loader in self._train_loaders():
             if getattr(loader, "next_iter_state", None) is not None:
                 iter(loader)  # torchdata's loader first gives the rest of the pass that has ended.
@@ -88,13 +93,13 @@ class LightningResume:
         self._restore(self._saved)
 
     def end_pass(self) -> None:
-        self._is_in_pass, self._earlier_sums = False, {}
+        self._fetcher, self._earlier_sums = None, {}
         self._driver.variables.forget_start()
 
-    def add_earlier_sums(self) -> None:
-        """Lightning makes the sum behind ``self.log(on_epoch=True)`` when it is first logged."""
-        if not self._earlier_sums:
-            return
+    def after_batch(self) -> None:
+        if self._after_first_batch is None and any(self._at_start):
+            self._after_first_batch = described([each.state_dict() for each in self._stateful()])
+        # Lightning makes the sum behind `self.log(on_epoch=True)` when it is first logged.
         for key in self._earlier_sums.keys() & self._epoch_loop._results.keys():
             result = self._epoch_loop._results[key]
             total, samples = self._on_device(self._earlier_sums.pop(key))
@@ -106,16 +111,17 @@ class LightningResume:
                 result.cumulated_batch_size = samples + result.cumulated_batch_size
 
     def _pass_state(self) -> dict[str, Any]:
-        fetcher = self._loop._data_fetcher
         sums = {
             key: (each.value, getattr(each, "cumulated_batch_size", None))
             for key, each in self._epoch_loop._results.items()
             if each.is_tensor and each.meta.on_epoch and not each.has_reset
         }
         return {
-            "fetched": fetcher.fetched,
+            "fetched": self._fetcher.fetched,
+            "at_start": self._at_start,
+            "after_first_batch": self._after_first_batch,
             "ranks": self._trainer.world_size,
-            "prefetched": getattr(fetcher, "batches", []),
+            "prefetched": getattr(self._fetcher, "batches", []),
             "accumulate": self._trainer.accumulate_grad_batches,  # A callback may set it by epoch.
             "sums": self._earlier_sums | sums,
         }
@@ -132,6 +138,8 @@ class LightningResume:
         lasting = [] if self._trainer.reload_dataloaders_every_n_epochs else self._train_loaders()
         self._driver.watch(lasting)
         if not self._saved:
+            self._at_start = [own_state(each, may_start=False) for each in self._stateful()]
+            self._after_first_batch = None
             self._random["iter"] = self._driver.begin_pass(self._train_loaders(), None).start
 
     def _before_pass(self, on_advance_start: Callable[[], None]) -> None:
@@ -143,7 +151,7 @@ class LightningResume:
             reset()
 
     def _start_pass(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
-        self._is_in_pass = True
+        self._fetcher = fetcher
         if self._saved:
             on_run_start(fetcher)
             _resume_averaging(self._trainer, within_pass=True)
@@ -158,13 +166,15 @@ class LightningResume:
 
     def _skip_batches(self, fetcher: Any, saved: Mapping[str, Any]) -> None:
         loaders, place = self._train_loaders(), saved["pass"]
-        knows_its_place = all(map(is_stateful, loaders))
-        if knows_its_place:
-            self._load_loader_states()
-        elif any(map(is_stateful, loaders)):
-            _logger.warning(
-                "Only some of the training loaders have a state_dict, so their states are not "
-                "restored, and the rest of this epoch may get other batches than before."
+        self._at_start = place.get("at_start", [])
+        first_state = self._after_first_batch = place.get("after_first_batch")
+        is_static = first_state is not None and described(self._loader_states) == first_state
+        knows_its_place = all(map(is_stateful, loaders)) and not is_static
+        self._load_loader_states(self._loader_states if knows_its_place else self._at_start)
+        if not knows_its_place and len(self._stateful()) > sum(map(bool, self._at_start)):
+            logging.getLogger("trialyard").warning(
+                "Only some of the training loaders have a state_dict, so theirs is not restored, "
+                "and the rest of this epoch may get other batches than before."
             )
         again = self._driver.begin_pass(loaders, saved["random"]["iter"])
         fetcher.iterator = iter(fetcher.combined_loader)
@@ -207,9 +217,13 @@ class LightningResume:
         for loop in (self._loop, self._epoch_loop, self._val_loop):
             loop.on_iteration_done()
 
-    def _load_loader_states(self) -> None:
-        self._loop._combined_loader._load_state_dicts(self._loop._combined_loader_states_to_load)
-        self._loop._combined_loader_states_to_load = []
+    def _load_loader_states(self, states: list[Any]) -> None:
+        for loader, state in zip(self._stateful(), states, strict=False):
+            if state is not None:
+                loader.load_state_dict(copy.deepcopy(state))
+
+    def _stateful(self) -> list[Any]:
+        return list(filter(is_stateful, self._train_loaders()))
 
     def _on_device(self, value: Any) -> Any:
         return map_tensors(value, lambda tensor: tensor.to(self._trainer.strategy.root_device))

@@ -56,6 +56,26 @@ class Stream(IterableDataset):
         return (self.data[index] for index in torch.randperm(len(self.data)).tolist())
 
 
+class CountsEpochs:
+    """Its state says nothing about its place within a pass."""
+
+    def __init__(self, loader):
+        self.loader, self.epoch = loader, 0
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        self.epoch += 1
+        return ((x / self.epoch, y) for x, y in self.loader)
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
 class Data(lightning.LightningDataModule):
     """Five training batches. The split is random, as it is in many data modules."""
 
@@ -71,6 +91,11 @@ class Data(lightning.LightningDataModule):
             return DataLoader(Stream(self.train), batch_size=11)
         if self.kind == "resampled":
             return DataLoader(random_split(self.train, [45, 5])[0], batch_size=10, shuffle=True)
+        if self.kind == "counting":
+            return CountsEpochs(DataLoader(self.train, batch_size=11, shuffle=True))
+        if self.kind == "partly stateful":
+            loaders = [DataLoader(self.train, batch_size=11, shuffle=True) for _ in "ab"]
+            return {"main": CountsEpochs(loaders[0]), "other": loaders[1]}
         loader = StatefulDataLoader if self.kind == "stateful" else DataLoader
         return loader(self.train, batch_size=11, shuffle=True, generator=self.generator())
 
@@ -95,6 +120,7 @@ class Classifier(lightning.LightningModule):
         if self.killed_at == len(self.trained):
             raise Killed
         self.trained.append((self.current_epoch, index))
+        batch = batch["main"] if isinstance(batch, dict) else batch
         output = self.net(batch[0])
         loss = cross_entropy(output, batch[1])
         self.accuracy(output, batch[1])
@@ -229,6 +255,8 @@ SETTINGS = {
     ),
     "no length": ({"val_check_interval": 2}, "stream", Classifier),
     "stateful loader": ({"val_check_interval": 2}, "stateful", Classifier),
+    "loader that counts epochs": ({"val_check_interval": 2}, "counting", Classifier),
+    "two loaders, one with a state": ({}, "partly stateful", Classifier),
     "reloaded": (
         {"reload_dataloaders_every_n_epochs": 1, "val_check_interval": 0.5},
         "resampled",
