@@ -22,6 +22,19 @@ _TRANSIENT = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOU
 
 
 @contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A free name beside ``path``. What the block puts there replaces it, if all goes well."""
+    # TensorBoard would read a draft that had its target's name in its own.
+    draft = path.with_name(f".{uuid.uuid4().hex[:12]}{DRAFT_SUFFIX}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        with suppress(OSError):  # Also after renaming, which leaves two links to one file alone.
+            draft.unlink()
+
+
+@contextmanager
 def atomic_write(
     path: Path,
     mode: str = "w",
@@ -41,25 +54,21 @@ def atomic_write(
         sync: Wait for the disk, so that the file also survives a power cut.
         keep_open: The caller goes on writing after the block, and closes the file.
     """
-    # TensorBoard would read a draft that had its target's name in its own.
-    draft = path.with_name(f".{uuid.uuid4().hex[:12]}{DRAFT_SUFFIX}")
     text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
-    file = os.fdopen(descriptor, mode, **({} if "b" in mode else text))
-    try:
-        yield file
-        file.flush()
-        if sync:
-            sync_to_disk(descriptor)
+    flags, permissions = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666
+    with draft_of(path) as draft:
+        file = os.fdopen(os.open(draft, flags, permissions), mode, **({} if "b" in mode else text))
+        try:
+            yield file
+            file.flush()
+            if sync:
+                sync_to_disk(file.fileno())
+        except BaseException:
+            with suppress(OSError):
+                file.close()
+            raise
         if not keep_open:
             file.close()
-        draft.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            file.close()
-        with suppress(OSError):
-            draft.unlink()
-        raise
 
 
 def sync_to_disk(descriptor: int) -> None:

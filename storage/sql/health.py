@@ -57,7 +57,8 @@ def free_connections(database: Database, session: Session) -> int | None:
         is_pooled = PostgreSQL.is_pooled(session.connection, session.cursor)
         return None if is_pooled else max(int(session.value(_FREE_ON_POSTGRESQL)), 0)
     limit, own_limit, own = session.all(_LIMITS_ON_MYSQL)[0]
-    free = limit - int(session.all("SHOW GLOBAL STATUS LIKE 'Threads_connected'")[0][1])
+    session.cursor.execute("SHOW GLOBAL STATUS LIKE 'Threads_connected'")
+    free = limit - int(session.cursor.fetchone()[1])
     return max(int(min(free, own_limit - own) if own_limit else free), 0)
 
 

@@ -34,7 +34,7 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.text_log import BLOCK_LENGTH
-from ...storage.files import DRAFT_SUFFIX, atomic_write, link_or_copy, move, remove, retried
+from ...storage.files import atomic_write, draft_of, link_or_copy, move, remove, retried
 from ...storage.trial_folders import (
     BEST_WEIGHTS,
     MANIFEST,
@@ -220,10 +220,8 @@ class CheckpointStore:
         return checkpoint
 
     def _link_best(self, epoch: int) -> None:
-        draft = self.best.with_name(self.best.name + DRAFT_SUFFIX)
-        link_or_copy(self.folder / Position(epoch).name(WEIGHTS), draft)
-        draft.replace(self.best)
-        draft.unlink(missing_ok=True)  # Renaming does nothing if both are links to one file.
+        with draft_of(self.best) as draft:
+            link_or_copy(self.folder / Position(epoch).name(WEIGHTS), draft)
 
 
 class LongTexts:

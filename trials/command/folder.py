@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...storage.files import DRAFT_SUFFIX, link_or_copy, remove
+from ...storage.files import draft_of, link_or_copy, remove
 from ...storage.trial_folders import MANIFEST, PREFIX
 from ..paths import RunPaths
 from . import curve
@@ -106,15 +106,10 @@ class ProgramFolder:
             return None
         if self._paths.in_runner and not weights.is_symlink():
             kept = self._kept(weights)
-            link = weights.with_name(weights.name + DRAFT_SUFFIX)
-            with suppress(OSError):  # On a mount without links, the file just stays.
-                link.unlink(missing_ok=True)
+            # On a mount without links, the file just stays.
+            with suppress(OSError), draft_of(weights) as link:
                 link.symlink_to(os.path.relpath(kept.resolve(), weights.parent.resolve()))
-                try:
-                    link_or_copy(weights, kept)
-                    link.replace(weights)
-                finally:
-                    link.unlink(missing_ok=True)
+                link_or_copy(weights, kept)
         return weights
 
     def _paths_here(self, words: Sequence[str]) -> Iterator[tuple[Path, str]]:
