@@ -22,7 +22,7 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from trialyard.hpo.analysis.eta import study_eta_range, study_eta_seconds, study_percent
+from trialyard.hpo.analysis.eta import study_eta, study_percent
 from trialyard.storage.overview import OverviewReader
 from trialyard.storage.rows.study_rows import find_study
 from trialyard.storage.snapshots import Overview
@@ -75,8 +75,8 @@ def judged_readings(readings: Readings) -> Readings:
 def hits(readings: Readings) -> list[bool]:
     """Whether each range held the truth. An unknown one did not."""
     end = readings[-1][0]
-    ranges = [(end - elapsed, study_eta_range(each)) for elapsed, each in judged_readings(readings)]
-    return [bounds is not None and bounds[0] <= left <= bounds[1] for left, bounds in ranges]
+    ranges = [(end - elapsed, study_eta(each)) for elapsed, each in judged_readings(readings)]
+    return [eta is not None and eta.low <= left <= eta.high for left, eta in ranges]
 
 
 def errors(readings: Readings) -> tuple[list[float], list[float]]:
@@ -87,8 +87,9 @@ def errors(readings: Readings) -> tuple[list[float], list[float]]:
         return math.inf if estimate is None else abs(estimate / (end - elapsed) - 1)
 
     judged = judged_readings(readings)
+    etas = [(study_eta(overview), elapsed) for elapsed, overview in judged]
     return (
-        [error(study_eta_seconds(overview), elapsed) for elapsed, overview in judged],
+        [error(eta.seconds if eta else None, elapsed) for eta, elapsed in etas],
         [error(finished_over_elapsed(elapsed, overview), elapsed) for elapsed, overview in judged],
     )
 

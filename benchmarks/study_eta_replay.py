@@ -26,7 +26,7 @@ from statistics import fmean, median
 import optuna
 
 from trialyard.hpo import CurvePruner, CurveSampler
-from trialyard.hpo.analysis.eta import study_eta_range, study_eta_seconds
+from trialyard.hpo.analysis.eta import study_eta
 from trialyard.hpo.pausing import BudgetLeft, PauseScheduler
 from trialyard.storage import attrs
 from trialyard.storage.overview import RECENT
@@ -222,8 +222,7 @@ def figures(studies: Sequence[Readings]) -> str:
     """An unknown ETA is infinitely wrong, and its range holds nothing."""
     errors, over, under, widths = [], [], [], []
     for left, overview in itertools.chain(*(study[READINGS // 4 :] for study in studies)):
-        eta = study_eta_seconds(overview) or math.inf
-        low, high = study_eta_range(overview) or (math.inf, math.inf)
+        low, eta, high = study_eta(overview) or (math.inf,) * 3
         errors.append(abs(eta / left - 1))
         over.append(left > high)
         under.append(left < low)

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -26,11 +27,10 @@ from .errors import UsageError
 from .study.config import RunnerConfig
 from .worker.messages import DeviceInUse, expected_limit
 
-CUDA, HIP, ROCR = VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-)
+T = TypeVar("T")
+
+VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+CUDA, HIP, ROCR = VARIABLES
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _RENDER_DEVICES = Path("/dev/dri")
 _TOKEN = re.compile(r"[0-9]+|(GPU|MIG)-[0-9A-Za-z/-]+")
@@ -52,30 +52,50 @@ def visibility_variable() -> str:
     return CUDA if amd == CUDA or _nvidia_gpus() else amd
 
 
-def installed_gpus() -> dict[str, str]:
-    """The token of each GPU that a driver lists, with its UUID."""
-    return _nvidia_gpus() or _amd_gpus()
-
-
-def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that NVIDIA's driver runs."""
+def _ask_nvml(question: Callable[[Any], T]) -> T | None:
+    """``question`` gets ``pynvml``. Without NVIDIA's driver there is no answer."""
     import pynvml
 
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
-            major, rest = divmod(int(pynvml.nvmlSystemGetCudaDriverVersion()), 1000)
-            return major, rest // 10
+            return question(pynvml)
         finally:
             pynvml.nvmlShutdown()
     return None
 
 
+def _nvidia_gpus() -> dict[str, str]:
+    """The token of each GPU that the driver lists, with its UUID."""
+    found: dict[str, str] = {}
+
+    def find(nvml: Any) -> None:
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                uuid = nvml.nvmlDeviceGetUUID(handle)
+                # CUDA numbers only the whole GPUs that it can open, and NVML numbers all.
+                token = str(index) if list(found) == list(map(str, range(index))) else uuid
+                found.update({each: each for each in _instances(nvml, handle)} or {token: uuid})
+
+    _ask_nvml(find)
+    return found
+
+
+def _instances(nvml: Any, handle: Any) -> Iterator[str]:
+    """A partitioned GPU can be used only through its MIG instances."""
+    with suppress(nvml.NVMLError):
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with suppress(nvml.NVMLError):
+                instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+                yield nvml.nvmlDeviceGetUUID(instance)
+
+
 def _amd_gpus() -> dict[str, str]:
-    """In ROCR's order. They count only under a ROCm torch, since many CPUs have one built in."""
+    """Likewise. They count only under a ROCm torch, since many CPUs have one built in."""
     uuids = []
     with suppress(OSError, ValueError, KeyError):
-        for node in sorted(_AMD_NODES.iterdir(), key=lambda path: int(path.name)):
+        for node in sorted(_AMD_NODES.iterdir(), key=lambda path: int(path.name)):  # As ROCR does.
             with suppress(OSError):  # It belongs to another job.
                 facts = dict(map(str.split, (node / "properties").read_text().splitlines()))
                 device = _RENDER_DEVICES / f"renderD{facts['drm_render_minor']}"
@@ -93,59 +113,26 @@ def _torch_has_rocm() -> bool:
     return False
 
 
-def _nvidia_gpus() -> dict[str, str]:
-    import pynvml
-
-    found: dict[str, str] = {}
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                with suppress(pynvml.NVMLError):
-                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    uuid = pynvml.nvmlDeviceGetUUID(handle)
-                    # CUDA numbers only the whole GPUs that it can open, and NVML numbers all.
-                    is_in_step = list(found) == list(map(str, range(index)))
-                    found |= _instances(handle) or {str(index) if is_in_step else uuid: uuid}
-        finally:
-            pynvml.nvmlShutdown()
-    return found
-
-
-def _instances(handle: Any) -> dict[str, str]:
-    """A partitioned GPU can be used only through its MIG instances."""
-    import pynvml
-
-    uuids = []
-    with suppress(pynvml.NVMLError):
-        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            with suppress(pynvml.NVMLError):
-                instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
-                uuids.append(pynvml.nvmlDeviceGetUUID(instance))
-    return {uuid: uuid for uuid in uuids}
-
-
 def choose_gpus(flag: str | None) -> list[str]:
     """A value of ``CUDA_VISIBLE_DEVICES``, or AMD's kin, for each GPU to use, given ``--gpus``.
 
     With no GPU in sight the list is empty. Where GPUs must be hidden, as for ``none``, it holds the
     empty token alone. So the default number of workers is ``len(gpus) or 1``.
     """
-    word = None if flag is None else flag.strip().lower()
-    if word == "none":
+    if flag and flag.strip().lower() == "none":
         return [_HIDE_ALL]
-    inherited = os.environ.get(visibility_variable())
+    if (inherited := os.environ.get(visibility_variable())) is None:
+        visible = _nvidia_gpus() or _amd_gpus()
+    else:
+        visible = {token: token for token in _parse(inherited)}
     if flag is None:
-        return _allocated(list(installed_gpus())) if inherited is None else _parse(inherited)
+        return _allocated(list(visible)) if inherited is None else list(visible)
     asked = [entry.strip() for entry in flag.split(",")]
     if not all(map(_TOKEN.fullmatch, asked)):
         raise UsageError(
             f"--gpus {flag!r} is not a list of GPUs. "
             "Give their numbers, as in --gpus 0,2, or their UUIDs, or --gpus none."
         )
-    visible = (
-        installed_gpus() if inherited is None else {token: token for token in _parse(inherited)}
-    )
     chosen = [_find(entry, visible, inherited) for entry in asked]
     if len(set(chosen)) < len(chosen):
         raise UsageError(
@@ -156,12 +143,8 @@ def choose_gpus(flag: str | None) -> list[str]:
 
 def gpu_sets(gpus: list[str], options: RunnerConfig) -> list[str]:
     """A value of that variable for each trial that fits. No two share a GPU."""
-    ranks, asked, count = (
-        options.nproc_per_trial,
-        options.gpus_per_trial,
-        len(list(filter(None, gpus))),
-    )
-    size = ranks if asked is None else asked
+    ranks, asked = options.nproc_per_trial, options.gpus_per_trial
+    size, count = ranks if asked is None else asked, len(list(filter(None, gpus)))
     if asked == 0:
         return [_HIDE_ALL]
     if size < ranks:
@@ -215,14 +198,8 @@ def device_name(slot: int, gpus: list[str], ranks: int = 1) -> str:
 
 def _parse(visible: str) -> list[str]:
     """Read the list as CUDA does: an invalid entry ends it, and a repeated one empties it."""
-    tokens = []
-    for entry in map(str.strip, visible.split(",")):
-        if not _TOKEN.fullmatch(entry):
-            break
-        if entry in tokens:
-            return []
-        tokens.append(entry)
-    return tokens
+    tokens = list(takewhile(_TOKEN.fullmatch, map(str.strip, visible.split(","))))
+    return tokens if len(set(tokens)) == len(tokens) else []
 
 
 def _allocated(installed: list[str]) -> list[str]:
@@ -231,7 +208,7 @@ def _allocated(installed: list[str]) -> list[str]:
         return installed
     # These count over the whole node. Where Slurm does hide devices, they may not be our numbers.
     named = (os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")).split(",")
-    count = count_from_env("SLURM_GPUS_ON_NODE") or len(list(filter(None, named)))
+    count = _count_from_env("SLURM_GPUS_ON_NODE") or len(list(filter(None, named)))
     if count < len(installed) and set(named) <= set(installed):
         return named
     return installed[:count] or [_HIDE_ALL]
@@ -265,7 +242,7 @@ def _find(entry: str, visible: dict[str, str], inherited: str | None) -> str:
 def usable_cpus() -> int:
     """The fewest that the affinity mask, the cgroup's quota and Slurm's allocation allow."""
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    slurm = count_from_env("SLURM_CPUS_PER_TASK") or count_from_env("SLURM_CPUS_ON_NODE")
+    slurm = _count_from_env("SLURM_CPUS_PER_TASK") or _count_from_env("SLURM_CPUS_ON_NODE")
     limits = [affinity, slurm, *_cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
     return min((limit for limit in limits if limit), default=1)
 
@@ -291,7 +268,7 @@ def _cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:
                     yield math.ceil(quota / period)
 
 
-def count_from_env(variable: str) -> int:
+def _count_from_env(variable: str) -> int:
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 
@@ -347,10 +324,11 @@ def gpu_problem(torch: Any, *, starts_cuda: bool) -> str | None:
             return _missing_kernels(torch, name) if cuda else None
     if cuda and visibility_variable() != CUDA:
         return f"{name} was built for CUDA, and the GPU is AMD's. {_OTHER_BUILD}, for ROCm."
-    if cuda and (driver := driver_cuda_version()) and driver[0] < int(cuda.partition(".")[0]):
+    newest = cuda and _ask_nvml(lambda nvml: int(nvml.nvmlSystemGetCudaDriverVersion()))
+    if newest and (major := newest // 1000) < int(cuda.partition(".")[0]):
         return (
-            f"{name} needs CUDA {cuda}, and the driver runs up to {driver[0]}.{driver[1]}. "
-            f"Update the driver, or install a build for CUDA {driver[0]}."
+            f"{name} needs CUDA {cuda}, and the driver runs up to {major}.{newest % 1000 // 10}. "
+            f"Update the driver, or install a build for CUDA {major}."
         )
     if is_seen or any(os.environ.get(variable) in ("", "-1") for variable in VARIABLES):
         return None  # The script has hidden the GPU itself.

@@ -40,10 +40,11 @@ from .results import check_weights, finite, result_of
 ROOT = "runs"
 
 
-def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> bool:
-    """Only its owner can read it. Returns whether it holds the source."""
+def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> str:
+    """Only its owner can read it. Returns a sentence that says whether it holds the source."""
     if trial.state is not TrialState.COMPLETE:
         raise UsageError(f"Trial {trial.number} is not complete. Choose one that `best` lists.")
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     umask = os.umask(0o077)
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -52,11 +53,13 @@ def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> boo
         with tempfile.TemporaryDirectory(prefix=".bundle-", dir=target.parent) as draft:
             has_source = _fill(Path(draft, "new"), locator, trial)
             Path(draft, "new").replace(target)
-        return has_source
     except OSError as error:
         raise UsageError(f"Cannot write {target}. {error}") from None
     finally:
         os.umask(umask)
+    if has_source:
+        return "It holds the study's source, so only you can read it."
+    return "It lacks the source, of which the study has no copy that you can read."
 
 
 def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
@@ -65,11 +68,8 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
     for weights in filter(None, (each.checkpoint for each in (result, *result.folds))):
         check_weights(weights, trial.number)
     if result.dir and result.dir.is_dir():
-        shutil.copytree(
-            result.dir,
-            root / result.dir.relative_to(locator.root),
-            ignore=partial(_left_out, result.dir),
-        )
+        own = root / result.dir.relative_to(locator.root)
+        shutil.copytree(result.dir, own, ignore=partial(_left_out, result.dir))
     code = source.stored_code(locator.opened.get_study_system_attrs(locator.key.study_id)) or {}
     version = trial.system_attrs.get(attrs.CODE_VERSION)
     command = _copy_source(folder, locator, version)

@@ -63,8 +63,8 @@ class Confirmation:
 
     @property
     def ignores_seed(self) -> bool:
-        repeated = [each.known for each in self.candidates if len(each.known) > 1]
-        return bool(repeated) and all(_is_constant(values) for values in repeated)
+        pairs = [(each.known[0], later) for each in self.candidates for later in each.known[1:]]
+        return bool(pairs) and all(math.isclose(*pair, rel_tol=1e-9) for pair in pairs)
 
 
 def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidate]:
@@ -82,14 +82,13 @@ def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidat
     shared = [None not in by_seed for by_seed in zip(*rows, strict=True)]
     means = (_with_mean(each, shared if sum(shared) > 1 else None) for each in candidates)
     first, *others = sorted(means, key=order)
-    tied = (_is_tied(one, first, len(candidates), maximize) for one in others)
-    return [first, *(replace(one, tied=tie) for one, tie in zip(others, tied, strict=True))]
+    count = len(candidates)
+    return [first, *(replace(one, tied=_is_tied(one, first, count, maximize)) for one in others)]
 
 
 def read_confirmation(locator: StudyLocator) -> Confirmation | None:
     """That of the study's latest ``confirm``, if any of its runs has ended."""
-    plans = locator.read(lambda session: plans_of(session, locator.key))
-    if not plans:
+    if not (plans := locator.read(lambda session: plans_of(session, locator.key))):
         return None
     study_id = max(plans, key=lambda id_: plans[id_].asked_at)
     found = locator.read(lambda session: gather(session, study_id, plans[study_id]))
@@ -146,7 +145,3 @@ def _is_tied(candidate: Candidate, first: Candidate, count: int, maximize: bool)
     if not all(map(math.isfinite, [*candidate.known, *differences])):
         return not all(map(math.isfinite, first.known))
     return not (differs_from_zero(differences, count) and fmean(differences) > 0)
-
-
-def _is_constant(values: Sequence[float]) -> bool:
-    return all(math.isclose(value, values[0], rel_tol=1e-9) for value in values)

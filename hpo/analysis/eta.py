@@ -10,19 +10,36 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from ...observers.formatting import duration
-from ...storage.snapshots import LiveProgress, Overview, TrialStatus
+from ...storage.snapshots import LiveProgress, Overview
 
 _DEVIATIONS = 1.4  # From an estimate to each end of its range.
 _PACE_DOUBT = 0.05  # The host's pace is never known better than this.
 _GREATEST_DOUBT = 3.0
 # An overrun's range reaches further down, since trials tend to be shorter than those before them.
 _OVERRUN_QUANTILES = (0.03, 0.5, 0.9)
+_ENOUGH_TRIALS = 3
+_PACE_HALF_LIFE_TRIALS = 8
+
+# A pruner lets a trial go on if it stands out from those before, which grows ever rarer. On
+# recorded learning curves, lengths fall about as a power of the trial's number, for a hundred
+# trials or so.
+_SETTLED_TRIALS = 100
+_USUAL_POWER = 0.9
+_USUAL_POWER_PAUSING = 0.5  # A paused trial may go on later, so the early ones are shorter too.
+_GREATEST_POWER = 1.3
+_TRUST = 10  # In the usual power. The first twenty trials or so weigh as much.
+
+# These are round figures, which benchmarks/study_eta_replay.py checks.
+_KNOWN_TRIALS = 5  # Fewer do not show how much trials differ, or whether they will be pruned.
+_LEFT_BY_PRUNING = 0.2  # The least of the expected time that a pruner is likely to leave.
+_CLOSING_SHARE = 0.25  # Of a paused trial's rest, trained on once no new trial may start.
+_DRIFT = 0.25  # The change in the mean trial as the sampler moves on, over the trials' spread.
+_PACE_DRIFT = 0.4  # Likewise for the time of an epoch.
 
 
 class Estimate(NamedTuple):
@@ -31,7 +48,217 @@ class Estimate(NamedTuple):
     high: float
 
 
-def around(seconds: float, spread: float = 0.0) -> Estimate:
+def study_percent(overview: Overview) -> float | None:
+    """0 to 100, by whichever of the two budgets and the timeout is furthest spent."""
+    budget = overview.budget
+    limits = [(overview.counts.done, budget.trials), (overview.epochs_spent, budget.epochs)]
+    shares = [spent / limit for spent, limit in limits if limit]
+    if overview.timeout_seconds and overview.seconds_left is not None:
+        shares.append(1 - overview.seconds_left / overview.timeout_seconds)
+    return 100 * min(max(*shares, 0.0), 1.0) if shares else None
+
+
+def study_eta(overview: Overview) -> Estimate | None:
+    """The time until the last trial ends; ``None`` when it can't be told, or nobody is working."""
+    is_busy = (
+        overview.counts.running or overview.paused or any(w.activity for w in overview.workers)
+    )
+    if study_percent(overview) == 100 and not is_busy:
+        return Estimate(0.0, 0.0, 0.0)
+    if not overview.workers:
+        return None
+    study = _Forecast(overview)
+    ends = [end for end in (study.by_trials(), study.by_epochs(), study.by_timeout()) if end]
+    # Something is still running or paused, so zero would be a guess.
+    return _each_end(min, ends) if ends and all(end.low > 0 for end in ends) else None
+
+
+def eta_text(overview: Overview) -> str | None:
+    """With a budget of trials it is a range: nobody knows how long the pruner will let them run."""
+    eta = study_eta(overview)
+    if eta is None or not eta.seconds:
+        return None
+    shown = (eta.low, eta.high) if overview.budget.trials else (eta.seconds,)
+    return "-".join(dict.fromkeys(map(duration, shown)))
+
+
+class _Trial(NamedTuple):
+    """What one took, or is expected to take in all. Zero is unknown."""
+
+    number: int
+    seconds: float
+    epochs: float
+
+
+class _Work(NamedTuple):
+    """What a trial is expected to take from here."""
+
+    seconds: float
+    epochs: float | None = None
+    spread: float = 0.0  # The standard deviation of the seconds.
+    longest: float = math.inf  # The seconds if nothing ends it early.
+
+
+class _Forecast:
+    """When each of its limits would end a study. Without that limit, it is ``None``."""
+
+    def __init__(self, overview: Overview) -> None:
+        self._study, counts, paused = overview, overview.counts, len(overview.paused)
+        self._peers = (*overview.paused, *overview.recent)
+        self._started = counts.done + counts.running + paused
+        # From 0 to 1: how far pruning and pausing set the length of trials. They can't where under
+        # a tenth are cut short, and a trial that pruned itself before any epoch met no pruner.
+        pruned = sum(t.state == "pruned" and bool(t.epochs_trained) for t in overview.recent)
+        self._pruner_share = min(10 * (pruned + paused) / max(len(self._peers), 1), 1.0)
+
+        running = [self._play_out(each.activity) for each in overview.workers if each.activity]
+        self._judge_typical_trial([whole for whole, rest in running if rest])
+        # Workers whose trials have not been heard from yet, and those that are between two.
+        self._busy = [rest or self._typical for _, rest in running]
+        self._busy += [self._typical] * (min(counts.running, len(overview.workers)) - len(running))
+        self._busy += [_Work(0.0, 0.0)] * (len(overview.workers) - len(self._busy))
+
+    def by_trials(self) -> Estimate | None:
+        study, busy, typical = self._study, self._busy, self._typical
+        to_start = max((study.budget.trials or 0) - self._started, 0)
+        if not study.budget.trials or (to_start and not self._samples):
+            return None
+        if not to_start and not study.paused:
+            return self._last_to_finish()
+        # When no new trial may start, the hopeful paused ones are trained on. Earlier resumes are
+        # in the time of the typical trial. A study does not end without a complete trial.
+        timed = (trial for trial in study.paused if trial.seconds and trial.epochs_trained)
+        rest = 0.0
+        if furthest := max(timed, key=lambda trial: trial.epochs_trained or 0, default=None):
+            done = furthest.epochs_trained or 1
+            rest = max((furthest.epochs_planned or 0) - done, 1) * (furthest.seconds or 0.0) / done
+        has_other = study.counts.complete or study.counts.running or to_start
+        seconds = self._last_end(to_start) + rest * (_CLOSING_SHARE if has_other else 1.0)
+        # The trials to come differ by chance, the mean is of few, and the sampler moves on.
+        chance = to_start + to_start**2 * (1 / max(len(self._samples), 1) + _DRIFT**2)
+        new = typical.spread * math.sqrt(chance) / max(min(len(busy), to_start), 1)
+        end = _around(seconds, math.hypot(new, _CLOSING_SHARE * rest, max(w.spread for w in busy)))
+        has_pruned = study.counts.pruned or study.paused
+        if typical.epochs and not has_pruned and study.counts.done < _KNOWN_TRIALS:
+            return end._replace(low=min(end.low, _LEFT_BY_PRUNING * seconds))
+        return end
+
+    def by_epochs(self) -> Estimate | None:
+        busy, typical = self._busy, self._typical
+        if not self._study.budget.epochs:
+            return None
+        left = self._study.budget.epochs - self._study.epochs_spent
+        claimed = sum((typical.epochs or 0.0) if w.epochs is None else w.epochs for w in busy)
+        if left <= 0 or not (typical.epochs and typical.seconds):
+            return self._last_to_finish() if left <= claimed else None
+        spent_in = left * typical.seconds / typical.epochs / len(busy)
+        end = self._end_after(_around(spent_in, spent_in * self._pace_doubt))
+        # Where trials are alike, playing them out shows at which point of one the budget is spent.
+        played = _around(self._last_end(max(math.ceil((left - claimed) / typical.epochs), 0)))
+        return Estimate(min(end.low, played.low), played.seconds, max(end.high, played.high))
+
+    def by_timeout(self) -> Estimate | None:
+        left = self._study.seconds_left
+        return None if left is None else self._end_after(Estimate(*[max(left, 0.0)] * 3))
+
+    def _end_after(self, limit: Estimate) -> Estimate:
+        """No trial starts after the limit, but those under way finish.
+
+        Each worker is at some unknown point of a trial, more likely of a long one than of a short.
+        """
+        if workers := sum(work.seconds < limit.seconds for work in self._busy):
+            after = (_time_holding(q ** (1 / workers), self._samples) for q in _OVERRUN_QUANTILES)
+            limit = Estimate(*map(sum, zip(limit, after, strict=True)))
+        return _each_end(max, [limit, self._last_to_finish()])
+
+    def _last_to_finish(self) -> Estimate:
+        ends = ([_around(work.seconds, work.spread), _around(work.longest)] for work in self._busy)
+        return _each_end(max, (_each_end(min, both) for both in ends))
+
+    def _last_end(self, trials: int) -> float:
+        """With so many new trials. Each goes to the worker that is free first."""
+        ends, seconds = sorted(work.seconds for work in self._busy), self._typical.seconds
+        if trials > 8 * (workers := len(ends)):
+            level = (sum(ends) + trials * seconds) / workers
+            return max(*ends, level + seconds * (workers - 1) / (2 * workers))
+        for _ in range(trials):
+            heapq.heapreplace(ends, ends[0] + seconds)
+        return max(ends)
+
+    def _play_out(self, now: LiveProgress) -> tuple[_Trial, _Work | None]:
+        """A running trial in all, and its rest if that can be told."""
+        epoch, epochs, elapsed = now.epoch, now.epochs, now.elapsed_seconds or 0.0
+        if now.fold and now.folds and epoch and epochs:  # Its ETA and its peers count all folds.
+            epoch, epochs = (now.fold - 1) * epochs + epoch, now.folds * epochs
+        done = max((epoch or 0) - 1 + (min((now.step or 0) / now.steps, 1) if now.steps else 0), 0)
+        if now.eta_seconds is None:
+            times = [t.seconds - elapsed for t in self._peers if t.seconds and t.seconds > elapsed]
+            rest = _Work(fmean(times), None, fmean(times) * _variation(times)) if times else None
+        elif not epochs or epoch is None:
+            rest = _Work(now.eta_seconds)
+        elif (left := epochs - done) <= 0:
+            rest = _Work(now.eta_seconds, 0.0)
+        else:
+            lasts = [
+                epochs * trial.epochs_trained / (trial.epochs_planned or epochs)
+                for trial in self._peers
+                if trial.epochs_trained and trial.epochs_trained >= epoch
+            ]
+            rests = [min(max(last, epoch) - done, left) for last in lasts or [epochs]]
+            seconds = now.eta_seconds * fmean(rests) / left
+            doubt = max(_variation(rests), self._pruner_share)  # It may end at any report.
+            rest = _Work(seconds, fmean(rests), seconds * doubt, longest=now.eta_seconds)
+        in_all = done + rest.epochs if rest and rest.epochs is not None else 0.0
+        return _Trial(now.trial, elapsed + (rest.seconds if rest else 0.0), in_all), rest
+
+    def _judge_typical_trial(self, running: Sequence[_Trial]) -> None:
+        """The mean cost of the trials still to start, each with its share of those that fail."""
+        timed = sorted((t for t in self._peers if t.seconds is not None), key=lambda t: t.number)
+        # Each worker's first trial met a cold process, and a pruner with nothing to compare it to.
+        first = len(self._study.workers)
+        if sum(t.number >= first and t.state != "failed" for t in timed) < _ENOUGH_TRIALS:
+            first = 0
+        # Running trials count too: short trials end first, so the ended ones alone are too short.
+        ended = (_Trial(t.number, t.seconds or 0.0, t.epochs_trained or 0) for t in timed)
+        trials = [trial for trial in (*ended, *running) if trial.number >= first]
+        count = len(trials) - sum(t.number >= first and t.state == "failed" for t in timed)
+        self._samples = [trial.seconds for trial in trials] if count else []
+        paced = [trial for trial in trials if trial.seconds and trial.epochs]
+        unknown = float(len(timed) < _KNOWN_TRIALS)
+        paces = _variation([trial.seconds / trial.epochs for trial in paced])
+        self._pace_doubt = _PACE_DRIFT * max(paces, unknown / 2)  # Relative, of an epoch's time.
+        self._typical = _Work(0.0)
+        if count:
+            scaled = list(zip(trials, self._length_trend(trials), strict=True))
+            times = [trial.seconds * scale for trial, scale in scaled]
+            seconds = _tempered_sum(times) / count * _change_of_pace(paced)
+            epochs = _tempered_sum([trial.epochs * scale for trial, scale in scaled]) / count
+            self._typical = _Work(seconds, epochs, seconds * max(_variation(times), unknown))
+
+    def _length_trend(self, trials: Sequence[_Trial]) -> list[float]:
+        """How long the trials to come should be, relative to each of these."""
+        study = self._study
+        power = _USUAL_POWER_PAUSING if study.paused else _USUAL_POWER
+        if aged := [(_age(trial.number), trial.epochs) for trial in trials if trial.epochs]:
+            # One step of a gamma regression of epochs on age, from the usual power.
+            middle = fmean(age for age, _ in aged)
+            levelled = [(age - middle, epochs * math.exp(power * age)) for age, epochs in aged]
+            level = fmean(epochs for _, epochs in levelled)
+            slope = sum(age * (epochs / level - 1) for age, epochs in levelled)
+            power -= slope / (_TRUST + sum(age * age for age, _ in levelled))
+        power = self._pruner_share * min(max(power, 0.0), _GREATEST_POWER)
+        to_start = study.budget.trials - self._started if study.budget.trials else _SETTLED_TRIALS
+        following = self._started + study.counts.failed
+        ahead = range(following, following + max(min(to_start, _SETTLED_TRIALS), 1))
+        coming = fmean(math.exp(-power * _age(number)) for number in ahead)
+        return [coming * math.exp(power * _age(trial.number)) for trial in trials]
+
+
+def _age(number: int) -> float:
+    return math.log(min(max(number, 0), _SETTLED_TRIALS) + 2)
+
+
+def _around(seconds: float, spread: float = 0.0) -> Estimate:
     """A time with this standard deviation. It is taken as log-normal, so it stays above zero."""
     if seconds <= 0:
         return Estimate(0.0, 0.0, 0.0)
@@ -40,28 +267,14 @@ def around(seconds: float, spread: float = 0.0) -> Estimate:
     return Estimate(seconds / factor, seconds, seconds * factor)
 
 
-def earliest(estimates: Iterable[Estimate]) -> Estimate:
-    return Estimate(*map(min, zip(*estimates, strict=True)))
+def _each_end(choose: Callable[[Sequence[float]], float], among: Iterable[Estimate]) -> Estimate:
+    return Estimate(*map(choose, zip(*among, strict=True)))
 
 
-def latest(estimates: Iterable[Estimate]) -> Estimate:
-    return Estimate(*map(max, zip(*estimates, strict=True)))
-
-
-def variation(values: Sequence[float]) -> float:
+def _variation(values: Sequence[float]) -> float:
     """The standard deviation over the mean."""
     mean = fmean(values or [0.0])
     return math.sqrt(fmean([(value / mean - 1) ** 2 for value in values])) if mean > 0 else 0.0
-
-
-def overrun(lengths: Sequence[float], workers: int) -> Estimate:
-    """How long the slowest of these workers goes on after a limit, in trials of these lengths.
-
-    Each is at some unknown point of a trial, and more likely of a long one than of a short one.
-    """
-    if not workers:
-        return Estimate(0.0, 0.0, 0.0)
-    return Estimate(*(_time_holding(q ** (1 / workers), lengths) for q in _OVERRUN_QUANTILES))
 
 
 def _time_holding(share: float, lengths: Sequence[float]) -> float:
@@ -74,287 +287,6 @@ def _time_holding(share: float, lengths: Sequence[float]) -> float:
     return max(lengths, default=0.0)
 
 
-# How pruning shortens a study's trials as it goes on.
-#
-# A pruner lets a trial go on if it stands out from those before, which grows ever rarer. On
-# recorded learning curves, lengths fall about as a power of the trial's number, for a hundred
-# trials or so.
-
-
-_SETTLED_TRIALS = 100
-_USUAL_POWER = 0.9
-_USUAL_POWER_PAUSING = 0.5  # A paused trial may go on later, so the early ones are shorter too.
-_GREATEST_POWER = 1.3
-_TRUST = 10  # In the usual power. The first twenty trials or so weigh as much.
-
-
-def pruner_share(overview: Overview) -> float:
-    """From 0 to 1: how far pruning and pausing set the length of trials."""
-    # A trial that pruned itself before any epoch met no pruner.
-    pruned = sum(t.state == "pruned" and bool(t.epochs_trained) for t in overview.recent)
-    paused = len(overview.paused)
-    # Where under a tenth are cut short, the pruner can't be what sets their length.
-    return min(10 * (pruned + paused) / max(len(overview.recent) + paused, 1), 1.0)
-
-
-def length_trend(overview: Overview, trials: Sequence[tuple[int, float | None]]) -> list[float]:
-    """For each (number, epochs): how long the trials to come should be, relative to that one."""
-    counts, usual = overview.counts, _USUAL_POWER_PAUSING if overview.paused else _USUAL_POWER
-    aged = [(_age(number), epochs) for number, epochs in trials if epochs]
-    power = pruner_share(overview) * _fitted_power(aged, usual)
-    started = counts.done + counts.running + len(overview.paused)
-    to_start = _SETTLED_TRIALS
-    if overview.budget.trials:
-        to_start = max(min(overview.budget.trials - started, to_start), 1)
-    following = started + counts.failed
-    coming = fmean(math.exp(-power * _age(following + ahead)) for ahead in range(to_start))
-    return [coming * math.exp(power * _age(number)) for number, _ in trials]
-
-
-def _age(number: int) -> float:
-    return math.log(min(max(number, 0), _SETTLED_TRIALS) + 2)
-
-
-def _fitted_power(trials: Sequence[tuple[float, float]], usual: float) -> float:
-    """One step of a gamma regression of epochs on age, from the usual power."""
-    if not trials:
-        return usual
-    middle = fmean(age for age, _ in trials)
-    levelled = [(age - middle, epochs * math.exp(usual * age)) for age, epochs in trials]
-    level = fmean(epochs for _, epochs in levelled)
-    slope = sum(age * (epochs / level - 1) for age, epochs in levelled)
-    slope /= _TRUST + sum(age * age for age, _ in levelled)
-    return min(max(usual - slope, 0.0), _GREATEST_POWER)
-
-
-# The study's percentage and ETA.
-
-
-_ENOUGH_TRIALS = 3
-_PACE_HALF_LIFE_TRIALS = 8
-
-# These are round figures, which benchmarks/study_eta_replay.py checks.
-_KNOWN_TRIALS = 5  # Fewer do not show how much trials differ, or whether they will be pruned.
-_LEFT_BY_PRUNING = 0.2  # The least of the expected time that a pruner is likely to leave.
-_CLOSING_SHARE = 0.25  # Of a paused trial's rest, trained on once no new trial may start.
-_DRIFT = 0.25  # The change in the mean trial as the sampler moves on, over the trials' spread.
-_PACE_DRIFT = 0.4  # Likewise for the time of an epoch.
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Work:
-    """What a trial is expected to take, or to take from here."""
-
-    seconds: float | None
-    epochs: float | None
-    spread: float = 0.0  # The standard deviation of the seconds.
-    longest: float = math.inf  # The seconds if nothing ends it early.
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Typical(_Work):
-    """The mean of the trials still to start."""
-
-    samples: Sequence[float] = ()  # The seconds of the trials that it is judged by.
-    pace_doubt: float = 0.0  # The relative error of its time for an epoch.
-
-
-_NOTHING = _Work(seconds=0.0, epochs=0.0)
-
-
-def study_percent(overview: Overview) -> float | None:
-    """0 to 100, by whichever of the two budgets and the timeout is furthest spent."""
-    shares = []
-    if overview.budget.trials:
-        shares.append(overview.counts.done / overview.budget.trials)
-    if overview.budget.epochs:
-        shares.append(overview.epochs_spent / overview.budget.epochs)
-    if overview.timeout_seconds and overview.seconds_left is not None:
-        shares.append(1 - overview.seconds_left / overview.timeout_seconds)
-    return 100 * min(max(*shares, 0.0), 1.0) if shares else None
-
-
-def study_eta_seconds(overview: Overview) -> float | None:
-    """The time until the last trial ends; ``None`` when it can't be told, or nobody is working."""
-    estimate = _estimate(overview)
-    return None if estimate is None else estimate.seconds
-
-
-def is_uncertain(overview: Overview) -> bool:
-    """With a budget of trials, nobody knows how long the pruner will let them run."""
-    return bool(overview.budget.trials)
-
-
-def study_eta_range(overview: Overview) -> tuple[float, float] | None:
-    """The ETA's low and high ends, which hold the truth about four times in five."""
-    estimate = _estimate(overview)
-    return None if estimate is None else (estimate.low, estimate.high)
-
-
-def eta_text(overview: Overview) -> str | None:
-    """A range or one figure, as the screen shows it."""
-    estimate = _estimate(overview)
-    if estimate is None or not estimate.seconds:
-        return None
-    shown = (estimate.low, estimate.high) if is_uncertain(overview) else (estimate.seconds,)
-    return "-".join(dict.fromkeys(map(duration, shown)))
-
-
-def _estimate(overview: Overview) -> Estimate | None:
-    running = [_over_folds(worker.activity) for worker in overview.workers if worker.activity]
-    if study_percent(overview) == 100 and not (
-        running or overview.counts.running or overview.paused
-    ):
-        return Estimate(0.0, 0.0, 0.0)
-    if not overview.workers:
-        return None
-    peers = (*overview.paused, *overview.recent)
-    least_doubt = pruner_share(overview)  # A running trial may be cut short at any report.
-    rests = [_rest_of(activity, peers, least_doubt) for activity in running]
-    typical = _typical_trial(overview, running, rests)
-    busy = [typical if rest.seconds is None else rest for rest in rests]
-    # Trials that are running but have not been heard from yet, and workers that are between two.
-    busy += [typical] * (min(overview.counts.running, len(overview.workers)) - len(running))
-    busy += [_NOTHING] * (len(overview.workers) - len(busy))
-
-    limits = (
-        _end_by_trials(overview, busy, typical),
-        _end_by_epochs(overview, busy, typical),
-        _end_by_timeout(overview, busy, typical),
-    )
-    if not (ends := [end for end in limits if end is not None]):
-        return None
-    estimate = earliest(ends)
-    # Something is still running or paused, so zero would be a guess.
-    return estimate if estimate.low > 0 else None
-
-
-def _end_by_trials(overview: Overview, busy: Sequence[_Work], typical: _Typical) -> Estimate | None:
-    if not overview.budget.trials:
-        return None
-    started = overview.counts.done + overview.counts.running + len(overview.paused)
-    to_start = max(overview.budget.trials - started, 0)
-    if to_start and typical.seconds is None:
-        return None
-    if not to_start and not overview.paused:
-        return _last_to_finish(busy)
-    closing = _closing_work(overview, to_start)
-    seconds = _last_end(busy, to_start, typical.seconds or 0.0) + (closing.seconds or 0.0)
-    # The trials to come differ by chance, the mean is of few, and the sampler moves on.
-    chance = to_start + to_start**2 * (1 / max(len(typical.samples), 1) + _DRIFT**2)
-    new = typical.spread * math.sqrt(chance) / max(min(len(busy), to_start), 1)
-    end = around(seconds, math.hypot(new, closing.spread, max(work.spread for work in busy)))
-    if _may_yet_be_pruned(overview, typical):
-        return end._replace(low=min(end.low, _LEFT_BY_PRUNING * seconds))
-    return end
-
-
-def _end_by_epochs(overview: Overview, busy: Sequence[_Work], typical: _Typical) -> Estimate | None:
-    if not overview.budget.epochs:
-        return None
-    left = overview.budget.epochs - overview.epochs_spent
-    claims = [(typical.epochs or 0.0) if work.epochs is None else work.epochs for work in busy]
-    if left <= 0 or not (typical.epochs and typical.seconds):
-        return _last_to_finish(busy) if left <= sum(claims) else None
-    to_start = max(math.ceil((left - sum(claims)) / typical.epochs), 0)
-    seconds = _last_end(busy, to_start, typical.seconds)
-    spent_in = left * typical.seconds / typical.epochs / len(busy)
-    end = _end_after(around(spent_in, spent_in * typical.pace_doubt), busy, typical)
-    # Where trials are alike, playing them out shows at which point of one the budget is spent.
-    played = around(seconds)
-    return Estimate(min(end.low, played.low), seconds, max(end.high, played.high))
-
-
-def _end_by_timeout(
-    overview: Overview, busy: Sequence[_Work], typical: _Typical
-) -> Estimate | None:
-    if overview.seconds_left is None:
-        return None
-    left = max(overview.seconds_left, 0.0)
-    return _end_after(Estimate(left, left, left), busy, typical)
-
-
-def _end_after(limit: Estimate, busy: Sequence[_Work], typical: _Typical) -> Estimate:
-    """No trial starts after the limit, but those under way finish."""
-    workers = sum((work.seconds or 0.0) < limit.seconds for work in busy)
-    after = overrun(typical.samples, workers)
-    end = Estimate(limit.low + after.low, limit.seconds + after.seconds, limit.high + after.high)
-    return latest([end, _last_to_finish(busy)])
-
-
-def _last_to_finish(busy: Sequence[_Work]) -> Estimate:
-    return latest(
-        earliest([around(work.seconds or 0.0, work.spread), around(work.longest)]) for work in busy
-    )
-
-
-def _may_yet_be_pruned(overview: Overview, typical: _Typical) -> bool:
-    has_begun = overview.counts.pruned or overview.paused
-    return bool(typical.epochs) and not has_begun and overview.counts.done < _KNOWN_TRIALS
-
-
-def _closing_work(overview: Overview, to_start: int) -> _Work:
-    """When no new trial may start, the hopeful paused ones are trained on.
-
-    Earlier resumes are not counted here, since they are in the time of the typical trial.
-    """
-    timed = [t for t in overview.paused if t.seconds and t.epochs_trained]
-    if not timed:
-        return _NOTHING
-    furthest = max(timed, key=lambda trial: trial.epochs_trained or 0)
-    done = furthest.epochs_trained or 1
-    rest = max((furthest.epochs_planned or 0) - done, 1) * (furthest.seconds or 0.0) / done
-    # A study does not end without a complete trial.
-    has_other = overview.counts.complete or overview.counts.running or to_start
-    share = _CLOSING_SHARE if has_other else 1.0
-    return _Work(seconds=share * rest, epochs=None, spread=_CLOSING_SHARE * rest)
-
-
-def _typical_trial(
-    overview: Overview, running: Sequence[LiveProgress], rests: Sequence[_Work]
-) -> _Typical:
-    """The mean cost of the trials still to start, each with its share of those that fail."""
-    timed = [trial for trial in (*overview.paused, *overview.recent) if trial.seconds is not None]
-    timed.sort(key=lambda trial: trial.number)
-    # Each worker's first trial met a cold process, and a pruner with nothing to compare it to.
-    first = len(overview.workers)
-    if sum(trial.number >= first and trial.state != "failed" for trial in timed) < _ENOUGH_TRIALS:
-        first = 0
-    ended = [trial for trial in timed if trial.number >= first]
-    trials = [(t.number, _Work(seconds=t.seconds, epochs=t.epochs_trained)) for t in ended]
-    # Running trials count too: short trials end first, so the ended ones alone are too short.
-    trials += [
-        (activity.trial, _in_all(activity, rest))
-        for activity, rest in zip(running, rests, strict=True)
-        if rest.seconds is not None and activity.trial >= first
-    ]
-    counted = len(trials) - sum(trial.state == "failed" for trial in ended)
-    if not counted:
-        return _Typical(seconds=None, epochs=None)
-    scales = length_trend(overview, [(number, work.epochs) for number, work in trials])
-    works = [work for _, work in trials]
-    pairs = list(zip(works, scales, strict=True))
-    times = [(work.seconds or 0.0) * scale for work, scale in pairs]
-    seconds = _tempered_sum(times) / counted * _change_of_pace(works)
-    epochs = _tempered_sum([(work.epochs or 0.0) * scale for work, scale in pairs]) / counted
-    unknown = float(len(timed) < _KNOWN_TRIALS)
-    paces = [work.seconds / work.epochs for work in works if work.seconds and work.epochs]
-    return _Typical(
-        seconds=seconds,
-        epochs=epochs or None,
-        spread=seconds * max(variation(times), unknown),
-        samples=[work.seconds or 0.0 for work in works],
-        pace_doubt=_PACE_DRIFT * max(variation(paces), unknown / 2),
-    )
-
-
-def _in_all(activity: LiveProgress, rest: _Work) -> _Work:
-    return _Work(
-        seconds=(activity.elapsed_seconds or 0.0) + (rest.seconds or 0.0),
-        epochs=None if rest.epochs is None else _epochs_done(activity) + rest.epochs,
-    )
-
-
 def _tempered_sum(values: Sequence[float]) -> float:
     """The largest counts as the second largest: one trial that hung or led is no pattern."""
     if len(values) <= _ENOUGH_TRIALS:
@@ -363,70 +295,14 @@ def _tempered_sum(values: Sequence[float]) -> float:
     return sum(values) - largest + second
 
 
-def _change_of_pace(trials: Sequence[_Work]) -> float:
+def _change_of_pace(trials: Sequence[_Trial]) -> float:
     """The time of an epoch lately, over its time in all these trials.
 
     The sampler moves on to other models and the host's load changes. A few trials show that, while
     it takes many to show how early they end.
     """
-    paced = [(trial.seconds, trial.epochs) for trial in trials if trial.seconds and trial.epochs]
-    if not paced:
+    if not trials:
         return 1.0
-    seconds, epochs = zip(*paced, strict=True)
-    weights = [0.5 ** (age / _PACE_HALF_LIFE_TRIALS) for age in reversed(range(len(paced)))]
+    _, seconds, epochs = zip(*trials, strict=True)
+    weights = [0.5 ** (age / _PACE_HALF_LIFE_TRIALS) for age in reversed(range(len(trials)))]
     return float(fmean(seconds, weights) / fmean(epochs, weights) * sum(epochs) / sum(seconds))
-
-
-def _over_folds(activity: LiveProgress) -> LiveProgress:
-    """With its epochs counted over all folds, as its ETA and the trials that have ended are."""
-    if not (activity.fold and activity.folds and activity.epoch and activity.epochs):
-        return activity
-    epoch = (activity.fold - 1) * activity.epochs + activity.epoch
-    return replace(activity, epoch=epoch, epochs=activity.folds * activity.epochs)
-
-
-def _epochs_done(activity: LiveProgress) -> float:
-    within = activity.step / activity.steps if activity.step and activity.steps else 0.0
-    return max((activity.epoch or 0) - 1 + min(within, 1.0), 0.0)
-
-
-def _rest_of(activity: LiveProgress, peers: Sequence[TrialStatus], least_doubt: float) -> _Work:
-    """A running trial goes on as those did that came as far, but at its own pace."""
-    if activity.eta_seconds is None or not activity.epochs or activity.epoch is None:
-        return _rest_by_time(activity, peers)
-    done = _epochs_done(activity)
-    left = activity.epochs - done
-    if left <= 0:
-        return _Work(seconds=activity.eta_seconds, epochs=0.0)
-    lasts = [
-        activity.epochs * trial.epochs_trained / (trial.epochs_planned or activity.epochs)
-        for trial in peers
-        if trial.epochs_trained and trial.epochs_trained >= activity.epoch
-    ]
-    rests = [min(max(last, activity.epoch) - done, left) for last in lasts or [activity.epochs]]
-    expected = fmean(rests)
-    seconds = activity.eta_seconds * expected / left
-    spread = seconds * max(variation(rests), least_doubt)
-    return _Work(seconds=seconds, epochs=expected, spread=spread, longest=activity.eta_seconds)
-
-
-def _rest_by_time(activity: LiveProgress, peers: Sequence[TrialStatus]) -> _Work:
-    if activity.eta_seconds is not None:
-        return _Work(seconds=activity.eta_seconds, epochs=None)
-    elapsed = activity.elapsed_seconds or 0.0
-    rests = [t.seconds - elapsed for t in peers if t.seconds and t.seconds > elapsed]
-    if not rests:
-        return _Work(seconds=None, epochs=None)
-    return _Work(seconds=fmean(rests), epochs=None, spread=fmean(rests) * variation(rests))
-
-
-def _last_end(busy: Sequence[_Work], trials: int, seconds: float) -> float:
-    """Each trial goes to the worker that is free first."""
-    free_in, workers = [work.seconds or 0.0 for work in busy], len(busy)
-    if trials > 8 * workers:
-        level = (sum(free_in) + trials * seconds) / workers
-        return max(*free_in, level + seconds * (workers - 1) / (2 * workers))
-    ends = sorted(free_in)
-    for _ in range(trials):
-        heapq.heapreplace(ends, ends[0] + seconds)
-    return max(ends)

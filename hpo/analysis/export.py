@@ -7,20 +7,20 @@ missing, as for stock Optuna or on another host, its curve is the one that it re
 from __future__ import annotations
 
 import csv
+import io
 import json
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
-from itertools import chain, count
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
-import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
@@ -33,15 +33,19 @@ from ..study.locator import StudyLocator
 from ..study.param_values import PARAMETER_PREFIX, is_tidy, quoted, spell
 from .importance import curve_of
 from .results import TrialResult, finite, located, one_or_several, read_ranked, result_of
+from .study_results import JUDGED
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _BATCH = 500
 _PLACE = ("number", "fold", "epoch")
-_BEFORE = ("number", "state", "outcome")
-_AFTER = ("best_epoch", "epochs", "seconds", "reason", "best_value")
-_LAST = ("seed", "feasible", "code_version")
+# The keys of a trial's JSON, in the order of their columns. Three have a column for each name.
+_KEYS = (
+    *("number", "state", "outcome", "value", "params", "best_epoch", "epochs", "seconds"),
+    *("reason", "best_value", "seed", "feasible", "code_version", "user_attrs", "metrics"),
+)
+_PREFIXES = {"params": PARAMETER_PREFIX, "user_attrs": "attrs_", "metrics": "metrics_"}
 # What the loop measures itself, beside the logged metrics and early stopping's two averages.
 _READING = re.compile(r"epoch|lr/group_\d+|(throughput|early_stopping|gpu)/.*|loss/train_val_gap")
 
@@ -90,8 +94,8 @@ def load_results(
     with located(study, dir, storage) as locator:
         front = locator.read(partial(rank, study_id=locator.key.study_id)).best
         best = [result_of(locator, trial) for trial in read_ranked(locator, front)]
-        curves: list[_EpochRows] = []
-        columns, rows = _flattened(locator, list(_records(locator, curves)))
+        curves: list[_Curve] = []
+        columns, rows = _flattened(locator, _records(locator, curves))
         return Results(pd.DataFrame(rows, columns=columns), _curve_frame(curves), best)
 
 
@@ -102,7 +106,7 @@ def write_json(locator: StudyLocator, out: TextIO) -> None:
 
 
 def write_csv(locator: StudyLocator, out: TextIO) -> None:
-    columns, rows = _flattened(locator, list(_records(locator)))
+    columns, rows = _flattened(locator, _records(locator))
     writer = csv.DictWriter(out, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows({column: spell(value) for column, value in row.items()} for row in rows)
@@ -118,8 +122,8 @@ def _batches(locator: StudyLocator) -> Iterator[list[FrozenTrial]]:
     return (read_ranked(locator, ids[at : at + _BATCH]) for at in range(0, len(ids), _BATCH))
 
 
-class _EpochRows(NamedTuple):
-    """Rows of numbers, kept as CSV text, which NumPy parses far faster than Python does."""
+class _Curve(NamedTuple):
+    """Rows of numbers, kept as CSV text, which pandas parses far faster than Python does."""
 
     number: int
     fold: int
@@ -127,23 +131,18 @@ class _EpochRows(NamedTuple):
     rows: list[str]
 
 
-def _records(locator: StudyLocator, curves: list[_EpochRows] | None = None) -> Iterator[_Record]:
+def _records(locator: StudyLocator, curves: list[_Curve] | None = None) -> Iterator[_Record]:
     """Each trial as JSON shows it. If ``curves`` is given, each trial's are added to it."""
-    storage, study_id = locator.opened, locator.key.study_id
-    directions = storage.get_study_directions(study_id)
-    names = storage.get_study_system_attrs(study_id).get(attrs.METRIC_NAMES, ())
-    metric = str(names[0]) if len(names) == 1 else "value"
+    directions = locator.opened.get_study_directions(locator.key.study_id)
+    names = locator.opened.get_study_system_attrs(locator.key.study_id).get(attrs.METRIC_NAMES, ())
+    columns = ("epoch", str(names[0]) if len(names) == 1 else "value")
     for batch in _batches(locator):
-        logged = {trial.number: list(_logged_curves(locator, trial)) for trial in batch}
-        lacking = [
-            trial_id_of(trial)
-            for trial in batch
-            if (curves is not None and not logged[trial.number]) or _lacks_best(trial)
-        ]
-        again = locator.read(partial(read_in_order, trial_ids=lacking))
+        logged = [(trial, list(_logged_curves(locator, trial))) for trial in batch]
+        lacking = [t for t, own in logged if _lacks_best(t) or (curves is not None and not own)]
+        again = locator.read(partial(read_in_order, trial_ids=list(map(trial_id_of, lacking))))
         reports = {trial.number: curve_of(trial) for trial in again}
-        for trial in batch:
-            own, reported = logged[trial.number], reports.get(trial.number, {})
+        for trial, own in logged:
+            reported = reports.get(trial.number, {})
             if _lacks_best(trial):
                 given = attrs.known_objectives(trial, len(directions))
                 direction = directions[given.index(None) if None in given else 0]
@@ -151,8 +150,8 @@ def _records(locator: StudyLocator, curves: list[_EpochRows] | None = None) -> I
                 values = filter(math.isfinite, reported.values())
                 trial.user_attrs[attrs.BEST] = best_of(values, default=None)
             if curves is not None:
-                curves += own or _reported_curves(trial, metric, reported)
-            yield _record(trial, own[0] if own else None)
+                curves += own or _reported_curves(trial, columns, reported)
+            yield _record(trial, own)
 
 
 def _lacks_best(trial: FrozenTrial) -> bool:
@@ -162,10 +161,9 @@ def _lacks_best(trial: FrozenTrial) -> bool:
     return had_one and attrs.BEST not in noted and attrs.FOLDS not in noted
 
 
-def _record(trial: FrozenTrial, curve: _EpochRows | None) -> _Record:
+def _record(trial: FrozenTrial, curves: list[_Curve]) -> _Record:
     status, noted = trial_status(trial), trial.user_attrs
     queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
-    is_judged = trial.state in (TrialState.COMPLETE, TrialState.PRUNED) or constraints_of(trial)
     return {
         "number": trial.number,
         "state": status.state,
@@ -179,40 +177,38 @@ def _record(trial: FrozenTrial, curve: _EpochRows | None) -> _Record:
         "best_value": noted.get(attrs.BEST),
         "user_attrs": attrs.users_own(noted),
         "seed": noted.get(attrs.SEED),
-        "feasible": is_feasible(trial) if is_judged else None,
+        "feasible": is_feasible(trial) if trial.state in JUDGED or constraints_of(trial) else None,
         "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
-        "metrics": _metrics_at(curve, noted.get(attrs.BEST_EPOCH)) if curve else {},
+        "metrics": _metrics_at(curves[0], noted.get(attrs.BEST_EPOCH)) if curves else {},
     }
 
 
 def _flattened(
-    locator: StudyLocator, records: Sequence[_Record]
+    locator: StudyLocator, records: Iterable[_Record]
 ) -> tuple[list[str], list[_Record]]:
     """The columns, and each trial's cells in them. A value that is unknown has no cell."""
     objectives = len(locator.opened.get_study_directions(locator.key.study_id))
-    values = ["value"] if objectives == 1 else [f"values_{index}" for index in range(objectives)]
-    prefixes = {"params": PARAMETER_PREFIX, "user_attrs": "attrs_", "metrics": "metrics_"}
-    params, own, metrics = headings = [
-        {
-            name: prefix + (name if is_tidy(name) and name[0] != '"' else quoted(name))
-            for name in dict.fromkeys(name for record in records for name in record[key])
-        }
-        for key, prefix in prefixes.items()
-    ]
-    facts, rows = (*_BEFORE, *_AFTER, *_LAST), []
+    headings = {key: {} if key in _PREFIXES else {key: None} for key in _KEYS}
+    if objectives > 1:
+        headings["value"] = dict.fromkeys(f"values_{index}" for index in range(objectives))
+    rows = []
     for record in records:
-        value = record["value"]
-        row = {name: record[name] for name in facts if record[name] is not None}
-        if value is not None:
-            row |= zip(values, value if isinstance(value, list) else [value], strict=False)
-        for key, heading in zip(prefixes, headings, strict=True):
-            row |= {heading[name]: cell for name, cell in record[key].items()}
+        if isinstance(record["value"], list):
+            record |= dict(zip(headings["value"], record.pop("value"), strict=False))
+        row = {key: v for key, v in record.items() if v is not None and key not in _PREFIXES}
+        for key, prefix in _PREFIXES.items():
+            row |= (cells := {_heading(prefix, name): v for name, v in record[key].items()})
+            headings[key] |= dict.fromkeys(cells)
         rows.append(row)
-    columns = [*_BEFORE, *values, *params.values(), *_AFTER, *_LAST]
-    return [*columns, *own.values(), *metrics.values()], rows
+    return [column for columns in headings.values() for column in columns], rows
 
 
-def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_EpochRows]:
+@cache
+def _heading(prefix: str, name: str) -> str:
+    return prefix + (name if is_tidy(name) and name[0] != '"' else quoted(name))
+
+
+def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_Curve]:
     """One for each time that the trial trained. A row that is still being written is left out."""
     folder = locator.within_root(trial.user_attrs.get(attrs.DIR))
     with suppress(OSError, csv.Error):
@@ -223,33 +219,23 @@ def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_Epoch
                 rows = file.read().split("\n")[:-1]
             rows = [row for row in rows if row.count(",") == len(names) - 1]
             if rows and names[0] == "epoch":
-                yield _EpochRows(trial.number, fold, _unquoted(*names), rows)
-
-
-@cache
-def _unquoted(*names: str) -> tuple[str, ...]:
-    """``EpochCSV`` puts an apostrophe before a name that a spreadsheet would run."""
-    return tuple(re.sub(r"^'(?=[-=+@\t\r])", "", name) for name in names)
+                yield _Curve(trial.number, fold, tuple(names), rows)
 
 
 def _reported_curves(
-    trial: FrozenTrial, metric: str, reports: dict[int, float]
-) -> list[_EpochRows]:
+    trial: FrozenTrial, columns: tuple[str, str], reports: dict[int, float]
+) -> list[_Curve]:
     """A fold that has no epochs is one row, with the fold's value."""
-    if folds := trial.user_attrs.get(attrs.FOLD_VALUES):
-        pairs = enumerate(folds, 1)
-        return [
-            _EpochRows(trial.number, k, ("epoch", metric), [f"nan,{value}"]) for k, value in pairs
-        ]
-    rows = [f"{step},{value!r}" for step, value in reports.items()]
-    return [_EpochRows(trial.number, 1, ("epoch", metric), rows)] if rows else []
+    folds = [[f"nan,{value}"] for value in trial.user_attrs.get(attrs.FOLD_VALUES, ())]
+    folds = folds or [[f"{step},{value!r}" for step, value in reports.items()]]
+    return [_Curve(trial.number, fold, columns, rows) for fold, rows in enumerate(folds, 1) if rows]
 
 
-def _metrics_at(curve: _EpochRows, epoch: int | None) -> dict[str, float]:
+def _metrics_at(curve: _Curve, epoch: int | None) -> dict[str, float]:
     """At that epoch. One that was logged only at the very end, such as a test score, counts too."""
     best = next((row for row in curve.rows if row.startswith(f"{epoch},")), "").split(",")
     last, found = curve.rows[-1].split(","), {}
-    for index, name in _metric_columns(curve.columns):
+    for index, name in _metric_columns(curve.columns).items():
         cell = best[index] if best[1:] else ""
         if not cell and not any(row.split(",")[index] for row in curve.rows[:-1]):
             cell = last[index]
@@ -259,36 +245,27 @@ def _metrics_at(curve: _EpochRows, epoch: int | None) -> dict[str, float]:
 
 
 @cache
-def _metric_columns(columns: tuple[str, ...]) -> list[tuple[int, str]]:
-    best_averages = [name for name in columns if re.fullmatch(r".+/best_.+_ema", name)]
+def _metric_columns(columns: tuple[str, ...]) -> dict[int, str]:
+    """By index. ``EpochCSV`` puts an apostrophe before a name that a spreadsheet would run."""
+    names = [re.sub(r"^'(?=[-=+@\t\r])", "", name) for name in columns]
+    best_averages = [name for name in names if re.fullmatch(r".+/best_.+_ema", name)]
     averages = {*best_averages, *(name.replace("/best_", "/", 1) for name in best_averages)}
-    named = enumerate(columns)
-    return [(i, name) for i, name in named if name not in averages and not _READING.fullmatch(name)]
+    return {i: n for i, n in enumerate(names) if n not in averages and not _READING.fullmatch(n)}
 
 
-def _curve_frame(curves: Iterable[_EpochRows]) -> pd.DataFrame:
+def _curve_frame(curves: Iterable[_Curve]) -> pd.DataFrame:
     import pandas as pd
 
-    by_columns = defaultdict(list)
-    for curve in curves:
-        by_columns[curve.columns].append(curve)
-    frames = []
-    for columns, group in by_columns.items():
-        wanted = [(0, "epoch"), *_metric_columns(columns)]
-        filled = chain.from_iterable(_without_blanks(curve.rows) for curve in group)
-        cells = np.loadtxt(filled, delimiter=",", ndmin=2, usecols=[index for index, _ in wanted])
-        names = [f"metrics_{name}" if name in _PLACE[:2] else name for _, name in wanted]
-        lengths = [len(curve.rows) for curve in group]
-        places = np.repeat([(curve.number, curve.fold) for curve in group], lengths, axis=0)
-        frames.append(pd.DataFrame(np.hstack([places, cells]), columns=[*_PLACE[:2], *names]))
+    texts, frames = defaultdict(list), []
+    for number, fold, columns, rows in curves:
+        texts[columns].append("".join(f"{number},{fold},{row}\n" for row in rows))
+    for columns, parts in texts.items():
+        metrics = _metric_columns(columns)
+        text, used = io.StringIO("".join(parts)), [0, 1, 2, *(2 + index for index in metrics)]
+        frame = pd.read_csv(text, header=None, usecols=used, float_precision="round_trip")
+        names = (f"metrics_{name}" if name in _PLACE else name for name in metrics.values())
+        frames.append(frame.astype(float).set_axis([*_PLACE, *names], axis=1))
     frame = pd.concat(frames or [pd.DataFrame(columns=list(_PLACE))])
     frame = frame.astype({name: int for name in _PLACE if frame[name].notna().all()})
     frame = frame.sort_values(["number", "fold"], kind="stable", ignore_index=True)
     return frame if (frame["fold"] > 1).any() else frame.drop(columns="fold")
-
-
-def _without_blanks(rows: list[str]) -> list[str]:
-    text = "\n".join([*rows, ""])
-    if ",," not in text and ",\n" not in text:
-        return rows
-    return text.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n").splitlines()

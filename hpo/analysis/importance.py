@@ -11,10 +11,9 @@ from __future__ import annotations
 import math
 from bisect import bisect
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +28,7 @@ from .statistics import f_tail
 
 _Array = NDArray[np.float64]
 
-FEWEST_TRIALS = 12
+_FEWEST_TRIALS = 12
 _FEWEST_SPARE = 4  # Trials beyond those that the fit itself uses up.
 _MOST_TRIALS = 2000
 _MOST_PARAMETERS = 40
@@ -38,8 +37,7 @@ _CHANCE = 0.05  # Of naming any parameter in a study where none matters.
 _CHANCE_TOGETHER = 0.005
 
 
-@dataclass(frozen=True, kw_only=True)
-class Effect:
+class Effect(NamedTuple):
     name: str
     share: float
     """Of all the effects that stand out from chance."""
@@ -57,30 +55,34 @@ class Importance:
         sample = ranked[:: len(ranked) // (_MOST_TRIALS + 1) + 1]
         self._sample = [trial for _, trial in sample]
         self._ranks = _ranks([shortfall for shortfall, _ in sample])
-        self._curves = _curves(self._sample)
+        self._curves = _curves(self._sample) if len(ranked) >= _FEWEST_TRIALS else {}
+        self._explained, self._terms = self._fit(without=())
+        self._spare = len(sample) - self._terms - 1
 
     @cached_property
     def effects(self) -> list[Effect]:
         """The largest first; none when the trials are too few to tell."""
-        gains = self._gains() if len(self.best_first) >= FEWEST_TRIALS else {}
-        total = sum(gains.values())
-        return [
-            Effect(name=name, share=gain / total, among_best=_among_best(self.best_first, name))
-            for name, gain in sorted(gains.items(), key=lambda pair: -pair[1])
-        ]
+        tests = {name: self._chance_of_loss([name]) for name in self._curves}
+        gains = {name: gain for name, (p, gain) in tests.items() if p < _CHANCE / len(tests)}
+        feasible, effects = list(filter(is_feasible, self.best_first)), []
+        for name in sorted(gains, key=lambda name: -gains[name]):
+            best = best_values(feasible, name) or best_values(self.best_first, name)
+            among_best = span_text(best, are_choices=is_choice(name, self.best_first))
+            effects.append(Effect(name, gains[name] / sum(gains.values()), among_best))
+        return effects
 
     def why_no_effects(self) -> str:
         """Where ``effects`` is empty: the reason, as the end of a sentence."""
         count, names = len(self.best_first), len({n for t in self._sample for n in t.params})
-        if count < FEWEST_TRIALS:
-            return f"that takes {FEWEST_TRIALS} trials with a result, and this study has {count}"
+        if count < _FEWEST_TRIALS:
+            return f"that takes {_FEWEST_TRIALS} trials with a result, and this study has {count}"
         if names > _MOST_PARAMETERS:
             return f"the study has {names} parameters, and at most {_MOST_PARAMETERS} are compared"
         if not self._curves:
             return "no parameter varies between the trials"
         if not self._ranks.any():
             return "every trial gave the same value"
-        if self._noise is None:
+        if self._spare < _FEWEST_SPARE:
             return f"{count} trials are too few to tell {len(self._curves)} parameters apart"
         if self.matter_together():
             return "they matter together, but the trials varied them in step, which hides each one"
@@ -104,32 +106,14 @@ class Importance:
         pairs = zip(self._sample, ranks, strict=True)
         return [(trial.params[name], float(rank)) for trial, rank in pairs if name in trial.params]
 
-    def _gains(self) -> dict[str, float]:
-        tests = {name: self._chance_of_loss([name]) for name in self._curves}
-        return {name: gain for name, (p, gain) in tests.items() if p < _CHANCE / len(tests)}
-
     def _chance_of_loss(self, names: Collection[str]) -> tuple[float, float]:
         """The F test for leaving these out of the fit, and what is lost beyond mere noise."""
-        if self._noise is None:
+        explained, terms = self._fit(without=names)
+        loss, own = self._explained - explained, self._terms - terms
+        if own <= 0 or self._spare < _FEWEST_SPARE:
             return 1.0, 0.0
-        (explained, terms), (without, terms_without) = self._whole_fit, self._fit(names)
-        loss, own, spare = explained - without, terms - terms_without, len(self._ranks) - terms - 1
-        chance = f_tail(loss / own / self._noise, own, spare) if own > 0 else 1.0
-        return chance, loss - own * self._noise
-
-    @cached_property
-    def _noise(self) -> float | None:
-        """The variance that the whole fit leaves. ``None`` if too few trials are left to tell."""
-        if not self._curves or not self._ranks.any():
-            return None
-        explained, terms = self._whole_fit
-        if (spare := len(self._ranks) - terms - 1) < _FEWEST_SPARE:
-            return None
-        return max(float(self._ranks @ self._ranks) - explained, 1e-9) / spare
-
-    @cached_property
-    def _whole_fit(self) -> tuple[float, int]:
-        return self._fit(())
+        noise = max(float(self._ranks @ self._ranks) - self._explained, 1e-9) / self._spare
+        return f_tail(loss / own / noise, own, self._spare), loss - own * noise
 
     def _fit(self, without: Collection[str]) -> tuple[float, int]:
         """The sum of squares that the other curves explain, and the terms that they use."""
@@ -141,9 +125,19 @@ class Importance:
         return float(weights @ moments), int(terms)
 
 
-def how_many_best(trials: int) -> int:
-    """Of so many trials, the number that count as the best."""
-    return min(max(trials // 10, 3), 20)
+def best_values(best_first: Sequence[FrozenTrial], name: str) -> list[Any]:
+    """A parameter's values in the best tenth of the trials that have it, from 3 to 20 of them."""
+    values = [trial.params[name] for trial in best_first if name in trial.params]
+    return values[: min(max(len(values) // 10, 3), 20)]
+
+
+def span_text(best: Sequence[Any], *, are_choices: bool = False) -> str:
+    word, shown = (" or ", best) if are_choices else (" to ", (min(best), max(best)))
+    return f"the best {len(best)} had {word.join(dict.fromkeys(map(param_text, shown)))}"
+
+
+def is_choice(name: str, trials: Sequence[FrozenTrial]) -> bool:
+    return any(isinstance(t.distributions.get(name), CategoricalDistribution) for t in trials)
 
 
 def _shortfalls(
@@ -179,13 +173,10 @@ def _shortfalls(
             yield math.inf, trial
 
 
-def _ranks(keys: Sequence[Any]) -> _Array:
-    """From -1 to 1; equal keys share their mean rank."""
-    order = {key: place for place, key in enumerate(sorted(set(keys)))}
-    places = np.array([order[key] for key in keys], dtype=int)
-    counts = np.bincount(places)
-    middles = np.cumsum(counts) - counts / 2
-    return np.asarray(2 * middles[places] / len(keys) - 1)
+def _ranks(values: Sequence[float]) -> _Array:
+    """From -1 to 1; equal values share their mean rank."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray(2 * (np.cumsum(counts) - counts / 2)[places] / len(values) - 1)
 
 
 def _curves(trials: Sequence[FrozenTrial]) -> dict[str, _Array]:
@@ -198,10 +189,9 @@ def _curves(trials: Sequence[FrozenTrial]) -> dict[str, _Array]:
     for name in names:
         having = [index for index, trial in enumerate(trials) if name in trial.params]
         values = [trials[index].params[name] for index in having]
-        if any(isinstance(trials[i].distributions[name], CategoricalDistribution) for i in having):
-            _, codes, counts = np.unique(
-                list(map(repr, values)), return_inverse=True, return_counts=True
-            )
+        if is_choice(name, trials):
+            texts = list(map(repr, values))
+            _, codes, counts = np.unique(texts, return_inverse=True, return_counts=True)
             columns = (codes[:, None] == np.argsort(-counts)[1:_MOST_CHOICES]).astype(float)
         else:
             powers = np.arange(1, min(degree, len(set(values)) - 1) + 1)
@@ -212,18 +202,6 @@ def _curves(trials: Sequence[FrozenTrial]) -> dict[str, _Array]:
             curves[name] = np.zeros((len(trials), columns.shape[1]))
             curves[name][having] = columns - columns.mean(axis=0)
     return curves
-
-
-def _among_best(ordered: Sequence[FrozenTrial], name: str) -> str:
-    having = [trial for trial in ordered if name in trial.params]
-    having = list(filter(is_feasible, having)) or having
-    best = having[: how_many_best(len(having))]
-    values = [trial.params[name] for trial in best]
-    if any(isinstance(trial.distributions[name], CategoricalDistribution) for trial in best):
-        span = " or ".join(dict.fromkeys(map(param_text, values)))
-    else:
-        span = " to ".join(dict.fromkeys(map(param_text, (min(values), max(values)))))
-    return f"the best {len(best)} had {span}"
 
 
 def curve_of(trial: FrozenTrial) -> dict[int, float]:

@@ -121,16 +121,15 @@ def located(
 def chosen_trial(locator: StudyLocator, number: int | None, *, how: str) -> FrozenTrial:
     """That trial, or else the best. ``how`` tells the user how to name one."""
     if number is None:
-        front = read_ranked(locator, ranking_of(locator).best)
-        if len(front) > 1:
-            shown = front[:20]
+        front = ranking_of(locator).best
+        if len(shown := read_ranked(locator, front[:20])) > 1:
             raise UsageError(
                 f"Study {locator.key.name!r} has several objectives, and trials "
                 f"{', '.join(str(trial.number) for trial in shown)}{', ...' * (len(front) > 20)} "
                 f"are its Pareto front. Choose one {how}."
                 + "".join(f"\n  Trial {t.number}: {values_text(t.values, 6)}" for t in shown)
             )
-        number = front[0].number
+        number = shown[0].number
     return locator.opened.get_trial(locator.trial_id(number))
 
 
@@ -174,11 +173,10 @@ def result_of(locator: StudyLocator, trial: FrozenTrial) -> TrialResult:
 
 def check_weights(path: Path, number: int) -> None:
     """``torch.load`` would hand out damaged tensors. A command's own format can't be checked."""
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
     try:
-        if is_archive:
-            verify(path)
+        with path.open("rb") as file:
+            if file.read(2) == b"PK":
+                verify(path)
     except Damaged as error:
         raise OSError(
             f"The weights of trial {number} are damaged: {error}. "

@@ -24,6 +24,7 @@ from .confirmation import Confirmation
 from .importance import Importance, curve_of, was_left_paused
 
 INFEASIBLE = "infeasible"
+JUDGED = (TrialState.COMPLETE, TrialState.PRUNED)
 _LARGEST = 1e300  # Beyond it, the difference of two values overflows.
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
@@ -61,6 +62,11 @@ class StudyResults:
     def has_one_objective(self) -> bool:
         return len(self.maximize) == 1
 
+    @cached_property
+    def signs(self) -> list[int]:
+        """For each objective, the factor that makes lower better."""
+        return [-1 if maximize else 1 for maximize in self.maximize]
+
     @property
     def is_ours(self) -> bool:
         """Whether a runner has joined it, or only stock Optuna."""
@@ -84,9 +90,14 @@ class StudyResults:
             return list(map(str, names))
         return ["value"] if count == 1 else [f"objective {index}" for index in range(count)]
 
+    def parameters(self, *objectives: int) -> list[str]:
+        """All of their names. Those that mattered for these objectives come first."""
+        first = (effect.name for index in objectives for effect in self.importance[index].effects)
+        return list(dict.fromkeys([*first, *(name for t in self.trials for name in t.params)]))
+
     @cached_property
-    def parameters(self) -> list[str]:
-        return list(dict.fromkeys(name for trial in self.trials for name in trial.params))
+    def by_number(self) -> dict[int, FrozenTrial]:
+        return {trial.number: trial for trial in self.trials}
 
     @cached_property
     def statuses(self) -> dict[int, TrialStatus]:
@@ -95,14 +106,12 @@ class StudyResults:
     @cached_property
     def outcomes(self) -> dict[int, str]:
         """One word for each trial, also for one that runs, waits, or breaks a constraint."""
-        return {
-            trial.number: INFEASIBLE
-            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial)
-            else self.failure_kind(trial)
-            or self.statuses[trial.number].outcome
-            or self.statuses[trial.number].state
-            for trial in self.trials
-        }
+        outcomes = {}
+        for trial, status in zip(self.trials, self.statuses.values(), strict=True):
+            broken = INFEASIBLE if trial.state in JUDGED and not is_feasible(trial) else ""
+            failure = self.failure_kind(trial)
+            outcomes[trial.number] = broken or failure or status.outcome or status.state
+        return outcomes
 
     @cached_property
     def ranked(self) -> list[FrozenTrial]:
@@ -169,7 +178,7 @@ class StudyResults:
 
     @property
     def worker_seconds(self) -> float:
-        return sum(self.seconds(trial) or 0.0 for trial in self.trials)
+        return sum(status.seconds or 0.0 for status in self.statuses.values())
 
     def failure_kind(self, trial: FrozenTrial) -> str:
         """The outcome of a trial that failed or diverged, and otherwise empty."""
@@ -182,7 +191,7 @@ class StudyResults:
 
     def losses(self, trial: FrozenTrial) -> list[float]:
         """A complete trial's values, with the signs that make lower better."""
-        return [-v if up else v for v, up in zip(trial.values, self.maximize, strict=True)]
+        return [sign * value for sign, value in zip(self.signs, trial.values, strict=True)]
 
     def score(self, trial: FrozenTrial, objective: int = 0) -> float | None:
         """A complete trial's value, or the best that another had shown; ``None`` unless finite.
@@ -194,11 +203,9 @@ class StudyResults:
         given = attrs.known_objectives(trial, len(self.maximize))
         if trial.state is TrialState.COMPLETE:
             values = [trial.values[objective]]
-        elif trial.state is TrialState.FAIL:
-            values = []
-        elif given[objective] is not None:
+        elif given[objective] is not None and trial.state is not TrialState.FAIL:
             values = [given[objective]]
-        elif given.count(None) > 1:
+        elif given.count(None) > 1 or trial.state is TrialState.FAIL:
             values = []
         elif folds := self.fold_values(trial):
             values = [sum(folds) / len(folds) + self._fold_offset(len(folds))]
@@ -207,15 +214,14 @@ class StudyResults:
             values = [value + offset for value in curve_of(trial).values()]
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
 
+    def baseline_level(self, objective: int) -> list[float]:
+        """The baseline's score, if there is one."""
+        score = self.score(self.baseline, objective) if self.baseline else None
+        return [] if score is None else [score]
+
     def fold_values(self, trial: FrozenTrial) -> list[float]:
         """Of the folds that it has finished, under ``cross_validate``."""
         return list(map(float, trial.user_attrs.get(attrs.FOLD_VALUES, ())))
-
-    def epochs(self, trial: FrozenTrial) -> int | None:
-        return self.statuses[trial.number].epochs_trained
-
-    def seconds(self, trial: FrozenTrial) -> float | None:
-        return self.statuses[trial.number].seconds
 
     def _fold_offset(self, count: int) -> float:
         """From the best trial's mean over its first folds to that over all of them."""

@@ -6,6 +6,7 @@ import difflib
 import os
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -22,6 +23,20 @@ COMMANDS = {
     **dict.fromkeys(("confirm", "replay"), "run"),
     **dict.fromkeys(("stop", "enqueue", "retry", "delete"), "manage"),
 }
+
+
+def say(*lines: object, err: bool = False) -> None:
+    """Print each line, with any control codes in it spelt out."""
+    for line in lines:
+        click.echo(escape_controls(line), err=err)
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name.replace("-", "_")) is None]:
+        raise UsageError(
+            f"The {extra} needs {' and '.join(missing)}. Install trialyard with its `{extra}` "
+            f"extra, or run: pip install {' '.join(missing)}"
+        )
 
 
 class _UsageExit(click.ClickException):
@@ -68,9 +83,8 @@ class _Commands(click.Group):
                 vars(error)["message"] = mask(error.message)  # It may quote a misplaced URL.
             if not isinstance(error, UsageError | StorageError):
                 raise
-            raise _UsageExit(
-                "\n".join(map(escape_controls, mask(str(error)).split("\n")))
-            ) from None
+            lines = map(escape_controls, mask(str(error)).split("\n"))
+            raise _UsageExit("\n".join(lines)) from None
 
 
 def _open_closed_streams() -> None:

@@ -7,25 +7,20 @@ import re
 import shutil
 import sys
 import textwrap
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import fields
+from typing import Any
 
 import click
 
 from ...observers.formatting import escape_controls, parse_duration
-from ..errors import UsageError
-from ..slurm.batch_script import IDLE_SECONDS
 from ..slurm.commands import parse_time
-from ..slurm.resources import Resources
 from ..study.locator import StudyLocator
+from . import say
 from .options import Count, Duration, common_options
 from .run import ScriptCommand, run_options, to_options
 
-if TYPE_CHECKING:
-    from ..doctor import Finding
-
 _COUNT = Count(most=1_000_000)
-_SBATCHS_OWN = ("partition", "account", "qos", "cpus_per_task", "mem", "gres")
+_COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
 
 def _time(text: str) -> float:
@@ -57,7 +52,6 @@ def _signal(text: str) -> tuple[str | None, float | None]:
 @click.option(
     "--time",
     "-t",
-    "time_seconds",
     type=_time,
     metavar="LIMIT",
     help="For each job: 4h, or as for sbatch. A job that reaches it is requeued.",
@@ -76,7 +70,6 @@ def _signal(text: str) -> tuple[str | None, float | None]:
 @click.option("--job-name", "-J", metavar="NAME", help="[default: trialyard-STUDY]")
 @click.option(
     "--signal",
-    "warning",
     type=_signal,
     default="USR1",
     metavar="[USR1|USR2@]DURATION|none",
@@ -85,12 +78,10 @@ def _signal(text: str) -> tuple[str | None, float | None]:
 @click.option(
     "--idle-timeout",
     type=Duration(),
-    default=IDLE_SECONDS,
     help="A job that has had no trial for this long gives its node up.  [default: 30s]",
 )
 @click.option(
     "--sbatch",
-    "extra",
     multiple=True,
     metavar="OPTION",
     help="Any other option of sbatch, as in --sbatch=--constraint=a100. Repeat it.",
@@ -104,17 +95,7 @@ def _signal(text: str) -> tuple[str | None, float | None]:
 @click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
 @run_options
 @common_options
-def submit_command(
-    locator: StudyLocator,
-    /,
-    *,
-    warning: tuple[str | None, float | None],
-    gpus_per_job: str | None,
-    idle_timeout: float,
-    setup: tuple[str, ...],
-    dry_run: bool,
-    **given: Any,
-) -> None:
+def submit_command(locator: StudyLocator, /, *, dry_run: bool, **given: Any) -> None:
     """Submit a Slurm job array of runners that join one study.
 
     It needs PostgreSQL or MariaDB, and a --dir that all the nodes share. A job that is preempted
@@ -126,38 +107,17 @@ def submit_command(
           --partition gpu --gpus-per-job 1 --cpus 8 --mem 32G --time 4h
       trialyard submit train.py --jobs 4 --dry-run > job.sh
     """
-    named = {name.replace("_", "-"): given.pop(name) for name in _SBATCHS_OWN}
-    if gpus_per_job is not None:
-        if not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", gpus_per_job, re.ASCII):
-            raise UsageError(f"--gpus-per-job {gpus_per_job!r} is no count. Write 2, or a100:2.")
-        named["gres"] = ",".join(filter(None, [f"gpu:{gpus_per_job}", named["gres"]]))
-    resources = Resources(
-        **{n: given.pop(n) for n in ("jobs", "at_once", "job_name", "time_seconds", "extra")},
-        signal=warning[0],
-        warning_seconds=warning[1],
-        named=named,
-    )
-    options = to_options(locator, **given)
-
+    from ..slurm.batch_script import SlurmOptions
     from ..slurm.submit import Request
 
-    request = Request(options, resources, setup, idle_timeout if options.wait else 0.0)
+    slurm = SlurmOptions(**{field.name: given.pop(field.name) for field in fields(SlurmOptions)})
+    request = Request(slurm, to_options(locator, **given))
     if dry_run:
-        click.echo(request.script(), nl=False)
+        click.echo(request.dry_run(), nl=False)
         return
-    done = request.submit()
-    for note in done.notes:
-        click.echo(escape_controls(note), err=True)
-    jobs = f"{resources.jobs} job{'s' * (resources.jobs > 1)}"
-    click.echo(f"Submitted array {done.job}: {jobs} for study {done.study!r}.")
-    if done.logs:
-        click.echo(escape_controls(f"Logs: {done.logs}/{done.job}_*.log"))
-    click.echo(f"\nOnce a job has started:\n  {request.hint('status')} --watch")
-    click.echo(f"To stop them:\n  {request.hint('stop')}")
-
-
-_COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
-_INDENT = " " * len("warning  connections  ")
+    notes, lines = request.submit()
+    say(*notes, err=True)
+    say(*lines)
 
 
 @click.command("doctor")
@@ -174,24 +134,23 @@ def doctor_command(locator: StudyLocator, /, *, as_json: bool) -> None:
       trialyard doctor
       trialyard doctor --dir /shared/runs --json
     """
-    from ...storage.secrets import mask
-    from ..doctor import Level, all_checks
+    from ..doctor import all_checks
 
     findings = []
     for finding in all_checks(locator):
-        findings.append(replace(finding, message=mask(finding.message)))
+        findings.append(finding._asdict())
         if not as_json:
-            click.echo(_line(findings[-1]))
+            status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status])
+            click.echo(f"{status}  {finding.check:<11}  {_wrapped(finding.message)}")
     if as_json:
-        click.echo(json.dumps(list(map(asdict, findings)), indent=2))
-    sys.exit(int(any(finding.status is Level.FAILURE for finding in findings)))
+        click.echo(json.dumps(findings, indent=2))
+    sys.exit(int(any(finding["status"] == "failure" for finding in findings)))
 
 
-def _line(finding: Finding) -> str:
-    text = escape_controls(finding.message)
-    if sys.stdout.isatty():
-        width = max(shutil.get_terminal_size().columns - len(_INDENT), 30)
-        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
-        text = f"\n{_INDENT}".join(lines)
-    status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status])
-    return f"{status}  {finding.check:<11}  {text}"
+def _wrapped(message: str) -> str:
+    """On a terminal it stays within its column."""
+    indent = len("warning  connections  ")
+    width = max(shutil.get_terminal_size().columns - indent, 30) if sys.stdout.isatty() else 10**6
+    text = escape_controls(message)
+    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join(lines)

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import shutil
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from ...observers.formatting import counted, escape_controls
+from ...observers.formatting import counted
 from ...storage import attrs
 from ..errors import UsageError
+from ..slurm import commands
+from ..study.config import StudyConfig
 from ..study.locator import StudyLocator
+from . import say
 from .options import Count, common_options
 
 if TYPE_CHECKING:
-    from ...storage.rows.study_rows import StudyKey
+    from ...storage.queue.slurm_arrays import Submission
 
 
 @click.command("stop")
@@ -36,10 +39,8 @@ def stop_command(locator: StudyLocator, /, *, now: bool) -> None:
     from ...storage.queue import runners, slurm_arrays
     from ...storage.rows import study_rows
     from ...storage.sql.connection import Session
-    from ..slurm import commands
-    from ..slurm.study_state import meant
 
-    name, arrays = meant(locator)
+    name, arrays = _study_to_stop(locator)
 
     def request(session: Session) -> int:
         for array in arrays:
@@ -53,19 +54,36 @@ def stop_command(locator: StudyLocator, /, *, now: bool) -> None:
 
     if live := locator.write(request):
         when = "now" if now else "after the trials that are running"
-        click.echo(f"Asked {counted(live, 'runner')} of study {name!r} to stop {when}.")
+        say(f"Asked {counted(live, 'runner')} of study {name!r} to stop {when}.")
     else:
-        click.echo(f"No runner is working on study {name!r}.")
+        say(f"No runner is working on study {name!r}.")
     for array in arrays:
         try:
             if pending := commands.cancel_pending(array.job, array.job_name):
-                click.echo(f"Cancelled {counted(pending, 'pending job')} of array {array.job}.")
+                say(f"Cancelled {counted(pending, 'pending job')} of array {array.job}.")
         except commands.SlurmError as error:
-            click.echo(
-                f"Pending jobs of array {array.job} will end as soon as they start. "
-                f"They could not be cancelled from here: {escape_controls(error)}",
-                err=True,
-            )
+            later = f"Pending jobs of array {array.job} will end as soon as they start."
+            say(f"{later} They could not be cancelled from here: {error}", err=True)
+
+
+def _study_to_stop(locator: StudyLocator) -> tuple[str, list[Submission]]:
+    """Its name and its Slurm arrays. While their jobs are pending, it may not exist yet."""
+    from ...storage.queue import slurm_arrays
+
+    arrays, studies = locator.read(slurm_arrays.still_open), locator.study_names()
+    unborn = set()
+    for array in (array for array in arrays if array.study_name not in studies):
+        with suppress(commands.SlurmError):  # Then its jobs may be queued.
+            if not commands.states(array.job, array.job_name):
+                continue
+        unborn.add(array.study_name)
+    names = [*studies, *sorted(unborn)]
+    name = locator.study or (names[0] if len(names) == 1 else None)
+    if unborn and name not in names:
+        fault = f"There is no study {name!r}" if name else "There are several studies"
+        raise UsageError(f"{fault}. Choose one of {', '.join(map(repr, names))} with --study.")
+    name = name if name in unborn else locator.key.name
+    return name, [array for array in arrays if array.study_name == name]
 
 
 _SHOWN = 10
@@ -123,19 +141,17 @@ def enqueue_command(
     try:
         rows = read_param_file(file, space) if file else [parse_words(words, space)]
     except (UsageError, OSError) as error:
-        raise UsageError(
-            f"{f'{file.name}: ' if file else ''}{error}\nNothing was queued."
-        ) from None
-    numbers, note = enqueue(
-        locator, [waiting_trial(row, {attrs.NO_PRUNE: True} if no_prune else None) for row in rows]
-    )
+        where = f"{file.name}: " if file else ""
+        raise UsageError(f"{where}{error}\nNothing was queued.") from None
+    noted = {attrs.NO_PRUNE: True} if no_prune else None
+    numbers, note = enqueue(locator, [waiting_trial(row, noted) for row in rows])
     for number, row in zip(numbers[:_SHOWN], rows, strict=False):
         shown = ", ".join(f"{name}={value!r}" for name, value in row.items())
-        click.echo(escape_controls(f"Queued trial {number}: {shown}"))
+        say(f"Queued trial {number}: {shown}")
     if len(numbers) > _SHOWN:
-        click.echo(f"Queued {len(numbers) - _SHOWN} more, up to trial {numbers[-1]}.")
+        say(f"Queued {len(numbers) - _SHOWN} more, up to trial {numbers[-1]}.")
     if not space.names:
-        click.echo("No trial has shown its parameters yet, so nothing was checked.", err=True)
+        say("No trial has shown its parameters yet, so nothing was checked.", err=True)
     if note:
         click.echo(note, err=True)
 
@@ -157,9 +173,7 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
     from ...storage.trial_folders import has_checkpoint
     from ..study.enqueue import enqueue, params_of, waiting_trial
 
-    failed = [
-        locator.opened.get_trial(locator.trial_id(number)) for number in dict.fromkeys(numbers)
-    ]
+    failed = [locator.opened.get_trial(locator.trial_id(n)) for n in dict.fromkeys(numbers)]
     again = []
     for trial in failed:
         if trial.state is not TrialState.FAIL:
@@ -175,18 +189,14 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
             again[-1].system_attrs[attrs.RESUMES] = source | {"epochs": noted.get(attrs.EPOCH, 0)}
     queued, note = enqueue(locator, again)
     for trial, number in zip(failed, queued, strict=True):
-        click.echo(f"Trial {trial.number} is queued again as trial {number}.")
+        say(f"Trial {trial.number} is queued again as trial {number}.")
         folder = locator.within_root(trial.user_attrs.get(attrs.DIR))
         is_saved = folder is not None and has_checkpoint(folder)
         if is_saved and not resume:
-            click.echo(
-                "It starts over. With --resume it would go on from its checkpoint.", err=True
-            )
+            say("It starts over. With --resume it would go on from its checkpoint.", err=True)
         elif resume and not is_saved:
-            click.echo(
-                f"No checkpoint of it is under {str(locator.root)!r}, so it may start over.",
-                err=True,
-            )
+            root = str(locator.root)
+            say(f"No checkpoint of it is under {root!r}, so it may start over.", err=True)
     if note:
         click.echo(note, err=True)
 
@@ -225,16 +235,20 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
             study_rows.delete_study(session, each.study_id)
 
     locator.read(check_idle)
-    folders = list(filter(None, (_own_folder(locator, each) for each in keys)))
+    folders = []
+    for each in keys:
+        settings = StudyConfig.load(locator.opened.get_study_system_attrs(each.study_id))
+        # A copy of a study names its original's folder until it has run, and has no UUID till then.
+        folder = locator.within_root(settings.folder) if settings and each.uuid else None
+        if folder and folder.name.endswith(f"-{each.uuid[:8]}") and folder.is_dir():
+            folders.append(folder)
     if not yes:
         counts = locator.read(lambda session: count_trials(session, key.study_id))
         what = " and ".join([f"its {counts.total} trials", *(repr(str(path)) for path in folders)])
         try:
-            sure = click.confirm(f"Delete study {key.name!r}, with {what}?", err=True)
+            click.confirm(f"Delete study {key.name!r}, with {what}?", abort=True, err=True)
         except click.Abort:
-            sure = False
-        if not sure:
-            raise UsageError("Nothing was deleted. Answer y, or add --yes.")
+            raise UsageError("Nothing was deleted. Answer y, or add --yes.") from None
     locator.write(delete)
     for folder in folders:
         try:
@@ -244,14 +258,4 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
                 f"The study is deleted, but not {folder}: {error.strerror or error}. "
                 "Remove that by hand."
             ) from None
-    click.echo(f"Deleted study {key.name!r}.")
-
-
-def _own_folder(locator: StudyLocator, key: StudyKey) -> Path | None:
-    from ..study.config import StudyConfig
-
-    settings = StudyConfig.load(locator.opened.get_study_system_attrs(key.study_id))
-    # A copy of a study names its original's folder until it has run, and has no UUID until then.
-    name = settings.folder if settings and key.uuid else ""
-    folder = locator.within_root(name) if name.endswith(f"-{key.uuid[:8]}") else None
-    return folder if folder and folder.is_dir() else None
+    say(f"Deleted study {key.name!r}.")

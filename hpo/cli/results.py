@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import sys
-from importlib.util import find_spec
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,11 @@ import click
 
 from ...observers.formatting import counted, escape_controls, values_text
 from ...storage import attrs
-from ..errors import UsageError
 from ..study.locator import StudyLocator
+from . import require_extra, say
 from .options import Count, common_options
 
 if TYPE_CHECKING:
-    from optuna.trial import FrozenTrial
-
     from ..analysis.results import TrialResult
 
 
@@ -38,13 +36,7 @@ if TYPE_CHECKING:
 @click.option("--trial", "number", type=Count(0), metavar="N", help="With --out: this trial.")
 @common_options
 def best_command(
-    locator: StudyLocator,
-    /,
-    *,
-    top: int | None,
-    as_json: bool,
-    out: Path | None,
-    number: int | None,
+    locator: StudyLocator, /, top: int | None, as_json: bool, out: Path | None, number: int | None
 ) -> None:
     """Show the best trial, or for several objectives the Pareto front.
 
@@ -63,20 +55,21 @@ def best_command(
         raise click.UsageError("--out takes one trial: the best, or that of --trial.")
     ranking = ranking_of(locator)
     if out:
+        from ..analysis.bundle import write_bundle
+
         trials = [chosen_trial(locator, number, how="with --trial")]
-        _write_bundle(locator, trials[0], out)
+        said = write_bundle(locator, trials[0], out.expanduser().absolute())
+        say(f"Wrote {out}. {said} Its README.md says what to do.", err=True)
     else:
         trials = read_ranked(locator, [*ranking.best, *ranking.others][: top or len(ranking.best)])
     results = [result_of(locator, trial) for trial in trials]
     has_front = len(trials[0].values or ()) > 1 and not out
-    has_versions = _note_versions(locator)
+    is_mixed = _note_versions(locator)
     if as_json:
         described = [finite(_as_json(result)) for result in results]
         click.echo(json.dumps(described if top or has_front else described[0], indent=2))
     else:
-        versions = (
-            t.system_attrs.get(attrs.CODE_VERSION) if has_versions else None for t in trials
-        )
+        versions = (t.system_attrs.get(attrs.CODE_VERSION) if is_mixed else None for t in trials)
         texts = list(map(_describe, results, versions))
         if has_front and len(ranking.best) < len(texts):
             texts.insert(len(ranking.best), "Behind the front:")
@@ -85,22 +78,9 @@ def best_command(
         click.echo("\n\n".join(texts))
     if count := len(ranking.infeasible):
         left_out = counted(count, "complete trial")
-        click.echo(f"Only feasible trials count, which leaves out {left_out}.", err=True)
-    if as_json and (note := _which_fold(results[0])):
-        click.echo(note, err=True)
-
-
-def _write_bundle(locator: StudyLocator, trial: FrozenTrial, out: Path) -> None:
-    import optuna
-
-    from ..analysis.bundle import write_bundle
-
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    if write_bundle(locator, trial, out.expanduser().absolute()):
-        said = "It holds the study's source, so only you can read it."
-    else:
-        said = "It lacks the source, of which the study has no copy that you can read."
-    click.echo(f"Wrote {escape_controls(out)}. {said} Its README.md says what to do.", err=True)
+        say(f"Only feasible trials count, which leaves out {left_out}.", err=True)
+    if as_json:
+        say(*_which_fold(results[0]), err=True)
 
 
 def _note_versions(locator: StudyLocator) -> bool:
@@ -109,8 +89,7 @@ def _note_versions(locator: StudyLocator) -> bool:
     from ..display.summary import several_versions
 
     noted = locator.read(lambda s: system_attr_values(s, locator.key.study_id, attrs.CODE_VERSION))
-    for note in (notes := several_versions(noted)):
-        click.echo(note, err=True)
+    say(*(notes := several_versions(noted)), err=True)
     return bool(notes)
 
 
@@ -121,33 +100,31 @@ def _as_json(result: TrialResult) -> dict[str, Any]:
 
 
 def _describe(result: TrialResult, version: int | None) -> str:
-    width = max(map(len, result.params), default=0)
+    from ..display.tables import aligned
+
     facts: dict[str, object] = {"Seed": result.seed, "Code": version and f"version {version}"}
-    facts["Folder"] = result.dir
-    facts["Weights"] = None if result.folds else result.checkpoint
+    facts |= {"Folder": result.dir, "Weights": None if result.folds else result.checkpoint}
     for number, fold in enumerate(result.folds, 1):
         facts[f"Fold {number}"] = f"{fold.value:<10.6g} {fold.checkpoint or ''}".rstrip()
     values = result.value if isinstance(result.value, list) else [result.value or 0.0]
+    params = aligned([(f"  {name}", f"= {value!r}") for name, value in result.params.items()], 1)
     lines = [
         f"Trial {result.number}: {values_text(values, 6)}",
-        *(f"  {name:<{width}} = {value!r}" for name, value in result.params.items()),
+        *map(str.rstrip, params),
         *(f"{name + ':':<8} {fact}" for name, fact in facts.items() if fact is not None),
-        *filter(None, [_which_fold(result)]),
+        *_which_fold(result),
     ]
     return "\n".join(map(escape_controls, lines))
 
 
-def _which_fold(result: TrialResult) -> str | None:
-    """For an objective that loops over its folds itself."""
-    if result.folds or not (result.checkpoint and result.dir):
-        return None
-    later = len(list(result.dir.glob("call-*")))
-    if not later or result.checkpoint.parent.name.startswith("call-"):
-        return None
-    return (
-        f"Trial {result.number} trained {later + 1} times, as in k-fold, and these are the "
-        "first fold's weights only."
-    )
+def _which_fold(result: TrialResult) -> Iterator[str]:
+    """A note, for an objective that loops over its folds itself."""
+    weights, later = result.checkpoint, list(result.dir.glob("call-*")) if result.dir else []
+    if later and weights and not (result.folds or weights.parent.name.startswith("call-")):
+        yield (
+            f"Trial {result.number} trained {len(later) + 1} times, as in k-fold, and these are "
+            "the first fold's weights only."
+        )
 
 
 @click.command("export")
@@ -202,12 +179,8 @@ def report_command(locator: StudyLocator, /, *, studies: tuple[str, ...], output
       trialyard report
       trialyard report small wide --output comparison.html
     """
-    if missing := [name for name in ("jinja2", "plotly") if find_spec(name) is None]:
-        raise UsageError(
-            f"The report needs {' and '.join(missing)}. Install trialyard with its `report` "
-            f"extra, or run: pip install {' '.join(missing)}"
-        )
+    require_extra("report", "jinja2", "plotly")
     from ..display.report import write_report
 
     write_report(locator, studies, output)
-    click.echo(f"Wrote {escape_controls(output)}. Open it in a browser.")
+    say(f"Wrote {output}. Open it in a browser.")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import codecs
-import ipaddress
 import json
-import secrets
+import re
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -21,6 +20,7 @@ from ...storage import attrs, trial_folders
 from ...storage.snapshots import Overview
 from ..errors import UsageError
 from ..study.locator import StudyLocator
+from . import require_extra, say
 from .options import Count, common_options
 
 
@@ -44,20 +44,17 @@ def status_command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> N
     from ..display.live import open_display, print_status
 
     reader = OverviewReader(locator.key)
-    overview = locator.read(reader.read)
-    if not watch:
-        if as_json:
-            click.echo(json.dumps(_as_json(overview), indent=2))
-        else:
-            print_status(overview, sys.stdout)
-        return
+    overview, outage = locator.read(reader.read), None
+    if not (watch or as_json):
+        return print_status(overview, sys.stdout)
     with open_display(sys.stdout, progress=not as_json) as display:
-        outage = None
         while True:
             if as_json:
-                click.echo(json.dumps(_as_json(overview)))
+                click.echo(json.dumps(_as_json(overview), indent=None if watch else 2))
             else:
                 display.update(overview, outage=outage)
+            if not watch:
+                break
             time.sleep(1.0)
             try:
                 overview, outage = locator.read(reader.read, timeout=0), None
@@ -65,39 +62,36 @@ def status_command(locator: StudyLocator, /, *, watch: bool, as_json: bool) -> N
                 outage = str(error)
 
 
-def _as_json(overview: Overview) -> dict[str, Any]:
-    from ..analysis.eta import study_eta_range, study_eta_seconds, study_percent
+def _as_json(overview: Overview) -> object:
+    from ..analysis.eta import study_eta, study_percent
     from ..analysis.results import finite, one_or_several
     from ..display.live import ACTIVITY
 
-    low, high = study_eta_range(overview) or (None, None)
+    low, seconds, high = study_eta(overview) or (None, None, None)
     best = [
         {"number": trial.number, "value": one_or_several(trial.values), "params": trial.params}
         for trial in overview.best
     ]
-    workers = [
-        {name: getattr(worker, name) for name in ("id", "host", "pid", "device", "job")}
-        | {name: getattr(worker.activity, name, None) for name in ACTIVITY}
-        for worker in overview.workers
-    ]
-    described: dict[str, Any] = finite(
-        {
-            "study": overview.study,
-            "directions": overview.directions,
-            "budget": overview.budget.trials,
-            "total_epochs": overview.budget.epochs,
-            "epochs_spent": overview.epochs_spent,
-            "percent": study_percent(overview),
-            "eta_seconds": study_eta_seconds(overview),
-            "eta_low_seconds": low,
-            "eta_high_seconds": high,
-            "counts": asdict(overview.counts),
-            "paused": len(overview.paused),
-            "best": best if len(overview.directions) > 1 else best[0] if best else None,
-            "workers": workers,
-        }
-    )
-    return described
+    described = {
+        "study": overview.study,
+        "directions": overview.directions,
+        "budget": overview.budget.trials,
+        "total_epochs": overview.budget.epochs,
+        "epochs_spent": overview.epochs_spent,
+        "percent": study_percent(overview),
+        "eta_seconds": seconds,
+        "eta_low_seconds": low,
+        "eta_high_seconds": high,
+        "counts": asdict(overview.counts),
+        "paused": len(overview.paused),
+        "best": best if len(overview.directions) > 1 else best[0] if best else None,
+        "workers": [
+            {name: getattr(worker, name) for name in ("id", "host", "pid", "device", "job")}
+            | {name: getattr(worker.activity, name, None) for name in ACTIVITY}
+            for worker in overview.workers
+        ],
+    }
+    return finite(described)
 
 
 @click.command("logs")
@@ -111,52 +105,39 @@ def logs_command(locator: StudyLocator, /, *, number: int, follow: bool) -> None
     Example:
       trialyard logs 21 --follow
     """
-    trial_id = locator.trial_id(number)
-    reader = _LogFollower()
+    if not sys.stdout.isatty():
+        for data in _log_of(locator, number, follow):
+            click.echo(data, nl=False)
+        return
+    for text in codecs.iterdecode(_log_of(locator, number, follow), "utf-8", "replace"):
+        shown = re.sub(r"[^\r\n]+", lambda line: escape_controls(line[0].expandtabs()), text)
+        click.echo(shown.encode(sys.stdout.encoding, "replace"), nl=False)
+
+
+def _log_of(locator: StudyLocator, number: int, follow: bool) -> Iterator[bytes]:
+    """It goes by offset, because each attempt carries the log over into a new file."""
+    trial_id, offset, settings = locator.trial_id(number), 0, locator.settings
+    usual = str(trial_folders.trial_folder(Path(settings.folder), number)) if settings else None
     while True:
         try:
             trial = locator.opened.get_trial(trial_id)
         except KeyError:
             raise UsageError(f"Study {locator.key.name!r} has been deleted.") from None
-        usual = locator.settings and trial_folders.trial_folder(
-            Path(locator.settings.folder), number
-        )
-        folder = locator.within_root(trial.user_attrs.get(attrs.DIR) or str(usual or ""))
-        log = folder / trial_folders.LOG if folder else None
-        last = not follow or trial.state.is_finished()
-        if log and log.is_file():
-            reader.print_news(log)
-        elif last:
+        folder = locator.within_root(trial.user_attrs.get(attrs.DIR) or usual)
+        is_last = not follow or trial.state.is_finished()
+        if folder and (log := folder / trial_folders.LOG).is_file():
+            with log.open("rb") as file:
+                file.seek(offset)
+                yield from iter(partial(file.read, 2**16), b"")
+                offset = file.tell()
+        elif is_last:
             raise UsageError(
                 f"Trial {number} has no log under {locator.root}. It has not begun, a stock Optuna "
                 "worker ran it, or its folder is on another host or under another --dir."
             )
-        if last:
+        if is_last:
             return
         time.sleep(0.25)
-
-
-class _LogFollower:
-    """It goes by offset, because each attempt carries the log over into a new file."""
-
-    def __init__(self) -> None:
-        self._offset = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def print_news(self, log: Path) -> None:
-        with log.open("rb") as file:
-            file.seek(self._offset)
-            while data := file.read(1 << 16):
-                self._offset += len(data)
-                if sys.stdout.isatty():
-                    lines = self._decoder.decode(data).split("\n")
-                    shown = (
-                        "\r".join(map(escape_controls, line.expandtabs().split("\r")))
-                        for line in lines
-                    )
-                    data = "\n".join(shown).encode(sys.stdout.encoding, "replace")
-                sys.stdout.buffer.write(data)
-                sys.stdout.buffer.flush()
 
 
 _PORT = Count(0, 65535)
@@ -173,11 +154,7 @@ _PORT = Count(0, 65535)
     help="TensorBoard's.  [default: 6006, or the next free]",
 )
 @click.option(
-    "--host",
-    default="127.0.0.1",
-    show_default=True,
-    metavar="ADDRESS",
-    help="Where to listen.",
+    "--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen."
 )
 @common_options
 def dashboard_command(
@@ -193,37 +170,15 @@ def dashboard_command(
       trialyard dashboard
       trialyard dashboard --study train --port 9000 --tensorboard-port 9001
     """
-    from ..display import dashboard
+    require_extra("dashboard", "optuna-dashboard")
+    from ..display.dashboard import serving
 
-    dashboard.require_optuna_dashboard()
-    optuna_app, logdir = dashboard.optuna_dashboard_app(locator), _logdir(locator)
-    token = secrets.token_hex(24)
-    with (
-        dashboard.listen(host, port, usual=8080, flag="--port") as first,
-        dashboard.listen(host, tensorboard_port, usual=6006, flag="--tensorboard-port") as second,
-    ):
-        apps = {first: optuna_app, second: dashboard.tensorboard_app(logdir)}
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        with dashboard.serving(apps, token):
-            click.echo(f"optuna-dashboard  {dashboard.address_of(first, token)}")
-            click.echo(f"TensorBoard       {dashboard.address_of(second, token)}")
-            if not ipaddress.ip_address(first.getsockname()[0]).is_loopback:
-                _note("The token is sent unencrypted. An SSH tunnel to 127.0.0.1 is safer.")
-            if not logdir.is_dir():
-                _note("The trials' files are not under this --dir, so TensorBoard will be empty.")
-            _note("Ctrl-C stops both.")
-            while True:
-                time.sleep(0.5)  # Unlike pause(), it ends even if another thread got the signal.
-
-
-def _logdir(locator: StudyLocator) -> Path:
-    if locator.study is None and len(locator.study_names()) != 1:
-        return locator.root
-    return locator.within_root(locator.settings and locator.settings.folder) or locator.root
-
-
-def _note(text: str) -> None:
-    click.echo(text, err=True)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with serving(locator, host, port, tensorboard_port) as ((first, second), warnings):
+        say(f"optuna-dashboard  {first}", f"TensorBoard       {second}")
+        say(*warnings, "Ctrl-C stops both.", err=True)
+        while True:
+            time.sleep(0.5)  # Unlike pause(), it ends even if another thread got the signal.
 
 
 @click.command("list")
@@ -238,7 +193,7 @@ def list_command(locator: StudyLocator, /, *, as_json: bool) -> None:
     """
     from ...storage.overview import OverviewReader
     from ...storage.rows.study_rows import find_study
-    from ..display.summary import aligned
+    from ..display.tables import aligned
 
     names = [locator.key.name] if locator.study else locator.study_names()
     keys = [locator.read(partial(find_study, name=name)) for name in names]
@@ -254,16 +209,11 @@ def list_command(locator: StudyLocator, /, *, as_json: bool) -> None:
         click.echo("There is no study here yet. Start one with `trialyard run`.", err=True)
     else:
         rows = [("STUDY", "DIRECTION", "TRIALS", "FAILED", "WORKERS", "BEST"), *map(_row, studies)]
-        click.echo("\n".join(line.rstrip() for line in aligned(rows)))
+        say(*map(str.rstrip, aligned(rows)))
 
 
-def _row(study: Overview) -> tuple[str, str, str, str, str, str]:
-    done, budget = study.counts.done, study.budget.trials
-    return (
-        study.study,
-        ",".join(study.directions),
-        f"{done}" if budget is None else f"{done}/{budget}",
-        f"{study.counts.failed}",
-        f"{len(study.workers)}",
-        values_text(study.best[0].values, 6) if study.best else "-",
-    )
+def _row(study: Overview) -> tuple[object, ...]:
+    done, budget, directions = study.counts.done, study.budget.trials, ",".join(study.directions)
+    trials = done if budget is None else f"{done}/{budget}"
+    best = values_text(study.best[0].values, 6) if study.best else "-"
+    return study.study, directions, trials, study.counts.failed, len(study.workers), best

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...observers.formatting import counted, params_text
 from ..analysis.confirmation import Candidate, Confirmation
-from .summary import aligned, wrap
+from .tables import aligned, paragraphs, wrap
 
 _USE_THE_SEED = (
     'If it sets a seed of its own, remove that line, or pass it trial.user_attrs["yard:seed"]. '
@@ -18,18 +18,13 @@ _USE_THE_SEED = (
 def describe(confirmation: Confirmation) -> str:
     header = ("Trial", "Mean", "95% interval", "In the study", "")
     lines = [f"  {line}".rstrip() for line in aligned([header, *candidate_rows(confirmation)])]
-    settings = (f"Trial {c.number}: {params_text(c.params)}" for c in confirmation.candidates)
-    seeds = confirmation.seeds
-    parts = [
+    seeds, candidates = confirmation.seeds, confirmation.candidates
+    settings = [f"Trial {each.number}: {params_text(each.params)}" for each in candidates]
+    return paragraphs(
         [f"The best settings, each on the same {counted(len(seeds), 'fresh seed')}", *lines],
-        [line for text in conclusions(confirmation) for line in wrap(text, later="")],
-        [
-            line
-            for text in (*settings, f"Seeds: {' '.join(map(str, seeds))}")
-            for line in wrap(text)
-        ],
-    ]
-    return "\n\n".join("\n".join(part) for part in parts if part)
+        (wrap(text, later="") for text in conclusions(confirmation)),
+        map(wrap, [*settings, f"Seeds: {' '.join(map(str, seeds))}"]),
+    )
 
 
 def candidate_rows(confirmation: Confirmation) -> Iterator[tuple[str, ...]]:
@@ -45,79 +40,63 @@ def candidate_rows(confirmation: Confirmation) -> Iterator[tuple[str, ...]]:
         )
 
 
-def conclusions(confirmation: Confirmation) -> list[str]:
+def conclusions(confirmation: Confirmation) -> Iterator[str]:
     """Whole sentences, the most important first."""
     if confirmation.ignores_seed:
-        findings = [
+        yield (
             "Warning: every seed gave the same value, so the objective ignores the seed and these "
             f"runs say nothing about luck. {_USE_THE_SEED}"
-        ]
+        )
     else:
-        findings = [*_ranking(confirmation), *_flattery(confirmation)]
-        if confirmation.own_seed is not None:
-            findings.insert(
-                0,
-                f"Warning: every run seeded torch with {confirmation.own_seed}, so the objective "
-                f"partly ignores the seed, and the intervals may be too narrow. {_USE_THE_SEED}",
-            )
-    return [*findings, *_gaps(confirmation)]
-
-
-def _ranking(confirmation: Confirmation) -> list[str]:
-    first, *rest = confirmation.candidates
-    others = [candidate for candidate in rest if candidate.known]
-    if first.mean is None or math.isnan(first.mean) or not others:
-        return []
-    lead = f"Trial {first.number} has the best mean"
-    if first.number != confirmation.winner:
-        lead += f", though the study chose trial {confirmation.winner}"
-    tied, beaten = [c for c in others if c.tied], [c for c in others if not c.tied]
-    sentences = [f"{lead}."]
-    if beaten:
-        sentences.append(f"It is better than {_trials(beaten)}.")
-    if tied:
-        sentences.append(f"It is tied with {_trials(tied)}; more --seeds may tell them apart.")
-    return [" ".join(sentences)]
-
-
-def _flattery(confirmation: Confirmation) -> list[str]:
-    winner = next(c for c in confirmation.candidates if c.number == confirmation.winner)
-    if winner.mean is None or not math.isfinite(gap := winner.value - winner.mean):
-        return []
-    gap = gap if confirmation.maximize else -gap
-    how = f"flattered trial {winner.number} by {gap:.3g}"
-    if gap <= 0:
-        how = f"did not flatter trial {winner.number}"
-    return [
-        f"The study's value {how}: it gave {winner.value:.5g}, and fresh seeds {winner.mean:.5g}."
-    ]
-
-
-def _gaps(confirmation: Confirmation) -> list[str]:
-    notes, seeds = [], counted(len(confirmation.seeds), "seed")
+        yield from _findings(confirmation)
+    seeds = counted(len(confirmation.seeds), "seed")
     for candidate in confirmation.candidates:
         if spoiled := sum(map(math.isnan, candidate.known)):
-            notes.append(
+            yield (
                 f"Trial {candidate.number} diverged or pruned itself on {spoiled} of {seeds}, so "
                 "it has no mean."
             )
     if missing := [c for c in confirmation.candidates if None in c.values]:
         count = sum(candidate.values.count(None) for candidate in missing)
-        notes.append(
+        yield (
             f"Warning: {counted(count, 'run')} of {_trials(missing)} failed or did not end. The "
             "same `trialyard confirm` trains them. Until then, the means leave out those seeds."
         )
     if confirmation.is_mixed:
-        notes.append(
+        yield (
             "Warning: the script was edited between these runs. If that changed the training, "
             "`trialyard delete` the study that holds them, and confirm again."
         )
     if confirmation.drawn_names:
-        notes.append(
+        yield (
             f"Warning: the objective now asks for {', '.join(map(repr, confirmation.drawn_names))}"
             ", which the study's trials did not have. Each run drew its own at random."
         )
-    return notes
+
+
+def _findings(confirmation: Confirmation) -> Iterator[str]:
+    """How the candidates rank, and how much the study's value flattered its winner."""
+    if confirmation.own_seed is not None:
+        yield (
+            f"Warning: every run seeded torch with {confirmation.own_seed}, so the objective "
+            f"partly ignores the seed, and the intervals may be too narrow. {_USE_THE_SEED}"
+        )
+    first, *rest = confirmation.candidates
+    winner = next(c for c in confirmation.candidates if c.number == confirmation.winner)
+    tied, beaten = ([c for c in rest if c.known and c.tied == tie] for tie in (True, False))
+    if first.mean is not None and not math.isnan(first.mean) and (tied or beaten):
+        text = f"Trial {first.number} has the best mean"
+        text += "." if first is winner else f", though the study chose trial {winner.number}."
+        text += f" It is better than {_trials(beaten)}." if beaten else ""
+        if tied:
+            text += f" It is tied with {_trials(tied)}; more --seeds may tell them apart."
+        yield text
+    if winner.mean is not None and math.isfinite(gap := winner.value - winner.mean):
+        how = f"did not flatter trial {winner.number}"
+        if (gap if confirmation.maximize else -gap) > 0:
+            how = f"flattered trial {winner.number} by {abs(gap):.3g}"
+        gave = f"it gave {winner.value:.5g}, and fresh seeds {winner.mean:.5g}"
+        yield f"The study's value {how}: {gave}."
 
 
 def _trials(candidates: Sequence[Candidate]) -> str:

@@ -9,16 +9,18 @@ import copy
 import errno
 import hashlib
 import hmac
-import importlib.util
+import ipaddress
 import json
 import logging
 import os
 import re
+import secrets
 import socket
 import threading
 import uuid
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,12 +40,38 @@ _PORTS_TO_TRY = 20
 _TRIAL_FILES = {trial_folders.LOG: "text/plain", trial_folders.EPOCH_CSV: "text/csv"}
 
 
-def require_optuna_dashboard() -> None:
-    if importlib.util.find_spec("optuna_dashboard") is None:
-        raise UsageError(
-            "optuna-dashboard is not installed. It comes with trialyard's `dashboard` extra, "
-            "or with: pip install optuna-dashboard"
-        )
+@contextmanager
+def serving(
+    locator: StudyLocator, host: str, port: int | None, tensorboard_port: int | None
+) -> Iterator[tuple[list[str], list[str]]]:
+    """Both answer until the block ends. It gives their addresses, and any warnings."""
+    from werkzeug.serving import make_server
+
+    # Both pages poll, which would print a line every few seconds.
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    optuna_app, logdir, token = _optuna_app(locator), locator.root, secrets.token_hex(24)
+    if locator.study or len(locator.study_names()) == 1:
+        logdir = locator.within_root(locator.settings and locator.settings.folder) or logdir
+    addresses, warnings = [], []
+    with (
+        listen(host, port, usual=8080, flag="--port") as first,
+        listen(host, tensorboard_port, usual=6006, flag="--tensorboard-port") as second,
+        ExitStack() as stack,
+    ):
+        for listener, app in ((first, optuna_app), (second, _tensorboard_app(logdir))):
+            host, port = listener.getsockname()[:2]
+            guarded = partial(_with_token, app, token)
+            server = make_server(host, port, guarded, threaded=True, fd=listener.fileno())
+            threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+            stack.callback(server.shutdown)
+            addresses.append(f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}")
+        if not ipaddress.ip_address(host).is_loopback:
+            warnings.append("The token is sent unencrypted. An SSH tunnel to 127.0.0.1 is safer.")
+        if not logdir.is_dir():
+            warnings += [
+                "The trials' files are not under this --dir, so TensorBoard will be empty."
+            ]
+        yield addresses, warnings
 
 
 def listen(host: str, port: int | None, *, usual: int, flag: str) -> socket.socket:
@@ -68,41 +96,30 @@ def listen(host: str, port: int | None, *, usual: int, flag: str) -> socket.sock
     )
 
 
-def address_of(listener: socket.socket, token: str) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}"
-
-
-def require_token(app: Any, token: str) -> Any:
+def _with_token(app: Any, token: str, environ: Any, start_response: Any) -> Any:
     """Let in the requests that have the token, in their address or in the cookie that this sets."""
     from werkzeug.wrappers import Request, Response
 
     # A browser shares cookies between ports, so each token has a name of its own.
     cookie = f"trialyard-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
-    set_cookie = ("Set-Cookie", f"{cookie}={token}; Path=/; HttpOnly; SameSite=Lax")
+    request = Request(environ)
 
     def is_token(given: str) -> bool:
         return hmac.compare_digest(given.encode(errors="replace"), token.encode())
 
-    def guarded(environ: Any, start_response: Any) -> Any:
-        request = Request(environ)
-        if is_token(request.args.get("token", "")):
-            return app(
-                environ,
-                lambda status, headers, *rest: start_response(
-                    status, [*headers, set_cookie], *rest
-                ),
-            )
-        # The browser also sends the cookie for a page that another port of this host served.
-        is_own_page = request.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
-        is_navigation = request.headers.get("Sec-Fetch-Mode") == "navigate"
-        is_meant = is_own_page or (is_navigation and request.method == "GET")
-        if is_meant and is_token(request.cookies.get(cookie, "")):
-            return app(environ, start_response)
-        text = "Open the address that `trialyard dashboard` printed, with its ?token=.\n"
-        return Response(text, status=403)(environ, start_response)
+    def setting_cookie(status: str, headers: list[Any], *rest: Any) -> Any:
+        header = ("Set-Cookie", f"{cookie}={token}; Path=/; HttpOnly; SameSite=Lax")
+        return start_response(status, [*headers, header], *rest)
 
-    return guarded
+    if is_token(request.args.get("token", "")):
+        return app(environ, setting_cookie)
+    # The browser also sends the cookie for a page that another port of this host served.
+    is_own_page = request.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
+    is_navigation = request.headers.get("Sec-Fetch-Mode") == "navigate" and request.method == "GET"
+    if (is_own_page or is_navigation) and is_token(request.cookies.get(cookie, "")):
+        return app(environ, start_response)
+    text = "Open the address that `trialyard dashboard` printed, with its ?token=.\n"
+    return Response(text, status=403)(environ, start_response)
 
 
 class _TrialFiles(FileSystemArtifactStore):
@@ -156,7 +173,7 @@ class _StorageWithFiles(Storage):
         return list(map(self._files.listed_in, super().get_all_trials(study_id, deepcopy, states)))
 
 
-def optuna_dashboard_app(locator: StudyLocator) -> Any:
+def _optuna_app(locator: StudyLocator) -> Any:
     import bottle
     from optuna_dashboard import wsgi
 
@@ -189,33 +206,27 @@ def _rename(session: Session, study_id: int, name: str) -> str | None:
     return None if study_rows.rename(session, study_id, name) else "A study has that name already."
 
 
-class _OnlyTrialsInHParams:
-    """TensorBoard's data, without the HParams rows that a framework logs inside a trial's folder.
-
-    Their list of columns would replace that of every run.
-    """
-
-    def __init__(self, provider: Any) -> None:
-        self._provider = provider
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._provider, name)
-
-    def list_tensors(self, *arguments: Any, **options: Any) -> Any:
-        runs = self._provider.list_tensors(*arguments, **options)
-        return {run: tags for run, tags in runs.items() if not re.search(r"trial-\d+/", run)}
-
-
-def tensorboard_app(logdir: Path) -> Any:
+def _tensorboard_app(logdir: Path) -> Any:
     from tensorboard import default, program
     from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 
     apps = []
 
     class TrialsHParams(HParamsPlugin):  # type: ignore[misc]
+        """Without the rows that a framework logs inside a trial's folder.
+
+        Their list of columns would replace that of every run.
+        """
+
         def __init__(self, context: Any) -> None:
-            context = copy.copy(context)
-            context.data_provider = _OnlyTrialsInHParams(context.data_provider)
+            context, provider = copy.copy(context), context.data_provider
+
+            def list_tensors(*arguments: Any, **options: Any) -> Any:
+                runs = provider.list_tensors(*arguments, **options)
+                return {run: runs[run] for run in runs if not re.search(r"trial-\d+/", run)}
+
+            context.data_provider = copy.copy(provider)
+            context.data_provider.list_tensors = list_tensors
             super().__init__(context)
 
     class KeepTheApp(program.TensorBoardServer):  # type: ignore[misc]
@@ -236,21 +247,3 @@ def tensorboard_app(logdir: Path) -> Any:
     board.configure(logdir=str(logdir), load_fast="false")
     board.launch()
     return apps[0]
-
-
-@contextmanager
-def serving(apps: dict[socket.socket, Any], token: str) -> Iterator[None]:
-    """Answer on each listening socket with its WSGI application, until the block ends."""
-    from werkzeug.serving import make_server
-
-    # Both pages poll, which would print a line every few seconds.
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    with ExitStack() as stack:
-        for listener, app in apps.items():
-            host, port = listener.getsockname()[:2]
-            server = make_server(
-                host, port, require_token(app, token), threaded=True, fd=listener.fileno()
-            )
-            threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
-            stack.callback(server.shutdown)
-        yield

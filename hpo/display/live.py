@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import re
-import threading
 import time
 from collections.abc import Callable
-from importlib import import_module
 from typing import Self, TextIO
 
 from ...observers.formatting import counted, duration, is_notebook, progress_line, values_text
 from ...storage.snapshots import Overview, TrialStatus
 from ..analysis.eta import eta_text, study_percent
 from .live_table import StudyTable
-from .terminal import Line, NonBlockingWriter, Terminal
+from .terminal import NonBlockingWriter, Notebook, Terminal
 
 ACTIVITY = ("trial", "fold", "folds", "epoch", "epochs", "step", "steps", "eta_seconds")
 """What a log's line and ``status --json`` tell of a worker."""
 
 _REDRAW_SECONDS = 0.5
 _UNLIMITED = 10**6
-_NOTEBOOK_SIZE = (100, 40)
 # A log gets lines often at first, to show that all is well, and seldom once it has run for long.
 _SHORTEST_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 60.0
@@ -28,17 +26,16 @@ _PAUSE_SHARE_OF_AGE = 0.05
 # The colours and cursor movements with which progress bars and loggers dress their lines.
 _DRESSING = re.compile(r"\x1b\[[0-9;?]*[A-HJKhlm]")
 
+_Clock = Callable[[], float]
+
 
 def open_display(
-    stream: TextIO | NonBlockingWriter,
-    *,
-    progress: bool = True,
-    clock: Callable[[], float] = time.monotonic,
+    stream: TextIO | NonBlockingWriter, *, progress: bool = True, clock: _Clock = time.monotonic
 ) -> Display:
     """The display that suits the stream. Without ``progress`` it prints only our own notes."""
-    terminal = Terminal(stream)
-    kind = _NotebookView if is_notebook(stream) else _LiveView if terminal.can_redraw else _LogView
-    return (kind if progress else _QuietView)(terminal, clock)
+    terminal = Notebook(stream) if progress and is_notebook(stream) else Terminal(stream)
+    kind = Display if not progress else _LiveView if terminal.can_redraw else _LogView
+    return kind(terminal, clock)
 
 
 def print_status(overview: Overview, stream: TextIO) -> None:
@@ -50,130 +47,88 @@ def print_status(overview: Overview, stream: TextIO) -> None:
 
 
 class Display:
-    """Shows notes and the workers' output. Its subclasses show progress too."""
+    """Shows our own notes. Its subclasses show progress and the workers' output too."""
 
-    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
-        self._terminal = terminal
-        self._clock = clock
-        self._lock = threading.RLock()
+    def __init__(self, terminal: Terminal, clock: _Clock) -> None:
+        self._terminal, self._clock = terminal, clock
         self._outage: str | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._finish()
+        pass
 
     def update(self, overview: Overview, *, outage: str | None = None) -> None:
         """Show the study as it is now. ``outage`` is why the database can't be reached."""
-        with self._lock:
-            if outage is not None and self._outage is None:
-                self.say(f"The database is unreachable; training goes on. {outage}")
-            elif outage is None and self._outage is not None:
-                self.say("The database is back.")
-            self._outage = outage
-            self._show(overview)
+        if outage is not None and self._outage is None:
+            self.say(f"The database is unreachable; training goes on. {outage}")
+        elif outage is None and self._outage is not None:
+            self.say("The database is back.")
+        self._outage = outage
 
     def say(self, text: str) -> None:
         """Print a note of our own, at once."""
-        lines = text.rstrip("\n").expandtabs().split("\n")
-        with self._lock:
-            self._print(list(map(self._terminal.safe, lines)), urgent=True)
+        self._print(text.rstrip("\n").expandtabs().split("\n"))
 
     def output(self, worker_id: int, line: str) -> None:
         """Print a line of a user's code. Of a progress bar's many states, the last is kept."""
-        states = list(filter(str.strip, _DRESSING.sub("", line).rstrip("\n").split("\r")))
-        if states:
-            text = self._terminal.safe(states[-1].expandtabs().rstrip())
-            with self._lock:
-                self._print([f"{progress_line(worker=worker_id)} {text}"], urgent=False)
+        if states := list(filter(str.strip, _DRESSING.sub("", line).rstrip("\n").split("\r"))):
+            self._echo(f"{progress_line(worker=worker_id)} {states[-1].expandtabs().rstrip()}")
 
-    def _print(self, lines: list[str], *, urgent: bool) -> None:
-        self._terminal.write_lines(lines)
+    def _print(self, lines: list[str]) -> None:
+        self._terminal.write_lines(list(map(self._terminal.safe, lines)))
 
-    def _show(self, overview: Overview) -> None:
-        pass
-
-    def _finish(self) -> None:
-        pass
-
-
-class _QuietView(Display):
-    def output(self, worker_id: int, line: str) -> None:
-        """The line is in its trial's log."""
+    def _echo(self, line: str) -> None:
+        """Without progress, the line is only in its trial's log."""
 
 
 class _LiveView(Display):
     """A table at the terminal's end, with all that is printed above it."""
 
-    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
+    def __init__(self, terminal: Terminal, clock: _Clock) -> None:
         super().__init__(terminal, clock)
         self._table = StudyTable()
         self._overview: Overview | None = None
-        self._region: list[Line] = []
-        self._region_source: object = None
-        self._laid_out_at = self._printed_at = -_REDRAW_SECONDS + clock()
+        self._updated_at = self._printed_at = -math.inf
         self._waiting: list[str] = []
 
-    def _print(self, lines: list[str], *, urgent: bool) -> None:
-        self._waiting += lines
-        # Printing moves the table, so a flood of lines goes out in batches.
-        if urgent or not self._region or self._clock() - self._printed_at >= _REDRAW_SECONDS:
-            self._draw()
-
-    def _show(self, overview: Overview) -> None:
-        self._overview = overview
-        if self._clock() - self._laid_out_at >= _REDRAW_SECONDS:
-            self._laid_out_at = self._clock()
-            self._draw()
-
-    def _finish(self) -> None:
-        self._draw()
-        if self._region:
+    def __exit__(self, *exception: object) -> None:
+        self._print([])
+        if self._overview:
             self._terminal.write_lines([""])
-        # The table now belongs to the terminal's history, and later notes go below it.
-        self._overview, self._region = None, []
+        self._overview = None  # The table now belongs to the terminal's history.
 
-    def _draw(self) -> None:
-        region = self._lay_out(*self._terminal.size())
-        if not region:
-            self._terminal.write_lines(self._waiting)
-        elif self._waiting or region != self._region:
-            self._terminal.redraw(region, above=self._waiting)
-        if self._waiting:
+    def update(self, overview: Overview, *, outage: str | None = None) -> None:
+        super().update(overview, outage=outage)
+        self._overview = overview
+        if self._clock() - self._updated_at >= _REDRAW_SECONDS:
+            self._updated_at = self._clock()
+            self._print([])
+
+    def _echo(self, line: str) -> None:
+        self._waiting.append(line)
+        # Printing moves the table, so a flood of lines goes out in batches.
+        if not self._overview or self._clock() - self._printed_at >= _REDRAW_SECONDS:
+            self._print([])
+
+    def _print(self, lines: list[str]) -> None:
+        lines, self._waiting = [*self._waiting, *lines], []
+        if lines:
             self._printed_at = self._clock()
-        self._region, self._waiting = region, []
-
-    def _lay_out(self, width: int, height: int) -> list[Line]:
-        source = (self._overview, self._outage, width, height)
-        if self._overview is None or source == self._region_source:
-            return self._region
-        self._region_source = source
-        lines = self._table.lines(self._overview, width=width, height=height, outage=self._outage)
-        return [self._terminal.fit(line, width) for line in lines]
-
-
-class _NotebookView(_LiveView):
-    """The table is one output of the cell, which is updated in place. Printed lines follow it."""
-
-    def __enter__(self) -> Self:
-        display = import_module("IPython.display").display
-        self._output = display({"text/plain": ""}, raw=True, display_id=True)
-        return self
-
-    def _draw(self) -> None:
-        self._terminal.write_lines(self._waiting)
-        if (region := self._lay_out(*_NOTEBOOK_SIZE)) != self._region:
-            text = "\n".join(map(self._terminal.paint, region))
-            self._output.update({"text/plain": text}, raw=True)
-        self._region, self._waiting, self._printed_at = region, [], self._clock()
+        if self._overview is None:
+            super()._print(lines)
+            return
+        width, height = self._terminal.size()
+        table = self._table.lines(self._overview, width=width, height=height, outage=self._outage)
+        region = [self._terminal.fit(line, width) for line in table]
+        self._terminal.redraw(region, above=list(map(self._terminal.safe, lines)))
 
 
 class _LogView(Display):
     """For a pipe or a file: a line for each trial that ends, and for each worker now and then."""
 
-    def __init__(self, terminal: Terminal, clock: Callable[[], float]) -> None:
+    def __init__(self, terminal: Terminal, clock: _Clock) -> None:
         super().__init__(terminal, clock)
         self._began: float | None = None
         self._announced: set[int] = set()
@@ -181,7 +136,8 @@ class _LogView(Display):
         self._paused: set[tuple[int, int | None]] = set()
         self._last_of_worker: dict[int, tuple[float, str]] = {}
 
-    def _show(self, overview: Overview) -> None:
+    def update(self, overview: Overview, *, outage: str | None = None) -> None:
+        super().update(overview, outage=outage)
         now, ended_count = self._clock(), overview.counts.done + overview.counts.failed
         paused = [t for t in overview.paused if (t.number, t.epochs_trained) not in self._paused]
         self._paused.update((trial.number, trial.epochs_trained) for trial in paused)
@@ -190,29 +146,24 @@ class _LogView(Display):
         missed, self._ended_count = ended_count - self._ended_count - len(ended), ended_count
         if self._began is None:  # What happened before this run is no news.
             self._began, paused, ended = now, [], []
-
         lines = [_ending(trial, overview) for trial in [*paused, *ended]]
         if missed > 0 and ended and len(ended) == len(overview.recent):
             lines.insert(0, f"{counted(missed, 'more trial')} ended; `trialyard export` lists all.")
-        lines += self._running(overview, now, age=now - self._began)
-        self._terminal.write_lines(list(map(self._terminal.safe, lines)))
 
-    def _running(self, overview: Overview, now: float, age: float) -> list[str]:
-        pause = min(max(age * _PAUSE_SHARE_OF_AGE, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-        lines = []
+        pause = max((now - self._began) * _PAUSE_SHARE_OF_AGE, _SHORTEST_PAUSE_SECONDS)
         for worker in overview.workers:
-            activity = worker.activity
-            if activity is None or activity.trial in self._announced:
-                continue
-            printed_at, printed = self._last_of_worker.get(worker.id, (now - pause, ""))
-            if printed and now - printed_at < pause:
-                continue
-            shown = {name: getattr(activity, name) for name in (*ACTIVITY, "metrics")}
-            line = progress_line(worker=worker.id, percent=study_percent(overview), **shown)
-            if line != printed:
-                self._last_of_worker[worker.id] = (now, line)
-                lines.append(line)
-        return lines
+            printed_at, printed = self._last_of_worker.get(worker.id, (-math.inf, ""))
+            is_due = now - printed_at >= min(pause, _LONGEST_PAUSE_SECONDS)
+            if is_due and worker.activity and worker.activity.trial not in self._announced:
+                shown = {name: getattr(worker.activity, name) for name in (*ACTIVITY, "metrics")}
+                line = progress_line(worker=worker.id, percent=study_percent(overview), **shown)
+                if line != printed:
+                    self._last_of_worker[worker.id] = (now, line)
+                    lines.append(line)
+        self._print(lines)
+
+    def _echo(self, line: str) -> None:
+        self._print([line])
 
 
 def _ending(trial: TrialStatus, overview: Overview) -> str:
@@ -228,13 +179,9 @@ def _ending(trial: TrialStatus, overview: Overview) -> str:
     line += f" {trial.outcome}"
     if trial.values and not (trial.folds_planned and trial.reason):  # That has the folds' mean.
         line += f" with {values_text(trial.values, 5)}"
-    if trial.seconds is not None:
-        line += f" after {duration(trial.seconds)}"
-    if trial.reason:
-        line += f": {trial.reason}"
-    study = []
-    if len(overview.directions) == 1 and overview.best:
-        study.append(f"best {values_text(overview.best[0].values, 5)} (#{overview.best[0].number})")
-    if eta := eta_text(overview):
-        study.append(f"study ETA {eta}")
+    line += "" if trial.seconds is None else f" after {duration(trial.seconds)}"
+    line += f": {trial.reason}" if trial.reason else ""
+    best = overview.best[:1] if len(overview.directions) == 1 else ()
+    study = [f"best {values_text(each.values, 5)} (#{each.number})" for each in best]
+    study += [f"study ETA {eta}"] if (eta := eta_text(overview)) else []
     return f"{line} | {', '.join(study)}" if study else line

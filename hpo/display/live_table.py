@@ -1,8 +1,4 @@
-"""The live view as lines: the study, its workers, and the latest trials to end.
-
-It is redrawn for hours, so its lines are plain tuples: with rich's ``Text`` alone, a redraw took
-three times the CPU. The terminal escapes each line, and cuts it to its width.
-"""
+"""The live view as lines: the study, its workers, and the latest trials to end."""
 
 from __future__ import annotations
 
@@ -19,8 +15,8 @@ from ...observers.formatting import (
     values_text,
 )
 from ...storage.snapshots import LiveProgress, Overview, TrialStatus, WorkerStatus
-from ..analysis.eta import eta_text, is_uncertain, study_percent
-from .terminal import Line, cut
+from ..analysis.eta import eta_text, study_percent
+from .tables import Line, Row, cut, draw_row, widen
 
 _MOST_ENDED = 5
 _LONGEST_BAR = 40
@@ -30,7 +26,7 @@ _WORKER_COLUMNS = (
     *("W", "Host", "Job", "Device", "GPU", "Trial", "Fold", "Epoch", "Step", "ETA"),
     *("Rate", "Curve", "Value", "Stall"),
 )
-_LEFT_ALIGNED = {"Host", "Job", "Device", "Curve", "Outcome"}
+_NUMBERS = {*_WORKER_COLUMNS, "Folds", "Epochs", "Time"} - {"Host", "Job", "Device", "Curve"}
 _DROPPED_FIRST = ("Value", "Rate", "Device", "Step", "Host", "GPU", "Curve", "Stall", "Job", "ETA")
 _SHORTEST = {"Host": 8, "Device": 8, "Curve": 8}
 # From the roomiest to the tightest: the columns of a worker's cell, and the divider between two.
@@ -40,9 +36,6 @@ _GRIDS = (
     (("W", "Epoch", "ETA"), " │ "),
     (("W", "Epoch", "ETA"), "│"),
 )
-
-_Row = dict[str, tuple[str, str]]
-"""Each column's text and style."""
 
 
 class StudyTable:
@@ -71,24 +64,28 @@ class StudyTable:
     def _workers(self, workers: Sequence[WorkerStatus], width: int, height: int) -> list[Line]:
         """A row each, or a grid when they are too many."""
         rows = list(map(_worker_row, workers))
-        _widen(self._widths, rows)
+        widen(self._widths, rows)
         if len(rows) >= height:
             return self._grid(rows, width, height)
 
         widths, gap = self._layout(width)
+        for worker, row in zip(workers, rows, strict=True):
+            if "Curve" in widths and worker.activity:
+                row["Curve"] = sparkline(worker.activity.curve[-widths["Curve"] :]), "cyan"
+            # A cluster's hosts differ at the end of their names.
+            host, _ = row.get("Host", ("", ""))
+            if len(host) > widths.get("Host", len(host)) and host.isascii():
+                row["Host"] = f"…{host[1 - widths['Host'] :]}", ""
         details = [_details(worker.activity) for worker in workers]
         self._has_details |= any(details)
         spare = width - _span(widths, gap)
-        is_below = self._has_details and spare < 40 and 2 * len(rows) < height
-        lines = [_header(widths, gap)]
-        for worker, row, detail in zip(workers, rows, details, strict=True):
-            if "Curve" in widths and worker.activity:
-                row["Curve"] = sparkline(worker.activity.curve[-widths["Curve"] :]), "cyan"
-            lines.append(_join(row, widths, gap))
-            if is_below:
-                lines.append([(" " * (widths["W"] + gap) + detail, "dim")])
-            elif spare >= 12:
-                lines[-1].append((f"  {detail}", "dim"))
+        headings, *drawn = _draw(rows, widths, gap)
+        lines = [headings]
+        for line, detail in zip(drawn, details, strict=True):
+            if self._has_details and spare < 40 and 2 * len(rows) < height:
+                lines += [line, [(" " * (widths["W"] + gap) + detail, "dim")]]
+            else:
+                lines.append([*line, (f"  {detail}" if spare >= 12 else "", "dim")])
         return lines
 
     def _layout(self, width: int) -> tuple[dict[str, int], int]:
@@ -105,7 +102,7 @@ class StudyTable:
             widths[name] = min(wanted[name], widths[name] + max(width - _span(widths, gap), 0))
         return widths, gap
 
-    def _grid(self, rows: list[_Row], width: int, height: int) -> list[Line]:
+    def _grid(self, rows: list[Row], width: int, height: int) -> list[Line]:
         depth = height - 1
         for names, divider in _GRIDS:
             shown = [name for name in names if name in self._widths]
@@ -116,11 +113,11 @@ class StudyTable:
                 break
         else:
             depth -= 1
-        cells = [_join(row, widths, 1) for row in rows[: across * depth]]
+        headings, *cells = _draw(rows[: across * depth], widths, 1)
         bands = [cells[index::depth] for index in range(depth)]
         lines = [
             [span for cell in band for span in ((divider, "dim"), *cell)][1:]
-            for band in ([[_header(widths, 1)] * len(bands[0]), *bands] if bands else [])
+            for band in ([[headings] * len(bands[0]), *bands] if bands else [])
         ]
         if hidden := len(rows) - len(cells):
             more = f"and {counted(hidden, 'more worker')}: `trialyard status` lists all"
@@ -139,7 +136,7 @@ def _title(overview: Overview, width: int) -> Line:
     ]
     # The ETA's room is kept even without one, so that the bar keeps its length.
     room = width - sum(len(text) for text, _ in figures)
-    room -= len("  ETA 59m59s" + "-59m59s" * is_uncertain(overview))
+    room -= len("  ETA 59m59s" + "-59m59s" * bool(budget.trials))
     name = cut(escape_controls(overview.study), max(room - 12, 8))
     length, bar = min(room - cell_len(name) - 2, _LONGEST_BAR), []
     if percent is not None and length >= 5:
@@ -150,7 +147,7 @@ def _title(overview: Overview, width: int) -> Line:
 
 def _counts(overview: Overview) -> Line:
     counts, paused = overview.counts, len(overview.paused)
-    shown = {name: getattr(counts, name) for name in ("pruned", "failed", "running")}
+    shown = {"pruned": counts.pruned, "failed": counts.failed, "running": counts.running}
     line = [(f"{counts.complete:,} complete", "")]
     for name, count in (shown | {"paused": paused, "waiting": counts.waiting - paused}).items():
         if count > 0:
@@ -186,69 +183,63 @@ def _ended(overview: Overview, count: int) -> list[Line]:
         trials[-1] = failure
     best = {trial.number for trial in overview.best}
     rows = [_ended_row(trial, trial.number in best) for trial in trials]
-    names = [name for name in rows[0] if any(row[name][0] for row in rows)]
-    widths = _widen({}, [{name: row[name] for name in names} for row in rows])
-    lines = [_header(widths, 2)]
-    for trial, row in zip(trials, rows, strict=True):
+    filled = (name for name in rows[0] if any(row[name][0] for row in rows))
+    widths = widen({}, rows)
+    lines = _draw(rows, {name: widths[name] for name in filled}, 2)
+    for trial, line in zip(trials, lines[1:], strict=True):
         error = trial.state == "failed" and trial.reason
-        last = (f"  {error}", "red") if error else (f"  {params_text(trial.params)}", "dim")
-        lines.append([*_join(row, widths, 2), last])
+        line.append((f"  {error}", "red") if error else (f"  {params_text(trial.params)}", "dim"))
     return lines
 
 
-def _ended_row(trial: TrialStatus, is_best: bool) -> _Row:
+def _ended_row(trial: TrialStatus, is_best: bool) -> Row:
     # The value of a few folds can't be read beside the means of all.
     values = () if trial.folds_planned and trial.state != "complete" else trial.values
     return {
         "Trial": (str(trial.number), ""),
         "Outcome": (escape_controls(trial.outcome), _STATE_STYLES.get(trial.state, "")),
         "Value": (values_text(values), "bold green" if is_best else ""),
-        "Folds": ((_out_of(trial.folds_trained, trial.folds_planned) or "").lstrip(), ""),
-        "Epochs": ((_out_of(trial.epochs_trained, trial.epochs_planned) or "").lstrip(), ""),
+        "Folds": (_out_of(trial.folds_trained, trial.folds_planned).lstrip(), ""),
+        "Epochs": (_out_of(trial.epochs_trained, trial.epochs_planned).lstrip(), ""),
         "Time": ("" if trial.seconds is None else duration(trial.seconds), ""),
     }
 
 
-def _worker_row(worker: WorkerStatus) -> _Row:
+def _worker_row(worker: WorkerStatus) -> Row:
     """What is unknown has no cell."""
     is_address = worker.host.replace(".", "").isdecimal()
     host = worker.host if is_address else worker.host.partition(".")[0]
-    names = {"Host": host, "Device": worker.device, "Job": worker.job}
+    names = {"Host": host, "Device": worker.device, "Job": worker.job or ""}
+    texts = {column: escape_controls(name) for column, name in names.items()}
     row = {"W": (str(worker.id), "bold"), "Trial": ("-", "dim")}
-    row |= {column: (escape_controls(name), "") for column, name in names.items() if name}
-    if (now := worker.activity) is None:
-        return row
-    utilization, rate = now.gpu.get("sm_utilization_pct"), now.samples_per_second
-    texts = {
-        "Trial": str(now.trial),
-        "GPU": None if utilization is None else f"{utilization:3.0f}%",
-        "Fold": _out_of(now.fold, now.folds),
-        "Epoch": _out_of(now.epoch, now.epochs),
-        "Step": _out_of(now.step, now.steps),
-        "ETA": None if now.eta_seconds is None else duration(now.eta_seconds),
-        "Rate": None if rate is None else _rate(rate),
-        "Curve": "" if now.curve else None,  # Drawn once the column's width is settled.
-        "Value": f"{now.curve[-1]:.4g}" if now.curve else None,
-    }
-    row |= {column: (text, "") for column, text in texts.items() if text is not None}
-    if stall := _out_of(stalled := now.epochs_no_improve, now.patience):
-        is_last_chance = now.patience is not None and (stalled or 0) + 1 >= now.patience
-        row["Stall"] = stall, ("red" if is_last_chance else "yellow") if stalled else ""
-    return row
+    if now := worker.activity:
+        utilization = now.gpu.get("sm_utilization_pct")
+        texts |= {
+            "Trial": str(now.trial),
+            "GPU": "" if utilization is None else f"{utilization:3.0f}%",
+            "Fold": _out_of(now.fold, now.folds),
+            "Epoch": _out_of(now.epoch, now.epochs),
+            "Step": _out_of(now.step, now.steps),
+            "ETA": "" if now.eta_seconds is None else duration(now.eta_seconds),
+            "Rate": "" if now.samples_per_second is None else _rate(now.samples_per_second),
+            "Curve": " " if now.curve else "",  # Drawn once the column's width is settled.
+            "Value": values_text(now.curve[-1:]),
+        }
+        if (stalled := now.epochs_no_improve) is not None:
+            style = "red" if now.patience is not None and stalled + 1 >= now.patience else "yellow"
+            row["Stall"] = _out_of(stalled, now.patience), style if stalled else ""
+    return row | {column: (text, "") for column, text in texts.items() if text}
 
 
 def _details(activity: LiveProgress | None) -> str:
-    if activity is None:
-        return ""
-    parts = [f"{name}={value:.4g}" for name, value in activity.metrics.items()]
-    if "reserved_mb" in activity.gpu:
-        parts.insert(0, f"gpu_memory={activity.gpu['reserved_mb'] / 1024:.1f}GiB")
-    return " ".join(parts)
+    metrics, gpu = (activity.metrics, activity.gpu) if activity else ({}, {})
+    memory = [f"gpu_memory={gpu['reserved_mb'] / 1024:.1f}GiB"] if "reserved_mb" in gpu else []
+    return " ".join([*memory, *(f"{name}={value:.4g}" for name, value in metrics.items())])
 
 
-def _out_of(count: int | None, total: int | None) -> str | None:
+def _out_of(count: int | None, total: int | None) -> str:
     if count is None:
-        return None
+        return ""
     return str(count) if total is None else f"{count:{len(str(total))}d}/{total}"
 
 
@@ -259,28 +250,10 @@ def _rate(per_second: float) -> str:
     return f"{per_second:.3g}/s"
 
 
-def _widen(widths: dict[str, int], rows: Sequence[_Row]) -> dict[str, int]:
-    for row in rows:
-        for name, (text, _) in row.items():
-            widths[name] = max(widths.get(name, len(name)), cell_len(text))
-    return widths
-
-
-def _header(widths: Mapping[str, int], gap: int) -> Line:
-    return _join({name: (name, "dim") for name in widths}, widths, gap)
-
-
-def _join(row: _Row, widths: Mapping[str, int], gap: int) -> Line:
-    line: Line = []
-    for name, width in widths.items():
-        text, style = row.get(name, ("", ""))
-        if name == "Host" and len(text) > width and text.isascii():
-            text = f"…{text[1 - width :]}"  # A cluster's hosts differ at the end of their names.
-        text = cut(text, width)
-        padding = " " * (width - cell_len(text))
-        text = text + padding if name in _LEFT_ALIGNED else padding + text
-        line.append((" " * (gap if line else 0) + text, style))
-    return line
+def _draw(rows: Sequence[Row], widths: Mapping[str, int], gap: int) -> list[Line]:
+    """With the headings first."""
+    headings = {name: (name, "dim") for name in widths}
+    return [draw_row(row, widths, gap, right=_NUMBERS) for row in (headings, *rows)]
 
 
 def _span(widths: Mapping[str, int], gap: int) -> int:

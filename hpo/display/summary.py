@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
-from rich.cells import cell_len
 
-from ...observers.formatting import counted, duration, escape_controls, params_text, values_text
+from ...observers.formatting import counted, duration, params_text, values_text
 from ...storage import attrs
 from ..analysis.advice import advise
-from ..analysis.study_results import INFEASIBLE, StudyResults
+from ..analysis.study_results import INFEASIBLE, JUDGED, StudyResults
+from .tables import paragraphs, wrap, wrapped_table
 
 _MOST_BEST = 3
 _MOST_OF_FRONT = 10
@@ -27,7 +25,7 @@ def summarize(optuna_study: optuna.Study) -> str:
     study = StudyResults.of(optuna_study)
     ended = [number for number, status in study.statuses.items() if status.outcome]  # Or paused.
     if not ended:
-        return "\n".join(wrap(f"Study {study.name}: no trial has ended."))
+        return wrap(f"Study {study.name}: no trial has ended.")
     spent = f" in {duration(study.worker_seconds)} of worker time" if study.worker_seconds else ""
     outcomes = Counter(study.outcomes[number] for number in ended).most_common()
     totals = [
@@ -40,14 +38,13 @@ def summarize(optuna_study: optuna.Study) -> str:
         who = f"Trial {number}" + (f" and {counted(len(others), 'other')}" if others else "")
         totals.append(f"{who} {'diverged:' if outcome == 'diverged' else 'failed with'} {message}")
     advice = [wrap(text, first="  - ", later="    ") for text in advise(study)]
-    sections = [
-        [*chain(*map(wrap, totals))],
-        _best(study),
-        [*chain(*map(wrap, against_baseline(study)))],
+    return paragraphs(
+        map(wrap, totals),
+        _best(study) if study.best else [why_no_best(study)],
+        map(wrap, against_baseline(study)),
         *(_mattered(study, objective) for objective in range(len(study.metrics))),
-        ["Advice", *chain(*advice)] if advice else [],
-    ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+        advice and ["Advice", *advice],
+    )
 
 
 def savings(study: StudyResults) -> list[str]:
@@ -55,35 +52,31 @@ def savings(study: StudyResults) -> list[str]:
     ended = [t for t in study.statuses.values() if t.outcome and t.state != "failed"]
     # An objective that only calls `trial.report` has no plan, but its complete trials show one.
     longest = max((t.epochs_trained or 0 for t in ended if t.state == "complete"), default=0)
-    work: dict[str, list[tuple[str, int | None, int | None]]] = {
-        "Folds": [(t.state, t.folds_trained, t.folds_planned) for t in ended],
-        "Epochs": [
-            (t.state, t.epochs_trained, t.epochs_planned or (longest if t.state == "pruned" else 0))
-            for t in ended
-        ],
-    }
-    lines = []
-    for unit, trials in work.items():
-        saved: Counter[str] = Counter()
-        for state, done, plan in trials:
-            if done is not None and state != "waiting":  # A paused trial may yet go on.
-                cause = "pruning" if state == "pruned" else "early stopping"
-                saved[cause] += max((plan or 0) - done, 0)
-        trained = sum(done or 0 for _, done, _ in trials)
-        planned = trained + saved.total()
-        causes = ", ".join(f"{count:,} by {cause}" for cause, count in (+saved).most_common())
-        if causes:
-            share = f"{1 - trained / planned:.0%} saved ({causes})"
-            lines.append(f"{unit}: {trained:,} of {planned:,} trained; {share}")
-        elif trained:
-            lines.append(f"{unit}: {trained:,} trained")
-    return lines
+    folds = [(t.state, t.folds_trained, t.folds_planned) for t in ended]
+    epochs = [
+        (t.state, t.epochs_trained, t.epochs_planned or (longest if t.state == "pruned" else 0))
+        for t in ended
+    ]
+    return [*_saved("Folds", folds), *_saved("Epochs", epochs)]
+
+
+def _saved(unit: str, trials: Sequence[tuple[str, int | None, int | None]]) -> Iterator[str]:
+    saved: Counter[str] = Counter()
+    for state, done, plan in trials:
+        if done is not None and state != "waiting":  # A paused trial may yet go on.
+            cause = "pruning" if state == "pruned" else "early stopping"
+            saved[cause] += max((plan or 0) - done, 0)
+    trained = sum(done or 0 for _, done, _ in trials)
+    if causes := ", ".join(f"{count:,} by {cause}" for cause, count in (+saved).most_common()):
+        plan = trained + saved.total()
+        yield f"{unit}: {trained:,} of {plan:,} trained; {1 - trained / plan:.0%} saved ({causes})"
+    elif trained:
+        yield f"{unit}: {trained:,} trained"
 
 
 def several_versions(code_versions: Iterable[tuple[TrialState, int]]) -> list[str]:
     """A sentence, if the trials that are ranked together ran different code."""
-    judged = (TrialState.COMPLETE, TrialState.PRUNED)
-    counts = sorted(Counter(version for state, version in code_versions if state in judged).items())
+    counts = sorted(Counter(version for state, version in code_versions if state in JUDGED).items())
     each = ", ".join(f"{counted(count, 'trial')} of version {version}" for version, count in counts)
     return [f"The study holds {len(counts)} versions of its code: {each}."] if counts[1:] else []
 
@@ -119,81 +112,20 @@ def against_baseline(study: StudyResults) -> list[str]:
 
 
 def _best(study: StudyResults) -> list[str]:
-    if not study.best:
-        return [why_no_best(study)]
     feasible = "feasible " * (INFEASIBLE in study.outcomes.values())
     title, best = f"Best {feasible}trials", study.ranked[:_MOST_BEST]
     if not study.has_one_objective:
         best = shown_front(study)
         spread = f"{len(best)} spread over its " if len(best) < len(study.best) else ""
         title = f"Pareto front ({spread}{counted(len(study.best), f'{feasible}trial')})"
-    is_named = attrs.METRIC_NAMES in study.system_attrs
-    header = (
-        "Trial",
-        ", ".join(study.metrics) if is_named else "Value" + "s" * (not study.winner),
-        "Parameters",
-    )
+    values = "Value" if study.has_one_objective else "Values"
+    values = ", ".join(study.metrics) if attrs.METRIC_NAMES in study.system_attrs else values
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
-    return [title, *table([header, *rows])]
+    return [title, *wrapped_table([("Trial", values, "Parameters"), *rows])]
 
 
 def _mattered(study: StudyResults, objective: int) -> list[str]:
     effects = study.importance[objective].effects[:_MOST_EFFECTS]
     rows = [(e.name, f"{e.share:4.0%}", e.among_best) for e in effects if e.share >= 0.01]
     which = "" if study.has_one_objective else f" for {study.metrics[objective]}"
-    return [*wrap(f"Parameters that mattered{which}"), *table(rows)] if rows else []
-
-
-# Lines and tables of at most 80 columns. A terminal, and rich too, would wrap inside a number.
-
-
-WIDTH = 80
-_NARROWEST_COLUMN = 28
-_NUMBER_OR_CHARACTER = re.compile(r"[-+]?\d[\d,.]{0,30}(?:e[-+]?\d{1,4})?%?|.", re.DOTALL)
-
-
-def wrap(text: str, *, first: str = "", later: str = "  ") -> list[str]:
-    """Breaks between words. ``first`` begins the first line, and ``later`` each of the others."""
-    room = WIDTH - max(cell_len(first), cell_len(later))
-    parts = (part for word in escape_controls(text).split(" ") for part in _parts(word, room))
-    lines = [first + next(parts)]
-    for part in parts:
-        if cell_len(lines[-1]) + 1 + cell_len(part) <= WIDTH:
-            lines[-1] += f" {part}"
-        else:
-            lines.append(later + part)
-    return [line.rstrip() for line in lines]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Each cell is padded to its column's width, and followed by two spaces."""
-    cells = [list(map(escape_controls, row)) for row in rows]
-    widths = [max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True)]
-    return [
-        "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths))  # noqa: B905
-        for row in cells
-    ]
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The last column wraps within itself, or goes below its row if the others leave no room."""
-    lines = []
-    for (*cells, last), start in zip(rows, aligned([row[:-1] for row in rows]), strict=True):
-        indent = cell_len(start) + 2
-        if WIDTH - indent >= max(_NARROWEST_COLUMN, *map(cell_len, last.split(" "))):
-            lines += wrap(last, first=f"  {start}", later=" " * indent)
-        else:
-            lines += wrap("  ".join(cells), first="  ", later="    ")
-            lines += wrap(last, first="    ", later="    ") if last else []
-    return lines
-
-
-def _parts(word: str, room: int) -> Iterator[str]:
-    """A word too long for any line is cut, but never inside a number."""
-    part = ""
-    for piece in [word] if cell_len(word) <= room else _NUMBER_OR_CHARACTER.findall(word):
-        if part and cell_len(part + piece) > room:
-            yield part
-            part = ""
-        part += piece
-    yield part
+    return [wrap(f"Parameters that mattered{which}"), *wrapped_table(rows)] if rows else []

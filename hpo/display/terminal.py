@@ -13,15 +13,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 from typing import Self, TextIO
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.style import Style
 
-from ...observers.formatting import BARS, escape_controls, is_notebook
-
-Line = list[tuple[str, str]]
-"""Pieces of anybody's text, each with one of rich's styles."""
+from ...observers.formatting import BARS, escape_controls
+from .tables import Line, cut
 
 MAX_BYTES = 2**20
 _HURRIED_SECONDS = 0.5
@@ -33,16 +33,12 @@ _ERASE_BELOW = "\x1b[J"
 _ERASE_FROM_HERE = f"\x1b[2K {_ERASE_BELOW}\r"
 
 
-def cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else f"{set_cell_size(text, width - 1)}…"
-
-
 class Terminal:
     """A terminal, a pipe or a file. Writing never raises."""
 
     def __init__(self, stream: TextIO | NonBlockingWriter) -> None:
         self._stream = stream
-        self._region_widths: list[int] = []
+        self._region: Sequence[Line] = []
         self._gap: list[str] = []  # Stands for lines that the stream would not take.
         self.is_terminal = False
         with suppress(OSError, ValueError):
@@ -50,7 +46,6 @@ class Terminal:
         self.can_redraw = self.is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
         self._encoding = getattr(stream, "encoding", None) or "utf-8"
         self._glyphs = {} if self._encoding.lower().startswith("utf") else _IN_ASCII
-        self._colour = (self.can_redraw or is_notebook(stream)) and not os.environ.get("NO_COLOR")
 
     def safe(self, text: str) -> str:
         """Somebody else's text, as it will be shown."""
@@ -72,10 +67,9 @@ class Terminal:
 
     def paint(self, line: Line) -> str:
         """With colour codes, where the stream takes them."""
-        return "".join(
-            Style.parse(style).render(text) if style and self._colour else text
-            for text, style in line
-        )
+        if not self.can_redraw or os.environ.get("NO_COLOR"):
+            return "".join(text for text, _ in line)
+        return "".join(Style.parse(style).render(text) for text, style in line)
 
     def size(self) -> tuple[int, int]:
         """The columns and rows to draw in. The last of each stays free, so that nothing wraps."""
@@ -92,16 +86,18 @@ class Terminal:
 
     def redraw(self, region: Sequence[Line], *, above: Sequence[str] = ()) -> None:
         """Replace the region, in one write; the lines ``above`` it stay for good."""
-        columns = self.size()[0] + 1
+        if region == self._region and not above:
+            return
         # A terminal that was made narrower has folded the old lines.
-        rows = sum(max(1, -(-width // columns)) for width in self._region_widths)
+        widths = (sum(cell_len(text) for text, _ in line) for line in self._region)
+        columns = self.size()[0] + 1
+        rows = sum(max(1, -(-width // columns)) for width in widths)
         parts = [f"\r\x1b[{rows}A"] if rows else []
         if above := [*self._gap, *above]:
             parts += [_ERASE_FROM_HERE, *(f"{line}\n" for line in above)]
         parts += [f"{self.paint(line)}{_ERASE_TO_LINE_END}\n" for line in region]
         if self._write("".join(parts) + _ERASE_BELOW):
-            self._region_widths = [sum(cell_len(text) for text, _ in line) for line in region]
-            self._gap = []
+            self._region, self._gap = region, []
         elif above:
             self._gap = [_GAP]
 
@@ -114,13 +110,28 @@ class Terminal:
             pass  # The stream was closed.
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EIO):
-                self._discard_from_now_on()
+                # Python flushes its streams at its exit, and would turn a failure into status 120.
+                with suppress(OSError, ValueError), Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
         return False
 
-    def _discard_from_now_on(self) -> None:
-        # Python flushes its streams when it exits, and would turn a failure into exit status 120.
-        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+class Notebook(Terminal):
+    """The region is one output of the cell, which is updated in place. Printed lines follow it."""
+
+    def __init__(self, stream: TextIO | NonBlockingWriter) -> None:
+        super().__init__(stream)
+        self.can_redraw, display = True, import_module("IPython.display").display
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def size(self) -> tuple[int, int]:
+        return 100, 40
+
+    def redraw(self, region: Sequence[Line], *, above: Sequence[str] = ()) -> None:
+        self.write_lines(above)
+        if region != self._region:
+            self._output.update({"text/plain": "\n".join(map(self.paint, region))}, raw=True)
+        self._region = region
 
 
 class NonBlockingWriter:
@@ -131,9 +142,7 @@ class NonBlockingWriter:
     """
 
     def __init__(self, stream: TextIO, *, hurried: Callable[[], bool]) -> None:
-        self.encoding = stream.encoding
-        self._descriptor = stream.fileno()
-        self._hurried = hurried
+        self.encoding, self._descriptor, self._hurried = stream.encoding, stream.fileno(), hurried
         self._backlog = bytearray()
         self._error: OSError | None = None
         self._changed = threading.Condition()

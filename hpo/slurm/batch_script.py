@@ -1,108 +1,247 @@
-"""The batch script that ``submit`` writes. Three readers, three ways to quote."""
+"""From what ``submit`` was given to sbatch's options and the batch script."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
+import secrets
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from ...storage.sql.url import has_secret, parse_url
 from ..errors import UsageError
 from ..study import submitted
 from ..study.config import RunnerConfig
 
 STORAGE_VARIABLE = "TRIALYARD_STORAGE"
 IDLE_SECONDS = 30.0
+_WARNING_SECONDS = 60
+_REQUEUE_SECONDS = 10  # Of the warning's time, what a job keeps for requeuing itself.
 # Part of the stored format: a script that somebody has kept must go on working.
-JOB_MODULE = "trialyard.hpo.slurm.job"
+_JOB_MODULE = "trialyard.hpo.slurm.job"
 
-_VALUES = (
-    *("trials", "total_epochs", "timeout", "workers", "gpus", "sampler", "pruner", "seed"),
-    *("keep_best", "max_paused", "nproc_per_trial", "gpus_per_trial", "max_failures"),
-    *("trial_timeout", "lease_timeout", "grace", "study"),
-)
-_SWITCHES = ("isolate", "pause", "independent", "accept_changes")
+# Options that would undo the script, or hide something from us, and what to do instead.
+_RESERVED = {
+    "--array": "Use --jobs and --at-once",
+    "--nodes": "A job is one runner on one node; use --jobs",
+    "--ntasks": "A job is one runner; use --workers",
+    "--job-name": "Use submit's own --job-name",
+    "--signal": "Use submit's own --signal",
+    "--time": "Use submit's own --time",
+    "--no-requeue": "To end at the time limit, give a shorter --timeout",
+    "--wrap": "Use --setup for commands of your own",
+    "--export-file": "Use --setup, or --sbatch=--export=LIST",
+    "--clusters": "Submit from that cluster's login node",
+    "--test-only": "Pipe --dry-run into `sbatch --test-only`",
+    "--wait": "Follow the study with `trialyard status --watch`",
+}
+# The fields of a ``RunnerConfig`` that no plain flag passes on, and those whose flags differ.
+_NO_FLAG = {"target", "arguments", "root", "storage", "wait", "run_key", "switched_off"}
+_FLAGS = {"directions": "direction", "from_study": "from"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batch:
-    directives: tuple[str, ...]
-    """Each is ``--name`` or ``--name=value``."""
-    folder: Path
+class SlurmOptions:
+    """Those that ``submit`` has and ``run`` lacks, under the names of their flags."""
+
+    jobs: int
+    at_once: int | None
+    partition: str | None
+    account: str | None
+    qos: str | None
+    time: float | None
+    cpus_per_task: int | None
+    mem: str | None
+    gpus_per_job: str | None
+    gres: str | None
+    job_name: str | None
+    signal: tuple[str | None, float | None]
+    """Its name, and how many seconds before the time limit it comes."""
+    idle_timeout: float | None
+    sbatch: tuple[str, ...]
     setup: tuple[str, ...]
-    token: str
-    study: str
-    idle_seconds: float
-    storage: str | None
-    """``None`` if it holds a secret, and must come from the environment."""
-    source: Path | None
-    """The copy of the source that the jobs run."""
-    run: RunnerConfig
 
 
-def render(batch: Batch) -> str:
-    if batch.storage:
-        storage = [f"export {STORAGE_VARIABLE}={_word(batch.storage)}"]
-    else:
-        storage = [
-            "# The database's URL holds a password, so it comes from sbatch's environment.",
-            f': "${{{STORAGE_VARIABLE}:?set it before sbatch}}"',
+class BatchScript:
+    """Making one refuses the options that Slurm or a job would."""
+
+    def __init__(self, slurm: SlurmOptions, run: RunnerConfig, study: str) -> None:
+        self.slurm, self.run, self.study, self.token = slurm, run, study, secrets.token_hex(6)
+        plain = re.sub(r"[^\w.-]+", "_", study, flags=re.ASCII)[:60]
+        self.job_name = slurm.job_name or f"trialyard-{plain}"
+        self.has_secret = has_secret(parse_url(str(run.storage)))
+        extra = [option for text in slurm.sbatch for option in _split(text)]
+        times, self._grace = _time_options(slurm, run.grace)
+        self.options = [
+            f"--job-name={self.job_name}",
+            f"--array=0-{slurm.jobs - 1}" + (f"%{slurm.at_once}" if slurm.at_once else ""),
+            "--nodes=1",
+            "--ntasks=1",
+            *_resource_options(slurm, run, extra),
+            *times,
+            "--requeue",
+            "--open-mode=append",
+            *extra,
         ]
-    job = [
-        [sys.executable, "-P", "-m", JOB_MODULE],
-        [f"--token={batch.token}", f"--name={batch.study}", f"--idle={batch.idle_seconds:g}"],
-    ]
-    lines = [
-        "#!/bin/bash",
-        "# Written by `trialyard submit`. Each job of the array is a runner of one study.",
-        *map(_directive, batch.directives),
-        "",
-        "set -e",
-        "trap '' USR1 USR2  # A warning that comes during the set-up must not kill the job.",
-        f"cd {_word(str(batch.folder))}",
-        *(["", *batch.setup] if batch.setup else []),
-        "",
-        *storage,
-        *([f"export {submitted.VARIABLE}={_word(str(batch.source))}"] if batch.source else []),
-        "",
-        "# This is `trialyard run`, within a process that requeues the job when it should go on.",
-        "exec " + " \\\n    ".join(map(_line, [*job, *_run_words(batch.run)])),
-    ]
-    return "\n".join(lines) + "\n"
+        """For sbatch. Each is ``--name`` or ``--name=value``."""
+        # A user or a site that exports no variables would leave the jobs without their database.
+        exported = self.value_of("--export") or os.environ.get("SBATCH_EXPORT", "ALL")
+        if self.has_secret and "ALL" not in exported.upper().split(","):
+            kept = [] if exported.upper() in ("", "NONE", "NIL") else [exported]
+            self.options = [each for each in self.options if not each.startswith("--export=")]
+            self.options.append(f"--export={','.join([*kept, STORAGE_VARIABLE])}")
+
+    def value_of(self, name: str) -> str | None:
+        """Of one of sbatch's options. The last one wins, as in sbatch."""
+        given = (each for each in reversed(self.options) if each.startswith(f"{name}="))
+        return next((option.partition("=")[2] for option in given), None)
+
+    def keep_logs_in(self, folder: Path) -> None:
+        if "\\" in str(folder):  # To Slurm it means "expand nothing", and cannot itself be escaped.
+            raise UsageError(
+                f"Slurm cannot keep logs in {str(folder)!r}, for its backslash. "
+                "Choose another --dir, or add --sbatch=--output=FILE."
+            )
+        self.options.append(f"--output={str(folder).replace('%', '%%')}/%A_%a.log")
+
+    def text(self, source: Path | None = None) -> str:
+        """``source`` is the copy of the source that the jobs run."""
+        storage = [f"export {STORAGE_VARIABLE}={_word(str(self.run.storage))}"]
+        if self.has_secret:
+            storage = [
+                "# The database's URL holds a password, so it comes from sbatch's environment.",
+                f': "${{{STORAGE_VARIABLE}:?set it before sbatch}}"',
+            ]
+        idle = (self.slurm.idle_timeout or IDLE_SECONDS) if self.run.wait else 0.0
+        command = [
+            [sys.executable, "-P", "-m", _JOB_MODULE],
+            [f"--token={self.token}", f"--name={self.study}", f"--idle={idle:g}"],
+            *_run_words(replace(self.run, grace=self._grace)),
+        ]
+        lines = [
+            "#!/bin/bash",
+            "# Written by `trialyard submit`. Each job of the array is a runner of one study.",
+            *map(_directive, self.options),
+            "",
+            "set -e",
+            "trap '' USR1 USR2  # A warning that comes during the set-up must not kill the job.",
+            f"cd {_word(str(Path.cwd()))}",
+            *(["", *self.slurm.setup] if self.slurm.setup else []),
+            "",
+            *storage,
+            *([f"export {submitted.VARIABLE}={_word(str(source))}"] if source else []),
+            "",
+            "# This is `trialyard run`, within a process that requeues the job when it should "
+            "go on.",
+            "exec " + " \\\n    ".join(" ".join(map(_word, words)) for words in command),
+        ]
+        return "\n".join(lines) + "\n"
 
 
-def log_pattern(folder: Path) -> str:
-    if "\\" in str(folder):  # To Slurm it means "expand nothing", and cannot itself be escaped.
+def _resource_options(slurm: SlurmOptions, run: RunnerConfig, extra: list[str]) -> list[str]:
+    """Unless it is told otherwise, a job asks for a CPU for each process that trains."""
+    gres, ranks, cpus = slurm.gres, run.nproc_per_trial, slurm.cpus_per_task
+    if slurm.gpus_per_job is not None:
+        if not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", slurm.gpus_per_job, re.ASCII):
+            raise UsageError(
+                f"--gpus-per-job {slurm.gpus_per_job!r} is no count. Write 2, or a100:2."
+            )
+        gres = ",".join(filter(None, [f"gpu:{slurm.gpus_per_job}", gres]))
+    found = re.search(r"\bgpu:(?:[\w.-]+:)?(\d+)(?:,|$)", gres or "")
+    gpus = int(found[1]) if found else 0
+    each = ranks if run.gpus_per_trial is None else run.gpus_per_trial
+    if 0 < gpus < each or 0 < each < ranks:
         raise UsageError(
-            f"Slurm cannot keep logs in {str(folder)!r}, for its backslash. "
-            "Choose another --dir, or add --sbatch=--output=FILE."
+            f"A trial of {ranks} process(es) and {each} GPU(s) does not fit a job. Each process "
+            "needs a GPU of its own, and --gpus-per-job must be at least --gpus-per-trial."
         )
-    return str(folder).replace("%", "%%") + "/%A_%a.log"
+    ways = ("--gres", "--gpus", "--tres", "--exclusive", "SBATCH_GRES", "SBATCH_GPUS")
+    if gres is None and not any(word.startswith(ways) for word in (*extra, *os.environ)):
+        remedy = "Ask Slurm for them with --gpus-per-job N."
+        if run.gpus and run.gpus.lower() != "none":
+            raise UsageError(
+                f"--gpus {run.gpus} chooses among the GPUs that a job has, and these jobs ask for "
+                f"none. {remedy}"
+            )
+        if run.gpus_per_trial:
+            raise UsageError(f"--gpus-per-trial needs GPUs. {remedy}")
+    workers = run.workers or gpus // max(each, 1)
+    if (workers or ranks > 1) and not any(
+        option.startswith(("--cpus-per-", "--exclusive")) for option in extra
+    ):
+        cpus = cpus or max(workers, 1) * ranks
+    named = {"partition": slurm.partition, "account": slurm.account, "qos": slurm.qos}
+    asked = {**named, "cpus-per-task": cpus, "mem": slurm.mem, "gres": gres}
+    return [f"--{name}={value}" for name, value in asked.items() if value is not None]
 
 
-def _run_words(options: RunnerConfig) -> Iterator[list[str]]:
-    yield ["run", *options.target.words]
-    yield [f"--dir={options.root}"]
-    for direction in options.directions:
-        yield [f"--direction={direction}"]
-    for name in _VALUES:
-        if (value := getattr(options, name)) != getattr(RunnerConfig, name):
-            text = str(value).removesuffix(".0") if isinstance(value, float) else value
-            yield [f"--{name.replace('_', '-')}={text}"]
-    for name in _SWITCHES:
-        if (value := getattr(options, name)) != getattr(RunnerConfig, name):
-            yield [f"--{'' if value else 'no-'}{name.replace('_', '-')}"]
-    if options.from_study:
-        yield [f"--from={options.from_study}"]
-    for word in options.baseline:
-        yield [f"--baseline={word}"]
-    for name in sorted(options.switched_off):
-        yield [f"--no-{name}"]
-    if options.arguments:
-        yield ["--", *options.arguments]
+def _time_options(slurm: SlurmOptions, grace: float | None) -> tuple[list[str], float | None]:
+    """With the jobs' ``--grace``. It and the warning fit each other, whichever was given."""
+    (signal, warning), options, limit = slurm.signal, [], math.inf
+    if slurm.time:
+        minutes = math.ceil(slurm.time / 60)
+        days, limit = f"{minutes // 1440}-" if minutes >= 1440 else "", 60 * minutes
+        options.append(f"--time={days}{minutes // 60 % 24:02d}:{minutes % 60:02d}:00")
+    if not signal:
+        return options, grace
+    if warning and grace and warning < grace:
+        raise UsageError(
+            f"--grace is {grace:g} s, but --signal warns a job only {warning:g} s before its time "
+            "limit. Leave one of them out."
+        )
+    needed = grace + min(_REQUEUE_SECONDS, grace / 5) if grace else 0.0
+    warning = math.ceil(warning or max(min(_WARNING_SECONDS, limit / 6), needed))
+    if warning >= min(limit, 2**16):
+        raise UsageError(
+            f"A warning {warning} s before the time limit leaves a job no time, or is more "
+            "than Slurm's 18 hours. Give a shorter --signal or --grace, or a longer --time."
+        )
+    grace = grace or math.floor(warning - min(_REQUEUE_SECONDS, warning / 6)) or 1
+    return [*options, f"--signal=B:{signal}@{warning}"], grace
+
+
+def _split(text: str) -> Iterator[str]:
+    """``--comment=two words`` is one option. So is ``--qos high``, and ``--a=1 --b`` is two."""
+    try:
+        one = re.match(r"--[\w-]+=", text) and not re.search(r"\s--?[A-Za-z]", text)
+        words = [text] if one else shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"--sbatch {text!r}: {error}. Give one option as --NAME=VALUE.") from None
+    while words:
+        option = words.pop(0)
+        if "=" not in option and words and not words[0].startswith("-"):
+            option += f"={words.pop(0)}"
+        name = option.partition("=")[0]
+        if not re.fullmatch(r"--[a-z][a-z0-9-]*", name):
+            raise UsageError(
+                f"--sbatch {text!r} is not a long option of sbatch. "
+                "Write it as in --sbatch=--constraint=a100."
+            )
+        for reserved, remedy in _RESERVED.items():
+            # sbatch takes abbreviations. --export is an option in its own right.
+            if reserved.startswith(name) and name != "--export":
+                raise UsageError(f"sbatch's {reserved} cannot be passed on. {remedy}.")
+        yield option
+
+
+def _run_words(run: RunnerConfig) -> Iterator[list[str]]:
+    """The command line that gives these options, with a flag on each line."""
+    yield ["run", *run.target.words]
+    yield [f"--dir={run.root}"]
+    for field in fields(run):
+        value, flag = getattr(run, field.name), _FLAGS.get(field.name, field.name.replace("_", "-"))
+        if field.name in _NO_FLAG or value == field.default:
+            continue
+        for each in value if isinstance(value, tuple) else [value]:
+            text = str(each).removesuffix(".0") if isinstance(each, float) else each
+            yield [f"--{'no-' * (not each)}{flag}" if type(each) is bool else f"--{flag}={text}"]
+    yield from ([f"--no-{name}"] for name in sorted(run.switched_off))
+    if run.arguments:
+        yield ["--", *run.arguments]
 
 
 def _directive(option: str) -> str:
@@ -116,10 +255,6 @@ def _directive(option: str) -> str:
     if equals and not re.fullmatch(r"[\w%+,./:=@-]+", value, re.ASCII):
         value = '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
     return f"#SBATCH {name}{equals}{value}"
-
-
-def _line(words: Sequence[str]) -> str:
-    return " ".join(map(_word, words))
 
 
 def _word(text: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import CategoricalDistribution
 
 from ....observers.formatting import escape_controls
 from ....storage import attrs
@@ -77,20 +77,22 @@ def _read(locator: StudyLocator) -> StudyResults:
         study = StudyResults.of(optuna.Study(locator.key.name, storage))
         confirmation = read_confirmation(locator) if locator.key.uuid else None
     clean = cache(lambda text: escape_controls(mask_urls(text))[:_LONGEST_TEXT])
-    # By id, since trials share them. The original is kept, so that its id is not used again.
-    spaces: dict[int, tuple[BaseDistribution, BaseDistribution]] = {}
 
     def value(each: Any) -> Any:
         return each if each is None or isinstance(each, int | float) else clean(str(each))
 
-    def space(each: BaseDistribution) -> BaseDistribution:
-        if isinstance(each, CategoricalDistribution) and id(each) not in spaces:
-            spaces[id(each)] = each, CategoricalDistribution(list(map(value, each.choices)))
-        return spaces[id(each)][1] if id(each) in spaces else each
-
+    # By id, since trials share them. The originals are kept, so that no id is used again.
+    spaces = {id(each): each for trial in study.trials for each in trial.distributions.values()}
+    cleaned = {
+        key: CategoricalDistribution(list(map(value, each.choices)))
+        for key, each in spaces.items()
+        if isinstance(each, CategoricalDistribution)
+    }
     for trial in study.trials:
         trial.params = {clean(name): value(each) for name, each in trial.params.items()}
-        trial.distributions = {clean(n): space(each) for n, each in trial.distributions.items()}
+        trial.distributions = {
+            clean(n): cleaned.get(id(d), d) for n, d in trial.distributions.items()
+        }
         for key in trial.user_attrs.keys() & {attrs.ERROR, attrs.REASON, attrs.OUTCOME}:
             trial.user_attrs[key] = clean(mask(str(trial.user_attrs[key])))
     if confirmation:  # The page takes a candidate's parameters from its trial.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import json
 import math
 import re
 import shlex
@@ -41,6 +40,15 @@ def render(studies: Sequence[StudyResults]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    compact = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
+    environment.policies["json.dumps_kwargs"] = compact
+    figures: list[dict[str, Any]] = []
+
+    def place(figure: Figure, study: int | None) -> int:
+        """Returns the figure's index. ``study`` is ``None`` for a plot of several."""
+        figures.append({"traces": figure.traces, "layout": figure.layout, "study": study})
+        return len(figures) - 1
+
     environment.filters.update(
         value=lambda value, digits=6: "–" if value is None else f"{value:.{digits}g}",
         # Unlike a missing value, the choice None is spelt out.
@@ -48,14 +56,13 @@ def render(studies: Sequence[StudyResults]) -> str:
         counted=counted,
         duration=duration,
         quoted=shlex.quote,
-        script_json=_script_json,
         with_code=_with_code,
     )
     environment.globals.update(
         attrs=attrs,
         colour_of=colour_of,
         confirmation=confirmation,
-        plots=_PlotData(studies),
+        place=place,
         summary=summary,
         time_plots=time_plots,
         value_plots=value_plots,
@@ -67,30 +74,11 @@ def render(studies: Sequence[StudyResults]) -> str:
         tables=list(map(_trial_table, studies)),
         goals_differ=len({(tuple(s.metrics), tuple(s.maximize)) for s in studies}) > 1,
         made=datetime.now().astimezone().strftime("%Y-%m-%d at %H:%M %Z"),
+        plot_data=lambda: {"figures": figures, "hovers": _hovers(studies, figures)},
         styles=_resource("report.css"),
         scripts=scripts,
         script_hashes=list(map(_hash, scripts)),
     )
-
-
-class _PlotData:
-    """Gathers the figures as the template places them, with a description of each drawn trial."""
-
-    def __init__(self, studies: Sequence[StudyResults]) -> None:
-        self._studies = studies
-        self._trials = [{trial.number: trial for trial in study.trials} for study in studies]
-        self.figures: list[dict[str, Any]] = []
-        self.hovers: list[dict[int, str]] = [{} for _ in studies]
-
-    def add(self, figure: Figure, study: int | None) -> int:
-        """Returns the figure's index. ``study`` is ``None`` for a plot of several."""
-        if study is not None:
-            numbers = {number for trace in figure.traces for number in trace.get("customdata", ())}
-            for number in sorted(numbers - self.hovers[study].keys()):
-                trial = self._trials[study][number]
-                self.hovers[study][number] = _hover_text(self._studies[study], trial)
-        self.figures.append({"traces": figure.traces, "layout": figure.layout, "study": study})
-        return len(self.figures) - 1
 
 
 def _answer(study: StudyResults) -> dict[str, Any]:
@@ -123,8 +111,7 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
 
     The parameters that mattered come first, and the rows start in the order of merit.
     """
-    first = (effect.name for importance in study.importance for effect in importance.effects)
-    names = list(dict.fromkeys([*first, *study.parameters]))
+    names = study.parameters(*range(len(study.metrics)))
     shown = names[: max(_MOST_CELLS // max(len(study.trials), 1), 1)]
     sound = (trial for trial in study.ranked if not study.failure_kind(trial))
     by_merit = dict.fromkeys(trial.number for trial in (*study.best, *sound))
@@ -141,25 +128,24 @@ def _trial_table(study: StudyResults) -> dict[str, Any]:
         return [texts.setdefault(str(value), len(texts))]
 
     def merit(trial: FrozenTrial) -> tuple[float, float]:
-        score, sign = study.score(trial), -1 if study.maximize[0] else 1
-        return places.get(trial.number, math.inf), math.inf if score is None else sign * score
+        score = study.score(trial)
+        loss = math.inf if score is None else study.signs[0] * score
+        return places.get(trial.number, math.inf), loss
 
     rows = []
     for trial in sorted(study.trials, key=merit):
-        status, seconds = study.statuses[trial.number], study.seconds(trial)
+        status = study.statuses[trial.number]
+        # Unlike a missing value, the choice None is spelt out.
+        params = {name: "None" if value is None else value for name, value in trial.params.items()}
         row = [
             trial.number,
             "Pareto front" if trial.number in on_front else study.outcomes[trial.number],
             *_shown_values(study, trial),
-            *(
-                "None" if trial.params.get(name, 0) is None else trial.params.get(name)
-                for name in shown
-            ),
-            *(
-                status.folds_planned and f"{status.folds_trained}/{status.folds_planned}",
-                study.epochs(trial),
-            ),
-            *(seconds and short(seconds, 3), status.worker),
+            *map(params.get, shown),
+            status.folds_planned and f"{status.folds_trained}/{status.folds_planned}",
+            status.epochs_trained,
+            status.seconds and short(status.seconds, 3),
+            status.worker,
             trial.system_attrs.get(attrs.CODE_VERSION) if has_versions else None,
             status.reason,
         ]
@@ -186,6 +172,16 @@ def _shown_values(study: StudyResults, trial: FrozenTrial) -> Sequence[float | N
     return [study.score(trial, objective) for objective in range(len(study.metrics))]
 
 
+def _hovers(studies: Sequence[StudyResults], figures: list[dict[str, Any]]) -> list[dict[int, str]]:
+    """For each study, a description of each trial that is drawn."""
+    hovers = []
+    for index, study in enumerate(studies):
+        traces = (trace for each in figures if each["study"] == index for trace in each["traces"])
+        drawn = {number for trace in traces for number in trace.get("customdata", ())}
+        hovers.append({n: _hover_text(study, t) for n, t in study.by_number.items() if n in drawn})
+    return hovers
+
+
 def _hover_text(study: StudyResults, trial: FrozenTrial) -> str:
     """In plotly's markup."""
     values = zip(study.metrics, _shown_values(study, trial), strict=True)
@@ -203,17 +199,9 @@ def _resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _with_code(sentence: str) -> Markup:
+def _with_code(text: str) -> Markup:
     """Our commands and flags, in a sentence that was written for the terminal, are set as code."""
-    return Markup(
-        _CODE.sub(lambda found: f"<code>{found[0].strip('`')}</code>", str(escape(sentence)))
-    )
-
-
-def _script_json(data: object) -> str:
-    """With no ``<``, no text can end the script element that holds it."""
-    text = json.dumps(data, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
-    return text.replace("<", "\\u003c")
+    return Markup(_CODE.sub(lambda found: f"<code>{found[0].strip('`')}</code>", str(escape(text))))
 
 
 def _hash(script: str) -> str:

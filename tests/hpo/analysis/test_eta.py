@@ -6,10 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from overviews import busy, ended, study
 
-from trialyard.hpo.analysis.eta import eta_text, study_eta_range, study_eta_seconds, study_percent
+from trialyard.hpo.analysis.eta import eta_text, study_eta, study_percent
 from trialyard.storage.snapshots import Budget, Counts, LiveProgress, WorkerStatus
 
 FULL = tuple(map(ended, range(10)))  # Each took 60 s for its 30 epochs.
+
+
+def study_eta_seconds(overview):
+    return (eta := study_eta(overview)) and eta.seconds
+
+
+def study_eta_range(overview):
+    return (eta := study_eta(overview)) and (eta.low, eta.high)
 
 
 def at(id, epochs_done):
