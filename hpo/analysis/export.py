@@ -7,7 +7,6 @@ missing, as for stock Optuna or on another host, its curve is the one that it re
 from __future__ import annotations
 
 import csv
-import io
 import json
 import math
 import os
@@ -21,6 +20,7 @@ from importlib.util import find_spec
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
+import numpy as np
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
@@ -123,7 +123,7 @@ def _batches(locator: StudyLocator) -> Iterator[list[FrozenTrial]]:
 
 
 class _Curve(NamedTuple):
-    """Rows of numbers, kept as CSV text, which pandas parses far faster than Python does."""
+    """Rows of numbers, kept as CSV text, which NumPy parses far faster than Python does."""
 
     number: int
     fold: int
@@ -256,15 +256,17 @@ def _metric_columns(columns: tuple[str, ...]) -> dict[int, str]:
 def _curve_frame(curves: Iterable[_Curve]) -> pd.DataFrame:
     import pandas as pd
 
-    texts, frames = defaultdict(list), []
-    for number, fold, columns, rows in curves:
-        texts[columns].append("".join(f"{number},{fold},{row}\n" for row in rows))
-    for columns, parts in texts.items():
+    groups, frames = defaultdict(list), []
+    for curve in curves:
+        groups[curve.columns].append(curve)
+    for columns, group in groups.items():
         metrics = _metric_columns(columns)
-        text, used = io.StringIO("".join(parts)), [0, 1, 2, *(2 + index for index in metrics)]
-        frame = pd.read_csv(text, header=None, usecols=used, float_precision="round_trip")
-        names = (f"metrics_{name}" if name in _PLACE else name for name in metrics.values())
-        frames.append(frame.astype(float).set_axis([*_PLACE, *names], axis=1))
+        rows = (f"{number},{fold},{row}," for number, fold, _, rows in group for row in rows)
+        filled = (row.replace(",,", ",nan,").replace(",,", ",nan,") for row in rows)
+        used = [0, 1, 2, *(2 + index for index in metrics)]
+        names = [*_PLACE, *(f"metrics_{n}" if n in _PLACE else n for n in metrics.values())]
+        cells = np.loadtxt(filled, delimiter=",", ndmin=2, usecols=used)
+        frames.append(pd.DataFrame(cells, columns=names))
     frame = pd.concat(frames or [pd.DataFrame(columns=list(_PLACE))])
     frame = frame.astype({name: int for name in _PLACE if frame[name].notna().all()})
     frame = frame.sort_values(["number", "fold"], kind="stable", ignore_index=True)

@@ -1,8 +1,14 @@
 """``stop``, and the end of a study, leave no job behind."""
 
 import shutil
+from contextlib import closing
+from functools import partial
 
 from cluster import PLAIN
+from leased_study import Study
+
+from trialyard.storage.queue import leases, runners, slurm_arrays
+from trialyard.storage.rows.trial_rows import Changes
 
 
 def test_stop_cancels_jobs_whose_study_does_not_exist_yet(login, slurm):
@@ -58,3 +64,19 @@ def test_an_edited_script_runs_and_the_finished_study_cancels_its_pending_jobs(l
     slurm.drained()
     assert login.states() == ["COMPLETE"] * 3
     assert set(slurm.field(array, "State").split()) == {"COMPLETED", "CANCELLED"}
+
+
+def test_a_late_job_ends_the_paused_trials_of_its_own_study_and_not_of_the_guessed_one(yard):
+    guessed, joined = studies = [Study(yard.url, name=name) for name in ("guessed", "joined")]
+    pause = Changes(user_attrs={"yard:outcome": '"paused"'})
+    for study in studies:
+        study.write(partial(leases.release, lease=study.claim(0), pause=pause))
+        study.write(partial(runners.remove, runner_id=study.runner.id))
+    array = slurm_arrays.Submission(token="t", job="7", job_name="", study_name="joined")
+    joined.write(partial(slurm_arrays.add, new=array))
+    joined.write(partial(slurm_arrays.start_clock, known=array, seconds=0))
+
+    env = {"SLURM_JOB_ID": "7", "TRIALYARD_STORAGE": yard.url, "PATH": str(yard.dir)}
+    yard.python("-m", "trialyard.hpo.slurm.job", "--token=t", "--name=guessed", "run", env=env)
+    with closing(guessed.storage), closing(joined.storage):
+        assert [study.optuna.trials[0].state.name for study in studies] == ["WAITING", "PRUNED"]
