@@ -11,9 +11,9 @@ import os
 import re
 import sys
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -355,14 +355,6 @@ def _missing_kernels(torch: Any, name: str) -> str | None:
     return None
 
 
-@dataclass
-class _Tally:
-    successes: int = 0
-    failures: int = 0
-    in_a_row: list[int] = field(default_factory=list)
-    """The trials that have failed since its last success."""
-
-
 class GpuHealth:
     """Tells a GPU on which every trial fails from a script or search space that fails anywhere.
 
@@ -370,12 +362,15 @@ class GpuHealth:
     """
 
     def __init__(self, devices: Iterable[str], limit: int) -> None:
-        self._tallies = {device: {False: _Tally(), True: _Tally()} for device in devices}
-        self._limit = limit
+        self._successes, self._limit = dict.fromkeys(devices, 0), limit
+        # By device, and by whether they were expected: all, and those since its last success.
+        self._failures = Counter[tuple[str, bool]]()
+        self._in_a_row = defaultdict[tuple[str, bool], list[int]](list)
 
     def succeeded(self, device: str) -> None:
-        for tally in self._tallies.get(device, {}).values():
-            tally.successes, tally.in_a_row = tally.successes + 1, []
+        if device in self._successes:
+            self._successes[device] += 1
+            self._in_a_row[device, False], self._in_a_row[device, True] = [], []
 
     def failed(
         self, device: str, trial: int, *, expected: bool = False, would_stop: bool = False
@@ -384,14 +379,13 @@ class GpuHealth:
 
         ``would_stop`` says that the study otherwise ends here, for ``--max-failures``.
         """
-        own = self._tallies[device][expected]
-        own.failures += 1
-        own.in_a_row.append(trial)
-        others = [each[expected] for name, each in self._tallies.items() if name != device]
-        count = len(own.in_a_row)
-        if count < _FEWEST_FAILURES or all(other.in_a_row for other in others):
+        self._failures[device, expected] += 1
+        (trials := self._in_a_row[device, expected]).append(trial)
+        others, count = self._successes.keys() - {device}, len(trials)
+        if count < _FEWEST_FAILURES or all(self._in_a_row[other, expected] for other in others):
             return []
-        failures, successes = sum(t.failures for t in others), sum(t.successes for t in others)
+        failures = sum(self._failures[other, expected] for other in others)
+        successes = sum(self._successes[other] for other in others)
         if expected:
             # Such an error may be very common, which a few trials elsewhere cannot rule out. So
             # each failure in a row makes the next one less of a surprise.
@@ -399,8 +393,7 @@ class GpuHealth:
             chance, limit = math.prod(rates), expected_limit(self._limit)
         else:
             chance, limit = ((failures + 1) / (failures + successes + 2)) ** count, self._limit
-        is_unlike_others = not own.successes and chance < _BY_CHANCE
-        if would_stop or is_unlike_others or count >= limit:
-            del self._tallies[device]
-            return own.in_a_row
+        if would_stop or count >= limit or (chance < _BY_CHANCE and not self._successes[device]):
+            del self._successes[device]
+            return trials
         return []

@@ -21,24 +21,22 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import numpy as np
-from optuna.study import StudyDirection
+import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS, constraints_of, is_feasible, trial_id_of
-from ...storage.overview import rank, trial_status
-from ...storage.rows.trial_rows import list_trials, read_in_order
+from ...storage.rows.trial_rows import read_in_order, read_study
 from ...storage.trial_folders import EPOCH_CSV
 from ..study.locator import StudyLocator
 from ..study.param_values import PARAMETER_PREFIX, is_tidy, quoted, spell
 from .importance import curve_of
-from .results import TrialResult, finite, located, one_or_several, read_ranked, result_of
-from .study_results import JUDGED
+from .results import TrialResult, finite, located, one_or_several, result_of
+from .study_results import JUDGED, StudyResults
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_BATCH = 500
 _PLACE = ("number", "fold", "epoch")
 # The keys of a trial's JSON, in the order of their columns. Three have a column for each name.
 _KEYS = (
@@ -92,34 +90,44 @@ def load_results(
     import pandas as pd
 
     with located(study, dir, storage) as locator:
-        front = locator.read(partial(rank, study_id=locator.key.study_id)).best
-        best = [result_of(locator, trial) for trial in read_ranked(locator, front)]
-        curves: list[_Curve] = []
-        columns, rows = _flattened(locator, _records(locator, curves))
+        study_results = _read(locator)
+        trials, metrics = study_results.trials, study_results.metrics
+        logged = [list(_logged_curves(locator, trial)) for trial in trials]
+        reports = _reports(locator, (t for t, own in zip(trials, logged, strict=True) if not own))
+        header, curves = ("epoch", "value" if metrics[1:] else metrics[0]), []
+        for trial, own in zip(trials, logged, strict=True):
+            curves += own or _reported_curves(trial, header, reports.get(trial.number, {}))
+        columns, rows = _flattened(study_results, _records(locator, study_results, logged))
+        best = [result_of(locator, trial) for trial in study_results.best]
         return Results(pd.DataFrame(rows, columns=columns), _curve_frame(curves), best)
 
 
-def write_json(locator: StudyLocator, out: TextIO) -> None:
-    """One list, with a trial on each line."""
-    lines = (json.dumps(finite(record)) for record in _records(locator))
-    out.write("[" + ",".join(f"\n{line}" for line in lines) + "\n]\n")
+def write_export(locator: StudyLocator, form: str, out: TextIO) -> StudyResults:
+    """As CSV, or as one JSON list with a trial on each line."""
+    study = _read(locator)
+    records = _records(locator, study, (list(_logged_curves(locator, t)) for t in study.trials))
+    if form == "json":
+        out.write("[" + ",".join(f"\n{json.dumps(finite(each))}" for each in records) + "\n]\n")
+    else:
+        columns, rows = _flattened(study, records)
+        writer = csv.DictWriter(out, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({column: spell(value) for column, value in row.items()} for row in rows)
+    return study
 
 
-def write_csv(locator: StudyLocator, out: TextIO) -> None:
-    columns, rows = _flattened(locator, _records(locator))
-    writer = csv.DictWriter(out, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({column: spell(value) for column, value in row.items()} for row in rows)
+def each_trial(locator: StudyLocator) -> list[FrozenTrial]:
+    """By number, without their reports, which would take most of the time."""
+    return locator.read(partial(read_study, study_id=locator.key.study_id, curves=False))
 
 
-def each_trial(locator: StudyLocator) -> Iterator[FrozenTrial]:
-    """By number, without their curves."""
-    return (trial for batch in _batches(locator) for trial in batch)
+def _read(locator: StudyLocator) -> StudyResults:
+    return StudyResults.of(optuna.Study(locator.key.name, locator.opened), each_trial(locator))
 
 
-def _batches(locator: StudyLocator) -> Iterator[list[FrozenTrial]]:
-    ids = [row[0] for row in locator.read(partial(list_trials, study_id=locator.key.study_id))]
-    return (read_ranked(locator, ids[at : at + _BATCH]) for at in range(0, len(ids), _BATCH))
+def _reports(locator: StudyLocator, trials: Iterable[FrozenTrial]) -> dict[int, dict[int, float]]:
+    again = locator.read(partial(read_in_order, trial_ids=list(map(trial_id_of, trials))))
+    return {trial.number: curve_of(trial) for trial in again}
 
 
 class _Curve(NamedTuple):
@@ -131,27 +139,35 @@ class _Curve(NamedTuple):
     rows: list[str]
 
 
-def _records(locator: StudyLocator, curves: list[_Curve] | None = None) -> Iterator[_Record]:
-    """Each trial as JSON shows it. If ``curves`` is given, each trial's are added to it."""
-    directions = locator.opened.get_study_directions(locator.key.study_id)
-    names = locator.opened.get_study_system_attrs(locator.key.study_id).get(attrs.METRIC_NAMES, ())
-    columns = ("epoch", str(names[0]) if len(names) == 1 else "value")
-    for batch in _batches(locator):
-        logged = [(trial, list(_logged_curves(locator, trial))) for trial in batch]
-        lacking = [t for t, own in logged if _lacks_best(t) or (curves is not None and not own)]
-        again = locator.read(partial(read_in_order, trial_ids=list(map(trial_id_of, lacking))))
-        reports = {trial.number: curve_of(trial) for trial in again}
-        for trial, own in logged:
-            reported = reports.get(trial.number, {})
-            if _lacks_best(trial):
-                given = attrs.known_objectives(trial, len(directions))
-                direction = directions[given.index(None) if None in given else 0]
-                best_of = max if direction is StudyDirection.MAXIMIZE else min
-                values = filter(math.isfinite, reported.values())
-                trial.user_attrs[attrs.BEST] = best_of(values, default=None)
-            if curves is not None:
-                curves += own or _reported_curves(trial, columns, reported)
-            yield _record(trial, own)
+def _records(
+    locator: StudyLocator, study: StudyResults, logged: Iterable[list[_Curve]]
+) -> Iterator[_Record]:
+    """Each trial as JSON shows it. ``logged`` has each one's curves."""
+    reports = _reports(locator, filter(_lacks_best, study.trials))
+    for trial, curves in zip(study.trials, logged, strict=True):
+        status, noted = study.statuses[trial.number], trial.user_attrs
+        given = attrs.known_objectives(trial, len(study.metrics))
+        best_of = max if study.maximize[given.index(None) if None in given else 0] else min
+        reported = filter(math.isfinite, reports.get(trial.number, {}).values())
+        queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
+        is_judged = trial.state in JUDGED or constraints_of(trial)
+        yield {
+            "number": trial.number,
+            "state": status.state,
+            "outcome": status.outcome or None,
+            "value": one_or_several(status.values),
+            "params": queued | trial.params,
+            "best_epoch": noted.get(attrs.BEST_EPOCH),
+            "epochs": status.epochs_trained,
+            "seconds": status.seconds,
+            "reason": status.reason,
+            "best_value": noted.get(attrs.BEST, best_of(reported, default=None)),
+            "user_attrs": attrs.users_own(noted),
+            "seed": noted.get(attrs.SEED),
+            "feasible": is_feasible(trial) if is_judged else None,
+            "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
+            "metrics": _metrics_at(curves[0], noted.get(attrs.BEST_EPOCH)) if curves else {},
+        }
 
 
 def _lacks_best(trial: FrozenTrial) -> bool:
@@ -161,36 +177,11 @@ def _lacks_best(trial: FrozenTrial) -> bool:
     return had_one and attrs.BEST not in noted and attrs.FOLDS not in noted
 
 
-def _record(trial: FrozenTrial, curves: list[_Curve]) -> _Record:
-    status, noted = trial_status(trial), trial.user_attrs
-    queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
-    return {
-        "number": trial.number,
-        "state": status.state,
-        "outcome": status.outcome or None,
-        "value": one_or_several(status.values),
-        "params": queued | trial.params,
-        "best_epoch": noted.get(attrs.BEST_EPOCH),
-        "epochs": status.epochs_trained,
-        "seconds": status.seconds,
-        "reason": status.reason,
-        "best_value": noted.get(attrs.BEST),
-        "user_attrs": attrs.users_own(noted),
-        "seed": noted.get(attrs.SEED),
-        "feasible": is_feasible(trial) if trial.state in JUDGED or constraints_of(trial) else None,
-        "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
-        "metrics": _metrics_at(curves[0], noted.get(attrs.BEST_EPOCH)) if curves else {},
-    }
-
-
-def _flattened(
-    locator: StudyLocator, records: Iterable[_Record]
-) -> tuple[list[str], list[_Record]]:
+def _flattened(study: StudyResults, records: Iterable[_Record]) -> tuple[list[str], list[_Record]]:
     """The columns, and each trial's cells in them. A value that is unknown has no cell."""
-    objectives = len(locator.opened.get_study_directions(locator.key.study_id))
     headings = {key: {} if key in _PREFIXES else {key: None} for key in _KEYS}
-    if objectives > 1:
-        headings["value"] = dict.fromkeys(f"values_{index}" for index in range(objectives))
+    if not study.has_one_objective:
+        headings["value"] = dict.fromkeys(f"values_{index}" for index in range(len(study.metrics)))
     rows = []
     for record in records:
         if isinstance(record["value"], list):

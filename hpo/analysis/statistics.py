@@ -69,19 +69,7 @@ def differs_from_zero(differences: Sequence[float], candidates: int) -> bool:
 @cache
 def t_quantile(level: float, degrees: int) -> float:
     """The t whose interval around zero holds this share of the distribution."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _share_within(middle, degrees) < level else (low, middle)
-    return math.sqrt(degrees) * math.tan(low)
-
-
-def _share_within(angle: float, degrees: int) -> float:
-    """For t = sqrt(degrees) * tan(angle). With whole degrees of freedom it is a finite sum."""
-    is_odd, cosine = degrees % 2, math.cos(angle)
-    term, total = cosine if is_odd else 1.0, 0.0
-    for power in range(is_odd, degrees - 1, 2):
-        total += term
-        term *= cosine**2 * (power + 1) / (power + 2)
-    total *= math.sin(angle)
-    return 2 / math.pi * (angle + total) if is_odd else total
+    # With t = sqrt(degrees) * tan(angle), the density is a power of the angle's cosine.
+    angles = np.linspace(0, math.pi / 2, 100_001)
+    within = np.append(0, np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (degrees - 1)))
+    return math.sqrt(degrees) * math.tan(np.interp(level * within[-1], within, angles))

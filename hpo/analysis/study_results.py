@@ -1,4 +1,4 @@
-"""One reading of a study's trials, which the summary, the advice and the report all go by."""
+"""One reading of a study's trials, which the summary, advice, report and export all go by."""
 
 from __future__ import annotations
 
@@ -50,10 +50,10 @@ class StudyResults:
     confirmation: Confirmation | None = None
 
     @classmethod
-    def of(cls, study: optuna.Study) -> Self:
+    def of(cls, study: optuna.Study, trials: Sequence[FrozenTrial] | None = None) -> Self:
         return cls(
             name=study.study_name,
-            trials=study.get_trials(deepcopy=False),
+            trials=study.get_trials(deepcopy=False) if trials is None else trials,
             maximize=[direction is StudyDirection.MAXIMIZE for direction in study.directions],
             system_attrs=storage_of(study).get_study_system_attrs(study_id_of(study)),
         )

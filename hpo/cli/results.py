@@ -49,7 +49,9 @@ def best_command(
       trialyard best --top 5 --json
       trialyard best --out winner
     """
+    from ...storage.rows.trial_rows import system_attr_values
     from ..analysis.results import chosen_trial, finite, ranking_of, read_ranked, result_of
+    from ..display.summary import several_versions
 
     if (out and top) or (number is not None and not out):
         raise click.UsageError("--out takes one trial: the best, or that of --trial.")
@@ -64,12 +66,13 @@ def best_command(
         trials = read_ranked(locator, [*ranking.best, *ranking.others][: top or len(ranking.best)])
     results = [result_of(locator, trial) for trial in trials]
     has_front = len(trials[0].values or ()) > 1 and not out
-    is_mixed = _note_versions(locator)
+    noted = locator.read(lambda s: system_attr_values(s, locator.key.study_id, attrs.CODE_VERSION))
+    say(*(mixed := several_versions(noted)), err=True)
     if as_json:
         described = [finite(_as_json(result)) for result in results]
         click.echo(json.dumps(described if top or has_front else described[0], indent=2))
     else:
-        versions = (t.system_attrs.get(attrs.CODE_VERSION) if is_mixed else None for t in trials)
+        versions = (t.system_attrs.get(attrs.CODE_VERSION) if mixed else None for t in trials)
         texts = list(map(_describe, results, versions))
         if has_front and len(ranking.best) < len(texts):
             texts.insert(len(ranking.best), "Behind the front:")
@@ -81,16 +84,6 @@ def best_command(
         say(f"Only feasible trials count, which leaves out {left_out}.", err=True)
     if as_json:
         say(*_which_fold(results[0]), err=True)
-
-
-def _note_versions(locator: StudyLocator) -> bool:
-    """Says so if the study holds several versions of its code."""
-    from ...storage.rows.trial_rows import system_attr_values
-    from ..display.summary import several_versions
-
-    noted = locator.read(lambda s: system_attr_values(s, locator.key.study_id, attrs.CODE_VERSION))
-    say(*(notes := several_versions(noted)), err=True)
-    return bool(notes)
 
 
 def _as_json(result: TrialResult) -> dict[str, Any]:
@@ -147,13 +140,14 @@ def export_command(locator: StudyLocator, /, *, form: str) -> None:
       trialyard export > trials.csv
       trialyard export --study train --format json
     """
-    from ..analysis.export import write_csv, write_json
+    from ..analysis.export import write_export
+    from ..display.summary import several_versions
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    (write_csv if form == "csv" else write_json)(locator, sys.stdout)
+    study = write_export(locator, form, sys.stdout)
     sys.stdout.flush()
-    _note_versions(locator)
+    say(*several_versions(study.code_versions), err=True)
 
 
 @click.command("report")
