@@ -10,7 +10,27 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+# What most commands import, at once or on first use. Never torch: some tests are about its absence.
+USUAL = [
+    "trialyard.hpo.runner.main",
+    "trialyard.hpo.script.command",
+    "trialyard.hpo.script.replay",
+    "trialyard.hpo.optimize",
+    "alembic.script",
+    "optuna.storages._rdb.models",
+    "psycopg",
+    "pymysql",
+    "pynvml",
+    "sqlalchemy.dialects.mysql",
+    "sqlalchemy.dialects.postgresql",
+    "sqlalchemy.dialects.sqlite",
+    "tensorboard.plugins.hparams.plugin_data_pb2",
+    "tensorboard.compat.proto.event_pb2",
+    "tensorboard.summary.writer.record_writer",
+]
 
 
 def publish(path, number):
@@ -36,8 +56,11 @@ def serve():
 if __name__ == "__main__":
     from trialyard.hpo.cli import main
 
-    for name in sys.argv[1:]:
-        importlib.import_module(name)
+    for name in (*USUAL, *sys.argv[1:]):
+        with suppress(ImportError):
+            importlib.import_module(name)
+    for name in main.list_commands(None):
+        main.get_command(None, name)
     gc.freeze()
     request = serve()
     os.setpgid(0, 0)

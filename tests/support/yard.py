@@ -154,13 +154,7 @@ def _environment():
 
 @functools.cache
 def _fork_server(word):
-    modules = [
-        "trialyard.hpo.runner.command",
-        "trialyard.hpo.script.program",
-        "sqlalchemy.dialects.sqlite",
-        *_PRELOADED[word],
-    ]
-    words = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *modules]
+    words = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *_PRELOADED[word]]
     env = _environment() | {"PYTHONHASHSEED": "0"}
     return subprocess.Popen(words, stdin=subprocess.PIPE, text=True, env=env, process_group=0)
 
