@@ -23,10 +23,9 @@ from ..observers.formatting import is_notebook
 from ..storage.secrets import mask, remember_arguments
 from ..trials.context import current_context
 from ..trials.snapshot import Snapshot, is_users
-from .cli import main
+from .cli.options import take_locator
 from .cli.run import run_command, to_options
-from .effects.files import KeptFiles
-from .effects.variables import source_tree, take_snapshot
+from .effects.variables import take_snapshot
 from .errors import UsageError
 from .script.caller import Caller, with_code
 from .script.intercept import Interceptor, caught_around_the_call, is_one_of_several
@@ -34,14 +33,13 @@ from .script.loader import load_function
 from .script.objective_checks import why_not_an_objective
 from .script.staged_studies import StagedStudies
 from .study.config import NO_FILE, RunnerConfig, ScriptSettings, Target
-from .study.locator import StudyLocator
 from .study.run_record import finish_run, run_key
-from .study.source import hash_of_tree
 from .worker.messages import Channel, OptimizeCall
 from .worker.samplers import check_choices, seed_from
 from .worker.spec import Callback, ObjectiveSpec
 from .worker.supervisor_connection import STOP_SIGNALS
 
+_SUPERVISOR = "trialyard.hpo.runner.main"
 _OTHER_NAMES = {"from_": "from_study", "directions": "direction"}
 _OPTUNAS_NAMES = {"n_trials": "trials", "n_jobs": "workers", "study_name": "study"}
 
@@ -146,16 +144,11 @@ def _checked(options: dict[str, Any], study: str | None) -> RunnerConfig:
         elif values:
             words.append(f"{flag.opts[0]}={','.join(map(str, values))}")
     try:
-        parsed = run_command.make_context("run", [*words, __file__], **main.context_settings).params
+        parsed = run_command.make_context("run", [*words, __file__]).params
+        locator = take_locator(parsed)
     except click.ClickException as error:
         raise UsageError(mask(error.format_message())) from None
-    if study == "":
-        raise UsageError("A study's name cannot be empty.")
-    if parsed.pop("single_host"):
-        os.environ["TRIALYARD_SINGLE_HOST"] = "1"
-    root, storage = parsed.pop("root").expanduser().absolute(), parsed.pop("storage") or None
-    del parsed["study"]
-    config = to_options(StudyLocator(root=root, storage=storage), **parsed)
+    config = replace(to_options(locator, **parsed), study=None)
     script = vars(sys.modules["__main__"])
     file = Path(script.get("__file__") or "").absolute()
     if _shell() or not file.is_file() or not is_users({"__file__": str(file)}):
@@ -199,21 +192,17 @@ class _ProgramRun:
     def call(self, spec: ObjectiveSpec, config: RunnerConfig) -> None:
         remember_arguments(config.arguments)
         check_choices(config, load_function)
-        script = with_code(spec, config)
-        if not config.target.file.is_file():
-            script = _with_cell_code(script, take_snapshot(spec.roots))
+        script = spec.script = with_code(spec, config)
         name = Target(file=Path(script.study or script.default_name or ""))
         key = run_key(config if config.target.file.is_file() else replace(config, target=name))
         self._config = config = replace(config, run_key=(self._config or config).run_key or key)
         last, self._interrupted = self._interrupted, None
         is_retry = last is not None and last[0] is spec.objective and not last[1].changes()
         index = self._calls - is_retry
-        self._calls, spec.script = index + 1, script
+        self._calls = index + 1
         try:
             with self.studies.running(spec, is_retry=is_retry):
-                _call_supervisor(
-                    spec, OptimizeCall(options=config, script=spec.script, index=index)
-                )
+                _call_supervisor(spec, config, index)
         except (KeyboardInterrupt, SystemExit):
             self._interrupted = spec.objective, take_snapshot({"objective": spec.objective})
             raise
@@ -235,19 +224,7 @@ class _ProgramRun:
 _run = _ProgramRun()
 
 
-def _with_cell_code(script: ScriptSettings, reached: Snapshot) -> ScriptSettings:
-    """Without a file, the code is the functions that the objective reaches."""
-    assert script.code
-    files = {"the objective": ""}
-    for function in reached.functions:
-        tree = source_tree(function)
-        mark = hash_of_tree(tree) if tree else function.__code__.co_code.hex()[:200]
-        files[f"the function `{function.__qualname__}`"] = mark
-    files["the objective"] = next(iter(list(files.values())[1:]), "")
-    return replace(script, code=replace(script.code, files=files | dict(script.code.files)))
-
-
-def _call_supervisor(spec: ObjectiveSpec, call: OptimizeCall) -> None:
+def _call_supervisor(spec: ObjectiveSpec, config: RunnerConfig, index: int) -> None:
     """It has a process of its own, so that a trial that runs here can't hold up its heartbeat."""
     (ours, theirs), (requests, workers) = socket.socketpair(), socket.socketpair()
     descriptors = theirs.fileno(), workers.fileno()
@@ -256,11 +233,12 @@ def _call_supervisor(spec: ObjectiveSpec, call: OptimizeCall) -> None:
         mask_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Until it is ready.
         try:
             supervisor = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trialyard.hpo.runner", *map(str, descriptors), where],
+                [sys.executable, "-P", "-m", _SUPERVISOR, *map(str, descriptors), where],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask_before)
     with supervisor, ours, requests:
-        Caller(spec, Channel(ours), requests, can_restart=False).run(call, None, KeptFiles(()))
+        caller = Caller(spec, Channel(ours), requests, can_restart=False)
+        caller.run(caller.join(OptimizeCall(options=config, script=spec.script, index=index)))

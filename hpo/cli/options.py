@@ -6,11 +6,10 @@ import difflib
 import functools
 import os
 import re
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import click
 from click.shell_completion import CompletionItem
@@ -21,6 +20,7 @@ from ..study.config import KeepBest, Target
 from ..study.locator import StudyLocator
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _complete_study(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -66,29 +66,31 @@ def common_options(function: Callable[Concatenate[StudyLocator, P], None]) -> Ca
     """Adds ``--dir``, ``--storage`` and ``--study``, and passes them on as one ``StudyLocator``."""
 
     @functools.wraps(function)
-    def command(
-        root: Path, storage: str | None, study: str | None, single_host: bool, **others: Any
-    ) -> None:
-        if single_host:
-            os.environ["TRIALYARD_SINGLE_HOST"] = "1"
-        if study == "":
-            raise click.BadParameter("a study's name cannot be empty.", param_hint="--study")
-        locator = StudyLocator(
-            root=root.expanduser().absolute(), storage=storage or None, study=study
-        )
-        function(locator, **others)  # type: ignore[call-arg]
+    def command(**given: Any) -> None:
+        function(take_locator(given), **given)  # type: ignore[call-arg]
 
-    decorated: Callable[..., None] = command
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return with_options(*_OPTIONS)(command)
+
+
+def take_locator(given: dict[str, Any]) -> StudyLocator:
+    """Takes the common options out of ``given``."""
+    if given.pop("single_host"):
+        os.environ["TRIALYARD_SINGLE_HOST"] = "1"
+    if (study := given.pop("study")) == "":
+        raise click.BadParameter("a study's name cannot be empty.", param_hint="--study")
+    root = given.pop("root").expanduser().absolute()
+    return StudyLocator(root=root, storage=given.pop("storage") or None, study=study)
+
+
+def with_options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator for them all."""
+    return lambda function: functools.reduce(lambda f, add: add(f), reversed(options), function)
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
     """A kind of value whose ``parse`` says in a ``ValueError`` what is wrong."""
 
-    @abstractmethod
-    def parse(self, value: Any) -> Any: ...
+    parse: Callable[..., Any]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:

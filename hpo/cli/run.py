@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ..study.config import NO_FILE, PRUNERS, SAMPLERS, RunnerConfig, Target
 from ..study.locator import StudyLocator
-from .options import Count, CountOrAll, Duration, NameOrFactory, common_options
-
-F = TypeVar("F", bound=Callable[..., Any])
+from .options import Count, CountOrAll, Duration, NameOrFactory, common_options, with_options
 
 MAX_WORKERS = 1024
 
@@ -23,13 +20,11 @@ nproc_option = click.option(
     "--nproc-per-trial",
     type=Count(1, MAX_WORKERS),
     default=1,
-    metavar="N",
     help="Processes that train each trial together, as under torchrun.  [default: 1]",
 )
 gpus_per_trial_option = click.option(
     "--gpus-per-trial",
     type=Count(0, MAX_WORKERS),
-    metavar="N",
     help="GPUs for each trial.  [default: --nproc-per-trial]",
 )
 
@@ -37,11 +32,10 @@ module_option = click.option(
     "-m", "is_module", is_flag=True, help="FILE is a module, PACKAGE.MODULE, as for python -m."
 )
 
-_TARGET = (
-    click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path()),
-    click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED),
-    module_option,
+_OPTIONAL_FILE = click.argument(
+    "target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False
 )
+_ARGS = click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
 _SEARCH = (
     click.option(
         "--direction",
@@ -53,13 +47,11 @@ _SEARCH = (
     click.option(
         "--trials",
         type=Count(),
-        metavar="N",
         help="The study's total of complete and pruned trials, across hosts and restarts.",
     ),
     click.option(
         "--total-epochs",
         type=Count(),
-        metavar="N",
         help="The study's total of epochs. No trial starts once they are spent.",
     ),
     click.option(
@@ -81,7 +73,6 @@ _SEARCH = (
     click.option(
         "--max-paused",
         type=Count(0),
-        metavar="N",
         help="The most trials that are paused at once.  [default: 50]",
     ),
     click.option(
@@ -101,7 +92,6 @@ _SEARCH = (
     click.option(
         "--seed",
         type=Count(0, 2**32 - 1),
-        metavar="N",
         help="Seeds the sampler and each trial.  [default: drawn once, and stored]",
     ),
 )
@@ -114,7 +104,6 @@ _RUNNER = (
     click.option(
         "--workers",
         type=Count(1, MAX_WORKERS),
-        metavar="N",
         help="Trials at a time on this host.  [default: a script's n_jobs, or 1; for an objective, "
         "as many as the GPUs fit]",
     ),
@@ -136,7 +125,6 @@ _RUNNER = (
         "--max-failures",
         type=Count(0),
         default=RunnerConfig.max_failures,
-        metavar="N",
         help="Stop after this many failed trials in a row; 0 never stops.  [default: 10]",
     ),
     click.option("--trial-timeout", type=Duration(), help="Fail a trial that runs for longer."),
@@ -157,6 +145,8 @@ _RUNNER = (
     click.option("--no-tensorboard", is_flag=True, help="Write no TensorBoard events."),
     click.option("--no-csv", is_flag=True, help="Write no epochs.csv."),
 )
+_FILE = click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
+run_options = with_options(_FILE, _ARGS, module_option, *_SEARCH, *_RUNNER)
 
 
 class ScriptCommand(click.Command):
@@ -173,40 +163,19 @@ class ScriptCommand(click.Command):
         return rest
 
 
-def run_options(function: F) -> F:
-    return _with((*_TARGET, *_SEARCH, *_RUNNER), function)
-
-
-def runner_options(function: F) -> F:
-    """Those that say how trials are run, and not which."""
-    file = click.argument("target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False)
-    return _with((file, *_TARGET[1:], *_RUNNER), function)
-
-
-def _with(options: Sequence[Callable[[F], F]], function: F) -> F:
-    for option in reversed(options):
-        function = option(function)
-    return function
-
-
-def to_options(
-    locator: StudyLocator, *, target: str | None, no_wait: bool, **given: Any
-) -> RunnerConfig:
-    """From the values of ``run_options``."""
-    off = frozenset(name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}"))
+def to_options(locator: StudyLocator, *, target: str | None, **given: Any) -> RunnerConfig:
+    """From the values of ``run_options``, or of some of them."""
+    is_module = given.pop("is_module")
+    off = {name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}", False)}
     return RunnerConfig(
-        target=_target(target, given.pop("is_module")),
+        target=NO_FILE if target is None else Target.parse(target, is_module=is_module),
         root=locator.root,
         storage=locator.storage,
         study=locator.study,
-        wait=not no_wait,
-        switched_off=off,
+        wait=not given.pop("no_wait", False),
+        switched_off=frozenset(off),
         **given,
     )
-
-
-def _target(text: str | None, is_module: bool) -> Target:
-    return NO_FILE if text is None else Target.parse(text, is_module=is_module)
 
 
 @click.command("run", cls=ScriptCommand)
@@ -227,10 +196,11 @@ def run_command(locator: StudyLocator, /, **given: Any) -> None:
       trialyard run -m project.tune --workers 4
     """
     options = to_options(locator, **given)
+    _fix_hash_seed()
 
-    from ..runner.command import run
-    from ..runner.job import RunnerJob
-    from ..script.program import main
+    from ..runner.jobs import RunnerJob
+    from ..runner.main import run
+    from ..script.command import main
     from ..study.run_record import run_key
 
     sys.exit(run(RunnerJob(replace(options, run_key=run_key(options))), main))
@@ -248,11 +218,10 @@ def run_command(locator: StudyLocator, /, **given: Any) -> None:
     "--seeds",
     type=Count(1, 1000),
     default=5,
-    metavar="N",
     help="The fresh seeds for each. Raised later, it trains only the new ones.  [default: 5]",
 )
 @click.option("--json", "as_json", is_flag=True, help="As JSON: a list, best mean first.")
-@runner_options
+@with_options(_OPTIONAL_FILE, _ARGS, module_option, *_RUNNER)
 @common_options
 def confirm_command(
     locator: StudyLocator, /, *, top: int, seeds: int, as_json: bool, **given: Any
@@ -270,10 +239,11 @@ def confirm_command(
       trialyard confirm train.py -- --epochs 100
     """
     options = to_options(locator, **given)
+    _fix_hash_seed()
 
-    from ..runner.command import run
-    from ..runner.confirm_job import ConfirmJob
-    from ..script.program import main
+    from ..runner.jobs import ConfirmJob
+    from ..runner.main import run
+    from ..script.command import main
     from ..study.run_record import as_it_ran
 
     sys.exit(run(ConfirmJob(*as_it_ran(options), top=top, seeds=seeds, as_json=as_json), main))
@@ -295,12 +265,10 @@ class _Command(click.Command):
 
 
 @click.command("replay", cls=_Command)
-@click.argument("target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False)
+@_OPTIONAL_FILE
 @click.argument("number", metavar="[TRIAL]", type=Count(0), required=False)
 @click.option("--pdb", "post_mortem", is_flag=True, help="Open the debugger if the trial raises.")
-@click.option(
-    "--seed", type=Count(0, 2**32 - 1), metavar="N", help="Another seed.  [default: the trial's]"
-)
+@click.option("--seed", type=Count(0, 2**32 - 1), help="Another seed.  [default: the trial's]")
 @module_option
 @nproc_option
 @gpus_per_trial_option
@@ -308,7 +276,6 @@ class _Command(click.Command):
 def replay_command(
     locator: StudyLocator,
     /,
-    *,
     target: str | None,
     number: int | None,
     post_mortem: bool,
@@ -330,14 +297,8 @@ def replay_command(
     if number is None and target and target.isdecimal():
         number, target = int(target), None
     _fix_hash_seed()
-    options = RunnerConfig(
-        target=_target(target, given.pop("is_module")),
-        arguments=click.get_current_context().meta[_ARGUMENTS],
-        root=locator.root,
-        storage=locator.storage,
-        study=locator.study,
-        **given,
-    )
+    arguments = click.get_current_context().meta[_ARGUMENTS]
+    options = to_options(locator, target=target, arguments=arguments, **given)
 
     from ..script.replay import replay
     from ..study.run_record import as_it_ran
@@ -346,8 +307,11 @@ def replay_command(
 
 
 def _fix_hash_seed() -> None:
-    """Start again as ``run`` starts a script, so that a set of strings has the same order."""
-    words = sys.orig_argv[1:3]
-    is_command = words == ["-m", "trialyard"] or Path(words[0]).name == "trialyard"
-    if is_command and sys.flags.hash_randomization and "PYTHONHASHSEED" not in os.environ:
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+    """Start again, so that a set of strings has the same order whenever the set-up is repeated."""
+    is_random = os.environ.get("PYTHONHASHSEED", "random") == "random"
+    words, file = sys.orig_argv[1:], Path(sys.argv[0])
+    is_debugged = sys.gettrace() or "pdb" in words[:2]
+    is_command = "trialyard" in (file.name, file.parent.name) and not is_debugged
+    if is_command and is_random and sys.flags.hash_randomization:
+        environment = os.environ | {"PYTHONHASHSEED": "0"}
+        os.execve(sys.executable, [sys.executable, "-P", *words], environment)

@@ -18,7 +18,7 @@ import sysconfig
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -40,6 +40,8 @@ _NOT_RESULTS = (
     f"{tempfile.gettempdir()}/torchinductor_",
     sysconfig.get_path("purelib"),
 )
+# Code that calls one of these may write a header only if its log is new.
+TESTS_OF_FILES = {"exists", "isfile", "is_file", "getsize", "st_size", "tell"}
 Write = Literal["overwrite", "append", "remove"]
 _listeners: list[Callable[[Path, Write], None]] = []
 
@@ -99,7 +101,7 @@ class FileWatcher:
     """A worker's record of what each of its trials writes."""
 
     def __init__(
-        self, study_folder: Path, worker: int, names: Iterable[str], writers: list[Any]
+        self, study_folder: Path, worker: int, names: Collection[str], writers: list[Any]
     ) -> None:
         """``names`` are the strings in the objective's code, some of which are paths."""
         self.keeps_originals = True
@@ -108,13 +110,13 @@ class FileWatcher:
         """Another study's files. One that C code could overwrite is copied before each trial."""
         self._journal, self._own = _Journal(study_folder / JOURNAL), f"{study_folder.resolve()}/"
         self._worker, self._writers = worker, writers
-        self._names = set(names)
-        self._named = {
-            path for name in self._names if (path := self._path(name)) and path != Path.cwd()
-        }
+        self._inner_names = {name for name in names if name.strip("./") == name}
+        self._named = {str(path) for path in map(self._path, names) if path and path != Path.cwd()}
         self._overwriters: dict[str, set[tuple[int, int | None]]] = defaultdict(set)
         self._appended: set[str] = set()
         self._noticed: set[str] = set()
+        self._begun: set[str] = set()
+        """The logs that another worker has found empty, since this trial began."""
         self._undo: Path | None = None
 
     @contextmanager
@@ -122,11 +124,17 @@ class FileWatcher:
         self._number, self._undo = number, folder / UNDO
         self._written: dict[Path, bool] = {}
         self._unexplained: list[Path] = []
+        self._repeats_header: dict[Path, bool] = {}
+        """For each log: whether the first line that this trial wrote was its first line already."""
+        self._read_journal()
+        self._begun.clear()
         folders = filter(os.path.isdir, self._named)
-        named = self._named | {f / n for f in folders for n in self._names if n.strip("./") == n}
-        before = {path: _state(path) for path in named}
-        began = time.time_ns()
-        for path in named & self.protected:
+        named = [
+            *self._named,
+            *(f"{f.rstrip('/')}/{n}" for f in folders for n in self._inner_names),
+        ]
+        before, began = _states(named), time.time_ns()
+        for path in before.keys() & self.protected:
             keep_original(path, self._undo)
         held = [file for file in self._writers if type(file) is io.FileIO]
         try:
@@ -139,9 +147,9 @@ class FileWatcher:
             self._undo = None
             for file in held:
                 vars(file).pop("write", None)
-            for path, state in sorted(before.items(), reverse=True):
-                if path not in self._written and _state(path) != state:
-                    self._note_unseen_write(path, state, began)
+            for path, state in sorted(_states(named).items(), reverse=True):
+                if path not in self._written and state != before.get(path):
+                    self._note_unseen_write(path, before.get(path), began)
 
     def shared(self, *, by_workers: bool) -> str | None:
         """A file that this trial and another have both overwritten, as a reason for the user.
@@ -156,6 +164,8 @@ class FileWatcher:
                 is_unexplained or others - ({self._worker} if by_workers else set())
             ):
                 return f"they write the same file, {shown(path)}"
+            if self._repeats_header.get(path) and str(path) in self._begun:
+                return f"each found {shown(path)} new, and gave it a header"
         return None
 
     def may_be_shared(self) -> bool:
@@ -169,6 +179,8 @@ class FileWatcher:
         for entry in self._journal.news():
             if "trial" in entry:
                 self._overwriters[entry["path"]].add((entry["trial"], entry.get("worker")))
+            elif entry.get("begun_by", self._worker) != self._worker:
+                self._begun.add(entry["path"])
             else:
                 (self._noticed if "is_unseen" in entry else self._appended).add(entry["path"])
 
@@ -185,7 +197,7 @@ class FileWatcher:
                     self._noticed.add(str(file))
                     self._journal.add(path=str(file), is_unseen=True)
                 has_grown = file == path and before and 0 < before.size < now.size
-                is_append = has_grown and before and _tail(file, before.size) == before.tail
+                is_append = has_grown and before and before.is_start_of(file)
                 if now.tail and not is_append and file == path:
                     self._written[file] = False
                     self._unexplained.append(file)
@@ -207,7 +219,10 @@ class FileWatcher:
             self._journal.add(path=str(path), trial=self._number, worker=self._worker)
             if self.keeps_originals:
                 keep_original(path, self._undo, by_link=how == "remove")
-        elif str(path) not in self._appended:
+            return
+        if self.keeps_originals and not path.exists():
+            _Journal(self._undo / JOURNAL).add(path=str(path), at=time.time(), part=[0, 0])
+        if str(path) not in self._appended:
             self._appended.add(str(path))
             self._journal.add(path=str(path))
 
@@ -226,12 +241,16 @@ class FileWatcher:
 
         def write(data: Any) -> int:
             self._before_write(path, "append")
+            if not os.fstat(descriptor).st_size:
+                self._journal.add(path=str(path), begun_by=self._worker)
             size = os.write(descriptor, data)
-            if self._undo and self.keeps_originals:
-                end = os.lseek(descriptor, 0, os.SEEK_CUR)
-                _Journal(self._undo / JOURNAL).add(
-                    path=str(path), at=time.time(), part=[end - size, end]
-                )
+            if self._undo and self.keeps_originals and size:
+                start = os.lseek(descriptor, 0, os.SEEK_CUR) - size
+                part = [start, start + size]
+                _Journal(self._undo / JOURNAL).add(path=str(path), at=time.time(), part=part)
+                if path not in self._repeats_header and self._inner_names & TESTS_OF_FILES:
+                    line = bytes(data).partition(b"\n")[0]
+                    self._repeats_header[path] = start > 0 and _read(path, 0, len(line)) == line
             return size
 
         vars(file)["write"] = write
@@ -274,7 +293,8 @@ def undo(folders: Iterable[Path], only: set[Path] | None = None) -> None:
                 del rest[start - first : end - first]
             file.seek(first)
             file.write(rest)
-            file.truncate()
+            if not file.truncate() and [0, 0] in ranges:  # These trials have made it.
+                path.unlink()
     for folder in folders:
         remove(folder)
 
@@ -350,18 +370,28 @@ class _FileState(NamedTuple):
     time: int
     tail: bytes
 
+    def is_start_of(self, file: Path) -> bool:
+        return _read(file, self.size - len(self.tail), self.size) == self.tail
+
+
+def _states(names: Iterable[str]) -> dict[Path, _FileState]:
+    """Of those that exist, which are few."""
+    paths = map(Path, filter(os.path.exists, names))
+    return {path: state for path in paths if (state := _state(path))}
+
 
 def _state(path: Path) -> _FileState | None:
     with suppress(OSError, ValueError):
         status = path.stat()
-        tail = _tail(path, status.st_size) if path.is_file() else b""
+        tail = _read(path, max(status.st_size - 256, 0), status.st_size) if path.is_file() else b""
         return _FileState(status.st_size, status.st_mtime_ns, tail)
     return None
 
 
-def _tail(path: Path, end: int) -> bytes:
-    with path.open("rb") as file:
-        return os.pread(file.fileno(), min(end, 256), max(end - 256, 0))
+def _read(path: Path, start: int, end: int) -> bytes:
+    with suppress(OSError), io.FileIO(path) as file:
+        return os.pread(file.fileno(), end - start, start)
+    return b""
 
 
 @contextmanager

@@ -7,7 +7,6 @@ it: a list that is only appended to, a cache, or a setting that each trial sets 
 from __future__ import annotations
 
 import ast
-import inspect
 import io
 import itertools
 import os
@@ -15,7 +14,6 @@ import pickle
 import random
 import re
 import sys
-import textwrap
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -48,6 +46,8 @@ from ...trials.snapshot import (
     sample_of,
 )
 from ..errors import UsageError
+from ..syntax import imports_in, name_of, source_tree
+from .files import TESTS_OF_FILES
 
 VERSION = 1
 MAX_SAVED_BYTES = 1 << 30
@@ -81,15 +81,13 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
 def import_modules_with_state(roots: Mapping[str, object]) -> None:
     """The user's module that a trial would import is imported now, if it has variables to watch."""
     trees = filter(None, map(source_tree, take_snapshot(roots).functions))
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
-            with suppress(Exception):  # The trial's own import then says what is wrong.
-                file = find_spec(str(name).partition(".")[0]).origin  # type: ignore[union-attr]
-                if name not in sys.modules and is_users({"__file__": file}):
-                    text = Path(find_spec(str(name)).origin).read_bytes()  # type: ignore[union-attr,arg-type]
-                    if re.search(rb"(?m)^\s+global |^\w.*= *(\[|\{|\w*(dict|list|set)\()", text):
-                        import_module(str(name))
+    for name in (name for tree in trees for name in imports_in(tree)):
+        with suppress(Exception):  # The trial's own import then says what is wrong.
+            file = find_spec(name.partition(".")[0]).origin  # type: ignore[union-attr]
+            if name not in sys.modules and is_users({"__file__": file}):
+                text = Path(find_spec(name).origin).read_bytes()  # type: ignore[union-attr,arg-type]
+                if re.search(rb"(?m)^\s+global |^\w.*= *(\[|\{|\w*(dict|list|set)\()", text):
+                    import_module(name)
 
 
 @dataclass(kw_only=True)
@@ -127,9 +125,12 @@ class TrialVariables:
         return [each.value for each in dicts if self.code.is_cache(each.names)]
 
     def strings(self) -> set[str]:
-        """The words of the strings in its code and variables. Some may be paths."""
+        """The words of the strings in its code and variables. Some may be paths.
+
+        With them come the names of the calls by which it asks whether a file is new.
+        """
         members = (m for each in self.first.watched.values() for m in _variable(each).values())
-        codes = (code for f in self.first.functions for code in nested_code(f.__code__))
+        codes = [code for f in self.first.functions for code in nested_code(f.__code__)]
         texts = {
             str(text)
             for text in (*members, *(c for code in codes for c in code.co_consts))
@@ -137,7 +138,8 @@ class TrialVariables:
         }
         words = {word for text in texts for word in re.split(r"[\s=<>;'\"]+", text)}
         folders = {word.rpartition("/")[0] for word in words}
-        return set(sorted(filter(None, texts | words | folders), key=len, reverse=True)[:500])
+        longest = sorted(filter(None, texts | words | folders), key=len, reverse=True)[:500]
+        return {*longest, *(TESTS_OF_FILES & {name for code in codes for name in code.co_names})}
 
     def connection(self) -> str | None:
         """Something reached whose use can be neither undone nor shared, as a reason."""
@@ -366,7 +368,7 @@ class _Usage:
             self._trees[f"{function.__name__} {index}"] = tree
             for node in ast.walk(tree):
                 self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
-                self.uses[_name_of(node)].append(node)
+                self.uses[name_of(node)].append(node)
 
     def may_change(self, names: set[object]) -> set[object]:
         """What the code stores into, of a value with these names, unless that is harmless."""
@@ -375,8 +377,8 @@ class _Usage:
         for user in (
             [] if self.is_only_added_to(names) or self.is_cache(names) else self._users(names)
         ):
-            if isinstance(getattr(user, "ctx", None), ast.Store) or _name_of(user) in _CHANGING:
-                stored.add(_name_of(user))
+            if isinstance(getattr(user, "ctx", None), ast.Store) or name_of(user) in _CHANGING:
+                stored.add(name_of(user))
         return stored
 
     def is_only_added_to(self, names: set[object]) -> bool:
@@ -401,17 +403,17 @@ class _Usage:
                 (filled if isinstance(user.ctx, ast.Store) else read).add(ast.dump(user.slice))
             elif isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.In | ast.NotIn):
                 tested.add(ast.dump(user.left))
-            elif _name_of(user) in ("get", "setdefault") and isinstance(call, ast.Call):
+            elif name_of(user) in ("get", "setdefault") and isinstance(call, ast.Call):
                 read.add(key := ast.dump(call.args[0]))
                 tested.add(key)
-                filled |= {key} if _name_of(user) == "setdefault" else set()
+                filled |= {key} if name_of(user) == "setdefault" else set()
             else:
                 return False
         return bool(read and tested) and read | tested <= filled
 
     def first_assigned(self) -> set[object]:
         """The names to which the objective assigns, whatever its parameters are."""
-        return {_name_of(t) for statement in self._statements for t in _targets(statement)}
+        return {name_of(t) for statement in self._statements for t in _targets(statement)}
 
     def is_set_first(self, holder: Watched, key: object) -> bool:
         """Whether the objective always assigns this member before anything can read it."""
@@ -419,13 +421,13 @@ class _Usage:
         bases = holder.names | ({"self"} if holder.parent is None else set())
 
         def is_it(node: ast.AST) -> bool:
-            return _name_of(node) == key and isinstance(node, ast.Name) == is_variable
+            return name_of(node) == key and isinstance(node, ast.Name) == is_variable
 
         def reads(tree: ast.AST) -> bool:
             for node in ast.walk(tree):
                 user = self._parents.get(node)
-                is_passed_on = _name_of(node) in bases and (
-                    _name_of(user) is None
+                is_passed_on = name_of(node) in bases and (
+                    name_of(user) is None
                     or getattr(self._parents.get(user or node), "func", 0) is user
                 )
                 is_read = isinstance(user, ast.AugAssign) or isinstance(
@@ -433,7 +435,7 @@ class _Usage:
                 )
                 if (
                     (is_it(node) and is_read)
-                    or _name_of(node) in readers
+                    or name_of(node) in readers
                     or (is_passed_on and not is_variable)
                 ):
                     return True
@@ -447,7 +449,7 @@ class _Usage:
             return False
         for statement in self._statements:
             targets = filter(is_it, _targets(statement))
-            if any(is_variable or _name_of(getattr(t, "value", None)) in bases for t in targets):
+            if any(is_variable or name_of(getattr(t, "value", None)) in bases for t in targets):
                 return not reads(statement.value)  # type: ignore[attr-defined]
             if reads(statement):
                 break
@@ -457,7 +459,7 @@ class _Usage:
     def _statements(self) -> list[ast.stmt]:
         """Those of the function that draws the parameters."""
         trees = [tree for tree in self._trees.values() if isinstance(tree, ast.FunctionDef)]
-        drawing = [tree for tree in trees if "suggest_" in " ".join(map(str, _names(tree)))]
+        drawing = [t for t in trees if any("suggest_" in str(name_of(n)) for n in ast.walk(t))]
         return (drawing or trees)[0].body if trees and self._is_whole else []
 
     def _users(self, names: set[object]) -> list[ast.AST]:
@@ -468,33 +470,9 @@ class _Usage:
         return [self._parents[n] for n in loads if isinstance(getattr(n, "ctx", None), ast.Load)]
 
 
-def source_tree(function: FunctionType) -> ast.AST | None:
-    with suppress(OSError, TypeError, SyntaxError, IndexError):
-        text = inspect.getsource(function.__code__)
-        if function.__name__ != "<lambda>":
-            is_indented = text[:1].isspace()  # `dedent` would fail on a string of several lines.
-            module = ast.parse(f"if True:\n{text}" if is_indented else text)
-            return module.body[0].body[0] if is_indented else module.body[0]  # type: ignore[attr-defined]
-        module = ast.parse(textwrap.dedent("".join(inspect.findsource(function.__code__)[0])))
-        line = function.__code__.co_firstlineno
-        found = [n for n in ast.walk(module) if isinstance(n, ast.Lambda) and n.lineno == line]
-        return found[0] if len(found) == 1 else ast.Tuple(list(found))
-    return None
-
-
 def _targets(statement: ast.stmt) -> list[ast.expr]:
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     return [each for target in targets for each in getattr(target, "elts", [target])]
-
-
-def _name_of(node: ast.AST | None) -> object:
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        return node.slice.value
-    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
-
-
-def _names(tree: ast.AST) -> set[object]:
-    return set(map(_name_of, ast.walk(tree))) - {None}
 
 
 class SavedVariables:
@@ -507,15 +485,16 @@ class SavedVariables:
     changed: ClassVar[set[str]] = set()
     """The variables that trials have changed in this process. They are not a study's data."""
 
-    def __init__(self, file: Path, roots: Mapping[str, object]) -> None:
-        self._file, self._roots = file, roots
+    def __init__(self, file: Path | None, roots: Mapping[str, object]) -> None:
+        """Without a ``file``, nothing is kept."""
+        self._files, self._roots = (file, file.with_suffix(".before")) if file else (), roots
         self.unsavable: str | None = None
         """The variable that the last ``save`` could not hold."""
         self._is_too_large = False
         self._first = self._last = take_snapshot(roots)
 
     def save(self, number: int | None = None) -> None:
-        if self._is_too_large or not self._last.changes():
+        if self._is_too_large or not (self._files and self._last.changes()):
             return
         state: dict[str, Any] = {"version": VERSION, "trial": number}
         try:
@@ -528,17 +507,18 @@ class SavedVariables:
         except Unsavable as error:
             state["unsavable"] = self.unsavable = str(error)
         self._last = take_snapshot(self._roots)
+        latest, before = self._files
         try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            if self._file.exists():
-                self._file.replace(self._file.with_suffix(".before"))
-            with atomic_write(self._file, "wb", private=True, sync=False) as file:
+            latest.parent.mkdir(parents=True, exist_ok=True)
+            if latest.exists():
+                latest.replace(before)
+            with atomic_write(latest, "wb", private=True, sync=False) as file:
                 pickle.dump(state, file)
         except OSError as error:
             print(f"Warning: the script's variables could not be saved: {error}", file=sys.stderr)
 
     def exists(self) -> bool:
-        return self._file.exists() or self._file.with_suffix(".before").exists()
+        return any(file.exists() for file in self._files)
 
     def restore(self, study: str, finished: set[int]) -> None:
         for state in self._states():
@@ -559,7 +539,7 @@ class SavedVariables:
             )
 
     def _states(self) -> Iterator[dict[str, Any]]:
-        for file in (self._file, self._file.with_suffix(".before")):
+        for file in self._files:
             with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
                 if file.stat().st_uid == os.getuid():  # A pickle can run code.
                     yield pickle.loads(file.read_bytes())

@@ -6,79 +6,74 @@ Once trials turn out to depend on each other, none is accepted that may have ove
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
 
-from ..worker.messages import AskToCommit, CallBack, Ended, Merge, Proceed, Served
-from .process import WorkerProcess
+from ..worker.messages import AskToCommit, CallBack, Channel, Ended, Merge, Proceed, Rejected
+from .program import Program
+from .slot import Slot, Trial
 
 
 class Commits:
-    def __init__(self, workers: int, *, has_callbacks: bool, keeps_order: bool) -> None:
+    def __init__(
+        self, slots: list[Slot], program: Program, *, has_callbacks: bool, keeps_order: bool
+    ) -> None:
         """With ``keeps_order``, the first trials are accepted in the order of their numbers."""
         self.dependence: str | None = None
         """Why the trials must run one at a time, in the calling process."""
-        self._workers, self._has_callbacks = workers, has_callbacks
-        self._ordered = workers if keeps_order else 0
-        self._waiting: dict[WorkerProcess, AskToCommit] = {}
-        self._accepted: WorkerProcess | None = None
-        self._is_serving = False
+        self.rejected: set[int] = set()
+        """The trials that were running when that was found."""
+        self._slots, self._program, self._has_callbacks = slots, program, has_callbacks
+        self._ordered = len(slots) if keeps_order else 0
+        self._turn: Trial | None = None
+        """No other is accepted before this one has ended."""
+        self._waiting: deque[Channel] = deque()
+        """The workers for which the calling process has yet to answer."""
         self._cached: dict[tuple[str, str], int] = {}
 
-    @property
-    def is_serving(self) -> bool:
-        """Whether the calling process has yet to answer."""
-        return self._is_serving
-
-    def add(self, process: WorkerProcess, check: AskToCommit) -> None:
-        self._waiting[process] = check
-
-    def decide(
-        self, caller: WorkerProcess, processes: Sequence[WorkerProcess], *, yields_to_peer: bool
-    ) -> None:
-        """``yields_to_peer``: another runner is the one to go on, if only one can."""
-        self._waiting = {p: check for p, check in self._waiting.items() if p in processes}
-        if self._accepted not in processes and not self._is_serving:
-            self._accepted = None
-        while self._waiting and not (self._accepted or self.dependence):
-            process, check = min(self._waiting.items(), key=lambda pair: pair[1].number)
-            earlier = (p for p in processes if p.lease and p.lease.number < check.number)
-            if self._ordered > 0 and any(not p.is_accepted for p in earlier):
-                return
-            reason = check.changes.dependence or self._disagreement(check) or check.shared_file
-            if reason and (self._workers > 1 or yields_to_peer or check.changes.data is None):
+    def decide(self, *, has_older_peer: bool) -> None:
+        """If only one runner can go on with the study, it is the oldest."""
+        running = {slot.trial: slot.process for slot in self._slots if slot.process}
+        asking = [(trial.request, trial) for trial in running if trial.request]
+        for request, trial in sorted(asking, key=lambda pair: pair[0].number):
+            earlier = (t for t in running if t.lease and t.lease.number < request.number)
+            is_early = self._ordered > 0 and not all(each.is_accepted for each in earlier)
+            if is_early or self._turn in running or self._waiting or self.dependence:
+                break
+            process, changes = running[trial], request.changes
+            reason = changes.dependence or self._disagreement(request) or request.shared_file
+            if reason and (len(self._slots) > 1 or has_older_peer or changes.data is None):
                 self.dependence = reason
-                return
-            del self._waiting[process]
-            process.is_accepted, self._ordered = True, self._ordered - 1
-            if process is not caller:
-                self.dependence = check.changes.dependence
-                self._accepted = process if check.changes.data or self._has_callbacks else None
-            if self._accepted and check.changes.data:
-                self._is_serving = True
-                caller.channel.send(Merge(check.number, check.changes.data))
+                break
+            trial.request, trial.is_accepted, self._ordered = None, True, self._ordered - 1
+            if not process.is_caller:
+                self.dependence = changes.dependence
+                self._turn = trial if changes.data or self._has_callbacks else None
+            if changes.data and not process.is_caller:
+                self._ask_caller(Merge(request.number, changes.data), process.channel)
             else:
                 process.channel.send(Proceed())
+        for trial, process in running.items() if self.dependence else ():
+            if trial.lease and not (trial.is_accepted or process.stop_requested):
+                self.rejected.add(trial.lease.number)
+                process.channel.send(Rejected())
+                process.kill_in(0)
 
-    def ended(self, process: WorkerProcess, message: Ended, caller: WorkerProcess) -> None:
+    def ended(self, message: Ended, worker: Channel) -> None:
         if message.call_back is not None:
-            self._accepted, self._is_serving = process, True
-            caller.channel.send(CallBack(message.call_back, message.escaping))
-            return
-        if message.error:
-            process.channel.send(Proceed())
-        if process is self._accepted:
-            self._accepted = None
+            self._ask_caller(CallBack(message.call_back, message.escaping), worker)
+        elif message.error:
+            worker.send(Proceed())
 
-    def served(self, message: Served) -> WorkerProcess | None:
-        """Returns the worker that waits for ``Proceed``."""
-        process, self._is_serving = self._accepted, False
-        self.dependence = self.dependence or message.dependence
-        if process and process.lease is None:  # It was the callbacks' answer.
-            self._accepted = None
-        return process
+    def served(self) -> None:
+        if self._waiting:
+            self._waiting.popleft().send(Proceed())
 
-    def _disagreement(self, check: AskToCommit) -> str | None:
-        for key, checksum in check.changes.cached.items():
+    def _ask_caller(self, message: Merge | CallBack, worker: Channel) -> None:
+        self._waiting.append(worker)
+        self._program.caller.channel.send(message)
+
+    def _disagreement(self, request: AskToCommit) -> str | None:
+        for key, checksum in request.changes.cached.items():
             if self._cached.setdefault(key, checksum) != checksum:
                 return f"they fill `{key[0].partition(':')[2]}` with different values"
         return None

@@ -1,20 +1,22 @@
 """An idle process that forks a child whenever the supervisor asks, and tells how each has ended.
 
 A child has a process group of its own. The server ends that group when the child exits or the
-supervisor dies, so no program that a trial started outlives it.
+supervisor dies, so no program that a trial started outlives it. A request is up to three
+descriptors: for the child's messages, for its status, and for its output. Any message on the second
+lets the child live on after the supervisor.
 """
 
 from __future__ import annotations
 
 import os
 import pkgutil
-import select
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import NoReturn
 
 import psutil
@@ -29,14 +31,12 @@ class ForkServer:
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
         self._lifeline, self._held = os.pipe()
-        self._process: psutil.Process | None = None
 
     def fork(
         self, main: Callable[[Channel], object], *, close: Sequence[Callable[[], None]]
     ) -> None:
         """The children share this process's memory. The server first calls each of ``close``."""
-        self.pid = os.fork()
-        if not self.pid:
+        if not (pid := os.fork()):
             try:
                 os.close(self._held)
                 for each in close:
@@ -44,59 +44,25 @@ class ForkServer:
                 _serve(self._requests, self._lifeline, main)
             finally:
                 os._exit(1)
-        self._process = psutil.Process(self.pid)
+        self.process = psutil.Process(pid)
 
-    def spawn(self, main: str, environment: Mapping[str, str], *descriptors: int) -> None:
-        """The children are fresh processes. ``main`` is ``MODULE:FUNCTION``."""
-        descriptors = (self._requests.fileno(), self._lifeline, *descriptors)
+    def spawn(self, main: str, file: int) -> None:
+        """The children are fresh processes. ``main``, a ``MODULE:FUNCTION``, may read ``file``."""
+        descriptors = (self._requests.fileno(), self._lifeline, file)
         # -P keeps the working folder off the path.
-        self._process = psutil.Popen(
+        self.process = psutil.Popen(
             [sys.executable, "-P", "-m", __name__, main, *map(str, descriptors)],
             pass_fds=descriptors,
-            env=os.environ | dict(environment),
             process_group=0,
         )
-        self.pid = self._process.pid
 
     def retire(self) -> None:
         os.close(self._held)
         os.close(self._lifeline)
 
-    def has_died(self) -> bool:
-        return self.wait(0)
-
-    def wait(self, seconds: float | None) -> bool:
-        """Returns whether it has ended. Once retired, it ends with the last of its children."""
-        try:
-            if self._process:
-                self._process.wait(seconds)
-        except psutil.TimeoutExpired:
-            return False
-        return True
-
-
-class Child:
-    """The supervisor's side of one forked process."""
-
-    def __init__(self, requests: socket.socket, output: int | None) -> None:
-        """Without ``output``, it writes where the server does."""
-        (ours, theirs), (status, server) = socket.socketpair(), socket.socketpair()
-        with theirs, server:
-            given = [theirs.fileno(), server.fileno(), *([] if output is None else [output])]
-            socket.send_fds(requests, [b"!"], given)
-        self.channel, self.status = Channel(ours), Channel(status)
-        self.pid: int | None = None
-        self._code: int | None = None
-
-    def poll(self) -> int | None:
-        for number in self.status.receive():
-            assert isinstance(number, int)
-            self.pid, self._code = (number, None) if self.pid is None else (self.pid, number)
-        return -signal.SIGKILL if self._code is None and self.status.closed else self._code
-
-    def detach(self) -> None:
-        """Let it live on after the supervisor."""
-        self.status.send(None)
+    def has_ended(self, timeout: float | None = 0) -> bool:
+        """Once retired, it ends with the last of its children."""
+        return not psutil.wait_procs([self.process], timeout)[1]
 
 
 def _serve(requests: socket.socket, lifeline: int, main: Callable[[Channel], object]) -> NoReturn:
@@ -110,15 +76,9 @@ def _serve(requests: socket.socket, lifeline: int, main: Callable[[Channel], obj
     detached: set[int] = set()
     asking, server = [requests.fileno(), lifeline], os.getpid()
     while asking or children:
-        poll = select.poll()
-        for each in (
-            woken.fileno(),
-            *asking,
-            *(s.fileno() for s in children.values() if not s.closed),
-        ):
-            poll.register(each, select.POLLIN)
-        ready = [descriptor for descriptor, _ in poll.poll()]
-        if woken.fileno() in ready:
+        listening = [status.fileno() for status in children.values() if not status.closed]
+        ready = wait([woken, *asking, *listening])
+        if woken in ready:
             woken.recv(4096)
         for pid, status in list(children.items()):
             detached |= {pid} if status.receive() else set()
@@ -129,10 +89,9 @@ def _serve(requests: socket.socket, lifeline: int, main: Callable[[Channel], obj
             if ended:
                 status.send(os.waitstatus_to_exitcode(code))
                 children.pop(pid).close()
-        if lifeline in ready or requests.fileno() not in ready:
-            asking = [] if lifeline in ready else asking
+        if not set(asking) & set(ready):
             continue
-        if not (given := socket.recv_fds(requests, 1, 3)[1]):
+        if lifeline in ready or not (given := socket.recv_fds(requests, 1, 3)[1]):
             asking = []
             continue
         ends = [socket.socket(fileno=descriptor) for descriptor in given[:2]]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,14 +21,17 @@ from ...storage.queue import leases, runners
 from ...storage.queue.leases import Lease
 from ...storage.queue.runners import Heartbeat, Runner, Stop
 from ...storage.rows.study_rows import StudyKey
-from ...storage.snapshots import Counts, Overview
+from ...storage.snapshots import Counts, Overview, WorkerStatus
 from ...storage.sql.connection import Database, Session
 from .retention import CheckpointRetention
 
 T = TypeVar("T")
 
 # Without an answer for this long, the display speaks of an outage.
-SILENCE_SECONDS = 4.0
+SILENCE_SECONDS = 5.0
+# Long enough for a runner to find that its connection is dead, and to open another.
+RECONNECT_SECONDS = 25.0
+FORGET_SECONDS = 24 * 3600.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,8 @@ class HeartbeatThread:
         wake: Callable[[], None],
     ) -> None:
         self.runner = runner
-        """What the next heartbeat will say."""
+        self.workers: tuple[WorkerStatus, ...] = ()
+        """What the next heartbeat will say of them."""
         self.snapshot: StudySnapshot | None = None
         self.error: Exception | None = None
         """Why it has given up."""
@@ -61,41 +65,55 @@ class HeartbeatThread:
         self._database, self._key, self._wake_main = database, key, wake
         self._interval = min(1.0, runner.lease_seconds / 5)
         self._reader = OverviewReader(key)
-        self._expired_leases = ExpiredLeases(database, runner.id, self._interval)
         self._retention = CheckpointRetention(key.study_id, folder)
         self._retention_counts: Counts | None = None
         self._jobs: deque[tuple[Callable[[Session], Any], Future[Any]]] = deque()
-        self._wakeup = threading.Event()
+        self._wakeup, self._awaited = threading.Event(), threading.Event()
         self._closing = False
+        self._deadline: float | None = None
         self._outage: str | None = None
-        self._answered_at = self._heartbeat_at = time.monotonic()
+        now = time.monotonic()
+        self._answered_at = self._heartbeat_at = self._in_contact_since = self._looked_at = now
         self._thread = threading.Thread(target=self._run, name="trialyard-heartbeat", daemon=True)
         self._thread.start()
 
     @property
-    def outage(self) -> str | None:
-        if self._outage is None and time.monotonic() - self._answered_at > SILENCE_SECONDS + 1:
-            return "The database is not answering."
-        return self._outage
+    def seconds_left(self) -> float | None:
+        """Of ``--timeout``, which counts from ``start_clock``."""
+        if self._deadline is None:
+            return self.runner.seconds_left
+        return max(0.0, self._deadline - time.monotonic())
 
     @property
-    def sees_paused(self) -> bool:
-        return self.snapshot is not None and bool(self.snapshot.overview.paused)
+    def is_out_of_time(self) -> bool:
+        return self._deadline is not None and not self.seconds_left
+
+    def start_clock(self) -> None:
+        if self._deadline is None and self.runner.timeout_seconds is not None:
+            self._deadline = time.monotonic() + (self.runner.seconds_left or 0.0)
+
+    @property
+    def outage(self) -> str | None:
+        if self._outage is None and time.monotonic() - self._answered_at > SILENCE_SECONDS:
+            return "The database is not answering."
+        return self._outage
 
     def submit(self, job: Callable[[Session], T]) -> Future[T]:
         """One transaction, tried until the database takes it."""
         future: Future[T] = Future()
         self._jobs.append((job, future))
-        self.wake()
+        self.wake(is_awaited=True)
         return future
 
-    def wake(self) -> None:
+    def wake(self, *, is_awaited: bool = False) -> None:
+        if is_awaited:
+            self._awaited.set()
         self._wakeup.set()
 
     def close(self) -> None:
         """Give back what the runner still holds, and leave the study. See ``closed``."""
         self._closing = True
-        self.wake()
+        self.wake(is_awaited=True)
 
     def closed(self, seconds: float) -> bool:
         self._thread.join(seconds)
@@ -106,14 +124,14 @@ class HeartbeatThread:
 
     def _run(self) -> None:
         while True:
-            closing, began = self._closing, time.monotonic()
             self._wakeup.clear()
+            self._awaited.clear()
+            closing, began = self._closing, time.monotonic()
             try:
                 self._cycle(closing)
                 self._outage, self._answered_at = None, time.monotonic()
             except Unavailable as error:
                 self._outage, closing = str(error), False
-                self._expired_leases.lost_contact()
             except Exception as error:
                 self.error, closing = error, True
             if closing:
@@ -121,11 +139,12 @@ class HeartbeatThread:
                 self._wake_main()
                 return
             # However fast trials end, this thread is busy for a part of the time only.
-            time.sleep(min(0.05 + 2 * (time.monotonic() - began), self._interval / 2))
+            self._awaited.wait(min(0.25 + 2 * (time.monotonic() - began), self._interval / 2))
             self._wakeup.wait(max(0.0, began + self._interval - time.monotonic()))
 
     def _cycle(self, closing: bool) -> None:
-        database, key, runner = self._database, self._key, self.runner
+        database, key = self._database, self._key
+        runner = replace(self.runner, workers=self.workers, seconds_left=self.seconds_left)
         if closing:
             self._do_jobs()
             self._write(self._leave)
@@ -136,7 +155,7 @@ class HeartbeatThread:
         began_at = time.monotonic()
         held = database.read(lambda session: leases.held_leases(session, key))
         seen = database.read(lambda session: runners.heartbeats(session, key))
-        self.requeued += self._expired_leases.requeue(held, seen)
+        self._requeue_expired(held, seen)
         overview = database.read(self._reader.read)
         ended = replace(overview.counts, running=0, waiting=0)
         if ended != self._retention_counts:
@@ -174,49 +193,28 @@ class HeartbeatThread:
                 leases.release(session, lease)
         runners.remove(session, self.runner.id)
 
+    def _requeue_expired(self, held: Mapping[Lease, bool], seen: Sequence[Heartbeat]) -> None:
+        """``held`` must be read first: a runner is listed before it holds anything.
 
-# Putting the trials of runners that are gone back in the queue.
-
-
-# Long enough for a runner to find that its connection is dead, and to open another.
-RECONNECT_SECONDS = 25.0
-FORGET_SECONDS = 24 * 3600.0
-
-
-class ExpiredLeases:
-    """A lease that ran out during an outage says nothing about its holder.
-
-    So we take none until we have ourselves been in unbroken contact with the database for long
-    enough that its holder could have renewed it.
-    """
-
-    def __init__(self, database: Database, own_id: str, interval: float) -> None:
-        self._database, self._own_id = database, own_id
-        self._longest_gap = interval + 2.0
-        self._since = self._last = time.monotonic()
-
-    def lost_contact(self) -> None:
-        self._last = -float("inf")
-
-    def requeue(self, held: Mapping[Lease, bool], sightings: Iterable[Heartbeat]) -> list[Lease]:
-        """``held`` must be read first: a runner is listed before it holds anything."""
-        now = time.monotonic()
-        if now - self._last > self._longest_gap:
-            self._since = now
-        self._last = now
-        known = {seen.runner.id: seen for seen in sightings}
-        gone = {id_ for id_, seen in known.items() if id_ != self._own_id and self._is_gone(seen)}
-        requeued = [
-            lease
-            for lease, running in held.items()
-            if (not running or lease.runner in gone or lease.runner not in known)
-            and self._database.write(partial(leases.release, lease=lease))
+        A lease that ran out during an outage says nothing about its holder. So we take none until
+        we have been in unbroken contact with the database for long enough that it could be renewed.
+        """
+        now, write = time.monotonic(), self._database.write
+        if self._outage or now - self._looked_at > self._interval + 2.0:
+            self._in_contact_since = now
+        self._looked_at, contact = now, now - self._in_contact_since
+        gone = [
+            each
+            for each in seen
+            if each.runner.id != self.runner.id
+            if each.dead
+            or (each.expired and contact >= min(each.runner.lease_seconds, RECONNECT_SECONDS))
         ]
-        for id_ in gone:
-            if known[id_].dead or known[id_].silent_seconds > FORGET_SECONDS:
-                self._database.write(partial(runners.remove, runner_id=id_))
-        return requeued
-
-    def _is_gone(self, seen: Heartbeat) -> bool:
-        grace = min(seen.runner.lease_seconds, RECONNECT_SECONDS)
-        return seen.dead or (seen.expired and self._last - self._since >= grace)
+        alive = {each.runner.id for each in seen if each not in gone}
+        for lease, running in held.items():
+            is_orphan = not (running and lease.runner in alive)
+            if is_orphan and write(partial(leases.release, lease=lease)):
+                self.requeued.append(lease)
+        for each in gone:
+            if each.dead or each.silent_seconds > FORGET_SECONDS:
+                write(partial(runners.remove, runner_id=each.runner.id))

@@ -1,10 +1,11 @@
-"""The user's program, as its supervisor sees it: the calling process, and its workers."""
+"""The user's program, as its supervisor sees it: the calling process, its workers, its screen."""
 
 from __future__ import annotations
 
+import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TextIO, TypeVar, cast
@@ -13,12 +14,11 @@ from ..display.live import Display, open_display
 from ..display.terminal import NonBlockingWriter
 from ..errors import UsageError, describe_exit
 from ..ranks.messages import RankEnded
-from ..study.config import RunnerConfig
 from ..study.run_record import RunRecord, SetUp
 from ..study.source import stored_command
-from ..worker.messages import Channel, FatalError, Joined, Launch, Show, Signalled
-from .process import WorkerProcess
-from .signals import TICK_SECONDS, Signals
+from ..worker.messages import Channel, FatalError, Joined, Launch, OptimizeCall, Show, Signalled
+from .process import Process
+from .signals import Signals
 
 T = TypeVar("T")
 
@@ -27,59 +27,96 @@ class Stopped(Exception):
     """A signal came while nothing was running that needs to be put back."""
 
 
-class UserProgram:
-    """This class is for a program that has started the supervisor, by ``trialyard.optimize``."""
+class Program:
+    caller: Process
 
-    can_restart = False
-    set_up_seed: int | None = None
-    caller: WorkerProcess
+    def __init__(
+        self, signals: Signals, workers: socket.socket, launcher: socket.socket | None = None
+    ) -> None:
+        """Both sockets lead to fork servers.
 
-    def __init__(self, signals: Signals, workers: socket.socket, in_notebook: bool = False) -> None:
-        """``workers`` leads to the fork server that the calling process starts at each call."""
-        self.signals, self._workers, self._in_notebook = signals, workers, in_notebook
+        The calling process starts that of ``workers`` at each call. A command has a ``launcher``,
+        whose children run the program from its start.
+        """
+        self.signals, self._workers, self._launcher = signals, workers, launcher
+        self.can_restart = launcher is not None
+        self.launch: Launch | None = None
+        """Of the calling process, if we have started it."""
+        self.notebook: Display | None = None
+        self.killed_by: int | None = None
+        """The signal, if somebody's kill of the calling process has ended the run."""
 
-    def start_worker(self, launch: Launch, repeating: Joined | None) -> WorkerProcess:
-        return WorkerProcess.start(self._workers, launch)
+    def start(self, launch: Launch) -> Process:
+        """A calling process, in place of the last."""
+        assert self._launcher
+        if self.launch:
+            self.caller.close()
+        self.launch, self.caller = launch, Process.start(self._launcher, launch)
+        return self.caller
 
-    def restart(self, calls_before: int, joined: Joined | None) -> WorkerProcess:
-        raise OSError("the calling process is gone")
+    def restart(self, call: OptimizeCall, joined: Joined) -> Process:
+        if self.launch is None:
+            raise OSError("the calling process is gone")
+        set_up = _repeated(self.launch.set_up, call.index, joined)
+        return self.start(replace(self.launch, set_up=set_up, joined=joined))
+
+    def start_worker(self, launch: Launch) -> Process:
+        """With ``launch.joined``, it runs the set-up itself."""
+        if not (launch.joined and self.launch and self._launcher):
+            return Process.start(self._workers, launch)
+        environment = {**self.launch.environment, **launch.environment}
+        set_up = _repeated(self.launch.set_up, 0, launch.joined)
+        return Process.start(
+            self._launcher, replace(launch, environment=environment, set_up=set_up)
+        )
 
     def listen(self) -> list[object]:
-        """What the calling process has said, apart from the signals that it passes on."""
+        """What the calling process has said. The signals that it passes on become ours."""
         messages = self.caller.receive()
         for message in messages:
             if isinstance(message, Signalled):
                 self.signals.note(message.number)
         return messages
 
+    def receive(self, kind: type[T]) -> T | None:
+        """Such a message, if one has come. Raises ``UsageError`` if the set-up has failed."""
+        for message in self.listen():
+            if isinstance(message, FatalError):
+                raise UsageError(message.text)
+            if isinstance(message, RankEnded):
+                raise UsageError(why_rank_ended(message))
+            if isinstance(message, kind):
+                return message
+        return None
+
     def expect(self, kind: type[T]) -> T:
         while not self.signals.received:
             code = self.caller.poll()
-            for message in self.listen():
-                raise_if_fatal(message)
-                if isinstance(message, kind):
-                    return message
+            if message := self.receive(kind):
+                return message
             if code is not None:
-                raise UsageError(f"The script's process died {describe_exit(code)}.")
-            self.signals.wait(TICK_SECONDS, [self.caller])
+                raise self.died(code)
+            self.signals.wait([self.caller])
         raise Stopped
 
+    def died(self, code: int, when: str = "") -> UsageError:
+        self.killed_by = -code if -code in (signal.SIGKILL, signal.SIGTERM) else None
+        return UsageError(f"The script's process died {describe_exit(code)}{when}.")
+
     @contextmanager
-    def open_display(self, options: RunnerConfig) -> Iterator[Display]:
-        progress = "progress" not in options.switched_off
-        if self._in_notebook:
+    def open_display(self, *, progress: bool) -> Iterator[Display]:
+        if self.notebook:
             try:
-                yield cast(Display, _NotebookDisplay(self.caller.channel))
+                yield self.notebook
             finally:
-                self.caller.channel.send(Show("__exit__", (), {}))
+                self.notebook.__exit__()
             return
         with self._writer(sys.stderr) as stream, open_display(stream, progress=progress) as display:
             yield display
 
     def print(self, text: str, stream: TextIO) -> None:
-        if self._in_notebook:
-            _NotebookDisplay(self.caller.channel).say(text)
-            return
+        if self.notebook:
+            return self.notebook.say(text)
         with self._writer(stream) as writer:
             writer.write(f"{text}\n")
             writer.flush()
@@ -94,65 +131,28 @@ class UserProgram:
         return NonBlockingWriter(stream, hurried=lambda: self.signals.received is not None)
 
 
-class LaunchedProgram(UserProgram):
-    """One that a command has started, and can start again."""
-
-    can_restart = True
-
-    def __init__(
-        self, signals: Signals, workers: socket.socket, launcher: socket.socket, launch: Launch
-    ) -> None:
-        super().__init__(signals, workers)
-        self._launcher, self._launch = launcher, launch
-        self.start(launch.set_up)
-
-    def start(self, set_up: SetUp, joined: Joined | None = None) -> None:
-        self._launch, self.set_up_seed = (
-            replace(self._launch, set_up=set_up, joined=joined),
-            set_up.seed,
-        )
-        self.caller = WorkerProcess.start(self._launcher, self._launch)
-
-    def start_worker(self, launch: Launch, repeating: Joined | None) -> WorkerProcess:
-        if repeating is None:
-            return super().start_worker(launch, None)
-        environment: Mapping[str, str] = {**self._launch.environment, **launch.environment}
-        launch = replace(
-            launch, environment=environment, set_up=self._again(0, repeating), joined=repeating
-        )
-        return WorkerProcess.start(self._launcher, launch)
-
-    def restart(self, calls_before: int, joined: Joined | None) -> WorkerProcess:
-        assert joined
-        self.caller.close()
-        self.start(self._again(calls_before, joined), joined)
-        return self.caller
-
-    def _again(self, calls_before: int, joined: Joined) -> SetUp:
-        """With the source as it was when the study was joined, whatever has been edited since."""
-        set_up = replace(self._launch.set_up, passed=calls_before)
-        if joined.study.confirmed_folder is not None:
-            return set_up
-        record = RunRecord.load(joined.options) or RunRecord()
-        command = stored_command(joined.options.root / joined.study.settings.folder) or {}
-        return replace(set_up, calls=tuple(record.calls), copies=command.get("copies", {}))
+def _repeated(set_up: SetUp, calls_before: int, joined: Joined) -> SetUp:
+    """With the source as it was when the study was joined, whatever has been edited since."""
+    set_up = replace(set_up, passed=calls_before)
+    if set_up.is_for_objective:  # Its calls and its source are stored ones already.
+        return set_up
+    record = RunRecord.load(joined.options) or RunRecord()
+    command = stored_command(joined.options.root / joined.study.settings.folder) or {}
+    return replace(set_up, calls=tuple(record.calls), copies=command.get("copies", {}))
 
 
-def raise_if_fatal(message: object) -> None:
-    if isinstance(message, FatalError):
-        raise UsageError(message.text)
-    if isinstance(message, RankEnded):
-        died = f"Rank {message.rank} died {describe_exit(message.exit_code or 0)}."
-        raise UsageError(message.ending.reason if message.ending else died)
+def why_rank_ended(ended: RankEnded) -> str:
+    died = f"Rank {ended.rank} died {describe_exit(ended.exit_code or 0)}."
+    return str(ended.ending.reason) if ended.ending else died
 
 
-class _NotebookDisplay:
+def notebook_display(channel: Channel) -> Display:
     """Only the kernel can draw in a cell, so each call of the display is sent there."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    class Remote:
+        def __getattr__(self, method: str) -> Any:
+            return lambda *args, **kwargs: channel.send(
+                Show(method, args, kwargs), droppable=method == "output"
+            )
 
-    def __getattr__(self, method: str) -> Any:
-        return lambda *args, **kwargs: self._channel.send(
-            Show(method, args, kwargs), droppable=method == "output"
-        )
+    return cast(Display, Remote())

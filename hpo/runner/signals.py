@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import select
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from types import FrameType
-from typing import Any
 
 from ..worker.supervisor_connection import STOP_SIGNALS
-from .process import WorkerProcess
+from .process import Process
 
 TICK_SECONDS = 0.25
 
@@ -25,11 +24,10 @@ class Signals:
         self.forced = False
         """Whether Ctrl-C came after that."""
         self._suspended = False
-        self._before: dict[int, Any] = {}
+        self._seconds_suspended = 0.0
 
     def __enter__(self) -> Signals:
         self._read, self._write = os.pipe()
-        os.set_blocking(self._read, False)
         os.set_blocking(self._write, False)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
         numbers = {*self._stopping, signal.SIGTSTP}
@@ -48,18 +46,23 @@ class Signals:
         with suppress(BlockingIOError):
             os.write(self._write, b"\0")
 
-    def wait(self, seconds: float, workers: Sequence[WorkerProcess] = ()) -> None:
+    def clock(self) -> float:
+        """It stands still from Ctrl-Z until we go on."""
+        return time.monotonic() - self._seconds_suspended
+
+    def wait(self, processes: Sequence[Process] = (), seconds: float = TICK_SECONDS) -> None:
         """Until a signal, a message or a ``wake``."""
-        channels = (channel for worker in workers for channel in worker.channels)
-        poll = select.poll()
-        for descriptor in (self._read, *(c.fileno() for c in channels if not c.closed)):
-            poll.register(descriptor, select.POLLIN)
-        poll.poll(max(0.0, seconds) * 1000)
-        with suppress(BlockingIOError):
+        ends = {each.fileno() for p in processes for each in p.channels if not each.closed}
+        if self._read in wait([self._read, *ends], seconds):
             os.read(self._read, 4096)
-        if self._suspended:
-            self._suspended = False
-            _suspend(workers)
+        if self._suspended:  # Ctrl-Z reaches us alone.
+            self._suspended, began = False, time.monotonic()
+            for process in processes:
+                process.send_signal(signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            for process in processes:
+                process.send_signal(signal.SIGCONT)
+            self._seconds_suspended += time.monotonic() - began
 
     def note(self, number: int, frame: FrameType | None = None) -> None:
         if number == signal.SIGTSTP:
@@ -67,14 +70,3 @@ class Signals:
         else:
             self.forced |= self.received is not None and number == signal.SIGINT
             self.received = self.received or number
-
-
-def _suspend(workers: Sequence[WorkerProcess]) -> None:
-    """Ctrl-Z reaches us alone."""
-    began = time.monotonic()
-    for worker in workers:
-        worker.signal_group(signal.SIGSTOP)
-    os.kill(os.getpid(), signal.SIGSTOP)
-    for worker in workers:
-        worker.signal_group(signal.SIGCONT)
-        worker.extend_timeout(time.monotonic() - began)

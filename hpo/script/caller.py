@@ -15,8 +15,8 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,11 @@ from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue import runners
 from ...trials.seeding import entropy
 from ..display.live import open_display
-from ..effects.files import KeptFiles, flush_all, open_writers
+from ..effects.files import flush_all, open_writers
 from ..effects.variables import (
     SavedVariables,
     TrialVariables,
     import_modules_with_state,
-    source_tree,
     take_snapshot,
 )
 from ..errors import StudyFailed, UsageError
@@ -43,22 +42,9 @@ from ..ranks.leader import Leader
 from ..runner.fork_server import ForkServer
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
 from ..study.source import read_code
-from ..worker import output
-from ..worker.messages import (
-    Assignment,
-    CallBack,
-    Channel,
-    Done,
-    FatalError,
-    Joined,
-    Loaded,
-    Merge,
-    Notice,
-    OptimizeCall,
-    Ready,
-    Served,
-    Show,
-)
+from ..syntax import source_tree
+from ..worker import messages, output
+from ..worker.messages import Channel, Done, FatalError, Joined, Ready, Served
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import CallerConnection, exit_process
 from ..worker.worker import Worker, work
@@ -68,9 +54,7 @@ from . import workers
 def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
     if is_sweep_file(options.target.file):
         return spec.script
-    factories = [
-        each.file for each in (options.sampler, options.pruner) if isinstance(each, Target)
-    ]
+    factories = [it.file for it in (options.sampler, options.pruner) if isinstance(it, Target)]
     reached = take_snapshot(spec.roots)
     trees = filter(None, map(source_tree, reached.functions))
     code = read_code(options.target, reached, factories, trees)
@@ -79,115 +63,107 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
     return replace(spec.script, code=replace(code, data=data))
 
 
-def restore_variables(spec: ObjectiveSpec, file: Path, *, restores: bool = True) -> SavedVariables:
+def restore_variables(spec: ObjectiveSpec, file: Path | None) -> SavedVariables:
     """Put back what the study's finished trials and callbacks had changed."""
     import_modules_with_state(spec.roots)
     saved = SavedVariables(file, spec.roots | {"callbacks": tuple(spec.callbacks)})
-    if restores and spec.study and saved.exists():
+    if spec.study and saved.exists():
         trials = spec.study.get_trials(deepcopy=False)
         saved.restore(spec.study.study_name, {t.number for t in trials if t.state.is_finished()})
     return saved
 
 
+@dataclass
 class Caller:
-    def __init__(
-        self,
-        spec: ObjectiveSpec,
-        channel: Channel,
-        requests: socket.socket,
-        *,
-        leader: Leader | None = None,
-        can_restart: bool,
-    ) -> None:
-        """``leader`` leads the ranks that have run the set-up beside this process."""
-        self._spec, self._channel, self._requests = spec, channel, requests
-        self._leader, self._can_restart = leader, can_restart
+    spec: ObjectiveSpec
+    channel: Channel
+    requests: socket.socket
+    """On which the workers' fork server is to listen."""
+    can_restart: bool
+    leader: Leader | None = None
+    """It leads the ranks that have run the set-up beside this process."""
+
+    def __post_init__(self) -> None:
         self._error: BaseException | None = None
         """It is to come out of ``optimize``."""
         self._server: ForkServer | None = None
         self._display: Any = None
         self._is_stopped = False
 
-    def run(self, call: OptimizeCall, known: Joined | None, kept: KeptFiles) -> bool:
+    def join(self, call: messages.OptimizeCall) -> Joined | Done:
+        self.channel.send(call)
+        if isinstance(answer := self.channel.next(), Joined | Done):
+            return answer
+        return Done(error=StudyFailed("The supervisor's process has died."))
+
+    def run(self, joined: Joined | Done, *, is_replacement: bool = False) -> bool:
         """Returns whether an earlier command had finished this call."""
-        if known is None:
-            self._channel.send(call)
-        joined = known or self._channel.next()
-        if not isinstance(joined, Joined):
-            kept.end(put_back=True)
-            self._end(joined if isinstance(joined, Done) else Done(error=_supervisor_died()))
+        if isinstance(joined, Done):
+            self._end(joined)
             raise SystemExit(1)  # A handler has let the script go on, but it has no study.
         study = joined.study
-        kept.end(put_back=bool(known or study.before or study.confirmed_folder is not None))
         self._joined, self._folder = joined, joined.options.root / study.settings.folder
         self._storage = reopen(joined.url, study.key, study.directions)
-        with ExitStack() as cleanup:
-            cleanup.callback(self._storage.close)
-            cleanup.enter_context(_random_state_kept())
+        with closing(self._storage), _random_state_kept(), ExitStack() as cleanup:
+            self._study = self.spec.bind(study.key.name, self._storage, self._folder)
+            message: object
             try:
                 self._prepare()
-                message = Loaded() if known else self._start_workers(cleanup)
+                message = messages.Loaded() if is_replacement else self._start_workers(cleanup)
             except (UsageError, StorageError) as error:
                 message = FatalError(str(error))
-            self._connection = CallerConnection(self._channel, self._show)
+            self._connection = CallerConnection(self.channel, self._show)
             cleanup.callback(self._connection.restore_signals)
-            self._channel.send(message)
+            self.channel.send(message)
             done = self._serve()
-        if self._leader:
-            self._leader.go_on_alone()
+        if self.leader:
+            self.leader.go_on_alone()
         self._end(done)
         return study.is_over
 
     def save_variables(self, number: int) -> None:
-        if self._joined.study.call:
-            self._saved.save(number)
+        self._saved.save(number)
 
     def are_variables_saved(self) -> bool:
         return not self._saved.unsavable
 
     def after_trial(self, trial_id: int, error: BaseException | None) -> bool:
         self._error = self._error or error
-        if self._spec.callbacks and not self._error:
+        if self.spec.callbacks and not self._error:
             self._call_back(storage_of(self._study).get_trial(trial_id))
         if self._error:
-            self._channel.send(Served(raises=True))
+            self.channel.send(Served(raises=True))
         return bool(self._error or self._is_stopped)
 
     def _prepare(self) -> None:
-        spec, joined = self._spec, self._joined
-        if joined.study.confirmed_folder is not None:  # They steer and record the search.
-            spec.set_callbacks(None)
-        self._study = spec.bind(joined.study.key.name, self._storage, self._folder)
-        workers.choose_sampler(spec, joined)
-        assert spec.sampler and spec.pruner
-        self._study.sampler, self._study.pruner = spec.sampler, spec.pruner
-        call = joined.study.call
-        file = call.variables_file(joined.options.root) if call else self._folder
-        self._saved = restore_variables(spec, file, restores=bool(call))
+        spec, joined, call = self.spec, self._joined, self._joined.study.call
+        self._study.sampler, self._study.pruner = workers.choose_sampler(spec, joined)
+        file = call.variables_file(joined.options.root) if call else None
+        self._saved = restore_variables(spec, file)
         self._variables = TrialVariables(spec.roots)
 
-    def _start_workers(self, cleanup: ExitStack) -> object:
+    def _start_workers(self, cleanup: ExitStack) -> Ready:
         """Start a fork server, unless this process is to run the trials."""
-        spec, options, count = self._spec, self._joined.options, self._joined.workers
+        spec, options, count = self.spec, self._joined.options, self._joined.workers
         if self._joined.study.is_over:
             return Ready()
         shared = None if options.independent else self._variables.connection()
-        if shared or (self._leader and count == 1):
+        if shared or (self.leader and count == 1):
             return Ready(in_caller=True, why_alone=shared, is_dependent=bool(shared))
         ready = Ready(
             may_change_variables=bool(spec.has_callbacks or spec.escaping)
             or self._variables.may_be_changed()
         )
-        if self._leader:
+        if self.leader:
             return replace(ready, repeats_set_up=True)
         # One worker is this process, where that is closest to python and a crash loses nothing.
         is_alone = count == 1 and options.nproc_per_trial == 1 and not options.isolate
-        if is_alone and self._can_restart and spec.script.has_study:
+        if is_alone and self.can_restart and spec.script.has_study:
             return Ready(in_caller=True)
         self._storage.close()
-        server, obstacle = ForkServer(self._requests), workers.obstacle_to_forking()
+        server, obstacle = ForkServer(self.requests), workers.obstacle_to_forking()
         if obstacle is None:
-            workers.fork(server, spec, self._variables, self._channel)
+            workers.fork(server, spec, self._variables, self.channel)
         elif is_alone or (unsendable := workers.send(server, spec)):
             server.retire()
             why = None if is_alone else f"{obstacle}, and {unsendable}"
@@ -200,33 +176,32 @@ class Caller:
         while not isinstance(order := self._connection.next_order(1.0), Done):
             try:
                 match order:
-                    case Assignment():
+                    case messages.Assignment():
                         self._work(order)
-                    case Merge(number, data):
+                    case messages.Merge(number, data):
                         self._variables.merge(number, data)
                         self.save_variables(number)
-                        self._channel.send(Served())
-                    case CallBack(trial_id, escaping):
+                        self.channel.send(Served())
+                    case messages.CallBack(trial_id, escaping):
                         self._serve_callbacks(trial_id, escaping)
-                    case None if self._server and self._server.has_died():
+                    case None if self._server and self._server.has_ended():
                         self._server = None
                         raise UsageError("The process that starts the workers has died.")
             except Exception as error:
-                self._channel.send(FatalError(f"{error}" or repr(error)))
-                self._channel.send(Served())
-        if hasattr(self, "_variables"):
-            self._catch_up()
+                self.channel.send(FatalError(f"{error}" or repr(error)))
+                self.channel.send(Served())
+        self._catch_up()
         return order
 
     def _serve_callbacks(self, trial_id: int, escaping: tuple[int, bytes, str] | None) -> None:
         self._variables.forget_changes()
-        self._error = self._error or (self._spec.unpack(*escaping) if escaping else None)
+        self._error = self._error or (self.spec.unpack(*escaping) if escaping else None)
         if not self._error:
             self._call_back(self._storage.get_trial(trial_id))
         changes = self._variables.changes(by_callbacks=True)
         dependence = None if self._joined.options.independent else changes.dependence
         is_over = bool(self._error or self._is_stopped)
-        self._channel.send(Served(dependence=dependence, is_over=is_over, raises=bool(self._error)))
+        self.channel.send(Served(dependence=dependence, is_over=is_over, raises=bool(self._error)))
 
     def _call_back(self, trial: FrozenTrial) -> None:
         # On a terminal, a print of their own would break into the live view.
@@ -234,13 +209,13 @@ class Caller:
         set_stopped(self._study, False)
         try:
             with redirect_stdout(printed) if printed else nullcontext():
-                for callback in self._spec.callbacks:
+                for callback in self.spec.callbacks:
                     callback(self._study, trial)
         except BaseException as error:
             self._error = error
         output.flush()
         if printed and printed.getvalue():
-            self._channel.send(Notice(printed.getvalue(), is_once=False))
+            self.channel.send(messages.Notice(printed.getvalue(), is_once=False))
         self._saved.save()
         if is_stopped(self._study):
             self._is_stopped, key = True, self._joined.study.key
@@ -249,35 +224,34 @@ class Caller:
                 timeout=TIMEOUT_SECONDS,
             )
 
-    def _work(self, assignment: Assignment) -> None:
+    def _work(self, assignment: messages.Assignment) -> None:
         self._catch_up()
         self._server = None  # What an interrupted trial changes here must not be saved.
         flush_all(writers := open_writers())
         with _on_devices(assignment.environment), ExitStack() as cleanup:
-            leader = self._leader
+            leader = self.leader
             if leader is None and assignment.options.nproc_per_trial > 1:
                 leader = cleanup.enter_context(
-                    workers.forked_ranks(self._spec, assignment.options, self._channel)
+                    workers.forked_ranks(self.spec, assignment.options, self.channel)
                 )
             work(
                 self._connection,
                 lambda: Worker(
-                    self._connection, assignment, self._spec, self._variables, writers, leader, self
+                    self._connection, assignment, self.spec, self._variables, writers, leader, self
                 ),
             )
-        self._spec.bind(self._study.study_name, self._storage, self._folder)
+        self.spec.bind(self._study.study_name, self._storage, self._folder)
 
     def _catch_up(self) -> None:
         """Take in what the workers have left: the order of appends, and the ends of open files."""
         if self._server:
             self._variables.sort_merged()
             self._variables.forget_changes()
-            if self._joined.study.call:
-                self._saved.save()
+            self._saved.save()
             workers.seek_to_ends()
         rebind(self._study, self._study.study_name, self._storage)  # `stop` is allowed no more.
 
-    def _show(self, call: Show) -> None:
+    def _show(self, call: messages.Show) -> None:
         if self._display is None:
             progress = "progress" not in self._joined.options.switched_off
             self._display = open_display(sys.stderr, progress=progress).__enter__()
@@ -287,23 +261,19 @@ class Caller:
         """Return, raise or exit, as the script would under python."""
         if self._error and done.goes_on:
             raise self._error
-        if done.error and not self._can_restart:
+        if done.error and not self.can_restart:
             raise done.error
-        if not done.goes_on and self._can_restart:
+        if not done.goes_on and self.can_restart:
             workers.wait_for_threads()
             exit_process(0)
         handler = signal.getsignal(done.signal) if done.signal else None
-        if callable(handler) and handler is not signal.default_int_handler and self._spec.study:
-            set_stopped(self._spec.study, False)  # The script's handler may call `study.stop()`.
+        if callable(handler) and handler is not signal.default_int_handler and self.spec.study:
+            set_stopped(self.spec.study, False)  # The script's handler may call `study.stop()`.
             handler(done.signal or 0, inspect.currentframe())
         elif done.signal == signal.SIGINT:
             raise KeyboardInterrupt
         elif done.signal or done.error or done.is_cut_short:
             raise SystemExit(128 + done.signal if done.signal else int(bool(done.error)))
-
-
-def _supervisor_died() -> StudyFailed:
-    return StudyFailed("The supervisor's process has died.")
 
 
 @contextmanager

@@ -13,7 +13,6 @@ import shutil
 import sys
 import threading
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +28,7 @@ from ...trials.snapshot import is_users
 from ..errors import UsageError
 from ..gpus import usable_cpus
 from ..study.config import RunnerConfig
+from ..syntax import calls_in, is_loop, parse
 from ..worker.spec import ObjectiveSpec
 from .staged_studies import StagedStudies
 
@@ -41,6 +41,7 @@ OWN_PROCESSES = (
     "Optimize cannot be taken over in threads or processes that the script starts. Call it once, "
     "in the script itself, and give their number as --workers."
 )
+_parse_once = functools.lru_cache(maxsize=32)(parse)
 OnCall = Callable[[ObjectiveSpec, RunnerConfig], None]
 
 
@@ -68,9 +69,8 @@ class Interceptor:
         self._replace(optuna.Study, "optimize", self._optimize)
         self._replace(optuna.Study, "ask", self._ask)
         self._replace(optuna.storages.RDBStorage, "delete_study", self._delete_by_id)
-        for name in ("remove", "unlink"):
-            self._replace(os, name, self._remove)
-        self._replace(shutil, "rmtree", self._remove_tree)
+        for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
+            self._replace(owner, name, self._remove)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -142,23 +142,16 @@ class Interceptor:
         name = storage.get_study_name_from_id(study_id)
         self.studies.delete_study(study_name=name, storage=storage)
 
-    def _remove(self, remove: Callable[..., None], path: Any, **options: Any) -> None:
-        """``os.remove("study.db")`` is a common way to start afresh, and would lose the study."""
-        if not self.calls and options.get("dir_fd") is None and _is_our_database(path):
-            self.studies.spared_a_database = True
-        else:
-            remove(path, **options)
+    def _remove(self, stock: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
+        """``os.remove("study.db")`` is a common way to start afresh, and would lose the study.
 
-    def _remove_tree(self, remove: Callable[..., None], path: Any, *args: Any, **more: Any) -> None:
-        """So is ``shutil.rmtree("runs")``, which is TensorBoard's usual folder too."""
-        if (
-            not self.calls
-            and more.get("dir_fd") is None
-            and _holds_a_study(Path(os.fsdecode(path)))
-        ):
+        So is ``shutil.rmtree("runs")``, which is TensorBoard's usual folder too.
+        """
+        is_ours = _holds_a_study if stock.__name__ == "rmtree" else _is_our_database
+        if not self.calls and options.get("dir_fd") is None and is_ours(Path(os.fsdecode(path))):
             self.studies.spared_a_database = True
         else:
-            remove(path, *args, **more)
+            stock(path, *args, **options)
 
 
 def _holds_a_study(folder: Path) -> bool:
@@ -170,8 +163,8 @@ def _holds_a_study(folder: Path) -> bool:
     return False
 
 
-def _is_our_database(path: Any) -> bool:
-    return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", os.fsdecode(path))).absolute())
+def _is_our_database(path: Path) -> bool:
+    return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())
 
 
 # What the user's code around the call says.
@@ -194,12 +187,9 @@ def caught_around_the_call() -> tuple[type[BaseException], ...]:
 def is_one_of_several(function: str) -> bool:
     """Whether the call of this function lies in a loop, or the script has more such calls."""
     for frame, tree, enclosing in _users_frames():
-        called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
-        names = Counter(getattr(each, "attr", getattr(each, "id", None)) for each in called)
-        is_loop = (
-            isinstance(n, ast.For | ast.While) or hasattr(n, "generators") for n in enclosing
-        )
-        if any(is_loop) or names[function] > 1 or names[frame.f_code.co_name] > 1:
+        calls = calls_in(tree)
+        is_repeated = calls.count(function) > 1 or calls.count(frame.f_code.co_name) > 1
+        if is_repeated or any(map(is_loop, enclosing)):
             return True
     return False
 
@@ -207,14 +197,8 @@ def is_one_of_several(function: str) -> bool:
 def _users_frames() -> Iterator[tuple[FrameType, ast.AST, list[ast.AST]]]:
     """With each, its file's tree, and the nodes of its own function that enclose its line."""
     for frame, line in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
-        if is_users(frame.f_globals) and (tree := _tree_of(frame.f_code.co_filename)):
+        lines = linecache.getlines(frame.f_code.co_filename) if is_users(frame.f_globals) else []
+        if lines and (tree := _parse_once("".join(lines))):
             nodes = (node for node in ast.walk(tree) if hasattr(node, "end_lineno"))
             first = frame.f_code.co_firstlineno
             yield frame, tree, [n for n in nodes if first <= n.lineno <= line <= n.end_lineno]  # type: ignore[attr-defined]
-
-
-@functools.lru_cache(maxsize=32)
-def _tree_of(file: str) -> ast.AST | None:
-    with suppress(SyntaxError, ValueError):
-        return ast.parse("".join(linecache.getlines(file)))
-    return None

@@ -7,7 +7,6 @@ import difflib
 import importlib
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -17,10 +16,10 @@ from typing import Any, NoReturn
 from ...trials.seeding import seed_trial
 from ..errors import ScriptError, UsageError, user_traceback
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
-from ..study.source import code_of_sweep, read_source
+from ..study.source import code_of_files, read_source
 from ..worker.samplers import check_choices
 from ..worker.spec import ObjectiveSpec
-from . import objective_checks
+from . import objective_checks as checks
 from .intercept import OWN_PROCESSES, Interceptor, OnCall
 
 
@@ -28,7 +27,7 @@ def run_file(
     options: RunnerConfig, seed: int, on_call: OnCall, refuse: Callable[[str], NoReturn]
 ) -> None:
     """Call ``on_call`` from within each ``optimize`` of the script, or with the file's function."""
-    target, arguments = options.target, options.arguments
+    target = options.target
 
     def call(spec: ObjectiveSpec, own: RunnerConfig) -> None:
         check_choices(own, load_function)
@@ -36,44 +35,54 @@ def run_file(
 
     if is_sweep_file(target.file):
         return call(_sweep(options), options)
-    advice = _look_before_running(target)
-    sys.argv = [str(target.file), *arguments]
+    tree, advice = checks.parse_file(target.file), ""
+    if tree and target.name:
+        checks.check_definition(target.file, tree, target.name)
+    elif tree and not target.module and (notice := checks.plain_program_notice(target.file, tree)):
+        print(notice, file=sys.stderr, flush=True)
+        advice = f"\n{checks.sweep_advice(target.file, tree)}"
+    sys.argv = [str(target.file), *options.arguments]
     sys.path.insert(0, str(Path.cwd() if target.module else target.file.resolve().parent))
     seed_trial(seed)  # So that an unseeded split of the data is the same when this is run again.
     if target.name:
         function = load_function(target)
-        objective_checks.check_function(target.file, target.name, function)
-        return call(ObjectiveSpec(objective=function), options)
+    elif main := _run_script(Interceptor(options, call, refuse)):
+        function = _find(main, "objective", target.file, advice)
+    else:
+        return None
+    checks.check_function(target.file, target.name or "objective", function)
+    call(ObjectiveSpec(objective=function), options)
+
+
+def _run_script(interceptor: Interceptor) -> ModuleType | None:
+    """Returns its module, if it has made no study."""
+    target, studies = interceptor.options.target, interceptor.studies
     main = _new_module("__main__", target.file)
-    with Interceptor(options, call, refuse) as interceptor:
-        try:
-            if target.module:
-                _enter_package(main, target.module)
+    try:
+        with interceptor:
+            if target.module:  # As under `python -m`, its packages are imported first.
+                main.__spec__ = importlib.util.find_spec(target.module)
+                main.__package__ = target.module.rpartition(".")[0]
             _execute(main)
-        except BaseException as error:
-            if isinstance(error, UsageError | ScriptError):
-                raise
-            if interceptor.calls or isinstance(error, KeyboardInterrupt):
-                raise _exit_like_python(error) from None
-            ended_well = isinstance(error, SystemExit) and not error.code
-            if not ended_well or {"-h", "--help"} & set(arguments):
-                failure = _load_failure(target.file, error)
-                if interceptor.studies.studies and "Record does not exist" in str(error):
-                    failure = ScriptError(f"{failure}\n{OWN_PROCESSES}")  # They cannot see it.
-                raise failure from None
+    except (UsageError, ScriptError):
+        raise
+    except BaseException as error:
+        if interceptor.calls or isinstance(error, KeyboardInterrupt):
+            raise _exit_like_python(error) from None
+        ended_well = isinstance(error, SystemExit) and not error.code
+        if not ended_well or {"-h", "--help"} & set(interceptor.options.arguments):
+            is_unseen = studies.studies and "Record does not exist" in str(error)
+            raise _load_failure(
+                target.file, error, f"\n{OWN_PROCESSES}" * bool(is_unseen)
+            ) from None
     if interceptor.calls:
-        return interceptor.studies.store_the_rest()
-    if interceptor.studies.studies:
+        studies.store_the_rest()
+    elif studies.studies:
         raise UsageError(
             f"{target.file.name} makes a study, but ends without calling its optimize. Add that "
             f"call, or name the objective: {target.file.name}:FUNCTION."
         )
-    try:
-        function = _find(main, "objective", target.file)
-    except UsageError as error:
-        raise UsageError(f"{error}{advice}") from None
-    objective_checks.check_function(target.file, "objective", function)
-    call(ObjectiveSpec(objective=function), options)
+    return None if interceptor.calls else main
 
 
 def _sweep(options: RunnerConfig) -> ObjectiveSpec:
@@ -82,7 +91,7 @@ def _sweep(options: RunnerConfig) -> ObjectiveSpec:
     sweep = read_sweep(options.target, options.arguments)
     script = ScriptSettings(
         directions=(sweep.direction,) if sweep.direction else (),
-        code=code_of_sweep(options.target.file, sweep.source_files),
+        code=code_of_files([options.target.file, *sweep.source_files]),
         prefers_one_worker=sweep.shares_folder,
     )
     return ObjectiveSpec(objective=sweep, script=script)
@@ -119,22 +128,6 @@ def load_function(target: Target) -> Callable[..., Any]:
     return _find(module, str(target.name), file)
 
 
-def _look_before_running(target: Target) -> str:
-    """Returns what to add to the error, should the file have no objective."""
-    with warnings.catch_warnings(action="ignore"):  # Running the file gives them.
-        tree = objective_checks.parse_quietly(target.file)
-    if tree and target.name:
-        objective_checks.check_definition(target.file, tree, target.name)
-    elif (
-        tree
-        and not target.module
-        and (notice := objective_checks.plain_program_notice(target.file, tree))
-    ):
-        print(notice, file=sys.stderr, flush=True)
-        return f"\n{objective_checks.sweep_advice(target.file, tree)}"
-    return ""
-
-
 def _new_module(name: str, file: Path) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
@@ -143,18 +136,12 @@ def _new_module(name: str, file: Path) -> ModuleType:
     return module
 
 
-def _enter_package(main: ModuleType, name: str) -> None:
-    """As under ``python -m``: its packages are imported first, and relative imports work."""
-    main.__spec__ = importlib.util.find_spec(name)
-    main.__package__ = name.rpartition(".")[0]
-
-
 def _execute(module: ModuleType) -> None:
     file = str(module.__file__)
     exec(compile(read_source(Path(file)), file, "exec", dont_inherit=True), vars(module))
 
 
-def _find(module: ModuleType, name: str, file: Path) -> Callable[..., Any]:
+def _find(module: ModuleType, name: str, file: Path, advice: str = "") -> Callable[..., Any]:
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -168,17 +155,16 @@ def _find(module: ModuleType, name: str, file: Path) -> Callable[..., Any]:
     likely = difflib.get_close_matches(name, own, n=1) or own
     hint = f" It has {', '.join(likely[:8])}." if likely else ""
     raise UsageError(
-        f"{file.name} has no function {name!r}.{hint} Name one as {file.name}:FUNCTION."
+        f"{file.name} has no function {name!r}.{hint} Name one as {file.name}:FUNCTION.{advice}"
     )
 
 
-def _load_failure(file: Path, error: BaseException) -> ScriptError:
+def _load_failure(file: Path, error: BaseException, hint: str = "") -> ScriptError:
     if isinstance(error, SystemExit):
         return ScriptError(
             f"{file.name} exited ({error.code or 0}) before any trial. "
             "Its own arguments go after `--`."
         )
-    hint = ""
     if isinstance(error, FileExistsError) or "already exist" in str(error):
         hint = (
             "\nIt may have failed only because it ran before: the set-up runs again when a study "

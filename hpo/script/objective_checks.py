@@ -6,7 +6,7 @@ import ast
 import inspect
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,24 @@ from typing import Any
 from ...observers.formatting import escape_controls
 from ..errors import UsageError
 from ..study.source import read_source
+from ..syntax import called, calls_in, imports_in, parse
 
-_PACKAGES = ("optuna", "optuna_integration", "optunahub", "trialyard")
-_STUDY_CALLS = ("hyperparameter_search", "optimize", "create_study", "load_study")
+_PACKAGES = {"optuna", "optuna_integration", "optunahub", "trialyard"}
+_STUDY_CALLS = {"hyperparameter_search", "optimize", "create_study", "load_study"}
 _SETTINGS_TYPES = ("Namespace", "DictConfig")
+_RATES = ("--lr", "--learning-rate", "--base-lr", "--rate")
 
 
-def parse_quietly(file: Path) -> ast.Module | None:
-    """``None`` if it is not Python. Running it then says why."""
-    with suppress(SyntaxError, ValueError, OSError, RecursionError):
-        return ast.parse(read_source(file), file.name)
+def parse_file(file: Path) -> ast.Module | None:
+    with suppress(OSError):
+        return parse(read_source(file))
     return None
 
 
 def plain_program_notice(file: Path, tree: ast.Module) -> str | None:
     """For a file that shows no sign of Optuna or of an objective."""
-    if any(map(_is_a_sign, ast.walk(tree))) or _bindings(tree, "objective"):
+    uses_optuna = _packages(tree) & _PACKAGES or _STUDY_CALLS.intersection(calls_in(tree))
+    if uses_optuna or any(_bindings(tree, "objective")):
         return None
     return (
         f"{escape_controls(file.name)} shows no sign of Optuna or of an objective, so it will now "
@@ -43,7 +45,7 @@ def sweep_advice(file: Path, tree: ast.Module) -> str:
     if flag := _tunable_flag(tree):
         name = flag.lstrip("-").replace("-", "_")
         option = f"{flag} {{{name}}}"
-    elif "hydra" in {package for node in ast.walk(tree) for package in _imported(node)}:
+    elif "hydra" in _packages(tree):
         option = "lr={lr} hydra.run.dir={dir}"
     lines = (
         "To tune a program without changing it, write a sweep.yaml like this one:",
@@ -59,13 +61,14 @@ def sweep_advice(file: Path, tree: ast.Module) -> str:
 
 def check_definition(file: Path, tree: ast.Module, name: str) -> None:
     """Before the file runs, since it may train as it is imported."""
-    found = _bindings(tree, name)
+    found = list(_bindings(tree, name))
     if len(found) == 1 and isinstance(found[0], ast.FunctionDef) and not found[0].decorator_list:
         given = found[0].args
-        positional = len(given.posonlyargs) + len(given.args)
-        needs_more = positional - len(given.defaults) > 1 or None in given.kw_defaults
+        positional = given.posonlyargs + given.args
+        needs_more = len(positional) - len(given.defaults) > 1 or None in given.kw_defaults
         if needs_more or not (positional or given.vararg):
-            raise _refusal(file, name, f"it is defined as {name}({_names(given)})")
+            names = ", ".join(each.arg for each in positional + given.kwonlyargs)
+            raise _refusal(file, name, f"it is defined as {name}({names})")
 
 
 def check_function(file: Path, name: str, function: Callable[..., Any]) -> None:
@@ -96,52 +99,31 @@ def why_not_an_objective(name: str, function: Callable[..., Any]) -> str | None:
 
 
 def _refusal(file: Path, name: str, why: str) -> UsageError:
-    tree = parse_quietly(file)
+    tree = parse_file(file)
     return UsageError(
         f"{file.name}:{name} cannot take a trial: {why}. An objective has one argument, the "
         "trial, and returns the value." + (f"\n{sweep_advice(file, tree)}" if tree else "")
     )
 
 
-def _is_a_sign(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):
-        return getattr(node.func, "attr", getattr(node.func, "id", None)) in _STUDY_CALLS
-    return any(package in _PACKAGES for package in _imported(node))
+def _packages(tree: ast.Module) -> set[str]:
+    return {module.partition(".")[0] for module in imports_in(tree)}
 
 
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name.partition(".")[0] for alias in node.names]
-    return [(node.module or "").partition(".")[0]] if isinstance(node, ast.ImportFrom) else []
-
-
-def _bindings(node: ast.AST, name: str) -> list[ast.AST]:
+def _bindings(node: ast.AST, name: str) -> Iterator[ast.AST]:
     """The nodes that give this name a value, outside of functions and classes."""
-    found: list[ast.AST] = []
-    pending = list(ast.iter_child_nodes(node))
-    while pending:
-        child = pending.pop()
-        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            found += [child] if child.name == name else []
-        elif isinstance(child, ast.alias):
-            found += [child] if (child.asname or child.name) == name else []
-        elif isinstance(child, ast.Name):
-            found += [child] if child.id == name and isinstance(child.ctx, ast.Store) else []
-        else:
-            pending += ast.iter_child_nodes(child)
-    return found
-
-
-def _names(given: ast.arguments) -> str:
-    return ", ".join(each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs))
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.alias):
+            yield from [child] * ((getattr(child, "asname", None) or child.name) == name)
+        elif isinstance(child, ast.Name) and child.id == name and isinstance(child.ctx, ast.Store):
+            yield child
+        elif not isinstance(child, ast.BinOp):  # A long sum is deeper than Python's stack.
+            yield from _bindings(child, name)
 
 
 def _tunable_flag(tree: ast.Module) -> str | None:
     """An argparse option that looks like a learning rate."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "add_argument":
-            for argument in node.args:
-                flag = str(getattr(argument, "value", ""))
-                if flag.replace("_", "-") in ("--lr", "--learning-rate", "--base-lr", "--rate"):
-                    return flag
-    return None
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    given = (word for call in calls if called(call) == "add_argument" for word in call.args)
+    flags = (str(getattr(word, "value", "")) for word in given)
+    return next((flag for flag in flags if flag.replace("_", "-") in _RATES), None)

@@ -27,13 +27,14 @@ from ...storage.secrets import mask
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..effects.files import FileWatcher, KeptFiles, open_writers, undo, written_files
+from ..effects.files import FileWatcher, open_writers, undo, written_files
 from ..effects.variables import TrialVariables
-from ..errors import UsageError, describe_exit, user_traceback
+from ..errors import UsageError, user_traceback
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
+from ..runner.program import why_rank_ended
 from ..study.compatibility import what_changed
 from ..study.config import RunnerConfig, ScriptSettings, first_settings
 from ..study.enqueue import params_of, waiting_trial
@@ -47,7 +48,7 @@ from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import with_code
-from .program import run_program, start_ranks
+from .command import run_program, start_ranks
 
 FOLDER = "replays"
 
@@ -69,10 +70,9 @@ def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mor
             _say(line)
         exit_process(2)
 
-    def work(spec: ObjectiveSpec, own: RunnerConfig, kept: KeptFiles) -> NoReturn:
+    def work(spec: ObjectiveSpec, own: RunnerConfig, *_: object) -> NoReturn:
         code = 1
         try:
-            kept.end(put_back=True)
             _train(replace(own, seed=options.seed), number, spec, leader, set_up.seed)
             code = 0
         except (UsageError, StorageError) as error:
@@ -153,8 +153,7 @@ def _compare_with_study(
 
 def _on_rank_trouble(ended: RankEnded) -> None:
     """This process may sit in a collective, so it is ended from here. The others die with it."""
-    died = f"Rank {ended.rank} died {describe_exit(ended.exit_code or 0)}."
-    _say(str(ended.ending.reason) if ended.ending else died)
+    _say(why_rank_ended(ended))
     os._exit(int(ended.ending is None or ended.ending.failed))
 
 
@@ -203,13 +202,10 @@ class _WarningSampler(optuna.samplers.RandomSampler):
 
 
 def _new_folder(locator: StudyLocator, number: int) -> Path:
-    parent = (
-        locator.root / FOLDER / trial_folders.study_folder_name(locator.key.name, locator.key.uuid)
-    )
-    parent.mkdir(parents=True, exist_ok=True)
-    stem = f"{trial_folders.trial_folder(parent, number).name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder = parent / f"{stem}-{secrets.token_hex(3)}"
-    folder.mkdir()
+    study = trial_folders.study_folder_name(locator.key.name, locator.key.uuid)
+    stem = trial_folders.trial_folder(locator.root / FOLDER / study, number)
+    folder = Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    folder.mkdir(parents=True)
     return folder
 
 

@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -29,6 +29,8 @@ from unittest.mock import patch
 
 import cloudpickle
 import psutil
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
 from threadpoolctl import ThreadpoolController
 
 from ...observers.formatting import is_notebook
@@ -49,6 +51,7 @@ from ..worker.worker import Worker, work
 from .loader import load_function
 
 Load = Callable[[], tuple[ObjectiveSpec, TrialVariables]]
+Setting = Callable[[], object]  # Makes a fresh process like this one in one respect.
 
 # Their threads hold no lock that a trial needs.
 _HARMLESS_THREADS = ("trialyard", "ipykernel", "IPython", "debugpy", "pydevd", "_pydev", "tqdm")
@@ -59,9 +62,12 @@ _OMP_PAUSE_HARD = 2
 _retired: list[ForkServer] = []
 
 
-def choose_sampler(spec: ObjectiveSpec, joined: Joined) -> None:
+def choose_sampler(spec: ObjectiveSpec, joined: Joined) -> tuple[BaseSampler, BasePruner]:
     samplers.check_choices(joined.options, load_function)
-    spec.sampler, spec.pruner = samplers.choose(spec, joined.options, joined.study.settings)
+    chosen = spec.sampler, spec.pruner = samplers.choose(
+        spec, joined.options, joined.study.settings
+    )
+    return chosen
 
 
 def has_started_cuda() -> bool:
@@ -141,11 +147,10 @@ def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
                     return f"`{watched.label}` is an open file"
     modules = [m for m in list(sys.modules.values()) if is_users(getattr(m, "__dict__", {}))]
     modules = [module for module in modules if module.__name__ in sys.modules]
+    main = {name: vars(sys.modules["__main__"]).get(name) for name in ("__file__", "__package__")}
+    settings = list(_torch_settings(sys.modules["torch"])) if "torch" in sys.modules else []
     with tempfile.TemporaryFile() as file:
-        main = {
-            name: vars(sys.modules["__main__"]).get(name) for name in ("__file__", "__package__")
-        }
-        cloudpickle.dump((sys.path, sys.argv, main, _torch_settings(), _log_settings()), file)
+        cloudpickle.dump((sys.path, sys.argv, main, settings, list(_log_settings())), file)
         for module in modules:  # Or a setting that the script has made in one would be lost.
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -157,7 +162,7 @@ def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
                 with suppress(ValueError):
                     cloudpickle.unregister_pickle_by_value(module)
         file.flush()
-        server.spawn(f"{__name__}:{work_on_pickle.__name__}", {}, file.fileno())
+        server.spawn(f"{__name__}:{work_on_pickle.__name__}", file.fileno())
     return None
 
 
@@ -169,9 +174,11 @@ def work_on_pickle(channel: Channel) -> None:
             sys.path[:], sys.argv[:], main, settings, logs = pickle.load(file)
             sys.modules["__main__"] = ModuleType("__main__")
             vars(sys.modules["__main__"]).update({k: v for k, v in main.items() if v})
-            _set_torch(settings)
+            for setting in settings:
+                setting()
             spec = pickle.load(file)
-        _set_logs(logs)
+        for setting in logs:
+            setting()
         variables = TrialVariables(spec.roots)
         _put_in_their_modules([watched.value for watched in variables.first.watched.values()])
         return spec, variables
@@ -183,19 +190,20 @@ def retire(server: ForkServer) -> None:
     server.retire()
     if not _retired:
         atexit.register(wait_for_threads)
-    _retired[:] = [server, *(each for each in _retired if not each.has_died())]
+    _retired[:] = [server, *(each for each in _retired if not each.has_ended())]
 
 
 def wait_for_threads() -> None:
     """A worker lives on until the threads that its trials started have ended, as under python."""
-    if _retired and not all(server.wait(GRACE_SECONDS) for server in _retired):
+    if _retired and not all(server.has_ended(GRACE_SECONDS) for server in _retired):
         output.note("Waiting for threads that the trials have started. Ctrl-C ends them.")
         try:
             for server in _retired:
-                server.wait(None)
+                server.has_ended(None)
         except KeyboardInterrupt:
             for server in _retired:
-                os.kill(server.pid, signal.SIGKILL)
+                with suppress(psutil.NoSuchProcess):
+                    server.process.kill()
     _retired.clear()
 
 
@@ -251,35 +259,33 @@ def work_until_shutdown(
 
 
 def _work_in_child(load: Load, writers: list[Any] | None, channel: Channel) -> None:
-    if not isinstance(launch := channel.next(), Launch):
-        return
-    remember_arguments(launch.options.arguments)
+    ranks = receive_launch(channel).options.nproc_per_trial
     for name in ("stdout", "stderr"):
         if is_notebook(getattr(sys, name)):
             setattr(sys, name, getattr(sys, f"__{name}__"))
-    faulthandler.enable(2)
-    _set_environment(launch.environment)
     leader = None
-    if launch.options.nproc_per_trial > 1:
-        leader = Leader(
-            launch.options.nproc_per_trial,
-            channel.send,
-            lambda own: follow(own, lambda: load()[0].objective),
-        )
+    if ranks > 1:
+        leader = Leader(ranks, channel.send, lambda own: follow(own, lambda: load()[0].objective))
     work_until_shutdown(channel, load, leader, writers)
 
 
-def _set_environment(given: Mapping[str, str]) -> None:
-    """The libraries that are loaded have read their variables already."""
-    environment = dict(given)
+def receive_launch(channel: Channel) -> Launch:
+    """The first step of a fork server's child."""
+    if not isinstance(launch := channel.next(), Launch):
+        os._exit(1)
+    remember_arguments(launch.options.arguments)
+    faulthandler.enable(2)
+    environment = dict(launch.environment)
     threads = int(environment.pop("OMP_NUM_THREADS", 0))
     os.environ.update(environment)
     if threads and not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(threads)
+        # The libraries that are loaded have read the variable already.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(min(threads, torch.get_num_threads()))
         for library in ThreadpoolController().lib_controllers:
             library.set_num_threads(min(threads, library.num_threads))
+    return launch
 
 
 def _forget_exit_handlers() -> None:
@@ -304,65 +310,42 @@ def _put_in_their_modules(reached: list[Any]) -> None:
                 setattr(importlib.import_module(each.__module__), each.__qualname__, each)
 
 
-def _log_settings() -> dict[str, tuple[int, bool, list[Any]]]:
+def _log_settings() -> Iterator[Setting]:
     """Of each logger: its level, whether it propagates, and its handlers for files and streams."""
-    found = {}
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
-            kinds = (h for h in logger.handlers if isinstance(h, logging.StreamHandler))
-            handlers = [
+            handlers = []
+            for each in (h for h in logger.handlers if isinstance(h, logging.StreamHandler)):
                 # A formatter of another class may hold anything.
-                (
-                    getattr(h, "baseFilename", None),
-                    h.level,
-                    h.formatter if type(h.formatter) is logging.Formatter else None,
-                )
-                for h in kinds
-            ]
-            found[logger.name] = logger.level, logger.propagate, handlers
-    return found
+                formatter = each.formatter if type(each.formatter) is logging.Formatter else None
+                handlers.append((getattr(each, "baseFilename", None), each.level, formatter))
+            yield partial(_set_logger, logger.name, logger.level, logger.propagate, handlers)
 
 
-def _set_logs(settings: dict[str, tuple[int, bool, list[Any]]]) -> None:
-    for name, (level, propagates, handlers) in settings.items():
-        logger = logging.getLogger(name)
-        logger.setLevel(level)
-        logger.propagate, has_its_own = propagates, bool(logger.handlers)
-        for file, handler_level, formatter in handlers:
-            if file or not has_its_own:  # A library adds its stream handler itself.
-                handler = logging.FileHandler(file) if file else logging.StreamHandler()
-                handler.setLevel(handler_level)
-                handler.setFormatter(formatter)
-                logger.addHandler(handler)
+def _set_logger(name: str, level: int, propagates: bool, handlers: list[Any]) -> None:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.propagate, has_its_own = propagates, bool(logger.handlers)
+    for file, handler_level, formatter in handlers:
+        if file or not has_its_own:  # A library adds its stream handler itself.
+            handler = logging.FileHandler(file) if file else logging.StreamHandler()
+            handler.setLevel(handler_level)
+            handler.setFormatter(formatter)
+            logger.addHandler(handler)
 
 
-def _torch_settings() -> dict[str, Any] | None:
-    if (torch := sys.modules.get("torch")) is None:
-        return None
-    names = ("benchmark", "deterministic", "allow_tf32")
-    cudnn = {}
-    for name in names:
+def _torch_settings(torch: Any) -> Iterator[Setting]:
+    for name in ("benchmark", "deterministic", "allow_tf32"):
         with suppress(RuntimeError, AttributeError):
-            cudnn[name] = getattr(torch.backends.cudnn, name)
-    return {
-        "cudnn": cudnn,
-        "set_default_dtype": torch.get_default_dtype(),
-        "set_float32_matmul_precision": torch.get_float32_matmul_precision(),
-        "set_grad_enabled": torch.is_grad_enabled(),
-        **(
-            {"use_deterministic_algorithms": True}
-            if torch.are_deterministic_algorithms_enabled()
-            else {}
-        ),
-        **({"set_default_device": d} if (d := torch.get_default_device()).type != "cpu" else {}),
-    }
+            yield partial(_set_cudnn, name, getattr(torch.backends.cudnn, name))
+    yield partial(torch.set_default_dtype, torch.get_default_dtype())
+    yield partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
+    if torch.are_deterministic_algorithms_enabled():
+        yield partial(torch.use_deterministic_algorithms, True)
+    if (device := torch.get_default_device()).type != "cpu":
+        yield partial(torch.set_default_device, device)
 
 
-def _set_torch(settings: dict[str, Any] | None) -> None:
-    if settings is not None:
-        import torch
-
-        for name, value in settings.pop("cudnn").items():
-            setattr(torch.backends.cudnn, name, value)
-        for name, value in settings.items():
-            getattr(torch, name)(value)
+def _set_cudnn(name: str, value: bool) -> None:
+    setattr(importlib.import_module("torch").backends.cudnn, name, value)

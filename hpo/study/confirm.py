@@ -26,10 +26,10 @@ from ...storage.trial_folders import study_folder_name
 from ...trials.seeding import trial_seed
 from ..errors import UsageError
 from .compatibility import what_changed
-from .config import RunnerConfig, ScriptSettings, StudyConfig, first_settings
+from .config import RunnerConfig, ScriptSettings, StudyConfig, first_settings, is_sweep_file
 from .enqueue import waiting_trial
 from .join import JoinedStudy
-from .source import stored_code
+from .source import read_source, stored_code
 
 VERSION = 1
 
@@ -174,6 +174,12 @@ def queue_runs(
         *_shortage(best, top),
         *_changes(settings, original, what),
     ]
+    file = options.target.file
+    if is_sweep_file(file) and b"{seed}" not in read_source(file).replace(b"\0", b""):
+        notes.append(
+            "The sweep's command has no {seed}. If the program always uses the same seed, these "
+            "runs will only repeat the study's."
+        )
     joined = JoinedStudy(
         key=own,
         directions=tuple(d.name.lower() for d in study_rows.directions_of(session, own.study_id)),

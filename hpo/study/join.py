@@ -53,8 +53,8 @@ from .source import describe, keep_source, stored_code
 class OtherSetUp(Exception):
     """The study's set-up had another seed, so the program must be run again with that."""
 
-    def __init__(self, seed: int, call: RecordedCall) -> None:
-        self.seed, self.call = seed, call
+    def __init__(self, name: str, stored: StudyConfig) -> None:
+        self.seed, self.call = stored.set_up_seed, RecordedCall(study=name, folder=stored.folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +176,7 @@ class _Joining:
             settings = first_settings(options, script, folder)
             settings = replace(settings, set_up_seed=seed or 0, is_unnamed=self._is_unnamed)
         elif seed not in (None, stored.set_up_seed) and not self.index:
-            raise OtherSetUp(stored.set_up_seed, RecordedCall(study=name, folder=stored.folder))
+            raise OtherSetUp(name, stored)
         else:
             settings = joined_settings(name, stored, options, script)
             if not settings.folder.endswith(key.uuid[:8]):  # It is a copy of another study.

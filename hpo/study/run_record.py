@@ -21,7 +21,7 @@ from ...storage.files import atomic_write
 from ..errors import UsageError
 from .config import NO_FILE, RunnerConfig, Target, fingerprint
 from .locator import StudyLocator
-from .source import FOLDER, hash_of_file, read_source, stored_command
+from .source import FOLDER, digest, read_source, stored_command
 
 VERSION = 1
 
@@ -98,9 +98,8 @@ class RunRecord:
             seed = int(_hash([options.study, options.arguments]), 16) >> 33
         else:
             seed = secrets.randbelow(2**31)
-        code = hash_of_file(target.file, target.name, is_main=True)
         asked = [fingerprint(options), options.trials, options.total_epochs]
-        return cls(seed=seed, code=code, text=_hash(asked))
+        return cls(seed=seed, code=digest(target.file, target)[0], text=_hash(asked))
 
     def save(self, options: RunnerConfig) -> None:
         with suppress(OSError):  # Then the next command starts a new run.

@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import hashlib
 import json
 import linecache
@@ -17,8 +18,6 @@ import os
 import re
 import subprocess
 import sys
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,6 +34,7 @@ from ...storage import attrs
 from ...storage.files import atomic_write
 from ...trials.snapshot import Snapshot, is_array, is_plain, is_users, is_users_class, sample_of
 from ..errors import UsageError
+from ..syntax import called, calls_in, imports_in, is_loop, parse, source_tree
 from .config import NO_FILE, Target
 
 VERSION = 1
@@ -50,48 +50,11 @@ _BUDGETS = ("n_trials", "trials", "total_epochs", "timeout", "n_jobs", "workers"
 _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?uniform)")
 _SHORTEST_DATA_LIST = 16
 # Settings with such names or values describe the budget, the host or the moment, and not the task.
-_OTHER_NAMES = {
-    *(
-        "trial",
-        "time",
-        "timeout",
-        "worker",
-        "job",
-        "thread",
-        "proc",
-        "cpu",
-        "gpu",
-        "cuda",
-        "device",
-    ),
-    *(
-        "rank",
-        "world",
-        "pid",
-        "port",
-        "host",
-        "path",
-        "dir",
-        "folder",
-        "file",
-        "out",
-        "output",
-        "log",
-    ),
-    *(
-        "run",
-        "exp",
-        "start",
-        "date",
-        "stamp",
-        "verbose",
-        "id",
-        "token",
-        "key",
-        "secret",
-        "password",
-    ),
-}
+_OTHER_NAMES = re.compile(
+    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|rank|world|pid|port|host"
+    r"|path|dir|folder|file|out|output|log|run|exp|start|date|stamp|verbose|id"
+    r"|token|key|secret|password)s?"
+)
 _OTHER_TEXTS = re.compile(r"[/\\]|\d{6}|\d[:-]\d|^(cuda|cpu|mps)|.{41}")
 
 
@@ -124,35 +87,53 @@ def read_code(
     target: Target, reached: Snapshot, apart_from: Iterable[Path], trees: Iterable[ast.AST] = ()
 ) -> Code:
     """For the Python code that this process has loaded. ``trees`` are of the functions reached."""
-    main, function = None if target == NO_FILE else target.file, target.name
+    main = [] if target == NO_FILE else [target.file]
     loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     modules = (each for each in loaded if each.get("__name__") != "__main__")
-    files = [Path(each["__file__"]) for each in modules if is_users(each)]
-    paths = [*filter(None, [main]), *sorted(set(files) - {main, *apart_from})]
-    paths = [path for path in paths if path == main or (path.is_absolute() and path.is_file())]
-    names = _names(_with_imports(paths))
-    hashes = {
-        name: hash_of_file(path, function, is_main=path == main) for name, path in names.items()
-    }
+    others = {Path(each["__file__"]) for each in modules if is_users(each)} - {*main, *apart_from}
+    paths = main + sorted(path for path in others if path.is_absolute() and path.is_file())
+    code = code_of_files(paths, target)
     versions = {
         name: str(version)
         for name, module in sorted(sys.modules.items())
         if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
         if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str)
     }
-    data = dict(_fingerprints(reached)) | dict(islice(_settings(reached, trees), MAX_SETTINGS))
-    return Code(files=hashes, paths=names, data=data, packages=versions)
+    data = dict(islice(_fingerprints(reached), MAX_ARRAYS))
+    data |= islice(_settings(reached, trees), MAX_SETTINGS)
+    files = code.files if main else {**_hashes_of_functions(reached), **code.files}
+    return Code(files=files, paths=code.paths, data=data, packages=versions)
 
 
-def code_of_sweep(sweep_file: Path, programs: Iterable[Path]) -> Code:
-    names = _names(_with_imports([sweep_file, *programs]))
-    hashes = {name: hash_of_file(path, None, is_main=False) for name, path in names.items()}
-    return Code(files=hashes, paths=names)
+def code_of_files(paths: list[Path], target: Target = NO_FILE) -> Code:
+    """With the modules beside them that they import. The names are the same on any host."""
+    base = paths[0].parent if paths else Path()
+    while (base / "__init__.py").exists() and base != base.parent:
+        base = base.parent
+    files, named, paths = {}, {}, list(paths)
+    for path in islice(paths, MAX_FILES):  # The list grows meanwhile.
+        mark, imports = digest(path, target)
+        beside = (path.parent / f"{name.replace('.', '/')}.py" for name in imports)
+        paths += [file for file in dict.fromkeys(beside) if file not in paths and file.is_file()]
+        roots = [base, *(Path(entry) for entry in sys.path if entry), path.parent]
+        name = path.relative_to(next(filter(path.is_relative_to, roots))).as_posix()
+        if name not in files:
+            files[name], named[name] = mark, path
+    return Code(files=files, paths=named)
 
 
-def hash_of_tree(tree: ast.AST | str) -> str:
-    text = tree if isinstance(tree, str) else _dump(_Essentials().visit(tree))
-    return _hash(text.encode(errors="replace"))
+def _hashes_of_functions(reached: Snapshot) -> dict[str, str]:
+    """Without a file, the code is the functions that the objective reaches."""
+    marks = {}
+    for function in reached.functions:
+        tree = source_tree(function)
+        mark = _hash_of_tree(tree) if tree else function.__code__.co_code.hex()[:200]
+        marks[f"the function `{function.__qualname__}`"] = mark
+    return {"the objective": next(iter(marks.values()), ""), **marks}
+
+
+def _hash_of_tree(tree: ast.AST) -> str:
+    return _hash(_dump(_Essentials().visit(tree)))
 
 
 def _dump(node: object) -> str:
@@ -180,12 +161,10 @@ def stored_code(system_attrs: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def describe(code: Code, number: int) -> dict[str, Any]:
     """What the database holds of the study's latest version. Trials note its ``number``."""
-    main, git = next(iter(code.paths.values()), Path.cwd() / "_"), None
+    folder, git = next((path.parent for path in code.paths.values()), None), ""
     with suppress(OSError, subprocess.SubprocessError):
         words = ["git", "rev-parse", "HEAD"]
-        git = subprocess.run(
-            words, cwd=main.parent, capture_output=True, text=True, timeout=5
-        ).stdout
+        git = subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=5).stdout
     return {
         "version": VERSION,
         "number": number,
@@ -193,7 +172,7 @@ def describe(code: Code, number: int) -> dict[str, Any]:
         "files": dict(code.files),
         "data": dict(code.data),
         "packages": {"python": sys.version.split()[0], **dict(list(code.packages.items())[:100])},
-        "git": (git or "").strip() or None,
+        "git": git.strip() or None,
     }
 
 
@@ -201,19 +180,15 @@ def keep_source(study_folder: Path, number: int, code: Code, command: Mapping[st
     """A version's files are replaced by any later ones that differ only in comments or ranges."""
     study_folder.mkdir(parents=True, exist_ok=True)
     (folder := study_folder / FOLDER).mkdir(mode=0o700, exist_ok=True)
-    copy_files(code.paths, folder / str(number))
-    paths = {name: str(path) for name, path in code.paths.items()}
-    with atomic_write(folder / "command.json", private=True, sync=False) as file:
-        json.dump({"version": VERSION, "number": number, "paths": paths, **command}, file)
-
-
-def copy_files(paths: Mapping[str, Path], folder: Path) -> None:
-    sizes = (path.stat().st_size for path in paths.values() if path.exists())
-    for name, path in paths.items() if sum(sizes) <= MAX_COPIED_BYTES else ():
-        (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    sizes = (path.stat().st_size for path in code.paths.values() if path.exists())
+    for name, path in code.paths.items() if sum(sizes) <= MAX_COPIED_BYTES else ():
+        (copy := folder / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
         if _read(copy) != (text := _read(path)) or not copy.exists():
             with atomic_write(copy, "wb", private=True, sync=False) as file:
                 file.write(text)
+    paths = {name: str(path) for name, path in code.paths.items()}
+    with atomic_write(folder / "command.json", private=True, sync=False) as file:
+        json.dump({"version": VERSION, "number": number, "paths": paths, **command}, file)
 
 
 def stored_command(study_folder: Path) -> dict[str, Any] | None:
@@ -257,65 +232,35 @@ def _read(path: Path) -> bytes:
     return b""
 
 
-def _names(paths: list[Path]) -> dict[str, Path]:
-    """Names that are the same on any host: each path from the folder of the first."""
-    base = paths[0].parent if paths else Path()
-    while (base / "__init__.py").exists() and base != base.parent:
-        base = base.parent
-    names: dict[str, Path] = {}
-    for path in paths[:MAX_FILES]:
-        roots = [base, *(Path(entry) for entry in sys.path if entry), path.parent]
-        root = next(root for root in roots if path.is_relative_to(root))
-        names.setdefault(path.relative_to(root).as_posix(), path)
-    return names
+def _hash(text: str | bytes) -> str:
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
-def _hash(text: bytes) -> str:
-    return hashlib.sha256(text).hexdigest()[:12]
+def digest(path: Path, target: Target) -> tuple[str, list[str]]:
+    """A hash of what in the file can change a result, and the modules that it imports."""
+    objective = (target.name or "objective").split(".")[0] if path == target.file else None
+    return _digest(_read(path), path.suffix, objective)
 
 
-def _parse(text: bytes) -> ast.Module | None:
-    with (
-        suppress(SyntaxError, ValueError, RecursionError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return ast.parse(text)
-    return None
-
-
-def _with_imports(paths: list[Path]) -> list[Path]:
-    """With the modules beside them that they import, if only when a function is called."""
-    for path in paths:  # The list grows meanwhile.
-        names = _imports(_parse(_read(path))) if path.suffix == ".py" else ()
-        beside = (path.parent / f"{name.replace('.', '/')}.py" for name in names)
-        paths += [file for file in dict.fromkeys(beside) if file not in paths and file.is_file()]
-    return paths
-
-
-def _imports(tree: ast.Module | None) -> Iterator[str]:
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module
-
-
-def hash_of_file(path: Path, function: str | None, *, is_main: bool) -> str:
-    text = _read(path)
-    if path.suffix == ".py" and (tree := _parse(text)):
-        if is_main:
+@functools.lru_cache(MAX_FILES)  # Each call of `optimize` asks again.
+def _digest(text: bytes, suffix: str, objective: str | None) -> tuple[str, list[str]]:
+    """``objective`` is given for the file that is run."""
+    if suffix == ".py" and (tree := parse(text)):
+        imports = imports_in(tree)
+        if objective:
             _drop_what_follows(tree)
-            _drop_unused(_Essentials().visit(tree), keep=(function or "objective").split(".")[0])
-        return hash_of_tree(tree)
-    if path.suffix.lower() in (".yaml", ".yml"):
+            _drop_unused(_Essentials().visit(tree), keep=objective)
+        return _hash_of_tree(tree), imports
+    if suffix.lower() in (".yaml", ".yml"):
         with suppress(yaml.YAMLError, TypeError, AttributeError):
             content = yaml.safe_load(text)
             if "command" in content:  # Of a sweep's parameters, only a fixed value is code.
                 given = content.get("parameters") or {}
                 fixed = {k: None if isinstance(v, dict | list) else v for k, v in given.items()}
                 content["parameters"] = fixed
-            return _hash(json.dumps(content, sort_keys=True, default=str).encode())
-    return _hash(text)
+            return _hash(json.dumps(content, sort_keys=True, default=str)), []
+    return _hash(text), []
 
 
 class _Essentials(ast.NodeTransformer):
@@ -325,8 +270,7 @@ class _Essentials(ast.NodeTransformer):
         return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = _called(node)
-        is_method = isinstance(node.func, ast.Attribute)
+        name, is_method = called(node), isinstance(node.func, ast.Attribute)
         if is_method and _SUGGESTING.fullmatch(name):
             node.args, node.keywords = node.args[:1], [k for k in node.keywords if k.arg == "name"]
         elif name == "optimize":
@@ -336,35 +280,26 @@ class _Essentials(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def _called(node: ast.AST) -> str:
-    function = node.func if isinstance(node, ast.Call) else None
-    return str(getattr(function, "attr", getattr(function, "id", "")))
-
-
 def _drop_what_follows(tree: ast.Module) -> None:
     """The statements after the last ``optimize``, unless a loop or a second call comes back."""
-    nodes = list(ast.walk(tree))
-    calls = Counter(map(_called, nodes))
+    nodes, calls = list(ast.walk(tree)), calls_in(tree)
+    in_loops = {name for node in nodes if is_loop(node) for name in calls_in(node)}
+    functions = [(node.name, calls_in(node)) for node in nodes if isinstance(node, ast.FunctionDef)]
     leading = {"optimize"}
     for _ in range(3):
-        functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-        leading |= {f.name for f in functions if leading & set(map(_called, ast.walk(f)))}
+        leading |= {name for name, own in functions if leading.intersection(own)}
 
     def cut(block: ast.AST) -> None:
         body = getattr(block, "body", [])
-        found = [at for at, node in enumerate(body) if leading & set(map(_called, ast.walk(node)))]
-        for at in found:
-            name = body[at].name if isinstance(body[at], ast.FunctionDef) else None
-            if name and calls[name] == calls["optimize"] == 1 and not is_in_loop(name):
-                cut(body[at])
-        if last := [at for at in found if not isinstance(body[at], ast.FunctionDef | ast.ClassDef)]:
-            del body[last[-1] + 1 :]
+        found = [node for node in body if leading.intersection(calls_in(node))]
+        for node in found:
+            name = node.name if isinstance(node, ast.FunctionDef) else None
+            if name and name not in in_loops and calls.count(name) == calls.count("optimize") == 1:
+                cut(node)
+        if run := [node for node in found if not isinstance(node, ast.FunctionDef | ast.ClassDef)]:
+            del body[body.index(run[-1]) + 1 :]
             if isinstance(body[-1], ast.If | ast.With | ast.Try):
                 cut(body[-1])
-
-    def is_in_loop(name: str) -> bool:
-        loops = (n for n in nodes if isinstance(n, ast.For | ast.While) or hasattr(n, "generators"))
-        return any(name in map(_called, ast.walk(loop)) for loop in loops)
 
     cut(tree)
 
@@ -377,7 +312,7 @@ def _drop_unused(tree: ast.Module, keep: str) -> None:
             return node.name not in used
         if isinstance(node, ast.Import | ast.ImportFrom):
             return all((a.asname or a.name).split(".")[0] not in used for a in node.names)
-        if isinstance(node, ast.Assign) and not any(map(_called, ast.walk(node))):
+        if isinstance(node, ast.Assign) and not any(calls_in(node)):
             names = [n for target in node.targets for n in getattr(target, "elts", [target])]
             return all(isinstance(name, ast.Name) and name.id not in used for name in names)
         return False
@@ -391,13 +326,10 @@ def _drop_unused(tree: ast.Module, keep: str) -> None:
 
 
 def _fingerprints(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
-    count = 0
     for watched in reached.watched.values():
         value, members = watched.value, list((watched.members or {}).values())
         is_list = type(value) in (list, tuple) and watched.size >= _SHORTEST_DATA_LIST
-        if count == MAX_ARRAYS or not (
-            is_array(value) or (is_list and all(map(is_plain, members)))
-        ):
+        if not (is_array(value) or (is_list and all(map(is_plain, members)))):
             continue
         with suppress(Exception):  # A sparse tensor, say, or one without data.
             sample = np.array(members) if is_list else sample_of(value, 1024)
@@ -407,7 +339,6 @@ def _fingerprints(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
             weights = np.cos(np.arange(len(numbers)) ** 2.0)
             shape = str([watched.size] if is_list else list(value.shape))
             yield watched.label[:80], [shape, float(numbers @ weights), float(abs(numbers).sum())]
-            count += 1
 
 
 def _settings(reached: Snapshot, trees: Iterable[ast.AST]) -> Iterator[tuple[str, list[Any]]]:
@@ -436,12 +367,12 @@ def _settings(reached: Snapshot, trees: Iterable[ast.AST]) -> Iterator[tuple[str
         for key, value in (watched.members or {}).items() if watched.size <= MAX_SETTINGS else ():
             if key not in left_out and (text := _setting_text(str(key), value)) is not None:
                 label = watched.label if is_variable else f"{watched.label}.{key}"
-                yield label[:80], [hash_of_tree(text), 0.0, 0.0]
+                yield label[:80], [_hash(text), 0.0, 0.0]
 
 
 def _setting_text(name: str, value: object) -> str | None:
     words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if name.startswith("_") or _OTHER_NAMES & {*words, *(word.removesuffix("s") for word in words)}:
+    if name.startswith("_") or any(map(_OTHER_NAMES.fullmatch, words)):
         return None
     if isinstance(value, int | float):
         return f"{value:.6g}" if abs(value) < 1e9 else None  # A larger one may be the time.
@@ -453,4 +384,4 @@ def _number(item: object) -> float:
     if isinstance(item, int | float):
         return float(item)
     text = str(item).rpartition(os.sep)[2] if isinstance(item, str | bytes | os.PathLike) else ""
-    return int(_hash(text.encode(errors="replace")), 16) / 16**12
+    return int(_hash(text), 16) / 16**12

@@ -212,3 +212,28 @@ def test_the_summary_goes_to_stderr_if_stdout_is_full(yard):
     done = yard("run", "tune.py", "--direction", "minimize", "--trials", 1, program=shell)
     assert "stdout cannot be written" in the_warning(done)
     assert "Best trials" in done.err
+
+
+def test_two_workers_that_raise_at_once_both_get_their_answer(yard):
+    script(
+        yard,
+        """
+        def objective(trial): raise OverflowError(meet(trial))
+        try: optuna.create_study().optimize(objective, n_trials=9)
+        except OverflowError: print("caught")
+        """,
+    )
+    assert yard("run", "tune.py", "--workers", 2).out == "caught\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "os.kill(os.getpid(), 9)",
+        "optuna.create_study().optimize(draw, 9, callbacks=[lambda *_: os.kill(os.getpid(), 9)])",
+    ],
+)
+def test_a_kill_of_the_scripts_process_gives_the_status_that_python_would(yard, body):
+    script(yard, body)
+    words = ("run", "tune.py", "--workers", 2, "--grace", 1)
+    assert "process died by SIGKILL" in yard(*words, code=137).err

@@ -17,6 +17,7 @@ ARGUMENTS = {"partial_and_arguments": ["--trials", "7", "--target", "4"]}
 DEPENDENT = {
     "best_so_far": "`best_loss`",
     "early_stopping_file": "checkpoint.pt",
+    "header_if_new": "log.csv",
     "iterator_and_counter": "`chunks`",
     "lazy_import": "`counter",
     "open_connection": "`database`",

@@ -5,8 +5,9 @@ import ast
 import numpy as np
 import pytest
 
+from trialyard.hpo.study import source
 from trialyard.hpo.study.config import Target
-from trialyard.hpo.study.source import code_of_sweep, describe, read_code
+from trialyard.hpo.study.source import code_of_files, describe, read_code
 from trialyard.trials.snapshot import Snapshot
 
 SCRIPT = '''
@@ -38,12 +39,17 @@ FILES = {
 SWEEP = "command: python train.py {lr}\nparameters:\n  lr: {low: 1, high: 2}\n"
 
 
+@pytest.fixture(autouse=True)
+def without_the_tests_own_modules(monkeypatch):
+    monkeypatch.setattr(source, "is_users", lambda namespace: False)
+
+
 def code_in(folder, files, **data):
     folder.mkdir()
     for name, text in files.items():
         (folder / name).write_text(text)
     if "sweep.yaml" in files:
-        return code_of_sweep(folder / "sweep.yaml", [folder / "train.py"])
+        return code_of_files([folder / "sweep.yaml", folder / "train.py"])
     return read_code(Target(file=folder / "tune.py"), Snapshot(data), apart_from=())
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import faulthandler
 import gc
 import os
 import socket
@@ -31,15 +30,15 @@ from ..study.run_record import SetUp
 from ..study.source import read_source, use_copies
 from ..study.submitted import submitted_copies
 from ..worker import output
-from ..worker.messages import Channel, FatalError, Launch, OptimizeCall
+from ..worker.messages import Channel, Done, FatalError, OptimizeCall
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import Caller, restore_variables, with_code
 from .loader import run_file
-from .workers import choose_sampler, work_until_shutdown
+from .workers import choose_sampler, receive_launch, work_until_shutdown
 
-Work = Callable[[ObjectiveSpec, RunnerConfig, KeptFiles], bool]
-"""Does a call of ``optimize``. Returns whether the script may go on to destroy later files."""
+Work = Callable[[ObjectiveSpec, RunnerConfig, int, KeptFiles], bool]
+"""Does the call of ``optimize`` with that index. Returns whether an earlier command had done it."""
 
 _USUAL_GC = gc.get_threshold()
 # Collecting seldom while the script imports torch takes a fifth off that time.
@@ -62,14 +61,17 @@ def run_program(
         if gc.get_threshold() == _LOADING_GC:
             gc.set_threshold(*_USUAL_GC)
         index, count, is_passed = count, count + 1, True
+        if index < set_up.passed or set_up.is_for_objective:
+            kept.end(put_back=True)
         if index < set_up.passed:
             call = set_up.calls[index]
-            kept.end(put_back=True)
             with closing(reopen(storage_url(own, spec.script))) as storage:
                 spec.bind(call.study, storage, own.root / call.folder)
                 restore_variables(spec, call.variables_file(own.root))
         else:
-            is_passed = work(spec, own, kept)
+            if set_up.is_for_objective:  # They steer and record the search.
+                spec.set_callbacks(None)
+            is_passed = work(spec, own, index, kept)
         kept = KeptFiles(folders[count:] if is_passed else ())
 
     try:
@@ -87,7 +89,7 @@ def start_ranks(
     """Before the set-up, which each rank runs itself: it may read its rank, or make a group."""
 
     def rank(channel: Channel) -> None:
-        def work(spec: ObjectiveSpec, own: RunnerConfig, kept: KeptFiles) -> NoReturn:
+        def work(spec: ObjectiveSpec, own: RunnerConfig, index: int, kept: KeptFiles) -> NoReturn:
             kept.end(put_back=True)
             follow(channel, lambda: spec.objective)
 
@@ -99,10 +101,7 @@ def start_ranks(
 
 def main(channel: Channel) -> None:
     """In a child of the command's fork server. It is the calling process, or a worker of ranks."""
-    if not isinstance(launch := channel.next(), Launch):
-        return
-    os.environ.update(launch.environment)
-    faulthandler.enable(2)
+    launch = receive_launch(channel)
     options, set_up, code = launch.options, launch.set_up, 0
     visible = {name: os.environ.get(name) for name in VARIABLES}
     stdout = os.dup(1)
@@ -120,26 +119,27 @@ def main(channel: Channel) -> None:
             refuse(one_command_for_all_ranks(options.nproc_per_trial))
         leader = start_ranks(options, set_up, channel.send)
     workers = None if launch.workers is None else socket.socket(fileno=launch.workers)
-    index, joined = set_up.passed, launch.joined
 
-    def work(spec: ObjectiveSpec, own: RunnerConfig, kept: KeptFiles) -> bool:
-        nonlocal index, joined, leader
-        if leader:
-            leader.await_loading()
-        if workers is None:
-            assert joined
+    def work(spec: ObjectiveSpec, own: RunnerConfig, index: int, kept: KeptFiles) -> bool:
+        # The ranks, and the study of a process that replaces another, belong to the first call.
+        ranks, known = (leader, launch.joined) if index == set_up.passed else (None, None)
+        if ranks:
+            ranks.await_loading()
+        if known:
             kept.end(put_back=True)
-            choose_sampler(spec, joined)
-            work_until_shutdown(channel, lambda: (spec, TrialVariables(spec.roots)), leader)
+        if workers is None:
+            assert known
+            choose_sampler(spec, known)
+            work_until_shutdown(channel, lambda: (spec, TrialVariables(spec.roots)), ranks)
         output.flush()
         if spec.script.has_study and not set_up.is_for_objective:
             os.dup2(stdout, 1)
         changed = {n: v for n in VARIABLES if (v := os.environ.get(n)) not in (None, visible[n])}
-        script = with_code(spec, own)
-        call = OptimizeCall(options=own, script=script, index=index, visible=changed)
-        caller = Caller(spec, channel, workers, leader=leader, can_restart=True)
-        index, known, joined, leader = index + 1, joined, None, None
-        return caller.run(call, known, kept)
+        call = OptimizeCall(options=own, script=with_code(spec, own), index=index, visible=changed)
+        caller = Caller(spec, channel, workers, can_restart=True, leader=ranks)
+        answer = known or caller.join(call)
+        kept.end(put_back=isinstance(answer, Done) or bool(answer.study.before))
+        return caller.run(answer, is_replacement=bool(known))
 
     try:
         run_program(options, set_up, work, refuse)

@@ -1,0 +1,63 @@
+"""Reading the syntax tree of the user's code."""
+
+import ast
+import inspect
+import textwrap
+import warnings
+from contextlib import suppress
+from types import FunctionType
+
+
+def parse(text: str | bytes) -> ast.Module | None:
+    """``None`` if it is not Python. Running it gives the errors and warnings."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        suppress(SyntaxError, ValueError, RecursionError),
+    ):
+        return ast.parse(text)
+    return None
+
+
+def source_tree(function: FunctionType) -> ast.AST | None:
+    with suppress(OSError, TypeError, SyntaxError, IndexError):
+        text = inspect.getsource(function.__code__)
+        if function.__name__ != "<lambda>":
+            is_indented = text[:1].isspace()  # `dedent` would fail on a string of several lines.
+            module = ast.parse(f"if True:\n{text}" if is_indented else text)
+            return module.body[0].body[0] if is_indented else module.body[0]  # type: ignore[attr-defined]
+        module = ast.parse(textwrap.dedent("".join(inspect.findsource(function.__code__)[0])))
+        line = function.__code__.co_firstlineno
+        found = [n for n in ast.walk(module) if isinstance(n, ast.Lambda) and n.lineno == line]
+        return found[0] if len(found) == 1 else ast.Tuple(list(found))
+    return None
+
+
+def name_of(node: ast.AST | None) -> object:
+    """The variable, attribute or constant key that it stands for, if any."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return node.slice.value
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
+
+
+def called(call: ast.Call) -> str:
+    """The name of the function or method, if it has one."""
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
+def calls_in(tree: ast.AST) -> list[str]:
+    return [called(node) for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
+def imports_in(tree: ast.AST) -> list[str]:
+    """The modules that it imports, if only when a function is called."""
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            found.append(node.module)
+    return found
+
+
+def is_loop(node: ast.AST) -> bool:
+    return isinstance(node, ast.For | ast.While) or hasattr(node, "generators")
