@@ -2,10 +2,11 @@
 # Installs the project as its users do, and runs the README's example outside the checkout:
 #
 #   1. from a wheel, under Python 3.12, with the oldest versions that pyproject.toml allows;
-#   2. from a git URL (this checkout's HEAD), over the same dependencies.
+#   2. from a git URL (this checkout's HEAD), under Python 3.13, with conda-forge's torch.
 #
 # On that oldest set, the first also resumes and finishes a real study for each way of training that
-# needs no extra. It needs micromamba, because only conda-forge has a small build of the oldest torch.
+# needs no extra. Both run the property test of resuming, since each Python has other frames.
+# It needs micromamba, because only conda-forge has small builds of torch for these.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -14,7 +15,9 @@ python=$root/.venv/bin/python
 bin=$work/venv/bin
 stored=tests/release/test_stored_studies.py::test_each_way_of_training_goes_on_from_its_recorded_update
 opened=tests/release/test_stored_studies.py::test_a_recorded_study_opens_and_is_finished_from_where_it_stood
+habits=tests/trials/checkpoint/test_variables.py::test_a_loop_of_many_habits_is_the_same_wherever_it_is_stopped
 smoke_tests=(
+    "$habits"
     "${opened}[format-2]" "${opened}[format-2-fit]" "${opened}[format-3]" "${stored}[format-2-command]" "${stored}[format-2-ranks]"
     # Here Optuna's versions differ: its private names, and what it keeps in its tables.
     tests/storage/test_optuna_private.py tests/storage/test_beside_stock_optuna.py
@@ -60,6 +63,10 @@ run_example
     torchdata setuptools
 (cd "$root" && OMP_NUM_THREADS=1 "$bin/pytest" -q -n 2 -p no:cacheprovider "${smoke_tests[@]}")
 
-"$bin/pip" install --quiet --force-reinstall --no-deps "git+file://$root"
+bin=$work/newest/bin
+micromamba create --quiet --yes --prefix "$work/newest" -c conda-forge \
+    python=3.13 "pytorch=*=cpu_generic*" pip >/dev/null
+"$bin/pip" install --quiet "git+file://$root" pytest pytest-timeout
 run_example
+(cd "$root" && OMP_NUM_THREADS=1 "$bin/pytest" -q -p no:cacheprovider "$habits")
 echo "Installed from a wheel and from git, the README's example runs."
