@@ -18,7 +18,7 @@ from enum import Enum, auto
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..storage import attrs
 from ..storage.errors import Interrupted as Interrupted
@@ -124,8 +124,8 @@ class TrialContext:
         """One for each call of ``observe`` or its kin in this attempt."""
         self.folders: list[Path] = []
         """Where each of those runs keeps its records."""
-        self.reported_to: set[int] = set()
-        """The ids of the trial objects that a run reports to already."""
+        self.reported_to: WeakSet[Any] = WeakSet()
+        """The trials that a run reports to already. An objective may run a study of its own."""
         self.result: RunResult | None = None
         """How the run that reports to Optuna has ended."""
         self.weights: list[tuple[float | None, str]] = []
@@ -139,7 +139,6 @@ class TrialContext:
         """What the objective does to files outside of its runs. Only ``running`` can tell."""
         self.amend_progress: Callable[[LiveProgress], LiveProgress] | None = None
         """Under ``cross_validate``, it adds the fold to what the runs show."""
-        self._attrs_set: dict[int, dict[str, Any]] = {}  # By the id of the trial object.
 
     @property
     def epochs_done(self) -> int:
@@ -165,11 +164,11 @@ class TrialContext:
 
     def set_attrs(self, trial: Any, values: Mapping[str, Any]) -> None:
         """Set those that are known and have changed."""
-        stored = self._attrs_set.setdefault(id(trial), {})
-        news = {key: v for key, v in values.items() if _is_known(v) and stored.get(key) != v}
-        if trial is not None and news:
+        if trial is None:
+            return
+        stored = _user_attrs(trial)
+        if news := {key: v for key, v in values.items() if _is_known(v) and stored.get(key) != v}:
             self.store_attrs(trial, news)
-            stored.update(news)
 
     def store_attrs(self, trial: Any, values: Mapping[str, Any]) -> None:
         for key, value in values.items():
@@ -211,6 +210,14 @@ class TrialContext:
 
     def publish(self, progress: LiveProgress) -> None:
         """Show this on the supervisor's display."""
+
+
+def _user_attrs(trial: Any) -> Mapping[str, Any]:
+    """Without the deep copy that a live trial makes."""
+    from ..storage import optuna_private
+
+    is_live = isinstance(trial, sys.modules["optuna"].Trial)
+    return getattr(optuna_private.latest(trial) if is_live else trial, "user_attrs", {})
 
 
 def _is_known(value: Any) -> bool:

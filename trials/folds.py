@@ -252,7 +252,7 @@ class _CrossValidation:
             call = len(context.runs)
             context.folders.append(context.info.folder / (f"call-{call}" if call > 1 else ""))
         if self._trial and done.runs[0] and not self._first_run:
-            context.reported_to.add(id(self._trial))
+            context.reported_to.add(self._trial)
             context.set_attrs(self._trial, context.runs[0].trial_attrs())
         for step, value in done.curve.items() if self._trial and not self._first_run else ():
             objectives.report(context.stock(self._trial), value, step)

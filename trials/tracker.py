@@ -74,11 +74,11 @@ class Tracker:
         self._given_trial, self._observers = trial, observers
         study = getattr(trial, "study", None)
         self._is_live = study is not None
-        self.trial = trial if self._is_live and id(trial) not in context.reported_to else None
+        self.trial = trial if self._is_live and trial not in context.reported_to else None
         """The trial that it reports to. Only a live one is told anything, and by its first run."""
         self._has_curve = self.trial is not None and attrs.curve_objective(trial) is not None
         if self.trial is not None:
-            context.reported_to.add(id(trial))
+            context.reported_to.add(trial)
         if self._has_curve and len(trial.study.directions) == 1 and not trial.study.metric_names:
             with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
                 trial.study.set_metric_names([state.monitor])
@@ -312,7 +312,7 @@ class Tracker:
             context.result = result
             return
         if not self.state.curve:  # The next run reports, as after a retry with a smaller batch.
-            context.reported_to.discard(id(self.trial))
+            context.reported_to.discard(self.trial)
         if context.info is None:  # Otherwise the worker does, if the error gets that far.
             with suppress(Exception):  # The user's own error is the one to show.
                 context.set_attrs(self.trial, {**noted, attrs.ERROR: result.reason})

@@ -321,6 +321,15 @@ def test_the_runner_hears_progress_and_the_epochs_of_all_calls(tmp_path, capsys)
     assert "Epoch" not in capsys.readouterr().err
 
 
+def test_each_trial_of_a_study_within_the_objective_gets_its_reports(tmp_path):
+    inner, off = optuna.create_study(), {"checkpoint": False, "tensorboard": False, "csv": False}
+    with attempt(tmp_path):
+        for _ in range(20):  # Each trial object is freed, and a later one gets its address.
+            play(inner.ask(), [2, 1], **off)
+    assert [trial.intermediate_values for trial in inner.trials] == [{1: 2, 2: 1}] * 20
+    assert [trial.user_attrs["yard:epochs"] for trial in inner.trials] == [2] * 20
+
+
 def test_an_interrupted_trial_has_no_outcome(tmp_path):
     trial = optuna.create_study(pruner=Spy()).ask()
     with attempt(tmp_path, stop_at_check=2), pytest.raises(Interrupted):

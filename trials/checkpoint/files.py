@@ -74,10 +74,10 @@ def opened(path: Path) -> Iterator[Any]:
         yield watched
 
 
-def write(path: Path, content: Any) -> None:
+def write(path: Path, content: Any, *, sync: bool = True) -> None:
     """In the format of ``torch.save``, also for a loop that has not imported torch."""
     try:
-        with atomic_write(path, "wb") as draft, _watched(draft) as file:
+        with atomic_write(path, "wb", sync=sync) as draft, _watched(draft) as file:
             if "torch" in sys.modules:
                 _save_with_torch(content, file)
                 return
@@ -111,6 +111,11 @@ def verify(path: Path) -> None:
             raise Damaged(f"{path.name} is cut short or garbled ({error})") from None
         if not is_whole:
             raise Damaged(f"{path.name} fails its checksum")
+
+
+def sync(path: Path) -> None:
+    with path.open("rb") as file:
+        sync_to_disk(file.fileno())
 
 
 def sync_folder(folder: Path) -> dict[str, int]:

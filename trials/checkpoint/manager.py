@@ -4,6 +4,9 @@ Writing to a disk would take a good part of a very short epoch. So by default, a
 that comes within ``HOLD_SECONDS`` of the last write is held in memory, where the next one replaces
 it. It is written when the run is paused, interrupted or ends. Only a process that is killed loses
 it, and with it at most that much training, beside the epoch under way.
+
+For the same reason, a run that is paused within its first ``HOLD_SECONDS`` does not wait for the
+disk. If a power cut damages that checkpoint, its checksums show it, and the run starts again.
 """
 
 from __future__ import annotations
@@ -148,10 +151,11 @@ class CheckpointManager:
     def flush(self) -> None:
         """Write what is held in memory."""
         held, self._held = self._held, []
+        sync = self._state.elapsed_seconds >= HOLD_SECONDS or self._state.outcome is not None
         for checkpoint in held:
             with self._fenced():
                 self._paths.check_held()
-                self._store.commit(checkpoint)
+                self._store.commit(checkpoint, sync=sync)
             self._written_at = time.monotonic()
 
     def restore(self) -> bool:
@@ -291,9 +295,12 @@ class CheckpointManager:
         self._observer_variables.close()
         if ending and ending.outcome is Outcome.PRUNED:
             self._context.unwritten += [partial(self._store.commit, each) for each in self._held]
+            self._context.unwritten.append(self._store.sync_best)
             self._held = []
         with suppress(Interrupted):  # A later attempt has the folder.
             self.flush()
+        if ending and not ending.failed and ending.outcome is not Outcome.PRUNED:
+            self._store.sync_best()
         if ending and not (ending.failed or self._paths.in_runner or self._paths.user_dir):
             trial_folders.drop_resume_files(self._paths.records)
 

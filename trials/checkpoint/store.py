@@ -119,12 +119,16 @@ class CheckpointStore:
         self._texts = LongTexts(folder)
         self._kept_texts: list[set[str]] = [set()]
         self.best = folder / BEST_WEIGHTS
+        self._is_best_synced = False
         self._kept: list[tuple[Position, int | None]] = []  # With the best epoch; oldest first.
 
-    def commit(self, checkpoint: Checkpoint) -> None:
+    def commit(self, checkpoint: Checkpoint, *, sync: bool = True) -> None:
         """Its other files are written. Add the manifest, and remove what is no longer needed."""
+        write = partial(files.write, sync=sync)
+        if sync and not checkpoint.is_best:
+            self.sync_best()
         if checkpoint.held_weights is not None:
-            retried(lambda: files.write(checkpoint.weights_file, checkpoint.held_weights))
+            retried(lambda: write(checkpoint.weights_file, checkpoint.held_weights))
         if checkpoint.state is not None:
             state, state_recipe = to_plain(checkpoint.state)
             texts = self._texts.take_out(state)
@@ -137,11 +141,12 @@ class CheckpointStore:
                 "texts": texts,
                 "files": retried(lambda: files.sync_folder(checkpoint.folder)),
             }
-            retried(lambda: files.write(self.folder / checkpoint.position.name(MANIFEST), manifest))
+            retried(lambda: write(self.folder / checkpoint.position.name(MANIFEST), manifest))
             self._kept_texts = [self._kept_texts[-1], {name for _, _, name in texts}]
             self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.best_epoch)]
         if checkpoint.is_best:
             retried(lambda: self._link_best(checkpoint.position.epoch))
+            self._is_best_synced = sync
         kept = {position for position, _ in self._kept}
         bests = {(epoch, 0) for epoch in [*(best for _, best in self._kept), checkpoint.best_epoch]}
         with suppress(OSError):  # The next save tries again.
@@ -151,6 +156,13 @@ class CheckpointStore:
                 is_needed = position in kept or (position in bests and path.suffix == WEIGHTS)
                 if position <= checkpoint.position and not is_needed:
                     remove(path)
+
+    def sync_best(self) -> None:
+        """Wait for the disk, if the best weights were written without that, by any attempt."""
+        if not self._is_best_synced:
+            with suppress(FileNotFoundError):
+                retried(lambda: files.sync(self.best))
+            self._is_best_synced = True
 
     def restarts(self) -> tuple[int, str | None]:
         """How often the run has started again, and why it will have to the next time."""

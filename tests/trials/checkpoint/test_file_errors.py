@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from training import Recorder, StopAt, epoch_of, play
+from training import Recorder, StopAt, attempt, epoch_of, play
 
 CURVE = [4, 3, 5, 1, 6]
 QUIET = {"direction": "minimize", "progress": False, "tensorboard": False, "csv": False}
@@ -80,6 +80,25 @@ def test_a_fault_at_each_file_operation_of_a_resume_and_of_a_save(seed, monkeypa
         assert (run.best, epoch_of(run.checkpoint)) == (1, 4), f"{kind} at {moment}"
         assert not list(folder.parent.glob("set-aside-*")), f"{kind} at {moment}"
     assert moment > 60
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_young_run_leaves_without_waiting_for_the_disk_and_a_result_waits(monkeypatch, is_cut):
+    synced, heard, root = set(), Recorder(), Path.cwd()
+    monkeypatch.setattr("trialyard.trials.checkpoint.manager.HOLD_SECONDS", 1000)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    with attempt(root) as first, pytest.raises(KeyboardInterrupt):
+        play(None, CURVE, observers=[StopAt(5)], **QUIET)
+    assert not synced
+    for path in first.attempt_folder.iterdir() if is_cut else ():
+        path.write_bytes(b"")  # As a power cut may leave it.
+    with attempt(root):
+        run = play(None, CURVE, observers=[heard], **QUIET)
+    assert [progress.epoch for progress in heard.of("epoch")] == [1, 2, 3, 4, 5][
+        0 if is_cut else 4 :
+    ]
+    assert (run.best, epoch_of(run.checkpoint)) == (1, 4)
+    assert run.checkpoint.stat().st_ino in synced
 
 
 def test_a_passing_error_while_reading_is_tried_again(monkeypatch):
