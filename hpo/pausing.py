@@ -42,7 +42,7 @@ from .policy import rules
 from .policy.curves import TrialCurve
 from .policy.history import History, read_history
 from .policy.model import Model, model_of
-from .policy.priority import hopes, log_front_shares, priorities, set_up_epochs
+from .policy.priority import Comparison, set_up_epochs
 from .policy.pruner import (
     CONTINUE,
     CurvePruner,
@@ -180,7 +180,7 @@ class PauseScheduler:
         if len(priority) <= (most := self._most_paused(history)):
             return {}
         records = _best_first(priority)
-        hope = dict(zip(records, hopes(records, history, model), strict=True))
+        hope = dict(zip(records, Comparison(records, history, model).hopes(), strict=True))
         records.sort(key=lambda record: (max(priority[record], 0), hope[record]), reverse=True)
         why = f"the least hopeful with {most} others paused"
         return {
@@ -204,8 +204,8 @@ def _priorities(
     turns_left = _epochs_left(budget, history) / (model.horizon + resume) / max(budget.workers, 1)
     closing = not _has_room(budget) or turns_left <= 1
 
-    values = priorities(records, history, model, trials=trials, counted=counted)
-    values += CLOSING * closing + FRONT * log_front_shares(records, history, model)
+    values = Comparison(records, history, model).priorities(trials, counted, FRONT)
+    values += CLOSING * closing
     priority = dict(zip(records, values.tolist(), strict=True))
     for record in records:
         if closing and (

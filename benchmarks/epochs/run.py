@@ -99,15 +99,11 @@ def header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def as_runs(results: Results) -> list[replay.Run]:
-    return [replay.Run(r["table"], r["seed"], r["costs"], [], [], 0, 0, 0) for r in results]
-
-
 def cost(results: Results) -> str:
     if not results:
         return ""
     missed = np.mean([result["costs"][-1] >= replay.CAP for result in results])
-    return f"{np.exp(np.log(replay.table_costs(as_runs(results))).mean()):.2f} ({missed:.1%})"
+    return f"{np.exp(np.log(replay.table_costs(results)).mean()):.2f} ({missed:.1%})"
 
 
 def print_costs(results: dict[str, Results]) -> None:
@@ -117,7 +113,7 @@ def print_costs(results: dict[str, Results]) -> None:
     for label, runs in results.items():
         held_out = [run for run in runs if any(part in run["table"] for part in HELD_OUT)]
         counts = (f"{np.mean([run[key] for run in runs]):.0f}" for key in ("starts", "resumes"))
-        gain = replay.speed_up(as_runs(results[first]), as_runs(runs))
+        gain = replay.speed_up(results[first], runs)
         row(
             label,
             cost(runs),
@@ -126,7 +122,7 @@ def print_costs(results: dict[str, Results]) -> None:
             "{:.2f} ({:.2f}–{:.2f}; {:.2f})".format(*gain),
         )
     header("Table", *results)
-    costs = [replay.table_costs(as_runs(runs)) for runs in results.values()]
+    costs = [replay.table_costs(runs) for runs in results.values()]
     for name, *cells in zip(sorted({run["table"] for run in results[first]}), *costs, strict=True):
         row(name, *(f"{cell:.1f}" for cell in cells))
 

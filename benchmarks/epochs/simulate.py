@@ -1,7 +1,6 @@
-"""replay.py's study, with pausing, several workers, budgets, an earlier study and a real space.
+"""A study on a table, with pausing, several workers, budgets, an earlier study and a real space.
 
-With one worker on a table of plain floats, and no pausing, the costs are exactly those of
-``replay.run_study``. Workers take turns, an epoch each, and every worker's epochs are paid for.
+Workers take turns, an epoch each, and every worker's epochs are paid for.
 A scheduler is asked what the runner asks it, about a real Optuna study.
 """
 

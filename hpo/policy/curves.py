@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from operator import le
@@ -37,6 +36,7 @@ STALL = 0.15  # The share of its epochs without a gain after which a trial has s
 HUGE = 1e150  # At a rung, it stands for infinity, so that differences stay finite.
 
 _SIGNS = {"minimize": 1, "maximize": -1}
+_NO_RUNGS: Floats = np.full(len(RUNGS), np.nan)
 
 
 class Seconds(NamedTuple):
@@ -50,32 +50,104 @@ class Seconds(NamedTuple):
 SECONDS_KEYS = attrs.EPOCH_SECONDS, attrs.START_SECONDS, attrs.RESUME_SECONDS
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+# Each report's epoch and the best value by then, and the count towards a stall. A trial's readings
+# share them and only append, so a reading's own items are the first ``reports``.
+_Shared = tuple[list[int], list[float], EarlyStopping]
+
+
 class TrialCurve:
-    trial: FrozenTrial
-    number: int
-    sign: int  # -1 if its curve improves upwards.
-    ranges: str  # Equal for trials that have the same parameters with the same ranges.
-    is_discrete: bool  # Whether it has parameters, and none of them is continuous.
-    reports: int
-    first_epoch: int  # Epochs are counted from 1. These three are 0 without such a report.
-    previous_epoch: int
-    epoch: int
-    step: int  # Its last report's, as the objective counted it.
-    best: float  # Infinity before a finite report.
-    latest: float
-    rungs: Floats  # The best value so far at each rung; NaN at those it did not reach.
-    planned: int | None  # The epochs it meant to run, if it said.
-    stalled: int  # Reports since it last improved.
-    flat: int  # Reports in a row that equal the one before.
-    objective: int  # The one that its curve belongs to.
-    value: float | None  # That one's result, if it is COMPLETE.
-    others: tuple[float, ...]  # The study's other objectives. NaN for one that is not known.
-    diverged: bool
-    failed: bool  # Whether it raised, or diverged without a finite report.
-    # Shared with the reader, which only appends: the first ``reports`` items are this curve's.
-    _epochs: list[int]
-    _bests: list[float]
+    """One reading of a trial, in a study whose objectives have these ``signs``.
+
+    Given the trial's latest reading as ``before``, it takes in only the reports that are new.
+    """
+
+    def __init__(
+        self, trial: FrozenTrial, signs: tuple[int, ...], before: TrialCurve | None = None
+    ) -> None:
+        self.trial, self.number = trial, trial.number
+        known = attrs.known_objectives(trial, len(signs))
+        # The objective that its curve belongs to.
+        self.objective = known.index(None) if known.count(None) == 1 else 0
+        # -1 if its curve improves upwards. A run may watch its loss in a study of the accuracy.
+        self.sign = _SIGNS.get(str(trial.user_attrs.get(attrs.DIRECTION)), signs[self.objective])
+        self._read(trial.intermediate_values if len(signs) == 1 else reports_of(trial), before)
+
+        self.reports = len(self._epochs)
+        # Epochs are counted from 1. These three are 0 without such a report.
+        self.previous_epoch, self.epoch = [0, 0, *self._epochs[-2:]][-2:]
+        self.first_epoch = self._epochs[0] if self.reports else 0
+        self.planned = _count(trial, attrs.EPOCHS) or None  # The epochs it meant to run.
+        stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)  # Reports since it last improved.
+        self.stalled = self._stopping.epochs_no_improve if stalled is None else stalled
+        self.diverged = trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.DIVERGED
+        self.diverged |= self.reports > 0 and self.latest == math.inf
+        # Whether it raised, or diverged without a finite report.
+        self.failed = trial.state == TrialState.FAIL or (self.reports > 0 and self.best == math.inf)
+
+        is_complete = trial.state == TrialState.COMPLETE
+        signed = zip(signs, trial.values if is_complete else known, strict=True)
+        results = [math.nan if result is None else sign * result for sign, result in signed]
+        value = results.pop(self.objective)
+        self.value = value if is_complete else None  # The result of its curve's objective,
+        self.others = tuple(results)  # and of the study's others. NaN for one that is not known.
+
+        kinds, self.asked = trial.distributions, len(trial.distributions)  # Its parameters so far.
+        # Equal for trials that have the same parameters with the same ranges.
+        self.ranges: str = (
+            before.ranges if before and before.asked == self.asked else repr(sorted(kinds.items()))
+        )
+
+    def _read(self, reports: dict[int, float], before: TrialCurve | None) -> None:
+        self.step = -1  # Its last report's, as the objective counted it.
+        self.best = self.latest = math.inf  # Infinity before a finite report.
+        self.flat = 0  # Reports in a row that equal the one before.
+        self.rungs = _NO_RUNGS  # The best value so far at each rung; NaN at those it did not reach.
+        if before and (news := self._news(reports, before)) is not None:
+            self.step, self.best, self.latest = before.step, before.best, before.latest
+            self.flat, self.rungs = before.flat, before.rungs
+            self.shared: _Shared = before.shared
+        else:
+            self.shared, news = ([], [], EarlyStopping()), sorted(reports.items())
+        self._epochs, self._bests, self._stopping = self.shared
+        for step, value in news:
+            self._take(step, step + (0 in reports), self._signed(value))
+
+    def _news(
+        self, reports: dict[int, float], before: TrialCurve
+    ) -> list[tuple[int, float]] | None:
+        """None unless the same attempt has only added later reports."""
+        if (before.sign, before.trial.datetime_start) != (self.sign, self.trial.datetime_start):
+            return None
+        count = len(reports) - before.reports
+        if count < 0 or before.step not in reports:
+            return None
+        news = sorted(islice(reversed(reports.items()), count))
+        is_later = not news or news[0][0] > before.step
+        return news if is_later and self._signed(reports[before.step]) == before.latest else None
+
+    def _signed(self, value: float) -> float:
+        return self.sign * value if math.isfinite(value) else math.inf
+
+    def _take(self, step: int, epoch: int, value: float) -> None:
+        self.flat = self.flat + 1 if self._epochs and value == self.latest else 0
+        self.step, self.latest, self.best = step, value, min(value, self.best)
+        reached = bisect_right(RUNGS, self._epochs[-1]) if self._epochs else 0
+        if reached < len(RUNGS) and RUNGS[reached] <= epoch:
+            self.rungs = self.rungs.copy()  # Earlier readings hold the old one.
+            self.rungs[reached : bisect_right(RUNGS, epoch)] = min(max(self.best, -HUGE), HUGE)
+        self._stopping.update(value, epoch)
+        self._epochs.append(epoch)
+        self._bests.append(self.best)
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        """Whether it has parameters, and none of them is continuous."""
+        return self.asked > 0 and all(map(is_discrete, self.trial.distributions.values()))
+
+    @cached_property
+    def is_scored(self) -> bool:
+        """Failures and broken constraints say nothing of the value: ``Feasibility`` learns them."""
+        return self.reports > 0 and self.is_feasible and self.trial.state != TrialState.FAIL
 
     @property
     def is_protected(self) -> bool:
@@ -143,126 +215,11 @@ class TrialCurve:
         return is_flat or (self.stalled >= 2 and self.stalled * stride >= STALL * planned)
 
 
-class CurveReader:
-    """Follows one trial, and takes in only the reports that are new since it last looked."""
-
-    def __init__(self, signs: tuple[int, ...]) -> None:
-        self._signs, self._sign = signs, signs[0]  # The study's objectives', and the curve's.
-        self._last: TrialCurve | None = None
-        self._ranges = 0, "[]", False  # With the number of parameters.
-        self._clear()
-
-    def _clear(self) -> None:
-        self._step = -1  # Of the last report taken in.
-        self._shift = 0
-        self._epochs: list[int] = []
-        self._bests: list[float] = []
-        self._rungs = np.full(len(RUNGS), np.nan)
-        self._stopping = EarlyStopping()
-        self._latest = math.inf
-        self._flat = 0
-
-    def read(self, trial: FrozenTrial) -> TrialCurve:
-        if self._last and trial is self._last.trial and trial.state == TrialState.WAITING:
-            return self._last
-        reports = trial.intermediate_values if len(self._signs) == 1 else reports_of(trial)
-        known = attrs.known_objectives(trial, len(self._signs))
-        objective = known.index(None) if known.count(None) == 1 else 0
-        # A run may stop early on its loss in a study that maximizes the accuracy.
-        sign = _SIGNS.get(str(trial.user_attrs.get(attrs.DIRECTION)), self._signs[objective])
-        if sign != self._sign or (news := self._news(trial, reports)) is None:
-            self._clear()
-            self._sign, news = sign, sorted(reports.items())
-        elif not news and self._last and _is_idle(self._last.trial, trial):
-            return self._last
-        for step, value in news:
-            self._take(step, self._signed(value))
-        self._last = self._curve(trial, objective, known)
-        return self._last
-
-    def _signed(self, value: float) -> float:
-        return self._sign * value if math.isfinite(value) else math.inf
-
-    def _news(
-        self, trial: FrozenTrial, reports: dict[int, float]
-    ) -> list[tuple[int, float]] | None:
-        """None unless the same attempt has only added later reports."""
-        count = len(reports) - len(self._epochs)
-        if not (self._last and self._epochs) or count < 0:
-            return None
-        if trial.datetime_start != self._last.trial.datetime_start:
-            return None
-        if self._step not in reports or self._signed(reports[self._step]) != self._latest:
-            return None
-        news = sorted(islice(reversed(reports.items()), count))
-        return None if news and news[0][0] <= self._step else news
-
-    def _take(self, step: int, value: float) -> None:
-        if step == 0:
-            self._shift = 1
-        epoch = step + self._shift
-        best = min(value, self._bests[-1]) if self._bests else value
-        reached = bisect_right(RUNGS, self._epochs[-1]) if self._epochs else 0
-        if reached < len(RUNGS) and RUNGS[reached] <= epoch:
-            self._rungs = self._rungs.copy()  # Earlier curves hold the old one.
-            self._rungs[reached : bisect_right(RUNGS, epoch)] = min(max(best, -HUGE), HUGE)
-        self._flat = self._flat + 1 if self._epochs and value == self._latest else 0
-        self._step, self._latest = step, value
-        self._stopping.update(value, epoch)
-        self._epochs.append(epoch)
-        self._bests.append(best)
-
-    def _curve(self, trial: FrozenTrial, objective: int, known: list[float | None]) -> TrialCurve:
-        if len(kinds := trial.distributions) != self._ranges[0]:
-            discrete = bool(kinds) and all(map(is_discrete, kinds.values()))
-            self._ranges = len(kinds), repr(sorted(kinds.items())), discrete
-        reports = len(self._epochs)
-        best = self._bests[-1] if reports else math.inf
-        diverged = reports > 0 and self._latest == math.inf
-        diverged |= trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.DIVERGED
-        stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)
-        is_complete = trial.state == TrialState.COMPLETE
-        results = zip(self._signs, trial.values if is_complete else known, strict=True)
-        others = [math.nan if result is None else sign * result for sign, result in results]
-        value = others.pop(objective)
-        return TrialCurve(
-            trial=trial,
-            number=trial.number,
-            sign=self._sign,
-            ranges=self._ranges[1],
-            is_discrete=self._ranges[2],
-            reports=reports,
-            first_epoch=self._epochs[0] if reports else 0,
-            previous_epoch=self._epochs[-2] if reports > 1 else 0,
-            epoch=self._epochs[-1] if reports else 0,
-            step=self._step,
-            best=best,
-            latest=self._latest,
-            rungs=self._rungs,
-            planned=_count(trial, attrs.EPOCHS) or None,
-            stalled=self._stopping.epochs_no_improve if stalled is None else stalled,
-            flat=self._flat,
-            objective=objective,
-            value=value if is_complete else None,
-            others=tuple(others),
-            diverged=diverged,
-            failed=trial.state == TrialState.FAIL
-            or (diverged and reports > 0 and best == math.inf),
-            _epochs=self._epochs,
-            _bests=self._bests,
-        )
-
-
 def is_paused(trial: FrozenTrial) -> bool:
     return (
         trial.state == TrialState.WAITING
         and trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.PAUSED
     )
-
-
-def _is_idle(old: FrozenTrial, new: FrozenTrial) -> bool:
-    """A running trial is always read again: its object may be changed in place."""
-    return old.state == new.state == TrialState.WAITING and old.user_attrs == new.user_attrs
 
 
 def _count(trial: FrozenTrial, key: str) -> int | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from bisect import insort
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -23,7 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...storage import attrs
 from ...storage.optuna_private import storage_of, study_id_of, trial_id_of
 from ...storage.optuna_storage import trials_before_queue
-from .curves import CurveReader, Seconds, TrialCurve, is_paused
+from .curves import Seconds, TrialCurve, is_paused
 
 T = TypeVar("T")
 
@@ -58,20 +58,15 @@ class History:
         is_unchecked = self.constrained and record in self.running and not record.constraints
         return record.is_feasible and not is_unchecked
 
-    def rivals_of(self, record: TrialCurve, among: list[TrialCurve]) -> list[TrialCurve]:
+    def rivals_of(self, record: TrialCurve, among: list[TrialCurve]) -> Iterator[TrialCurve]:
         """Those that keep it from winning, or off the Pareto front, if their curve is better."""
-        return [
-            other
-            for other in among
-            if other.could_dominate(record) and self.can_compete(other) and other is not record
-        ]
+        for other in among:
+            if other.could_dominate(record) and self.can_compete(other) and other is not record:
+                yield other
 
     def leader_for(self, record: TrialCurve) -> TrialCurve | None:
         """The completed trial that it has to beat."""
         return next((best for best in self.best if best.could_dominate(record)), None)
-
-    def is_on_front(self, record: TrialCurve) -> bool:
-        return self.leader_for(record) is record
 
     @cached_property
     def usual_seconds(self) -> Seconds:
@@ -97,7 +92,7 @@ class _HistoryCache:
         self._seen = 0  # Trials are listed by number, and only ever added.
         self._open: list[int] = []
         self._anchor: tuple[int, FrozenTrial] | None = None
-        self._readers: dict[int, CurveReader] = {}
+        self._unfinished: dict[int, TrialCurve] = {}  # Each one's latest reading.
         self._newest: list[TrialCurve] = []
         self._best: list[TrialCurve] = []
         self._discrete: list[TrialCurve] = []
@@ -115,9 +110,11 @@ class _HistoryCache:
         return trials[index].datetime_complete == anchor.datetime_complete
 
     def curve(self, trial: FrozenTrial) -> TrialCurve:
-        if trial.number not in self._readers:
-            self._readers[trial.number] = CurveReader(self.signs)
-        return self._readers[trial.number].read(trial)
+        last = self._unfinished.get(trial.number)
+        # A running trial is always read again: its object may be changed in place.
+        if last is None or last.trial is not trial or trial.state != TrialState.WAITING:
+            last = self._unfinished[trial.number] = TrialCurve(trial, self.signs, last)
+        return last
 
     def history(
         self, trials: list[FrozenTrial], asking: int | None, stored: Mapping[str, Any]
@@ -131,8 +128,8 @@ class _HistoryCache:
             trial = trials[index]
             if trial.state.is_finished():
                 # From its start, since another worker may have run it again in the meantime.
-                self._readers.pop(trial.number, None)
-                self._add(CurveReader(self.signs).read(trial))
+                self._unfinished.pop(trial.number, None)
+                self._add(TrialCurve(trial, self.signs))
                 self._anchor = index, trial
                 continue
             self._open.append(index)

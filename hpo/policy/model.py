@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from operator import attrgetter
 
 import numpy as np
-from optuna.trial import TrialState
 
 from .curves import HUGE, RUNGS, Floats, TrialCurve
 from .history import History
@@ -61,6 +61,14 @@ def _rows(
     return np.array([known[key] for key in keys])
 
 
+@lru_cache(maxsize=8)
+def _random_waves(dimensions: int, columns: int) -> tuple[Floats, Floats]:
+    """The phases and frequencies of random Fourier features, the same in every process."""
+    rng, count = np.random.default_rng(0), max(63 - 4 * dimensions, 31)
+    phases = rng.uniform(0, 2 * np.pi, count)
+    return phases, rng.normal(0, FREQUENCY / math.sqrt(dimensions), (columns, count))
+
+
 class Features:
     """Cosines of the parameters, alone and together."""
 
@@ -69,11 +77,8 @@ class Features:
         present = np.count_nonzero(~np.isnan(space.points)) / len(space.points)
         self.dimensions = max(round(present), 1)  # The parameters of a typical trial.
         self.key = list(space.axes.items()), self.dimensions  # They depend on nothing else.
-        # Random Fourier features, the same in every process.
-        rng, count = np.random.default_rng(0), max(63 - 4 * self.dimensions, 31)
-        self._phases = rng.uniform(0, 2 * np.pi, count)
         columns = int(space.choices.clip(1, CHOICES).sum())
-        self._waves = rng.normal(0, FREQUENCY / math.sqrt(self.dimensions), (columns, count))
+        self._phases, self._waves = _random_waves(self.dimensions, columns)
 
     def of(self, points: Floats) -> Floats:
         """A row for each point, with the constant last. The weights' prior is standard normal."""
@@ -115,11 +120,11 @@ class RungScores:
     """
 
     def __init__(self, records: list[TrialCurve], horizon: int) -> None:
-        first = min(record.first_epoch for record in records)
+        self.first = first = min(record.first_epoch for record in records)
         self.lowest = bisect_right(RUNGS, first) - 1
         top = max(bisect_left(RUNGS, horizon / 1.2), self.lowest + 1)
-        self.epochs = np.array([first, *RUNGS[self.lowest + 1 : top], horizon], dtype=float)
-        self.times = np.log(self.epochs / first) / math.log(max(horizon / first, 2))
+        epochs = np.array([first, *RUNGS[self.lowest + 1 : top], horizon], dtype=float)
+        self.times = np.log(epochs / first) / math.log(max(horizon / first, 2))
         self.times[-1] = 1
 
         values = np.full((len(records), len(self.times)), np.nan)
@@ -197,7 +202,8 @@ def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None
     horizon = horizon_of(records, max_epochs)
 
     def fit() -> Model:
-        features, described = describe(records, history)
+        settings = list(map(_key, records))
+        features, described = history.memo("features", settings, lambda: describe(records, history))
         earlier = history.memo(
             "earlier",
             (history.earlier, features.key),
@@ -210,8 +216,7 @@ def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None
 
 
 def scored(records: list[TrialCurve]) -> list[TrialCurve]:
-    """Failures and broken constraints say nothing of the value: ``Feasibility`` learns those."""
-    return [r for r in records if r.reports and r.is_feasible and r.trial.state != TrialState.FAIL]
+    return [record for record in records if record.is_scored]
 
 
 def _earlier_weights(records: list[TrialCurve], features: Features) -> Floats | None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .curves import HUGE, Floats, TrialCurve
 from .feasibility import bounds_on
@@ -41,9 +40,6 @@ OWN_SPEED = 0.5  # The share of COST that a trial's own speed gets, at its first
 OLDEST = 500
 HEAD_START = 10  # An earlier study counts as this many trials.
 
-Rivals = NDArray[np.bool_]
-"""A row for each trial that is judged, and a column for each in the model. Each is its own."""
-
 
 def age_of(history: History, trials: int, *, counted: bool) -> int:
     """The number of trials that the policy acts as if a study of ``trials`` had."""
@@ -51,58 +47,111 @@ def age_of(history: History, trials: int, *, counted: bool) -> int:
     return min(age, OLDEST)
 
 
-def priorities(
-    records: list[TrialCurve], history: History, model: Model, *, trials: int, counted: bool
-) -> Floats:
-    """For unfinished trials that are in the model, in a study of ``trials``."""
-    rungs, rows = model.rungs, np.array([model.rows[record.number] for record in records])
-    k, rivals = rungs.depths[rows], _rivals(records, history, model)
-    time = rungs.times[k]
-    here, further = ((~np.isnan(rungs.values[at]) & rivals).sum(axis=1) for at in (k, k + 1))
-    rank = _ranks(model, rows, rivals)
-    behind = _behind(model, rows, rivals)
-    length = min(max(rungs.epochs[-1] / rungs.epochs[0], 10), 300)  # In first reports.
-    speed = 0.0 if counted else speed_weight(history, model)
-    return np.asarray(
-        BASE
-        + FIRST * (k == 0)
-        - FORECAST * (model.forecasts.min() + behind)
-        - CHANCE * (behind / model.deviations[rows]).clip(max=5)
-        - SHARE * np.log((rank + 0.5) / (here + 1))
-        + LEAD * (rank == 0)
-        + PEER * _peer(records, history, model, rows)
-        + PACE * time * _pace(records, history, model, rows, rivals)
-        + ROOM * np.log((here + 1) / (further + 1))
-        + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
-        - LENGTH * time * math.log(length / 30)
-        - COST * _log_costs(records, history, speed * (1 - time))
-        + counted * (COUNTED - COUNTED_LATE * time)
-    )
+class Comparison:
+    """Some unfinished trials beside their rivals. Each array has an item for each of ``records``.
 
-
-def log_front_shares(records: list[TrialCurve], history: History, model: Model) -> Floats | float:
-    """How much of the Pareto front each trial could gain, as a logarithm. 0 with one objective.
-
-    It is the share of the bounds on the other objectives under which its best rival would lead.
+    They must be in the model.
     """
-    if not records[0].others:
-        return 0.0
-    own, theirs = _others(records, history, model)
-    rivals = _rivals(records, history, model)
-    bounds = bounds_on(theirs[np.isfinite(theirs).all(axis=1)])[:, None]
-    leading = np.where((theirs <= bounds).all(axis=2), model.forecasts, HUGE).min(axis=1)
-    gaps = np.where(rivals, model.forecasts, HUGE).min(axis=1) - leading[:, None]
-    shares = ((own <= bounds).all(axis=2) * np.exp(-gaps.clip(min=0) / FRONT_GAP)).mean(axis=0)
-    return np.asarray(np.log(shares + 0.02))
 
+    def __init__(self, records: list[TrialCurve], history: History, model: Model) -> None:
+        self._records, self._history, self._model = records, history, model
+        latest = {record.number: record for record in (*history.records, *records)}
+        self._all = [latest[number] for number in model.rows]
+        self._rows = rows = np.array([model.rows[record.number] for record in records])
+        self._k = k = model.rungs.depths[rows]  # Its last rung.
 
-def hopes(records: list[TrialCurve], history: History, model: Model) -> list[tuple[bool, float]]:
-    """Orders trials by their chance of being the best in the end, whatever that would cost."""
-    rows = np.array([model.rows[record.number] for record in records])
-    rivals = _rivals(records, history, model)
-    leads = (_ranks(model, rows, rivals) == 0) & [record.stalled == 0 for record in records]
-    chances = -_behind(model, rows, rivals) / model.deviations[rows]
-    return list(zip(leads.tolist(), chances.tolist(), strict=True))
+        # A column for each trial in the model. Each trial is its own rival.
+        self._rivals = np.ones((len(records), len(self._all)), dtype=bool)
+        if records[0].others:
+            self._others = np.array([record.others for record in self._all])
+            self._rivals &= (self._others <= self._others[rows, None]).all(axis=2)
+        for other in history.running:
+            if other.number in model.rows and not history.can_compete(other):
+                self._rivals[:, model.rows[other.number]] = False
+        self._rivals[np.arange(len(records)), rows] = True
+
+        # The other rivals that were as good or better at that rung.
+        values = model.rungs.values
+        self._rank = ((values[k] <= values[k, rows, None]) & self._rivals).sum(axis=1) - 1
+        self._best_forecast = self._best_of(model.forecasts)
+        self._behind = model.forecasts[rows] - self._best_forecast
+
+    def priorities(self, trials: int, counted: bool, front: float) -> Floats:
+        """In a study of ``trials``. ``front`` is the weight of a share of the Pareto front."""
+        history, model, k = self._history, self._model, self._k
+        time, reached = model.rungs.times[k], ~np.isnan(model.rungs.values)
+        here, further = ((reached[at] & self._rivals).sum(axis=1) for at in (k, k + 1))
+        length = min(max(model.horizon / model.rungs.first, 10), 300)  # In first reports.
+        speed = 0.0 if counted else speed_weight(history, model)
+        return np.asarray(
+            BASE
+            + FIRST * (k == 0)
+            - FORECAST * (model.forecasts.min() + self._behind)
+            - CHANCE * (self._behind / model.deviations[self._rows]).clip(max=5)
+            - SHARE * np.log((self._rank + 0.5) / (here + 1))
+            + LEAD * (self._rank == 0)
+            + PEER * self._peer()
+            + PACE * time * self._pace()
+            + ROOM * np.log((here + 1) / (further + 1))
+            + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
+            - LENGTH * time * math.log(length / 30)
+            - COST * self._log_costs(speed * (1 - time))
+            + counted * (COUNTED - COUNTED_LATE * time)
+            + front * self._log_front_shares()
+        )
+
+    def hopes(self) -> list[tuple[bool, float]]:
+        """Orders them by their chance of being the best in the end, whatever that would cost."""
+        leads = (self._rank == 0) & [record.stalled == 0 for record in self._records]
+        chances = -self._behind / self._model.deviations[self._rows]
+        return list(zip(leads.tolist(), chances.tolist(), strict=True))
+
+    def _best_of(self, values: Floats) -> Floats:
+        """The least among its rivals, of a value for each trial in the model."""
+        return np.asarray(np.where(self._rivals, values, HUGE).min(axis=1))
+
+    def _peer(self) -> Floats:
+        """From -2 to 2: by how much its score is better than the leader's was at the same rung."""
+        curves = [best for best in self._history.best if best.reports]
+        leaders = [next((b for b in curves if b.could_dominate(r)), r) for r in self._records]
+        scores, rows = self._model.rungs.scores, [self._model.rows[r.number] for r in leaders]
+        return np.asarray((scores[self._k, rows] - scores[self._k, self._rows]).clip(-2, 2))
+
+    def _pace(self) -> Floats:
+        """From -1 to 1: above 0 if gaining as over its last two rungs reaches the best value."""
+        times, values, k = self._model.rungs.times, self._model.rungs.values, self._k
+        back, now = np.maximum(k - 2, 0), values[k, self._rows]
+        stretch = (1 - times[k]).clip(min=0) / (times[k] - times[back]).clip(min=0.01)
+        gain = (values[back, self._rows] - now) * stretch
+        gap = (now - self._best_of(np.array([record.best for record in self._all]))).clip(0, HUGE)
+        both = gain + gap
+        return np.asarray(np.divide(gain - gap, both, out=-np.ones(len(k)), where=both > 0))
+
+    def _log_costs(self, weights: Floats) -> Floats | float:
+        """By how much set-ups and its own speed make its next rung dearer beside a new trial."""
+        if not (usual := self._history.usual_seconds.epoch):
+            return 0.0
+        start, resume = set_up_epochs(self._history)
+        own = np.array([record.seconds.epoch or usual for record in self._records]) / usual
+        # A first epoch may include a warm-up, so only so much of a difference is believed.
+        own = own.clip(1 / 4, 4) ** (OWN_SPEED * weights)
+        # The next rung is about 0.6 times its epochs further on.
+        paused = set(self._history.paused)
+        resumes = [resume / max(0.6 * r.epoch, 1) if r in paused else 0 for r in self._records]
+        return np.asarray(np.log((own + resumes) / (1 + start)))
+
+    def _log_front_shares(self) -> Floats | float:
+        """How much of the Pareto front it could gain, as a logarithm. 0 with one objective.
+
+        It is the share of the bounds on the other objectives under which its best rival would lead.
+        """
+        if not self._records[0].others:
+            return 0.0
+        bounds = bounds_on(self._others[np.isfinite(self._others).all(axis=1)])[:, None]
+        within = np.asarray((self._others <= bounds).all(axis=2))
+        leading = np.where(within, self._model.forecasts, HUGE).min(axis=1, keepdims=True)
+        chances = np.exp(-(self._best_forecast - leading).clip(min=0) / FRONT_GAP)
+        return np.asarray(np.log((within[:, self._rows] * chances).mean(axis=0) + 0.02))
 
 
 def set_up_epochs(history: History) -> tuple[float, float]:
@@ -113,83 +162,16 @@ def set_up_epochs(history: History) -> tuple[float, float]:
 
 def speed_weight(history: History, model: Model) -> float:
     """From 0 to 1: how far to prefer quick settings. Not at all where the slow ones are better."""
-    if not history.usual_seconds.epoch:
+    rows, logs = log_seconds(history, model)
+    if len(rows) < 4 or not (np.ptp(logs) and np.ptp(forecasts := model.forecasts[rows])):
         return 0.0
-    timed = [
-        (math.log(seconds), model.forecasts[model.rows[record.number]])
-        for record in history.records
-        if record.number in model.rows and (seconds := record.seconds.epoch)
-    ]
-    if len(timed) < 4 or not np.ptp(timed, axis=0).all():
-        return 0.0
-    return float(np.clip(1 + 4 * np.corrcoef(timed, rowvar=False)[0, 1], 0, 1))
+    logs, forecasts = logs - logs.mean(), forecasts - forecasts.mean()
+    correlation = logs @ forecasts / math.sqrt((logs @ logs) * (forecasts @ forecasts))
+    return min(max(1 + 4 * float(correlation), 0), 1)
 
 
-def _rivals(records: list[TrialCurve], history: History, model: Model) -> Rivals:
-    rivals: Rivals = np.ones((len(records), len(model.rows)), dtype=bool)
-    if records[0].others:
-        own, theirs = _others(records, history, model)
-        rivals = np.asarray((theirs <= own[:, None]).all(axis=2))
-    for other in history.running:
-        if other.number in model.rows and not history.can_compete(other):
-            rivals[:, model.rows[other.number]] = False
-    rivals[np.arange(len(records)), [model.rows[record.number] for record in records]] = True
-    return rivals
-
-
-def _others(records: list[TrialCurve], history: History, model: Model) -> tuple[Floats, Floats]:
-    """The other objectives of the trials that are judged, and of those in the model."""
-    known = {record.number: record.others for record in (*history.records, *records)}
-    return np.array([r.others for r in records]), np.array([known[n] for n in model.rows])
-
-
-def _ranks(model: Model, rows: NDArray[np.int_], rivals: Rivals) -> NDArray[np.int_]:
-    """The other rivals that were as good or better at the trial's last rung."""
-    values, k = model.rungs.values, model.rungs.depths[rows]
-    return np.asarray(((values[k] <= values[k, rows][:, None]) & rivals).sum(axis=1) - 1)
-
-
-def _behind(model: Model, rows: NDArray[np.int_], rivals: Rivals) -> Floats:
-    """How far each forecast lies from the best rival's."""
-    return np.asarray(model.forecasts[rows] - np.where(rivals, model.forecasts, HUGE).min(axis=1))
-
-
-def _peer(
-    records: list[TrialCurve], history: History, model: Model, rows: NDArray[np.int_]
-) -> Floats:
-    """From -2 to 2: by how much its score is better than the leader's was at the same rung."""
-    curves = [best for best in history.best if best.reports]
-    leaders = [next((b for b in curves if b.could_dominate(r)), r).number for r in records]
-    scores, k = model.rungs.scores, model.rungs.depths[rows]
-    return np.asarray((scores[k, [model.rows[n] for n in leaders]] - scores[k, rows]).clip(-2, 2))
-
-
-def _pace(
-    records: list[TrialCurve],
-    history: History,
-    model: Model,
-    rows: NDArray[np.int_],
-    rivals: Rivals,
-) -> Floats:
-    """From -1 to 1: above 0 if gaining as over its last two rungs reaches the best value seen."""
-    times, values, k = model.rungs.times, model.rungs.values, model.rungs.depths[rows]
-    back = np.maximum(k - 2, 0)
-    stretch = (1 - times[k]).clip(min=0) / (times[k] - times[back]).clip(min=0.01)
-    gain = (values[back, rows] - values[k, rows]) * stretch
-    bests = {record.number: record.best for record in (*history.records, *records)}
-    best = np.where(rivals, [bests[number] for number in model.rows], HUGE).min(axis=1)
-    gap = (values[k, rows] - best).clip(0, HUGE)
-    return np.asarray(np.divide(gain - gap, gain + gap, out=-np.ones(len(k)), where=gain + gap > 0))
-
-
-def _log_costs(records: list[TrialCurve], history: History, weights: Floats | float) -> Floats:
-    """By how much set-ups and its own speed make its next rung dearer beside a new trial."""
-    if not (usual := history.usual_seconds.epoch):
-        return np.zeros(len(records))
-    start, resume = set_up_epochs(history)
-    own = np.array([(record.seconds.epoch or usual) / usual for record in records])
-    # A first epoch may include a warm-up, so only so much of a difference is believed.
-    own = own.clip(1 / 4, 4) ** (OWN_SPEED * weights)
-    # The next rung is about 0.6 times its epochs further on.
-    resumes = [resume / max(0.6 * r.epoch, 1) if r in history.paused else 0 for r in records]
-    return np.asarray(np.log((own + resumes) / (1 + start)))
+def log_seconds(history: History, model: Model) -> tuple[list[int], Floats]:
+    """The model's rows whose epochs have been timed, and the logarithms of those times."""
+    records = history.records if history.usual_seconds.epoch else []
+    timed = [record for record in records if record.seconds.epoch and record.number in model.rows]
+    return [model.rows[r.number] for r in timed], np.log([r.seconds.epoch for r in timed])

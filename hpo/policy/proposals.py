@@ -12,10 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from optuna.distributions import (
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna.distributions import FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from .curves import HUGE, Floats, TrialCurve
@@ -23,7 +20,7 @@ from .feasibility import Feasibility, TradeOff
 from .gaussian_process import MAX_POINTS, GaussianProcess
 from .history import History
 from .model import Model, scored
-from .priority import age_of, speed_weight
+from .priority import age_of, log_seconds, speed_weight
 from .search_space import Number, SearchSpace
 
 
@@ -109,17 +106,13 @@ def propose_by_curves(
     score = final + EARLY * early - (CLOSE_OPTIMISM if refine else search.optimism) * deviation
     if not (refine or trade_off):  # A Pareto front runs from edge to edge.
         off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
-        score += (
-            EDGE
-            / (1 + history.trials / EDGE_TRIALS)
-            * off_centre
-            / math.sqrt(model.features.dimensions)
-        )
+        edge = EDGE / (1 + history.trials / EDGE_TRIALS)
+        score += edge * off_centre / math.sqrt(model.features.dimensions)
     if trade_off:  # The weaker the front is where it would land, the easier it is to improve on.
         slack = (model.forecasts[leaders] - model.forecasts.min()).clip(max=MAX_SLACK)
         score -= SOFTNESS * np.log(trade_off.chances(candidates) @ np.exp(slack / SOFTNESS))
     if not counted and (weight := speed_weight(history, model)):
-        score += COST * weight * _log_seconds(points, space, history)
+        score += COST * weight * _predict_seconds(points, history, model)
     if history.discrete:
         score += 1000 * _were_tried(points, space)
     return space.params(candidates[score.argmin()])
@@ -206,12 +199,11 @@ def _with_fixed(candidates: Floats, space: SearchSpace, fixed: dict[str, Any]) -
     return np.where(np.isnan(given), candidates, given)
 
 
-def _log_seconds(points: Floats, space: SearchSpace, history: History) -> Floats:
-    """What an epoch of these settings would take, by ridge regression, less a constant."""
-    timed = [(r, s) for r in history.records if (s := r.seconds.epoch)]
-    inputs = space.embed(space.place([record.trial.params for record, _ in timed]))
+def _predict_seconds(points: Floats, history: History, model: Model) -> Floats:
+    """The logarithm of what an epoch would take, by ridge regression, less a constant."""
+    space, (rows, logs) = model.space, log_seconds(history, model)
+    inputs = space.embed(space.points[rows])
     inputs -= inputs.mean(axis=0)
-    logs = np.log([seconds for _, seconds in timed])
     ridge = inputs.T @ inputs + 0.2 * np.eye(inputs.shape[1])
     return np.asarray(space.embed(points) @ np.linalg.solve(ridge, inputs.T @ logs))
 

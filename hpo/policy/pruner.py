@@ -16,7 +16,7 @@ from . import rules
 from .curves import TrialCurve
 from .history import History, read_curve, read_history, write_reason
 from .model import horizon_of, model_of
-from .priority import age_of, log_front_shares, priorities
+from .priority import Comparison, age_of
 
 # A prune cannot be undone, so it takes a priority below zero by a margin. That is widest early on,
 # when the model knows least.
@@ -118,8 +118,7 @@ def prune_or_continue(study: Study, trial: FrozenTrial, pruner: BasePruner) -> R
         if model.rungs.is_past_last_rung(record.epoch):
             return CONTINUE
         trials = history.trials + 1
-        front = FRONT * log_front_shares([record], history, model)
-        (priority,) = front + priorities([record], history, model, trials=trials, counted=counted)
+        (priority,) = Comparison([record], history, model).priorities(trials, counted, FRONT)
         margin = COUNTED_MARGIN if counted else MARGIN
         margin -= NARROWING * math.log(age_of(history, trials, counted=False) / 50)
         if priority + margin >= 0:
@@ -134,7 +133,6 @@ def _trails_running(record: TrialCurve, history: History) -> bool:
     # That one may yet fail, or be what a killed process left behind.
     if record.number % 100 == 4:
         return False
-    peers = rules.peers_of(record, history)
-    ahead = sum(value <= record.best for value in peers)
+    place, places = rules.rank(record, history)
     is_led = any(other.best < record.best for other in history.rivals_of(record, history.running))
-    return is_led and ahead > 0 and ahead + 0.5 > (len(peers) + 1) / 3
+    return is_led and place > 1 and place - 0.5 > places / 3

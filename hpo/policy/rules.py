@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from ...storage import attrs
 from .curves import STALL, TrialCurve
@@ -50,19 +51,23 @@ def has_beaten(record: TrialCurve, history: History) -> bool:
 
 def leads(record: TrialCurve, history: History) -> bool:
     """Whether it is ahead of all others at its epoch, and still improving."""
-    return record.stalled == 0 and record.best < min(peers_of(record, history), default=math.inf)
+    is_ahead = (record.best < peer for peer in _peers(record, history))
+    return record.stalled == 0 and record.best < math.inf and all(is_ahead)
 
 
-def peers_of(record: TrialCurve, history: History) -> list[float]:
+def rank(record: TrialCurve, history: History) -> tuple[int, int]:
+    """Its place at its epoch, from 1 and behind its equals, and the number of places."""
+    peers = list(_peers(record, history))
+    return 1 + sum(peer <= record.best for peer in peers), 1 + len(peers)
+
+
+def _peers(record: TrialCurve, history: History) -> Iterator[float]:
     """The best values so far of the rivals that got as far as this one, or completed sooner."""
     epoch = record.epoch
-    return [
-        other.best_at(epoch)
-        for other in history.rivals_of(record, history.records)
-        if (other.epoch >= epoch or other.value is not None)
-        and 0 < other.first_epoch <= epoch
-        and not other.failed
-    ]
+    far = [other for other in history.records if other.epoch >= epoch or other.value is not None]
+    for other in history.rivals_of(record, far):
+        if 0 < other.first_epoch <= epoch and not other.failed:
+            yield other.best_at(epoch)
 
 
 def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
@@ -108,9 +113,8 @@ def standing(record: TrialCurve) -> str:
 
 
 def ranking(record: TrialCurve, history: History) -> str:
-    peers = peers_of(record, history)
-    ahead = sum(value <= record.best for value in peers)
-    return f"{standing(record)} ranks {ahead + 1} of {len(peers) + 1}"
+    place, places = rank(record, history)
+    return f"{standing(record)} ranks {place} of {places}"
 
 
 def unlikely(record: TrialCurve, history: History) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,7 @@ class SearchSpace:
         # Then by name: the order within a trial differs between storages.
         names = sorted(seen.keys() - without, key=lambda name: (-len(seen[name]), name))
         self.axes = {name: axis for name in names if (axis := _axis(seen[name]))}
-        self.points = self.place([trial.params for trial in trials])
+        self._trials = trials
         self.choices = np.zeros(len(self.axes), dtype=int)  # 0 for a number.
         for column, axis in enumerate(self.axes.values()):
             if isinstance(axis, Category):
@@ -106,6 +107,11 @@ class SearchSpace:
         self.embedded_axes = np.repeat(np.arange(len(widths)), widths)
         """The axis that each column of ``embed`` belongs to."""
         self._embedded_index = np.arange(widths.sum()) - np.repeat(widths.cumsum() - widths, widths)
+
+    @cached_property
+    def points(self) -> Floats:
+        """A row for each of its trials, unless it is given those of more."""
+        return self.place([trial.params for trial in self._trials])
 
     def place(self, params: Sequence[Mapping[str, Any]]) -> Floats:
         points = np.empty((len(params), len(self.axes)))

@@ -8,7 +8,7 @@ from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo import CurvePruner
 from trialyard.hpo.policy import pruner
-from trialyard.hpo.policy.curves import CurveReader
+from trialyard.hpo.policy.curves import TrialCurve
 
 
 def facts(curve):
@@ -20,10 +20,11 @@ def facts(curve):
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 30), st.sampled_from([1.0, 2.0, 3.0, math.nan]))))
 def test_reading_bit_by_bit_and_in_any_order_equals_reading_at_once(reports):
-    trial, reader, read = create_trial(state=TrialState.RUNNING), CurveReader((1,)), []
+    trial, last, read = create_trial(state=TrialState.RUNNING), None, []
     for step, value in reports:
         trial.intermediate_values.setdefault(step, value)
-        read.append((reader.read(trial), facts(CurveReader((1,)).read(trial))))
+        last = TrialCurve(trial, (1,), last)
+        read.append((last, facts(TrialCurve(trial, (1,)))))
     assert all(facts(curve) == expected for curve, expected in read)
 
 
@@ -36,7 +37,7 @@ def test_a_verdict_on_a_long_curve_reads_one_report_and_seldom_the_study(monkeyp
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (calls.append(name), real(*args))[1])
 
-    count(CurveReader, "_take")
+    count(TrialCurve, "_take")
     count(pruner, "read_history")
     trial = study.ask()
     for step in range(1, 4001):
