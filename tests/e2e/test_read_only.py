@@ -90,6 +90,6 @@ def test_with_a_read_only_role(tmp_path, server, kind, age):
     with closing(Yard(tmp_path, server(kind).new_database())) as yard:
         best = studied(yard, age)
         env = {"TRIALYARD_STORAGE": new_role(yard.url, "SELECT")}
-        assert int(yard.python("-c", READERS, env=env).out) == best
+        assert int(yard.script(yard.write("../read.py", READERS), env=env).out) == best
         refused = yard(*RUN, "--trials=4", env=env, code=2).err
     assert "GRANT" in refused or "only their owner" in refused

@@ -47,6 +47,14 @@ def test_the_file_has_its_neighbours_and_its_own_arguments(yard, target):
     assert yard.json("best")["value"] == 4.5
 
 
+def test_a_launched_command_fixes_the_order_of_sets_and_keeps_its_folder_off_the_path(yard):
+    body = "import os, sys\nfound = sys.flags.hash_randomization + (os.getcwd() in sys.path)"
+    yard.write("project/tune.py", f"{body}\nobjective = lambda trial: found")
+    words = ("run", "project/tune.py", *RUN[2:], "--trials", 1)
+    yard.python("-m", "trialyard", *words, env={"PYTHONHASHSEED": None})
+    assert yard.trials()[0].value == 0
+
+
 def test_the_run_ends_when_the_process_that_forks_its_workers_dies(yard):
     yard.write("tune.py", "import os\ndef objective(trial): os.kill(os.getppid(), 9)")
     done = yard("run", "tune.py", "--direction=minimize", "--trials=1", code=1)
@@ -137,12 +145,15 @@ def test_json_stays_valid_with_an_infinite_value(yard):
         assert '"inf"' in json.dumps(json.loads(yard(command, "--json").out), allow_nan=False)
 
 
-@pytest.mark.parametrize("arguments", ["--help", "run --help", "status", "best", "list"])
-def test_the_quick_commands_do_not_import_torch(yard, arguments):
+def test_the_quick_commands_do_not_import_torch(yard):
     yard.write("tune.py", QUICK)
     yard(*RUN, "--trials", 1)
-    imports = yard.python("-X", "importtime", "-m", "trialyard", *arguments.split()).err
-    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "click" in names
-    assert "torch" not in names
-    assert ("optuna" in names) == ("--help" not in arguments)
+    program = """if True:
+        import sys
+        from trialyard.hpo.cli import main
+        for words in ("--help", "run --help", "status", "best", "list"):
+            main(words.split(), standalone_mode=False)
+            assert "torch" not in sys.modules, words
+            assert ("optuna" in sys.modules) == ("--help" not in words), words
+    """
+    assert "Trial" in yard.python("-c", program).out

@@ -43,7 +43,7 @@ def test_ctrl_c_raises_the_same_program_resumes_and_a_finished_one_starts_anew(y
     yard.release("2")
     assert "KeyboardInterrupt" in first.finish(-signal.SIGINT).err
     assert yard.trials()[2].state.name == "WAITING"
-    assert yard.python("tune.py").out == "set-up\nbowl 3\nbowl-2 3\n6\n"
+    assert yard.script("tune.py").out == "set-up\nbowl 3\nbowl-2 3\n6\n"
     assert yard("run", "tune.py", "--trials", 2).out == "set-up\nbowl-3 2\nbowl-4 2\n4\n"
 
 
@@ -63,7 +63,7 @@ def test_a_crashed_worker_is_replaced_and_a_started_cuda_is_never_forked(yard):
         print({trial.user_attrs["how"] for trial in study.trials})
         """
     yard.write("tune.py", body)
-    assert yard.python("tune.py").out == "{'forked'}\n"
+    assert yard.script("tune.py").out == "{'forked'}\n"
     assert yard("run", "tune.py", "--", "cuda").out == "{'fresh'}\n"
 
 

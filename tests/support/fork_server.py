@@ -4,12 +4,15 @@ Imports are most of a short command's time. A fork is still a real process, with
 descriptors and exit status. Each line of stdin asks for one, and the answers are files.
 """
 
+import atexit
 import gc
 import importlib
 import json
 import os
+import runpy
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,6 +56,28 @@ def serve():
     os._exit(0)
 
 
+def run_script(words):
+    sys.argv = words
+    sys.path.insert(0, str(Path(words[0]).resolve().parent))
+    sys.modules["numpy"].random.seed()
+    runpy.run_path(str(Path(words[0]).resolve()), run_name="__main__")
+
+
+def run_command(words):
+    """It exits as Python does, but does not take the modules apart, which is slow with torch."""
+    sys.argv = ["trialyard", *words]
+    try:
+        main(prog_name="trialyard")
+    except SystemExit as end:
+        if not isinstance(end.code, int):
+            raise
+        threading._shutdown()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(end.code)
+
+
 if __name__ == "__main__":
     from trialyard.hpo.cli import main
 
@@ -72,5 +97,11 @@ if __name__ == "__main__":
         os.dup2(opened := os.open(path, os.O_WRONLY if number else os.O_RDONLY), number)
         os.close(opened)
     publish(f"{files}.pid", os.getpid())
-    sys.argv = ["trialyard", *request["arguments"]]
-    main(prog_name="trialyard")
+    for name, value in request["constants"].items():
+        module, _, constant = name.rpartition(".")
+        assert hasattr(sys.modules[module], constant), name
+        setattr(sys.modules[module], constant, value)
+    if request["arguments"][:1] == ["python"]:
+        run_script(request["arguments"][1:])
+    else:
+        run_command(request["arguments"])

@@ -94,19 +94,19 @@ class LaunchedCommand(Command, subprocess.Popen):
 class ForkedCommand(Command):
     """From ``fork_server.py``, with as much of ``Popen``'s interface as the tests use."""
 
-    def __init__(self, arguments, files, *, cwd, env):
+    def __init__(self, arguments, files, constants, *, cwd, env):
         self.files, self.returncode = files, None
         for suffix in (".out", ".err"):
             files.with_suffix(suffix).write_bytes(b"")
         for suffix in (".pid", ".status"):
             files.with_suffix(suffix).unlink(missing_ok=True)
-        trains = arguments[:1] in (["run"], ["confirm"], ["replay"])
+        trains = arguments[:1] in (["run"], ["confirm"], ["replay"], ["python"])
         named = [Path(word.partition(":")[0]) for word in arguments if str(ROOT) in word]
         sources = [f for f in (*cwd.glob("*.py"), *named) if trains and f.is_file()]
         text = "".join(file.read_text(errors="replace") for file in sources)
         server = _fork_server(next((word for word in _PRELOADED if word in text), ""))
         request = {"arguments": arguments, "files": str(files), "cwd": str(cwd), "env": env}
-        print(json.dumps(request), file=server.stdin, flush=True)
+        print(json.dumps(request | {"constants": constants}), file=server.stdin, flush=True)
         wait_until(lambda: files.with_suffix(".pid").exists() or server.poll() is not None)
         self.pid = int(files.with_suffix(".pid").read_text())
 
@@ -183,10 +183,11 @@ class Yard:
         path.write_text(textwrap.dedent(source))
         return path
 
-    def start(self, *arguments, env=None, program=None, **options):
+    def start(self, *arguments, env=None, program=None, constants=None, **options):
         """``env`` adds variables; a value of None removes one.
 
         The command is a fork, which is quick. ``program=COMMAND`` launches it as users do.
+        ``constants``, by their full names, shorten the waits of a fork.
         """
         variables = {k: v for k, v in (self.env | (env or {})).items() if v is not None}
         files = self.dir.parent / f"command-{len(self._commands)}"
@@ -194,7 +195,7 @@ class Yard:
         if program or options or not _can_fork(variables):
             command = LaunchedCommand([*(program or COMMAND), *words], files, **where, **options)
         else:
-            command = ForkedCommand(words, files, **where)
+            command = ForkedCommand(words, files, constants or {}, **where)
         self._commands.append(command)
         return command
 
@@ -203,6 +204,12 @@ class Yard:
 
     def python(self, *arguments, code=0, **options):
         return self(*arguments, code=code, program=[sys.executable], **options)
+
+    def script(self, *arguments, **options):
+        """As ``python FILE``, in a fork. It has our modules loaded, and none of them in use."""
+        if _can_fork(self.env | (options.get("env") or {})):
+            return self("python", *arguments, **options)
+        return self.python(*arguments, **options)
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json").out)

@@ -30,5 +30,7 @@ def test_the_workers_that_fit_finish_the_study(limited):
 
 def test_if_none_fits_it_ends_and_says_why(limited):
     yard, env = limited(1)
-    assert "Error: No worker could connect" in yard(*RUN, "--trials=2", env=env, code=1).err
+    constants = {"trialyard.hpo.runner.pool.CONNECTION_SECONDS": 1}
+    refused = yard(*RUN, "--trials=2", env=env, constants=constants, code=1)
+    assert "Error: No worker could connect" in refused.err
     assert yard.trials() == []

@@ -34,7 +34,7 @@ def written(yard):
 
 def check_same_as_python(yard, name, ours):
     with closing(Yard(yard.dir.parent / "stock")) as stock:
-        theirs = stock.python(SHAPES / f"{name}.py", *ARGUMENTS.get(name, [])).out
+        theirs = stock.script(SHAPES / f"{name}.py", *ARGUMENTS.get(name, [])).out
         assert written(yard) == written(stock)
     # Optuna's own lines go to a trial's log.
     optunas = r"(?m)^(\[I .*\] )?(Trial \d+ finished|A new study).*\n"
@@ -80,5 +80,5 @@ def test_lightning_is_pruned_and_shows_epochs_and_an_eta(yard):
 
 
 def test_a_pickled_study_goes_on_as_under_python(yard):
-    yard.python(SHAPES / "callbacks.py")
+    yard.script(SHAPES / "callbacks.py")
     assert yard("run", SHAPES / "callbacks.py").out.startswith("16 trials")
