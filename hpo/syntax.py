@@ -2,9 +2,11 @@
 
 import ast
 import inspect
+import linecache
 import textwrap
 import warnings
 from contextlib import suppress
+from tokenize import TokenError
 from types import FunctionType
 
 
@@ -19,14 +21,18 @@ def parse(text: str | bytes) -> ast.Module | None:
 
 
 def source_tree(function: FunctionType) -> ast.AST | None:
-    with suppress(OSError, TypeError, SyntaxError, IndexError):
-        text = inspect.getsource(function.__code__)
+    """``inspect.getsource`` would first go through all the modules that are loaded."""
+    file, line = function.__code__.co_filename, function.__code__.co_firstlineno
+    linecache.checkcache(file)
+    if not (lines := linecache.getlines(file, function.__globals__)):
+        return None
+    with suppress(SyntaxError, IndexError, TokenError):
         if function.__name__ != "<lambda>":
+            text = "".join(inspect.getblock(lines[line - 1 :]))
             is_indented = text[:1].isspace()  # `dedent` would fail on a string of several lines.
-            module = ast.parse(f"if True:\n{text}" if is_indented else text)
-            return module.body[0].body[0] if is_indented else module.body[0]  # type: ignore[attr-defined]
-        module = ast.parse(textwrap.dedent("".join(inspect.findsource(function.__code__)[0])))
-        line = function.__code__.co_firstlineno
+            first = ast.parse(f"if True:\n{text}" if is_indented else text).body[0]
+            return first.body[0] if is_indented else first  # type: ignore[attr-defined]
+        module = ast.parse(textwrap.dedent("".join(lines)))
         found = [n for n in ast.walk(module) if isinstance(n, ast.Lambda) and n.lineno == line]
         return found[0] if len(found) == 1 else ast.Tuple(list(found))
     return None

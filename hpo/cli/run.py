@@ -35,7 +35,6 @@ module_option = click.option(
 _OPTIONAL_FILE = click.argument(
     "target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False
 )
-_ARGS = click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
 _SEARCH = (
     click.option(
         "--direction",
@@ -146,21 +145,26 @@ _RUNNER = (
     click.option("--no-csv", is_flag=True, help="Write no epochs.csv."),
 )
 _FILE = click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
-run_options = with_options(_FILE, _ARGS, module_option, *_SEARCH, *_RUNNER)
+run_options = with_options(_FILE, module_option, *_SEARCH, *_RUNNER)
 
 
 class ScriptCommand(click.Command):
     """Passes on to the script only what stands after ``--``: anything else is a slip."""
 
+    allow_extra_args = True
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
-        rest = super().parse_args(ctx, args)
-        if not ctx.resilient_parsing and len(ctx.params["arguments"]) > after_dashes:
+        end = args.index("--") if "--" in args else len(args)
+        if (extra := super().parse_args(ctx, args[:end])) and not ctx.resilient_parsing:
             ctx.fail(
-                f"Got the unexpected argument {ctx.params['arguments'][0]!r}. "
+                f"Got the unexpected argument {extra[0]!r}. "
                 "The script's own arguments go after `--`."
             )
-        return rest
+        ctx.params["arguments"] = tuple(args[end + 1 :])
+        return []
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
 
 
 def to_options(locator: StudyLocator, *, target: str | None, **given: Any) -> RunnerConfig:
@@ -221,7 +225,7 @@ def run_command(locator: StudyLocator, /, **given: Any) -> None:
     help="The fresh seeds for each. Raised later, it trains only the new ones.  [default: 5]",
 )
 @click.option("--json", "as_json", is_flag=True, help="As JSON: a list, best mean first.")
-@with_options(_OPTIONAL_FILE, _ARGS, module_option, *_RUNNER)
+@with_options(_OPTIONAL_FILE, module_option, *_RUNNER)
 @common_options
 def confirm_command(
     locator: StudyLocator, /, *, top: int, seeds: int, as_json: bool, **given: Any
@@ -249,22 +253,7 @@ def confirm_command(
     sys.exit(run(ConfirmJob(*as_it_ran(options), top=top, seeds=seeds, as_json=as_json), main))
 
 
-_ARGUMENTS = "trialyard.arguments"
-
-
-class _Command(click.Command):
-    """Click alone would take the first word after ``--`` for the trial's number."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta[_ARGUMENTS] = tuple(args[end + 1 :])
-        return super().parse_args(ctx, args[:end])
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
-
-
-@click.command("replay", cls=_Command)
+@click.command("replay", cls=ScriptCommand)
 @_OPTIONAL_FILE
 @click.argument("number", metavar="[TRIAL]", type=Count(0), required=False)
 @click.option("--pdb", "post_mortem", is_flag=True, help="Open the debugger if the trial raises.")
@@ -297,8 +286,7 @@ def replay_command(
     if number is None and target and target.isdecimal():
         number, target = int(target), None
     _fix_hash_seed()
-    arguments = click.get_current_context().meta[_ARGUMENTS]
-    options = to_options(locator, target=target, arguments=arguments, **given)
+    options = to_options(locator, target=target, **given)
 
     from ..script.replay import replay
     from ..study.run_record import as_it_ran

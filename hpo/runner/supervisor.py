@@ -141,7 +141,7 @@ class _Supervisor:
             own = Runner(job=_slurm_job(), lease_seconds=self._options.lease_timeout)
             runner = replace(own, timeout_seconds=timeout, seconds_left=timeout)
             if timeout is None and self._study.budget == Budget():  # It ends when its peers do.
-                peers = [seen.runner for seen in runners.heartbeats(session, key) if seen.live]
+                peers = runners.live_runners(session, key)
                 last = max(peers, key=lambda peer: peer.seconds_left or 0.0, default=own)
                 runner = replace(
                     own, timeout_seconds=last.timeout_seconds, seconds_left=last.seconds_left

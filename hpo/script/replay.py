@@ -36,12 +36,11 @@ from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..runner.program import why_rank_ended
 from ..study.compatibility import what_changed
-from ..study.config import RunnerConfig, ScriptSettings, first_settings
+from ..study.config import RunnerConfig, ScriptSettings
 from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
 from ..study.run_record import SetUp
-from ..study.source import stored_code
 from ..worker.memory_study import create_quietly
 from ..worker.observed_trial import ObservedTrial
 from ..worker.run_trial import run_trial
@@ -146,8 +145,8 @@ def _compare_with_study(
             f"The set-up of study {locator.key.name!r} must be repeated with its own seed, so the "
             "study must be known beforehand. Add --storage and --study."
         )
-    code = stored_code(locator.opened.get_study_system_attrs(locator.key.study_id))
-    if changes := what_changed(stored, code, first_settings(options, script, ""), script.code):
+    system_attrs = locator.opened.get_study_system_attrs(locator.key.study_id)
+    if changes := what_changed(system_attrs, options, script):
         _say(f"Changed since the study ran: {', '.join(changes)}.")
 
 

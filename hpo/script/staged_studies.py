@@ -22,7 +22,7 @@ from ...storage import attrs
 from ...storage.errors import StorageError
 from ...storage.optuna_private import rebind, storage_of, study_id_of, without_cache
 from ...storage.optuna_storage import TIMEOUT_SECONDS, Storage, database_of
-from ...storage.queue.runners import heartbeats
+from ...storage.queue.runners import live_runners
 from ...storage.rows.study_rows import find_study
 from ...storage.sql.url import parse_url, sqlite_file
 from .. import CurvePruner, CurveSampler
@@ -291,7 +291,7 @@ def _is_running(name: str, storage: str | BaseStorage) -> bool:
             return False
         read = partial(database_of(opened).read, timeout=TIMEOUT_SECONDS)
         key = read(lambda session: find_study(session, name))
-        return key is not None and any(seen.live for seen in read(partial(heartbeats, key=key)))
+        return key is not None and bool(read(partial(live_runners, key=key)))
 
 
 def _copy(source: optuna.Study, target: optuna.Study, trials: Sequence[FrozenTrial]) -> None:

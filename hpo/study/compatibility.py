@@ -13,29 +13,22 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial
 
-from .config import StudyConfig
-from .source import Code
+from .config import RunnerConfig, ScriptSettings, StudyConfig, as_asked
+from .source import stored_code
 
 
 def what_changed(
-    stored: StudyConfig, stored_code: Mapping[str, Any] | None, now: StudyConfig, code: Code | None
+    system_attrs: Mapping[str, Any], options: RunnerConfig, script: ScriptSettings
 ) -> list[str]:
-    """A study without ``stored_code`` goes by the hash of its script and arguments."""
+    """Since a study's trials last ran. One without stored code goes by the hash of its script."""
+    if (stored := StudyConfig.load(system_attrs)) is None:
+        return []
+    now = as_asked(stored, options, script)
     found = ["the objective's name"] * (stored.function not in (None, now.function))
     found += ["the arguments"] * (stored.arguments not in (None, now.arguments))
-    if stored_code is None:
-        is_same = found or stored.fingerprint == now.fingerprint
-        return found if is_same else ["the script"]
-    return found + (code.differences(stored_code) if code else [])
-
-
-def changed_code_refusal(name: str, changes: list[str]) -> str:
-    listed = ", ".join(changes[:5]) + (", ..." if len(changes) > 5 else "")
-    return (
-        f"Study {name!r} has results of other code. Changed since: {listed}. If the values are "
-        "still comparable, add --accept-changes. Otherwise start a study from this one's best "
-        f"settings, with --study NEW --from {shlex.quote(name)}."
-    )
+    if (code := stored_code(system_attrs)) is None:
+        return found or ["the script"] * (stored.fingerprint != now.fingerprint)
+    return found + (script.code.differences(code) if script.code else [])
 
 
 def changed_space_refusal(

@@ -54,7 +54,7 @@ class Target:
             )
         if not _is_file(file):
             what = "is a folder" if Path(file[:255]).is_dir() else "does not exist"
-            hint = f" For a module, write -m {text}." if _is_file(_as_path(file)) else ""
+            hint = f" For a module, write -m {text}." * _is_file(f"{file.replace('.', '/')}.py")
             raise UsageError(
                 f"{file!r} {what}. Name a Python file, such as train.py, or a sweep file.{hint}"
             )
@@ -125,10 +125,6 @@ class RunnerConfig:
         """The trials' share of ``--grace``. The rest is for putting them back in the queue."""
         grace = self.grace or DEFAULT_GRACE_SECONDS
         return max(grace - 5, grace / 2)
-
-
-def _as_path(module: str) -> str:
-    return module.replace(".", "/") + ".py"
 
 
 def _is_file(text: str) -> bool:
@@ -223,7 +219,7 @@ class StudyConfig:
     pruner: str
     folder: str
     """Within ``--dir``."""
-    fingerprint: str
+    fingerprint: str = ""
     """Of the script and its arguments."""
     arguments: str | None = None
     """A hash of the ``ARGS`` with which trials last ran."""
@@ -247,14 +243,9 @@ class StudyConfig:
 
     @classmethod
     def load(cls, system_attrs: Mapping[str, Any]) -> StudyConfig | None:
-        stored = system_attrs.get(attrs.SETTINGS)
-        if stored is None:
+        if (stored := system_attrs.get(attrs.SETTINGS)) is None:
             return None
-        if stored.get("version") != VERSION:
-            raise UsageError(
-                f"This study's settings have version {stored.get('version')}, and this release "
-                f"knows version {VERSION}. Upgrade trialyard."
-            )
+        check_version(stored, VERSION, attrs.SETTINGS)
         loaded = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
         return replace(loaded, flags=tuple(loaded.flags))
 
@@ -270,14 +261,23 @@ def hash_of_arguments(options: RunnerConfig) -> str:
     return hashlib.sha256(repr(options.arguments).encode()).hexdigest()[:16]
 
 
-def _with_question(
-    settings: StudyConfig, options: RunnerConfig, script: ScriptSettings
-) -> StudyConfig:
+def check_version(stored: Mapping[str, Any], known: int, name: str) -> None:
+    if stored.get("version") != known:
+        raise UsageError(
+            f"This study's {name} has version {stored.get('version')}, and this release knows "
+            f"version {known}. Upgrade trialyard."
+        )
+
+
+def as_asked(settings: StudyConfig, options: RunnerConfig, script: ScriptSettings) -> StudyConfig:
+    """With those settings that each command brings up to date."""
     return replace(
         settings,
+        fingerprint=fingerprint(options),
         arguments=hash_of_arguments(options),
         function=options.target.name or ("" if script.has_study else "objective"),
         ranks=options.nproc_per_trial,
+        keep_best=options.keep_best or settings.keep_best,
     )
 
 
@@ -289,12 +289,10 @@ def first_settings(options: RunnerConfig, script: ScriptSettings, folder: str) -
         sampler=_choice(options.sampler, script.sampler) or "curve",
         pruner=_choice(options.pruner, script.pruner) or "curve",
         folder=folder,
-        fingerprint=fingerprint(options),
-        keep_best=options.keep_best or StudyConfig.keep_best,
         flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
     )
     settings = replace(settings, pause=settings.pruner in _MAY_BE_CURVE)
-    return _with_pausing(_with_question(settings, options, script), options)
+    return _with_pausing(as_asked(settings, options, script), options)
 
 
 def joined_settings(
@@ -322,10 +320,8 @@ def joined_settings(
         if wanted not in (None, has):
             source = f"--{part}" if flag else f"the script's {part}"
             raise _conflict(name, f"uses {_describe(part, has)}", _describe(part, wanted), source)
-    keep_best = options.keep_best or stored.keep_best
     flags = tuple(sorted({*stored.flags, "trials"})) if options.trials else stored.flags
-    settings = replace(stored, fingerprint=fingerprint(options), keep_best=keep_best, flags=flags)
-    return _with_pausing(_with_question(settings, options, script), options)
+    return _with_pausing(as_asked(replace(stored, flags=flags), options, script), options)
 
 
 def _with_pausing(settings: StudyConfig, options: RunnerConfig) -> StudyConfig:

@@ -6,7 +6,6 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -19,17 +18,24 @@ from ...storage.optuna_private import is_feasible
 from ...storage.overview import count_trials, rank
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
-from ...storage.rows.trial_rows import insert_trial, list_trials, read_in_order, read_study
+from ...storage.rows.trial_rows import insert_trial, list_trials, read_study, read_trials
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.trial_folders import study_folder_name
 from ...trials.seeding import trial_seed
 from ..errors import UsageError
 from .compatibility import what_changed
-from .config import RunnerConfig, ScriptSettings, StudyConfig, first_settings, is_sweep_file
+from .config import (
+    RunnerConfig,
+    ScriptSettings,
+    StudyConfig,
+    check_version,
+    first_settings,
+    is_sweep_file,
+)
 from .enqueue import waiting_trial
 from .join import JoinedStudy
-from .source import read_source, stored_code
+from .source import read_source
 
 VERSION = 1
 
@@ -53,11 +59,8 @@ def plans_of(session: Session, key: StudyKey) -> dict[int, ConfirmPlan]:
     """By the id of the study that holds the runs: one for each FILE, FUNCTION and ARGS."""
     plans = {}
     for study_id, stored in study_rows.confirmations(session, key.uuid).items():
-        if (version := stored.pop("version")) != VERSION:
-            raise UsageError(
-                f"This study's {attrs.CONFIRMATION} has version {version}, and this release knows "
-                f"version {VERSION}. Upgrade trialyard."
-            )
+        check_version(stored, VERSION, attrs.CONFIRMATION)
+        del stored["version"]
         plans[study_id] = ConfirmPlan(**stored)
     return plans
 
@@ -110,7 +113,7 @@ def _pruned(session: Session, key: StudyKey, sign: int) -> Iterator[tuple[Frozen
 
 def _each(session: Session, ids: Sequence[int]) -> Iterator[FrozenTrial]:
     for start in range(0, len(ids), _BATCH):
-        yield from read_in_order(session, ids[start : start + _BATCH])
+        yield from read_trials(session, ids[start : start + _BATCH])
 
 
 # Queueing the runs of a ``confirm``.
@@ -137,17 +140,14 @@ def queue_runs(
     base_seed = original.seed if original else 0
     asked = replace(options, sampler="random", pruner="none", seed=base_seed)
     settings = first_settings(asked, script, folder="")
-    what = what_changed(original, stored_code(theirs), settings, script.code) if original else []
     own = _study_of_runs(session, key, options.target.stem, settings)
-    earlier = StudyConfig.load(study_rows.system_attrs.get(session, own.study_id))
-    settings = replace(
-        settings,
-        folder=earlier.folder
-        if earlier
-        else study_folder_name(f"{key.name[:50]}-confirm", own.uuid),
-        keep_best=options.keep_best or (earlier or settings).keep_best,
-        secret=(earlier or settings).secret,
-    )
+    if earlier := StudyConfig.load(study_rows.system_attrs.get(session, own.study_id)):
+        keep_best = options.keep_best or earlier.keep_best
+        settings = replace(
+            settings, folder=earlier.folder, secret=earlier.secret, keep_best=keep_best
+        )
+    else:
+        settings = replace(settings, folder=study_folder_name(f"{key.name[:50]}-confirm", own.uuid))
     plan = ConfirmPlan(
         study=key.uuid,
         script=options.target.stem,
@@ -172,7 +172,7 @@ def queue_runs(
         f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
         *_shortage(best, top),
-        *_changes(settings, original, what),
+        *_changes(settings, original, what_changed(theirs, options, script)),
     ]
     file = options.target.file
     if is_sweep_file(file) and b"{seed}" not in read_source(file).replace(b"\0", b""):
@@ -221,7 +221,7 @@ def _queue_missing(
         for trial in (trial for trial in best if (trial.number, seed) not in present):
             noted = {attrs.CONFIRMS: trial.number, attrs.SEED: seed, attrs.NO_PRUNE: True}
             run = waiting_trial(trial.params, attrs.users_own(trial.user_attrs) | noted)
-            insert_trial(session, own.study_id, run, datetime.now(), first_number=first_number)
+            insert_trial(session, own.study_id, run, first_number=first_number)
 
 
 def _shortage(best: list[FrozenTrial], top: int) -> list[str]:

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from datetime import datetime
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -23,8 +22,7 @@ from ...storage.optuna_storage import TIMEOUT_SECONDS
 from ...storage.overview import count_trials, rank
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
-from ...storage.rows.trial_cache import StudyCache, as_states
-from ...storage.rows.trial_rows import insert_trial, read_in_order, read_study
+from ...storage.rows.trial_rows import insert_trial, read_study, read_trials
 from ...storage.snapshots import Budget, Counts
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.encoding import store_json
@@ -33,7 +31,7 @@ from ...storage.sql.url import sqlite_file
 from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
 from ..policy.history import EARLIER_SETTINGS
-from .compatibility import changed_code_refusal, what_changed
+from .compatibility import what_changed
 from .config import (
     RunnerConfig,
     ScriptSettings,
@@ -117,24 +115,9 @@ def join(
             timeout=TIMEOUT_SECONDS,
         )
         assert study.call
-        record = replace(RunRecord.new(options), seed=study.settings.set_up_seed)
-        record.is_named = not study.settings.is_unnamed
-        if last and (index or last.calls[0].study == study.key.name):
-            record.calls = last.calls
-            if index:
-                record.seed, record.is_named = last.seed, last.is_named
-            for call in record.calls if last.is_finished else ():
-                call.is_done = False
-        record.calls[index : index + 1] = [study.call]
-        record.save(options)
+        record = RunRecord.add_call(options, index, study.call, study.settings)
     if script.code and study.code_version:
-        command = {
-            **{"file": str(options.target.file), "name": options.target.name},
-            **{"module": options.target.module, "arguments": options.arguments},
-            **{"seed": record.seed, "ranks": options.nproc_per_trial},
-            **{"cwd": str(Path.cwd()), "calls": list(map(asdict, record.calls[: index + 1]))},
-        }
-        folder = options.root / study.settings.folder
+        folder, command = options.root / study.settings.folder, record.command(options, index)
         with suppress(OSError):  # On a full disk, the first trial says so.
             keep_source(folder, study.code_version, script.code, command)
     return database, study
@@ -183,7 +166,7 @@ class _Joining:
                 settings = replace(settings, folder=folder)
         directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
         check_directions(name, directions, settings.flags, options, script)
-        version = self._store_code(key, stored, settings, stored_code(system_attrs))
+        version = self._store_code(key, system_attrs)
         if options.baseline and not script.repeats:
             queue_baseline(session, study_id, baseline_of(options))
         if options.from_study:
@@ -249,11 +232,8 @@ class _Joining:
     def _has_same_code(self, name: str) -> bool:
         if (study_id := study_rows.find(self.session, name)) is None:
             return False
-        system_attrs = study_rows.system_attrs.get(self.session, study_id)
-        stored, now = StudyConfig.load(system_attrs), first_settings(self.options, self.script, "")
-        return bool(stored) and not (
-            stored and what_changed(stored, stored_code(system_attrs), now, self.script.code)
-        )
+        stored = study_rows.system_attrs.get(self.session, study_id)
+        return attrs.SETTINGS in stored and not what_changed(stored, self.options, self.script)
 
     def _is_unfinished_without_record(self, name: str) -> bool:
         if not (self._has_same_code(name) and (key := study_rows.find_study(self.session, name))):
@@ -261,27 +241,26 @@ class _Joining:
         most = max(self._trials or 0, study_rows.read_budget(self.session, key).trials or 0)
         return not most or count_trials(self.session, key.study_id).done < most
 
-    def _store_code(
-        self,
-        key: StudyKey,
-        stored: StudyConfig | None,
-        settings: StudyConfig,
-        old: dict[str, Any] | None,
-    ) -> int | None:
+    def _store_code(self, key: StudyKey, system_attrs: dict[str, Any]) -> int | None:
         """Returns the number of its version. Raises if the study has results of other code."""
-        code, number = self.script.code, old["number"] if old else 1
+        session, code, old = self.session, self.script.code, stored_code(system_attrs)
+        number = int(old["number"]) if old else 1
         if code is None or (self._adds_trials and old):
             return number if old else None
-        changes = what_changed(stored, old, settings, code) if stored else []
-        if changes and count_trials(self.session, key.study_id).done:
+        changes = what_changed(system_attrs, self.options, self.script)
+        if changes and count_trials(session, key.study_id).done:
             if not self.options.accept_changes:
-                raise UsageError(changed_code_refusal(key.name, changes))
+                listed = ", ".join(changes[:5]) + (", ..." if len(changes) > 5 else "")
+                raise UsageError(
+                    f"Study {key.name!r} has results of other code. Changed since: {listed}. If "
+                    "the values are still comparable, add --accept-changes. Otherwise start a "
+                    "study from this one's best settings, with "
+                    f"--study NEW --from {quote(key.name)}."
+                )
             number += 1
         if changes or not old:
-            study_rows.system_attrs.set(
-                self.session, key.study_id, attrs.CODE, describe(code, number)
-            )
-        return int(number)
+            study_rows.system_attrs.set(session, key.study_id, attrs.CODE, describe(code, number))
+        return number
 
     def _call(
         self, name: str, settings: StudyConfig, counts: Counts, old: Budget
@@ -328,19 +307,11 @@ def _apply_script(session: Session, study_id: int, script: ScriptSettings, objec
         study_rows.user_attrs.set(session, study_id, key, value)
     if len(script.metric_names) == objectives:
         study_rows.system_attrs.set(session, study_id, attrs.METRIC_NAMES, script.metric_names)
-    for trial in _not_yet_in_study(session, study_id, script.added_trials):
-        insert_trial(session, study_id, trial, datetime.now())
-
-
-def _not_yet_in_study(
-    session: Session, study_id: int, trials: Sequence[FrozenTrial]
-) -> list[FrozenTrial]:
-    if not trials:
-        return []
-    cache, every = StudyCache(study_id), as_states(None)
-    cache.refresh(session, every)
-    present = set(map(_identity, cache.trials(every)))
-    return [trial for trial in trials if _identity(trial) not in present]
+    trials = read_study(session, study_id, curves=False) if script.added_trials else []
+    present = set(map(_identity, trials))
+    for trial in script.added_trials:
+        if _identity(trial) not in present:
+            insert_trial(session, study_id, trial)
 
 
 def _identity(trial: FrozenTrial) -> str:
@@ -393,13 +364,12 @@ def no_earlier_study(name: str) -> UsageError:
 
 
 def queue_baseline(session: Session, study_id: int, params: dict[str, Any]) -> None:
-    trials = read_study(session, study_id, curves=False)
-    for trial in trials:
+    for trial in read_study(session, study_id, curves=False):
         is_same = trial.system_attrs.get(FIXED_PARAMS) == params
         if is_same and trial.user_attrs.get(attrs.BASELINE) and trial.state is not TrialState.FAIL:
             return
     trial = waiting_trial(params, {attrs.BASELINE: True, attrs.NO_PRUNE: True})
-    insert_trial(session, study_id, trial, datetime.now())
+    insert_trial(session, study_id, trial)
 
 
 def start_from(session: Session, study_id: int, own_name: str, name: str) -> list[str]:
@@ -411,12 +381,12 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
     known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
     ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
     queued: list[dict[str, Any]] = []
-    for earlier in read_in_order(session, ids, curves=False):
+    for earlier in read_trials(session, ids, curves=False):
         if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
             queued.append(earlier.params)
             trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})
             if earlier.params not in known:
-                insert_trial(session, study_id, trial, datetime.now())
+                insert_trial(session, study_id, trial)
     if not queued:
         return [
             f"Warning: study {name!r} has no complete trial, so none of its settings is queued."

@@ -19,7 +19,7 @@ from typing import Any
 
 from ...storage.files import atomic_write
 from ..errors import UsageError
-from .config import NO_FILE, RunnerConfig, Target, fingerprint
+from .config import NO_FILE, RunnerConfig, StudyConfig, Target, fingerprint
 from .locator import StudyLocator
 from .source import FOLDER, digest, read_source, stored_command
 
@@ -100,6 +100,35 @@ class RunRecord:
             seed = secrets.randbelow(2**31)
         asked = [fingerprint(options), options.trials, options.total_epochs]
         return cls(seed=seed, code=digest(target.file, target)[0], text=_hash(asked))
+
+    @classmethod
+    def add_call(
+        cls, options: RunnerConfig, index: int, call: RecordedCall, study: StudyConfig
+    ) -> RunRecord:
+        """To the last record if the call belongs to that run, or else to a new one."""
+        record = replace(cls.new(options), seed=study.set_up_seed, is_named=not study.is_unnamed)
+        last = cls.load(options)
+        if last and (index or last.calls[0].study == call.study):
+            record.calls = last.calls
+            if index:
+                record.seed, record.is_named = last.seed, last.is_named
+            for each in record.calls if last.is_finished else ():
+                each.is_done = False
+        record.calls[index : index + 1] = [call]
+        record.save(options)
+        return record
+
+    def command(self, options: RunnerConfig, index: int) -> dict[str, Any]:
+        """What ``as_it_ran`` needs in order to reach that call again."""
+        return {
+            **asdict(options.target),
+            "file": str(options.target.file),
+            "arguments": options.arguments,
+            "seed": self.seed,
+            "ranks": options.nproc_per_trial,
+            "cwd": str(Path.cwd()),
+            "calls": list(map(asdict, self.calls[: index + 1])),
+        }
 
     def save(self, options: RunnerConfig) -> None:
         with suppress(OSError):  # Then the next command starts a new run.

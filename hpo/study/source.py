@@ -33,9 +33,8 @@ import yaml
 from ...storage import attrs
 from ...storage.files import atomic_write
 from ...trials.snapshot import Snapshot, is_array, is_plain, is_users, is_users_class, sample_of
-from ..errors import UsageError
 from ..syntax import called, calls_in, imports_in, is_loop, parse, source_tree
-from .config import NO_FILE, Target
+from .config import NO_FILE, Target, check_version
 
 VERSION = 1
 FOLDER = "source"
@@ -154,8 +153,8 @@ def _dump(node: object) -> str:
 def stored_code(system_attrs: Mapping[str, Any]) -> dict[str, Any] | None:
     """``None`` for a study that keeps only a hash of its script."""
     stored: dict[str, Any] | None = system_attrs.get(attrs.CODE)
-    if stored and stored["version"] != VERSION:
-        raise UsageError("This study's code was stored by a later release. Upgrade trialyard.")
+    if stored:
+        check_version(stored, VERSION, attrs.CODE)
     return stored
 
 

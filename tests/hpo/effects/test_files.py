@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from trialyard.hpo.effects import files
 from trialyard.hpo.effects.files import FileWatcher, KeptFiles, undo
 
 
@@ -15,7 +16,7 @@ def here(tmp_path, monkeypatch):
 
 
 def trial(number, write):
-    watcher = FileWatcher(Path("runs/s"), number, ["shell.txt", "out"], [])
+    watcher = FileWatcher(Path("runs/s"), number, ["shell.txt", "out", "exists"], [])
     with watcher.watching(number, Path(f"runs/s/trial-{number}")):
         write()
     return watcher
@@ -67,3 +68,19 @@ def test_a_cleared_folder_and_a_programs_file_in_a_named_folder_are_shared():
     Path("shell.txt").write_text("header\n")
     assert trial(4, lambda: os.system("echo 1 >> shell.txt")).shared(by_workers=True) is None
     assert trial(5, lambda: os.system("seq 100 > shell.txt")).shared(by_workers=True)
+
+
+def test_a_second_header_is_found_and_an_undone_log_is_new_again():
+    def overtaken():
+        if not (pid := os.fork()):
+            files._listeners.clear()
+            trial(0, lambda: append("head\n0\n"))
+            os._exit(0)
+        os.waitpid(pid, 0)
+        append("head\n1\n")
+
+    late = trial(1, overtaken)
+    assert "header" in late.shared(by_workers=True)
+    assert trial(2, lambda: append("head\n2\n")).shared(by_workers=True) is None
+    undo(Path("runs/s").glob("trial-*"))
+    assert not Path("log").exists()

@@ -1,6 +1,7 @@
 """Which edits leave a study's code the same, and what is refused otherwise."""
 
 import ast
+import json
 
 import numpy as np
 import pytest
@@ -136,6 +137,7 @@ def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_
     refused = yard(*run, "--trials", 2, "--", 5, code=2).err
     assert all(part in refused for part in ("lib.py", "--accept-changes", "--from tune"))
     assert yard.json("confirm", "--seeds", 1)[0]["values"] == [5]
+    assert json.loads(yard("confirm", "--json", "--seeds", 1, "--", 7).out)[0]["values"] == [7]
     assert "`scale`" in yard("confirm", env={"S": "2"}, code=2).err
     assert "Trial 0: 5.0 " in yard("replay").out
     assert "Trial 0: 105.0 " in yard("replay", "tune.py").out
