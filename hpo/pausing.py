@@ -70,6 +70,7 @@ COSTLY_EPOCHS = 3
 STAY = 0.1  # while it runs, so that a close call does not cost a resume,
 CLOSING = 0.5  # and when the budget leaves no room for a new trial to complete.
 FRONT = 1.5  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
+SHORT_SCHEDULE = 0.85  # Under a schedule of few epochs, a new trial is dear and shows little.
 
 UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.
@@ -206,6 +207,8 @@ def _priorities(
 
     values = Comparison(records, history, model).priorities(trials, counted, FRONT)
     values += CLOSING * closing
+    short = 0 if counted else SHORT_SCHEDULE * max(-model.rungs.log_length, 0)
+    values += [short * record.is_scheduled for record in records]
     priority = dict(zip(records, values.tolist(), strict=True))
     for record in records:
         if closing and (

@@ -120,12 +120,14 @@ class RungScores:
     """
 
     def __init__(self, records: list[TrialCurve], horizon: int) -> None:
-        self.first = first = min(record.first_epoch for record in records)
+        first = min(record.first_epoch for record in records)
         self.lowest = bisect_right(RUNGS, first) - 1
         top = max(bisect_left(RUNGS, horizon / 1.2), self.lowest + 1)
         epochs = np.array([first, *RUNGS[self.lowest + 1 : top], horizon], dtype=float)
         self.times = np.log(epochs / first) / math.log(max(horizon / first, 2))
         self.times[-1] = 1
+        # A trial's length in first reports, beside a usual 30.
+        self.log_length = math.log(min(max(horizon / first, 10), 300) / 30)
 
         values = np.full((len(records), len(self.times)), np.nan)
         values[:, :-1] = np.array([record.rungs for record in records])[:, self.lowest : top]

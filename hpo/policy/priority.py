@@ -81,7 +81,6 @@ class Comparison:
         history, model, k = self._history, self._model, self._k
         time, reached = model.rungs.times[k], ~np.isnan(model.rungs.values)
         here, further = ((reached[at] & self._rivals).sum(axis=1) for at in (k, k + 1))
-        length = min(max(model.horizon / model.rungs.first, 10), 300)  # In first reports.
         speed = 0.0 if counted else speed_weight(history, model)
         return np.asarray(
             BASE
@@ -94,7 +93,7 @@ class Comparison:
             + PACE * time * self._pace()
             + ROOM * np.log((here + 1) / (further + 1))
             + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
-            - LENGTH * time * math.log(length / 30)
+            - LENGTH * time * model.rungs.log_length
             - COST * self._log_costs(speed * (1 - time))
             + counted * (COUNTED - COUNTED_LATE * time)
             + front * self._log_front_shares()

@@ -34,6 +34,7 @@ class Runner:
         budget = {"trials": trials, "epochs": epochs}
         self.storage.set_study_system_attr(self.study._study_id, attrs.BUDGET, budget)
         self.scheduler = PauseScheduler(options.get("max_paused", 50))
+        self.length = options.get("length", EPOCHS)
         self.running, self.paused, self.log = [], {}, []
         self.started = self.spent = self.resumes = self.most_paused = 0
 
@@ -68,9 +69,9 @@ class Runner:
             self.resumes += 1
         elif all(left is None or left > 0 for left in (budget.trials, budget.epochs)):
             trial = optuna.Trial(self.study, self.storage.create_new_trial(self.study._study_id))
-            trial.set_user_attr(attrs.EPOCHS, EPOCHS)
-            for key, seconds in self.options.get("costs", {}).items():
-                trial.set_user_attr(key, seconds)
+            trial.set_user_attr(attrs.EPOCHS, self.length)
+            for key, value in self.options.get("attributes", {}).items():
+                trial.set_user_attr(key, value)
             if trial.number in self.options.get("protected", ()):
                 trial.set_user_attr(attrs.NO_PRUNE, True)
             self.running.append((trial, 0))
@@ -86,8 +87,8 @@ class Runner:
         trial.report(self.sign * curve[epoch], epoch + 1)
         self.spent += 1
         self.log.append((trial.number, epoch + 1))
-        if epoch + 1 == EPOCHS:
-            self.study.tell(trial, [self.sign * min(curve), *sizes])
+        if epoch + 1 == self.length:
+            self.study.tell(trial, [self.sign * min(curve[: self.length]), *sizes])
             return
         frozen = self.storage.get_trial(trial._trial_id)
         ruling = self.scheduler.on_result(self.study, frozen, self.budget())
@@ -199,10 +200,22 @@ def test_nothing_is_resumed_once_the_budget_is_spent(spent):
 def test_a_slow_set_up_means_fewer_starts_and_resumes():
     def set_ups(seconds):
         costs = {attrs.EPOCH_SECONDS: 1.0, attrs.START_SECONDS: seconds}
-        runner = Runner(costs=costs, seconds=1e6).run(lambda runner: runner.spent >= 12 * EPOCHS)
+        runner = Runner(attributes=costs, seconds=1e6).run(
+            lambda runner: runner.spent >= 12 * EPOCHS
+        )
         return runner.started + runner.resumes
 
     assert set_ups(20.0) < 0.7 * set_ups(0.0)
+
+
+@pytest.mark.parametrize("trials", [None, 12], ids=["epochs are counted", "trials are counted"])
+def test_a_short_schedule_buys_each_trial_more_epochs_unless_trials_are_counted(trials):
+    def log(is_scheduled):
+        attributes = {attrs.LR_SCHEDULED: is_scheduled}
+        runner = Runner(trials=trials, attributes=attributes, length=10)
+        return runner.run(lambda runner: runner.started == 40).log
+
+    assert log(True) == log(False) if trials else len(log(True)) > 1.1 * len(log(False))
 
 
 def test_a_stalled_trial_is_pruned_and_not_paused():
