@@ -74,22 +74,19 @@ def test_kills_and_a_sigterm_change_no_curve_and_leave_no_process(yard):
     assert loss == pytest.approx(best.value, abs=1e-6)
 
 
-WITH_A_GLOBAL = (
+HIDDEN_STATE = (
     RANK_DATA
     + """
-scale = 1.0
-
 class Scaled(nn.Linear):
     def forward(self, x):
-        global scale
         if self.training:
-            scale = 0.9 ** int(self.calls)
+            os.environ["SCALE"] = str(0.9 ** int(self.calls))
             with open(f"ledger-{RANK}", "a") as ledger:
                 print(int(self.calls), file=ledger)
             hold(f"{RANK}-{int(self.calls)}")
             self.calls += 1
         dist.barrier()  # No rank can run this model alone.
-        return super().forward(x) * scale
+        return super().forward(x) * float(os.environ.get("SCALE", 1))
 
 def objective(trial):
     model = Scaled(6, 1)
@@ -102,7 +99,7 @@ def objective(trial):
 
 
 def test_a_resume_that_gives_other_outputs_starts_again_on_all_ranks(yard):
-    yard.write("tune.py", WITH_A_GLOBAL)
+    yard.write("tune.py", HIDDEN_STATE)
     yard.hold("1-4")
     run = yard.start(*RUN, *TWO, "--trials", 1)
     yard.held("1-4").kill()

@@ -65,11 +65,6 @@ class LightningResume:
             "gradients": {name: each.grad for name, each in parameters if each.grad is not None},
             "should_stop": trainer.should_stop,  # It waits there while min_epochs is not reached.
             "callback_metrics": dict(trainer._logger_connector._callback_metrics),
-            "torchmetrics": {
-                name: {**each.metric_state, "_update_count": each.update_count}
-                for name, each in module.named_modules()
-                if hasattr(type(each), "metric_state")
-            },
         }
 
     def load(self, state: Mapping[str, Any], loops: Mapping[str, Any]) -> None:
@@ -203,9 +198,8 @@ class LightningResume:
         for name, gradient in saved["gradients"].items():
             parameter = module.get_parameter(name)
             parameter.grad = gradient.to(parameter.device)
-        for name, metric in module.named_modules():
-            for key, value in saved["torchmetrics"].get(name, {}).items():
-                setattr(metric, key, self._on_device(value))
+        for name, state in saved.get("torchmetrics", {}).items():  # Format 2 has no variables.
+            vars(module.get_submodule(name)).update(self._on_device(state))
         trainer.should_stop = saved["should_stop"]
         metrics = self._on_device(saved["callback_metrics"])
         trainer._logger_connector._callback_metrics.update(metrics)

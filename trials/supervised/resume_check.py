@@ -15,12 +15,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..checkpoint import rng
+from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.store import NotTheSameTrial
 from ..checkpoint.variables import Variables
 from ..context import Interrupted, Ranks, current_context, is_interrupted_soon
 from ..seeding import seed_globals
-from ..snapshot import Unsavable, sample_of
+from ..snapshot import Unsavable, is_generator, sample_of
 from ..tracker import Tracker
+from ..weights_only import cpu_copy, size_of
 from .forward import ForwardPass
 
 _SAMPLED = 64
@@ -113,11 +115,12 @@ class ResumeCheck:
 
 @contextmanager
 def saving_if_stopped(
-    tracker: Tracker, things: Iterable[Any], loaders: Sequence[Any]
+    tracker: Tracker, things: Sequence[Any], loaders: Sequence[Any]
 ) -> Iterator[None]:
     """Around a validation. Told to leave, it saves the run as if the validation had not begun.
 
-    If the validation has changed weights, that can't be done, and the last checkpoint stays.
+    ``things`` are the model, the loss and the further objects in ``checkpoint=``. If the validation
+    has changed weights, that can't be undone, and the last checkpoint stays.
     """
     if not (tracker.checkpoints and current_context()):
         yield
@@ -131,6 +134,8 @@ def saving_if_stopped(
     with suppress(Unsavable):
         states = [each.state_dict() for each in sets]
     random, put_back, before = rng.take(loaders), _note_state(models), versions()
+    others = [rng.GeneratorState(each) if is_generator(each) else each for each in things]
+    small = [(each, cpu_copy(each.state_dict())) for each in others if _is_small(each)]
     try:
         yield
     except (Interrupted, Exception) as error:
@@ -139,11 +144,20 @@ def saving_if_stopped(
             raise
         if all(tracker.ranks.all_gather(states is not None and versions() == before)):
             put_back()
+            for each, state in small:
+                load_state(each, state)
             rng.restore(random, loaders)
             for variables, state in zip(sets, states or (), strict=True):
                 variables.earlier_state = state
             tracker.save_step()
         raise
+
+
+def _is_small(thing: Any) -> bool:
+    """As a meter or a generator is. Copying averaged weights before each validation is too slow."""
+    is_other = isinstance(thing, torch.nn.Module | torch.optim.Optimizer | Iterable)
+    is_other |= hasattr(thing, "optimizer")  # A scheduler.
+    return is_stateful(thing) and not is_other and size_of(thing.state_dict()) < 1 << 20
 
 
 def _note_state(models: Sequence[torch.nn.Module]) -> Callable[[], None]:

@@ -91,7 +91,7 @@ def fit(
     ranks, metrics = context_of(trial).ranks, checked_metrics(model, metrics)
     more = checkpoint if isinstance(checkpoint, Mapping) else {}
     _check_data(given := {"train": train, "val": val})
-    _check_optimizer(optimizer, [model, loss, *more.values()])
+    _check_optimizer(optimizer, things := [model, loss, *more.values()])
     _check_monitor(monitor, metrics, groups)
     chosen = options["direction"] = monitored_direction(trial, options.get("direction"), monitor)
     eval_every = count_option("eval_every", eval_every)
@@ -197,7 +197,7 @@ def fit(
             results: dict[str, float] = {}
             if epoch % eval_every == 0 or epoch == epochs:
                 updater.before_validation()
-                with saving_if_stopped(tracker, [model, *saved.values()], [train, val]):
+                with saving_if_stopped(tracker, things, [train, val]):
                     results = evaluate(model, val, metrics=metrics, tag="val", **shared)
                 run.log(**results)
                 run.report(results[monitor])

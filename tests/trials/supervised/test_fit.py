@@ -518,8 +518,13 @@ def test_a_stop_in_the_middle_of_a_validation_changes_no_value(make, repeated, c
         torch.manual_seed(0)
         optimizer = SGD((model := make()).parameters(), lr=0.01)
         optimizer.register_step_post_hook(lambda *_: updates.append(1))
+        noise, val = torch.Generator().manual_seed(0), [*batches(4), *batches(20, 10)]
+
+        def loss(output, target):
+            return cross_entropy(output + torch.rand(2, generator=noise), target)
+
         with attempt(tmp_path / root, stop_at_check=stop_at_check) as host:
-            quick_fit(None, model, optimizer, val=[*batches(4), *batches(20, 10)][:3])
+            quick_fit(None, model, optimizer, val=val, loss=loss, checkpoint={"noise": noise})
         return host.runs[0].curve
 
     updates = Ledger()

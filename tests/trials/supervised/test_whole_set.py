@@ -21,8 +21,10 @@ from trialyard import evaluate, fit
 from trialyard.trials.result import Refusal
 from trialyard.trials.supervised import whole_set
 
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(24)]
 
-@pytest.mark.parametrize("seed", range(24))
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_fit_gives_the_values_of_the_whole_set_and_the_gradient_of_one_batch(seed):
     whole_sets.check(None, seed)
 
@@ -157,7 +159,7 @@ class NextToken(nn.Module):
         return SimpleNamespace(logits=logits, loss=loss)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_models_own_loss_counts_its_shifted_labels(compiled):
     def perplexity(logits, labels):
         return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]).exp()
