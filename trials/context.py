@@ -11,7 +11,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -227,6 +227,7 @@ def _is_known(value: Any) -> bool:
 # A global, not a context variable: an objective may train in a thread of its own.
 _running: TrialContext | None = None
 _outside_runner: WeakKeyDictionary[Any, TrialContext] = WeakKeyDictionary()
+_audit_listeners: dict[str, list[Callable[[str, tuple[Any, ...]], None]]] = {}
 
 
 @contextmanager
@@ -234,7 +235,7 @@ def running(context: TrialContext) -> Iterator[None]:
     global _running
     if context.info and not (context.set_up or context.ranks.rank):
         context.set_up = SetUpRecord(context.info.attempt_folder)
-        _listen_for_files()
+        on_audit(SetUpRecord.EVENTS, _tell_set_up)
     outer, _running = _running, context
     try:
         yield
@@ -242,13 +243,24 @@ def running(context: TrialContext) -> Iterator[None]:
         _running = outer
 
 
-@cache
-def _listen_for_files() -> None:
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in SetUpRecord.EVENTS and _running and _running.set_up:
-            _running.set_up.hear(event, arguments)
+def _tell_set_up(event: str, arguments: tuple[Any, ...]) -> None:
+    if _running and _running.set_up:
+        _running.set_up.hear(event, arguments)
 
-    sys.addaudithook(hear)
+
+@cache
+def on_audit(events: Iterable[str], listener: Callable[[str, tuple[Any, ...]], None]) -> None:
+    """All listeners share one hook, since Python calls each hook even for every ``id()``."""
+    if not _audit_listeners:
+        sys.addaudithook(_audit)
+    for event in events:
+        _audit_listeners.setdefault(event, []).append(listener)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _audit_listeners:
+        for listener in _audit_listeners[event]:
+            listener(event, arguments)
 
 
 def current_context() -> TrialContext | None:

@@ -36,7 +36,7 @@ from types import (
     ModuleType,
 )
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -67,6 +67,8 @@ _Found = tuple[Any, str, object, "Watched | None"]
 
 _EMPTY = ()  # There is only one, so it belongs to no variable.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePath, enum.Enum, range)
+CONTAINERS = frozenset({dict, OrderedDict, set, list})
+"""Most of a model's objects are empty ones of these, for its hooks. They get a quicker way."""
 _UNWATCHED = (logging.Logger, logging.Handler)
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (
@@ -78,13 +80,13 @@ _LIBRARIES = (
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """A cache that keeps no class alive, since one that a trial defines may hold its model."""
-    known: WeakKeyDictionary[type, T] = WeakKeyDictionary()
+    known: dict[ref[type], T] = {}  # A WeakKeyDictionary would take twice as long.
 
     def cached(kind: type) -> T:
         try:
-            return known[kind]
+            return known[ref(kind)]
         except KeyError:
-            return known.setdefault(kind, function(kind))
+            return known.setdefault(ref(kind, known.pop), function(kind))
 
     return cached
 
@@ -114,19 +116,29 @@ def is_plain(value: object) -> bool:
 
 def is_a(value: object, module: str, *names: str) -> bool:
     """Without importing the module."""
+    return _is_subclass(type(value), module, *names)
+
+
+def _is_subclass(kind: type, module: str, *names: str) -> bool:
     namespace = sys.modules.get(module)
     for name in names if namespace else ():
-        kind = getattr(namespace, name, None)
-        if isinstance(kind, type) and issubclass(type(value), kind):
+        base = getattr(namespace, name, None)
+        if isinstance(base, type) and issubclass(kind, base):
             return True
     return False
 
 
 def is_generator(value: object) -> bool:
     """Of random numbers."""
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    is_system = type(value) is random.SystemRandom
-    return (issubclass(type(value), kinds) and not is_system) or is_a(value, "torch", "Generator")
+    return _is_generator_class(type(value))
+
+
+@per_class
+def _is_generator_class(kind: type) -> bool:
+    is_usual = issubclass(kind, np.random.Generator | np.random.RandomState | random.Random)
+    return (is_usual and kind is not random.SystemRandom) or _is_subclass(
+        kind, "torch", "Generator"
+    )
 
 
 def is_lru_cache(value: object) -> bool:
@@ -134,10 +146,15 @@ def is_lru_cache(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
+    return _is_array_class(type(value))
+
+
+@per_class
+def _is_array_class(kind: type) -> bool:
     return (
-        issubclass(type(value), np.ndarray)
-        or is_a(value, "torch", "Tensor")
-        or is_a(value, "pandas", "DataFrame", "Series", "Index")
+        issubclass(kind, np.ndarray)
+        or _is_subclass(kind, "torch", "Tensor")
+        or _is_subclass(kind, "pandas", "DataFrame", "Series", "Index")
     )
 
 
@@ -153,7 +170,7 @@ class _Variable:
     place: MutableMapping[str, Any] | CellType
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Watched:
     value: Any
     path: str
@@ -263,23 +280,20 @@ class Snapshot:
         queue, first = deque(found), len(self.watched)
         while queue and len(self.watched) < limit:
             value, path, name, parent = item = queue.popleft()
-            if (known := self._by_id.get(_identity(value))) is None:
-                if is_plain(value) or id(value) in self._paths or value is _EMPTY:
-                    continue
-                if not self._follow_globals and _is_global(value):
-                    self._globals.append(item)
-                    continue
-                if issubclass(type(value), type) and not is_users_class(value):
+            kind, identity = type(value), _identity(value)
+            is_empty = kind in CONTAINERS and not value
+            if (known := self._by_id.get(identity)) is None:
+                if identity in self._paths or not (is_empty or self._is_followed(item)):
                     continue
                 path = self.name(value, path)
-                for key, part in self.hidden_parts(value).items():
+                for key, part in () if is_empty else self.hidden_parts(value).items():
                     queue.append((part, f"{path}.{key}", key, parent))
-                if _is_fixed(value) or self._skip(value):
+                if (not is_empty and _is_fixed(value)) or self._skip(value):
                     continue
-                known = Watched(value, path, parent, kind=type(value))
-                self.watched[path] = self._by_id[_identity(value)] = known
-                known.size, known.members = members_of(value)
-                if known.size or type(value) not in (dict, OrderedDict, set, list):
+                known = self.watched[path] = Watched(value, path, parent, kind=kind, members={})
+                self._by_id[identity] = known
+                if not is_empty:
+                    known.size, known.members = members_of(value)
                     queue.extend((*child, known) for child in self._children(known))
             known.names.add(name if is_plain(name) else None)
             known.is_shared = is_shared
@@ -290,6 +304,14 @@ class Snapshot:
             watched.is_sampled = full_bytes < 0
             watched.checksum = _checksum(watched.value, watched.is_sampled)
 
+    def _is_followed(self, item: _Found) -> bool:
+        if is_plain(value := item[0]) or value is _EMPTY:
+            return False
+        if not self._follow_globals and _is_global(value):
+            self._globals.append(item)
+            return False
+        return not issubclass(type(value), type) or is_users_class(value)
+
     def hidden_parts(self, value: Any) -> Mapping[str, Any]:
         """Further objects to watch, by name. It is asked about what is skipped too."""
         if type(value) is np.random.Generator:  # That counts the generators spawned from it.
@@ -298,15 +320,18 @@ class Snapshot:
 
     def name(self, value: object, path: str) -> str:
         """Have pickles refer to the object by a path, in place of copying it. Returns that path."""
-        if id(value) not in self._paths:
-            while path in self._named:
-                path += "'"
-            self._paths[id(value)], self._named[path] = path, value
-        return self._paths[id(value)]
+        if (known := self._paths.get(key := id(value))) is not None:
+            return known
+        while path in self._named:
+            path += "'"
+        self._paths[key], self._named[path] = path, value
+        return path
 
     def changes(self) -> list[Change]:
         found = []
         for watched in self.watched.values():
+            if watched.kind in CONTAINERS and not (watched.size or watched.value):
+                continue
             if (before := watched.members) is None:
                 if _checksum(watched.value, watched.is_sampled) != watched.checksum:
                     found.append(Change(watched))
@@ -415,7 +440,7 @@ class Snapshot:
         if is_container and is_users_class(type(value)) and type(value).__dictoffset__:
             yield object.__getattribute__(value, "__dict__"), f"{path}.__dict__", None
         for index, (key, child) in list(enumerate(members))[::step]:
-            if not is_plain(child):
+            if type(child) in CONTAINERS or not is_plain(child):
                 part = f"[{key if is_plain(key) else index!r}]" if is_container else f".{key}"
                 yield child, path[1:] if type(value) is _Variable else path + part, key
         if type(value) is FunctionType:

@@ -93,6 +93,8 @@ class RunState:
         """The lowest, the highest and the latest learning rate of its epochs."""
         self.saved_step = 0
         """The global step of the last checkpoint within an epoch."""
+        self.is_held = False
+        """Whether its last checkpoint waits in memory, so that a crash would lose it."""
         self.done = 0
         self.global_step = 0
         self.samples = 0

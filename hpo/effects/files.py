@@ -24,7 +24,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
-from ...storage.files import link_or_copy, remove
+from ...storage.files import DRAFT_SUFFIX, link_or_copy, remove
+from ...trials.context import on_audit
 
 JOURNAL = "written-files.jsonl"
 VERSION = 1
@@ -211,6 +212,8 @@ class FileWatcher:
         return None
 
     def _before_write(self, name: Path, how: Write) -> None:
+        if name.suffix == DRAFT_SUFFIX and str(name).startswith(self._own):
+            return  # One of our own, which are many.
         path, appends = self._path(name), how == "append"
         if not (path and self._undo) or self._written.get(path) in (False, appends):
             return
@@ -399,7 +402,7 @@ def _watching(
     listener: Callable[[Path, Write], None], opener: Callable[..., Any]
 ) -> Iterator[None]:
     """``listener`` hears of each write before it is made, and ``opener`` wraps ``open``."""
-    _add_audit_hook()
+    on_audit(("open", "os.rename", "os.remove", "shutil.rmtree"), _audit)
     stock = io.open
 
     @functools.wraps(stock)
@@ -421,11 +424,6 @@ def _watching(
         _listeners.append(listener)
         stack.callback(_listeners.remove, listener)
         yield
-
-
-@functools.cache
-def _add_audit_hook() -> None:
-    sys.addaudithook(_audit)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

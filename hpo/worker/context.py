@@ -111,7 +111,9 @@ class WorkerContext(TrialContext):
         # A failed trial whose checkpoint this one took over has paid for these.
         inherited = buffer.trial.system_attrs.get(attrs.RESUMES, {}).get("epochs", 0)
         buffer.progress = max(self.epochs_done - inherited, 0), sum(r.saved_step for r in self.runs)
-        worker.supervisor.send(Progressed(*buffer.progress), droppable=True)
+        if any(buffer.progress) and not (has_run and self.runs[-1].is_held):
+            # In case of a crash, which counts against the trial unless it has made progress.
+            worker.supervisor.send(Progressed(*buffer.progress), droppable=True)
         if seconds := self._times.on_progress(self.epochs_done, has_run=has_run):
             note(buffer, seconds)
         worker.gpu_check.look(has_run=has_run)

@@ -26,6 +26,7 @@ import numpy as np
 
 from ...observers import Observer
 from ..snapshot import (
+    CONTAINERS,
     Change,
     ObjectState,
     Snapshot,
@@ -97,23 +98,24 @@ class LoopSnapshot(Snapshot):
         for name, thing in named.items():
             if not is_plain(thing):
                 self.name(thing, f"global:{name}")
+        self._things = [each for each in self.objects() if type(each) not in CONTAINERS]
+        self._arrays = list(filter(is_array, self._things))
         self._tensors = [
             (each, tensors.attached_to(each))
-            for each in self._named.values()
+            for each in self._arrays
             if is_a(each, "torch", "Tensor")
         ]
-        self._arrays = [each for each in self.objects() if is_array(each)]
         self.gradients = tensors.Gradients((), ())
         self._gradients_to_clear: list[tuple[Any, None]] = []
         self._read_files = [
             (file, own_files.position_in(file))
-            for file in self._named.values()
+            for file in self._things
             if own_files.is_file(file) and not file.closed and not file.writable()
         ]
         self._fingerprints = {
             path: Fingerprint(each.value, self._paths, looks_inside=not _is_shared(each))
             for path, each in self.watched.items()
-            if _is_partly_seen(each)
+            if (each.size or each.kind not in CONTAINERS) and _is_partly_seen(each)
         }
         self._reducer, self._has_drawn = tensors.ArrayReducer(()), False
         self._signs = dict(islice(self._signs_of_set_up(), _MAX_COMPARED))
@@ -128,7 +130,7 @@ class LoopSnapshot(Snapshot):
 
     def watch_gradients(self) -> None:
         """It costs each step a hook, so it is for a loop that does not say when it updates."""
-        optimizers = (each for each in self.objects() if is_a(each, "torch.optim", "Optimizer"))
+        optimizers = (each for each in self._things if is_a(each, "torch.optim", "Optimizer"))
         self.gradients = tensors.Gradients(optimizers, (tensor for tensor, _ in self._tensors))
 
     def hidden_parts(self, value: Any) -> Mapping[str, Any]:
@@ -275,8 +277,10 @@ class LoopSnapshot(Snapshot):
                 put_members(holder, {key: wrapper.wrapped})
 
     def _is_skipped(self, thing: Any) -> bool:
-        if id(thing) in self._loaders or id(thing) in self._saved_elsewhere:
+        if (key := id(thing)) in self._loaders or key in self._saved_elsewhere:
             return True
+        if type(thing) in CONTAINERS:
+            return False
         if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
             return True
         is_fed = self._loaders and _is_iterator(thing)
@@ -312,7 +316,8 @@ class LoopSnapshot(Snapshot):
         replaced = []
         for each in self.watched.values():
             for key, member in (each.members or {}).items():
-                is_new = _is_iterator(member) and self.is_watched(member)
+                is_new = type(member) not in CONTAINERS and _is_iterator(member)
+                is_new = is_new and self.is_watched(member)
                 if is_new and not (
                     issubclass(type(each.value), tuple) or _is_inside_iterator(each)
                 ):
@@ -338,6 +343,8 @@ class LoopSnapshot(Snapshot):
         """For data, what must be equal after a resume, and what may differ by rounding."""
         for path, each in self._own.items():
             value, members = each.value, each.members or {}
+            if each.members is not None and len(members) < 16:
+                continue
             if any(up.is_shared and type(up.value) in (list, dict) for up in lineage(each)):
                 continue  # What it holds depends on the trials that this process has run.
             if is_array(value):
@@ -347,7 +354,7 @@ class LoopSnapshot(Snapshot):
                     names = list(map(_portable, sample.tolist()))
                     exact = repr((tuple(value.shape), is_float or names)).encode()
                     yield path, (str(zlib.crc32(exact)), sample.tolist() if is_float else [])
-            elif len(members) >= 16 and issubclass(type(value), dict | list | tuple):
+            elif issubclass(type(value), dict | list | tuple):
                 kinds = set(map(type, members.values()))
                 if kinds == {int} or (kinds == {str} and not isinstance(value, dict)):
                     items = (f"{k!r}:{_portable(v)}" for k, v in members.items())

@@ -272,7 +272,7 @@ class CheckpointManager:
                 self.flush()
                 self._ranks.share(lambda: self._store.commit(checkpoint))  # The others wait for it.
                 self._written_at = time.monotonic()
-        now = time.monotonic()
+        now, self._state.is_held = time.monotonic(), checkpoint.is_held
         if state is not None:
             self._saved_at, self.due_at = position, now + self._every.seconds
         self._saving_seconds += 0 if checkpoint.is_held else now - began
