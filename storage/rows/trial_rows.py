@@ -161,23 +161,24 @@ def write_trial(
 ) -> None:
     """Its row must be locked. ``now`` dates its start or end, in place of the database's clock."""
 
-    def upsert(table: str, columns: str, rows: Iterable[Row]) -> None:
-        records = (dict(zip(columns.split(), row, strict=True)) for row in rows)
-        session.upsert(f"trial_{table}", records, trial_id=trial_id)
+    def upsert(table: str, columns: str, rows: Sequence[Row]) -> None:
+        if rows:
+            records = (dict(zip(columns.split(), row, strict=True)) for row in rows)
+            session.upsert(f"trial_{table}", records, trial_id=trial_id)
 
-    params = (
+    params = [
         (name, float(value), encoding.store_distribution(distribution))
         for name, (value, distribution) in changes.params.items()
-    )
+    ]
     upsert("params", "param_name param_value distribution_json", params)
-    upsert("user_attributes", "key value_json", changes.user_attrs.items())
-    upsert("system_attributes", "key value_json", changes.system_attrs.items())
+    upsert("user_attributes", "key value_json", [*changes.user_attrs.items()])
+    upsert("system_attributes", "key value_json", [*changes.system_attrs.items()])
     if changes.drop_reports_from is not None:
         sql = "DELETE FROM trial_intermediate_values WHERE trial_id = :id AND step >= :step"
         session.run(sql, id=trial_id, step=changes.drop_reports_from)
-    reports = ((step, *store_float(value)) for step, value in changes.reports.items())
+    reports = [(step, *store_float(value)) for step, value in changes.reports.items()]
     upsert("intermediate_values", "step intermediate_value intermediate_value_type", reports)
-    values = ((index, *store_float(value)) for index, value in enumerate(changes.values or ()))
+    values = [(index, *store_float(value)) for index, value in enumerate(changes.values or ())]
     upsert("values", "objective value value_type", values)
     if changes.state is TrialState.WAITING:
         session.run("UPDATE trials SET state = 'WAITING' WHERE trial_id = :id", id=trial_id)
