@@ -2,7 +2,6 @@
 
 import random
 import sys
-from datetime import datetime
 from pathlib import Path
 
 import optuna
@@ -38,7 +37,7 @@ def fill(url, trials, name="study"):
     storage = Storage(url)
     study_id = optuna.create_study(storage=storage, study_name=name)._study_id
     trials = list(trials)
-    storage._write(lambda s: [insert_trial(s, study_id, t, datetime.now()) for t in trials])
+    storage._write(lambda s: [insert_trial(s, study_id, t) for t in trials])
     storage.close()
 
 

@@ -32,7 +32,7 @@ from ..storage.secrets import mask
 from ..storage.sql import health, sqlite_files
 from ..storage.sql.advice import MORE_CONNECTIONS
 from ..storage.sql.connection import Database
-from ..storage.sql.schema import CLOSING_SECONDS, inspecting
+from ..storage.sql.schema import CLOSING_SECONDS, inspecting, is_complete
 from ..storage.sql.url import shown, sqlite_file
 from .errors import UsageError, describe_exit
 from .gpus import choose_gpus, device_name, gpu_problem, worker_environment
@@ -155,7 +155,7 @@ def check_database(locator: StudyLocator, workers: int) -> Iterator[Finding]:
             yield from _check_file_system(file)
             return
         with closing(Database(url)) as database:
-            is_ready = inspecting(database, partial(health.is_ready, database), timeout=5)
+            is_ready = inspecting(database, partial(is_complete, database, locked=True), timeout=5)
             state = "is ready" if is_ready else "answers; the first run will add trialyard's tables"
             yield Finding(check, OK, f"{shown(url)} {state}.")
             yield from check_capacity(database, workers)

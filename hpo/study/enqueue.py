@@ -1,9 +1,6 @@
 """Putting trials in a study's queue, all of them or none."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState, create_trial
@@ -61,7 +58,7 @@ def enqueue(locator: StudyLocator, trials: Sequence[FrozenTrial]) -> tuple[list[
 
     def add(session: Session) -> tuple[list[int], str | None]:
         budget = read_budget(session, key, lock=True).trials
-        numbers = [insert_trial(session, key.study_id, t, datetime.now())[1] for t in trials]
+        numbers = [insert_trial(session, key.study_id, trial)[1] for trial in trials]
         counts = count_trials(session, key.study_id)
         needed = counts.done + counts.running + counts.waiting
         if budget is None or needed <= budget:

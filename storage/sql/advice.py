@@ -1,4 +1,4 @@
-"""What to do about a database's error.
+"""Turning a driver's error into one of ours, with advice on what to do.
 
 It goes by the error's text, because PostgreSQL's drivers give no code for a failed connection.
 """
@@ -6,15 +6,19 @@ It goes by the error's text, because PostgreSQL's drivers give no code for a fai
 import re
 
 from sqlalchemy.engine import URL
+from sqlalchemy.exc import DBAPIError
 
-CROWDED = re.compile(
+from ..errors import AccessDenied, StorageError, Unavailable
+from ..secrets import mask
+from .dialects import BACKENDS
+from .url import shown
+
+_CROWDED = (
     r"too many (connections|clients)|connection slots are reserved|no more connections allowed"
-    r"|max_user_connections",
-    re.IGNORECASE,
+    r"|max_user_connections"
 )
 _READ_ONLY = r"read.?only (database|transaction|mode)|--(super-)?read-only"
 _NO_PRIVILEGE = r"permission denied for|must be owner|command denied|no schema has been selected"
-DENIED = re.compile(f"{_READ_ONLY}|{_NO_PRIVILEGE}", re.IGNORECASE)
 
 MORE_CONNECTIONS = (
     "A runner needs one connection for each worker, and one more. Use fewer --workers, raise the "
@@ -58,24 +62,38 @@ _ANYWHERE = {
     "that allows writing.",
     r"unexpected keyword|invalid connection option": "Remove that option from the URL.",
 }
+_USUAL_FOR_A_FILE = "Check that the file is a writable SQLite database, or name another."
+_USUAL_FOR_A_SERVER = "Check the URL, and that the server is running and has that database."
 
 
-def advice_for(url: URL, cause: str, *, from_server: bool) -> str | None:
-    """``from_server`` is false for an error that the driver raised over its own arguments."""
+def translate(url: URL, error: Exception, *, opening: bool = False) -> StorageError:
+    """With ``opening``, it may also be the driver's complaint about its own arguments."""
+    backend, from_server = BACKENDS[url.get_backend_name()], not opening
+    if isinstance(error, DBAPIError) and isinstance(error.orig, Exception):
+        error, from_server = error.orig, True
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    cause, name = mask(line).rstrip("."), f"The database {shown(url)}"
+    if backend.code_of(error) in backend.locked_codes:
+        return Unavailable(f"{name} is locked: {cause}.", locked=True)
+    usual = _USUAL_FOR_A_FILE if backend.name == "sqlite" else _USUAL_FOR_A_SERVER
+    cause = f"{cause}. {_advice(url, cause, from_server) or (usual if opening else '')}".rstrip()
+    is_down = from_server and backend.is_down(error)
+    # During a study, a server that has turned read-only is taken to be failing over.
+    if re.search(f"{_READ_ONLY}|{_NO_PRIVILEGE}", line, re.I) and (opening or not is_down):
+        return AccessDenied(f"{name} cannot be used: {cause}")
+    if (crowded := bool(re.search(_CROWDED, line, re.I))) or is_down:
+        return Unavailable(f"{name} is unavailable: {cause}", crowded=crowded)
+    return StorageError(f"{name} cannot be used: {cause}")
+
+
+def _advice(url: URL, cause: str, from_server: bool) -> str | None:
     kind = url.get_backend_name()
     if kind == "mysql" and not from_server and "cryptography" not in cause:
         is_other_option = "unexpected keyword" in cause and not re.search("ssl|tls", cause, re.I)
         if any(re.search("ssl|tls", key, re.I) for key in url.query) and not is_other_option:
             return _MYSQL_TLS
     rules = {"postgresql": _ON_POSTGRESQL, "mysql": _ON_MYSQL}.get(kind, {})
-    for pattern, advice in ({CROWDED.pattern: MORE_CONNECTIONS} | rules | _ANYWHERE).items():
-        if re.search(pattern, cause, re.IGNORECASE):
+    for pattern, advice in ({_CROWDED: MORE_CONNECTIONS} | rules | _ANYWHERE).items():
+        if re.search(pattern, cause, re.I):
             return advice.format(user=url.username or "USER", database=url.database or "NAME")
     return None
-
-
-def usual_advice(url: URL) -> str:
-    """For a database that does not open, where nothing better is known."""
-    if url.get_backend_name() == "sqlite":
-        return "Check that the file is a writable SQLite database, or name another."
-    return "Check the URL, and that the server is running and has that database."

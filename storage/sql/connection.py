@@ -22,11 +22,10 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
 from ..errors import AccessDenied, DatabaseGone, StorageError, Unavailable
-from ..secrets import mask
-from .advice import CROWDED, DENIED, advice_for, usual_advice
+from .advice import translate
 from .dialects import BACKENDS, spell, spell_upsert
 from .sqlite_files import connect_read_only, is_read_only
-from .url import remember_secrets, shown, sqlite_file
+from .url import remember_secrets, sqlite_file
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -139,7 +138,7 @@ class Database:
                 **options,
             )
         except (ImportError, TypeError, ValueError) as error:
-            raise self.translate(error, opening=True) from None
+            raise translate(self.url, error, opening=True) from None
         self._driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         self._session: Session | None = None
         self._lock = threading.RLock()
@@ -174,24 +173,6 @@ class Database:
             self.close()
             self._lock.release()
 
-    def translate(self, error: Exception, *, opening: bool = False) -> StorageError:
-        from_server = isinstance(error, DBAPIError) or not opening
-        if isinstance(error, DBAPIError) and isinstance(error.orig, Exception):
-            error = error.orig
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        cause, name = mask(lines[0]).rstrip("."), f"The database {shown(self.url)}"
-        if self.backend.code_of(error) in self.backend.locked_codes:
-            return Unavailable(f"{name} is locked: {cause}.", locked=True)
-        advice = advice_for(self.url, cause, from_server=from_server)
-        cause = f"{cause}. {advice or (usual_advice(self.url) if opening else '')}".rstrip()
-        is_down = from_server and self.backend.is_down(error)
-        # During a study, a server that has turned read-only is taken to be failing over.
-        if DENIED.search(lines[0]) and (opening or not is_down):
-            return AccessDenied(f"{name} cannot be used: {cause}")
-        if (crowded := bool(CROWDED.search(lines[0]))) or is_down:
-            return Unavailable(f"{name} is unavailable: {cause}", crowded=crowded)
-        return StorageError(f"{name} cannot be used: {cause}")
-
     def _attempt(self, work: Callable[[Session], T], *, transaction: bool, timeout: float) -> T:
         if self._pid != os.getpid():
             _inherited.append(self._session)
@@ -212,7 +193,7 @@ class Database:
                     session.cursor.execute("COMMIT")
                     return result
                 except (self._driver_error, DBAPIError) as error:
-                    failure = self.translate(error)
+                    failure = translate(self.url, error)
                     if committing or isinstance(failure, Unavailable):
                         self.close()
                 except (KeyboardInterrupt, SystemExit):

@@ -9,7 +9,6 @@ from sqlalchemy.exc import DBAPIError
 from . import tables
 from .connection import Database, Session
 from .dialects import PostgreSQL
-from .schema import is_complete
 
 _FREE_ON_POSTGRESQL = """
 SELECT LEAST(
@@ -60,11 +59,6 @@ def free_connections(database: Database, session: Session) -> int | None:
     session.cursor.execute("SHOW GLOBAL STATUS LIKE 'Threads_connected'")
     free = limit - int(session.cursor.fetchone()[1])
     return max(int(min(free, own_limit - own) if own_limit else free), 0)
-
-
-def is_ready(database: Database, connection: Connection) -> bool:
-    """Whether its tables are complete. Raises for tables that a study would refuse."""
-    return is_complete(database, connection, locked=True)
 
 
 def try_privileges(connection: Connection, *, is_ready: bool) -> None:

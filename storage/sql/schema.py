@@ -15,6 +15,7 @@ from sqlalchemy.schema import CreateColumn
 from ..errors import AccessDenied, StorageError, Unavailable
 from ..optuna_private import schema_revision, table_models
 from . import tables
+from .advice import translate
 from .connection import Database
 from .sqlite_files import check_location, prepare_file
 from .tables import OPTUNA_TABLES
@@ -77,7 +78,7 @@ def inspecting(database: Database, work: Callable[[Connection], T], timeout: flo
         except StorageError:
             raise
         except Exception as error:  # A driver meets a wrong option with errors of any kind.
-            failure = database.translate(error, opening=True)
+            failure = translate(database.url, error, opening=True)
         waited = time.monotonic() - began
         if not isinstance(failure, Unavailable) or not (
             failure.locked or (failure.crowded and waited < CLOSING_SECONDS)
@@ -105,7 +106,10 @@ def _make_ready(database: Database, connection: Connection, journal: str | None)
 
 
 def is_complete(database: Database, connection: Connection, *, locked: bool = False) -> bool:
-    """Whether nothing is left to create. Raises for a schema that we do not know."""
+    """Whether nothing is left to create. Raises for a schema that we do not know.
+
+    Only with ``locked`` are foreign tables refused: until then a peer may be halfway through ours.
+    """
     inspector = inspect(connection)
     names = set(inspector.get_table_names())
     prefix = f"The database {shown(database.url)}"
@@ -124,7 +128,7 @@ def is_complete(database: Database, connection: Connection, *, locked: bool = Fa
         )
     if revision and version == VERSION:
         return True
-    if locked:  # Before that, a peer may be halfway through creating the tables.
+    if locked:
         present = names & OPTUNA_TABLES.keys()
         foreign = any(
             tables.columns_of(table) - {c["name"] for c in inspector.get_columns(table)}

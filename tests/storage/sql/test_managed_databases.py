@@ -14,7 +14,7 @@ from trialyard.hpo.doctor import check_database
 from trialyard.hpo.study.locator import StudyLocator
 from trialyard.storage import Storage
 from trialyard.storage.errors import StorageError, Unavailable
-from trialyard.storage.sql.connection import Database
+from trialyard.storage.sql.advice import translate
 from trialyard.storage.sql.url import parse_url
 
 DIRECT = [kind for kind in servers.SERVER_KINDS if kind != "pgbouncer"]
@@ -169,5 +169,4 @@ def test_a_long_attribute_is_stored_whole_or_refused_and_one_that_was_cut_opens(
     ],
 )
 def test_a_mysql_server_that_is_failing_over_is_waited_for(error):
-    database = Database(parse_url("mysql://127.0.0.1/x"))
-    assert isinstance(database.translate(Exception(*error)), Unavailable)
+    assert isinstance(translate(parse_url("mysql://127.0.0.1/x"), Exception(*error)), Unavailable)

@@ -149,11 +149,13 @@ def test_a_missing_program():
         trialyard.run_command(None, "no-such-program -x", monitor="acc", direction="maximize")
 
 
+@pytest.mark.slow
 def test_a_flood_of_bytes_hides_no_report():
     source = "os.write(2, b'\\xff' * 5_000_000); print('x\\n' * 500_000 + 'acc=7')"
     assert run(source).value == 7
 
 
+@pytest.mark.slow
 def test_what_the_program_leaves_behind_is_ended_with_it():
     source = """
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -202,6 +204,7 @@ def test_a_program_in_its_own_folder_sees_its_inputs_and_none_of_its_old_outputs
     )
 
 
+@pytest.mark.slow
 def test_a_pause_never_cuts_a_save_short_and_the_curve_is_that_of_an_unpaused_twin(tmp_path):
     class Pausing(TrialContext):
         def judge(self, result):
