@@ -183,10 +183,10 @@ def epilogue_taker(key: StudyKey, joined_at: float) -> Callable[[Session], bool]
     own_times: list[float] = []  # By these it knows its own write, if the answer was lost.
 
     def take(session: Session) -> bool:
-        own_times.append(session.now())
         sql = """UPDATE yard_studies SET epilogue_at = :now
             WHERE study = :uuid AND (epilogue_at IS NULL OR epilogue_at < :joined_at)"""
-        session.run(sql, uuid=key.uuid, joined_at=joined_at, now=own_times[-1])
+        if session.run(sql, uuid=key.uuid, joined_at=joined_at, now=(now := session.now())):
+            own_times.append(now)
         sql = "SELECT epilogue_at FROM yard_studies WHERE study = :uuid"
         return session.value(sql, uuid=key.uuid) in own_times
 
