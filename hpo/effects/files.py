@@ -252,7 +252,7 @@ class FileWatcher:
                 part = [start, start + size]
                 _Journal(self._undo / JOURNAL).add(path=str(path), at=time.time(), part=part)
                 if path not in self._repeats_header and self._inner_names & TESTS_OF_FILES:
-                    line = bytes(data).partition(b"\n")[0]
+                    line = bytes(data).partition(b"\n")[0] + b"\n"
                     self._repeats_header[path] = start > 0 and _read(path, 0, len(line)) == line
             return size
 

@@ -68,14 +68,13 @@ def run_command(words):
     sys.argv = ["trialyard", *words]
     try:
         main(prog_name="trialyard")
-    except SystemExit as end:
-        if not isinstance(end.code, int):
-            raise
-        threading._shutdown()
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(end.code)
+    finally:  # `optimize` would take an `except` for one of the script's own.
+        if isinstance(end := sys.exception(), SystemExit) and isinstance(end.code, int):
+            threading._shutdown()
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(end.code)
 
 
 if __name__ == "__main__":

@@ -70,17 +70,18 @@ def test_a_cleared_folder_and_a_programs_file_in_a_named_folder_are_shared():
     assert trial(5, lambda: os.system("seq 100 > shell.txt")).shared(by_workers=True)
 
 
-def test_a_second_header_is_found_and_an_undone_log_is_new_again():
+@pytest.mark.parametrize("first", ["head", "he"])
+def test_a_second_header_is_found_and_an_undone_log_is_new_again(first):
     def overtaken():
         if not (pid := os.fork()):
             files._listeners.clear()
             trial(0, lambda: append("head\n0\n"))
             os._exit(0)
         os.waitpid(pid, 0)
-        append("head\n1\n")
+        append(f"{first}\n1\n")
 
     late = trial(1, overtaken)
-    assert "header" in late.shared(by_workers=True)
+    assert ("header" in str(late.shared(by_workers=True))) == (first == "head")
     assert trial(2, lambda: append("head\n2\n")).shared(by_workers=True) is None
     undo(Path("runs/s").glob("trial-*"))
     assert not Path("log").exists()
