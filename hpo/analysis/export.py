@@ -26,7 +26,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS, constraints_of, is_feasible, trial_id_of
-from ...storage.rows.trial_rows import read_in_order, read_study
+from ...storage.rows.trial_rows import read_study, read_trials
 from ...storage.trial_folders import EPOCH_CSV
 from ..study.locator import StudyLocator
 from ..study.param_values import PARAMETER_PREFIX, is_tidy, quoted, spell
@@ -126,7 +126,7 @@ def _read(locator: StudyLocator) -> StudyResults:
 
 
 def _reports(locator: StudyLocator, trials: Iterable[FrozenTrial]) -> dict[int, dict[int, float]]:
-    again = locator.read(partial(read_in_order, trial_ids=list(map(trial_id_of, trials))))
+    again = locator.read(partial(read_trials, trial_ids=list(map(trial_id_of, trials))))
     return {trial.number: curve_of(trial) for trial in again}
 
 

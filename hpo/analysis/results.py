@@ -18,7 +18,7 @@ from ...observers.formatting import values_text
 from ...storage import attrs
 from ...storage.optuna_private import is_feasible
 from ...storage.overview import Ranking, rank
-from ...storage.rows.trial_rows import read_in_order
+from ...storage.rows.trial_rows import read_trials
 from ...trials.checkpoint.files import Damaged, verify
 from ..errors import UsageError
 from ..study.locator import StudyLocator
@@ -145,7 +145,7 @@ def ranking_of(locator: StudyLocator) -> Ranking:
 
 
 def read_ranked(locator: StudyLocator, trial_ids: Sequence[int]) -> list[FrozenTrial]:
-    return locator.read(lambda session: read_in_order(session, trial_ids, curves=False))
+    return locator.read(lambda session: read_trials(session, trial_ids, curves=False))
 
 
 def result_of(locator: StudyLocator, trial: FrozenTrial) -> TrialResult:

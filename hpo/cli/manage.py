@@ -50,7 +50,7 @@ def stop_command(locator: StudyLocator, /, *, now: bool) -> None:
         keys = study_rows.with_confirmations(session, key)
         for each in keys:
             runners.request_stop(session, each, runners.Stop.NOW if now else runners.Stop.SOON)
-        return sum(seen.live for each in keys for seen in runners.heartbeats(session, each))
+        return sum(len(runners.live_runners(session, each)) for each in keys)
 
     if live := locator.write(request):
         when = "now" if now else "after the trials that are running"
@@ -220,10 +220,9 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
     keys = locator.read(lambda session: study_rows.with_confirmations(session, key))
 
     def check_idle(session: Session) -> None:
-        if any(seen.live for each in keys for seen in runners.heartbeats(session, each)):
-            raise UsageError(
-                f"Study {key.name!r} is running. Stop it first: `trialyard stop --now`."
-            )
+        if any(runners.live_runners(session, each) for each in keys):
+            remedy = "Stop it first: `trialyard stop --now`."
+            raise UsageError(f"Study {key.name!r} is running. {remedy}")
 
     def delete(session: Session) -> None:
         study_rows.read_budget(session, key, lock=True)

@@ -49,7 +49,7 @@ def serving(
 
     # Both pages poll, which would print a line every few seconds.
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    optuna_app, logdir, token = _optuna_app(locator), locator.root, secrets.token_hex(24)
+    logdir, token = locator.root, secrets.token_hex(24)
     if locator.study or len(locator.study_names()) == 1:
         logdir = locator.within_root(locator.settings and locator.settings.folder) or logdir
     addresses, warnings = [], []
@@ -58,7 +58,7 @@ def serving(
         listen(host, tensorboard_port, usual=6006, flag="--tensorboard-port") as second,
         ExitStack() as stack,
     ):
-        for listener, app in ((first, optuna_app), (second, _tensorboard_app(logdir))):
+        for listener, app in ((first, _optuna_app(locator)), (second, _tensorboard_app(logdir))):
             host, port = listener.getsockname()[:2]
             guarded = partial(_with_token, app, token)
             server = make_server(host, port, guarded, threaded=True, fd=listener.fileno())
@@ -201,7 +201,7 @@ def _optuna_app(locator: StudyLocator) -> Any:
 def _rename(session: Session, study_id: int, name: str) -> str | None:
     """Returns why it was refused."""
     key = study_rows.find_study(session, study_rows.name_of(session, study_id, lock=True))
-    if key and any(seen.live for seen in runners.heartbeats(session, key)):
+    if key and runners.live_runners(session, key):
         return "The study is running. Stop it first: trialyard stop"
     return None if study_rows.rename(session, study_id, name) else "A study has that name already."
 

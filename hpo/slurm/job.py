@@ -101,7 +101,7 @@ def _read_state(session: Session, known: Submission, job: str) -> _StudyState:
 def _queue_unfinished(session: Session, key: study_rows.StudyKey) -> int:
     """How many trials were begun and have no live runner. All of them are queued afterwards."""
     held = leases.held_leases(session, key)
-    live = {seen.runner.id for seen in runners.heartbeats(session, key) if seen.live}
+    live = {runner.id for runner in runners.live_runners(session, key)}
     for lease in held:
         if lease.runner not in live:
             leases.release(session, lease)

@@ -83,6 +83,7 @@ def test_a_package_that_is_missing(tmp_path, monkeypatch):
     assert found.endswith("pip install 'not-installed>=2'")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "words"),
     [
@@ -98,6 +99,7 @@ def test_a_torch_that_cannot_be_imported(tmp_path, monkeypatch, source, words):
     assert found.startswith("failure gpu") and words in found and "Install torch again" in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "words"),
     [

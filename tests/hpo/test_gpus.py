@@ -45,6 +45,7 @@ def choose_with_nvml(gpus, *flags, **variables):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+@pytest.mark.slow
 def test_gpus_are_chosen_from_those_that_nvml_lists():
     flags = (None, "2, 0", uuid_of(1)[:12], "3", "GPU-0", f"1,{uuid_of(1)}")
     every, two, by_uuid, missing, ambiguous, twice = choose_with_nvml("ggg", *flags)
@@ -54,10 +55,12 @@ def test_gpus_are_chosen_from_those_that_nvml_lists():
     assert "twice" in twice and "--workers" in twice
 
 
+@pytest.mark.slow
 def test_a_partitioned_gpu_gives_its_instances_and_a_denied_one_nothing():
     assert choose_with_nvml("gmx", None) == [["0", uuid_of(1, 1), uuid_of(1, 2)]]
 
 
+@pytest.mark.slow
 def test_after_a_denied_gpu_nvmls_numbers_are_not_cudas():
     assert choose_with_nvml("gxg", None, "1") == [["0", uuid_of(2)], [uuid_of(2)]]
 
@@ -79,12 +82,14 @@ def test_slurm_says_which_gpus_are_ours(monkeypatch, installed, variables, ours)
     assert choose_gpus(None) == ours
 
 
+@pytest.mark.slow
 def test_without_a_driver_there_is_no_gpu_and_asking_for_one_is_refused():
     default, asked = choose_with_nvml("gg", None, "0", STAND_IN_INIT="9")
     assert default == []
     assert "driver" in asked and VISIBLE in asked
 
 
+@pytest.mark.slow
 def test_an_inherited_list_is_trusted_over_nvml():
     assert choose_with_nvml("g", None, **{VISIBLE: "5,7"}) == [["5", "7"]]
 
@@ -215,6 +220,7 @@ def test_on_amd_the_last_filter_that_is_set_is_narrowed(monkeypatch):
     assert worker_environment(0, 1, choose_gpus("none")) == {devices.HIP: "-1", VISIBLE: ""}
 
 
+@pytest.mark.slow
 def test_amds_variables_mean_nothing_on_a_machine_with_nvidias_gpus():
     assert choose_with_nvml("gg", None, HIP_VISIBLE_DEVICES="5") == [["0", "1"]]
 

@@ -134,7 +134,9 @@ def parameter_figures(study: StudyResults, objective: int) -> Iterator[Figure]:
     plots = min(len(names), most_plots) * len(study.metrics)
     numbers, notes = _thinned(study, list(tried), max(_MOST_MARKERS // (plots or 1), 200), "trials")
     scores = {n: v for n in numbers if (v := study.score(tried[n], objective)) is not None}
-    y, beyond = value_axis(study, objective, [*scores.values()], study.baseline_level(objective))
+    keep = [scores[trial.number] for trial in study.best if trial.number in scores]
+    keep += study.baseline_level(objective)
+    y, beyond = value_axis(study, objective, list(scores.values()), keep)
     notes += _unfinished_note(study, scores)
     if len(scores) < len(numbers):
         notes.append("Crosses along the edge are trials with no finite value, such as failures.")

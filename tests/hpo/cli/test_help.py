@@ -62,6 +62,7 @@ def test_a_mistyped_study_suggests_the_right_one(desk):
     assert "Did you mean 'resnet-sweep'?" in said
 
 
+@pytest.mark.slow
 def test_completion_in_bash(desk):
     require(shutil.which("bash"), "bash")
     desk.storage.create_new_study(desk.study.directions, "vision")

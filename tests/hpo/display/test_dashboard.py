@@ -17,6 +17,8 @@ from yard import Yard, require, wait_until
 
 from trialyard.hpo.display.dashboard import listen
 
+pytestmark = pytest.mark.slow
+
 FREE_PORTS = ("--port", 0, "--tensorboard-port", 0)
 # Trial 0 is trained by `fit`, 1 only reports, 2 only returns, and 3 waits in its third epoch.
 SCRIPT = """

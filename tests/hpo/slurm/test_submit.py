@@ -1,5 +1,6 @@
 """What reaches a job from the command line, and what is refused before any job."""
 
+import re
 import sys
 
 import psutil
@@ -177,7 +178,8 @@ def test_every_option_of_run_reaches_the_job(dry_run):
     flags = {p.opts[0] for p in run_command.params if p.opts[0].startswith("--")}
     apart = {"--dir", "--storage", "--single-host", "--no-wait"}
     assert flags - apart == {word.partition("=")[0] for word in given}
-    assert set(given) <= set(dry_run("train.py", *given).stdout.split())
+    passed = dry_run("train.py", *given).stdout.partition("    run ")[2].split()
+    assert {word for word in passed if re.match("--(?!dir=)", word)} == set(given)
 
 
 def test_help_imports_nothing_heavy(yard):

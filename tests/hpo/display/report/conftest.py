@@ -119,6 +119,8 @@ def reporter_in():
 
 
 @pytest.fixture
-def report(tmp_path, monkeypatch):
+def report(request, tmp_path, monkeypatch):
+    if "browser" not in request.fixturenames:  # Only that needs plotly's five megabytes.
+        monkeypatch.setattr("trialyard.hpo.display.report.page.get_plotlyjs", str)
     monkeypatch.delenv("TRIALYARD_STORAGE", raising=False)
     return Reporter(tmp_path)

@@ -52,6 +52,7 @@ def test_a_database_in_use_is_read_with_its_latest_trials(report):
         assert "5 trials" in report().text
 
 
+@pytest.mark.slow
 def test_a_database_of_stock_optuna_is_read_and_gains_no_table(report, url):
     url = parse_url(url).render_as_string(hide_password=False)
     storage = optuna.storages.RDBStorage(url)

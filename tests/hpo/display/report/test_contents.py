@@ -146,6 +146,13 @@ def test_several_objectives_show_their_front(report):
     assert (trace(figure, "pruned")["x"], trace(figure, "pruned")["y"]) == ([4], [0.5])
 
 
+def test_no_trial_of_the_front_is_left_off_an_axis(report):
+    values = [*([n / 100, 10 - n] for n in range(9)), [50, 0]]
+    trials = [report.trial(params={"layers": 1}, values=each) for each in values]
+    report.add("demo", trials, directions=["minimize"] * 2)
+    assert "beyond the axis" not in report().text
+
+
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
