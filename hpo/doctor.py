@@ -4,8 +4,6 @@ They change nothing. The folder is tried in a temporary folder, privileges with 
 match no row, and each GPU in a short process of its own, as a worker would use it.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import platform

@@ -3,8 +3,6 @@
 Finding them and giving them out never starts CUDA, so the runner can still fork afterwards.
 """
 
-from __future__ import annotations
-
 import gc
 import math
 import os

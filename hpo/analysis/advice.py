@@ -1,7 +1,5 @@
 """What to do next, for the run's summary and the report. A rule is silent without evidence."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

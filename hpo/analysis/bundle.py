@@ -10,8 +10,6 @@ With a study of its own, the folder needs no special command: ``replay`` and ``l
 it as they do beside the original.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

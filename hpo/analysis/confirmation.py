@@ -5,8 +5,6 @@ A mean has Student's t interval. A candidate differs from the first if a paired 
 doubtful with two or three seeds and a metric that has only a few values.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -6,8 +6,6 @@ the latest ones, shortened by the trend that pruning gives. The range around it 
 truth about four times in five; it can't foresee a change in the host's load or in the workers.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence

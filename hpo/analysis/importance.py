@@ -6,8 +6,6 @@ The ranks are fitted by a sum of one curve for each parameter, and a parameter's
 fit loses without it. So one that the sampler merely moved in step with another gets no credit.
 """
 
-from __future__ import annotations
-
 import math
 from bisect import bisect
 from collections.abc import Collection, Iterator, Sequence

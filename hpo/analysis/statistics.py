@@ -1,7 +1,5 @@
 """How likely chance alone is to give what was seen. SciPy is no dependency."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import cache

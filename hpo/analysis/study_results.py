@@ -1,7 +1,5 @@
 """One reading of a study's trials, which the summary, advice, report and export all go by."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The commands. Each imports what it needs when it runs."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The commands for clusters and their hosts: ``submit`` and ``doctor``."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

@@ -1,7 +1,5 @@
 """The commands that follow a study: ``status``, ``logs``, ``dashboard`` and ``list``."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

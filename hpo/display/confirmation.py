@@ -1,7 +1,5 @@
 """A confirmation in words, for the command and for the report."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

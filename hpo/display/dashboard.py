@@ -3,8 +3,6 @@
 With no child processes, there is nothing to leave behind and nobody to hand a password to.
 """
 
-from __future__ import annotations
-
 import copy
 import errno
 import hashlib
@@ -68,9 +66,8 @@ def serving(
         if not ipaddress.ip_address(host).is_loopback:
             warnings.append("The token is sent unencrypted. An SSH tunnel to 127.0.0.1 is safer.")
         if not logdir.is_dir():
-            warnings += [
-                "The trials' files are not under this --dir, so TensorBoard will be empty."
-            ]
+            empty = "The trials' files are not under this --dir, so TensorBoard will be empty."
+            warnings.append(empty)
         yield addresses, warnings
 
 

@@ -92,6 +92,7 @@ class _LiveView(Display):
         self._overview: Overview | None = None
         self._updated_at = self._printed_at = -math.inf
         self._waiting: list[str] = []
+        self._drawn: object = None
 
     def __exit__(self, *exception: object) -> None:
         self._print([])
@@ -116,13 +117,14 @@ class _LiveView(Display):
         lines, self._waiting = [*self._waiting, *lines], []
         if lines:
             self._printed_at = self._clock()
-        if self._overview is None:
+        (width, height), study, outage = self._terminal.size(), self._overview, self._outage
+        if study is None:
             super()._print(lines)
-            return
-        width, height = self._terminal.size()
-        table = self._table.lines(self._overview, width=width, height=height, outage=self._outage)
-        region = [self._terminal.fit(line, width) for line in table]
-        self._terminal.redraw(region, above=list(map(self._terminal.safe, lines)))
+        elif lines or self._drawn != (study, outage, width, height):
+            self._drawn = study, outage, width, height
+            table = self._table.lines(study, width=width, height=height, outage=outage)
+            region = [self._terminal.fit(line, width) for line in table]
+            self._terminal.redraw(region, above=list(map(self._terminal.safe, lines)))
 
 
 class _LogView(Display):

@@ -1,7 +1,5 @@
 """The live view as lines: the study, its workers, and the latest trials to end."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len

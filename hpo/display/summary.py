@@ -1,7 +1,5 @@
 """What a study has found, in words. The report shows the same sentences."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

@@ -3,8 +3,6 @@
 rich would wrap inside a number, and with its ``Text`` the live view took three times the CPU.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any

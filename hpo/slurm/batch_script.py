@@ -1,7 +1,5 @@
 """From what ``submit`` was given to sbatch's options and the batch script."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """Calling Slurm's own commands, whose controller may be busy."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

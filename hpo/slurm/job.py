@@ -3,8 +3,6 @@
 Batch scripts name this module and its options, so they are part of the stored format.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

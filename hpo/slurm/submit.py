@@ -1,7 +1,5 @@
 """``trialyard submit`` from start to end: check, write the script, and hand it to sbatch."""
 
-from __future__ import annotations
-
 import ast
 import os
 import re

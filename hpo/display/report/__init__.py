@@ -1,7 +1,5 @@
 """``report``: studies as one HTML file. This module reads them, and writes the file."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from contextlib import closing

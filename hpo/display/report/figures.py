@@ -1,7 +1,5 @@
 """What all plots share. They are plain dicts for plotly.js, which are quick to make."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The report's HTML: the templates, with the styles, the scripts and the data inside."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import math

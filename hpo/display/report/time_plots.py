@@ -1,7 +1,5 @@
 """The plots against time: the best value so far, and what each worker did."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

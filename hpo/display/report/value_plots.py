@@ -1,7 +1,5 @@
 """The plots of the trials' values: by epoch, by fold, by parameter, and against each other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
