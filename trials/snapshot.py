@@ -43,7 +43,6 @@ import numpy as np
 # The smallest arrays are read whole, up to this size in all. The others are checked by a fixed
 # sample of their items, as is a container of more than FULL_ITEMS.
 FULL_BYTES = 64 << 20
-FULL_SHARED_BYTES = 256 << 10
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
 _SUMMED_BYTES = 4096  # Summing each such block is several times as fast as a CRC of it all.
@@ -266,17 +265,18 @@ class Snapshot:
         self._paths: dict[int, str] = {}
         self._restored: dict[str, Change] = {}
         self._globals: list[_Found] = []  # Those that were reached, and not followed.
-        self._walk(_found(roots), limit, FULL_BYTES)
+        self._walk(_found(roots), limit)
 
     def add_shared(self, roots: Mapping[str, Any]) -> None:
-        """Also watch these, and the globals after all. Most hold data, so arrays are sampled."""
+        """Also watch these, and the globals after all.
+
+        Most hold data. A tensor counts its changes in place, so a sample of it is enough.
+        """
         self._follow_globals = True
         found = [*_found(roots), *self._globals]
-        self._walk(found, len(self.watched) + MAX_OBJECTS, FULL_SHARED_BYTES, is_shared=True)
+        self._walk(found, len(self.watched) + MAX_OBJECTS, is_shared=True)
 
-    def _walk(
-        self, found: Iterable[_Found], limit: int, full_bytes: int, is_shared: bool = False
-    ) -> None:
+    def _walk(self, found: Iterable[_Found], limit: int, is_shared: bool = False) -> None:
         queue, first = deque(found), len(self.watched)
         while queue and len(self.watched) < limit:
             value, path, name, parent = item = queue.popleft()
@@ -299,9 +299,11 @@ class Snapshot:
             known.is_shared = is_shared
         new = itertools.islice(self.watched.values(), first, None)
         sizes = ((_bytes(each.value), each) for each in new if each.members is None)
+        total = 0
         for size, watched in sorted(sizes, key=operator.itemgetter(0)):
-            full_bytes -= size
-            watched.is_sampled = full_bytes < 0
+            is_counted = is_shared and size > 4096 and is_a(watched.value, "torch", "Tensor")
+            total += 0 if is_counted else size
+            watched.is_sampled = is_counted or total > FULL_BYTES
             watched.checksum = _checksum(watched.value, watched.is_sampled)
 
     def _is_followed(self, item: _Found) -> bool:
@@ -659,7 +661,7 @@ def _mark(value: Any, depth: int = 0) -> object:
     if type(value) is tuple and depth:
         return [_mark(item, depth - 1) for item in value[:SAMPLE_ITEMS]]
     if hasattr(type(value), "__next__"):
-        return _checksum(value)
+        return _checksum(value) or list(filter(is_plain, (_attributes(value) or {}).values()))
     return repr(value) if is_plain(value) else None
 
 

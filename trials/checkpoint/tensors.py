@@ -58,14 +58,14 @@ class Gradients:
         spent = {
             id(parameter)
             for each in self._optimizers
-            if self._clears.get(id(each)) and self._used[id(each)] == _stamp(_last(each))
+            if self._clears.get(id(each)) and _is_stamp_of(self._used[id(each)], _last(each))
             for group in each.param_groups
             for parameter in group["params"]
         }
         return [
             (tensor, gradient)
             for tensor, stamp in self._at_start
-            if id(tensor) not in spent and stamp != _stamp(gradient := _gradient(tensor))
+            if id(tensor) not in spent and not _is_stamp_of(stamp, gradient := _gradient(tensor))
         ]
 
     def close(self) -> None:
@@ -73,10 +73,10 @@ class Gradients:
             hook.remove()
 
     def _note(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        key, now = id(optimizer), _stamp(_last(optimizer))
+        key, gradient = id(optimizer), _last(optimizer)
         if before := self._used.get(key):
-            self._clears[key] = self._clears.get(key, True) and (not now or now[0] is not before[0])
-        self._used[key] = now
+            self._clears[key] = self._clears.get(key, True) and before[0]() is not gradient
+        self._used[key] = _stamp(gradient)
         self._stepped.add(key)
 
 
@@ -91,11 +91,17 @@ def _last(optimizer: Any) -> Any:
     return next((p.grad for p in parameters if p.grad is not None), None)
 
 
-def _stamp(gradient: Any) -> tuple[object, int] | None:
+def _stamp(gradient: Any) -> Any:
     """Which tensor it is, without keeping it alive, and how often it has changed."""
-    if gradient is None:
-        return None
-    return vars(gradient).setdefault("_trialyard_identity", object()), gradient._version
+    from torch.utils.weak import TensorWeakRef
+
+    return None if gradient is None else (TensorWeakRef(gradient), gradient._version)
+
+
+def _is_stamp_of(stamp: Any, gradient: Any) -> bool:
+    if stamp is None or gradient is None:
+        return stamp is gradient
+    return stamp[0]() is gradient and stamp[1] == gradient._version
 
 
 class ArrayReducer:

@@ -502,6 +502,8 @@ def test_gradients_that_the_loop_always_drops_are_not_saved():
                 optimizer.step()
             run.report(1.0)
     assert next(Path("run").rglob("resume-1.pt")).stat().st_size < 100_000
+    torch.save(model.bias.grad, "gradient.pt")  # Following it has left no mark on it.
+    assert torch.load("gradient.pt").equal(model.bias.grad)
 
 
 def carries_a_new_generator(trial, root):
