@@ -158,8 +158,6 @@ class TensorBoard(FileObserver):
     | `reported/value` | The curve of an objective that only calls `trial.report`. |
     """
 
-    _state_key = "TensorBoard"
-
     def __init__(self) -> None:
         self._history = TextLog()
 

@@ -13,6 +13,7 @@ from typing import Any
 from ..observers import EpochCSV, Observer, Progress, ProgressView, TensorBoard
 from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
+from .checkpoint.objects import is_stateful
 from .context import TrialContext
 from .weights_only import to_plain
 
@@ -35,8 +36,7 @@ class ObserverList:
         self._entries: list[ObserverEntry] = []
         namesakes: Counter[str] = Counter()
         for observer in observers:
-            # Ours name their key in a checkpoint. Any other class goes by its own name.
-            kind = vars(type(observer)).get("_state_key", type(observer).__qualname__)
+            kind = type(observer).__qualname__  # In checkpoints too, so ours keep their names.
             namesakes[kind] += 1
             self._entries.append(
                 ObserverEntry(observer, f"{kind}#{namesakes[kind]}", _hooks(observer))
@@ -113,10 +113,7 @@ class ObserverList:
                 self._switch_off(entry, "load_state_dict")
 
     def _stateful(self) -> list[ObserverEntry]:
-        methods = ("state_dict", "load_state_dict")
-        return [
-            entry for entry in self._entries if all(hasattr(entry.observer, m) for m in methods)
-        ]
+        return [entry for entry in self._entries if is_stateful(entry.observer)]
 
     def _switch_off(self, entry: ObserverEntry, hook: str) -> None:
         kind = type(entry.observer).__name__

@@ -15,7 +15,7 @@ from ..observers.gpu import GpuMonitor
 from .batches import default_device
 from .checkpoint.manager import CheckpointManager, Content, Interval
 from .checkpoint.objects import Stateful, UserObjects
-from .context import context_of, current_ranks
+from .context import context_of
 from .early_stopping import Direction, EarlyStopping, monitored_direction
 from .observer_list import ObserverList, with_defaults
 from .paths import paths_in_runner, standalone_paths
@@ -150,7 +150,7 @@ def open_tracker(
     gpu = GpuMonitor(device or (default_device() if "torch" in sys.modules else "cpu"))
     given = checked_observers(options.get("observers", ()))
     everyone = ObserverList(with_defaults(given, options, context, gpu.latest))
-    if current_ranks().rank:
+    if context.ranks.rank:
         everyone = ObserverList([])  # Rank 0 alone shows and records the trial.
 
     if context.info:
@@ -165,16 +165,7 @@ def open_tracker(
         checkpoints = CheckpointManager(
             content, saved, state, paths, context, trial, every, resume_steps
         )
-    return Tracker(
-        state,
-        context,
-        trial,
-        everyone,
-        gpu=gpu,
-        paths=paths,
-        checkpoints=checkpoints,
-        resumes_steps=resume_steps,
-    )
+    return Tracker(state, context, trial, everyone, gpu, paths, checkpoints, resume_steps)
 
 
 def checked_observers(observers: Sequence[Observer]) -> list[Observer]:

@@ -18,6 +18,8 @@ from .metrics import Means
 from .trial_eta import TrialEta
 
 _CURVE_SHOWN = 32
+# These attributes are saved as they are. Their names are part of a checkpoint's format.
+_SAVED = ("done", "global_step", "samples", "metrics", "samples_per_second", "rates")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -246,25 +248,17 @@ class RunState:
         for report in self.curve[self._reports_in_text :]:
             self._curve_text.append(f",{json.dumps(report)}")
         self._reports_in_text = len(self.curve)
-        return {
-            "done": self.done,
-            "global_step": self.global_step,
-            "samples": self.samples,
-            "metrics": self.metrics,
-            "samples_per_second": self.samples_per_second,
+        return {name: getattr(self, name) for name in _SAVED} | {
             "was_left": self.exited_early,
             "curve": self._curve_text.blocks(),
-            "rates": self.rates,
             "seconds": self.elapsed_seconds,
             "stopping": self.stopping.state_dict(),
             "eta": self.eta.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.done, self.global_step = state["done"], state["global_step"]
-        self.samples, self.samples_per_second = state["samples"], state["samples_per_second"]
-        self.metrics, self.exited_early = state["metrics"], state["was_left"]
-        self._curve_text, self.rates = TextLog(state["curve"]), state["rates"]
+        vars(self).update({name: state[name] for name in _SAVED})
+        self._curve_text, self.exited_early = TextLog(state["curve"]), state["was_left"]
         self.curve = list(map(tuple, json.loads(f"[{self._curve_text.text()[1:]}]")))
         self._reports_in_text, self.seconds_before = len(self.curve), state["seconds"]
         self.stopping.load_state_dict(state["stopping"])

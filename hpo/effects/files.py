@@ -379,7 +379,7 @@ class _FileState(NamedTuple):
 
 def _states(names: Iterable[str]) -> dict[Path, _FileState]:
     """Of those that exist, which are few."""
-    paths = map(Path, filter(os.path.exists, names))
+    paths = (Path(name) for name in names if "\0" not in name and os.access(name, os.F_OK))
     return {path: state for path in paths if (state := _state(path))}
 
 

@@ -28,7 +28,7 @@ from ...trials.seeding import trial_seed
 from ..errors import ScriptError, user_traceback
 from ..ranks.leader import RankFailure
 from . import output
-from .context import WorkerContext, as_changes, note
+from .context import WorkerContext, as_changes
 from .messages import Notice, Returned, Started, TrialError
 from .observed_trial import WorkerTrial
 from .run_trial import run_trial
@@ -123,7 +123,7 @@ class Attempt:
         # A resumed trial's run may have given its curve another sense than the study's.
         if len(directions) == 1 and attrs.DIRECTION not in trial.user_attrs:
             noted[attrs.DIRECTION] = directions[0]
-        note(self._buffer, noted, {attrs.CODE_VERSION: worker.joined.code_version})
+        self._buffer.add(as_changes(noted, {attrs.CODE_VERSION: worker.joined.code_version}))
         log = self.folder / trial_folders.LOG
         try:
             attempt_folder = trial_folders.begin_attempt(self.folder, lease.attempt, source=source)
@@ -234,7 +234,7 @@ class Attempt:
             torch_seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: None)()
             facts = {"fingerprint": worker.joined.settings.fingerprint, "torch_seed": torch_seed}
             system[attrs.CONFIRM_RUN] = facts
-        note(self._buffer, noted | (self._epochs(context) if context else {}), system)
+        self._buffer.add(as_changes(noted | (self._epochs(context) if context else {}), system))
         is_off = "tensorboard" in worker.options.switched_off
         if is_off or not (context and context.info.attempt_folder.is_dir()):
             return

@@ -16,7 +16,7 @@ from ...storage.optuna_private import latest
 from ...storage.overview import trial_status
 from ...storage.rows.trial_rows import Changes
 from ...storage.snapshots import LiveProgress
-from ...storage.sql.encoding import store_json
+from ...storage.sql.encoding import store_attrs
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Decision, EpochResult, Interrupted, TrialContext, TrialInfo
 from ...trials.early_stopping import Direction, EarlyStopping
@@ -75,7 +75,7 @@ class WorkerContext(TrialContext):
         """All at once: through Optuna, an epoch's ten would cost as much as the rest of it."""
         if isinstance(trial, WorkerTrial) and not self._worker.queue.thread.is_absent:
             latest(trial).user_attrs.update(values)
-            note(self._buffer, values)
+            self._buffer.add(as_changes(values))
         else:
             super().store_attrs(trial, values)
 
@@ -91,7 +91,7 @@ class WorkerContext(TrialContext):
             self._may_pause = False
             return super().judge(result)
         if ruling.decision is Decision.PRUNE:
-            note(self._buffer, {attrs.REASON: ruling.reason})
+            self._buffer.add(as_changes({attrs.REASON: ruling.reason}))
         self.pause_reason = ruling.reason
         return ruling.decision
 
@@ -115,7 +115,7 @@ class WorkerContext(TrialContext):
             # In case of a crash, which counts against the trial unless it has made progress.
             worker.supervisor.send(Progressed(*buffer.progress), droppable=True)
         if seconds := self._times.on_progress(self.epochs_done, has_run=has_run):
-            note(buffer, seconds)
+            buffer.add(as_changes(seconds))
         worker.gpu_check.look(has_run=has_run)
         if self._sampling_lock:
             self._sampling_lock.end()
@@ -149,7 +149,7 @@ class WorkerContext(TrialContext):
         if progress:
             self.publish(progress)
             eta = None if progress.eta_seconds is None else round(progress.eta_seconds, 1)
-            note(self._buffer, {attrs.EPOCH: self.epochs_done, attrs.ETA_SECONDS: eta})
+            self._buffer.add(as_changes({attrs.EPOCH: self.epochs_done, attrs.ETA_SECONDS: eta}))
 
 
 class PlainReports:
@@ -209,14 +209,5 @@ class PlainReports:
 
 def as_changes(user: Mapping[str, Any], system: Mapping[str, Any] | None = None) -> Changes:
     """Attributes to store. One whose value is ``None`` is left out."""
-    own, others = (
-        {key: store_json(value) for key, value in given.items() if value is not None}
-        for given in (user, system or {})
-    )
-    return Changes(user_attrs=own, system_attrs=others)
-
-
-def note(
-    buffer: WriteBuffer, user: Mapping[str, Any], system: Mapping[str, Any] | None = None
-) -> None:
-    buffer.add(as_changes(user, system))
+    own, others = ({k: v for k, v in (d or {}).items() if v is not None} for d in (user, system))
+    return Changes(user_attrs=store_attrs(own), system_attrs=store_attrs(others))

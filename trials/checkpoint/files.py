@@ -77,13 +77,13 @@ def opened(path: Path) -> Iterator[Any]:
 def write(path: Path, content: Any, *, sync: bool = True) -> None:
     """In the format of ``torch.save``, also for a loop that has not imported torch."""
     try:
-        with atomic_write(path, "wb", sync=sync) as draft, _watched(draft) as file:
-            if "torch" in sys.modules:
-                _save_with_torch(content, file)
-                return
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_PICKLE, pickle.dumps(content, 2))
-                archive.writestr("archive/version", "3")
+        with atomic_write(path, "wb", sync=sync) as draft:
+            if sync:
+                with _watched(draft) as file:
+                    _save(content, file)
+            else:  # It is small, and torch would write it in hundreds of pieces.
+                _save(content, whole := io.BytesIO())
+                draft.write(whole.getbuffer())
     except OSError as error:
         message = f"Can't save a checkpoint: {error.strerror}"
         raise OSError(error.errno, message, str(path)) from None
@@ -150,8 +150,13 @@ def _checksum(file: IO[bytes]) -> int:
     return checksum
 
 
-def _save_with_torch(content: Any, file: IO[bytes]) -> None:
+def _save(content: Any, file: IO[bytes]) -> None:
     """Tensors leave their device one at a time."""
+    if "torch" not in sys.modules:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_PICKLE, pickle.dumps(content, 2))
+            archive.writestr("archive/version", "3")
+        return
     import torch
 
     _record_tensors_as_on_cpu()
