@@ -275,6 +275,7 @@ class LoopSnapshot(Snapshot):
         for holder, key, wrapper in self._replaced:
             if (members_of(holder)[1] or {}).get(key) is wrapper:
                 put_members(holder, {key: wrapper.wrapped})
+        del self._skip  # It refers to this object, and the model must not wait for a collection.
 
     def _is_skipped(self, thing: Any) -> bool:
         if (key := id(thing)) in self._loaders or key in self._saved_elsewhere:
