@@ -82,9 +82,6 @@ def read_trials(
     return build_trials(session, ordered, curves_of=heads if curves else ())
 
 
-read_in_order = read_trials
-
-
 def build_trials(
     session: Session, heads: Sequence[Row], *, curves_of: Collection[int]
 ) -> list[FrozenTrial]:
