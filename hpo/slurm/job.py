@@ -144,6 +144,8 @@ class ArrayJob:
                 continue
             if code < 0:
                 return self._requeue_if_useful(f"The runner died by signal {-code}.", 128 - code)
+            if code == 128 + signal.SIGKILL:
+                return self._requeue_if_useful("The script's process was killed.", code)
             if code == _TERMINATED:  # Slurm signals a job's processes one by one.
                 time.sleep(1)
             if not self._signal:

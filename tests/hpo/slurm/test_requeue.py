@@ -154,13 +154,19 @@ def test_a_job_that_gets_nowhere_is_not_requeued_for_ever(login, slurm):
     login.write(
         "train.py",
         """
-        import psutil
+        import os, psutil
+
+        if os.environ.get("SLURM_RESTART_COUNT") == "1":
+            os.kill(os.getpid(), 9)
 
         def objective(trial):
-            next(each for each in psutil.Process().parents() if "run" in each.cmdline()).kill()
+            # The runner's forks have its command line.
+            *_, runner = (p for p in psutil.Process().parents() if "trialyard" in p.cmdline())
+            runner.kill()
         """,
     )
     job = login.submit("--trials=1") + "_0"
     slurm.until(job, "State", "FAILED")
     assert slurm.field(job, "RestartCnt") == "2"
+    assert "The script's process was killed. Requeuing" in login.log(job)
     assert "3 jobs in a row have ended without one new epoch" in login.log(job)
