@@ -12,6 +12,7 @@ import gc
 import io
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -43,6 +44,8 @@ _NOT_RESULTS = (
 )
 # Code that calls one of these may write a header only if its log is new.
 TESTS_OF_FILES = {"exists", "isfile", "is_file", "getsize", "st_size", "tell"}
+# A header has several columns, and no number.
+_SEPARATOR, _NUMBER = re.compile(rb"[,;|\t]"), re.compile(rb"\b\d")
 Write = Literal["overwrite", "append", "remove"]
 _listeners: list[Callable[[Path, Write], None]] = []
 
@@ -126,7 +129,7 @@ class FileWatcher:
         self._written: dict[Path, bool] = {}
         self._unexplained: list[Path] = []
         self._repeats_header: dict[Path, bool] = {}
-        """For each log: whether the first line that this trial wrote was its first line already."""
+        """For each log: whether this trial began with the header that it already had."""
         self._read_journal()
         self._begun.clear()
         folders = filter(os.path.isdir, self._named)
@@ -253,7 +256,9 @@ class FileWatcher:
                 _Journal(self._undo / JOURNAL).add(path=str(path), at=time.time(), part=part)
                 if path not in self._repeats_header and self._inner_names & TESTS_OF_FILES:
                     line = bytes(data).partition(b"\n")[0] + b"\n"
-                    self._repeats_header[path] = start > 0 and _read(path, 0, len(line)) == line
+                    is_header = bool(_SEPARATOR.search(line)) and not _NUMBER.search(line)
+                    is_repeated = start > 0 and _read(path, 0, len(line)) == line
+                    self._repeats_header[path] = is_header and is_repeated
             return size
 
         vars(file)["write"] = write

@@ -70,18 +70,20 @@ def test_a_cleared_folder_and_a_programs_file_in_a_named_folder_are_shared():
     assert trial(5, lambda: os.system("seq 100 > shell.txt")).shared(by_workers=True)
 
 
-@pytest.mark.parametrize("first", ["head", "he"])
-def test_a_second_header_is_found_and_an_undone_log_is_new_again(first):
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("n,top5", "n,top5"), ("n,top5", "n,top"), ("0,1", "0,1"), ("go", "go")]
+)
+def test_a_second_header_is_found_and_an_undone_log_is_new_again(theirs, ours):
     def overtaken():
         if not (pid := os.fork()):
             files._listeners.clear()
-            trial(0, lambda: append("head\n0\n"))
+            trial(0, lambda: append(f"{theirs}\n0\n"))
             os._exit(0)
         os.waitpid(pid, 0)
-        append(f"{first}\n1\n")
+        append(f"{ours}\n1\n")
 
     late = trial(1, overtaken)
-    assert ("header" in str(late.shared(by_workers=True))) == (first == "head")
-    assert trial(2, lambda: append("head\n2\n")).shared(by_workers=True) is None
+    assert ("header" in str(late.shared(by_workers=True))) == (ours == "n,top5")
+    assert trial(2, lambda: append(f"{theirs}\n2\n")).shared(by_workers=True) is None
     undo(Path("runs/s").glob("trial-*"))
     assert not Path("log").exists()

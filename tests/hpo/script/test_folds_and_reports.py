@@ -5,6 +5,7 @@ import json
 
 import optuna
 import pytest
+import torch
 from tuning import script
 
 import trialyard
@@ -61,7 +62,7 @@ def test_a_password_stays_out_of_the_error_outside_the_runner(tmp_path):
 @pytest.mark.parametrize("wrong", [True, "simple", Profiler])
 def test_a_wrong_profiler_is_refused(wrong):
     with pytest.raises(TypeError, match="profiler= takes"):
-        trialyard.evaluate(None, [], profiler=wrong)
+        trialyard.evaluate(torch.nn.Identity(), [], profiler=wrong)
 
 
 def test_a_fold_of_nan_never_wins_and_counts_toward_the_budget(yard):

@@ -10,7 +10,7 @@ def objective(trial):
     is_new = not Path("log.csv").exists()
     meet()
     with Path("log.csv").open("a") as log:
-        print("number\n" * is_new + str(trial.number), file=log)
+        print("number,n\n" * is_new + f"{trial.number},0", file=log)
     return trial.suggest_int("n", 0, 0)
 
 
