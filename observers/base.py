@@ -86,7 +86,8 @@ class Observer:
     ``on_step_start`` and ``on_step`` run at every training step, unless ``every_n_steps`` or
     ``every_n_secs`` is set. Reading a step's metric waits for the GPU. An observer with
     ``state_dict`` and ``load_state_dict`` is saved with the trial, and restored before
-    ``on_start``; after a resume within an epoch, once more at that step.
+    ``on_start``; after a resume within an epoch, once more at that step. Under the runner, any
+    other is saved like a loop's variable: its ``on_start`` runs before anything is restored.
     """
 
     every_n_steps: int | None = None

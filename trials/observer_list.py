@@ -15,6 +15,7 @@ from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
 from .checkpoint.objects import is_stateful
 from .context import TrialContext
+from .snapshot import Snapshot, is_a
 from .weights_only import to_plain
 
 _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochCSV}
@@ -41,12 +42,13 @@ class ObserverList:
             self._entries.append(
                 ObserverEntry(observer, f"{kind}#{namesakes[kind]}", _hooks(observer))
             )
+        self._started: list[ObserverEntry] = []
         self.next_step: float = 0
         self.next_time = 0.0
         """Before both this time and that step, nobody is due."""
 
     def start(self, progress: Progress) -> None:
-        self.emit("on_start", progress)
+        self.emit("on_start", progress, [e for e in self._entries if e not in self._started])
         now = time.monotonic()
         for entry in self._entries:
             entry.due_at = now + (getattr(entry.observer, "every_n_secs", None) or 0.0)
@@ -82,16 +84,20 @@ class ObserverList:
                 self.next_time = min(self.next_time, entry.due_at)
         return due
 
-    def users_own(self) -> dict[str, Any]:
-        """Those that build on none of our observers, by their names in a checkpoint."""
-        return {
-            entry.name: entry.observer
+    def start_unsaved(self, progress: Callable[[], Progress], in_runner: bool) -> dict[str, Any]:
+        """Start the user's own that have no ``state_dict``, as the last part of the set-up.
+
+        Returns them by name, to be saved like the loop's variables. Outside the runner, one that
+        only records is left out: it is the caller's, and shows what this call does.
+        """
+        self._started = [
+            entry
             for entry in self._entries
-            if all(
-                k is Observer or k.__module__.split(".")[0] != "trialyard"
-                for k in type(entry.observer).__mro__
-            )
-        }
+            if _is_users_own(entry.observer) and (in_runner or _can_steer(entry.observer))
+        ]
+        if self._started:
+            self.emit("on_start", progress(), self._started)
+        return {entry.name: entry.observer for entry in self._started}
 
     def state_dict(self) -> dict[str, Any]:
         states = {}
@@ -122,6 +128,17 @@ class ObserverList:
         )
         entry.hooks = frozenset()
         self._entries = [other for other in self._entries if other is not entry]
+
+
+def _is_users_own(observer: object) -> bool:
+    ours = {kind for kind in type(observer).__mro__ if kind.__module__.startswith("trialyard.")}
+    return ours <= {Observer} and not is_stateful(observer)
+
+
+def _can_steer(observer: object) -> bool:
+    reached = Snapshot({"": observer}, follow_globals=False, limit=200).watched.values()
+    kinds = (("torch.nn", "Module"), ("torch.optim", "Optimizer"), ("torch.utils.data", "Dataset"))
+    return any(is_a(each.value, *kind) for each in reached for kind in kinds)
 
 
 def _hooks(observer: Any) -> frozenset[str]:

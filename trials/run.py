@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -110,10 +110,10 @@ class Run:
             raise RuntimeError("Use the run in a block: `with observe(...) as run:`.")
         if tracker.has_started:
             raise RuntimeError("run.epochs() is looped over once. Call observe() again for more.")
-        self._watch(sys._getframe(1) if self._is_own_loop else None)  # noqa: SLF001
-        if self._content:
-            tracker.validations = self._content.validations
-        decision = tracker.start()  # Not in __enter__: the block may first move the model.
+        frame = sys._getframe(1) if self._is_own_loop else None  # noqa: SLF001
+        # Not in __enter__, since the block may first move the model.
+        decision = tracker.start(partial(self._watch, frame))
+        del frame
         while raise_for_decision(decision, tracker):
             if self._is_own_loop and self._step_resume and not tracker.resumed_step:
                 assert tracker.checkpoints
@@ -223,6 +223,7 @@ class Run:
         if not (self._content and (checkpoints := self._tracker.checkpoints)):
             return
         self._content.watch(checkpoints.variables, self._roots, frame)
+        self._tracker.validations = self._content.validations
         if frame and (snapshot := checkpoints.variables.snapshot):
             *_, loop = frames.loop_frames(frame)
             self._loop = loop.f_code, loop.f_lineno

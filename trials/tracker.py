@@ -16,6 +16,7 @@ observers, saves checkpoints and reports to Optuna. It never raises in order to 
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
 import warnings
@@ -30,7 +31,7 @@ from ..storage import attrs
 from ..storage.attrs import Outcome
 from .checkpoint.load_into import Validations
 from .checkpoint.manager import CheckpointManager
-from .checkpoint.store import CheckpointMismatch
+from .checkpoint.store import Checkpoint, CheckpointMismatch
 from .context import (
     Decision,
     EpochResult,
@@ -94,11 +95,14 @@ class Tracker:
         resumed = self.checkpoints.resumed if self.checkpoints else None
         return resumed.position.step if resumed and resumed.position.epoch == self.state.done else 0
 
-    def start(self) -> Decision:
-        """Restore the newest checkpoint, if there is one. That run may have ended already."""
+    def start(self, take_snapshot: Callable[[], None] = lambda: None) -> Decision:
+        """Restore the newest checkpoint, if there is one. That run may have ended already.
+
+        ``take_snapshot`` is called between the end of the set-up and the restoring.
+        """
         self.has_started = True
         self._set_open(True)
-        return self._decision_after(self._start)
+        return self._decision_after(lambda: self._start(take_snapshot))
 
     def begin_epoch(self, learning_rates: Mapping[str, float] | None = None) -> int:
         self.epoch = epoch = self.state.begin_epoch(learning_rates)
@@ -211,11 +215,11 @@ class Tracker:
             self._hand_over(result)
         return result
 
-    def progress(self, **fields: Any) -> Progress:
+    def progress(self, state: RunState | None = None, **fields: Any) -> Progress:
         info, trial = self.context.info, self._given_trial
         if self._has_row and self.epoch is None:
             fields |= {"params": dict(trial.params), "distributions": trial.distributions}
-        return self.state.progress(
+        return (state or self.state).progress(
             self.epoch,
             trial=info.number if info else getattr(trial, "number", None),
             worker=info.worker if info else None,
@@ -223,9 +227,18 @@ class Tracker:
             **fields,
         )
 
-    def _start(self) -> Decision:
+    def _start(self, take_snapshot: Callable[[], None]) -> Decision:
+        def end_set_up(checkpoint: Checkpoint | None) -> None:
+            assert self.checkpoints
+            self._set_open(False)  # The files that they start afresh are the set-up's.
+            self.checkpoints.variables.observers = self._observers.start_unsaved(
+                lambda: self._progress_at(checkpoint), in_runner=self.context.info is not None
+            )
+            self._set_open(True)
+            take_snapshot()
+
         self.paths.check_held()
-        resumed = self.checkpoints is not None and self.checkpoints.restore()
+        resumed = self.checkpoints is not None and self.checkpoints.restore(end_set_up)
         if resumed and self.state.outcome and not self.context.info:
             _logger.warning(
                 "The run in %s has ended already; it is not trained again.", self.paths.records
@@ -233,12 +246,17 @@ class Tracker:
         self._gpu.start()
         self.paths.check_held()
         self._observers.start(self.progress(metrics=dict(self.state.metrics)))
-        if self.checkpoints:
-            self.checkpoints.watch_observers(self._observers.users_own())
         decision = self._report(self.state.curve)
         if self.checkpoints:
             self.checkpoints.restore_random_state()
         return decision
+
+    def _progress_at(self, checkpoint: Checkpoint | None) -> Progress:
+        """Of one that is not loaded yet."""
+        state = copy.deepcopy(self.state)
+        if checkpoint and checkpoint.state:
+            state.load_state_dict(checkpoint.state["tally"])
+        return self.progress(state, metrics=dict(state.metrics))
 
     def _end_epoch(self, resumable: bool) -> Decision:
         self.count_step()

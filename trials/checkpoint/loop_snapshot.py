@@ -10,16 +10,17 @@ import io
 import json
 import os
 import queue
+import random
 import sys
 import threading
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import BuiltinMethodType, GeneratorType, MethodType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ from ..snapshot import (
     is_users_class,
     lineage,
     members_of,
+    nested_code,
     overwrite,
     per_class,
     put_members,
@@ -76,28 +78,31 @@ class LoopSnapshot(Snapshot):
         restored: Iterable[Any],
         named: Mapping[str, Any],
         unsaved: Iterable[Any],
-        shared: Mapping[str, Any],
+        objective: Callable[..., Any] | None,
     ) -> None:
         """Changes may refer to the ``named`` and the ``unsaved`` objects, which are not watched.
 
-        The ``shared`` roots outlive the trial. If there are any, globals are watched too.
+        With an ``objective``, all that it reaches is watched too, and so are the globals.
         """
         restored = list(restored)
-        self._roots = {**roots, **shared}
+        self._roots = {**roots, "objective": objective}
+        self._root_ids = set(map(id, roots.values()))
         self._loaders = {id(each) for each in restored if is_stateful_data(each)}
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
         self._saved_elsewhere |= {id(each): each for each in unsaved}
-        options: Any = {"follow_globals": False, "skip": self._is_skipped, "limit": _MAX_OBJECTS}
-        super().__init__(roots, **options)
+
+        def walk() -> None:
+            skip = self._is_skipped
+            Snapshot.__init__(self, roots, follow_globals=False, skip=skip, limit=_MAX_OBJECTS)
+            self._own = dict(self.watched)
+            if objective:
+                self.add_shared({"objective": objective})
+
+        walk()
         self._replaced = self._count_iterators()
         if self._replaced:
-            super().__init__(roots, **options)
-        self._own = dict(self.watched)
-        if shared:
-            self.add_shared(shared)
-        for name, thing in named.items():
-            if not is_plain(thing):
-                self.name(thing, f"global:{name}")
+            walk()
+        self._name_what_lasts(named)
         self._things = [each for each in self.objects() if type(each) not in CONTAINERS]
         self._arrays = list(filter(is_array, self._things))
         self._tensors = [
@@ -136,6 +141,8 @@ class LoopSnapshot(Snapshot):
     def hidden_parts(self, value: Any) -> Mapping[str, Any]:
         if is_a(value, "torch", "Tensor"):
             return tensors.attached_to(value)
+        if issubclass(type(value), defaultdict):
+            return {"default_factory": value.default_factory}
         # One that a thread fills is a stream, and starts again with that thread.
         if issubclass(type(value), queue.Queue) and not any(map(_is_users, threading.enumerate())):
             return {"queue": value.queue}
@@ -149,6 +156,12 @@ class LoopSnapshot(Snapshot):
         moved = {path for path, each in prints.items() if each.has_new_items()}
         changes += [Change(self.watched[path]) for path in sorted(deep | moved)]
         contents = {p: self._without_services(p, c) for p, c in self.contents(changes).items()}
+        for path in contents:
+            if type(value := self.watched[path].value).__module__ == "itertools":
+                raise Unsavable(
+                    f"The place in `{self._label(path)}` can't be saved. Keep that "
+                    f"{type(value).__name__}() in a variable or a list, and not in a tuple."
+                )
         self._changed_signs |= contents.keys() & self._signs.keys()
         orders, tails = {}, {}
         for path in contents.keys() - deep:
@@ -256,6 +269,9 @@ class LoopSnapshot(Snapshot):
 
     def reduce(self, thing: Any) -> Any:
         kind = type(thing)
+        if kind is FunctionType and id(thing.__code__) in self._paths and not thing.__closure__:
+            parts = thing.__code__, thing.__globals__, thing.__defaults__, thing.__kwdefaults__
+            return _function, (*parts, vars(thing))
         if kind is GeneratorType and thing.gi_frame is None:
             return iter, ((),)
         if is_a(thing, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
@@ -277,10 +293,25 @@ class LoopSnapshot(Snapshot):
                 put_members(holder, {key: wrapper.wrapped})
         del self._skip  # It refers to this object, and the model must not wait for a collection.
 
+    def _name_what_lasts(self, named: Mapping[str, Any]) -> None:
+        """That includes the global generators, and the code of lambdas that the loop may make."""
+        generators = {
+            f"{each.__name__}.random": getattr(each.random, "__self__", None)
+            for each in (random, np.random)
+        }
+        for name, thing in {**named, **generators}.items():
+            if not is_plain(thing):
+                self.name(thing, f"global:{name}")
+        for function in self.functions:
+            self.name(function.__globals__, f"module:{function.__module__}")
+            for code in nested_code(function.__code__):
+                text = repr((code.co_code, code.co_names, list(filter(is_plain, code.co_consts))))
+                self.name(code, f"code:{code.co_qualname}:{zlib.crc32(text.encode())}")
+
     def _is_skipped(self, thing: Any) -> bool:
         if (key := id(thing)) in self._loaders or key in self._saved_elsewhere:
             return True
-        if type(thing) in CONTAINERS:
+        if type(thing) in CONTAINERS or (key in self._root_ids and isinstance(thing, Observer)):
             return False
         if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
             return True
@@ -382,6 +413,12 @@ class LoopSnapshot(Snapshot):
 
     def _label(self, path: str) -> str:
         return self.watched[path].label.lstrip(" .")
+
+
+def _function(code: Any, namespace: Any, defaults: Any, keywords: Any, attributes: Any) -> Any:
+    function = FunctionType(code, namespace, argdefs=defaults)
+    function.__kwdefaults__, function.__dict__ = keywords, attributes
+    return function
 
 
 def _is_partly_seen(watched: Watched) -> bool:

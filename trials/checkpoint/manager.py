@@ -14,7 +14,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,11 +33,11 @@ from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
-from .objects import Stateful, is_stateful
+from .objects import Stateful
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
-from .variables import ObserverVariables, Variables
+from .variables import Variables
 
-_SAME_ON_ALL_RANKS = ("tally", "observers", "observer_variables", "direction", "monitor", "params")
+_SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params")
 
 HOLD_SECONDS = 2.0
 MAX_RESTARTS = 3
@@ -98,7 +98,6 @@ class CheckpointManager:
         self.data_variables = Variables()
         """For a driver that replays its data apart from all else."""
         self.variables = Variables(self.data_variables, is_main=True)
-        self._observer_variables = ObserverVariables(self.variables)
         self._variables = {"variables": self.variables, "data_variables": self.data_variables}
         self.why_not_resumable: str | None = None
         """For a driver that knows it in advance."""
@@ -113,7 +112,6 @@ class CheckpointManager:
         self._content, self._state, self._paths, self._trial = content, state, paths, trial
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
-        self._parts["observer_variables"] = self._observer_variables
         self._context, self._ranks = context, context.ranks
         self._every, self._resumes_steps = every, resumes_steps
         self._store = CheckpointStore(paths.checkpoints, paths.trial)
@@ -158,10 +156,15 @@ class CheckpointManager:
                 self._store.commit(checkpoint, sync=sync)
             self._written_at = time.monotonic()
 
-    def restore(self) -> bool:
-        """Load the newest checkpoint that is whole and fits. Returns whether there was one."""
+    def restore(self, end_set_up: Callable[[Checkpoint | None], None]) -> bool:
+        """Load the newest checkpoint that is whole and fits. Returns whether there was one.
+
+        ``end_set_up`` is called before anything is loaded. Rank 0's is shown the checkpoint.
+        """
         with self._fenced():
-            checkpoint = self._ranks.share(self._restore_content)
+            if self._ranks.rank:
+                end_set_up(None)
+            checkpoint = self._ranks.share(lambda: self._restore_content(end_set_up))
             if checkpoint is not None and checkpoint.state is not None:
                 checkpoint = replace(checkpoint, state=self._state_of_rank(checkpoint.state))
                 if self._ranks.rank:
@@ -181,23 +184,6 @@ class CheckpointManager:
             self.loaders.catch_up_unseen()
         return True
 
-    def watch_observers(self, observers: Mapping[str, Any]) -> None:
-        """The user's own, once they have heard ``on_start``, which must not undo a resume.
-
-        Outside the runner, one that only records is the caller's, and shows what this call does.
-        """
-        if observers and self.resumed:
-            self.variables.load_start()
-        snapshot = self.variables.snapshot
-
-        def is_saved(observer: Any) -> bool:
-            if is_stateful(observer) or not hasattr(observer, "__dict__"):
-                return False
-            can_steer = snapshot and any(map(snapshot.is_watched, vars(observer).values()))
-            return bool(self._context.info or can_steer)
-
-        self._observer_variables.watch({n: o for n, o in observers.items() if is_saved(o)})
-
     def restore_random_state(self) -> None:
         """Last of all, since observers and the sampler may draw numbers as a run starts."""
         if self.resumed and self.resumed.state:
@@ -207,8 +193,7 @@ class CheckpointManager:
         """For a checkpoint within an epoch, once the driver has come to its step again."""
         assert self.resumed and self.resumed.state
         epoch.load_state_dict(self.resumed.state["epoch"])
-        for key in ("observers", "observer_variables"):  # They have heard the epoch begin again.
-            self._restore_part(key)
+        self._restore_part("observers")  # They have heard the epoch begin a second time.
         self.restore_random_state()
         self.due_at = time.monotonic() + self._every.seconds
 
@@ -220,10 +205,12 @@ class CheckpointManager:
             raise Interrupted from None
         raise RuntimeError(f"The checkpoint no longer fits ({mismatch}). Run this again.") from None
 
-    def _restore_content(self) -> Checkpoint | None:
+    def _restore_content(
+        self, end_set_up: Callable[[Checkpoint | None], None]
+    ) -> Checkpoint | None:
         if reason := self._store.restarts()[1]:
             self._count_restart(reason)
-        checkpoint = self._store.latest()
+        end_set_up(checkpoint := self._store.latest())
         if checkpoint is not None and not self._load_content(checkpoint):
             checkpoint = None
         retried(lambda: self._store.go_back_to(checkpoint))
@@ -292,7 +279,6 @@ class CheckpointManager:
     def close(self, ending: RunResult | None) -> None:
         for variables in self._variables.values():
             variables.close()
-        self._observer_variables.close()
         if ending and ending.outcome is Outcome.PRUNED:
             self._context.unwritten += [partial(self._store.commit, each) for each in self._held]
             self._context.unwritten.append(self._store.sync_best)
@@ -308,9 +294,7 @@ class CheckpointManager:
         """``None`` if the loop carries something that can't be saved, on any rank."""
         reason, saved = self.why_not_resumable, {}
         try:
-            saved = {
-                key: each.state_dict() for key, each in (self._parts | self._variables).items()
-            }
+            saved = {key: each.state_dict() for key, each in self._variables.items()}
         except Unsavable as error:
             reason = str(error)
         if self._ranks.size > 1:
@@ -323,7 +307,8 @@ class CheckpointManager:
             self._note_unsavable(reason, is_within_epoch=epoch is not None)
         if reason:
             return None
-        return saved | {
+        return {key: part.state_dict() for key, part in self._parts.items()} | {
+            **saved,
             "direction": self._state.stopping.direction,
             "monitor": self._state.monitor,
             "params": self._params(),

@@ -13,7 +13,7 @@ from __future__ import annotations
 import hmac
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import PurePath
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -47,6 +47,8 @@ class Variables:
         self.snapshot: LoopSnapshot | None = None
         self._files: own_files.OwnFiles | None = None
         self._loop: list[Place] = []
+        self.observers: Mapping[str, Any] = {}
+        """Further roots: the user's observers that have no ``state_dict``."""
         # The frames' variables as attributes: those that last between epochs, and the others.
         self._carried, self._within_epoch = SimpleNamespace(), SimpleNamespace()
         self._start: Any = None
@@ -59,12 +61,10 @@ class Variables:
         roots: Mapping[str, Any],
         restored: Iterable[Any] = (),
         loop: FrameType | None = None,
-        shared: Mapping[str, Any] | None = None,
     ) -> None:
         """Take the snapshot. ``restored`` has the objects whose ``state_dict`` is saved elsewhere.
 
-        The variables of ``loop``, the frame that iterates over the epochs, are roots too. So are
-        the ``shared`` objects, which other trials may use as well.
+        The variables of ``loop``, the frame that iterates over the epochs, are roots too.
         """
         found = list(frames.loop_frames(loop))
         # A progress bar's generator has nothing that matters. The loop itself may be a library's.
@@ -80,11 +80,10 @@ class Variables:
         parts = {n: v for n, v in named.items() if any(is_a(v, *k) for k in _PARTS_OF_TRAINING)}
         context, other = self._context, self._beside and self._beside.snapshot
         unsaved = [*(context.caches if context else ()), *(other.objects() if other else ())]
-        if self._is_main and context and context.objective:
-            shared = {"objective": context.objective}
+        objective = context.objective if context and self._is_main else None
         with self._in_frames([]):
-            own = {"": self._carried, " ": self._within_epoch, **parts, **roots}
-            self.snapshot = LoopSnapshot(own, restored, named, unsaved, shared or {})
+            own = {"": self._carried, " ": self._within_epoch, **parts, **roots, **self.observers}
+            self.snapshot = LoopSnapshot(own, restored, named, unsaved, objective)
         if self._is_main:
             self._watch_files(found)
         self.expect(self._saved)
@@ -187,7 +186,7 @@ class Variables:
         if self.snapshot:
             with self._in_frames([]):
                 self.snapshot.close()
-        self.snapshot, self._files, self._loop = None, None, []
+        self.snapshot, self._files, self._loop, self.observers = None, None, [], {}
 
     def _signature(self, data: bytes) -> bytes:
         return hmac.digest(self._secret, data, "sha256")
@@ -226,34 +225,3 @@ class Variables:
         finally:
             vars(self._carried).clear()
             vars(self._within_epoch).clear()
-
-
-class ObserverVariables:
-    """The attributes of the user's observers that have no ``state_dict``, by observer.
-
-    An observer's set-up ends with its ``on_start``, so call ``watch`` after that.
-    """
-
-    def __init__(self, beside: Variables) -> None:
-        self._beside = beside
-        self._sets: dict[str, Variables] = {}
-        self._saved: Mapping[str, Any] = {}
-
-    def watch(self, observers: Mapping[str, Any]) -> None:
-        for name, observer in observers.items():
-            self._sets[name] = Variables(self._beside)
-            self._sets[name].watch({}, shared={type(observer).__name__: vars(observer)})
-        self.load_state_dict(self._saved)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: each.state_dict() for name, each in self._sets.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._saved = state
-        for name in self._sets.keys() & state.keys():
-            with suppress(CheckpointMismatch):  # An observer that was edited starts afresh.
-                self._sets[name].expect(state[name])
-                self._sets[name].load_now()
-
-    def close(self) -> None:
-        self._sets = {}

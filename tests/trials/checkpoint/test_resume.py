@@ -396,7 +396,7 @@ def test_short_epochs_reach_the_disk_by_time_and_when_the_run_is_left(tmp_path, 
     assert (on_disk[3], on_disk[4], on_disk[6]) == ([], ["resume-3.pt"], ["resume-3.pt"])
     assert epoch_of(context.attempt_folder / "best.pt") == 4
     with attempt(tmp_path):
-        run = play(None, curve, direction="minimize", observers=[heard := Recorder()])
+        run = play(None, curve, direction="minimize", observers=[Look(), heard := Recorder()])
     assert ([p.epoch for p in heard.of("epoch")], epoch_of(run.checkpoint)) == ([6], 4)
 
 

@@ -3,7 +3,6 @@
 import copy
 import csv
 import functools
-import io
 import itertools
 import logging
 import math
@@ -214,6 +213,19 @@ HABITS = {
         "served.append(waiting.get_nowait())",
         "served",
     ),
+    "NumPy's global generator": (
+        "",
+        "",
+        "if epoch == 1: global_rng = np.random.random.__self__\n"
+        "mixed = global_rng.rand() + np.random.rand()",
+        "mixed",
+    ),
+    "lambdas": (
+        "nested = defaultdict(lambda: defaultdict(lambda: 1.0))",
+        "",
+        "nested['loss'][epoch] += value",
+        "dict(nested['loss'])",
+    ),
     "spawned generators": (
         "parent, spawned = np.random.default_rng(0), 0",
         "",
@@ -266,7 +278,7 @@ def objective(trial, root):
     return run.best, model[3].weight.tolist(), {3}
 """
 QUIET = {"progress": False, "tensorboard": False, "csv": False}
-UPDATES = []
+UPDATES, STARTS = [], []
 
 
 def run_attempt(objective, root, **options):
@@ -404,7 +416,7 @@ SCRIPT = """
 class Config:
     rate = 0.0
 
-args, rows, rng = SimpleNamespace(), [], np.random.default_rng(0)
+args, rows, rng, table = SimpleNamespace(), [], np.random.default_rng(0), np.zeros(50_000)
 
 @functools.cache
 def load(epoch):
@@ -414,16 +426,17 @@ def train():
     global step, kept
     step, kept = step + 1, copy.deepcopy(args)
     args.rate *= 0.5
-    Config.rate += rng.random()
+    Config.rate += rng.random() + next(stream).item()
+    table[random.randrange(50_000)] += 1
 
 def objective(trial):
-    global step
-    step, args.rate = 0, 1.0
+    global step, stream
+    step, args.rate, stream = 0, 1.0, itertools.cycle(DataLoader(range(9), shuffle=True))
     with trialyard.observe(trial, epochs=4) as run:
         for epoch in run.epochs():
             train()
             rows.append(load(epoch))
-            run.report(step + args.rate + Config.rate + kept.rate)
+            run.report(step + args.rate + Config.rate + kept.rate + table.sum())
     return run.best
 """
 
@@ -435,7 +448,7 @@ def test_what_the_loop_does_to_the_scripts_variables_is_put_back_in_a_new_proces
         monkeypatch.setattr(loop_snapshot, "_INTERPRETER", os.urandom(8))
         exec(SCRIPT, script := globals() | {"SimpleNamespace": SimpleNamespace})
         script["rows"] += earlier_rows
-        with attempt(root, **options) as context, suppress(Interrupted):
+        with attempt(root, seed=1, **options) as context, suppress(Interrupted):
             result, _ = run_trial(script["objective"], optuna.create_study().ask(), context)
             return result.values, script["rows"], len(context.counted)
         return None
@@ -446,27 +459,33 @@ def test_what_the_loop_does_to_the_scripts_variables_is_put_back_in_a_new_proces
     assert "not resumable" not in caplog.text
 
 
-class Steers(trialyard.Observer):
-    def __init__(self, optimizer):
-        self.optimizer = optimizer
-
-    def on_start(self, progress):
-        self.values, self.table = [], csv.writer(io.StringIO())
-        self.optimizer.param_groups[0]["lr"] = 0.5
-
-    def on_epoch(self, progress):
-        self.values.append((progress.metrics["val_loss"], progress))
-        self.optimizer.param_groups[0]["lr"] /= 1 + len(self.values)
-
-
-@pytest.mark.parametrize("check", [5, 7, 9])
-def test_an_observers_attributes_are_saved_and_its_start_undoes_nothing(check, tmp_path, caplog):
+@pytest.mark.parametrize(("check", "kept"), [(3, None), (7, 1), (15, 2)])
+def test_an_observer_keeps_what_it_made_at_its_start_and_since(check, kept, tmp_path, caplog):
     def objective(trial, root):
-        observer = Steers(optimizer := torch.optim.SGD((model := network()).parameters(), 0.1))
-        quick_fit(trial, model, optimizer, observers=[observer])
-        return [value for value, _ in observer.values]
+        class Steers(trialyard.Observer):
+            def on_start(self, progress):
+                STARTS.append(progress.epoch)
+                self.first_rate, self.heard = optimizer.param_groups[0]["lr"], []
+                self.log = (root / "log.csv").open("w")
+                self.table = csv.writer(self.log)
+                optimizer.param_groups[0]["lr"] = 0.5
 
+            def on_epoch(self, progress):
+                values.append(progress.metrics["val_loss"])
+                self.heard.append(progress)
+                self.table.writerow(values)
+                optimizer.param_groups[0]["lr"] = self.first_rate / (1 + len(self.heard))
+
+        values, optimizer = [], torch.optim.SGD((model := network()).parameters(), 0.1)
+        try:
+            quick_fit(trial, model, optimizer, observers=[observer := Steers()])
+        finally:
+            observer.log.close()
+        return values, (root / "log.csv").read_text()
+
+    STARTS.clear()
     assert_resumes(objective, tmp_path, check)
+    assert STARTS[-1] == kept
     assert not [record for record in caplog.records if record.name == "trialyard"]
 
 
@@ -523,6 +542,14 @@ def caches_what_it_draws(trial, root):
     return total
 
 
+def cycles_in_a_tuple(trial, root):
+    streams = (itertools.cycle(DataLoader(range(9))),)
+    with trialyard.observe(trial, epochs=3) as run:
+        for _ in run.epochs():
+            run.report(next(streams[0]))
+    return run.best
+
+
 def fills_a_queue_of_c(trial, root):
     waiting = queue.SimpleQueue()
     with trialyard.observe(trial, epochs=3) as run:
@@ -545,6 +572,7 @@ def counts_its_epochs(trial, root):
         (carries_a_new_generator, "`numbers`"),
         (caches_what_it_draws, "`drawn`"),
         (fills_a_queue_of_c, "`waiting`"),
+        (cycles_in_a_tuple, "`streams"),
         (counts_its_epochs, "enumerate"),
     ],
 )
