@@ -156,11 +156,20 @@ def test_what_cannot_be_confirmed_is_refused_and_a_stock_study_is_not(yard):
     assert found[0]["mean"] < -90
 
 
+TORCH_SEEDED_WITH_42 = """
+from types import SimpleNamespace as Names
+
+class Torch:
+    initial_seed = manual_seed = lambda *_: 42
+    utils = Names(hooks=Names(RemovableHandle=Names()))
+"""
+
+
 def test_an_edit_a_seed_of_its_own_and_other_ranks_are_warned_of(yard):
     reseeding = NOISY.replace(
         "    trial.report", "    sys.modules['torch'] = Torch\n    trial.report"
     )
-    studied(yard, f"{reseeding}\nclass Torch:\n    initial_seed = manual_seed = lambda *_: 42\n")
+    studied(yard, reseeding + TORCH_SEEDED_WITH_42)
     study = yard.study("tune")
     settings = study._storage.get_study_system_attrs(study._study_id)["yard:settings"]
     study._storage.set_study_system_attr(study._study_id, "yard:settings", settings | {"ranks": 2})
