@@ -22,7 +22,8 @@ from optuna.samplers import BaseSampler
 from ..observers.formatting import is_notebook
 from ..storage.secrets import mask, remember_arguments
 from ..trials.context import current_context
-from ..trials.snapshot import Snapshot, is_users
+from ..trials.introspection import is_users
+from ..trials.snapshot import Snapshot
 from .cli.options import take_locator
 from .cli.run import run_command, to_options
 from .effects.variables import take_snapshot
@@ -144,7 +145,7 @@ def _checked(options: dict[str, Any], study: str | None) -> RunnerConfig:
         elif values:
             words.append(f"{flag.opts[0]}={','.join(map(str, values))}")
     try:
-        parsed = run_command.make_context("run", [*words, __file__]).params
+        parsed = run_command.make_context("run", [*words, __file__], help_option_names=[]).params
         locator = take_locator(parsed)
     except click.ClickException as error:
         raise UsageError(mask(error.format_message())) from None

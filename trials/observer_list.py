@@ -15,7 +15,8 @@ from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
 from .checkpoint.objects import is_stateful
 from .context import TrialContext
-from .snapshot import Snapshot, is_a
+from .introspection import is_a
+from .snapshot import Snapshot
 from .weights_only import to_plain
 
 _DEFAULTS = {"progress": ProgressView, "tensorboard": TensorBoard, "csv": EpochCSV}

@@ -64,7 +64,7 @@ class Schedule:
                 )
         elif scheduler is not None and unit != "epoch":
             usual: Unit = "step" if unit or by_updates or _counts_steps(scheduler) else "epoch"
-            curve = _Curve(scheduler, length, usual)
+            curve = _RateCurve(scheduler, length, usual)
             is_clear = not curve.is_ambiguous()
             if is_clear and hasattr(scheduler, "last_epoch") and not curve.ends_at(length.updates):
                 self._batches = next((curve.end for n in length.batches if curve.ends_at(n)), 0)
@@ -100,7 +100,7 @@ class Schedule:
 
 def check_stepped_by_epochs(scheduler: Any, epochs: int, updates: int) -> None:
     """For a user's own loop, which has stepped the scheduler once, in its first epoch."""
-    curve = _Curve(scheduler, RunLength(epochs - 1, updates - 1), "epoch")
+    curve = _RateCurve(scheduler, RunLength(epochs - 1, updates - 1), "epoch")
     if epochs > 1 and curve.ends_at(updates - 1) and curve.unit() == "step":
         raise Refusal(
             f"The scheduler is sized for the run's {updates} updates, but is stepped once in each "
@@ -108,7 +108,7 @@ def check_stepped_by_epochs(scheduler: Any, epochs: int, updates: int) -> None:
         )
 
 
-class _Curve:
+class _RateCurve:
     """The learning rates that a scheduler would give, for as long as they tell its unit."""
 
     def __init__(self, scheduler: Any, length: RunLength, usual: Unit) -> None:

@@ -29,22 +29,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...storage.files import atomic_write
-from ...trials.seeding import trial_seed
-from ...trials.snapshot import (
-    Change,
-    Snapshot,
-    Unsavable,
-    Watched,
+from ...trials.introspection import (
     is_a,
     is_array,
     is_generator,
     is_plain,
     is_users,
     is_users_class,
-    members_of,
     nested_code,
-    sample_of,
 )
+from ...trials.object_state import Change, Watched, members_of, sample_of
+from ...trials.seeding import trial_seed
+from ...trials.snapshot import Snapshot, Unsavable
 from ..errors import UsageError
 from ..syntax import imports_in, name_of, source_tree
 from .files import TESTS_OF_FILES

@@ -24,7 +24,7 @@ from ..worker.output import flush
 from ..worker.run_trial import run_trial
 from ..worker.supervisor_connection import SupervisorConnection, exit_process
 from . import rendezvous
-from .messages import ActAt, Begin, Notice, RankEnded, Sent
+from .messages import ActAt, Begin, Order, RankEnded, Sent
 
 if TYPE_CHECKING:
     from ...trials.context import StepPosition
@@ -80,15 +80,15 @@ class Follower(SupervisorConnection, Ranks):
             match message:
                 case Sent(key, value):
                     self._values[key] = value
-                case Notice.ASK_POSITION:
+                case Order.ASK_POSITION:
                     self._is_holding = True
                     self.send(Sent(("position",), self._passed))
                 case ActAt():
                     self._agreed.append(message)
                     self._is_holding = False
-                case Notice.TOLD_TO_LEAVE:
+                case Order.TOLD_TO_LEAVE:
                     self.is_told_to_leave = True
-                case Notice.OBJECTIVE_OVER:
+                case Order.OBJECTIVE_OVER:
                     self._is_over = True
                 case _:
                     if isinstance(message, Begin):
@@ -175,7 +175,7 @@ def follow(channel: Channel, load: Callable[[], Callable[[Any], Any]]) -> NoRetu
             ended = _follow_trial(follower, objective, order)
             flush()
             follower.send(ended)
-        elif order is Notice.CLEAN_UP and is_own_group:
+        elif order is Order.CLEAN_UP and is_own_group:
             rendezvous.destroy_process_group()
     exit_process(0)
 

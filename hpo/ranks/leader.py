@@ -23,10 +23,10 @@ from ...storage.attrs import Outcome
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialInfo
 from ...trials.result import RunResult, is_pruning
 from ..worker.messages import Channel, Shutdown
+from ..worker.output import MarkedLines, marked_as_rank_0
 from ..worker.supervisor_connection import STOP_SIGNALS, die_with_parent
 from . import rendezvous
-from .marked_output import MarkedLines, marked_as_rank_0
-from .messages import ActAt, Begin, Notice, RankEnded, Sent
+from .messages import ActAt, Begin, Order, RankEnded, Sent
 
 T = TypeVar("T")
 
@@ -138,7 +138,7 @@ class Leader(Ranks):
                     result = objective()
                 finally:
                     self._is_in_objective = False
-                    self._send(Notice.OBJECTIVE_OVER)
+                    self._send(Order.OBJECTIVE_OVER)
         except BaseException as error:
             if is_pruning(error) or isinstance(error, Interrupted):
                 with suppress(RankFailure):
@@ -159,7 +159,7 @@ class Leader(Ranks):
     def tell_to_leave(self) -> None:
         if not self._has_told_to_leave:
             self._has_told_to_leave = True
-            self._send(Notice.TOLD_TO_LEAVE)
+            self._send(Order.TOLD_TO_LEAVE)
 
     def share(self, value: Callable[[], T]) -> T:
         shared = value()
@@ -171,7 +171,7 @@ class Leader(Ranks):
 
     def decision_at(self, position: StepPosition, wanted: Decision) -> Decision:
         if self._agreed is None and wanted is not Decision.CONTINUE:
-            self._send(Notice.ASK_POSITION)
+            self._send(Order.ASK_POSITION)
             passed = self._collect(("position",), "to answer")
             first_unpassed = [(call, epoch, step + 1) for call, epoch, step in passed]
             self._agreed = ActAt(max(position, *first_unpassed), wanted)
@@ -204,7 +204,7 @@ class Leader(Ranks):
             return False
         if echo := next((o.ended for o in self._others if o.ended and o.ended.is_echo), None):
             raise RankFailure(echo)
-        self._send(Notice.CLEAN_UP)
+        self._send(Order.CLEAN_UP)
         if is_own_group:
             rendezvous.destroy_process_group()
         self.is_usable = True

@@ -36,7 +36,7 @@ class ActAt:
     action: Decision
 
 
-class Notice(Enum):
+class Order(Enum):
     """From rank 0."""
 
     ASK_POSITION = auto()  # Say which step you have last passed, and pass no other until ActAt.

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections import deque
 
 from ..worker.messages import AskToCommit, CallBack, Channel, Ended, Merge, Proceed, Rejected
-from .program import Program
-from .slot import Slot, Trial
+from .program import UserProgram
+from .slot import HeldTrial, Slot
 
 
 class Commits:
     def __init__(
-        self, slots: list[Slot], program: Program, *, has_callbacks: bool, keeps_order: bool
+        self, slots: list[Slot], program: UserProgram, *, has_callbacks: bool, keeps_order: bool
     ) -> None:
         """With ``keeps_order``, the first trials are accepted in the order of their numbers."""
         self.dependence: str | None = None
@@ -24,7 +24,7 @@ class Commits:
         """The trials that were running when that was found."""
         self._slots, self._program, self._has_callbacks = slots, program, has_callbacks
         self._ordered = len(slots) if keeps_order else 0
-        self._turn: Trial | None = None
+        self._turn: HeldTrial | None = None
         """No other is accepted before this one has ended."""
         self._waiting: deque[Channel] = deque()
         """The workers for which the calling process has yet to answer."""

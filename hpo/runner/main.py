@@ -26,7 +26,7 @@ from ..worker.supervisor_connection import GRACE_SECONDS, STOP_SIGNALS
 from .fork_server import ForkServer
 from .jobs import RunnerJob
 from .process import Process
-from .program import Program, notebook_display
+from .program import UserProgram, notebook_display
 from .signals import Signals
 from .supervisor import supervise
 
@@ -51,7 +51,7 @@ def run(job: RunnerJob, program_main: Callable[[Channel], object]) -> int:
             url = parse_url(options.storage)
             if not (file := sqlite_file(url)) or file.exists():
                 open_database(url).check_writable()
-        program = Program(signals, workers, launcher)
+        program = UserProgram(signals, workers, launcher)
         try:
             return _serve(program, job, launch)
         except UsageError as error:
@@ -82,7 +82,7 @@ def _environment(options: RunnerConfig) -> dict[str, str]:
     return environment | {name: value for name, value in visible.items() if "OMP" not in name}
 
 
-def _serve(program: Program, job: RunnerJob, launch: Launch) -> int:
+def _serve(program: UserProgram, job: RunnerJob, launch: Launch) -> int:
     signals, last, done, status = program.signals, None, Done(), 0
     program.start(replace(launch, set_up=job.set_up()))
     while (call := _next_call(program)) is not None:
@@ -109,7 +109,7 @@ def _serve(program: Program, job: RunnerJob, launch: Launch) -> int:
     return status or (code if code >= 0 else 128 - code)
 
 
-def _next_call(program: Program) -> OptimizeCall | None:
+def _next_call(program: UserProgram) -> OptimizeCall | None:
     """``None`` once the program has ended. Meanwhile it gets our signals, as under python."""
     signals, caller, is_passed_on = program.signals, program.caller, False
     while True:
@@ -134,7 +134,7 @@ def _supervise_one_call(channel: Channel, workers: socket.socket, in_notebook: b
     if not isinstance(call := channel.next(), OptimizeCall):
         return
     with Signals(stopping=()) as signals:
-        program = Program(signals, workers)
+        program = UserProgram(signals, workers)
         program.caller = Process(channel)
         program.notebook = notebook_display(channel) if in_notebook else None
         try:

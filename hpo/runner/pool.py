@@ -15,7 +15,7 @@ from .commits import Commits
 from .failures import Failures
 from .heartbeat import HeartbeatThread
 from .process import Process
-from .program import Program
+from .program import UserProgram
 from .slot import Phase, Slot
 
 # A runner gives up if none of its workers gets a first connection for this long.
@@ -38,7 +38,7 @@ class WorkerPool:
     slots: list[Slot]
     in_caller: bool
     """Whether the calling process is the one worker."""
-    program: Program
+    program: UserProgram
     commits: Commits
     failures: Failures
     heartbeat: HeartbeatThread
@@ -116,7 +116,8 @@ class WorkerPool:
                 )
             # After STOPPED, the next snapshot tells who stopped it.
             case messages.Idle(reason) if reason is not NoTrial.STOPPED and not slot.is_retired:
-                self._drain(StopReason[reason.name])
+                is_over = reason is NoTrial.FINISHED
+                self._drain(StopReason.FINISHED if is_over else StopReason.ELSEWHERE)
             case messages.FatalError() if slot.phase is Phase.STARTING:
                 if not (self.in_caller or self._has_started_a_trial):
                     self.commits.dependence = "the objective can't be loaded in another process"

@@ -27,7 +27,7 @@ class Stopped(Exception):
     """A signal came while nothing was running that needs to be put back."""
 
 
-class Program:
+class UserProgram:
     caller: Process
 
     def __init__(

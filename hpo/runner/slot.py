@@ -42,7 +42,7 @@ class Phase(Enum):
 
 
 @dataclass(eq=False)
-class Trial:
+class HeldTrial:
     """What is known of the trial in hand. Between trials, it has no lease."""
 
     lease: Lease | None = None
@@ -97,7 +97,7 @@ class Slot:
 
     def _forget_process(self) -> None:
         self.process: Process | None = None
-        self.phase, self.trial = Phase.IDLE, Trial()
+        self.phase, self.trial = Phase.IDLE, HeldTrial()
         self.unconnected_since: float | None = None
         """While the database has no connection left for it."""
         self._verdict: Verdict | None = None
@@ -196,7 +196,7 @@ class Slot:
                 trial.request = message
             case messages.Ended():
                 self._close_tail(lambda tail: [])
-                self.trial = Trial()
+                self.trial = HeldTrial()
                 if trial.is_revoked:
                     process.cancel_kill()
             case RankEnded() if not (self._rank_ended or process.stop_requested):

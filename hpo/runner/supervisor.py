@@ -50,14 +50,14 @@ from .heartbeat import HeartbeatThread
 from .jobs import RunnerJob
 from .pool import StopReason, WorkerPool
 from .process import OomKillCounter, Process
-from .program import Program, Stopped
+from .program import Stopped, UserProgram
 from .signals import TICK_SECONDS
 from .slot import Slot
 
 T = TypeVar("T")
 
 
-def supervise(program: Program, job: RunnerJob, call: OptimizeCall) -> Done:
+def supervise(program: UserProgram, job: RunnerJob, call: OptimizeCall) -> Done:
     """Raises ``UsageError`` or ``StorageError`` for bad input."""
     with suppress(Stopped):
         return _Supervisor(program, job, call).run()
@@ -65,7 +65,7 @@ def supervise(program: Program, job: RunnerJob, call: OptimizeCall) -> Done:
 
 
 class _Supervisor:
-    def __init__(self, program: Program, job: RunnerJob, call: OptimizeCall) -> None:
+    def __init__(self, program: UserProgram, job: RunnerJob, call: OptimizeCall) -> None:
         self._program, self._job, self._call = program, job, call
         self._options, self._signals = call.options, program.signals
         self._script = job.followed(call.script)

@@ -24,7 +24,7 @@ import optuna
 
 from ...storage.sql.sqlite_files import has_our_tables
 from ...storage.trial_folders import LOG
-from ...trials.snapshot import is_users
+from ...trials.introspection import is_users
 from ..errors import UsageError
 from ..gpus import usable_cpus
 from ..study.config import RunnerConfig

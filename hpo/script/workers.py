@@ -35,7 +35,7 @@ from threadpoolctl import ThreadpoolController
 
 from ...observers.formatting import is_notebook
 from ...storage.secrets import remember_arguments
-from ...trials.snapshot import is_users
+from ...trials.introspection import is_users
 from ..effects.files import flush_all, open_writers
 from ..effects.variables import TrialVariables, take_snapshot
 from ..errors import UsageError, user_traceback

@@ -32,7 +32,9 @@ import yaml
 
 from ...storage import attrs
 from ...storage.files import atomic_write
-from ...trials.snapshot import Snapshot, is_array, is_plain, is_users, is_users_class, sample_of
+from ...trials.introspection import is_array, is_plain, is_users, is_users_class
+from ...trials.object_state import sample_of
+from ...trials.snapshot import Snapshot
 from ..syntax import called, calls_in, imports_in, is_loop, parse, source_tree
 from .config import NO_FILE, Target, check_version
 

@@ -190,7 +190,7 @@ class Attempt:
             return RunResult(attrs.Outcome.ERROR, reason)
         if lacking:
             self._worker.supervisor.send(
-                Notice(f"--baseline lacks {lacking}: the sampler chose it.")
+                Notice(f"The sampler chose what --baseline lacks: {lacking}.")
             )
         return result
 

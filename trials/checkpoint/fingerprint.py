@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..snapshot import is_a, is_plain, is_users_class
+from ..introspection import is_a, is_plain, is_users_class
 
 # Past these, only the snapshot's sample shows a change inside the items.
 MAX_PARTS = 100_000

@@ -26,27 +26,26 @@ from typing import Any
 import numpy as np
 
 from ...observers import Observer
-from ..snapshot import (
-    CONTAINERS,
-    Change,
-    ObjectState,
-    Snapshot,
-    Unsavable,
-    Watched,
+from ..introspection import (
     is_a,
     is_array,
     is_lru_cache,
     is_plain,
     is_users,
     is_users_class,
-    lineage,
-    members_of,
     nested_code,
-    overwrite,
     per_class,
+)
+from ..object_state import (
+    Change,
+    ObjectState,
+    Watched,
+    members_of,
+    overwrite,
     put_members,
     sample_of,
 )
+from ..snapshot import CONTAINERS, Snapshot, Unsavable, lineage
 from . import iterators, own_files, tensors
 from .fingerprint import MAX_PARTS, Fingerprint
 from .iterators import CountedIterator

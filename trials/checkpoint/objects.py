@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from ...storage.files import retried
 from ..context import current_ranks
+from ..introspection import is_a, is_generator
 from ..result import corrupts_cuda_context, is_out_of_memory
-from ..snapshot import is_a, is_generator
 from .in_place import InPlaceReader
 from .load_into import Validations
 from .loop_snapshot import is_stateful_data

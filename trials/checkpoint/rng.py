@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..introspection import is_a
+from ..object_state import generator_state, set_generator_state
 from ..seeding import entropy
-from ..snapshot import generator_state, is_a, set_generator_state
 
 if TYPE_CHECKING:
     import torch

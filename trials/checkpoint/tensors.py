@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..batches import default_device
-from ..snapshot import is_a
+from ..introspection import is_a
 
 
 def attached_to(tensor: Any) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from typing import Any
 import numpy as np
 
 from ..context import current_context
-from ..snapshot import Unsavable, is_a, is_users, is_users_class
+from ..introspection import is_a, is_users, is_users_class
+from ..snapshot import Unsavable
 from . import frames, own_files
 from .loop_snapshot import LoopSnapshot
 from .store import CheckpointMismatch

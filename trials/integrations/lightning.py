@@ -24,9 +24,8 @@ from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import cpu_copy
 from . import lightning_setup as setup
-from .driver import Driver, users
+from .driver import Driver, Overrides, users
 from .lightning_resume import LightningResume
-from .overrides import Overrides
 
 if TYPE_CHECKING:
     import torch

@@ -19,9 +19,8 @@ from ..batches import map_tensors
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful
 from ..place_in_data import described, own_state
-from .driver import Driver
+from .driver import Driver, Overrides
 from .lightning_setup import package_of
-from .overrides import Overrides
 
 
 class LightningResume:

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..context import current_context, current_ranks
-from .driver import ValidationPlan
-from .overrides import OutputFolders, Overrides
+from .driver import OutputFolders, Overrides, ValidationPlan
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.

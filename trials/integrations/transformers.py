@@ -30,8 +30,7 @@ from ..place_in_data import LoaderPass
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import from_plain, to_plain
-from .driver import Driver, ValidationPlan, users
-from .overrides import Overrides
+from .driver import Driver, Overrides, ValidationPlan, users
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial

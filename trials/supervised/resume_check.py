@@ -19,8 +19,10 @@ from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.store import NotTheSameTrial
 from ..checkpoint.variables import Variables
 from ..context import Interrupted, Ranks, current_context, is_interrupted_soon
+from ..introspection import is_generator
+from ..object_state import sample_of
 from ..seeding import seed_globals
-from ..snapshot import Unsavable, is_generator, sample_of
+from ..snapshot import Unsavable
 from ..tracker import Tracker
 from ..weights_only import cpu_copy, size_of
 from .forward import ForwardPass

@@ -1,0 +1,113 @@
+"""What kind an object is, and whose code it is, found without importing or waking anything."""
+
+from __future__ import annotations
+
+import enum
+import random
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePath
+from types import (
+    CodeType,
+)
+from typing import Any, TypeVar
+from weakref import ref
+
+import numpy as np
+
+T = TypeVar("T")
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, PurePath, enum.Enum, range)
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = (
+    f"{sysconfig.get_path('stdlib')}/",
+    *(f"{_PACKAGE / name}/" for name in ("hpo", "trials", "observers", "storage")),
+    str(_PACKAGE / "__"),
+)
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """A cache that keeps no class alive, since one that a trial defines may hold its model."""
+    known: dict[ref[type], T] = {}  # A WeakKeyDictionary would take twice as long.
+
+    def cached(kind: type) -> T:
+        try:
+            return known[ref(kind)]
+        except KeyError:
+            return known.setdefault(ref(kind, known.pop), function(kind))
+
+    return cached
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
+    """Whether a module's globals are the user's own, and neither a library's nor ours."""
+    file = namespace.get("__file__")
+    if namespace.get("__name__") == "__main__":
+        return True
+    return isinstance(file, str) and file.endswith(".py") and not _is_installed(file)
+
+
+@per_class
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return module is None or is_users(getattr(module, "__dict__", {}))
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file or file.startswith(_LIBRARIES)
+
+
+def is_plain(value: object) -> bool:
+    """By type, since ``isinstance`` would wake a lazy proxy."""
+    return issubclass(type(value), _PLAIN)
+
+
+def is_a(value: object, module: str, *names: str) -> bool:
+    """Without importing the module."""
+    return _is_subclass(type(value), module, *names)
+
+
+def _is_subclass(kind: type, module: str, *names: str) -> bool:
+    namespace = sys.modules.get(module)
+    for name in names if namespace else ():
+        base = getattr(namespace, name, None)
+        if isinstance(base, type) and issubclass(kind, base):
+            return True
+    return False
+
+
+def is_generator(value: object) -> bool:
+    """Of random numbers."""
+    return _is_generator_class(type(value))
+
+
+@per_class
+def _is_generator_class(kind: type) -> bool:
+    is_usual = issubclass(kind, np.random.Generator | np.random.RandomState | random.Random)
+    return (is_usual and kind is not random.SystemRandom) or _is_subclass(
+        kind, "torch", "Generator"
+    )
+
+
+def is_lru_cache(value: object) -> bool:
+    return is_a(value, "functools", "_lru_cache_wrapper")
+
+
+def is_array(value: object) -> bool:
+    return _is_array_class(type(value))
+
+
+@per_class
+def _is_array_class(kind: type) -> bool:
+    return (
+        issubclass(kind, np.ndarray)
+        or _is_subclass(kind, "torch", "Tensor")
+        or _is_subclass(kind, "pandas", "DataFrame", "Series", "Index")
+    )
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
