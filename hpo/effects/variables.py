@@ -38,7 +38,7 @@ from ...trials.introspection import (
     is_users_class,
     nested_code,
 )
-from ...trials.object_state import Change, Watched, members_of, sample_of
+from ...trials.object_state import Change, Variable, Watched, members_of, sample_of
 from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
 from ..errors import UsageError
@@ -69,7 +69,7 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
     def is_skipped(value: object) -> bool:
         module = str(type(value).__module__)
         is_pool = module.startswith(("concurrent.futures.", "multiprocessing.pool", "joblib."))
-        return is_pool or (module.startswith(ours) and module != Snapshot.__module__)
+        return is_pool or (module.startswith(ours) and type(value) is not Variable)
 
     return Snapshot(roots, skip=is_skipped)
 
