@@ -285,7 +285,7 @@ def replay_command(
     """
     if number is None and target and target.isdecimal():
         number, target = int(target), None
-    _fix_hash_seed()
+    _fix_hash_seed(keeps_debugger=True)
     options = to_options(locator, target=target, **given)
 
     from ..script.replay import replay
@@ -294,12 +294,14 @@ def replay_command(
     replay(*as_it_ran(options), number, post_mortem=post_mortem)
 
 
-def _fix_hash_seed() -> None:
+def _fix_hash_seed(*, keeps_debugger: bool = False) -> None:
     """Start again, so that a set of strings has the same order whenever the set-up is repeated."""
     is_random = os.environ.get("PYTHONHASHSEED", "random") == "random"
-    words, file = sys.orig_argv[1:], Path(sys.argv[0])
-    is_debugged = sys.gettrace() or "pdb" in words[:2]
-    is_command = "trialyard" in (file.name, file.parent.name) and not is_debugged
-    if is_command and is_random and sys.flags.hash_randomization:
-        environment = os.environ | {"PYTHONHASHSEED": "0"}
-        os.execve(sys.executable, [sys.executable, "-P", *words], environment)
+    module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
+    is_command = Path(sys.argv[0]).name == "trialyard" or module == "trialyard.__main__"
+    is_debugged = "pdb" in sys.orig_argv[:3] or (keeps_debugger and sys.gettrace())
+    if is_command and is_random and sys.flags.hash_randomization and not is_debugged:
+        own = len(sys.orig_argv) - len(sys.argv)  # The words before ours are Python's.
+        flags = [word for word in sys.orig_argv[1:own] if word not in ("-E", "-I")]
+        words = [sys.executable, "-P", *flags, *sys.orig_argv[own:]]
+        os.execve(sys.executable, words, os.environ | {"PYTHONHASHSEED": "0"})

@@ -47,11 +47,12 @@ def test_the_file_has_its_neighbours_and_its_own_arguments(yard, target):
     assert yard.json("best")["value"] == 4.5
 
 
-def test_a_launched_command_fixes_the_order_of_sets_and_keeps_its_folder_off_the_path(yard):
+@pytest.mark.parametrize("flags", [(), ("-E",)])  # With -E, it is found as it was installed.
+def test_a_launched_command_fixes_the_order_of_sets_and_keeps_its_folder_off_the_path(yard, flags):
     body = "import os, sys\nfound = sys.flags.hash_randomization + (os.getcwd() in sys.path)"
     yard.write("project/tune.py", f"{body}\nobjective = lambda trial: found")
     words = ("run", "project/tune.py", *RUN[2:], "--trials", 1)
-    yard.python("-m", "trialyard", *words, env={"PYTHONHASHSEED": None})
+    yard.python(*flags, "-m", "trialyard", *words, env={"PYTHONHASHSEED": None})
     assert yard.trials()[0].value == 0
 
 
