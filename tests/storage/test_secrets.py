@@ -3,7 +3,7 @@ import time
 import pytest
 
 from trialyard.storage import secrets
-from trialyard.storage.secrets import mask, mask_command, remember_arguments
+from trialyard.storage.secrets import mask, mask_command, remember_arguments, without_arguments
 from trialyard.storage.sql.url import parse_url, remember_secrets
 
 
@@ -78,3 +78,9 @@ def test_masking_takes_linear_time(piece):
     began = time.process_time()
     mask("://" + piece * (200_000 // len(piece)))
     assert time.process_time() - began < 2
+
+
+def test_masking_a_command_does_not_make_it_the_users_arguments():
+    remember_arguments(["--name", "private"])
+    mask_command(["train", "1"])
+    assert without_arguments(["train", "1", "--name", "private"]) == ["train", "1", "ARGS"]

@@ -122,7 +122,8 @@ class ReportFilter:
 
     def _check_labels(self, best: float | None) -> None:
         """Lines that name their epoch have one form, whatever the word before the metric is."""
-        labels = Counter(report.label for report in self._passed)
+        # Those of an earlier attempt have no label any more.
+        labels = Counter[str | None](r.label for r in self._passed if r.label is not None)
         winners = [report for report in self._passed if _is_same(report.value, best)]
         if len(labels) < 2 or not winners or {r.label for r in winners} & {None, "final", "last"}:
             return

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import pytest
 
-from trialyard.trials.command.curve import ReportFilter
+from trialyard.trials.command.curve import Report, ReportFilter
 from trialyard.trials.command.failures import CommandFailed
 from trialyard.trials.command.options import CommandOptions
 from trialyard.trials.command.program import MAX_LINE_BYTES, LineBuffer
@@ -238,3 +238,9 @@ def test_which_lines_make_the_curve(lines, curve):
 def test_a_line_of_another_form_never_wins(lines):
     with pytest.raises(CommandFailed, match=r"0\.99.*Give a pattern"):
         curve_of(lines)
+
+
+def test_the_only_report_after_a_resume_may_be_the_best():
+    lines = ReportFilter([Report(0.5, epoch=1), Report(0.4, epoch=2)])
+    assert lines.add(last := Report(0.3, epoch=3, label="")) == [last]
+    lines.check(EarlyStopping(direction="minimize"))
