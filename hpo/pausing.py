@@ -12,6 +12,7 @@ import logging
 import math
 import os
 import shutil
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -264,7 +265,7 @@ class Pausing:
         self._scheduler = PauseScheduler(most, self._room)
         self._mark = time.monotonic()
         # A process's first trial also pays for imports, which says nothing of later pauses.
-        self.is_warm = options.isolate
+        self.is_warm = self.isolates = options.isolate
 
     def lap(self) -> float:
         """The seconds since the last call. So a set-up includes ending the trial before it."""
@@ -345,7 +346,7 @@ class TrialTimes:
         self._pausing, self._trial, self._lap = pausing, trial, pausing.lap
         self._is_timed = pausing.budget().seconds is not None
         self._is_warm, pausing.is_warm = pausing.is_warm, True
-        self._began = time.monotonic()
+        self._began, self._modules = time.monotonic(), len(sys.modules)
         self._done: int | None = None
         self._epochs = deque[float](maxlen=21)
         self._with_first_epoch = 0.0  # A plain objective's set-up does not show apart from that.
@@ -358,6 +359,8 @@ class TrialTimes:
         elif self._done is None:
             seconds[attrs.RESUME_SECONDS if done else attrs.START_SECONDS] = self._lap()
             paused = self._trial.system_attrs
+            # A first resume may import torch. Unless each trial has a new process, no other will.
+            self._is_warm &= self._pausing.isolates or len(sys.modules) < self._modules + 100
             if self._is_warm and paused.get(attrs.PAUSED_AT) == done and attrs.PAUSE_COST in paused:
                 self._check(paused[attrs.PAUSE_COST], time.monotonic() - self._began)
         elif done > self._done:
