@@ -230,7 +230,7 @@ def _mark(value: Any, depth: int = 0) -> object:
 
 def _array_checksum(array: Any, is_sampled: bool) -> object:
     parts: list[object] = [tuple(array.shape)]
-    if is_a(array, "torch", "Tensor"):
+    if is_tensor := is_a(array, "torch", "Tensor"):
         # The version counts changes in place, except for those made through `.data`.
         parts += [array.requires_grad, array.is_inference() or array._version]  # noqa: SLF001
         try:
@@ -243,7 +243,9 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
         parts.append(repr(list(array.columns)))
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
         memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        summed = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES if len(memory) > 256 << 10 else 0
+        # Sums miss a change of order, which only a tensor's version would show.
+        is_summed = is_tensor and len(memory) > 1 << 20
+        summed = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES if is_summed else 0
         sums = memory[:summed].view(np.uint64).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
         return [*parts, zlib.crc32(sums.data), zlib.crc32(memory[summed:].data)]
     size = min(math.prod(array.shape) // 1024 + 16, 4096) if is_sampled else 10 * FULL_ITEMS

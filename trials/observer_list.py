@@ -44,12 +44,15 @@ class ObserverList:
                 ObserverEntry(observer, f"{kind}#{namesakes[kind]}", _hooks(observer))
             )
         self._started: list[ObserverEntry] = []
+        self._started_at: int | None = None
         self.next_step: float = 0
         self.next_time = 0.0
         """Before both this time and that step, nobody is due."""
 
     def start(self, progress: Progress) -> None:
-        self.emit("on_start", progress, [e for e in self._entries if e not in self._started])
+        """One that has heard of a checkpoint which then did not fit is started again."""
+        started = self._started if self._started_at == progress.epoch else []
+        self.emit("on_start", progress, [e for e in self._entries if e not in started])
         now = time.monotonic()
         for entry in self._entries:
             entry.due_at = now + (getattr(entry.observer, "every_n_secs", None) or 0.0)
@@ -97,7 +100,8 @@ class ObserverList:
             if _is_users_own(entry.observer) and (in_runner or _can_steer(entry.observer))
         ]
         if self._started:
-            self.emit("on_start", progress(), self._started)
+            self.emit("on_start", first := progress(), self._started)
+            self._started_at = first.epoch
         return {entry.name: entry.observer for entry in self._started}
 
     def state_dict(self) -> dict[str, Any]:

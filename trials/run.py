@@ -114,6 +114,8 @@ class Run:
         # Not in __enter__, since the block may first move the model.
         decision = tracker.start(partial(self._watch, frame))
         del frame
+        if decision is Decision.CONTINUE and self._content and self._content.check:
+            self._content.check.verify_now()
         while raise_for_decision(decision, tracker):
             if self._is_own_loop and self._step_resume and not tracker.resumed_step:
                 assert tracker.checkpoints

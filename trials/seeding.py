@@ -103,13 +103,7 @@ def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
     import numpy
 
     def seed_torch(torch: ModuleType) -> None:
-        # torch keeps a stack trace for each kind of device that it has not started: 1 ms in all.
-        limit, sys.tracebacklimit = vars(sys).get("tracebacklimit"), 0
-        try:
-            torch.manual_seed(seed)
-        finally:
-            del sys.tracebacklimit
-            vars(sys).update({} if limit is None else {"tracebacklimit": limit})
+        torch.manual_seed(seed)
         if numbers_hooks:
             torch.utils.hooks.RemovableHandle.next_id = (seed + 1) << 30
 

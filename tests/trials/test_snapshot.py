@@ -76,3 +76,10 @@ def test_a_closures_variable_is_named_when_it_cannot_be_saved():
     next(numbers)
     with pytest.raises(Unsavable, match=r"^numbers$"):
         snapshot.save(snapshot.changes())
+
+
+@pytest.mark.parametrize("change", [lambda rows: rows[:, ::-1].copy(), np.negative])
+def test_a_large_array_has_changed_even_if_its_sums_have_not(change):
+    snapshot = Snapshot({"rows": (rows := np.arange(1.0, 2**18 + 1).reshape(-1, 8))})
+    rows[:] = change(rows)
+    assert [each.label for each in snapshot.changes()] == ["rows"]

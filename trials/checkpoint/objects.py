@@ -37,6 +37,8 @@ class Check(Protocol):
 
     def measure(self) -> Any: ...
     def verify(self, state: Mapping[str, Any]) -> None: ...
+    def verify_now(self) -> None:
+        """What ``verify`` has put off until all ranks have loaded."""
 
 
 class ModuleFlags:
@@ -86,7 +88,7 @@ class UserObjects:
                 f"not a {type(objects).__name__}."
             )
         self._objects = {name: _stateful(name, thing) for name, thing in objects.items()}
-        self.has_weights, self._check = bool(objects), check
+        self.has_weights, self.check = bool(objects), check
         self._flags, self.validations = ModuleFlags({}), Validations({})
 
     def watch(self, variables: Variables, roots: Mapping[str, Any], loop: FrameType | None) -> None:
@@ -106,7 +108,7 @@ class UserObjects:
     def save(self, checkpoint: Checkpoint) -> None:
         if checkpoint.state is not None:
             checkpoint.state["module_flags"] = self._flags.state_dict()
-            checkpoint.state["check"] = self._check and self._check.measure()
+            checkpoint.state["check"] = self.check and self.check.measure()
         if not self._objects:
             return
         if not current_ranks().rank:
@@ -145,8 +147,8 @@ class UserObjects:
             retried(lambda: reader.back_up(backup))
             try:
                 self._load(_read(checkpoint, reader))
-                if self._check and checkpoint.state:
-                    self._check.verify(checkpoint.state)
+                if self.check and checkpoint.state:
+                    self.check.verify(checkpoint.state)
             except CheckpointMismatch:
                 reader.undo(backup)
                 _load_states(self._objects, before)

@@ -289,7 +289,7 @@ def _from_format_1(manifest: dict[str, Any]) -> None:
 
 
 def _from_format_2(manifest: dict[str, Any]) -> None:
-    """It had no variables. ``DataPosition`` reads the older form of ``fit``'s place by itself."""
+    """It had no variables. ``FitData`` reads the older form of ``fit``'s place by itself."""
     manifest["state"] = {"variables": None, "data_variables": None, **manifest["state"]}
 
 

@@ -176,7 +176,6 @@ def fit(
 
     with own_noise(ranks), run, closing(data):
         for epoch in run.epochs():
-            check.verify_now()
             # A model that is in training mode already keeps its frozen parts in eval mode.
             if not model.training:
                 model.train()

@@ -26,7 +26,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm import tqdm
-from training import StopAt, attempt, batches, data, network, quick_fit
+from training import Recorder, StopAt, attempt, batches, data, network, quick_fit
 
 import trialyard
 from trialyard.hpo.worker.run_trial import run_trial
@@ -523,6 +523,14 @@ def test_gradients_that_the_loop_always_drops_are_not_saved():
     assert next(Path("run").rglob("resume-1.pt")).stat().st_size < 100_000
     torch.save(model.bias.grad, "gradient.pt")  # Following it has left no mark on it.
     assert torch.load("gradient.pt").equal(model.bias.grad)
+
+
+def test_an_observer_hears_the_true_start_if_the_checkpoint_does_not_fit(tmp_path):
+    with attempt(tmp_path, stop_at_check=7), pytest.raises(Interrupted):
+        quick_fit()
+    with attempt(tmp_path):
+        quick_fit(model=network(width=9), observers=[heard := Recorder()])
+    assert [progress.epoch for progress in heard.of("start")] == [1, None]
 
 
 def carries_a_new_generator(trial, root):
