@@ -77,7 +77,7 @@ def run_side(job: str, side: str, seed: int) -> Result:
         process.start()
         try:
             while True:
-                process.join(0.25)
+                time.sleep(0.25)  # After an exec, `join` would ignore its timeout.
                 epochs = read_epochs(folder)
                 began = epochs[:, 0].min(initial=math.inf)
                 if (epochs[:, 2] <= target).any() or time.time() > began + limit:
