@@ -249,7 +249,7 @@ def test_the_baseline_and_protected_trials_are_never_pruned_and_are_compared(yar
     yard.write("tune.py", PRUNES_ALL)
     flags = ("--pruner", "tune.py:always", "--baseline", "x=0.5")
     first = yard(*RUN, *flags, "--trials", 2)
-    assert "lacks 'kind', 'width'" in first.err
+    assert "lacks: 'kind', 'width'" in first.err
     assert "No trial has beaten it" in first.out
     yard("enqueue", "x=0.75", "--no-prune")
     assert (
