@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import random
 import sys
 import sysconfig
@@ -53,6 +54,7 @@ def is_users_class(kind: type) -> bool:
     return module is None or is_users(getattr(module, "__dict__", {}))
 
 
+@functools.cache  # Each checkpoint asks it about every frame on the stack.
 def _is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file or file.startswith(_LIBRARIES)
 

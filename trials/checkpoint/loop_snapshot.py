@@ -85,7 +85,7 @@ class LoopSnapshot(Snapshot):
         """
         restored = list(restored)
         self._roots = {**roots, "objective": objective}
-        self._root_ids = set(map(id, roots.values()))
+        self._observers = {id(each) for each in roots.values() if issubclass(type(each), Observer)}
         self._loaders = {id(each) for each in restored if is_stateful_data(each)}
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
         self._saved_elsewhere |= {id(each): each for each in unsaved}
@@ -143,17 +143,19 @@ class LoopSnapshot(Snapshot):
         if issubclass(type(value), defaultdict):
             return {"default_factory": value.default_factory}
         # One that a thread fills is a stream, and starts again with that thread.
-        if issubclass(type(value), queue.Queue) and not any(map(_is_users, threading.enumerate())):
+        if issubclass(type(value), queue.Queue) and not any(
+            map(_is_users_thread, threading.enumerate())
+        ):
             return {"queue": value.queue}
         return super().hidden_parts(value)
 
     def capture(self) -> bytes:
         changes, prints = self.changes(), self._fingerprints
         # Containers within whose items something has changed. They are saved whole.
-        deep = {up.path for each in changes for up in lineage(each.watched.parent) if up.is_sampled}
-        deep |= {path for path, each in prints.items() if each.has_changed_inside()}
-        moved = {path for path, each in prints.items() if each.has_new_items()}
-        changes += [Change(self.watched[path]) for path in sorted(deep | moved)]
+        deep = {path for path, each in prints.items() if each.has_changed_inside()}
+        moved = {path for path, each in prints.items() if path in deep or each.has_new_items()}
+        deep |= {up.path for c in changes for up in lineage(c.watched.parent) if up.is_sampled}
+        changes += [Change(self.watched[path]) for path in sorted(moved)]
         contents = {p: self._without_services(p, c) for p, c in self.contents(changes).items()}
         for path in contents:
             if type(value := self.watched[path].value).__module__ == "itertools":
@@ -279,11 +281,9 @@ class LoopSnapshot(Snapshot):
             return iterators.reduce_loader_iterator(thing, loaders)
         if is_a(thing, "tqdm", "tqdm"):
             return partial(sys.modules["tqdm"].tqdm, disable=True), ()
-        return (
-            own_files.reduce_file(thing)
-            if own_files.is_file(thing)
-            else self._reducer.reduce(thing)
-        )
+        if own_files.is_file(thing):
+            return own_files.reduce_file(thing)
+        return self._reducer.reduce(thing)
 
     def close(self) -> None:
         self.gradients.close()
@@ -310,7 +310,7 @@ class LoopSnapshot(Snapshot):
     def _is_skipped(self, thing: Any) -> bool:
         if (key := id(thing)) in self._loaders or key in self._saved_elsewhere:
             return True
-        if type(thing) in CONTAINERS or (key in self._root_ids and isinstance(thing, Observer)):
+        if type(thing) in CONTAINERS or key in self._observers:
             return False
         if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
             return True
@@ -441,7 +441,7 @@ def _is_only_longer(watched: Watched) -> bool:
     return len(now) >= watched.size and all(now[at] is item for at, item in before.items())
 
 
-def _is_users(thread: threading.Thread) -> bool:
+def _is_users_thread(thread: threading.Thread) -> bool:
     namespace = getattr(getattr(thread, "_target", None), "__globals__", {})
     return is_users_class(type(thread)) or is_users(namespace)
 

@@ -292,9 +292,9 @@ class CheckpointManager:
 
     def _own_state(self, epoch: EpochState | None) -> dict[str, Any] | None:
         """``None`` if the loop carries something that can't be saved, on any rank."""
-        reason, saved = self.why_not_resumable, {}
+        reason, variables = self.why_not_resumable, {}
         try:
-            saved = {key: each.state_dict() for key, each in self._variables.items()}
+            variables = {key: each.state_dict() for key, each in self._variables.items()}
         except Unsavable as error:
             reason = str(error)
         if self._ranks.size > 1:
@@ -308,7 +308,7 @@ class CheckpointManager:
         if reason:
             return None
         return {key: part.state_dict() for key, part in self._parts.items()} | {
-            **saved,
+            **variables,
             "direction": self._state.stopping.direction,
             "monitor": self._state.monitor,
             "params": self._params(),
