@@ -227,12 +227,11 @@ class _Supervisor:
             self._display.say(f"Trial {number} is back in the queue: its runner is gone.")
         if time.monotonic() - self._drawn_at < TICK_SECONDS / 2:
             return
-        self._drawn_at = time.monotonic()
         self._oom_kills.update()
         at_work = (slot for slot in slots if not (slot.is_retired or slot.unconnected_since))
         heartbeat.workers = tuple(slot.status() for slot in at_work)
-        if heartbeat.snapshot:
-            overview = heartbeat.snapshot.overview
+        if heartbeat.snapshot:  # The first is shown at once: what ends after it is this run's news.
+            self._drawn_at, overview = time.monotonic(), heartbeat.snapshot.overview
             others = (worker for worker in overview.workers if worker.id not in self._ids)
             workers = sorted([*heartbeat.workers, *others], key=lambda worker: worker.id)
             self._display.update(replace(overview, workers=tuple(workers)), outage=heartbeat.outage)

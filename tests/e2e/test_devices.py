@@ -73,7 +73,7 @@ PLAIN_LOOP = """
 )
 def test_a_gpu_that_torch_cannot_use_ends_the_run_before_anything_trains(yard, script, before):
     yard.write("train.py", script)
-    refused = yard(*RUN, "--trials=3", env={VISIBLE: "97"}, code=2)
+    refused = yard(*RUN, "--trials=3", "--no-progress", env={VISIBLE: "97"}, code=2)
     assert "CUDA" in refused.err and "--gpus none" in refused.err
     assert "Traceback" not in refused.err
     assert [trial.state.name for trial in yard.trials()] == [*before, "FAIL"]
