@@ -68,10 +68,10 @@ COSTLY_SECONDS = 5.0
 COSTLY_EPOCHS = 3
 
 # Added to a trial's priority:
-STAY = 0.1  # while it runs, so that a close call does not cost a resume,
+STAY = 0.55  # while it runs, so that a close call does not cost a resume,
 CLOSING = 0.5  # and when the budget leaves no room for a new trial to complete.
-FRONT = 1.5  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
-SHORT_SCHEDULE = 0.85  # Under a schedule of few epochs, a new trial is dear and shows little.
+FRONT = 2.0  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
+SHORT_SCHEDULE = 0.7  # Under a schedule of few epochs, a new trial is dear and shows little.
 
 UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.

@@ -20,13 +20,13 @@ from .history import History
 from .search_space import CHOICES, SearchSpace
 
 ADDITIVE = 0.4  # The variance from each parameter's effect alone, in all,
-JOINT = 0.43  # from their effect together,
+JOINT = 0.48  # from their effect together,
 COMMON = 0.25  # and from what all trials share.
-FREQUENCY = 3.3  # Of the joint effect.
+FREQUENCY = 2.8  # Of the joint effect.
 
 _key = attrgetter("number", "ranges")
 _WAVES = np.arange(1, 5)
-_AMPLITUDES = np.sqrt(2 * _WAVES**-1.5 / (_WAVES**-1.5).sum())
+_AMPLITUDES = np.sqrt(2 * _WAVES**-2.0 / (_WAVES**-2.0).sum())
 
 
 def space_of(
@@ -103,9 +103,10 @@ class Features:
         )
 
 
-MEMORY = 0.77  # Scores this far apart in time correlate by 1/e.
-MAGNITUDE = 0.47  # The share of a score that comes from the value's size, not from its rank.
+MEMORY = 0.6  # Scores this far apart in time correlate by 1/e.
+MAGNITUDE = 0.3  # The share of a score that comes from the value's size, not from its rank.
 WORST = 0.36  # However bad a value is, its size counts as this much of the best value's.
+USUAL_MOVE = 0.5  # By how much a score changes over two rungs. It counts as three such changes.
 
 
 class RungScores:
@@ -155,6 +156,10 @@ class RungScores:
                 scores = kept * mean + math.sqrt(kept**2 * (variance - 1) + 1) * scores
             self.scores[k, rows] = scores
 
+        moves = (self.scores[2:] - self.scores[:-2])[reached[2:]] / USUAL_MOVE
+        # Above 0 if trials change places from rung to rung more than is usual.
+        self.log_crossing = math.log((moves @ moves + 3) / (len(moves) + 3))
+
     def is_past_last_rung(self, epoch: int) -> bool:
         """Whether it has reached a rung too near the horizon to be among these."""
         return bisect_right(RUNGS, epoch) - self.lowest >= len(self.times)
@@ -179,9 +184,9 @@ def _has_settled(record: TrialCurve, horizon: int) -> bool:
     return record.has_stalled(record.planned or horizon) and not record.is_scheduled
 
 
-OWN = 0.5  # The variance of what the parameters do not explain,
-OWN_MEMORY = 0.3  # and the time over which it is forgotten.
-TURN = 1.3  # The angle between the parameters' first effect and their final one.
+OWN = 0.4  # The variance of what the parameters do not explain,
+OWN_MEMORY = 0.23  # and the time over which it is forgotten.
+TURN = 1.25  # The angle between the parameters' first effect and their final one.
 WEIGHT_ERROR = 0.3  # The variance that a forecast from the first rung owes to the weights.
 FAILED = 1.5  # The final score of a trial that never gave a finite value.
 

@@ -12,31 +12,36 @@ import numpy as np
 
 from .curves import HUGE, Floats, TrialCurve
 from .feasibility import bounds_on
-from .history import History
+from .history import BEST, History
 from .model import Model
 
 # The weights were fitted on recorded curves. The priority is higher when:
-BASE = -2.0
-FIRST = -1.0  # the trial is past its first rung, which says little;
-FORECAST = 1.1  # its forecast is good,
-CHANCE = 0.9  # and within few deviations of the best one;
-SHARE = 1.05  # few others were as good at this rung,
-LEAD = 0.4  # or none;
-PEER = 0.6  # it compares well with how the best trial stood at this rung;
-PACE = 0.85  # it would reach the best value seen if it went on gaining as of late;
-ROOM = 0.4  # few of the trials at this rung have gone on to the next;
-MATURITY = 2.2  # the study has searched for long, so that a new trial is less likely to win;
-LENGTH = 0.85  # the next rung is few epochs away;
-COST = 1.2  # and, under a limit of time, it takes few seconds beside a new trial.
+BASE = -0.75
+FIRST = -0.9  # the trial is past its first rung, which says little,
+SECOND = 1.8  # or at its second, whence the third is a single epoch away;
+TIME = 1.3  # it is young, so that its next rung costs little;
+FORECAST = 1.15  # its forecast is good,
+CHANCE = 1.0  # and within few deviations of the best one;
+SHARE = 1.85  # few others were as good at this rung;
+PEER = 1.25  # it compares well with how the best trial stood at this rung;
+PACE = 1.9  # it would reach the best value seen if it went on gaining as of late;
+ROOM = 1.1  # few of the trials at this rung have gone on to the next;
+CROSSING = 3.05  # the study's curves often cross, so that a lag says little,
+CROSSING_LATE = 2.2  # though less so late in a trial;
+SLOW_START = 1.5  # the study's best trials started slowly;
+COMPLETE = 0.6  # few trials have completed;
+MATURITY = 2.55  # the study has searched for long, so that a new trial is less likely to win;
+LENGTH = 1.45  # the next rung is few epochs away;
+COST = 1.6  # and, under a limit of time, it takes few seconds beside a new trial.
 
 # When trials are what is counted, a new one costs more than its epochs. So the policy acts from the
 # start like a study of this size, and gives each trial more of its early epochs.
 COUNTED_AGE = 75
-COUNTED = 3.25
-COUNTED_LATE = 5.0
+COUNTED = 3.5
+COUNTED_LATE = 5.5
 
 FRONT_GAP = 0.3  # A forecast that is this much worse leads with 1/e of the chance.
-OWN_SPEED = 0.5  # The share of COST that a trial's own speed gets, at its first rung.
+OWN_SPEED = 0.4  # The share of COST that a trial's own speed gets, at its first rung.
 OLDEST = 500
 HEAD_START = 10  # An earlier study counts as this many trials.
 
@@ -85,13 +90,17 @@ class Comparison:
         return np.asarray(
             BASE
             + FIRST * (k == 0)
+            + SECOND * (k == 1)
+            - TIME * time
             - FORECAST * (model.forecasts.min() + self._behind)
             - CHANCE * (self._behind / model.deviations[self._rows]).clip(max=5)
             - SHARE * np.log((self._rank + 0.5) / (here + 1))
-            + LEAD * (self._rank == 0)
             + PEER * self._peer()
             + PACE * time * self._pace()
             + ROOM * np.log((here + 1) / (further + 1))
+            + (CROSSING - CROSSING_LATE * time) * model.rungs.log_crossing
+            + SLOW_START * (1 - time) * slow_start(history, model)
+            - COMPLETE * math.log(min(len(history.best), BEST) + 1)
             + MATURITY * math.log(age_of(history, trials, counted=counted) / 50)
             - LENGTH * time * model.rungs.log_length
             - COST * self._log_costs(speed * (1 - time))
@@ -153,6 +162,12 @@ class Comparison:
         return np.asarray(np.log((within[:, self._rows] * chances).mean(axis=0) + 0.02))
 
 
+def slow_start(history: History, model: Model) -> float:
+    """Above 0 if the three best trials were not among the best at their first two rungs."""
+    rows = [model.rows[best.number] for best in history.best[:3] if best.number in model.rows]
+    return float((model.rungs.scores[:2, rows].mean(axis=0) + 1).sum()) / (len(rows) + 1)
+
+
 def set_up_epochs(history: History) -> tuple[float, float]:
     """What a start and a resume cost. Until one is measured, a resume costs what a start does."""
     epoch, start, resume = history.usual_seconds
@@ -166,7 +181,7 @@ def speed_weight(history: History, model: Model) -> float:
         return 0.0
     logs, forecasts = logs - logs.mean(), forecasts - forecasts.mean()
     correlation = logs @ forecasts / math.sqrt((logs @ logs) * (forecasts @ forecasts))
-    return min(max(1 + 4 * float(correlation), 0), 1)
+    return min(max(1 + 3 * float(correlation), 0), 1)
 
 
 def log_seconds(history: History, model: Model) -> tuple[list[int], Floats]:

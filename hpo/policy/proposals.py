@@ -20,37 +20,29 @@ from .feasibility import Feasibility, TradeOff
 from .gaussian_process import MAX_POINTS, GaussianProcess
 from .history import History
 from .model import Model, scored
-from .priority import age_of, log_seconds, speed_weight
+from .priority import age_of, log_seconds, slow_start, speed_weight
 from .search_space import Number, SearchSpace
 
-
-@dataclass(frozen=True, kw_only=True)
-class Search:
-    """Few candidates, most of them from anywhere: a thorough search of the model gets stuck."""
-
-    anywhere: int
-    nearby: int
-    optimism: float  # In deviations.
-    refining: float  # The greatest share of trials whose candidates all lie close to the best.
-
-
-WIDE = Search(anywhere=11, nearby=2, optimism=1.5, refining=0.2)  # When a poor trial costs little,
-NARROW = Search(anywhere=22, nearby=4, optimism=1.1, refining=0.33)  # and when trials are counted.
-
+# Few candidates, most of them from anywhere: a thorough search of the model gets stuck.
+ANYWHERE = 26
+NEARBY = 8
+OPTIMISM = 1.05  # In deviations.
 CENTRES = 3  # The best trials, which the nearby candidates are drawn around.
 WIDTH = 0.36
 REDRAW = 0.25  # The chance that a nearby candidate has another category.
-EDGE = 0.55  # People put a range around the values they believe in.
+EDGE = 0.85  # People put a range around the values they believe in.
 EDGE_TRIALS = 33  # After this many trials that counts half as much.
-EARLY = 0.15  # A trial that starts well is found out sooner.
+EARLY = 0.41  # A trial that starts well is found out sooner,
+SLOW_START = 0.84  # but that counts for less, or against it, if the best ones started slowly.
 
-REFINING_AGES = (30, 70)  # The share of refining trials grows between these ages,
+REFINING = 0.2  # The greatest share of trials whose candidates all lie close to the best.
+REFINING_AGES = (30, 70)  # It grows between these ages,
 REFINING_PATIENCE = 30  # and is halved after this many trials without a new best.
 CLOSE = 24
 CLOSE_WIDTH = 0.14  # At 50 trials. It shrinks with the square root of their number.
 CLOSE_OPTIMISM = 0.5
 
-COST = 0.4  # Under a limit of time, the weight of the logarithm of a setting's seconds.
+COST = 0.5  # Under a limit of time, the weight of the logarithm of a setting's seconds.
 SURPLUS = 16  # This many times the candidates are drawn when some may not be feasible.
 TRADE_OFF_CANDIDATES = 3  # And this many times with several objectives.
 MAX_SLACK = 2.0
@@ -73,7 +65,7 @@ def propose_by_curves(
     counted: bool,
     rng: np.random.Generator,
 ) -> dict[str, Any]:
-    space, search = model.space, NARROW if counted else WIDE
+    space = model.space
     feasibility, trade_off = Feasibility(history, space, rng), TradeOff(history, space)
     leaders = model.forecasts.argsort(kind="stable")[:CENTRES]
     if trade_off:
@@ -81,7 +73,7 @@ def propose_by_curves(
     best = space.points[leaders]
     widened = widenings(history.records) if number % 2 else []
     age = age_of(history, history.trials + 1, counted=counted)
-    refine = not widened and _is_refinement(number, history, age, search)
+    refine = not widened and _is_refinement(number, history, age)
 
     surplus = SURPLUS if feasibility else 1
     times = surplus * (TRADE_OFF_CANDIDATES if trade_off else 1)
@@ -91,9 +83,9 @@ def propose_by_curves(
     else:
         # Candidates in poor categories are wasted, so a space with categories gets more.
         more = math.sqrt(min(math.prod(space.choices.clip(min=1).tolist()), 9))
-        centres = rng.choice(best, round(search.nearby * more) * times)
+        centres = rng.choice(best, round(NEARBY * more) * times)
         nearby = space.near(rng, centres, WIDTH, REDRAW)
-        candidates = np.vstack([space.uniform(rng, round(search.anywhere * more) * times), nearby])
+        candidates = np.vstack([space.uniform(rng, round(ANYWHERE * more) * times), nearby])
     if widened:
         _move_to_new_part(candidates, space, widened[number // 2 % len(widened)], rng)
     candidates = _with_fixed(candidates, space, fixed)
@@ -103,7 +95,8 @@ def propose_by_curves(
     points = space.as_run(candidates)
 
     final, deviation, early = model.predict(points)
-    score = final + EARLY * early - (CLOSE_OPTIMISM if refine else search.optimism) * deviation
+    score = final + (EARLY - SLOW_START * slow_start(history, model)) * early
+    score -= (CLOSE_OPTIMISM if refine else OPTIMISM) * deviation
     if not (refine or trade_off):  # A Pareto front runs from edge to edge.
         off_centre = np.nansum(12 * (points[:, space.choices == 0] - 0.5) ** 2 - 1, axis=1)
         edge = EDGE / (1 + history.trials / EDGE_TRIALS)
@@ -208,11 +201,11 @@ def _predict_seconds(points: Floats, history: History, model: Model) -> Floats:
     return np.asarray(space.embed(points) @ np.linalg.solve(ridge, inputs.T @ logs))
 
 
-def _is_refinement(number: int, history: History, age: int, search: Search) -> bool:
+def _is_refinement(number: int, history: History, age: int) -> bool:
     if not history.best:
         return False
     since_best = max(number - history.best[0].number, 0)
-    share = np.interp(age, REFINING_AGES, (0, search.refining))
+    share = np.interp(age, REFINING_AGES, (0, REFINING))
     share /= 1 + since_best / REFINING_PATIENCE
     return bool((number + 1) * 0.7548776662 % 1 < share)  # More even than chance would be.
 

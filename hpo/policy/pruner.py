@@ -20,10 +20,10 @@ from .priority import Comparison, age_of
 
 # A prune cannot be undone, so it takes a priority below zero by a margin. That is widest early on,
 # when the model knows least.
-MARGIN = 1.4  # At 50 trials.
-COUNTED_MARGIN = -0.6  # In its place when trials are counted, which adds much to the priority.
+MARGIN = 1.0  # At 50 trials.
+COUNTED_MARGIN = 0.1  # In its place when trials are counted, which adds much to the priority.
 NARROWING = 0.7
-FRONT = 0.6  # The weight of a trial's share of the Pareto front.
+FRONT = 0.8  # The weight of a trial's share of the Pareto front.
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,7 @@ from .curves import STALL, TrialCurve
 from .history import History
 from .proposals import widenings
 
-SPARED = 5  # Every fifth trial is not judged at first,
-GRACE = 0.0008  # for this share of its epochs for each trial before it,
-LONGEST_GRACE = 0.15  # up to this share. A trial in a range's new part gets all of that.
+GRACE = 0.15  # For this share of its epochs, a trial in a range's new part is not judged.
 
 # What a learning-rate schedule may yet do for a trial that has stalled or fallen behind.
 LATE_DROP = 1.2  # A late drop gains this many times as much as the epochs before it,
@@ -90,13 +88,11 @@ def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
 
 
 def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
-    """Without a few such trials, the model would never learn that some settings start slowly."""
+    """It is warming up, or lies in a range's new part, where the settings may start slowly."""
     if _is_warming_up(record, history):
         return True
-    if record.epoch >= LONGEST_GRACE * planned:
+    if record.epoch >= GRACE * planned:
         return False
-    if record.number % SPARED == SPARED - 1 and record.epoch < GRACE * record.number * planned:
-        return True
     records = [*(other for other in history.records if other.number < record.number), record]
     return any(widening.is_new(record.trial.params) for widening in widenings(records))
 

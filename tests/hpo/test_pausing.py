@@ -218,6 +218,18 @@ def test_a_short_schedule_buys_each_trial_more_epochs_unless_trials_are_counted(
     assert log(True) == log(False) if trials else len(log(True)) > 1.1 * len(log(False))
 
 
+def test_trials_get_more_epochs_where_the_best_ones_start_slowly():
+    def starts(slowness):
+        def curve_of(x, y):
+            return [x + 3 * slowness(x) / epoch for epoch in range(1, EPOCHS + 1)]
+
+        samplers = map(optuna.samplers.RandomSampler, range(3))
+        runners = [Runner(curve_of=curve_of, sampler=sampler) for sampler in samplers]
+        return sum(r.run(lambda runner: runner.spent >= 12 * EPOCHS).started for r in runners)
+
+    assert starts(lambda x: 1 - x) < 0.8 * starts(lambda x: x)
+
+
 def test_a_stalled_trial_is_pruned_and_not_paused():
     runner = Runner(epochs=100 * EPOCHS).run(lambda runner: runner.started == 50)
     runner.run(lambda runner: not runner.running)

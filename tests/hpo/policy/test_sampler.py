@@ -266,18 +266,19 @@ def test_a_passing_fault_does_not_turn_it_from_the_best_settings(curves, every):
 
 
 def test_under_a_limit_of_time_it_prefers_settings_that_are_quicker_and_as_good():
-    def mean_size(timed):
+    def mean_size(timed, seed):
         def objective(trial):
             size = trial.suggest_float("size", 0, 1)
             if timed:
                 trial.set_user_attr(attrs.EPOCH_SECONDS, 100**size)
             return train(trial, trial.suggest_float("x", 0, 1))
 
-        study = new_study()
+        study = new_study(seed)
         study.optimize(objective, n_trials=40)
         return np.mean([trial.params["size"] for trial in study.trials[10:]])
 
-    assert mean_size(True) < mean_size(False) - 0.1
+    timed, untimed = (np.mean([mean_size(t, seed) for seed in range(8)]) for t in (True, False))
+    assert timed < untimed - 0.1
 
 
 @pytest.mark.parametrize(
