@@ -135,7 +135,7 @@ class PauseScheduler:
         surplus = self._surplus(priority, history, model)
         if record.number in surplus:
             return Ruling(Decision.PRUNE, surplus[record.number])
-        return Ruling(Decision.PAUSE, rules.ranking(record, history), surplus)
+        return Ruling(Decision.PAUSE, rules.why_paused(record, history), surplus)
 
     def next_work(self, study: Study, budget: BudgetLeft, reachable: Callable[[int], bool]) -> Plan:
         """What a free worker is to do. ``reachable`` says whose checkpoint it can load."""

@@ -169,7 +169,8 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
         "## Use it",
         f"{where or 'It has no stored weights.'} In this folder, `trialyard.load_best({study!r}, "
         f"trial={number})` gives its `params`, `load_into(model)`, and the `dir` of its own files. "
-        "`trial.json` has the same facts as this page.",
+        "From elsewhere, give the path of this folder's `runs` as `dir=`. `trial.json` has the "
+        "same facts as this page.",
         "## Versions",
         ", ".join(f"{name} {version}" for name, version in facts["packages"].items())
         + (f". The source was at git commit {facts['git']}." if facts["git"] else "."),

@@ -76,7 +76,7 @@ class TrialCurve:
         # Epochs are counted from 1. These three are 0 without such a report.
         self.previous_epoch, self.epoch = [0, 0, *self._epochs[-2:]][-2:]
         self.first_epoch = self._epochs[0] if self.reports else 0
-        self.planned = _count(trial, attrs.EPOCHS) or None  # The epochs it meant to run.
+        self.planned = _count(trial, attrs.EPOCHS) or None  # The last step that it meant to reach.
         stalled = _count(trial, attrs.EPOCHS_NO_IMPROVE)  # Reports since it last improved.
         self.stalled = self._stopping.epochs_no_improve if stalled is None else stalled
         self.diverged = trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.DIVERGED
@@ -99,18 +99,28 @@ class TrialCurve:
 
     def _read(self, reports: dict[int, float], before: TrialCurve | None) -> None:
         self.step = -1  # Its last report's, as the objective counted it.
+        self.stride = 1  # The steps in an epoch. See ``epoch_at``.
         self.best = self.latest = math.inf  # Infinity before a finite report.
         self.flat = 0  # Reports in a row that equal the one before.
         self.rungs = _NO_RUNGS  # The best value so far at each rung; NaN at those it did not reach.
         if before and (news := self._news(reports, before)) is not None:
             self.step, self.best, self.latest = before.step, before.best, before.latest
-            self.flat, self.rungs = before.flat, before.rungs
+            self.flat, self.rungs, self.stride = before.flat, before.rungs, before.stride
             self.shared: _Shared = before.shared
         else:
             self.shared, news = ([], [], EarlyStopping()), sorted(reports.items())
         self._epochs, self._bests, self._stopping = self.shared
         for step, value in news:
-            self._take(step, step + (0 in reports), self._signed(value))
+            self.stride = step if self.step == 0 else self.stride
+            epoch = self.epoch_at(step) + (0 in reports and self.stride == 1)
+            self._take(step, epoch, self._signed(value))
+
+    def epoch_at(self, step: int) -> int:
+        """Reports at the steps 0, 100 and 200 count as the epochs 1, 2 and 3.
+
+        Otherwise the second would seem a hundred times as far into the training as the first.
+        """
+        return step if self.stride == 1 else math.ceil(step / self.stride) + 1
 
     def _news(
         self, reports: dict[int, float], before: TrialCurve
@@ -175,8 +185,7 @@ class TrialCurve:
 
     @cached_property
     def seconds(self) -> Seconds:
-        noted = map(self.trial.user_attrs.get, SECONDS_KEYS)
-        return Seconds(*(s if isinstance(s, float) and 0 < s < math.inf else 0.0 for s in noted))
+        return seconds_of(self.trial)
 
     @cached_property
     def paused_bytes(self) -> int:
@@ -213,6 +222,11 @@ class TrialCurve:
         # The smoothed value creeps towards a flat curve for ever, and that counts as improving.
         is_flat = self.flat >= 2 and self.flat * stride > 0.2 * planned
         return is_flat or (self.stalled >= 2 and self.stalled * stride >= STALL * planned)
+
+
+def seconds_of(trial: FrozenTrial) -> Seconds:
+    noted = map(trial.user_attrs.get, SECONDS_KEYS)
+    return Seconds(*(s if isinstance(s, float) and 0 < s < math.inf else 0.0 for s in noted))
 
 
 def is_paused(trial: FrozenTrial) -> bool:

@@ -50,11 +50,13 @@ class GaussianProcess:
         variance = self._signal + 1 - ((between @ self._whitening.T) ** 2).sum(axis=1)
         return between @ self._weights, np.sqrt(variance.clip(min=1e-12))
 
-    def assume_mean_at(self, points: Floats) -> None:
-        """Take these for tried, so that their uncertainty draws no further trial to them."""
-        self._values = np.concatenate([self._values, self.predict(points)[0]])
+    def assume_mean_at(self, points: Floats) -> Floats:
+        """Take these for tried, so that they draw no further trial. Returns the assumed values."""
+        means = self.predict(points)[0]
+        self._values = np.concatenate([self._values, means])
         self._inputs = np.vstack([self._inputs, self._space.embed(points)])
         self._condition(self._logs)
+        return means
 
     def _kernel(self, some: Floats, others: Floats) -> tuple[Floats, Floats]:
         """Its values, and minus twice their derivatives by the squared distance."""

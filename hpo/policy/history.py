@@ -23,7 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...storage import attrs
 from ...storage.optuna_private import storage_of, study_id_of, trial_id_of
 from ...storage.optuna_storage import trials_before_queue
-from .curves import Seconds, TrialCurve, is_paused
+from .curves import Seconds, TrialCurve, is_paused, seconds_of
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ T = TypeVar("T")
 NEWEST = 400
 BEST = 20
 TIMED = 40
+DRAWING = 8  # An older trial without parameters is taken to be what a killed process left behind.
 
 EARLIER_SETTINGS = 3  # How many of an earlier study's best settings are worth queueing.
 
@@ -48,6 +49,8 @@ class History:
     discrete: list[FrozenTrial]  # All that have no continuous parameter, however old, by number.
     earlier: list[TrialCurve]  # The records of the study that this one starts from.
     trials: int  # Without the finished ones that are infeasible.
+    drawing: int  # Trials that began just before the asking one, and have no parameters yet.
+    asking_seconds: Seconds
     constrained: bool
     counts_trials: bool  # Whether the runner has set a budget of trials and none of epochs.
     pauses_no_more: bool
@@ -70,9 +73,9 @@ class History:
 
     @cached_property
     def usual_seconds(self) -> Seconds:
-        """The medians over the latest trials."""
+        """The medians over the latest trials, the asking one included."""
         timed = [record.seconds for record in self.records[-TIMED:]]
-        columns = zip(Seconds(0, 0, 0), *timed, strict=True)
+        columns = zip(self.asking_seconds, *timed, strict=True)
         return Seconds(*(median([*filter(None, column)] or [0.0]) for column in columns))
 
     def memo(self, name: str, key: object, compute: Callable[[], T]) -> T:
@@ -117,13 +120,13 @@ class _HistoryCache:
         return last
 
     def history(
-        self, trials: list[FrozenTrial], asking: int | None, stored: Mapping[str, Any]
+        self, trials: list[FrozenTrial], asking: FrozenTrial | None, stored: Mapping[str, Any]
     ) -> History:
         """``stored`` has the study's system attributes."""
         budget = stored.get(attrs.BUDGET) or {}
         news, self._open = [*self._open, *range(self._seen, len(trials))], []
         self._seen = len(trials)
-        running, paused = [], []
+        running, paused, drawing = [], [], 0
         for index in news:
             trial = trials[index]
             if trial.state.is_finished():
@@ -133,12 +136,14 @@ class _HistoryCache:
                 self._anchor = index, trial
                 continue
             self._open.append(index)
-            if trial.number == asking:
+            if asking and trial.number == asking.number:
                 continue
             if is_paused(trial):
                 paused.append(self.curve(trial))
             elif trial.state == TrialState.RUNNING and (trial.params or trial.intermediate_values):
                 running.append(self.curve(trial))
+            elif trial.state == TrialState.RUNNING and asking:
+                drawing += 0 < asking.number - trial.number < DRAWING
         unfinished = running + paused
         discrete = self._discrete + [record for record in unfinished if record.is_discrete]
         return History(
@@ -149,6 +154,8 @@ class _HistoryCache:
             discrete=_whole_settings(discrete),
             earlier=self.earlier[1],
             trials=self._trials + len(unfinished),
+            drawing=drawing,
+            asking_seconds=seconds_of(asking) if asking else Seconds(0, 0, 0),
             constrained=self._constrained or any(record.constraints for record in unfinished),
             counts_trials=bool(budget.get("trials")) and not budget.get("epochs"),
             pauses_no_more=bool(stored.get(attrs.NO_PAUSING)),
@@ -209,7 +216,7 @@ def read_history(study: Study, asking: FrozenTrial | None = None) -> History:
         cache = _cache_of(study, trials)
         if (name := stored.get(attrs.FROM)) != cache.earlier[0]:
             cache.earlier = name, _read_earlier(storage, name)
-        return cache.history(trials, None if asking is None else asking.number, stored)
+        return cache.history(trials, asking, stored)
 
 
 def _read_earlier(storage: BaseStorage, name: object) -> list[TrialCurve]:

@@ -156,9 +156,11 @@ class RungScores:
                 scores = kept * mean + math.sqrt(kept**2 * (variance - 1) + 1) * scores
             self.scores[k, rows] = scores
 
-        moves = (self.scores[2:] - self.scores[:-2])[reached[2:]] / USUAL_MOVE
+        # A rung with a single trial, or with equal values, says nothing of their order.
+        differs = np.fmax.reduce(values, axis=1) > np.fmin.reduce(values, axis=1)
+        moves = (self.scores[2:] - self.scores[:-2])[(reached & differs[:, None])[2:]] / USUAL_MOVE
         # Above 0 if trials change places from rung to rung more than is usual.
-        self.log_crossing = math.log((moves @ moves + 3) / (len(moves) + 3))
+        self.log_crossing = math.log(min(max((moves @ moves + 3) / (len(moves) + 3), 0.3), 3.5))
 
     def is_past_last_rung(self, epoch: int) -> bool:
         """Whether it has reached a rung too near the horizon to be among these."""
@@ -181,7 +183,8 @@ def _score(values: Floats) -> Floats:
 def _has_settled(record: TrialCurve, horizon: int) -> bool:
     if record.value is not None or record.diverged:
         return True
-    return record.has_stalled(record.planned or horizon) and not record.is_scheduled
+    planned = record.epoch_at(record.planned) if record.planned else horizon
+    return record.has_stalled(planned) and not record.is_scheduled
 
 
 OWN = 0.4  # The variance of what the parameters do not explain,
@@ -198,7 +201,10 @@ CHANGE = 0.8  # The share of the weights' variance that is left for what is new.
 
 def horizon_of(records: list[TrialCurve], max_epochs: int | None) -> int:
     """How long the study's trials run when nothing stops them."""
-    return max_epochs or max([r.planned or r.epoch for r in records if r.reports], default=1)
+    if not (curves := [record for record in records if record.reports]):
+        return max_epochs or 1
+    epoch_at = max(curves, key=attrgetter("stride")).epoch_at  # One report shows no stride yet.
+    return max(epoch_at(steps) if (steps := max_epochs or r.planned) else r.epoch for r in curves)
 
 
 def model_of(history: History, max_epochs: int | None, asking: TrialCurve | None = None) -> Model:

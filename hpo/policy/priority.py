@@ -18,7 +18,7 @@ from .model import Model
 # The weights were fitted on recorded curves. The priority is higher when:
 BASE = -0.75
 FIRST = -0.9  # the trial is past its first rung, which says little,
-SECOND = 1.8  # or at its second, whence the third is a single epoch away;
+SECOND = 1.8  # or at its second, which is usually one epoch from the third;
 TIME = 1.3  # it is young, so that its next rung costs little;
 FORECAST = 1.15  # its forecast is good,
 CHANCE = 1.0  # and within few deviations of the best one;

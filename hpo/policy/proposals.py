@@ -116,10 +116,10 @@ def propose_by_results(
 ) -> dict[str, Any]:
     """The feasible setting with the greatest expected improvement, or at first any feasible one."""
     feasibility = Feasibility(history, space, rng)
-    candidates = _with_fixed(space.uniform(rng, ROUND_SIZE), space, fixed)
+    anywhere = _with_fixed(space.uniform(rng, ROUND_SIZE), space, fixed)
     ended = [r for r in history.records if r.value is not None or _was_given_up(r)]
     if sum(record.value is not None for record in ended) < startup_trials(space):
-        return space.params(candidates[feasibility.passes(candidates).argmax()])
+        return space.params(anywhere[feasibility.passes(anywhere).argmax()])
 
     values = _scalarize(ended, rng)
     order = np.lexsort((values, np.array([not record.is_feasible for record in ended])))
@@ -129,7 +129,8 @@ def propose_by_results(
     process = GaussianProcess(space, tried, _warp(values[order]))
     to_beat = process.predict(tried[:1])[0][0]
     if history.running:
-        process.assume_mean_at(space.place([record.trial.params for record in history.running]))
+        running = space.place([record.trial.params for record in history.running])
+        to_beat = min(to_beat, process.assume_mean_at(running).min())
 
     def best_first(candidates: Floats) -> Floats:
         points = space.as_run(candidates)
@@ -141,13 +142,21 @@ def propose_by_results(
             score -= 1000 * _were_tried(points, space)
         return candidates[np.lexsort((-score, ~feasibility.passes(candidates)))]
 
-    centres = tried[:CENTRES]
-    for width in ROUND_WIDTHS:
-        widths = width * np.exp(rng.uniform(-3, 0, (ROUND_SIZE, 1)))
-        nearby = space.near(rng, rng.choice(centres, ROUND_SIZE), widths, REDRAW * width / WIDTH)
-        candidates = best_first(np.vstack([candidates, _with_fixed(nearby, space, fixed)]))
-        centres = candidates = candidates[:CENTRES]
-    return space.params(candidates[0])
+    def search() -> Floats:
+        candidates, centres = anywhere, tried[:CENTRES]
+        for width in ROUND_WIDTHS:
+            widths = width * np.exp(rng.uniform(-3, 0, (ROUND_SIZE, 1)))
+            around = rng.choice(centres, ROUND_SIZE)
+            nearby = space.near(rng, around, widths, REDRAW * width / WIDTH)
+            candidates = best_first(np.vstack([candidates, _with_fixed(nearby, space, fixed)]))
+            centres = candidates = candidates[:CENTRES]
+        return candidates[:1]
+
+    # Workers that ask at the same moment would all choose alike, so each leaves those before it
+    # the settings that they are about to take.
+    for _ in range(history.drawing):
+        to_beat = min(to_beat, process.assume_mean_at(space.as_run(search())).min())
+    return space.params(search()[0])
 
 
 def startup_trials(space: SearchSpace) -> int:

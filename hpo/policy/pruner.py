@@ -86,11 +86,13 @@ def judge(
     at_rung: Callable[[TrialCurve, History], Ruling],
 ) -> Ruling:
     """Apply the rules to a trial's latest report, and leave it to ``at_rung`` if none decides."""
-    record, max_epochs = read_curve(study, trial), max_epochs_of(pruner)
-    if not rules.needs_verdict(record, record.planned or max_epochs):
+    record = read_curve(study, trial)
+    if planned := record.planned or max_epochs_of(pruner):
+        planned = record.epoch_at(planned)
+    if not rules.needs_verdict(record, planned):
         return CONTINUE
     history = read_history(study, trial)
-    planned = record.planned or max_epochs or max(horizon_of(history.records, None), record.epoch)
+    planned = planned or max(horizon_of(history.records, None), record.epoch)
     if reason := rules.dead_end(record, history, planned):
         return Ruling(Decision.PRUNE, reason)
     if not record.is_at_rung or record.diverged or rules.is_spared(record, history, planned):

@@ -83,14 +83,16 @@ def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
         return f"diverged at {_latest_epoch(record)}, behind {the_best(record, history)}"
     if _is_warming_up(record, history) or may_recover(record, history, planned):
         return None
-    no_gain = f"with no gain in {max(record.stalled, record.flat)} reports"
+    no_gain = f"with no smoothed gain in {max(record.stalled, record.flat)} reports"
     return f"{standing(record)}, {no_gain}, is behind {the_best(record, history)}"
 
 
 def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
-    """It is warming up, or lies in a range's new part, where the settings may start slowly."""
+    """It has yet to show anything, or lies in a range's new part, which may start slowly."""
     if _is_warming_up(record, history):
         return True
+    if record.step == 0 and any(other.stride > 1 for other in history.records):
+        return True  # It has hardly trained yet.
     if record.epoch >= GRACE * planned:
         return False
     records = [*(other for other in history.records if other.number < record.number), record]
@@ -110,7 +112,13 @@ def standing(record: TrialCurve) -> str:
 
 def ranking(record: TrialCurve, history: History) -> str:
     place, places = rank(record, history)
-    return f"{standing(record)} ranks {place} of {places}"
+    return standing(record) + f" ranks {place} of {places}" * (places > 1)
+
+
+def why_paused(record: TrialCurve, history: History) -> str:
+    if rank(record, history)[0] > 1:
+        return ranking(record, history)
+    return f"{standing(record)} leads, but other settings are tried first"
 
 
 def unlikely(record: TrialCurve, history: History) -> str:

@@ -221,7 +221,8 @@ class _Joining:
         free = next(each for each in candidates if study_rows.find(self.session, each) is None)
         if recorded and not self.index and study_rows.find(self.session, recorded.study):
             self._notes.append(
-                f"This is a new run. To go on with the last, add --study {quote(recorded.study)}."
+                f"This is a new run. To go on with the last, add --study {quote(recorded.study)}, "
+                f"or in Python study={recorded.study!r}."
             )
         return free
 

@@ -167,7 +167,9 @@ class Attempt:
             output.note(shown or str(result.reason))
             expected = isinstance(error, spec.catch) and not isinstance(error, Refusal)
             if isinstance(error, Refusal):
-                self.refusal = f"{error} Every trial would fail this way, so no other is started."
+                self.refusal = (
+                    f"Every trial would fail as this one has, so none is started. {error}"
+                )
             elif isinstance(error, spec.escaping) and not expected:
                 self.escaping = error
                 return result

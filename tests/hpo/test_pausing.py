@@ -230,6 +230,12 @@ def test_trials_get_more_epochs_where_the_best_ones_start_slowly():
     assert starts(lambda x: 1 - x) < 0.8 * starts(lambda x: x)
 
 
+def test_with_little_time_left_the_first_trial_is_not_paused_only_to_be_resumed():
+    runner = Runner(attributes={attrs.EPOCH_SECONDS: 1.0}, seconds=2 * EPOCHS)
+    runner.run(lambda runner: runner.spent == EPOCHS)
+    assert (runner.started, runner.resumes) == (1, 0)
+
+
 def test_a_stalled_trial_is_pruned_and_not_paused():
     runner = Runner(epochs=100 * EPOCHS).run(lambda runner: runner.started == 50)
     runner.run(lambda runner: not runner.running)

@@ -121,6 +121,36 @@ def test_steps_may_start_at_zero_or_come_in_strides(steps):
     assert max(end for end in ends if end is not None) <= steps[4]
 
 
+def best_distance(steps, value_at, seed, **options):
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        for epoch, step in enumerate(steps):
+            trial.report(value := value_at(x, epoch), step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return value
+
+    study = optuna.create_study(sampler=CurveSampler(seed), pruner=CurvePruner(**options))
+    study.optimize(objective, n_trials=60)
+    return abs(study.best_params["x"] - 0.3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_curves_that_tie_at_first_are_told_apart_later(seed):
+    def value_at(x, epoch):
+        return 1 / (epoch + 1) + (epoch > 2) * 0.01 * abs(x - 0.3)
+
+    assert best_distance(range(1, 21), value_at, seed) < 0.1
+
+
+@pytest.mark.parametrize("max_epochs", [None, 2000])
+def test_a_report_before_any_training_decides_nothing(max_epochs):
+    def value_at(x, epoch):
+        return 1 / epoch + abs(x - 0.3) if epoch else 5 - abs(x - 0.3)
+
+    assert best_distance(range(0, 2001, 100), value_at, 0, max_epochs=max_epochs) < 0.03
+
+
 def test_a_sparse_reporter_is_no_yardstick_for_epochs_before_its_first_report():
     study = new_study()
     play(study, [0.3, 0.2], steps=[10, 20])

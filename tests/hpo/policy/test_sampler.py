@@ -137,6 +137,17 @@ def test_workers_with_one_seed_propose_different_parameters(curves):
     assert len({trial.params["x"] for trial in study.trials}) == 40 + len(at_once)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_without_curves_workers_that_ask_at_the_same_moment_spread_out(seed):
+    study = new_study(seed)
+    study.optimize(lambda t: math.sin(12 * t.suggest_float("x", 0, 1)), n_trials=5)
+    for _ in range(3):
+        study.ask()
+    space = study.trials[0].distributions
+    xs = [study.sampler.sample_relative(study, trial, space)["x"] for trial in study.trials[5:]]
+    assert np.diff(sorted(xs)).min() > 0.005
+
+
 def test_a_discrete_space_is_not_repeated_while_there_is_room():
     def objective(trial):
         return train(trial, trial.suggest_int("a", 0, 9) + trial.suggest_int("b", 0, 9))
