@@ -170,12 +170,12 @@ class _CommandRun:
             output, earlier = "", list[Report]()
             with suppress(FileNotFoundError):
                 output = unread.read_bytes().decode(errors="replace")
-                unread.unlink()
             if resumes:
                 found = self._source.read_earlier(output)
                 earlier = with_unread(record.load(), found, are_new=self._source.reads_output)
             self._earlier = {id(report): report for report in earlier}
             self._curve = CommandCurve(record, earlier, folder.saved_at() if resumes else None)
+            unread.unlink(missing_ok=True)  # Only now that its reports are in the record.
             with suppress(OSError):
                 shown = escape_controls(mask_command(without_arguments(words)))
                 print(f"# running: {shown}", file=sys.stderr, flush=True)
@@ -232,7 +232,9 @@ class _CommandRun:
             is_last = program.has_ended and program.status == 0 and goes_on
             # Record them all first: the tracker may have to wait for the database.
             reports = self._source.read(output, is_last=is_last)
-            self._count([joining for report in reports for joining in self._curve.add(report)])
+            joining = [each for report in reports for each in self._curve.add(report)]
+            program.mark_recorded()
+            self._count(joining)
             self._read_at = time.monotonic()
         if self._decision is Decision.CONTINUE and self._context.should_interrupt():
             self._decision = Decision.INTERRUPT

@@ -1,13 +1,13 @@
 """The guard: a small process between a trial and its program, which ends all that it started.
 
-It runs as ``python -I -S guard.py OWNER SOCKET STDOUT STDERR UNREAD FOLDER WORD...``, so it
-imports nothing of ours and starts in milliseconds. It has a session of its own, and so survives the
-SIGKILL that ends its owner. On Linux it is a subreaper: every orphan below it becomes its child,
-also after ``setsid``. Elsewhere only the program's process group is ended.
+It runs as ``python -I -S guard.py OWNER SOCKET PIPE PIPE BACKLOG BACKLOG UNREAD FOLDER WORD...``,
+so it imports nothing of ours and starts in milliseconds. It has a session of its own, and so
+survives the SIGKILL that ends its owner. On Linux it is a subreaper: every orphan below it becomes
+its child, also after ``setsid``. Elsewhere only the program's process group is ended.
 
 It sends the lines ``pid N``, ``errno N`` and ``exit N``, and ``done 0`` once it has no child left.
 A byte from the owner asks the program to end. The socket's closing, or the owner's death, kills it.
-Last of all, what the owner has not read from the two pipes is saved in the file UNREAD.
+Last of all, what the owner has not recorded of the two streams is saved in the file UNREAD.
 """
 
 import ctypes
@@ -163,21 +163,24 @@ def _children() -> dict[int, list[int]]:
     return children
 
 
-def _save_unread(pipes: list[int], path: str) -> None:
+def _save_unread(pipes: list[int], backlogs: list[int], path: str) -> None:
     """The program's checkpoint may be later than the last report that its owner has seen."""
-    unread = [_read(pipe, 1 << 20).rpartition(b"\n")[0] for pipe in pipes]
+    unread = [
+        (_read(backlog, 1 << 22) + _read(pipe, 1 << 20)).rpartition(b"\n")[0]
+        for pipe, backlog in zip(pipes, backlogs, strict=True)
+    ]
     if any(unread):
         with open(path, "wb") as file:  # noqa: PTH123
             file.write(b"\n".join([*unread, b""]))
 
 
 def main() -> None:
-    owner, socket, *pipes = map(int, sys.argv[1:5])
-    for descriptor in (socket, *pipes):
+    owner, socket, *streams = map(int, sys.argv[1:7])
+    for descriptor in (socket, *streams):
         os.set_inheritable(descriptor, False)
-    os.environ[FOLDER] = sys.argv[6]
-    Guard(socket, owner).run(sys.argv[7:])
-    _save_unread(pipes, sys.argv[5])
+    unread, os.environ[FOLDER], *words = sys.argv[7:]
+    Guard(socket, owner).run(words)
+    _save_unread(streams[:2], streams[2:], unread)
 
 
 if __name__ == "__main__":

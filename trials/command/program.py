@@ -42,6 +42,41 @@ class LineBuffer:
         return self.add(b"\n") if self._unfinished else ""
 
 
+class Backlog:
+    """Reads a pipe so that a kill loses nothing of it.
+
+    The kernel moves the bytes to a file in memory, which the guard has open too. That file's
+    position marks how far their lines have been recorded, and the guard saves what follows.
+    """
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe, self._size, self._lines_end = pipe, 0, 0
+        is_linux = hasattr(os, "memfd_create")
+        self.file = os.memfd_create("backlog") if is_linux else os.open(os.devnull, os.O_RDONLY)
+
+    def read(self) -> bytes:
+        """Raises ``BlockingIOError`` if the pipe is empty."""
+        try:
+            count = os.splice(
+                self._pipe, self.file, _CHUNK_BYTES, None, self._size, os.SPLICE_F_NONBLOCK
+            )
+        except BlockingIOError:
+            raise
+        except (AttributeError, OSError):  # This system can't, or it limits the size of files.
+            return os.read(self._pipe, _CHUNK_BYTES)
+        data = os.pread(self.file, count, self._size)
+        if b"\n" in data:
+            self._lines_end = self._size + data.rindex(b"\n") + 1
+        self._size += count
+        return data
+
+    def mark_recorded(self) -> None:
+        if self._size > MAX_LINE_BYTES or 0 < self._lines_end == self._size:
+            os.ftruncate(self.file, 0)
+            self._size = self._lines_end = 0
+        os.lseek(self.file, self._lines_end, os.SEEK_SET)
+
+
 def visible(line: str) -> str:
     """What follows the last carriage return, without colours."""
     return _ESCAPE_CODES.sub("", line.rstrip("\r").rpartition("\r")[2])
@@ -66,7 +101,7 @@ class Program:
     """Starts it below a guard. What it prints is passed on to this process's own streams."""
 
     def __init__(self, words: Sequence[str], folder: Path, cwd: Path, unread: Path) -> None:
-        """If this process dies, the output that it has not read yet is saved in ``unread``."""
+        """If this process dies, the output that it has not recorded is saved in ``unread``."""
         from ...storage.sql.url import environment_without_passwords  # It imports SQLAlchemy.
 
         self.has_ended = False
@@ -75,6 +110,7 @@ class Program:
         """The end of its output."""
         self._folder, self._said = folder, dict[str, int]()
         self._pipes: dict[int, tuple[str, LineBuffer]] = {}
+        self._backlogs: dict[int, Backlog] = {}
         self._poll = select.poll()
         with ExitStack() as ours, ExitStack() as theirs:
             self._socket, their_socket = socket.socketpair()
@@ -86,11 +122,16 @@ class Program:
                 pipe, streams[name] = os.pipe()
                 ours.callback(os.close, pipe)
                 theirs.callback(os.close, streams[name])
-                self._pipes[pipe] = name, LineBuffer()
+                self._pipes[pipe], self._backlogs[pipe] = (name, LineBuffer()), Backlog(pipe)
+                ours.callback(os.close, self._backlogs[pipe].file)
             for descriptor in (*self._pipes, self._socket.fileno()):
                 os.set_blocking(descriptor, False)
                 self._poll.register(descriptor, select.POLLIN)
-            shared = (their_socket.fileno(), *self._pipes)
+            shared = (
+                their_socket.fileno(),
+                *self._pipes,
+                *(b.file for b in self._backlogs.values()),
+            )
             arguments = map(str, (os.getpid(), *shared, unread, folder, *words))
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", "-S", _GUARD, *arguments],
@@ -129,6 +170,11 @@ class Program:
                     text += rest
         self.tail = (self.tail + shown)[-_TAIL_CHARACTERS:]
         return text
+
+    def mark_recorded(self) -> None:
+        """The lines that ``read`` has returned will outlast this process."""
+        for backlog in self._backlogs.values():
+            backlog.mark_recorded()
 
     def terminate(self) -> None:
         """Send it SIGTERM, once."""
@@ -194,7 +240,7 @@ class Program:
 
     def _read_pipe(self, pipe: int) -> str | None:
         try:
-            data = os.read(pipe, _CHUNK_BYTES)
+            data = self._backlogs[pipe].read()
         except BlockingIOError:
             return None
         if not data:
