@@ -42,7 +42,6 @@ POLICIES = {  # A label, a sampler and pruner, and a scheduler.
 HELD_OUT = (
     *("gru64", "embed128", "167168", "3945", "resnet_cifar10"),
     *("digits-step", "fashion-cosine", "teacher-wsd"),
-    *("digits-error", "digits-loss", "fashion-error", "fashion-loss"),
 )
 
 Results = list[dict[str, Any]]
