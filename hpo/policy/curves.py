@@ -218,10 +218,10 @@ class TrialCurve:
         if self.reports < 2:
             return False
         # With sparse reports, each one stands for several epochs.
-        stride = (self.epoch - self.first_epoch) / (self.reports - 1)
+        spacing = (self.epoch - self.first_epoch) / (self.reports - 1)
         # The smoothed value creeps towards a flat curve for ever, and that counts as improving.
-        is_flat = self.flat >= 2 and self.flat * stride > 0.2 * planned
-        return is_flat or (self.stalled >= 2 and self.stalled * stride >= STALL * planned)
+        is_flat = self.flat >= 2 and self.flat * spacing > 0.2 * planned
+        return is_flat or (self.stalled >= 2 and self.stalled * spacing >= STALL * planned)
 
 
 def seconds_of(trial: FrozenTrial) -> Seconds:

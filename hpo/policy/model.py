@@ -107,6 +107,7 @@ MEMORY = 0.6  # Scores this far apart in time correlate by 1/e.
 MAGNITUDE = 0.3  # The share of a score that comes from the value's size, not from its rank.
 WORST = 0.36  # However bad a value is, its size counts as this much of the best value's.
 USUAL_MOVE = 0.5  # By how much a score changes over two rungs. It counts as three such changes.
+CROSSING_BOUNDS = 0.3, 3.5  # On the mean squared change, beside the usual one.
 
 
 class RungScores:
@@ -159,8 +160,9 @@ class RungScores:
         # A rung with a single trial, or with equal values, says nothing of their order.
         differs = np.fmax.reduce(values, axis=1) > np.fmin.reduce(values, axis=1)
         moves = (self.scores[2:] - self.scores[:-2])[(reached & differs[:, None])[2:]] / USUAL_MOVE
+        crossing = (moves @ moves + 3) / (len(moves) + 3)
         # Above 0 if trials change places from rung to rung more than is usual.
-        self.log_crossing = math.log(min(max((moves @ moves + 3) / (len(moves) + 3), 0.3), 3.5))
+        self.log_crossing = math.log(np.clip(crossing, *CROSSING_BOUNDS))
 
     def is_past_last_rung(self, epoch: int) -> bool:
         """Whether it has reached a rung too near the horizon to be among these."""

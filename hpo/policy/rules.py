@@ -116,9 +116,9 @@ def ranking(record: TrialCurve, history: History) -> str:
 
 
 def why_paused(record: TrialCurve, history: History) -> str:
-    if rank(record, history)[0] > 1:
-        return ranking(record, history)
-    return f"{standing(record)} leads, but other settings are tried first"
+    place, places = rank(record, history)
+    why = f"ranks {place} of {places}" if place > 1 else "leads, but other settings are tried first"
+    return f"{standing(record)} {why}"
 
 
 def unlikely(record: TrialCurve, history: History) -> str:
