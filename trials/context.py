@@ -8,6 +8,7 @@ interrupts and shows the trial.
 from __future__ import annotations
 
 import math
+import os
 import signal
 import sys
 import time
@@ -22,7 +23,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from ..storage import attrs
 from ..storage.errors import Interrupted as Interrupted
-from .checkpoint.own_files import SetUpRecord
+from .checkpoint.own_files import FileRecord
 
 if TYPE_CHECKING:
     from ..storage.snapshots import LiveProgress
@@ -135,8 +136,8 @@ class TrialContext:
         self.objective: Callable[..., Any] | None = None
         self.caches: Sequence[object] = ()
         """Of all that the objective reaches, only these are left out of its checkpoints."""
-        self.set_up: SetUpRecord | None = None
-        """What the objective does to files outside of its runs. Only ``running`` can tell."""
+        self.files: FileRecord | None = None
+        """What the objective does to files. Only ``running`` can tell."""
         self.amend_progress: Callable[[LiveProgress], LiveProgress] | None = None
         """Under ``cross_validate``, it adds the fold to what the runs show."""
 
@@ -233,9 +234,10 @@ _audit_listeners: dict[str, list[Callable[[str, tuple[Any, ...]], None]]] = {}
 @contextmanager
 def running(context: TrialContext) -> Iterator[None]:
     global _running
-    if context.info and not (context.set_up or context.ranks.rank):
-        context.set_up = SetUpRecord(context.info.attempt_folder)
-        on_audit(SetUpRecord.EVENTS, _tell_set_up)
+    if context.info and not (context.files or context.ranks.rank):
+        context.files = FileRecord(context.info.attempt_folder)
+        on_audit(FileRecord.EVENTS, _note_file_event)
+        audit_torch_save()
     outer, _running = _running, context
     try:
         yield
@@ -243,9 +245,9 @@ def running(context: TrialContext) -> Iterator[None]:
         _running = outer
 
 
-def _tell_set_up(event: str, arguments: tuple[Any, ...]) -> None:
-    if _running and _running.set_up:
-        _running.set_up.hear(event, arguments)
+def _note_file_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _running and _running.files:
+        _running.files.hear(event, arguments)
 
 
 @cache
@@ -255,6 +257,24 @@ def on_audit(events: Iterable[str], listener: Callable[[str, tuple[Any, ...]], N
         sys.addaudithook(_audit)
     for event in events:
         _audit_listeners.setdefault(event, []).append(listener)
+
+
+def audit_torch_save() -> None:
+    """``torch.save`` opens its file in C. If torch is imported, have it tell as ``open`` does."""
+    if serialization := sys.modules.get("torch.serialization"):
+        _wrap_zip_writer(serialization)
+
+
+@cache
+def _wrap_zip_writer(serialization: Any) -> None:
+    stock = serialization._open_zipfile_writer  # noqa: SLF001
+
+    def open_writer(name: Any) -> Any:
+        if isinstance(name, str | os.PathLike):
+            _audit("open", (name, "w", os.O_TRUNC))
+        return stock(name)
+
+    serialization._open_zipfile_writer = open_writer  # noqa: SLF001
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

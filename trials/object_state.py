@@ -44,7 +44,7 @@ _OF_THE_PROCESS = {
 
 @dataclass(frozen=True)
 class Variable:
-    """A global or a closure's cell, as a container with one member. Its path starts with &."""
+    """A global, a cell or an attribute, as a container with one member. Its path starts with &."""
 
     name: str
     place: MutableMapping[str, Any] | CellType

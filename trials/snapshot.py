@@ -195,7 +195,7 @@ class Snapshot:
                     k: v for k, v in now.items() if k not in before or not is_same(before[k], v)
                 }
                 is_whole = (size, watched.size) == (len(now), len(before))
-                if updated or size != watched.size:
+                if updated or size != watched.size or type(watched.value) is not watched.kind:
                     is_update = is_whole and before.keys() <= now.keys()
                     found.append(Change(watched, updated if is_update else None))
         return found
@@ -341,7 +341,8 @@ def _is_global(value: Any) -> bool:
         return is_users_class(value) and "<locals>" not in value.__qualname__
     if issubclass(type(value), ModuleType):
         return is_users(vars(value))
-    return type(value) is Variable and not isinstance(value.place, CellType)
+    is_named = type(value) is Variable and not isinstance(value.place, CellType)
+    return is_named and "__builtins__" in value.place
 
 
 def _is_fixed(value: Any) -> bool:

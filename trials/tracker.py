@@ -37,6 +37,7 @@ from .context import (
     EpochResult,
     Interrupted,
     TrialContext,
+    audit_torch_save,
     tolerate_deaths_when_interrupted,
 )
 from .metrics import Means, StepMetrics, to_scalar
@@ -341,8 +342,9 @@ class Tracker:
 
     def _set_open(self, is_open: bool) -> None:
         self.state.is_open = is_open
-        if self.context.set_up:
-            self.context.set_up.is_paused = any(run.is_open for run in self.context.runs)
+        if self.context.files:
+            audit_torch_save()  # The set-up may have imported torch.
+            self.context.files.is_in_loop = any(run.is_open for run in self.context.runs)
 
 
 def raise_for_decision(decision: Decision, tracker: Tracker) -> bool:

@@ -19,14 +19,20 @@ from types import CodeType, FrameType
 from typing import Any
 
 _NEVER_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RERAISE")
+_SET_UP_A_LOOP = ("GET_ITER", "SWAP", "EXTENDED_ARG")
 _SEE_ALL_VARIABLES = {"locals", "vars", "eval", "exec"}
 
 
 def loop_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From the frame that iterates outwards, through any generators that wrap the iteration."""
+    """From the frame that iterates outwards, through any iterators that wrap the iteration."""
     while frame:
-        yield frame
-        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
+        if frame.f_code.co_name != "__next__":
+            yield frame
+        frame = frame.f_back if is_iterator(frame) else None
+
+
+def is_iterator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
 
 
 def read(frame: FrameType) -> dict[str, Any]:
@@ -93,31 +99,69 @@ def ends_alike(code: CodeType, line: int) -> bool:
 
 
 @lru_cache(maxsize=256)
-def outer_counter(code: CodeType, line: int) -> str | None:
-    """``enumerate`` or ``zip``, if the loop on this line has one around a run's epochs or steps.
+def hidden_state(code: CodeType, offset: int) -> str | None:
+    """For code that waits here for a run's next epoch or step: what it holds beside its variables.
 
-    Its state lies on the interpreter's stack, which is out of reach.
+    That lies on the interpreter's stack or in a function of C, and so is out of reach. The answer
+    tells the user so, with the edit that helps.
     """
-    loop = _loop_at(code, line) if {"enumerate", "zip"} & set(code.co_names) else None
-    for call in ast.walk(loop.iter) if loop else ():
-        name = isinstance(call, ast.Call) and getattr(call.func, "id", None)
-        methods = {
-            getattr(each.func, "attr", None)
-            for each in ast.walk(call)
-            if isinstance(each, ast.Call)
-        }
-        if name in ("enumerate", "zip") and methods & {"epochs", "steps"}:
-            return str(name)
+    *earlier, step = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    if step.opname == "FOR_ITER":
+        if counter := _counter_around(code, step.positions and step.positions.lineno):
+            return (
+                f"The count of {counter}() around the loop can't be saved. Use the epoch's "
+                f"number, or put {counter}() inside run.steps()."
+            )
+        head = (e for e in reversed(earlier) if e.opname not in _SET_UP_A_LOOP and e.argval != ".0")
+        if next(head).opname not in ("BUILD_LIST", "BUILD_SET", "BUILD_MAP"):
+            return None
+    elif "CALL" not in step.opname or any(
+        each.argval == "next" and _start_of(each) == _start_of(step) for each in earlier
+    ):
+        return None
+    return (
+        "What a comprehension, or a function such as sum(), collects from the loop can't be "
+        "saved. Write the loop as a `for` statement."
+    )
+
+
+def _start_of(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def _counter_around(code: CodeType, line: int | None) -> str | None:
+    """``enumerate`` or ``zip``, if the ``for`` loop on this line takes its items through one."""
+    if not ({"enumerate", "zip"} & set(code.co_names) and (loop := _loop_at(code, line or 0))):
+        return None
+    lines = {number for *_, number in code.co_lines()}
+    assigned = [
+        (target, node.context_expr if isinstance(node, ast.withitem) else node.value)
+        for node in _nodes(code)
+        if isinstance(node, ast.Assign | ast.withitem)
+        for target in (node.targets if isinstance(node, ast.Assign) else [node.optional_vars])
+        if isinstance(target, ast.Name) and target.lineno in lines
+    ]
+    sources = [loop.iter]
+    for node in sources:  # It grows on the way.
+        if isinstance(node, ast.Name):
+            sources += [v for name, v in assigned if name.id == node.id and v not in sources]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) != "steps":
+            if (called := getattr(node.func, "id", None)) in ("enumerate", "zip"):
+                return str(called)
+            sources += node.args
     return None
 
 
 @lru_cache(maxsize=256)
 def _loop_at(code: CodeType, line: int) -> ast.For | None:
+    loops = (node for node in _nodes(code) if isinstance(node, ast.For))
+    return next((n for n in loops if n.lineno <= line <= (n.iter.end_lineno or 0)), None)
+
+
+def _nodes(code: CodeType) -> Iterator[ast.AST]:
+    """Those of the file that it is in."""
     with suppress(SyntaxError):  # The file has been edited, or is a cell with magics.
-        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-            if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
-                return node
-    return None
+        yield from ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
 
 
 def _accesses(step: dis.Instruction) -> Iterator[tuple[str, str]]:

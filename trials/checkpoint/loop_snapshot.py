@@ -14,13 +14,14 @@ import random
 import sys
 import threading
 import zlib
+from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ from ..introspection import (
 from ..object_state import (
     Change,
     ObjectState,
+    Variable,
     Watched,
     members_of,
     overwrite,
@@ -65,6 +67,7 @@ _SERVICES = (
     *("lightning.fabric.loggers", "lightning_fabric.loggers"),
 )
 _CONNECTIONS = (threading.Thread, type(threading.Lock()), type(threading.RLock()))
+_SETTINGS = (SimpleNamespace, Namespace, dict)
 _MAX_OBJECTS = 200_000  # A model has about 15 for each of its modules.
 _MAX_COMPARED = 64
 _INTERPRETER = os.urandom(8)  # With a process id, it tells this process from any other.
@@ -132,6 +135,20 @@ class LoopSnapshot(Snapshot):
     def objects(self) -> Iterable[Any]:
         return self._named.values()
 
+    def texts(self) -> dict[str, str]:
+        """What the set-up may have named files by, as ``args.out`` or a writer's ``log_dir``."""
+        found = {}
+        for path, thing in self._named.items():
+            members = None
+            if (watched := self.watched.get(path)) is None:
+                members = members_of(thing)[1] if _is_service(thing) else None
+            elif watched.size and (watched.kind in _SETTINGS or is_users_class(watched.kind)):
+                members = watched.members
+            for key, member in (members or {}).items():
+                if issubclass(type(member), str | PurePath) or type(member) is int:
+                    found[f"{path}.{key}"] = str(member)
+        return found
+
     def watch_gradients(self) -> None:
         """It costs each step a hook, so it is for a loop that does not say when it updates."""
         optimizers = (each for each in self._things if is_a(each, "torch.optim", "Optimizer"))
@@ -142,6 +159,8 @@ class LoopSnapshot(Snapshot):
             return tensors.attached_to(value)
         if issubclass(type(value), defaultdict):
             return {"default_factory": value.default_factory}
+        if is_a(value, "tqdm", "tqdm"):  # Some loops count their steps by it.
+            return {"n": Variable("n", vars(value))}
         # One that a thread fills is a stream, and starts again with that thread.
         if issubclass(type(value), queue.Queue) and not any(
             map(_is_users_thread, threading.enumerate())
@@ -397,6 +416,7 @@ class LoopSnapshot(Snapshot):
         parts = [(self._label(path), tail) for path, tail in state["tails"]]
         parts += [(self._paths[id(t)].partition(":")[2], now) for t, now in state["attached"]]
         for path, content in contents.items():
+            parts.append((self._label(path), content.kind))
             members = content.value if type(content.value) is dict else {None: content}
             is_item = issubclass(type(self.watched[path].value), dict)
             for key, member in members.items():

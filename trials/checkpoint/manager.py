@@ -169,8 +169,8 @@ class CheckpointManager:
                 checkpoint = replace(checkpoint, state=self._state_of_rank(checkpoint.state))
                 if self._ranks.rank:
                     self._load(checkpoint)
-            if self._context.set_up:
-                self._context.set_up.finish(has_resumed=checkpoint is not None)
+            if self._context.files:
+                self._context.files.finish(has_resumed=checkpoint is not None)
         self._began = self._written_at = time.monotonic()
         self.due_at = self._began + self._every.seconds
         if checkpoint is None:

@@ -1,8 +1,9 @@
-"""The files that a trial writes, which its set-up would destroy when it runs again for a resume.
+"""The files that a trial writes, which its set-up would destroy or miss when it runs again.
 
-The checkpoint keeps a file that the set-up starts afresh and the loop goes on with: a log that is
-opened with ``"w"``, or a variable's ``best.pt`` in a temporary folder. What the set-up of a resumed
-trial deletes is kept aside until the checkpoint has been loaded.
+The checkpoint keeps a file that the set-up starts afresh and the loop goes on with, such as a log
+that is opened with ``"w"``, and what the loop writes into a temporary folder. Where the set-up
+makes another name each time, as from the clock, the loop's files are copied to the new name. What
+the set-up of a resumed trial deletes is kept aside until the checkpoint has been loaded.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import hashlib
 import io
 import math
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -21,41 +23,54 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...storage.files import link_or_copy, remove
 from ...storage.trial_folders import PREFIX
 from ..snapshot import Unsavable
 
 MAX_BYTES = 256 << 20
+MAX_FILES = 1000
+_SHORTEST_NAME = 6  # A shorter text could be part of a path by chance.
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors")
 _BLOCK_BYTES = 1 << 20  # The store writes each full block only once.
 FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
-class SetUpRecord:
-    """What one attempt at a trial does to files outside of its loops, as audit events tell."""
+class FileRecord:
+    """What one attempt at a trial does to files, as audit events tell."""
 
-    EVENTS = frozenset({"open", "os.remove", "shutil.rmtree"})
+    EVENTS = frozenset(
+        {"open", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", "tempfile.mkstemp"}
+    )
 
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
-        self.is_paused = False
+        """Outside of its loops."""
+        self.written: set[str] = set()
+        """Within its loops."""
+        self.temporary: set[str] = set()
+        """The temporary files and folders that its set-up has made."""
+        self.is_in_loop = False
         self.began = time.time() - 0.01  # The clock that stamps files is coarser.
         self._folder, self._thread = attempt_folder, threading.get_ident()
         self._aside = attempt_folder / f"{PREFIX}deleted"
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        is_relevant = arguments[2] & os.O_TRUNC if event == "open" else arguments[1] in (None, -1)
-        is_ours = self.is_paused or self._thread != threading.get_ident()
-        if is_ours or not is_relevant or isinstance(arguments[0], int):
+        if self._thread != threading.get_ident() or isinstance(arguments[0], int):
             return
-        path = _full_path(arguments[0])
-        if event != "open":
-            self.is_paused = True
-            with suppress(OSError):
-                self._keep_aside(Path(path))
-            self.is_paused = False
-        elif "tfevents" not in path:  # Each attempt gets a new one.
-            self.emptied.add(path)
+        if event.startswith("tempfile."):
+            self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
+        elif event != "open":
+            if arguments[1] in (None, -1) and not self.is_in_loop:
+                with suppress(OSError):
+                    self._keep_aside(Path(_full_path(arguments[0])))
+        elif arguments[2] & (os.O_TRUNC | os.O_APPEND * self.is_in_loop):
+            paths = self.written if self.is_in_loop else self.emptied
+            path = _full_path(arguments[0])
+            # Each attempt gets a new file for TensorBoard.
+            if not ("tfevents" in path or path.startswith(f"{self._folder}/")):
+                paths.update([path] if len(paths) < MAX_FILES else [])
 
     def _keep_aside(self, path: Path) -> None:
         if path.is_relative_to(self._folder) or not any(self._folder.glob(f"{PREFIX}*.pt")):
@@ -81,49 +96,70 @@ class OwnFiles:
     """Make it as the loop starts."""
 
     def __init__(
-        self, set_up: SetUpRecord | None, variables: Iterable[Any], texts: Mapping[str, str]
+        self, record: FileRecord | None, variables: list[Any], texts: Mapping[str, str]
     ) -> None:
-        """``texts`` has the strings and paths among the variables, by where they were found."""
-        if set_up:
-            paths = set(filter(os.path.isfile, set_up.emptied))
+        """``texts`` has the strings, paths and integers among the variables, by their places."""
+        if record:
+            paths = set(filter(os.path.isfile, record.emptied))
             # Only the heap knows a file that a `with` block or a logger holds.
             handles = _open_files(gc.get_objects()) if _is_any_open(paths) else {}
         else:  # Outside the runner, nobody has watched the set-up.
             files = filter(is_file, variables)
             handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
             paths = set(filter(os.path.isfile, handles))
-        # No audit event tells of `torch.save`. These go by their variable, as their path may vary.
-        began = set_up.began if set_up else math.inf
-        self._paths = {path: path for path in paths} | {
-            name: _full_path(text) for name, text in texts.items() if _starts_afresh(text, began)
-        }
+        began = record.began if record else math.inf
+        paths |= {_full_path(text) for text in texts.values() if _starts_afresh(text, began)}
+        # A mapped file is saved as the array that it is.
+        paths -= {str(each.filename) for each in variables if type(each) is np.memmap}
+        parts = {key: text.removeprefix("./").rstrip("/") for key, text in texts.items()}
+        self._texts = {key: text for key, text in parts.items() if len(text) >= _SHORTEST_NAME}
+        self._names: tuple[str, dict[str, str]] = "", {}  # Paths, and the texts that are in them.
         self._handles = handles
-        self._at_start = {key: self._stamp(path) for key, path in self._paths.items()}
-        self._read: dict[str, tuple[tuple[int, int], list[str]]] = {}
+        self._written = record.written if record else set()
+        self._temporary = tuple(record.temporary) if record else ()
+        # The files whose contents are saved, once they differ from this.
+        self._stamps = {path: self._stamp(path) for path in paths}
+        self._contents: dict[str, list[str]] = {}
 
-    def state_dict(self) -> dict[str, list[str]]:
-        for key, path in self._paths.items():
-            stamp = self._stamp(path)
-            if not stamp or stamp == self._read.get(key, (self._at_start[key],))[0]:
+    def state_dict(self) -> dict[str, Any]:
+        for path in self._written - self._stamps.keys():
+            if path.startswith(self._temporary):
+                self._stamps[path] = None
+        for path, before in self._stamps.items():
+            if (stamp := self._stamp(path)) in (None, before):
                 continue
-            if stamp[0] > MAX_BYTES:
+            if stamp and stamp[0] > MAX_BYTES:
                 raise Unsavable(
                     f"The set-up starts {path} afresh, and at over {MAX_BYTES >> 20} MB it is too "
                     "large to be saved. Write it only within the loop, into run.dir."
                 )
             text = Path(path).read_bytes().decode("latin-1")
             blocks = [text[i : i + _BLOCK_BYTES] for i in range(0, len(text), _BLOCK_BYTES)]
-            self._read[key] = stamp, blocks
-        return {key: blocks for key, (_, blocks) in self._read.items()}
+            self._stamps[path], self._contents[path] = stamp, blocks
+        paths = "\0".join(sorted({*self._written, *self._contents}))
+        if paths != self._names[0]:
+            self._names = paths, {key: text for key, text in self._texts.items() if text in paths}
+        return {"contents": dict(self._contents), "paths": paths, "names": self._names[1]}
 
-    def load_state_dict(self, state: Mapping[str, list[str]]) -> None:
-        for key in state.keys() & self._paths.keys():
-            self._stamp(path := self._paths[key])
-            Path(path).write_bytes("".join(state[key]).encode("latin-1"))
-            self._at_start[key] = None
-            for handle in self._handles.get(path, ()):
-                with suppress(ValueError):  # It is closed.
-                    handle.seek(0, os.SEEK_END)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        names, contents = state.get("names", {}), state.get("contents", {})
+        renamed = {names[key]: self._texts[key] for key in names.keys() & self._texts}
+        pattern = "|".join(map(re.escape, sorted(renamed, key=len, reverse=True)))
+        for old in filter(None, state.get("paths", "").split("\0")):
+            new = re.sub(pattern, lambda name: renamed[name[0]], old) if renamed else old
+            self._written.add(new)
+            self._stamp(new)  # It empties the buffers, which would otherwise come after this.
+            is_own = new in self._stamps or new.startswith(self._temporary)
+            if old in contents and (is_own or not Path(new).exists()):
+                Path(new).parent.mkdir(parents=True, exist_ok=True)
+                Path(new).write_bytes("".join(contents[old]).encode("latin-1"))
+                self._stamps[new] = None
+                for handle in self._handles.get(new, ()):
+                    with suppress(ValueError):  # It is closed.
+                        handle.seek(0, os.SEEK_END)
+            elif Path(old).is_file() and not Path(new).exists():
+                Path(new).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(old, new)
 
     def _stamp(self, path: str) -> tuple[int, int] | None:
         for handle in self._handles.get(path, ()):
@@ -136,7 +172,10 @@ class OwnFiles:
 
 
 def _starts_afresh(text: str, began: float) -> bool:
-    """Whether it names weights that the set-up has written, or that lie in a temporary folder."""
+    """Whether it names weights that the set-up has written, or that lie in a temporary folder.
+
+    No audit event tells of what C code writes, as that of safetensors does.
+    """
     with suppress(OSError, ValueError):
         if text.endswith(_WEIGHTS):
             folder = (path := Path(text).absolute()).parent

@@ -14,14 +14,13 @@ import hmac
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import PurePath
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ..context import current_context
-from ..introspection import is_a, is_users, is_users_class
+from ..introspection import is_a, is_users
 from ..snapshot import Unsavable
 from . import frames, own_files
 from .loop_snapshot import LoopSnapshot
@@ -92,15 +91,9 @@ class Variables:
     def _watch_files(self, found: Iterable[FrameType]) -> None:
         assert self.snapshot
         values = [value for frame in found for value in frames.read(frame).values()]
-        texts = {
-            f"{each.path}.{key}": str(member)
-            for each in self.snapshot.watched.values()
-            if type(each.value) is SimpleNamespace or is_users_class(type(each.value))
-            for key, member in (each.members or {}).items()
-            if issubclass(type(member), str | PurePath)
-        }
-        set_up = self._context.set_up if self._context else None
-        self._files = own_files.OwnFiles(set_up, values, texts)
+        values += [each for each in self.snapshot.objects() if type(each) is np.memmap]
+        record = self._context.files if self._context else None
+        self._files = own_files.OwnFiles(record, values, self.snapshot.texts())
 
     def mark_start(self) -> None:
         """Note the state from which a checkpoint within this epoch or pass will be replayed."""
@@ -127,13 +120,7 @@ class Variables:
         """The signed changes, as an array of bytes."""
         if self.snapshot is None:
             return None
-        with self._in_frames(places := self._places_now()):
-            for frame, _ in places:
-                if counter := frames.outer_counter(frame.f_code, frame.f_lineno):
-                    raise Unsavable(
-                        f"The count of {counter}() around the loop can't be saved. Use the epoch's "
-                        f"number, or put {counter}() inside run.steps()."
-                    )
+        with self._in_frames(self._places_now(must_be_whole=True)):
             data = self.snapshot.capture()
         return np.frombuffer(self._signature(data) + data, np.uint8)
 
@@ -192,16 +179,23 @@ class Variables:
     def _signature(self, data: bytes) -> bytes:
         return hmac.digest(self._secret, data, "sha256")
 
-    def _places_now(self) -> list[Place]:
-        """Where the loop's frames stand now, and those of the user's functions that they call."""
+    def _places_now(self, *, must_be_whole: bool = False) -> list[Place]:
+        """Where the loop's frames stand now, and those of the user's functions that they call.
+
+        With ``must_be_whole``, it raises ``Unsavable`` if one holds more than its variables.
+        """
         found: list[Place] = []
-        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
-        while frame and self._loop:
-            if frame is self._loop[-1][0]:
-                return [*found, (frame, frame.f_lasti)]
-            if is_users(frame.f_globals):
+        inner = sys._getframe()  # noqa: SLF001
+        while self._loop and (frame := inner.f_back):
+            is_loop = frame is self._loop[-1][0]
+            if is_loop or is_users(frame.f_globals):
                 found.append((frame, frame.f_lasti))
-            frame = frame.f_back
+                is_checked = must_be_whole and frames.is_iterator(inner)
+                if is_checked and (reason := frames.hidden_state(frame.f_code, frame.f_lasti)):
+                    raise Unsavable(reason)
+            if is_loop:
+                return found
+            inner = frame
         return []  # The function with the loop has returned.
 
     @contextmanager

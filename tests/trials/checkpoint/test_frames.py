@@ -78,6 +78,31 @@ def test_loops_of_many_habits_resume_with_their_variables():
             raise AssertionError("The loop was not stopped.")
 
 
+def test_only_a_for_statement_and_next_hold_nothing_beside_their_variables():
+    frames, answers = load_frames(), []
+
+    def run():
+        *_, frame = frames.loop_frames(sys._getframe(1))
+        answers.append(bool(frames.hidden_state(frame.f_code, frame.f_lasti)))
+        yield 1
+
+    holds_more = {
+        "for e in run(): made = [n for n in range(e)]": False,
+        "for e in wrapped(run()): pass": False,
+        "for e in (each for each in run()): pass": False,
+        "next(run())": False,
+        "[e for e in run()]": True,
+        "{e: [] for e in run()}": True,
+        "min(e for e in run())": True,
+        "next(iter([0]), sum(map(abs, run())))": True,
+    }
+    for line, expected in holds_more.items():
+        exec(f"def loop():\n    {line}", namespace := {"run": run, "wrapped": wrapped})
+        for _ in range(100):  # The interpreter changes code that runs often.
+            namespace["loop"]()
+            assert answers.pop() == expected, line
+
+
 def test_on_the_other_versions_of_python():
     import pytest
 
@@ -91,3 +116,4 @@ def test_on_the_other_versions_of_python():
 
 if __name__ == "__main__":
     test_loops_of_many_habits_resume_with_their_variables()
+    test_only_a_for_statement_and_next_hold_nothing_beside_their_variables()

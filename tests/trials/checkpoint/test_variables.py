@@ -10,8 +10,11 @@ import os
 import queue
 import random
 import shutil
+import tempfile
 import textwrap
 import threading
+import time
+import uuid
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +29,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm import tqdm
-from training import Recorder, StopAt, attempt, batches, data, network, quick_fit
+from training import Ledger, Recorder, StopAt, attempt, batches, data, network, quick_fit
 
 import trialyard
 from trialyard.hpo.worker.run_trial import run_trial
@@ -169,10 +172,10 @@ HABITS = {
         "calls",
     ),
     "gradients without an optimizer": (
-        "own = torch.ones(2, requires_grad=True)",
-        "(own * loss.item()).sum().backward()",
+        "bare = torch.ones(2, requires_grad=True)",
+        "(bare * loss.item()).sum().backward()",
         "",
-        "own.grad.tolist()",
+        "bare.grad.tolist()",
     ),
     "gradients that are never cleared": (
         "free = nn.Parameter(torch.ones(()))\nplain = torch.optim.SGD([free], 0.1)",
@@ -245,6 +248,36 @@ HABITS = {
         "logger.debug(value)\nfinished = tqdm(range(2), disable=True)",
         "finished.close()",
     ),
+    "steps counted by a bar": (
+        "counter = tqdm(file=open(os.devnull, 'w'))",
+        "counter.update()",
+        "",
+        "counter.n",
+    ),
+    "folder named by the clock": (
+        "(out := root / str(time.time_ns())).mkdir()\nnotes = open(out / 'notes', 'w')",
+        "print(loss.item(), file=notes)",
+        "if epoch == 1: torch.save(value, out / 'best.pt')",
+        "torch.load(out / 'best.pt'), notes.close(), (out / 'notes').read_text()",
+    ),
+    "file named at random": (
+        "config = {'name': uuid.uuid4().hex}",
+        "",
+        "if epoch == 1: np.save(root / f'{config[\"name\"]}.npy', value)",
+        "np.load(root / f'{config[\"name\"]}.npy').item()",
+    ),
+    "temporary files": (
+        "scratch, single = tempfile.TemporaryDirectory(), tempfile.NamedTemporaryFile()",
+        "",
+        "if epoch == 1: torch.save(value, f'{scratch.name}/best'), torch.save(value, single.name)",
+        "torch.load(f'{scratch.name}/best'), torch.load(single.name)",
+    ),
+    "mapped file": (
+        "mapped = np.memmap(root / 'mapped', np.float32, 'w+', shape=4)",
+        "",
+        "mapped[epoch - 1] = value",
+        "mapped.tolist()",
+    ),
     "open log": (
         "table = csv.writer(log := open(root / 'log.csv', 'w'))\ntable.writerow(['loss'])",
         "table.writerow([loss.item()])",
@@ -301,6 +334,7 @@ def loop_with(names, options):
 
 
 USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, Subset, tqdm, prune)
+USED_BY_THE_LOOPS += (tempfile, time, uuid)
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
@@ -330,6 +364,28 @@ def assert_resumes(objective, root, stop_at_check):
     expected = run_attempt(objective, root / "whole")
     assert run_attempt(objective, root / "cut", stop_at_check=stop_at_check) is None
     assert run_attempt(objective, root / "cut") == expected
+
+
+def test_epochs_may_be_taken_by_next_and_through_an_iterators_class(tmp_path):
+    class Wrapper:
+        def __init__(self, items):
+            self.items = items
+
+        def __next__(self):
+            return next(self.items)
+
+    def objective(trial, root):
+        seen = []
+        with trialyard.observe(trial, epochs=4) as run:
+            epochs = Wrapper(run.epochs())
+            while epoch := next(epochs, None):
+                seen.append(epoch)
+                trained.append(epoch)
+        return seen
+
+    trained = Ledger()
+    assert_resumes(objective, tmp_path, 3)
+    assert trained == [1, 2, 3, 4] * 2
 
 
 def test_a_sum_over_folds_includes_those_that_had_finished(tmp_path):
@@ -574,6 +630,34 @@ def counts_its_epochs(trial, root):
     return run.best
 
 
+def counts_through_a_bar(trial, root):
+    with trialyard.observe(trial, epochs=3) as run:
+        bar = tqdm(run.epochs(), disable=True)
+        for index, _ in enumerate(bar):
+            run.report(index)
+    return run.best
+
+
+def collects_in_a_comprehension(trial, root):
+    with trialyard.observe(trial, epochs=3) as run:
+        return [run.report(epoch) or epoch for epoch in run.epochs()]
+
+
+def collects_in_a_sum(trial, root):
+    with trialyard.observe(trial, epochs=3) as run:
+        return sum(run.report(epoch) or epoch for epoch in run.epochs())
+
+
+def changes_the_class_of_a_layer(trial, root):
+    layer = nn.Linear(2, 2)
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            if epoch == 1:
+                nn.utils.parametrizations.spectral_norm(layer)
+            run.report(layer.weight.sum())
+    return run.best
+
+
 @pytest.mark.parametrize(
     ("objective", "cause"),
     [
@@ -582,6 +666,10 @@ def counts_its_epochs(trial, root):
         (fills_a_queue_of_c, "`waiting`"),
         (cycles_in_a_tuple, "`streams"),
         (counts_its_epochs, "enumerate"),
+        (counts_through_a_bar, "enumerate"),
+        (collects_in_a_comprehension, "`for` statement"),
+        (collects_in_a_sum, "`for` statement"),
+        (changes_the_class_of_a_layer, "`layer`"),
     ],
 )
 def test_what_cannot_be_saved_is_named_and_the_trial_starts_again(
