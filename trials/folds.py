@@ -13,10 +13,12 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
+import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
@@ -62,8 +64,9 @@ def cross_validate(
         return cross_validate(trial, train_fold, folds=5)
 
     Every trial must use the same folds. After each one, the trial is pruned if it is clearly behind
-    the best trial on the folds so far. That needs a study of one objective whose value is this mean
-    and whose pruner is not ``NopPruner``. Within the first fold, the pruner judges epochs as usual.
+    the best trial on the folds so far, or only repeats an earlier trial's values. That needs a
+    study of one objective whose value is this mean and whose pruner is not ``NopPruner``. Within
+    the first fold, the pruner judges epochs as usual.
 
     Under ``trialyard run`` a finished fold is never trained again. A resumed trial gets back its
     value, the random state, and what it changed in the objective's variables, such as an array of
@@ -88,6 +91,17 @@ def is_clearly_behind(own: Sequence[float], leaders: Sequence[Sequence[float]]) 
     squares = weight * _squares(best) / (len(best) - 1) + sum(map(_squares, [behind, *seen]))
     variance = squares / (weight + sum(len(row) - 1 for row in [behind, *seen]))
     return fmean(behind) > MARGIN * math.sqrt(variance * (1 / len(own) - 1 / len(best)))
+
+
+def is_a_repeat(own: list[float], finished: Sequence[Sequence[float]]) -> bool:
+    """Whether a trial has had exactly these first values, on too many folds for that to be chance.
+
+    Many settings can give one and the same model, as all depths do that a tree never reaches.
+    """
+    # A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one.
+    ratio = Fraction(own[0]).limit_denominator(10**5)
+    is_coarse = math.isclose(ratio, own[0], rel_tol=1e-13) or float(np.float32(own[0])) == own[0]
+    return len(own) > 1 + is_coarse and any(list(row[: len(own)]) == own for row in finished)
 
 
 def _sign(study: optuna.Study) -> int:
@@ -126,7 +140,7 @@ class _CrossValidation:
         is_live = getattr(trial, "study", None) is not None and context.ranks.rank == 0
         self._trial = trial if is_live else None
         self._done = _Finished(dict(trial.params) if trial else {}, count)
-        self._leaders: list[FrozenTrial] = []  # As of the last fold's end, best first.
+        self._ranked: list[FrozenTrial] = []  # Complete as of the last fold's end, best first.
         self._first_run, self._began = len(context.runs), time.monotonic()
         self._file = info.attempt_folder / f"{PREFIX}folds{MANIFEST}" if info else None
         # With module globals, since the objective may read what the skipped folds left in one.
@@ -179,15 +193,17 @@ class _CrossValidation:
             return None
         if not is_feasible(latest(trial)):
             return "it breaks a constraint"
-        if not self._leaders:
+        if not self._ranked:
             return None
-        rows = [leader.user_attrs[attrs.FOLD_VALUES] for leader in self._leaders]
+        rows = [other.user_attrs[attrs.FOLD_VALUES] for other in self._ranked]
         signed = [[_sign(trial.study) * value for value in row] for row in (own, *rows)]
-        if not is_clearly_behind(signed[0], signed[1:]):
+        if is_a_repeat(own, rows):
+            return f"its first {len(own)} of {self._done.count} folds repeat an earlier trial's"
+        if not is_clearly_behind(signed[0], signed[1 : 2 + _RUNNERS_UP]):
             return None
         return (
             f"{fmean(own):.4g} after {len(own)} of {self._done.count} folds, on which the best "
-            f"trial (#{self._leaders[0].number}) has {fmean(rows[0][: len(own)]):.4g}"
+            f"trial (#{self._ranked[0].number}) has {fmean(rows[0][: len(own)]):.4g}"
         )
 
     def _is_comparable(self, trial: FrozenTrial) -> bool:
@@ -270,9 +286,8 @@ class _CrossValidation:
             return
         complete = trial.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
         finished = list(filter(is_feasible, complete))
-        ranked = list(filter(self._is_comparable, finished))
-        ranked.sort(key=lambda other: _sign(trial.study) * other.value)
-        self._leaders = ranked[: 1 + _RUNNERS_UP]
+        ranked = self._ranked = list(filter(self._is_comparable, finished))
+        ranked.sort(key=lambda other: _sign(trial.study) * other.values[0])
         # If the objective returns something else than the mean, these would mislead the sampler.
         if not (done.curve or any(done.runs)) and (ranked or not finished):
             best = ranked[0].user_attrs[attrs.FOLD_VALUES] if ranked else [0.0]

@@ -52,6 +52,14 @@ def test_folds_of_unlike_hardness_save_half_the_work_and_keep_the_winner(directi
     assert pruned.value == pytest.approx(fmean(rows[pruned.number]), abs=0.4)
 
 
+@pytest.mark.parametrize(
+    ("first", "folds"), [(math.pi, 2), (118 / 120, 3), (float(numpy.float32(0.9)), 3)]
+)
+def test_a_trial_that_repeats_another_ends_once_that_cannot_be_chance(first, folds):
+    study = tune([[first, 2, 3, 4], [first, 2, 3, 4], [first, 1.9, 3, 4]])
+    assert (folds_trained(study), study.best_trial.number) == ([4, folds, 4], 2)
+
+
 def test_a_pruned_trials_partial_mean_never_wins():
     study = tune([[1, 9, 9], [1, 9.1, 9.1], [1, 9.2, 9.2], [5, 0, 0]])
     assert (folds_trained(study)[-1], study.best_trial.number) == (1, 0)
