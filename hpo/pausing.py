@@ -34,6 +34,7 @@ from ..storage.optuna_private import storage_of, study_id_of
 from ..storage.queue import claims, runners
 from ..storage.queue.claims import Choice
 from ..storage.rows.study_rows import StudyKey, read_budget
+from ..storage.rows.trial_rows import read_trials
 from ..storage.sql.connection import Session
 from ..storage.trial_folders import has_checkpoint, trial_folder
 from ..storage.worker_queue import WorkerQueue
@@ -143,7 +144,7 @@ class PauseScheduler:
         if not history.paused:
             return Plan()
         if _is_spent(budget):
-            return Plan(prune={r.number: "paused when the budget ran out" for r in history.paused})
+            return Plan(prune={r.number: _left_paused(r.trial) for r in history.paused})
         if infeasible := [record for record in history.paused if not record.is_feasible]:
             return Plan(prune={record.number: "infeasible" for record in infeasible})
         for blank in (record.number for record in history.paused if not record.reports):
@@ -406,8 +407,14 @@ def prune_at_end(
         has_time = seen.runner.seconds_left is None or seen.runner.seconds_left > 1
         if seen.live and seen.runner.id != own_runner and has_time and not seen.stop:
             return []
-    reasons = dict.fromkeys(claims.paused_trials(session, key), "paused when the study ended")
-    return claims.prune(session, key, reasons)
+    ids = [each.trial_id for each in claims.paused_trials(session, key).values()]
+    paused = read_trials(session, ids, curves=False)
+    return claims.prune(session, key, {trial.number: _left_paused(trial) for trial in paused})
+
+
+def _left_paused(trial: FrozenTrial) -> str:
+    why = trial.user_attrs.get(attrs.REASON)
+    return "paused when the study ended" + (f": {why}" if why else "")
 
 
 def record_pruned(root: Path, trials: Iterable[FrozenTrial]) -> None:

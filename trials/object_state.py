@@ -65,7 +65,7 @@ class Watched:
     is_sampled: bool = False
     """An array that is not read whole, or a container of whose items only some are watched."""
     is_shared: bool = False
-    """Whether ``add_shared`` has reached it."""
+    """Whether a snapshot's shared roots or the globals reach it."""
 
     @property
     def label(self) -> str:

@@ -100,12 +100,15 @@ class Snapshot:
         roots: Mapping[str, Any],
         *,
         follow_globals: bool = True,
+        shared: Mapping[str, Any] | None = None,
         skip: Callable[[object], bool] = lambda value: False,
         limit: int = MAX_OBJECTS,
     ) -> None:
         """``follow_globals`` adds the globals that the user's functions name, and their classes.
 
-        What ``skip`` picks is not watched, but a change may still refer to it.
+        Given ``shared`` roots, such as the objective, those and the globals are watched as data
+        that all trials share. What ``skip`` picks is not watched, but a change may still refer to
+        it.
         """
         self.watched: dict[str, Watched] = {}
         self.functions: list[FunctionType] = []
@@ -117,18 +120,18 @@ class Snapshot:
         self._restored: dict[str, Change] = {}
         self._globals: list[_Found] = []  # Those that were reached, and not followed.
         self._walk(_found(roots), limit)
-
-    def add_shared(self, roots: Mapping[str, Any]) -> None:
-        """Also watch these, and the globals after all.
-
-        Most hold data. A tensor counts its changes in place, so a sample of it is enough.
-        """
-        self._follow_globals = True
-        found = [*_found(roots), *self._globals]
-        self._walk(found, len(self.watched) + MAX_OBJECTS, is_shared=True)
+        self.own = dict(self.watched)
+        """What ``roots`` reach, as opposed to ``shared`` alone."""
+        if shared:
+            self._follow_globals = True
+            self._walk([*_found(shared), *self._globals], len(self.own) + MAX_OBJECTS, True)
+        # A tensor counts its changes in place, so a sample is enough for one that holds data.
+        _take_checksums(self.own.values(), largest_shared_tensor=1 << 20)
+        rest = itertools.islice(self.watched.values(), len(self.own), None)
+        _take_checksums(rest, largest_shared_tensor=4096)
 
     def _walk(self, found: Iterable[_Found], limit: int, is_shared: bool = False) -> None:
-        queue, first = deque(found), len(self.watched)
+        queue = deque(found)
         while queue and len(self.watched) < limit:
             value, path, name, parent = item = queue.popleft()
             kind, identity = type(value), _identity(value)
@@ -148,14 +151,6 @@ class Snapshot:
                     queue.extend((*child, known) for child in self._children(known))
             known.names.add(name if is_plain(name) else None)
             known.is_shared = is_shared
-        new = itertools.islice(self.watched.values(), first, None)
-        sizes = ((bytes_of(each.value), each) for each in new if each.members is None)
-        total = 0
-        for size, watched in sorted(sizes, key=operator.itemgetter(0)):
-            is_counted = is_shared and size > 4096 and is_a(watched.value, "torch", "Tensor")
-            total += 0 if is_counted else size
-            watched.is_sampled = is_counted or total > FULL_BYTES
-            watched.checksum = checksum_of(watched.value, watched.is_sampled)
 
     def _is_followed(self, item: _Found) -> bool:
         if is_plain(value := item[0]) or value is _EMPTY:
@@ -329,6 +324,22 @@ class Snapshot:
                 yield Variable(name, namespace), f"&{namespace.get('__name__')}:{name}", name
         for name in modules:
             yield sys.modules.get(name), f":{name}", None
+
+
+def _take_checksums(objects: Iterable[Watched], *, largest_shared_tensor: int) -> None:
+    """The limit is on the bytes that are read whole."""
+    sizes = ((bytes_of(each.value), each) for each in objects if each.members is None)
+    total = 0
+    for size, watched in sorted(sizes, key=operator.itemgetter(0)):
+        is_large = size > largest_shared_tensor and is_a(watched.value, "torch", "Tensor")
+        is_data = is_large and is_shared(watched)
+        total += 0 if is_data else size
+        watched.is_sampled = is_data or total > FULL_BYTES
+        watched.checksum = checksum_of(watched.value, watched.is_sampled)
+
+
+def is_shared(watched: Watched) -> bool:
+    return any(each.is_shared for each in lineage(watched))
 
 
 def _found(roots: Mapping[str, Any]) -> list[_Found]:

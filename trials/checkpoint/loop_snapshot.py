@@ -47,7 +47,7 @@ from ..object_state import (
     put_members,
     sample_of,
 )
-from ..snapshot import CONTAINERS, Snapshot, Unsavable, lineage
+from ..snapshot import CONTAINERS, Snapshot, Unsavable, is_shared, lineage
 from . import iterators, own_files, tensors
 from .fingerprint import MAX_PARTS, Fingerprint
 from .iterators import CountedIterator
@@ -93,13 +93,9 @@ class LoopSnapshot(Snapshot):
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
         self._saved_elsewhere |= {id(each): each for each in unsaved}
 
-        def walk() -> None:
-            skip = self._is_skipped
-            Snapshot.__init__(self, roots, follow_globals=False, skip=skip, limit=_MAX_OBJECTS)
-            self._own = dict(self.watched)
-            if objective:
-                self.add_shared({"objective": objective})
-
+        shared = {"objective": objective} if objective else None
+        walk = partial(super().__init__, roots, follow_globals=False, shared=shared)
+        walk = partial(walk, skip=self._is_skipped, limit=_MAX_OBJECTS)
         walk()
         self._replaced = self._count_iterators()
         if self._replaced:
@@ -120,7 +116,7 @@ class LoopSnapshot(Snapshot):
             if own_files.is_file(file) and not file.closed and not file.writable()
         ]
         self._fingerprints = {
-            path: Fingerprint(each.value, self._paths, looks_inside=not _is_shared(each))
+            path: Fingerprint(each.value, self._paths, looks_inside=not is_shared(each))
             for path, each in self.watched.items()
             if (each.size or each.kind not in CONTAINERS) and _is_partly_seen(each)
         }
@@ -188,7 +184,7 @@ class LoopSnapshot(Snapshot):
             watched = self.watched[path]
             if type(watched.value) is not list:
                 continue
-            if _is_shared(watched) and _is_only_longer(watched):
+            if is_shared(watched) and _is_only_longer(watched):
                 tails[path] = watched.size, contents.pop(path).value[watched.size :]
             elif path in prints and (order := prints[path].order()):
                 orders[path], contents[path] = np.array(order, np.int32), ObjectState([])
@@ -350,7 +346,7 @@ class LoopSnapshot(Snapshot):
         with suppress(Exception):
             return self.dumps((state, contents))
         with suppress(Unsavable):
-            own = {path: content for path, content in contents.items() if path in self._own}
+            own = {path: content for path, content in contents.items() if path in self.own}
             contents = own | self.savable({p: c for p, c in contents.items() if p not in own})
         try:
             return self.dumps((state, contents))
@@ -391,7 +387,7 @@ class LoopSnapshot(Snapshot):
 
     def _signs_of_set_up(self) -> Iterator[tuple[str, tuple[str, list[float]]]]:
         """For data, what must be equal after a resume, and what may differ by rounding."""
-        for path, each in self._own.items():
+        for path, each in self.own.items():
             value, members = each.value, each.members or {}
             if each.members is not None and len(members) < 16:
                 continue
@@ -446,14 +442,10 @@ def _is_partly_seen(watched: Watched) -> bool:
     What all trials share is usually data or a cache, so there a sample has to do.
     """
     if watched.members is not None and watched.is_sampled:
-        return watched.size <= MAX_PARTS or not _is_shared(watched)
+        return watched.size <= MAX_PARTS or not is_shared(watched)
     is_opaque = watched.members is None and watched.checksum is None
     is_opaque &= not issubclass(type(watched.value), io.IOBase)
-    return (is_opaque or is_lru_cache(watched.value)) and not _is_shared(watched)
-
-
-def _is_shared(watched: Watched) -> bool:
-    return any(each.is_shared for each in lineage(watched))
+    return (is_opaque or is_lru_cache(watched.value)) and not is_shared(watched)
 
 
 def _is_only_longer(watched: Watched) -> bool:
