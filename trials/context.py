@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
@@ -240,7 +240,8 @@ def running(context: TrialContext) -> Iterator[None]:
         audit_torch_save()
     outer, _running = _running, context
     try:
-        yield
+        with context.files.making_folders_again() if context.files else nullcontext():
+            yield
     finally:
         _running = outer
 

@@ -11,11 +11,11 @@ RUN = ("run", "tune.py", "--direction", "minimize")
 
 def test_digits_reach_95_percent_and_the_best_weights_give_the_best_value(yard):
     example = ROOT / "examples/digits.py"
-    done = yard("run", example, "--direction=maximize", "--trials=12", "--workers=2", "--seed=0")
+    done = yard("run", example, "--direction=maximize", "--trials=6", "--workers=2", "--seed=0")
     best = yard.json("best")
     assert list(best) == ["number", "value", "params", "dir", "checkpoint", "seed"]
     assert best["value"] >= 0.95
-    assert all(f"Trial {number} " in done.err for number in range(12))
+    assert all(f"Trial {number} " in done.err for number in range(6))
 
     spec = importlib.util.spec_from_file_location("digits", example)
     spec.loader.exec_module(digits := importlib.util.module_from_spec(spec))

@@ -3,7 +3,8 @@
 The checkpoint keeps a file that the set-up starts afresh and the loop goes on with, such as a log
 that is opened with ``"w"``, and what the loop writes into a temporary folder. Where the set-up
 makes another name each time, as from the clock, the loop's files are copied to the new name. What
-the set-up of a resumed trial deletes is kept aside until the checkpoint has been loaded.
+an interrupted trial deletes on its way out, or in its next set-up, is kept aside until the
+checkpoint has been loaded.
 """
 
 from __future__ import annotations
@@ -15,16 +16,18 @@ import math
 import os
 import re
 import shutil
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...storage.errors import Interrupted
 from ...storage.files import link_or_copy, remove
 from ...storage.trial_folders import PREFIX
 from ..snapshot import Unsavable
@@ -62,9 +65,10 @@ class FileRecord:
         if event.startswith("tempfile."):
             self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
         elif event != "open":
-            if arguments[1] in (None, -1) and not self.is_in_loop:
+            is_leaving = isinstance(sys.exception(), Interrupted)
+            if arguments[1] in (None, -1) and (is_leaving or not self.is_in_loop):
                 with suppress(OSError):
-                    self._keep_aside(Path(_full_path(arguments[0])))
+                    self._keep_aside(Path(_full_path(arguments[0])), is_leaving)
         elif arguments[2] & (os.O_TRUNC | os.O_APPEND * self.is_in_loop):
             paths = self.written if self.is_in_loop else self.emptied
             path = _full_path(arguments[0])
@@ -72,18 +76,48 @@ class FileRecord:
             if not ("tfevents" in path or path.startswith(f"{self._folder}/")):
                 paths.update([path] if len(paths) < MAX_FILES else [])
 
-    def _keep_aside(self, path: Path) -> None:
+    @contextmanager
+    def making_folders_again(self) -> Iterator[None]:
+        """In the block, ``mkdir`` accepts a folder that an earlier attempt has made, once."""
+        notes, stock = self._folder / f"{PREFIX}folders", os.mkdir
+        earlier = set(notes.read_bytes().split(b"\0")) if notes.exists() else set()
+
+        def mkdir(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+            full = os.fsencode(_full_path(path))
+            try:
+                stock(path, mode, dir_fd=dir_fd)
+            except FileExistsError:
+                if full not in earlier:
+                    raise
+                earlier.remove(full)
+            else:
+                if not full.startswith(bytes(self._folder)):
+                    with suppress(OSError), notes.open("ab") as file:
+                        file.write(full + b"\0")
+
+        os.mkdir = mkdir
+        try:
+            yield
+        finally:
+            os.mkdir = stock
+
+    def _keep_aside(self, path: Path, is_leaving: bool) -> None:
         if path.is_relative_to(self._folder) or not any(self._folder.glob(f"{PREFIX}*.pt")):
             return
-        for file in list(path.rglob("*")) if path.is_dir() else [path]:
+        if str(path).startswith(tuple(self.temporary)):
+            return  # The checkpoint holds these.
+        for file in filter(Path.is_file, list(path.rglob("*")) if path.is_dir() else [path]):
             kept = self._aside / hashlib.sha256(os.fsencode(file)).hexdigest()
-            if file.is_file() and file.stat().st_mtime < self.began and not kept.exists():
+            is_needed = (
+                str(file) in self.written if is_leaving else file.stat().st_mtime < self.began
+            )
+            if is_needed and not kept.exists():
                 self._aside.mkdir(exist_ok=True)
                 kept.with_suffix(".path").write_bytes(os.fsencode(file))
                 link_or_copy(file, kept)
 
     def finish(self, *, has_resumed: bool) -> None:
-        """Put back what the set-up has deleted. A file that it has made anew stays open."""
+        """Put back what was deleted. A file that the set-up has made anew stays open."""
         for name in self._aside.glob("*.path") if has_resumed else ():
             file = Path(os.fsdecode(name.read_bytes()))
             with suppress(FileNotFoundError, shutil.SameFileError):

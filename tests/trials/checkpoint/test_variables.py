@@ -450,6 +450,24 @@ def test_what_the_set_up_deletes_is_put_back(tmp_path):
     assert_resumes(objective, tmp_path, 3)
 
 
+def test_a_folder_that_the_trial_makes_and_removes_in_the_end_is_there_for_its_resume(tmp_path):
+    def objective(trial, root):
+        os.makedirs(kept := root / "out/kept")  # noqa: PTH103
+        (folder := root / "out/scratch").mkdir()
+        with pytest.raises(FileExistsError):
+            kept.mkdir()
+        try:
+            with trialyard.observe(trial, epochs=3) as run:
+                for epoch in run.epochs():
+                    torch.save(epoch, folder / f"{epoch}.pt")
+                    run.report(1.0)
+            return [torch.load(path) for path in sorted(folder.iterdir())]
+        finally:
+            shutil.rmtree(folder)
+
+    assert_resumes(objective, tmp_path, 3)
+
+
 def test_a_list_that_all_trials_add_to_is_not_put_back(tmp_path):
     def objective(trial):
         own = []
