@@ -19,6 +19,7 @@ from ...storage import attrs
 from ...storage.optuna_private import is_feasible
 from ...storage.overview import Ranking, rank
 from ...storage.rows.trial_rows import read_trials
+from ...storage.sql.choices import name_of
 from ...trials.checkpoint.files import Damaged, verify
 from ..errors import UsageError
 from ..study.locator import StudyLocator
@@ -196,4 +197,4 @@ def finite(value: Any) -> Any:
         return [finite(part) for part in value]
     if isinstance(value, Path) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
-    return value
+    return value if isinstance(value, str | int | float | None) else name_of(value) or value

@@ -10,6 +10,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, json_to_distribution
 
 from ..optuna_private import STORES_UTC, attributes_of
+from .choices import NAME_TAG, name_of, restored, tagged
 
 _SPECIAL = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
 
@@ -40,7 +41,7 @@ def load_time(stored: datetime | str | None) -> datetime | None:
 
 
 def store_json(value: Any) -> str:
-    """NumPy values and tensors are stored as the numbers that they hold."""
+    """NumPy values and tensors are stored as their numbers, and a class or function as its name."""
     return _ENCODER.encode(value)
 
 
@@ -58,21 +59,29 @@ def load_json(text: str) -> Any:
 
 def store_distribution(distribution: BaseDistribution) -> str:
     stored = {"name": type(distribution).__name__, "attributes": attributes_of(distribution)}
-    # Choices such as (64, 32) work in a study in memory, and JSON would give them back as lists.
-    # Stock Optuna passes over this key.
-    if any(isinstance(choice, tuple) for choice in getattr(distribution, "choices", ())):
-        return store_json({**stored, "yard:tuples": True})
+    choices = list(getattr(distribution, "choices", ()))
+    if (exact := tagged(choices)) != choices:
+        stored["yard:choices"] = exact  # Stock Optuna passes over this key.
     return store_json(stored)
 
 
-@lru_cache(maxsize=4096)
 def load_distribution(text: str) -> BaseDistribution:
+    # A name may mean another object by now, as after a notebook's cell has run again.
+    return (_load_distribution.__wrapped__ if NAME_TAG in text else _load_distribution)(text)
+
+
+@lru_cache(maxsize=4096)
+def _load_distribution(text: str) -> BaseDistribution:
     stored = json.loads(text)
     if stored.get("name") != "CategoricalDistribution":
         return json_to_distribution(text)
     choices = stored["attributes"]["choices"]
+    if "yard:choices" in stored:
+        choices = restored(stored["yard:choices"])
+    elif "yard:tuples" in stored:  # How earlier releases marked tuples.
+        choices = _tuples(choices)
     distribution = CategoricalDistribution([None])  # Given unusual choices, it would warn again.
-    distribution.choices = _tuples(choices) if "yard:tuples" in stored else tuple(choices)
+    distribution.choices = tuple(choices)
     return distribution
 
 
@@ -83,9 +92,11 @@ def _tuples(value: Any) -> Any:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
+    if name := name_of(value):
+        return name
     raise TypeError(
         f"A database cannot hold {value!r:.80} as an attribute or a choice. Use numbers, text, "
-        "lists and dicts: choose among names, and save other objects in files."
+        "lists, dicts, or a module's classes and functions, and save other objects in files."
     )
 
 
