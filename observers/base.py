@@ -150,6 +150,8 @@ def batch_size(batch: Any) -> int | None:
             elif isinstance(item, list | tuple):
                 if item and all(isinstance(each, str | bytes | int | float) for each in item):
                     length = length or len(item)
+                elif item and item is not batch and all(isinstance(e, Mapping) for e in item):
+                    return len(item)  # As in detection, where each image has a dict of targets.
                 else:
                     deeper.extend(item)
         level = deeper

@@ -108,16 +108,16 @@ def _out_of(count: int, total: int | None) -> str:
     return f"[{count:{width}d}/{total:{width}d}]"
 
 
-def sparkline(values: Sequence[float], levels: str = BARS) -> str:
+def sparkline(values: Sequence[float]) -> str:
     """One character a value, from the lowest to the highest; ``!`` for NaN and infinity."""
     # Halved, so that the range between two huge values is finite too.
     halves = [value / 2 for value in values]
     finite = [half for half in halves if math.isfinite(half)]
     low = min(finite, default=0.0)
     spread = max(finite, default=0.0) - low
-    top = len(levels) - 1
+    top = len(BARS) - 1
     return "".join(
-        levels[round((half - low) / spread * top) if spread else top // 2]
+        BARS[round((half - low) / spread * top) if spread else top // 2]
         if math.isfinite(half)
         else "!"
         for half in halves

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -79,10 +78,18 @@ class GpuMonitor:
         return _allocator_readings(self._index) | (means or self._utilization)
 
     def _poll(self, uuid: str, stopping: threading.Event) -> None:
-        with _utilization_reader(uuid) as read_utilization:
+        import pynvml
+
+        with suppress(pynvml.NVMLError), ExitStack() as cleanup:
+            handle = None
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                cleanup.callback(pynvml.nvmlShutdown)
+                # NVML's indices are not CUDA's. A MIG instance has no handle, or utilization.
+                handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}")
             while not stopping.is_set():
                 self._allocator = _allocator_readings(self._index)
-                utilization = read_utilization()
+                utilization = {} if handle is None else _utilization_readings(handle)
                 with self._lock:
                     self._utilization = dict(utilization)
                     self._sums.update(utilization)
@@ -109,23 +116,11 @@ def _allocator_readings(index: int | None) -> dict[str, float]:
     return readings
 
 
-@contextmanager
-def _utilization_reader(uuid: str) -> Iterator[Callable[[], dict[str, int]]]:
-    """For one device, found by UUID: NVML's indices are not CUDA's."""
+def _utilization_readings(handle: Any) -> dict[str, int]:
     import pynvml
 
-    def read() -> dict[str, int]:
-        try:
-            rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
-        except pynvml.NVMLError:
-            return {}
-        return {"sm_utilization_pct": rates.gpu, "memory_bandwidth_utilization_pct": rates.memory}
-
-    with suppress(pynvml.NVMLError), ExitStack() as cleanup:
-        handle = None
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            cleanup.callback(pynvml.nvmlShutdown)
-            # A MIG instance is not found under this name, and has no utilization to give.
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}")
-        yield dict if handle is None else read
+    try:
+        rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
+    except pynvml.NVMLError:
+        return {}
+    return {"sm_utilization_pct": rates.gpu, "memory_bandwidth_utilization_pct": rates.memory}

@@ -1,7 +1,7 @@
 """Questions that ``doctor`` asks a database server. None of them changes anything."""
 
 import re
-import time
+import timeit
 
 from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
@@ -42,12 +42,7 @@ _AS_MEANT = re.compile(r"duplicate column|more than once|already exists|doesn't 
 
 def round_trip_seconds(session: Session) -> float:
     """The best of three, since a busy client would otherwise be taken for a distant server."""
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        session.now()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return min(timeit.repeat(session.now, number=1, repeat=3))
 
 
 def free_connections(database: Database, session: Session) -> int | None:

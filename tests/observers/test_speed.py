@@ -71,6 +71,8 @@ def test_elapsed_time_leaves_out_the_time_between_attempts(wait):
         (UserDict(name="text", ids=torch.ones(3, 7)), 3),
         (([torch.ones(5, 8)] * 3, torch.ones(3)), 3),
         ({"text": ["a", "b", "c"]}, 3),
+        (((torch.ones(3, 8, 8),) * 2, ({"boxes": torch.ones(5, 4)},) * 2), 2),
+        ([{"x": torch.ones(3)}] * 2, 3),
         (torch.ones(0, 2), 0),
         (7, None),
         ([], None),
