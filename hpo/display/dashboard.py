@@ -204,43 +204,25 @@ def _rename(session: Session, study_id: int, name: str) -> str | None:
 
 
 def _tensorboard_app(logdir: Path) -> Any:
-    from tensorboard import default, program
-    from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
+    """With the loader that is a thread. The fast one is a child process with a port of its own."""
+    from tensorboard import program
+    from tensorboard.backend.application import TensorBoardWSGIApp
+    from tensorboard.backend.event_processing.data_ingester import LocalDataIngester
 
-    apps = []
+    board = program.TensorBoard()
+    board.configure(logdir=str(logdir))
+    loader = LocalDataIngester(board.flags)
+    loader.start()
+    list_tensors = loader.data_provider.list_tensors
 
-    class TrialsHParams(HParamsPlugin):  # type: ignore[misc]
-        """Without the rows that a framework logs inside a trial's folder.
+    def list_only_our_rows(*arguments: Any, plugin_name: str, **options: Any) -> Any:
+        """The list of columns that another logger writes would replace that of every run."""
+        runs = list_tensors(*arguments, plugin_name=plugin_name, **options)
+        if plugin_name != "hparams":
+            return runs
+        ours = (run for run in runs if re.search(r"trial-\d+$", run))
+        return {run: {t: v for t, v in runs[run].items() if "/session_" in t} for run in ours}
 
-        Their list of columns would replace that of every run.
-        """
-
-        def __init__(self, context: Any) -> None:
-            context, provider = copy.copy(context), context.data_provider
-
-            def list_tensors(*arguments: Any, **options: Any) -> Any:
-                runs = provider.list_tensors(*arguments, **options)
-                return {run: runs[run] for run in runs if not re.search(r"trial-\d+/", run)}
-
-            context.data_provider = copy.copy(provider)
-            context.data_provider.list_tensors = list_tensors
-            super().__init__(context)
-
-    class KeepTheApp(program.TensorBoardServer):  # type: ignore[misc]
-        """TensorBoard hands its application only to a server; this one keeps it for ours."""
-
-        def __init__(self, app: Any, flags: object) -> None:
-            apps.append(app)
-
-        def serve_forever(self) -> None:
-            pass
-
-        def get_url(self) -> str:
-            return ""
-
-    plugins = [TrialsHParams if each is HParamsPlugin else each for each in default.get_plugins()]
-    board = program.TensorBoard(plugins, server_class=KeepTheApp)
-    # The fast loader is a child process with a port of its own, which --host would not govern.
-    board.configure(logdir=str(logdir), load_fast="false")
-    board.launch()
-    return apps[0]
+    loader.data_provider.list_tensors = list_only_our_rows
+    parts = (board.plugin_loaders, loader.data_provider, board.assets_zip_provider)
+    return TensorBoardWSGIApp(board.flags, *parts, loader.deprecated_multiplexer)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 FREE_PORTS = ("--port", 0, "--tensorboard-port", 0)
 # Trial 0 is trained by `fit`, 1 only reports, 2 only returns, and 3 waits in its third epoch.
 SCRIPT = """
-    import glob, threading, torch, trialyard
+    import threading, torch, trialyard
 
     def objective(trial):
         lr = trial.suggest_float("lr", 0.01, 0.1)
@@ -30,8 +30,11 @@ SCRIPT = """
         trial.suggest_categorical("depth", [None, 5])
         if trial.number == 2:  # As a framework's logger does.
             from torch.utils.tensorboard import SummaryWriter
-            with SummaryWriter(glob.glob("runs/*/trial-0002")[0] + "/logs") as writer:
+            from torch.utils.tensorboard.summary import hparams
+            with SummaryWriter(trialyard.trial_dir(trial) / "logs") as writer:
                 writer.add_hparams({"other": 1}, {"hp_metric": -1})
+            with SummaryWriter(trialyard.trial_dir(trial)) as writer:
+                writer.file_writer.add_summary(hparams({"other": 1}, {"hp_metric": -1})[0])
         if trial.number == 1:
             trial.suggest_categorical("style", ["<b>plain</b>"])
             for epoch in (1, 2):
