@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -48,7 +49,11 @@ def trial_status(trial: FrozenTrial) -> TrialStatus:
     state, outcome = _STATES[trial.state]
     if trial.state is TrialState.FAIL and attrs.ERROR not in noted:
         noted = {key: value for key, value in noted.items() if key != attrs.OUTCOME}
-    is_paused = trial.state is TrialState.WAITING and noted.get(attrs.OUTCOME) == "paused"
+    outcome = noted.get(attrs.OUTCOME, outcome)
+    if not (trial.state.is_finished() or (state, outcome) == ("waiting", "paused")):
+        outcome = ""
+    elif outcome == attrs.Outcome.FINISHED and any(map(math.isinf, trial.values or ())):
+        outcome = attrs.Outcome.DIVERGED  # Many objectives return infinity to say so.
     seconds = trial.duration.total_seconds() if trial.duration else None
     folds, folds_trained = noted.get(attrs.FOLDS), len(noted.get(attrs.FOLD_VALUES, ()))
     # Folds that have no epochs each report their running mean.
@@ -58,9 +63,7 @@ def trial_status(trial: FrozenTrial) -> TrialStatus:
     return TrialStatus(
         number=trial.number,
         state=state,
-        outcome=str(
-            noted.get(attrs.OUTCOME, outcome) if trial.state.is_finished() or is_paused else ""
-        ),
+        outcome=str(outcome),
         values=tuple(trial.values or ()),
         params=trial.params,
         worker=noted.get(attrs.WORKER),
@@ -93,9 +96,7 @@ class OverviewReader:
             self._recent = [row[0] for row in reversed(session.all(_RECENT, id=key.study_id))]
             self._ended = ended
         paused = [(each.trial_id, each.attempts) for each in paused_trials(session, key).values()]
-        best, recent = (
-            [(id_, None) for id_ in ids] for ids in (self.ranking.best[:5], self._recent)
-        )
+        best, recent = ([(id_, None) for id_ in ids] for ids in (self.ranking.best, self._recent))
         known = self._read_statuses(session, {*paused, *best, *recent})
         live = runners.live_runners(session, key)
         workers = (worker for runner in live for worker in runner.workers)
@@ -156,7 +157,7 @@ def rank(session: Session, study_id: int) -> Ranking:
     }
     ordered = sorted(losses, key=lambda trial_id: (losses[trial_id], trial_id))
     feasible = [trial_id for trial_id in ordered if trial_id not in broken]
-    best = feasible[:1] if len(signs) == 1 else pareto_front(feasible, losses)
+    best = [feasible[place] for place in best_places([losses[id_] for id_ in feasible])]
     chosen = set(best)
     return Ranking(
         best=best,
@@ -170,12 +171,13 @@ def _is_broken(constraint: float | list[float] | None) -> bool:
     return any(part > 0 for part in parts)
 
 
-def pareto_front(ordered: list[int], losses: dict[int, list[float]]) -> list[int]:
-    """In this order, the first that remains is never dominated."""
-    ids, points = np.array(ordered), np.array([losses[trial_id] for trial_id in ordered])
-    front = []
-    while len(ids):
-        front.append(int(ids[0]))
+def best_places(losses: Sequence[list[float]]) -> list[int]:
+    """Among sorted rows of losses: the first, or for several objectives the Pareto front."""
+    if losses and len(losses[0]) == 1:
+        return [0]
+    places, points, front = np.arange(len(losses)), np.array(losses), []
+    while len(places):  # The first that remains is never dominated.
+        front.append(int(places[0]))
         keep = (points[1:] < points[0]).any(axis=1) | (points[1:] == points[0]).all(axis=1)
-        ids, points = ids[1:][keep], points[1:][keep]
+        places, points = places[1:][keep], points[1:][keep]
     return front

@@ -18,7 +18,7 @@ from ...observers.formatting import escape_controls, param_text
 from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible
-from .importance import Importance, best_values, is_choice, span_text, was_left_paused
+from .importance import Importance, is_choice, was_left_paused
 from .statistics import chance_of_overlap, chance_of_rise
 from .study_results import JUDGED, StudyResults
 
@@ -73,7 +73,8 @@ class _Bound(NamedTuple):
 
     def improves(self, importance: Importance, *, alone: bool, reach: float = 0.5) -> bool:
         """Whether results do, over that much of the range, with no turn just before this end."""
-        pairs = importance.ranks_due_to(self.name, alone=alone)
+        if not (pairs := importance.ranks_due_to(self.name, alone=alone)):
+            return False
         distances, ranks = np.array([(self.distance(value), rank) for value, rank in pairs]).T
         # With few trials, or few values, half of the range holds too little to show a trend.
         within = distances <= max(reach, np.sort(distances)[:8][-1], np.unique(distances)[:2][-1])
@@ -100,15 +101,15 @@ def _crowded_bounds(
     in_step = not shares and importance.matter_together()
     caveat = " The trials varied it in step with other parameters, so it may not be the cause."
     for name in sorted(winner.params, key=lambda name: -shares.get(name, 0)):
-        best = best_values(importance.best_first, name)
+        best = importance.best_values(name)
         for bound in _open_bounds(name, study.trials) if best and name not in leave else ():
             distances = list(map(bound.distance, best))
-            is_crowded = max(distances[0], median(distances)) <= _NEAR
+            is_crowded = best[1:] and max(distances[0], median(distances)) <= _NEAR
             is_at_edge = distances[0] <= _AT_EDGE and len(importance.best_first) >= TRIALS_FOR_TREND
             trends = (bound.improves(importance, alone=alone, reach=1) for alone in (True, False))
             matters = in_step or name in shares
             if is_crowded and matters and bound.improves(importance, alone=in_step):
-                yield bound.advice("trials crowd", span_text(best)) + caveat * in_step
+                yield bound.advice("trials crowd", importance.among_best(name)) + caveat * in_step
             elif is_at_edge and all(trends):
                 had = f"trial {winner.number} had {param_text(best[0])}"
                 yield bound.advice("trial lies at", had)
@@ -234,9 +235,10 @@ def _more_epochs(study: StudyResults, best: FrozenTrial) -> Iterator[str]:
     has_stopped = noted.get(attrs.OUTCOME) in (Outcome.PLATEAU, Outcome.DIVERGED)
     # A rate that has decayed makes a curve end on its best, however many epochs it is given.
     is_spent = noted.get(attrs.LR_RATIO, 1.0) <= _SPENT_RATE * (1 + 1e-6)
-    if has_stopped or is_spent or len(values) < _FEWEST_EPOCHS or not np.isfinite(values).all():
+    has_epochs = study.statuses[best.number].epochs_trained and len(values) >= _FEWEST_EPOCHS
+    if has_stopped or is_spent or not has_epochs or not np.isfinite(values).all():
         return
-    curve, count = [-study.signs[0] * value for value in values], len(values)
+    curve, count = [-study.curve_sign * value for value in values], len(values)
     peak, last, window = max(curve), max(count // 4, 2), curve[-max(count // 3, 4) :]
     if (
         count - curve.index(peak) <= max(count // 10, 1)

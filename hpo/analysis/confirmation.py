@@ -16,6 +16,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from ...storage import attrs
+from ...storage.optuna_private import is_feasible
 from ...storage.rows import study_rows
 from ...storage.rows.trial_rows import read_study
 from ...storage.sql.connection import Session
@@ -54,6 +55,8 @@ class Confirmation:
     """The number of the candidate that the study ranked first."""
     drawn_names: Sequence[str] = ()
     """Parameters that the runs asked for, and that their candidate did not have."""
+    infeasible: Sequence[int] = ()
+    """For each run that broke a constraint, its candidate's number."""
     is_mixed: bool = False
     """Whether the script was edited between runs."""
     own_seed: int | None = None
@@ -98,13 +101,15 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
     params = {each["number"]: each["params"] for each in plan.candidates}
     values: dict[tuple[object, object], float] = {}
     drawn: set[str] = set()
-    facts = []
+    facts, infeasible = [], list[Any]()
     for run in read_study(session, study_id, curves=False):
         number, seed = run.user_attrs.get(attrs.CONFIRMS), run.user_attrs.get(attrs.SEED)
         if number in params and run.state in (TrialState.COMPLETE, TrialState.PRUNED):
             values[number, seed] = run.values[0] if run.state is TrialState.COMPLETE else math.nan
             if seed in plan.seeds and attrs.CONFIRM_RUN in run.system_attrs:
                 facts.append(run.system_attrs[attrs.CONFIRM_RUN] | {"seed": seed})
+            if seed in plan.seeds and not is_feasible(run):
+                infeasible.append(number)
             drawn |= run.params.keys() - params[number].keys()
     candidates = [
         Candidate(**each, values=[values.get((each["number"], seed)) for seed in plan.seeds])
@@ -121,6 +126,7 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
         maximize=maximize,
         winner=candidates[0].number,
         drawn_names=sorted(drawn),
+        infeasible=infeasible,
     )
 
 

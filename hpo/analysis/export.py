@@ -12,7 +12,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -90,29 +90,26 @@ def load_results(
     import pandas as pd
 
     with located(study, dir, storage) as locator:
-        study_results = _read(locator)
-        trials, metrics = study_results.trials, study_results.metrics
-        logged = [list(_logged_curves(locator, trial)) for trial in trials]
-        reports = _reports(locator, (t for t, own in zip(trials, logged, strict=True) if not own))
-        header, curves = ("epoch", "value" if metrics[1:] else metrics[0]), []
-        for trial, own in zip(trials, logged, strict=True):
-            curves += own or _reported_curves(trial, header, reports.get(trial.number, {}))
-        columns, rows = _flattened(study_results, _records(locator, study_results, logged))
-        best = [result_of(locator, trial) for trial in study_results.best]
+        trials = each_trial(locator)
+        logged = {trial.number: list(_logged_curves(locator, trial)) for trial in trials}
+        read = _with_reports(locator, trials, also={n for n, own in logged.items() if not own})
+        curves = (c for t in read.trials for c in logged[t.number] or _reported_curves(read, t))
+        columns, rows = _flattened(read, (_record(read, t, logged[t.number]) for t in read.trials))
+        best = [result_of(locator, trial) for trial in read.best]
         return Results(pd.DataFrame(rows, columns=columns), _curve_frame(curves), best)
 
 
 def write_export(locator: StudyLocator, form: str, out: TextIO) -> StudyResults:
     """As CSV, or as one JSON list with a trial on each line."""
-    study = _read(locator)
-    records = _records(locator, study, (list(_logged_curves(locator, t)) for t in study.trials))
+    study = _with_reports(locator, each_trial(locator))
+    records = (_record(study, t, list(_logged_curves(locator, t))) for t in study.trials)
     if form == "json":
         out.write("[" + ",".join(f"\n{json.dumps(finite(each))}" for each in records) + "\n]\n")
     else:
         columns, rows = _flattened(study, records)
         writer = csv.DictWriter(out, columns, lineterminator="\n")
         writer.writeheader()
-        writer.writerows({column: spell(value) for column, value in row.items()} for row in rows)
+        writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
     return study
 
 
@@ -121,13 +118,23 @@ def each_trial(locator: StudyLocator) -> list[FrozenTrial]:
     return locator.read(partial(read_study, study_id=locator.key.study_id, curves=False))
 
 
-def _read(locator: StudyLocator) -> StudyResults:
-    return StudyResults.of(optuna.Study(locator.key.name, locator.opened), each_trial(locator))
+def _with_reports(
+    locator: StudyLocator, trials: list[FrozenTrial], also: Container[int] = ()
+) -> StudyResults:
+    """Reports are read for the trials that have not noted their best one, and ``also`` these."""
+
+    def lacks_best(noted: Container[str]) -> bool:
+        return attrs.BEST not in noted and (attrs.EPOCH in noted or attrs.WORKER not in noted)
+
+    wanted = [trial_id_of(t) for t in trials if lacks_best(t.user_attrs) or t.number in also]
+    whole = {trial.number: trial for trial in locator.read(partial(read_trials, trial_ids=wanted))}
+    study = optuna.Study(locator.key.name, locator.opened)
+    return StudyResults.of(study, [whole.get(trial.number, trial) for trial in trials])
 
 
-def _reports(locator: StudyLocator, trials: Iterable[FrozenTrial]) -> dict[int, dict[int, float]]:
-    again = locator.read(partial(read_trials, trial_ids=list(map(trial_id_of, trials))))
-    return {trial.number: curve_of(trial) for trial in again}
+def _cell(value: Any) -> str:
+    """A number stays one, ``-inf`` included, or its whole column would be read as text."""
+    return repr(value) if isinstance(value, float) else spell(finite(value))
 
 
 class _Curve(NamedTuple):
@@ -139,42 +146,39 @@ class _Curve(NamedTuple):
     rows: list[str]
 
 
-def _records(
-    locator: StudyLocator, study: StudyResults, logged: Iterable[list[_Curve]]
-) -> Iterator[_Record]:
-    """Each trial as JSON shows it. ``logged`` has each one's curves."""
-    reports = _reports(locator, filter(_lacks_best, study.trials))
-    for trial, curves in zip(study.trials, logged, strict=True):
-        status, noted = study.statuses[trial.number], trial.user_attrs
-        given = attrs.known_objectives(trial, len(study.metrics))
-        best_of = max if study.maximize[given.index(None) if None in given else 0] else min
-        reported = filter(math.isfinite, reports.get(trial.number, {}).values())
-        queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
-        is_judged = trial.state in JUDGED or constraints_of(trial)
-        yield {
-            "number": trial.number,
-            "state": status.state,
-            "outcome": status.outcome or None,
-            "value": one_or_several(status.values),
-            "params": queued | trial.params,
-            "best_epoch": noted.get(attrs.BEST_EPOCH),
-            "epochs": status.epochs_trained,
-            "seconds": status.seconds,
-            "reason": status.reason,
-            "best_value": noted.get(attrs.BEST, best_of(reported, default=None)),
-            "user_attrs": attrs.users_own(noted),
-            "seed": noted.get(attrs.SEED),
-            "feasible": is_feasible(trial) if is_judged else None,
-            "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
-            "metrics": _metrics_at(curves[0], noted.get(attrs.BEST_EPOCH)) if curves else {},
-        }
+def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _Record:
+    """The trial as JSON shows it."""
+    status, noted = study.statuses[trial.number], trial.user_attrs
+    reports = {} if attrs.FOLDS in noted else _by_epoch(trial)
+    sound = (epoch for epoch, value in reports.items() if math.isfinite(value))
+    best = min(sound, key=lambda epoch: study.curve_sign * reports[epoch], default=None)
+    queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
+    # Optuna takes a pruned trial's last report for its value.
+    has_value = trial.state is TrialState.COMPLETE or not study.reports_other_metric
+    return {
+        "number": trial.number,
+        "state": status.state,
+        "outcome": status.outcome or None,
+        "value": one_or_several(status.values) if has_value else None,
+        "params": queued | trial.params,
+        "best_epoch": noted.get(attrs.BEST_EPOCH, best),
+        "epochs": status.epochs_trained,
+        "seconds": status.seconds,
+        "reason": status.reason,
+        "best_value": noted.get(attrs.BEST, None if best is None else reports[best]),
+        "user_attrs": attrs.users_own(noted),
+        "seed": noted.get(attrs.SEED),
+        "feasible": is_feasible(trial) if trial.state in JUDGED or constraints_of(trial) else None,
+        "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
+        "metrics": _metrics_at(logged[0], noted.get(attrs.BEST_EPOCH)) if logged else {},
+    }
 
 
-def _lacks_best(trial: FrozenTrial) -> bool:
-    """A trial of stock Optuna or of an earlier release has its best report only in its curve."""
-    noted = trial.user_attrs
-    had_one = trial.state is TrialState.PRUNED or attrs.BEST_EPOCH in noted
-    return had_one and attrs.BEST not in noted and attrs.FOLDS not in noted
+def _by_epoch(trial: FrozenTrial) -> dict[int, float]:
+    """Its reports. The runner counts those of ``trial.report`` from 1, whatever their steps."""
+    reports = curve_of(trial)
+    is_counted = trial.user_attrs.get(attrs.EPOCH) == len(reports)
+    return dict(enumerate(reports.values(), 1)) if is_counted else reports
 
 
 def _flattened(study: StudyResults, records: Iterable[_Record]) -> tuple[list[str], list[_Record]]:
@@ -213,13 +217,17 @@ def _logged_curves(locator: StudyLocator, trial: FrozenTrial) -> Iterator[_Curve
                 yield _Curve(trial.number, fold, tuple(names), rows)
 
 
-def _reported_curves(
-    trial: FrozenTrial, columns: tuple[str, str], reports: dict[int, float]
-) -> list[_Curve]:
+def _reported_curves(study: StudyResults, trial: FrozenTrial) -> list[_Curve]:
     """A fold that has no epochs is one row, with the fold's value."""
-    folds = [[f"nan,{value}"] for value in trial.user_attrs.get(attrs.FOLD_VALUES, ())]
-    folds = folds or [[f"{step},{value!r}" for step, value in reports.items()]]
-    return [_Curve(trial.number, fold, columns, rows) for fold, rows in enumerate(folds, 1) if rows]
+    name = study.metrics[0] if study.has_one_objective else "value"
+    if folds := study.fold_values(trial):
+        values = enumerate(folds, 1)
+        return [_Curve(trial.number, fold, ("epoch", name), [f"nan,{v}"]) for fold, v in values]
+    steps, reports = list(curve_of(trial)), _by_epoch(trial)
+    columns = ("epoch", name) if steps == list(reports) else ("epoch", name, "step")
+    cells = zip(reports, reports.values(), steps, strict=True)
+    rows = [",".join(map(repr, row[: len(columns)])) for row in cells]
+    return [_Curve(trial.number, 1, columns, rows)] if rows else []
 
 
 def _metrics_at(curve: _Curve, epoch: int | None) -> dict[str, float]:

@@ -50,6 +50,8 @@ class Importance:
         ranked = list(_shortfalls(trials, objective, maximize))
         self.best_first = [trial for _, trial in sorted(ranked, key=lambda pair: pair[0])]
         """The trials that have a result."""
+        complete = (trial for trial in self.best_first if trial.state is TrialState.COMPLETE)
+        self._contenders = list(filter(is_feasible, complete))
         sample = ranked[:: len(ranked) // (_MOST_TRIALS + 1) + 1]
         self._sample = [trial for _, trial in sample]
         self._ranks = _ranks([shortfall for shortfall, _ in sample])
@@ -62,12 +64,26 @@ class Importance:
         """The largest first; none when the trials are too few to tell."""
         tests = {name: self._chance_of_loss([name]) for name in self._curves}
         gains = {name: gain for name, (p, gain) in tests.items() if p < _CHANCE / len(tests)}
-        feasible, effects = list(filter(is_feasible, self.best_first)), []
-        for name in sorted(gains, key=lambda name: -gains[name]):
-            best = best_values(feasible, name) or best_values(self.best_first, name)
-            among_best = span_text(best, are_choices=is_choice(name, self.best_first))
-            effects.append(Effect(name, gains[name] / sum(gains.values()), among_best))
-        return effects
+        total, largest_first = sum(gains.values()), sorted(gains, key=lambda name: -gains[name])
+        return [Effect(name, gains[name] / total, self.among_best(name)) for name in largest_first]
+
+    def best_values(self, name: str) -> list[Any]:
+        """A parameter's values in the best tenth of the trials that have it, from 3 to 20 of them.
+
+        As in the table of best trials, only complete ones that meet their constraints count.
+        """
+        values = [trial.params[name] for trial in self._contenders if name in trial.params]
+        return values[: min(max(len(values) // 10, 3), 20)]
+
+    def among_best(self, name: str) -> str:
+        """Those values in words. It is empty if there are none."""
+        if not (best := self.best_values(name)):
+            return ""
+        is_range = not is_choice(name, self.best_first)
+        word, shown = (" to ", (min(best), max(best))) if is_range else (" or ", best)
+        is_conditional = any(name not in trial.params for trial in self._contenders[: len(best)])
+        who = f"the best {len(best) if best[1:] else 'trial'}{' with it' * is_conditional}"
+        return f"{who} had {word.join(dict.fromkeys(map(param_text, shown)))}"
 
     def why_no_effects(self) -> str:
         """Where ``effects`` is empty: the reason, as the end of a sentence."""
@@ -123,17 +139,6 @@ class Importance:
         return float(weights @ moments), int(terms)
 
 
-def best_values(best_first: Sequence[FrozenTrial], name: str) -> list[Any]:
-    """A parameter's values in the best tenth of the trials that have it, from 3 to 20 of them."""
-    values = [trial.params[name] for trial in best_first if name in trial.params]
-    return values[: min(max(len(values) // 10, 3), 20)]
-
-
-def span_text(best: Sequence[Any], *, are_choices: bool = False) -> str:
-    word, shown = (" or ", best) if are_choices else (" to ", (min(best), max(best)))
-    return f"the best {len(best)} had {word.join(dict.fromkeys(map(param_text, shown)))}"
-
-
 def is_choice(name: str, trials: Sequence[FrozenTrial]) -> bool:
     return any(isinstance(t.distributions.get(name), CategoricalDistribution) for t in trials)
 
@@ -153,20 +158,20 @@ def _shortfalls(
         if trial.state is TrialState.COMPLETE or (is_behind and given is not None):
             losses.append((sign * (trial.values[objective] if given is None else given), trial))
         if given is None and (curve := curve_of(trial)):
-            curves.append((curve, trial, is_behind))
+            turn = -1 if is_opposed(trial, maximize) else 1
+            curves.append(({at: turn * sign * v for at, v in curve.items()}, trial, is_behind))
     least = min((loss for loss, _ in losses if math.isfinite(loss)), default=0.0)
     yield from ((loss - least, trial) for loss, trial in losses if math.isfinite(loss))
 
     least_at: dict[int, float] = {}
     for step, value in (report for curve, _, _ in curves for report in curve.items()):
-        if -math.inf < sign * value < least_at.get(step, math.inf):
-            least_at[step] = sign * value
+        if -math.inf < value < least_at.get(step, math.inf):
+            least_at[step] = value
     steps = sorted(least_at)
     least_by = list(accumulate((least_at[step] for step in steps), min))
     for curve, trial, is_behind in curves:
         if is_behind and all(map(math.isfinite, curve.values())):
-            own = min(sign * value for value in curve.values())
-            yield own - least_by[bisect(steps, max(curve)) - 1], trial
+            yield min(curve.values()) - least_by[bisect(steps, max(curve)) - 1], trial
         elif is_behind:
             yield math.inf, trial
 
@@ -205,6 +210,11 @@ def _curves(trials: Sequence[FrozenTrial]) -> dict[str, _Array]:
 def curve_of(trial: FrozenTrial) -> dict[int, float]:
     """Its reports by step, with any number of objectives."""
     return trial.intermediate_values or reports_of(trial)
+
+
+def is_opposed(trial: FrozenTrial, maximize: bool) -> bool:
+    """Whether its reports improve the other way than its value, as a loss beside an accuracy."""
+    return trial.user_attrs.get(attrs.DIRECTION) == ("minimize" if maximize else "maximize")
 
 
 def was_left_paused(trial: FrozenTrial) -> bool:

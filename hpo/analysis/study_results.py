@@ -16,10 +16,10 @@ from optuna.trial import FrozenTrial, TrialState
 from ...storage import attrs
 from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible, storage_of, study_id_of
-from ...storage.overview import pareto_front, trial_status
+from ...storage.overview import best_places, trial_status
 from ...storage.snapshots import TrialStatus
 from .confirmation import Confirmation
-from .importance import Importance, curve_of, was_left_paused
+from .importance import Importance, curve_of, is_opposed, was_left_paused
 
 INFEASIBLE = "infeasible"
 JUDGED = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -81,6 +81,15 @@ class StudyResults:
         return next((each.index(None) for each in given if each.count(None) == 1), 0)
 
     @cached_property
+    def reports_other_metric(self) -> bool:
+        """Whether the curves improve the other way than their objective, and so are not of it."""
+        return any(is_opposed(trial, self.maximize[self.curve_objective]) for trial in self.trials)
+
+    @property
+    def curve_sign(self) -> int:
+        return self.signs[self.curve_objective] * (-1 if self.reports_other_metric else 1)
+
+    @cached_property
     def metrics(self) -> list[str]:
         """Each objective's name."""
         names, count = self.system_attrs.get(attrs.METRIC_NAMES) or (), len(self.maximize)
@@ -120,10 +129,7 @@ class StudyResults:
     @cached_property
     def best(self) -> list[FrozenTrial]:
         """The best trial or the Pareto front. It is empty until a feasible trial is complete."""
-        if self.has_one_objective:
-            return self.ranked[:1]
-        losses = dict(enumerate(map(self.losses, self.ranked)))
-        return [self.ranked[place] for place in pareto_front(list(losses), losses)]
+        return [self.ranked[place] for place in best_places(list(map(self.losses, self.ranked)))]
 
     @property
     def winner(self) -> FrozenTrial | None:
@@ -181,11 +187,7 @@ class StudyResults:
     def failure_kind(self, trial: FrozenTrial) -> str:
         """The outcome of a trial that failed or diverged, and otherwise empty."""
         outcome = self.statuses[trial.number].outcome
-        if trial.state is TrialState.FAIL or outcome == Outcome.DIVERGED:
-            return outcome
-        # Many objectives return infinity to say that they diverged.
-        is_infinite = trial.state is TrialState.COMPLETE and any(map(math.isinf, trial.values))
-        return str(Outcome.DIVERGED) if is_infinite else ""
+        return outcome if trial.state is TrialState.FAIL or outcome == Outcome.DIVERGED else ""
 
     def losses(self, trial: FrozenTrial) -> list[float]:
         """A complete trial's values, with the signs that make lower better."""
@@ -209,7 +211,8 @@ class StudyResults:
             values = [sum(folds) / len(folds) + self._fold_offset(len(folds))]
         else:
             offset = self._fold_offset(1)
-            values = [value + offset for value in curve_of(trial).values()]
+            curve = {} if self.reports_other_metric else curve_of(trial)
+            values = [value + offset for value in curve.values()]
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
 
     def baseline_level(self, objective: int) -> list[float]:

@@ -29,12 +29,13 @@ def candidate_rows(confirmation: Confirmation) -> Iterator[tuple[str, ...]]:
     """Each one's number, mean, interval, value in the study, and standing."""
     for place, candidate in enumerate(confirmation.candidates):
         standing = "best" if place == 0 else "tied" if candidate.tied else "worse"
+        has_mean = candidate.mean is not None and not math.isnan(candidate.mean)
         yield (
             str(candidate.number),
             "-" if candidate.mean is None else f"{candidate.mean:.5g}",
             "-" if candidate.low is None else f"{candidate.low:.5g} to {candidate.high:.5g}",
             f"{candidate.value:.5g}",
-            "" if confirmation.ignores_seed or candidate.mean is None else standing,
+            standing if not confirmation.ignores_seed and (has_mean or not candidate.tied) else "",
         )
 
 
@@ -49,6 +50,8 @@ def conclusions(confirmation: Confirmation) -> Iterator[str]:
         yield from _findings(confirmation)
     seeds = counted(len(confirmation.seeds), "seed")
     for candidate in confirmation.candidates:
+        if broken := confirmation.infeasible.count(candidate.number):
+            yield f"Trial {candidate.number} broke a constraint on {broken} of {seeds}."
         if spoiled := sum(map(math.isnan, candidate.known)):
             yield (
                 f"Trial {candidate.number} diverged or pruned itself on {spoiled} of {seeds}, so "

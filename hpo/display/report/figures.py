@@ -72,10 +72,9 @@ def _log_scale(low: float, high: float) -> dict[str, Any]:
 
 
 def value_axis(
-    study: StudyResults, objective: int, values: Sequence[float], keep: Iterable[float]
+    title: str, sign: int, values: Sequence[float], keep: Iterable[float]
 ) -> tuple[dict[str, Any], list[str]]:
     """With a note, if it leaves out values so bad that they would flatten all the others."""
-    title, sign = study.metrics[objective], study.signs[objective]
     if not values:
         return axis(title), []
     if min(values) == max(values):  # Plotly would add 1 on each side, however small the value.

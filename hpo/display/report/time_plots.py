@@ -87,7 +87,7 @@ def _progress(group: Sequence[_Series]) -> Iterator[Figure]:
             notes.append("Infinite values are left out.")
         title = f"Worker time, in {unit}" if cost == "time" else unit.title()
         across = axis(title, rangemode="tozero", exponentformat="none", separatethousands=True)
-        up, beyond = value_axis(study, objective, values, keep)
+        up, beyond = value_axis(study.metrics[objective], study.signs[objective], values, keep)
         goal = f"{'Highest' if study.maximize[objective] else 'Lowest'} {study.metrics[objective]}"
         layout = {"xaxis": across, "yaxis": up, "showlegend": bool(group[1:] or levels)}
         yield Figure(f"{goal} against {cost} spent", traces, layout, [*beyond, *notes, _WHEN])

@@ -23,11 +23,14 @@ _GOLDEN = 0.6180339887  # Its multiples spread evenly, which keeps the points of
 
 _Points = Mapping[int, tuple[float, float]]
 """By trial."""
+_Reports = Mapping[int, Mapping[int, float]]
+"""By trial and step."""
 
 
 def score_meaning(study: StudyResults) -> str:
     """What ``study.score`` is for a trial that was not completed."""
-    return "the mean that its folds suggest" if study.has_folds else "its best report"
+    reported = "no value" if study.reports_other_metric else "its best report"
+    return "the mean that its folds suggest" if study.has_folds else reported
 
 
 def curve_figures(study: StudyResults) -> list[Figure]:
@@ -37,18 +40,21 @@ def curve_figures(study: StudyResults) -> list[Figure]:
         for trial in study.trials
         if study.statuses[trial.number].epochs_trained or not study.fold_values(trial)
     }
-    return _curve_figures(study, curves, "Epoch" if study.is_ours else "Step")
+    metric = "reported" if study.reports_other_metric else study.metrics[study.curve_objective]
+    unit = "Epoch" if study.is_ours else "Step"
+    return _curve_figures(study, curves, unit, metric, study.curve_sign)
 
 
 def fold_figures(study: StudyResults) -> list[Figure]:
     folds = {t.number: dict(enumerate(study.fold_values(t), 1)) for t in study.trials}
-    return _curve_figures(study, folds, "Fold")
+    objective = study.curve_objective
+    return _curve_figures(study, folds, "Fold", study.metrics[objective], study.signs[objective])
 
 
 def _curve_figures(
-    study: StudyResults, reports: Mapping[int, Mapping[int, float]], unit: str
+    study: StudyResults, reports: _Reports, unit: str, metric: str, sign: int
 ) -> list[Figure]:
-    """A line for each trial, coloured by how it ended. ``reports`` is by trial and step."""
+    """A line for each trial, coloured by how it ended."""
     having = [n for n, each in reports.items() if any(map(is_moderate, each.values()))]
     if not having:
         return []
@@ -82,7 +88,7 @@ def _curve_figures(
     values = [value for curve in curves.values() for _, value in curve if is_moderate(value)]
     # Long curves hold most of the values, so the short ones could fall off the axis.
     typical = float(np.median([value for _, value in ends.values()]))
-    y, beyond = value_axis(study, study.curve_objective, values, [typical])
+    y, beyond = value_axis(metric, sign, values, [typical])
     if has_gaps:
         notes.append("Reports that were NaN or infinite leave a gap.")
     steps: dict[str, Any] = (
@@ -116,10 +122,10 @@ def pareto_figures(study: StudyResults) -> Iterator[Figure]:
         layout, said, goals = {}, front_notes + notes, list[str]()
         for side, objective in enumerate(pair):
             values, keep = ([point[side] for point in each] for each in (points.values(), edge))
-            layout[f"{'xy'[side]}axis"], beyond = value_axis(study, objective, values, keep)
+            metric, sign = study.metrics[objective], study.signs[objective]
+            layout[f"{'xy'[side]}axis"], beyond = value_axis(metric, sign, values, keep)
             said += beyond
-            better = "higher" if study.maximize[objective] else "lower"
-            goals.insert(0, f"{study.metrics[objective]} ({better} is better)")
+            goals.insert(0, f"{metric} ({'lower' if sign > 0 else 'higher'} is better)")
         yield Figure(" against ".join(goals), traces + _stars(study, points), layout, said, 380)
 
 
@@ -134,7 +140,8 @@ def parameter_figures(study: StudyResults, objective: int) -> Iterator[Figure]:
     scores = {n: v for n in numbers if (v := study.score(tried[n], objective)) is not None}
     keep = [scores[trial.number] for trial in study.best if trial.number in scores]
     keep += study.baseline_level(objective)
-    y, beyond = value_axis(study, objective, list(scores.values()), keep)
+    metric, sign = study.metrics[objective], study.signs[objective]
+    y, beyond = value_axis(metric, sign, list(scores.values()), keep)
     notes += _unfinished_note(study, scores)
     if len(scores) < len(numbers):
         notes.append("Crosses along the edge are trials with no finite value, such as failures.")

@@ -85,7 +85,7 @@ def test_every_trial_is_there(desk):
     assert desk("export").stdout.splitlines() == [
         "number,state,outcome,value,params_lr,params_bias,params_depth,"
         "best_epoch,epochs,seconds,reason,best_value,seed,feasible,code_version,attrs_memo",
-        '0,complete,plateau,"""-inf""",0.1,,,4,9,1.5,,,7,True,,hi',
+        "0,complete,plateau,-inf,0.1,,,4,9,1.5,,,7,True,,hi",
         "1,failed,oom,,,True,,,,2,No room,,,,,",
         "2,waiting,,,,,3,,,,,,,,,",
     ]

@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import math
 import sys
 
 import optuna
+import pandas
 import pytest
 import torch
 from optuna.trial import TrialState
@@ -146,3 +148,42 @@ def test_trial_dir_lasts_through_attempts_and_replay_and_confirm_leave_it_alone(
     yard("replay", "tune.py", *where)
     yard("confirm", "tune.py", "--seeds=2", *where)
     assert (trialyard.load_best(dir=where[1]).dir / "marks").read_text() == "xx"
+
+
+def test_the_best_epoch_is_a_row_of_the_curves_whatever_steps_were_reported(desk):
+    desk.new_study(None)
+    reports = {0: 3.0, 10: 1.0, 20: 2.0}
+    counted = {attrs.EPOCH: 3, attrs.BEST: 1.0, attrs.BEST_EPOCH: 2}
+    for noted in (counted, {}):  # By the runner, and by stock Optuna.
+        desk.add({}, values=[2.0], intermediate_values=reports, user_attrs=noted)
+    results = trialyard.load_results(**place(desk))
+    keys = {"left_on": ["number", "best_epoch"], "right_on": ["number", "epoch"]}
+    joined = results.trials.merge(results.curves, suffixes=("", "_reported"), **keys)
+    assert joined[["epochs", "best_value", "value_reported"]].values.tolist() == [[3, 1, 1]] * 2
+    assert results.curves["step"].tolist()[:3] == [0, 10, 20]
+
+
+def test_a_pruned_trials_loss_is_not_exported_as_an_accuracy(desk):
+    desk.new_study(None, direction="maximize")
+    curve = {"intermediate_values": {1: 2.5, 2: 2.0}, "user_attrs": {attrs.DIRECTION: "minimize"}}
+    desk.add({}, values=[0.9], **curve)
+    desk.add({}, values=[2.0], state=TrialState.PRUNED, **curve)
+    trials = trialyard.load_results(**place(desk)).trials
+    assert (trials["value"].max(), trials["best_value"].tolist()) == (0.9, [2.0, 2.0])
+
+
+def test_an_infinite_value_is_a_number_and_diverged_everywhere(desk):
+    desk.new_study(None, direction="maximize")
+    for value in (-math.inf, 0.5):
+        desk.add({}, values=[value])
+    exported = pandas.read_csv(io.StringIO(desk("export").stdout))
+    assert exported["value"].tolist() == [-math.inf, 0.5]
+    assert exported["outcome"].tolist() == ["diverged", "finished"]
+    assert "diverged" in desk("status").stdout
+
+
+def test_status_as_json_has_the_whole_front(desk):
+    desk.new_study(None, directions=["minimize"] * 2)
+    for value in range(8):
+        desk.add({}, values=[value, -value])
+    assert len(json.loads(desk("status", "--json").stdout)["best"]) == 8

@@ -73,3 +73,12 @@ def test_missing_an_unlucky_seed_wins_nothing(sign):
     found = compared(*([v and sign * v for v in row] for row in rows), maximize=sign < 0)
     assert [(c.number, c.tied) for c in found] == [(1, True), (0, False)]
     assert found[0].mean == sign * 2.0
+
+
+def test_a_broken_constraint_is_told_and_a_candidate_without_a_mean_is_not_the_best():
+    candidates = compared([math.nan, 1.0], [2.0, math.nan])
+    found = Confirmation(
+        candidates=candidates, seeds=[1, 2], maximize=False, winner=0, infeasible=[1]
+    )
+    assert "Trial 1 broke a constraint on 1 of 2 seeds." in conclusions(found)
+    assert "best\n" not in describe(found)

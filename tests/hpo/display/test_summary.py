@@ -160,3 +160,36 @@ def test_no_line_passes_80_columns_or_breaks_a_number(length):
     assert max(map(cell_len, lines)) <= 80
     assert sum(len(re.findall(re.escape(number), line)) for line in lines) == 1 + 9 + 40
     assert not any(line.startswith("Warning") for line in lines)
+
+
+def descending(x, *, is_pruned, **noted):
+    """Its loss falls for ten epochs, and is lowest where ``x`` is."""
+    curve = {epoch: x + 1 / epoch for epoch in range(1, 2 if is_pruned else 11)}
+    ending = {"state": TrialState.PRUNED} if is_pruned else {"value": noted.pop("value", x)}
+    return trial(params={"x": x}, intermediate_values=curve, user_attrs=noted, **ending)
+
+
+def test_what_the_best_had_is_of_the_trials_in_the_table():
+    trials = [descending(float(x), is_pruned=x not in (0, 5, 9, 12)) for x in range(30)]
+    assert "the best 3 had 0 to 9" in summarize(study_of(trials))
+
+
+def test_the_best_with_a_conditional_parameter_are_told_from_the_best():
+    trials = [trial(x, params={"x": x}) for x in np.linspace(1, 9, 30).tolist()]
+    assert "the best 3 with it had 1 to 1.55" in summarize(study_of([trial(0.0), *trials]))
+
+
+def test_a_loss_that_is_reported_beside_an_accuracy_is_read_as_a_loss():
+    noted = {attrs.DIRECTION: "minimize"}
+    trials = [descending(float(x), is_pruned=x > 2, value=-x, **noted) for x in range(30)]
+    study = study_of(trials, direction="maximize")
+    ranked = Importance(study.trials, 0, True).best_first
+    assert [each.number for each in ranked] == list(range(30))
+    assert "still improving" in summarize(study)
+
+
+def test_the_running_mean_of_folds_is_no_learning_curve():
+    curve = {fold: 1 / fold for fold in range(1, 11)}
+    noted = {attrs.FOLDS: 10, attrs.FOLD_VALUES: [0.1] * 10}
+    study = study_of([trial(0.1, intermediate_values=curve, user_attrs=noted)])
+    assert "epochs" not in summarize(study)

@@ -238,3 +238,10 @@ def test_what_confirm_found_is_shown_and_so_is_a_later_leader(report, yard):
     yard.study("train").add_trial(optuna.trial.create_trial(value=-1.0))
     text = report("--dir", yard.dir / "runs").text
     assert "older than trial 3's lead" in text and "trialyard confirm --study train" in text
+
+
+def test_a_pruned_trials_loss_is_not_drawn_among_accuracies(report):
+    curve = {"intermediate_values": {1: 2.5, 2: 2.0}, "noted": {"direction": "minimize"}}
+    trials = [report.trial(0.9, **curve), report.trial(2.0, state=TrialState.PRUNED, **curve)]
+    report.add("demo", trials, direction="maximize")
+    assert [row[2] for row in report().tables[0]["rows"]] == [0.9, None]
