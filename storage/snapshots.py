@@ -102,7 +102,7 @@ class Overview:
     """Of that timeout. No trial starts after it; running ones finish."""
     counts: Counts = Counts()
     best: tuple[TrialStatus, ...] = ()
-    """The best trial, or up to five of the Pareto front; empty before any is complete."""
+    """The best trial, or the Pareto front; empty before any is complete."""
     workers: tuple[WorkerStatus, ...] = ()
     """The live ones, on every host, by id."""
     recent: tuple[TrialStatus, ...] = ()

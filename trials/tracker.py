@@ -81,7 +81,8 @@ class Tracker:
         self._has_curve = self.trial is not None and attrs.curve_objective(trial) is not None
         if self.trial is not None:
             context.reported_to.add(trial)
-        if self._has_curve and len(trial.study.directions) == 1 and not trial.study.metric_names:
+        directions = [each.name.lower() for each in trial.study.directions] if self.trial else []
+        if directions == [state.stopping.direction] and not trial.study.metric_names:
             with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
                 trial.study.set_metric_names([state.monitor])
         self._gpu = gpu

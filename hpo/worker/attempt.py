@@ -77,6 +77,9 @@ class Attempt:
                 self._leave_paused(context)
         if buffer.abandoned:  # If the objective caught that, its result means nothing.
             raise Interrupted
+        was_paused = attrs.PAUSED_AT in buffer.trial.system_attrs
+        if was_paused and not context.runs and result.outcome is not attrs.Outcome.OOM:
+            worker.pausing.stop(f"trial {buffer.lease.number} ended as its set-up ran again")
         if result.values is None and worker.joined.settings.keep_best == "all":
             with suppress(OSError):  # Otherwise a pruned trial's weights are not kept.
                 for write in context.unwritten:
@@ -162,11 +165,6 @@ class Attempt:
                 self.error = TrialError(reason=str(ending.reason), traceback=error.ended.traceback)
             return ending
         self.needs_new_process = result.outcome is attrs.Outcome.OOM or corrupts_cuda_context(error)
-        was_paused = attrs.PAUSED_AT in self._buffer.trial.system_attrs
-        is_set_up = self._context and not self._context.runs
-        if was_paused and is_set_up and result.outcome is attrs.Outcome.ERROR:
-            number = self._buffer.lease.number
-            self._worker.pausing.stop(f"the set-up of trial {number} failed when it ran again")
         if result.failed:
             shown = "" if isinstance(error, BadResult) else user_traceback(error)
             output.note(shown or str(result.reason))

@@ -157,6 +157,12 @@ def test_after_a_costly_pause_the_study_pauses_no_more_until_it_is_told_to(yard)
     assert len(ever_paused(yard)) > before
 
 
+def test_a_set_up_that_cannot_run_twice_ends_the_pausing(yard):
+    once = '    open(f"made-{trial.number}", "x").close()\n    with trialyard'
+    yard.write("tune.py", PAUSABLE.replace("    with trialyard", once))
+    assert yard(*RUN, "--total-epochs", 90, code=None).err.count("as its set-up ran again") == 1
+
+
 def test_paused_trials_hold_no_more_bytes_than_the_bound(yard):
     lowered = "import trialyard.hpo.pausing\ntrialyard.hpo.pausing.MAX_PAUSED_BYTES = 700_000\n"
     ballast = '    (trialyard.trial_dir(trial) / "ballast").write_bytes(bytes(200_000))\n'

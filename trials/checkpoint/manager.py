@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -336,11 +337,7 @@ class CheckpointManager:
 
     def _params(self) -> dict[str, str]:
         """Another trial's checkpoint can lie here: by ``dir=``, or once a backup is restored."""
-        # A queued 1 comes back from the database as 1.0.
-        return {
-            name: repr(float(value)).removesuffix(".0") if isinstance(value, Real) else str(value)
-            for name, value in getattr(self._trial, "params", {}).items()
-        }
+        return {name: _as_text(value) for name, value in getattr(self._trial, "params", {}).items()}
 
     def _load_content(self, checkpoint: Checkpoint) -> bool:
         state = checkpoint.state or {}
@@ -385,3 +382,10 @@ class CheckpointManager:
             "The old files are in %s.",
             *(self._paths.records, mismatch, self._store.aside),
         )
+
+
+def _as_text(value: Any) -> str:
+    """The same in every process. A queued 1 comes back from the database as 1.0."""
+    if isinstance(value, Real):
+        return repr(float(value)).removesuffix(".0")
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))

@@ -108,10 +108,8 @@ class FileRecord:
             return  # The checkpoint holds these.
         for file in filter(Path.is_file, list(path.rglob("*")) if path.is_dir() else [path]):
             kept = self._aside / hashlib.sha256(os.fsencode(file)).hexdigest()
-            is_needed = (
-                str(file) in self.written if is_leaving else file.stat().st_mtime < self.began
-            )
-            if is_needed and not kept.exists():
+            is_earlier = file.stat().st_mtime < self.began
+            if (str(file) in self.written if is_leaving else is_earlier) and not kept.exists():
                 self._aside.mkdir(exist_ok=True)
                 kept.with_suffix(".path").write_bytes(os.fsencode(file))
                 link_or_copy(file, kept)
