@@ -82,7 +82,7 @@ def _remember_secrets_in(words: Sequence[str]) -> None:
         named += [(name, value) for name, value in options if not value.startswith("--")]
     named += [pair for word in words for pair in _PAIR.findall(word)]
     for name, value in named:
-        if " " not in name and is_secret_name(name) and not _is_number_or_path(value):
+        if " " not in name and is_secret_name(name) and not _is_setting(value):
             # As in `--sort-key val_loss` and `--auth none`.
             is_ambiguous = name.lower().endswith(("key", "auth"))
             remember(value, is_word=is_ambiguous and bool(re.fullmatch("[a-z_]{,15}", value)))
@@ -136,10 +136,11 @@ def mask_standard_streams() -> None:
             stream.write = lambda text, write=write: write(mask(text))  # type: ignore[method-assign]
 
 
-def _is_number_or_path(value: str) -> bool:
-    is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", value)
+def _is_setting(value: str) -> bool:
+    """A number, a switch as in ``--cls-token True``, or a path."""
+    is_plain = re.fullmatch(r"(?i)[-+]?[\d.]+(e[-+]?\d+)?|true|false|none|null", value)
     looks_like_path = "/" in value or "." in value
-    return bool(is_number) or (looks_like_path and os.path.exists(value))  # noqa: PTH110
+    return bool(is_plain) or (looks_like_path and os.path.exists(value))  # noqa: PTH110
 
 
 @lru_cache(maxsize=1)

@@ -183,7 +183,8 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
             )
         noted = trial.user_attrs
         kept = {key: noted[key] for key in (attrs.BASELINE, attrs.NO_PRUNE) if key in noted}
-        again.append(waiting_trial(params_of(trial), kept | {attrs.RETRY_OF: trial.number}))
+        kept |= attrs.users_own(noted) | {attrs.RETRY_OF: trial.number}
+        again.append(waiting_trial(params_of(trial), kept))
         if resume:
             source = {"number": trial.number, "seed": noted.get(attrs.SEED)}
             again[-1].system_attrs[attrs.RESUMES] = source | {"epochs": noted.get(attrs.EPOCH, 0)}

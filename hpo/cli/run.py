@@ -19,8 +19,8 @@ MAX_WORKERS = 1024
 nproc_option = click.option(
     "--nproc-per-trial",
     type=Count(1, MAX_WORKERS),
-    default=1,
-    help="Processes that train each trial together, as under torchrun.  [default: 1]",
+    help="Processes that train each trial together, as under torchrun.  "
+    "[default: 1; for confirm and replay, the study's]",
 )
 gpus_per_trial_option = click.option(
     "--gpus-per-trial",
@@ -123,14 +123,12 @@ _RUNNER = (
     click.option(
         "--max-failures",
         type=Count(0),
-        default=RunnerConfig.max_failures,
         help="Stop after this many failed trials in a row; 0 never stops.  [default: 10]",
     ),
     click.option("--trial-timeout", type=Duration(), help="Fail a trial that runs for longer."),
     click.option(
         "--lease-timeout",
         type=Duration(least=1),
-        default=RunnerConfig.lease_timeout,
         help="After this much silence, other hosts take this runner's trials.  [default: 60s]",
     ),
     click.option(
@@ -168,7 +166,7 @@ class ScriptCommand(click.Command):
 
 
 def to_options(locator: StudyLocator, *, target: str | None, **given: Any) -> RunnerConfig:
-    """From the values of ``run_options``, or of some of them."""
+    """From some or all of ``run_options``. The defaults are ``RunnerConfig``'s."""
     is_module = given.pop("is_module")
     off = {name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}", False)}
     return RunnerConfig(
@@ -178,7 +176,7 @@ def to_options(locator: StudyLocator, *, target: str | None, **given: Any) -> Ru
         study=locator.study,
         wait=not given.pop("no_wait", False),
         switched_off=frozenset(off),
-        **given,
+        **{name: value for name, value in given.items() if value is not None},
     )
 
 
@@ -250,7 +248,8 @@ def confirm_command(
     from ..script.command import main
     from ..study.run_record import as_it_ran
 
-    sys.exit(run(ConfirmJob(*as_it_ran(options), top=top, seeds=seeds, as_json=as_json), main))
+    options, set_up = as_it_ran(options, given["nproc_per_trial"])
+    sys.exit(run(ConfirmJob(options, set_up, top=top, seeds=seeds, as_json=as_json), main))
 
 
 @click.command("replay", cls=ScriptCommand)
@@ -291,7 +290,7 @@ def replay_command(
     from ..script.replay import replay
     from ..study.run_record import as_it_ran
 
-    replay(*as_it_ran(options), number, post_mortem=post_mortem)
+    replay(*as_it_ran(options, given["nproc_per_trial"]), number, post_mortem=post_mortem)
 
 
 def _fix_hash_seed(*, keeps_debugger: bool = False) -> None:

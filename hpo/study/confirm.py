@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
 from typing import Any
 
 from optuna.study import StudyDirection
@@ -14,11 +13,11 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...observers.formatting import counted
 from ...storage import attrs
-from ...storage.optuna_private import is_feasible
+from ...storage.optuna_private import is_feasible, trial_id_of
 from ...storage.overview import count_trials, rank
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
-from ...storage.rows.trial_rows import insert_trial, list_trials, read_study, read_trials
+from ...storage.rows.trial_rows import insert_trial, read_study
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.trial_folders import study_folder_name
@@ -35,7 +34,7 @@ from .config import (
 )
 from .enqueue import waiting_trial
 from .join import JoinedStudy
-from .source import read_source
+from .source import describe, read_source
 
 VERSION = 1
 
@@ -56,7 +55,7 @@ class ConfirmPlan:
 
 
 def plans_of(session: Session, key: StudyKey) -> dict[int, ConfirmPlan]:
-    """By the id of the study that holds the runs: one for each FILE, FUNCTION and ARGS."""
+    """By the id of the study that holds the runs: one for each FILE, code and ARGS."""
     plans = {}
     for study_id, stored in study_rows.confirmations(session, key.uuid).items():
         check_version(stored, VERSION, attrs.CONFIRMATION)
@@ -66,9 +65,6 @@ def plans_of(session: Session, key: StudyKey) -> dict[int, ConfirmPlan]:
 
 
 # Choosing the settings that ``confirm`` trains again.
-
-
-_BATCH = 200
 
 
 def best_settings(session: Session, key: StudyKey, top: int) -> list[tuple[FrozenTrial, float]]:
@@ -86,10 +82,15 @@ def best_settings(session: Session, key: StudyKey, top: int) -> list[tuple[Froze
     if not ranking.best:
         why = "meets its constraints" if ranking.infeasible else "is complete"
         raise UsageError(f"No trial of study {key.name!r} {why} yet. Run the study first.")
-    complete = _each(session, [*ranking.best, *ranking.others])
-    pruned = _pruned(session, key, -1 if directions[0] is StudyDirection.MAXIMIZE else 1)
+    trials = {trial_id_of(trial): trial for trial in read_study(session, key.study_id)}
+    complete = [(trials[id_], trials[id_].values[0]) for id_ in (*ranking.best, *ranking.others)]
+    sign = -1 if directions[0] is StudyDirection.MAXIMIZE else 1
+    pruned = [
+        (trial, sign * min(sign * value for value in trial.intermediate_values.values()))
+        for trial in filter(_was_pruned_with_a_value, trials.values())
+    ]
     chosen: list[tuple[FrozenTrial, float]] = []
-    for trial, value in chain(((trial, trial.values[0]) for trial in complete), pruned):
+    for trial, value in complete + sorted(pruned, key=lambda pair: sign * pair[1]):
         if all(trial.params != other.params for other, _ in chosen):
             chosen.append((trial, value))
         if len(chosen) == top:
@@ -97,23 +98,11 @@ def best_settings(session: Session, key: StudyKey, top: int) -> list[tuple[Froze
     return chosen
 
 
-def _pruned(session: Session, key: StudyKey, sign: int) -> Iterator[tuple[FrozenTrial, float]]:
-    """By their best report."""
-    ids = [
-        id_ for id_, _, state in list_trials(session, key.study_id) if state is TrialState.PRUNED
-    ]
-    found = []
-    for trial in _each(session, ids):
-        reports = [sign * value for value in trial.intermediate_values.values()]
-        is_sound = is_feasible(trial) and trial.user_attrs.get(attrs.OUTCOME) != "diverged"
-        if reports and is_sound and all(map(math.isfinite, reports)):
-            found.append((trial, sign * min(reports)))
-    yield from sorted(found, key=lambda pair: sign * pair[1])
-
-
-def _each(session: Session, ids: Sequence[int]) -> Iterator[FrozenTrial]:
-    for start in range(0, len(ids), _BATCH):
-        yield from read_trials(session, ids[start : start + _BATCH])
+def _was_pruned_with_a_value(trial: FrozenTrial) -> bool:
+    reports = trial.intermediate_values.values()
+    if trial.state is not TrialState.PRUNED or trial.user_attrs.get(attrs.OUTCOME) == "diverged":
+        return False
+    return bool(reports) and all(map(math.isfinite, reports)) and is_feasible(trial)
 
 
 # Queueing the runs of a ``confirm``.
@@ -137,17 +126,18 @@ def queue_runs(
     key = study_rows.register(session, key.study_id)
     theirs = study_rows.system_attrs.get(session, key.study_id)
     original = StudyConfig.load(theirs)
-    base_seed = original.seed if original else 0
-    asked = replace(options, sampler="random", pruner="none", seed=base_seed)
-    settings = first_settings(asked, script, folder="")
-    own = _study_of_runs(session, key, options.target.stem, settings)
-    if earlier := StudyConfig.load(study_rows.system_attrs.get(session, own.study_id)):
-        keep_best = options.keep_best or earlier.keep_best
-        settings = replace(
-            settings, folder=earlier.folder, secret=earlier.secret, keep_best=keep_best
+    if original and original.ranks not in (None, options.nproc_per_trial):
+        raise UsageError(
+            f"Study {key.name!r} ran with --nproc-per-trial {original.ranks}, and other batches "
+            "would give other values. Give that number."
         )
-    else:
-        settings = replace(settings, folder=study_folder_name(f"{key.name[:50]}-confirm", own.uuid))
+    own = _study_of_runs(session, key, options, script)
+    if (settings := StudyConfig.load(study_rows.system_attrs.get(session, own.study_id))) is None:
+        seed = original.seed if original else 0
+        asked = replace(options, sampler="random", pruner="none", seed=seed)
+        folder = study_folder_name(f"{key.name[:50]}-confirm", own.uuid)
+        settings = first_settings(asked, script, folder)
+    settings = replace(settings, keep_best=options.keep_best or settings.keep_best)
     plan = ConfirmPlan(
         study=key.uuid,
         script=options.target.stem,
@@ -155,7 +145,7 @@ def queue_runs(
             {"number": t.number, "params": t.params, "value": value} for t, value in chosen
         ],
         # No trial has a negative number, so the study has used none of these.
-        seeds=[trial_seed(base_seed, -1 - index) for index in range(seeds)],
+        seeds=[trial_seed(settings.seed, -1 - index) for index in range(seeds)],
         asked_at=session.now(),
     )
     _queue_missing(session, own, plan, best, count_trials(session, key.study_id).total)
@@ -164,6 +154,7 @@ def queue_runs(
     budget = Budget(trials=counts.total - counts.failed)
     stored = {name: value for name, value in theirs.items() if name == attrs.METRIC_NAMES}
     stored |= {attrs.SETTINGS: settings.stored(), attrs.BUDGET: asdict(budget)}
+    stored |= {attrs.CODE: describe(script.code, 1)} if script.code else {}
     for name, value in (stored | {attrs.CONFIRMATION: plan.stored()}).items():
         study_rows.system_attrs.set(session, own.study_id, name, value)
     for name, value in study_rows.user_attrs.get(session, key.study_id).items():
@@ -172,8 +163,12 @@ def queue_runs(
         f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
         *_shortage(best, top),
-        *_changes(settings, original, what_changed(theirs, options, script)),
     ]
+    if changes := what_changed(theirs, options, script):
+        notes.append(
+            f"Changed since the study ran: {', '.join(changes)}. These runs compare the settings "
+            "under that change. Without FILE and ARGS, confirm runs the study's own."
+        )
     file = options.target.file
     if is_sweep_file(file) and b"{seed}" not in read_source(file).replace(b"\0", b""):
         notes.append(
@@ -193,15 +188,16 @@ def queue_runs(
     return joined, plan
 
 
-def _study_of_runs(session: Session, key: StudyKey, script: str, settings: StudyConfig) -> StudyKey:
-    """Another file or function, or other arguments, ask another question and share no runs."""
-    question = script, settings.function, settings.arguments
+def _study_of_runs(
+    session: Session, key: StudyKey, options: RunnerConfig, script: ScriptSettings
+) -> StudyKey:
+    """Runs of other code, data or arguments are kept apart, so that no mean mixes them."""
     for study_id, plan in plans_of(session, key).items():
-        stored = StudyConfig.load(study_rows.system_attrs.get(session, study_id))
-        if stored and (plan.script, stored.function, stored.arguments) == question:
+        stored = study_rows.system_attrs.get(session, study_id)
+        if plan.script == options.target.stem and not what_changed(stored, options, script):
             study_rows.name_of(session, study_id, lock=True)
             return study_rows.register(session, study_id)
-    mark = hashlib.sha256(repr((key.uuid, question)).encode()).hexdigest()[:6]
+    mark = secrets.token_hex(3)
     directions = study_rows.directions_of(session, key.study_id)
     study_id, _ = study_rows.create(session, f"{key.name[:490]}-confirm-{mark}", directions)
     return study_rows.register(session, study_id)
@@ -228,11 +224,3 @@ def _shortage(best: list[FrozenTrial], top: int) -> list[str]:
     pruned = ", ".join(str(trial.number) for trial in best if trial.state is TrialState.PRUNED)
     notes = [f"Too few trials are complete, so the best pruned ones take part: {pruned}."]
     return notes * bool(pruned) + ["The study has no other setting to confirm."] * (len(best) < top)
-
-
-def _changes(now: StudyConfig, original: StudyConfig | None, what: list[str]) -> list[str]:
-    why = "so these values may not compare with the study's"
-    if original and original.ranks not in (None, now.ranks):
-        return [f"Warning: the study ran with --nproc-per-trial {original.ranks}, {why}. Add that."]
-    changed = f"Changed since the study ran: {', '.join(what)}, {why}."
-    return [f"{changed} Without FILE, confirm runs the study's own code."] * bool(what)

@@ -389,8 +389,6 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
             if earlier.params not in known:
                 insert_trial(session, study_id, trial)
     if not queued:
-        return [
-            f"Warning: study {name!r} has no complete trial, so none of its settings is queued."
-        ]
+        return [f"Study {name!r} has no complete trial, so none of its settings is queued."]
     study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
     return [f"Starting from study {name!r}: its best {len(queued)} settings come first."]

@@ -175,8 +175,8 @@ def _hash(parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def as_it_ran(options: RunnerConfig) -> tuple[RunnerConfig, SetUp]:
-    """How to reach a study's objective again. FILE and ARGS default to the stored ones."""
+def as_it_ran(options: RunnerConfig, ranks: int | None) -> tuple[RunnerConfig, SetUp]:
+    """How to reach a study's objective again. FILE, ARGS and ranks default to the stored ones."""
     is_stored = options.target == NO_FILE
     command = _command_of_study(options) if is_stored else _command_of_file(options)
     set_up = SetUp(is_quiet=True, is_for_objective=True)
@@ -184,14 +184,14 @@ def as_it_ran(options: RunnerConfig) -> tuple[RunnerConfig, SetUp]:
         return options, set_up
     calls = tuple(RecordedCall(**call) for call in command["calls"])
     arguments = options.arguments or tuple(command["arguments"])
-    options = replace(options, study=calls[-1].study, arguments=arguments)
+    ranks = ranks or command["ranks"]
+    options = replace(options, study=calls[-1].study, arguments=arguments, nproc_per_trial=ranks)
     if is_stored:
         with suppress(OSError):
             os.chdir(command["cwd"])
         file = Path(command["file"]).absolute()  # In a folder from `best --out`, it is relative.
         target = Target(file=file, name=command["name"], module=command["module"])
-        ranks = max(options.nproc_per_trial, command["ranks"])
-        options = replace(options, target=target, nproc_per_trial=ranks)
+        options = replace(options, target=target)
         set_up = replace(set_up, copies=command["copies"])
     elif options.target.name:
         calls = calls[-1:]

@@ -22,7 +22,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
-from itertools import islice
+from itertools import accumulate, islice, product
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,7 +35,7 @@ from ...storage.files import atomic_write
 from ...trials.introspection import is_array, is_plain, is_users, is_users_class
 from ...trials.object_state import sample_of
 from ...trials.snapshot import Snapshot
-from ..syntax import called, calls_in, imports_in, is_loop, parse, source_tree
+from ..syntax import called, calls_in, is_loop, parse, source_tree
 from .config import NO_FILE, Target, check_version
 
 VERSION = 1
@@ -107,20 +107,37 @@ def read_code(
 
 
 def code_of_files(paths: list[Path], target: Target = NO_FILE) -> Code:
-    """With the modules beside them that they import. The names are the same on any host."""
-    base = paths[0].parent if paths else Path()
-    while (base / "__init__.py").exists() and base != base.parent:
-        base = base.parent
-    files, named, paths = {}, {}, list(paths)
+    """With the user's modules that they import. The names are the same on any host."""
+    base = _import_root(paths[0]) if paths else Path()
+    roots = {path: _import_root(path) for path in paths}
+    files, named, paths = {}, {}, list(roots)
     for path in islice(paths, MAX_FILES):  # The list grows meanwhile.
         mark, imports = digest(path, target)
-        beside = (path.parent / f"{name.replace('.', '/')}.py" for name in imports)
-        paths += [file for file in dict.fromkeys(beside) if file not in paths and file.is_file()]
-        roots = [base, *(Path(entry) for entry in sys.path if entry), path.parent]
-        name = path.relative_to(next(filter(path.is_relative_to, roots))).as_posix()
+        for root, stem in product((path.parent, roots[path], base), imports):
+            for file in map(os.path.normpath, (f"{root}/{stem}.py", f"{root}/{stem}/__init__.py")):
+                if Path(file) not in roots and os.path.isfile(file):  # noqa: PTH113
+                    roots[Path(file)] = roots[path]
+                    paths.append(Path(file))
+        folders = [base, *(Path(entry) for entry in sys.path if entry), roots[path], path.parent]
+        name = path.relative_to(next(filter(path.is_relative_to, folders))).as_posix()
         if name not in files:
             files[name], named[name] = mark, path
     return Code(files=files, paths=named)
+
+
+def _import_root(file: Path) -> Path:
+    return next((p for p in file.parents if not (p / "__init__.py").exists()), file.parent)
+
+
+def _imported_paths(tree: ast.AST) -> list[str]:
+    """Each module or package that its imports may load, as a path without an ending."""
+    found: set[str] = set()
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            parts = f"{getattr(node, 'module', None) or '.'}.{alias.name}".lstrip(".").split(".")
+            up = "../" * (getattr(node, "level", 0) - 1)
+            found.update(up + stem for stem in accumulate(parts, os.path.join))
+    return sorted(stem for stem in found if stem.partition("/")[0] != "trialyard")
 
 
 def _hashes_of_functions(reached: Snapshot) -> dict[str, str]:
@@ -248,13 +265,13 @@ def digest(path: Path, target: Target) -> tuple[str, list[str]]:
 def _digest(text: bytes, suffix: str, objective: str | None) -> tuple[str, list[str]]:
     """``objective`` is given for the file that is run."""
     if suffix == ".py" and (tree := parse(text)):
-        imports = imports_in(tree)
+        imports = _imported_paths(tree)
         if objective:
             _drop_what_follows(tree)
             _drop_unused(_Essentials().visit(tree), keep=objective)
         return _hash_of_tree(tree), imports
     if suffix.lower() in (".yaml", ".yml"):
-        with suppress(yaml.YAMLError, TypeError, AttributeError):
+        with suppress(yaml.YAMLError, TypeError, AttributeError, ValueError):
             content = yaml.safe_load(text)
             if "command" in content:  # Of a sweep's parameters, only a fixed value is code.
                 given = content.get("parameters") or {}
@@ -284,6 +301,9 @@ class _Essentials(ast.NodeTransformer):
 def _drop_what_follows(tree: ast.Module) -> None:
     """The statements after the last ``optimize``, unless a loop or a second call comes back."""
     nodes, calls = list(ast.walk(tree)), calls_in(tree)
+    optimizing = (n for n in nodes if isinstance(n, ast.Call) and called(n) == "optimize")
+    if not any(re.search("(?i)study|trial|objective", ast.unparse(call)) for call in optimizing):
+        return  # It is another library's, as in `ipex.optimize(model)`.
     in_loops = {name for node in nodes if is_loop(node) for name in calls_in(node)}
     functions = [(node.name, calls_in(node)) for node in nodes if isinstance(node, ast.FunctionDef)]
     leading = {"optimize"}

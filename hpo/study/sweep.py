@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,10 +24,11 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ...observers.formatting import escape_controls
+from ...storage import attrs
 from ...storage.secrets import mask
 from ...trials.command import options as checks
 from ...trials.command.driver import run_checked
-from ...trials.command.failures import EveryTrialWouldFail, NothingReported
+from ...trials.command.failures import EveryTrialWouldFail, WrongMonitor
 from ...trials.command.options import CommandOptions
 from ..errors import UsageError
 from .config import Target
@@ -370,13 +372,13 @@ class Sweep:
     @property
     def shares_folder(self) -> bool:
         """Whether its trials would write to the same files, for want of ``{dir}``."""
-        has_dir = "dir" not in self.parameters and "{dir}" in " ".join(self.options.command)
-        return not has_dir and self.options.cwd != checks.OWN_FOLDER
+        is_shadowed = "dir" in self.parameters and self.options.cwd != checks.OWN_FOLDER
+        return self.options.shares_folder or is_shadowed
 
     @property
     def source_files(self) -> list[Path]:
         """The files that its command names, as absolute paths, less those that it may write."""
-        options, folder = self.options, _launch_folder(self.options).absolute()
+        options, folder = self.options, self.options.launch_folder
         words = (*options.resume_words, options.source, options.weights or "")
         outputs = {word.rpartition("=")[2] for word in words}
         choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
@@ -386,14 +388,31 @@ class Sweep:
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
-        command = as_submitted(self.options.command, _launch_folder(self.options).absolute())
+        options = self.options
+        command = as_submitted(options.command, options.launch_folder)
         try:
-            return run_checked(trial, replace(self.options, command=command), texts)
-        except NothingReported as error:
-            study = getattr(trial, "study", None)  # `replay` has none.
-            if study and any(t.intermediate_values for t in study.get_trials(deepcopy=False)):
-                raise
-            raise EveryTrialWouldFail(str(error)) from None
+            value = run_checked(trial, replace(options, command=command), texts)
+        except WrongMonitor as error:
+            if not _has_worked_before(trial):
+                raise EveryTrialWouldFail(str(error)) from None
+            raise
+        if options.weights and attrs.CHECKPOINT not in trial.user_attrs:
+            problem = f"The program left no file {options.weights!r} in {{dir}}"
+            if not _has_worked_before(trial):
+                raise EveryTrialWouldFail(f"{problem}. Have it save there, or correct weights.")
+            print(f"{problem}, so the trial has no weights.", file=sys.stderr)
+        return value
+
+
+def _has_worked_before(trial: Trial) -> bool:
+    """Whether another trial has got further with the sweep file than this one."""
+    if (study := getattr(trial, "study", None)) is None:  # `replay` has none.
+        return True
+    has_reported = attrs.EPOCH in trial.user_attrs
+    return any(
+        other.state.name == "COMPLETE" or (other.intermediate_values and not has_reported)
+        for other in study.get_trials(deepcopy=False)
+    )
 
 
 def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool = True) -> Sweep:
@@ -442,15 +461,10 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     checked = CommandOptions(**options)
     with _at(found["command"][0]):
         check_no_text_for_a_shell(command, parameters)
-        check_program(command, names, _launch_folder(checked), file.parent, on_path=on_path)
+        check_program(command, names, checked.launch_folder, file.parent, on_path=on_path)
     return Sweep(
         options=checked, parameters=parameters, direction=goal and _DIRECTIONS[goal.lower()]
     )
-
-
-def _launch_folder(options: CommandOptions) -> Path:
-    """Where the files that the command names lie."""
-    return Path("" if options.cwd == checks.OWN_FOLDER else options.cwd or "")
 
 
 def _is_source(file: Path, shares_folder: bool) -> bool:

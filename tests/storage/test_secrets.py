@@ -42,9 +42,9 @@ def test_other_text_stays(text):
 def test_the_values_of_options_with_secret_names_are_masked_wherever_they_are_repeated(tmp_path):
     others = f"--tokenizer bert --pad-token 50256 --credentials {tmp_path} --sort-key val_loss"
     remember_arguments(["--db-pass", "sword fish", "--apiKey=a1b2c3", *others.split()])
-    remember_arguments(["wandb.secret=tiger", "--use-auth", "--verbose"])
+    remember_arguments(["wandb.secret=tiger", "--use-auth", "--verbose", "--cls-token=True"])
     assert mask("no: sword fish, sword%20fish, ['a1b2c3'], tiger") == "no: ***, ***, ['***'], ***"
-    kept = f"bert 50256 {tmp_path} val_loss tigers --verbose"
+    kept = f"bert 50256 {tmp_path} val_loss tigers --verbose True"
     assert mask(kept) == kept
 
 

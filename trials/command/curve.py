@@ -4,13 +4,13 @@ Not every line with the metric's name is a report: ``ReportFilter`` tells them a
 
 Only the first report after a resume shows where the program's checkpoint was. So the earlier
 attempts' reports wait until then. Those before that point count, and those that the program
-trains again give way to the new ones.
+trains again give way to the new ones. Reports that name no epoch show nothing, and then the
+checkpoint's time must: see ``up_to_checkpoint``.
 """
 
 from __future__ import annotations
 
 import json
-import logging
 import math
 import re
 import time
@@ -24,15 +24,15 @@ from typing import IO
 from ...storage.files import atomic_write
 from ..early_stopping import EarlyStopping
 from ..paths import RunPaths
-from .failures import CommandFailed, ambiguous
+from .failures import CommandFailed, WrongMonitor, ambiguous
 
 FILE_NAME = "reports.jsonl"
 FORMAT_VERSION = 2
-_STORED = ("value", "epoch", "step", "metrics", "seconds", "read_at")
+_STORED = ("value", "epoch", "step", "heading", "metrics", "seconds", "read_at")
 _MOST_RANKS = 16  # Each may print the same first line.
 _COUNTED = "epoch N"  # The form of a line that names its epoch or step.
-
-_logger = logging.getLogger("trialyard")
+_JITTER_SECONDS = 0.02  # Between a report and its reading, and in the time stamps of files.
+_GIVE_A_PATTERN = "Give a pattern that finds the right lines."
 
 
 @dataclass
@@ -51,6 +51,10 @@ class Report:
     line: str = ""
     label: str | None = None
     """The word before the metric's name in that line. ``None`` where no name was searched for."""
+    kinds: frozenset[str] = frozenset()
+    """What that line calls its value, among ``validation``, ``test`` and ``mean``."""
+    heading: float | None = None
+    """The epoch that the output has named since the report before, as Keras does above each."""
 
     @property
     def is_counted(self) -> bool:
@@ -82,6 +86,8 @@ class ReportFilter:
             return []
         if report.label is None:
             return [report]
+        if self._passed and _is_same(report.value, self._passed[-1].value):
+            report.kinds &= self._passed[-1].kinds
         form, passing = _COUNTED if report.is_counted else report.label, [report]
         if self._form is None and form not in ("", _COUNTED):
             passing = self._held.setdefault(form, [])
@@ -106,41 +112,40 @@ class ReportFilter:
         return last
 
     def check(self, stopping: EarlyStopping) -> None:
-        """Raises if a line of another form would win, or if those lines look like the curve."""
+        """Raises if the best value may not be the one that the user means."""
         values = [r.value for r in self._passed if r.value is not None and math.isfinite(r.value)]
-        best = (min if stopping.direction == "minimize" else max)(values, default=None)
-        self._check_labels(best)
+        if not values:
+            return
+        best = (min if stopping.direction == "minimize" else max)(values)
+        lines = self._passed + self._others
+        winners = [report for report in lines if _is_same(report.value, best)]
         is_outnumbered = len(values) == 1 and len({other.value for other in self._others}) > 2
-        for other in self._others if best is not None else ():
+        for other in self._others:
             is_rival = is_outnumbered or stopping.beats(other.value or 0.0, best)
             if is_rival and not _is_same(other.value, best):
                 problem = (
                     f"Lines of two forms give the metric: the best is {best:g} in one, and another "
                     f"has {other.value:g}."
                 )
-                raise ambiguous(problem, other.line, "Give a pattern that finds the right lines.")
-
-    def _check_labels(self, best: float | None) -> None:
-        """Lines that name their epoch have one form, whatever the word before the metric is."""
+                raise ambiguous(problem, other.line, _GIVE_A_PATTERN)
         # Those of an earlier attempt have no label any more.
-        labels = Counter[str | None](r.label for r in self._passed if r.label is not None)
-        winners = [report for report in self._passed if _is_same(report.value, best)]
-        if len(labels) < 2 or not winners or {r.label for r in winners} & {None, "final", "last"}:
+        if {winner.label for winner in winners} & {None, "best", "final", "last"}:
             return
-        is_stray = all(labels[r.label] == 1 for r in winners) and max(labels.values()) > 1
-        is_of_validation = [str(label).startswith(("val", "eval")) for label in labels]
-        is_of_training = any(is_of_validation) and not any(
-            str(report.label).startswith(("val", "eval")) for report in winners
-        )
-        if is_stray or is_of_training or all(report.label == "std" for report in winners):
-            problem = (
-                f"Lines of two forms give the metric, and the best, {best:g}, may be no report."
-            )
-            raise ambiguous(problem, winners[0].line, "Give a pattern that finds the right lines.")
+        for kind in {"mean", "validation", "test"}.difference(*(each.kinds for each in winners)):
+            found = [report for report in lines if kind in report.kinds]
+            if len(found) > (kind == "test"):  # One test may follow the training.
+                problem = f"The best value, {best:g}, is no {kind} value, and other lines give one."
+                remedy = f"Put more of their words into monitor. {_GIVE_A_PATTERN}"
+                raise ambiguous(problem, found[-1].line, remedy, WrongMonitor)
+        # Lines that name their epoch have one form, whatever words stand before the metric.
+        words = Counter((r.label, r.kinds) for r in self._passed if r.label not in (None, "best"))
+        if len(words) < words.total() and all(words[r.label, r.kinds] < 2 for r in winners):
+            problem = f"The best value, {best:g}, is on a line unlike the other reports."
+            raise ambiguous(problem, winners[0].line, _GIVE_A_PATTERN)
 
     def _is_repeated(self, report: Report) -> bool:
         """As by each rank, in a summary, or in a line on saving that has fewer digits."""
-        if report.epoch is None:
+        if report.epoch is None and not report.step:  # Without a step, TensorBoard has 0.
             return False
         last = self._last
         if report.identity in self._seen or (
@@ -150,6 +155,8 @@ class ReportFilter:
             and _is_same(last.value, report.value)
             and re.sub(r"[\d.]", "", last.line) != re.sub(r"[\d.]", "", report.line)
         ):
+            return True
+        if report.label == "best" and self._repeats_a_value(report):
             return True
         self._seen.add(report.identity)
         self._last = report
@@ -217,23 +224,46 @@ class CommandCurve:
     def _take_before(self, report: Report) -> list[Report]:
         if not (waiting := self._waiting):
             return []
-        for unit in ("epoch", "step"):
-            counts, at = [getattr(old, unit) for old in waiting], getattr(report, unit)
-            if None not in [*counts, at] and all(a < b for a, b in pairwise(counts)):
+        for unit in _rising_units(waiting):
+            if (at := getattr(report, unit)) is not None:
                 self._waiting = [old for old in waiting if getattr(old, unit) > at]
                 return [old for old in waiting if getattr(old, unit) < at]
         self._waiting = []
-        if report.epoch is None:
-            _logger.warning(
-                "The program's reports name no epoch, so it is not certain where it has resumed. "
-                "The curve may have an epoch twice, or lack one. Print the epoch with each."
-            )
         if (saved_at := self._saved_at) is None:
             return waiting
-        # A program saves just before a report, or just after it.
+        # As where an epoch has several reports. A program saves just before one, or just after.
         ends = [n for n in range(1, len(waiting)) if report.epoch in (None, waiting[n].epoch)]
         nearest = min([len(waiting), *ends], key=lambda n: abs(waiting[n - 1].read_at - saved_at))
         return waiting[:nearest]
+
+
+def name_their_places(reports: Sequence[Report]) -> bool:
+    """Whether the first report after a resume will show which of these it follows."""
+    return all(report.epoch is not None for report in reports) or bool(_rising_units(reports))
+
+
+def _rising_units(reports: Sequence[Report]) -> list[str]:
+    """One heading is not enough, since it may be a setting, as in ``epoch: 30``."""
+    units = ("epoch", "step", "heading") if len(reports) > 1 else ("epoch", "step")
+    counts = {unit: [getattr(report, unit) for report in reports] for unit in units}
+    return [
+        unit
+        for unit, each in counts.items()
+        if None not in each and all(a < b for a, b in pairwise(each))
+    ]
+
+
+def up_to_checkpoint(reports: list[Report], saved_at: float) -> list[Report] | None:
+    """Those that the checkpoint holds, or ``None`` if its time is not close to a report's.
+
+    A save between two reports may follow the first, or come before the validation for the second.
+    """
+    at = min(range(len(reports)), key=lambda index: abs(reports[index].read_at - saved_at))
+    delay = saved_at - reports[at].read_at
+    gap = min(report.seconds for report in reports[at : at + 2])
+    # A validation after the save may take longer than a save after the report.
+    limit = max(gap / (4 if delay < 0 else 10), _JITTER_SECONDS)
+    return reports[: at + 1] if abs(delay) < limit < gap / 2 else None
 
 
 def with_unread(recorded: list[Report], found: Sequence[Report], *, are_new: bool) -> list[Report]:
@@ -259,7 +289,11 @@ def _is_same(one: float | None, other: float | None) -> bool:
     if one is None or other is None:
         return False
     pairs = ((one, other), (other, one))
-    return any(float(f"{a:.{digits}g}") == b for a, b in pairs for digits in range(2, 18))
+    return any(
+        b in (float(f"{a:.{digits}g}"), round(a, digits + 1) or a)
+        for a, b in pairs
+        for digits in range(2, 18)
+    )
 
 
 class ReportRecord:

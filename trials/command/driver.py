@@ -5,6 +5,7 @@ The program's reports go to the tracker, and the tracker's decisions act on the 
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import re
@@ -19,9 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ...observers import EpochCSV, Observer, Progress, TensorBoard
-from ...observers.formatting import escape_controls
 from ...storage import attrs
-from ...storage.secrets import mask_command, without_arguments
 from ...storage.trial_folders import PREFIX
 from ..context import Decision, Interrupted, context_of
 from ..early_stopping import Direction
@@ -30,7 +29,14 @@ from ..seeding import trial_seed
 from ..tracker import Tracker, raise_for_decision
 from . import failures
 from . import options as checks
-from .curve import CommandCurve, Report, ReportRecord, with_unread
+from .curve import (
+    CommandCurve,
+    Report,
+    ReportRecord,
+    name_their_places,
+    up_to_checkpoint,
+    with_unread,
+)
 from .folder import ProgramFolder, is_saved_in, last_change
 from .options import OUTPUT, CommandOptions, Values, Words
 from .program import Program
@@ -47,6 +53,9 @@ _POLL_SECONDS = 0.1
 _BEGIN_SECONDS, _QUIET_SECONDS, _SAVE_SECONDS = 2.0, 0.25, 60.0
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _UNREAD_OUTPUT = f"{PREFIX}unread.log"
+_NO_EPOCHS = "The program's output names no epoch, so %s. Print the epoch with each report."
+
+_logger = logging.getLogger("trialyard")
 
 
 def run_command(
@@ -159,26 +168,25 @@ class _CommandRun:
         self._source = open_source(options, self._folder.source, self._folder.path)
         self._decision = Decision.CONTINUE
         self._late: list[Report] = []  # Those after the decision.
-        self._first_epoch, self._read_at, self._has_checkpoint = 1, 0.0, False
+        self._first_epoch, self._read_at = 1, 0.0
+        self._has_checkpoint = self._lacks_epochs = False
 
     def run(self) -> Decision:
         """Raises ``CommandFailed`` unless the program has given a value, or was told to end."""
         folder, info = self._folder, self._context.info
-        resumes = folder.prepare(info.resumes_from if info else None)
-        words, unread = folder.command(resumes), self._paths.checkpoints / _UNREAD_OUTPUT
+        folder.prepare(info.resumes_from if info else None)
+        unread = self._paths.checkpoints / _UNREAD_OUTPUT
         with closing(ReportRecord(self._paths, self._options.monitor)) as record:
-            output, earlier = "", list[Report]()
-            with suppress(FileNotFoundError):
-                output = unread.read_bytes().decode(errors="replace")
-            if resumes:
-                found = self._source.read_earlier(output)
-                earlier = with_unread(record.load(), found, are_new=self._source.reads_output)
-            self._earlier = {id(report): report for report in earlier}
-            self._curve = CommandCurve(record, earlier, folder.saved_at() if resumes else None)
+            earlier = self._earlier_reports(record, unread) if folder.can_resume() else None
+            if not (resumes := earlier is not None):
+                folder.empty()
+                self._source = open_source(self._options, folder.source, folder.path)
+            self._earlier = {id(report): report for report in earlier or ()}
+            self._curve = CommandCurve(record, earlier or [], folder.saved_at())
             unread.unlink(missing_ok=True)  # Only now that its reports are in the record.
+            words = folder.command(resumes)
             with suppress(OSError):
-                shown = escape_controls(mask_command(without_arguments(words)))
-                print(f"# running: {shown}", file=sys.stderr, flush=True)
+                print(f"# running: {folder.shown_command(resumes)}", file=sys.stderr, flush=True)
             self._program = Program(words, folder.path, folder.cwd, unread)
             with closing(self._program):
                 self._follow()
@@ -192,10 +200,25 @@ class _CommandRun:
         if self._decision in (Decision.CONTINUE, Decision.STOP):
             self._curve.filter.check(self._state.stopping)
         if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
-            weights = folder.hand_over_weights(are_expected=self._decision is not Decision.PRUNE)
+            weights = folder.hand_over_weights()
             noted = {attrs.CHECKPOINT: weights and self._paths.relative(weights)}
             self._context.set_attrs(self._tracker.trial, noted)
         return self._decision
+
+    def _earlier_reports(self, record: ReportRecord, unread: Path) -> list[Report] | None:
+        """``None`` if nothing can show where the program would resume. It then starts again."""
+        output = ""
+        with suppress(OSError):
+            output = unread.read_bytes().decode(errors="replace")
+        found = self._source.read_earlier(output)
+        earlier = with_unread(record.load(), found, are_new=self._source.reads_output)
+        # Without {dir}, its checkpoint is out of our reach, and it would go on from there anyway.
+        if name_their_places(earlier) or self._options.shares_folder:
+            return earlier
+        saved_at = self._folder.saved_at()
+        if (kept := up_to_checkpoint(earlier, saved_at) if saved_at else None) is None:
+            _logger.warning(_NO_EPOCHS, "it starts again, for want of a sure place to resume")
+        return kept
 
     def _follow(self) -> None:
         """Returns once the program has ended, or has had its time to."""
@@ -268,12 +291,23 @@ class _CommandRun:
         is_new = len(self._tracked) > len(self._earlier)
         epoch.is_judged = is_judged and is_new and epoch.number != state.epochs
         state.seconds_before += report.seconds if id(report) in self._earlier else 0.0
-        if self._options.resume and not self._has_checkpoint:
-            self._has_checkpoint = self._folder.can_resume()
-            state.can_pause = self._has_checkpoint or not state.done  # The first save may follow.
-            if state.can_pause:
-                self._folder.mark_resumable()
+        if self._options.resume:
+            state.can_pause = self._can_pause()
         return self._tracker.end_epoch(report.value)
+
+    def _can_pause(self) -> bool:
+        """It needs a checkpoint, though the first may follow, and reports that name their epoch."""
+        is_first, latest = not self._state.done, self._tracked[-2:]
+        if not self._has_checkpoint:
+            self._has_checkpoint = self._folder.can_resume()
+            if self._has_checkpoint or is_first:
+                self._folder.mark_resumable()
+        if self._lacks_epochs or name_their_places(latest):
+            return (self._has_checkpoint or is_first) and not self._lacks_epochs
+        if not is_first:
+            self._lacks_epochs = True
+            _logger.warning(_NO_EPOCHS, "its trials are never paused")
+        return False
 
     def _after_own_end(self) -> None:
         status = self._program.status or 0

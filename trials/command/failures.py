@@ -32,8 +32,8 @@ class EveryTrialWouldFail(CommandFailed, Refusal):
     """So the runner starts no other."""
 
 
-class NothingReported(CommandFailed):
-    """The program ended well, and never gave the metric."""
+class WrongMonitor(CommandFailed):
+    """The program ended well, and never gave the metric, or gave two of that name."""
 
 
 def one_command_for_all_ranks(ranks: int) -> str:
@@ -43,9 +43,11 @@ def one_command_for_all_ranks(ranks: int) -> str:
     )
 
 
-def ambiguous(problem: str, line: str, remedy: str) -> CommandFailed:
+def ambiguous(
+    problem: str, line: str, remedy: str, kind: type[CommandFailed] = CommandFailed
+) -> CommandFailed:
     shown = escape_controls(mask(" ".join(line[:2000].split())))
-    return CommandFailed(f"{problem} {remedy} The line is: {shown:.200}")
+    return kind(f"{problem} {remedy} The line is: {shown:.200}")
 
 
 def exited(status: int, tail: str, ran_in_dir: bool) -> CommandFailed:
@@ -68,7 +70,7 @@ def exited(status: int, tail: str, ran_in_dir: bool) -> CommandFailed:
 
 
 def nothing_reported(why: str, tail: str) -> CommandFailed:
-    return NothingReported(_with_end(why, _lines(tail)))
+    return WrongMonitor(_with_end(why, _lines(tail)))
 
 
 def _describe(status: int) -> str:

@@ -1,6 +1,5 @@
 """``{dir}``, the folder for a program's own files: what an attempt finds there, and leaves."""
 
-import logging
 import os
 import re
 import shutil
@@ -8,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ...observers.formatting import escape_controls
 from ...storage.files import draft_of, link_or_copy, remove
+from ...storage.secrets import mask_command, without_arguments
 from ...storage.trial_folders import MANIFEST, PREFIX
 from ..paths import RunPaths
 from . import curve
@@ -21,13 +22,11 @@ _LOOKS_LIKE_PATH = re.compile(r"/|\.[^\W\d]")
 # A program keeps these open for as long as it runs.
 _LOG = re.compile(r"\.(log|out|txt|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 
-_logger = logging.getLogger("trialyard")
-
 
 class ProgramFolder:
     def __init__(self, paths: RunPaths, options: CommandOptions, values: Values) -> None:
         self.path = paths.records / NAME
-        self.cwd = self.path if options.cwd == OWN_FOLDER else Path(options.cwd or "").absolute()
+        self.cwd = self.path if options.cwd == OWN_FOLDER else options.launch_folder
         self._paths, self._options = paths, options
         self._values = {"dir": str(self.path), **values}
         self.source = "".join(fill([options.source], self._values))
@@ -44,8 +43,8 @@ class ProgramFolder:
         self.checkpoints = named or [self.path]
         """What ``resume`` names here, or else the whole folder."""
 
-    def prepare(self, failed_trial: Path | None) -> bool:
-        """Returns whether the program can resume. If not, the folder is now empty."""
+    def prepare(self, failed_trial: Path | None) -> None:
+        """Put it as the last attempt left it, or as the failed trial that this one retries did."""
         self._paths.check_held()
         if self.path.exists():
             kill_orphans(self.path)
@@ -54,11 +53,16 @@ class ProgramFolder:
         # The last attempt may have died after handing them over, with its result not yet stored.
         if self.weights and self.weights.is_symlink() and self._kept(self.weights).is_file():
             self._kept(self.weights).replace(self.weights)
-        if self.can_resume():
-            return True
+
+    def empty(self) -> None:
         remove(self.path)
         self.path.mkdir(exist_ok=True)
-        return False
+
+    def shown_command(self, resumes: bool) -> str:
+        """For the log, without the user's own arguments and without secrets."""
+        words = without_arguments(self._options.command)
+        words += self._options.resume_words if resumes else ()
+        return escape_controls(mask_command(fill(words, self._values)))
 
     def command(self, resumes: bool) -> list[str]:
         """Its words. To run in this folder, its inputs and the files that it names are linked."""
@@ -86,23 +90,17 @@ class ProgramFolder:
         return all(_written_at(path) is not None for path in self.checkpoints)
 
     def saved_at(self) -> float | None:
-        """When the program's checkpoint was written. If none is named, it is the newest file."""
-        return _written_at(self.checkpoints[0])
+        """When the checkpoint was written. If none is named, it is the newest file but a log."""
+        return _written_at(self.checkpoints[0], logs=False)
 
     def mark_resumable(self) -> None:
         """Leave an empty manifest, by which others see that the trial has a checkpoint."""
         self._paths.check_held()
         (self._paths.checkpoints / f"{PREFIX}command{MANIFEST}").touch()
 
-    def hand_over_weights(self, *, are_expected: bool) -> Path | None:
+    def hand_over_weights(self) -> Path | None:
         """Put the weights where ``--keep-best`` governs them, and leave a link in their place."""
-        if (weights := self.weights) is None:
-            return None
-        if not weights.is_file():
-            if are_expected:
-                _logger.warning(
-                    "The program left no file %s, so the trial has no weights.", weights
-                )
+        if (weights := self.weights) is None or not weights.is_file():
             return None
         if self._paths.in_runner and not weights.is_symlink():
             kept = self._kept(weights)

@@ -170,6 +170,7 @@ def _save_unread(pipes: list[int], backlogs: list[int], path: str) -> None:
         for pipe, backlog in zip(pipes, backlogs, strict=True)
     ]
     if any(unread):
+        os.umask(0o077)  # The output may repeat a secret.
         with open(path, "wb") as file:  # noqa: PTH123
             file.write(b"\n".join([*unread, b""]))
 

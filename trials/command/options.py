@@ -59,6 +59,16 @@ class CommandOptions:
         return () if isinstance(self.resume, bool) else self.resume
 
     @property
+    def shares_folder(self) -> bool:
+        """Whether all trials would write to the same files, for want of ``{dir}``."""
+        return self.cwd != OWN_FOLDER and OWN_FOLDER not in " ".join(self.command)
+
+    @property
+    def launch_folder(self) -> Path:
+        """Where the files that the command names lie."""
+        return Path("" if self.cwd == OWN_FOLDER else self.cwd or "").absolute()
+
+    @property
     def templates(self) -> tuple[str, ...]:
         """All that may hold a placeholder."""
         return (*self.command, *self.resume_words, self.source, self.weights or "")

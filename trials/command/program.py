@@ -1,5 +1,7 @@
 """A running program, as its trial sees it: its lines of output, its exit status, and ending it."""
 
+from __future__ import annotations
+
 import os
 import re
 import select
@@ -10,8 +12,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
 
 import psutil
 
@@ -42,28 +44,51 @@ class LineBuffer:
         return self.add(b"\n") if self._unfinished else ""
 
 
-class Backlog:
-    """Reads a pipe so that a kill loses nothing of it.
+class _Stream:
+    """The program's stdout or stderr, read so that a kill loses nothing of it.
 
     The kernel moves the bytes to a file in memory, which the guard has open too. That file's
     position marks how far their lines have been recorded, and the guard saves what follows.
     """
 
-    def __init__(self, pipe: int) -> None:
-        self._pipe, self._size, self._lines_end = pipe, 0, 0
+    def __init__(self, name: str, poll: select.poll) -> None:
+        self.lines, self._name, self._poll = LineBuffer(), name, poll
+        self._size = self._lines_end = 0
+        self.pipe, self.writing_end = os.pipe()
+        os.set_blocking(self.pipe, False)
+        poll.register(self.pipe, select.POLLIN)
         is_linux = hasattr(os, "memfd_create")
         self.file = os.memfd_create("backlog") if is_linux else os.open(os.devnull, os.O_RDONLY)
 
-    def read(self) -> bytes:
-        """Raises ``BlockingIOError`` if the pipe is empty."""
+    def read(self) -> str | None:
+        """The lines that are now finished. ``None`` if the pipe is empty, or closed."""
+        with suppress(BlockingIOError, KeyError):
+            if data := self._take():
+                self.pass_on(data)
+                return self.lines.add(data)
+            self._poll.unregister(self.pipe)
+        return None
+
+    def pass_on(self, data: bytes) -> None:
+        """To this process's stream. On a full disk it is lost, and its reports still count."""
+        stream = getattr(sys, self._name)
+        with suppress(OSError, ValueError):
+            if hasattr(stream, "buffer"):
+                stream.flush()
+                stream.buffer.write(data)
+            else:  # A notebook's.
+                stream.write(data.decode(errors="replace"))
+            stream.flush()
+
+    def _take(self) -> bytes:
         try:
             count = os.splice(
-                self._pipe, self.file, _CHUNK_BYTES, None, self._size, os.SPLICE_F_NONBLOCK
+                self.pipe, self.file, _CHUNK_BYTES, None, self._size, os.SPLICE_F_NONBLOCK
             )
         except BlockingIOError:
             raise
         except (AttributeError, OSError):  # This system can't, or it limits the size of files.
-            return os.read(self._pipe, _CHUNK_BYTES)
+            return os.read(self.pipe, _CHUNK_BYTES)
         data = os.pread(self.file, count, self._size)
         if b"\n" in data:
             self._lines_end = self._size + data.rindex(b"\n") + 1
@@ -109,38 +134,29 @@ class Program:
         self.tail = ""
         """The end of its output."""
         self._folder, self._said = folder, dict[str, int]()
-        self._pipes: dict[int, tuple[str, LineBuffer]] = {}
-        self._backlogs: dict[int, Backlog] = {}
         self._poll = select.poll()
         with ExitStack() as ours, ExitStack() as theirs:
             self._socket, their_socket = socket.socketpair()
             ours.enter_context(self._socket)
             theirs.enter_context(their_socket)
+            self._poll.register(self._socket, select.POLLIN)
             # Two pipes, so that a progress bar on one does not cut into a line on the other.
-            streams: dict[str, Any] = {}
-            for name in ("stdout", "stderr"):
-                pipe, streams[name] = os.pipe()
-                ours.callback(os.close, pipe)
-                theirs.callback(os.close, streams[name])
-                self._pipes[pipe], self._backlogs[pipe] = (name, LineBuffer()), Backlog(pipe)
-                ours.callback(os.close, self._backlogs[pipe].file)
-            for descriptor in (*self._pipes, self._socket.fileno()):
-                os.set_blocking(descriptor, False)
-                self._poll.register(descriptor, select.POLLIN)
-            shared = (
-                their_socket.fileno(),
-                *self._pipes,
-                *(b.file for b in self._backlogs.values()),
-            )
+            self._streams = out, err = _Stream("stdout", self._poll), _Stream("stderr", self._poll)
+            for stream in self._streams:
+                ours.callback(os.close, stream.pipe)
+                ours.callback(os.close, stream.file)
+                theirs.callback(os.close, stream.writing_end)
+            shared = (their_socket.fileno(), out.pipe, err.pipe, out.file, err.file)
             arguments = map(str, (os.getpid(), *shared, unread, folder, *words))
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", "-S", _GUARD, *arguments],
                 stdin=subprocess.DEVNULL,
+                stdout=out.writing_end,
+                stderr=err.writing_end,
                 pass_fds=shared,
                 cwd=cwd,
                 env=environment_without_passwords() | {"PYTHONUNBUFFERED": "1", "PWD": str(cwd)},
                 start_new_session=True,
-                **streams,
             )
             self._descriptors = ours.pop_all()
 
@@ -157,13 +173,13 @@ class Program:
     def read(self, seconds: float) -> str:
         """Wait this long at most, and return the lines that it has finished since the last call."""
         ready = dict(self._poll.poll(seconds * 1000))
-        text = "".join(self._read_pipe(pipe) or "" for pipe in self._pipes if pipe in ready)
+        text = "".join(stream.read() or "" for stream in self._streams if stream.pipe in ready)
         if self._socket.fileno() in ready and not self._listen():
             text += self._finish()
         shown = text
-        for name, buffer in self._pipes.values() if self.has_ended else ():
-            if rest := buffer.rest():
-                _pass_on(b"\n", getattr(sys, name))
+        for stream in self._streams if self.has_ended else ():
+            if rest := stream.lines.rest():
+                stream.pass_on(b"\n")
                 shown += rest
                 # A kill may have cut a number short, and a line that is drawn over is not final.
                 if self.status == 0 and "\r" not in rest:
@@ -173,8 +189,8 @@ class Program:
 
     def mark_recorded(self) -> None:
         """The lines that ``read`` has returned will outlast this process."""
-        for backlog in self._backlogs.values():
-            backlog.mark_recorded()
+        for stream in self._streams:
+            stream.mark_recorded()
 
     def terminate(self) -> None:
         """Send it SIGTERM, once."""
@@ -226,44 +242,16 @@ class Program:
         return False
 
     def _finish(self) -> str:
-        self.has_ended, text = True, ""
+        self.has_ended = True
         if "done" not in self._said and (pid := self._said.get("pid")):  # The guard was killed.
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
             kill_orphans(self._folder)
-        for pipe in self._pipes:
-            for _ in range(32):  # More than a pipe holds. A process that escaped could write on.
-                if (more := self._read_pipe(pipe)) is None:
-                    break
-                text += more
-        return text
-
-    def _read_pipe(self, pipe: int) -> str | None:
-        try:
-            data = self._backlogs[pipe].read()
-        except BlockingIOError:
-            return None
-        if not data:
-            with suppress(KeyError):
-                self._poll.unregister(pipe)
-            return None
-        name, buffer = self._pipes[pipe]
-        _pass_on(data, getattr(sys, name))
-        return buffer.add(data)
+        # 32 chunks are more than a pipe holds. A process that escaped could write on.
+        return "".join("".join(islice(iter(each.read, None), 32)) for each in self._streams)
 
 
 def _signal(processes: Sequence[psutil.Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)
-
-
-def _pass_on(data: bytes, stream: TextIO) -> None:
-    """On a full disk it is lost, and the reports in it still count."""
-    with suppress(OSError, ValueError):
-        if hasattr(stream, "buffer"):
-            stream.flush()
-            stream.buffer.write(data)
-        else:  # A notebook's.
-            stream.write(data.decode(errors="replace"))
-        stream.flush()

@@ -13,6 +13,7 @@ import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,10 +92,12 @@ _VALUE = (
     r"""(?P<call>[a-z][\w.]{0,20}(?:\(\[?|\[))?["']?"""
     rf"(?P<number>[-+\u2212]?(?>{_FIGURES}|{_NON_FINITE})|\*{{4,}}+(?!\S))"
 )
-_IN_FILE_NAME = re.compile(r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]", re.IGNORECASE)
+# After a number in a file's name, or the old one in "0.5 -> 0.4".
+_NO_REPORT = re.compile(r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]|%?\s?(?:--?>|→)\s?\d", re.I)
 # What shows that a number is not all there is to it.
 _GOES_ON = re.compile(
     r"""(?:[-+:^*'’]|//?)\.?\d | \.\#           # 1.0-100, 1:23, 45/50, 1'234, 1.#INF
+    | %?\s/\s[\d.]++(?!\w)                       # 45 / 50
     | \s?[x×*·]\s?10(?![\d.]) | \s?[eE]\s?[-+]\d   # 1.5 x 10^-3
     | (?![sxh])[^\W\d](?![^\W\d]) | [^\W\d]++\d   # 1.2k, 0x1p-3, 1h30m
     | \s?(?:[kKMGB](?![\w=:])|(?:thousand|million|billion|bn)\b)""",
@@ -103,16 +106,23 @@ _GOES_ON = re.compile(
 _MORE_THOUSANDS = re.compile(r"\s\d{3}(?![\w/])")
 _MORE_ITEMS = re.compile(r"\.?[,;\s]\s*+[-+]?\.?\d")
 _UNIT = re.compile(r"\s?([nuµμm]?s|sec|min|h|[kKMGT]i?B)(?![\w=:])")
-_REST = re.compile(r"\.?[edfEDF][-+]?\d+|(?:,\d{3}\b)+(?:\.\d+)?|[kKMG]\b")
+_WHOLE_NUMBER = re.compile(
+    r"(?<!\d)(?:(?<![\w-])[-\u2212])?(?:\d++(?:,\d{3}\b)*+(?:\.\d++)?|(?<![\w.])\.\d++)"
+    r"(?:\.?[edfEDF][-+]?\d++|[kKMG]\b)?"
+)
 _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
 _THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
-_NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])"
-_BEST = r"(?P<best>\bbest\s{1,3})?"
+_NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])(?<!--)"
+_BEST = r"(?P<best>\bbest:?\s{1,3})?"
+_SUMMARY = re.compile(r"^wandb: |best", re.IGNORECASE)
+_NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
 _PHASES = re.compile(_PHASE, re.IGNORECASE)
+_MEAN = re.compile(r"\b(?:mean|average|avg|overall|cv)\b\D*$", re.IGNORECASE)
+_KINDS = {"val": "validation", "eval": "validation", "test": "test"}
 _PHASE_AFTER = re.compile(rf"%?\s?[(\[]{_PHASE}[)\]]", re.IGNORECASE)
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
 _STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
@@ -130,14 +140,14 @@ class _PrintedMetric(_Metric):
         self._first_word = name.split()[0].lower()
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{words}{_THEN}{_VALUE}", re.I)
 
-    def find(self, line: str, *, after_best: bool = False) -> tuple[float, str] | None:
-        """Its value, and what the line says before its name."""
+    def find(self, line: str, *, after_best: bool = False) -> Report | None:
+        """Its value, and what the words before its name say about it."""
         if self._first_word not in line.lower():
             return None
         matches = [
             match
             for match in self._named.finditer(line)
-            if bool(match["best"]) == after_best and not _IN_FILE_NAME.match(line, match.end())
+            if bool(match["best"]) == after_best and not _NO_REPORT.match(line, match.end())
         ]
         if not matches:
             return None
@@ -148,7 +158,14 @@ class _PrintedMetric(_Metric):
         after = _PHASE_AFTER.match(line, matches[0].end())
         phases = [after[1]] if after else _PHASES.findall(before)[-1:]
         self.check_phase(phases, line, "The output gives", _WHOLE_NAME)
-        return self.value(matches[0], line), before
+        kinds = {_KINDS.get(phase.lower()) for phase in phases if not _PHASES.search(self.name)}
+        kinds.add(_MEAN.search(before[-40:]) and "mean")
+        word = _LABEL.search(before[-40:])
+        return Report(
+            self.value(matches[0], line),
+            label="best" if after_best else word[1].lower() if word else "",
+            kinds=frozenset(filter(None, kinds)),
+        )
 
     def value(self, match: re.Match[str], line: str) -> float:
         number, text, end = match["number"], match.string, match.end()
@@ -178,15 +195,16 @@ class OutputSource(Source):
         self._pattern = options.pattern
         self._monitor = _PrintedMetric(options.monitor, options.decimal)
         self._recorded = [_PrintedMetric(name, options.decimal) for name in options.record]
-        self._has_reported = False
-        # "Best val_acc: 0.9" repeats a report, unless the program prints nothing else.
-        self._bests: list[str] = []
+        self._last: Report | None = None
+        self._heading: float | None = None
+        # "Best val_acc: 0.9" and W&B's summary repeat a report, unless there is no other.
+        self._summaries: list[str] = []
 
     def read(self, output: str, *, is_last: bool) -> list[Report]:
         reports = [report for line in output.split("\n")[:-1] if (report := self._report(line))]
-        for line in self._bests if is_last and not self._has_reported else ():
-            if best := self._monitor.find(line, after_best=True):
-                reports.append(Report(best[0], _count(_EPOCH, line), _count(_STEP, line)))
+        for line in self._summaries if is_last and not self._last else ():
+            if found := self._monitor.find(line) or self._monitor.find(line, after_best=True):
+                reports.append(Report(found.value, _count(_EPOCH, line), _count(_STEP, line)))
         return reports
 
     def why_none(self) -> str:
@@ -198,37 +216,53 @@ class OutputSource(Source):
         )
 
     def _report(self, drawn: str) -> Report | None:
-        place = line = visible(drawn)
-        value = label = None
-        if self._pattern:
-            value, place = self._by_pattern(line, self._pattern)
-        else:
-            if "\r" in drawn.rstrip("\r") and (bar := _BAR_END.search(line)):
-                place = line = line[bar.end() :]  # A print may have landed behind the bar.
-            if found := self._monitor.find(line):
-                word = _LABEL.search(found[1][-40:])
-                value, label = found[0], word[1].lower() if word else ""
-            elif not self._has_reported and "best" in line.lower():
-                self._bests.append(line)
-        metrics = {each.name: found[0] for each in self._recorded if (found := each.find(line))}
-        if value is None and not metrics:
-            return None
-        self._has_reported |= value is not None
-        epoch, step = _count(_EPOCH, place), _count(_STEP, place)
-        return Report(value, epoch, step, metrics, line=line[:2000], label=label)
+        line, is_redrawn = visible(drawn), "\r" in drawn.rstrip("\r")
+        if is_redrawn and not self._pattern and (bar := _BAR_END.search(line)):
+            line = line[bar.end() :]  # A print may have landed behind the bar.
+        epoch = _count(_EPOCH, line) if "epoch" in line.lower() else None
+        report = self._by_pattern(line, epoch) if self._pattern else self._by_name(line, epoch)
+        found = {each.name: each.find(line) for each in self._recorded}
+        metrics = {name: r.value for name, r in found.items() if r and r.value is not None}
+        if report:
+            self._last, report.heading, self._heading = report, self._heading, None
+        elif epoch is not None and not is_redrawn:  # A bar's end may overtake a report.
+            self._heading = epoch
+        if report or metrics:
+            report = report or Report(None, epoch)
+            report.step, report.metrics, report.line = _count(_STEP, line), metrics, line[:2000]
+        return report
 
-    def _by_pattern(self, line: str, pattern: re.Pattern[str]) -> tuple[float | None, str]:
-        """The value, and the text that names its epoch."""
-        if not (match := pattern.search(line)):
-            return None, line
-        groups = pattern.groupindex
+    def _by_name(self, line: str, epoch: float | None) -> Report | None:
+        report = None if line.startswith("wandb: ") else self._monitor.find(line)
+        if report is None and not self._last and _SUMMARY.search(line):
+            self._summaries.append(line)
+        # A program may print "Epoch 3: new best val_acc 0.9" in place of its usual line.
+        before = self._last.epoch if self._last else -1
+        if epoch is not None and before is not None and epoch > before and not report:
+            report = self._monitor.find(line, after_best=True) if _NEW_BEST.search(line) else None
+        return report and replace(report, epoch=epoch)
+
+    def _by_pattern(self, line: str, epoch: float | None) -> Report | None:
+        assert self._pattern
+        groups, match = self._pattern.groupindex, self._pattern.search(line)
         group = groups.get("value", 2 if groups.get("epoch") == 1 else 1)
-        # A group such as ([\d.]+) must not cut 1.5e-5, 1,234.5 or 1.2k short.
-        rest = _REST.match(line, match.end(group)) if match[group] else None
-        if not (number := _CAPTURED.match((match[group] or "") + (rest[0] if rest else ""))):
-            return None, line
-        place = f"epoch {match['epoch']}" if "epoch" in groups else line
-        return self._monitor.value(number, line), place
+        if not (match and match[group]):
+            return None
+        if not (number := _CAPTURED.match(_whole_group(match, group))):
+            return None
+        epoch = _count(_EPOCH, f"epoch {match['epoch']}") if "epoch" in groups else epoch
+        return Report(self._monitor.value(number, line), epoch)
+
+
+def _whole_group(match: re.Match[str], group: int) -> str:
+    """A group such as ``(\\d+)`` must not cut -3.5, 1.5e-5, 1,234.5 or 1.2k short."""
+    line, (start, end) = match.string, match.span(group)
+    for whole in _WHOLE_NUMBER.finditer(line):
+        if whole.start() < end and start < whole.end():
+            before, end = line[whole.start() : start], max(end, whole.end())
+            is_separator = "," in before or (before == "-" and "-(" in match.re.pattern)
+            start -= 0 if is_separator else len(before)
+    return line[start:end]
 
 
 def _count(pattern: re.Pattern[str], line: str) -> float | None:
@@ -315,6 +349,7 @@ class _TableFile:
         wanted = (self._monitor, *self._recorded, "epoch", "step")
         self._metrics = {name: _Metric(name, options.decimal) for name in wanted}
         self._given: list[str] = []
+        self._open_lines: list[str]  # Of a row that goes on in the next line.
         self._start_over()
 
     def read_earlier(self) -> list[Report]:
@@ -322,17 +357,18 @@ class _TableFile:
         reports = []
         for line in self._new_lines(is_last=False):
             with suppress(CommandFailed):
-                reports += self._new_report(line)
-        self._unfinished, self._open_row = b"", ""
+                reports += self._new_reports(line)
+        self._unfinished, self._open_lines = b"", []
         return reports
 
     def read(self, *, is_last: bool) -> list[Report]:
-        return [report for line in self._new_lines(is_last) for report in self._new_report(line)]
+        return [report for line in self._new_lines(is_last) for report in self._new_reports(line)]
 
     def _start_over(self) -> None:
         self._offset = self._index = 0
         self._head = self._end = self._unfinished = b""
-        self._open_row, self._separator = "", ","
+        self._separator = ","
+        self._open_lines = []
         self._header: list[str] = []
 
     def _new_lines(self, is_last: bool) -> Iterator[str]:
@@ -352,9 +388,12 @@ class _TableFile:
         if is_last and self._unfinished:
             yield decode(self._unfinished, _ENCODINGS)
 
-    def _new_report(self, line: str) -> list[Report]:
+    def _new_reports(self, line: str) -> list[Report]:
         is_csv = self.path.suffix.lower() in CSV_SUFFIXES
-        row = self._csv_row(line) if is_csv else self._json_row(line)
+        rows = [self._csv_row(line)] if is_csv else self._json_rows(line)
+        return [report for row in rows for report in self._new_report(row, line)]
+
+    def _new_report(self, row: Mapping[str, Any], line: str) -> list[Report]:
         value = self._number(row, self._monitor, line)
         metrics = {n: v for n in self._recorded if (v := self._number(row, n, line)) is not None}
         if value is None and not metrics:
@@ -372,13 +411,13 @@ class _TableFile:
         return [report]
 
     def _csv_row(self, line: str) -> dict[str, Any]:
-        line, self._open_row = (self._open_row + line)[: csv.field_size_limit()], ""
+        line, self._open_lines = " ".join([*self._open_lines, line])[: csv.field_size_limit()], []
         monitor = self._monitor.lower()
         try:
             cells = _cells(line, self._separator, strict=bool(self._header))
         except csv.Error as error:
             if "end of data" in str(error):  # A cell in quotes goes on in the next line.
-                self._open_row = line + " "
+                self._open_lines = [line]
                 return {}
             cells = _cells(line, self._separator)
         row = dict(zip(self._header, cells, strict=False))
@@ -402,17 +441,23 @@ class _TableFile:
                 metric.marks = metric.marks or ","  # As R's write.csv2 and spreadsheets do.
         self.names = set(cells) if self._header or not self.names else self.names
 
-    def _json_row(self, line: str) -> dict[str, Any]:
+    def _json_rows(self, line: str) -> list[dict[str, Any]]:
+        """An object or a list of them, on one line or indented as by ``json.dump``."""
+        if line.rstrip() in ("{", "[") or (self._open_lines and line[:1].isspace()):
+            self._open_lines.append(line)
+            return []
+        line, self._open_lines = "".join([*self._open_lines, line]), []
         try:
-            row = json.loads(line)
+            found = json.loads(line)
         except (ValueError, RecursionError):
             if self._monitor.lower() not in line.lower():
-                return {}
+                return []
             problem = f"A line of {self.path.name!r} has {self._monitor!r}, but is not JSON."
             raise ambiguous(problem, line, "Write one whole object on each line.") from None
-        flat = dict(_flattened(row)) if isinstance(row, dict) else {}
-        self.names.update(flat if len(self.names) < 1000 else ())
-        return {name.lower(): value for name, value in flat.items()}
+        items = found if isinstance(found, list) else [found]
+        rows = [dict(_flattened(item)) for item in items if isinstance(item, dict)]
+        self.names.update(*rows if len(self.names) < 1000 else ())
+        return [{name.lower(): value for name, value in row.items()} for row in rows]
 
     def _number(self, row: Mapping[str, Any], name: str, line: str) -> float | None:
         if (text := str(row.get(name.lower())).strip()).lower() in _MISSING:
@@ -454,24 +499,21 @@ class EventSource(Source):
         self._offsets: dict[Path, int] = {}
         self._tags: set[str] = set()
         self._runs: dict[str, str] = {}
-        self._seen: set[str] = set()
+        self._has_hparams: set[Path] = set()
 
     def read_earlier(self, output: str) -> list[Report]:
         return [self._report(*point[:3]) for point in self._new_points(must=True)]
 
     def read(self, output: str, *, is_last: bool) -> list[Report]:
         reports = []
-        for name, value, step, run in self._new_points(must=is_last):
-            if self._runs.setdefault(name, run) != run:
+        for name, value, step, run, path in self._new_points(must=is_last):
+            if self._runs.setdefault(name, run) == run:
+                reports.append(self._report(name, value, step))
+            elif path not in self._has_hparams:  # `add_hparams` repeats a value in a new run.
                 raise CommandFailed(
                     f"The TensorBoard events have both {self._runs[name]!r} and {run!r}. "
                     f"Write one of them in place of {name!r}."
                 )
-            report = self._report(name, value, step)
-            # Each rank may write the same. A program that gives no step has 0 throughout.
-            if not (step and report.value is not None and report.identity in self._seen):
-                self._seen.add(report.identity)
-                reports.append(report)
         return reports
 
     def why_none(self) -> str:
@@ -487,19 +529,21 @@ class EventSource(Source):
             return Report(value, step=step)
         return Report(None, step=step, metrics={name: value})
 
-    def _new_points(self, *, must: bool) -> list[tuple[str, float, int, str]]:
-        """In order of time: the name that was asked for, the value, the step and the full name."""
+    def _new_points(self, *, must: bool) -> list[tuple[str, float, int, str, Path]]:
+        """In order of time: the name that was asked for, value, step, full name and file."""
         found = []
         for path in self._search.update(must=must):
             for event in self._new_events(path):
                 for entry in event.summary.value:
+                    if entry.tag == "_hparams_/session_end_info":
+                        self._has_hparams.add(path)
                     if (value := _scalar(entry)) is None:
                         continue
                     self._tags.add(entry.tag)
                     run = "/".join([*path.parent.relative_to(self._folder).parts, entry.tag])
                     for name in (name for name in self._wanted if len(name) >= len(entry.tag)):
                         if f"/{run}".lower().endswith(f"/{name}".lower()):
-                            found.append((event.wall_time, (name, value, event.step, run)))
+                            found.append((event.wall_time, (name, value, event.step, run, path)))
         return [point for _, point in sorted(found, key=lambda each: each[0])]
 
     def _new_events(self, path: Path) -> Iterator[Any]:

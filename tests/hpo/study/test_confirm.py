@@ -165,19 +165,19 @@ class Torch:
 """
 
 
-def test_an_edit_a_seed_of_its_own_and_other_ranks_are_warned_of(yard):
+def test_runs_of_other_code_are_not_shared_and_other_ranks_are_refused(yard):
     reseeding = NOISY.replace(
         "    trial.report", "    sys.modules['torch'] = Torch\n    trial.report"
     )
     studied(yard, reseeding + TORCH_SEEDED_WITH_42)
-    study = yard.study("tune")
-    settings = study._storage.get_study_system_attrs(study._study_id)["yard:settings"]
-    study._storage.set_study_system_attr(study._study_id, "yard:settings", settings | {"ranks": 2})
-    words = ("confirm", "tune.py", "--top=1", "--json")
-    first = yard(*words, "--seeds=2").err
-    assert "seeded torch with 42" in first and "--nproc-per-trial 2" in first
-    assert "edited" not in first
-    yard.write("tune.py", NOISY)
-    assert all("edited between" in yard(*words, "--seeds=3").err for _ in range(2))
+    words = ("confirm", "tune.py", "--top=1", "--json", "--seeds=2")
+    assert "--nproc-per-trial 1" in yard(*words, "--nproc-per-trial=2", code=2).err
+    first = yard(*words)
+    assert "seeded torch with 42" in first.err
+    yard.write("tune.py", NOISY.replace("return x +", "return 100 + x +"))
+    values = json.loads(first.out)[0]["values"]
+    assert json.loads(yard(*words).out)[0]["values"] == pytest.approx([100 + v for v in values])
+    yard.write("tune.py", f"# A comment.\n{(yard.dir / 'tune.py').read_text()}")
+    assert "edited" not in yard(*words).err and len(yard.ledger()) == 4
     yard.write("other.py", "def objective(trial):\n    return 1 / 0")
     assert "No run gave a value" in yard("confirm", "other.py", "--top=1", "--seeds=1", code=1).err

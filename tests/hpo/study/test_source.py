@@ -48,6 +48,7 @@ def without_the_tests_own_modules(monkeypatch):
 def code_in(folder, files, **data):
     folder.mkdir()
     for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     if "sweep.yaml" in files:
         return code_of_files([folder / "sweep.yaml", folder / "train.py"])
@@ -89,11 +90,22 @@ def test_edits_to_a_script(tmp_path, name, old, new, is_refused):
         ("sweep.yaml", "high: 2}", "high: 3}  # Wider.", False),
         ("sweep.yaml", "{lr}", "{lr} --fast", True),
         ("train.py", "print(1)", "print(2)", True),
+        ("nets/__init__.py", "SIZE = 1", "SIZE = 2", True),
+        ("nets/small.py", "A = 1", "A = 2", True),
+        ("nets/blocks.py", "B = 1", "B = 2", True),
+        ("nets/unused.py", "C = 1", "C = 2", False),
     ],
 )
 def test_edits_to_a_sweep(tmp_path, name, old, new, is_refused):
-    files = {"sweep.yaml": SWEEP, "train.py": "print(1)"}
+    files = {"sweep.yaml": SWEEP, "train.py": "from nets import small\nprint(1)"}
+    files |= {"nets/__init__.py": "SIZE = 1", "nets/small.py": "from . import blocks\nA = 1"}
+    files |= {"nets/blocks.py": "B = 1", "nets/unused.py": "C = 1"}
     assert differences(tmp_path, files, name, old, new) == [name] * is_refused
+
+
+def test_what_follows_another_librarys_optimize_is_code(tmp_path):
+    files = {"tune.py": "net = ipex.optimize(net)\ndef objective(trial): return net() * 2"}
+    assert differences(tmp_path, files, "tune.py", "* 2", "* 3") == ["tune.py"]
 
 
 def test_data_may_differ_by_rounding_and_not_by_its_split(tmp_path):

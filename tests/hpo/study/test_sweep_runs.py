@@ -16,7 +16,7 @@ from yard import is_gone, wait_until
 PROGRAM = (
     HOLD
     + """
-import argparse, json, signal, subprocess, sys
+import argparse, json, signal, subprocess, sys, time
 
 parser = argparse.ArgumentParser()
 for name in ("--x", "--out", "--resume", "--seed"):
@@ -37,6 +37,8 @@ if style == "family":
 (out / "best.pt").write_text(args.x)
 for epoch in range(done + 1, 6):
     hold(f"epoch-{epoch}")
+    if style == "no epoch":  # Only the time of its checkpoint shows where it resumes.
+        time.sleep(0.4)
     if os.path.exists(f"fail-{epoch}"):
         sys.exit("It broke.")
     done, value = epoch, float(args.x) + epoch + (0.5 if args.resume else 0)
@@ -44,7 +46,8 @@ for epoch in range(done + 1, 6):
         with open(out / "log.csv", "a") as file:
             print(f"{'' if file.tell() else 'epoch,acc' + chr(10)}{epoch},{value}", file=file)
     else:
-        print("" if style == "no epoch" else f"epoch {epoch - 1}", f"acc={value}")
+        named = "" if style == "no epoch" else f"epoch {epoch - 1}"
+        print(named, f"acc={value}", sep=chr(10) if style == "heading" else " ")
     if epoch % 2 == 0:
         (out / "last.pt").write_text(str(epoch))
 """
@@ -97,7 +100,7 @@ def test_a_bad_file_makes_no_study(yard):
     assert not (yard.dir / "runs").exists()
 
 
-@pytest.mark.parametrize("style", ["family", "csv", "no epoch"])
+@pytest.mark.parametrize("style", ["family", "csv", "heading", "no epoch"])
 def test_a_killed_study_leaves_no_process_and_resumes_with_each_epoch_once(yard, style):
     sweep(yard, RESUME, "source: log.csv" if style == "csv" else "")
     yard.hold("epoch-2"), yard.hold("epoch-3"), yard.hold("epoch-4")
@@ -324,8 +327,12 @@ def test_choices_that_no_longer_fit_the_study_cost_one_trial_and_a_new_monitor_n
         assert len(yard.trials()) == trials
 
 
-def test_a_mistyped_monitor_costs_one_trial(yard):
-    sweep(yard)
-    yard.write("sweep.yaml", (yard.dir / "sweep.yaml").read_text().replace(": acc", ": ac"))
-    assert "no line with 'ac'" in yard("run", "sweep.yaml", "--trials", 5, code=2).err
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [(": acc", ": ac", "no line with 'ac'"), ("best.pt", "bets.pt", "no file 'bets.pt'")],
+)
+def test_a_mistyped_monitor_or_weights_costs_one_trial(yard, old, new, said):
+    sweep(yard, "weights: best.pt")
+    yard.write("sweep.yaml", (yard.dir / "sweep.yaml").read_text().replace(old, new))
+    assert said in yard("run", "sweep.yaml", "--trials", 5, code=2).err
     assert len(yard.trials()) == 1

@@ -1,13 +1,18 @@
 """Reports from CSV, JSON Lines and TensorBoard files that are still being written."""
 
+import json
+
 import numpy
 import pytest
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from trialyard.observers import tensorboard
+from trialyard.trials.command.curve import ReportFilter
 from trialyard.trials.command.failures import CommandFailed
 from trialyard.trials.command.options import CommandOptions
 from trialyard.trials.command.sources import open_source
+
+ROWS = [{"epoch": 0, "val_acc": 0.5, "lr": [1, 2]}, {"epoch": 1, "val_acc": 0.75}]
 
 
 def opened(monitor, folder, source="tensorboard", **options):
@@ -38,6 +43,9 @@ def append(path, data):
         ("m.csv", b"epoch,improved,val_acc\n0,,0.5\n1,val_acc,7.5f-1\n"),
         ("m.tsv", b"epoch\tnote\tval_acc\n0\t\t0.5\n1\t\t0.75\n"),
         ("m.jsonl", b'{"epoch":0,"val_acc":0.5}\nnoise\n{"loss":1}\n{"epoch":1,"val_acc":"0.75"}'),
+        ("m.json", json.dumps(ROWS).encode()),
+        ("m.json", json.dumps(ROWS, indent=2).encode()),
+        ("m.json", "\n".join(json.dumps(row, indent=4) for row in ROWS).encode()),
     ],
 )
 def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
@@ -99,11 +107,20 @@ def test_events_of_both_kinds_that_arrive_in_pieces(tmp_path):
     first = tensorboard.scalars({"val/acc": 0.5, "acc": 9}, 100)
     last = tensorboard.event(step=200, summary={"value": [tensor]})
     data = tensorboard.encode([tensorboard.header(), first, first, last])
-    source, seen = opened("val/acc", tmp_path), []
+    source, seen, lines = opened("val/acc", tmp_path), [], ReportFilter([])
     for start in range(0, len(data), 7):
         append(tmp_path / "logs" / "events.out.tfevents.1", data[start : start + 7])
-        seen += values(source)
+        seen += [new.value for each in source.read("", is_last=False) for new in lines.add(each)]
     assert seen == [0.5, 0.75]
+
+
+def test_the_run_that_add_hparams_makes_is_no_second_curve(tmp_path):
+    end = tensorboard.event(summary={"value": [{"tag": "_hparams_/session_end_info"}]})
+    curve = [tensorboard.scalars({"acc": value}, value) for value in (1, 2)]
+    append(tmp_path / "events.out.tfevents.1", tensorboard.encode(curve))
+    summary = tensorboard.encode([end, tensorboard.scalars({"acc": 2}, 0)])
+    append(tmp_path / "1767225600.5" / "events.out.tfevents.2", summary)
+    assert values(opened("acc", tmp_path)) == [1, 2]
 
 
 def test_waiting_does_not_search_the_folder_each_time_and_the_end_does(tmp_path):

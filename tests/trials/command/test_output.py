@@ -40,6 +40,7 @@ def read(text, *arguments, **options):
         ("val_acc = tensor(-0.9100, device='cuda:0')", -0.91),
         ("best_val_acc=0.99 val_acc=0.91.", 0.91),
         ("best val_acc 0.99, val_acc 0.91", 0.91),
+        ("val_acc 0.91 (best: val_acc 0.99)", 0.91),
         ("val_acc 1,234.5", 1234.5),
         ("val_acc 12.5ms", 12.5),
         ("val_acc=1.e-3", 0.001),
@@ -74,6 +75,8 @@ def test_a_report(line, value):
         "Namespace(monitor='val_acc', lr=0.1)",
         "val_acc improved from 0.1 to 0.2",
         "val_acc info",
+        "val_acc: 0.1 -> 0.2",
+        "python train.py --val_acc 0.9",
         "saved val_acc=0.91-v1.ckpt and val_acc=0.9_last/",
         "val_acc=0.91\rdone",
         BAR,
@@ -102,7 +105,7 @@ def test_the_epoch_that_a_line_names(start, epoch):
     [
         *("1.2k", "3 million", "1.2 M", "1.0-100", "1,234", "1 234", "1'234", "1.234.5", "45/50"),
         *("3//4", "1:23", "1h30m", "0x1.8p-3", "1.#INF", "1.5 x 10^-3", "0.5,0.7", "******"),
-        *("tensor([0.5, 0.7])", "Fraction(3, 4)", "0.5+0.2j"),
+        *("tensor([0.5, 0.7])", "Fraction(3, 4)", "0.5+0.2j", "45 / 50"),
     ],
 )
 def test_a_number_that_cannot_be_read_whole_is_refused_with_its_line(shown):
@@ -183,8 +186,25 @@ def test_a_pattern():
     assert [(r.value, r.epoch) for r in read(text, pattern=r"accuracy is (\S+)")] == [(91, 2)]
     (report,) = read("7|0.5", pattern=r"(?P<epoch>\d+)\|(\S+)")
     assert (report.value, report.epoch) == (0.5, 7)
-    assert read("loss 1.5e-5", pattern=r"loss ([\d.]+)")[0].value == 1.5e-5
-    assert read("acc: 45/50", pattern=r"acc: (\d+)/")[0].value == 45
+
+
+@pytest.mark.parametrize(
+    ("line", "pattern", "value"),
+    [
+        ("loss 1.5e-5", r"loss ([\d.]+)", 1.5e-5),
+        ("loss 1.5e-5", r"loss.*([\d.]+)", 1.5e-5),
+        ("acc: 45/50", r"acc: (\d+)/", 45),
+        ("acc: 98.5%", r"acc: (\d+)", 98.5),
+        ("reward 1,234.5", r"reward ([\d.]+)", 1234.5),
+        ("reward -3.5", r"reward.*?([\d.]+)", -3.5),
+        ("reward is 12.75", r"reward.*(\d+\.\d+)", 12.75),
+        ("reward:-3.5", r"reward:-(\S+)", 3.5),
+        ("3,100.5", r"\d+,(\S+)", 100.5),
+        ("acc...0.9", r"acc\.+(\S+)", 0.9),
+    ],
+)
+def test_a_patterns_group_never_cuts_a_number(line, pattern, value):
+    assert read(line, pattern=pattern)[0].value == value
 
 
 def test_lines_survive_any_cut_and_an_endless_one_is_bounded():
@@ -211,6 +231,12 @@ def curve_of(lines):
         ("acc 0.1; epoch 1 acc 0.5; epoch 2 acc 0.6; test acc 0.4", [0.1, 0.5, 0.6]),
         ("mean acc 0.5; mean acc 0.5; mean acc 0.6", [0.5, 0.5, 0.6]),
         ("goal acc 0.2; mean acc 0.5", [0.5]),
+        ("epoch 1 acc 80%; epoch 2 acc 82.3%; wandb:  acc 82.34567", [80, 82.3]),
+        ("epoch 1 acc 0.0004; saved with acc 0.00044", [0.0004]),
+        ("step 1 acc 0.5; step 1 acc 0.5; step 2 acc 0.6; step 2 acc 0.6", [0.5, 0.6]),
+        ("epoch 1 new best acc 0.5; epoch 2 acc 0.4; epoch 3 new best acc 0.6", [0.5, 0.4, 0.6]),
+        ("epoch 1 new best acc 0.5; epoch 1 acc 0.5; epoch 2 acc 0.4", [0.5, 0.4]),
+        ("epoch 1 acc 0.5; saved, val acc 0.5; epoch 2 acc 0.4; last val acc 0.4", [0.5, 0.4]),
         ("acc 0.5; saved epoch 1 acc 0.5; acc 0.4; acc 0.6", [0.5, 0.4, 0.6]),
         ("epoch 1 [1/2] acc 0.5; epoch 1 [2/2] acc 0.7; epoch 2 [1/2] acc 0.6", [0.5, 0.7, 0.6]),
         ("epoch 1 acc 0.87; epoch 1 acc 0.874; epoch 1 saved, acc 0.87", [0.87, 0.874]),
@@ -231,12 +257,31 @@ def test_which_lines_make_the_curve(lines, curve):
         "epoch 1 acc 0.5; target acc 0.99; epoch 2 acc 0.6",
         "acc 0.5; acc 0.6; target acc 0.99",
         "goal acc 0.99; mean acc 0.5",
+        "epoch 1 acc 0.5; epoch 2 acc 0.6; Test with the weights of epoch 2: acc 0.99",
         "epoch 0: target acc 0.99; epoch 1 acc 0.5; epoch 2 acc 0.6",
         "acc 0.99; mean acc 0.1; mean acc 0.2; mean acc 0.3",
     ],
 )
 def test_a_line_of_another_form_never_wins(lines):
     with pytest.raises(CommandFailed, match=r"0\.99.*Give a pattern"):
+        curve_of(lines)
+
+
+@pytest.mark.parametrize(
+    ("lines", "kind"),
+    [
+        ("epoch 1 loss 2 acc 0.9; Validation: loss 3 acc 0.7", "validation"),
+        (
+            "epoch 1 acc 0.9; epoch 1 val acc 0.7; epoch 2 acc 0.99",
+            "validation",
+        ),
+        ("acc 0.9; Test set: loss 1, acc 0.7; acc 0.99; Test set: loss 1, acc 0.8", "test"),
+        ("fold 1 acc 0.9; fold 2 acc 0.7; Mean CV acc 0.8", "mean"),
+        ("epoch 1 batch 1 acc 0.9; epoch 1 batch 2 acc 0.7; epoch 1 average acc 0.8", "mean"),
+    ],
+)
+def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lines, kind):
+    with pytest.raises(CommandFailed, match=f"is no {kind} value"):
         curve_of(lines)
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -230,6 +231,57 @@ for epoch in range(done + 1, 7):
             break
         assert has_checkpoint(folder)
     assert attempt > 1 and paused.intermediate_values == twin.intermediate_values
+
+
+HEADINGS = ["Epoch 1/3", "acc=1", "Epoch 2/3", "acc=2", "Epoch 3/3", "acc=3"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "saved_at", "resumes"),
+    [
+        (HEADINGS, 150, True),
+        (HEADINGS[1::2], 102, True),  # Just after the first report.
+        (HEADINGS[1::2], 90, True),  # Before its validation.
+        (HEADINGS[1::2], 150, False),  # After the first epoch, or after the second.
+    ],
+)
+def test_a_resume_without_epochs_beside_the_reports_is_exact(tmp_path, lines, saved_at, resumes):
+    """The first attempt has reported at the times 100 and 200, and saved after its first epoch."""
+    folder, rest = tmp_path / "trial", lines[len(lines) // 3 :]
+    (folder / "files").mkdir(parents=True)
+    (folder / "files" / "last.pt").touch()
+    os.utime(folder / "files" / "last.pt", (saved_at, saved_at))
+    rows = [{"version": 2, "monitor": "acc"}]
+    for n in (1, 2):
+        heading = n if lines is HEADINGS else None
+        rows.append({"value": -n, "heading": heading, "seconds": 100, "read_at": 100 * n})
+    (folder / "reports.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    own = begin_attempt(folder, 2)
+    info = TrialInfo(number=0, root=tmp_path, folder=folder, attempt_folder=own)
+    source = f"print(*({rest} if sys.argv[2:] else {lines}), sep='\\n')"
+    with running(TrialContext(info)):
+        trial = run(source, "{dir}", resume="{dir}/last.pt")
+    assert trial.intermediate_values == {1: -1 if resumes else 1, 2: 2, 3: 3}
+
+
+@pytest.mark.parametrize(("lines", "last"), [(HEADINGS, True), (HEADINGS[1::2], False)])
+def test_only_a_program_that_names_its_epochs_can_be_paused(lines, last, caplog):
+    class Asking(TrialContext):
+        def judge(self, result):
+            seen.append(result.run.can_pause)
+            return Decision.CONTINUE
+
+    seen = []
+    with running(Asking()):
+        run(printing(*lines), resume=True)
+    assert seen == [False, last, last]
+    assert caplog.text.count("never paused") == (not last)
+
+
+def test_the_log_has_none_of_the_users_arguments_even_if_one_is_filled_in(monkeypatch, capfd):
+    monkeypatch.setattr(secrets, "_arguments", ["--user", "private", "{dir}"])
+    run("print('acc=1')", *secrets._arguments)
+    assert "program.py ARGS\n" in capfd.readouterr().err
 
 
 def test_the_program_is_not_given_the_databases_password(monkeypatch):
