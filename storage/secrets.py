@@ -71,10 +71,10 @@ def remember(value: str, *, is_word: bool = False) -> None:
 def remember_arguments(words: Sequence[str]) -> None:
     """Note the user's own arguments, and their secrets. Forked processes inherit what is known."""
     _arguments[:] = words
-    _remember_secrets_in(words)
+    remember_secrets_in(words)
 
 
-def _remember_secrets_in(words: Sequence[str]) -> None:
+def remember_secrets_in(words: Sequence[str]) -> None:
     parts = [part.strip("\"';") for word in words if " " in word for part in word.split()]
     named = [(name, value) for name, _, value in (w.partition("=") for w in (*words, *parts))]
     for group in (words, parts):  # An argument with spaces may be a shell's script.
@@ -116,7 +116,7 @@ def mask_urls(text: str) -> str:
 
 def mask_command(words: Sequence[str]) -> str:
     """The command as one would type it, without its secrets."""
-    _remember_secrets_in(words)
+    remember_secrets_in(words)
     return mask(shlex.join(map(mask, words))).replace(f"'{MASK}'", MASK)
 
 

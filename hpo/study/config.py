@@ -258,7 +258,11 @@ def fingerprint(options: RunnerConfig) -> str:
 
 
 def hash_of_arguments(options: RunnerConfig) -> str:
-    return hashlib.sha256(repr(options.arguments).encode()).hexdigest()[:16]
+    return short_hash(options.arguments)
+
+
+def short_hash(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
 
 def check_version(stored: Mapping[str, Any], known: int, name: str) -> None:

@@ -7,7 +7,6 @@ By the record of a program's last run, the same command knows whether to resume 
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import json
 import os
 import secrets
@@ -19,9 +18,18 @@ from typing import Any
 
 from ...storage.files import atomic_write
 from ..errors import UsageError
-from .config import NO_FILE, RunnerConfig, StudyConfig, Target, fingerprint
+from .config import (
+    NO_FILE,
+    RunnerConfig,
+    StudyConfig,
+    Target,
+    fingerprint,
+    is_sweep_file,
+    short_hash,
+)
 from .locator import StudyLocator
 from .source import FOLDER, digest, read_source, stored_command
+from .submitted import run_stored_copies
 
 VERSION = 1
 
@@ -95,11 +103,11 @@ class RunRecord:
         if options.seed is not None or target.name or b"optimize" not in text:
             seed = 0
         elif options.study or options.storage:  # Every host then draws the same from the start.
-            seed = int(_hash([options.study, options.arguments]), 16) >> 33
+            seed = int(short_hash([options.study, options.arguments]), 16) >> 33
         else:
             seed = secrets.randbelow(2**31)
         asked = [fingerprint(options), options.trials, options.total_epochs]
-        return cls(seed=seed, code=digest(target.file, target)[0], text=_hash(asked))
+        return cls(seed=seed, code=digest(target.file, target)[0], text=short_hash(asked))
 
     @classmethod
     def add_call(
@@ -168,11 +176,9 @@ def _file(options: RunnerConfig) -> Path:
 
 
 def run_key(options: RunnerConfig) -> str:
-    return _hash([str(options.target), options.arguments, options.study, bool(options.storage)])
-
-
-def _hash(parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
+    return short_hash(
+        [str(options.target), options.arguments, options.study, bool(options.storage)]
+    )
 
 
 def as_it_ran(options: RunnerConfig, ranks: int | None) -> tuple[RunnerConfig, SetUp]:
@@ -193,6 +199,8 @@ def as_it_ran(options: RunnerConfig, ranks: int | None) -> tuple[RunnerConfig, S
         target = Target(file=file, name=command["name"], module=command["module"])
         options = replace(options, target=target)
         set_up = replace(set_up, copies=command["copies"])
+        if is_sweep_file(file):
+            run_stored_copies(set_up.copies, options.root / calls[-1].folder / FOLDER)
     elif options.target.name:
         calls = calls[-1:]
     return options, replace(set_up, seed=command["seed"], calls=calls, passed=len(calls) - 1)

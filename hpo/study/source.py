@@ -273,10 +273,8 @@ def _digest(text: bytes, suffix: str, objective: str | None) -> tuple[str, list[
     if suffix.lower() in (".yaml", ".yml"):
         with suppress(yaml.YAMLError, TypeError, AttributeError, ValueError):
             content = yaml.safe_load(text)
-            if "command" in content:  # Of a sweep's parameters, only a fixed value is code.
-                given = content.get("parameters") or {}
-                fixed = {k: None if isinstance(v, dict | list) else v for k, v in given.items()}
-                content["parameters"] = fixed
+            if "command" in content:  # Of a sweep's parameters, only the names are code.
+                content["parameters"] = dict.fromkeys(content.get("parameters") or ())
             return _hash(json.dumps(content, sort_keys=True, default=str)), []
     return _hash(text), []
 

@@ -7,14 +7,16 @@
         files/home/me/project/     the Python files, and links to what lies beside them
 
 Python loads the copies under the originals' names. A sweep's command runs the originals until one
-of them is edited, and from then on the copies.
+of them is edited, and from then on the copies. ``confirm`` and ``replay`` run a sweep's stored
+source in the same way.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -30,19 +32,33 @@ _MAX_LINKS_IN_A_FOLDER = 200
 
 def copy_source(folder: Path, files: Sequence[Path], roots: Sequence[Path]) -> None:
     """Copies these files, and the Python files under those roots."""
-    folder.mkdir(mode=0o700)
     entries = list(islice(_entries(roots, apart_from=folder.parent.parent), MAX_ENTRIES))
+    paths = [*files, *(each for each in entries if each.suffix == ".py")]
+    _lay_out(folder, {path: path for path in paths})
+
+
+def run_stored_copies(stored: Mapping[str, str], parent: Path) -> None:
+    """From now on, a sweep runs these copies of its files, if the originals have been edited."""
+    if edited_files(stored):
+        folder = parent / f"source-{secrets.token_hex(4)}"
+        _lay_out(folder, {Path(path): Path(copy) for path, copy in stored.items()})
+        os.environ[VARIABLE] = str(folder)
+
+
+def _lay_out(folder: Path, contents: Mapping[Path, Path]) -> None:
+    """``contents`` has each original, and the file that its copy is made from."""
+    folder.mkdir(mode=0o700)
     copies, room = {}, MAX_BYTES
 
     def place_of(path: Path) -> Path:
         return Path(folder, "files", *path.parent.resolve().parts[1:], path.name)
 
-    for path in dict.fromkeys([*files, *(each for each in entries if each.suffix == ".py")]):
-        if not (os.access(path, os.R_OK) and path.is_file() and path.stat().st_size <= room):
+    for path, content in contents.items():
+        if not (os.access(content, os.R_OK) and content.is_file()) or content.stat().st_size > room:
             continue
         (copy := place_of(path)).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(copy, "wb", private=True, sync=False) as file:
-            room -= file.write(path.read_bytes())
+            room -= file.write(content.read_bytes())
         copies[str(path)] = str(copy)
         if os.access(path, os.X_OK):
             with suppress(OSError):
@@ -65,8 +81,7 @@ def submitted_copies() -> dict[str, str]:
 
 def as_submitted(words: Sequence[str], folder: Path) -> tuple[str, ...]:
     """A command's words, which name files from that folder."""
-    copies = submitted_copies()
-    if all(_is_unchanged(Path(path), Path(copy)) for path, copy in copies.items()):
+    if not edited_files(copies := submitted_copies()):
         return tuple(words)
     parts = (word.rpartition("=") for word in words)
     return tuple(
@@ -74,8 +89,10 @@ def as_submitted(words: Sequence[str], folder: Path) -> tuple[str, ...]:
     )
 
 
-def _is_unchanged(path: Path, copy: Path) -> bool:
-    return path.is_file() and path.read_bytes() == copy.read_bytes()
+def edited_files(copies: Mapping[str, str]) -> list[Path]:
+    """The originals that differ from their copies, or are gone."""
+    pairs = ((Path(path), Path(copy)) for path, copy in copies.items())
+    return [a for a, b in pairs if not a.is_file() or a.read_bytes() != b.read_bytes()]
 
 
 def _entries(roots: Sequence[Path], apart_from: Path) -> Iterator[Path]:

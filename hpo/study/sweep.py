@@ -25,7 +25,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ...observers.formatting import escape_controls
 from ...storage import attrs
-from ...storage.secrets import mask
+from ...storage.secrets import mask, remember_secrets_in
 from ...trials.command import options as checks
 from ...trials.command.driver import run_checked
 from ...trials.command.failures import EveryTrialWouldFail, WrongMonitor
@@ -33,7 +33,7 @@ from ...trials.command.options import CommandOptions
 from ..errors import UsageError
 from .config import Target
 from .param_values import literal
-from .submitted import as_submitted, submitted_copies
+from .submitted import as_submitted, edited_files, submitted_copies
 
 if TYPE_CHECKING:
     from optuna import Trial
@@ -388,8 +388,9 @@ class Sweep:
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
-        options = self.options
-        command = as_submitted(options.command, options.launch_folder)
+        options, folder = self.options, self.options.launch_folder
+        command = as_submitted(options.command, folder)
+        texts |= {n: as_submitted([t], folder)[0] for n, t in texts.items() if isinstance(t, str)}
         try:
             value = run_checked(trial, replace(options, command=command), texts)
         except WrongMonitor as error:
@@ -458,6 +459,14 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
                 key,
                 f"The command never uses {name!r:.60}. Put {{{name:.60}}} in it, or remove this.",
             )
+    edited = [path.name for path in edited_files(submitted_copies()) if path.suffix == ".py"]
+    if edited and "-m" in command:
+        raise SweepProblem(
+            found["command"][0],
+            f"Changed since the study ran: {', '.join(edited[:5])}, and -m can't run the study's "
+            "copy. Put that back, or name the sweep file to use what is there now.",
+        )
+    remember_secrets_in(command)  # Before any trial, so that its log is private from the start.
     checked = CommandOptions(**options)
     with _at(found["command"][0]):
         check_no_text_for_a_shell(command, parameters)

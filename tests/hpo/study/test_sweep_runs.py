@@ -94,6 +94,24 @@ def test_keep_best_governs_the_weights_and_replay_has_the_seed(yard):
     assert starts(yard)[1][3] == starts(yard)[3][3] == str(trial.user_attrs["yard:seed"])
 
 
+def test_confirm_runs_the_stored_program_after_an_edit(yard):
+    program = """
+        import pathlib, sys, lib
+        beside = pathlib.Path(__file__).with_name("data").read_text()
+        print("acc", int(beside) + lib.SHIFT + int(open(sys.argv[1]).read()) + 0)
+    """
+    files = {"train.py": textwrap.dedent(program), "lib.py": "SHIFT = 0", "a.ini": "0"}
+    command = f"command: {sys.executable} -S train.py {{x}} {{dir}}"
+    files["sweep.yaml"] = f"{command}\nmonitor: acc\nparameters: {{x: [a.ini]}}"
+    for name, text in (files | {"data": "7"}).items():
+        yard.write(name, text)
+    start(yard, "--direction=maximize").finish()
+    for name, text in files.items():
+        yard.write(name, text.replace(" 0", " 100").replace(": acc", ": other"))
+    yard.write("a.ini", "100")
+    assert yard.json("confirm", "--seeds=1")[0]["values"] == [7]
+
+
 def test_a_bad_file_makes_no_study(yard):
     sweep(yard, "patiense: 3")
     assert "sweep.yaml, line 5: " in yard("run", "sweep.yaml", code=2).err
