@@ -49,6 +49,7 @@ ROUNDING = 1e-4
 
 _BUDGETS = ("n_trials", "trials", "total_epochs", "timeout", "n_jobs", "workers", "accept_changes")
 _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?uniform)")
+_INSTALLED = ("site-packages", "dist-packages")
 _SHORTEST_DATA_LIST = 16
 # Settings with such names or values describe the budget, the host or the moment, and not the task.
 _OTHER_NAMES = re.compile(
@@ -113,7 +114,8 @@ def code_of_files(paths: list[Path], target: Target = NO_FILE) -> Code:
     files, named, paths = {}, {}, list(roots)
     for path in islice(paths, MAX_FILES):  # The list grows meanwhile.
         mark, imports = digest(path, target)
-        for root, stem in product((path.parent, roots[path], base), imports):
+        own = (each for each in (path.parent, roots[path], base) if each.name not in _INSTALLED)
+        for root, stem in product(dict.fromkeys(own), imports):
             for file in map(os.path.normpath, (f"{root}/{stem}.py", f"{root}/{stem}/__init__.py")):
                 if Path(file) not in roots and os.path.isfile(file):  # noqa: PTH113
                     roots[Path(file)] = roots[path]

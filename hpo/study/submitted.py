@@ -66,7 +66,7 @@ def _lay_out(folder: Path, contents: Mapping[Path, Path]) -> None:
     for parent in {Path(path).parent for path in copies}:
         with suppress(OSError):  # Only a command that looks beside its own file needs the links.
             for path in islice(parent.iterdir(), _MAX_LINKS_IN_A_FOLDER):
-                if not os.path.lexists(link := place_of(path)):
+                if not (os.path.lexists(link := place_of(path)) or folder.is_relative_to(path)):
                     link.symlink_to(path)
     with atomic_write(folder / "copies.json", private=True) as file:
         json.dump({"version": VERSION, "copies": copies}, file)

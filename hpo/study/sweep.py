@@ -399,7 +399,8 @@ class Sweep:
             raise
         if options.weights and attrs.CHECKPOINT not in trial.user_attrs:
             problem = f"The program left no file {options.weights!r} in {{dir}}"
-            if not _has_worked_before(trial):
+            ran_to_its_end = trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.FINISHED.value
+            if ran_to_its_end and not _has_worked_before(trial):
                 raise EveryTrialWouldFail(f"{problem}. Have it save there, or correct weights.")
             print(f"{problem}, so the trial has no weights.", file=sys.stderr)
         return value

@@ -28,7 +28,7 @@ from .failures import CommandFailed, WrongMonitor, ambiguous
 
 FILE_NAME = "reports.jsonl"
 FORMAT_VERSION = 2
-_STORED = ("value", "epoch", "step", "heading", "metrics", "seconds", "read_at")
+_STORED = ("value", "epoch", "step", "heading", "label", "metrics", "seconds", "read_at")
 _MOST_RANKS = 16  # Each may print the same first line.
 _COUNTED = "epoch N"  # The form of a line that names its epoch or step.
 _JITTER_SECONDS = 0.02  # Between a report and its reading, and in the time stamps of files.
@@ -74,7 +74,8 @@ class ReportFilter:
     """
 
     def __init__(self, earlier: Sequence[Report]) -> None:
-        self._form = _COUNTED if any(report.is_counted for report in earlier) else None
+        is_counted = any(report.is_counted for report in earlier)
+        self._form = _COUNTED if is_counted else earlier[-1].label if earlier else None
         self._passed, self._others = list(earlier), list[Report]()
         self._held: dict[str, list[Report]] = {}
         self._last: Report | None = None
@@ -89,7 +90,7 @@ class ReportFilter:
         if self._passed and _is_same(report.value, self._passed[-1].value):
             report.kinds &= self._passed[-1].kinds
         form, passing = _COUNTED if report.is_counted else report.label, [report]
-        if self._form is None and form not in ("", _COUNTED):
+        if self._form is None and form not in ("", _COUNTED) and report.heading not in (0, 1):
             passing = self._held.setdefault(form, [])
             passing.append(report)
             if passing[0].value == report.value and len(passing) <= _MOST_RANKS:
@@ -128,8 +129,8 @@ class ReportFilter:
                     f"has {other.value:g}."
                 )
                 raise ambiguous(problem, other.line, _GIVE_A_PATTERN)
-        # Those of an earlier attempt have no label any more.
-        if {winner.label for winner in winners} & {None, "best", "final", "last"}:
+        # The lines of an earlier attempt are not kept.
+        if any(not each.line or each.label in ("best", "final", "last") for each in winners):
             return
         for kind in {"mean", "validation", "test"}.difference(*(each.kinds for each in winners)):
             found = [report for report in lines if kind in report.kinds]
@@ -138,7 +139,7 @@ class ReportFilter:
                 remedy = f"Put more of their words into monitor. {_GIVE_A_PATTERN}"
                 raise ambiguous(problem, found[-1].line, remedy, WrongMonitor)
         # Lines that name their epoch have one form, whatever words stand before the metric.
-        words = Counter((r.label, r.kinds) for r in self._passed if r.label not in (None, "best"))
+        words = Counter((r.label, r.kinds) for r in self._passed if r.line and r.label != "best")
         if len(words) < words.total() and all(words[r.label, r.kinds] < 2 for r in winners):
             problem = f"The best value, {best:g}, is on a line unlike the other reports."
             raise ambiguous(problem, winners[0].line, _GIVE_A_PATTERN)

@@ -62,7 +62,7 @@ class _Metric:
         self.name, self._decimal = name, decimal
         self.marks = ""
         """The decimal marks that its numbers have shown. ``1,234`` goes by them."""
-        self._first: dict[str, object] = {}
+        self._first: dict[str, str] = {}
 
     def number(self, given: str, line: str) -> float:
         text = _OTHER_EXPONENT.sub("e", given.lower().replace("\u2212", "-")).removesuffix("%")
@@ -82,7 +82,7 @@ class _Metric:
         """Training's loss on one line and validation's on the next must not make one curve."""
         for phase in () if _PHASES.search(self.name) else map(str.lower, phases):
             if (first := self._first.setdefault("phase", phase)) != phase:
-                both = " and ".join(sorted([str(first), phase]))
+                both = " and ".join(sorted([first, phase]))
                 raise ambiguous(f"{subject} {self.name!r} for both {both}.", line, remedy)
 
 
@@ -176,13 +176,12 @@ class _PrintedMetric(_Metric):
         ):
             problem = f"{self.name!r} is not one plain number: more follows {number:.40}."
             raise ambiguous(problem, line, r"Print one, or give a pattern such as 'acc: (\d+)/'.")
-        unit, is_percent = _UNIT.match(text, end), text.startswith(("%", " %"), end)
-        if unit and (first := self._first.setdefault("unit", unit[1])) != unit[1]:
-            problem = f"The output gives {self.name!r} both in {first} and in {unit[1]}."
-            raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
-        if self._first.setdefault("percent", is_percent) != is_percent:
-            problem = f"The output gives {self.name!r} both with and without a percent sign."
-            raise ambiguous(problem, line, "Print it in one way, or give a pattern or a source.")
+        scale = "percent" if text.startswith(("%", " %"), end) else "plain numbers"
+        unit = _UNIT.match(text, end)
+        for key, now in {"scale": scale, "unit": unit and unit[1]}.items():
+            if now and (first := self._first.setdefault(key, now)) != now:
+                problem = f"The output gives {self.name!r} both in {first} and in {now}."
+                raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
         return self.number(number, line)
 
 

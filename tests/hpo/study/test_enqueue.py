@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
 
 from trialyard.hpo.errors import UsageError
 from trialyard.hpo.study.enqueue import parse_words
@@ -197,6 +198,12 @@ def test_any_word_is_a_value_in_range_or_a_refusal(text):
     else:
         assert type(value) is int
         assert 0 <= value <= 1000
+
+
+def test_a_retry_keeps_the_attributes_that_the_trial_was_queued_with(desk):
+    desk.study.add_trial(create_trial(state=TrialState.FAIL, user_attrs={"fold": 2}))
+    desk("retry", "1")
+    assert desk.study.trials[2].user_attrs["fold"] == 2
 
 
 def test_a_table_above_the_header_is_not_dropped_silently(yard):

@@ -285,6 +285,14 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         curve_of(lines)
 
 
+def test_no_report_is_held_back_under_a_first_heading_or_after_a_resume():
+    (first,) = read("Epoch 1/9\nINFO val_acc 0.5")
+    assert ReportFilter([]).add(first) == [first]
+    target, later = read("target val_acc 0.99\nINFO val_acc 0.6")
+    resumed = ReportFilter([Report(0.5, label="info")])
+    assert [resumed.add(target), resumed.add(later)] == [[], [later]]
+
+
 def test_the_only_report_after_a_resume_may_be_the_best():
     lines = ReportFilter([Report(0.5, epoch=1), Report(0.4, epoch=2)])
     assert lines.add(last := Report(0.3, epoch=3, label="")) == [last]
