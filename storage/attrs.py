@@ -74,7 +74,7 @@ PATIENCE = "yard:patience"
 
 # A trial's system attributes.
 RESUMES = "yard:resumes"  # From `retry --resume`: {"number": int, "seed": int, "epochs": int}
-CONFIRM_RUN = "yard:confirm_run"  # {"fingerprint": str, "torch_seed": int | None}, at its end.
+CONFIRM_RUN = "yard:confirm_run"  # {"torch_seed": int | None}, at its end.
 CODE_VERSION = "yard:code_version"  # Which version of the study's code ran it, from 1.
 PAUSED_AT = "yard:paused_at"  # The epoch after which it was last paused.
 PAUSE_COST = "yard:pause_cost"  # {"bytes": int, "seconds": float, "epoch_seconds": float}

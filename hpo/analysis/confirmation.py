@@ -57,8 +57,6 @@ class Confirmation:
     """Parameters that the runs asked for, and that their candidate did not have."""
     infeasible: Sequence[int] = ()
     """For each run that broke a constraint, its candidate's number."""
-    is_mixed: bool = False
-    """Whether the script was edited between runs."""
     own_seed: int | None = None
     """The one seed that torch had at the end of every run, whichever it was given."""
 
@@ -119,7 +117,6 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
     torch_seeds = {each["torch_seed"] for each in facts}
     is_overridden = len(torch_seeds) == 1 and len({each["seed"] for each in facts}) > 1
     return Confirmation(
-        is_mixed=len({each["fingerprint"] for each in facts}) > 1,
         own_seed=torch_seeds.pop() if is_overridden else None,
         candidates=compare(candidates, maximize=maximize),
         seeds=plan.seeds,

@@ -63,11 +63,6 @@ def conclusions(confirmation: Confirmation) -> Iterator[str]:
             f"Warning: {counted(count, 'run')} of {_trials(missing)} failed or did not end. The "
             "same `trialyard confirm` trains them. Until then, the means leave out those seeds."
         )
-    if confirmation.is_mixed:
-        yield (
-            "Warning: the script was edited between these runs. If that changed the training, "
-            "`trialyard delete` the study that holds them, and confirm again."
-        )
     if confirmation.drawn_names:
         yield (
             f"Warning: the objective now asks for {', '.join(map(repr, confirmation.drawn_names))}"

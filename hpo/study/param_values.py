@@ -225,7 +225,7 @@ def _choices(given: Any, choices: Sequence[Any]) -> list[Any]:
 
 
 def _same(choice: Any, value: Any) -> bool:
-    if isinstance(choice, list | tuple | dict):  # JSON has no tuples, and only text for keys.
+    if not isinstance(choice, str | int | float | None):  # JSON has no tuples or classes.
         return bool(json.loads(store_json(choice)) == json.loads(store_json(value)))
     if isinstance(choice, bool) != isinstance(value, bool):
         return False

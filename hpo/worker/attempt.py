@@ -237,8 +237,7 @@ class Attempt:
             system[attrs.ATTEMPTS] = self._attempts()
         if attrs.CONFIRMS in trial.user_attrs:
             torch_seed = getattr(sys.modules.get("torch"), "initial_seed", lambda: None)()
-            facts = {"fingerprint": worker.joined.settings.fingerprint, "torch_seed": torch_seed}
-            system[attrs.CONFIRM_RUN] = facts
+            system[attrs.CONFIRM_RUN] = {"torch_seed": torch_seed}
         self._buffer.add(as_changes(noted | (self._epochs(context) if context else {}), system))
         is_off = "tensorboard" in worker.options.switched_off
         if is_off or not (context and context.info.attempt_folder.is_dir()):
