@@ -56,7 +56,8 @@ def place_model(model: torch.nn.Module, device: Placement | None, companions: li
     if device_of(model) != here:  # "cuda" may have meant the very GPU that it was on.
         place_beside(model, companions)
     for optimizer in (each for each in companions if hasattr(each, "param_groups")):
-        optimizer.load_state_dict(optimizer.state_dict())  # Its state follows the weights.
+        if getattr(optimizer, "state", None):
+            optimizer.load_state_dict(optimizer.state_dict())  # Its state follows the weights.
 
 
 def place_beside(model: torch.nn.Module, things: Iterable[Any]) -> None:

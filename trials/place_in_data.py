@@ -26,6 +26,8 @@ OnArrival = Callable[[Collection[str]], None]
 """Called at the checkpoint's own step, with the names of the loaders that are there already."""
 
 _END = object()
+_INNER = ("source", "iterable", "dataset", "batch_sampler", "sampler")
+"""Where a rank's shard, a progress bar, a loader and a subset keep what they draw from."""
 
 
 class LoaderPass:
@@ -277,12 +279,14 @@ class FitData:
         return self._iterator
 
     def _announce_pass(self) -> None:
-        """A stream or a sampler shuffles by the number that ``set_epoch`` has given it."""
-        inner = (getattr(self._train, n, None) for n in ("dataset", "batch_sampler", "sampler"))
-        for owner in (self._train, *inner):
-            if isinstance(owner, Iterable) and hasattr(owner, "set_epoch"):
+        """A dataset or a sampler shuffles by the number that ``set_epoch`` has given it."""
+        owners = [self._train]
+        for owner in owners:
+            if hasattr(type(owner), "set_epoch"):
                 owner.set_epoch(self._passes - 1)
-                return
+            for name, inner in getattr(owner, "__dict__", {}).items():
+                if name in _INNER and all(inner is not each for each in owners):
+                    owners.append(inner)
 
     def _batches(self) -> Iterator[Any]:
         """The loader draws from a stream of its own.

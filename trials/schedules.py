@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import math
 import pickle
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +25,8 @@ Unit = Literal["step", "epoch"]
 # epochs that people plan for a warm-up, for such a smooth decay, and before the first drop.
 _LONGEST_WARM_UP, _LONGEST_DECAY, _LATEST_DROP = 10, 20, 100
 _VANISHED = 1e-30
+_SIZES = ("gamma", "step_size", "T_max", "T_0", "T_i")
+_SIZE_NAME = re.compile(r"step|t_?max|t_?0|period|cycle|sched|decay", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,23 @@ class RunLength:
     """0 if it is not known."""
     batches: Sequence[int] = ()
     """Where an update takes several batches: each way in which a script may have counted them."""
+    by_updates: bool = False
+    """Whether the user gave the length in updates."""
 
 
 class Schedule:
+    """Steps a scheduler, or ``None``, in its own unit."""
+
     def __init__(
         self,
         scheduler: Any,
         unit: Unit | None,
         length: RunLength,
-        *,
-        by_updates: bool,
         monitor: str,
         direction: Direction,
+        trial: Any = None,
     ) -> None:
-        """``unit`` is the user's own word. ``by_updates``: the run's length is given in them."""
+        """``unit`` is the user's own word."""
         from torch.optim.lr_scheduler import ReduceLROnPlateau
 
         if unit not in ("step", "epoch", None):
@@ -62,45 +68,72 @@ class Schedule:
                 raise Refusal(
                     f"The scheduler has mode='max', but {monitor} is minimized. Use mode='min'."
                 )
-        elif scheduler is not None and unit != "epoch":
-            usual: Unit = "step" if unit or by_updates or _counts_steps(scheduler) else "epoch"
-            curve = _RateCurve(scheduler, length, usual)
-            is_clear = not curve.is_ambiguous()
-            if is_clear and hasattr(scheduler, "last_epoch") and not curve.ends_at(length.updates):
-                self._batches = next((curve.end for n in length.batches if curve.ends_at(n)), 0)
-            self._when = "step" if self._batches else unit or curve.unit()
-            if self._when is None:
-                raise Refusal(
-                    f"The scheduler, a {type(scheduler).__name__}, {curve}. It is not clearly "
-                    f"sized for this run's {length.epochs} epochs or its "
-                    f"{length.updates or 'unknown number of'} updates. Say when to step it, with "
-                    "scheduler_step='epoch' or scheduler_step='step', or size it anew."
-                )
+        elif hasattr(scheduler, "step_update"):  # timm's are told both counts, and use their own.
+            self._when = "both"
         elif scheduler is not None:
-            self._when = "epoch"
+            self._when = "epoch" if unit == "epoch" else self._find_unit(unit, length, trial)
+
+    def _find_unit(self, unit: Unit | None, length: RunLength, trial: Any) -> Unit:
+        scheduler = self._scheduler
+        usual: Unit = "step" if unit or length.by_updates or _counts_steps(scheduler) else "epoch"
+        # If the shortest schedule that the study can try is in epochs, then all of them are.
+        shortest = usual == "epoch" and _low_ends(scheduler, trial)
+        if shortest and _RateCurve(scheduler, length, usual, shortest).unit() == "epoch":
+            return "epoch"
+        curve = _RateCurve(scheduler, length, usual, {})
+        is_clear = not curve.is_ambiguous()
+        if is_clear and hasattr(scheduler, "last_epoch") and not curve.ends_at(length.updates):
+            self._batches = next((curve.end for n in length.batches if curve.ends_at(n)), 0)
+        if found := "step" if self._batches else unit or curve.unit():
+            return found
+        raise Refusal(
+            f"The scheduler, a {type(scheduler).__name__}, {curve}. It is not clearly sized for "
+            f"this run's {length.epochs} epochs or its {length.updates or 'unknown number of'} "
+            "updates. Say when to step it, with scheduler_step='epoch' or scheduler_step='step', "
+            "or size it anew."
+        )
 
     def after_update(self) -> None:
+        scheduler = self._scheduler
         if self._batches:  # It moves on by as many batches as an update takes.
-            done = round(self._scheduler.last_epoch * self._updates / self._batches) + 1
+            done = round(scheduler.last_epoch * self._updates / self._batches) + 1
             target = min(round(done * self._batches / self._updates), self._batches)
-            for _ in range(target - self._scheduler.last_epoch):
-                self._scheduler.step()
+            for _ in range(target - scheduler.last_epoch):
+                scheduler.step()
         elif self._when == "step":
-            self._scheduler.step()
+            scheduler.step()
+        elif self._when == "both":  # As its attribute, the count goes into the checkpoints.
+            scheduler.updates_done = getattr(scheduler, "updates_done", 0) + 1
+            scheduler.step_update(scheduler.updates_done)
 
-    def after_epoch(self, results: Mapping[str, float]) -> None:
+    def after_epoch(self, epoch: int, results: Mapping[str, float]) -> None:
         if self._when == "epoch":
             with warnings.catch_warnings():
                 # Resumed after an epoch's last step, this process has made no update yet.
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 self._scheduler.step()
+        elif self._when == "both":
+            self._scheduler.step(epoch, results.get(self._watched))
         elif self._when == "result" and self._watched in results:
             self._scheduler.step(results[self._watched])
 
 
+def _low_ends(scheduler: Any, trial: Any) -> dict[str, float]:
+    """Its settings that are the trial's parameters, each with the lowest value of its range."""
+    found: dict[str, float] = {}
+    for name, value in getattr(trial, "params", {}).items():
+        # A whole number may equal a schedule's length by chance, as a layer's width may.
+        if isinstance(value, float) or (isinstance(value, int) and _SIZE_NAME.search(name)):
+            tried = trial.distributions[name]
+            values = [tried.low] if hasattr(tried, "low") else tried.choices
+            low = min(each for each in values if isinstance(each, int | float))
+            found |= {key: low for key in _SIZES if getattr(scheduler, key, None) == value}
+    return found
+
+
 def check_stepped_by_epochs(scheduler: Any, epochs: int, updates: int) -> None:
     """For a user's own loop, which has stepped the scheduler once, in its first epoch."""
-    curve = _RateCurve(scheduler, RunLength(epochs - 1, updates - 1), "epoch")
+    curve = _RateCurve(scheduler, RunLength(epochs - 1, updates - 1), "epoch", {})
     if epochs > 1 and curve.ends_at(updates - 1) and curve.unit() == "step":
         raise Refusal(
             f"The scheduler is sized for the run's {updates} updates, but is stepped once in each "
@@ -111,14 +144,17 @@ def check_stepped_by_epochs(scheduler: Any, epochs: int, updates: int) -> None:
 class _RateCurve:
     """The learning rates that a scheduler would give, for as long as they tell its unit."""
 
-    def __init__(self, scheduler: Any, length: RunLength, usual: Unit) -> None:
+    def __init__(
+        self, scheduler: Any, length: RunLength, usual: Unit, settings: Mapping[str, float]
+    ) -> None:
+        """``settings`` take the place of the scheduler's attributes."""
         from torch.optim.lr_scheduler import OneCycleLR
 
         self._length, self._usual = length, usual
         self._limit = scheduler.total_steps if isinstance(scheduler, OneCycleLR) else math.inf
         # One that goes on without end still changes in the second half of so many steps.
         horizon = 2 * max(length.updates, *length.batches, 5 * length.epochs, 5 * _LATEST_DROP) + 9
-        rates = self._rates = _rates(scheduler, horizon)
+        rates = self._rates = _rates(scheduler, horizon, settings)
         changes = [step for step in range(1, len(rates)) if rates[step] != rates[step - 1]]
         self._first_change = changes[0] if changes else 0
         self._is_smooth = len(changes) > _LONGEST_DECAY
@@ -159,10 +195,11 @@ class _RateCurve:
         if self.ends_at(epochs) or not self._first_change:
             return self._usual
         if self._usual == "step":
-            vanishes = not self.end and rates[: updates // 4 + 1][-1] < 1e-4 * rates[self._peak]
-            return None if vanishes else "step"
+            return None if self._falls_below(1e-4, updates // 4) else "step"
         if self._peak > max(epochs, _LONGEST_WARM_UP):
             return "step" if self._peak <= updates else None
+        if self._first_change <= _LATEST_DROP and self._falls_below(1e-6, updates):
+            return "epoch"
         if self.end > max(2 * epochs, _LONGEST_DECAY) and updates / 2 <= self.end <= updates:
             return None
         if self.end and self._first_change <= epochs and self._is_smooth:
@@ -173,12 +210,16 @@ class _RateCurve:
             )
         return None if hardly_begins else "epoch"
 
+    def _falls_below(self, share: float, steps: int) -> bool:
+        """Whether it decays without end, and is below this share of its peak after these steps."""
+        return not self.end and self._rates[: steps + 1][-1] < share * self._rates[self._peak]
+
     def _halved(self) -> int:
         half, rates = self._rates[self._peak] / 2, self._rates
         return next((step for step in range(self._peak, len(rates)) if rates[step] <= half), 0)
 
 
-def _rates(scheduler: Any, steps: int) -> list[float]:
+def _rates(scheduler: Any, steps: int, settings: Mapping[str, float]) -> list[float]:
     """Up to where they reach zero or rise again, or the scheduler fails, as past a table's end."""
     from torch.optim.lr_scheduler import CyclicLR
 
@@ -186,6 +227,7 @@ def _rates(scheduler: Any, steps: int) -> list[float]:
     if not isinstance(scheduler, CyclicLR):  # A cycle's length says nothing about the run's.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             twin, has_fallen = _copy(scheduler), False
+            vars(twin).update(settings)
             while len(rates) <= steps:
                 rate = float(sum(group["lr"] for group in twin.optimizer.param_groups))
                 if has_fallen and rate > rates[-1]:

@@ -102,6 +102,45 @@ def a_schedule_sized_for_one_process():
     assert optimizer.param_groups[0]["lr"] == 0
 
 
+def experts_a_sparse_table_and_a_bare_tensor():
+    def make():
+        torch.manual_seed(0)
+        layers = [nn.Linear(3, 1), nn.Linear(3, 1), nn.Embedding(2, 3, sparse=True)]
+        model, scale = nn.ModuleList(layers), torch.ones((), requires_grad=True)
+        calls = iter(range(99))
+
+        def forward(model, batch):
+            x = batch[0] + model[2]((batch[0][:, 0] > 0).long())
+            is_used = not model.training or next(calls) % 3 != 2
+            return scale * (model[0](x) + (model[1](x) if is_used else 0)), batch[1]
+
+        return model, torch.optim.SGD([*model.parameters(), scale], 0.05, 0.5), forward
+
+    model, optimizer, forward = make()
+    options = {"val": [(X, Y)], "loss": mse_loss, "epochs": 2, "checkpoint": False}
+    trialyard.fit(None, model, optimizer, train=DataLoader(DATA, 4), forward=forward, **options)
+    alone, optimizer, forward = make()
+    for batch in list(DataLoader(DATA, 8)) * 2:
+        optimizer.zero_grad()
+        mse_loss(*forward(alone, batch)).backward()
+        optimizer.step()
+    close(model.state_dict(), alone.state_dict())
+
+
+def a_wrapper_of_ones_own():
+    model = nn.Linear(3, 1)
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    for each in model, wrapped:
+        fit(each, accumulate=3)
+    close(wrapped.module.state_dict(), model.state_dict())
+
+    wrapped = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(3))
+    wrapped(X * dist.get_rank()).sum().backward()
+    loader = DataLoader(TensorDataset(X, X), 4, sampler=DistributedSampler(X))
+    found = trialyard.evaluate(wrapped, loader, loss=mse_loss)["eval_loss"]
+    close(found, both(mse_loss(wrapped.module.eval()(X), X).item())[0])
+
+
 def objective(trial):
     stock = dist.all_reduce
 
@@ -116,4 +155,6 @@ def objective(trial):
     the_split_that_the_sampler_names()
     layers_that_thaw_and_freeze()
     a_schedule_sized_for_one_process()
+    experts_a_sparse_table_and_a_bare_tensor()
+    a_wrapper_of_ones_own()
     return 0

@@ -104,8 +104,13 @@ class Module(lightning.LightningModule):
         super().__init__()
         self.layers, self.way = network(), way
     def training_step(self, batch, index):
+        self.log("trained", float(RANK), on_epoch=True)
         return mse(self.layers(batch[0]), batch[1])
+    def on_train_end(self):  # What a scheduler or a callback would read.
+        assert self.trainer.callback_metrics["trained"] == 0.5
+        assert self.trainer.callback_metrics["other"] == 0.5
     def validation_step(self, batch, index):
+        self.log("other", float(RANK))
         if self.way in ("mean", "sum", "max"):
             value = 1 + 2 * RANK if self.way == "mean" else 2 + RANK
             self.log("val_loss", float(value), reduce_fx=self.way, batch_size=1 + 2 * RANK)

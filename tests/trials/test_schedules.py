@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import optuna
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -48,18 +49,16 @@ def warm_cosine(warm, steps):
 
 def steps_made(make, unit=None, by_updates=False):
     optimizer = torch.optim.SGD([torch.ones(2)], lr=0.1)
-    scheduler, length = make(optimizer), RunLength(EPOCHS, UPDATES)
+    scheduler, length = make(optimizer), RunLength(EPOCHS, UPDATES, (), by_updates)
     try:
-        schedule = Schedule(
-            scheduler, unit, length, by_updates=by_updates, monitor="val_loss", direction="minimize"
-        )
+        schedule = Schedule(scheduler, unit, length, "val_loss", "minimize")
     except Refusal:
         return REFUSED
     optimizer.step()
-    for _ in range(EPOCHS):
+    for epoch in range(EPOCHS):
         for _ in range(UPDATES // EPOCHS):
             schedule.after_update()
-        schedule.after_epoch({})
+        schedule.after_epoch(epoch + 1, {})
     return scheduler.last_epoch
 
 
@@ -195,3 +194,48 @@ def test_a_scheduler_that_holds_another_is_saved_and_resumed():
     assert optimizer.param_groups[0]["lr"] == 0.1 / 2**4
     assert options["scheduler"].later.last_epoch == 4
     assert Path("run/attempt-2/best.pt").exists()
+
+
+def test_a_slow_decay_that_would_vanish_by_updates_goes_by_epochs():
+    scheduler = every(10, 0.95)(torch.optim.SGD([torch.ones(2)], lr=0.1))
+    Schedule(scheduler, None, RunLength(20, 8000), "val_loss", "minimize").after_epoch(1, {})
+    assert scheduler.last_epoch == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "low", "value", "steps"),
+    [
+        (cosine, "T_max", 2, 30, 3),
+        (cosine, "T_max", 2, 100, 3),
+        (cosine, "T_max", 28, 30, 30),
+        (cosine, "width", 2, 30, 30),
+    ],
+)
+def test_a_tuned_schedule_has_one_unit_over_its_whole_range(make, name, low, value, steps):
+    (study := optuna.create_study()).enqueue_trial({name: value})
+    optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.1)
+    scheduler = make((trial := study.ask()).suggest_int(name, low, 100))(optimizer)
+    quick_fit(trial, model, optimizer, scheduler=scheduler, train=batches(10, 1), checkpoint=False)
+    assert scheduler.last_epoch == steps
+
+
+def test_a_scheduler_of_timm_is_given_the_counts_of_epochs_and_updates():
+    class Timm:
+        def __init__(self):
+            self.calls = []
+
+        def step(self, epoch, metric=None):
+            self.calls.append(("epoch", epoch, metric > 0))
+
+        def step_update(self, num_updates, metric=None):
+            self.calls.append(num_updates)
+
+        def state_dict(self):
+            return dict(vars(self))
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    for epochs in 1, 2:
+        quick_fit(scheduler=(scheduler := Timm()), epochs=epochs, accumulate=2, dir="run")
+    assert scheduler.calls == [1, 2, ("epoch", 1, True), 3, 4, ("epoch", 2, True)]

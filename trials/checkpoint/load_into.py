@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,8 @@ from .trainable import frozen_of, load_without_frozen, sample
 
 if TYPE_CHECKING:
     import torch
+
+Rename = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 # What torch.compile, and DataParallel or DistributedDataParallel, call the module inside them.
 _COMPILED, _PARALLEL = "_orig_mod", "module"
@@ -36,7 +38,8 @@ class Validations:
         ran: set[str] = set()
         with ExitStack() as hooks:
             for name, layer in layers.items():
-                if layer is not None and id(next(layer.parameters())) in given:
+                # By the last parameter, since a moving average may hold the model before its copy.
+                if layer is not None and id([*self._models[name].parameters()][-1]) in given:
                     ran.add(name)
                 elif layer is not None and model is None:
                     hook = layer.register_forward_pre_hook(lambda *_, name=name: ran.add(name))
@@ -80,11 +83,15 @@ def load_into(model: torch.nn.Module, weights: Mapping[str, Any], name: str | No
         return OrderedDict((own.get(short, name), saved[name]) for short, name in bare.items())
 
     states = {key: state for key, state in weights.items() if isinstance(state, Mapping)}
-    if "n_averaged" not in own:
-        states = {key: _averaged_model(state, states, model) for key, state in states.items()}
-    fitting = [
-        key for key in states if {*renamed({**states[key], **frozen_of(states[key])})} == {*names}
-    ]
+
+    def fits(state: Mapping[str, Any]) -> bool:
+        return {*renamed({**state, **frozen_of(state)})} == {*names}
+
+    whole: Any = next((renamed(state) for state in states.values() if fits(state)), {})
+    for key, each in states.items():
+        if not fits(each) and (average := _average_in(each, whole, model, renamed)):
+            states[key] = average
+    fitting = [key for key in states if fits(states[key])]
     validated = [key for key in fitting if VALIDATED in getattr(weights[key], "_metadata", {})]
     # Where none fits, loading the likely one says what is amiss.
     choices = [name] if name else validated or fitting or ["model"]
@@ -107,23 +114,41 @@ def load_into(model: torch.nn.Module, weights: Mapping[str, Any], name: str | No
     load_without_frozen(model, loaded, renamed(frozen_of(state)), tolerance=_CAST_TOLERANCE)
 
 
-def _averaged_model(
-    state: Mapping[str, Any], states: Mapping[str, Any], model: torch.nn.Module
-) -> Mapping[str, Any]:
-    """The model's state within that of a moving average. Any other state stays as it is."""
+def _average_in(
+    state: Mapping[str, Any], whole: Mapping[str, Any], model: torch.nn.Module, renamed: Rename
+) -> Mapping[str, Any] | None:
+    """The copy of the model that a moving average holds. ``whole`` is the model's own state."""
     if "n_averaged" in state:  # torch's AveragedModel.
         inner = copy.copy(state)
         del inner["n_averaged"]  # type: ignore[attr-defined]
         return inner
-    if "shadow_params" in state:  # Diffusers' EMAModel, and torch_ema, hold no names or buffers.
-        names = [name for name, _ in model.named_parameters()]
-        whole = next((s for s in states.values() if set(names) <= set(s)), None)
-        if whole and len(names) == len(state["shadow_params"]):
-            shadows = zip(model.parameters(), state["shadow_params"], strict=True)
-            by_id = {id(parameter): shadow for parameter, shadow in shadows}
-            tied = model.named_parameters(remove_duplicate=False)
-            return {**whole, **{name: by_id[id(parameter)] for name, parameter in tied}}
-    return state
+    parameters = dict(model.named_parameters())
+    if len(shadows := state.get("shadow_params", ())) == len(parameters):
+        # Diffusers' EMAModel, and torch_ema, hold no names.
+        copies: list[Mapping[str, Any]] = [dict(zip(parameters, shadows, strict=True))]
+    else:
+        found = (each for each in map(renamed, _parts(state)) if each.keys() >= parameters.keys())
+        copies = [each for each in found if not all(_is_same(each, whole, n) for n in parameters)]
+    if not whole or len(copies) != 1:
+        return None
+    by_id = {id(parameter): copies[0][name] for name, parameter in parameters.items()}
+    tied = {n: by_id[id(p)] for n, p in model.named_parameters(remove_duplicate=False)}
+    return {**whole, **copies[0], **tied}  # It may hold no buffers.
+
+
+def _parts(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The state itself, the dicts in it, and the states of its submodules."""
+    yield state
+    yield from (each for each in state.values() if isinstance(each, Mapping))
+    modules = defaultdict[str, dict[str, Any]](dict)
+    for key, value in state.items():
+        module, _, name = str(key).partition(".")
+        modules[module][name] = value
+    yield from modules.values()
+
+
+def _is_same(first: Mapping[str, Any], second: Mapping[str, Any], name: str) -> bool:
+    return name in second and bool(first[name].equal(second[name]))
 
 
 def _bare(names: Iterable[Any], wrappers: set[str]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from ..introspection import is_users_class
 from ..metrics import to_scalar
 from ..paths import RunPaths
 from ..place_in_data import LoaderPass
-from ..result import RunResult
+from ..result import Refusal, RunResult
 from ..run_factory import RunOptions, open_tracker
 from ..state import StepPlan
 from ..tracker import raise_for_decision
@@ -226,7 +226,13 @@ class Driver(ABC):
         """From now on, what changes on the model and the data goes into the checkpoints."""
         if self.variables.snapshot is None:
             restored = list(filter(is_stateful, [self.model, *self.optimizers(), *loaders]))
-            self.variables.watch({"model": self.model, "train": loaders, **self.roots()}, restored)
+            roots = {"model": self.model, "train": loaders, **self.roots()}
+            # A loader's state lacks its dataset's attributes, and is not used beside a plain one.
+            for index, loader in enumerate(filter(is_stateful, loaders)):
+                dataset = getattr(loader, "dataset", None)
+                if not (is_stateful(dataset) and all(map(is_stateful, loaders))):
+                    roots[f"dataset {index}"] = dataset
+            self.variables.watch(roots, restored)
 
     def begin_pass(self, loaders: Sequence[Any], start: Mapping[str, Any] | None) -> LoaderPass:
         """With the ``start`` of the checkpoint's pass, the data goes back to how it was then."""
@@ -260,7 +266,7 @@ class Driver(ABC):
 
     def monitored(self, metrics: Mapping[str, Any]) -> float:
         if self.monitor not in metrics:
-            raise ValueError(
+            raise Refusal(
                 f"monitor={self.monitor!r} was not logged by the validation. The names seen are "
                 f"{sorted({*metrics, *self.names_seen})}. Choose one that the validation logs, or "
                 f"{self.how_to_log.format(name=self.monitor)}."

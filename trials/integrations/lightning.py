@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import signal
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
@@ -25,13 +26,14 @@ from ..state import StepPlan
 from ..weights_only import cpu_copy
 from . import lightning_setup as setup
 from .driver import Driver, Overrides, users
-from .lightning_resume import LightningResume
+from .lightning_resume import SAMPLES, LightningResume, open_sums
 
 if TYPE_CHECKING:
     import torch
     from optuna.trial import BaseTrial
 
 CHECKPOINT_FILE = "lightning.ckpt"
+_DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.
 
 
 def fit_lightning(
@@ -75,12 +77,13 @@ class _LightningDriver(Driver):
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._resume = LightningResume(trainer, self)
         self._has_validated = False
-        self._reduction: tuple[str, float] | None = None  # Of the monitor, if that is not synced.
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
         self._validated_weights: dict[str, Any] | None = None  # Until the next step.
         limits = [trainer.max_epochs, trainer.max_steps]
-        super().__init__(trial, epochs=setup.guess_epochs(trainer), limits=limits, **options)
+        passes = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _DEFAULT_EPOCHS
+        epochs = math.ceil(passes / (trainer.check_val_every_n_epoch or 1))
+        super().__init__(trial, epochs=epochs, limits=limits, **options)
 
     @property
     def model(self) -> Any:
@@ -115,6 +118,8 @@ class _LightningDriver(Driver):
             overrides.set(trainer, "num_sanity_val_steps", 0)
         if current_context() is not None:  # Signals and requeueing are the runner's business.
             overrides.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
+        overrides.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "It is recommended to use `self.log")  # With sync_dist.
         on_interrupt = signal.getsignal(signal.SIGINT)
         try:
             trainer.fit(self._model, *self._data, ckpt_path=path, weights_only=False)
@@ -152,6 +157,7 @@ class _LightningDriver(Driver):
             "on_load_checkpoint": self._on_load_checkpoint,
             "on_train_batch_start": self._on_batch_start,
             "on_train_batch_end": self._on_batch_end,
+            "on_train_epoch_end": lambda *_: self._add_up_over_ranks(self._epoch_loop),
             "on_validation_epoch_end": self._on_validation_epoch_end,
             "on_validation_end": self._on_validation_end,
         }
@@ -224,15 +230,25 @@ class _LightningDriver(Driver):
         if not (trainer.sanity_checking or self.tracker.ranks.rank):
             # Later hooks may change them before the save, as one that swaps in an average does.
             self._validated_weights = _copy_of_weights(module)
-        self._reduction = None
-        for result in self._epoch_loop.val_loop._results.values():
-            meta, index = result.meta, result.meta.dataloader_idx
-            ending = f"/dataloader_idx_{index}" * (meta.add_dataloader_idx and index is not None)
-            is_by_batch = result.is_tensor and meta.fx == "validation_step" and not result.has_reset
-            is_monitor = self.monitor in (meta.name + ending, meta.forked_name(False) + ending)
-            if is_monitor and is_by_batch and not meta.sync.should:
-                samples = float(getattr(result, "cumulated_batch_size", 0))
-                self._reduction = meta.reduce_fx.__name__, samples
+        self._add_up_over_ranks(self._epoch_loop.val_loop)
+
+    def _add_up_over_ranks(self, loop: Any) -> None:
+        """Without ``sync_dist``, Lightning reduces a value over the batches of one rank alone.
+
+        This gives it those of all, before any callback or scheduler reads the value.
+        """
+        if self.tracker.ranks.size == 1:
+            return
+        sums = {key: each for key, each in open_sums(loop).items() if not each.meta.sync.should}
+        own = {k: (float(r.value), int(vars(r).get(SAMPLES, 0))) for k, r in sums.items()}
+        everyones = self.tracker.ranks.all_gather(own)
+        for key, result in sums.items():
+            values, samples = zip(*(each[key] for each in everyones if key in each), strict=True)
+            parts, result._computed = result.value.new_tensor(values), None
+            is_mean = result.meta.is_mean_reduction
+            result.value = parts.sum() if is_mean else result.meta.reduce_fx(parts)
+            if is_mean:
+                result.cumulated_batch_size = result.cumulated_batch_size.new_tensor(sum(samples))
 
     def _on_validation_end(self, trainer: Any, module: Any) -> None:
         self._has_validated = not trainer.sanity_checking
@@ -277,18 +293,8 @@ class _LightningDriver(Driver):
         self.end_interval(value, is_last, cut_short)
 
     def _of_all_ranks(self, own: float | None) -> float | None:
-        """Unless it is told otherwise, Lightning logs on each rank what that rank has seen.
-
-        What it has reduced over batches is reduced over the batches of all ranks in the same way.
-        """
-        found = self.tracker.ranks.all_gather((own, self._reduction))
-        values = [value for value, _ in found if value is not None]
-        reductions = [each for value, each in found if value is not None and each]
-        if len(reductions) == len(values) > 1:
-            names, samples = zip(*reductions, strict=True)
-            if names[0] == "mean":
-                return float(np.average(values, weights=samples))
-            return float(getattr(np, names[0])(values))  # The sum, max or min.
+        """What is logged at the validation's end can't be added up, so the ranks must agree."""
+        values = [value for value in self.tracker.ranks.all_gather(own) if value is not None]
         if values and not np.allclose(values, values[0], rtol=1e-4, atol=0, equal_nan=True):
             raise Refusal(
                 f"{self.monitor} differs between the ranks ({values}), since each has measured its "

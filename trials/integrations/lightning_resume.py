@@ -11,8 +11,8 @@ skipping or repeating hooks. Ours lie at step boundaries, so that is switched of
 from __future__ import annotations
 
 import copy
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ..batches import map_tensors
@@ -21,6 +21,14 @@ from ..checkpoint.objects import is_stateful
 from ..place_in_data import described, own_state
 from .driver import Driver, Overrides
 from .lightning_setup import package_of
+
+SAMPLES = "cumulated_batch_size"
+
+
+def open_sums(loop: Any) -> dict[str, Any]:
+    """What Lightning has added up so far in this pass, for each ``self.log(on_epoch=True)``."""
+    results = loop._results.items()
+    return {k: r for k, r in results if r.is_tensor and r.meta.on_epoch and not r.has_reset}
 
 
 class LightningResume:
@@ -36,6 +44,7 @@ class LightningResume:
         self._random: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
         self._earlier_sums: dict[str, Any] = {}
+        self._is_in_first_pass, self._stand_ins = False, Overrides(driver.requirement)
 
     @property
     def is_accumulating(self) -> bool:
@@ -43,6 +52,7 @@ class LightningResume:
 
     def install(self, overrides: Overrides) -> None:
         self._loop._combined_loader = None  # Lightning's Tuner may have left its own.
+        overrides.wrap(self._trainer.strategy, "load_model_state_dict", self._load_weights)
         overrides.wrap(self._loop, "setup_data", self._set_up_data)
         overrides.set(self._loop, "_load_combined_loader_states", self._before_iter)
         overrides.wrap(self._loop, "on_advance_start", self._before_pass)
@@ -69,6 +79,7 @@ class LightningResume:
     def load(self, state: Mapping[str, Any], loops: Mapping[str, Any]) -> None:
         """It takes the loaders' states out of Lightning's ``loops``, to load them in good time."""
         self._saved = state
+        self._is_in_first_pass = not loops["fit_loop"]["epoch_progress"]["current"]["processed"]
         self._loader_states = loops["fit_loop"]["state_dict"].pop("combined_loader", [])
 
     def before_loop(self) -> None:
@@ -105,11 +116,8 @@ class LightningResume:
                 result.cumulated_batch_size = samples + result.cumulated_batch_size
 
     def _pass_state(self) -> dict[str, Any]:
-        sums = {
-            key: (each.value, getattr(each, "cumulated_batch_size", None))
-            for key, each in self._epoch_loop._results.items()
-            if each.is_tensor and each.meta.on_epoch and not each.has_reset
-        }
+        results = open_sums(self._epoch_loop).items()
+        sums = {key: (each.value, vars(each).get(SAMPLES)) for key, each in results}
         return {
             "fetched": self._fetcher.fetched,
             "at_start": self._at_start,
@@ -120,12 +128,18 @@ class LightningResume:
             "sums": self._earlier_sums | sums,
         }
 
+    def _load_weights(self, load: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """Lightning would load float64 weights into a float32 model, and only then convert it."""
+        self._trainer.precision_plugin.convert_module(self._trainer.lightning_module)
+        load(*arguments, **options)
+
     def _set_up_data(self, setup_data: Callable[[], None]) -> None:
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
             if self._saved:
                 rng.set_global_state(self._saved["random"]["made"])
             self._random["made"] = rng.global_state()
-        setup_data()
+        with self._stand_ins:
+            setup_data()
 
     def _before_iter(self) -> None:
         # A loader that is made anew for each epoch has no state to carry on.
@@ -135,6 +149,10 @@ class LightningResume:
             self._at_start = [own_state(each, may_start=False) for each in self._stateful()]
             self._after_first_batch = None
             self._random["iter"] = self._driver.begin_pass(self._train_loaders(), None).start
+        elif self._saved["pass"] and self._is_in_first_pass:
+            # Lightning starts the loaders now, and so would use up the pass that is to be replayed.
+            stand_ins = list(map(_Unstarted, self._train_loaders()))
+            self._stand_ins.set(self._loop._combined_loader, "_flattened", stand_ins)
 
     def _before_pass(self, on_advance_start: Callable[[], None]) -> None:
         self.between_passes()
@@ -165,11 +183,6 @@ class LightningResume:
         is_static = first_state is not None and described(self._loader_states) == first_state
         knows_its_place = all(map(is_stateful, loaders)) and not is_static
         self._load_loader_states(self._loader_states if knows_its_place else self._at_start)
-        if not knows_its_place and len(self._stateful()) > sum(map(bool, self._at_start)):
-            logging.getLogger("trialyard").warning(
-                "Only some of the training loaders have a state_dict, so theirs is not restored, "
-                "and the rest of this epoch may get other batches than before."
-            )
         again = self._driver.begin_pass(loaders, saved["random"]["iter"])
         fetcher.iterator = iter(fetcher.combined_loader)
         fetcher.reset()
@@ -227,6 +240,19 @@ class LightningResume:
     def _all_loaders(self) -> list[Any]:
         val = self._val_loop._combined_loader
         return [*self._train_loaders(), *(() if val is None else val.flattened)]
+
+
+@dataclass
+class _Unstarted:
+    """It has a loader's length, and none of its batches."""
+
+    loader: Any
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
 
 
 def _resume_averaging(trainer: Any, *, within_pass: bool) -> None:

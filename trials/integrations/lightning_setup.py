@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ..context import current_context, current_ranks
+from ..result import Refusal
 from .driver import OutputFolders, Overrides, ValidationPlan
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-_DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.
 
 _logger = logging.getLogger("trialyard")
 
@@ -42,31 +42,31 @@ def check(package: Any, trainer: Any, model: Any) -> None:
         )
     processes, ranks = trainer.num_devices * trainer.num_nodes, current_ranks().size
     if processes != ranks:
-        raise ValueError(
+        raise Refusal(
             f"The trainer would use {processes} process(es), and this trial has {ranks}. Pass "
             f"Trainer(devices={ranks}, num_nodes=1), or start it with trialyard run "
             f"--nproc-per-trial {trainer.num_devices}."
         )
     environment = getattr(trainer.strategy, "cluster_environment", None)
     if ranks > 1 and not (environment and environment.creates_processes_externally):
-        raise ValueError(
+        raise Refusal(
             "The trainer would start processes of its own, beside this trial's ranks. "
             "Pass Trainer(strategy='ddp'), and no cluster environment."
         )
     launcher = type(trainer.strategy.launcher).__name__
     is_sharded = trainer.strategy.restore_checkpoint_after_setup
     if is_sharded or launcher == "_MultiProcessingLauncher":
-        raise ValueError(
+        raise Refusal(
             f"fit_lightning can't follow a {type(trainer.strategy).__name__} that shards the model "
             "or trains in another process. Pass Trainer(strategy='auto')."
         )
     if trainer.global_step or trainer.current_epoch:
-        raise ValueError(
+        raise Refusal(
             "This trainer has trained already, and would go on from there. "
             "Make a new Trainer for each call, inside the objective."
         )
     if trainer._checkpoint_connector._user_managed:
-        raise ValueError(
+        raise Refusal(
             "trainer.ckpt_path is set, but fit_lightning chooses the checkpoint to resume from. "
             "To start from trained weights, load them into the model."
         )
@@ -105,7 +105,7 @@ def adapt_callbacks(package: Any, trainer: Any, folders: OutputFolders) -> None:
     for callback in trainer.callbacks:
         name = type(callback).__name__
         if isinstance(callback, kinds.LearningRateFinder | kinds.BatchSizeFinder):
-            raise ValueError(
+            raise Refusal(
                 f"{name} trains within the training, which would be reported as the trial's. "
                 "Remove it, and use Lightning's Tuner before fit_lightning."
             )
@@ -121,17 +121,6 @@ def adapt_callbacks(package: Any, trainer: Any, folders: OutputFolders) -> None:
 def is_out_of_time(package: Any, trainer: Any) -> bool:
     timers = [each for each in trainer.callbacks if isinstance(each, package.callbacks.Timer)]
     return any((left := timer.time_remaining()) is not None and left <= 0 for timer in timers)
-
-
-def guess_epochs(trainer: Any) -> int:
-    """The number of validations, as far as it can be told before the data is set up."""
-    interval = getattr(trainer, "val_check_interval", None)  # It has none if that is a duration.
-    every_epochs = trainer.check_val_every_n_epoch or 1
-    if trainer.max_steps > 0 and isinstance(interval, int) and interval > 0:
-        return math.ceil(int(trainer.max_steps * trainer.accumulate_grad_batches) / interval)
-    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _DEFAULT_EPOCHS
-    in_epoch = int(1 / interval) if isinstance(interval, float) and interval > 0 else 1
-    return math.ceil(int(epochs) / int(every_epochs)) * in_epoch
 
 
 def validation_plan(trainer: Any) -> ValidationPlan:

@@ -27,6 +27,7 @@ from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..checkpoint.trainable import TrainableOnly
 from ..context import current_ranks
 from ..place_in_data import LoaderPass
+from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import from_plain, to_plain
@@ -84,7 +85,8 @@ class _TransformersDriver(Driver):
         self._value: float | None = None  # Of an evaluation that is not reported yet.
         self._stateful: tuple[Any, Any] = (None, None)
         limits = [args.num_train_epochs, args.max_steps]
-        super().__init__(trial, epochs=_guess_epochs(args), limits=limits, **options)
+        epochs = max(math.ceil(args.num_train_epochs), 1)
+        super().__init__(trial, epochs=epochs, limits=limits, **options)
 
     @property
     def model(self) -> Any:
@@ -338,28 +340,18 @@ def _check(trainer: Any) -> None:
             if ranks > 1
             else f"In place of torchrun, start it with trialyard run --nproc-per-trial {processes}."
         )
-        raise ValueError(
+        raise Refusal(
             f"The trainer has {processes} process(es), and this trial has {ranks}. {remedy}"
         )
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        raise ValueError("fit_transformers can't save a sharded model. Drop deepspeed= or fsdp=.")
+        raise Refusal("fit_transformers can't save a sharded model. Drop deepspeed= or fsdp=.")
     if trainer.args.auto_find_batch_size:
-        raise ValueError(
+        raise Refusal(
             "auto_find_batch_size=True starts the training again within one trial, which would "
             "mix two curves. Switch it off, and set or tune per_device_train_batch_size."
         )
     if trainer.state.global_step and trainer.model_init is None:
-        raise ValueError(
+        raise Refusal(
             "This trainer has trained already, and would go on with those weights. "
             "Make a new Trainer for each call, inside the objective."
         )
-
-
-def _guess_epochs(args: Any) -> int:
-    """The number of evaluations, as far as it can be told before the data is set up."""
-    if args.eval_strategy == "steps" and args.eval_steps:
-        if args.eval_steps < 1:
-            return math.ceil(1 / float(args.eval_steps))
-        if args.max_steps > 0:
-            return math.ceil(float(args.max_steps / args.eval_steps))
-    return max(math.ceil(float(args.num_train_epochs)), 1)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from ..batches import default_device, device_of
 from ..checkpoint import rng
@@ -16,6 +19,8 @@ from ..context import Ranks, current_ranks
 from .forward import StepOutput
 from .optimizer_step import Updater, nonzero
 from .sharding import Shard, seed_for_rank
+
+_BUCKET_BYTES = 32 << 20
 
 
 def own_wrapper(model: torch.nn.Module) -> DistributedDataParallel | None:
@@ -37,42 +42,27 @@ def own_noise(ranks: Ranks) -> Iterator[None]:
         rng.set_global_state(state | {"cuda": state["cuda"][:1] * len(state["cuda"])})
 
 
-class _WholeStep(torch.nn.Module):
-    """What gets wrapped, so that a user's ``forward=`` still sees the model itself."""
-
-    def __init__(self, model: torch.nn.Module, others: list[Any]) -> None:
-        super().__init__()
-        self.model, self.others = model, torch.nn.ParameterList(others)
-
-    def forward(self, step: Callable[[], Any]) -> Any:
-        return step()
-
-
 class ParallelUpdater(Updater):
-    """DistributedDataParallel averages the gradients that it knows of, and we average the rest.
+    """It averages the gradients at each update, so that any layer may be frozen or left unused.
 
-    It knows of none in the first update. That one shows whether the model leaves parameters unused,
-    which it must be told, and which makes it slower. It starts anew when layers freeze or thaw.
+    If the user has wrapped the model in DistributedDataParallel, that averages those it knows of.
     """
 
     def __init__(self, shard: Shard, *arguments: Any) -> None:
         super().__init__(*arguments)
-        model = self._step.model
-        self._shard, self._device = shard, device_of(model)
+        model = self._model = self._step.model
+        self._shard, self._device, self._wrapper = shard, device_of(model), own_wrapper(model)
+        self._wrapped = {id(p) for p in model.parameters() if p.requires_grad and self._wrapper}
+        self._is_averaged = False
+        self._lazy = list(filter(is_lazy, model.parameters()))  # The first batch makes these.
         _join_process_group(self._device)
-        known = set(map(id, model.parameters()))
-        whole = _WholeStep(model, [p for p in self._parameters() if id(p) not in known])
-        self._whole, self._own = whole, own_wrapper(model)
-        self._wrapper = self._own
-        self._wrapped = [p for p in model.parameters() if p.requires_grad and self._own]
-        self._is_averaged = self._has_unused = False
-        _broadcast(whole.others if self._own else [*whole.parameters(), *whole.buffers()])
+        broadcast([*self._all_parameters(), *model.buffers()], self._device)
 
     def learn(self, batch: Any) -> StepOutput:
         """Each rank's loss is scaled so that the mean gradient is that of one batch of them all."""
-        self._is_averaged = self._wrapper is not None and self._batches + 1 == self._accumulate
+        self._is_averaged = self._batches + 1 == self._accumulate
         with self._wrapper.no_sync() if self._wrapper and not self._is_averaged else nullcontext():
-            result = self._forward(batch)
+            result = self._step(batch)
             counts, weight = not self._shard.is_filler, self._weight_of(result, batch)
             if weight is None:
                 self._add(result.loss * (counts * dist.get_world_size()), None)
@@ -82,37 +72,19 @@ class ParallelUpdater(Updater):
         return result
 
     def flush(self) -> None:
-        if not self._batches:
-            return
-        trained = [p for p in self._whole.parameters() if p.requires_grad]
-        averaged = set(map(id, self._wrapped if self._is_averaged else ()))
-        if left := [parameter for parameter in trained if id(parameter) not in averaged]:
-            self._average(left)
-        if self._own is None and list(map(id, trained)) != list(map(id, self._wrapped)):
-            self._wrapper, self._wrapped = None, trained  # The old one's memory is freed first.
-            self._wrapper = DistributedDataParallel(
-                self._whole, find_unused_parameters=self._has_unused
-            )
+        """All ranks go on with the model that is saved, which has rank 0's buffers."""
+        if self._batches:
+            done = self._wrapped if self._is_averaged else ()
+            trained = (p for p in self._all_parameters() if p.requires_grad and not is_lazy(p))
+            if left := [parameter for parameter in trained if id(parameter) not in done]:
+                self._average(left)
+            broadcast([*self._lazy, *self._model.buffers()], self._device)
+            self._lazy = list(filter(is_lazy, self._lazy))
         super().flush()
 
-    def before_validation(self) -> None:
-        """All ranks validate the model that is saved, with rank 0's batch-norm statistics."""
-        _broadcast(self._whole.buffers())
-
-    def _forward(self, batch: Any) -> StepOutput:
-        wrapper, results = self._wrapper, []
-        if wrapper is None or self._own is not None:
-            return self._step(batch)
-
-        def step() -> Any:
-            results.append(self._step(batch))
-            if not all(parameter.requires_grad for parameter in self._wrapped):
-                # It would wait for the frozen ones' gradients. This is what no_sync() sets.
-                self._is_averaged = wrapper.require_backward_grad_sync = False
-            return results[0].loss
-
-        results[0].loss = wrapper(step)  # The call comes first, and fills the list.
-        return results[0]
+    def _all_parameters(self) -> Iterable[torch.Tensor]:
+        """The model's come first, since an optimizer made from a set has them in any order."""
+        return dict.fromkeys(chain(self._model.parameters(), self._parameters()))
 
     def _mean(self, weight: Any) -> Any:
         """Over the ranks. On a GPU it is a tensor, so that nobody waits for it."""
@@ -120,15 +92,19 @@ class ParallelUpdater(Updater):
         dist.all_reduce(total)
         return (float(total) if total.is_cpu else total) / dist.get_world_size()
 
-    def _average(self, parameters: list[Any]) -> None:
-        users = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
-        dist.all_reduce(users := users.to(self._device))
-        counts, size = users.tolist(), dist.get_world_size()
-        self._has_unused |= min(counts) < size
-        for parameter, count in zip(parameters, counts, strict=True):
-            if count:
-                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = _in_place(dist.all_reduce, own.div_(size))
+    def _average(self, parameters: list[torch.Tensor]) -> None:
+        """A parameter that no rank has used stays without a gradient, as in one process."""
+        size, used = dist.get_world_size(), torch.ones(len(parameters), device=self._device)
+        if unused := [index for index, each in enumerate(parameters) if each.grad is None]:
+            used[unused] = 0
+        means = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+        _in_buckets(lambda flat: dist.all_reduce(flat.div_(size)), [*means, used], self._device)
+        shares = used.tolist() if unused else [1] * len(means)  # Reading it waits for the GPU.
+        for each, mean, share in zip(parameters, means, shares, strict=True):
+            if each.grad is not None and each.grad.is_sparse:
+                each.grad = mean.to_sparse(each.grad.sparse_dim())
+            elif share:
+                each.grad = mean
 
 
 def _join_process_group(device: torch.device) -> None:
@@ -144,13 +120,22 @@ def _join_process_group(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 
-def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
+def broadcast(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    """All ranks get rank 0's values, by way of this device."""
+    dense = [each.data for each in tensors if not is_lazy(each) and each.layout == torch.strided]
+    _in_buckets(lambda flat: dist.broadcast(flat, 0), dense, device)
+
+
+def _in_buckets(
+    collective: Callable[[torch.Tensor], Any], tensors: list[torch.Tensor], device: torch.device
+) -> None:
+    """Changes them in place, many in one call. NCCL needs them contiguous and on the GPU."""
+    buckets, total = defaultdict(list), 0
     for tensor in tensors:
-        if not torch.nn.parameter.is_lazy(tensor):
-            _in_place(lambda dense: dist.broadcast(dense, 0), tensor.detach())
-
-
-def _in_place(collective: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> torch.Tensor:
-    """NCCL takes only contiguous tensors, which one made by ``qr`` or ``.T`` is not."""
-    collective(dense := tensor if tensor.is_sparse else tensor.contiguous())
-    return tensor if dense is tensor else tensor.copy_(dense)
+        total += tensor.nbytes
+        buckets[tensor.dtype, total // _BUCKET_BYTES].append(tensor)
+    for bucket in buckets.values():
+        collective(flat := torch.cat([each.reshape(-1).to(device) for each in bucket]))
+        parts = torch.split(flat, [each.numel() for each in bucket])
+        for each, part in zip(bucket, parts, strict=True):
+            each.copy_(part.view(each.shape))

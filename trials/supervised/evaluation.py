@@ -58,8 +58,9 @@ def evaluate(
     """
     import torch
 
-    from .data_parallel import own_wrapper
+    from .data_parallel import broadcast, own_wrapper
     from .forward import ForwardPass, checked_metrics
+    from .modes import keeping_modes
     from .sharding import Shard, is_distributed
     from .whole_set import WholeSet
 
@@ -70,6 +71,7 @@ def evaluate(
         ranks = Ranks()
     elif wrapper := own_wrapper(model):
         model = wrapper.module  # It would not stand ranks with unequal numbers of batches.
+        broadcast(model.buffers(), device_of(model))
     if profiler is not None:
         observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]
     step = ForwardPass(model, loss, forward, device, amp, amp_dtype, groups)
@@ -83,7 +85,8 @@ def evaluate(
     events = _Events(ObserverList(observers), tag)
     with ExitStack() as stack:
         stack.callback(events.end, results)
-        stack.enter_context(_in_eval_mode(model))
+        stack.enter_context(keeping_modes([model]))
+        model.eval()
         stack.enter_context(torch.set_grad_enabled(grad))
         if tracker:
             stack.enter_context(tracker.validations.noting(None if forward else model, results))
@@ -120,19 +123,6 @@ def evaluate(
             )
         results |= events.named(ranks.share(lambda: whole_set.read() | _group_results(meter)))
     return results
-
-
-@contextmanager
-def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        # Through train(), which some modules override; parents come before their children.
-        for module, was_training in modes:
-            if module.training != was_training:
-                module.train(was_training)
 
 
 @contextmanager

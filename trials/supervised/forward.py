@@ -36,15 +36,19 @@ class StepOutput:
     groups: Any = None
     reduction: Reduction | None = None
     """What the loss is the mean of, if that was asked for."""
+    threshold: float = 0.0
+    """From which a single score means class 1: 0 for a logit, and 0.5 for a probability."""
 
     def by_group(self) -> tuple[Any, Any, Any]:
         """For each sample: its loss, whether it is right, and its group.
 
-        It is right if its highest score, or the sign of its one logit, is its class.
+        It is right if its highest score, or the side of the threshold that its one score is on,
+        is its class.
         """
         output, target = self.output.detach(), self.target
         if output.numel() == target.numel() == len(output):
-            return self.losses, (output.reshape(-1) > 0) == (target.reshape(-1) > 0.5), self.groups
+            is_right = (output.reshape(-1) > self.threshold) == (target.reshape(-1) > 0.5)
+            return self.losses, is_right, self.groups
         if output.shape == target.shape:
             target = target.argmax(1)
         right = (output.argmax(1) == target).reshape(len(output), -1).float().mean(1)
@@ -63,7 +67,7 @@ class ForwardPass:
     amp_dtype: torch.dtype | None
     groups: int | None
     weighs: bool = True
-    """Whether to find the loss's ``reduction``, for adding it to other batches' losses."""
+    """Whether to find the loss's ``reduction``, for adding it to others. Groups need that too."""
 
     def __post_init__(self) -> None:
         model, loss = self.model, self.loss
@@ -76,8 +80,7 @@ class ForwardPass:
         self._move = mover(device_of(model) if self.device is None else self.device)
         self.device_type = device_of(model).type
         self.dtype = (self.amp_dtype or _autocast_type(model)) if self.amp else None
-        is_special = self.forward or self.groups is not None or self.amp or self.weighs
-        self._is_plain = loss is not None and not is_special
+        self._is_plain = loss is not None and not (self.forward or self.amp or self.weighs)
         self._plans: dict[tuple[Any, ...], list[Any] | str] = {}
 
     def __call__(self, batch: Any) -> StepOutput:
@@ -100,9 +103,12 @@ class ForwardPass:
         with watcher:  # Outside autocast, which on CUDA refuses BCELoss.
             each = loss if self.loss is None else self.loss(output, target)
             loss = _mean(each)
+        if not self.weighs:
+            return StepOutput(output, target, loss)
         losses = None if groups is None else _per_sample(each, groups)
-        reduction = watcher.reduction_of(loss) if self.weighs else None
-        return StepOutput(output, target, loss, losses, groups, reduction)
+        threshold = 0.5 * any(call.name == "binary_cross_entropy" for call in watcher.unreduced)
+        reduction = watcher.reduction_of(loss)
+        return StepOutput(output, target, loss, losses, groups, reduction, threshold)
 
     def output_of(self, batch: Any) -> Any:
         """Without calling the loss."""

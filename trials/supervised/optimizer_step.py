@@ -72,9 +72,6 @@ class Updater:
             self.scaler.update()
         self._schedule.after_update()
 
-    def before_validation(self) -> None:
-        """Several ranks make their models alike here."""
-
     def _weight_of(self, result: StepOutput, batch: Any) -> Any:
         """What the loss is the mean of. ``None`` if it is a sum, or is added to no other."""
         if result.loss is None:
@@ -82,7 +79,8 @@ class Updater:
         if result.reduction is None or result.reduction.is_sum:
             return None
         weight = result.reduction.weight
-        return to_scalar("The weight", (batch_size(batch) or 1) if weight is None else weight)
+        weight = to_scalar("The weight", (batch_size(batch) or 1) if weight is None else weight)
+        return _beside(weight, result.loss)
 
     def _add(self, loss: Any, weight: Any) -> None:
         if not self._batches:
@@ -113,7 +111,7 @@ class Updater:
         if not isinstance(factor, float) or factor not in (0, 1):
             for weights in self._parameters():
                 if weights.grad is not None:
-                    weights.grad.mul_(factor)
+                    weights.grad.mul_(_beside(factor, weights))
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return (weights for group in self._optimizer.param_groups for weights in group["params"])
@@ -134,6 +132,11 @@ class Updater:
                 "the model with model.float()."
             )
         return torch.amp.GradScaler(self._step.device_type) if dtype == torch.float16 else None
+
+
+def _beside(number: Any, tensor: torch.Tensor) -> Any:
+    """A model may lie on several GPUs."""
+    return number.to(tensor.device) if torch.is_tensor(number) else number
 
 
 def nonzero(weight: Any) -> Any:

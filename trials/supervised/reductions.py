@@ -20,7 +20,7 @@ _OVER_ELEMENTS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "soft_margin_loss"),
     *("huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"),
 )
-_ADDING = ("add", "sub")
+_ADDING, _DIVIDING = ("add", "sub"), ("div", "__truediv__")
 _LOSSES = {
     name: {p.name: p.default for p in inspect.signature(vars(functional)[name]).parameters.values()}
     for name in (*_OVER_LABELS, *_OVER_ELEMENTS)
@@ -34,6 +34,8 @@ class Reduction(NamedTuple):
     is_exact: bool = False
     """Whether the value is just that of one of torch's losses, so that batches surely add up."""
     is_sum: bool = False
+    divisor: float = 0.0
+    """The plain number that it was last divided by, or 0."""
 
 
 class _Call(NamedTuple):
@@ -49,7 +51,7 @@ class ReductionWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[_Call] = []
-        self._unreduced: list[torch.Tensor] = []
+        self.unreduced: list[_Call] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -59,13 +61,25 @@ class ReductionWatcher(TorchFunctionMode):
             # torch fails to pass this one argument on to a mode.
             options = {"weight": sys._getframe(2).f_locals.get("weight"), **options}  # noqa: SLF001
         result = func(*args, **options)
+        call = _Call(getattr(func, "__name__", ""), args, options, result)
         if isinstance(result, torch.Tensor) and result.ndim == 0:
-            self._calls.append(_Call(getattr(func, "__name__", ""), args, options, result))
+            self._calls.append(call)
         elif options.get("reduction") == "none":
-            self._unreduced.append(result)
+            self.unreduced.append(call)
         return result
 
     def reduction_of(self, value: Any) -> Reduction:
+        return self._weigh(value)._replace(divisor=self._divisor_of(value))
+
+    def _divisor_of(self, value: Any) -> float:
+        for call in reversed(self._calls):
+            if call.name in _DIVIDING and isinstance(call.args[-1], int | float):
+                return call.args[-1]
+            if call.name == "sum" and type(value) is float and value:  # As in sum().item() / n.
+                return 0.0 if (total := call.result.item()) == value else total / value
+        return 0.0
+
+    def _weigh(self, value: Any) -> Reduction:
         last = self._maker_of(value)
         if last and last.name in _LOSSES:
             return _of_loss(last)
@@ -73,7 +87,7 @@ class ReductionWatcher(TorchFunctionMode):
             return Reduction(is_sum=True)
         if last and last.name == "mean" and last.args:
             return Reduction(last.args[0].numel())
-        if last and last.name in ("div", "__truediv__") and len(last.args) == 2:
+        if last and last.name in _DIVIDING and len(last.args) == 2:
             total, count = self._maker_of(last.args[0]), last.args[1]
             if total and "sum" in (total.name, total.options.get("reduction")):
                 return Reduction(abs(count.detach() if torch.is_tensor(count) else count))
@@ -86,7 +100,7 @@ class ReductionWatcher(TorchFunctionMode):
         if call and call.name in _ADDING and len(terms := call.args) == 2:
             return any(map(self._is_summed_loss, terms)) and all(map(self._is_sum, terms))
         if call and call.name == "sum" and call.args:
-            return any(call.args[0] is each for each in self._unreduced)
+            return any(call.args[0] is each.result for each in self.unreduced)
         return bool(call and call.options.get("reduction") == "sum")
 
     def _is_sum(self, value: Any) -> bool:

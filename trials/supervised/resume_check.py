@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..batches import map_tensors
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.store import NotTheSameTrial
@@ -106,6 +107,7 @@ class ResumeCheck:
             for module in self._step.model.modules():
                 module.training = False  # Directly, since a layer's train() may change its weights.
             with torch.no_grad(), suppress(Exception):
+                batch = map_tensors(batch, torch.clone)  # The model may change it in place.
                 for part in tree_leaves(None if batch is None else self._step.output_of(batch)):
                     if isinstance(part, torch.Tensor):
                         values += sample_of(part, _SAMPLED).astype(float).tolist()

@@ -66,11 +66,6 @@ class Shard:
             options["batch_sampler"] = _Planned(self)
         self._loader = data.DataLoader(batches.dataset, **options)
 
-    def set_epoch(self, epoch: int) -> None:
-        for sampler in (self.batch_sampler, self._inner):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-
     def __len__(self) -> int:
         return self._steps_for(self._all_batches if self._is_split else len(self._order))
 

@@ -83,6 +83,7 @@ def fit(
 
     from .data_parallel import ParallelUpdater, own_noise, own_wrapper
     from .forward import ForwardPass, checked_metrics
+    from .modes import frozen_parts, keeping_modes
     from .optimizer_step import Updater
     from .resume_check import ResumeCheck, saving_if_stopped
     from .sharding import Shard
@@ -91,7 +92,7 @@ def fit(
     ranks, metrics = context_of(trial).ranks, checked_metrics(model, metrics)
     more = checkpoint if isinstance(checkpoint, Mapping) else {}
     _check_data(given := {"train": train, "val": val})
-    _check_optimizer(optimizer, things := [model, loss, *more.values()])
+    trained = _trained_by(optimizer, things := [model, loss, *more.values()])
     _check_monitor(monitor, metrics, groups)
     chosen = options["direction"] = monitored_direction(trial, options.get("direction"), monitor)
     eval_every = count_option("eval_every", eval_every)
@@ -109,14 +110,15 @@ def fit(
 
     place_model(model, device, [optimizer, *more.values()])
     place_beside(model, [loss, *metrics.values()])
+    with keeping_modes(frozen_parts(model, trained)):
+        model.train()
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "device": device, "groups": groups}
     shared |= {"amp": amp, "amp_dtype": amp_dtype}
-    step = ForwardPass(model, weighs=accumulate > 1 or ranks.size > 1, **shared)
+    weighs = accumulate > 1 or ranks.size > 1 or groups is not None
+    step = ForwardPass(model, weighs=weighs, **shared)
     batches = (steps_per_epoch or length_of(each) or 0 for each in (train, given["train"]))
     length = _length(plan, epochs, accumulate, *batches)
-    schedule = Schedule(
-        scheduler, scheduler_step, length, by_updates=bool(plan), monitor=monitor, direction=chosen
-    )
+    schedule = Schedule(scheduler, scheduler_step, length, monitor, chosen, trial)
     parts = step, optimizer, schedule, accumulate, clip_grad_norm
     updater = ParallelUpdater(train, *parts) if isinstance(train, Shard) else Updater(*parts)
     observers = options["observers"] = checked_observers(options.get("observers", ()))
@@ -174,11 +176,13 @@ def fit(
                 meter.update(*result.by_group(), None, result.loss)
             del result  # The next step can then use its memory.
 
+    has_modes = hasattr(optimizer, "eval")  # A schedule-free one swaps in its averaged weights.
     with own_noise(ranks), run, closing(data):
         for epoch in run.epochs():
-            # A model that is in training mode already keeps its frozen parts in eval mode.
-            if not model.training:
+            if not model.training:  # An observer has left it in eval mode.
                 model.train()
+            if has_modes:
+                optimizer.train()  # type: ignore[attr-defined]
             if plan:
                 left = plan.max_steps * accumulate - tracker.state.global_step
                 data.steps = min(plan.eval_every_steps * accumulate, left)
@@ -195,12 +199,13 @@ def fit(
                 )
             results: dict[str, float] = {}
             if epoch % eval_every == 0 or epoch == epochs:
-                updater.before_validation()
+                if has_modes:
+                    optimizer.eval()  # type: ignore[attr-defined]
                 with saving_if_stopped(tracker, things, [train, val]):
                     results = evaluate(model, val, metrics=metrics, tag="val", **shared)
                 run.log(**results)
                 run.report(results[monitor])
-            schedule.after_epoch(results)
+            schedule.after_epoch(epoch, results)
             data.end_epoch()
     return run.best
 
@@ -234,7 +239,8 @@ def _length(
 ) -> RunLength:
     """The batches are those of an epoch: this rank's, and the loader's before it was shared out."""
     if plan:
-        return RunLength(math.ceil(plan.max_steps / plan.eval_every_steps), plan.max_steps)
+        epochs = math.ceil(plan.max_steps / plan.eval_every_steps)
+        return RunLength(epochs, plan.max_steps, by_updates=True)
     updates = math.ceil(own_batches / accumulate)
     counts = {own_batches, all_batches, math.ceil(all_batches / accumulate)} - {updates}
     return RunLength(epochs, epochs * updates, [epochs * count for count in counts])
@@ -258,22 +264,26 @@ def _check_data(given: Mapping[str, Any]) -> None:
             raise TypeError(f"{name}= takes batches, such as a DataLoader, not a {found}.")
 
 
-def _check_optimizer(optimizer: Any, things: list[Any]) -> None:
-    """It may train any of these things, or anything at all if the first, the model, is frozen."""
+def _trained_by(optimizer: Any, things: list[Any]) -> set[int]:
+    """The ids of its parameters that learn.
+
+    It may train any of these things, or anything at all if the first, the model, is frozen.
+    """
     import torch
 
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be a torch optimizer, not {optimizer!r:.60}.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS needs a closure. Write the loop yourself, with observe.")
-    updated = {id(weights) for group in optimizer.param_groups for weights in group["params"]}
+    held = [weights for group in optimizer.param_groups for weights in group["params"]]
     modules = torch.nn.ModuleList(each for each in things if isinstance(each, torch.nn.Module))
     can_learn = any(weights.requires_grad for weights in modules[0].parameters())
-    if can_learn and updated.isdisjoint(map(id, modules.parameters())):
+    if can_learn and set(map(id, held)).isdisjoint(map(id, modules.parameters())):
         raise Refusal(
             "The optimizer holds none of the model's parameters, so the model would not learn. "
             "Make the optimizer from model.parameters(), after the model's last change."
         )
+    return {id(weights) for weights in held if weights.requires_grad}
 
 
 def _check_monitor(monitor: str, metrics: Mapping[str, Metric], groups: int | None) -> None:

@@ -15,7 +15,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy
@@ -176,7 +176,21 @@ class WholeSet:
         for name in dict.fromkeys(name for each in self.batches for name in each.values):
             whole = self._at_once(name) if name in inexact else None
             results[name] = self._by_batch(name) if whole is None else whole
+            if name in inexact and self._has_fixed_divisor(name, results[name]):
+                results[name] *= self.batches[0].size / sum(each.size for each in self.batches)
         return results | self.objects.compute()
+
+    def _has_fixed_divisor(self, name: str, whole: float) -> bool:
+        """Whether it divides a sum by the batch size, however many samples it is given.
+
+        It means the mean, perhaps in percent. Its total would be smaller for larger batches.
+        """
+        size, divisors = self.batches[0].size, {b.values[name][1].divisor for b in self.batches}
+        is_size = any(math.isclose(d * scale, size) for d in divisors for scale in (1, 100))
+        return is_size and self._is_total(name, whole)
+
+    def _is_total(self, name: str, whole: float) -> bool:
+        return self._agree(name, whole, sum(float(each.values[name][0]) for each in self.batches))
 
     def _inexact(self, batches: Sequence[BatchScores]) -> list[str]:
         return [n for n in self._functions if not all(b.values[n][1].is_exact for b in batches)]
@@ -200,7 +214,7 @@ class WholeSet:
         if not any(name in each.errors for each in self.batches):
             if self._agree(name, whole, self._by_batch(name)):
                 return
-            if self._agree(name, whole, sum(float(each.values[name][0]) for each in self.batches)):
+            if self._is_total(name, whole):
                 self._summed.add(name)
                 return
         if name != "loss" or self._loss_decides:
@@ -264,6 +278,9 @@ def _joined(parts: Sequence[Any], sizes: Sequence[int], layout: Layout, chosen: 
         twin: Any = copy.copy(first)
         for key in first:
             twin[key] = _joined([part[key] for part in parts], sizes, layout, chosen)
+        return twin
+    if is_dataclass(first):
+        vars(twin := copy.copy(first)).update(_joined([*map(vars, parts)], sizes, layout, chosen))
         return twin
     if isinstance(first, list | tuple):
         if _has_an_item_for_each_sample(parts, sizes):

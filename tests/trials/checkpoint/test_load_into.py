@@ -82,3 +82,27 @@ def test_where_it_is_not_known_the_name_is_asked_for():
         loaded()
     with pytest.raises(ValueError, match="none is called 'average'"):
         loaded("average")
+
+
+class Holder(torch.nn.Module):
+    """As ema_pytorch's EMA."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.online_model, self.ema_model = model, copy.deepcopy(model)
+        self.register_buffer("step", torch.tensor(0))
+
+
+def test_an_average_is_found_inside_a_module_of_any_kind():
+    ema = Holder(model := network())
+    assert own_loop(model, ema, lambda: loss_of(ema.ema_model)) == loss_of(loaded())
+    assert loss_of(loaded("model")) == loss_of(model)
+
+
+def test_an_average_that_is_kept_by_name_is_not_passed_over():
+    model, other = network(), network()
+    weights = {"model": model.state_dict(), "ema": {"decay": 0.9, "shadow": other.state_dict()}}
+    with pytest.raises(ValueError, match="name='ema'"):
+        load_into(network(), weights)
+    load_into(fresh := network(), weights, "ema")
+    assert loss_of(fresh) == loss_of(other)

@@ -56,6 +56,28 @@ class Stream(IterableDataset):
         return (self.data[index] for index in torch.randperm(len(self.data)).tolist())
 
 
+class Epochs(Stream):
+    """It shuffles by the number of its passes."""
+
+    passes = 0
+
+    def __len__(self):
+        return len(self.data)
+
+    def __iter__(self):
+        self.passes += 1
+        order = random.Random(self.passes).sample(range(len(self.data)), len(self.data))
+        return (self.data[index] for index in order)
+
+
+class OwnOrder(Stream):
+    def __init__(self, data):
+        self.data, self.random = data, random.Random(0)
+
+    def __iter__(self):
+        return (self.data[index] for index in self.random.sample(range(50), 50))
+
+
 class CountsEpochs:
     """Its state says nothing about its place within a pass."""
 
@@ -89,6 +111,8 @@ class Data(lightning.LightningDataModule):
     def train_dataloader(self):
         if self.kind == "stream":
             return DataLoader(Stream(self.train), batch_size=11)
+        if self.kind == "own generator":
+            return DataLoader(OwnOrder(self.train), batch_size=11)
         if self.kind == "resampled":
             return DataLoader(random_split(self.train, [45, 5])[0], batch_size=10, shuffle=True)
         if self.kind == "counting":
@@ -96,6 +120,11 @@ class Data(lightning.LightningDataModule):
         if self.kind == "partly stateful":
             loaders = [DataLoader(self.train, batch_size=11, shuffle=True) for _ in "ab"]
             return {"main": CountsEpochs(loaders[0]), "other": loaders[1]}
+        if self.kind == "torchdata and plain":
+            main = StatefulDataLoader(Epochs(self.train), batch_size=11)
+            return {"main": main, "other": StatefulDataLoader(self.train, 11, shuffle=True)} | {
+                "plain": DataLoader(self.train, batch_size=11, shuffle=True)
+            }
         loader = StatefulDataLoader if self.kind == "stateful" else DataLoader
         return loader(self.train, batch_size=11, shuffle=True, generator=self.generator())
 
@@ -254,9 +283,12 @@ SETTINGS = {
         OneCycle,
     ),
     "no length": ({"val_check_interval": 2}, "stream", Classifier),
+    "stream with its own generator": ({}, "own generator", Classifier),
     "stateful loader": ({"val_check_interval": 2}, "stateful", Classifier),
     "loader that counts epochs": ({"val_check_interval": 2}, "counting", Classifier),
     "two loaders, one with a state": ({}, "partly stateful", Classifier),
+    "torchdata beside a plain loader": ({}, "torchdata and plain", Classifier),
+    "doubles": ({"precision": "64-true"}, "shuffled", Classifier),
     "reloaded": (
         {"reload_dataloaders_every_n_epochs": 1, "val_check_interval": 0.5},
         "resampled",

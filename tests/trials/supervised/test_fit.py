@@ -533,3 +533,90 @@ def test_a_stop_in_the_middle_of_a_validation_changes_no_value(make, repeated, c
     with pytest.raises(Interrupted):
         run("stopped", check + 1)
     assert run("stopped") == expected and len(updates) == 9 + repeated
+
+
+class Pretrained(nn.Sequential):
+    from_pretrained = None
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer", "is_trained", "mode"),
+    [
+        (Pretrained, nn.BatchNorm1d, True, True),
+        (nn.Sequential, nn.LayerNorm, True, True),
+        (nn.Sequential, nn.BatchNorm1d, True, False),
+        (Pretrained, nn.LayerNorm, False, False),
+    ],
+)
+def test_a_part_in_eval_mode_trains_with_its_dropout_unless_it_is_frozen(
+    kind, layer, is_trained, mode
+):
+    part, modes = kind(layer(4), nn.Dropout()).requires_grad_(is_trained).eval(), set()
+    part[1].register_forward_hook(lambda module, *_: modes.add(module.training))
+    quick_fit(model=nn.Sequential(part, nn.Linear(4, 2)), checkpoint=False)
+    assert any(modes) == mode
+
+
+def test_a_schedule_free_optimizer_is_told_when_the_model_is_validated():
+    class Moded(SGD):
+        mode = None
+
+        def train(self):
+            self.mode = True
+
+        def eval(self):
+            self.mode = False
+
+    optimizer, modes = Moded((model := network()).parameters()), set()
+    model.register_forward_hook(lambda *_: modes.add((model.training, optimizer.mode)))
+    quick_fit(None, model, optimizer, checkpoint=False)
+    assert modes == {(True, True), (False, False)}
+
+
+def test_each_dataset_and_sampler_is_told_the_epoch():
+    told = []
+
+    class Data(torch.utils.data.TensorDataset):
+        def set_epoch(self, epoch):
+            told.append(("data", epoch))
+
+    class Order(torch.utils.data.SequentialSampler):
+        def set_epoch(self, epoch):
+            told.append(("order", epoch))
+
+    subset = torch.utils.data.Subset(data(kind=Data), range(30))
+    sampler = torch.utils.data.BatchSampler(Order(subset), 8, drop_last=False)
+    quick_fit(train=DataLoader(subset, batch_sampler=sampler), epochs=2)
+    assert set(told) == {("data", 0), ("order", 0), ("data", 1), ("order", 1)}
+
+
+def test_a_model_that_changes_its_input_in_place_is_resumed(caplog):
+    def forward(model, batch):
+        return model(batch[0].div_(2)), batch[1]
+
+    def run(epochs):
+        loaders = {"train": DataLoader(data(), 8), "val": DataLoader(data(), 8)}
+        quick_fit(forward=forward, epochs=epochs, dir="run", **loaders)
+
+    run(2)
+    run(3)
+    assert not caplog.text
+
+
+def test_a_group_is_right_by_its_probability_where_the_loss_takes_one():
+    x, y = data().tensors
+    model = nn.Sequential(nn.Linear(4, 1, bias=False), nn.Flatten(0), nn.Sigmoid())
+    model[0].weight.data = torch.tensor([[1.0, 1, 0, 0]])
+    found = evaluate(model, [(x, y.float(), y)], loss=nn.BCELoss(reduction="none"), groups=2)
+    assert found["eval_worst_group_acc"] == 1
+
+
+def test_a_models_own_train_method_freezes_its_batch_norm_from_the_first_step():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    quick_fit(model=(model := Frozen(nn.BatchNorm1d(4), nn.Linear(4, 2))))
+    assert not model[0].num_batches_tracked

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -220,3 +221,32 @@ def test_accumulated_sums_and_means_give_the_update_of_one_batch(loss):
         return nn.utils.parameters_to_vector(model.parameters())
 
     torch.testing.assert_close(weights(10), weights(40))
+
+
+@pytest.mark.parametrize("limit", [0, 10**6])
+@pytest.mark.parametrize("size", [7, 8, 32])
+def test_a_sum_that_is_divided_by_the_batch_size_is_a_mean(size, limit, monkeypatch):
+    def loss(output, target):
+        return (F.cross_entropy(output, target, reduction="sum") + output.square().sum()) / size
+
+    metrics = {
+        "percent": lambda o, t: (100.0 * (o.argmax(1) == t).sum() / size).item(),
+        "share": lambda o, t: (o.argmax(1) == t).sum().item() / size,
+        "count": lambda o, t: (o.argmax(1) == t).sum().item(),
+    }
+    monkeypatch.setattr(whole_set, "MAX_KEPT_BYTES", limit)
+    found = evaluate(model := network(), batches(40, size), loss=loss, metrics=metrics, tag="")
+    assert found.pop("count") == expected(model, metrics.pop("count"))
+    for name, function in ({"loss": loss} | metrics).items():
+        assert found[name] * 40 / size == expected(model, function)
+
+
+def test_outputs_in_a_dataclass_are_joined():
+    @dataclass
+    class Output:
+        scores: torch.Tensor
+
+    options = {"forward": lambda model, batch: (Output(model(batch[0])), batch[1])}
+    metrics = {"m": lambda output, _: output.scores.std()}
+    found = evaluate(model := network(), batches(40, 4), metrics=metrics, **options)
+    assert found["eval_m"] == expected(model, lambda o, _: o.std())
