@@ -12,14 +12,17 @@ their states are part of the checkpoint format.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from .batches import length_of
 from .checkpoint import rng
 from .checkpoint.iterators import skip
 from .checkpoint.objects import UserObjects, is_stateful, load_state
 from .checkpoint.variables import Variables
+from .introspection import is_array
 from .weights_only import to_plain
 
 OnArrival = Callable[[Collection[str]], None]
@@ -111,7 +114,8 @@ class _CountedPass(LoaderPass):
             go_to(now if knows_its_place else self._first)
             rng.set_global_state(self._first["random"])
             taken = 0 if knows_its_place else state["taken"] + state["is_over"]
-            self.replay(left := iter(batches), taken, {}, may_end=True)
+            # Not `iter`: many loaders return themselves from it, and a loop would start them again.
+            self.replay(left := (batch for batch in batches), taken, {}, may_end=True)
             go_to(now | {"loader": None})
         self.taken = state["taken"]
         return left
@@ -200,11 +204,11 @@ class FitData:
         restored = [self._train] if is_stateful(self._train) else []
         if restored and not is_stateful(dataset := getattr(self._train, "dataset", None)):
             roots = roots | {"train.dataset": dataset}
-        # An iterator is replayed from its start, which puts its state right. Ready batches have
+        # A stream is replayed from its start, which puts its state right. Ready batches have
         # none, and reading them all at each epoch would cost a small model 4% of its time. The
         # first one shows whether the set-up has made the same data again.
         roots = {name: r[:1] if type(r) in (list, tuple) else r for name, r in roots.items()}
-        variables.watch({n: r for n, r in roots.items() if not isinstance(r, Iterator)}, restored)
+        variables.watch({n: r for n, r in roots.items() if not _is_stream(r)}, restored)
 
     def epoch(self, number: int, is_resumed: bool) -> Any:
         """Its batches. ``is_resumed`` says that the checkpoint lies within this epoch."""
@@ -310,6 +314,16 @@ class FitData:
             if batch is _END:
                 return
             yield batch
+
+
+def _is_stream(loader: Any) -> bool:
+    """An iterator, unless it holds the samples as arrays, which it may shuffle at each ``iter``."""
+    if not isinstance(loader, Iterator):
+        return False
+    held = getattr(loader, "__dict__", {}).values()
+    parts = (part for each in held for part in (each if type(each) in (list, tuple) else [each]))
+    batches = length_of(loader) or math.inf
+    return not any(is_array(part) and (length_of(part) or 0) >= batches for part in parts)
 
 
 def _source_state(loader: Any, generators: list[Any], may_start: bool = True) -> dict[str, Any]:

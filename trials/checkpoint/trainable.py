@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...observers.meters import widest_float
-from ..context import current_ranks
-
 if TYPE_CHECKING:
     import torch
 
@@ -22,7 +19,6 @@ class TrainableOnly:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
-        self._sums: dict[tuple[str, int], float] = {}
         self._frozen = self._frozen_now()
 
     def state_dict(self) -> dict[str, Any]:
@@ -39,20 +35,16 @@ class TrainableOnly:
         load_without_frozen(self.model, state, frozen_of(state), tolerance=0.0)
         self._frozen = {name: was for name, was in self._frozen.items() if name not in state}
 
-    def _frozen_now(self) -> dict[str, tuple[list[float], float]]:
-        parameters = self.model.named_parameters(remove_duplicate=False)
-        return {n: (sample(p), self._mark(n, p)) for n, p in parameters if not p.requires_grad}
+    def note_frozen(self) -> None:
+        """Those that are still left out count as unchanged until now."""
+        self._frozen = {
+            name: now for name, now in self._frozen_now().items() if name in self._frozen
+        }
 
-    def _mark(self, name: str, weights: torch.Tensor) -> float:
-        """A number that changes when the weights do, unless they are changed through ``.data``."""
-        version = weights._version  # noqa: SLF001
-        if current_ranks().size == 1:
-            return version
-        # A broadcast to all ranks counts as a new version, though it changes nothing on rank 0.
-        if (name, version) not in self._sums:
-            total = weights.detach().sum(dtype=widest_float(weights.device))
-            self._sums[name, version] = float(total)
-        return self._sums[name, version]
+    def _frozen_now(self) -> dict[str, tuple[list[float], int]]:
+        """The sample shows a change through ``.data``, which makes no new version."""
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        return {n: (sample(p), p._version) for n, p in parameters if not p.requires_grad}  # noqa: SLF001
 
 
 def frozen_of(state: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -51,23 +51,14 @@ class ValidationPlan:
     """``None`` if the length of the training is unknown."""
     every: int | None
     """``None`` if it goes by the clock, or by passes of unknown length."""
-    period: int | None = None
-    """After so many steps, the count for ``every`` starts again."""
-    offset: int = 0
-    """The steps at the start of each period that are not counted."""
-    delay: int = 0
-    """There is no validation before this step."""
-
-    @property
-    def never_validates(self) -> bool:
-        return bool(self.total and self.every and not self._count(self.total))
+    steps: Sequence[int] = ()
+    """Those after which it validates."""
 
     def interval_after(self, step: int) -> int | None:
         """The length of the interval that begins after this step."""
-        if not self.every:
-            return None
-        end = self._step_of(self._count(step))
-        return max(min(end, self.total or end) - step, 1)
+        later = self.steps[bisect(self.steps, step) :]
+        end = later[0] if later else self.total
+        return self.every and (max(end - step, 1) if end else self.every)
 
     def intervals_after(self, step: int, last_interval: int | None = None) -> int | None:
         """How many follow this step. The last one may end without a validation."""
@@ -77,19 +68,7 @@ class ValidationPlan:
             return 0
         if not self.every:
             return math.ceil((self.total - step) / last_interval) if last_interval else None
-        return self._count(self.total - 1) - self._count(step) + 1
-
-    def _step_of(self, index: int) -> int:
-        """The step of a validation. They are counted from 0, and as if there were no delay."""
-        assert self.every
-        period = self.period or self.every
-        periods, within = divmod(index, max((period - self.offset) // self.every, 1))
-        return periods * period + self.offset + (within + 1) * self.every
-
-    def _count(self, step: int) -> int:
-        """Of the validations that are past at this step, or that the delay leaves out."""
-        step = max(step, self.delay - 1)
-        return bisect(range(step), step, key=self._step_of)
+        return bisect(self.steps, self.total - 1) - bisect(self.steps, step) + 1
 
 
 class Driver(ABC):
@@ -219,7 +198,7 @@ class Driver(ABC):
         self._plan, state.plan = plan, by_steps
         if not self.has_stopped:
             self._expect_more_after(state.done, state.global_step)
-        if plan.total and plan.every and not plan.period:
+        if plan.total and plan.every and isinstance(plan.steps, range):  # They are evenly spaced.
             state.eta.steps_short = -plan.total % plan.every
 
     def watch(self, loaders: Sequence[Any] = ()) -> None:

@@ -134,13 +134,14 @@ def validation_plan(trainer: Any) -> ValidationPlan:
     elif trainer.max_steps > 0:
         limits.append(trainer.max_steps * accumulate)
     total, every = min(limits, default=None), getattr(trainer, "val_check_batch", None)
-    every = every if isinstance(every, int) else None
-    epochs = trainer.check_val_every_n_epoch
-    if not (is_sized and every and epochs) or (epochs == 1 and batches % every == 0):
-        return ValidationPlan(total=total, every=every)
-    return ValidationPlan(
-        total=total, every=every, period=epochs * batches, offset=(epochs - 1) * batches
-    )
+    if not (every and isinstance(every, int)):
+        return ValidationPlan(total=total, every=None)
+    epochs, steps = trainer.check_val_every_n_epoch, range(every, (total or 0) + 1, every)
+    if not (total and is_sized and epochs) or (epochs == 1 and batches % every == 0):
+        return ValidationPlan(total=total, every=every, steps=steps)
+    starts = range((epochs - 1) * batches, total, epochs * batches)  # Of the passes that validate.
+    uneven = (start + step for start in starts for step in range(every, batches + 1, every))
+    return ValidationPlan(total=total, every=every, steps=[s for s in uneven if s <= total])
 
 
 def counts_steps(trainer: Any, plan: ValidationPlan) -> bool:
@@ -154,6 +155,6 @@ def why_no_validation(trainer: Any, plan: ValidationPlan) -> str | None:
         return "Raise limit_val_batches above 0."
     if not trainer.enable_validation:
         return "Give the model a validation_step, and pass val_dataloaders= or a datamodule."
-    if plan.never_validates:
+    if plan.total and plan.every and not plan.steps:
         return "Its training ends first: lower val_check_interval or check_val_every_n_epoch."
     return None

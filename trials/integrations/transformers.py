@@ -15,6 +15,7 @@ import json
 import math
 import signal
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
@@ -116,6 +117,7 @@ class _TransformersDriver(Driver):
         if self.resumed:
             self._prepare_resume(self.resumed, overrides)
         overrides.wrap(trainer, "_init_training_state", self._start)
+        overrides.wrap(trainer.callback_handler, "on_train_begin", self._begin)
         overrides.wrap(trainer, "_run_epoch", self._run_pass)
         overrides.wrap(trainer, "get_batch_samples", self._fetch)
         overrides.wrap(trainer, "training_step", self._train_on_batch)
@@ -190,18 +192,11 @@ class _TransformersDriver(Driver):
             weights = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
             self._weights().load_state_dict(weights["model"])
 
-        def begin(on_train_begin: Callable[..., Any], *arguments: Any) -> Any:
-            control = on_train_begin(*arguments)
-            if not saved["batches_taken"]:
-                self._arrive(saved)
-            return control
-
         trainer, own = self._trainer, retried(lambda: files.read(self.file_of_rank(checkpoint)))
         saved = self._saved = from_plain(own["state"], own["recipe"])
         self._load_callbacks(json.loads(saved["callbacks"]))
         overrides.set(trainer, "_load_from_checkpoint", load_weights)
         overrides.set(trainer, "get_resumed_dataloader", lambda loader, batches: loader)
-        overrides.wrap(trainer.callback_handler, "on_train_begin", begin)
         overrides.set(trainer.args, "restore_callback_states_from_checkpoint", False)
         overrides.set(trainer.args, "eval_on_start", False)
         overrides.set(trainer.args, "ignore_data_skip", False)
@@ -238,14 +233,16 @@ class _TransformersDriver(Driver):
         trainer, saved = self._trainer, self._saved
         position = init(max_steps, in_pass, passes, *others)
         self.watch()
-        self._weights()  # It notes what is frozen before the training can change any of it.
         trainer.state.compute_steps(trainer.args, max_steps)
         strategy, delay = trainer.args.eval_strategy, trainer.args.eval_delay or 0
         if strategy == "steps":
             every: int | None = int(trainer.state.eval_steps)
         else:  # Data without a length has endless passes.
             every, delay = None if passes == sys.maxsize else in_pass, delay * in_pass
-        plan = ValidationPlan(total=max_steps, every=every, delay=math.ceil(delay))
+        steps = range(every, max_steps + 1, every) if every else range(0)
+        plan = ValidationPlan(
+            total=max_steps, every=every, steps=steps[bisect_left(steps, delay) :]
+        )
         by_steps = trainer.args.max_steps > 0 or strategy == "steps"
         self.set_plan(plan, StepPlan(max_steps, every) if by_steps and every else None)
         if strategy == "no":
@@ -255,6 +252,14 @@ class _TransformersDriver(Driver):
         if self.has_stopped or trainer.state.global_step >= max_steps:
             return passes, 0
         return (saved["passes_done"], saved["batches_taken"]) if saved else position
+
+    def _begin(self, on_train_begin: Callable[..., Any], *arguments: Any) -> Any:
+        if isinstance(weights := self._weights(), TrainableOnly):
+            weights.note_frozen()  # Handing them to the other ranks has counted as a change.
+        control = on_train_begin(*arguments)
+        if self._saved and not self._saved["batches_taken"]:
+            self._arrive(self._saved)
+        return control
 
     def _run_pass(self, run_epoch: Callable[..., None], **arguments: Any) -> None:
         self._passes_done, self._batches_in_pass = arguments["epoch"], arguments["steps_in_epoch"]

@@ -8,14 +8,12 @@ that gives each rank its own part, as DistributedSampler does, is followed.
 from __future__ import annotations
 
 import math
-import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
-import numpy
 import torch
 from torch.utils import data
 
@@ -23,7 +21,7 @@ from ..batches import length_of
 from ..checkpoint import rng
 from ..context import Ranks
 from ..result import Refusal
-from ..seeding import trial_seed
+from ..seeding import seed_globals, trial_seed
 
 _LOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "generator"),
@@ -41,7 +39,7 @@ class Shard:
         self.generator = getattr(batches, "generator", None)  # For `generators_of`, as are these.
         self.sampler = getattr(batches, "sampler", None)
         self.batch_sampler: Any = getattr(batches, "batch_sampler", None)
-        self._inner: Any = getattr(self.batch_sampler, "sampler", self.sampler)
+        inner: Any = getattr(self.batch_sampler, "sampler", self.sampler)
         self._has_filler = self._is_split = False
         self._drawn = 0
         if isinstance(batches, Sequence):
@@ -49,14 +47,16 @@ class Shard:
             return
         _check_shareable(name, batches)
         is_plain = type(self.batch_sampler) is data.BatchSampler
-        if not training and is_plain and type(self._inner) is data.DistributedSampler:
-            every = range(len(vars(self._inner)["dataset"]))  # It would pad or cut them.
+        if not training and is_plain and type(inner) is data.DistributedSampler:
+            every = range(len(vars(inner)["dataset"]))  # It would pad or cut them.
             self._order = data.BatchSampler(
                 every, batches.batch_sampler.batch_size, drop_last=False
             )
         else:
             self._order = self.sampler if self.batch_sampler is None else self.batch_sampler
-            self._is_split = is_distributed(batches, ranks) or self._has_own_samples()
+            is_stock = type(inner) in (data.RandomSampler, data.SequentialSampler)
+            if not (batches.batch_size and is_stock):
+                self._is_split = is_distributed(batches, ranks) or self._has_own_samples()
         self._all_batches = sum(ranks.all_gather(len(self._order)))
         options = {name: getattr(batches, name) for name in _LOADER_OPTIONS}
         options["worker_init_fn"] = partial(_start_worker, ranks.rank, batches.worker_init_fn)
@@ -116,9 +116,6 @@ class Shard:
 
     def _has_own_samples(self) -> bool:
         """Whether the sampler gives the ranks other samples, but for some that pad the parts."""
-        is_stock = type(self._inner) in (data.RandomSampler, data.SequentialSampler)
-        if self.source.batch_size and is_stock:
-            return False
         before, orders = rng.take([self.source]), self._every_ranks_order()
         rng.restore(before, [self.source])
         flat = iter if self.batch_sampler is None else chain.from_iterable
@@ -159,8 +156,7 @@ def is_distributed(loader: Any, ranks: Ranks) -> bool:
 def seed_for_rank(rank: int, seed: int) -> None:
     """Rank 0 is left as it is."""
     if rank:
-        for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
-            set_seed(trial_seed(seed, rank))
+        seed_globals(trial_seed(seed, rank))
 
 
 def _start_worker(rank: int, users_own: Callable[[int], None] | None, worker: int) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import length_of, place_beside, place_model
-from ..checkpoint.objects import UserObjects
+from ..checkpoint.objects import UserObjects, is_stateful
 from ..checkpoint.trainable import TrainableOnly
 from ..context import context_of
 from ..early_stopping import monitored_direction
@@ -82,7 +82,7 @@ def fit(
     import torch
 
     from .data_parallel import ParallelUpdater, own_noise, own_wrapper
-    from .forward import ForwardPass, checked_metrics
+    from .forward import ForwardPass, checked_metrics, is_metric_object
     from .modes import frozen_parts, keeping_modes
     from .optimizer_step import Updater
     from .resume_check import ResumeCheck, saving_if_stopped
@@ -133,6 +133,12 @@ def fit(
         **more,
     }
     saved = {name: thing for name, thing in saved.items() if thing is not None}
+    # What changes in these is saved too, as in a function that draws from its own generator.
+    objects = MetricObjects(metrics)
+    functions = [device, *(each for each in metrics.values() if not is_metric_object(each))]
+    roots = {"loss": loss, "forward": forward, "metrics": objects, "functions": functions}
+    if scheduler is not None and not is_stateful(scheduler):
+        roots["scheduler"] = saved.pop("scheduler")
     wrapper = own_wrapper(model) if ranks.size > 1 else None
     check = ResumeCheck(replace(step, model=wrapper.module) if wrapper else step, val, ranks)
     content = None if checkpoint in (False, None) else UserObjects(saved, check)
@@ -153,14 +159,13 @@ def fit(
     tracker.state.has_scheduler = scheduler is not None
     if plan:
         tracker.state.set_plan(plan)
-    objects = MetricObjects(metrics)
     run = Run(
         tracker,
         saved if content else {"optimizer": optimizer},
         step_resume=step_resume if content else None,
         content=content,
         has_updated=updater.has_updated,
-        roots={"loss": loss, "forward": forward, "metrics": objects},
+        roots=roots,
         on_arrival=data.arrive,
     )
 

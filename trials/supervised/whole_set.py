@@ -14,7 +14,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ from .reductions import Reduction, ReductionWatcher
 
 MAX_KEPT_BYTES = 256 << 20
 _BATCHES_CHECKED = 8
+_CAN_SYNC = "distributed_available_fn"  # TorchMetrics calls it.
 
 Layout = Callable[[Sequence[torch.Tensor], slice], list[torch.Tensor]]
 """Gives the chosen batches' tensors a shape in which those of all could be concatenated."""
@@ -55,13 +56,14 @@ class MetricObjects:
         """They start and end empty. ``may_sync`` lets them add up over the ranks by themselves."""
         given = self._given.items()
         self._live = {n: m if hasattr(m, "reset") else copy.deepcopy(m) for n, m in given}
-        parts = (part for _, each in given for part in getattr(each, "modules", tuple)())
-        checks = [(p, vars(p).get("distributed_available_fn")) for p in parts if not may_sync]
-        try:
-            self._reset([(part, check and bool) for part, check in checks])  # `bool()` is False.
+        with ExitStack() as stack:
+            for part in (p for _, each in given for p in getattr(each, "modules", tuple)()):
+                if not may_sync and (check := vars(part).get(_CAN_SYNC)):
+                    stack.callback(setattr, part, _CAN_SYNC, check)
+                    setattr(part, _CAN_SYNC, bool)  # `bool()` is False.
+            self._reset()
+            stack.callback(self._reset)
             yield
-        finally:
-            self._reset(checks)
 
     def update(self, output: Any, target: Any) -> None:
         self._has_data = True
@@ -73,13 +75,10 @@ class MetricObjects:
         live = self._live.items() if self._has_data else ()
         return {name: float(to_scalar(name, metric.compute())) for name, metric in live}
 
-    def _reset(self, checks: Sequence[tuple[Any, Any]]) -> None:
+    def _reset(self) -> None:
         self._has_data = False
         for metric in self._live.values():
             getattr(metric, "reset", tuple)()
-        for part, check in checks:
-            if check:
-                part.distributed_available_fn = check
 
 
 def in_training(metrics: Mapping[str, Any], result: StepOutput) -> dict[str, Any]:

@@ -620,3 +620,72 @@ def test_a_models_own_train_method_freezes_its_batch_norm_from_the_first_step():
 
     quick_fit(model=(model := Frozen(nn.BatchNorm1d(4), nn.Linear(4, 2))))
     assert not model[0].num_batches_tracked
+
+
+class Reshuffling:
+    """A loader that is its own iterator, and starts again at each ``iter``."""
+
+    def __init__(self):
+        self.tensors = data().tensors
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        order, self.place = torch.randperm(40), 0
+        self.tensors = [each[order] for each in self.tensors]
+        return self
+
+    def __next__(self):
+        if self.place == 40:
+            raise StopIteration
+        self.place += 8
+        return [each[self.place - 8 : self.place] for each in self.tensors]
+
+
+class Prefetching(Reshuffling):
+    def __init__(self):
+        self.loader = DataLoader(data(), 8, shuffle=True)
+
+    def __iter__(self):
+        self.inner = iter(self.loader)
+        return self
+
+    def __next__(self):
+        return next(self.inner)
+
+
+class Noam:
+    """A scheduler without a state_dict."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.steps = optimizer, 0
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = 0.1 / self.steps
+
+
+@pytest.mark.parametrize("loader", [Reshuffling, Prefetching])
+@pytest.mark.parametrize("check", [3, 11])
+def test_handmade_loaders_schedulers_and_functions_resume_exactly(loader, check, tmp_path):
+    def run(root, stop_at_check=None):
+        torch.manual_seed(0)
+        optimizer = SGD((model := network()).parameters(), lr=0.1)
+        optimizer.register_step_post_hook(lambda *_: updates.append(1))
+        noise, seen = torch.Generator().manual_seed(0), []
+        options = {
+            "device": lambda batch: (batch[0] + torch.rand((), generator=noise), batch[1]),
+            "metrics": {"all_loss": lambda o, t: seen.append(o.sum().item()) or sum(seen)},
+            "scheduler": Noam(optimizer),
+            "monitor": "val_all_loss",
+        }
+        with attempt(tmp_path / root, stop_at_check=stop_at_check) as host:
+            quick_fit(None, model, optimizer, train=loader(), **options)
+        return host.runs[0].curve
+
+    updates = Ledger()
+    expected = run("calm")
+    with pytest.raises(Interrupted):
+        run("stopped", check)
+    assert run("stopped") == expected and len(updates) == 2 * 15
