@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import signal
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
@@ -118,8 +117,6 @@ class _LightningDriver(Driver):
             overrides.set(trainer, "num_sanity_val_steps", 0)
         if current_context() is not None:  # Signals and requeueing are the runner's business.
             overrides.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
-        overrides.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "It is recommended to use `self.log")  # With sync_dist.
         on_interrupt = signal.getsignal(signal.SIGINT)
         try:
             trainer.fit(self._model, *self._data, ckpt_path=path, weights_only=False)
@@ -249,6 +246,7 @@ class _LightningDriver(Driver):
             result.value = parts.sum() if is_mean else result.meta.reduce_fx(parts)
             if is_mean:
                 result.cumulated_batch_size = result.cumulated_batch_size.new_tensor(sum(samples))
+            result.compute()  # Left to Lightning, this comes with the advice to use sync_dist.
 
     def _on_validation_end(self, trainer: Any, module: Any) -> None:
         self._has_validated = not trainer.sanity_checking

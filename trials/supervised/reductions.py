@@ -73,7 +73,7 @@ class ReductionWatcher(TorchFunctionMode):
 
     def _divisor_of(self, value: Any) -> float:
         for call in reversed(self._calls):
-            if call.name in _DIVIDING and isinstance(call.args[-1], int | float):
+            if call.name in _DIVIDING and call.args and isinstance(call.args[-1], int | float):
                 return call.args[-1]
             if call.name == "sum" and type(value) is float and value:  # As in sum().item() / n.
                 return 0.0 if (total := call.result.item()) == value else total / value

@@ -82,7 +82,7 @@ def fit(
     import torch
 
     from .data_parallel import ParallelUpdater, own_noise, own_wrapper
-    from .forward import ForwardPass, checked_metrics, is_metric_object
+    from .forward import ForwardPass, checked_metrics
     from .modes import frozen_parts, keeping_modes
     from .optimizer_step import Updater
     from .resume_check import ResumeCheck, saving_if_stopped
@@ -133,10 +133,9 @@ def fit(
         **more,
     }
     saved = {name: thing for name, thing in saved.items() if thing is not None}
-    # What changes in these is saved too, as in a function that draws from its own generator.
     objects = MetricObjects(metrics)
-    functions = [device, *(each for each in metrics.values() if not is_metric_object(each))]
-    roots = {"loss": loss, "forward": forward, "metrics": objects, "functions": functions}
+    # What changes in these is saved too, as in a function that draws from its own generator.
+    roots = {"loss": loss, "forward": forward, "metrics": objects, "device": device}
     if scheduler is not None and not is_stateful(scheduler):
         roots["scheduler"] = saved.pop("scheduler")
     wrapper = own_wrapper(model) if ranks.size > 1 else None

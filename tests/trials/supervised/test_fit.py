@@ -673,12 +673,10 @@ def test_handmade_loaders_schedulers_and_functions_resume_exactly(loader, check,
         torch.manual_seed(0)
         optimizer = SGD((model := network()).parameters(), lr=0.1)
         optimizer.register_step_post_hook(lambda *_: updates.append(1))
-        noise, seen = torch.Generator().manual_seed(0), []
+        noise = torch.Generator().manual_seed(0)
         options = {
             "device": lambda batch: (batch[0] + torch.rand((), generator=noise), batch[1]),
-            "metrics": {"all_loss": lambda o, t: seen.append(o.sum().item()) or sum(seen)},
             "scheduler": Noam(optimizer),
-            "monitor": "val_all_loss",
         }
         with attempt(tmp_path / root, stop_at_check=stop_at_check) as host:
             quick_fit(None, model, optimizer, train=loader(), **options)
