@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _BatchNorm
 
 
 @contextmanager
@@ -25,14 +24,11 @@ def keeping_modes(parts: Iterable[Module]) -> Iterator[None]:
 def frozen_parts(module: Module, trained: set[int]) -> Iterator[Module]:
     """Those that are in eval mode on purpose. ``trained`` has the ids of the parameters that learn.
 
-    A block that learns is put in eval mode only to freeze its batch norms. Otherwise it was loaded
-    that way, as by ``from_pretrained``, and would train without its dropout.
+    ``from_pretrained`` gives a model in eval mode, which would then train without its dropout.
     """
     for part in module.children() if module.training else ():
-        inner = list(part.modules())[1:]
-        learns = bool(inner) and not trained.isdisjoint(map(id, part.parameters()))
-        has_norms = any(isinstance(each, _BatchNorm) for each in inner)
+        learns = not trained.isdisjoint(map(id, part.parameters()))
         if part.training:
             yield from frozen_parts(part, trained)
-        elif not learns or (has_norms and not hasattr(part, "from_pretrained")):
+        elif not (learns and hasattr(part, "from_pretrained")):
             yield part

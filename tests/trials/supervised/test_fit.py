@@ -543,7 +543,7 @@ class Pretrained(nn.Sequential):
     ("kind", "layer", "is_trained", "mode"),
     [
         (Pretrained, nn.BatchNorm1d, True, True),
-        (nn.Sequential, nn.LayerNorm, True, True),
+        (nn.Sequential, nn.LayerNorm, True, False),
         (nn.Sequential, nn.BatchNorm1d, True, False),
         (Pretrained, nn.LayerNorm, False, False),
     ],
