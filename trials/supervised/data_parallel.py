@@ -17,7 +17,7 @@ from ..batches import default_device, device_of
 from ..checkpoint import rng
 from ..context import Ranks, current_ranks
 from .forward import StepOutput
-from .optimizer_step import Updater, nonzero
+from .optimizer_step import Updater, beside, nonzero
 from .sharding import Shard, seed_for_rank
 
 _BUCKET_BYTES = 32 << 20
@@ -54,33 +54,36 @@ class ParallelUpdater(Updater):
         self._shard, self._device, self._wrapper = shard, device_of(model), own_wrapper(model)
         self._wrapped = {id(p) for p in model.parameters() if p.requires_grad and self._wrapper}
         self._is_averaged = False
+        self._share: Any = 0.0  # This rank's weight in the mean of the gradients.
         self._lazy = list(filter(is_lazy, model.parameters()))  # The first batch makes these.
         _join_process_group(self._device)
         broadcast([*self._all_parameters(), *model.buffers()], self._device)
 
     def learn(self, batch: Any) -> StepOutput:
-        """Each rank's loss is scaled so that the mean gradient is that of one batch of them all."""
+        """The ranks are weighed so that the mean gradient is that of one batch of them all."""
         self._is_averaged = self._batches + 1 == self._accumulate
         with self._wrapper.no_sync() if self._wrapper and not self._is_averaged else nullcontext():
             result = self._step(batch)
-            counts, weight = not self._shard.is_filler, self._weight_of(result, batch)
+            scale, weight = float(not self._shard.is_filler), self._weight_of(result, batch)
             if weight is None:
-                self._add(result.loss * (counts * dist.get_world_size()), None)
+                scale, self._share = scale * dist.get_world_size(), 1.0
+            elif self._wrapper:  # It weighs the ranks alike, so their losses have to differ.
+                mean = self._mean(own := scale * weight)
+                scale, weight, self._share = own / nonzero(mean), mean, 1.0
             else:
-                mean = self._mean(counts * weight)
-                self._add(result.loss * (counts * weight / nonzero(mean)), mean)
+                self._share = self._share + (weight := scale * weight)
+            self._add(result.loss * scale, weight)
         return result
 
-    def flush(self) -> None:
-        """All ranks go on with the model that is saved, which has rank 0's buffers."""
-        if self._batches:
-            done = self._wrapped if self._is_averaged else ()
-            trained = (p for p in self._all_parameters() if p.requires_grad and not is_lazy(p))
-            if left := [parameter for parameter in trained if id(parameter) not in done]:
-                self._average(left)
-            broadcast([*self._lazy, *self._model.buffers()], self._device)
-            self._lazy = list(filter(is_lazy, self._lazy))
-        super().flush()
+    def _complete_gradients(self) -> None:
+        """All ranks also go on with the model that is saved, which has rank 0's buffers."""
+        super()._complete_gradients()
+        done = self._wrapped if self._is_averaged else ()
+        trained = (p for p in self._all_parameters() if p.requires_grad and not is_lazy(p))
+        if left := [parameter for parameter in trained if id(parameter) not in done]:
+            self._average(left)
+        broadcast([*self._lazy, *self._model.buffers()], self._device)
+        self._lazy, self._share = list(filter(is_lazy, self._lazy)), 0.0
 
     def _all_parameters(self) -> Iterable[torch.Tensor]:
         """The model's come first, since an optimizer made from a set has them in any order."""
@@ -94,17 +97,23 @@ class ParallelUpdater(Updater):
 
     def _average(self, parameters: list[torch.Tensor]) -> None:
         """A parameter that no rank has used stays without a gradient, as in one process."""
-        size, used = dist.get_world_size(), torch.ones(len(parameters), device=self._device)
+        used = torch.ones(len(parameters), device=self._device)
         if unused := [index for index, each in enumerate(parameters) if each.grad is None]:
             used[unused] = 0
         means = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
-        _in_buckets(lambda flat: dist.all_reduce(flat.div_(size)), [*means, used], self._device)
+        _in_buckets(self._weighted_mean, [*means, used], self._device)
         shares = used.tolist() if unused else [1] * len(means)  # Reading it waits for the GPU.
         for each, mean, share in zip(parameters, means, shares, strict=True):
             if each.grad is not None and each.grad.is_sparse:
                 each.grad = mean.to_sparse(each.grad.sparse_dim())
             elif share:
                 each.grad = mean
+
+    def _weighted_mean(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """The weight goes along as the last item, which saves a call. It has at least 32 bits."""
+        flat = torch.cat([*parts, torch.ones(1, dtype=torch.float32, device=self._device)])
+        dist.all_reduce(flat.mul_(beside(self._share, flat)))
+        return flat[:-1].div_(nonzero(flat[-1]))
 
 
 def _join_process_group(device: torch.device) -> None:
@@ -122,12 +131,19 @@ def _join_process_group(device: torch.device) -> None:
 
 def broadcast(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     """All ranks get rank 0's values, by way of this device."""
+
+    def from_rank_0(parts: list[torch.Tensor]) -> torch.Tensor:
+        dist.broadcast(flat := torch.cat(parts), 0)
+        return flat
+
     dense = [each.data for each in tensors if not is_lazy(each) and each.layout == torch.strided]
-    _in_buckets(lambda flat: dist.broadcast(flat, 0), dense, device)
+    _in_buckets(from_rank_0, dense, device)
 
 
 def _in_buckets(
-    collective: Callable[[torch.Tensor], Any], tensors: list[torch.Tensor], device: torch.device
+    collective: Callable[[list[torch.Tensor]], torch.Tensor],
+    tensors: list[torch.Tensor],
+    device: torch.device,
 ) -> None:
     """Changes them in place, many in one call. NCCL needs them contiguous and on the GPU."""
     buckets, total = defaultdict(list), 0
@@ -135,7 +151,7 @@ def _in_buckets(
         total += tensor.nbytes
         buckets[tensor.dtype, total // _BUCKET_BYTES].append(tensor)
     for bucket in buckets.values():
-        collective(flat := torch.cat([each.reshape(-1).to(device) for each in bucket]))
+        flat = collective([each.reshape(-1).to(device) for each in bucket])
         parts = torch.split(flat, [each.numel() for each in bucket])
         for each, part in zip(bucket, parts, strict=True):
             each.copy_(part.view(each.shape))

@@ -58,8 +58,7 @@ class Updater:
         """Update with what has been added, however little."""
         if not self._batches:
             return
-        if self._accumulate > 1:
-            self._correct_guess()
+        self._complete_gradients()
         self._batches = 0
         if self._clip_grad_norm is not None:
             if self.scaler is not None:
@@ -80,7 +79,7 @@ class Updater:
             return None
         weight = result.reduction.weight
         weight = to_scalar("The weight", (batch_size(batch) or 1) if weight is None else weight)
-        return _beside(weight, result.loss)
+        return beside(weight, result.loss)
 
     def _add(self, loss: Any, weight: Any) -> None:
         if not self._batches:
@@ -104,14 +103,17 @@ class Updater:
             for weights in group["params"]:
                 weights.grad = None
 
-    def _correct_guess(self) -> None:
+    def _complete_gradients(self) -> None:
+        """Correct the guess at the weight of the update's batches."""
+        if self._accumulate == 1:
+            return
         factor = self._expected_weight / nonzero(self._weight)
         self._weight = self._expected_weight = 0.0
         # On a GPU it may be a tensor, whose value we do not wait for.
         if not isinstance(factor, float) or factor not in (0, 1):
             for weights in self._parameters():
                 if weights.grad is not None:
-                    weights.grad.mul_(_beside(factor, weights))
+                    weights.grad.mul_(beside(factor, weights))
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         return (weights for group in self._optimizer.param_groups for weights in group["params"])
@@ -134,7 +136,7 @@ class Updater:
         return torch.amp.GradScaler(self._step.device_type) if dtype == torch.float16 else None
 
 
-def _beside(number: Any, tensor: torch.Tensor) -> Any:
+def beside(number: Any, tensor: torch.Tensor) -> Any:
     """A model may lie on several GPUs."""
     return number.to(tensor.device) if torch.is_tensor(number) else number
 
