@@ -99,11 +99,7 @@ class UserObjects:
         stateful = {n: t for n, t in things.items() if not isinstance(t, GeneratorState)}
         variables.watch({**roots, **stateful}, stateful.values(), loop)
         models: dict[str, Any] = {n: t for n, t in things.items() if is_a(t, "torch.nn", "Module")}
-        has_choice = len(models) > 1 or any(hasattr(t, "shadow_params") for t in things.values())
-        self._flags, self.validations = (
-            ModuleFlags(models),
-            Validations(models if has_choice else {}),
-        )
+        self._flags, self.validations = ModuleFlags(models), Validations(models)
 
     def save(self, checkpoint: Checkpoint) -> None:
         if checkpoint.state is not None:
