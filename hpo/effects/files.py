@@ -1,23 +1,23 @@
-"""The files that trials write outside the study's folder: noting them, undoing, and keeping them.
+"""Watching the files that trials write outside the study's folder.
 
 Python's own writes and ``torch.save`` are seen as they happen. Those of other C code, or of another
-program, are seen afterwards, at the paths that the objective's code spells out.
+program, are seen afterwards, at the paths that the code spells out and in the folders it makes.
 """
 
 from __future__ import annotations
 
 import builtins
+import fcntl
 import functools
 import gc
 import io
-import json
 import os
 import re
-import shutil
 import sys
 import sysconfig
 import tempfile
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,14 +25,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
-from ...storage.files import DRAFT_SUFFIX, link_or_copy, remove
+from ...storage.files import DRAFT_SUFFIX
+from ...storage.sql.sqlite_files import has_our_tables
 from ...trials.context import on_audit
-
-JOURNAL = "written-files.jsonl"
-VERSION = 1
-UNDO = "undo"
-# Files that are kept from a set-up are also held in memory, up to this size in all.
-SMALL_BYTES = 16 << 20
+from .undo import UNDO as UNDO
+from .undo import Append, Journal, appends_journal, first_line, is_header, keep_original, read_bytes
 
 _NOT_RESULTS = (
     "/dev/",
@@ -44,10 +41,9 @@ _NOT_RESULTS = (
 )
 # Code that calls one of these may write a header only if its log is new.
 TESTS_OF_FILES = {"exists", "isfile", "is_file", "getsize", "st_size", "tell"}
-# A header has several columns, and no number.
-_SEPARATOR, _NUMBER = re.compile(rb"[,;|\t]"), re.compile(rb"\b\d")
-Write = Literal["overwrite", "append", "remove"]
-_listeners: list[Callable[[Path, Write], None]] = []
+_COLLISION = re.compile(r"^FileExistsError: .*|address already in use", re.IGNORECASE)
+Access = Literal["read", "overwrite", "append", "remove"]
+_listeners: list[Callable[[str, Access], None]] = []
 
 
 def open_writers() -> list[Any]:
@@ -70,39 +66,22 @@ def flush_all(writers: Iterable[Any]) -> None:
 
 def written_files(study_folder: Path) -> set[Path]:
     """Those that still exist."""
-    paths = {Path(entry["path"]) for entry in _Journal(study_folder / JOURNAL).news()}
-    return set(filter(os.path.isfile, paths))
+    return set(filter(os.path.isfile, {path for path, _ in Journal(study_folder).news()}))
 
 
-def shown(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+def is_our_database(path: Path) -> bool:
+    """Or one of the files that SQLite keeps beside it."""
+    return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())
 
 
-class _Journal:
-    """A file to which any process appends whole lines of JSON, so that it needs no lock."""
-
-    def __init__(self, file: Path) -> None:
-        self._file, self._offset = file, 0
-
-    def add(self, **facts: Any) -> None:
-        with suppress(OSError):  # On a full disk, the trial's own write says so.
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("ab", buffering=0) as file:
-                file.write(f"{json.dumps({'version': VERSION, **facts})}\n".encode())
-
-    def news(self) -> Iterator[dict[str, Any]]:
-        """The entries that were added since the last call."""
-        with suppress(OSError), self._file.open("rb") as file:
-            file.seek(self._offset)
-            whole = file.read().rpartition(b"\n")[0]
-            self._offset += len(whole)
-            for line in whole.splitlines():
-                with suppress(ValueError):
-                    yield json.loads(line)
+def collision(error: str) -> str | None:
+    """A reason, if a trial's error may only mean that another holds its folder or its port."""
+    found = _COLLISION.search(error)
+    return f"one has found its folder or port in use ({found[0]})" if found else None
 
 
 class FileWatcher:
-    """A worker's record of what each of its trials writes."""
+    """A process's record of what each of its trials writes."""
 
     def __init__(
         self, study_folder: Path, worker: int, names: Collection[str], writers: list[Any]
@@ -112,37 +91,47 @@ class FileWatcher:
         """Whether the writes can be undone. Trials that run alone have no need of that."""
         self.protected: set[Path] = set()
         """Another study's files. One that C code could overwrite is copied before each trial."""
-        self._journal, self._own = _Journal(study_folder / JOURNAL), f"{study_folder.resolve()}/"
+        self._journal, self._own = Journal(study_folder), f"{study_folder.resolve()}/"
+        self._appends_journal = appends_journal(study_folder, worker)
         self._worker, self._writers = worker, writers
         self._inner_names = {name for name in names if name.strip("./") == name}
         self._named = {str(path) for path in map(self._path, names) if path and path != Path.cwd()}
-        self._overwriters: dict[str, set[tuple[int, int | None]]] = defaultdict(set)
-        self._appended: set[str] = set()
-        self._noticed: set[str] = set()
-        self._begun: set[str] = set()
-        """The logs that another worker has found empty, since this trial began."""
+        self._file_names = {name.rpartition("/")[2] for name in names}
+        self._overwriters: dict[Path, set[tuple[int, int | None]]] = defaultdict(set)
+        self._makers: dict[Path, int] = {}
+        """For each folder, the trial that has last made it."""
+        self._appenders: dict[Path, set[int | None]] = defaultdict(set)
+        """For each log, the first few trials that have added to it."""
+        self._noticed: set[Path] = set()
         self._undo: Path | None = None
+        self._begin(None)
+
+    def _begin(self, number: int | None) -> None:
+        self._number = number
+        self._written: dict[Path, Access] = {}
+        self._read: set[str] = set()
+        self._folders: set[Path] = set()
+        self._appends: dict[Path, list[Append]] = defaultdict(list)
+        self._overwritten: set[Path] = set()
+        """By any rank of this trial."""
+        self._unexplained: set[Path] = set()
+        self._begun: set[Path] = set()
+        """The logs that another worker has found empty, since this trial began."""
 
     @contextmanager
-    def watching(self, number: int, folder: Path) -> Iterator[None]:
-        self._number, self._undo = number, folder / UNDO
-        self._written: dict[Path, bool] = {}
-        self._unexplained: list[Path] = []
-        self._repeats_header: dict[Path, bool] = {}
-        """For each log: whether this trial began with the header that it already had."""
+    def watching(self, number: int | None, folder: Path) -> Iterator[None]:
+        """Without a ``number``, as for a callback, the files are only noted as the study's."""
         self._read_journal()
-        self._begun.clear()
+        self._begin(number)
+        self._undo = folder / UNDO
         folders = filter(os.path.isdir, self._named)
-        named = [
-            *self._named,
-            *(f"{f.rstrip('/')}/{n}" for f in folders for n in self._inner_names),
-        ]
+        named = [*self._named, *(f"{each}/{n}" for each in folders for n in self._inner_names)]
         before, began = _states(named), time.time_ns()
         for path in before.keys() & self.protected:
             keep_original(path, self._undo)
         held = [file for file in self._writers if type(file) is io.FileIO]
         try:
-            with _watching(self._before_write, self._open):
+            with hooked(self._on_access, self._open), _wrapped(os, "mkdir", self._mkdir):
                 for file in held:
                     self._follow_appends(file)
                 yield
@@ -151,25 +140,28 @@ class FileWatcher:
             self._undo = None
             for file in held:
                 vars(file).pop("write", None)
-            for path, state in sorted(_states(named).items(), reverse=True):
+            for path, state in sorted(_states([*named, *self._folders]).items(), reverse=True):
                 if path not in self._written and state != before.get(path):
-                    self._note_unseen_write(path, before.get(path), began)
+                    self._note_unseen_writes(path, before.get(path), began)
+        for path, parts in self._appends.items():
+            self._appends_journal.add(path, parts=parts)
 
     def shared(self, *, by_workers: bool) -> str | None:
-        """A file that this trial and another have both overwritten, as a reason for the user.
+        """A file by which this trial and another depend on each other, as a reason for the user.
 
         With ``by_workers``, earlier trials of this worker don't count: they cannot have overlapped.
         """
         self._read_journal()
-        for path, appends in self._written.items():
-            others = {w for number, w in self._overwriters[str(path)] if number != self._number}
-            is_unexplained = path in self._unexplained
-            if not appends and (
-                is_unexplained or others - ({self._worker} if by_workers else set())
-            ):
-                return f"they write the same file, {shown(path)}"
-            if self._repeats_header.get(path) and str(path) in self._begun:
-                return f"each found {shown(path)} new, and gave it a header"
+        for path in sorted(self._overwritten | self._unexplained):
+            others = {w for number, w in self._overwriters[path] if number != self._number}
+            if path in self._unexplained or others - ({self._worker} if by_workers else set()):
+                return f"they write the same file, {_shown(path)}"
+        read = set(map(self._path, self._read))
+        for path, how in self._written.items():
+            if how == "append" and path in read and self._appenders[path] - {self._number}:
+                return f"they read {_shown(path)}, and add to it"
+            if path in self._begun and self._repeats_header(path):
+                return f"each found {_shown(path)} new, and gave it a header"
         return None
 
     def may_be_shared(self) -> bool:
@@ -179,32 +171,41 @@ class FileWatcher:
         numbers = {number for each in self._overwriters.values() for number, _ in each}
         return numbers == {self._number}
 
-    def _read_journal(self) -> None:
-        for entry in self._journal.news():
-            if "trial" in entry:
-                self._overwriters[entry["path"]].add((entry["trial"], entry.get("worker")))
-            elif entry.get("begun_by", self._worker) != self._worker:
-                self._begun.add(entry["path"])
-            else:
-                (self._noticed if "is_unseen" in entry else self._appended).add(entry["path"])
+    def _repeats_header(self, path: Path) -> bool:
+        if not (self._inner_names & TESTS_OF_FILES and (parts := self._appends.get(path))):
+            return False
+        line = first_line(read_bytes(path, parts[0].start, parts[0].end))
+        return parts[0].start > 0 and is_header(line) and read_bytes(path, 0, len(line)) == line
 
-    def _note_unseen_write(self, path: Path, before: _FileState | None, began: int) -> None:
-        """Another worker's trial may have made it. If no entry says so, all trials may make it."""
+    def _read_journal(self) -> None:
+        for path, entry in self._journal.news():
+            if "trial" in entry:
+                self._overwriters[path].add(writer := (entry["trial"], entry.get("worker")))
+                if writer == (self._number, self._worker):
+                    self._overwritten.add(path)
+            elif "made_by" in entry:
+                self._makers[path] = entry["made_by"]
+            elif entry.get("begun_by", self._worker) != self._worker:
+                self._begun.add(path)
+            elif "is_unseen" in entry:
+                self._noticed.add(path)
+            elif "begun_by" not in entry:
+                self._appenders[path].add(entry.get("added_by"))
+
+    def _note_unseen_writes(self, path: Path, before: _FileState | None, began: int) -> None:
+        """Another worker's trial may have made one. If no entry says so, all trials may make it."""
         self._read_journal()
         with suppress(OSError):
-            changed = list(path.iterdir()) if path.is_dir() else [path]
-            for file in changed if len(changed) < 10_000 else ():
-                is_explained = self._overwriters[str(file)] or str(file) in self._appended
+            files = list(path.iterdir()) if path.is_dir() else [path]
+            for file in files if len(files) < 10_000 else ():
+                is_explained = self._overwriters.get(file) or self._appenders.get(file)
                 if is_explained or not (now := _state(file)) or now.time < began - 1e7:
                     continue
-                if str(file) not in self._noticed and file.is_file():
-                    self._noticed.add(str(file))
-                    self._journal.add(path=str(file), is_unseen=True)
-                has_grown = file == path and before and 0 < before.size < now.size
-                is_append = has_grown and before and before.is_start_of(file)
-                if now.tail and not is_append and file == path:
-                    self._written[file] = False
-                    self._unexplained.append(file)
+                if file not in self._noticed and file.is_file():
+                    self._journal.add(file, is_unseen=True)
+                is_append = before and 0 < before.size < now.size and before.is_start_of(file)
+                if file == path and now.tail and not is_append:
+                    self._unexplained.add(file)
 
     def _path(self, name: Any) -> Path | None:
         with suppress(OSError, TypeError, ValueError):
@@ -214,23 +215,47 @@ class FileWatcher:
             return None if is_ours or is_other else Path(text)
         return None
 
-    def _before_write(self, name: Path, how: Write) -> None:
-        if name.suffix == DRAFT_SUFFIX and str(name).startswith(self._own):
-            return  # One of our own, which are many.
-        path, appends = self._path(name), how == "append"
-        if not (path and self._undo) or self._written.get(path) in (False, appends):
+    def _on_access(self, name: str, how: Access) -> None:
+        if how == "read":
+            if name.rpartition("/")[2] in self._file_names:  # Not each file of a data set.
+                self._read.add(name)
             return
-        self._written[path] = appends
-        if not appends:
-            self._journal.add(path=str(path), trial=self._number, worker=self._worker)
+        is_draft = name.endswith(DRAFT_SUFFIX) and name.startswith(self._own)  # There are many.
+        if is_draft or not (self._undo and (path := self._path(name))):
+            return
+        is_append = how == "append" or self._number is None
+        if path in self._written and (is_append or self._written[path] != "append"):
+            return
+        if how == "overwrite" and path.is_dir():  # `tempfile` names the folder in its file's place.
+            return
+        self._written[path] = how
+        if not is_append:
+            self._journal.add(path, trial=self._number, worker=self._worker)
             if self.keeps_originals:
                 keep_original(path, self._undo, by_link=how == "remove")
             return
-        if self.keeps_originals and not path.exists():
-            _Journal(self._undo / JOURNAL).add(path=str(path), at=time.time(), part=[0, 0])
-        if str(path) not in self._appended:
-            self._appended.add(str(path))
-            self._journal.add(path=str(path))
+        if not path.exists():
+            self._note_for_undo(path, part=Append(0, 0))
+        if not self._appenders[path]:
+            self._journal.add(path, added_by=self._number)
+
+    def _note_for_undo(self, path: Path, **facts: Any) -> None:
+        if self._undo and self.keeps_originals:
+            Journal(self._undo).add(path, at=time.time(), **facts)
+
+    def _mkdir(self, stock: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+        """A trial that starts again may make the folder that its earlier attempt has left."""
+        if not (self._undo and kwargs.get("dir_fd") is None and (folder := self._path(path))):
+            return stock(path, *args, **kwargs)
+        is_left = self._makers.get(folder, -1) == self._number and folder not in self._folders
+        if folder.is_dir():
+            self._folders.add(folder)
+            return None if is_left else stock(path, *args, **kwargs)
+        stock(path, *args, **kwargs)
+        self._folders.add(folder)
+        self._note_for_undo(folder, is_folder=True)
+        if self._number is not None:
+            self._journal.add(folder, made_by=self._number)
 
     def _open(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         file = stock(*args, **kwargs)
@@ -243,134 +268,38 @@ class FileWatcher:
         """Other workers append to the same file, so undoing needs the place of each write."""
         if file.closed or not (path := self._path(file.name)) or not path.is_file():
             return
-        descriptor = file.fileno()  # Not the file, which would then stay open after its last use.
+        # Not the file itself, which would then stay open after its last use.
+        descriptor, is_inherited = file.fileno(), file in self._writers
 
         def write(data: Any) -> int:
-            self._before_write(path, "append")
+            self._on_access(str(path), "append")
             if not os.fstat(descriptor).st_size:
-                self._journal.add(path=str(path), begun_by=self._worker)
-            size = os.write(descriptor, data)
+                self._journal.add(path, begun_by=self._worker)
+            with ExitStack() as locks:
+                with suppress(OSError):
+                    if is_inherited:  # All forks share its position.
+                        fcntl.lockf(descriptor, fcntl.LOCK_EX)
+                        locks.callback(fcntl.lockf, descriptor, fcntl.LOCK_UN)
+                size = os.write(descriptor, data)
+                end = os.lseek(descriptor, 0, os.SEEK_CUR)
             if self._undo and self.keeps_originals and size:
-                start = os.lseek(descriptor, 0, os.SEEK_CUR) - size
-                part = [start, start + size]
-                _Journal(self._undo / JOURNAL).add(path=str(path), at=time.time(), part=part)
-                if path not in self._repeats_header and self._inner_names & TESTS_OF_FILES:
-                    line = bytes(data).partition(b"\n")[0] + b"\n"
-                    is_header = bool(_SEPARATOR.search(line)) and not _NUMBER.search(line)
-                    is_repeated = start > 0 and _read(path, 0, len(line)) == line
-                    self._repeats_header[path] = is_header and is_repeated
+                self._note_append(path, end - size, bytes(data)[:size])
             return size
 
         vars(file)["write"] = write
 
-
-def keep_original(path: Path, folder: Path, *, by_link: bool = False) -> None:
-    """Note how ``undo`` puts the file back as it is now."""
-    with suppress(OSError):
-        copy = None
-        if path.is_file():
-            folder.mkdir(parents=True, exist_ok=True)
-            (link_or_copy if by_link else shutil.copyfile)(
-                path, folder / (copy := str(time.time_ns()))
-            )
-        if copy or not path.exists():
-            _Journal(folder / JOURNAL).add(path=str(path), at=time.time(), copy=copy)
+    def _note_append(self, path: Path, start: int, data: bytes) -> None:
+        parts, end = self._appends[path], start + len(data)
+        part = Append(start, end, zlib.crc32(data), self._number or 0)
+        self._note_for_undo(path, part=part)
+        if parts and (last := parts[-1]).end == start:
+            parts[-1] = last._replace(end=end, checksum=zlib.crc32(data, last.checksum))
+        else:
+            parts.append(part)
 
 
-def undo(folders: Iterable[Path], only: set[Path] | None = None) -> None:
-    """Take back the writes of the trials in these folders, latest first."""
-    folders = [folder / UNDO for folder in folders]
-    entries = [(entry, each) for each in folders for entry in _Journal(each / JOURNAL).news()]
-    parts: dict[Path, list[list[int]]] = defaultdict(list)
-    for entry, folder in sorted(entries, key=lambda pair: -pair[0]["at"]):
-        path = Path(entry["path"])
-        with suppress(OSError):
-            if only is not None and path not in only:
-                continue
-            if "part" in entry:
-                parts[path].append(entry["part"])
-                continue
-            parts.pop(path, None)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / entry["copy"], path) if entry["copy"] else path.unlink()
-    for path, ranges in parts.items():
-        with suppress(OSError), path.open("r+b") as file:
-            file.seek(first := min(ranges)[0])
-            rest = bytearray(file.read())
-            for start, end in sorted(ranges, reverse=True):
-                del rest[start - first : end - first]
-            file.seek(first)
-            file.write(rest)
-            if not file.truncate() and [0, 0] in ranges:  # These trials have made it.
-                path.unlink()
-    for folder in folders:
-        remove(folder)
-
-
-class KeptFiles:
-    """Keeps the files that trials wrote from a set-up that runs again.
-
-    Other runners may be writing to them, so Python's ``open`` is sent to a scratch file. Against
-    all else, such as ``rm -r``, each file has a hard link aside until the set-up has ended.
-    """
-
-    def __init__(self, study_folders: Iterable[Path]) -> None:
-        folders = [folder for folder in study_folders if (folder / JOURNAL).exists()]
-        self.paths = {path for f in folders for path in written_files(f)}
-        self._aside: dict[Path, Path] = {}
-        self._texts: dict[Path, bytes] = {}
-        self._scratch: dict[Path, tuple[Path, str]] = {}
-        self._cleanup = ExitStack()
-        if not self.paths:
-            return
-        scratch = tempfile.TemporaryDirectory(prefix="kept-", dir=folders[0])
-        self._folder = Path(self._cleanup.enter_context(scratch))
-        for index, path in enumerate(sorted(self.paths)):
-            with suppress(OSError):
-                link_or_copy(path, aside := self._folder / str(index))
-                self._aside[path] = aside
-                if path.stat().st_size * len(self.paths) < SMALL_BYTES:
-                    self._texts[path] = path.read_bytes()  # A shell's `>` empties the link too.
-        self._hooks = self._cleanup.enter_context(ExitStack())
-        self._hooks.enter_context(_watching(self._before_write, self._open))
-
-    def end(self, *, put_back: bool) -> None:
-        """Without ``put_back`` a new study begins, and the set-up's own writes count."""
-        if not self.paths:
-            return
-        self._hooks.close()
-        flush_all(writers := open_writers())
-        for path, aside in self._aside.items() if put_back else ():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if not (path.exists() and path.samefile(aside)):
-                link_or_copy(aside, path)
-            if path in self._texts and path.stat().st_size < len(self._texts[path]):
-                path.write_bytes(self._texts[path])
-        for path, (scratch, mode) in self._scratch.items():
-            if not put_back:
-                with path.open("ab" if "a" in mode else "wb") as file:
-                    file.write(scratch.read_bytes())
-            for held in writers:
-                if type(held) is io.FileIO and str(held.name) == str(scratch):
-                    with path.open("ab") as real:
-                        os.dup2(real.fileno(), held.fileno(), inheritable=False)
-                    held.name = str(path)
-        self.paths = set()
-        self._cleanup.close()
-
-    def _before_write(self, name: Path, how: Write) -> None:
-        aside = self._aside.get(path := Path(os.path.realpath(name)))
-        if aside and how != "remove" and path.exists() and path.samefile(aside):
-            aside.unlink()
-            shutil.copyfile(path, aside)
-
-    def _open(
-        self, stock: Callable[..., Any], file: Any, mode: str = "r", *a: Any, **k: Any
-    ) -> Any:
-        path = Path(os.path.realpath(file)) if isinstance(file, str | os.PathLike) else None
-        if path and path in self._aside and set(mode) & set("wa"):
-            self._scratch.setdefault(path, (self._aside[path].with_suffix(".scratch"), mode))
-        return stock(self._scratch[path][0] if path in self._scratch else file, mode, *a, **k)
+def _shown(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 class _FileState(NamedTuple):
@@ -379,67 +308,71 @@ class _FileState(NamedTuple):
     tail: bytes
 
     def is_start_of(self, file: Path) -> bool:
-        return _read(file, self.size - len(self.tail), self.size) == self.tail
+        return read_bytes(file, self.size - len(self.tail), self.size) == self.tail
 
 
-def _states(names: Iterable[str]) -> dict[Path, _FileState]:
+def _states(names: Iterable[str | Path]) -> dict[Path, _FileState]:
     """Of those that exist, which are few."""
-    paths = (Path(name) for name in names if "\0" not in name and os.access(name, os.F_OK))
+    paths = (Path(name) for name in names if "\0" not in str(name) and os.access(name, os.F_OK))
     return {path: state for path in paths if (state := _state(path))}
 
 
 def _state(path: Path) -> _FileState | None:
+    """``None`` for the study's database, which is no trial's file."""
+    if path.suffix.startswith((".db", ".sqlite")) and is_our_database(path):
+        return None
     with suppress(OSError, ValueError):
         status = path.stat()
-        tail = _read(path, max(status.st_size - 256, 0), status.st_size) if path.is_file() else b""
-        return _FileState(status.st_size, status.st_mtime_ns, tail)
+        size = status.st_size
+        tail = read_bytes(path, max(size - 256, 0), size) if path.is_file() else b""
+        return _FileState(size, status.st_mtime_ns, tail)
     return None
 
 
-def _read(path: Path, start: int, end: int) -> bytes:
-    with suppress(OSError), io.FileIO(path) as file:
-        return os.pread(file.fileno(), end - start, start)
-    return b""
-
-
 @contextmanager
-def _watching(
-    listener: Callable[[Path, Write], None], opener: Callable[..., Any]
-) -> Iterator[None]:
-    """``listener`` hears of each write before it is made, and ``opener`` wraps ``open``."""
+def hooked(listener: Callable[[str, Access], None], opener: Callable[..., Any]) -> Iterator[None]:
+    """``listener`` hears of each access before it is made, and ``opener`` wraps ``open``."""
     on_audit(("open", "os.rename", "os.remove", "shutil.rmtree"), _audit)
-    stock = io.open
 
-    @functools.wraps(stock)
-    def open_file(*args: Any, **kwargs: Any) -> Any:
+    def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = args or (kwargs.pop("file"),)
         return opener(stock, *args, **kwargs) if listener in _listeners else stock(*args, **kwargs)
 
+    def open_for_torch(stock: Callable[..., Any], name: Any) -> Any:
+        _audit("open", (name, "w", os.O_TRUNC))
+        return stock(name)
+
     with ExitStack() as stack:
         for module in (builtins, io):
-            stack.enter_context(patch.object(module, "open", open_file))
+            stack.enter_context(_wrapped(module, "open", open_file))
         if torch := sys.modules.get("torch.serialization"):
-            writer = torch._open_zipfile_writer  # noqa: SLF001
-
-            def open_writer(name: Any) -> Any:
-                _audit("open", (name, "w", os.O_TRUNC))
-                return writer(name)
-
-            stack.enter_context(patch.object(torch, "_open_zipfile_writer", open_writer))
+            stack.enter_context(_wrapped(torch, "_open_zipfile_writer", open_for_torch))
         _listeners.append(listener)
         stack.callback(_listeners.remove, listener)
         yield
 
 
+def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Any:
+    """Within this context, ``wrapper`` is called in place of that function, and is given it."""
+    stock = getattr(owner, name)
+    return patch.object(owner, name, functools.wraps(stock)(functools.partial(wrapper, stock)))
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    how: Access
     if event == "open":
         name, mode, flags = args
-        if not (flags & (os.O_TRUNC | os.O_APPEND) or (mode and "+" in mode and "x" not in mode)):
+        if flags & os.O_APPEND:
+            how = "append"
+        elif flags & os.O_TRUNC or mode == "r+" or (mode == "x" and not os.access(name, os.F_OK)):
+            how = "overwrite"
+        elif mode == "r":
+            how = "read"
+        else:
             return
-        how: Write = "append" if flags & os.O_APPEND else "overwrite"
     elif event == "os.rename":
         name, how = args[1], "overwrite"
-    elif event in ("os.remove", "shutil.rmtree") and _listeners and args[1] in (None, -1):
+    elif _listeners and args[1] in (None, -1):
         name, how = args[0], "remove"
         for folder, _, files in os.walk(name) if event == "shutil.rmtree" else ():
             for file in files:
@@ -448,4 +381,4 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         return
     if isinstance(name, str | bytes | os.PathLike):
         for listener in _listeners:
-            listener(Path(os.fsdecode(name)), how)
+            listener(os.fsdecode(name), how)

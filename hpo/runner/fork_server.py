@@ -8,11 +8,13 @@ lets the child live on after the supervisor.
 
 from __future__ import annotations
 
+import fcntl
 import os
 import pkgutil
 import signal
 import socket
 import sys
+import termios
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -125,6 +127,8 @@ def _run_child(
         # Outside the terminal's foreground group, touching the terminal would stop the process.
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        with suppress(OSError):  # Once it is not ours, `input()` may read from it even so.
+            fcntl.ioctl(0, termios.TIOCNOTTY)
         for descriptor in output:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(descriptor, 1)

@@ -21,7 +21,8 @@ from ..analysis.confirmation import gather
 from ..analysis.results import finite
 from ..display.confirmation import conclusions, describe
 from ..display.summary import summarize
-from ..effects.files import undo, written_files
+from ..effects.files import written_files
+from ..effects.undo import undo
 from ..errors import UsageError
 from ..study.config import RunnerConfig, ScriptSettings, hash_of_arguments
 from ..study.confirm import queue_runs

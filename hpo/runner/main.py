@@ -23,6 +23,7 @@ from ..study.source import use_copies
 from ..study.submitted import submitted_copies
 from ..worker.messages import Channel, Done, Launch, OptimizeCall
 from ..worker.supervisor_connection import GRACE_SECONDS, STOP_SIGNALS
+from .command_line import hide_secrets
 from .fork_server import ForkServer
 from .jobs import RunnerJob
 from .process import Process
@@ -67,6 +68,7 @@ def run(job: RunnerJob, program_main: Callable[[Channel], object]) -> int:
 
 def _check(options: RunnerConfig) -> None:
     remember_arguments(options.arguments)
+    hide_secrets()
     check_writable(options.root)
     refuse_under_torchrun()
 

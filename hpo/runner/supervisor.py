@@ -27,7 +27,7 @@ from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.trial_folders import drop_checkpoints, trial_folder
 from ..doctor import starting_warnings
-from ..effects.files import undo
+from ..effects.undo import order_appends, undo
 from ..errors import StudyFailed, UsageError
 from ..gpus import choose_gpus, device_name, gpu_sets, worker_environment
 from ..pausing import prune_at_end, record_pruned
@@ -104,6 +104,7 @@ class _Supervisor:
                 pool = self._run_pool(ready, is_first=True)
                 if pool.commits.dependence:
                     pool = self._run_again_alone(pool)
+                order_appends(self._folder, self._ids)
                 done = self._conclude(pool)
             finally:
                 self._leave()

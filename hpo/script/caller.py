@@ -17,11 +17,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from ...storage.errors import StorageError
 from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_of
@@ -29,18 +29,15 @@ from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue import runners
 from ...trials.seeding import entropy
 from ..display.live import open_display
-from ..effects.files import flush_all, open_writers
-from ..effects.variables import (
-    SavedVariables,
-    TrialVariables,
-    import_modules_with_state,
-    take_snapshot,
-)
+from ..effects.files import FileWatcher, flush_all, open_writers
+from ..effects.saved_variables import SavedVariables
+from ..effects.variables import TrialVariables, import_modules_with_state, strings_in, take_snapshot
 from ..errors import StudyFailed, UsageError
 from ..gpus import VARIABLES
 from ..ranks.leader import Leader
 from ..runner.fork_server import ForkServer
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
+from ..study.run_record import RecordedCall
 from ..study.source import read_code
 from ..syntax import source_tree
 from ..worker import messages, output
@@ -63,13 +60,19 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
     return replace(spec.script, code=replace(code, data=data))
 
 
-def restore_variables(spec: ObjectiveSpec, file: Path | None) -> SavedVariables:
-    """Put back what the study's finished trials and callbacks had changed."""
+def restore_variables(
+    spec: ObjectiveSpec, options: RunnerConfig, call: RecordedCall | None
+) -> SavedVariables:
+    """Put back what the study's finished trials and callbacks had changed, and where they wrote."""
     import_modules_with_state(spec.roots)
+    file = call.variables_file(options.root) if call else None
     saved = SavedVariables(file, spec.roots | {"callbacks": tuple(spec.callbacks)})
-    if spec.study and saved.exists():
-        trials = spec.study.get_trials(deepcopy=False)
-        saved.restore(spec.study.study_name, {t.number for t in trials if t.state.is_finished()})
+    if spec.study and file and any(file.parent.glob(f"{file.stem}.*")):
+        trials = [t for t in spec.study.get_trials(deepcopy=False) if t.state.is_finished()]
+        if any(t.state is not TrialState.FAIL for t in trials) and not options.accept_changes:
+            for name, value in saved.restore_output_paths():
+                output.note(f"`{name}` is {value} again, as when the earlier trials saved files.")
+        saved.restore(spec.study.study_name, {trial.number for trial in trials})
     return saved
 
 
@@ -123,6 +126,7 @@ class Caller:
 
     def save_variables(self, number: int) -> None:
         self._saved.save(number)
+        self._saved.note_output_paths()
 
     def are_variables_saved(self) -> bool:
         return not self._saved.unsavable
@@ -136,11 +140,18 @@ class Caller:
         return bool(self._error or self._is_stopped)
 
     def _prepare(self) -> None:
-        spec, joined, call = self.spec, self._joined, self._joined.study.call
+        spec, joined = self.spec, self._joined
         self._study.sampler, self._study.pruner = workers.choose_sampler(spec, joined)
-        file = call.variables_file(joined.options.root) if call else None
-        self._saved = restore_variables(spec, file)
+        self._saved = restore_variables(spec, joined.options, joined.study.call)
         self._variables = TrialVariables(spec.roots)
+        self._writers = open_writers()
+        flush_all(self._writers)  # A header in a buffer would land after the trials' rows.
+
+    @cached_property
+    def _files_of_callbacks(self) -> FileWatcher:
+        watcher = FileWatcher(self._folder, -1, strings_in(self._saved.first), self._writers)
+        watcher.keeps_originals = False
+        return watcher
 
     def _start_workers(self, cleanup: ExitStack) -> Ready:
         """Start a fork server, unless this process is to run the trials."""
@@ -155,6 +166,7 @@ class Caller:
             or self._variables.may_be_changed()
         )
         if self.leader:
+            workers.keep_open_files(self._folder)
             return replace(ready, repeats_set_up=True)
         # One worker is this process, where that is closest to python and a crash loses nothing.
         is_alone = count == 1 and options.nproc_per_trial == 1 and not options.isolate
@@ -163,7 +175,7 @@ class Caller:
         self._storage.close()
         server, obstacle = ForkServer(self.requests), workers.obstacle_to_forking()
         if obstacle is None:
-            workers.fork(server, spec, self._variables, self.channel)
+            workers.fork(server, spec, self._variables, self._writers, self.channel)
         elif is_alone or (unsendable := workers.send(server, spec)):
             server.retire()
             why = None if is_alone else f"{obstacle}, and {unsendable}"
@@ -187,6 +199,8 @@ class Caller:
                     case None if self._server and self._server.has_ended():
                         self._server = None
                         raise UsageError("The process that starts the workers has died.")
+                    case None:
+                        self._saved.note_output_paths()
             except Exception as error:
                 self.channel.send(FatalError(f"{error}" or repr(error)))
                 self.channel.send(Served())
@@ -194,12 +208,16 @@ class Caller:
         return order
 
     def _serve_callbacks(self, trial_id: int, escaping: tuple[int, bytes, str] | None) -> None:
+        spec = self.spec
         self._variables.forget_changes()
-        self._error = self._error or (self.spec.unpack(*escaping) if escaping else None)
+        self._error = self._error or (spec.unpack(*escaping) if escaping else None)
         if not self._error:
             self._call_back(self._storage.get_trial(trial_id))
-        changes = self._variables.changes(by_callbacks=True)
-        dependence = None if self._joined.options.independent else changes.dependence
+        dependence = self._variables.changes(by_callbacks=True).dependence
+        if (chosen := (self._study.sampler, self._study.pruner)) != (spec.sampler, spec.pruner):
+            spec.sampler, spec.pruner = chosen
+            dependence = "a callback replaces the study's sampler or pruner"
+        dependence = None if self._joined.options.independent else dependence
         is_over = bool(self._error or self._is_stopped)
         self.channel.send(Served(dependence=dependence, is_over=is_over, raises=bool(self._error)))
 
@@ -208,7 +226,10 @@ class Caller:
         printed = io.StringIO() if sys.stdout is sys.__stdout__ and os.isatty(1) else None
         set_stopped(self._study, False)
         try:
-            with redirect_stdout(printed) if printed else nullcontext():
+            with (
+                redirect_stdout(printed) if printed else nullcontext(),
+                self._files_of_callbacks.watching(None, self._folder),
+            ):
                 for callback in self.spec.callbacks:
                     callback(self._study, trial)
         except BaseException as error:
@@ -216,7 +237,7 @@ class Caller:
         output.flush()
         if printed and printed.getvalue():
             self.channel.send(messages.Notice(printed.getvalue(), is_once=False))
-        self._saved.save()
+        self.save_variables(trial.number)
         if is_stopped(self._study):
             self._is_stopped, key = True, self._joined.study.key
             database_of(self._storage).write(
@@ -226,8 +247,7 @@ class Caller:
 
     def _work(self, assignment: messages.Assignment) -> None:
         self._catch_up()
-        self._server = None  # What an interrupted trial changes here must not be saved.
-        flush_all(writers := open_writers())
+        self._server, writers = None, open_writers() if self._server else self._writers
         with _on_devices(assignment.environment), ExitStack() as cleanup:
             leader = self.leader
             if leader is None and assignment.options.nproc_per_trial > 1:
@@ -244,11 +264,14 @@ class Caller:
 
     def _catch_up(self) -> None:
         """Take in what the workers have left: the order of appends, and the ends of open files."""
-        if self._server:
-            self._variables.sort_merged()
-            self._variables.forget_changes()
+        if self._server:  # What an interrupted trial has changed here must not be saved.
+            self._variables.end_merging()
             self._saved.save()
             workers.seek_to_ends()
+        if self._server or not self._connection.interrupted:
+            self._saved.sort(self._variables.is_read)
+            self._variables.forget_changes()
+        self._saved.note_output_paths()
         rebind(self._study, self._study.study_name, self._storage)  # `stop` is allowed no more.
 
     def _show(self, call: messages.Show) -> None:

@@ -16,12 +16,12 @@ from ...storage.errors import StorageError
 from ...storage.optuna_storage import reopen
 from ...storage.secrets import mask_standard_streams, remember_arguments
 from ...trials.command.failures import one_command_for_all_ranks
-from ..effects.files import KeptFiles
+from ..effects.kept_files import KeptFiles
 from ..effects.variables import TrialVariables
 from ..errors import ScriptError, UsageError
 from ..gpus import VARIABLES
 from ..ranks import rendezvous
-from ..ranks.follower import follow, give_up
+from ..ranks.follower import give_up
 from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
@@ -35,7 +35,7 @@ from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import Caller, restore_variables, with_code
 from .loader import run_file
-from .workers import choose_sampler, receive_launch, work_until_shutdown
+from .workers import choose_sampler, follow_trials, receive_launch, work_until_shutdown
 
 Work = Callable[[ObjectiveSpec, RunnerConfig, int, KeptFiles], bool]
 """Does the call of ``optimize`` with that index. Returns whether an earlier command had done it."""
@@ -67,7 +67,7 @@ def run_program(
             call = set_up.calls[index]
             with closing(reopen(storage_url(own, spec.script))) as storage:
                 spec.bind(call.study, storage, own.root / call.folder)
-                restore_variables(spec, call.variables_file(own.root))
+                restore_variables(spec, own, call)
         else:
             if set_up.is_for_objective:  # They steer and record the search.
                 spec.set_callbacks(None)
@@ -91,7 +91,7 @@ def start_ranks(
     def rank(channel: Channel) -> None:
         def work(spec: ObjectiveSpec, own: RunnerConfig, index: int, kept: KeptFiles) -> NoReturn:
             kept.end(put_back=True)
-            follow(channel, lambda: spec.objective)
+            follow_trials(channel, lambda: spec)
 
         rendezvous.use_own_gpu(int(os.environ["RANK"]), at_once=False)
         run_program(options, set_up, work, partial(give_up, channel))
@@ -153,5 +153,8 @@ def main(channel: Channel) -> None:
 def _looks_like_a_script(options: RunnerConfig) -> bool:
     """Only a script's set-up prints to stdout. For any other file, the summary goes there."""
     with suppress(OSError):
-        return not options.target.name and b"optimize" in read_source(options.target.file)
+        text, is_sweep = read_source(options.target.file), is_sweep_file(options.target.file)
+        return not (options.target.name or is_sweep) and (
+            b"optimize" in text or b"objective" not in text
+        )
     return False

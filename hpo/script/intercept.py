@@ -8,7 +8,6 @@ import inspect
 import linecache
 import math
 import os
-import re
 import shutil
 import sys
 import threading
@@ -22,9 +21,9 @@ from typing import Any, NoReturn
 
 import optuna
 
-from ...storage.sql.sqlite_files import has_our_tables
 from ...storage.trial_folders import LOG
 from ...trials.introspection import is_users
+from ..effects.files import is_our_database
 from ..errors import UsageError
 from ..gpus import usable_cpus
 from ..study.config import RunnerConfig
@@ -147,7 +146,7 @@ class Interceptor:
 
         So is ``shutil.rmtree("runs")``, which is TensorBoard's usual folder too.
         """
-        is_ours = _holds_a_study if stock.__name__ == "rmtree" else _is_our_database
+        is_ours = _holds_a_study if stock.__name__ == "rmtree" else is_our_database
         if not self.calls and options.get("dir_fd") is None and is_ours(Path(os.fsdecode(path))):
             self.studies.spared_a_database = True
         else:
@@ -158,13 +157,9 @@ def _holds_a_study(folder: Path) -> bool:
     for depth in ("", "*/", "*/*/"):
         if any(folder.glob(f"{depth}trial-[0-9]*/{LOG}")):
             return True
-        if any(map(_is_our_database, folder.glob(f"{depth}*.[ds][bq]*"))):  # .db, .sqlite3
+        if any(map(is_our_database, folder.glob(f"{depth}*.[ds][bq]*"))):  # .db, .sqlite3
             return True
     return False
-
-
-def _is_our_database(path: Path) -> bool:
-    return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())
 
 
 # What the user's code around the call says.

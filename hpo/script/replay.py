@@ -23,17 +23,19 @@ from ...observers.formatting import escape_controls
 from ...storage import attrs, trial_folders
 from ...storage.errors import StorageError
 from ...storage.optuna_private import begin_trial, rebind, study_id_of
-from ...storage.secrets import mask
+from ...storage.secrets import mask, remember_arguments
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..effects.files import FileWatcher, open_writers, undo, written_files
+from ..effects.files import FileWatcher, open_writers, written_files
+from ..effects.undo import undo
 from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
+from ..runner.command_line import hide_secrets
 from ..runner.program import why_rank_ended
 from ..study.compatibility import what_changed
 from ..study.config import RunnerConfig, ScriptSettings
@@ -55,6 +57,8 @@ FOLDER = "replays"
 def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mortem: bool) -> None:
     """Ends the process, with status 1 if the objective raised."""
     check_writable(options.root)
+    remember_arguments(options.arguments)
+    hide_secrets()
     under_pdb = any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(None))
     leader = None
     if options.nproc_per_trial > 1 or options.gpus_per_trial is not None:

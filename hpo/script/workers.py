@@ -21,10 +21,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 from unittest.mock import patch
 
 import cloudpickle
@@ -35,9 +35,11 @@ from threadpoolctl import ThreadpoolController
 
 from ...observers.formatting import is_notebook
 from ...storage.secrets import remember_arguments
+from ...trials.context import current_context
 from ...trials.introspection import is_users
-from ..effects.files import flush_all, open_writers
-from ..effects.variables import TrialVariables, take_snapshot
+from ..effects.files import FileWatcher, flush_all, open_writers
+from ..effects.undo import Journal
+from ..effects.variables import TrialVariables, strings_in, take_snapshot
 from ..errors import UsageError, user_traceback
 from ..ranks.follower import follow
 from ..ranks.leader import Leader
@@ -60,6 +62,7 @@ _WITH_NATIVE_THREADS = ("jax", "tensorflow", "polars")
 _OMP_PAUSE_HARD = 2
 
 _retired: list[ForkServer] = []
+_received: dict[str, ModuleType] = {}
 
 
 def choose_sampler(spec: ObjectiveSpec, joined: Joined) -> tuple[BaseSampler, BasePruner]:
@@ -104,9 +107,12 @@ def obstacle_to_forking() -> str | None:
 
 
 def fork(
-    server: ForkServer, spec: ObjectiveSpec, variables: TrialVariables, channel: Channel
+    server: ForkServer,
+    spec: ObjectiveSpec,
+    variables: TrialVariables,
+    writers: list[Any],
+    channel: Channel,
 ) -> None:
-    flush_all(writers := open_writers())
     output.flush()
     reading = [file for file in psutil.Process().open_files() if file.mode == "r"]
 
@@ -121,14 +127,46 @@ def fork(
     server.fork(main, close=[channel.close, _forget_exit_handlers, gc.freeze])
 
 
+class _Globals:
+    """Stands in a pickle for a module's globals, which cloudpickle would copy for its functions."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = ("__file__", "__package__", "__path__")
+        known = {name: value for name, value in vars(self._module).items() if name in kept}
+        return _received_globals, (self._module.__name__, known)
+
+
 class _SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Code keeps its file's name and text, for tracebacks and for the check of dependent trials."""
+    """The user's modules go by value, or a setting that the script has made in one would be lost.
+
+    Code keeps its file's name and text, for tracebacks and for the check of dependent trials.
+    """
+
+    def __init__(self, file: IO[bytes], modules: list[ModuleType]) -> None:
+        super().__init__(file)
+        self.globals_ref.update({id(vars(module)): _Globals(module) for module in modules})
 
     def reducer_override(self, thing: object) -> Any:
         if type(thing) is CodeType:
             linecache.getlines(thing.co_filename)
             return _load_code, (marshal.dumps(thing), linecache.cache.get(thing.co_filename))
+        if type(thing) is ModuleType and id(vars(thing)) in self.globals_ref:
+            state = {name: value for name, value in vars(thing).items() if name != "__builtins__"}
+            return _received_module, (thing.__name__,), state
         return super().reducer_override(thing)
+
+
+def _received_module(name: str) -> ModuleType:
+    return _received.setdefault(name, ModuleType(name))
+
+
+def _received_globals(name: str, known: dict[str, Any]) -> dict[str, Any]:
+    namespace = vars(_received_module(name))
+    namespace.update(known)
+    return namespace
 
 
 def _load_code(data: bytes, cached: tuple[int, float | None, list[str], str] | None) -> CodeType:
@@ -140,21 +178,23 @@ def _load_code(data: bytes, cached: tuple[int, float | None, list[str], str] | N
 
 def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
     """Start a server of fresh processes. Returns why the objective can't be sent, if it can't."""
-    for watched in take_snapshot(spec.roots).watched.values():
+    reached = take_snapshot(spec.roots).watched.values()
+    for watched in reached:
         if issubclass(type(watched.value), io.IOBase) and not watched.value.closed:
             with suppress(OSError, ValueError):
                 if watched.value.fileno() > 2:  # cloudpickle would send its text instead.
                     return f"`{watched.label}` is an open file"
     modules = [m for m in list(sys.modules.values()) if is_users(getattr(m, "__dict__", {}))]
     modules = [module for module in modules if module.__name__ in sys.modules]
-    main = {name: vars(sys.modules["__main__"]).get(name) for name in ("__file__", "__package__")}
+    imported = [each.value for each in reached if type(each.value) is ModuleType]
     settings = list(_torch_settings(sys.modules["torch"])) if "torch" in sys.modules else []
     with tempfile.TemporaryFile() as file:
-        cloudpickle.dump((sys.path, sys.argv, main, settings, list(_log_settings())), file)
-        for module in modules:  # Or a setting that the script has made in one would be lost.
+        cloudpickle.dump((sys.path, sys.argv, settings, list(_log_settings())), file)
+        for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            _SourcePickler(file).dump(replace(spec, callbacks=()))
+            main = _Globals(sys.modules["__main__"])
+            _SourcePickler(file, modules).dump((replace(spec, callbacks=()), imported, main))
         except Exception as error:
             return f"the objective can't be sent to another process ({error})"
         finally:
@@ -171,12 +211,11 @@ def work_on_pickle(channel: Channel) -> None:
 
     def load() -> tuple[ObjectiveSpec, TrialVariables]:
         with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as file:
-            sys.path[:], sys.argv[:], main, settings, logs = pickle.load(file)
-            sys.modules["__main__"] = ModuleType("__main__")
-            vars(sys.modules["__main__"]).update({k: v for k, v in main.items() if v})
+            sys.path[:], sys.argv[:], settings, logs = pickle.load(file)
             for setting in settings:
                 setting()
-            spec = pickle.load(file)
+            spec, imported, _ = pickle.load(file)
+        sys.modules.update({m.__name__: m for m in (*imported, _received["__main__"])})
         for setting in logs:
             setting()
         variables = TrialVariables(spec.roots)
@@ -215,6 +254,15 @@ def seek_to_ends() -> None:
                 file.seek(0, os.SEEK_END)
 
 
+def keep_open_files(study_folder: Path) -> None:
+    """Keep the logs of this process's ranks from the workers, which repeat the set-up."""
+    for process in (own := psutil.Process(), *own.children()):
+        with suppress(psutil.Error):
+            for file in process.open_files():
+                if getattr(file, "mode", "") in ("w", "a") and file.fd > 2:
+                    Journal(study_folder).add(Path(file.path))
+
+
 @contextmanager
 def forked_ranks(spec: ObjectiveSpec, options: RunnerConfig, channel: Channel) -> Iterator[Leader]:
     """For a calling process that is rank 0, and whose set-up the other ranks have not run."""
@@ -227,7 +275,7 @@ def forked_ranks(spec: ObjectiveSpec, options: RunnerConfig, channel: Channel) -
 
     def rank(own: Channel) -> None:
         _forget_exit_handlers()
-        follow(own, lambda: spec.objective)
+        follow_trials(own, lambda: spec)
 
     with patch.dict(os.environ):
         leader = Leader(options.nproc_per_trial, channel.send, rank)
@@ -236,6 +284,27 @@ def forked_ranks(spec: ObjectiveSpec, options: RunnerConfig, channel: Channel) -
             yield leader
         finally:
             leader.close()
+
+
+def follow_trials(channel: Channel, load: Callable[[], ObjectiveSpec]) -> NoReturn:
+    """Be a rank other than 0. Its writes are noted as its worker's, so that they can be undone."""
+
+    def watched_objective() -> Callable[[Any], Any]:
+        spec, writers = load(), open_writers()
+        flush_all(writers)
+        names = strings_in(take_snapshot(spec.roots))
+        watcher = cache(lambda folder, worker: FileWatcher(folder, worker, names, writers))
+
+        def objective(trial: Any) -> Any:
+            context = current_context()
+            assert context and context.info
+            context.objective, info = spec.objective, context.info
+            with watcher(info.folder.parent, info.worker or 0).watching(info.number, info.folder):
+                return spec.objective(trial)
+
+        return objective
+
+    follow(channel, watched_objective)
 
 
 def work_until_shutdown(
@@ -265,7 +334,7 @@ def _work_in_child(load: Load, writers: list[Any] | None, channel: Channel) -> N
             setattr(sys, name, getattr(sys, f"__{name}__"))
     leader = None
     if ranks > 1:
-        leader = Leader(ranks, channel.send, lambda own: follow(own, lambda: load()[0].objective))
+        leader = Leader(ranks, channel.send, lambda own: follow_trials(own, lambda: load()[0]))
     work_until_shutdown(channel, load, leader, writers)
 
 
@@ -300,7 +369,6 @@ def _forget_exit_handlers() -> None:
 
 def _put_in_their_modules(reached: list[Any]) -> None:
     """The user's code has come by value, and a trial's own pickles look for it by name."""
-    sys.modules.update({m.__name__: m for m in reached if type(m) is ModuleType})
     for each in reached:
         is_users_code = (
             is_users(each.__globals__) if type(each) is FunctionType else isinstance(each, type)

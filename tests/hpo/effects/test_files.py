@@ -2,12 +2,19 @@
 
 import os
 import shutil
+import tempfile
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+import optuna
 import pytest
 
 from trialyard.hpo.effects import files
-from trialyard.hpo.effects.files import FileWatcher, KeptFiles, undo
+from trialyard.hpo.effects.files import FileWatcher, collision
+from trialyard.hpo.effects.kept_files import KeptFiles
+from trialyard.hpo.effects.undo import order_appends, undo
+from trialyard.storage import Storage
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +23,7 @@ def here(tmp_path, monkeypatch):
 
 
 def trial(number, write):
-    watcher = FileWatcher(Path("runs/s"), number, ["shell.txt", "out", "exists"], [])
+    watcher = FileWatcher(Path("runs/s"), number, ["shell.txt", "out", "exists", "log"], [])
     with watcher.watching(number, Path(f"runs/s/trial-{number}")):
         write()
     return watcher
@@ -87,3 +94,55 @@ def test_a_second_header_is_found_and_an_undone_log_is_new_again(theirs, ours):
     assert trial(2, lambda: append(f"{theirs}\n2\n")).shared(by_workers=True) is None
     undo(Path("runs/s").glob("trial-*"))
     assert not Path("log").exists()
+
+
+def test_folders_are_undone_and_a_trial_that_starts_again_may_make_its_own_again():
+    def make():
+        Path("out/0").mkdir(parents=True)
+        Path("out/0/params").open("x").close()
+
+    trial(0, make)
+    undo([Path("runs/s/trial-0")])
+    assert not Path("out").exists()
+    trial(0, lambda: (Path("own").mkdir(), os.system("echo 1 > own/weights")))
+    trial(0, lambda: Path("own").mkdir())
+    assert files.written_files(Path("runs/s")) == {Path("own/weights").absolute()}
+    with pytest.raises(FileExistsError) as raised:
+        trial(1, lambda: Path("own").mkdir())
+    assert "'own'" in collision(f"FileExistsError: {raised.value}")
+    assert collision("OSError: [Errno 98] Address already in use")
+    assert collision("ValueError: FileExistsError: no") is None
+
+
+def test_temporary_files_are_not_shared_and_a_log_that_trials_read_is():
+    Path("out").mkdir()
+    for number in (0, 1):
+        watcher = trial(number, lambda: tempfile.TemporaryFile(dir="out").close())
+        assert watcher.shared(by_workers=True) is None
+    first, second = (trial(n, lambda: (append("a"), Path("log").read_text())) for n in (2, 3))
+    assert first.shared(by_workers=True) is None
+    assert "read log" in second.shared(by_workers=True)
+
+
+def test_the_studys_database_is_no_trials_file():
+    Path("out").mkdir()
+    with closing(Storage("sqlite:///out/study.db")) as storage:
+        trial(0, lambda: optuna.create_study(storage=storage) and Path("out/0").write_text("w"))
+    assert files.written_files(Path("runs/s")) == {Path("out/0").absolute()}
+
+
+@pytest.mark.parametrize(
+    ("writes", "ordered"),
+    [
+        ([(1, "1,a\n"), (0, "n,top-5\n0,a\n")], "n,top-5\n1,a\n0,a\n"),
+        ([(1, "n,loss\n1,a\n"), (0, "0,a\n")], "n,loss\n1,a\n0,a\n"),
+        ([(1, "1,"), (0, "0,a\n"), (1, "a\n")], "0,a\n1,a\n"),
+        ([(1, "epoch 1\n"), (0, "well, done\n")], "epoch 1\nwell, done\n"),
+    ],
+)
+def test_a_late_header_and_a_cut_row_are_mended_and_any_other_log_stays(writes, ordered):
+    for number, text in writes:
+        trial(number, partial(append, text))
+    append("the script's own")
+    order_appends(Path("runs/s"), range(2))
+    assert Path("log").read_text() == f"{ordered}the script's own"

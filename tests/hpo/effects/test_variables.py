@@ -2,11 +2,13 @@
 
 import argparse
 import itertools
+import queue
 
 import numpy as np
 import pytest
 import torch
 
+from trialyard.hpo.effects.saved_variables import SavedVariables
 from trialyard.hpo.effects.variables import TrialVariables
 
 
@@ -14,6 +16,7 @@ def objectives():
     rows, cache, scores, args = [], {}, {}, argparse.Namespace(lr=0, steps=0)
     config, rng, counter = {"lr": 0}, np.random.default_rng(0), itertools.count()
     model, grid, best = torch.nn.Linear(2, 2), np.zeros(9), 9
+    history, joined = {"loss": []}, torch.utils.data.ChainDataset([])
 
     def appends(n):
         rows.append(n)
@@ -67,6 +70,22 @@ def objectives():
         if n not in cache:
             cache[n] = True
 
+    def counts_by_key(n):
+        scores[n] = scores.get(n, 0) + 1
+
+    def counts_if_seen(n):
+        scores[n] = (n in scores and scores[n]) + 1
+
+    def groups(n):
+        scores.setdefault(n, []).append(1)
+
+    def reads_all_lists(n):
+        history["loss"].append(n)
+        return sum(map(len, history.values()))
+
+    def appends_for_a_library(n):
+        joined.datasets.append(n)
+
     def iterates(n):
         return next(counter)
 
@@ -91,6 +110,9 @@ def objectives():
         ("keeps_the_best_in_a_dict", "config"),
         ("reads_all_first", "config"),
         ("reads_what_it_has_seen", "cache"),
+        *((name, "scores") for name in ("counts_by_key", "counts_if_seen", "groups")),
+        ("reads_all_lists", "history"),
+        ("appends_for_a_library", "joined"),
         ("iterates", "counter"),
         ("trains_on", "model"),
         ("marks", "grid"),
@@ -100,26 +122,59 @@ def test_a_change_is_harmless_or_names_its_variable(name, variable):
     objective = objectives()[name]
     variables = TrialVariables({"objective": objective})
     is_told_by_code = name.startswith(("reads", "counts", "sets_some", "keeps"))
+    is_told_by_code &= name != "reads_all_lists"
     assert variables.may_be_changed() == is_told_by_code
     objective(1)
     dependence = variables.changes(with_data=True).dependence
     assert f"`{variable}" in dependence if variable else dependence is None
 
 
-def test_merged_changes_end_as_if_the_trials_had_run_in_order():
+def test_merged_changes_end_as_if_the_trials_had_run_in_order_across_a_resume(tmp_path):
     def program():
         made = objectives()
         steps = [made[name] for name in ("appends", "fills_a_table", "sets_first")]
         return made, steps, TrialVariables({"steps": steps})
 
-    made, _, caller = program()
-    for number in (2, 0, 1):
-        _, steps, worker = program()
-        for step in steps:
-            step(number)
-        caller.merge(number, worker.changes(with_data=True).data)
-    caller.sort_merged()
-    assert (made["rows"], list(made["scores"]), made["args"].lr) == ([0, 1, 2], [0, 1, 2], 2)
+    finished = set()
+    for numbers in ([1], [3, 0, 2]):
+        (made, own, caller), called_back = program(), []
+        saved = SavedVariables(tmp_path / "saved", {"steps": own, "callback": called_back})
+        saved.restore("study", finished)
+        for number in numbers:
+            _, steps, worker = program()
+            for step in steps:
+                step(number)
+            caller.merge(number, worker.changes(with_data=True).data)
+            called_back.append(number)
+            saved.save(number)
+            finished.add(number)
+    caller.end_merging()
+    saved.sort(caller.is_read)
+    assert made["rows"] == list(made["scores"]) == called_back == [0, 1, 2, 3]
+    assert made["args"].lr == 3
+
+
+def test_a_queue_and_the_studys_attributes_keep_trials_apart_from_the_start():
+    gpus = queue.Queue()
+
+    def takes_a_gpu(trial):
+        return gpus.get()
+
+    def keeps_the_best(trial):
+        trial.study.set_user_attr("best", min(trial.study.user_attrs["best"], 0))
+
+    for objective, name in ((takes_a_gpu, "gpus"), (keeps_the_best, "study.user_attrs")):
+        variables = TrialVariables({"objective": objective})
+        assert (f"`{name}`" in variables.connection(), variables.may_be_changed()) == (True, False)
+
+
+def test_paths_are_found_in_classes_and_dicts():
+    class Config:
+        weights = "model.safetensors"
+
+    options = {"scores": "out/scores.txt"}
+    strings = TrialVariables({"objective": lambda trial: (Config, options)}).strings()
+    assert strings >= {"model.safetensors", "out/scores.txt", "out"}
 
 
 def test_a_setting_reaches_the_caller_though_its_worker_had_that_value_already():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 
 import optuna
@@ -237,3 +238,69 @@ def test_a_kill_of_the_scripts_process_gives_the_status_that_python_would(yard, 
     script(yard, body)
     words = ("run", "tune.py", "--workers", 2, "--grace", 1)
     assert "process died by SIGKILL" in yard(*words, code=137).err
+
+
+def test_a_sent_objective_sees_the_settings_of_its_modules(yard):
+    yard.write("early.py", "RATE = 7\ndef rate(): return RATE")
+    yard.write("late.py", "BATCH = 7")
+    script(
+        yard,
+        """
+        import threading, early, late
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        late.BATCH = 10
+        def objective(trial):
+            import late
+            early.RATE = trial.number
+            return early.rate() + late.BATCH
+        (study := optuna.create_study()).optimize(objective, n_trials=2)
+        print([trial.value for trial in study.trials])
+        """,
+    )
+    assert yard("run", "tune.py", "--workers", 2, "--independent").out == "[10.0, 11.0]\n"
+
+
+def test_the_set_up_reads_the_terminal_and_ps_shows_no_secret(yard):
+    script(
+        yard,
+        """
+        import psutil
+        answer = input()
+        def objective(trial):
+            family = [own := psutil.Process(), *own.parents()[:4]]
+            trial.set_user_attr("ps", " ".join(word for p in family for word in p.cmdline()))
+            return 0
+        optuna.create_study().optimize(objective, n_trials=1)
+        print(answer, "FAKE" in sys.argv[1])
+        """,
+    )
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"yes\n")
+    words = ("run", "tune.py", "--workers", 2, "--", "postgresql://me:FAKE-pw@127.0.0.1/data")
+    in_terminal = ["setsid", "--ctty", *COMMAND]
+    done = yard(*words, program=in_terminal, stdin=terminal, process_group=None)
+    os.close(keyboard), os.close(terminal)
+    assert done.out == "yes True\n"
+    shown = yard.trials()[0].user_attrs["ps"]
+    assert ("FAKE" in shown, shown.count("postgresql://")) == (False, 5)
+
+
+def test_the_appends_of_all_ranks_are_undone_and_the_header_stays_first(yard):
+    script(
+        yard,
+        """
+        import torch
+        rank, best = os.environ["RANK"], 1
+        log = open(f"log-{rank}", "a")
+        print("header", file=log)
+        def objective(trial):
+            global best
+            print(trial.number, file=log, flush=True)
+            best = min(best, in_pairs(trial))
+            return best
+        optuna.create_study().optimize(objective, n_trials=2)
+        """,
+    )
+    done = yard("run", "tune.py", "--workers", 2, "--nproc-per-trial", 2, "--gpus", "none")
+    assert "start again: 0, 1" in done.err
+    assert [(yard.dir / f"log-{rank}").read_text() for rank in "01"] == ["header\n0\n1\n"] * 2

@@ -111,6 +111,25 @@ def test_a_crash_of_the_scripts_own_process_restarts_it_with_the_code_that_it_ha
     assert (yard.dir / "rows.csv").read_text().count("\n") == 5
 
 
+def test_a_resume_keeps_the_folder_named_after_the_time_and_the_callbacks_log(yard):
+    body = """
+import optuna
+os.mkdir(out := f"exp-{time.time_ns()}")
+pathlib.Path("log").write_text("header ")
+def note(study, trial):
+    with open("log", "a") as log: log.write(str(trial.number))
+def objective(trial):
+    os.mkdir(f"{out}/{trial.number}")
+    hold(trial.number)
+    return trial.suggest_int("n", 0, 0)
+optuna.create_study().optimize(objective, n_trials=3, callbacks=[note])
+print(sorted(os.listdir(out)), open("log").read())
+"""
+    yard.write("tune.py", HOLD + body)
+    stopped_at(yard, "1")
+    assert yard("run", "tune.py").out == "['0', '1', '2'] header 012\n"
+
+
 def test_a_study_flag_is_a_prefix_for_several_studies(yard):
     loop = "for name in ('svm', 'knn'): optuna.create_study(study_name=name).optimize(f, 1)"
     yard.write("tune.py", f"import optuna\nf = lambda trial: 0\n{loop}")

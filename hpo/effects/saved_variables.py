@@ -1,0 +1,169 @@
+"""Keeping the script's variables for a resumed run, and its lists in the order of the trials."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any, ClassVar
+
+from ...storage.files import atomic_write
+from ...trials.object_state import members_of, put_members
+from ...trials.snapshot import Unsavable
+from ..errors import UsageError
+from .undo import Journal
+from .variables import added_items, settings_in, take_snapshot
+
+VERSION = 1
+MAX_SAVED_BYTES = 1 << 30
+# A shorter text is part of many paths by chance.
+_SHORTEST_PATH = 5
+
+
+class SavedVariables:
+    """What finished trials and callbacks have changed, kept in a file for a resumed run.
+
+    It is saved before a trial's result is stored, with the trial's number. If that result never
+    reached the database, the state before it counts.
+    """
+
+    changed: ClassVar[set[str]] = set()
+    """The variables that trials have changed in this process. They are not a study's data."""
+
+    def __init__(self, file: Path | None, roots: Mapping[str, object]) -> None:
+        """Without a ``file``, nothing is kept."""
+        self._file, self._roots = file, roots
+        self.unsavable: str | None = None
+        """The variable that the last ``save`` could not hold."""
+        self.first = self._last = take_snapshot(roots)
+        self._is_too_large = False
+        self._added_by: dict[str, dict[int, int]] = {}
+        """For each list and dict that has only grown: the trial that added the item at an index."""
+        self._journal = Journal(file.parent) if file else None
+        self._output_paths: dict[tuple[str, object], object] = {}
+
+    def save(self, number: int | None = None) -> None:
+        changes = self._last.changes()
+        for change in changes:
+            path, value = change.watched.path, change.watched.value
+            is_first = path in self.first.watched and self.first.watched[path].value is value
+            has_grown = isinstance(value, list | dict) and added_items(change)
+            if number is not None and is_first and has_grown:
+                new = dict.fromkeys(range(change.watched.size, len(value)), number)
+                self._added_by.setdefault(path, {}).update(new)
+            else:
+                self._added_by.pop(path, None)
+        if changes:
+            self._save(number)
+
+    def sort(self, is_read_by_trials: Callable[[object], bool | None]) -> None:
+        """Leave the containers that trials only add to as if the trials had ended in order.
+
+        The function gives ``None`` for a callback's own, which must stay in step with the others.
+        """
+        unsorted = [
+            (self.first.watched[path].value, added_by)
+            for path, added_by in self._added_by.items()
+            if list(added_by.values()) != sorted(added_by.values())
+        ]
+        if not any(is_read_by_trials(value) is False for value, _ in unsorted):
+            return
+        for value, added_by in (each for each in unsorted if not is_read_by_trials(each[0])):
+            items = list(value.items() if isinstance(value, dict) else value)
+            moved = [(added_by[at], items[at]) for at in sorted(added_by, key=added_by.__getitem__)]
+            for at, (number, item) in zip(list(added_by), moved, strict=True):
+                added_by[at], items[at] = number, item
+            value.clear()
+            (value.update if isinstance(value, dict) else value.extend)(items)
+        self._save(None)
+
+    def note_output_paths(self) -> None:
+        """Keep the variables that say where trials have written, such as a folder with a time."""
+        if not (self._file and self._journal):
+            return
+        written = "\0".join({str(path) for path, _ in self._journal.news()})
+        found = {
+            (holder.path, key): value
+            for holder, key, value in (settings_in(self.first) if written else ())
+            if _is_part_of(value, written)
+        }
+        if found.keys() - self._output_paths.keys():
+            self._output_paths = found | self._output_paths
+            _write(self._file.with_suffix(".paths"), self._output_paths)
+
+    def restore_output_paths(self) -> Iterator[tuple[str, object]]:
+        """Yields those that the set-up has named differently this time, with their old values."""
+        if not (self._file and (stored := _read(self._file.with_suffix(".paths")))):
+            return
+        paths = {path for path, _ in Journal(self._file.parent).news()}
+        written = "\0".join(map(str, filter(os.path.exists, paths)))
+        for holder, key, value in list(settings_in(self.first)):
+            if (old := stored.get((holder.path, key))) and _is_part_of(old, written):
+                self._output_paths[holder.path, key] = old
+                if old != value:
+                    put_members(holder.value, {key: old})
+                    holder.size, holder.members = members_of(holder.value)
+                    yield str(key), old
+
+    def restore(self, study: str, finished: set[int]) -> None:
+        files = (self._file, self._file.with_suffix(".before")) if self._file else ()
+        for state in filter(None, map(_read, files)):
+            if state["trial"] is not None and state["trial"] not in finished:
+                continue
+            name = state.get("unsavable")
+            try:
+                if name is None:
+                    paths = self.first.restore(state["data"])
+                    self.changed.update(path.partition(":")[2] for path in paths)
+                    self._last, self._added_by = take_snapshot(self._roots), state.get("order", {})
+                    return
+            except (KeyError, AttributeError, ImportError, ValueError) as error:
+                name = str(error).strip("'\"").split(":")[-1]
+            raise UsageError(
+                f"Study {study!r} cannot go on: its trials have changed `{name}`, and that can't "
+                "be put back. Make it inside the objective, and start again with --study NEW."
+            )
+
+    def _save(self, number: int | None) -> None:
+        self._last = take_snapshot(self._roots)
+        if self._file is None or self._is_too_large:
+            return
+        state: dict[str, Any] = {"version": VERSION, "trial": number, "order": self._added_by}
+        try:
+            changes = self.first.changes()
+            self.changed.update(change.label for change in changes)
+            state["data"], self.unsavable = self.first.save(changes), None
+            if len(state["data"]) > MAX_SAVED_BYTES:
+                self._is_too_large, state["data"] = True, b""
+                raise Unsavable("`, `".join(change.label for change in changes[:3]))
+        except Unsavable as error:
+            state["unsavable"] = self.unsavable = str(error)
+        with suppress(OSError):
+            self._file.replace(self._file.with_suffix(".before"))
+        _write(self._file, state)
+
+
+def _is_part_of(value: object, paths: str) -> bool:
+    if not isinstance(value, str | PurePath | int):
+        return False
+    text = os.path.normpath(str(value)).lstrip("./")
+    return len(text) >= _SHORTEST_PATH and text in paths
+
+
+def _write(file: Path, content: object) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file, "wb", private=True, sync=False) as opened:
+            pickle.dump(content, opened)
+    except OSError as error:
+        print(f"Warning: the script's variables could not be saved: {error}", file=sys.stderr)
+
+
+def _read(file: Path) -> Any:
+    with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
+        if file.stat().st_uid == os.getuid():  # A pickle can run code.
+            return pickle.loads(file.read_bytes())
+    return None

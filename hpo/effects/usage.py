@@ -1,0 +1,197 @@
+"""What the user's code shows about a variable: whether a trial's change of it is harmless.
+
+It is if the variable is a list that is only appended to, a cache, or a setting that each trial sets
+before reading it.
+"""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections import defaultdict
+from functools import cached_property
+from types import FunctionType
+from typing import TypeGuard
+
+from ...trials.introspection import is_users_class, nested_code
+from ...trials.object_state import Variable, Watched
+from ...trials.snapshot import Snapshot, lineage
+from ..syntax import name_of, source_tree
+
+_ADDING = ("append", "extend", "add")
+_CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")
+
+
+class Usage:
+    """How the user's functions use each variable, attribute or key, by its name."""
+
+    def __init__(self, reached: Snapshot) -> None:
+        self.uses: dict[object, list[ast.AST]] = defaultdict(list)
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._trees: dict[str, ast.AST] = {}
+        self._is_whole = True
+        for index, function in enumerate(_callable_in_a_trial(reached)):
+            if (tree := source_tree(function)) is None:
+                # Dataclasses make methods without a source, which touch only their own fields.
+                self._is_whole &= function.__name__.startswith("__")
+                continue
+            self._trees[f"{function.__name__} {index}"] = tree
+            for node in ast.walk(tree):
+                self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
+                self.uses[name_of(node)].append(node)
+
+    def may_change(self, watched: Watched) -> set[object]:
+        """What the code stores into, of this value, unless that is harmless."""
+        statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
+        stored = watched.names & {name for node in statements for name in node.names}
+        users = [] if self.is_only_filled(watched) else self._users(watched)
+        return stored | {name_of(user) for user in users if _changes(user)}
+
+    def is_only_filled(self, watched: Watched) -> bool:
+        may_be_cache = isinstance(watched.value, dict | Variable)
+        return self.is_only_added_to(watched) or (may_be_cache and self.is_cache(watched))
+
+    def is_only_added_to(self, watched: Watched) -> bool:
+        def adds(user: ast.AST) -> bool:
+            is_store = isinstance(user, ast.Subscript) and isinstance(user.ctx, ast.Store)
+            is_plain_store = is_store and isinstance(self._parents[user], ast.Assign)
+            return is_plain_store or (isinstance(user, ast.Attribute) and user.attr in _ADDING)
+
+        users = self._users(watched)
+        is_hidden = any(map(self._reads_its_members, lineage(watched.parent)))
+        return bool(users) and all(map(adds, users)) and not is_hidden
+
+    def is_cache(self, watched: Watched) -> bool:
+        """Every key that is looked up is also filled in, and no value follows from its last."""
+        filled: set[str] = set()
+        read: set[str] = set()
+        tested: set[str] = set()
+        for user in self._users(watched):
+            outer = self._parents.get(user)
+            if isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.In | ast.NotIn):
+                tested.add(ast.dump(user.left))
+            elif isinstance(user, ast.Subscript) and isinstance(user.ctx, ast.Store):
+                named = {name_of(node) for node in ast.walk(getattr(outer, "value", user.slice))}
+                if isinstance(outer, ast.AugAssign) or named & watched.names:
+                    return False
+                filled.add(ast.dump(user.slice))
+            elif isinstance(user, ast.Subscript) and not _changes(outer):
+                read.add(ast.dump(user.slice))
+            elif _is_look_up(outer, user) and not _changes(self._parents.get(outer)):
+                read.add(key := ast.dump(outer.args[0]))
+                tested.add(key)
+                filled |= {key} if name_of(user) == "setdefault" else set()
+            else:
+                return False
+        return bool(read and tested) and read | tested <= filled
+
+    def reads_and_sets_study_attributes(self) -> bool:
+        """Those are shared through the database, where no snapshot sees them."""
+        found = self.uses["user_attrs"], self.uses["set_user_attr"]
+        return all(any(name_of(getattr(n, "value", None)) == "study" for n in ns) for ns in found)
+
+    def first_assigned(self) -> set[object]:
+        """The names to which the objective assigns, whatever its parameters are."""
+        return {name_of(t) for statement in self._statements for t in _targets(statement)}
+
+    def is_set_first(self, holder: Watched, key: object) -> bool:
+        """Whether the objective always assigns this member before anything can read it."""
+        is_variable = holder.path.startswith("&")
+        bases = holder.names | ({"self"} if holder.parent is None else set())
+
+        def is_it(node: ast.AST) -> bool:
+            return name_of(node) == key and isinstance(node, ast.Name) == is_variable
+
+        def reads(tree: ast.AST) -> bool:
+            for node in ast.walk(tree):
+                user = self._parents.get(node)
+                is_passed_on = name_of(node) in bases and (
+                    name_of(user) is None
+                    or getattr(self._parents.get(user or node), "func", 0) is user
+                )
+                is_read = isinstance(user, ast.AugAssign) or isinstance(
+                    getattr(node, "ctx", 0), ast.Load
+                )
+                if (
+                    (is_it(node) and is_read)
+                    or name_of(node) in readers
+                    or (is_passed_on and not is_variable)
+                ):
+                    return True
+            return False
+
+        readers: set[object] = set()  # The functions that read it, and those that call them.
+        while more := {k.split()[0] for k, tree in self._trees.items() if reads(tree)} - readers:
+            readers |= more
+        declared = (s.names for s in self._statements if isinstance(s, ast.Global | ast.Nonlocal))
+        if key is None or (is_variable and not any(key in names for names in declared)):
+            return False
+        for statement in self._statements:
+            targets = filter(is_it, _targets(statement))
+            if any(is_variable or name_of(getattr(t, "value", None)) in bases for t in targets):
+                return not reads(statement.value)  # type: ignore[attr-defined]
+            if reads(statement):
+                break
+        return False
+
+    @cached_property
+    def _statements(self) -> list[ast.stmt]:
+        """Those of the function that draws the parameters."""
+        trees = [tree for tree in self._trees.values() if isinstance(tree, ast.FunctionDef)]
+        drawing = [t for t in trees if any("suggest_" in str(name_of(n)) for n in ast.walk(t))]
+        return (drawing or trees)[0].body if trees and self._is_whole else []
+
+    def _users(self, watched: Watched) -> list[ast.AST]:
+        """The nodes that do something with the value, by its names. Empty if that is unknown."""
+        if not self._is_whole or not all(isinstance(name, str) for name in watched.names):
+            return []
+        loads = (n for name in watched.names for n in self.uses[name])
+        return [self._parents[n] for n in loads if isinstance(getattr(n, "ctx", None), ast.Load)]
+
+    def _reads_its_members(self, holder: Watched) -> bool:
+        """Without naming them: as a library's object may, or a loop over a dict."""
+        kind = type(holder.value)
+        if isinstance(holder.value, dict):
+            return any(
+                name_of(user) in ("values", "items", "get")
+                or (isinstance(user, ast.Subscript) and name_of(user) is None)
+                for user in self._users(holder)
+            )
+        is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+        return not (is_standard or kind is Variable or is_users_class(kind))
+
+
+def _changes(user: ast.AST | None) -> bool:
+    return isinstance(getattr(user, "ctx", None), ast.Store) or name_of(user) in _CHANGING
+
+
+def _is_look_up(call: ast.AST | None, method: ast.AST) -> TypeGuard[ast.Call]:
+    """A ``get`` with a default is how a count or a best so far begins."""
+    if not (isinstance(call, ast.Call) and call.args):
+        return False
+    has_default = any(getattr(each, "value", 0) is not None for each in call.args[1:])
+    return name_of(method) == "setdefault" or (name_of(method) == "get" and not has_default)
+
+
+def _targets(statement: ast.stmt) -> list[ast.expr]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return [each for target in targets for each in getattr(target, "elts", [target])]
+
+
+def _callable_in_a_trial(reached: Snapshot) -> list[FunctionType]:
+    """Without the methods that nothing calls, such as the one that has called ``optimize``."""
+    uncalled = set()
+    for watched in reached.watched.values():
+        owner = watched.parent.value if watched.parent else None
+        # A library's base class, such as a LightningModule, may call any method.
+        is_own_class = isinstance(owner, type) and all(map(is_users_class, owner.__mro__[:-1]))
+        if is_own_class and type(watched.value) is FunctionType:
+            uncalled |= set() if watched.value.__name__.startswith("__") else {watched.value}
+    while True:
+        kept = [function for function in reached.functions if function not in uncalled]
+        codes = [code for function in kept for code in nested_code(function.__code__)]
+        names = {name for code in codes for name in code.co_names}
+        called = {f for f in uncalled if f.__name__ in names or "getattr" in names}
+        if not called:
+            return kept
+        uncalled -= called

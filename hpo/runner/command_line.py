@@ -1,0 +1,19 @@
+"""Taking secrets out of the command line that ``ps`` shows to every user of the host."""
+
+import ctypes
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ...storage.secrets import mask
+
+
+def hide_secrets() -> None:
+    """Mask them in the arguments' own memory, which forks inherit. ``sys.argv`` is a copy."""
+    with suppress(OSError, ValueError):  # Only Linux has the file and the symbol.
+        line = Path("/proc/self/cmdline").read_bytes()
+        start = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "program_invocation_name")
+        masked = b"\0".join(os.fsencode(mask(os.fsdecode(word))) for word in line.split(b"\0"))
+        if masked != line and ctypes.string_at(start, len(line)) == line:
+            size = len(line) - 1  # The last byte stays zero.
+            ctypes.memmove(start, masked.ljust(size, b"\0"), size)
