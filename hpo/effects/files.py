@@ -41,7 +41,12 @@ _NOT_RESULTS = (
 )
 # Code that calls one of these may write a header only if its log is new.
 TESTS_OF_FILES = {"exists", "isfile", "is_file", "getsize", "st_size", "tell"}
-_COLLISION = re.compile(r"^FileExistsError: .*|address already in use", re.IGNORECASE)
+# A trial may get these only because another holds its folder or its port, or has yet to end.
+_ERRORS_OF_OVERLAP = re.compile(
+    r"^FileExistsError: .*|[Aa]ddress already in use|No trials are completed yet"
+)
+# A file that is younger may still be being written.
+_FRESH_NANOSECONDS = 30e9
 Access = Literal["read", "overwrite", "append", "remove"]
 _listeners: list[Callable[[str, Access], None]] = []
 
@@ -74,12 +79,6 @@ def is_our_database(path: Path) -> bool:
     return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())
 
 
-def collision(error: str) -> str | None:
-    """A reason, if a trial's error may only mean that another holds its folder or its port."""
-    found = _COLLISION.search(error)
-    return f"one has found its folder or port in use ({found[0]})" if found else None
-
-
 class FileWatcher:
     """A process's record of what each of its trials writes."""
 
@@ -102,14 +101,14 @@ class FileWatcher:
         """For each folder, the trial that has last made it."""
         self._appenders: dict[Path, set[int | None]] = defaultdict(set)
         """For each log, the first few trials that have added to it."""
-        self._noticed: set[Path] = set()
         self._undo: Path | None = None
         self._begin(None)
 
     def _begin(self, number: int | None) -> None:
         self._number = number
         self._written: dict[Path, Access] = {}
-        self._read: set[str] = set()
+        self._read: dict[Path, _FileState | None] = {}
+        """The files that its code names, as they were when it first read them."""
         self._folders: set[Path] = set()
         self._appends: dict[Path, list[Append]] = defaultdict(list)
         self._overwritten: set[Path] = set()
@@ -126,7 +125,7 @@ class FileWatcher:
         self._undo = folder / UNDO
         folders = filter(os.path.isdir, self._named)
         named = [*self._named, *(f"{each}/{n}" for each in folders for n in self._inner_names)]
-        before, began = _states(named), time.time_ns()
+        before, began = _states(named), time.time_ns() - 10**7  # Files have a coarser clock.
         for path in before.keys() & self.protected:
             keep_original(path, self._undo)
         held = [file for file in self._writers if type(file) is io.FileIO]
@@ -141,28 +140,35 @@ class FileWatcher:
             for file in held:
                 vars(file).pop("write", None)
             for path, state in sorted(_states([*named, *self._folders]).items(), reverse=True):
-                if path not in self._written and state != before.get(path):
+                if path not in self._written and state != before.get(path) and state.time > began:
                     self._note_unseen_writes(path, before.get(path), began)
         for path, parts in self._appends.items():
             self._appends_journal.add(path, parts=parts)
 
-    def shared(self, *, by_workers: bool) -> str | None:
-        """A file by which this trial and another depend on each other, as a reason for the user.
+    def shared(self, *, by_workers: bool, error: str = "") -> str | None:
+        """Why this trial and another depend on each other, if they do. ``error`` is this one's.
 
         With ``by_workers``, earlier trials of this worker don't count: they cannot have overlapped.
         """
+
+        def is_another_trials(path: Path) -> bool:
+            others = {w for number, w in self._overwriters[path] if number != self._number}
+            return bool(others - ({self._worker} if by_workers else set()))
+
         self._read_journal()
         for path in sorted(self._overwritten | self._unexplained):
-            others = {w for number, w in self._overwriters[path] if number != self._number}
-            if path in self._unexplained or others - ({self._worker} if by_workers else set()):
+            if path in self._unexplained or is_another_trials(path):
                 return f"they write the same file, {_shown(path)}"
-        read = set(map(self._path, self._read))
-        for path, how in self._written.items():
-            if how == "append" and path in read and self._appenders[path] - {self._number}:
+        for path, state in self._read.items():
+            is_fresh = state and time.time_ns() - state.time < _FRESH_NANOSECONDS
+            if is_another_trials(path) and ((error and is_fresh) or state != _state(path)):
+                return f"one has read {_shown(path)} while another wrote it"
+            if self._written.get(path) == "append" and self._appenders[path] - {self._number}:
                 return f"they read {_shown(path)}, and add to it"
-            if path in self._begun and self._repeats_header(path):
-                return f"each found {_shown(path)} new, and gave it a header"
-        return None
+        for path in filter(self._repeats_header, self._begun):
+            return f"each found {_shown(path)} new, and gave it a header"
+        found = _ERRORS_OF_OVERLAP.search(error)
+        return f"one has failed beside another ({found[0]})" if found else None
 
     def may_be_shared(self) -> bool:
         """Until another trial has ended with files of its own, any of this one's may be."""
@@ -187,9 +193,7 @@ class FileWatcher:
                 self._makers[path] = entry["made_by"]
             elif entry.get("begun_by", self._worker) != self._worker:
                 self._begun.add(path)
-            elif "is_unseen" in entry:
-                self._noticed.add(path)
-            elif "begun_by" not in entry:
+            elif not entry.keys() & {"begun_by", "is_unseen"}:
                 self._appenders[path].add(entry.get("added_by"))
 
     def _note_unseen_writes(self, path: Path, before: _FileState | None, began: int) -> None:
@@ -199,9 +203,9 @@ class FileWatcher:
             files = list(path.iterdir()) if path.is_dir() else [path]
             for file in files if len(files) < 10_000 else ():
                 is_explained = self._overwriters.get(file) or self._appenders.get(file)
-                if is_explained or not (now := _state(file)) or now.time < began - 1e7:
+                if is_explained or not (now := _state(file)) or now.time < began:
                     continue
-                if file not in self._noticed and file.is_file():
+                if file.is_file():
                     self._journal.add(file, is_unseen=True)
                 is_append = before and 0 < before.size < now.size and before.is_start_of(file)
                 if file == path and now.tail and not is_append:
@@ -217,8 +221,9 @@ class FileWatcher:
 
     def _on_access(self, name: str, how: Access) -> None:
         if how == "read":
-            if name.rpartition("/")[2] in self._file_names:  # Not each file of a data set.
-                self._read.add(name)
+            is_named = name.rpartition("/")[2] in self._file_names  # Not each file of a data set.
+            if is_named and (path := self._path(name)) and path not in self._read:
+                self._read[path] = _state(path)
             return
         is_draft = name.endswith(DRAFT_SUFFIX) and name.startswith(self._own)  # There are many.
         if is_draft or not (self._undo and (path := self._path(name))):
@@ -244,11 +249,12 @@ class FileWatcher:
             Journal(self._undo).add(path, at=time.time(), **facts)
 
     def _mkdir(self, stock: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        """A trial that starts again may make the folder that its earlier attempt has left."""
+        """A trial may make a folder again that an earlier attempt, or the study, has left."""
         if not (self._undo and kwargs.get("dir_fd") is None and (folder := self._path(path))):
             return stock(path, *args, **kwargs)
         is_left = self._makers.get(folder, -1) == self._number and folder not in self._folders
         if folder.is_dir():
+            is_left |= any(file.parent == folder for file in self.protected)
             self._folders.add(folder)
             return None if is_left else stock(path, *args, **kwargs)
         stock(path, *args, **kwargs)

@@ -7,6 +7,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
@@ -84,29 +85,33 @@ class SavedVariables:
         """Keep the variables that say where trials have written, such as a folder with a time."""
         if not (self._file and self._journal):
             return
-        written = "\0".join({str(path) for path, _ in self._journal.news()})
-        found = {
-            (holder.path, key): value
-            for holder, key, value in (settings_in(self.first) if written else ())
-            if _is_part_of(value, written)
-        }
-        if found.keys() - self._output_paths.keys():
-            self._output_paths = found | self._output_paths
-            _write(self._file.with_suffix(".paths"), self._output_paths)
+        if written := "\0".join({str(path) for path, _ in self._journal.news()}):
+            found = {place: v for place, v in self._texts.items() if _as_path(v) in written}
+            if found.keys() - self._output_paths.keys():
+                self._output_paths |= found
+                _write(self._file.with_suffix(".paths"), self._output_paths)
 
-    def restore_output_paths(self) -> Iterator[tuple[str, object]]:
+    def restore_output_paths(self) -> Iterator[tuple[object, object]]:
         """Yields those that the set-up has named differently this time, with their old values."""
         if not (self._file and (stored := _read(self._file.with_suffix(".paths")))):
             return
         paths = {path for path, _ in Journal(self._file.parent).news()}
         written = "\0".join(map(str, filter(os.path.exists, paths)))
-        for holder, key, value in list(settings_in(self.first)):
-            if (old := stored.get((holder.path, key))) and _is_part_of(old, written):
-                self._output_paths[holder.path, key] = old
-                if old != value:
-                    put_members(holder.value, {key: old})
-                    holder.size, holder.members = members_of(holder.value)
-                    yield str(key), old
+        for (path, key), old in stored.items():
+            if self._texts.get((path, key), old) != old and _as_path(old) in written:
+                holder, self._texts[path, key] = self.first.watched[path], old
+                put_members(holder.value, {key: old})
+                holder.size, holder.members = members_of(holder.value)
+                yield key, old
+
+    @cached_property
+    def _texts(self) -> dict[tuple[str, object], object]:
+        """The settings that could be part of a path, as the set-up has left them."""
+        return {
+            (holder.path, key): value
+            for holder, key, value in settings_in(self.first)
+            if isinstance(value, str | PurePath | int) and len(_as_path(value)) >= _SHORTEST_PATH
+        }
 
     def restore(self, study: str, finished: set[int]) -> None:
         files = (self._file, self._file.with_suffix(".before")) if self._file else ()
@@ -146,11 +151,8 @@ class SavedVariables:
         _write(self._file, state)
 
 
-def _is_part_of(value: object, paths: str) -> bool:
-    if not isinstance(value, str | PurePath | int):
-        return False
-    text = os.path.normpath(str(value)).lstrip("./")
-    return len(text) >= _SHORTEST_PATH and text in paths
+def _as_path(value: object) -> str:
+    return os.path.normpath(str(value)).lstrip("./")
 
 
 def _write(file: Path, content: object) -> None:

@@ -2,14 +2,16 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...storage.secrets import mask
+from ...storage.secrets import mask, remember_arguments
 
 
-def hide_secrets() -> None:
+def hide_secrets(script_arguments: Sequence[str]) -> None:
     """Mask them in the arguments' own memory, which forks inherit. ``sys.argv`` is a copy."""
+    remember_arguments(script_arguments)
     with suppress(OSError, ValueError):  # Only Linux has the file and the symbol.
         line = Path("/proc/self/cmdline").read_bytes()
         start = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "program_invocation_name")

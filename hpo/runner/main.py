@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...storage.errors import StorageError
-from ...storage.secrets import mask, remember_arguments
+from ...storage.secrets import mask
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, sqlite_file
 from ..errors import UsageError
@@ -67,8 +67,7 @@ def run(job: RunnerJob, program_main: Callable[[Channel], object]) -> int:
 
 
 def _check(options: RunnerConfig) -> None:
-    remember_arguments(options.arguments)
-    hide_secrets()
+    hide_secrets(options.arguments)
     check_writable(options.root)
     refuse_under_torchrun()
 

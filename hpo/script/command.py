@@ -34,6 +34,7 @@ from ..worker.messages import Channel, Done, FatalError, OptimizeCall
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import Caller, restore_variables, with_code
+from .intercept import Interceptor
 from .loader import run_file
 from .workers import choose_sampler, follow_trials, receive_launch, work_until_shutdown
 
@@ -73,6 +74,9 @@ def run_program(
                 spec.set_callbacks(None)
             is_passed = work(spec, own, index, kept)
         kept = KeptFiles(folders[count:] if is_passed else ())
+        later = [call for call in set_up.calls[count:] if call.folder == set_up.calls[index].folder]
+        if is_passed and later and spec.study and Interceptor.current and not own.accept_changes:
+            Interceptor.current.studies.rewind(spec.study, later[0].trials_before)
 
     try:
         run_file(options, set_up.seed, on_call, refuse)

@@ -13,11 +13,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import optuna
 
@@ -55,12 +56,13 @@ class Interceptor:
         """``refuse`` must end the process: an exception could be caught by the script."""
         self.options, self.studies, self.calls = options, StagedStudies(), 0
         self._on_call, self._refuse = on_call, refuse
-        self._originals: list[tuple[object, str, object]] = []
+        self._patches = ExitStack()
         self._owner = os.getpid(), threading.current_thread()
-        self._is_in_call = False
+        self._is_active = True
+        """Not during a call, since a trial may run a study of its own."""
 
     def __enter__(self) -> Interceptor:
-        self._outer, Interceptor.current = Interceptor.current, self
+        self._patches.enter_context(patch.object(Interceptor, "current", self))
         for module in (optuna, optuna.study):
             self._replace(module, "create_study", self._create_study)
             for name in ("load_study", "delete_study"):
@@ -70,17 +72,17 @@ class Interceptor:
         self._replace(optuna.storages.RDBStorage, "delete_study", self._delete_by_id)
         for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
             self._replace(owner, name, self._remove)
+        self._replace(os, "mkdir", self._mkdir)
         return self
 
     def __exit__(self, *error: object) -> None:
-        Interceptor.current = self._outer
-        while self._originals:
-            setattr(*self._originals.pop())
+        self._is_active = False
+        self._patches.close()
 
     def call(self, spec: ObjectiveSpec, options: RunnerConfig) -> None:
         if (os.getpid(), threading.current_thread()) != self._owner:
             self._refuse(OWN_PROCESSES)
-        self.calls, self._is_in_call = self.calls + 1, True
+        self.calls, self._is_active = self.calls + 1, False
         try:
             with self.studies.running(spec):
                 self._on_call(spec, options)
@@ -89,7 +91,7 @@ class Interceptor:
                 self._refuse(str(error))
             raise
         finally:
-            self._is_in_call = False
+            self._is_active = True
 
     def _replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -97,12 +99,10 @@ class Interceptor:
         # `from optuna import create_study` keeps this function after the original is put back.
         @functools.wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
-            if self._is_in_call or not self._originals:  # A trial may run a study of its own.
-                return original(*args, **kwargs)
-            return replacement(original, *args, **kwargs)
+            function = functools.partial(replacement, original) if self._is_active else original
+            return function(*args, **kwargs)
 
-        self._originals.append((owner, name, original))
-        setattr(owner, name, either)
+        self._patches.enter_context(patch.object(owner, name, either))
 
     def _create_study(self, stock: object, **given: Any) -> optuna.Study:
         study = self.studies.create_study(**given)
@@ -150,6 +150,11 @@ class Interceptor:
         if not self.calls and options.get("dir_fd") is None and is_ours(Path(os.fsdecode(path))):
             self.studies.spared_a_database = True
         else:
+            stock(path, *args, **options)
+
+    def _mkdir(self, stock: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
+        """The script may make the folder again that it takes for removed."""
+        if not (self.studies.spared_a_database and _holds_a_study(Path(os.fsdecode(path)))):
             stock(path, *args, **options)
 
 

@@ -23,7 +23,7 @@ from ...observers.formatting import escape_controls
 from ...storage import attrs, trial_folders
 from ...storage.errors import StorageError
 from ...storage.optuna_private import begin_trial, rebind, study_id_of
-from ...storage.secrets import mask, remember_arguments
+from ...storage.secrets import mask
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
@@ -57,8 +57,7 @@ FOLDER = "replays"
 def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mortem: bool) -> None:
     """Ends the process, with status 1 if the objective raised."""
     check_writable(options.root)
-    remember_arguments(options.arguments)
-    hide_secrets()
+    hide_secrets(options.arguments)
     under_pdb = any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(None))
     leader = None
     if options.nproc_per_trial > 1 or options.gpus_per_trial is not None:

@@ -7,6 +7,7 @@ supervisor applies what it did to the real study once.
 from __future__ import annotations
 
 import copy
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -35,6 +36,7 @@ from ..worker.spec import ObjectiveSpec
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
 _OUR_DEFAULTS = (CurveSampler, CurvePruner)
+_COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 @dataclass(kw_only=True)
@@ -126,7 +128,7 @@ class StagedStudies:
             sampler=type(sampler).__name__ if sampler else None,
             pruner=type(pruner).__name__ if pruner else None,
             seed=seed_from(sampler) if sampler else None,
-            trials=sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in own),
+            trials=sum(trial.state in _COUNTED for trial in own),
             user_attrs={key: as_json(value) for key, value in study.user_attrs.items()},
             metric_names=tuple(study.metric_names or ()),
             added_trials=tuple(map(_portable, added)),
@@ -165,6 +167,19 @@ class StagedStudies:
                     self._real[staged.place] = study
                     staged.defaults += [p for p in (study.sampler, study.pruner) if p not in chosen]
                     self._bind_those_that_have_run()
+
+    def rewind(self, study: optuna.Study, done: int) -> None:
+        """For code between two calls on one study, when it runs again.
+
+        It gets a copy with the trials that it saw the first time, ``done`` of them complete or
+        pruned, or all for 0. What it adds to the copy, the stored study has already.
+        """
+        trials, name, memory = study.get_trials(deepcopy=False), study.study_name, InMemoryStorage()
+        counted = [trial for trial in trials if trial.state in _COUNTED][:done]
+        earlier = create_quietly(study_name=name, storage=memory, directions=study.directions)
+        _copy(study, earlier, trials[: counted[-1].number + 1] if counted else trials)
+        rebind(study, name, memory)
+        self._loaded[memory, name] = range(sys.maxsize)
 
     def forget_calls(self) -> None:
         self._calls.clear()

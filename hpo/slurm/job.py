@@ -29,6 +29,7 @@ from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url
 from ..errors import UsageError
 from ..pausing import prune_at_end, record_pruned
+from ..runner.command_line import hide_secrets
 from .batch_script import IDLE_SECONDS, STORAGE_VARIABLE
 from .commands import SlurmError, call, cancel_pending, parse_time
 
@@ -303,6 +304,7 @@ def main() -> int:
     parser.add_argument("--idle", type=float, default=IDLE_SECONDS)
     own = [*sys.argv, "run"].index("run")
     given = parser.parse_args(sys.argv[1:own])
+    hide_secrets(sys.argv[[*sys.argv, "--"].index("--") + 1 :])
     if "SLURM_JOB_ID" not in os.environ:
         parser.error("This is no Slurm job. Give the script to sbatch.")
     array = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ["SLURM_JOB_ID"]

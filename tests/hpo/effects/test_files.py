@@ -11,7 +11,7 @@ import optuna
 import pytest
 
 from trialyard.hpo.effects import files
-from trialyard.hpo.effects.files import FileWatcher, collision
+from trialyard.hpo.effects.files import FileWatcher
 from trialyard.hpo.effects.kept_files import KeptFiles
 from trialyard.hpo.effects.undo import order_appends, undo
 from trialyard.storage import Storage
@@ -107,11 +107,20 @@ def test_folders_are_undone_and_a_trial_that_starts_again_may_make_its_own_again
     trial(0, lambda: (Path("own").mkdir(), os.system("echo 1 > own/weights")))
     trial(0, lambda: Path("own").mkdir())
     assert files.written_files(Path("runs/s")) == {Path("own/weights").absolute()}
-    with pytest.raises(FileExistsError) as raised:
+    with pytest.raises(FileExistsError):
         trial(1, lambda: Path("own").mkdir())
-    assert "'own'" in collision(f"FileExistsError: {raised.value}")
-    assert collision("OSError: [Errno 98] Address already in use")
-    assert collision("ValueError: FileExistsError: no") is None
+
+
+def test_an_error_or_a_half_written_file_shows_that_trials_have_met():
+    alone = trial(0, lambda: Path("log").write_text("half"))
+    for error in ("FileExistsError: 'tmp'", "OSError: [Errno 98] Address already in use"):
+        assert error[-9:] in alone.shared(by_workers=True, error=error)
+    assert alone.shared(by_workers=True, error="EOFError") is None
+    reader = trial(1, Path("log").read_text)
+    assert reader.shared(by_workers=True) is None
+    assert "read log while" in reader.shared(by_workers=True, error="EOFError")
+    append(" and the rest")
+    assert "read log while" in reader.shared(by_workers=True)
 
 
 def test_temporary_files_are_not_shared_and_a_log_that_trials_read_is():

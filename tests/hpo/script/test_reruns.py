@@ -130,6 +130,23 @@ print(sorted(os.listdir(out)), open("log").read())
     assert yard("run", "tune.py").out == "['0', '1', '2'] header 012\n"
 
 
+def test_the_code_between_two_calls_sees_and_queues_on_a_resume_what_it_did_before(yard):
+    body = """
+import optuna, shutil
+shutil.rmtree("runs", ignore_errors=True); os.mkdir("runs")
+study = optuna.create_study()
+for stage in range(3):
+    study.enqueue_trial({"n": len(study.trials)})
+    study.optimize(lambda trial: hold(trial.number) or trial.suggest_int("n", 0, 9), n_trials=1)
+print([trial.value for trial in study.trials])
+"""
+    yard.write("tune.py", HOLD + body)
+    stopped_at(yard, "2")
+    assert yard("run", "tune.py").out == "[0.0, 1.0, 2.0]\n"
+    yard("replay", 0)
+    assert len(yard.trials()) == 3
+
+
 def test_a_study_flag_is_a_prefix_for_several_studies(yard):
     loop = "for name in ('svm', 'knn'): optuna.create_study(study_name=name).optimize(f, 1)"
     yard.write("tune.py", f"import optuna\nf = lambda trial: 0\n{loop}")
