@@ -52,6 +52,8 @@ class WorkerPool:
         """Whether that is because the script does not fit the study."""
         self.raises = False
         """Whether an exception is to come out of ``optimize``."""
+        self.fallback: str | None = None
+        """If its workers may lack a part of the set-up: the reason to give up on them."""
         self._is_interrupting = self._has_started_a_trial = False
         self._said: set[str] = set()
         self._connection_error: str | None = None
@@ -99,7 +101,10 @@ class WorkerPool:
                 self._has_started_a_trial = True
                 self.heartbeat.start_clock()
             case messages.TrialError():
-                if why := self.failures.failed(slot, message):
+                if (why := self.failures.failed(slot, message)) and self.fallback:
+                    self.commits.dependence = self.fallback
+                    self._drain(StopReason.DEPENDENT)
+                elif why:
                     self._abort(why)
             case messages.Ended() if slot.process:
                 self.heartbeat.wake()
@@ -107,6 +112,7 @@ class WorkerPool:
                     self._on_worker_message(slot, message.error)
                 elif message.stored:
                     self.failures.succeeded(slot)
+                    self.fallback = None
                 self.commits.ended(message, slot.process.channel)
             case messages.NoConnection(text) if text and not self._connection_error:
                 self._connection_error = text

@@ -90,7 +90,8 @@ class _Supervisor:
             raise
         if study.is_over:
             return Done()
-        alone = [_alone(ready.why_alone)] if ready.why_alone and self._count > 1 else []
+        why_alone = ready.why_alone if ready.in_caller and self._count > 1 else None
+        alone = [_alone(why_alone)] if why_alone else []
         self._count = 1 if ready.in_caller else self._count
         runner, self._ids = self._in_thread(self._enter)
         with program.open_display(progress="progress" not in options.switched_off) as self._display:
@@ -177,6 +178,7 @@ class _Supervisor:
         pool = WorkerPool(
             slots, ready.in_caller, program, commits, failures, self._heartbeat, display
         )
+        pool.fallback = None if ready.in_caller else ready.why_alone
         try:
             while pool.step():
                 self._publish(slots)

@@ -180,6 +180,8 @@ class Caller:
             server.retire()
             why = None if is_alone else f"{obstacle}, and {unsendable}"
             return Ready(in_caller=True, why_alone=why)
+        else:
+            ready = replace(ready, why_alone=f"{obstacle}, and they fail in fresh processes")
         self._server = server
         cleanup.callback(workers.retire, server)
         return ready

@@ -5,14 +5,9 @@ from __future__ import annotations
 import atexit
 import faulthandler
 import gc
-import importlib
-import io
-import linecache
 import logging
-import marshal
 import mmap
 import os
-import pickle
 import signal
 import sys
 import tempfile
@@ -20,14 +15,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 from unittest.mock import patch
 
-import cloudpickle
 import psutil
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
@@ -36,7 +28,6 @@ from threadpoolctl import ThreadpoolController
 from ...observers.formatting import is_notebook
 from ...storage.secrets import remember_arguments
 from ...trials.context import current_context
-from ...trials.introspection import is_users
 from ..effects.files import FileWatcher, flush_all, open_writers
 from ..effects.undo import Journal
 from ..effects.variables import TrialVariables, strings_in, take_snapshot
@@ -50,10 +41,10 @@ from ..worker.messages import Assignment, Channel, FatalError, Joined, Launch, L
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import GRACE_SECONDS, SupervisorConnection
 from ..worker.worker import Worker, work
+from . import pickling
 from .loader import load_function
 
 Load = Callable[[], tuple[ObjectiveSpec, TrialVariables]]
-Setting = Callable[[], object]  # Makes a fresh process like this one in one respect.
 
 # Their threads hold no lock that a trial needs.
 _HARMLESS_THREADS = ("trialyard", "ipykernel", "IPython", "debugpy", "pydevd", "_pydev", "tqdm")
@@ -62,7 +53,6 @@ _WITH_NATIVE_THREADS = ("jax", "tensorflow", "polars")
 _OMP_PAUSE_HARD = 2
 
 _retired: list[ForkServer] = []
-_received: dict[str, ModuleType] = {}
 
 
 def choose_sampler(spec: ObjectiveSpec, joined: Joined) -> tuple[BaseSampler, BasePruner]:
@@ -127,80 +117,13 @@ def fork(
     server.fork(main, close=[channel.close, _forget_exit_handlers, gc.freeze])
 
 
-class _Globals:
-    """Stands in a pickle for a module's globals, which cloudpickle would copy for its functions."""
-
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kept = ("__file__", "__package__", "__path__")
-        known = {name: value for name, value in vars(self._module).items() if name in kept}
-        return _received_globals, (self._module.__name__, known)
-
-
-class _SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The user's modules go by value, or a setting that the script has made in one would be lost.
-
-    Code keeps its file's name and text, for tracebacks and for the check of dependent trials.
-    """
-
-    def __init__(self, file: IO[bytes], modules: list[ModuleType]) -> None:
-        super().__init__(file)
-        self.globals_ref.update({id(vars(module)): _Globals(module) for module in modules})
-
-    def reducer_override(self, thing: object) -> Any:
-        if type(thing) is CodeType:
-            linecache.getlines(thing.co_filename)
-            return _load_code, (marshal.dumps(thing), linecache.cache.get(thing.co_filename))
-        if type(thing) is ModuleType and id(vars(thing)) in self.globals_ref:
-            state = {name: value for name, value in vars(thing).items() if name != "__builtins__"}
-            return _received_module, (thing.__name__,), state
-        return super().reducer_override(thing)
-
-
-def _received_module(name: str) -> ModuleType:
-    return _received.setdefault(name, ModuleType(name))
-
-
-def _received_globals(name: str, known: dict[str, Any]) -> dict[str, Any]:
-    namespace = vars(_received_module(name))
-    namespace.update(known)
-    return namespace
-
-
-def _load_code(data: bytes, cached: tuple[int, float | None, list[str], str] | None) -> CodeType:
-    code: CodeType = marshal.loads(data)
-    if cached:  # Without its time, so that it is never compared with the file.
-        linecache.cache[code.co_filename] = (cached[0], None, cached[2], cached[3])
-    return code
-
-
 def send(server: ForkServer, spec: ObjectiveSpec) -> str | None:
     """Start a server of fresh processes. Returns why the objective can't be sent, if it can't."""
-    reached = take_snapshot(spec.roots).watched.values()
-    for watched in reached:
-        if issubclass(type(watched.value), io.IOBase) and not watched.value.closed:
-            with suppress(OSError, ValueError):
-                if watched.value.fileno() > 2:  # cloudpickle would send its text instead.
-                    return f"`{watched.label}` is an open file"
-    modules = [m for m in list(sys.modules.values()) if is_users(getattr(m, "__dict__", {}))]
-    modules = [module for module in modules if module.__name__ in sys.modules]
-    imported = [each.value for each in reached if type(each.value) is ModuleType]
-    settings = list(_torch_settings(sys.modules["torch"])) if "torch" in sys.modules else []
     with tempfile.TemporaryFile() as file:
-        cloudpickle.dump((sys.path, sys.argv, settings, list(_log_settings())), file)
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
         try:
-            main = _Globals(sys.modules["__main__"])
-            _SourcePickler(file, modules).dump((replace(spec, callbacks=()), imported, main))
+            pickling.dump(spec, file)
         except Exception as error:
             return f"the objective can't be sent to another process ({error})"
-        finally:
-            for module in modules:
-                with suppress(ValueError):
-                    cloudpickle.unregister_pickle_by_value(module)
         file.flush()
         server.spawn(f"{__name__}:{work_on_pickle.__name__}", file.fileno())
     return None
@@ -211,16 +134,8 @@ def work_on_pickle(channel: Channel) -> None:
 
     def load() -> tuple[ObjectiveSpec, TrialVariables]:
         with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as file:
-            sys.path[:], sys.argv[:], settings, logs = pickle.load(file)
-            for setting in settings:
-                setting()
-            spec, imported, _ = pickle.load(file)
-        sys.modules.update({m.__name__: m for m in (*imported, _received["__main__"])})
-        for setting in logs:
-            setting()
-        variables = TrialVariables(spec.roots)
-        _put_in_their_modules([watched.value for watched in variables.first.watched.values()])
-        return spec, variables
+            spec = pickling.load(file)
+        return spec, TrialVariables(spec.roots)
 
     _work_in_child(load, None, channel)
 
@@ -365,55 +280,3 @@ def _forget_exit_handlers() -> None:
         finalizer.atexit = False
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]  # noqa: SLF001
     _retired.clear()
-
-
-def _put_in_their_modules(reached: list[Any]) -> None:
-    """The user's code has come by value, and a trial's own pickles look for it by name."""
-    for each in reached:
-        is_users_code = (
-            is_users(each.__globals__) if type(each) is FunctionType else isinstance(each, type)
-        )
-        if is_users_code and each.__qualname__.isidentifier():
-            with suppress(ImportError):
-                setattr(importlib.import_module(each.__module__), each.__qualname__, each)
-
-
-def _log_settings() -> Iterator[Setting]:
-    """Of each logger: its level, whether it propagates, and its handlers for files and streams."""
-    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
-        if isinstance(logger, logging.Logger):
-            handlers = []
-            for each in (h for h in logger.handlers if isinstance(h, logging.StreamHandler)):
-                # A formatter of another class may hold anything.
-                formatter = each.formatter if type(each.formatter) is logging.Formatter else None
-                handlers.append((getattr(each, "baseFilename", None), each.level, formatter))
-            yield partial(_set_logger, logger.name, logger.level, logger.propagate, handlers)
-
-
-def _set_logger(name: str, level: int, propagates: bool, handlers: list[Any]) -> None:
-    logger = logging.getLogger(name)
-    logger.setLevel(level)
-    logger.propagate, has_its_own = propagates, bool(logger.handlers)
-    for file, handler_level, formatter in handlers:
-        if file or not has_its_own:  # A library adds its stream handler itself.
-            handler = logging.FileHandler(file) if file else logging.StreamHandler()
-            handler.setLevel(handler_level)
-            handler.setFormatter(formatter)
-            logger.addHandler(handler)
-
-
-def _torch_settings(torch: Any) -> Iterator[Setting]:
-    for name in ("benchmark", "deterministic", "allow_tf32"):
-        with suppress(RuntimeError, AttributeError):
-            yield partial(_set_cudnn, name, getattr(torch.backends.cudnn, name))
-    yield partial(torch.set_default_dtype, torch.get_default_dtype())
-    yield partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    if torch.are_deterministic_algorithms_enabled():
-        yield partial(torch.use_deterministic_algorithms, True)
-    if (device := torch.get_default_device()).type != "cpu":
-        yield partial(torch.set_default_device, device)
-
-
-def _set_cudnn(name: str, value: bool) -> None:
-    setattr(importlib.import_module("torch").backends.cudnn, name, value)

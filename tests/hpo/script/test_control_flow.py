@@ -243,21 +243,50 @@ def test_a_kill_of_the_scripts_process_gives_the_status_that_python_would(yard, 
 def test_a_sent_objective_sees_the_settings_of_its_modules(yard):
     yard.write("early.py", "RATE = 7\ndef rate(): return RATE")
     yard.write("late.py", "BATCH = 7")
+    yard.write("data/__init__.py", "")
+    sets = """
+        import dataclasses, threading
+        with open("loads", "a") as file: file.write("once")
+        lock = threading.Lock()
+        @dataclasses.dataclass
+        class Rows: pass
+        """
+    yard.write("data/sets.py", sets)
     script(
         yard,
         """
-        import threading, early, late
+        import pickle, threading, early, late
+        from data.sets import Rows
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         late.BATCH = 10
         def objective(trial):
             import late
+            pickle.loads(pickle.dumps(Rows()))
             early.RATE = trial.number
             return early.rate() + late.BATCH
         (study := optuna.create_study()).optimize(objective, n_trials=2)
         print([trial.value for trial in study.trials])
         """,
     )
-    assert yard("run", "tune.py", "--workers", 2, "--independent").out == "[10.0, 11.0]\n"
+    done = yard("run", "tune.py", "--workers", 2, "--independent")
+    assert (done.out, "one at a time" in done.err) == ("[10.0, 11.0]\n", False)
+    assert (yard.dir / "loads").read_text() == "once"
+
+
+def test_trials_that_fail_only_in_fresh_processes_go_on_in_the_scripts_own(yard):
+    script(
+        yard,
+        """
+        import threading
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        csv.register_dialect("mine")
+        study = optuna.create_study()
+        study.optimize(lambda trial: len(csv.get_dialect("mine").delimiter), n_trials=2)
+        print(study.best_value)
+        """,
+    )
+    done = yard("run", "tune.py", "--workers", 2, "--max-failures", 2)
+    assert (done.out, "fail in fresh processes" in done.err) == ("1.0\n", True)
 
 
 def test_the_set_up_reads_the_terminal_and_ps_shows_no_secret(yard):
