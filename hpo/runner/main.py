@@ -12,7 +12,7 @@ from dataclasses import replace
 from ...storage.errors import StorageError
 from ...storage.secrets import mask
 from ...storage.sql.schema import open_database
-from ...storage.sql.url import parse_url, sqlite_file
+from ...storage.sql.url import parse_url, remember_secrets, sqlite_file
 from ..errors import UsageError
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.rendezvous import refuse_under_torchrun
@@ -67,6 +67,8 @@ def run(job: RunnerJob, program_main: Callable[[Channel], object]) -> int:
 
 
 def _check(options: RunnerConfig) -> None:
+    if options.storage:
+        remember_secrets(parse_url(options.storage))
     hide_secrets(options.arguments)
     check_writable(options.root)
     refuse_under_torchrun()
