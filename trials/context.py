@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
@@ -240,8 +240,7 @@ def running(context: TrialContext) -> Iterator[None]:
         audit_torch_save()
     outer, _running = _running, context
     try:
-        with context.files.making_folders_again() if context.files else nullcontext():
-            yield
+        yield
     finally:
         _running = outer
 

@@ -13,7 +13,6 @@ import gc
 import io
 import os
 import re
-import sys
 import sysconfig
 import tempfile
 import time
@@ -27,9 +26,17 @@ from unittest.mock import patch
 
 from ...storage.files import DRAFT_SUFFIX
 from ...storage.sql.sqlite_files import has_our_tables
-from ...trials.context import on_audit
-from .undo import UNDO as UNDO
-from .undo import Append, Journal, appends_journal, first_line, is_header, keep_original, read_bytes
+from ...trials.context import audit_torch_save, on_audit
+from .undo import (
+    UNDO,
+    Append,
+    Journal,
+    appends_journal,
+    first_line,
+    is_header,
+    keep_original,
+    read_bytes,
+)
 
 _NOT_RESULTS = (
     "/dev/",
@@ -110,6 +117,7 @@ class FileWatcher:
         self._read: dict[Path, _FileState | None] = {}
         """The files that its code names, as they were when it first read them."""
         self._folders: set[Path] = set()
+        self._own_folders: set[str] = set()
         self._appends: dict[Path, list[Append]] = defaultdict(list)
         self._overwritten: set[Path] = set()
         """By any rank of this trial."""
@@ -122,7 +130,7 @@ class FileWatcher:
         """Without a ``number``, as for a callback, the files are only noted as the study's."""
         self._read_journal()
         self._begin(number)
-        self._undo = folder / UNDO
+        self._undo = folder.absolute() / UNDO
         folders = filter(os.path.isdir, self._named)
         named = [*self._named, *(f"{each}/{n}" for each in folders for n in self._inner_names)]
         before, began = _states(named), time.time_ns() - 10**7  # Files have a coarser clock.
@@ -250,8 +258,13 @@ class FileWatcher:
 
     def _mkdir(self, stock: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         """A trial may make a folder again that an earlier attempt, or the study, has left."""
-        if not (self._undo and kwargs.get("dir_fd") is None and (folder := self._path(path))):
+        if not (self._undo and kwargs.get("dir_fd") is None):
             return stock(path, *args, **kwargs)
+        if not (folder := self._path(path)):
+            given = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+            is_own = given.startswith(f"{self._undo.parent}/") and given not in self._own_folders
+            self._own_folders.add(given)
+            return None if is_own and Path(given).is_dir() else stock(path, *args, **kwargs)
         is_left = self._makers.get(folder, -1) == self._number and folder not in self._folders
         if folder.is_dir():
             is_left |= any(file.parent == folder for file in self.protected)
@@ -339,20 +352,15 @@ def _state(path: Path) -> _FileState | None:
 def hooked(listener: Callable[[str, Access], None], opener: Callable[..., Any]) -> Iterator[None]:
     """``listener`` hears of each access before it is made, and ``opener`` wraps ``open``."""
     on_audit(("open", "os.rename", "os.remove", "shutil.rmtree"), _audit)
+    audit_torch_save()
 
     def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = args or (kwargs.pop("file"),)
         return opener(stock, *args, **kwargs) if listener in _listeners else stock(*args, **kwargs)
 
-    def open_for_torch(stock: Callable[..., Any], name: Any) -> Any:
-        _audit("open", (name, "w", os.O_TRUNC))
-        return stock(name)
-
     with ExitStack() as stack:
         for module in (builtins, io):
             stack.enter_context(_wrapped(module, "open", open_file))
-        if torch := sys.modules.get("torch.serialization"):
-            stack.enter_context(_wrapped(torch, "_open_zipfile_writer", open_for_torch))
         _listeners.append(listener)
         stack.callback(_listeners.remove, listener)
         yield

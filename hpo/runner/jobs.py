@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import asdict
 
 import optuna
+from optuna.trial import TrialState
 
 from ...observers.formatting import escape_controls
 from ...storage.errors import StudyGone
@@ -86,7 +87,9 @@ class RunnerJob:
         if len(database_of(storage).read(listed_names, timeout=TIMEOUT_SECONDS)) > 1:
             flags += ["--study", study.study_name]
         can_confirm = len(study.directions) == 1 and options.target.file.is_file()
-        names = ["best", "dashboard", *["confirm"] * can_confirm, "report"]
+        has_best = bool(study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]))
+        names = [*["best"] * has_best, "dashboard", *["confirm"] * (can_confirm and has_best)]
+        names.append("report")
         commands = (escape_controls(shlex.join(["trialyard", name, *flags])) for name in names)
         parts = [summarize(study).rstrip(), _GOES_ON.get(why), "\n  ".join(["Next:", *commands])]
         return "\n\n".join(filter(None, parts))

@@ -58,6 +58,7 @@ class Ready:
 
     in_caller: bool = False
     why_alone: str | None = None
+    """Without ``in_caller``, it is the reason to give if trials only fail in fresh workers."""
     is_dependent: bool = False
     repeats_set_up: bool = False
     """Each worker must run the script itself, since its ranks meet during the set-up."""

@@ -18,7 +18,8 @@ from ...storage.worker_queue import WorkerQueue
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
-from ..effects.files import UNDO, FileWatcher, written_files
+from ..effects.files import FileWatcher, written_files
+from ..effects.undo import UNDO
 from ..effects.variables import TrialVariables, VariableChanges
 from ..errors import ScriptError, UsageError, user_traceback
 from ..gpus import GpuCheck
@@ -161,7 +162,7 @@ class Worker:
                 changes = VariableChanges() if self._caller else self.variables.changes()
                 attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
-            self._have_changes_accepted(number)
+            self._have_changes_accepted(number, attempt.error.reason if attempt.error else "")
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self.study)
@@ -171,14 +172,14 @@ class Worker:
                 self.queue.stop_study()
         return attempt
 
-    def _have_changes_accepted(self, number: int) -> None:
+    def _have_changes_accepted(self, number: int, error: str) -> None:
         """If the trial may have been spoiled by another, the supervisor ends this process here."""
         assignment, changes, file = self._assignment, VariableChanges(), None
         if not (self._is_dependent and self._caller):
             # After a mere objective, no script goes on that could read a harmless change.
             is_read = self.spec.script.has_study or self.variables.changes().dependence
             changes = self.variables.changes(with_data=bool(is_read and not self._caller))
-            file = self._files.shared(by_workers=True)
+            file = self._files.shared(by_workers=True, error=error)
             self.variables.forget_changes()
         if self.options.independent:
             changes, file = VariableChanges(data=changes.data or b""), None

@@ -20,8 +20,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,31 +75,6 @@ class FileRecord:
             # Each attempt gets a new file for TensorBoard.
             if not ("tfevents" in path or path.startswith(f"{self._folder}/")):
                 paths.update([path] if len(paths) < MAX_FILES else [])
-
-    @contextmanager
-    def making_folders_again(self) -> Iterator[None]:
-        """In the block, ``mkdir`` accepts a folder that an earlier attempt has made, once."""
-        notes, stock = self._folder / f"{PREFIX}folders", os.mkdir
-        earlier = set(notes.read_bytes().split(b"\0")) if notes.exists() else set()
-
-        def mkdir(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
-            full = os.fsencode(_full_path(path))
-            try:
-                stock(path, mode, dir_fd=dir_fd)
-            except FileExistsError:
-                if full not in earlier:
-                    raise
-                earlier.remove(full)
-            else:
-                if not full.startswith(bytes(self._folder)):
-                    with suppress(OSError), notes.open("ab") as file:
-                        file.write(full + b"\0")
-
-        os.mkdir = mkdir
-        try:
-            yield
-        finally:
-            os.mkdir = stock
 
     def _keep_aside(self, path: Path, is_leaving: bool) -> None:
         if path.is_relative_to(self._folder) or not any(self._folder.glob(f"{PREFIX}*.pt")):

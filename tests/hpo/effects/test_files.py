@@ -155,3 +155,13 @@ def test_a_late_header_and_a_cut_row_are_mended_and_any_other_log_stays(writes, 
     append("the script's own")
     order_appends(Path("runs/s"), range(2))
     assert Path("log").read_text() == f"{ordered}the script's own"
+
+
+def test_a_later_attempt_may_make_a_folder_within_the_trials_own_again_but_only_once():
+    def make():
+        (folder := Path("runs/s/trial-0/models")).mkdir(parents=True)
+        with pytest.raises(FileExistsError):
+            folder.mkdir()
+
+    trial(0, make)
+    trial(0, make)

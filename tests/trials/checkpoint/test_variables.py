@@ -450,12 +450,9 @@ def test_what_the_set_up_deletes_is_put_back(tmp_path):
     assert_resumes(objective, tmp_path, 3)
 
 
-def test_a_folder_that_the_trial_makes_and_removes_in_the_end_is_there_for_its_resume(tmp_path):
+def test_a_folder_that_the_trial_removes_in_the_end_is_there_for_its_resume(tmp_path):
     def objective(trial, root):
-        os.makedirs(kept := root / "out/kept")  # noqa: PTH103
-        (folder := root / "out/scratch").mkdir()
-        with pytest.raises(FileExistsError):
-            kept.mkdir()
+        (folder := root / "scratch").mkdir()
         try:
             with trialyard.observe(trial, epochs=3) as run:
                 for epoch in run.epochs():
