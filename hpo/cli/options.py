@@ -67,6 +67,10 @@ def common_options(function: Callable[Concatenate[StudyLocator, P], None]) -> Ca
 
     @functools.wraps(function)
     def command(**given: Any) -> None:
+        if given["storage"]:
+            from ..runner.command_line import hide_secrets
+
+            hide_secrets(())
         function(take_locator(given), **given)  # type: ignore[call-arg]
 
     return with_options(*_OPTIONS)(command)

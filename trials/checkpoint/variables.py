@@ -185,7 +185,7 @@ class Variables:
         With ``must_be_whole``, it raises ``Unsavable`` if one holds more than its variables.
         """
         found: list[Place] = []
-        inner = sys._getframe()  # noqa: SLF001
+        inner = sys._getframe(1)  # noqa: SLF001
         while self._loop and (frame := inner.f_back):
             is_loop = frame is self._loop[-1][0]
             if is_loop or is_users(frame.f_globals):
