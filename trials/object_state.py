@@ -31,6 +31,8 @@ SAMPLE_ITEMS = 64
 _SUMMED_BYTES = 4096  # Summing each such block is several times as fast as a CRC of it all.
 _MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 
+_CHANGEABLE_CONTAINERS = (dict, list, deque, set)
+
 # Attributes that hold or describe a part of this process, by the class that has them.
 _OF_THE_PROCESS = {
     "DataLoader": "_iterator next_iter_state _initial_iter_for_state_dict",
@@ -107,15 +109,14 @@ def has_the_same_members(watched: Watched, before: dict[Any, Any]) -> bool:
         return False
     if issubclass(type(value), tuple):
         return True
-    if not issubclass(type(value), dict | list | deque | set):
-        if type(value) is Variable or _attribute_rules(type(value)) != ((), ()):
-            return False
-        value = object.__getattribute__(value, "__dict__")
+    if not issubclass(type(value), _CHANGEABLE_CONTAINERS):
+        is_usual = type(value) is not Variable and _attribute_rules(type(value)) == ((), ())
+        value = object.__getattribute__(value, "__dict__") if is_usual else _attributes(value) or {}
     if not len(value) == watched.size == len(before):
         return False
     if not before:
         return True
-    if issubclass(type(value), list | deque):
+    if issubclass(type(value), (list, deque)):
         return all(map(operator.is_, value, before.values()))
     return all(map(operator.is_, value, before)) and (
         issubclass(type(value), set) or all(map(operator.is_, value.values(), before.values()))

@@ -100,10 +100,14 @@ def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
     torch numbers all hooks in a process. With ``numbers_hooks``, those of a trial get the same
     numbers in every attempt, so that a checkpoint can refer to them.
     """
+    from unittest.mock import patch
+
     import numpy
 
     def seed_torch(torch: ModuleType) -> None:
-        torch.manual_seed(seed)
+        # For each kind of device it would format the whole stack, which takes a millisecond.
+        with patch.object(sys, "tracebacklimit", 0, create=True):
+            torch.manual_seed(seed)
         if numbers_hooks:
             torch.utils.hooks.RemovableHandle.next_id = (seed + 1) << 30
 
