@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -29,8 +29,8 @@ OnArrival = Callable[[Collection[str]], None]
 """Called at the checkpoint's own step, with the names of the loaders that are there already."""
 
 _END = object()
-_INNER = ("source", "iterable", "dataset", "batch_sampler", "sampler")
-"""Where a rank's shard, a progress bar, a loader and a subset keep what they draw from."""
+_INNER = ("source", "iterable", "loader", "dataset", "batch_sampler", "sampler")
+"""Where a rank's shard, a progress bar, a wrapper, a loader and a subset keep their source."""
 
 
 class LoaderPass:
@@ -288,8 +288,8 @@ class FitData:
         for owner in owners:
             if hasattr(type(owner), "set_epoch"):
                 owner.set_epoch(self._passes - 1)
-            for name, inner in getattr(owner, "__dict__", {}).items():
-                if name in _INNER and all(inner is not each for each in owners):
+            for inner in (getattr(owner, name, None) for name in _INNER):
+                if isinstance(inner, Iterable | Sized) and id(inner) not in map(id, owners):
                     owners.append(inner)
 
     def _batches(self) -> Iterator[Any]:

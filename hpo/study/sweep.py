@@ -12,7 +12,6 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -397,12 +396,13 @@ class Sweep:
             if not _has_worked_before(trial):
                 raise EveryTrialWouldFail(str(error)) from None
             raise
-        if options.weights and attrs.CHECKPOINT not in trial.user_attrs:
-            problem = f"The program left no file {options.weights!r} in {{dir}}"
-            ran_to_its_end = trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.FINISHED.value
-            if ran_to_its_end and not _has_worked_before(trial):
-                raise EveryTrialWouldFail(f"{problem}. Have it save there, or correct weights.")
-            print(f"{problem}, so the trial has no weights.", file=sys.stderr)
+        lacks_weights = options.weights and attrs.CHECKPOINT not in trial.user_attrs
+        ran_to_its_end = trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.FINISHED.value
+        if lacks_weights and ran_to_its_end and not _has_worked_before(trial):
+            raise EveryTrialWouldFail(
+                f"The program left no file {options.weights!r} in {{dir}}. Have it save there, or "
+                "correct weights."
+            )
         return value
 
 

@@ -133,18 +133,18 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
     """``enumerate`` or ``zip``, if the ``for`` loop on this line takes its items through one."""
     if not ({"enumerate", "zip"} & set(code.co_names) and (loop := _loop_at(code, line or 0))):
         return None
-    lines = {number for *_, number in code.co_lines()}
-    assigned = [
-        (target, node.context_expr if isinstance(node, ast.withitem) else node.value)
+    bound = [
+        (target, node.value if isinstance(node, ast.Assign) else node.context_expr)
         for node in _nodes(code)
         if isinstance(node, ast.Assign | ast.withitem)
         for target in (node.targets if isinstance(node, ast.Assign) else [node.optional_vars])
-        if isinstance(target, ast.Name) and target.lineno in lines
+        if isinstance(target, ast.Name) and code.co_firstlineno <= target.lineno <= loop.lineno
     ]
     sources = [loop.iter]
     for node in sources:  # It grows on the way.
         if isinstance(node, ast.Name):
-            sources += [v for name, v in assigned if name.id == node.id and v not in sources]
+            values = [v for name, v in bound if name.id == node.id and name.lineno < node.lineno]
+            sources += sorted(values, key=lambda value: value.lineno)[-1:]
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) != "steps":
             if (called := getattr(node.func, "id", None)) in ("enumerate", "zip"):
                 return str(called)

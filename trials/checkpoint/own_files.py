@@ -44,14 +44,14 @@ class FileRecord:
     """What one attempt at a trial does to files, as audit events tell."""
 
     EVENTS = frozenset(
-        {"open", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", "tempfile.mkstemp"}
+        {"open", "os.rename", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", "tempfile.mkstemp"}
     )
 
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
-        """Outside of its loops."""
+        """The files that it has started afresh outside of its loops."""
         self.written: set[str] = set()
-        """Within its loops."""
+        """Those that it has written within them."""
         self.temporary: set[str] = set()
         """The temporary files and folders that its set-up has made."""
         self.is_in_loop = False
@@ -62,19 +62,27 @@ class FileRecord:
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._thread != threading.get_ident() or isinstance(arguments[0], int):
             return
-        if event.startswith("tempfile."):
+        if event == "open":
+            name, _, flags = arguments
+            is_append = flags & os.O_APPEND and (self.is_in_loop or not os.access(name, os.F_OK))
+            if is_append or flags & os.O_TRUNC:
+                self._note_write(_full_path(name))
+        elif event == "os.rename":
+            self._note_write(_full_path(arguments[1]))
+        elif event.startswith("tempfile."):
             self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
-        elif event != "open":
+        elif arguments[1] in (None, -1):
             is_leaving = isinstance(sys.exception(), Interrupted)
-            if arguments[1] in (None, -1) and (is_leaving or not self.is_in_loop):
+            if is_leaving or not self.is_in_loop:
                 with suppress(OSError):
                     self._keep_aside(Path(_full_path(arguments[0])), is_leaving)
-        elif arguments[2] & (os.O_TRUNC | os.O_APPEND * self.is_in_loop):
-            paths = self.written if self.is_in_loop else self.emptied
-            path = _full_path(arguments[0])
-            # Each attempt gets a new file for TensorBoard.
-            if not ("tfevents" in path or path.startswith(f"{self._folder}/")):
-                paths.update([path] if len(paths) < MAX_FILES else [])
+
+    def _note_write(self, path: str) -> None:
+        paths = self.written if self.is_in_loop else self.emptied
+        # Each attempt gets a new file for TensorBoard.
+        is_left_out = "tfevents" in path or path.startswith(f"{self._folder}/")
+        if not (is_left_out or len(paths) >= MAX_FILES):
+            paths.add(path)
 
     def _keep_aside(self, path: Path, is_leaving: bool) -> None:
         if path.is_relative_to(self._folder) or not any(self._folder.glob(f"{PREFIX}*.pt")):
@@ -123,6 +131,7 @@ class OwnFiles:
         self._names: tuple[str, dict[str, str]] = "", {}  # Paths, and the texts that are in them.
         self._handles = handles
         self._written = record.written if record else set()
+        self._written |= {_full_path(text) for text in texts.values() if text.endswith(_WEIGHTS)}
         self._temporary = tuple(record.temporary) if record else ()
         # The files whose contents are saved, once they differ from this.
         self._stamps = {path: self._stamp(path) for path in paths}
@@ -133,16 +142,10 @@ class OwnFiles:
             if path.startswith(self._temporary):
                 self._stamps[path] = None
         for path, before in self._stamps.items():
-            if (stamp := self._stamp(path)) in (None, before):
-                continue
-            if stamp and stamp[0] > MAX_BYTES:
-                raise Unsavable(
-                    f"The set-up starts {path} afresh, and at over {MAX_BYTES >> 20} MB it is too "
-                    "large to be saved. Write it only within the loop, into run.dir."
-                )
-            text = Path(path).read_bytes().decode("latin-1")
-            blocks = [text[i : i + _BLOCK_BYTES] for i in range(0, len(text), _BLOCK_BYTES)]
-            self._stamps[path], self._contents[path] = stamp, blocks
+            if (stamp := self._stamp(path)) is None:
+                self._contents.pop(path, None)
+            elif stamp != before:
+                self._stamps[path], self._contents[path] = stamp, _blocks_of(path, stamp[0])
         paths = "\0".join(sorted({*self._written, *self._contents}))
         if paths != self._names[0]:
             self._names = paths, {key: text for key, text in self._texts.items() if text in paths}
@@ -152,6 +155,10 @@ class OwnFiles:
         names, contents = state.get("names", {}), state.get("contents", {})
         renamed = {names[key]: self._texts[key] for key in names.keys() & self._texts}
         pattern = "|".join(map(re.escape, sorted(renamed, key=len, reverse=True)))
+        for old, new in renamed.items():
+            if new in self._temporary:  # A restored variable may name a file in the old folder.
+                with suppress(OSError):
+                    Path(old).symlink_to(new)
         for old in filter(None, state.get("paths", "").split("\0")):
             new = re.sub(pattern, lambda name: renamed[name[0]], old) if renamed else old
             self._written.add(new)
@@ -176,6 +183,16 @@ class OwnFiles:
             status = Path(path).stat()
             return status.st_size, status.st_mtime_ns
         return None
+
+
+def _blocks_of(path: str, size: int) -> list[str]:
+    if size > MAX_BYTES:
+        raise Unsavable(
+            f"A resume would not find {path} as it is, and at over {MAX_BYTES >> 20} MB it is too "
+            "large to be saved. Write it only within the loop, into run.dir."
+        )
+    text = Path(path).read_bytes().decode("latin-1")
+    return [text[at : at + _BLOCK_BYTES] for at in range(0, len(text), _BLOCK_BYTES)]
 
 
 def _starts_afresh(text: str, began: float) -> bool:

@@ -134,7 +134,9 @@ class ReportFilter:
             return
         for kind in {"mean", "validation", "test"}.difference(*(each.kinds for each in winners)):
             found = [report for report in lines if kind in report.kinds]
-            if len(found) > (kind == "test"):  # One test may follow the training.
+            # One test may follow the training, and so may one mean over its epochs.
+            is_over_epochs = winners[0].is_counted and not any(each.is_counted for each in found)
+            if len(found) > (kind == "test" or (kind == "mean" and is_over_epochs)):
                 problem = f"The best value, {best:g}, is no {kind} value, and other lines give one."
                 remedy = f"Put more of their words into monitor. {_GIVE_A_PATTERN}"
                 raise ambiguous(problem, found[-1].line, remedy, WrongMonitor)
@@ -146,7 +148,8 @@ class ReportFilter:
 
     def _is_repeated(self, report: Report) -> bool:
         """As by each rank, in a summary, or in a line on saving that has fewer digits."""
-        if report.epoch is None and not report.step:  # Without a step, TensorBoard has 0.
+        # A printed step may start again in each epoch. Without a step, TensorBoard has 0.
+        if report.epoch is None and (report.line or not report.step):
             return False
         last = self._last
         if report.identity in self._seen or (

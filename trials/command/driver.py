@@ -201,6 +201,8 @@ class _CommandRun:
             self._curve.filter.check(self._state.stopping)
         if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
             weights = folder.hand_over_weights()
+            if folder.weights and not weights and self._decision is not Decision.PRUNE:
+                _logger.warning("The program left no weights in %s.", folder.weights)
             noted = {attrs.CHECKPOINT: weights and self._paths.relative(weights)}
             self._context.set_attrs(self._tracker.trial, noted)
         return self._decision

@@ -272,6 +272,12 @@ HABITS = {
         "if epoch == 1: torch.save(value, f'{scratch.name}/best'), torch.save(value, single.name)",
         "torch.load(f'{scratch.name}/best'), torch.load(single.name)",
     ),
+    "renamed file and appended log": (
+        "(dated := root / uuid.uuid4().hex).mkdir()\nadded = open(dated / 'log', 'a')",
+        "print(loss.item(), file=added)",
+        "if epoch == 1: torch.save(value, dated / 'new'), (dated / 'new').replace(dated / 'best')",
+        "torch.load(dated / 'best'), added.close(), (dated / 'log').read_text()",
+    ),
     "mapped file": (
         "mapped = np.memmap(root / 'mapped', np.float32, 'w+', shape=4)",
         "",
@@ -463,6 +469,25 @@ def test_a_folder_that_the_trial_removes_in_the_end_is_there_for_its_resume(tmp_
             shutil.rmtree(folder)
 
     assert_resumes(objective, tmp_path, 3)
+
+
+def test_a_temporary_folder_holds_what_it_held_and_a_kept_path_leads_there(tmp_path):
+    def objective(trial, root):
+        with (
+            tempfile.TemporaryDirectory(dir=root) as folder,
+            trialyard.observe(trial, epochs=4) as run,
+        ):
+            best = Path(folder, "none")
+            for epoch in run.epochs():
+                if epoch < 3:
+                    best.unlink(missing_ok=True)
+                    (best := Path(folder, f"best-{epoch}")).write_text(str(epoch))
+                run.report(1.0)
+            return best.read_text(), [path.name for path in Path(folder).iterdir()]
+
+    for name in ("whole", "cut"):
+        (tmp_path / name).mkdir()
+    assert_resumes(objective, tmp_path, 4)
 
 
 def test_a_list_that_all_trials_add_to_is_not_put_back(tmp_path):

@@ -573,6 +573,23 @@ def test_a_schedule_free_optimizer_is_told_when_the_model_is_validated():
     assert modes == {(True, True), (False, False)}
 
 
+def test_a_sampler_is_told_the_epoch_through_a_wrapper():
+    told = []
+
+    class Order(torch.utils.data.SequentialSampler):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+
+    class Prefetching:
+        sampler = Order(data())
+
+        def __iter__(self):
+            return iter(DataLoader(data(), 16, sampler=self.sampler))
+
+    quick_fit(train=Prefetching(), checkpoint=False)
+    assert told == [0, 1, 2]
+
+
 def test_each_dataset_and_sampler_is_told_the_epoch():
     told = []
 
