@@ -175,6 +175,10 @@ class Snapshot:
         self._paths[key], self._named[path] = path, value
         return path
 
+    def reaches(self, value: object) -> bool:
+        """Also if it is skipped."""
+        return id(value) in self._paths
+
     def changes(self) -> list[Change]:
         found = []
         for watched in self.watched.values():

@@ -60,19 +60,24 @@ class SavedVariables:
         if changes:
             self._save(number)
 
-    def sort(self, is_read_by_trials: Callable[[object], bool | None]) -> None:
+    def growing_lists(self) -> list[object]:
+        values = (self.first.watched[path].value for path in self._added_by)
+        return [value for value in values if isinstance(value, list)]
+
+    def sort(self, is_only_filled: Callable[[object], bool]) -> None:
         """Leave the containers that trials only add to as if the trials had ended in order.
 
-        The function gives ``None`` for a callback's own, which must stay in step with the others.
+        A callback's own stay as they are, since one may hold a running value, such as the best.
         """
         unsorted = [
-            (self.first.watched[path].value, added_by)
+            (value, added_by)
             for path, added_by in self._added_by.items()
             if list(added_by.values()) != sorted(added_by.values())
+            and is_only_filled(value := self.first.watched[path].value)
         ]
-        if not any(is_read_by_trials(value) is False for value, _ in unsorted):
+        if not unsorted:
             return
-        for value, added_by in (each for each in unsorted if not is_read_by_trials(each[0])):
+        for value, added_by in unsorted:
             items = list(value.items() if isinstance(value, dict) else value)
             moved = [(added_by[at], items[at]) for at in sorted(added_by, key=added_by.__getitem__)]
             for at, (number, item) in zip(list(added_by), moved, strict=True):

@@ -136,7 +136,8 @@ def _in_order(pieces: list[tuple[int, bytes]]) -> bytes:
         pieces = sorted(pieces, key=lambda piece: piece[0])
     texts, top = [data for _, data in pieces], first_line(pieces[0][1])
     firsts = {trial: at for at, (trial, _) in reversed(list(enumerate(pieces)))}
-    for at in sorted(firsts.values()):
+    is_text = not any(b"\0" in text for text in texts) and texts[-1].endswith(b"\n")
+    for at in sorted(firsts.values()) if is_text else ():
         line = first_line(texts[at])
         if is_header(line) and len(_SEPARATOR.findall(line)) == len(_SEPARATOR.findall(top)):
             texts[at] = texts[at].removeprefix(line)

@@ -116,10 +116,10 @@ class TrialVariables:
     def strings(self) -> set[str]:
         return strings_in(self.first)
 
-    def is_read(self, container: object) -> bool | None:
-        """Whether a trial could tell what others have added to it. ``None`` if none reaches it."""
-        watched = next((w for w in self.first.watched.values() if w.value is container), None)
-        return not self.code.is_only_filled(watched) if watched else None
+    def is_only_filled(self, container: object) -> bool:
+        """Whether trials reach it, and none could tell what others have added to it."""
+        watched = (each for each in self.first.watched.values() if each.value is container)
+        return any(map(self.code.is_only_filled, watched))
 
     def connection(self) -> str | None:
         """Something reached whose use can be neither undone nor shared, as a reason."""

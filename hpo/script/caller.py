@@ -219,6 +219,9 @@ class Caller:
         if (chosen := (self._study.sampler, self._study.pruner)) != (spec.sampler, spec.pruner):
             spec.sampler, spec.pruner = chosen
             dependence = "a callback replaces the study's sampler or pruner"
+        # The script may pair their items, and only the trials' own can be put in order afterwards.
+        if len(set(map(self._variables.is_only_filled, self._saved.growing_lists()))) > 1:
+            dependence = dependence or "they fill one list, and a callback fills another"
         dependence = None if self._joined.options.independent else dependence
         is_over = bool(self._error or self._is_stopped)
         self.channel.send(Served(dependence=dependence, is_over=is_over, raises=bool(self._error)))
@@ -271,7 +274,7 @@ class Caller:
             self._saved.save()
             workers.seek_to_ends()
         if self._server or not self._connection.interrupted:
-            self._saved.sort(self._variables.is_read)
+            self._saved.sort(self._variables.is_only_filled)
             self._variables.forget_changes()
         self._saved.note_output_paths()
         rebind(self._study, self._study.study_name, self._storage)  # `stop` is allowed no more.

@@ -75,8 +75,8 @@ def run_program(
             is_passed = work(spec, own, index, kept)
         kept = KeptFiles(folders[count:] if is_passed else ())
         later = [call for call in set_up.calls[count:] if call.folder == set_up.calls[index].folder]
-        if is_passed and later and spec.study and Interceptor.current and not own.accept_changes:
-            Interceptor.current.studies.rewind(spec.study, later[0].trials_before)
+        if later and spec.study and Interceptor.current and not own.accept_changes:
+            Interceptor.current.studies.rewind(spec.study, later[0].trials_before, is_passed)
 
     try:
         run_file(options, set_up.seed, on_call, refuse)

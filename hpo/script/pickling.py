@@ -13,7 +13,6 @@ import logging
 import marshal
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -28,12 +27,12 @@ from ..effects.variables import take_snapshot
 from ..worker.spec import ObjectiveSpec
 
 Setting = Callable[[], object]  # Makes a fresh process like this one in one respect.
-_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _received: dict[str, ModuleType] = {}
 
 
 def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
-    reached = take_snapshot(spec.roots).watched.values()
+    snapshot = take_snapshot(spec.roots)
+    reached = snapshot.watched.values()
     for each in reached:
         if issubclass(type(each.value), io.IOBase):
             with suppress(OSError, ValueError):
@@ -55,7 +54,9 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)
         sent = replace(spec, callbacks=()), _Globals(own["__main__"]), of_main, modules
-        _Pickler(file, set(own.values()), {id(each.value) for each in reached}).dump(sent)
+        unused = (v for m in modules for v in vars(m).values() if not snapshot.reaches(v))
+        left_out = {id(value) for value in unused if not (callable(value) or _can_pickle(value))}
+        _Pickler(file, set(own.values()), left_out).dump(sent)
     cloudpickle.dump(list(_log_settings()), file)
 
 
@@ -76,9 +77,12 @@ def load(file: Any) -> ObjectiveSpec:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes], modules: Collection[ModuleType], reached: set[int]) -> None:
+    def __init__(
+        self, file: IO[bytes], modules: Collection[ModuleType], left_out: set[int]
+    ) -> None:
+        """``left_out`` has the ids of globals that pickle refuses, and that no trial reaches."""
         super().__init__(file)
-        self._modules, self._reached = modules, reached
+        self._modules, self._left_out = modules, left_out
         self.globals_ref.update({id(vars(module)): _Globals(module) for module in modules})
 
     def reducer_override(self, thing: Any) -> Any:
@@ -88,9 +92,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(thing) is ModuleType and thing in self._modules:
             state = {name: value for name, value in vars(thing).items() if name != "__builtins__"}
             return _whole_module, (thing.__name__,), state
-        # A module may hold these, which pickle refuses, though no trial has a use for them.
-        if type(thing) in _LOCKS and id(thing) not in self._reached:
-            return _LOCKS[type(thing)], ()
+        if id(thing) in self._left_out:
+            return _nothing, ()
         if issubclass(type(thing), io.IOBase) and thing.closed:
             return io.StringIO, ()
         return super().reducer_override(thing)
@@ -106,6 +109,16 @@ class _Globals:
         kept = ("__file__", "__package__", "__path__")
         known = {name: value for name, value in vars(self._module).items() if name in kept}
         return _globals_of, (self._module.__name__, known)
+
+
+def _can_pickle(value: object) -> bool:
+    with suppress(Exception):
+        return type(value) is ModuleType or bool(cloudpickle.dumps(value))
+    return False
+
+
+def _nothing() -> None:
+    """Stands in a pickle for what is left out."""
 
 
 def _globals_of(name: str, known: dict[str, Any]) -> dict[str, Any]:

@@ -168,14 +168,17 @@ class StagedStudies:
                     staged.defaults += [p for p in (study.sampler, study.pruner) if p not in chosen]
                     self._bind_those_that_have_run()
 
-    def rewind(self, study: optuna.Study, done: int) -> None:
+    def rewind(self, study: optuna.Study, done: int, is_passed: bool) -> None:
         """For code between two calls on one study, when it runs again.
 
         It gets a copy with the trials that it saw the first time, ``done`` of them complete or
         pruned, or all for 0. What it adds to the copy, the stored study has already.
         """
         trials, name, memory = study.get_trials(deepcopy=False), study.study_name, InMemoryStorage()
-        counted = [trial for trial in trials if trial.state in _COUNTED][:done]
+        counted = [trial for trial in trials if trial.state in _COUNTED]
+        if not (is_passed or len(counted) > done > 0):
+            return  # The later call has added nothing yet.
+        counted = counted[:done]
         earlier = create_quietly(study_name=name, storage=memory, directions=study.directions)
         _copy(study, earlier, trials[: counted[-1].number + 1] if counted else trials)
         rebind(study, name, memory)

@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -461,7 +462,7 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
                 f"The command never uses {name!r:.60}. Put {{{name:.60}}} in it, or remove this.",
             )
     edited = [path.name for path in edited_files(submitted_copies()) if path.suffix == ".py"]
-    if edited and "-m" in command:
+    if edited and _runs_a_copied_module(command):
         raise SweepProblem(
             found["command"][0],
             f"Changed since the study ran: {', '.join(edited[:5])}, and -m can't run the study's "
@@ -475,6 +476,13 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     return Sweep(
         options=checked, parameters=parameters, direction=goal and _DIRECTIONS[goal.lower()]
     )
+
+
+def _runs_a_copied_module(command: Sequence[str]) -> bool:
+    """As ``python -m train`` does. After a script's name, ``-m`` is the script's own option."""
+    own = takewhile(lambda word: not word.endswith(".py"), command)
+    packages = {name.partition(".")[0] for flag, name in pairwise(own) if flag == "-m"}
+    return any(packages & {*Path(file).with_suffix("").parts} for file in submitted_copies())
 
 
 def _is_source(file: Path, shares_folder: bool) -> bool:

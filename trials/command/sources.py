@@ -121,7 +121,7 @@ _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
 _PHASES = re.compile(_PHASE, re.IGNORECASE)
-_MEAN = re.compile(r"\b(?:mean|average|avg|overall|cv)\b\D*$", re.IGNORECASE)
+_MEAN = re.compile(r"\b(?:mean|average|avg|overall|cv)\b(?:(?!nan|inf)[^\d,])*$", re.IGNORECASE)
 _KINDS = {"val": "validation", "eval": "validation", "test": "test"}
 _PHASE_AFTER = re.compile(rf"%?\s?[(\[]{_PHASE}[)\]]", re.IGNORECASE)
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
@@ -258,7 +258,9 @@ def _whole_group(match: re.Match[str], group: int) -> str:
     line, (start, end) = match.string, match.span(group)
     for whole in _WHOLE_NUMBER.finditer(line):
         if whole.start() < end and start < whole.end():
-            before, end = line[whole.start() : start], max(end, whole.end())
+            before, after = line[whole.start() : start], line[end : whole.end()]
+            is_unit = after.isalpha() and f"){after}" in match.re.pattern
+            end += 0 if is_unit else len(after)
             is_separator = "," in before or (before == "-" and "-(" in match.re.pattern)
             start -= 0 if is_separator else len(before)
     return line[start:end]

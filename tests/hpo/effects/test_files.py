@@ -1,6 +1,7 @@
 """Undoing a trial's writes, and keeping trials' files from a set-up that runs again."""
 
 import os
+import pickle
 import shutil
 import tempfile
 from contextlib import closing
@@ -165,3 +166,17 @@ def test_a_later_attempt_may_make_a_folder_within_the_trials_own_again_but_only_
 
     trial(0, make)
     trial(0, make)
+
+
+def test_a_log_of_pickles_is_never_taken_for_text_with_a_header():
+    rows = [{"a,b": 1.0, "\n": number} for number in range(3)]
+
+    def add(row):
+        with Path("log").open("ab") as file:
+            pickle.dump(row, file)
+
+    for row in rows:
+        trial(row["\n"], partial(add, row))
+    order_appends(Path("runs/s"), range(3))
+    with Path("log").open("rb") as file:
+        assert [pickle.load(file) for _ in rows] == rows

@@ -273,6 +273,44 @@ def test_a_sent_objective_sees_the_settings_of_its_modules(yard):
     assert (yard.dir / "loads").read_text() == "once"
 
 
+def test_a_list_of_the_trials_and_one_of_a_callback_stay_in_step(yard):
+    script(
+        yard,
+        """
+        numbers, values = [], []
+        def objective(trial):
+            numbers.append(trial.number)
+            return trial.number
+        def note(study, trial):
+            values.append(int(trial.value))
+        optuna.create_study().optimize(objective, n_trials=4, callbacks=[note])
+        print(numbers, values)
+        """,
+    )
+    done = yard("run", "tune.py", "--workers", 2)
+    assert (done.out, "fills another" in done.err) == ("[0, 1, 2, 3] [0, 1, 2, 3]\n", True)
+
+
+def test_a_modules_pool_that_no_trial_uses_is_left_out_for_fresh_processes(yard):
+    module = """
+        import concurrent.futures, os
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        def prepare(): pool.submit(int)
+        def pid(trial): return os.getpid()
+        prepare()
+    """
+    yard.write("tools.py", module)
+    script(
+        yard,
+        """
+        from tools import pid
+        (study := optuna.create_study()).optimize(pid, n_trials=1)
+        print(study.best_value == os.getpid())
+        """,
+    )
+    assert yard("run", "tune.py", "--workers", 2).out == "False\n"
+
+
 def test_trials_that_fail_only_in_fresh_processes_go_on_in_the_scripts_own(yard):
     script(
         yard,

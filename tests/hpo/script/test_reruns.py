@@ -147,6 +147,19 @@ print([trial.value for trial in study.trials])
     assert len(yard.trials()) == 3
 
 
+def test_a_finished_script_with_two_calls_queues_nothing_again_in_its_named_study(yard):
+    body = """
+import optuna
+study = optuna.create_study(study_name="named")
+for stage in range(2):
+    study.enqueue_trial({"n": len(study.trials)})
+    study.optimize(lambda trial: trial.suggest_int("n", 0, 9), n_trials=1)
+print([trial.value for trial in study.trials])
+"""
+    yard.write("tune.py", body)
+    assert [yard("run", "tune.py").out for _ in range(2)] == ["[0.0, 1.0]\n"] * 2
+
+
 def test_a_study_flag_is_a_prefix_for_several_studies(yard):
     loop = "for name in ('svm', 'knn'): optuna.create_study(study_name=name).optimize(f, 1)"
     yard.write("tune.py", f"import optuna\nf = lambda trial: 0\n{loop}")
