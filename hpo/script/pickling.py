@@ -56,7 +56,7 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
         sent = replace(spec, callbacks=()), _Globals(own["__main__"]), of_main, modules
         unused = (v for m in modules for v in vars(m).values() if not snapshot.reaches(v))
         left_out = {id(value) for value in unused if not (callable(value) or _can_pickle(value))}
-        _Pickler(file, set(own.values()), left_out).dump(sent)
+        _ModulePickler(file, set(own.values()), left_out).dump(sent)
     cloudpickle.dump(list(_log_settings()), file)
 
 
@@ -76,7 +76,7 @@ def load(file: Any) -> ObjectiveSpec:
     return spec  # type: ignore[no-any-return]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ModulePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, file: IO[bytes], modules: Collection[ModuleType], left_out: set[int]
     ) -> None:
