@@ -74,6 +74,11 @@ CLOSING = 0.5  # and when the budget leaves no room for a new trial to complete.
 FRONT = 2.0  # The weight of its share of the Pareto front. A pause can be undone, so it is high.
 SHORT_SCHEDULE = 0.7  # Under a schedule of few epochs, a new trial is dear and shows little.
 
+# When trials are counted, all will be started in any case. So their later epochs can wait until it
+# is known which deserve them.
+DEFERRAL = 5.0  # Taken from a priority, times the share of the trials that are yet to start.
+LAST_LOOK = 1.75  # Added to it once all of them have started.
+
 UNREACHABLE = "no worker could reach its checkpoint"
 FIRST_RESULT = 18  # After this many trials, the leader is completed if none has been.
 
@@ -209,6 +214,8 @@ def _priorities(
 
     values = Comparison(records, history, model).priorities(trials, counted, FRONT)
     values += CLOSING * closing
+    if counted and (left := budget.trials) is not None:
+        values += -DEFERRAL * left / (left + trials) if left else LAST_LOOK
     short = 0 if counted else SHORT_SCHEDULE * max(-model.rungs.log_length, 0)
     values += [short * record.is_scheduled for record in records]
     priority = dict(zip(records, values.tolist(), strict=True))

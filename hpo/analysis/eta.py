@@ -35,7 +35,11 @@ _TRUST = 10  # In the usual power. The first twenty trials or so weigh as much.
 # These are round figures, which benchmarks/study_eta_replay.py checks.
 _KNOWN_TRIALS = 5  # Fewer do not show how much trials differ, or whether they will be pruned.
 _LEFT_BY_PRUNING = 0.2  # The least of the expected time that a pruner is likely to leave.
-_CLOSING_SHARE = 0.25  # Of a paused trial's rest, trained on once no new trial may start.
+# Once no new trial may start, the hopeful paused ones are trained on. That adds this share of the
+# time of all trials that were cut short,
+_CLOSING_SHARE = 0.45
+_CLOSING_LEFT = 0.15  # and this share is taken to be left once it has begun.
+_CLOSING_SPREAD = 0.7
 _DRIFT = 0.25  # The change in the mean trial as the sampler moves on, over the trials' spread.
 _PACE_DRIFT = 0.4  # Likewise for the time of an epoch.
 
@@ -123,19 +127,22 @@ class _Forecast:
             return None
         if not to_start and not study.paused:
             return self._last_to_finish()
-        # When no new trial may start, the hopeful paused ones are trained on. Earlier resumes are
-        # in the time of the typical trial. A study does not end without a complete trial.
+        # A study does not end without a complete trial.
         timed = (trial for trial in study.paused if trial.seconds and trial.epochs_trained)
         rest = 0.0
         if furthest := max(timed, key=lambda trial: trial.epochs_trained or 0, default=None):
             done = furthest.epochs_trained or 1
             rest = max((furthest.epochs_planned or 0) - done, 1) * (furthest.seconds or 0.0) / done
         has_other = study.counts.complete or study.counts.running or to_start
-        seconds = self._last_end(to_start) + rest * (_CLOSING_SHARE if has_other else 1.0)
+        cut_short = sum(t.seconds or 0.0 for t in study.paused) + to_start * typical.seconds
+        share = (_CLOSING_SHARE if to_start else _CLOSING_LEFT) if study.paused else 0.0
+        closing = share * cut_short / max(len(busy), 1)
+        seconds = self._last_end(to_start) + max(closing, 0.0 if has_other else rest)
         # The trials to come differ by chance, the mean is of few, and the sampler moves on.
         chance = to_start + to_start**2 * (1 / max(len(self._samples), 1) + _DRIFT**2)
         new = typical.spread * math.sqrt(chance) / max(min(len(busy), to_start), 1)
-        end = _around(seconds, math.hypot(new, _CLOSING_SHARE * rest, max(w.spread for w in busy)))
+        spreads = new, _CLOSING_SPREAD * closing, max(work.spread for work in busy)
+        end = _around(seconds, math.hypot(*spreads))
         has_pruned = study.counts.pruned or study.paused
         if typical.epochs and not has_pruned and study.counts.done < _KNOWN_TRIALS:
             return end._replace(low=min(end.low, _LEFT_BY_PRUNING * seconds))

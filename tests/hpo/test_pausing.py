@@ -147,6 +147,13 @@ def test_it_pauses_and_resumes_and_has_a_result_early():
     assert runner.study.best_params["x"] == pytest.approx(0.3, abs=0.1)
 
 
+@pytest.mark.parametrize("trials", [12, 30])
+def test_under_a_count_of_trials_hopeful_ones_wait_and_go_on_once_all_have_started(trials):
+    runner = Runner(trials=trials).run(lambda runner: runner.started == trials)
+    before = runner.resumes
+    assert runner.run().resumes > before
+
+
 def test_both_directions_and_any_memory_give_the_same_study(tmp_path):
     whole = Runner(epochs=5 * EPOCHS).run()
     assert whole.resumes

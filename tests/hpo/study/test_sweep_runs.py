@@ -112,6 +112,16 @@ def test_confirm_runs_the_stored_program_after_an_edit(yard):
     assert yard.json("confirm", "--seeds=1")[0]["values"] == [7]
 
 
+@pytest.mark.parametrize(("words", "code"), [("-m train", 2), ("train.py -m train", 0)])
+def test_replay_after_an_edit_is_refused_only_where_python_would_load_the_edit(yard, words, code):
+    yard.write("train.py", "print('acc 1')")
+    command = f"command: {sys.executable} {words} {{x}}"
+    yard.write("sweep.yaml", f"{command}\nmonitor: acc\nparameters: {{x: [1]}}")
+    start(yard, "--direction=maximize").finish()
+    yard.write("train.py", "print('acc 2')")
+    assert ("-m can't run" in yard("replay", code=code).err) == bool(code)
+
+
 def test_a_bad_file_makes_no_study(yard):
     sweep(yard, "patiense: 3")
     assert "sweep.yaml, line 5: " in yard("run", "sweep.yaml", code=2).err
