@@ -214,7 +214,8 @@ def _priorities(
 
     values = Comparison(records, history, model).priorities(trials, counted, FRONT)
     values += CLOSING * closing
-    if counted and (left := budget.trials) is not None:
+    left = budget.trials
+    if counted and left is not None and left < turns_left * budget.workers:  # Time allows for all.
         values += -DEFERRAL * left / (left + trials) if left else LAST_LOOK
     short = 0 if counted else SHORT_SCHEDULE * max(-model.rungs.log_length, 0)
     values += [short * record.is_scheduled for record in records]

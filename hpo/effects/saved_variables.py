@@ -60,9 +60,10 @@ class SavedVariables:
         if changes:
             self._save(number)
 
-    def growing_lists(self) -> list[object]:
+    def growing(self, *, but: list[object]) -> list[object]:
+        """The lists and dicts that have only been added to."""
         values = (self.first.watched[path].value for path in self._added_by)
-        return [value for value in values if isinstance(value, list)]
+        return [value for value in values if id(value) not in map(id, but)]
 
     def sort(self, is_only_filled: Callable[[object], bool]) -> None:
         """Leave the containers that trials only add to as if the trials had ended in order.

@@ -220,8 +220,9 @@ class Caller:
             spec.sampler, spec.pruner = chosen
             dependence = "a callback replaces the study's sampler or pruner"
         # The script may pair their items, and only the trials' own can be put in order afterwards.
-        if len(set(map(self._variables.is_only_filled, self._saved.growing_lists()))) > 1:
-            dependence = dependence or "they fill one list, and a callback fills another"
+        growing = self._saved.growing(but=self._variables.caches)
+        if len(set(map(self._variables.is_only_filled, growing))) > 1:
+            dependence = dependence or "they fill one list or dict, and a callback fills another"
         dependence = None if self._joined.options.independent else dependence
         is_over = bool(self._error or self._is_stopped)
         self.channel.send(Served(dependence=dependence, is_over=is_over, raises=bool(self._error)))

@@ -13,7 +13,8 @@ import logging
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from ..effects.variables import take_snapshot
 from ..worker.spec import ObjectiveSpec
 
 Setting = Callable[[], object]  # Makes a fresh process like this one in one respect.
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _received: dict[str, ModuleType] = {}
 
 
@@ -56,7 +58,7 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
         sent = replace(spec, callbacks=()), _Globals(own["__main__"]), of_main, modules
         unused = (v for m in modules for v in vars(m).values() if not snapshot.reaches(v))
         left_out = {id(value) for value in unused if not (callable(value) or _can_pickle(value))}
-        _ModulePickler(file, set(own.values()), left_out).dump(sent)
+        _ModulePickler(file, set(own.values()), left_out, snapshot.reaches).dump(sent)
     cloudpickle.dump(list(_log_settings()), file)
 
 
@@ -78,11 +80,15 @@ def load(file: Any) -> ObjectiveSpec:
 
 class _ModulePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
-        self, file: IO[bytes], modules: Collection[ModuleType], left_out: set[int]
+        self,
+        file: IO[bytes],
+        modules: set[ModuleType],
+        left_out: set[int],
+        is_reached: Callable[[object], bool],
     ) -> None:
         """``left_out`` has the ids of globals that pickle refuses, and that no trial reaches."""
         super().__init__(file)
-        self._modules, self._left_out = modules, left_out
+        self._modules, self._left_out, self._is_reached = modules, left_out, is_reached
         self.globals_ref.update({id(vars(module)): _Globals(module) for module in modules})
 
     def reducer_override(self, thing: Any) -> Any:
@@ -90,8 +96,11 @@ class _ModulePickler(cloudpickle.Pickler):  # type: ignore[misc]
             linecache.getlines(thing.co_filename)
             return _load_code, (marshal.dumps(thing), linecache.cache.get(thing.co_filename))
         if type(thing) is ModuleType and thing in self._modules:
-            state = {name: value for name, value in vars(thing).items() if name != "__builtins__"}
+            state = {name: v for name, v in vars(thing).items() if id(v) not in self._left_out}
+            state.pop("__builtins__", None)
             return _whole_module, (thing.__name__,), state
+        if type(thing) in _LOCKS and not self._is_reached(thing):  # Trials don't share this one.
+            return _LOCKS[type(thing)], ()
         if id(thing) in self._left_out:
             return _nothing, ()
         if issubclass(type(thing), io.IOBase) and thing.closed:

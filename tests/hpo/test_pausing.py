@@ -154,6 +154,15 @@ def test_under_a_count_of_trials_hopeful_ones_wait_and_go_on_once_all_have_start
     assert runner.run().resumes > before
 
 
+def test_no_epochs_wait_for_trials_that_the_time_limit_will_not_allow():
+    def epochs_of_ten(seconds):
+        runner = Runner(trials=1000, attributes={attrs.EPOCH_SECONDS: 1.0})
+        runner.budget = lambda: BudgetLeft(trials=1000 - runner.started, seconds=seconds)
+        return runner.run(lambda runner: runner.started == 10).spent
+
+    assert epochs_of_ten(50.0 * EPOCHS) > 1.5 * epochs_of_ten(1e9)
+
+
 def test_both_directions_and_any_memory_give_the_same_study(tmp_path):
     whole = Runner(epochs=5 * EPOCHS).run()
     assert whole.resumes

@@ -127,6 +127,20 @@ def experts_a_sparse_table_and_a_bare_tensor():
     close(model.state_dict(), alone.state_dict())
 
 
+def a_layer_that_only_a_filler_batch_uses():
+    model, calls = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)]), iter(range(99))
+    rank, optimizer = dist.get_rank(), torch.optim.Adam(model.parameters(), 0.1)
+
+    def forward(model, batch):
+        is_used = model.training and (rank == 1 or next(calls) == 0)
+        return model[0](batch[0]) + (model[1](batch[0]) if is_used else 0), batch[1]
+
+    options = {"val": [(X, Y)], "loss": mse_loss, "epochs": 1, "checkpoint": False}
+    trialyard.fit(None, model, optimizer, train=[(X, Y)] * 3, forward=forward, **options)
+    first, second = both(model[1].bias.item())
+    assert first == second
+
+
 def a_wrapper_of_ones_own():
     model = nn.Linear(3, 1)
     wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
@@ -156,5 +170,6 @@ def objective(trial):
     layers_that_thaw_and_freeze()
     a_schedule_sized_for_one_process()
     experts_a_sparse_table_and_a_bare_tensor()
+    a_layer_that_only_a_filler_batch_uses()
     a_wrapper_of_ones_own()
     return 0

@@ -143,8 +143,9 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
     sources = [loop.iter]
     for node in sources:  # It grows on the way.
         if isinstance(node, ast.Name):
-            values = [v for name, v in bound if name.id == node.id and name.lineno < node.lineno]
-            sources += sorted(values, key=lambda value: value.lineno)[-1:]
+            values = (value for name, value in bound if name.id == node.id)
+            earlier = (value for value in values if (value.end_lineno or 0) < node.lineno)
+            sources += sorted(earlier, key=lambda value: value.lineno)[-1:]
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) != "steps":
             if (called := getattr(node.func, "id", None)) in ("enumerate", "zip"):
                 return str(called)

@@ -68,7 +68,9 @@ class FileRecord:
             if is_append or flags & os.O_TRUNC:
                 self._note_write(_full_path(name))
         elif event == "os.rename":
-            self._note_write(_full_path(arguments[1]))
+            source, target = (Path(_full_path(name)) for name in arguments[:2])
+            for file in filter(Path.is_file, source.rglob("*")) if source.is_dir() else [source]:
+                self._note_write(str(target / file.relative_to(source)))
         elif event.startswith("tempfile."):
             self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
         elif arguments[1] in (None, -1):

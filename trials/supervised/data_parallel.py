@@ -112,8 +112,9 @@ class ParallelUpdater(Updater):
     def _weighted_mean(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """The weight goes along as the last item, which saves a call. It has at least 32 bits."""
         flat = torch.cat([*parts, torch.ones(1, dtype=torch.float32, device=self._device)])
-        dist.all_reduce(flat.mul_(beside(self._share, flat)))
-        return flat[:-1].div_(nonzero(flat[-1]))
+        # Never quite zero, so that all ranks learn which parameters a filler batch has used.
+        dist.all_reduce(flat.mul_(beside(self._share, flat) + 1e-20))
+        return flat[:-1].div_(flat[-1])
 
 
 def _join_process_group(device: torch.device) -> None:

@@ -293,8 +293,10 @@ def test_a_list_of_the_trials_and_one_of_a_callback_stay_in_step(yard):
 
 def test_a_modules_pool_that_no_trial_uses_is_left_out_for_fresh_processes(yard):
     module = """
-        import concurrent.futures, os
+        import concurrent.futures, os, threading
         pool = concurrent.futures.ThreadPoolExecutor(1)
+        class Registry: lock = threading.Lock()
+        held = {'file': open(__file__, 'a')}
         def prepare(): pool.submit(int)
         def pid(trial): return os.getpid()
         prepare()

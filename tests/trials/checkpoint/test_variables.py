@@ -278,6 +278,12 @@ HABITS = {
         "if epoch == 1: torch.save(value, dated / 'new'), (dated / 'new').replace(dated / 'best')",
         "torch.load(dated / 'best'), added.close(), (dated / 'log').read_text()",
     ),
+    "renamed folder": (
+        "(drafts := Path(tempfile.mkdtemp(dir=root), 'new')).mkdir()",
+        "",
+        "if epoch == 1: (drafts / 'a').write_text(str(value)), drafts.rename(f'{drafts}er')",
+        "Path(f'{drafts}er/a').read_text()",
+    ),
     "mapped file": (
         "mapped = np.memmap(root / 'mapped', np.float32, 'w+', shape=4)",
         "",
@@ -672,7 +678,11 @@ def counts_its_epochs(trial, root):
 
 def counts_through_a_bar(trial, root):
     with trialyard.observe(trial, epochs=3) as run:
-        bar = tqdm(run.epochs(), disable=True)
+        bar = run.epochs()
+        bar = tqdm(
+            bar,
+            disable=True,
+        )
         for index, _ in enumerate(bar):
             run.report(index)
     return run.best
