@@ -88,7 +88,7 @@ def _environment(options: RunnerConfig) -> dict[str, str]:
 def _serve(program: UserProgram, job: RunnerJob, launch: Launch) -> int:
     signals, last, done, status = program.signals, None, Done(), 0
     program.start(replace(launch, set_up=job.set_up()))
-    while (call := _next_call(program)) is not None:
+    while (call := _next_call(program, is_first=last is None)) is not None:
         try:
             last, done = call, supervise(program, job, call)
         except OtherSetUp as other:
@@ -112,9 +112,11 @@ def _serve(program: UserProgram, job: RunnerJob, launch: Launch) -> int:
     return status or (code if code >= 0 else 128 - code)
 
 
-def _next_call(program: UserProgram) -> OptimizeCall | None:
+def _next_call(program: UserProgram, *, is_first: bool) -> OptimizeCall | None:
     """``None`` once the program has ended. Meanwhile it gets our signals, as under python."""
-    signals, caller, is_passed_on = program.signals, program.caller, False
+    signals, caller = program.signals, program.caller
+    if is_passed_on := bool(signals.received and not is_first):
+        caller.kill_in(GRACE_SECONDS)  # That signal has ended its call, and it is exiting.
     while True:
         code = caller.poll()
         if (call := program.receive(OptimizeCall)) or code is not None:

@@ -119,7 +119,11 @@ def test_a_worker_that_cannot_reach_a_checkpoint_leaves_that_trial_alone(yard):
     run.kill()
     waiting = paused(yard)
     yard.release("9-1")
-    yard(*RUN, "--storage", yard.url, "--dir", "elsewhere")
+    elsewhere = (*RUN, "--storage", yard.url, "--dir", "elsewhere")
+    assert "is paused and hopeful, but its folder" in yard(*elsewhere, code=1).err
+    for trial in waiting:  # That says that their files are gone for good.
+        (yard.dir / "elsewhere" / trial.user_attrs["yard:dir"]).mkdir(exist_ok=True)
+    yard(*elsewhere)
     trials = yard.trials()
     assert sum(trial.state.is_finished() for trial in trials) == len(trials) == 20
     for before in waiting:
