@@ -26,6 +26,13 @@ def fit(model, **options):
     )
 
 
+def train_in_one_process(model, optimizer, forward):
+    for batch in list(DataLoader(DATA, 8)) * 2:
+        optimizer.zero_grad()
+        mse_loss(*forward(model, batch)).backward()
+        optimizer.step()
+
+
 def both(value):
     dist.all_gather_object(values := [None, None], value)
     return values
@@ -86,10 +93,7 @@ def layers_that_thaw_and_freeze():
     alone, forward = copy.deepcopy(model), stepper()
     fit(model, forward=stepper(), epochs=2)
     optimizer = torch.optim.SGD(alone.parameters(), 0.05)
-    for batch in list(DataLoader(DATA, 8)) * 2:
-        optimizer.zero_grad()
-        mse_loss(*forward(alone, batch)).backward()
-        optimizer.step()
+    train_in_one_process(alone, optimizer, forward)
     close(model.state_dict(), alone.state_dict())
 
 
@@ -120,10 +124,7 @@ def experts_a_sparse_table_and_a_bare_tensor():
     options = {"val": [(X, Y)], "loss": mse_loss, "epochs": 2, "checkpoint": False}
     trialyard.fit(None, model, optimizer, train=DataLoader(DATA, 4), forward=forward, **options)
     alone, optimizer, forward = make()
-    for batch in list(DataLoader(DATA, 8)) * 2:
-        optimizer.zero_grad()
-        mse_loss(*forward(alone, batch)).backward()
-        optimizer.step()
+    train_in_one_process(alone, optimizer, forward)
     close(model.state_dict(), alone.state_dict())
 
 
