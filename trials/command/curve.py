@@ -51,6 +51,8 @@ class Report:
     line: str = ""
     label: str | None = None
     """The word before the metric's name in that line. ``None`` where no name was searched for."""
+    opening: str = ""
+    """All that stands before the name, without its numbers."""
     kinds: frozenset[str] = frozenset()
     """What that line calls its value, among ``validation``, ``test`` and ``mean``."""
     heading: float | None = None
@@ -142,7 +144,11 @@ class ReportFilter:
                 raise ambiguous(problem, found[-1].line, remedy, WrongMonitor)
         # Lines that name their epoch have one form, whatever words stand before the metric.
         words = Counter((r.label, r.kinds) for r in self._passed if r.line and r.label != "best")
-        if len(words) < words.total() and all(words[r.label, r.kinds] < 2 for r in winners):
+        is_unlike = len(words) < words.total() and all(words[r.label, r.kinds] < 2 for r in winners)
+        # A program may list its settings before it trains, and one may have the metric's name.
+        first, *rest = self._passed
+        is_setting = winners == [first] and not first.is_counted and first.heading is None
+        if is_unlike or (is_setting and rest and first.opening not in {r.opening for r in rest}):
             problem = f"The best value, {best:g}, is on a line unlike the other reports."
             raise ambiguous(problem, winners[0].line, _GIVE_A_PATTERN)
 
@@ -196,6 +202,16 @@ class CommandCurve:
         if self.counted:  # Such as a test after the last epoch.
             self.counted[-1].metrics = self._metrics | self.counted[-1].metrics
         return joining
+
+    def check_no_placeholder(self, stopping: EarlyStopping) -> None:
+        """Some programs give 0 or -1 in the epochs before their first validation."""
+        first, *rest = [report.value or 0.0 for report in self.counted] or [math.nan]
+        if first in (0, -1) and first == stopping.best and any(value % 1 > 0 for value in rest):
+            raise CommandFailed(
+                f"The first report gives exactly {first:g}, and no later one is better, so it may "
+                "only stand for a value that was not measured. Leave such a value out, or give a "
+                r"pattern, such as 'loss (?!0\.0+\b)(\S+)'. A pattern's values all count."
+            )
 
     def _join(self, report: Report) -> list[Report]:
         now, had_waiting = time.monotonic(), bool(self._waiting)

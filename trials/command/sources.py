@@ -117,6 +117,7 @@ _BEST = r"(?P<best>\bbest:?\s{1,3})?"
 _SUMMARY = re.compile(r"^wandb: |best", re.IGNORECASE)
 _NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
+_FIGURES_AND_PADDING = re.compile(rf"\s*+-?(?:\d|{_NON_FINITE})[\d.:,e+-]*+\s*+", re.I)
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
@@ -164,6 +165,7 @@ class _PrintedMetric(_Metric):
         return Report(
             self.value(matches[0], line),
             label="best" if after_best else word[1].lower() if word else "",
+            opening=_FIGURES_AND_PADDING.sub("", before[:200]),
             kinds=frozenset(filter(None, kinds)),
         )
 
@@ -296,6 +298,7 @@ class _FileSearch:
 
 _MISSING = ("", "na", "n/a", "none", "null", "-")
 _WRAPPED = re.compile(r"[\w.]+\(([^,()]+)(?:,\s*[a-z_]+=[^()]*)?\)")  # tensor(0.9, device='cpu')
+_STATISTIC = re.compile(r"mean|average|avg|overall|median|std\w*|sd|sum|total|min|max|count", re.I)
 _ENCODINGS = ("utf_8", "latin_1")  # Those in which a growing file can be cut into lines.
 _COMPARED_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
@@ -350,6 +353,7 @@ class _TableFile:
         wanted = (self._monitor, *self._recorded, "epoch", "step")
         self._metrics = {name: _Metric(name, options.decimal) for name in wanted}
         self._given: list[str] = []
+        self._numbered: set[str] | None = None  # The columns in which its first report has digits.
         self._open_lines: list[str]  # Of a row that goes on in the next line.
         self._start_over()
 
@@ -400,6 +404,8 @@ class _TableFile:
         if value is None and not metrics:
             return []
         if value is not None:
+            if self._is_summary(row, line):
+                return []
             cells = (_PHASES.fullmatch(cell) for cell in row.values() if isinstance(cell, str))
             phases = [found[1] for found in cells if found][:1]
             remedy = "Write each under its own name, and set monitor."
@@ -410,6 +416,17 @@ class _TableFile:
             return []
         self._given[self._index - 1 :] = [report.identity]
         return [report]
+
+    def _is_summary(self, row: Mapping[str, Any], line: str) -> bool:
+        """Whether the row sums up the epochs. Raises if it sums up anything else, such as folds."""
+        if self._numbered is None:
+            self._numbered = {name for name, cell in row.items() if re.search(r"\d", str(cell))}
+        columns = {name for name in self._numbered if _STATISTIC.fullmatch(str(row.get(name)))}
+        # A data frame's index has no name.
+        if columns - {"epoch", "step"} - ({""} if "epoch" in row else set()):
+            problem = f"Rows give both single values of {self._monitor!r} and a summary of them."
+            raise ambiguous(problem, line, "Write their mean under its own name, and set monitor.")
+        return bool(columns)
 
     def _csv_row(self, line: str) -> dict[str, Any]:
         line, self._open_lines = " ".join([*self._open_lines, line])[: csv.field_size_limit()], []

@@ -41,6 +41,8 @@ def append(path, data):
         ),
         ("m.csv", b'note,epoch,val_acc\n"a\n7,8,9\nb",0,0.5\n\xe9,1,0.75\n'),
         ("m.csv", b"epoch,improved,val_acc\n0,,0.5\n1,val_acc,7.5f-1\n"),
+        ("m.csv", b"epoch,val_acc\n0,0.5\n1,0.75\nmean,0.625\nstd,0.177\n"),
+        ("m.csv", b",epoch,val_acc\n0,0,0.5\n1,1,0.75\nsum,1,1.25\n"),
         ("m.tsv", b"epoch\tnote\tval_acc\n0\t\t0.5\n1\t\t0.75\n"),
         ("m.jsonl", b'{"epoch":0,"val_acc":0.5}\nnoise\n{"loss":1}\n{"epoch":1,"val_acc":"0.75"}'),
         ("m.json", json.dumps(ROWS).encode()),
@@ -55,6 +57,13 @@ def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
         reports += source.read("", is_last=False)
     reports += source.read("", is_last=True)
     assert [(report.epoch, report.value) for report in reports] == [(0, 0.5), (1, 0.75)]
+
+
+@pytest.mark.parametrize("column", ["fold", ""])
+def test_the_best_fold_is_not_taken_for_the_mean_below_it(column, tmp_path):
+    append(tmp_path / "m.csv", f"{column},acc\n0,0.9\n1,0.7\nMean,0.8\n".encode())
+    with pytest.raises(CommandFailed, match=r"a summary of them.*Mean,0.8"):
+        values(opened("acc", tmp_path, "m.csv"))
 
 
 def test_a_comma_is_the_decimal_mark_between_semicolons(tmp_path):

@@ -288,6 +288,16 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         curve_of(lines)
 
 
+@pytest.mark.parametrize("setting", ["  acc: 0.99", "Namespace(lr=0.1, acc=0.99)"])
+def test_a_listed_setting_does_not_win(setting):
+    with pytest.raises(CommandFailed, match="unlike the other reports"):
+        curve_of(f"{setting}; acc: 0.5; acc: 0.6")
+
+
+def test_a_first_report_may_be_the_best():
+    assert curve_of("[ 9.5s] loss=1e-3, acc 0.9 *; [10.1s] loss=nan, acc 0.5") == [0.9, 0.5]
+
+
 def test_no_report_is_held_back_under_a_first_heading_or_after_a_resume():
     (first,) = read("Epoch 1/9\nINFO val_acc 0.5")
     assert ReportFilter([]).add(first) == [first]

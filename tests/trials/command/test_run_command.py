@@ -64,6 +64,13 @@ def test_filling_a_word(word, filled):
     assert fill([word], {"a": "{b}", "b": "", "c": ("64", "3 2")}) == filled
 
 
+def test_a_zero_before_the_first_validation_does_not_win():
+    program = printing("acc 0.0000", "acc -0.71", "acc 0.0000", "acc -0.52")
+    assert run(program).state.name == "FAIL"
+    assert run(program, pattern=r"acc (?!0\.0+\b)(\S+)").value == -0.52
+    assert run(printing("acc 0.0000", "acc 0.52")).value == 0.52
+
+
 def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd):
     source = "json.dump(sys.argv[1:], open('argv', 'w')); print('acc=1', end='')"
     trial = run(source, "{text}", "{dir}", "{seed}", "{port}", "--api-key", "hunter2")
