@@ -30,6 +30,7 @@ from ..storage.snapshots import LiveProgress
 from ..storage.trial_folders import MANIFEST, PREFIX
 from . import objectives
 from .checkpoint import rng
+from .checkpoint.clocks import ClockReadings
 from .context import Interrupted, TrialContext, context_of
 from .early_stopping import EarlyStopping
 from .paths import STANDALONE_ROOT
@@ -129,6 +130,7 @@ class _Finished:
     """Each rank's changed variables, and its random state."""
     user_attrs: dict[str, Any] = field(default_factory=dict)
     """The database may not have had the last fold's yet."""
+    clocks: dict[str, float] = field(default_factory=dict)
     version: int = FORMAT_VERSION
 
 
@@ -148,6 +150,7 @@ class _CrossValidation:
         self._variables = Snapshot(
             roots, skip=lambda value: isinstance(value, optuna.Trial | optuna.Study)
         )
+        self._clocks = ClockReadings(self._variables)
 
     def run(self) -> float:
         context, ranks = self._context, self._context.ranks
@@ -225,7 +228,7 @@ class _CrossValidation:
                 error,
             )
         states = self._context.ranks.all_gather(own)
-        self._done.ranks = list(filter(None, states))
+        self._done.ranks, self._done.clocks = list(filter(None, states)), self._clocks.state_dict()
         if None in states:
             self._file = None
         elif self._context.ranks.rank == 0:
@@ -258,6 +261,7 @@ class _CrossValidation:
             _logger.warning("The finished folds cannot be restored, so they run again: %s", error)
             return
         rng.set_global_state(random_state)
+        self._clocks.load_state_dict(done.clocks)
         self._done = done
         for key, value in done.user_attrs.items() if self._trial else ():
             if key not in context.stock(self._trial).user_attrs:

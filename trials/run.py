@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -36,6 +36,12 @@ active_tracker: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
 class Run:
     """One observed training run. ``observe`` makes it; use it in a ``with`` block."""
 
+    # So `__dict__` has only what the user sets on a run, which a checkpoint saves.
+    __slots__ = (
+        *("__dict__", "dir", "_tracker", "_objects", "_step_resume", "_has_updated", "_content"),
+        *("_roots", "_is_own_loop", "_on_arrival", "_loop", "_is_open", "_can_save", "_outer"),
+    )
+
     def __init__(
         self,
         tracker: Tracker,
@@ -62,7 +68,7 @@ class Run:
         self._loop: tuple[CodeType, int] | None = None
         self._is_open = self._can_save = False
 
-    @cached_property
+    @property
     def device(self) -> torch.device:
         """This process's device."""
         return default_device()

@@ -30,6 +30,7 @@ from typing import Any
 
 import numpy as np
 
+from . import properties
 from .introspection import is_a, is_plain, is_users, is_users_class, nested_code
 from .object_state import (
     FULL_ITEMS,
@@ -162,9 +163,7 @@ class Snapshot:
 
     def hidden_parts(self, value: Any) -> Mapping[str, Any]:
         """Further objects to watch, by name. It is asked about what is skipped too."""
-        if type(value) is np.random.Generator:  # That counts the generators spawned from it.
-            return {"seed_seq": value.bit_generator.seed_seq}
-        return {}
+        return properties.hidden_parts(value)
 
     def name(self, value: object, path: str) -> str:
         """Have pickles refer to the object by a path, in place of copying it. Returns that path."""

@@ -16,7 +16,7 @@ from typing import TypeGuard
 from ...trials.introspection import is_users_class, nested_code
 from ...trials.object_state import Variable, Watched
 from ...trials.snapshot import Snapshot, lineage
-from ..syntax import name_of, source_tree
+from ...trials.syntax import name_of, source_tree
 
 _ADDING = ("append", "extend", "add")
 _CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")

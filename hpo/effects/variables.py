@@ -35,7 +35,7 @@ from ...trials.introspection import (
 from ...trials.object_state import Change, Variable, Watched, members_of, sample_of
 from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
-from ..syntax import imports_in, source_tree
+from ...trials.syntax import imports_in, source_tree
 from .files import TESTS_OF_FILES
 from .usage import Usage
 

@@ -28,6 +28,7 @@ from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_o
 from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue import runners
 from ...trials.seeding import entropy
+from ...trials.syntax import source_tree
 from ..display.live import open_display
 from ..effects.files import FileWatcher, flush_all, open_writers
 from ..effects.saved_variables import SavedVariables
@@ -39,7 +40,6 @@ from ..runner.fork_server import ForkServer
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
 from ..study.run_record import RecordedCall
 from ..study.source import read_code
-from ..syntax import source_tree
 from ..worker import messages, output
 from ..worker.messages import Channel, Done, FatalError, Joined, Ready, Served
 from ..worker.spec import ObjectiveSpec

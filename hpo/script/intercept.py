@@ -24,11 +24,11 @@ import optuna
 
 from ...storage.trial_folders import LOG
 from ...trials.introspection import is_users
+from ...trials.syntax import calls_in, is_loop, parse
 from ..effects.files import is_our_database
 from ..errors import UsageError
 from ..gpus import usable_cpus
 from ..study.config import RunnerConfig
-from ..syntax import calls_in, is_loop, parse
 from ..worker.spec import ObjectiveSpec
 from .staged_studies import StagedStudies
 

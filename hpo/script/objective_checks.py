@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.formatting import escape_controls
+from ...trials.syntax import called, calls_in, imports_in, parse
 from ..errors import UsageError
 from ..study.source import read_source
-from ..syntax import called, calls_in, imports_in, parse
 
 _PACKAGES = {"optuna", "optuna_integration", "optunahub", "trialyard"}
 _STUDY_CALLS = {"hyperparameter_search", "optimize", "create_study", "load_study"}

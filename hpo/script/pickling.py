@@ -24,6 +24,7 @@ from typing import IO, Any
 import cloudpickle
 
 from ...trials.introspection import is_users
+from ...trials.properties import torch_settings
 from ..effects.variables import take_snapshot
 from ..worker.spec import ObjectiveSpec
 
@@ -49,7 +50,9 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
     homes |= {e.value.__name__ for e in reached if type(e.value) is ModuleType}
     modules = [own[n] for n in own if any(f"{home}.".startswith(f"{n}.") for home in homes)]
     of_main = {e.__qualname__: e for e in named if e.__module__ == "__main__"}
-    settings = list(_torch_settings(sys.modules["torch"])) if "torch" in loaded else []
+    settings = []
+    if torch := sys.modules.get("torch"):
+        settings.append(partial(_set_torch, dict(torch_settings()), torch.is_grad_enabled()))
     cloudpickle.dump((sys.path, sys.argv, settings), file)
     with ExitStack() as registered:
         for module in own.values():
@@ -172,18 +175,6 @@ def _set_logger(name: str, level: int, propagates: bool, handlers: list[Any]) ->
             logger.addHandler(handler)
 
 
-def _torch_settings(torch: Any) -> Iterator[Setting]:
-    for name in ("benchmark", "deterministic", "allow_tf32"):
-        with suppress(RuntimeError, AttributeError):
-            yield partial(_set_cudnn, name, getattr(torch.backends.cudnn, name))
-    yield partial(torch.set_default_dtype, torch.get_default_dtype())
-    yield partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    if torch.are_deterministic_algorithms_enabled():
-        yield partial(torch.use_deterministic_algorithms, True)
-    if (device := torch.get_default_device()).type != "cpu":
-        yield partial(torch.set_default_device, device)
-
-
-def _set_cudnn(name: str, value: bool) -> None:
-    setattr(importlib.import_module("torch").backends.cudnn, name, value)
+def _set_torch(settings: dict[str, Any], has_gradients: bool) -> None:
+    importlib.import_module("torch").set_grad_enabled(has_gradients)
+    torch_settings().update(settings)

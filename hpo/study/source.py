@@ -35,7 +35,7 @@ from ...storage.files import atomic_write
 from ...trials.introspection import is_array, is_plain, is_users, is_users_class
 from ...trials.object_state import sample_of
 from ...trials.snapshot import Snapshot
-from ..syntax import called, calls_in, is_loop, parse, source_tree
+from ...trials.syntax import called, calls_in, is_loop, parse, source_tree
 from .config import NO_FILE, Target, check_version
 
 VERSION = 1

@@ -12,6 +12,7 @@ import dis
 import inspect
 import linecache
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -135,7 +136,7 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
         return None
     bound = [
         (target, node.value if isinstance(node, ast.Assign) else node.context_expr)
-        for node in _nodes(code)
+        for node in nodes_of_file(code)
         if isinstance(node, ast.Assign | ast.withitem)
         for target in (node.targets if isinstance(node, ast.Assign) else [node.optional_vars])
         if isinstance(target, ast.Name) and code.co_firstlineno <= target.lineno <= loop.lineno
@@ -155,14 +156,20 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
 
 @lru_cache(maxsize=256)
 def _loop_at(code: CodeType, line: int) -> ast.For | None:
-    loops = (node for node in _nodes(code) if isinstance(node, ast.For))
+    loops = (node for node in nodes_of_file(code) if isinstance(node, ast.For))
     return next((n for n in loops if n.lineno <= line <= (n.iter.end_lineno or 0)), None)
 
 
-def _nodes(code: CodeType) -> Iterator[ast.AST]:
-    """Those of the file that it is in."""
-    with suppress(SyntaxError):  # The file has been edited, or is a cell with magics.
-        yield from ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+def nodes_of_file(code: CodeType) -> list[ast.AST]:
+    """The syntax tree of the file that it is in."""
+    return _nodes_of("".join(linecache.getlines(code.co_filename)))
+
+
+@lru_cache(maxsize=8)
+def _nodes_of(text: str) -> list[ast.AST]:
+    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError):
+        return list(ast.walk(ast.parse(text)))
+    return []  # The file has been edited, or is a cell with magics.
 
 
 def _accesses(step: dis.Instruction) -> Iterator[tuple[str, str]]:

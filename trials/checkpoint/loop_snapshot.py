@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import queue
 import random
 import sys
 import threading
@@ -47,6 +46,7 @@ from ..object_state import (
     put_members,
     sample_of,
 )
+from ..properties import flag_of
 from ..snapshot import CONTAINERS, Snapshot, Unsavable, is_shared, lineage
 from . import iterators, own_files, tensors
 from .fingerprint import MAX_PARTS, Fingerprint
@@ -94,8 +94,14 @@ class LoopSnapshot(Snapshot):
         self._saved_elsewhere |= {id(each): each for each in unsaved}
 
         shared = {"objective": objective} if objective else None
-        walk = partial(super().__init__, roots, follow_globals=False, shared=shared)
-        walk = partial(walk, skip=self._is_skipped, limit=_MAX_OBJECTS)
+        walk = partial(
+            super().__init__,
+            roots,
+            follow_globals=False,
+            shared=shared,
+            skip=self._is_skipped,
+            limit=_MAX_OBJECTS,
+        )
         walk()
         self._replaced = self._count_iterators()
         if self._replaced:
@@ -141,7 +147,8 @@ class LoopSnapshot(Snapshot):
             elif watched.size and (watched.kind in _SETTINGS or is_users_class(watched.kind)):
                 members = watched.members
             for key, member in (members or {}).items():
-                if issubclass(type(member), str | PurePath) or type(member) is int:
+                is_number = type(member) is int and member.bit_length() <= 128
+                if is_number or issubclass(type(member), str | PurePath):
                     found[f"{path}.{key}"] = str(member)
         return found
 
@@ -157,11 +164,18 @@ class LoopSnapshot(Snapshot):
             return {"default_factory": value.default_factory}
         if is_a(value, "tqdm", "tqdm"):  # Some loops count their steps by it.
             return {"n": Variable("n", vars(value))}
-        # One that a thread fills is a stream, and starts again with that thread.
-        if issubclass(type(value), queue.Queue) and not any(
+        if is_a(value, "trialyard.trials.run", "Run"):  # Its own attributes are slots.
+            return {"__dict__": vars(value)}
+        if is_a(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
+            return {"value": value.get_obj()}
+        is_event = is_a(value, "threading", "Event") or is_a(
+            value, "multiprocessing.synchronize", "Event"
+        )
+        # What a thread of the user's fills or waits for starts again with that thread.
+        if (is_event or is_a(value, "queue", "Queue")) and not any(
             map(_is_users_thread, threading.enumerate())
         ):
-            return {"queue": value.queue}
+            return flag_of(value) if is_event else {"queue": value.queue}
         return super().hidden_parts(value)
 
     def capture(self) -> bytes:

@@ -178,7 +178,7 @@ class CheckpointManager:
             return False
         self.resumed, self._saved_at = checkpoint, checkpoint.position
         self.data_variables.load_start()
-        self.variables.load_files()
+        self.variables.load_files_and_clocks()
         for key in self._parts:
             self._restore_part(key)
         if self._state.outcome is not None:

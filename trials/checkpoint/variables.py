@@ -21,8 +21,10 @@ import numpy as np
 
 from ..context import current_context
 from ..introspection import is_a, is_users
+from ..properties import torch_settings
 from ..snapshot import Unsavable
 from . import frames, own_files
+from .clocks import ClockReadings
 from .loop_snapshot import LoopSnapshot
 from .store import CheckpointMismatch
 
@@ -40,12 +42,16 @@ class Variables:
     """One set of variables, from the start of a run to its end."""
 
     def __init__(self, beside: Variables | None = None, *, is_main: bool = False) -> None:
-        """What is watched ``beside`` it is left out. The main set has the globals and the files."""
+        """What is watched ``beside`` it is left out.
+
+        Only the main set has the globals, the files, the clocks and torch's settings.
+        """
         self._beside, self._is_main = beside, is_main
         self._context = context = current_context()
         self._secret = context.info.secret if context and context.info else b""
         self.snapshot: LoopSnapshot | None = None
         self._files: own_files.OwnFiles | None = None
+        self._clocks: ClockReadings | None = None
         self._loop: list[Place] = []
         self.observers: Mapping[str, Any] = {}
         """Further roots: the user's observers that have no ``state_dict``."""
@@ -81,11 +87,14 @@ class Variables:
         context, other = self._context, self._beside and self._beside.snapshot
         unsaved = [*(context.caches if context else ()), *(other.objects() if other else ())]
         objective = context.objective if context and self._is_main else None
+        if self._is_main:
+            parts |= {f"torch {n}": each for n, each in torch_settings().variables().items()}
         with self._in_frames([]):
             own = {"": self._carried, " ": self._within_epoch, **parts, **roots, **self.observers}
             self.snapshot = LoopSnapshot(own, restored, named, unsaved, objective)
         if self._is_main:
             self._watch_files(found)
+            self._clocks = ClockReadings(self.snapshot)
         self.expect(self._saved)
 
     def _watch_files(self, found: Iterable[FrameType]) -> None:
@@ -114,6 +123,7 @@ class Variables:
             "start": self._start,
             "set_up": self.snapshot and self.snapshot.set_up(),
             "files": self._files and self._files.state_dict(),
+            "clocks": self._clocks and self._clocks.state_dict(),
         }
 
     def capture(self) -> Any:
@@ -163,18 +173,21 @@ class Variables:
             with self._in_frames(inner := self._places_now()):
                 put = self.snapshot.put_back_within_call if inner else self.snapshot.put_back
                 put(self._saved["now"][_SIGNATURE_BYTES:].tobytes())
-        self.load_files()
+        self.load_files_and_clocks()
 
-    def load_files(self) -> None:
-        if self._saved and self._files:
+    def load_files_and_clocks(self) -> None:
+        """This can't be undone, so it waits until the checkpoint is known to fit."""
+        if self._saved and self._files and self._clocks:
             self._files.load_state_dict(self._saved["files"] or {})
+            self._clocks.load_state_dict(self._saved.get("clocks") or {})
 
     def close(self) -> None:
         """Give the user their own iterators back, and let go of all objects."""
         if self.snapshot:
             with self._in_frames([]):
                 self.snapshot.close()
-        self.snapshot, self._files, self._loop, self.observers = None, None, [], {}
+        self.snapshot = self._files = self._clocks = None
+        self._loop, self.observers = [], {}
 
     def _signature(self, data: bytes) -> bytes:
         return hmac.digest(self._secret, data, "sha256")

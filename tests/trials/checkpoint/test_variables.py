@@ -6,10 +6,12 @@ import functools
 import itertools
 import logging
 import math
+import multiprocessing
 import os
 import queue
 import random
 import shutil
+import sqlite3
 import tempfile
 import textwrap
 import threading
@@ -290,6 +292,25 @@ HABITS = {
         "mapped[epoch - 1] = value",
         "mapped.tolist()",
     ),
+    "database in memory": (
+        "sql = sqlite3.connect(':memory:').cursor()\nsql.execute('create table t (loss)')",
+        "sql.execute('insert into t values (?)', [loss.item()])",
+        "",
+        "sql.execute('select * from t').fetchall()",
+    ),
+    "shared count and events": (
+        "mp_count = multiprocessing.Value('i')\nflags = threading.Event(), multiprocessing.Event()",
+        "mp_count.value += 1 + sum(flag.is_set() for flag in flags)",
+        "if epoch < 3: flags[epoch - 1].set()",
+        "mp_count.value",
+    ),
+    "attribute of the run": ("", "run.total = vars(run).get('total', 0) + 1", "", "run.total"),
+    "scripted model's mode": (
+        "scripted, kept_sum = torch.jit.script(nn.Sequential(nn.Dropout())), 0",
+        "kept_sum += scripted(x).sum().item()",
+        "if epoch == 1: scripted.eval()",
+        "kept_sum",
+    ),
     "open log": (
         "table = csv.writer(log := open(root / 'log.csv', 'w'))\ntable.writerow(['loss'])",
         "table.writerow([loss.item()])",
@@ -346,10 +367,10 @@ def loop_with(names, options):
 
 
 USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, Subset, tqdm, prune)
-USED_BY_THE_LOOPS += (tempfile, time, uuid)
+USED_BY_THE_LOOPS += (multiprocessing, sqlite3, tempfile, time, uuid)
 
 
-@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:.*torch.jit.script")
 @pytest.mark.parametrize("seed", range(12))
 def test_a_loop_of_many_habits_is_the_same_wherever_it_is_stopped(seed, tmp_path, caplog):
     draw = random.Random(seed)
@@ -398,6 +419,24 @@ def test_epochs_may_be_taken_by_next_and_through_an_iterators_class(tmp_path):
     trained = Ledger()
     assert_resumes(objective, tmp_path, 3)
     assert trained == [1, 2, 3, 4] * 2
+
+
+def test_torchs_settings_are_as_the_loop_left_them(tmp_path):
+    def objective(trial, root):
+        kinds = []
+        try:
+            with trialyard.observe(trial, epochs=4) as run:
+                for _ in run.epochs():
+                    kinds.append((torch.ones(1).dtype, torch.backends.cudnn.benchmark))
+                    if len(kinds) == 1:
+                        torch.set_default_dtype(torch.float64)
+                        torch.backends.cudnn.benchmark = True
+        finally:
+            torch.set_default_dtype(torch.float32)
+            torch.backends.cudnn.benchmark = False
+        return kinds
+
+    assert_resumes(objective, tmp_path, 3)
 
 
 def test_a_sum_over_folds_includes_those_that_had_finished(tmp_path):
@@ -802,7 +841,13 @@ def with_inner_scheduler():
     return {"model": model, "optimizer": optimizer, **options}
 
 
+def with_counting_metric():
+    calls = itertools.count()
+    return {"metrics": {"late": lambda o, t: next(calls)}, "monitor": "val_late"}
+
+
 FITS = {
+    "metric that counts its calls": lambda: with_counting_metric() | {"direction": "minimize"},
     "scheduler inside a scheduler": with_inner_scheduler,
     "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},
     "dataset's generator": lambda: {"train": DataLoader(Noisy(), 4), "val": DataLoader(Noisy(), 8)},

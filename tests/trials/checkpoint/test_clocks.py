@@ -1,0 +1,103 @@
+"""A trial that times itself counts all its epochs, and not the time for which it was stopped."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from timeit import default_timer as timer
+
+import optuna
+import pytest
+from training import Ledger, attempt, quick_fit
+
+import trialyard
+from trialyard.trials.checkpoint import clocks
+from trialyard.trials.context import Interrupted
+
+HOUR = 3600
+STUDY_BEGAN = time.time()
+
+
+@pytest.fixture
+def resumed(tmp_path, monkeypatch):
+    """Runs an objective in two attempts. To the first, each reading seems an hour older."""
+
+    def run(objective, stop_at_check=3):
+        stock = clocks.ClockReadings.state_dict
+        with monkeypatch.context() as patch:
+            older = lambda self: {place: age + HOUR for place, age in stock(self).items()}  # noqa: E731
+            patch.setattr(clocks.ClockReadings, "state_dict", older)
+            with attempt(tmp_path, stop_at_check=stop_at_check), suppress(Interrupted):
+                objective(optuna.create_study().ask())
+                raise AssertionError("It was not interrupted.")
+        with attempt(tmp_path):
+            return objective(optuna.create_study().ask())
+
+    return run
+
+
+def hours(seconds):
+    return round(seconds / HOUR)
+
+
+class Stopwatch:
+    def __init__(self):
+        self.began: float = time.perf_counter()
+
+    def seconds(self):
+        return time.perf_counter() - self.began
+
+
+def test_readings_of_each_clock_keep_their_age(resumed):
+    def since(then):
+        return time.time() - then
+
+    def train(trial, given, watch):
+        last, stats = None, {}
+        stats["began"] = timer()
+        with trialyard.observe(trial, epochs=4) as run:
+            for epoch in run.epochs():
+                if epoch == 1:
+                    last = time.monotonic()
+        return [since(given), watch.seconds(), time.monotonic() - last, timer() - stats["began"]]
+
+    def objective(trial):
+        start, date = time.time(), datetime.now(UTC)
+        deadline = start + 3 * HOUR
+        ages = train(trial, start, Stopwatch())
+        ages += [since(start), (datetime.now(UTC) - date).total_seconds()]
+        return list(map(hours, ages)), hours(deadline - time.time())
+
+    assert resumed(objective) == ([1] * 6, 2)
+
+
+def test_the_time_around_fit_includes_the_earlier_attempt(resumed):
+    def objective(trial):
+        seconds = time.time()
+        quick_fit(trial)
+        seconds = time.time() - seconds
+        return hours(seconds)
+
+    assert resumed(objective, 6) == 1
+
+
+def test_the_time_around_folds_includes_those_that_had_finished(resumed):
+    def objective(trial):
+        start = timer()
+        trialyard.cross_validate(trial, float, folds=4)
+        return hours(timer() - start)
+
+    assert resumed(objective) == 1
+
+
+def test_a_duration_a_time_stamp_and_the_studys_own_start_are_left_alone(resumed):
+    def objective(trial):
+        stamp, loading = time.time(), timer()
+        loading = timer() - loading
+        made.append((f"{stamp}", f"{loading}"))
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                assert hours(time.time() - STUDY_BEGAN) == 0
+        return f"{stamp}", f"{loading}"
+
+    made = Ledger()
+    assert resumed(objective) == made[-1]
