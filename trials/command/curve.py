@@ -32,6 +32,8 @@ _STORED = ("value", "epoch", "step", "heading", "label", "metrics", "seconds", "
 _MOST_RANKS = 16  # Each may print the same first line.
 _COUNTED = "epoch N"  # The form of a line that names its epoch or step.
 _JITTER_SECONDS = 0.02  # Between a report and its reading, and in the time stamps of files.
+TESTED = "tested"
+"""The kind of a line that begins by naming a test, though its metric is a validation's."""
 _GIVE_A_PATTERN = "Give a pattern that finds the right lines."
 
 
@@ -51,8 +53,10 @@ class Report:
     line: str = ""
     label: str | None = None
     """The word before the metric's name in that line. ``None`` where no name was searched for."""
-    opening: str = ""
-    """All that stands before the name, without its numbers."""
+    is_listed: bool = False
+    """Whether the name is indented, or lies within brackets, as in a list of settings."""
+    fold: int | None = None
+    """The fold, or the repeated run, that the output has last named."""
     kinds: frozenset[str] = frozenset()
     """What that line calls its value, among ``validation``, ``test`` and ``mean``."""
     heading: float | None = None
@@ -89,6 +93,8 @@ class ReportFilter:
             return []
         if report.label is None:
             return [report]
+        if TESTED in report.kinds and self._passed and not self._passed[0].kinds:
+            return []  # As `Test results: {'eval_loss': 0.3}` after Transformers' validations.
         if self._passed and _is_same(report.value, self._passed[-1].value):
             report.kinds &= self._passed[-1].kinds
         form, passing = _COUNTED if report.is_counted else report.label, [report]
@@ -142,15 +148,32 @@ class ReportFilter:
                 problem = f"The best value, {best:g}, is no {kind} value, and other lines give one."
                 remedy = f"Put more of their words into monitor. {_GIVE_A_PATTERN}"
                 raise ambiguous(problem, found[-1].line, remedy, WrongMonitor)
+        folds = {report.fold for report in self._passed if report.fold is not None}
+        if any(fold + 1 in folds for fold in folds) and "mean" not in winners[0].kinds:
+            problem = f"The best value, {best:g}, is that of one fold or run among several."
+            remedy = "Set monitor to the words before their mean, such as 'mean acc'."
+            raise ambiguous(problem, winners[0].line, remedy, WrongMonitor)
+        if self._is_unlike_the_others(winners):
+            problem = f"The best value, {best:g}, is on a line unlike the other reports."
+            remedy = f"Have the program print only its validations. {_GIVE_A_PATTERN}"
+            raise ambiguous(problem, winners[0].line, remedy)
+
+    def _is_unlike_the_others(self, winners: list[Report]) -> bool:
         # Lines that name their epoch have one form, whatever words stand before the metric.
         words = Counter((r.label, r.kinds) for r in self._passed if r.line and r.label != "best")
-        is_unlike = len(words) < words.total() and all(words[r.label, r.kinds] < 2 for r in winners)
-        # A program may list its settings before it trains, and one may have the metric's name.
-        first, *rest = self._passed
-        is_setting = winners == [first] and not first.is_counted and first.heading is None
-        if is_unlike or (is_setting and rest and first.opening not in {r.opening for r in rest}):
-            problem = f"The best value, {best:g}, is on a line unlike the other reports."
-            raise ambiguous(problem, winners[0].line, _GIVE_A_PATTERN)
+        if len(words) < words.total() and all(words[r.label, r.kinds] < 2 for r in winners):
+            return True
+        winner, others = winners[0], [r for r in self._passed if r is not winners[0]]
+        if len(winners) > 1 or not others or winner not in (self._passed[0], self._passed[-1]):
+            return False
+        if winner.epoch is None:
+            return winner.is_listed and not any(report.is_listed for report in others)
+        # A sanity check before the first epoch, or a test after the last, names that epoch too.
+        epochs = {report.epoch for report in others}
+        is_extra = winner.epoch in epochs and len(others) == len(epochs) > 1
+        return is_extra and not any(
+            r.step != winner.step for r in others if r.epoch == winner.epoch
+        )
 
     def _is_repeated(self, report: Report) -> bool:
         """As by each rank, in a summary, or in a line on saving that has fewer digits."""
@@ -203,14 +226,16 @@ class CommandCurve:
             self.counted[-1].metrics = self._metrics | self.counted[-1].metrics
         return joining
 
-    def check_no_placeholder(self, stopping: EarlyStopping) -> None:
-        """Some programs give 0 or -1 in the epochs before their first validation."""
-        first, *rest = [report.value or 0.0 for report in self.counted] or [math.nan]
-        if first in (0, -1) and first == stopping.best and any(value % 1 > 0 for value in rest):
+    def check_no_placeholder(self) -> None:
+        """For a loss. Some programs give 0 or -1 for it in an epoch without a validation."""
+        values = [report.value or 0.0 for report in self.counted]
+        if min(values, default=1) in (0, -1) and any(
+            value in (0, -1) and 0.01 < later % 1 < 1 for value, later in pairwise(values)
+        ):
             raise CommandFailed(
-                f"The first report gives exactly {first:g}, and no later one is better, so it may "
-                "only stand for a value that was not measured. Leave such a value out, or give a "
-                r"pattern, such as 'loss (?!0\.0+\b)(\S+)'. A pattern's values all count."
+                f"A loss of exactly {min(values):g} is followed by a higher one, so it may stand for "
+                "a value that was not measured. Leave such a value out, or skip it with a pattern "
+                r"such as 'loss (?!0\.0+\b)(\S+)'. All that a pattern finds counts, zeros too."
             )
 
     def _join(self, report: Report) -> list[Report]:

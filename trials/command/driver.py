@@ -199,8 +199,13 @@ class _CommandRun:
             self._check_own_end()
         if self._decision in (Decision.CONTINUE, Decision.STOP):
             self._curve.filter.check(self._state.stopping)
-            if not self._options.pattern:
-                self._curve.check_no_placeholder(self._state.stopping)
+            is_loss = "loss" in self._options.monitor.lower()
+            if (
+                is_loss
+                and self._state.stopping.direction == "minimize"
+                and not self._options.pattern
+            ):
+                self._curve.check_no_placeholder()
         if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
             weights = folder.hand_over_weights()
             if folder.weights and not weights and self._decision is not Decision.PRUNE:

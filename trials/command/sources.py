@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ..parsing import MARKS, csv_rows, decimal_marks, decode, find_header, numbers
-from .curve import Report
+from .curve import TESTED, Report
 from .failures import CommandFailed, ambiguous
 from .options import CSV_SUFFIXES, OUTPUT, TENSORBOARD, CommandOptions
 from .program import MAX_LINE_BYTES, visible
@@ -111,13 +111,16 @@ _WHOLE_NUMBER = re.compile(
     r"(?:\.?[edfEDF][-+]?\d++|[kKMG]\b)?"
 )
 _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
-_THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
+_THEN = r"""["']?(?:\s*+[:=|│]\s*+|\s++)"""
 _NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])(?<!--)"
 _BEST = r"(?P<best>\bbest:?\s{1,3})?"
 _SUMMARY = re.compile(r"^wandb: |best", re.IGNORECASE)
 _NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
-_FIGURES_AND_PADDING = re.compile(rf"\s*+-?(?:\d|{_NON_FINITE})[\d.:,e+-]*+\s*+", re.I)
+_LISTED = re.compile(r"\s+$|.*[({][^)}]*$")
+_TEST_FIRST = re.compile(r"\D{0,30}\btest(?:ing)?\b", re.IGNORECASE)
+_FOLD = re.compile(r"\b(?:fold|run|seed|repeat)[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.IGNORECASE)
+_IN_BRACKETS = re.compile(r"%?\s{0,3}\(\s*+([\d.e+-]++)%?\)")
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
@@ -160,12 +163,13 @@ class _PrintedMetric(_Metric):
         phases = [after[1]] if after else _PHASES.findall(before)[-1:]
         self.check_phase(phases, line, "The output gives", _WHOLE_NAME)
         kinds = {_KINDS.get(phase.lower()) for phase in phases if not _PHASES.search(self.name)}
+        kinds.add(_PHASES.search(self.name) and _TEST_FIRST.match(before) and TESTED)
         kinds.add(_MEAN.search(before[-40:]) and "mean")
         word = _LABEL.search(before[-40:])
         return Report(
             self.value(matches[0], line),
             label="best" if after_best else word[1].lower() if word else "",
-            opening=_FIGURES_AND_PADDING.sub("", before[:200]),
+            is_listed=bool(_LISTED.match(before[-200:])),
             kinds=frozenset(filter(None, kinds)),
         )
 
@@ -178,6 +182,12 @@ class _PrintedMetric(_Metric):
         ):
             problem = f"{self.name!r} is not one plain number: more follows {number:.40}."
             raise ambiguous(problem, line, r"Print one, or give a pattern such as 'acc: (\d+)/'.")
+        # A meter prints a batch's value and the mean so far, which are equal in the first batch.
+        if (mean := _IN_BRACKETS.match(text, end)) and (
+            self._first.setdefault("meter", str(mean[1] == number)) == "True" and mean[1] != number
+        ):
+            problem = f"{self.name!r} is one batch's value, beside a running mean."
+            raise ambiguous(problem, line, "Give a pattern that finds the mean of all batches.")
         scale = "percent" if text.startswith(("%", " %"), end) else "plain numbers"
         unit = _UNIT.match(text, end)
         for key, now in {"scale": scale, "unit": unit and unit[1]}.items():
@@ -198,6 +208,7 @@ class OutputSource(Source):
         self._recorded = [_PrintedMetric(name, options.decimal) for name in options.record]
         self._last: Report | None = None
         self._heading: float | None = None
+        self._fold: int | None = None
         # "Best val_acc: 0.9" and W&B's summary repeat a report, unless there is no other.
         self._summaries: list[str] = []
 
@@ -224,8 +235,11 @@ class OutputSource(Source):
         report = self._by_pattern(line, epoch) if self._pattern else self._by_name(line, epoch)
         found = {each.name: each.find(line) for each in self._recorded}
         metrics = {name: r.value for name, r in found.items() if r and r.value is not None}
+        if fold := _FOLD.search(line[:200]):
+            self._fold = int(fold[1])
         if report:
             self._last, report.heading, self._heading = report, self._heading, None
+            report.fold = self._fold
         elif epoch is not None and not is_redrawn:  # A bar's end may overtake a report.
             self._heading = epoch
         if report or metrics:
@@ -353,7 +367,7 @@ class _TableFile:
         wanted = (self._monitor, *self._recorded, "epoch", "step")
         self._metrics = {name: _Metric(name, options.decimal) for name in wanted}
         self._given: list[str] = []
-        self._numbered: set[str] | None = None  # The columns in which its first report has digits.
+        self._first_row: Mapping[str, Any] = {}
         self._open_lines: list[str]  # Of a row that goes on in the next line.
         self._start_over()
 
@@ -418,13 +432,14 @@ class _TableFile:
         return [report]
 
     def _is_summary(self, row: Mapping[str, Any], line: str) -> bool:
-        """Whether the row sums up the epochs. Raises if it sums up anything else, such as folds."""
-        if self._numbered is None:
-            self._numbered = {name for name, cell in row.items() if re.search(r"\d", str(cell))}
-        columns = {name for name in self._numbered if _STATISTIC.fullmatch(str(row.get(name)))}
+        """Whether the row sums up the epochs. Raises where the rows are folds, and not epochs."""
+        first = self._first_row = self._first_row or row
+        words = (name for name in first if _STATISTIC.fullmatch(str(row.get(name))))
+        columns = {name for name in words if numbers(str(first[name]))}
+        columns |= {"fold"} if row.get("fold") != first.get("fold") else set()
         # A data frame's index has no name.
         if columns - {"epoch", "step"} - ({""} if "epoch" in row else set()):
-            problem = f"Rows give both single values of {self._monitor!r} and a summary of them."
+            problem = f"Rows give {self._monitor!r} for several folds, or a summary of other rows."
             raise ambiguous(problem, line, "Write their mean under its own name, and set monitor.")
         return bool(columns)
 

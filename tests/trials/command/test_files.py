@@ -43,6 +43,7 @@ def append(path, data):
         ("m.csv", b"epoch,improved,val_acc\n0,,0.5\n1,val_acc,7.5f-1\n"),
         ("m.csv", b"epoch,val_acc\n0,0.5\n1,0.75\nmean,0.625\nstd,0.177\n"),
         ("m.csv", b",epoch,val_acc\n0,0,0.5\n1,1,0.75\nsum,1,1.25\n"),
+        ("m.csv", b"epoch,pool,val_acc\n0,max2,0.5\n1,max,0.75\n"),
         ("m.tsv", b"epoch\tnote\tval_acc\n0\t\t0.5\n1\t\t0.75\n"),
         ("m.jsonl", b'{"epoch":0,"val_acc":0.5}\nnoise\n{"loss":1}\n{"epoch":1,"val_acc":"0.75"}'),
         ("m.json", json.dumps(ROWS).encode()),
@@ -62,7 +63,7 @@ def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
 @pytest.mark.parametrize("column", ["fold", ""])
 def test_the_best_fold_is_not_taken_for_the_mean_below_it(column, tmp_path):
     append(tmp_path / "m.csv", f"{column},acc\n0,0.9\n1,0.7\nMean,0.8\n".encode())
-    with pytest.raises(CommandFailed, match=r"a summary of them.*Mean,0.8"):
+    with pytest.raises(CommandFailed, match="several folds, or a summary"):
         values(opened("acc", tmp_path, "m.csv"))
 
 

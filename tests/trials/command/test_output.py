@@ -288,14 +288,40 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         curve_of(lines)
 
 
-@pytest.mark.parametrize("setting", ["  acc: 0.99", "Namespace(lr=0.1, acc=0.99)"])
-def test_a_listed_setting_does_not_win(setting):
-    with pytest.raises(CommandFailed, match="unlike the other reports"):
-        curve_of(f"{setting}; acc: 0.5; acc: 0.6")
+@pytest.mark.parametrize(
+    ("lines", "refusal"),
+    [
+        ("  acc: 0.99; acc: 0.5; acc: 0.6", "unlike"),
+        ("Namespace(lr=0.1, acc=0.99); acc: 0.5; acc: 0.6", "unlike"),
+        ("Epoch 0: acc 1.0; Epoch 0: acc 0.5; Epoch 1: acc 0.6", "unlike"),
+        ("acc 0.5 epoch 1; acc 0.6 epoch 2; acc 0.9 epoch 2", "unlike"),
+        ("Fold 1; epoch 1 acc 0.9; Fold 2; epoch 1 acc 0.7; Mean acc 0.8", "one fold"),
+        ("Run: 01, acc 0.9; Run: 02, acc 0.7; OOF acc 0.8", "one fold"),
+        ("[0/9] acc 90.0 ( 90.0); [5/9] acc 100.0 ( 88.0)", "running mean"),
+    ],
+)
+def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal):
+    with pytest.raises(CommandFailed, match=refusal):
+        curve_of(lines)
 
 
-def test_a_first_report_may_be_the_best():
-    assert curve_of("[ 9.5s] loss=1e-3, acc 0.9 *; [10.1s] loss=nan, acc 0.5") == [0.9, 0.5]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "45s acc 0.9 *; 1m 30s acc 0.5",
+        "fold=3; epoch 1 acc 0.9; run 120 steps; epoch 2 acc 0.5",
+        "acc 0.9 (0.02); acc 0.5 (0.03)",
+        "|  acc  | 0.9 |; |  acc  | 0.5 |",
+    ],
+)
+def test_a_first_report_may_be_the_best(lines):
+    assert curve_of(lines) == [0.9, 0.5]
+
+
+def test_a_test_after_the_validations_is_no_report():
+    lines = "{'eval_loss': 0.5, 'epoch': 1}\nTest results: {'eval_loss': 0.3, 'epoch': 1}"
+    reports = ReportFilter([])
+    assert [new.value for each in read(lines, "eval_loss") for new in reports.add(each)] == [0.5]
 
 
 def test_no_report_is_held_back_under_a_first_heading_or_after_a_resume():

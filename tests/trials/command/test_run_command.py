@@ -38,7 +38,7 @@ def run(code, *words, pruner=None, **options):
         trial.suggest_categorical("text", ["a b; $(touch made) {dir}"])
         return trialyard.run_command(trial, command, **options)
 
-    study = optuna.create_study(direction="maximize", pruner=pruner)
+    study = optuna.create_study(direction=options.get("direction", "maximize"), pruner=pruner)
     study.optimize(objective, n_trials=1, catch=CommandFailed)
     return study.trials[0]
 
@@ -64,11 +64,14 @@ def test_filling_a_word(word, filled):
     assert fill([word], {"a": "{b}", "b": "", "c": ("64", "3 2")}) == filled
 
 
-def test_a_zero_before_the_first_validation_does_not_win():
-    program = printing("acc 0.0000", "acc -0.71", "acc 0.0000", "acc -0.52")
-    assert run(program).state.name == "FAIL"
-    assert run(program, pattern=r"acc (?!0\.0+\b)(\S+)").value == -0.52
-    assert run(printing("acc 0.0000", "acc 0.52")).value == 0.52
+def test_a_loss_of_zero_in_an_epoch_without_validation_does_not_win():
+    def best(*values, monitor="loss", **options):
+        program = printing(*(f"{monitor} {value:.4f}" for value in values))
+        return run(program, monitor=monitor, direction="minimize", **options).value
+
+    assert best(0, 0.71, 0, 0.52) is best(0.71, 0, 0.52) is None
+    assert best(0, 0.71, 0, 0.52, pattern=r"loss (?!0\.0+\b)(\S+)") == 0.52
+    assert best(0.5, 0, 0.0001) == best(0, 0.033, monitor="error") == 0
 
 
 def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd):
