@@ -7,6 +7,7 @@ and give the word away, so such a value is masked only where it is labelled as a
 Every pattern here takes time linear in the text, since an error may quote megabytes.
 """
 
+import mmap
 import os
 import re
 import shlex
@@ -126,6 +127,15 @@ def mask_file(path: Path) -> None:
         while lines := source.readlines(1 << 20):
             text = b"".join(lines).decode(errors="surrogateescape")
             target.write(mask(text).encode(errors="surrogateescape"))
+
+
+def is_known_in(path: Path) -> bool:
+    """Whether a file of any kind holds a secret that this process was told of."""
+    values = [os.fsencode(value) for value, anywhere in _known.items() if anywhere]
+    if not (values and path.stat().st_size):
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return any(data.find(value) >= 0 for value in values)
 
 
 def mask_standard_streams() -> None:

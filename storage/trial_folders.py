@@ -40,6 +40,10 @@ def study_folder_name(study_name: str, uuid: str) -> str:
     return f"{stem or 'study'}-{uuid[:8]}"
 
 
+def replays_folder(root: Path, name: str, uuid: str) -> Path:
+    return root / "replays" / study_folder_name(name, uuid)
+
+
 def trial_folder(study_folder: Path, number: int) -> Path:
     return study_folder / f"trial-{number:04d}"
 

@@ -25,7 +25,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import Storage, attrs
-from ...storage.secrets import MASK, mask, remember_arguments
+from ...storage.secrets import MASK, is_known_in, mask, mask_file, remember_arguments
 from ...storage.sql.url import sqlite_url
 from ...storage.trial_folders import LOG, PREFIX
 from ..errors import UsageError
@@ -39,7 +39,7 @@ ROOT = "runs"
 
 
 def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> str:
-    """Only its owner can read it. Returns a sentence that says whether it holds the source."""
+    """Only its owner can read it. Returns sentences on what it holds that may be private."""
     if trial.state is not TrialState.COMPLETE:
         raise UsageError(f"Trial {trial.number} is not complete. Choose one that `best` lists.")
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -50,14 +50,26 @@ def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> str
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".bundle-", dir=target.parent) as draft:
             has_source = _fill(Path(draft, "new"), locator, trial)
+            unmasked = _mask_own_files(Path(draft, "new"))
             Path(draft, "new").replace(target)
     except OSError as error:
         raise UsageError(f"Cannot write {target}. {error}") from None
     finally:
         os.umask(umask)
-    if has_source:
-        return "It holds the study's source, so only you can read it."
-    return "It lacks the source, of which the study has no copy that you can read."
+    said = "It lacks the source, of which the study has no copy that you can read."
+    said = "It holds the study's source, so only you can read it." if has_source else said
+    return said + f" A secret from the arguments is in {', '.join(unmasked)}." * bool(unmasked)
+
+
+def _mask_own_files(folder: Path) -> list[str]:
+    """A program may have saved its arguments. Returns the binary files that hold a secret."""
+    binary = []
+    for file in sorted(folder.glob(f"{ROOT}/*/trial-*/**/*")):
+        if file.is_file() and is_known_in(file):
+            with file.open("rb") as opened:
+                is_text = b"\0" not in opened.read(1 << 16)
+            mask_file(file) if is_text else binary.append(str(file.relative_to(folder)))
+    return binary
 
 
 def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:

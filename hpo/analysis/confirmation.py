@@ -39,6 +39,8 @@ class Candidate:
     low: float | None = None
     high: float | None = None
     tied: bool = True
+    feasible: bool = True
+    """Whether it has met its constraints on at least half of the seeds."""
 
     @property
     def known(self) -> list[float]:
@@ -48,7 +50,7 @@ class Candidate:
 @dataclass(frozen=True, kw_only=True)
 class Confirmation:
     candidates: Sequence[Candidate]
-    """The best mean first."""
+    """The best mean first, and those that are not feasible after those that are."""
     seeds: Sequence[int]
     maximize: bool
     winner: int
@@ -73,9 +75,10 @@ def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidat
     by missing an unlucky one.
     """
 
-    def order(candidate: Candidate) -> tuple[bool, float]:
+    def order(candidate: Candidate) -> tuple[bool, bool, float]:
         mean = math.nan if candidate.mean is None else candidate.mean
-        return (True, 0.0) if math.isnan(mean) else (False, -mean if maximize else mean)
+        loss = 0.0 if math.isnan(mean) else -mean if maximize else mean
+        return math.isnan(mean), not candidate.feasible, loss
 
     rows = [candidate.values for candidate in candidates if candidate.known]
     shared = [None not in by_seed for by_seed in zip(*rows, strict=True)]
@@ -113,6 +116,10 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
         Candidate(**each, values=[values.get((each["number"], seed)) for seed in plan.seeds])
         for each in plan.candidates
     ]
+    candidates = [
+        replace(each, feasible=2 * infeasible.count(each.number) <= len(each.known))
+        for each in candidates
+    ]
     maximize = study_rows.directions_of(session, study_id) == [StudyDirection.MAXIMIZE]
     torch_seeds = {each["torch_seed"] for each in facts}
     is_overridden = len(torch_seeds) == 1 and len({each["seed"] for each in facts}) > 1
@@ -143,6 +150,8 @@ def _is_tied(candidate: Candidate, first: Candidate, count: int, maximize: bool)
     differences = [
         b - a if maximize else a - b for a, b in pairs if a is not None and b is not None
     ]
+    if first.feasible and not candidate.feasible:
+        return False
     if not all(map(math.isfinite, [*candidate.known, *differences])):
         return not all(map(math.isfinite, first.known))
     return not (differs_from_zero(differences, count) and fmean(differences) > 0)

@@ -95,6 +95,8 @@ def load_results(
         read = _with_reports(locator, trials, also={n for n, own in logged.items() if not own})
         curves = (c for t in read.trials for c in logged[t.number] or _reported_curves(read, t))
         columns, rows = _flattened(read, (_record(read, t, logged[t.number]) for t in read.trials))
+        # As text, since pandas would take the choice None for a missing value.
+        rows = [row | dict.fromkeys(_choices_of_none(row), "None") for row in rows]
         best = [result_of(locator, trial) for trial in read.best]
         return Results(pd.DataFrame(rows, columns=columns), _curve_frame(curves), best)
 
@@ -123,13 +125,19 @@ def _with_reports(
 ) -> StudyResults:
     """Reports are read for the trials that have not noted their best one, and ``also`` these."""
 
-    def lacks_best(noted: Container[str]) -> bool:
-        return attrs.BEST not in noted and (attrs.EPOCH in noted or attrs.WORKER not in noted)
+    def needs_reports(trial: FrozenTrial) -> bool:
+        noted = trial.user_attrs
+        lacks_best = attrs.BEST not in noted and (attrs.EPOCH in noted or attrs.WORKER not in noted)
+        return lacks_best or _is_pruned_with_folds(trial) or trial.number in also
 
-    wanted = [trial_id_of(t) for t in trials if lacks_best(t.user_attrs) or t.number in also]
+    wanted = list(map(trial_id_of, filter(needs_reports, trials)))
     whole = {trial.number: trial for trial in locator.read(partial(read_trials, trial_ids=wanted))}
     study = optuna.Study(locator.key.name, locator.opened)
     return StudyResults.of(study, [whole.get(trial.number, trial) for trial in trials])
+
+
+def _choices_of_none(row: _Record) -> list[str]:
+    return [name for name, v in row.items() if v is None and name.startswith(PARAMETER_PREFIX)]
 
 
 def _cell(value: Any) -> str:
@@ -155,11 +163,14 @@ def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _R
     queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
     # Optuna takes a pruned trial's last report for its value.
     has_value = trial.state is TrialState.COMPLETE or not study.reports_other_metric
+    value = one_or_several(status.values) if has_value else None
+    if _is_pruned_with_folds(trial) and study.has_one_objective:
+        value = study.score(trial)  # One fold may be far easier than the others.
     return {
         "number": trial.number,
         "state": status.state,
         "outcome": status.outcome or None,
-        "value": one_or_several(status.values) if has_value else None,
+        "value": value,
         "params": queued | trial.params,
         "best_epoch": noted.get(attrs.BEST_EPOCH, best),
         "epochs": status.epochs_trained,
@@ -172,6 +183,10 @@ def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _R
         "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
         "metrics": _metrics_at(logged[0], noted.get(attrs.BEST_EPOCH)) if logged else {},
     }
+
+
+def _is_pruned_with_folds(trial: FrozenTrial) -> bool:
+    return trial.state is TrialState.PRUNED and attrs.FOLDS in trial.user_attrs
 
 
 def _by_epoch(trial: FrozenTrial) -> dict[int, float]:

@@ -215,6 +215,21 @@ class StudyResults:
             values = [value + offset for value in curve.values()]
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
 
+    def best_settings(self, top: int) -> list[tuple[FrozenTrial, float]]:
+        """With their scores, best first. Of trials with the same parameters, only the best counts.
+
+        A pruner may leave very few trials complete. The best pruned ones then fill the places.
+        """
+        pruned = (trial for trial in self.trials if trial.state is TrialState.PRUNED)
+        sound = (trial for trial in pruned if is_feasible(trial) and not self.failure_kind(trial))
+        scored = [(trial, score) for trial in sound if (score := self.score(trial)) is not None]
+        scored.sort(key=lambda pair: self.signs[0] * pair[1])
+        chosen: list[tuple[FrozenTrial, float]] = []
+        for trial, score in [*((trial, trial.values[0]) for trial in self.ranked), *scored]:
+            if len(chosen) < top and all(trial.params != other.params for other, _ in chosen):
+                chosen.append((trial, score))
+        return chosen
+
     def baseline_level(self, objective: int) -> list[float]:
         """The baseline's score, if there is one."""
         score = self.score(self.baseline, objective) if self.baseline else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
@@ -206,7 +207,7 @@ def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @common_options
 def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
-    """Delete a study: its trials in the database, its folder, and the runs of its confirm.
+    """Delete a study: its trials in the database, its folder, and its confirm runs and replays.
 
     \b
     Example:
@@ -216,6 +217,7 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
     from ...storage.queue import runners, slurm_arrays
     from ...storage.rows import study_rows
     from ...storage.sql.connection import Session
+    from ...storage.trial_folders import replays_folder
 
     key = locator.key
     keys = locator.read(lambda session: study_rows.with_confirmations(session, key))
@@ -242,6 +244,7 @@ def delete_command(locator: StudyLocator, /, *, yes: bool) -> None:
         folder = locator.within_root(settings.folder) if settings and each.uuid else None
         if folder and folder.name.endswith(f"-{each.uuid[:8]}") and folder.is_dir():
             folders.append(folder)
+    folders += filter(Path.is_dir, [replays_folder(locator.root, key.name, key.uuid)])
     if not yes:
         counts = locator.read(lambda session: count_trials(session, key.study_id))
         what = " and ".join([f"its {counts.total} trials", *(repr(str(path)) for path in folders)])

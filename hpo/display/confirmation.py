@@ -29,6 +29,7 @@ def candidate_rows(confirmation: Confirmation) -> Iterator[tuple[str, ...]]:
     """Each one's number, mean, interval, value in the study, and standing."""
     for place, candidate in enumerate(confirmation.candidates):
         standing = "best" if place == 0 else "tied" if candidate.tied else "worse"
+        standing = standing if candidate.feasible else "infeasible"
         has_mean = candidate.mean is not None and not math.isnan(candidate.mean)
         yield (
             str(candidate.number),
@@ -82,6 +83,7 @@ def _findings(confirmation: Confirmation) -> Iterator[str]:
     tied, beaten = ([c for c in rest if c.known and c.tied == tie] for tie in (True, False))
     if first.mean is not None and not math.isnan(first.mean) and (tied or beaten):
         text = f"Trial {first.number} has the best mean"
+        text += " of the feasible ones" * (first.feasible and not all(c.feasible for c in rest))
         text += "." if first is winner else f", though the study chose trial {winner.number}."
         text += f" It is better than {_trials(beaten)}." if beaten else ""
         if tied:

@@ -128,6 +128,8 @@ def unlikely(record: TrialCurve, history: History) -> str:
 def the_best(record: TrialCurve, history: History) -> str:
     leader = (history.leader_for(record) or history.best[0]).trial
     values = ", ".join(f"{value:.4g}" for value in leader.values)
+    if (folds := leader.user_attrs.get(attrs.FOLD_VALUES)) and attrs.BEST in leader.user_attrs:
+        values = f"{float(folds[0]):.4g} on its first fold"
     what = "the Pareto front" if record.others else "the study's best"
     return f"{what} ({values}, trial {leader.number})"
 

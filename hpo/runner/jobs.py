@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import optuna
 from optuna.trial import TrialState
@@ -19,7 +19,8 @@ from ...storage.rows.study_rows import listed_names
 from ...storage.sql.connection import Database
 from ...storage.sql.url import has_secret, shown, sqlite_file
 from ..analysis.confirmation import gather
-from ..analysis.results import finite
+from ..analysis.results import finite, ranking_of
+from ..analysis.study_results import StudyResults
 from ..display.confirmation import conclusions, describe
 from ..display.summary import summarize
 from ..effects.files import written_files
@@ -121,9 +122,21 @@ class ConfirmJob(RunnerJob):
                 f"Changed since study {key.name!r} ran: {', '.join(changes[:5])}. Put that back, "
                 "or name the FILE to confirm the settings on what is there now."
             )
+        results = StudyResults.of(optuna.Study(key.name, locator.opened))
+        if not results.has_one_objective:
+            raise UsageError(
+                f"Study {key.name!r} has several objectives, and confirm ranks by one. "
+                "`trialyard replay TRIAL --seed N` trains any trial with another seed."
+            )
+        ranking_of(locator)  # It says why, if no trial is the best.
+        chosen = results.best_settings(self._top)
         study, self._plan = locator.write(
-            lambda session: queue_runs(session, key, options, script, self._top, self._seeds)
+            lambda session: queue_runs(session, key, options, script, chosen, self._seeds)
         )
+        if len(chosen) < self._top:
+            study = replace(
+                study, notes=(*study.notes, "The study has no other setting to confirm.")
+            )
         self._protected = written_files(options.root / str(study.confirmed_folder))
         return database_of(locator.opened), study
 

@@ -51,8 +51,6 @@ from ..worker.supervisor_connection import exit_process
 from .caller import with_code
 from .command import run_program, start_ranks
 
-FOLDER = "replays"
-
 
 def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mortem: bool) -> None:
     """Ends the process, with status 1 if the objective raised."""
@@ -204,8 +202,8 @@ class _WarningSampler(optuna.samplers.RandomSampler):
 
 
 def _new_folder(locator: StudyLocator, number: int) -> Path:
-    study = trial_folders.study_folder_name(locator.key.name, locator.key.uuid)
-    stem = trial_folders.trial_folder(locator.root / FOLDER / study, number)
+    replays = trial_folders.replays_folder(locator.root, locator.key.name, locator.key.uuid)
+    stem = trial_folders.trial_folder(replays, number)
     folder = Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
     folder.mkdir(parents=True)
     return folder

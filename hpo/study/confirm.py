@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ...observers.formatting import counted
 from ...storage import attrs
-from ...storage.optuna_private import is_feasible, trial_id_of
-from ...storage.overview import count_trials, rank
+from ...storage.overview import count_trials
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
 from ...storage.rows.trial_rows import insert_trial, read_study
@@ -64,47 +61,6 @@ def plans_of(session: Session, key: StudyKey) -> dict[int, ConfirmPlan]:
     return plans
 
 
-# Choosing the settings that ``confirm`` trains again.
-
-
-def best_settings(session: Session, key: StudyKey, top: int) -> list[tuple[FrozenTrial, float]]:
-    """With their values, best first. Of trials with the same parameters, only the best is taken.
-
-    A pruner may leave very few trials complete. The best pruned ones then fill the places.
-    """
-    directions = study_rows.directions_of(session, key.study_id)
-    if len(directions) > 1:
-        raise UsageError(
-            f"Study {key.name!r} has several objectives, and confirm ranks by one. "
-            "`trialyard replay FILE TRIAL --seed N` trains any trial with another seed."
-        )
-    ranking = rank(session, key.study_id)
-    if not ranking.best:
-        why = "meets its constraints" if ranking.infeasible else "is complete"
-        raise UsageError(f"No trial of study {key.name!r} {why} yet. Run the study first.")
-    trials = {trial_id_of(trial): trial for trial in read_study(session, key.study_id)}
-    complete = [(trials[id_], trials[id_].values[0]) for id_ in (*ranking.best, *ranking.others)]
-    sign = -1 if directions[0] is StudyDirection.MAXIMIZE else 1
-    pruned = [
-        (trial, sign * min(sign * value for value in trial.intermediate_values.values()))
-        for trial in filter(_was_pruned_with_a_value, trials.values())
-    ]
-    chosen: list[tuple[FrozenTrial, float]] = []
-    for trial, value in complete + sorted(pruned, key=lambda pair: sign * pair[1]):
-        if all(trial.params != other.params for other, _ in chosen):
-            chosen.append((trial, value))
-        if len(chosen) == top:
-            break
-    return chosen
-
-
-def _was_pruned_with_a_value(trial: FrozenTrial) -> bool:
-    reports = trial.intermediate_values.values()
-    if trial.state is not TrialState.PRUNED or trial.user_attrs.get(attrs.OUTCOME) == "diverged":
-        return False
-    return bool(reports) and all(map(math.isfinite, reports)) and is_feasible(trial)
-
-
 # Queueing the runs of a ``confirm``.
 #
 # They are the trials of a second study, which ``list`` leaves out. So they get all that any trial
@@ -116,12 +72,11 @@ def queue_runs(
     key: StudyKey,
     options: RunnerConfig,
     script: ScriptSettings,
-    top: int,
+    chosen: Sequence[tuple[FrozenTrial, float]],
     seeds: int,
 ) -> tuple[JoinedStudy, ConfirmPlan]:
     """In one transaction. Runs that have ended, or are queued already, are not queued again."""
     study_rows.read_budget(session, key, lock=True)
-    chosen = best_settings(session, key, top)
     best = [trial for trial, _ in chosen]
     key = study_rows.register(session, key.study_id)
     theirs = study_rows.system_attrs.get(session, key.study_id)
@@ -162,8 +117,9 @@ def queue_runs(
     notes = [
         f"Confirming study {key.name!r}: {counted(len(best), 'setting')} on "
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
-        *_shortage(best, top),
     ]
+    if pruned := ", ".join(str(t.number) for t in best if t.state is TrialState.PRUNED):
+        notes.append(f"Too few trials are complete, so the best pruned ones take part: {pruned}.")
     if changes := what_changed(theirs, options, script):
         notes.append(
             f"Changed since the study ran: {', '.join(changes)}. These runs compare the settings "
@@ -218,9 +174,3 @@ def _queue_missing(
             noted = {attrs.CONFIRMS: trial.number, attrs.SEED: seed, attrs.NO_PRUNE: True}
             run = waiting_trial(trial.params, attrs.users_own(trial.user_attrs) | noted)
             insert_trial(session, own.study_id, run, first_number=first_number)
-
-
-def _shortage(best: list[FrozenTrial], top: int) -> list[str]:
-    pruned = ", ".join(str(trial.number) for trial in best if trial.state is TrialState.PRUNED)
-    notes = [f"Too few trials are complete, so the best pruned ones take part: {pruned}."]
-    return notes * bool(pruned) + ["The study has no other setting to confirm."] * (len(best) < top)

@@ -6,6 +6,7 @@ import logging
 import math
 import sys
 import time
+import warnings
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -127,6 +128,8 @@ class Attempt:
         if len(directions) == 1 and attrs.DIRECTION not in trial.user_attrs:
             noted[attrs.DIRECTION] = directions[0]
         self._buffer.add(as_changes(noted, {attrs.CODE_VERSION: worker.joined.code_version}))
+        if lease.attempt > 1:  # Its set-up sets them again.
+            warnings.filterwarnings("ignore", "The constraint value is ignored")
         log = self.folder / trial_folders.LOG
         try:
             attempt_folder = trial_folders.begin_attempt(self.folder, lease.attempt, source=source)

@@ -233,9 +233,9 @@ class CommandCurve:
             value in (0, -1) and 0.01 < later % 1 < 1 for value, later in pairwise(values)
         ):
             raise CommandFailed(
-                f"A loss of exactly {min(values):g} is followed by a higher one, so it may stand for "
-                "a value that was not measured. Leave such a value out, or skip it with a pattern "
-                r"such as 'loss (?!0\.0+\b)(\S+)'. All that a pattern finds counts, zeros too."
+                f"A loss of exactly {min(values):g} is followed by a higher one, so it may stand "
+                "for a value that was not measured. Leave that out, or skip it with a pattern such "
+                r"as 'loss (?!0\.0+\b)(\S+)'. All that a pattern finds counts, zeros too."
             )
 
     def _join(self, report: Report) -> list[Report]:

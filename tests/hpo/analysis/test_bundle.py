@@ -23,6 +23,7 @@ SCRIPT = """
     def objective(trial):
         value = scale * loss(trial.suggest_float("x", 0, 1)) + shift + random.random() / 100
         (trialyard.trial_dir(trial) / "model.txt").write_text(repr(value))
+        (trialyard.trial_dir(trial) / "args.txt").write_text(repr(sys.argv))
         return value
 
     first = optuna.create_study(study_name="first", storage="sqlite:///own.db")

@@ -10,10 +10,12 @@ import optuna
 import pandas
 import pytest
 import torch
+from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 
 import trialyard
 from trialyard.hpo.analysis.results import TrialResult
+from trialyard.hpo.analysis.study_results import StudyResults
 from trialyard.storage import attrs
 
 LOSSES = [0.7, 0.1 + 0.2, 0.5]
@@ -130,6 +132,19 @@ def test_outside_the_runner_each_trial_has_one_folder_of_its_own(tmp_path, monke
     assert [(folder / "model.txt").read_text() for folder in folders] == list("0101")
 
 
+def test_an_easy_first_fold_does_not_put_a_pruned_trial_above_the_winner(desk):
+    desk.new_study(None, direction="maximize")
+    desk.add({}, values=[0.7], user_attrs={attrs.FOLDS: 2, attrs.FOLD_VALUES: [0.9, 0.5]})
+    noted = {attrs.FOLDS: 2, attrs.BEST: 0.8}
+    pruned = {"state": TrialState.PRUNED, "intermediate_values": {1: 0.8}, "user_attrs": noted}
+    desk.add({"depth": None}, {"depth": CategoricalDistribution([None])}, values=[0.8], **pruned)
+    trials = trialyard.load_results(**place(desk)).trials
+    assert trials["value"].tolist() == pytest.approx([0.7, 0.6])
+    assert trials.groupby("params_depth")["number"].max().to_dict() == {"None": 1}
+    settings = StudyResults.of(desk.study).best_settings(5)
+    assert [score for _, score in settings] == pytest.approx([0.7, 0.6])
+
+
 def test_trial_dir_lasts_through_attempts_and_replay_and_confirm_leave_it_alone(yard):
     script = """
         import os, signal, trialyard
@@ -148,6 +163,8 @@ def test_trial_dir_lasts_through_attempts_and_replay_and_confirm_leave_it_alone(
     yard("replay", "tune.py", *where)
     yard("confirm", "tune.py", "--seeds=2", *where)
     assert (trialyard.load_best(dir=where[1]).dir / "marks").read_text() == "xx"
+    yard("delete", "--yes", *where)
+    assert not list(where[1].rglob("marks"))
 
 
 def test_the_best_epoch_is_a_row_of_the_curves_whatever_steps_were_reported(desk):

@@ -82,3 +82,12 @@ def test_a_broken_constraint_is_told_and_a_candidate_without_a_mean_is_not_the_b
     )
     assert "Trial 1 broke a constraint on 1 of 2 seeds." in conclusions(found)
     assert "best\n" not in describe(found)
+
+
+def test_a_candidate_that_breaks_its_constraint_comes_after_the_others():
+    broken = Candidate(number=0, params={}, value=0.0, values=[1.0, 1.1], feasible=False)
+    sound = Candidate(number=1, params={}, value=0.0, values=[2.0, 1.0])
+    ranked = compare([broken, sound], maximize=False)
+    assert [(each.number, each.tied) for each in ranked] == [(1, True), (0, False)]
+    found = Confirmation(candidates=ranked, seeds=[1, 2], maximize=False, winner=0)
+    assert "infeasible" in describe(found)

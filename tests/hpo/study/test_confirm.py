@@ -34,7 +34,7 @@ def test_it_trains_paired_seeds_once_each_and_leaves_the_study_alone(any_yard):
     yard = any_yard
     before, best = studied(yard), yard.json("best")
     found = yard.json("confirm", "tune.py", "--seeds=3", "--workers=2")
-    keys = ["number", "params", "value", "values", "mean", "low", "high", "tied"]
+    keys = ["number", "params", "value", "values", "mean", "low", "high", "tied", "feasible"]
     assert [list(each) for each in found] == [keys] * 3
     assert [(each["params"]["x"], each["tied"]) for each in found] == [
         (0, True),
