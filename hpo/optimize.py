@@ -28,8 +28,9 @@ from .cli.options import take_locator
 from .cli.run import run_command, to_options
 from .effects.variables import take_snapshot
 from .errors import UsageError
+from .script.call_site import caught_around_the_call, is_one_of_several, place_of_call
 from .script.caller import Caller, with_code
-from .script.intercept import Interceptor, caught_around_the_call, is_one_of_several
+from .script.intercept import Interceptor
 from .script.loader import load_function
 from .script.objective_checks import why_not_an_objective
 from .script.staged_studies import StagedStudies
@@ -111,6 +112,7 @@ def optimize(
         seed=seed_from(spec.sampler) if spec.sampler else None,
         default_name=name if name.isidentifier() else config.target.stem,
         is_one_of_several=is_one_of_several("optimize"),
+        place=place_of_call(objective),
     )
     spec.set_callbacks(callbacks, caught_around_the_call())
     if command:

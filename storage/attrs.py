@@ -90,10 +90,16 @@ UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
 NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials. Empty after --pause.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
-METRIC_NAMES = "study:metric_names"  # Optuna's own.
+METRIC_NAMES = "study:metric_names"  # Optuna's own. It renames `trials_dataframe`'s columns.
+MONITOR = "yard:monitor"  # Without those: the name of the value that its trials report.
 
 # A study's user attribute: a copy of the above. See rows/study_rows.py.
 BACKUP = "yard:backup"
+
+
+def metric_names(study_attrs: Mapping[str, Any]) -> tuple[str, ...]:
+    monitor = study_attrs.get(MONITOR)
+    return tuple(study_attrs.get(METRIC_NAMES) or ([monitor] if monitor else ()))
 
 
 def users_own(user_attrs: Mapping[str, Any]) -> dict[str, Any]:

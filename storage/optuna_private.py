@@ -46,6 +46,11 @@ def latest(trial: optuna.Trial) -> FrozenTrial:
     return trial._get_latest_trial()
 
 
+def set_study_attr_if_new(study: optuna.Study, key: str, value: Any) -> None:
+    if study._storage.get_study_system_attrs(study._study_id).get(key) != value:
+        study._storage.set_study_system_attr(study._study_id, key, value)
+
+
 def set_system_attr(trial: optuna.Trial, key: str, value: Any) -> None:
     trial.storage.set_trial_system_attr(trial._trial_id, key, value)
 

@@ -101,13 +101,13 @@ class OverviewReader:
         live = runners.live_runners(session, key)
         workers = (worker for runner in live for worker in runner.workers)
         last = runners.last_to_time_out(live)
-        names = study_rows.system_attrs.get(session, key.study_id).get(attrs.METRIC_NAMES, ())
+        names = attrs.metric_names(study_rows.system_attrs.get(session, key.study_id))
         directions = study_rows.directions_of(session, key.study_id)
         return Overview(
             paused=tuple(known[mark] for mark in paused if mark in known),
             study=key.name,
             directions=tuple(direction.name.lower() for direction in directions),
-            metric_names=tuple(names),
+            metric_names=names,
             budget=budget,
             epochs_spent=epochs_spent(session, key),
             timeout_seconds=last.timeout_seconds if last else None,

@@ -75,6 +75,11 @@ def remember_arguments(words: Sequence[str]) -> None:
     remember_secrets_in(words)
 
 
+def remember_environment() -> None:
+    """Such as ``WANDB_API_KEY``. A short value is more likely a setting."""
+    remember_secrets_in([f"{n}={v}" for n, v in os.environ.items() if is_secret_name(n) and v[15:]])
+
+
 def remember_secrets_in(words: Sequence[str]) -> None:
     parts = [part.strip("\"';") for word in words if " " in word for part in word.split()]
     named = [(name, value) for name, _, value in (w.partition("=") for w in (*words, *parts))]
@@ -86,7 +91,7 @@ def remember_secrets_in(words: Sequence[str]) -> None:
         if " " not in name and is_secret_name(name) and not _is_setting(value):
             # As in `--sort-key val_loss` and `--auth none`.
             is_ambiguous = name.lower().endswith(("key", "auth"))
-            remember(value, is_word=is_ambiguous and bool(re.fullmatch("[a-z_]{,15}", value)))
+            remember(value, is_word=is_ambiguous and bool(re.fullmatch("[a-z_/]{,15}(f1)?", value)))
     for word in words:
         for token in _TOKEN.findall(word):
             remember(token)
@@ -147,8 +152,10 @@ def mask_standard_streams() -> None:
 
 
 def _is_setting(value: str) -> bool:
-    """A number, a switch as in ``--cls-token True``, or a path."""
-    is_plain = re.fullmatch(r"(?i)[-+]?[\d.]+(e[-+]?\d+)?|true|false|none|null", value)
+    """A number, a switch as in ``--cls-token True``, a token such as ``<pad>``, or a path."""
+    is_plain = re.fullmatch(
+        r"(?i)[-+]?[\d.]+(e[-+]?\d+)?|true|false|none|null|[<\[][\w/|]+[>\]]", value
+    )
     looks_like_path = "/" in value or "." in value
     return bool(is_plain) or (looks_like_path and os.path.exists(value))  # noqa: PTH110
 

@@ -121,6 +121,10 @@ class TrialContext:
         self.info = info
         """``None`` outside the runner."""
         self.ranks = ranks or Ranks()
+        self.began = time.monotonic()
+        """A resume sets it back, by the age of the oldest clock reading that it restores."""
+        self.why_start_again: str | None = None
+        """What the runner knows against resuming from the trial's checkpoint."""
         self.runs: list[RunState] = []
         """One for each call of ``observe`` or its kin in this attempt."""
         self.folders: list[Path] = []

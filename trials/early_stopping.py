@@ -124,6 +124,6 @@ def monitored_direction(trial: Any, given: Direction | None, monitor: str | None
         raise Refusal(
             f"The study {chosen}s, so the epoch with the worst {monitor} would win. Name the value "
             f"that the study tunes in monitor=, or make the study {natural}. To stop early on "
-            f"{monitor} and return another value, pass direction={natural!r}."
+            f"{monitor} and return another value, give this call direction={natural!r}."
         )
     return natural

@@ -12,6 +12,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -30,13 +31,13 @@ from ..storage.snapshots import LiveProgress
 from ..storage.trial_folders import MANIFEST, PREFIX
 from . import objectives
 from .checkpoint import rng
-from .checkpoint.clocks import ClockReadings
+from .checkpoint.variables import Variables
 from .context import Interrupted, TrialContext, context_of
 from .early_stopping import EarlyStopping
 from .paths import STANDALONE_ROOT
 from .result import BadResult
 from .run_factory import count_option
-from .snapshot import Snapshot, Unsavable
+from .snapshot import Unsavable
 from .state import RunState
 
 if TYPE_CHECKING:
@@ -76,7 +77,8 @@ def cross_validate(
     count, context = count_option("folds", folds), context_of(trial)
     if context.amend_progress:  # Only a trial's first call is stored and judged.
         return fmean(_value_of(train_fold(fold), fold) for fold in range(count))
-    return _CrossValidation(trial, context, train_fold, count).run()
+    with closing(_CrossValidation(trial, context, train_fold, count)) as validation:
+        return validation.run()
 
 
 def is_clearly_behind(own: Sequence[float], leaders: Sequence[Sequence[float]]) -> bool:
@@ -126,11 +128,10 @@ class _Finished:
     """For each fold, the state of each of its calls of ``observe`` or its kin."""
     curve: dict[int, float] = field(default_factory=dict)
     """What the first fold has reported. Without that, each fold makes a report."""
-    ranks: list[tuple[bytes, dict[str, Any]]] = field(default_factory=list)
+    ranks: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
     """Each rank's changed variables, and its random state."""
     user_attrs: dict[str, Any] = field(default_factory=dict)
     """The database may not have had the last fold's yet."""
-    clocks: dict[str, float] = field(default_factory=dict)
     version: int = FORMAT_VERSION
 
 
@@ -145,12 +146,9 @@ class _CrossValidation:
         self._ranked: list[FrozenTrial] = []  # Complete as of the last fold's end, best first.
         self._first_run, self._began = len(context.runs), time.monotonic()
         self._file = info.attempt_folder / f"{PREFIX}folds{MANIFEST}" if info else None
-        # With module globals, since the objective may read what the skipped folds left in one.
-        roots = {"train_fold": train_fold} if info else {}
-        self._variables = Snapshot(
-            roots, skip=lambda value: isinstance(value, optuna.Trial | optuna.Study)
-        )
-        self._clocks = ClockReadings(self._variables)
+        self._variables = Variables(is_main=True)
+        if info:
+            self._variables.watch({"train_fold": train_fold})
 
     def run(self) -> float:
         context, ranks = self._context, self._context.ranks
@@ -168,6 +166,9 @@ class _CrossValidation:
             self._train()
             self._show()
         return fmean(values)
+
+    def close(self) -> None:
+        self._variables.close()
 
     def _train(self) -> None:
         context, done, fold = self._context, self._done, len(self._done.values)
@@ -219,16 +220,15 @@ class _CrossValidation:
         if (file := self._file) is None:
             return
         try:
-            own = self._variables.save(self._variables.changes()), rng.global_state()
+            own = self._variables.state_dict(), rng.global_state()
         except Unsavable as error:
             own = None
             _logger.warning(
-                "A fold changes %s, which cannot be saved, so an interrupted trial would train "
-                "its folds again. Make that object within the fold's function.",
-                error,
+                "An interrupted trial would train its folds again. %s",
+                str(error).replace("epoch", "fold"),
             )
         states = self._context.ranks.all_gather(own)
-        self._done.ranks, self._done.clocks = list(filter(None, states)), self._clocks.state_dict()
+        self._done.ranks = list(filter(None, states))
         if None in states:
             self._file = None
         elif self._context.ranks.rank == 0:
@@ -256,12 +256,15 @@ class _CrossValidation:
             if not (fits and self._done.params.items() <= done.params.items()):
                 return
             variables, random_state = done.ranks[context.ranks.rank]
-            self._variables.restore(variables)
+            self._variables.expect(variables)
+            self._variables.load_start()
         except Exception as error:
             _logger.warning("The finished folds cannot be restored, so they run again: %s", error)
             return
         rng.set_global_state(random_state)
-        self._clocks.load_state_dict(done.clocks)
+        if context.files:
+            context.files.finish(has_resumed=True)
+        self._variables.load_files_and_clocks()
         self._done = done
         for key, value in done.user_attrs.items() if self._trial else ():
             if key not in context.stock(self._trial).user_attrs:

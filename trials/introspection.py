@@ -48,9 +48,18 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
     return isinstance(file, str) and file.endswith(".py") and not _is_installed(file)
 
 
+def module_of(kind: object) -> str:
+    """A class of a C library may name none."""
+    return str(getattr(kind, "__module__", "builtins"))
+
+
+def is_standard(kind: type) -> bool:
+    return module_of(kind).partition(".")[0] in sys.stdlib_module_names
+
+
 @per_class
 def is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
+    module = sys.modules.get(module_of(kind))
     return module is None or is_users(getattr(module, "__dict__", {}))
 
 
@@ -66,10 +75,10 @@ def is_plain(value: object) -> bool:
 
 def is_a(value: object, module: str, *names: str) -> bool:
     """Without importing the module."""
-    return _is_subclass(type(value), module, *names)
+    return is_subclass(type(value), module, *names)
 
 
-def _is_subclass(kind: type, module: str, *names: str) -> bool:
+def is_subclass(kind: type, module: str, *names: str) -> bool:
     namespace = sys.modules.get(module)
     for name in names if namespace else ():
         base = getattr(namespace, name, None)
@@ -86,9 +95,7 @@ def is_generator(value: object) -> bool:
 @per_class
 def _is_generator_class(kind: type) -> bool:
     is_usual = issubclass(kind, np.random.Generator | np.random.RandomState | random.Random)
-    return (is_usual and kind is not random.SystemRandom) or _is_subclass(
-        kind, "torch", "Generator"
-    )
+    return (is_usual and kind is not random.SystemRandom) or is_subclass(kind, "torch", "Generator")
 
 
 def is_lru_cache(value: object) -> bool:
@@ -103,8 +110,8 @@ def is_array(value: object) -> bool:
 def _is_array_class(kind: type) -> bool:
     return (
         issubclass(kind, np.ndarray)
-        or _is_subclass(kind, "torch", "Tensor")
-        or _is_subclass(kind, "pandas", "DataFrame", "Series", "Index")
+        or is_subclass(kind, "torch", "Tensor")
+        or is_subclass(kind, "pandas", "DataFrame", "Series", "Index")
     )
 
 

@@ -304,8 +304,8 @@ def state_of(change: Change) -> ObjectState:
         state = value.copy()
     elif type(value) in (io.StringIO, io.BytesIO):
         state = value.getvalue(), value.tell()
-    elif is_lru_cache(value):
-        pass  # Its entries are out of reach.
+    elif is_lru_cache(value) or is_a(value, "lightgbm", "Booster"):
+        pass  # A cache's entries are out of reach, and a loaded booster can't be trained on.
     elif change.watched.members is not None and not issubclass(type(value), tuple):
         state = _attributes(value)
     elif hasattr(value, "__setstate__"):  # A list's iterator, or an object of a C library.

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from .introspection import is_a
+from .introspection import is_a, is_subclass, per_class
 from .object_state import Variable
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+_SIMULATORS = (("ale_py", "ALEInterface"), ("Box2D", "b2World"), ("mujoco", "MjData"))
+_ARCHIVES = (("gzip", "GzipFile"), ("zipfile", "ZipFile"), ("tarfile", "TarFile"), ("h5py", "File"))
 
 
 class Properties(UserDict[str, Any]):
@@ -47,6 +51,7 @@ def torch_settings() -> Properties:
         precision=(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         algorithms=(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         **_of_attributes(torch.backends.cudnn, "benchmark", "deterministic", "allow_tf32"),
+        **_of_attributes(torch.backends.mkldnn, "enabled"),
     )
 
 
@@ -65,6 +70,32 @@ def hidden_parts(thing: Any) -> Mapping[str, Any]:
         write = partial(memoryview(thing).cast("B").__setitem__, slice(None))
         return Properties(memory=(partial(bytes, thing), write)).variables()
     return {}
+
+
+def is_out_of_reach(thing: Any) -> bool:
+    """Whether its use changes it in a way that nothing can put back.
+
+    That holds for a simulator, a pipe to another process, and an archive that is being written.
+    """
+    if not _may_be_out_of_reach(type(thing)):
+        return False
+    with suppress(ValueError, OSError):  # It is closed.
+        thing = thing.buffer if type(thing) is io.TextIOWrapper else thing
+        if _is_any_of(type(thing), _ARCHIVES):
+            is_open = thing and getattr(thing, "fp", True) and not getattr(thing, "closed", False)
+            return bool(is_open) and thing.mode in ("w", "wb", "x", "r+", 2)  # gzip's WRITE is 2.
+        return not getattr(thing, "closed", False) and not isinstance(thing, io.IOBase)
+    return False
+
+
+@per_class
+def _may_be_out_of_reach(kind: type) -> bool:
+    others = ("multiprocessing.connection", "Connection"), ("io", "TextIOWrapper")
+    return _is_any_of(kind, (*_SIMULATORS, *_ARCHIVES, *others))
+
+
+def _is_any_of(kind: type, classes: Iterable[tuple[str, str]]) -> bool:
+    return any(is_subclass(kind, *each) for each in classes)
 
 
 def flag_of(event: Any) -> Mapping[str, Variable]:

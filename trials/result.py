@@ -77,7 +77,7 @@ def checked_values(result: Any, objectives: int) -> list[float]:
         values = [float(part.detach() if hasattr(part, "detach") else part) for part in parts]
     except (TypeError, ValueError, RuntimeError):
         raise BadResult(
-            f"The objective returned {result!r:.80}. Return a number, such as run.best."
+            f"The objective returned {result!r:.80}. Return a number, as in `return fit(...)`."
         ) from None
     if len(values) != objectives:
         raise BadResult(

@@ -180,7 +180,7 @@ def count_option(name: str, value: Any) -> int:
     except TypeError:
         count = 0
     if count < 1:
-        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
+        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r:.60}.")
     return count
 
 

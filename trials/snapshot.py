@@ -31,7 +31,15 @@ from typing import Any
 import numpy as np
 
 from . import properties
-from .introspection import is_a, is_plain, is_users, is_users_class, nested_code
+from .introspection import (
+    is_a,
+    is_plain,
+    is_standard,
+    is_users,
+    is_users_class,
+    module_of,
+    nested_code,
+)
 from .object_state import (
     FULL_ITEMS,
     SAMPLE_ITEMS,
@@ -188,7 +196,8 @@ class Snapshot:
                     found.append(Change(watched))
             elif not has_the_same_members(watched, before):
                 size, now = members_of(watched.value)
-                assert now is not None
+                if now is None:  # It has made its handle on first use, as LightGBM's Dataset does.
+                    continue
                 updated = {
                     k: v for k, v in now.items() if k not in before or not is_same(before[k], v)
                 }
@@ -308,7 +317,7 @@ class Snapshot:
         elif type(value) is not Variable:
             is_class = issubclass(type(value), type)
             for kind in value.__bases__ if is_class else [type(value)]:
-                yield kind, f"{kind.__module__}:{kind.__qualname__}", None
+                yield kind, f"{module_of(kind)}:{kind.__qualname__}", None
 
     def _variables_of(self, function: FunctionType) -> Iterator[tuple[Any, str, object]]:
         code, namespace = function.__code__, function.__globals__
@@ -385,5 +394,4 @@ def lineage(watched: Watched | None) -> Iterator[Watched]:
 
 def _is_librarys(watched: Watched) -> bool:
     kind = type(watched.value)
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return not (is_standard or kind is Variable or is_users_class(kind))
+    return not (is_standard(kind) or kind is Variable or is_users_class(kind))

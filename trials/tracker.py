@@ -19,7 +19,6 @@ from __future__ import annotations
 import copy
 import logging
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -82,9 +81,10 @@ class Tracker:
         if self.trial is not None:
             context.reported_to.add(trial)
         directions = [each.name.lower() for each in trial.study.directions] if self.trial else []
-        if directions == [state.stopping.direction] and not trial.study.metric_names:
-            with warnings.catch_warnings(action="ignore"):  # Optuna calls it experimental.
-                trial.study.set_metric_names([state.monitor])
+        if directions == [state.stopping.direction]:
+            from ..storage.optuna_private import set_study_attr_if_new  # It imports Optuna.
+
+            set_study_attr_if_new(trial.study, attrs.MONITOR, state.monitor)
         self._gpu = gpu
         self._has_row = trial is not None and len(context.runs) == 1
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.

@@ -153,8 +153,8 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
     words += [f"--storage=sqlite:///{ROOT}/{DATABASE_FILE}"]
     words += ["--", *command["arguments"]] if command.get("arguments") else []
     notes = [
-        "The study's data is not here. Put it where the source or the arguments look for it, with "
-        "relative paths starting from this folder."
+        "The study's data and files of settings are not here. Put them where the source or the "
+        "arguments look for them, with relative paths starting from this folder."
     ]
     if not command:
         notes.append(
@@ -170,6 +170,10 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
         )
     weights = [each["checkpoint"] for each in facts["folds"] or [facts] if each["checkpoint"]]
     where = f"Its weights are in {', '.join(f'`{path}`' for path in weights)}." if weights else ""
+    loading = "`best.load_into(model).eval()` loads the weights into a model that you have built. "
+    if facts["folds"]:
+        loading = loading.replace("best.", "best.folds[0].") + "Each fold has its own. "
+    loading *= bool(weights) and not is_sweep_file(Path(command.get("file", "")))
     paragraphs = [
         f"# Trial {number} of study {study}",
         f"It gave {facts['value']}, with the seed {facts['seed']} and these parameters:",
@@ -179,8 +183,8 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
         f"```sh\n{shlex.join(words)}\n```",
         *notes,
         "## Use it",
-        f"{where or 'It has no stored weights.'} In this folder, `trialyard.load_best({study!r}, "
-        f"trial={number})` gives its `params`, `load_into(model)`, and the `dir` of its own files. "
+        f"{where or 'It has no stored weights.'} In this folder, `best = trialyard.load_best("
+        f"{study!r}, trial={number})` gives its `params`, and the `dir` of its own files. {loading}"
         "From elsewhere, give the path of this folder's `runs` as `dir=`. `trial.json` has the "
         "same facts as this page.",
         "## Versions",

@@ -92,7 +92,7 @@ class StudyResults:
     @cached_property
     def metrics(self) -> list[str]:
         """Each objective's name."""
-        names, count = self.system_attrs.get(attrs.METRIC_NAMES) or (), len(self.maximize)
+        names, count = attrs.metric_names(self.system_attrs), len(self.maximize)
         if len(names) == count:
             return list(map(str, names))
         return ["value"] if count == 1 else [f"objective {index}" for index in range(count)]

@@ -61,7 +61,7 @@ def best_command(
 
         trials = [chosen_trial(locator, number, how="with --trial")]
         said = write_bundle(locator, trials[0], out.expanduser().absolute())
-        say(f"Wrote {out}. {said} Its README.md says what to do.", err=True)
+        say(f"Wrote the folder {out}. {said} Its README.md says what to do.", err=True)
     else:
         trials = read_ranked(locator, [*ranking.best, *ranking.others][: top or len(ranking.best)])
     results = [result_of(locator, trial) for trial in trials]

@@ -144,6 +144,7 @@ _RUNNER = (
 )
 _FILE = click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
 run_options = with_options(_FILE, module_option, *_SEARCH, *_RUNNER)
+_OPTUNAS_FLAGS = {"--n-trials": "--trials", "--n-jobs": "--workers", "--study-name": "--study"}
 
 
 class ScriptCommand(click.Command):
@@ -153,7 +154,13 @@ class ScriptCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        if (extra := super().parse_args(ctx, args[:end])) and not ctx.resilient_parsing:
+        try:
+            extra = super().parse_args(ctx, args[:end])
+        except click.NoSuchOption as error:
+            if ours := _OPTUNAS_FLAGS.get(error.option_name.replace("_", "-")):
+                ctx.fail(f"Here, {error.option_name} is called {ours}.")
+            ctx.fail(f"{error.format_message()} A script's own options go after `--`.")
+        if extra and not ctx.resilient_parsing:
             ctx.fail(
                 f"Got the unexpected argument {extra[0]!r}. "
                 "The script's own arguments go after `--`."

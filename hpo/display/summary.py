@@ -117,7 +117,7 @@ def _best(study: StudyResults) -> list[str]:
         spread = f"{len(best)} spread over its " if len(best) < len(study.best) else ""
         title = f"Pareto front ({spread}{counted(len(study.best), f'{feasible}trial')})"
     values = "Value" if study.has_one_objective else "Values"
-    values = ", ".join(study.metrics) if attrs.METRIC_NAMES in study.system_attrs else values
+    values = ", ".join(study.metrics) if attrs.metric_names(study.system_attrs) else values
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
     return [title, *wrapped_table([("Trial", values, "Parameters"), *rows])]
 

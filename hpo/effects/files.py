@@ -185,6 +185,21 @@ class FileWatcher:
         numbers = {number for each in self._overwriters.values() for number, _ in each}
         return numbers == {self._number}
 
+    def inputs(self) -> list[Path]:
+        """The files that this trial has read by name, and that no trial or callback has written."""
+        written = {
+            *self._written,
+            *(p for by in (self._overwriters, self._appenders) for p in by if by[p]),
+        }
+        return [path for path in self._read if path not in written and path.suffix != ".py"]
+
+    def overwritten_by_another(self) -> str | None:
+        """A file that both this trial, in an earlier attempt, and another trial have written."""
+        for path, writers in self._overwriters.items():
+            if len(numbers := {number for number, _ in writers}) > 1 and self._number in numbers:
+                return _shown(path)
+        return None
+
     def _repeats_header(self, path: Path) -> bool:
         if not (self._inner_names & TESTS_OF_FILES and (parts := self._appends.get(path))):
             return False

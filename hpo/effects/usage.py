@@ -7,13 +7,12 @@ before reading it.
 from __future__ import annotations
 
 import ast
-import sys
 from collections import defaultdict
 from functools import cached_property
 from types import FunctionType
 from typing import TypeGuard
 
-from ...trials.introspection import is_users_class, nested_code
+from ...trials.introspection import is_standard, is_users_class, nested_code
 from ...trials.object_state import Variable, Watched
 from ...trials.snapshot import Snapshot, lineage
 from ...trials.syntax import name_of, source_tree
@@ -157,8 +156,7 @@ class Usage:
                 or (isinstance(user, ast.Subscript) and name_of(user) is None)
                 for user in self._users(holder)
             )
-        is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-        return not (is_standard or kind is Variable or is_users_class(kind))
+        return not (is_standard(kind) or kind is Variable or is_users_class(kind))
 
 
 def _changes(user: ast.AST | None) -> bool:

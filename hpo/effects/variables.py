@@ -30,6 +30,7 @@ from ...trials.introspection import (
     is_generator,
     is_plain,
     is_users,
+    module_of,
     nested_code,
 )
 from ...trials.object_state import Change, Variable, Watched, members_of, sample_of
@@ -60,7 +61,7 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
     ours = ("optuna.", "trialyard.", "tqdm.", "ipykernel.", "IPython.", "rich.console")
 
     def is_skipped(value: object) -> bool:
-        module = str(type(value).__module__)
+        module = module_of(type(value))
         is_pool = module.startswith(("concurrent.futures.", "multiprocessing.pool", "joblib."))
         return is_pool or (module.startswith(ours) and type(value) is not Variable)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from contextlib import suppress
 
@@ -14,15 +15,26 @@ from .slot import Slot
 
 
 class Failures:
-    def __init__(self, slots: list[Slot], limit: int, display: Display, *, can_retry: bool) -> None:
+    def __init__(
+        self,
+        slots: list[Slot],
+        limit: int,
+        trials: int | None,
+        display: Display,
+        *,
+        can_retry: bool,
+    ) -> None:
         """``can_retry``: a failed trial is trained again by ``retry``, and not by a rerun."""
         self._slots, self._limit, self._display, self._can_retry = slots, limit, display, can_retry
         self._gpus = GpuHealth((slot.device for slot in slots), limit or RunnerConfig.max_failures)
         self._in_a_row: Counter[bool] = Counter()
         """By whether the script expects the error."""
+        # Until one succeeds: under python, the script would have ended after its `trials`.
+        self._most_expected = min(max(trials or math.inf, limit), expected_limit(limit))
         self._seen: set[tuple[str, ...]] = set()
 
     def succeeded(self, slot: Slot) -> None:
+        self._most_expected = expected_limit(self._limit)
         self._in_a_row.clear()
         self._gpus.succeeded(slot.device)
 
@@ -35,7 +47,7 @@ class Failures:
         stop = None
         if 0 < self._limit <= self._in_a_row[False]:
             stop = f"{self._in_a_row[False]} trials failed in a row (--max-failures)."
-        elif self._limit and self._in_a_row[True] >= expected_limit(self._limit):
+        elif self._limit and self._in_a_row[True] >= self._most_expected:
             stop = f"{self._in_a_row[True]} trials in a row raised an error named in `catch`."
         failed = self._gpus.failed(
             slot.device, slot.last_number, expected=error.expected, would_stop=bool(stop)

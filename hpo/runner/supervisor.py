@@ -174,7 +174,9 @@ class _Supervisor:
             for index in range(self._count)
         ]
         commits = Commits(slots, program, has_callbacks=has_callbacks, keeps_order=keeps_order)
-        failures = Failures(slots, options.max_failures, display, can_retry=self._job.can_retry)
+        failures = Failures(
+            slots, options.max_failures, self._script.trials, display, can_retry=self._job.can_retry
+        )
         pool = WorkerPool(
             slots, ready.in_caller, program, commits, failures, self._heartbeat, display
         )

@@ -27,6 +27,8 @@ from ...storage.errors import StorageError
 from ...storage.optuna_private import is_stopped, rebind, set_stopped, storage_of
 from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue import runners
+from ...storage.sql.sqlite_files import write_log_into
+from ...storage.sql.url import sqlite_file
 from ...trials.seeding import entropy
 from ...trials.syntax import source_tree
 from ..display.live import open_display
@@ -231,6 +233,8 @@ class Caller:
         # On a terminal, a print of their own would break into the live view.
         printed = io.StringIO() if sys.stdout is sys.__stdout__ and os.isatty(1) else None
         set_stopped(self._study, False)
+        if self.spec.script.storage and (file := sqlite_file(self._joined.url)):
+            write_log_into(file)  # A callback may copy that file as a backup.
         try:
             with (
                 redirect_stdout(printed) if printed else nullcontext(),

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
-import linecache
 import math
 import os
 import shutil
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import optuna
 
 from ...storage.trial_folders import LOG
-from ...trials.introspection import is_users
-from ...trials.syntax import calls_in, is_loop, parse
 from ..effects.files import is_our_database
 from ..errors import UsageError
 from ..gpus import usable_cpus
 from ..study.config import RunnerConfig
 from ..worker.spec import ObjectiveSpec
+from .call_site import caught_around_the_call, is_one_of_several, place_of_call
 from .staged_studies import StagedStudies
 
 _OPTIMIZE = inspect.signature(optuna.Study.optimize)
@@ -41,7 +35,6 @@ OWN_PROCESSES = (
     "Optimize cannot be taken over in threads or processes that the script starts. Call it once, "
     "in the script itself, and give their number as --workers."
 )
-_parse_once = functools.lru_cache(maxsize=32)(parse)
 OnCall = Callable[[ObjectiveSpec, RunnerConfig], None]
 
 
@@ -123,6 +116,7 @@ class Interceptor:
             timeout=None if given.get("timeout") is None else float(given["timeout"]),
             workers=usable_cpus() if jobs < 0 else jobs if jobs > 1 else None,
             prefers_one_worker=True,
+            place=place_of_call(spec.objective),
         )
         spec.catch = tuple(catch) if isinstance(catch, Iterable) else (catch,)
         spec.gc_after_trial = bool(given.get("gc_after_trial"))
@@ -165,40 +159,3 @@ def _holds_a_study(folder: Path) -> bool:
         if any(map(is_our_database, folder.glob(f"{depth}*.[ds][bq]*"))):  # .db, .sqlite3
             return True
     return False
-
-
-# What the user's code around the call says.
-
-
-def caught_around_the_call() -> tuple[type[BaseException], ...]:
-    """The classes that an enclosing ``except`` names, apart from those that match any error."""
-    found: list[Any] = []
-    for frame, _, enclosing in _users_frames():
-        for node in enclosing:
-            if isinstance(node, ast.Try) and frame.f_lineno <= (node.body[-1].end_lineno or 0):
-                for kinds in filter(None, (handler.type for handler in node.handlers)):
-                    with suppress(Exception):
-                        value = eval(ast.unparse(kinds), frame.f_globals, dict(frame.f_locals))
-                        found += value if isinstance(value, tuple) else [value]
-    is_error = (k for k in found if isinstance(k, type) and issubclass(k, BaseException))
-    return tuple(kind for kind in is_error if kind not in (Exception, BaseException))
-
-
-def is_one_of_several(function: str) -> bool:
-    """Whether the call of this function lies in a loop, or the script has more such calls."""
-    for frame, tree, enclosing in _users_frames():
-        calls = calls_in(tree)
-        is_repeated = calls.count(function) > 1 or calls.count(frame.f_code.co_name) > 1
-        if is_repeated or any(map(is_loop, enclosing)):
-            return True
-    return False
-
-
-def _users_frames() -> Iterator[tuple[FrameType, ast.AST, list[ast.AST]]]:
-    """With each, its file's tree, and the nodes of its own function that enclose its line."""
-    for frame, line in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
-        lines = linecache.getlines(frame.f_code.co_filename) if is_users(frame.f_globals) else []
-        if lines and (tree := _parse_once("".join(lines))):
-            nodes = (node for node in ast.walk(tree) if hasattr(node, "end_lineno"))
-            first = frame.f_code.co_firstlineno
-            yield frame, tree, [n for n in nodes if first <= n.lineno <= line <= n.end_lineno]  # type: ignore[attr-defined]

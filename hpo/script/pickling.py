@@ -23,7 +23,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from ...trials.introspection import is_users
+from ...trials.introspection import is_users, module_of
 from ...trials.properties import torch_settings
 from ..effects.variables import take_snapshot
 from ..worker.spec import ObjectiveSpec
@@ -46,10 +46,10 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
     own = {name: sys.modules[name] for name in names}
     # A trial's own pickles look for functions and classes by their names.
     named = [e.value for e in reached if issubclass(type(e.value), FunctionType | type)]
-    homes = {e.__module__ for e in named} - {"__main__"}
+    homes = {module_of(e) for e in named} - {"__main__"}
     homes |= {e.value.__name__ for e in reached if type(e.value) is ModuleType}
     modules = [own[n] for n in own if any(f"{home}.".startswith(f"{n}.") for home in homes)]
-    of_main = {e.__qualname__: e for e in named if e.__module__ == "__main__"}
+    of_main = {e.__qualname__: e for e in named if module_of(e) == "__main__"}
     settings = []
     if torch := sys.modules.get("torch"):
         settings.append(partial(_set_torch, dict(torch_settings()), torch.is_grad_enabled()))

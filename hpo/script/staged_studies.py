@@ -32,6 +32,7 @@ from ..study.config import ScriptSettings
 from ..worker.memory_study import as_json, create_quietly
 from ..worker.samplers import seed_from
 from ..worker.spec import ObjectiveSpec
+from .call_site import subtracts_trials
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
@@ -66,6 +67,10 @@ class StagedStudies:
         self._real: dict[object, optuna.Study] = {}
         """Those that have been run, by where they were staged, or by their storage and name."""
         self._calls: Counter[object] = Counter()
+
+    @property
+    def has_read_trials(self) -> bool:
+        return any(self._loaded.values())
 
     def create_study(self, **given: Any) -> optuna.Study:
         staged: dict[str, Any] = given | {"storage": self._memory(given.get("storage"))}
@@ -102,6 +107,14 @@ class StagedStudies:
         for staged in self.studies:
             if staged.study is study:
                 return staged
+        for twin in self.studies:  # LightGBMTuner makes another handle on it for each of its steps.
+            if (storage_of(twin.study), twin.study.study_name) == (
+                storage_of(study),
+                study.study_name,
+            ):
+                self.studies.append(found := copy.copy(twin))
+                found.study, found.defaults = study, [study.pruner]
+                return found
         # It was unpickled, or built by hand. If an earlier run pickled it, it holds our defaults.
         ours = [p for p in (study.sampler, study.pruner) if isinstance(p, _OUR_DEFAULTS)]
         named = not study.study_name.startswith("no-name-")
@@ -130,7 +143,7 @@ class StagedStudies:
             seed=seed_from(sampler) if sampler else None,
             trials=sum(trial.state in _COUNTED for trial in own),
             user_attrs={key: as_json(value) for key, value in study.user_attrs.items()},
-            metric_names=tuple(study.metric_names or ()),
+            system_attrs=_optunas_system_attrs(study),
             added_trials=tuple(map(_portable, added)),
             asked_to_delete=self.spared_a_database or staged.place[1] in dict(self.deleted),
         )
@@ -225,11 +238,12 @@ class StagedStudies:
         self._loaded[storage_of(study), study.study_name] = range(first, first + len(trials))
 
     def _fill_those_that_exist(self) -> None:
-        """A script's only study looks new, so that ``N - len(study.trials)`` is the total, N.
+        """A script may read its stored study, as for the best value so far.
 
-        Of several, one may be there to be read, as when the next starts from its best trial.
+        If it asks for ``N - len(study.trials)``, its only study looks new, so that N is the total.
         """
-        if len({s.place for s in self.studies} - self._real.keys()) < 2:
+        is_only = len({s.place for s in self.studies} - self._real.keys()) < 2
+        if is_only and (self.spared_a_database or subtracts_trials()):
             return
         deleted = {name for name, _ in self.deleted}
         for staged in self.studies:
@@ -312,11 +326,15 @@ def _is_running(name: str, storage: str | BaseStorage) -> bool:
         return key is not None and bool(read(partial(live_runners, key=key)))
 
 
+def _optunas_system_attrs(study: optuna.Study) -> dict[str, Any]:
+    stored = storage_of(study).get_study_system_attrs(study_id_of(study))
+    return {key: value for key, value in stored.items() if not key.startswith("yard:")}
+
+
 def _copy(source: optuna.Study, target: optuna.Study, trials: Sequence[FrozenTrial]) -> None:
     for key, value in source.user_attrs.items():
         target.set_user_attr(key, value)
-    for key, value in storage_of(source).get_study_system_attrs(study_id_of(source)).items():
-        if not key.startswith("yard:"):
-            storage_of(target).set_study_system_attr(study_id_of(target), key, value)
+    for key, value in _optunas_system_attrs(source).items():
+        storage_of(target).set_study_system_attr(study_id_of(target), key, value)
     for trial in trials:
         storage_of(target).create_new_trial(study_id_of(target), trial)

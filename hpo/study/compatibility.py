@@ -13,6 +13,7 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial
 
+from . import read_files
 from .config import RunnerConfig, ScriptSettings, StudyConfig, as_asked
 from .source import stored_code
 
@@ -28,7 +29,8 @@ def what_changed(
     found += ["the arguments"] * (stored.arguments not in (None, now.arguments))
     if (code := stored_code(system_attrs)) is None:
         return found or ["the script"] * (stored.fingerprint != now.fingerprint)
-    return found + (script.code.differences(code) if script.code else [])
+    found += script.code.differences(code) if script.code else []
+    return list(dict.fromkeys(found + read_files.changed(options.root / stored.folder)))
 
 
 def changed_space_refusal(

@@ -180,6 +180,8 @@ class ScriptSettings:
     default_name: str | None = None
     """For a study that nothing names, in place of the file's."""
     is_one_of_several: bool = False
+    place: str = ""
+    """A hash that tells this call from the program's others, also if a rerun skips some."""
     repeats: int = 0
     """How many earlier calls of the program were on this same study."""
     prefers_one_worker: bool = False
@@ -196,7 +198,8 @@ class ScriptSettings:
     timeout: float | None = None
     workers: int | None = None
     user_attrs: Mapping[str, Any] = field(default_factory=dict)
-    metric_names: tuple[str, ...] = ()
+    system_attrs: Mapping[str, Any] = field(default_factory=dict)
+    """Such as the names of its metrics, and its artifacts."""
     added_trials: tuple[FrozenTrial, ...] = ()
     """From ``enqueue_trial`` and ``add_trial``."""
     asked_to_delete: bool = False
@@ -308,6 +311,8 @@ def joined_settings(
     for part in ("sampler", "pruner"):
         has, flag = getattr(stored, part), getattr(options, part)
         wanted = _choice(flag, None if part in stored.flags else getattr(script, part))
+        if (has, wanted) == ("curve", f"{FROM_SCRIPT}:Curve{part.title()}"):
+            continue  # The script has pickled ours in an earlier run.
         if script.repeats and wanted:  # The script may set another between two of its calls.
             stored = replace(stored, **{part: wanted})  # type: ignore[arg-type]
             continue

@@ -107,7 +107,9 @@ def queue_runs(
 
     counts = count_trials(session, own.study_id)
     budget = Budget(trials=counts.total - counts.failed)
-    stored = {name: value for name, value in theirs.items() if name == attrs.METRIC_NAMES}
+    stored = {
+        name: value for name, value in theirs.items() if name in (attrs.METRIC_NAMES, attrs.MONITOR)
+    }
     stored |= {attrs.SETTINGS: settings.stored(), attrs.BUDGET: asdict(budget)}
     stored |= {attrs.CODE: describe(script.code, 1)} if script.code else {}
     for name, value in (stored | {attrs.CONFIRMATION: plan.stored()}).items():

@@ -31,6 +31,7 @@ from ...storage.sql.url import sqlite_file
 from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
 from ..policy.history import EARLIER_SETTINGS
+from . import read_files
 from .compatibility import what_changed
 from .config import (
     RunnerConfig,
@@ -134,7 +135,10 @@ class _Joining:
     def __post_init__(self) -> None:
         options, script, calls = self.options, self.script, self.last.calls if self.last else []
         self._earlier = calls[: self.index]
-        self._recorded = calls[self.index] if self.index < len(calls) else None
+        # The script may skip what it has finished, so a call is not known by its index.
+        later = (call for call in calls[self.index :] if script.study or call.place == script.place)
+        self._recorded = next(later, None)
+        self._ranges = script.code.ranges if script.code else ""
         self._adds_trials = bool(script.repeats and not script.default_name)
         self._trials = script.trials if self._adds_trials else options.trials or script.trials
         self._notes: list[str] = []
@@ -208,13 +212,20 @@ class _Joining:
             return str(script.study)
         taken = {call.study for call in self._earlier}
         is_prefix = options.study and (script.is_one_of_several or taken) and name != script.study
+        if is_prefix and not script.study and self.last:
+            if recorded:
+                return recorded.study
+            taken |= {call.study for call in self.last.calls}
         if is_prefix and not (self._has_same_code(name) and not taken):
             name = f"{name}-{script.study or len(taken) + 1}"
         candidates = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
         if not self._is_unnamed:
             return next(each for each in candidates if each not in taken)
         if recorded and self.last and self._has_same_code(recorded.study):
-            if not self.last.is_finished or self._is_raised(recorded.budget):
+            is_over = self.last.is_finished or (
+                recorded.is_done and recorded.ranges != self._ranges
+            )
+            if not is_over or self._is_raised(recorded.budget):
                 return recorded.study
         elif not self.last and self._is_unfinished_without_record(name):
             return name
@@ -259,6 +270,8 @@ class _Joining:
                     f"--study NEW --from {quote(key.name)}."
                 )
             number += 1
+        if changes and (settings := StudyConfig.load(system_attrs)):
+            read_files.forget(self.options.root / settings.folder)
         if changes or not old:
             study_rows.system_attrs.set(session, key.study_id, attrs.CODE, describe(code, number))
         return number
@@ -269,6 +282,7 @@ class _Joining:
         """A later call on one study adds its ``n_trials``. Any other figure is a total."""
         options, script = self.options, self.script
         call = RecordedCall(study=name, folder=settings.folder, repeats=script.repeats)
+        call.place, call.ranges = script.place, self._ranges
         call.budget = [self._trials, options.total_epochs]
         call.trials_before = counts.done if script.repeats and script.trials else 0
         if (recorded := self._recorded) and recorded.folder == call.folder and self.last:
@@ -306,8 +320,9 @@ def _apply_script(session: Session, study_id: int, script: ScriptSettings, objec
     """What the script did to its study before ``optimize``, now done once to the real one."""
     for key, value in script.user_attrs.items():
         study_rows.user_attrs.set(session, study_id, key, value)
-    if len(script.metric_names) == objectives:
-        study_rows.system_attrs.set(session, study_id, attrs.METRIC_NAMES, script.metric_names)
+    for key, value in script.system_attrs.items():
+        if key != attrs.METRIC_NAMES or len(value) == objectives:
+            study_rows.system_attrs.set(session, study_id, key, value)
     trials = read_study(session, study_id, curves=False) if script.added_trials else []
     present = set(map(_identity, trials))
     for trial in script.added_trials:

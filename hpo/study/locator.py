@@ -45,6 +45,8 @@ class StudyLocator:
         from ...storage.optuna_storage import Storage, storage_on
         from ...storage.sql.schema import open_for_reading
 
+        if self._missing_file() and (inner := self.root / "runs" / DATABASE_FILE).exists():
+            raise UsageError(f"The study is one folder further down. Give --dir {inner.parent}.")
         if self._missing_file():
             raise UsageError(
                 f"There is no database at {self._missing_file()}. Start a study with "

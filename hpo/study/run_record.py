@@ -40,6 +40,9 @@ class RecordedCall:
 
     study: str
     folder: str
+    place: str = ""
+    ranges: str = ""
+    """A hash of its ``suggest_`` calls."""
     repeats: int = 0
     """How many earlier calls of the run were on the same study."""
     trials_before: int = 0
@@ -194,8 +197,8 @@ def as_it_ran(options: RunnerConfig, ranks: int | None) -> tuple[RunnerConfig, S
     options = replace(options, study=calls[-1].study, arguments=arguments, nproc_per_trial=ranks)
     if is_stored:
         with suppress(OSError):
-            os.chdir(command["cwd"])
-        file = Path(command["file"]).absolute()  # In a folder from `best --out`, it is relative.
+            os.chdir(options.root.parent / command["cwd"])  # From `best --out`, both are relative.
+        file = Path(command["file"]).absolute()
         target = Target(file=file, name=command["name"], module=command["module"])
         options = replace(options, target=target)
         set_up = replace(set_up, copies=command["copies"])
@@ -211,7 +214,12 @@ def _command_of_study(options: RunnerConfig) -> dict[str, Any]:
     with closing(locator.opened):
         name, settings = locator.key.name, locator.settings
     command = stored_command(options.root / settings.folder) if settings else None
-    if command is None or command["file"] == str(NO_FILE.file):
+    if command and command["file"] == str(NO_FILE.file):
+        raise UsageError(
+            f"Study {name!r} was run from a notebook or a shell, so it has no script. Save the "
+            "objective and its set-up in a .py file, and name that file."
+        )
+    if command is None:
         raise UsageError(
             f"Study {name!r} has no stored script here that you can read. Name a file that has its "
             "objective, and give its arguments after `--`."

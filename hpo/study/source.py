@@ -52,12 +52,14 @@ _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?unifor
 _INSTALLED = ("site-packages", "dist-packages")
 _SHORTEST_DATA_LIST = 16
 # Settings with such names or values describe the budget, the host or the moment, and not the task.
-_OTHER_NAMES = re.compile(
-    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|rank|world|pid|port|host"
-    r"|path|dir|folder|file|out|output|log|run|exp|start|date|stamp|verbose|id"
-    r"|token|key|secret|password)s?"
+_OTHER_WORDS = re.compile(
+    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|world|pid|port|host|verbose"
+    r"|date|stamp|secret|password)s?"
 )
-_OTHER_TEXTS = re.compile(r"[/\\]|\d{6}|\d[:-]\d|^(cuda|cpu|mps)|.{41}")
+_OTHER_LAST_WORDS = re.compile(r"(rank|id|run|exp|start)s?")
+# For a text, these count too. For a number they do not, as in `out_channels` or `max_tokens`.
+_WORDS_OF_TEXTS = re.compile(r"(path|dir|folder|file|out|output|log|run|exp|start|token|key)s?")
+_OTHER_TEXTS = re.compile(r"^[./~]|\\|/.*/|\d{6}|\d[:-]\d|^(cuda|cpu|mps)|.{41}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,8 @@ class Code:
     data: Mapping[str, list[Any]] = field(default_factory=dict)
     """By variable: its shape, and two sums over a sample of its items."""
     packages: Mapping[str, str] = field(default_factory=dict)
+    ranges: str = ""
+    """A hash of the ``suggest_`` calls, which the files' hashes leave out."""
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """The files and variables that are not as in a study's stored code."""
@@ -101,10 +105,13 @@ def read_code(
         if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
         if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str)
     }
+    trees = list(trees)
+    calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
+    ranges = _hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
     data = dict(islice(_fingerprints(reached), MAX_ARRAYS))
     data |= islice(_settings(reached, trees), MAX_SETTINGS)
     files = code.files if main else {**_hashes_of_functions(reached), **code.files}
-    return Code(files=files, paths=code.paths, data=data, packages=versions)
+    return Code(files=files, paths=code.paths, data=data, packages=versions, ranges=ranges)
 
 
 def code_of_files(paths: list[Path], target: Target = NO_FILE) -> Code:
@@ -362,7 +369,7 @@ def _fingerprints(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
             yield watched.label[:80], [shape, float(numbers @ weights), float(abs(numbers).sum())]
 
 
-def _settings(reached: Snapshot, trees: Iterable[ast.AST]) -> Iterator[tuple[str, list[Any]]]:
+def _settings(reached: Snapshot, trees: list[ast.AST]) -> Iterator[tuple[str, list[Any]]]:
     """Plain values, which a file of settings or the environment may have given."""
 
     def names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> set[object]:
@@ -370,7 +377,6 @@ def _settings(reached: Snapshot, trees: Iterable[ast.AST]) -> Iterator[tuple[str
         keys = ((getattr(n, "id", 0), getattr(n, "attr", 0), getattr(n, "slice", 0)) for n in found)
         return {getattr(key, "value", key) for each in keys for key in each}
 
-    trees = list(trees)
     nodes = [node for tree in trees for node in ast.walk(tree)]
     kept = [node for tree in trees for node in ast.walk(_Essentials().visit(tree))]
     declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
@@ -393,11 +399,14 @@ def _settings(reached: Snapshot, trees: Iterable[ast.AST]) -> Iterator[tuple[str
 
 def _setting_text(name: str, value: object) -> str | None:
     words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if name.startswith("_") or any(map(_OTHER_NAMES.fullmatch, words)):
+    if name.startswith("_") or any(map(_OTHER_WORDS.fullmatch, words)):
         return None
-    if isinstance(value, int | float):
+    is_id = _OTHER_LAST_WORDS.fullmatch(words[-1]) and not {"lora", "model"} & {*words}
+    if isinstance(value, int | float) and not is_id:
         return f"{value:.6g}" if abs(value) < 1e9 else None  # A larger one may be the time.
-    return value if isinstance(value, str) and not _OTHER_TEXTS.search(value) else None
+    if is_id or not isinstance(value, str) or any(map(_WORDS_OF_TEXTS.fullmatch, words)):
+        return None
+    return None if _OTHER_TEXTS.search(value) else value
 
 
 def _number(item: object) -> float:

@@ -14,9 +14,16 @@ from optuna.trial import TrialState
 
 from ...observers.tensorboard import record_trial
 from ...storage import attrs, trial_folders
-from ...storage.optuna_private import FIXED_PARAMS, begin_trial, default_log_handler, is_stopped
+from ...storage.optuna_private import (
+    FIXED_PARAMS,
+    begin_trial,
+    default_log_handler,
+    is_stopped,
+    latest,
+)
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import SIGNAL_DELAY_SECONDS, Interrupted, TrialInfo
+from ...trials.introspection import is_plain
 from ...trials.result import (
     BadResult,
     Refusal,
@@ -89,6 +96,10 @@ class Attempt:
 
     def finish(self, result: RunResult) -> None:
         """Tell the study."""
+        if self._trial and self._worker.spec.is_in_memory:  # There, Optuna keeps the very objects.
+            for key, value in attrs.users_own(latest(self._trial).user_attrs).items():
+                if not is_plain(value):
+                    self._trial.stock.set_user_attr(key, value)
         self._record(result)
         state = TrialState.PRUNED if result.values is None else TrialState.COMPLETE
         state = TrialState.FAIL if result.failed else state

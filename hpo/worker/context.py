@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -49,6 +50,9 @@ class WorkerContext(TrialContext):
         self.reports = PlainReports(buffer, worker.joined.directions, complete)
         self._times = TrialTimes(worker.pausing, buffer.trial)
         self._may_pause = worker.pausing.is_on and not worker.spec.has_callbacks
+        is_checked = attrs.PAUSED_AT in buffer.trial.system_attrs and not worker.options.independent
+        if is_checked and (file := worker.files.overwritten_by_another()):
+            self.why_start_again = f"another trial has written {file} during its pause"
         self._sampling_lock: SamplingLock | None = None
         if buffer.sampling:
             others = [t for t in worker.storage.known_trials() if t.number != info.number]
@@ -126,7 +130,9 @@ class WorkerContext(TrialContext):
         """Raises ``Interrupted`` if the objective must not go on."""
         # Within a run the tracker asks for itself, at moments when it can save first.
         is_in_run = any(run.is_open for run in self.runs)
-        if self._buffer.in_objective and not is_in_run and self.should_interrupt():
+        if is_in_run or isinstance(sys.exception(), Interrupted):  # A `finally` is left to finish.
+            return
+        if self._buffer.in_objective and self.should_interrupt():
             raise Interrupted
 
     def on_suggest(self, name: str, value: Any) -> None:

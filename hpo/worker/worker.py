@@ -14,6 +14,7 @@ from ...storage.errors import StorageError
 from ...storage.files import remove
 from ...storage.optuna_private import is_stopped
 from ...storage.queue.claims import NoTrial
+from ...storage.secrets import remember_environment
 from ...storage.worker_queue import WorkerQueue
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
@@ -25,6 +26,7 @@ from ..errors import ScriptError, UsageError, user_traceback
 from ..gpus import GpuCheck
 from ..pausing import Pausing
 from ..ranks.leader import Leader, RankFailure
+from ..study import read_files
 from . import output
 from .attempt import Attempt
 from .messages import (
@@ -76,11 +78,12 @@ class Worker:
         self._assignment, self._caller = assignment, caller
         self.variables, self._is_dependent = variables, assignment.is_dependent
         self._is_confirming = joined.confirmed_folder is not None
+        remember_environment()
         self.queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
         self.storage = WorkerStorage(self.queue, joined.directions)
-        self._files = FileWatcher(self.folder, assignment.worker, variables.strings(), writers)
+        self.files = FileWatcher(self.folder, assignment.worker, variables.strings(), writers)
         if joined.confirmed_folder is not None:
-            self._files.protected = written_files(options.root / joined.confirmed_folder)
+            self.files.protected = written_files(options.root / joined.confirmed_folder)
         self._answer_to(self.queue.connect())
         self.study = spec.bind(joined.key.name, self.storage, self.folder)
         set_sampler_and_pruner(self.study, spec, assignment)
@@ -147,7 +150,7 @@ class Worker:
 
     def _run_trial(self, buffer: WriteBuffer) -> Attempt:
         attempt, number = Attempt(self, buffer), buffer.lease.number
-        self._files.keeps_originals = self._is_confirming or not self._is_dependent
+        self.files.keeps_originals = self._is_confirming or not self._is_dependent
         self.queue.begin(buffer)
         with ExitStack() as cleanup, suppress(Interrupted):
             cleanup.callback(output.reopen_closed_streams)
@@ -155,7 +158,7 @@ class Worker:
             if self._assignment.reseeds:
                 self.variables.reseed(attempt.seed)
             try:
-                with self._files.watching(number, attempt.folder):
+                with self.files.watching(number, attempt.folder):
                     result = attempt.run(cleanup)
             except Interrupted:
                 # What it has changed is in this process alone, and must not reach a later trial.
@@ -163,6 +166,7 @@ class Worker:
                 attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
             self._have_changes_accepted(number, attempt.error.reason if attempt.error else "")
+            read_files.note(self.folder, self.files.inputs())
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self.study)
@@ -179,7 +183,7 @@ class Worker:
             # After a mere objective, no script goes on that could read a harmless change.
             is_read = self.spec.script.has_study or self.variables.changes().dependence
             changes = self.variables.changes(with_data=bool(is_read and not self._caller))
-            file = self._files.shared(by_workers=True, error=error)
+            file = self.files.shared(by_workers=True, error=error)
             self.variables.forget_changes()
         if self.options.independent:
             changes, file = VariableChanges(data=changes.data or b""), None
@@ -198,7 +202,7 @@ class Worker:
         changes = self.variables.changes()
         is_changed = self._is_dependent or changes.dependence or changes.has_appends
         draws_on = changes.has_draws and not self._assignment.reseeds
-        return bool(is_changed or draws_on or self._files.may_be_shared())
+        return bool(is_changed or draws_on or self.files.may_be_shared())
 
     def _report_end(self, attempt: Attempt, buffer: WriteBuffer) -> bool:
         """Returns whether this worker is to take no further trial."""

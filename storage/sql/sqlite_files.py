@@ -100,3 +100,10 @@ def file_system(path: Path) -> str:
 
 def _is_network(kind: str) -> bool:
     return kind.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS
+
+
+def write_log_into(file: Path) -> None:
+    """Under WAL, the latest transactions lie in a file beside the database until this is done."""
+    uri = f"{file.absolute().as_uri()}?mode=rw"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as connection:
+        connection.execute("PRAGMA wal_checkpoint(PASSIVE)")

@@ -167,6 +167,31 @@ def test_a_set_up_that_cannot_run_twice_ends_the_pausing(yard):
     assert yard(*RUN, "--total-epochs", 90, code=None).err.count("as its set-up ran again") == 1
 
 
+def test_a_paused_trial_finishes_its_finally_and_never_reads_another_trials_file(yard):
+    script = """
+        import os, pathlib, trialyard
+
+        def objective(trial):
+            x, file = trial.suggest_float("x", 0, 1), pathlib.Path(f"best{trial.number % 9}")
+            assert os.environ.setdefault("OPEN_RUN", str(trial.number)) == str(trial.number)
+            try:
+                with trialyard.observe(trial, epochs=8) as run:
+                    for epoch in run.epochs():
+                        if epoch == 1:
+                            file.write_text(str(trial.number))
+                        run.report((x - 0.3) ** 2 + 1 / epoch)
+                assert file.read_text() == str(trial.number)
+                return run.best
+            finally:
+                trial.set_user_attr("closed", True)
+                del os.environ["OPEN_RUN"]
+    """
+    yard.write("tune.py", script)
+    done = yard(*RUN, "--trials", 20)
+    assert "another trial has written best" in done.err
+    assert TrialState.FAIL not in {trial.state for trial in yard.trials()}
+
+
 def test_paused_trials_hold_no_more_bytes_than_the_bound(yard):
     lowered = "import trialyard.hpo.pausing\ntrialyard.hpo.pausing.MAX_PAUSED_BYTES = 700_000\n"
     ballast = '    (trialyard.trial_dir(trial) / "ballast").write_bytes(bytes(200_000))\n'

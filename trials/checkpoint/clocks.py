@@ -1,14 +1,15 @@
 """Readings of a clock, such as ``start = time.time()``, which a resume moves forward.
 
 A checkpoint holds each one's age. So a trial that measures or limits its own time counts all of its
-training, and none of the time for which it was paused. A reading is known by the statement that
-assigns it, since a clock's value can look like any other number.
+training, and none of the time for which it was paused. A clock's value can look like any other
+number. So a reading is known by two facts: the code assigns a clock's value to that name, and the
+value is one that the clock has had during this trial.
 """
 
 from __future__ import annotations
 
 import ast
-import builtins
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,65 +19,63 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..context import TrialContext, current_context
 from ..introspection import is_users, is_users_class, nested_code
 from ..object_state import Variable, members_of, put_members
 from ..snapshot import Snapshot, is_shared
 from ..syntax import called, name_of
 from . import frames
 
-Clock = Callable[..., Any]
-
-_OF_TIME = ("time", "monotonic", "perf_counter", "process_time")
-_CLOCKS: list[Clock] = [getattr(time, name + unit) for name in _OF_TIME for unit in ("", "_ns")]
+_OF_TIME = ("time", "monotonic", "perf_counter")
+_CLOCKS = [getattr(time, name + unit) for name in _OF_TIME for unit in ("", "_ns")]
 _CLOCKS += [datetime.now, datetime.utcnow]
 _CLOCK_NAMES = {"default_timer", *(clock.__name__ for clock in _CLOCKS)}
+_TO_TEXT = ("str", "int", "round", "format", "strftime", "fromtimestamp")
+_SHOWING = ("print", "write", "debug", "info", "warning")
+_OUTSIDE_RUNNER = TrialContext()  # There, a trial is as old as the process.
 
 
-class _Origin(NamedTuple):
-    """The clock that a name's value comes from."""
+class _Clock(NamedTuple):
+    read: Callable[..., Any]
+    is_deadline: bool = False
+    """Whether the code adds something to its value, which may then lie in the future."""
 
-    clock: Clock
-    is_only_one: bool
-    """Not after ``seconds = time.time() - seconds``."""
+    def age_of(self, value: Any) -> float | None:
+        """In seconds. ``None`` if it gives no value of that type."""
+        if type(value) not in (int, float, datetime) or type(now := self._now(value)) is not type(
+            value
+        ):
+            return None
+        return float((now - value) / self._second(value))
 
-    def read(self, like: Any) -> Any:
-        zone = getattr(like, "tzinfo", None)
-        return datetime.now(zone) if zone else self.clock()
+    def with_age(self, seconds: float, like: Any) -> Any:
+        age = seconds * self._second(like)
+        return self._now(like) - (round(age) if type(like) is int else age)
 
-    def has_given(self, value: Any) -> bool:
-        """Before its first reading, a variable may hold ``None`` or 0."""
-        if not (type(value) in (int, float, datetime) and value):
-            return False
-        if type(now := self.read(value)) is not type(value):
-            return False
-        return self.is_only_one or type(value) is datetime or abs(now - value) < now / 2
+    def _now(self, like: Any) -> Any:
+        return datetime.now(like.tzinfo) if getattr(like, "tzinfo", None) else self.read()
 
-
-class _Assigned(NamedTuple):
-    """The names to which some code assigns a reading."""
-
-    variables: dict[object, _Origin]
-    members: dict[object, _Origin]
+    def _second(self, like: Any) -> Any:
+        return {datetime: timedelta(seconds=1), int: 10**9}.get(type(like), 1)
 
 
-class _Reading(NamedTuple):
+class _Candidate(NamedTuple):
     place: str
     value: Any
-    source: _Origin
+    clock: _Clock
     name: Any
     write: Callable[[dict[Any, Any]], None]
 
 
-_assigned: WeakKeyDictionary[CodeType, _Assigned] = WeakKeyDictionary()
+_assigned: WeakKeyDictionary[CodeType, dict[str, _Clock]] = WeakKeyDictionary()
 
 
 class ClockReadings:
     """Those in the functions that a trial is in, and in the objects that a snapshot watches."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        variables, members = _Assigned({}, {})
-        stack = list(_frames_of_trial())
-        # An object that all trials share may be timing the whole study.
+        self._context, stack = current_context() or _OUTSIDE_RUNNER, list(_frames_of_trial())
+        # An object that all trials share may hold the whole study's deadline.
         holders = {
             each.path: each.value
             for each in snapshot.watched.values()
@@ -91,43 +90,44 @@ class ClockReadings:
         codes = [(frame.f_code, frame.f_globals) for frame in stack]
         for function in (f for f in [*snapshot.functions, *methods] if type(f) is FunctionType):
             codes += [(code, function.__globals__) for code in nested_code(function.__code__)]
-        for code, namespace in codes:
-            found = _assigned_in(code, namespace)
-            variables |= {n: s for n, s in found.variables.items() if n not in code.co_varnames}
-            members |= found.members
+        names = {name: clock for each in codes for name, clock in _assigned_in(*each).items()}
         self._members = [
-            (f"{path}.{key}", holder, key, source)
+            (f"{path}.{name}", holder, name, clock)
             for path, holder in holders.items()
-            for key, source in (variables if type(holder) is Variable else members).items()
-            if key in (members_of(holder)[1] or ())
+            for name, clock in names.items()
+            if name in (members_of(holder)[1] or ())
         ]
 
     def state_dict(self) -> dict[str, float]:
-        ages = {r.place: r.source.read(r.value) - r.value for r in self._readings()}
-        return {p: a.total_seconds() if type(a) is timedelta else a for p, a in ages.items()}
+        ages = {each.place: (each.clock.age_of(each.value), each.clock) for each in self._found()}
+        oldest = time.monotonic() - self._context.began + 0.01  # The clocks may drift apart.
+        return {
+            place: age
+            for place, (age, clock) in ages.items()
+            if age is not None and age <= oldest and (age >= 0 or clock.is_deadline)
+        }
 
     def load_state_dict(self, ages: Mapping[str, float]) -> None:
-        for place, value, source, name, write in self._readings():
-            if place in ages:
-                age = timedelta(seconds=ages[place]) if type(value) is datetime else ages[place]
-                write({name: source.read(value) - age})
+        for place, value, clock, name, write in self._found():
+            if place in ages and clock.age_of(value) is not None:
+                write({name: clock.with_age(ages[place], value)})
+                self._context.began = min(self._context.began, time.monotonic() - ages[place] - 1)
 
-    def _readings(self) -> list[_Reading]:
+    def _found(self) -> list[_Candidate]:
         found = []
-        for place, holder, key, source in self._members:
-            if source.has_given(value := (members_of(holder)[1] or {}).get(key)):
-                found.append(_Reading(place, value, source, key, partial(put_members, holder)))
+        for place, holder, name, clock in self._members:
+            value = (members_of(holder)[1] or {}).get(name)
+            found.append(_Candidate(place, value, clock, name, partial(put_members, holder)))
         for frame in reversed(list(_frames_of_trial())):
-            own = _assigned_in(frame.f_code, frame.f_globals).variables
+            own = _assigned_in(frame.f_code, frame.f_globals)
             # A function may have been given its caller's reading, under another name.
-            given = {id(each.value): each.source for each in found}
+            given = {id(each.value): each.clock for each in found if each.value}
             for name, value in frames.read(frame).items() if own or given else ():
-                if (known := own.get(name) or given.get(id(value))) and known.has_given(value):
-                    place, write = (
-                        f"{frame.f_code.co_qualname}:{name}",
-                        partial(frames.write, frame),
+                if known := own.get(name) or given.get(id(value)):
+                    place = f"{frame.f_code.co_qualname}:{name}"
+                    found.append(
+                        _Candidate(place, value, known, name, partial(frames.write, frame))
                     )
-                    found.append(_Reading(place, value, known, name, write))
         return found
 
 
@@ -140,39 +140,29 @@ def _frames_of_trial() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> _Assigned:
+def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clock]:
+    """The variables, attributes and keys to which it assigns a reading."""
     if (found := _assigned.get(code)) is not None:
         return found
-    found = _assigned[code] = _Assigned({}, {})
+    found = _assigned[code] = {}
     # Most functions name no clock, and then their file is not parsed.
     if not any(name in _CLOCK_NAMES or _is_clock(namespace.get(name)) for name in code.co_names):
         return found
 
-    def names_like(node: ast.AST | None) -> dict[object, _Origin]:
-        return found.variables if isinstance(node, ast.Name) else found.members
-
-    def clock_of(node: ast.AST | None) -> Clock | None:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):  # A deadline.
-            return clock_of(node.left) or clock_of(node.right)
+    def clock_of(node: ast.AST | None) -> _Clock | None:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            clock = clock_of(node.left) or clock_of(node.right)
+            return clock and clock._replace(is_deadline=True)
         if isinstance(node, ast.Call):
-            function: Clock = _global_value(node.func, namespace)
-            return function if _is_clock(function) else None
-        source = names_like(node).get(name_of(node))
-        return source.clock if source else None
+            return _Clock(read) if _is_clock(read := _global_value(node.func, namespace)) else None
+        return found.get(str(name_of(node)))
 
-    lines, everywhere = {line for *_, line in code.co_lines() if line}, frames.nodes_of_file(code)
-    nodes: list[Any] = [node for node in everywhere if getattr(node, "lineno", None) in lines]
-    others = {node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
-    statements = (node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign))
-    for statement in sorted(statements, key=lambda each: each.lineno):
-        for target, value in _pairs(statement):
-            if (clock := clock_of(value)) and _is_measured_from(name_of(target), everywhere):
-                names_like(target)[name_of(target)] = _Origin(clock, is_only_one=True)
-            if clock or (isinstance(value, ast.Constant) and not value.value):
-                others.discard(target)
-    for target in others:
-        if source := names_like(target).get(name_of(target)):
-            names_like(target)[name_of(target)] = source._replace(is_only_one=False)
+    lines, nodes = {line for *_, line in code.co_lines()}, frames.nodes_of_file(code)
+    own: list[Any] = [node for node in nodes if getattr(node, "lineno", -1) in lines]
+    for node in sorted(own, key=lambda each: each.lineno):
+        for name, value in _bindings(node):
+            if type(name) is str and (clock := clock_of(value)) and not _is_stamp(name, nodes):
+                found[name] = clock
     return found
 
 
@@ -180,16 +170,21 @@ def _is_clock(thing: object) -> bool:
     return type(thing) is BuiltinFunctionType and thing in _CLOCKS
 
 
-def _pairs(statement: ast.Assign | ast.AnnAssign) -> Iterator[tuple[ast.AST, ast.AST | None]]:
-    for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-        if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
-            yield from zip(target.elts, statement.value.elts, strict=False)
-        else:
-            yield target, statement.value
+def _bindings(node: ast.AST) -> Iterator[tuple[object, ast.AST | None]]:
+    if isinstance(node, ast.Dict):
+        yield from zip((getattr(key, "value", 0) for key in node.keys), node.values, strict=True)
+    elif isinstance(node, ast.keyword):
+        yield node.arg, node.value
+    elif isinstance(node, ast.Assign | ast.AnnAssign):
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                yield from zip(map(name_of, target.elts), node.value.elts, strict=False)
+            else:
+                yield name_of(target), node.value
 
 
 def _global_value(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
-    """What a name stands for, or an attribute of a module or a class."""
+    """What a name stands for, or an attribute of a module or of ``datetime``."""
     if isinstance(node, ast.Name):  # The function may import the module itself.
         return namespace.get(node.id, sys.modules.get(node.id))
     if isinstance(node, ast.Attribute):
@@ -200,15 +195,19 @@ def _global_value(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
     return None
 
 
-def _is_measured_from(name: object, nodes: list[ast.AST]) -> bool:
-    """Otherwise it is a time stamp, which may have named a folder and so has to stay as it is."""
-    uses = (
-        node
-        for node in nodes
-        if isinstance(node, ast.Compare)
-        or (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub))
-        or (isinstance(node, ast.Call) and not hasattr(builtins, called(node)))
-    )
-    parts = (part for use in uses for part in ast.iter_child_nodes(use))
-    named = (name_of(part.value if isinstance(part, ast.keyword) else part) for part in parts)
-    return name is not None and name in named
+def _is_stamp(name: str, nodes: list[ast.AST]) -> bool:
+    """Whether it may name a file or a folder, and so has to stay as the set-up has made it."""
+
+    def takes(node: ast.AST) -> bool:
+        owner = getattr(getattr(node, "func", None), "value", None)
+        return name in map(name_of, [owner, *ast.iter_child_nodes(node)])
+
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    shown = {part for call in calls if called(call) in _SHOWING for part in ast.walk(call)}
+    texts: list[ast.AST] = [node for node in nodes if isinstance(node, ast.FormattedValue)]
+    texts += [call for call in calls if called(call) in _TO_TEXT]
+    if any(takes(node) for node in texts if node not in shown):
+        return True
+    measures: list[ast.AST] = [node for node in nodes if isinstance(node, ast.BinOp | ast.Compare)]
+    measures += [call for call in calls if re.search("(?i)time|since|elapsed", called(call))]
+    return not any(map(takes, measures))

@@ -31,8 +31,10 @@ from ..introspection import (
     is_array,
     is_lru_cache,
     is_plain,
+    is_standard,
     is_users,
     is_users_class,
+    module_of,
     nested_code,
     per_class,
 )
@@ -46,7 +48,7 @@ from ..object_state import (
     put_members,
     sample_of,
 )
-from ..properties import flag_of
+from ..properties import flag_of, is_out_of_reach
 from ..snapshot import CONTAINERS, Snapshot, Unsavable, is_shared, lineage
 from . import iterators, own_files, tensors
 from .fingerprint import MAX_PARTS, Fingerprint
@@ -67,7 +69,7 @@ _SERVICES = (
     *("lightning.fabric.loggers", "lightning_fabric.loggers"),
 )
 _CONNECTIONS = (threading.Thread, type(threading.Lock()), type(threading.RLock()))
-_SETTINGS = (SimpleNamespace, Namespace, dict)
+_SETTINGS = (SimpleNamespace, Namespace, dict, Variable)
 _MAX_OBJECTS = 200_000  # A model has about 15 for each of its modules.
 _MAX_COMPARED = 64
 _INTERPRETER = os.urandom(8)  # With a process id, it tells this process from any other.
@@ -108,6 +110,7 @@ class LoopSnapshot(Snapshot):
             walk()
         self._name_what_lasts(named)
         self._things = [each for each in self.objects() if type(each) not in CONTAINERS]
+        self._out_of_reach = next(filter(is_out_of_reach, self._things), None)
         self._arrays = list(filter(is_array, self._things))
         self._tensors = [
             (each, tensors.attached_to(each))
@@ -164,6 +167,8 @@ class LoopSnapshot(Snapshot):
             return {"default_factory": value.default_factory}
         if is_a(value, "tqdm", "tqdm"):  # Some loops count their steps by it.
             return {"n": Variable("n", vars(value))}
+        if is_a(value, "accelerate", "Accelerator"):  # Its place in an accumulation.
+            return {"step": Variable("step", vars(value))}
         if is_a(value, "trialyard.trials.run", "Run"):  # Its own attributes are slots.
             return {"__dict__": vars(value)}
         if is_a(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
@@ -179,6 +184,11 @@ class LoopSnapshot(Snapshot):
         return super().hidden_parts(value)
 
     def capture(self) -> bytes:
+        if (thing := self._out_of_reach) is not None:
+            raise Unsavable(
+                f"The state of `{self._paths[id(thing)].partition(':')[2].lstrip(' .')}` can't be "
+                f"saved. Make that {type(thing).__name__} anew in each epoch."
+            )
         changes, prints = self.changes(), self._fingerprints
         # Containers within whose items something has changed. They are saved whole.
         deep = {path for path, each in prints.items() if each.has_changed_inside()}
@@ -187,7 +197,7 @@ class LoopSnapshot(Snapshot):
         changes += [Change(self.watched[path]) for path in sorted(moved)]
         contents = {p: self._without_services(p, c) for p, c in self.contents(changes).items()}
         for path in contents:
-            if type(value := self.watched[path].value).__module__ == "itertools":
+            if module_of(type(value := self.watched[path].value)) == "itertools":
                 raise Unsavable(
                     f"The place in `{self._label(path)}` can't be saved. Keep that "
                     f"{type(value).__name__}() in a variable or a list, and not in a tuple."
@@ -394,6 +404,7 @@ class LoopSnapshot(Snapshot):
 
         def is_left(key: Any, new: Any) -> bool:
             is_handle = _is_service(new) or type(new) is np.memmap
+            is_handle &= not is_a(new, "concurrent.futures", "Future")  # That holds a result.
             is_log = own_files.is_file(new) and not new.closed and new.writable()
             return is_handle and not is_log and id(new) not in self._paths and key in before
 
@@ -512,7 +523,7 @@ def _is_service(thing: object) -> bool:
 @per_class
 def _is_service_class(kind: type) -> bool | None:
     """``None`` if it depends on the object."""
-    modules = [f"{base.__module__}." for base in kind.__mro__]
+    modules = [f"{module_of(base)}." for base in kind.__mro__]
     if "torch.nn.modules.module." in modules:
         return False
     prefixes = tuple(f"{name}." for name in _SERVICES)
@@ -520,8 +531,9 @@ def _is_service_class(kind: type) -> bool | None:
         m.startswith(prefixes) for m in modules
     ):
         return True
-    is_standard = modules[0].partition(".")[0] in sys.stdlib_module_names
-    return False if is_standard or is_users_class(kind) or hasattr(kind, "state_dict") else None
+    return (
+        False if is_standard(kind) or is_users_class(kind) or hasattr(kind, "state_dict") else None
+    )
 
 
 def _is_iterator(thing: object) -> bool:

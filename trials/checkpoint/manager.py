@@ -34,7 +34,7 @@ from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
-from .objects import Stateful
+from .objects import Stateful, UserAttrs
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
 from .variables import Variables
 
@@ -113,6 +113,8 @@ class CheckpointManager:
         self._content, self._state, self._paths, self._trial = content, state, paths, trial
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
+        self._user_attrs = UserAttrs(trial if context.info and not context.ranks.rank else None)
+        self._parts["user_attrs"] = self._user_attrs
         self._context, self._ranks = context, context.ranks
         self._every, self._resumes_steps = every, resumes_steps
         self._store = CheckpointStore(paths.checkpoints, paths.trial)
@@ -162,6 +164,7 @@ class CheckpointManager:
 
         ``end_set_up`` is called before anything is loaded. Rank 0's is shown the checkpoint.
         """
+        self._user_attrs.end_set_up()
         with self._fenced():
             if self._ranks.rank:
                 end_set_up(None)
@@ -194,7 +197,8 @@ class CheckpointManager:
         """For a checkpoint within an epoch, once the driver has come to its step again."""
         assert self.resumed and self.resumed.state
         epoch.load_state_dict(self.resumed.state["epoch"])
-        self._restore_part("observers")  # They have heard the epoch begin a second time.
+        for key in ("observers", "user_attrs"):  # The epoch has begun a second time.
+            self._restore_part(key)
         self.restore_random_state()
         self.due_at = time.monotonic() + self._every.seconds
 
@@ -348,6 +352,8 @@ class CheckpointManager:
             for name, value in self._params().items():
                 if state["params"].get(name, value) != value:
                     raise CheckpointMismatch(f"it was trained with {name}={state['params'][name]}")
+            if self._context.why_start_again:
+                raise NotTheSameTrial(self._context.why_start_again)
             if self.why_not_resumable:
                 raise CheckpointMismatch(self.why_not_resumable)
             if checkpoint.position.step and not self._resumes_steps:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Real
 from tempfile import SpooledTemporaryFile
 from types import FrameType
 from typing import Any, Protocol
 
+from ...storage.attrs import users_own
 from ...storage.files import retried
 from ..context import current_ranks
 from ..introspection import is_a, is_generator
@@ -78,6 +80,33 @@ class ModuleFlags:
                         vars(module).get(flag, _MISSING), Real | None
                     ):
                         yield f"{name}.{flag}", module, flag
+
+
+class UserAttrs:
+    """The trial's user attributes that the loop has set. The set-up may set them again."""
+
+    def __init__(self, trial: Any) -> None:
+        self._trial: Any = trial if getattr(trial, "study", None) is not None else None
+        self._at_start: dict[str, str] = {}
+
+    def end_set_up(self) -> None:
+        self._at_start = self._as_json()
+
+    def state_dict(self) -> dict[str, str]:
+        return dict(self._as_json().items() - self._at_start.items())
+
+    def load_state_dict(self, state: Mapping[str, str]) -> None:
+        for key, text in state.items() if self._trial else ():
+            self._at_start.pop(key, None)
+            self._trial.set_user_attr(key, json.loads(text))
+
+    def _as_json(self) -> dict[str, str]:
+        if self._trial is None:
+            return {}
+        from ...storage.optuna_private import latest  # These import Optuna.
+        from ...storage.sql.encoding import store_attrs
+
+        return store_attrs(users_own(latest(self._trial).user_attrs))
 
 
 class UserObjects:
@@ -259,11 +288,16 @@ def load_state(thing: Any, state: Any) -> None:
 def _load_optimizer(optimizer: Any, state: Any) -> None:
     """Into the containers that it has, to which the user's variables may refer."""
     groups, own = optimizer.param_groups, optimizer.state
+    # A wrapper, such as Lookahead or SAM, shares its groups with the optimizer inside it.
+    inner = [v for v in vars(optimizer).values() if getattr(v, "param_groups", None) is groups]
     optimizer.load_state_dict(state)
     for old, new in [*zip(groups, optimizer.param_groups, strict=True), (own, optimizer.state)]:
         if old is not new:
             old.clear()
             old.update(new)
+    for each in inner:
+        each.param_groups = groups
+        each.state = own if each.state is optimizer.state else each.state
     optimizer.param_groups, optimizer.state = groups, own
 
 

@@ -22,6 +22,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,19 @@ class FileRecord:
                 with suppress(OSError):
                     self._keep_aside(Path(_full_path(arguments[0])), is_leaving)
 
+    def new_folders(self, texts: Iterable[str]) -> set[str]:
+        """The folders that these name, if the set-up may have made them for this trial alone."""
+        found = set()
+        for text in (text for text in texts if re.search(r"\d{4}", text)):
+            with suppress(OSError, ValueError):
+                path = Path(_full_path(text))
+                is_ours = path.is_relative_to(
+                    self._folder.parents[1]
+                ) or self._folder.is_relative_to(path)
+                if not is_ours and path.is_dir() and path.stat().st_mtime >= self.began:
+                    found.add(str(path))
+        return found
+
     def _note_write(self, path: str) -> None:
         paths = self.written if self.is_in_loop else self.emptied
         # Each attempt gets a new file for TensorBoard.
@@ -135,11 +149,21 @@ class OwnFiles:
         self._written = record.written if record else set()
         self._written |= {_full_path(text) for text in texts.values() if text.endswith(_WEIGHTS)}
         self._temporary = tuple(record.temporary) if record else ()
+        self._began = time.time_ns() - 10**7
+        self._folders = [
+            *self._temporary,
+            *(record.new_folders(self._texts.values()) if record else ()),
+        ]
         # The files whose contents are saved, once they differ from this.
         self._stamps = {path: self._stamp(path) for path in paths}
         self._contents: dict[str, list[str]] = {}
 
     def state_dict(self) -> dict[str, Any]:
+        for folder in self._folders:  # No audit event tells of what C code writes.
+            with suppress(OSError):
+                files = filter(Path.is_file, islice(Path(folder).rglob("*"), MAX_FILES))
+                new = (str(file) for file in files if file.stat().st_mtime_ns > self._began)
+                self._written.update(path for path in new if "tfevents" not in path)
         for path in self._written - self._stamps.keys():
             if path.startswith(self._temporary):
                 self._stamps[path] = None

@@ -373,3 +373,25 @@ def test_several_objectives_work_in_every_command(yard):
     yard("stop")
     yard("delete", "--yes")
     assert yard.trials() == []
+
+
+def test_other_handles_on_the_study_and_attributes_that_are_filled_later(yard):
+    script = """
+        import optuna, os
+        def objective(trial):
+            trial.set_user_attr("history", history := [])
+            history.append(1)
+            if trial.number == 0:
+                raise ValueError(f"The server refused {os.environ['WANDB_API_KEY']}")
+            return 1.0
+        study = optuna.create_study()
+        for step in range(2):
+            optuna.Study(study.study_name, study._storage).optimize(objective, n_trials=1)
+        print([trial.user_attrs["history"] for trial in study.trials])
+    """
+    yard.write("tune.py", script)
+    key = "0123456789abcdef" * 2
+    done = yard("run", "tune.py", env={"WANDB_API_KEY": key})
+    assert done.out == "[[1], [1], [1]]\n"
+    files = [file for file in (yard.dir / "runs").rglob("*") if file.is_file()]
+    assert not [file for file in files if key.encode() in file.read_bytes()]

@@ -1,5 +1,7 @@
 """What a script does before ``optimize`` happens again at a resume, and must do no harm then."""
 
+import json
+import os
 import signal
 
 import optuna
@@ -96,6 +98,65 @@ def test_a_resumed_loop_of_studies_ends_as_an_undisturbed_one_and_the_next_run_i
     assert (again.out, "--study tune" in again.err) == (AT_THE_END, True)
     assert str(yard.trials("tune-4")[0].user_attrs["drawn"]) not in draws
     assert yard.json("status")["study"] == "tune-4"
+
+
+SKIPPING = """
+import optuna
+for name, offset in {"linear": 0, "forest": 100}.items():
+    if not os.path.exists(name):
+        def objective(trial, model=complex(offset)):  # No fingerprint shows which model it is.
+            hold(f"{model.real:.0f}-{trial.number}")
+            return model.real
+        study = optuna.create_study()
+        study.optimize(objective, n_trials=2)
+        pathlib.Path(name).write_text(f"{study.best_value} {study.trials[0].datetime_start}")
+"""
+
+
+@pytest.mark.parametrize("flags", [(), ("--study", "both")])
+def test_a_rerun_that_skips_a_finished_study_goes_on_with_the_next(yard, flags):
+    yard.write("tune.py", HOLD + SKIPPING)
+    stopped_at(yard, "100-1", *flags)
+    began = yard.trials("both-2" if flags else "tune-2")[0].datetime_start
+    yard("run", "tune.py", *flags)
+    assert (yard.dir / "forest").read_text() == f"100.0 {began}"
+
+
+def test_a_script_reads_its_stored_study_and_a_callback_can_copy_it(yard):
+    script = """
+        import optuna, shutil, sys
+        study = optuna.create_study(study_name="s", storage="sqlite:///s.db", load_if_exists=True)
+        print(len(study.trials))
+        if "--plot" not in sys.argv:
+            back_up = lambda *_: shutil.copy("s.db", "copy.db")
+            study.optimize(lambda trial: 1.0, n_trials=2, callbacks=[back_up])
+    """
+    yard.write("tune.py", script)
+    assert [yard("run", "tune.py", *words).out[0] for words in ((), ("--", "--plot"))] == ["0", "2"]
+    copy = optuna.load_study(study_name="s", storage=f"sqlite:///{yard.dir}/copy.db")
+    assert [trial.value for trial in copy.trials] == [1.0, 1.0]
+
+
+def test_a_raised_budget_mixes_in_no_other_settings_or_data_and_a_new_range_is_run(yard):
+    script = """
+        import json, optuna, sys
+        settings = json.load(open("settings.json"))
+        def objective(trial):
+            data = json.load(open("data.json"))
+            return trial.suggest_int("n", 0, 0) + data + settings["out_channels"]
+        study = optuna.create_study()
+        study.optimize(objective, n_trials=settings["trials"])
+        print(*{trial.value for trial in study.trials})
+        sys.exit(settings["trials"] == 3)
+    """
+    yard.write("tune.py", script)
+    for trials, (channels, data) in enumerate([(1, 10), (2, 10), (2, 20)], 1):
+        yard.write("settings.json", json.dumps({"trials": trials, "out_channels": channels}))
+        yard.write("data.json", str(data))
+        os.utime(yard.dir / "data.json", (data, data))
+        assert yard("run", "tune.py", code=int(trials == 3)).out == f"{channels + data}.0\n"
+    yard.write("tune.py", script.replace("0, 0", "100, 100"))
+    assert yard("run", "tune.py", code=1).out == "122.0\n"
 
 
 def test_a_crash_of_the_scripts_own_process_restarts_it_with_the_code_that_it_had(yard):

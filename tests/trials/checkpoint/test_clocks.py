@@ -47,13 +47,17 @@ class Stopwatch:
         return time.perf_counter() - self.began
 
 
+class Decay:
+    def __init__(self, began):
+        self.began = began
+
+
 def test_readings_of_each_clock_keep_their_age(resumed):
     def since(then):
         return time.time() - then
 
     def train(trial, given, watch):
-        last, stats = None, {}
-        stats["began"] = timer()
+        last, stats = None, {"began": timer()}
         with trialyard.observe(trial, epochs=4) as run:
             for epoch in run.epochs():
                 if epoch == 1:
@@ -101,3 +105,26 @@ def test_a_duration_a_time_stamp_and_the_studys_own_start_are_left_alone(resumed
 
     made = Ledger()
     assert resumed(objective) == made[-1]
+
+
+def test_other_numbers_under_a_readings_name_are_left_alone(resumed):
+    def objective(trial):
+        watch, decay, labels = Stopwatch(), Decay(1.0), [{"began": 1.5}]
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                pass
+        return hours(watch.seconds()), decay.began, labels
+
+    assert resumed(objective) == (1, 1.0, [{"began": 1.5}])
+
+
+def test_a_reading_that_names_a_folder_keeps_naming_it(resumed, tmp_path):
+    def objective(trial):
+        launched = time.time()
+        (tmp_path / f"{launched}").mkdir()
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                (tmp_path / f"{launched}" / "seconds").write_text(str(time.time() - launched))
+        return "done"
+
+    assert resumed(objective) == "done"

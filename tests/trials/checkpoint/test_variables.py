@@ -2,7 +2,9 @@
 
 import copy
 import csv
+import ctypes
 import functools
+import gzip
 import itertools
 import logging
 import math
@@ -19,13 +21,16 @@ import time
 import uuid
 from collections import defaultdict, deque
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from zipfile import ZipFile
 
 import numpy as np
 import optuna
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
@@ -304,6 +309,12 @@ HABITS = {
         "if epoch < 3: flags[epoch - 1].set()",
         "mp_count.value",
     ),
+    "attributes of the trial": (
+        "trial.set_user_attr('losses', [])",
+        "trial.set_user_attr('losses', [*trial.user_attrs['losses'], loss.item()])",
+        "",
+        "trial.user_attrs['losses']",
+    ),
     "attribute of the run": ("", "run.total = vars(run).get('total', 0) + 1", "", "run.total"),
     "scripted model's mode": (
         "scripted, kept_sum = torch.jit.script(nn.Sequential(nn.Dropout())), 0",
@@ -533,6 +544,57 @@ def test_a_temporary_folder_holds_what_it_held_and_a_kept_path_leads_there(tmp_p
     for name in ("whole", "cut"):
         (tmp_path / name).mkdir()
     assert_resumes(objective, tmp_path, 4)
+
+
+def test_a_file_that_c_code_writes_into_a_temporary_folder_is_kept(tmp_path):
+    def objective(trial, root):
+        with tempfile.TemporaryDirectory() as folder, trialyard.observe(trial, epochs=4) as run:
+            for epoch in run.epochs():
+                if epoch == 1:
+                    save_file({"weight": torch.ones(1)}, f"{folder}/model.safetensors")
+            return load_file(f"{folder}/model.safetensors")["weight"].item()
+
+    assert_resumes(objective, tmp_path, 3)
+
+
+def test_the_files_of_finished_folds_are_kept(tmp_path):
+    def objective(trial, root):
+        root.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder, (root / "log").open("w") as log:
+
+            def train_fold(fold):
+                print(fold, file=log)
+                return Path(folder, f"fold{fold}").write_text("weights")
+
+            trialyard.cross_validate(trial, train_fold, folds=4)
+            saved = sorted(file.name for file in Path(folder).iterdir())
+        return saved, (root / "log").read_text()
+
+    assert_resumes(objective, tmp_path, 3)
+
+
+def test_an_object_that_makes_its_handle_on_first_use_is_no_obstacle(tmp_path):
+    def objective(trial, root):
+        table = SimpleNamespace(handle=None)
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                table.handle = table.handle or ctypes.c_void_p(1)
+        return table.handle.value
+
+    assert_resumes(objective, tmp_path, 3)
+
+
+@pytest.mark.parametrize("opened", [partial(gzip.open, mode="wt"), partial(ZipFile, mode="w")])
+def test_a_trial_that_writes_an_archive_starts_again(opened, tmp_path, caplog):
+    def objective(trial, root):
+        with opened("log.z") as archive, trialyard.observe(trial, epochs=4) as run:
+            for epoch in run.epochs():
+                trained.append((epoch, archive))
+
+    trained = Ledger()
+    assert_resumes(objective, tmp_path, 3)
+    assert [epoch for epoch, _ in trained[4:]] == [1, 2, 1, 2, 3, 4]
+    assert "`archive` can't be saved" in caplog.text
 
 
 def test_a_list_that_all_trials_add_to_is_not_put_back(tmp_path):
@@ -841,12 +903,35 @@ def with_inner_scheduler():
     return {"model": model, "optimizer": optimizer, **options}
 
 
+class Wrapper(torch.optim.Optimizer):
+    """It shares its groups with the optimizer inside it, as Lookahead and SAM do."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.SGD(self.param_groups, 0.1)
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.param_groups = self.param_groups
+
+
+def with_wrapped_optimizer():
+    optimizer = Wrapper((model := network()).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
 def with_counting_metric():
     calls = itertools.count()
     return {"metrics": {"late": lambda o, t: next(calls)}, "monitor": "val_late"}
 
 
 FITS = {
+    "optimizer inside an optimizer": with_wrapped_optimizer,
     "metric that counts its calls": lambda: with_counting_metric() | {"direction": "minimize"},
     "scheduler inside a scheduler": with_inner_scheduler,
     "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},

@@ -29,6 +29,7 @@ from training import (
 )
 
 from trialyard import Observer, evaluate, fit
+from trialyard.hpo.analysis.study_results import StudyResults
 from trialyard.observers import CSVBatchLogger, GroupMeter
 from trialyard.trials.batches import default_device, to_device
 from trialyard.trials.context import Interrupted
@@ -80,7 +81,7 @@ def test_the_best_weights_give_the_best_value_again():
         "eval_acc": pytest.approx(study.best_value)
     }
     assert study.best_value == max(study.best_trial.intermediate_values.values())
-    assert study.metric_names == ["val_acc"]
+    assert StudyResults.of(study).metrics == ["val_acc"] and "value" in study.trials_dataframe()
 
 
 def test_validation_comes_every_so_often_and_at_the_last():

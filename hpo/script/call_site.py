@@ -1,0 +1,88 @@
+"""What the user's code around a call of ``create_study`` or ``optimize`` says."""
+
+import ast
+import functools
+import linecache
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from ...trials.introspection import is_plain, is_users
+from ...trials.syntax import calls_in, is_loop, name_of, parse
+from ..study.config import short_hash
+
+_parse_once = functools.lru_cache(maxsize=32)(parse)
+
+
+def caught_around_the_call() -> tuple[type[BaseException], ...]:
+    """The classes that an enclosing ``except`` names, apart from those that match any error."""
+    found: list[Any] = []
+    for frame, _, enclosing in _users_frames():
+        for node in enclosing:
+            if isinstance(node, ast.Try) and frame.f_lineno <= (node.body[-1].end_lineno or 0):
+                for kinds in filter(None, (handler.type for handler in node.handlers)):
+                    with suppress(Exception):
+                        value = eval(ast.unparse(kinds), frame.f_globals, dict(frame.f_locals))
+                        found += value if isinstance(value, tuple) else [value]
+    is_error = (k for k in found if isinstance(k, type) and issubclass(k, BaseException))
+    return tuple(kind for kind in is_error if kind not in (Exception, BaseException))
+
+
+def is_one_of_several(function: str) -> bool:
+    """Whether the call of this function lies in a loop, or the script has more such calls."""
+    for frame, tree, enclosing in _users_frames():
+        calls = calls_in(tree)
+        is_repeated = calls.count(function) > 1 or calls.count(frame.f_code.co_name) > 1
+        if is_repeated or any(map(is_loop, enclosing)):
+            return True
+    return False
+
+
+def place_of_call(objective: object) -> str:
+    """A hash of the objective's name, of the calls that lead here, and of the loops' variables."""
+    parts = [_described(objective)]
+    for depth, (frame, _, enclosing) in enumerate(_users_frames()):
+        loops = (each for node in enclosing for each in [node, *getattr(node, "generators", ())])
+        targets = (loop.target for loop in loops if isinstance(loop, ast.For | ast.comprehension))
+        names = (
+            node.id for each in targets for node in ast.walk(each) if isinstance(node, ast.Name)
+        )
+        parts += [_described(frame.f_locals.get(name)) for name in names]
+        # Not the numbers in a call, which may be its budget.
+        calls = (node for node in enclosing if isinstance(node, ast.Call) and depth)
+        words = (getattr(n, "id", getattr(n, "value", 0)) for call in calls for n in ast.walk(call))
+        parts += [word for word in words if isinstance(word, str)]
+    return short_hash(parts)
+
+
+def _described(value: object) -> str:
+    return repr(value) if is_plain(value) else str(getattr(value, "__name__", type(value).__name__))
+
+
+def subtracts_trials() -> bool:
+    """Whether the code works out how many trials remain, as by ``N - len(study.trials)``."""
+    for _, tree, _ in _users_frames():
+        counts: set[object] = {"trials", "get_trials", "trials_dataframe"}
+        for node in sorted(ast.walk(tree), key=lambda node: getattr(node, "lineno", 0)):
+            is_subtraction = isinstance(getattr(node, "op", None), ast.Sub)
+            value = getattr(node, "right", getattr(node, "value", None))
+            if (is_subtraction or isinstance(node, ast.Assign)) and isinstance(value, ast.AST):
+                if counts.isdisjoint(map(name_of, ast.walk(value))):
+                    continue
+                if is_subtraction:
+                    return True
+                counts |= set(map(name_of, getattr(node, "targets", ()))) - {None}
+    return False
+
+
+def _users_frames() -> Iterator[tuple[FrameType, ast.AST, list[ast.AST]]]:
+    """With each, its file's tree, and the nodes of its own function that enclose its line."""
+    for frame, line in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
+        lines = linecache.getlines(frame.f_code.co_filename) if is_users(frame.f_globals) else []
+        if lines and (tree := _parse_once("".join(lines))):
+            nodes = (node for node in ast.walk(tree) if hasattr(node, "end_lineno"))
+            first = frame.f_code.co_firstlineno
+            yield frame, tree, [n for n in nodes if first <= n.lineno <= line <= n.end_lineno]  # type: ignore[attr-defined]
