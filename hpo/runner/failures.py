@@ -30,7 +30,7 @@ class Failures:
         self._in_a_row: Counter[bool] = Counter()
         """By whether the script expects the error."""
         # Until one succeeds: under python, the script would have ended after its `trials`.
-        self._most_expected = min(max(trials or math.inf, limit), expected_limit(limit))
+        self._most_expected = min(max(trials or math.inf, 2 * limit), expected_limit(limit))
         self._seen: set[tuple[str, ...]] = set()
 
     def succeeded(self, slot: Slot) -> None:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Real
 from tempfile import SpooledTemporaryFile
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, Protocol
 
 from ...storage.attrs import users_own
@@ -221,7 +221,7 @@ class UserObjects:
             raise CheckpointMismatch(f"it holds {sorted(states)}, not {sorted(self._objects)}")
         for name, thing in self._objects.items():
             if hasattr(thing, "optimizer") and hasattr(thing, "last_epoch"):
-                saved, now = _schedule_lengths(states[name]), _schedule_lengths(_state_of(thing))
+                saved, now = _schedule_lengths(states[name]), _schedule_lengths(saved_state(thing))
                 if saved != now:
                     raise CheckpointMismatch(f"{name} was sized for {saved} steps, not {now}")
             try:
@@ -240,21 +240,22 @@ def _read(checkpoint: Checkpoint, reader: InPlaceReader) -> dict[str, Any]:
 
 
 def _states(objects: Mapping[str, Stateful]) -> dict[str, Any]:
-    return {name: _state_of(thing) for name, thing in objects.items()}
+    return {name: saved_state(thing) for name, thing in objects.items()}
 
 
-def _state_of(thing: Any) -> Any:
-    """A scheduler's state is its attributes, among which may be another scheduler."""
+def saved_state(thing: Any) -> Any:
+    """A scheduler's state is its attributes, which may hold another scheduler or a function."""
     state = thing.state_dict()
     return _with_inner_states(state) if hasattr(thing, "optimizer") else state
 
 
 def _with_inner_states(state: Any) -> Any:
     if type(state) is dict:
-        return {key: _with_inner_states(item) for key, item in state.items()}
+        kept = {key: item for key, item in state.items() if type(item) is not FunctionType}
+        return {key: _with_inner_states(item) for key, item in kept.items()}
     if type(state) in (list, tuple):
         return type(state)(map(_with_inner_states, state))
-    return _state_of(state) if is_stateful(state) else state
+    return saved_state(state) if is_stateful(state) else state
 
 
 def _schedule_lengths(state: Any) -> list[int]:

@@ -101,6 +101,7 @@ class Driver(ABC):
         self._plan = ValidationPlan(total=None, every=None)
         self._limits, self._first_guess = limits, epochs
         self._has_plateaued = False
+        self._groups: list[Any] | None = None
         self._flags = ModuleFlags({})
         self._saved_flags: Mapping[str, Any] = {}
         self._shapes_at_start = _shapes(self.model)
@@ -213,6 +214,10 @@ class Driver(ABC):
                     roots[f"dataset {index}"] = dataset
             self.variables.watch(roots, restored)
 
+    def note_optimizers(self) -> None:
+        """As the set-up makes them. A trainer can resume only with optimizers like those."""
+        self._groups = _groups_of(self.optimizers())
+
     def begin_pass(self, loaders: Sequence[Any], start: Mapping[str, Any] | None) -> LoaderPass:
         """With the ``start`` of the checkpoint's pass, the data goes back to how it was then."""
         if start:
@@ -256,6 +261,7 @@ class Driver(ABC):
         """At a step boundary within an interval."""
         if self.why_no_validation:
             raise self._never_validates()
+        self._check_optimizers()
         self._act_on(self.tracker.end_step(can_save))
 
     def end_interval(self, value: float | None, is_last: bool, cut_short: Outcome | None) -> None:
@@ -272,6 +278,7 @@ class Driver(ABC):
         if value is None and not tracker.state.curve:
             raise self._never_validates()
         tracker.count_step()
+        self._check_optimizers()
         if is_last:
             tracker.state.set_epochs(epoch.number)
         else:
@@ -308,6 +315,13 @@ class Driver(ABC):
         at_least = 0 if state["limits"] == self._limits else self.tracker.state.done + 1
         self.tracker.state.set_epochs(max(state["epochs"], at_least))
 
+    def _check_optimizers(self) -> None:
+        if self._groups not in (None, _groups_of(self.optimizers())) and self.tracker.checkpoints:
+            self.tracker.checkpoints.why_not_resumable = (
+                "Its optimizer has been replaced, or given more parameters. Give it all of them "
+                "from the start, and freeze those that are to wait."
+            )
+
     def _begin_epoch(self) -> None:
         tracker = self.tracker
         optimizers = {str(index): each for index, each in enumerate(self.optimizers())}
@@ -340,6 +354,10 @@ class Driver(ABC):
 def users(callbacks: Iterable[Any]) -> list[Any]:
     """The framework saves the state of its own."""
     return [each for each in callbacks if is_users_class(type(each))]
+
+
+def _groups_of(optimizers: Iterable[Any]) -> list[Any]:
+    return [(each, [len(group["params"]) for group in each.param_groups]) for each in optimizers]
 
 
 def _shapes(model: torch.nn.Module) -> str:

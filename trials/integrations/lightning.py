@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,8 +18,10 @@ from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ..checkpoint import files
+from ..checkpoint.objects import saved_state
 from ..checkpoint.store import Checkpoint
 from ..context import current_context
+from ..object_state import Variable
 from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
 CHECKPOINT_FILE = "lightning.ckpt"
+_SET_BY_HOOKS = ("gradient_clip_val", "limit_train_batches", "limit_val_batches")
 _DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.
 
 
@@ -99,7 +103,12 @@ class _LightningDriver(Driver):
 
     def roots(self) -> dict[str, Any]:
         callbacks, datamodule = users(self._trainer.callbacks), self._trainer.datamodule
-        return {"datamodule": datamodule, "data": list(self._data), "callbacks": callbacks}
+        settings = {name: Variable(name, vars(self._trainer)) for name in _SET_BY_HOOKS}
+        return settings | {
+            "datamodule": datamodule,
+            "data": list(self._data),
+            "callbacks": callbacks,
+        }
 
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides
@@ -142,6 +151,13 @@ class _LightningDriver(Driver):
         if self.tracker.ranks.rank:
             return
         if checkpoint.state is not None:
+            configs = self._trainer.lr_scheduler_configs
+            saved["lr_schedulers"] = [saved_state(config.scheduler) for config in configs]
+            for key in [key for key in saved if key.endswith("hyper_parameters")]:
+                try:
+                    pickle.dumps(saved[key])
+                except Exception:  # It holds a lambda, say. The set-up makes them again.
+                    del saved[key]
             # Trainer.save_checkpoint goes through /tmp, changes modes, and hides a refused write.
             retried(lambda: files.write(checkpoint.folder / CHECKPOINT_FILE, saved))
         if checkpoint.is_best:
@@ -193,6 +209,16 @@ class _LightningDriver(Driver):
             by_steps = StepPlan(trainer.max_steps, math.ceil(plan.every / accumulate), accumulate)
         self.set_plan(plan, by_steps)
         self.tracker.state.has_scheduler = bool(trainer.lr_scheduler_configs)
+        # Lightning's callbacks for fine-tuning put their groups back by themselves.
+        finetuning = self._package.callbacks.BaseFinetuning
+        if not any(isinstance(callback, finetuning) for callback in trainer.callbacks):
+            self.note_optimizers()
+        if any(getattr(each, "_use_lottery_ticket_hypothesis", 0) for each in trainer.callbacks):
+            assert self.tracker.checkpoints
+            self.tracker.checkpoints.why_not_resumable = (
+                "ModelPruning does not save the weights that it goes back to. Pass it "
+                "use_lottery_ticket_hypothesis=False."
+            )
         self.why_no_validation = setup.why_no_validation(trainer, plan)
         if not self.has_stopped:
             run()

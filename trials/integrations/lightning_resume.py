@@ -11,13 +11,17 @@ skipping or repeating hooks. Ours lie at step boundaries, so that is switched of
 from __future__ import annotations
 
 import copy
+import csv
+import io
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..batches import map_tensors
 from ..checkpoint import rng
-from ..checkpoint.objects import is_stateful
+from ..checkpoint.objects import is_stateful, load_state
 from ..place_in_data import described, own_state
 from .driver import Driver, Overrides
 from .lightning_setup import package_of
@@ -44,6 +48,8 @@ class LightningResume:
         self._random: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
         self._earlier_sums: dict[str, Any] = {}
+        self._weights: list[Mapping[str, Any]] = []  # Until the hooks for the start have run.
+        self._sanity_check: tuple[Callable[[], None], dict[str, Any]] | None = None
         self._is_in_first_pass, self._stand_ins = False, Overrides(driver.requirement)
 
     @property
@@ -52,7 +58,11 @@ class LightningResume:
 
     def install(self, overrides: Overrides) -> None:
         self._loop._combined_loader = None  # Lightning's Tuner may have left its own.
-        overrides.wrap(self._trainer.strategy, "load_model_state_dict", self._load_weights)
+        connector = self._trainer._checkpoint_connector
+        overrides.wrap(connector, "_restore_modules_and_callbacks", self._put_weights_off)
+        overrides.wrap(connector, "restore_lr_schedulers", self._load_schedulers)
+        overrides.wrap(self._trainer, "_run_sanity_check", self._put_sanity_check_off)
+        overrides.wrap(self._loop, "on_run_start", self._start_training)
         overrides.wrap(self._loop, "setup_data", self._set_up_data)
         overrides.set(self._loop, "_load_combined_loader_states", self._before_iter)
         overrides.wrap(self._loop, "on_advance_start", self._before_pass)
@@ -73,6 +83,8 @@ class LightningResume:
             ),
             "gradients": {name: each.grad for name, each in parameters if each.grad is not None},
             "should_stop": trainer.should_stop,  # It waits there while min_epochs is not reached.
+            "logged_metrics": dict(trainer._logger_connector._logged_metrics),
+            "tables": list(map(_text_of, self._csv_writers())),
             "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         }
 
@@ -128,10 +140,29 @@ class LightningResume:
             "sums": self._earlier_sums | sums,
         }
 
-    def _load_weights(self, load: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        """Lightning would load float64 weights into a float32 model, and only then convert it."""
-        self._trainer.precision_plugin.convert_module(self._trainer.lightning_module)
-        load(*arguments, **options)
+    def _put_weights_off(self, restore: Callable[..., None], *arguments: Any) -> None:
+        """Hooks for the training's start may set or copy weights, so they get the first ones."""
+        module = self._trainer.lightning_module
+        with Overrides(self._driver.requirement) as overrides:
+            overrides.set(module, "load_state_dict", lambda state, **_: self._weights.append(state))
+            restore(*arguments)
+
+    def _start_training(self, on_run_start: Callable[[], None]) -> None:
+        on_run_start()
+        while self._weights:  # What training has added to the model comes with the variables.
+            self._trainer.lightning_module.load_state_dict(self._weights.pop(0), strict=False)
+
+    def _load_schedulers(self, _: object) -> None:
+        states = self._trainer._checkpoint_connector._loaded_checkpoint["lr_schedulers"]
+        for config, state in zip(self._trainer.lr_scheduler_configs, states, strict=False):
+            load_state(config.scheduler, state)
+
+    def _put_sanity_check_off(self, check: Callable[[], None]) -> None:
+        """A resume skips it. So it waits for the snapshot, and what it changes is saved."""
+        if self._driver.variables.snapshot:
+            check()
+        else:
+            self._sanity_check = check, rng.global_state()
 
     def _set_up_data(self, setup_data: Callable[[], None]) -> None:
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
@@ -145,6 +176,12 @@ class LightningResume:
         # A loader that is made anew for each epoch has no state to carry on.
         lasting = [] if self._trainer.reload_dataloaders_every_n_epochs else self._train_loaders()
         self._driver.watch(lasting)
+        if self._sanity_check:
+            (check, random), self._sanity_check = self._sanity_check, None
+            outer = rng.global_state()
+            rng.set_global_state(random)
+            check()
+            rng.set_global_state(outer)
         if not self._saved:
             self._at_start = [own_state(each, may_start=False) for each in self._stateful()]
             self._after_first_batch = None
@@ -215,6 +252,9 @@ class LightningResume:
         trainer.should_stop = saved["should_stop"]
         metrics = self._on_device(saved["callback_metrics"])
         trainer._logger_connector._callback_metrics.update(metrics)
+        trainer._logger_connector._logged_metrics.update(saved.get("logged_metrics", {}))
+        for writer, text in zip(self._csv_writers(), saved.get("tables", ()), strict=False):
+            writer.metrics[:0] = csv.DictReader(io.StringIO(text))  # Each attempt has a new file.
         self._random = dict(saved["random"])
         rng.restore(self._random.pop("now"), self._all_loaders())
         self._driver.resume_tracker()
@@ -227,6 +267,11 @@ class LightningResume:
         for loader, state in zip(self._stateful(), states, strict=False):
             if state is not None:
                 loader.load_state_dict(copy.deepcopy(state))
+
+    def _csv_writers(self) -> list[Any]:
+        kind, trainer = package_of(self._trainer).loggers.CSVLogger, self._trainer
+        loggers = trainer.loggers if trainer.is_global_zero else ()
+        return [logger.experiment for logger in loggers if isinstance(logger, kind)]
 
     def _stateful(self) -> list[Any]:
         return list(filter(is_stateful, self._train_loaders()))
@@ -253,6 +298,13 @@ class _Unstarted:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
+
+
+def _text_of(writer: Any) -> str:
+    writer.save()
+    with suppress(OSError):  # Nothing is logged yet, or the file lies on a server.
+        return Path(writer.metrics_file_path).read_text()
+    return ""
 
 
 def _resume_averaging(trainer: Any, *, within_pass: bool) -> None:

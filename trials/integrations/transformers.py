@@ -11,6 +11,8 @@ after the first pass, and forgets the patience of early stopping. So those parts
 from __future__ import annotations
 
 import copy
+import dis
+import inspect
 import json
 import math
 import signal
@@ -27,6 +29,8 @@ from ..checkpoint import files, rng
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..checkpoint.trainable import TrainableOnly
 from ..context import current_ranks
+from ..introspection import is_users_class, per_class
+from ..object_state import Variable
 from ..place_in_data import LoaderPass
 from ..result import Refusal
 from ..run_factory import RunOptions
@@ -40,6 +44,7 @@ if TYPE_CHECKING:
 _DEFAULT_OUTPUT_DIRS = ("trainer_output", "tmp_trainer")
 _PROGRESS_CALLBACKS = ("ProgressCallback", "NotebookProgressCallback", "PrinterCallback")
 _GIVEN = ("train_dataset", "eval_dataset", "data_collator", "compute_loss_func", "compute_metrics")
+_LOSS_SO_FAR = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 # The records have these already, from the tracker's own measurements.
 _MEASURED = ("loss", "learning_rate", "epoch", "step")
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
@@ -85,6 +90,7 @@ class _TransformersDriver(Driver):
         self._losses: list[Any] = []  # Of the step under way.
         self._value: float | None = None  # Of an evaluation that is not reported yet.
         self._stateful: tuple[Any, Any] = (None, None)
+        self._attributes = [*_own_attributes(trainer), *_LOSS_SO_FAR]
         limits = [args.num_train_epochs, args.max_steps]
         epochs = max(math.ceil(args.num_train_epochs), 1)
         super().__init__(trial, epochs=epochs, limits=limits, **options)
@@ -104,6 +110,7 @@ class _TransformersDriver(Driver):
 
     def roots(self) -> dict[str, Any]:
         roots = {name: getattr(self._trainer, name, None) for name in _GIVEN}
+        roots |= {name: Variable(name, vars(self._trainer)) for name in self._attributes}
         return roots | {"callbacks": users(self._trainer.callback_handler.callbacks)}
 
     def train(self, overrides: Overrides) -> None:
@@ -188,14 +195,10 @@ class _TransformersDriver(Driver):
             self._trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
     def _prepare_resume(self, checkpoint: Checkpoint, overrides: Overrides) -> None:
-        def load_weights(*arguments: Any) -> None:
-            weights = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
-            self._weights().load_state_dict(weights["model"])
-
         trainer, own = self._trainer, retried(lambda: files.read(self.file_of_rank(checkpoint)))
         saved = self._saved = from_plain(own["state"], own["recipe"])
         self._load_callbacks(json.loads(saved["callbacks"]))
-        overrides.set(trainer, "_load_from_checkpoint", load_weights)
+        overrides.set(trainer, "_load_from_checkpoint", lambda *_: None)  # See `_begin`.
         overrides.set(trainer, "get_resumed_dataloader", lambda loader, batches: loader)
         overrides.set(trainer.args, "restore_callback_states_from_checkpoint", False)
         overrides.set(trainer.args, "eval_on_start", False)
@@ -256,7 +259,11 @@ class _TransformersDriver(Driver):
     def _begin(self, on_train_begin: Callable[..., Any], *arguments: Any) -> Any:
         if isinstance(weights := self._weights(), TrainableOnly):
             weights.note_frozen()  # Handing them to the other ranks has counted as a change.
+        self.note_optimizers()
         control = on_train_begin(*arguments)
+        if checkpoint := self.resumed:  # Only now, since a callback may have set the first weights.
+            saved = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
+            weights.load_state_dict(saved["model"])
         if self._saved and not self._saved["batches_taken"]:
             self._arrive(self._saved)
         return control
@@ -329,6 +336,22 @@ class _TransformersDriver(Driver):
             self.end_step()
         else:
             self.end_interval(value, is_last, cut_short)
+
+
+def _own_attributes(trainer: Any) -> list[str]:
+    """Those that only the user's subclass sets, such as a count of steps or a teacher."""
+    stored: dict[bool, set[str]] = {True: set(), False: set()}
+    kinds = type(trainer).__mro__
+    for kind in kinds if is_users_class(kinds[0]) else ():
+        stored[is_users_class(kind)] |= _stored_by(kind)
+    return sorted(stored[True] - stored[False])
+
+
+@per_class
+def _stored_by(kind: type) -> set[str]:
+    methods = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
 def _check(trainer: Any) -> None:

@@ -91,7 +91,7 @@ def evaluate(
         if tracker:
             stack.enter_context(tracker.validations.noting(None if forward else model, results))
         full_size = stack.enter_context(_with_last_batch(batches))
-        stack.enter_context(whole_set.objects.one_pass(may_sync=ranks.size == 1))
+        stack.enter_context(whole_set.objects.one_pass(may_sync=current_ranks().size == 1))
 
         def measure(batch: Any) -> Any:
             events.begin_step(size := batch_size(batch))

@@ -30,5 +30,9 @@ def frozen_parts(module: Module, trained: set[int]) -> Iterator[Module]:
         learns = not trained.isdisjoint(map(id, part.parameters()))
         if part.training:
             yield from frozen_parts(part, trained)
-        elif not (learns and hasattr(part, "from_pretrained")):
+        elif not (learns and _is_pretrained(part)):
             yield part
+
+
+def _is_pretrained(part: Module) -> bool:
+    return hasattr(part, "from_pretrained") or type(part).__module__.startswith("transformers.")

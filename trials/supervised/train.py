@@ -48,6 +48,7 @@ def fit(
     scheduler_step: Literal["step", "epoch"] | None = None,
     amp: bool = False,
     amp_dtype: torch.dtype | None = None,
+    grad: bool = False,
     accumulate: int = 1,
     clip_grad_norm: float | None = None,
     eval_every: int = 1,
@@ -206,7 +207,7 @@ def fit(
                 if has_modes:
                     optimizer.eval()  # type: ignore[attr-defined]
                 with saving_if_stopped(tracker, things, [train, val]):
-                    results = evaluate(model, val, metrics=metrics, tag="val", **shared)
+                    results = evaluate(model, val, metrics=metrics, tag="val", grad=grad, **shared)
                 run.log(**results)
                 run.report(results[monitor])
             schedule.after_epoch(epoch, results)

@@ -5,7 +5,8 @@ function is called once on all the outputs, while they fit in ``MAX_KEPT_BYTES``
 averaged by batch if that gave the same value on those that fitted, and else refused.
 
 A function is also averaged by batch where the whole set at once has no meaning: if the batches
-cannot be joined, or if it reads more than its arguments, such as a term kept on the model.
+cannot be joined, if it reads more than its arguments, such as a term kept on the model, or if it is
+a loss that compares all of a batch's samples with each other.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from typing import Any
 
 import numpy
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from ..batches import map_tensors
 from ..metrics import to_scalar
@@ -240,13 +243,20 @@ class WholeSet:
 
         defined = [i for i, each in enumerate(batches) if name not in each.errors]
         checked = defined[:: math.ceil(len(batches) / _BATCHES_CHECKED)]
+        # The shortest in each dimension are those that a layout changes most.
+        shapes = {i: getattr(tree_leaves(pairs[i])[0], "shape", ()) for i in defined}
+        for axis in range(min(map(len, shapes.values()), default=0)):
+            checked.append(min(shapes, key=lambda i: shapes[i][axis]))
         for layout in (_padded, _by_position):
             with suppress(Exception):  # The user's function may fail in any way on this layout.
                 values = (
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
                 if all(self._agree(name, again, float(before)) for again, before in values):
-                    return on(layout, slice(None))
+                    with _PairwiseWatcher(sum(sizes[:2]), pairs[0]) as watcher:
+                        on(layout, slice(2))
+                    # A contrastive loss means its own batch, and would not fit in memory.
+                    return None if name == "loss" and watcher.has_seen else on(layout, slice(None))
         return None
 
     def _agree(self, name: str, first: float, second: float) -> bool:
@@ -256,6 +266,22 @@ class WholeSet:
         scale = abs(float(self.batches[0].values[name][0]))  # For a mean whose terms cancel.
         is_close = math.isclose(first, second, rel_tol=share, abs_tol=max(1e-12, share * scale))
         return is_close or (math.isnan(first) and math.isnan(second))
+
+
+class _PairwiseWatcher(TorchFunctionMode):
+    """Notes whether a function of so many samples compares each of them with each other."""
+
+    def __init__(self, samples: int, given: Any) -> None:
+        super().__init__()
+        is_a_width = any(samples in getattr(part, "shape", ())[1:] for part in tree_leaves(given))
+        self._samples, self.has_seen = None if is_a_width else samples, False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        self.has_seen |= isinstance(result, torch.Tensor) and result.shape.count(self._samples) > 1
+        return result
 
 
 def _as_batch(part: Any) -> Any:

@@ -199,6 +199,39 @@ class OneCycle(Classifier):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        self.is_over = lambda steps: steps > 2
+        super().__init__(optimizer)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.is_over(self.last_epoch):
+            self.later.step()
+
+
+class WithStartHooks(Classifier):
+    """Its hooks make and set weights, and its sanity check leaves a batch behind."""
+
+    first_batch = None
+
+    def on_fit_start(self):
+        self.teacher = nn.Linear(8, 10).requires_grad_(False)
+
+    def on_train_start(self):
+        self.teacher.load_state_dict(self.net[3].state_dict())
+        nn.init.zeros_(self.net[0].bias)
+
+    def validation_step(self, batch, index):
+        self.first_batch = self.first_batch or batch
+        super().validation_step(self.first_batch, index)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.net.parameters(), lr=0.02)
+        return [optimizer], [{"scheduler": WarmUp(optimizer), "interval": "step"}]
+
+
 class Unfreeze(lightning.pytorch.callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net[0])
@@ -295,6 +328,7 @@ SETTINGS = {
         Classifier,
     ),
     "manual": ({}, "shuffled", Manual),
+    "hooks at the start": ({}, "shuffled", WithStartHooks),
     "unfreezing": ({}, "shuffled", FineTuned),
     "weight averaging": ({}, "shuffled", Averaged),
     "averaging with batch norm": ({}, "shuffled", AveragedWithBatchNorm),
@@ -333,6 +367,37 @@ def test_a_run_equals_lightnings_own_however_often_it_is_interrupted(name, tmp_p
     attempts, trained, resumed = run(tmp_path / "killed", steps_until_kill=steps)
     assert attempts > 1 and resumed == records
     assert len(trained) - len(expected.trained) < (attempts - 1) * (steps - 1)
+
+
+def test_the_csv_loggers_file_has_the_rows_of_all_attempts(tmp_path):
+    for check in (7, None):
+        with attempt(tmp_path, stop_at_check=check), suppress(Interrupted):
+            fit(None, make_trainer(logger=(logger := loggers.CSVLogger("logs"))))
+    table = rows(Path(logger.log_dir, "metrics.csv"))
+    assert [row["epoch"] for row in table if row["val_loss"]] == ["0", "1", "2"]
+
+
+class Switching(Classifier):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers = [torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)]
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.02)
+
+
+@pytest.mark.parametrize("cause", ["optimizer has been replaced", "lottery"])
+def test_what_lightning_cannot_restore_is_trained_again(cause, tmp_path, caplog):
+    def run(root, check=None):
+        trialyard.set_seed(0)
+        pruning = [callbacks.ModelPruning("l1_unstructured", amount=0.2)] * (cause == "lottery")
+        with attempt(root, stop_at_check=check), suppress(Interrupted):
+            model = Classifier() if pruning else Switching()
+            return fit(None, make_trainer(callbacks=pruning), model)
+
+    assert run(tmp_path / "cut", 12) is None
+    assert run(tmp_path / "cut") == run(tmp_path / "whole")
+    assert cause in caplog.text
 
 
 def test_validation_may_go_by_the_clock():

@@ -91,7 +91,24 @@ def make_arguments(**settings):
     return transformers.TrainingArguments(**defaults | settings)
 
 
-def make_trainer(*callbacks, curve=None, parts=None, **settings):
+class Annealing(transformers.Trainer):
+    def __init__(self, **parts):
+        super().__init__(**parts)
+        self.seen = 0
+        self.add_callback(Initialising)
+
+    def compute_loss(self, model, *arguments, **options):
+        self.seen += model.training
+        loss = super().compute_loss(model, *arguments, **options)
+        return loss / self.seen if model.training else loss
+
+
+class Initialising(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **others):
+        torch.nn.init.ones_(model.classifier.weight)
+
+
+def make_trainer(*callbacks, curve=None, parts=None, kind=transformers.Trainer, **settings):
     def scripted(predictions):
         return {"scripted": curve[round(trainer.state.epoch) - 1]}
 
@@ -104,7 +121,7 @@ def make_trainer(*callbacks, curve=None, parts=None, **settings):
         "compute_metrics": curve and scripted,
         "callbacks": list(callbacks),
     }
-    trainer = transformers.Trainer(**defaults | (parts or {}))
+    trainer = kind(**defaults | (parts or {}))
     return trainer
 
 
@@ -134,6 +151,7 @@ SETTINGS = {
         "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5},
         "metric_for_best_model": "loss",
     },
+    "subclass": {"kind": Annealing, "logging_strategy": "epoch"},
     "by steps": {"eval_strategy": "steps", "eval_steps": 4, "max_steps": 14},
     "accumulated": {"eval_strategy": "steps", "eval_steps": 2, "gradient_accumulation_steps": 2},
     "no length": {
@@ -163,6 +181,8 @@ def test_a_run_equals_the_trainers_own_however_often_it_is_interrupted(name, tmp
                 assert fit(None, trainer) == min(curve)
                 assert [value for _, value in host.runs[0].curve] == curve
                 assert same_weights(trainer.model, expected.model)
+                losses = [[e.get("loss") for e in t.state.log_history] for t in (trainer, expected)]
+                assert losses[0] == losses[1]
                 return number + 1, trained, measured(host.folder)
         pytest.fail("It never came to an end.")
 

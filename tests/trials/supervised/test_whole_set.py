@@ -78,6 +78,24 @@ def test_a_function_that_reads_more_than_its_arguments_is_averaged_by_batch():
     assert found["eval_loss"] == pytest.approx(data().tensors[0].square().mean() + 1)
 
 
+def test_a_short_last_batch_that_is_not_the_first_dimension_is_not_padded():
+    x, y = torch.randn(12, 1000, 10), torch.randint(10, (12, 1000))
+    val = list(zip(x.split(48, 1), y.split(48, 1), strict=True))
+    metrics = {"acc": lambda output, target: (output.argmax(-1) == target).float().mean()}
+    found = evaluate(nn.Identity(), val, loss=lambda o, t: o.mean(), metrics=metrics)
+    assert found["eval_acc"] == pytest.approx(metrics["acc"](x, y))
+
+
+def test_a_contrastive_loss_is_that_of_its_batches():
+    def loss(output, target):
+        scores, labels = output @ target.T, torch.arange(len(output))
+        return F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)
+
+    val = [(torch.randn(8, 3), torch.randn(8, 3)) for _ in range(5)]
+    expected = sum(loss(*batch) for batch in val) / 5
+    assert evaluate(nn.Identity(), val, loss=loss)["eval_loss"] == pytest.approx(expected)
+
+
 def test_outputs_of_several_parts_are_joined():
     def forward(model, batch):
         output = model(batch[0])
