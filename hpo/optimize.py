@@ -178,7 +178,7 @@ class _ProgramRun:
     def __init__(self) -> None:
         self.studies = StagedStudies()
         self._config: RunnerConfig | None = None
-        self._calls = 0
+        self._calls, self._place = 0, ""
         self._interrupted: tuple[object, Snapshot] | None = None
         self._is_registered = False
 
@@ -201,6 +201,8 @@ class _ProgramRun:
         self._config = config = replace(config, run_key=(self._config or config).run_key or key)
         last, self._interrupted = self._interrupted, None
         is_retry = last is not None and last[0] is spec.objective and not last[1].changes()
+        self._place = self._place if is_retry else script.place  # A loop may count the tries.
+        spec.script = replace(script, place=self._place)
         index = self._calls - is_retry
         self._calls = index + 1
         try:

@@ -91,15 +91,14 @@ FROM = "yard:from"  # The name of the earlier study that it starts from.
 NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials. Empty after --pause.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own. It renames `trials_dataframe`'s columns.
-MONITOR = "yard:monitor"  # Without those: the name of the value that its trials report.
+MONITOR = "dashboard:objective_names"  # In their place: what its trials report, as a list of one.
 
 # A study's user attribute: a copy of the above. See rows/study_rows.py.
 BACKUP = "yard:backup"
 
 
 def metric_names(study_attrs: Mapping[str, Any]) -> tuple[str, ...]:
-    monitor = study_attrs.get(MONITOR)
-    return tuple(study_attrs.get(METRIC_NAMES) or ([monitor] if monitor else ()))
+    return tuple(study_attrs.get(METRIC_NAMES) or study_attrs.get(MONITOR) or ())
 
 
 def users_own(user_attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class Tracker:
         if directions == [state.stopping.direction]:
             from ..storage.optuna_private import set_study_attr_if_new  # It imports Optuna.
 
-            set_study_attr_if_new(trial.study, attrs.MONITOR, state.monitor)
+            set_study_attr_if_new(trial.study, attrs.MONITOR, [state.monitor])
         self._gpu = gpu
         self._has_row = trial is not None and len(context.runs) == 1
         self._step_observers: Sequence[ObserverEntry] | None = None  # None once it is counted.

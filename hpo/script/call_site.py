@@ -55,6 +55,8 @@ def place_of_call(objective: object) -> str:
         calls = (node for node in enclosing if isinstance(node, ast.Call) and depth)
         words = (getattr(n, "id", getattr(n, "value", 0)) for call in calls for n in ast.walk(call))
         parts += [word for word in words if isinstance(word, str)]
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            break  # What lies beyond has only started the script.
     return short_hash(parts)
 
 

@@ -228,4 +228,4 @@ def _write_attrs(session: Session, table: str, study_id: int, values: Mapping[st
 
 
 def _is_backed_up(key: str) -> bool:
-    return key.startswith("yard:") or key == attrs.METRIC_NAMES
+    return key.startswith("yard:") or key in (attrs.METRIC_NAMES, attrs.MONITOR)

@@ -172,7 +172,8 @@ def test_a_paused_trial_finishes_its_finally_and_never_reads_another_trials_file
         import os, pathlib, trialyard
 
         def objective(trial):
-            x, file = trial.suggest_float("x", 0, 1), pathlib.Path(f"best{x:.2f}")
+            x = trial.suggest_float("x", 0, 1)
+            file = pathlib.Path(f"best{x:.2f}")
             assert os.environ.setdefault("OPEN_RUN", str(trial.number)) == str(trial.number)
             try:
                 with trialyard.observe(trial, epochs=8) as run:

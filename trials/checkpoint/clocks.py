@@ -59,7 +59,7 @@ class _Clock(NamedTuple):
         return {datetime: timedelta(seconds=1), int: 10**9}.get(type(like), 1)
 
 
-class _Candidate(NamedTuple):
+class _Reading(NamedTuple):
     place: str
     value: Any
     clock: _Clock
@@ -113,11 +113,11 @@ class ClockReadings:
                 write({name: clock.with_age(ages[place], value)})
                 self._context.began = min(self._context.began, time.monotonic() - ages[place] - 1)
 
-    def _found(self) -> list[_Candidate]:
+    def _found(self) -> list[_Reading]:
         found = []
         for place, holder, name, clock in self._members:
             value = (members_of(holder)[1] or {}).get(name)
-            found.append(_Candidate(place, value, clock, name, partial(put_members, holder)))
+            found.append(_Reading(place, value, clock, name, partial(put_members, holder)))
         for frame in reversed(list(_frames_of_trial())):
             own = _assigned_in(frame.f_code, frame.f_globals)
             # A function may have been given its caller's reading, under another name.
@@ -125,9 +125,7 @@ class ClockReadings:
             for name, value in frames.read(frame).items() if own or given else ():
                 if known := own.get(name) or given.get(id(value)):
                     place = f"{frame.f_code.co_qualname}:{name}"
-                    found.append(
-                        _Candidate(place, value, known, name, partial(frames.write, frame))
-                    )
+                    found.append(_Reading(place, value, known, name, partial(frames.write, frame)))
         return found
 
 

@@ -40,7 +40,8 @@ def read(frame: FrameType) -> dict[str, Any]:
     own = frame.f_locals
     variables = dict(own)
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and _SEE_ALL_VARIABLES.isdisjoint(frame.f_code.co_names):
+    # The user may hold it, from `locals()`, or have added to it, by `exec`.
+    if is_copy and sys.getrefcount(own) <= 3 and "exec" not in frame.f_code.co_names:
         own.clear()  # It would keep the last batch alive, and a model that the user deletes.
     return variables
 
@@ -51,6 +52,7 @@ def write(frame: FrameType, variables: Mapping[str, Any]) -> None:
         own[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        del own
         read(frame)
 
 

@@ -253,10 +253,14 @@ class WholeSet:
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
                 if all(self._agree(name, again, float(before)) for again, before in values):
-                    with _PairwiseWatcher(sum(sizes[:2]), pairs[0]) as watcher:
-                        on(layout, slice(2))
                     # A contrastive loss means its own batch, and would not fit in memory.
-                    return None if name == "loss" and watcher.has_seen else on(layout, slice(None))
+                    if name == "loss":
+                        watcher = _PairwiseWatcher(sum(sizes[:2]), pairs[0])
+                        with watcher, suppress(Exception):
+                            on(layout, slice(2))
+                        if watcher.has_seen:
+                            return None
+                    return on(layout, slice(None))
         return None
 
     def _agree(self, name: str, first: float, second: float) -> bool:
