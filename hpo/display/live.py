@@ -173,7 +173,7 @@ def _ending(trial: TrialStatus, overview: Overview) -> str:
         worker=trial.worker,
         percent=study_percent(overview),
         trial=trial.number,
-        fold=trial.folds_trained,
+        fold=trial.folds_planned and (trial.folds_trained or 1),  # It may end within the first.
         folds=trial.folds_planned,
         epoch=trial.epochs_trained,
         epochs=trial.epochs_planned,
