@@ -91,7 +91,7 @@ FROM = "yard:from"  # The name of the earlier study that it starts from.
 NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials. Empty after --pause.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
 METRIC_NAMES = "study:metric_names"  # Optuna's own. It renames `trials_dataframe`'s columns.
-MONITOR = "dashboard:objective_names"  # In their place: what its trials report, as a list of one.
+MONITOR = "dashboard:objective_names"  # A list with the reported value's name.
 
 # A study's user attribute: a copy of the above. See rows/study_rows.py.
 BACKUP = "yard:backup"

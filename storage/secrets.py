@@ -77,7 +77,13 @@ def remember_arguments(words: Sequence[str]) -> None:
 
 def remember_environment() -> None:
     """Such as ``WANDB_API_KEY``. A short value is more likely a setting."""
-    remember_secrets_in([f"{n}={v}" for n, v in os.environ.items() if is_secret_name(n) and v[15:]])
+    for name, value in os.environ.items():
+        if (
+            is_secret_name(name)
+            and len(value) >= 16
+            and not (value[0] == "/" or _is_setting(value))
+        ):
+            remember(value)
 
 
 def remember_secrets_in(words: Sequence[str]) -> None:

@@ -225,7 +225,7 @@ class _CrossValidation:
             own = None
             _logger.warning(
                 "An interrupted trial would train its folds again. %s",
-                str(error).replace("epoch", "fold"),
+                str(error).replace("each epoch", "each fold"),
             )
         states = self._context.ranks.all_gather(own)
         self._done.ranks = list(filter(None, states))
@@ -248,6 +248,7 @@ class _CrossValidation:
         data = context.ranks.share(lambda: file.read_bytes() if file and file.exists() else None)
         if data is None or context.info is None:
             return
+        failure = None
         try:
             if not hmac.compare_digest(data[:32], self._signature(data[32:])):
                 raise ValueError("the file is damaged, or is another study's")
@@ -257,9 +258,12 @@ class _CrossValidation:
                 return
             variables, random_state = done.ranks[context.ranks.rank]
             self._variables.expect(variables)
-            self._variables.load_start()
+            undo = self._variables.load_start()
         except Exception as error:
-            _logger.warning("The finished folds cannot be restored, so they run again: %s", error)
+            failure, undo = str(error), lambda: None
+        if failure := next(filter(None, context.ranks.all_gather(failure)), None):
+            undo()
+            _logger.warning("The finished folds cannot be restored, so they run again: %s", failure)
             return
         rng.set_global_state(random_state)
         if context.files:

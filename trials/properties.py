@@ -64,7 +64,8 @@ def hidden_parts(thing: Any) -> Mapping[str, Any]:
     if is_a(thing, "sqlite3", "Cursor"):
         return {"connection": thing.connection}
     if is_a(thing, "sqlite3", "Connection"):
-        return Properties(tables=(partial(_dump, thing), partial(_load, thing))).variables()
+        database = _Database(thing)
+        return Properties(tables=(database.dump, database.load)).variables()
     if is_a(thing, "ctypes", "_SimpleCData", "Array") and hasattr(thing, "_wrapper"):
         # Only multiprocessing's. Any other may hold an address.
         write = partial(memoryview(thing).cast("B").__setitem__, slice(None))
@@ -109,17 +110,27 @@ def _of_attributes(owner: Any, *names: str) -> dict[str, Accessors]:
     return {name: (partial(getattr, owner, name), partial(setattr, owner, name)) for name in names}
 
 
-def _dump(connection: Any) -> bytes | None:
-    """``None`` for a database that has a file, and so lasts by itself."""
-    cursor = connection.cursor()
-    cursor.row_factory = None
-    *_, file = cursor.execute("PRAGMA database_list").fetchall()[0]
-    return None if file else bytes(connection.serialize())
+class _Database:
+    """One in memory. A database that has a file lasts by itself."""
 
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._changes = connection, -1
+        with suppress(sys.modules["sqlite3"].Error):  # It is closed.
+            self._changes = connection.total_changes
 
-def _load(connection: Any, tables: bytes) -> None:
-    """By a copy, since a deserialized database would not show its uncommitted rows again."""
-    with closing(sys.modules["sqlite3"].connect(":memory:")) as saved:
-        saved.deserialize(tables)
-        connection.commit()  # SQLite can't replace a database that is in use.
-        saved.backup(connection)
+    def dump(self) -> bytes | None:
+        """``None`` until a row has changed."""
+        if self._connection.total_changes == self._changes:
+            return None
+        cursor = self._connection.cursor()
+        cursor.row_factory = None
+        *_, file = cursor.execute("PRAGMA database_list").fetchall()[0]
+        return None if file else bytes(self._connection.serialize())
+
+    def load(self, tables: bytes) -> None:
+        """By a copy, since a deserialized database would not show its uncommitted rows again."""
+        with closing(sys.modules["sqlite3"].connect(":memory:")) as saved:
+            saved.deserialize(tables)
+            self._connection.commit()  # SQLite can't replace a database that is in use.
+            saved.backup(self._connection)
+        self._changes = -1

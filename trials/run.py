@@ -38,7 +38,8 @@ class Run:
 
     # So `__dict__` has only what the user sets on a run, which a checkpoint saves.
     __slots__ = (
-        *("__dict__", "dir", "_tracker", "_objects", "_step_resume", "_has_updated", "_content"),
+        *("__dict__", "__weakref__"),
+        *("dir", "_tracker", "_objects", "_step_resume", "_has_updated", "_content"),
         *("_roots", "_is_own_loop", "_on_arrival", "_loop", "_is_open", "_can_save", "_outer"),
     )
 

@@ -15,6 +15,7 @@ import os
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from importlib import metadata
@@ -50,26 +51,28 @@ def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> str
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".bundle-", dir=target.parent) as draft:
             has_source = _fill(Path(draft, "new"), locator, trial)
-            unmasked = _mask_own_files(Path(draft, "new"))
+            notes = list(_mask_own_files(Path(draft, "new")))
             Path(draft, "new").replace(target)
     except OSError as error:
         raise UsageError(f"Cannot write {target}. {error}") from None
     finally:
         os.umask(umask)
-    said = "It lacks the source, of which the study has no copy that you can read."
-    said = "It holds the study's source, so only you can read it." if has_source else said
-    return said + f" A secret from the arguments is in {', '.join(unmasked)}." * bool(unmasked)
+    if has_source:
+        return " ".join(["It holds the study's source, so only you can read it.", *notes])
+    return " ".join(
+        ["It lacks the source, of which the study has no copy that you can read.", *notes]
+    )
 
 
-def _mask_own_files(folder: Path) -> list[str]:
-    """A program may have saved its arguments. Returns the binary files that hold a secret."""
-    binary = []
+def _mask_own_files(folder: Path) -> Iterator[str]:
+    """A program may have saved its arguments. Yields a sentence for each file that has a secret."""
     for file in sorted(folder.glob(f"{ROOT}/*/trial-*/**/*")):
         if file.is_file() and is_known_in(file):
             with file.open("rb") as opened:
                 is_text = b"\0" not in opened.read(1 << 16)
-            mask_file(file) if is_text else binary.append(str(file.relative_to(folder)))
-    return binary
+            if is_text:
+                mask_file(file)
+            yield f"A secret from the arguments {'was masked' if is_text else 'is'} in {file.name}."
 
 
 def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
@@ -170,10 +173,10 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
         )
     weights = [each["checkpoint"] for each in facts["folds"] or [facts] if each["checkpoint"]]
     where = f"Its weights are in {', '.join(f'`{path}`' for path in weights)}." if weights else ""
-    loading = "`best.load_into(model).eval()` loads the weights into a model that you have built. "
-    if facts["folds"]:
-        loading = loading.replace("best.", "best.folds[0].") + "Each fold has its own. "
-    loading *= bool(weights) and not is_sweep_file(Path(command.get("file", "")))
+    loading = ""
+    if weights and not is_sweep_file(Path(command.get("file", ""))):
+        which = "best.folds[0]" if facts["folds"] else "best"
+        loading = f"`{which}.load_into(model).eval()` loads its weights into your model. "
     paragraphs = [
         f"# Trial {number} of study {study}",
         f"It gave {facts['value']}, with the seed {facts['seed']} and these parameters:",

@@ -95,10 +95,13 @@ def load_results(
         read = _with_reports(locator, trials, also={n for n, own in logged.items() if not own})
         curves = (c for t in read.trials for c in logged[t.number] or _reported_curves(read, t))
         columns, rows = _flattened(read, (_record(read, t, logged[t.number]) for t in read.trials))
-        # As text, since pandas would take the choice None for a missing value.
-        rows = [row | dict.fromkeys(_choices_of_none(row), "None") for row in rows]
+        frame = pd.DataFrame(rows, columns=columns)
+        for name in map(str, frame.select_dtypes(exclude="number").filter(like=PARAMETER_PREFIX)):
+            # As text, since pandas would take the choice None for a missing value.
+            is_none = np.array([row.get(name, 0) is None for row in rows], bool)
+            frame[name] = frame[name].mask(is_none, "None")
         best = [result_of(locator, trial) for trial in read.best]
-        return Results(pd.DataFrame(rows, columns=columns), _curve_frame(curves), best)
+        return Results(frame, _curve_frame(curves), best)
 
 
 def write_export(locator: StudyLocator, form: str, out: TextIO) -> StudyResults:
@@ -134,10 +137,6 @@ def _with_reports(
     whole = {trial.number: trial for trial in locator.read(partial(read_trials, trial_ids=wanted))}
     study = optuna.Study(locator.key.name, locator.opened)
     return StudyResults.of(study, [whole.get(trial.number, trial) for trial in trials])
-
-
-def _choices_of_none(row: _Record) -> list[str]:
-    return [name for name, v in row.items() if v is None and name.startswith(PARAMETER_PREFIX)]
 
 
 def _cell(value: Any) -> str:

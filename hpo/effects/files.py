@@ -185,13 +185,10 @@ class FileWatcher:
         numbers = {number for each in self._overwriters.values() for number, _ in each}
         return numbers == {self._number}
 
-    def inputs(self) -> list[Path]:
-        """The files that this trial has read by name, and that no trial or callback has written."""
-        written = {
-            *self._written,
-            *(p for by in (self._overwriters, self._appenders) for p in by if by[p]),
-        }
-        return [path for path in self._read if path not in written and path.suffix != ".py"]
+    def read_and_written(self) -> tuple[set[Path], set[Path]]:
+        """The files that this trial has read by name, and those that any trial has written."""
+        by_any = (p for by in (self._overwriters, self._appenders) for p in by if by[p])
+        return {path for path in self._read if path.suffix != ".py"}, {*self._written, *by_any}
 
     def overwritten_by_another(self) -> str | None:
         """A file that both this trial, in an earlier attempt, and another trial have written."""

@@ -29,7 +29,8 @@ class Failures:
         self._gpus = GpuHealth((slot.device for slot in slots), limit or RunnerConfig.max_failures)
         self._in_a_row: Counter[bool] = Counter()
         """By whether the script expects the error."""
-        # Until one succeeds: under python, the script would have ended after its `trials`.
+        # If no trial succeeds at all, the run ends about where it would under python. A small
+        # budget still allows twice as many expected errors as others.
         self._most_expected = min(max(trials or math.inf, 2 * limit), expected_limit(limit))
         self._seen: set[tuple[str, ...]] = set()
 

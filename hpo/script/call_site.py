@@ -7,13 +7,16 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from types import FrameType
 from typing import Any
 
 from ...trials.introspection import is_plain, is_users
-from ...trials.syntax import calls_in, is_loop, name_of, parse
+from ...trials.syntax import called, calls_in, is_loop, name_of, parse
 from ..study.config import short_hash
 
+_BEST = {"best_value", "best_trial", "best_params"}
+_TRIALS = {"trials", "get_trials", "trials_dataframe"}
 _parse_once = functools.lru_cache(maxsize=32)(parse)
 
 
@@ -42,19 +45,24 @@ def is_one_of_several(function: str) -> bool:
 
 
 def place_of_call(objective: object) -> str:
-    """A hash of the objective's name, of the calls that lead here, and of the loops' variables."""
+    """A hash of the objective, of the calls that lead here, and of the loops' variables.
+
+    It leaves out what may be a budget, since a run goes on when that is raised.
+    """
     parts = [_described(objective)]
-    for depth, (frame, _, enclosing) in enumerate(_users_frames()):
+    for frame, _, enclosing in _users_frames():
+        calls = [node for node in enclosing if isinstance(node, ast.Call)]
+        budgets = (k.value for call in calls for k in call.keywords if "trials" in (k.arg or ""))
         loops = (each for node in enclosing for each in [node, *getattr(node, "generators", ())])
         targets = (loop.target for loop in loops if isinstance(loop, ast.For | ast.comprehension))
-        names = (
-            node.id for each in targets for node in ast.walk(each) if isinstance(node, ast.Name)
-        )
-        parts += [_described(frame.f_locals.get(name)) for name in names]
-        # Not the numbers in a call, which may be its budget.
-        calls = (node for node in enclosing if isinstance(node, ast.Call) and depth)
-        words = (getattr(n, "id", getattr(n, "value", 0)) for call in calls for n in ast.walk(call))
-        parts += [word for word in words if isinstance(word, str)]
+        names = set().union(*map(_names, targets)).difference({None}, *map(_names, budgets))
+        parts += [_described(frame.f_locals.get(name)) for name in sorted(map(str, names))]
+        for call in calls:
+            if called(call) == "optimize":
+                parts += map(ast.unparse, call.args[:1])
+            else:
+                words = (getattr(n, "id", getattr(n, "value", 0)) for n in ast.walk(call))
+                parts += [word for word in words if isinstance(word, str)]
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
             break  # What lies beyond has only started the script.
     return short_hash(parts)
@@ -64,20 +72,25 @@ def _described(value: object) -> str:
     return repr(value) if is_plain(value) else str(getattr(value, "__name__", type(value).__name__))
 
 
-def subtracts_trials() -> bool:
-    """Whether the code works out how many trials remain, as by ``N - len(study.trials)``."""
-    for _, tree, _ in _users_frames():
-        counts: set[object] = {"trials", "get_trials", "trials_dataframe"}
-        for node in sorted(ast.walk(tree), key=lambda node: getattr(node, "lineno", 0)):
-            is_subtraction = isinstance(getattr(node, "op", None), ast.Sub)
-            value = getattr(node, "right", getattr(node, "value", None))
-            if (is_subtraction or isinstance(node, ast.Assign)) and isinstance(value, ast.AST):
-                if counts.isdisjoint(map(name_of, ast.walk(value))):
-                    continue
-                if is_subtraction:
-                    return True
-                counts |= set(map(name_of, getattr(node, "targets", ()))) - {None}
-    return False
+def names_of_best_so_far() -> set[str]:
+    """The variables that the set-up takes from its study's best trial, as from ``best_value``.
+
+    There are none if it also counts trials for another purpose, as in ``N - len(study.trials)``.
+    """
+    for _, tree, _ in islice(_users_frames(), 1):
+        calls = (n for n in ast.walk(tree) if isinstance(n, ast.Call) and called(n) == "optimize")
+        end = min((call.end_lineno or 0 for call in calls), default=0)
+        nodes = [node for node in ast.walk(tree) if getattr(node, "lineno", end + 1) <= end]
+        assignments = [n for n in nodes if isinstance(n, ast.Assign) and _names(n.value) & _BEST]
+        guards = [n.test for n in nodes if isinstance(n, ast.If) and n.body[0] in assignments]
+        explained = {part for node in [*assignments, *guards] for part in ast.walk(node)}
+        if not any(getattr(n, "attr", None) in _TRIALS for n in nodes if n not in explained):
+            return {str(name_of(target)) for each in assignments for target in each.targets}
+    return set()
+
+
+def _names(tree: ast.AST) -> set[object]:
+    return set(map(name_of, ast.walk(tree)))
 
 
 def _users_frames() -> Iterator[tuple[FrameType, ast.AST, list[ast.AST]]]:

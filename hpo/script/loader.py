@@ -75,14 +75,14 @@ def _run_script(interceptor: Interceptor) -> ModuleType | None:
             raise _load_failure(
                 target.file, error, f"\n{OWN_PROCESSES}" * bool(is_unseen)
             ) from None
-    if is_script := interceptor.calls or studies.has_read_trials:  # It may only have plotted them.
+    if interceptor.calls:
         studies.store_the_rest()
     elif studies.studies:
         raise UsageError(
             f"{target.file.name} makes a study, but ends without calling its optimize. Add that "
             f"call, or name the objective: {target.file.name}:FUNCTION."
         )
-    return None if is_script else main
+    return None if interceptor.calls else main
 
 
 def _sweep(options: RunnerConfig) -> ObjectiveSpec:

@@ -27,12 +27,13 @@ from ...storage.queue.runners import live_runners
 from ...storage.rows.study_rows import find_study
 from ...storage.sql.url import parse_url, sqlite_file
 from .. import CurvePruner, CurveSampler
+from ..effects.saved_variables import SavedVariables
 from ..errors import UsageError
 from ..study.config import ScriptSettings
 from ..worker.memory_study import as_json, create_quietly
 from ..worker.samplers import seed_from
 from ..worker.spec import ObjectiveSpec
-from .call_site import subtracts_trials
+from .call_site import names_of_best_so_far
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
@@ -67,10 +68,6 @@ class StagedStudies:
         self._real: dict[object, optuna.Study] = {}
         """Those that have been run, by where they were staged, or by their storage and name."""
         self._calls: Counter[object] = Counter()
-
-    @property
-    def has_read_trials(self) -> bool:
-        return any(self._loaded.values())
 
     def create_study(self, **given: Any) -> optuna.Study:
         staged: dict[str, Any] = given | {"storage": self._memory(given.get("storage"))}
@@ -107,11 +104,9 @@ class StagedStudies:
         for staged in self.studies:
             if staged.study is study:
                 return staged
+        place = storage_of(study), study.study_name
         for twin in self.studies:  # LightGBMTuner makes another handle on it for each of its steps.
-            if (storage_of(twin.study), twin.study.study_name) == (
-                storage_of(study),
-                study.study_name,
-            ):
+            if (storage_of(twin.study), twin.study.study_name) == place:
                 self.studies.append(found := copy.copy(twin))
                 found.study, found.defaults = study, [study.pruner]
                 return found
@@ -238,13 +233,15 @@ class StagedStudies:
         self._loaded[storage_of(study), study.study_name] = range(first, first + len(trials))
 
     def _fill_those_that_exist(self) -> None:
-        """A script may read its stored study, as for the best value so far.
+        """A script's only study looks new, so that ``N - len(study.trials)`` is the total, N.
 
-        If it asks for ``N - len(study.trials)``, its only study looks new, so that N is the total.
+        That is unless it takes its best value so far from it. Of several, one may be there to be
+        read, as when the next starts from its best trial.
         """
-        is_only = len({s.place for s in self.studies} - self._real.keys()) < 2
-        if is_only and (self.spared_a_database or subtracts_trials()):
-            return
+        if len({s.place for s in self.studies} - self._real.keys()) < 2:
+            if self.spared_a_database or not (names := names_of_best_so_far()):
+                return
+            SavedVariables.changed.update(names)
         deleted = {name for name, _ in self.deleted}
         for staged in self.studies:
             study, name = staged.study, staged.study.study_name

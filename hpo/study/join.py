@@ -215,16 +215,17 @@ class _Joining:
         if is_prefix and not script.study and self.last:
             if recorded:
                 return recorded.study
-            taken |= {call.study for call in self.last.calls}
+            numbered = (f"{name}-{number}" for number in itertools.count(len(taken) + 1))
+            return next(each for each in numbered if study_rows.find(self.session, each) is None)
         if is_prefix and not (self._has_same_code(name) and not taken):
             name = f"{name}-{script.study or len(taken) + 1}"
         candidates = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
         if not self._is_unnamed:
             return next(each for each in candidates if each not in taken)
         if recorded and self.last and self._has_same_code(recorded.study):
-            is_over = self.last.is_finished or (
-                recorded.is_done and recorded.ranges != self._ranges
-            )
+            # A script that only failed after its last call is run anew if its ranges have changed.
+            is_edited = recorded.ranges != self._ranges and all(c.is_done for c in self.last.calls)
+            is_over = self.last.is_finished or is_edited
             if not is_over or self._is_raised(recorded.budget):
                 return recorded.study
         elif not self.last and self._is_unfinished_without_record(name):

@@ -3,29 +3,27 @@
 import json
 import os
 import zlib
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-
-import psutil
 
 from ...storage.files import atomic_write
 
 FILE = "read-files.json"
 VERSION = 1
 _COMPARED_BYTES = 16 << 20
-_BEGAN = psutil.Process().create_time()
 
 
-def note(study_folder: Path, read: Iterable[Path]) -> None:
-    """Not those that the set-up has written, since it writes them again in each run."""
+def note(study_folder: Path, read: set[Path], written: set[Path], began: float) -> None:
+    """Not those that trials write, nor those that the set-up has written since it ``began``."""
     with suppress(OSError):
-        older = [path for path in read if path.is_file() and path.stat().st_mtime < _BEGAN]
-        marks = {str(path): _mark(path, path.stat().st_mtime_ns) for path in older}
-        if marks and not marks.items() <= (known := _stored(study_folder)).items():
+        older = [p for p in read - written if p.is_file() and p.stat().st_mtime < began]
+        known = _stored(study_folder) if older or written else {}
+        marks = {name: mark for name, mark in known.items() if Path(name) not in written}
+        marks |= {str(path): _mark(path, path.stat().st_mtime_ns) for path in older}
+        if marks != known:
             with atomic_write(study_folder / FILE, sync=False) as file:
-                json.dump({"version": VERSION, "files": known | marks}, file)
+                json.dump({"version": VERSION, "files": marks}, file)
 
 
 def changed(study_folder: Path) -> list[str]:
@@ -44,7 +42,8 @@ def forget(study_folder: Path) -> None:
 
 def _stored(study_folder: Path) -> dict[str, str]:
     with suppress(OSError, ValueError):
-        return dict(json.loads((study_folder / FILE).read_bytes())["files"])
+        stored = json.loads((study_folder / FILE).read_bytes())
+        return dict(stored["files"]) if stored["version"] == VERSION else {}
     return {}
 
 

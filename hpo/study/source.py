@@ -52,13 +52,12 @@ _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?unifor
 _INSTALLED = ("site-packages", "dist-packages")
 _SHORTEST_DATA_LIST = 16
 # Settings with such names or values describe the budget, the host or the moment, and not the task.
-_OTHER_WORDS = re.compile(
-    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|world|pid|port|host|verbose"
-    r"|date|stamp|secret|password)s?"
+_OTHER_NAMES = re.compile(
+    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|rank|world|pid|port|host"
+    r"|log|run|exp|start|date|stamp|verbose|id|secret|password)s?"
 )
-_OTHER_LAST_WORDS = re.compile(r"(rank|id|run|exp|start)s?")
-# For a text, these count too. For a number they do not, as in `out_channels` or `max_tokens`.
-_WORDS_OF_TEXTS = re.compile(r"(path|dir|folder|file|out|output|log|run|exp|start|token|key)s?")
+# These count only for a text, and not for a number such as `out_channels` or `max_tokens`.
+_OTHER_NAMES_OF_TEXTS = re.compile(r"(path|dir|folder|file|out|output|token|key)s?")
 _OTHER_TEXTS = re.compile(r"^[./~]|\\|/.*/|\d{6}|\d[:-]\d|^(cuda|cpu|mps)|.{41}")
 
 
@@ -105,7 +104,7 @@ def read_code(
         if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
         if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str)
     }
-    trees = list(trees)
+    trees = list(trees)  # `_settings` takes the ranges out of them, so that comes later.
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
     ranges = _hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
     data = dict(islice(_fingerprints(reached), MAX_ARRAYS))
@@ -399,14 +398,15 @@ def _settings(reached: Snapshot, trees: list[ast.AST]) -> Iterator[tuple[str, li
 
 def _setting_text(name: str, value: object) -> str | None:
     words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if name.startswith("_") or any(map(_OTHER_WORDS.fullmatch, words)):
+    is_of_the_model = words[-2:] in (["lora", "rank"], ["model", "id"])
+    if name.startswith("_") or (any(map(_OTHER_NAMES.fullmatch, words)) and not is_of_the_model):
         return None
-    is_id = _OTHER_LAST_WORDS.fullmatch(words[-1]) and not {"lora", "model"} & {*words}
-    if isinstance(value, int | float) and not is_id:
+    if isinstance(value, int | float):
         return f"{value:.6g}" if abs(value) < 1e9 else None  # A larger one may be the time.
-    if is_id or not isinstance(value, str) or any(map(_WORDS_OF_TEXTS.fullmatch, words)):
+    if not isinstance(value, str) or any(map(_OTHER_NAMES_OF_TEXTS.fullmatch, words)):
         return None
-    return None if _OTHER_TEXTS.search(value) else value
+    is_path = "/" in value and os.path.isdir(value.partition("/")[0])  # noqa: PTH112
+    return None if is_path or _OTHER_TEXTS.search(value) else value
 
 
 def _number(item: object) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+import psutil
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
@@ -40,6 +41,8 @@ class ObjectiveSpec:
     """They stay in the calling process, and a worker waits for them."""
     gc_after_trial: bool = False
     has_run: bool = False
+    began: float = field(default_factory=lambda: psutil.Process().create_time())
+    """When the program's set-up began."""
 
     @property
     def has_callbacks(self) -> bool:

@@ -166,7 +166,7 @@ class Worker:
                 attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
             self._have_changes_accepted(number, attempt.error.reason if attempt.error else "")
-            read_files.note(self.folder, self.files.inputs())
+            read_files.note(self.folder, *self.files.read_and_written(), self.spec.began)
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self.study)

@@ -12,9 +12,10 @@ import ast
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -121,7 +122,7 @@ class ClockReadings:
         for frame in reversed(list(_frames_of_trial())):
             own = _assigned_in(frame.f_code, frame.f_globals)
             # A function may have been given its caller's reading, under another name.
-            given = {id(each.value): each.clock for each in found if each.value}
+            given = {id(each.value): each.clock for each in found}
             for name, value in frames.read(frame).items() if own or given else ():
                 if known := own.get(name) or given.get(id(value)):
                     place = f"{frame.f_code.co_qualname}:{name}"
@@ -159,7 +160,11 @@ def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clo
     own: list[Any] = [node for node in nodes if getattr(node, "lineno", -1) in lines]
     for node in sorted(own, key=lambda each: each.lineno):
         for name, value in _bindings(node):
-            if type(name) is str and (clock := clock_of(value)) and not _is_stamp(name, nodes):
+            if (
+                type(name) is str
+                and (clock := clock_of(value))
+                and name in _measured_from(nodes[0])
+            ):
                 found[name] = clock
     return found
 
@@ -193,19 +198,19 @@ def _global_value(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
     return None
 
 
-def _is_stamp(name: str, nodes: list[ast.AST]) -> bool:
-    """Whether it may name a file or a folder, and so has to stay as the set-up has made it."""
+@lru_cache(maxsize=8)
+def _measured_from(tree: ast.AST) -> set[object]:
+    """The names that a file measures time by. One that may name a folder has to stay as it is."""
 
-    def takes(node: ast.AST) -> bool:
-        owner = getattr(getattr(node, "func", None), "value", None)
-        return name in map(name_of, [owner, *ast.iter_child_nodes(node)])
+    def operands(nodes: Iterable[ast.AST]) -> set[object]:
+        nodes = list(nodes)
+        owners = (getattr(getattr(node, "func", None), "value", None) for node in nodes)
+        return set(map(name_of, chain(owners, *map(ast.iter_child_nodes, nodes))))
 
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     shown = {part for call in calls if called(call) in _SHOWING for part in ast.walk(call)}
-    texts: list[ast.AST] = [node for node in nodes if isinstance(node, ast.FormattedValue)]
+    texts: list[ast.AST] = [node for node in ast.walk(tree) if isinstance(node, ast.FormattedValue)]
     texts += [call for call in calls if called(call) in _TO_TEXT]
-    if any(takes(node) for node in texts if node not in shown):
-        return True
-    measures: list[ast.AST] = [node for node in nodes if isinstance(node, ast.BinOp | ast.Compare)]
+    measures: list[ast.AST] = [n for n in ast.walk(tree) if isinstance(n, ast.BinOp | ast.Compare)]
     measures += [call for call in calls if re.search("(?i)time|since|elapsed", called(call))]
-    return not any(map(takes, measures))
+    return operands(measures) - operands(node for node in texts if node not in shown)

@@ -40,8 +40,8 @@ def read(frame: FrameType) -> dict[str, Any]:
     own = frame.f_locals
     variables = dict(own)
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    # The user may hold it, from `locals()`, or have added to it, by `exec`.
-    if is_copy and sys.getrefcount(own) <= 3 and "exec" not in frame.f_code.co_names:
+    # Only the frame, `own` and this call hold it, unless the user has it from `locals()`.
+    if is_copy and sys.getrefcount(own) <= 3 and own.keys() <= _own_names(frame.f_code):
         own.clear()  # It would keep the last batch alive, and a model that the user deletes.
     return variables
 
@@ -62,7 +62,7 @@ def live_names(code: CodeType, offset: int) -> frozenset[str]:
 
     The others, such as the last step's batch, cannot affect what follows.
     """
-    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    names = _own_names(code)
     # Other functions can read a closure's variables, and those of a module, at any time.
     live = {*code.co_cellvars, *code.co_freevars}
     if not code.co_flags & inspect.CO_OPTIMIZED:
@@ -86,6 +86,10 @@ def live_names(code: CodeType, offset: int) -> frozenset[str]:
                 live.add(name)
         pending += [(each, unassigned) for each in following[index] if unassigned]
     return frozenset(live & names)
+
+
+def _own_names(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
 def names_in(code: object) -> list[str]:

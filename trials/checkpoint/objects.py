@@ -5,10 +5,13 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Real
 from tempfile import SpooledTemporaryFile
 from types import FrameType, FunctionType
 from typing import Any, Protocol
+
+import numpy as np
 
 from ...storage.attrs import users_own
 from ...storage.files import retried
@@ -103,10 +106,14 @@ class UserAttrs:
     def _as_json(self) -> dict[str, str]:
         if self._trial is None:
             return {}
-        from ...storage.optuna_private import latest  # These import Optuna.
-        from ...storage.sql.encoding import store_attrs
+        from ...storage.optuna_private import latest  # It imports Optuna.
 
-        return store_attrs(users_own(latest(self._trial).user_attrs))
+        texts = {}
+        for key, value in users_own(latest(self._trial).user_attrs).items():
+            with suppress(TypeError, ValueError):  # A model or its weights, say.
+                if json.loads(text := json.dumps(value, default=np.generic.item)) == value:
+                    texts[key] = text
+        return texts
 
 
 class UserObjects:

@@ -93,7 +93,8 @@ class ReportFilter:
             return []
         if report.label is None:
             return [report]
-        if TESTED in report.kinds and self._passed and not self._passed[0].kinds:
+        first = self._passed[0] if self._passed else report
+        if TESTED in report.kinds and first.line and not first.kinds:
             return []  # As `Test results: {'eval_loss': 0.3}` after Transformers' validations.
         if self._passed and _is_same(report.value, self._passed[-1].value):
             report.kinds &= self._passed[-1].kinds
@@ -149,13 +150,14 @@ class ReportFilter:
                 remedy = f"Put more of their words into monitor. {_GIVE_A_PATTERN}"
                 raise ambiguous(problem, found[-1].line, remedy, WrongMonitor)
         folds = {report.fold for report in self._passed if report.fold is not None}
-        if any(fold + 1 in folds for fold in folds) and "mean" not in winners[0].kinds:
+        has_folds = any(fold + 1 in folds for fold in folds) and not _rising_units(self._passed)
+        if has_folds and "mean" not in winners[0].kinds:
             problem = f"The best value, {best:g}, is that of one fold or run among several."
             remedy = "Set monitor to the words before their mean, such as 'mean acc'."
             raise ambiguous(problem, winners[0].line, remedy, WrongMonitor)
         if self._is_unlike_the_others(winners):
             problem = f"The best value, {best:g}, is on a line unlike the other reports."
-            remedy = f"Have the program print only its validations. {_GIVE_A_PATTERN}"
+            remedy = "Have the program print only its validations, or give a pattern."
             raise ambiguous(problem, winners[0].line, remedy)
 
     def _is_unlike_the_others(self, winners: list[Report]) -> bool:
@@ -167,7 +169,7 @@ class ReportFilter:
         if len(winners) > 1 or not others or winner not in (self._passed[0], self._passed[-1]):
             return False
         if winner.epoch is None:
-            return winner.is_listed and not any(report.is_listed for report in others)
+            return winner.is_listed and all(r.line and not r.is_listed for r in others)
         # A sanity check before the first epoch, or a test after the last, names that epoch too.
         epochs = {report.epoch for report in others}
         is_extra = winner.epoch in epochs and len(others) == len(epochs) > 1
@@ -229,9 +231,9 @@ class CommandCurve:
     def check_no_placeholder(self) -> None:
         """For a loss. Some programs give 0 or -1 for it in an epoch without a validation."""
         values = [report.value or 0.0 for report in self.counted]
-        if min(values, default=1) in (0, -1) and any(
-            value in (0, -1) and 0.01 < later % 1 < 1 for value, later in pairwise(values)
-        ):
+        # A true zero is followed by a tiny value, and a count of errors by a whole number.
+        jumps = (value in (0, -1) and later % 1 > 0.01 for value, later in pairwise(values))
+        if any(jumps) and min(values) in (0, -1):
             raise CommandFailed(
                 f"A loss of exactly {min(values):g} is followed by a higher one, so it may stand "
                 "for a value that was not measured. Leave that out, or skip it with a pattern such "

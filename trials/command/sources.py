@@ -111,7 +111,7 @@ _WHOLE_NUMBER = re.compile(
     r"(?:\.?[edfEDF][-+]?\d++|[kKMG]\b)?"
 )
 _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
-_THEN = r"""["']?(?:\s*+[:=|│]\s*+|\s++)"""
+_THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
 _NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])(?<!--)"
 _BEST = r"(?P<best>\bbest:?\s{1,3})?"
 _SUMMARY = re.compile(r"^wandb: |best", re.IGNORECASE)
@@ -119,8 +119,8 @@ _NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
 _LISTED = re.compile(r"\s+$|.*[({][^)}]*$")
 _TEST_FIRST = re.compile(r"\D{0,30}\btest(?:ing)?\b", re.IGNORECASE)
-_FOLD = re.compile(r"\b(?:fold|run|seed|repeat)[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.IGNORECASE)
-_IN_BRACKETS = re.compile(r"%?\s{0,3}\(\s*+([\d.e+-]++)%?\)")
+_FOLD = re.compile(r"(?:\bfold|^\W*(?:run|seed|repeat))[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.I)
+_IN_BRACKETS = re.compile(r"%?\s{0,3}\(\s*+(\d++\.\d++(?:e[-+]\d++)?)%?\)")
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
 _PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
@@ -138,8 +138,9 @@ _WHOLE_NAME = r"Use the whole name, such as 'val loss', or a pattern such as 'va
 class _PrintedMetric(_Metric):
     """Finds one metric in lines of output."""
 
-    def __init__(self, name: str, decimal: str | None) -> None:
+    def __init__(self, name: str, decimal: str | None, *, is_monitor: bool = False) -> None:
         super().__init__(name, decimal)
+        self._is_monitor, self._signs = is_monitor, set[int]()
         words = r"\s+".join(map(re.escape, name.split()))
         self._first_word = name.split()[0].lower()
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{words}{_THEN}{_VALUE}", re.I)
@@ -163,7 +164,8 @@ class _PrintedMetric(_Metric):
         phases = [after[1]] if after else _PHASES.findall(before)[-1:]
         self.check_phase(phases, line, "The output gives", _WHOLE_NAME)
         kinds = {_KINDS.get(phase.lower()) for phase in phases if not _PHASES.search(self.name)}
-        kinds.add(_PHASES.search(self.name) and _TEST_FIRST.match(before) and TESTED)
+        is_validation = {"val", "eval"} & {*_PHASES.findall(self.name.lower())}
+        kinds.add(TESTED if is_validation and _TEST_FIRST.match(before) else None)
         kinds.add(_MEAN.search(before[-40:]) and "mean")
         word = _LABEL.search(before[-40:])
         return Report(
@@ -182,19 +184,26 @@ class _PrintedMetric(_Metric):
         ):
             problem = f"{self.name!r} is not one plain number: more follows {number:.40}."
             raise ambiguous(problem, line, r"Print one, or give a pattern such as 'acc: (\d+)/'.")
-        # A meter prints a batch's value and the mean so far, which are equal in the first batch.
-        if (mean := _IN_BRACKETS.match(text, end)) and (
-            self._first.setdefault("meter", str(mean[1] == number)) == "True" and mean[1] != number
-        ):
-            problem = f"{self.name!r} is one batch's value, beside a running mean."
-            raise ambiguous(problem, line, "Give a pattern that finds the mean of all batches.")
         scale = "percent" if text.startswith(("%", " %"), end) else "plain numbers"
         unit = _UNIT.match(text, end)
         for key, now in {"scale": scale, "unit": unit and unit[1]}.items():
             if now and (first := self._first.setdefault(key, now)) != now:
                 problem = f"The output gives {self.name!r} both in {first} and in {now}."
                 raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
-        return self.number(number, line)
+        value = self.number(number, line)
+        if self._is_monitor and (other := _IN_BRACKETS.match(text, end)):
+            self._check_no_meter(value - float(other[1]), line)
+        return value
+
+    def _check_no_meter(self, gap: float, line: str) -> None:
+        """A meter prints a batch's value, and in brackets the mean so far.
+
+        The two are equal at first, and then lie either way round, unlike a best so far.
+        """
+        self._signs.add((gap > 0) - (gap < 0))
+        if len(self._signs) == 3:
+            problem = f"{self.name!r} is one batch's value, beside a running mean."
+            raise ambiguous(problem, line, "Give a pattern that finds the mean of all batches.")
 
 
 class OutputSource(Source):
@@ -204,7 +213,7 @@ class OutputSource(Source):
 
     def __init__(self, options: CommandOptions) -> None:
         self._pattern = options.pattern
-        self._monitor = _PrintedMetric(options.monitor, options.decimal)
+        self._monitor = _PrintedMetric(options.monitor, options.decimal, is_monitor=True)
         self._recorded = [_PrintedMetric(name, options.decimal) for name in options.record]
         self._last: Report | None = None
         self._heading: float | None = None
@@ -231,6 +240,8 @@ class OutputSource(Source):
         line, is_redrawn = visible(drawn), "\r" in drawn.rstrip("\r")
         if is_redrawn and not self._pattern and (bar := _BAR_END.search(line)):
             line = line[bar.end() :]  # A print may have landed behind the bar.
+        if line.startswith(("|", "│")) and not self._pattern:  # A table of names and values.
+            line = re.sub("[|│]", " ", line).lstrip()
         epoch = _count(_EPOCH, line) if "epoch" in line.lower() else None
         report = self._by_pattern(line, epoch) if self._pattern else self._by_name(line, epoch)
         found = {each.name: each.find(line) for each in self._recorded}

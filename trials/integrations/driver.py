@@ -357,7 +357,10 @@ def users(callbacks: Iterable[Any]) -> list[Any]:
 
 
 def _groups_of(optimizers: Iterable[Any]) -> list[Any]:
-    return [(each, [len(group["params"]) for group in each.param_groups]) for each in optimizers]
+    return [
+        (type(each), [list(map(id, group["params"])) for group in each.param_groups])
+        for each in optimizers
+    ]
 
 
 def _shapes(model: torch.nn.Module) -> str:

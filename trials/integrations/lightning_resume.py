@@ -16,12 +16,15 @@ import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..batches import map_tensors
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful, load_state
+from ..checkpoint.store import NotTheSameTrial
+from ..introspection import is_users
 from ..place_in_data import described, own_state
 from .driver import Driver, Overrides
 from .lightning_setup import package_of
@@ -48,7 +51,8 @@ class LightningResume:
         self._random: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
         self._earlier_sums: dict[str, Any] = {}
-        self._weights: list[Mapping[str, Any]] = []  # Until the hooks for the start have run.
+        self._put_off: list[Callable[[], Any]] = []  # Until the hooks for the start have run.
+        self._later_weights: dict[str, Any] = {}
         self._sanity_check: tuple[Callable[[], None], dict[str, Any]] | None = None
         self._is_in_first_pass, self._stand_ins = False, Overrides(driver.requirement)
 
@@ -59,7 +63,7 @@ class LightningResume:
     def install(self, overrides: Overrides) -> None:
         self._loop._combined_loader = None  # Lightning's Tuner may have left its own.
         connector = self._trainer._checkpoint_connector
-        overrides.wrap(connector, "_restore_modules_and_callbacks", self._put_weights_off)
+        overrides.wrap(connector, "_restore_modules_and_callbacks", self._put_loading_off)
         overrides.wrap(connector, "restore_lr_schedulers", self._load_schedulers)
         overrides.wrap(self._trainer, "_run_sanity_check", self._put_sanity_check_off)
         overrides.wrap(self._loop, "on_run_start", self._start_training)
@@ -140,17 +144,30 @@ class LightningResume:
             "sums": self._earlier_sums | sums,
         }
 
-    def _put_weights_off(self, restore: Callable[..., None], *arguments: Any) -> None:
+    def _put_loading_off(self, restore: Callable[..., None], *arguments: Any) -> None:
         """Hooks for the training's start may set or copy weights, so they get the first ones."""
+
+        def put_off(load: Callable[..., Any], state: Any, **_: Any) -> Any:
+            self._put_off.append(partial(load, state))
+            return [], []  # No key is missing or unexpected.
+
         module = self._trainer.lightning_module
         with Overrides(self._driver.requirement) as overrides:
-            overrides.set(module, "load_state_dict", lambda state, **_: self._weights.append(state))
+            overrides.set(module, "load_state_dict", partial(put_off, self._load_weights))
+            for callback in self._trainer.callbacks:
+                if is_users(callback.load_state_dict.__globals__):
+                    overrides.wrap(callback, "load_state_dict", put_off)
             restore(*arguments)
 
     def _start_training(self, on_run_start: Callable[[], None]) -> None:
         on_run_start()
-        while self._weights:  # What training has added to the model comes with the variables.
-            self._trainer.lightning_module.load_state_dict(self._weights.pop(0), strict=False)
+        while self._put_off:
+            self._put_off.pop(0)()
+
+    def _load_weights(self, state: Mapping[str, Any]) -> None:
+        """Those of layers that training has added or wrapped wait until the variables are back."""
+        keys = self._trainer.lightning_module.load_state_dict(state, strict=False)
+        self._later_weights = {key: state[key] for key in getattr(keys, "unexpected_keys", ())}
 
     def _load_schedulers(self, _: object) -> None:
         states = self._trainer._checkpoint_connector._loaded_checkpoint["lr_schedulers"]
@@ -159,9 +176,13 @@ class LightningResume:
 
     def _put_sanity_check_off(self, check: Callable[[], None]) -> None:
         """A resume skips it. So it waits for the snapshot, and what it changes is saved."""
-        if self._driver.variables.snapshot:
+        trainer = self._trainer
+        if self._driver.variables.snapshot or not trainer.num_sanity_val_steps:
             check()
-        else:
+        elif trainer.enable_validation:
+            trainer.sanity_checking = True
+            self._val_loop.setup_data()  # That still comes first, and belongs to the set-up.
+            trainer.training = True
             self._sanity_check = check, rng.global_state()
 
     def _set_up_data(self, setup_data: Callable[[], None]) -> None:
@@ -178,6 +199,8 @@ class LightningResume:
         self._driver.watch(lasting)
         if self._sanity_check:
             (check, random), self._sanity_check = self._sanity_check, None
+            # A hook may ask for the number of steps, which Lightning has yet to work out.
+            self._loop.max_batches = max(self._loop._combined_loader.limits)
             outer = rng.global_state()
             rng.set_global_state(random)
             check()
@@ -258,6 +281,10 @@ class LightningResume:
         self._random = dict(saved["random"])
         rng.restore(self._random.pop("now"), self._all_loaders())
         self._driver.resume_tracker()
+        if self._later_weights:
+            self._load_weights(self._later_weights)
+        if self._later_weights:
+            raise NotTheSameTrial(f"the restored model has no {min(self._later_weights)}")
 
     def _forget_restart(self) -> None:
         for loop in (self._loop, self._epoch_loop, self._val_loop):

@@ -18,6 +18,7 @@ import math
 import signal
 import sys
 from bisect import bisect_left
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
@@ -110,7 +111,8 @@ class _TransformersDriver(Driver):
 
     def roots(self) -> dict[str, Any]:
         roots = {name: getattr(self._trainer, name, None) for name in _GIVEN}
-        roots |= {name: Variable(name, vars(self._trainer)) for name in self._attributes}
+        attributes = _Attributes(self._trainer)
+        roots |= {name: Variable(name, attributes) for name in self._attributes}
         return roots | {"callbacks": users(self._trainer.callback_handler.callbacks)}
 
     def train(self, overrides: Overrides) -> None:
@@ -336,6 +338,19 @@ class _TransformersDriver(Driver):
             self.end_step()
         else:
             self.end_interval(value, is_last, cut_short)
+
+
+class _Attributes(UserDict[str, Any]):
+    """A trainer's, without the functions and loaders that it makes when it first needs them."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.data = vars(trainer)
+
+    def __contains__(self, name: Any) -> bool:
+        is_loader = isinstance(
+            value := self.data.get(name), sys.modules["torch"].utils.data.DataLoader
+        )
+        return name in self.data and not (is_loader or inspect.isfunction(value))
 
 
 def _own_attributes(trainer: Any) -> list[str]:

@@ -136,7 +136,8 @@ def fit(
     saved = {name: thing for name, thing in saved.items() if thing is not None}
     objects = MetricObjects(metrics)
     # What changes in these is saved too, as in a function that draws from its own generator.
-    roots = {"loss": loss, "forward": forward, "metrics": (objects, metrics), "device": device}
+    roots: dict[str, Any] = {"loss": loss, "forward": forward, "device": device}
+    roots |= {"metrics": objects, "metric functions": metrics}
     if scheduler is not None and not is_stateful(scheduler):
         roots["scheduler"] = saved.pop("scheduler")
     wrapper = own_wrapper(model) if ranks.size > 1 else None

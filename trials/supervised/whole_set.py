@@ -6,7 +6,7 @@ averaged by batch if that gave the same value on those that fitted, and else ref
 
 A function is also averaged by batch where the whole set at once has no meaning: if the batches
 cannot be joined, if it reads more than its arguments, such as a term kept on the model, or if it is
-a loss that compares all of a batch's samples with each other.
+a loss that compares each sample with each other, and there are over ``MAX_PAIRED_SAMPLES``.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from .forward import Metric, StepOutput, is_metric_object
 from .reductions import Reduction, ReductionWatcher
 
 MAX_KEPT_BYTES = 256 << 20
+MAX_PAIRED_SAMPLES = 10_000
 _BATCHES_CHECKED = 8
 _CAN_SYNC = "distributed_available_fn"  # TorchMetrics calls it.
 
@@ -241,6 +242,11 @@ class WholeSet:
             joined = (_joined(side, sizes, layout, chosen) for side in zip(*pairs, strict=True))
             return float(to_scalar(name, function(*joined)))
 
+        def is_square(layout: Layout, count: int) -> bool:
+            with _SquareWatcher(sum(sizes[:count])) as watcher, suppress(Exception):
+                on(layout, slice(count))
+            return bool(watcher.has_seen)
+
         defined = [i for i, each in enumerate(batches) if name not in each.errors]
         checked = defined[:: math.ceil(len(batches) / _BATCHES_CHECKED)]
         # The shortest in each dimension are those that a layout changes most.
@@ -253,13 +259,9 @@ class WholeSet:
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
                 if all(self._agree(name, again, float(before)) for again, before in values):
-                    # A contrastive loss means its own batch, and would not fit in memory.
-                    if name == "loss":
-                        watcher = _PairwiseWatcher(sum(sizes[:2]), pairs[0])
-                        with watcher, suppress(Exception):
-                            on(layout, slice(2))
-                        if watcher.has_seen:
-                            return None
+                    is_large = name == "loss" and sum(sizes) > MAX_PAIRED_SAMPLES
+                    if is_large and all(is_square(layout, count) for count in (2, 3)):
+                        return None
                     return on(layout, slice(None))
         return None
 
@@ -272,13 +274,12 @@ class WholeSet:
         return is_close or (math.isnan(first) and math.isnan(second))
 
 
-class _PairwiseWatcher(TorchFunctionMode):
-    """Notes whether a function of so many samples compares each of them with each other."""
+class _SquareWatcher(TorchFunctionMode):
+    """Notes whether a function of so many samples makes a tensor with an item for each pair."""
 
-    def __init__(self, samples: int, given: Any) -> None:
+    def __init__(self, samples: int) -> None:
         super().__init__()
-        is_a_width = any(samples in getattr(part, "shape", ())[1:] for part in tree_leaves(given))
-        self._samples, self.has_seen = None if is_a_width else samples, False
+        self._samples, self.has_seen = samples, False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -137,7 +137,9 @@ def test_an_easy_first_fold_does_not_put_a_pruned_trial_above_the_winner(desk):
     desk.add({}, values=[0.7], user_attrs={attrs.FOLDS: 2, attrs.FOLD_VALUES: [0.9, 0.5]})
     noted = {attrs.FOLDS: 2, attrs.BEST: 0.8}
     pruned = {"state": TrialState.PRUNED, "intermediate_values": {1: 0.8}, "user_attrs": noted}
-    desk.add({"depth": None}, {"depth": CategoricalDistribution([None])}, values=[0.8], **pruned)
+    desk.add(
+        {"depth": None}, {"depth": CategoricalDistribution([None, "all"])}, values=[0.8], **pruned
+    )
     trials = trialyard.load_results(**place(desk)).trials
     assert trials["value"].tolist() == pytest.approx([0.7, 0.6])
     assert trials.groupby("params_depth")["number"].max().to_dict() == {"None": 1}

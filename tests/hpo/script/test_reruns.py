@@ -124,17 +124,17 @@ def test_a_rerun_that_skips_a_finished_study_goes_on_with_the_next(yard, flags):
 
 def test_a_script_reads_its_stored_study_and_a_callback_can_copy_it(yard):
     script = """
-        import optuna, shutil, sys
+        import optuna, shutil
         study = optuna.create_study(study_name="s", storage="sqlite:///s.db", load_if_exists=True)
-        print(len(study.trials))
-        if "--plot" not in sys.argv:
-            back_up = lambda *_: shutil.copy("s.db", "copy.db")
-            study.optimize(lambda trial: 1.0, n_trials=2, callbacks=[back_up])
+        before = study.best_value if len(study.trials) else 2.0
+        back_up = lambda *_: shutil.copy("s.db", "copy.db")
+        study.optimize(lambda trial: before / 2, callbacks=[back_up])
     """
     yard.write("tune.py", script)
-    assert [yard("run", "tune.py", *words).out[0] for words in ((), ("--", "--plot"))] == ["0", "2"]
+    for trials in (1, 2):
+        yard("run", "tune.py", "--trials", trials)
     copy = optuna.load_study(study_name="s", storage=f"sqlite:///{yard.dir}/copy.db")
-    assert [trial.value for trial in copy.trials] == [1.0, 1.0]
+    assert [trial.value for trial in copy.trials] == [1.0, 0.5]
 
 
 def test_a_raised_budget_mixes_in_no_other_settings_or_data_and_a_new_range_is_run(yard):

@@ -297,7 +297,7 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         ("acc 0.5 epoch 1; acc 0.6 epoch 2; acc 0.9 epoch 2", "unlike"),
         ("Fold 1; epoch 1 acc 0.9; Fold 2; epoch 1 acc 0.7; Mean acc 0.8", "one fold"),
         ("Run: 01, acc 0.9; Run: 02, acc 0.7; OOF acc 0.8", "one fold"),
-        ("[0/9] acc 90.0 ( 90.0); [5/9] acc 100.0 ( 88.0)", "running mean"),
+        ("[0/9] acc 90.0 ( 90.0); [5/9] acc 100.0 ( 88.0); [9/9] acc 75.0 ( 85.0)", "running mean"),
     ],
 )
 def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal):
@@ -310,6 +310,8 @@ def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal)
     [
         "45s acc 0.9 *; 1m 30s acc 0.5",
         "fold=3; epoch 1 acc 0.9; run 120 steps; epoch 2 acc 0.5",
+        "acc 0.9 (0.9); acc 0.5 (0.9)",
+        "epoch 1 acc 0.9; seed 43; epoch 2 acc 0.5; no better acc | 1 bad epochs",
         "acc 0.9 (0.02); acc 0.5 (0.03)",
         "|  acc  | 0.9 |; |  acc  | 0.5 |",
     ],

@@ -19,6 +19,7 @@ from lightning.pytorch import callbacks, loggers
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import Ledger, Recorder, attempt, rows
@@ -222,6 +223,10 @@ class WithStartHooks(Classifier):
     def on_train_start(self):
         self.teacher.load_state_dict(self.net[3].state_dict())
         nn.init.zeros_(self.net[0].bias)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:  # It gives the layer's weights another name.
+            prune.l1_unstructured(self.net[3], "weight", 0.2)
 
     def validation_step(self, batch, index):
         self.first_batch = self.first_batch or batch

@@ -86,12 +86,15 @@ def test_a_short_last_batch_that_is_not_the_first_dimension_is_not_padded():
     assert found["eval_acc"] == pytest.approx(metrics["acc"](x, y))
 
 
-def test_a_contrastive_loss_is_that_of_its_batches():
+def test_a_contrastive_loss_is_that_of_its_batches_once_the_set_is_too_large(monkeypatch):
     def loss(output, target):
         scores, labels = output @ target.T, torch.arange(len(output))
         return F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)
 
     val = [(torch.randn(8, 3), torch.randn(8, 3)) for _ in range(5)]
+    whole = loss(*map(torch.cat, zip(*val, strict=True)))
+    assert evaluate(nn.Identity(), val, loss=loss)["eval_loss"] == pytest.approx(whole)
+    monkeypatch.setattr(whole_set, "MAX_PAIRED_SAMPLES", 39)
     expected = sum(loss(*batch) for batch in val) / 5
     assert evaluate(nn.Identity(), val, loss=loss)["eval_loss"] == pytest.approx(expected)
 
