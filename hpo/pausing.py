@@ -123,6 +123,8 @@ class PauseScheduler:
         record: TrialCurve,
         history: History,
     ) -> Ruling:
+        if _seeks_feasible(history):
+            return CONTINUE
         """The same, where no rule has decided. Only then is the budget read."""
         budget = budget_left()
         if _is_spent(budget) or history.pauses_no_more or self._most_paused(history) == 0:
@@ -146,7 +148,9 @@ class PauseScheduler:
     def next_work(self, study: Study, budget: BudgetLeft, reachable: Callable[[int], bool]) -> Plan:
         """What a free worker is to do. ``reachable`` says whose checkpoint it can load."""
         history = read_history(study)
-        if not history.paused:
+        if not history.paused or (
+            _seeks_feasible(history) and _has_room(budget) and not _is_spent(budget)
+        ):
             return Plan()
         if _is_spent(budget):
             return Plan(prune={r.number: _left_paused(r.trial) for r in history.paused})
@@ -238,6 +242,14 @@ def _priorities(
 
 def _best_first(priority: dict[TrialCurve, float]) -> list[TrialCurve]:
     return sorted(priority, key=lambda record: (-priority[record], record.best, record.number))
+
+
+def _seeks_feasible(history: History) -> bool:
+    """All that completed broke a constraint at their end, so a good curve is no reason to resume.
+
+    New trials then run to their end, which is how the sampler learns where the limit lies.
+    """
+    return not history.best and sum(record.value is not None for record in history.records) >= 2
 
 
 def _has_room(budget: BudgetLeft) -> bool:

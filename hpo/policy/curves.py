@@ -213,6 +213,12 @@ class TrialCurve:
         reports = bisect_right(self._epochs, epoch, hi=self.reports)
         return self._bests[reports - 1] if reports else math.inf
 
+    def mean_to(self, step: int) -> float:
+        """The mean of its reports up to that step. Infinity without any."""
+        reports = (self.trial.intermediate_values or reports_of(self.trial)).items()
+        values = [self._signed(value) for at, value in reports if at <= step]
+        return sum(values) / len(values) if values else math.inf
+
     def has_stalled(self, planned: int) -> bool:
         """Whether it has gone without improving for a good part of its ``planned`` epochs."""
         if self.reports < 2:

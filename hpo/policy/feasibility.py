@@ -47,10 +47,10 @@ class Feasibility:
         return np.asarray(chances >= self._needed * chances.max())
 
     def _learn_failures(self, records: list[TrialCurve], rng: np.random.Generator) -> None:
-        failed = [record for record in records if record.trial.state == TrialState.FAIL]
+        failed = [record for record in records if _did_not_run(record)]
         if not failed:
             return
-        ran = [record for record in records if record.trial.state != TrialState.FAIL]
+        ran = [record for record in records if not _did_not_run(record)]
         ran = [record for record in ran if record.reports or record.trial.state.is_finished()]
         # A setting that ran on another try had a passing fault.
         settings = [record.trial.params for record in ran]
@@ -130,6 +130,13 @@ def bounds_on(others: Floats) -> Floats:
     by_trial = np.take_along_axis(np.sort(others, axis=0), ranks, axis=0)
     by_range = others.max(axis=0) - (1 - shares) * np.ptp(others, axis=0)
     return np.vstack([np.where(shares > 1, HUGE, bounds) for bounds in (by_range, by_trial)])
+
+
+def _did_not_run(record: TrialCurve) -> bool:
+    """It failed, or its objective gave it up at once, as with settings that do not go together."""
+    if record.trial.state == TrialState.PRUNED:
+        return not record.reports and record.is_feasible
+    return record.trial.state == TrialState.FAIL
 
 
 def _chance_below(limit: Floats | float, mean: Floats, deviation: Floats) -> Floats:

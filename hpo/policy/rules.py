@@ -75,13 +75,15 @@ def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
     if record.best == math.inf:
         # It may yet give one, and a study needs a trial that completes.
         hopeful = not history.best and record.epoch < 4
+        # An objective that validates now and then has none before it first does.
+        hopeful |= all(other.best_at(record.epoch) == math.inf for other in history.records)
         return None if hopeful else f"no finite value by {_latest_epoch(record)}"
     is_stuck = record.diverged or record.has_stalled(planned)
     if not (is_stuck and history.best) or has_beaten(record, history) or leads(record, history):
         return None
     if record.diverged:
         return f"diverged at {_latest_epoch(record)}, behind {the_best(record, history)}"
-    if _is_warming_up(record, history) or may_recover(record, history, planned):
+    if _looks_worse_than_it_is(record, history) or may_recover(record, history, planned):
         return None
     no_gain = f"with no smoothed gain in {max(record.stalled, record.flat)} reports"
     return f"{standing(record)}, {no_gain}, is behind {the_best(record, history)}"
@@ -89,7 +91,7 @@ def dead_end(record: TrialCurve, history: History, planned: int) -> str | None:
 
 def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
     """It has yet to show anything, or lies in a range's new part, which may start slowly."""
-    if _is_warming_up(record, history):
+    if _looks_worse_than_it_is(record, history) or _is_ahead_at_its_own_pace(record, history):
         return True
     if record.step == 0 and any(other.stride > 1 for other in history.records):
         return True  # It has hardly trained yet.
@@ -99,11 +101,34 @@ def is_spared(record: TrialCurve, history: History, planned: int) -> bool:
     return any(widening.is_new(record.trial.params) for widening in widenings(records))
 
 
+def _looks_worse_than_it_is(record: TrialCurve, history: History) -> bool:
+    return _is_warming_up(record, history) or _is_ahead_on_average(record, history)
+
+
 def _is_warming_up(record: TrialCurve, history: History) -> bool:
     """A score such as mAP can stand at zero for epochs. The best trial's did too, if so."""
     if not (0 < record.flat == record.reports - 1 and (leader := history.leader_for(record))):
         return False
-    return record.best == leader.best_at(record.epoch) > leader.best
+    return record.best == leader.best_at(record.epoch)
+
+
+def _is_ahead_on_average(record: TrialCurve, history: History) -> bool:
+    """An objective may return a mean, as of folds or rewards. One lucky report then says little."""
+    leader = history.leader_for(record)
+    if not (leader and leader.value is not None and leader.best < leader.value != leader.latest):
+        return False
+    return record.mean_to(record.step) <= leader.mean_to(record.step) < math.inf
+
+
+def _is_ahead_at_its_own_pace(record: TrialCurve, history: History) -> bool:
+    """With more epochs, or more steps in each, it is compared at the same share of its training."""
+    leader = history.leader_for(record)
+    if not (leader and leader.reports):
+        return False
+    own, its = record.first_epoch, leader.first_epoch
+    if record.planned and leader.planned:
+        own, its = record.planned, leader.planned
+    return own > its and record.best <= leader.best_at(record.epoch * its / own)
 
 
 def standing(record: TrialCurve) -> str:

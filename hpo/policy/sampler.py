@@ -125,6 +125,10 @@ def _fit(study: Study, history: History) -> Model | None:
         return None
     if max(reports) == 1 and history.best:
         return None  # One report and a result make no curve.
+    # The model would take a choice that reports no curve for one that has never been tried.
+    results = sum(record.value is not None and not record.reports for record in history.records)
+    if results > max(len(reports) / 3, 2):
+        return None
     return model_of(history, max_epochs_of(study.pruner))
 
 

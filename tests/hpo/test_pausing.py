@@ -88,6 +88,8 @@ class Runner:
         self.spent += 1
         self.log.append((trial.number, epoch + 1))
         if epoch + 1 == self.length:
+            if excess_of := self.options.get("excess_of"):
+                trial.set_constraint("latency", excess_of(**trial.params))
             self.study.tell(trial, [self.sign * min(curve[: self.length]), *sizes])
             return
         frozen = self.storage.get_trial(trial._trial_id)
@@ -129,6 +131,16 @@ def test_a_budget_of_trials_ends_with_that_many_and_the_best_complete(trials, wo
     assert not runner.paused
     seen = min(min(trial.intermediate_values.values()) for trial in runner.study.trials)
     assert runner.study.best_value == seen
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_constraint_that_the_best_curves_break_at_their_end_is_met(seed):
+    def curve_of(x, y):
+        return [0.1 * y + 0.5 * (1 - x) + 1 / epoch for epoch in range(1, EPOCHS + 1)]
+
+    options = {"curve_of": curve_of, "excess_of": lambda x, y: x - 0.3}
+    runner = Runner(epochs=15 * EPOCHS, sampler=CurveSampler(seed), **options).run()
+    assert runner.study.best_params["x"] <= 0.3
 
 
 @pytest.mark.parametrize("epochs", [1, EPOCHS // 2, 2 * EPOCHS, 10 * EPOCHS])

@@ -122,8 +122,6 @@ class _LightningDriver(Driver):
         overrides.wrap(self._epoch_loop, "on_advance_end", self._after_batch)
         # Given no path, Lightning would look for one that Slurm or an exception has left behind.
         overrides.set(trainer._checkpoint_connector, "_select_ckpt_path", lambda *_, **__: path)
-        if self.resumed:
-            overrides.set(trainer, "num_sanity_val_steps", 0)
         if current_context() is not None:  # Signals and requeueing are the runner's business.
             overrides.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
         on_interrupt = signal.getsignal(signal.SIGINT)

@@ -177,13 +177,13 @@ class LightningResume:
     def _put_sanity_check_off(self, check: Callable[[], None]) -> None:
         """A resume skips it. So it waits for the snapshot, and what it changes is saved."""
         trainer = self._trainer
-        if self._driver.variables.snapshot or not trainer.num_sanity_val_steps:
+        if self._driver.variables.snapshot and not self._saved:
             check()
-        elif trainer.enable_validation:
+        elif trainer.enable_validation and trainer.num_sanity_val_steps:
             trainer.sanity_checking = True
             self._val_loop.setup_data()  # That still comes first, and belongs to the set-up.
             trainer.training = True
-            self._sanity_check = check, rng.global_state()
+            self._sanity_check = None if self._saved else (check, rng.global_state())
 
     def _set_up_data(self, setup_data: Callable[[], None]) -> None:
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:

@@ -165,8 +165,8 @@ def test_a_trial_is_not_pruned_at_its_last_epoch():
 
 def test_a_diverged_trial_is_pruned():
     study = new_study()
-    assert play(study, [math.nan] * 5) == 4  # Until then, it may become the first to complete.
     play(study, falling(1, 0.2))
+    assert play(study, [math.nan] * 5) == 1
     assert play(study, [0.9, 0.5, math.inf, math.inf]) == 3
     assert study.trials[2].user_attrs[attrs.REASON].startswith("diverged at epoch 3")
 
