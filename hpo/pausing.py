@@ -229,7 +229,7 @@ def _priorities(
             rules.leads(record, history) or rules.is_too_close_to_call(record, history)
         ):
             priority[record] = max(priority[record], 0)
-        if record.is_protected or rules.has_beaten(record, history):
+        if record.is_protected or history.curves_mislead or rules.has_beaten(record, history):
             priority[record] = math.inf
 
     is_late = turns_left <= 3 or (budget.trials is not None and budget.trials <= 1.7 * trials)

@@ -213,6 +213,14 @@ class TrialCurve:
         reports = bisect_right(self._epochs, epoch, hi=self.reports)
         return self._bests[reports - 1] if reports else math.inf
 
+    @cached_property
+    def runs_backwards(self) -> bool:
+        """Whether it only got worse from its start, and its result is some other number."""
+        reports = sorted((self.trial.intermediate_values or reports_of(self.trial)).items())
+        start = [self._signed(value) for _, value in reports[:4]]
+        worsens = len(start) == 4 and self.best == start[0] < start[1] < start[2] < start[3]
+        return worsens and self.value not in (self.best, self.latest)
+
     def mean_to(self, step: int) -> float:
         """The mean of its reports up to that step. Infinity without any."""
         reports = (self.trial.intermediate_values or reports_of(self.trial)).items()

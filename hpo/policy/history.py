@@ -72,6 +72,11 @@ class History:
         return next((best for best in self.best if best.could_dominate(record)), None)
 
     @cached_property
+    def curves_mislead(self) -> bool:
+        """As when trials report their loss and return their accuracy. Only results count then."""
+        return bool(self.best) and all(best.runs_backwards for best in self.best)
+
+    @cached_property
     def usual_seconds(self) -> Seconds:
         """The medians over the latest trials, the asking one included."""
         timed = [record.seconds for record in self.records[-TIMED:]]

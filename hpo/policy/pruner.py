@@ -92,6 +92,8 @@ def judge(
     if not rules.needs_verdict(record, planned):
         return CONTINUE
     history = read_history(study, trial)
+    if history.curves_mislead and record.is_feasible and not record.diverged:
+        return CONTINUE
     planned = planned or max(horizon_of(history.records, None), record.epoch)
     if reason := rules.dead_end(record, history, planned):
         return Ruling(Decision.PRUNE, reason)

@@ -127,7 +127,7 @@ def _fit(study: Study, history: History) -> Model | None:
         return None  # One report and a result make no curve.
     # The model would take a choice that reports no curve for one that has never been tried.
     results = sum(record.value is not None and not record.reports for record in history.records)
-    if results > max(len(reports) / 3, 2):
+    if results > max(len(reports) / 3, 2) or history.curves_mislead:
         return None
     return model_of(history, max_epochs_of(study.pruner))
 

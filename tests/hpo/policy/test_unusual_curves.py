@@ -109,3 +109,15 @@ def test_the_sampler_leaves_settings_that_the_objective_gives_up_at_once():
     study = new_study()
     study.optimize(objective, n_trials=40)
     assert sum(trial.params["size"] > 0.5 for trial in study.trials[15:]) <= 10
+
+
+def test_a_study_of_the_accuracy_whose_trials_report_their_loss_finds_the_best():
+    def objective(trial):
+        floor = (trial.suggest_float("x", 0, 1) - 0.3) ** 2
+        report(trial, [floor + 1 / epoch for epoch in range(1, 11)])
+        return 0.9 - floor
+
+    study = new_study("maximize")
+    study.optimize(objective, n_trials=20)
+    assert all(trial.state == TrialState.COMPLETE for trial in study.trials)
+    assert study.best_params["x"] == pytest.approx(0.3, abs=0.02)
