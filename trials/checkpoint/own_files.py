@@ -51,8 +51,10 @@ class FileRecord:
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
         """The files that it has started afresh outside of its loops."""
+        self.continued: set[str] = set()
+        """The existing ones that it has opened for appending, outside of its loops."""
         self.written: set[str] = set()
-        """Those that it has written within them."""
+        """Those that it has written within its loops."""
         self.temporary: set[str] = set()
         """The temporary files and folders that its set-up has made."""
         self.is_in_loop = False
@@ -68,6 +70,8 @@ class FileRecord:
             is_append = flags & os.O_APPEND and (self.is_in_loop or not os.access(name, os.F_OK))
             if is_append or flags & os.O_TRUNC:
                 self._note_write(_full_path(name))
+            elif flags & os.O_APPEND:
+                self._note(_full_path(name), self.continued)
         elif event == "os.rename":
             source, target = (Path(_full_path(name)) for name in arguments[:2])
             for file in filter(Path.is_file, source.rglob("*")) if source.is_dir() else [source]:
@@ -94,7 +98,9 @@ class FileRecord:
         return found
 
     def _note_write(self, path: str) -> None:
-        paths = self.written if self.is_in_loop else self.emptied
+        self._note(path, self.written if self.is_in_loop else self.emptied)
+
+    def _note(self, path: str, paths: set[str]) -> None:
         # Each attempt gets a new file for TensorBoard.
         is_left_out = "tfevents" in path or path.startswith(f"{self._folder}/")
         if not (is_left_out or len(paths) >= MAX_FILES):
@@ -133,7 +139,8 @@ class OwnFiles:
         if record:
             paths = set(filter(os.path.isfile, record.emptied))
             # Only the heap knows a file that a `with` block or a logger holds.
-            handles = _open_files(gc.get_objects()) if _is_any_open(paths) else {}
+            is_held = _is_any_open(paths | record.continued)
+            handles = _open_files(gc.get_objects()) if is_held else {}
         else:  # Outside the runner, nobody has watched the set-up.
             files = filter(is_file, variables)
             handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
@@ -190,7 +197,7 @@ class OwnFiles:
             self._written.add(new)
             self._stamp(new)  # It empties the buffers, which would otherwise come after this.
             is_own = new in self._stamps or new.startswith(self._temporary)
-            if old in contents and (is_own or not Path(new).exists()):
+            if old in contents and (is_own or _is_safe_to_restore(new, contents[old])):
                 Path(new).parent.mkdir(parents=True, exist_ok=True)
                 Path(new).write_bytes("".join(contents[old]).encode("latin-1"))
                 self._stamps[new] = None
@@ -219,6 +226,16 @@ def _blocks_of(path: str, size: int) -> list[str]:
         )
     text = Path(path).read_bytes().decode("latin-1")
     return [text[at : at + _BLOCK_BYTES] for at in range(0, len(text), _BLOCK_BYTES)]
+
+
+def _is_safe_to_restore(path: str, blocks: list[str]) -> bool:
+    """It is gone, or its start is all that has been added, as by a set-up that appends a header."""
+    if not Path(path).exists():
+        return True
+    saved = "".join(blocks).encode("latin-1")
+    if not len(saved) < Path(path).stat().st_size <= 2 * len(saved):
+        return False
+    return (2 * saved).startswith(Path(path).read_bytes())
 
 
 def _starts_afresh(text: str, began: float) -> bool:

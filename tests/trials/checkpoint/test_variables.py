@@ -512,6 +512,19 @@ def test_what_the_set_up_deletes_is_put_back(tmp_path):
     assert_resumes(objective, tmp_path, 3)
 
 
+def test_a_header_that_the_set_up_appends_is_there_once(tmp_path):
+    def objective(trial, root):
+        root.mkdir(exist_ok=True)
+        with (root / "log").open("a") as log, trialyard.observe(trial, epochs=4) as run:
+            print("epoch", file=log)
+            for epoch in run.epochs():
+                print(epoch, file=log)
+                run.report(1.0)
+        return (root / "log").read_text()
+
+    assert_resumes(objective, tmp_path, 3)
+
+
 def test_a_folder_that_the_trial_removes_in_the_end_is_there_for_its_resume(tmp_path):
     def objective(trial, root):
         (folder := root / "scratch").mkdir()
