@@ -30,7 +30,6 @@ import numpy as np
 import optuna
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
@@ -560,6 +559,9 @@ def test_a_temporary_folder_holds_what_it_held_and_a_kept_path_leads_there(tmp_p
 
 
 def test_a_file_that_c_code_writes_into_a_temporary_folder_is_kept(tmp_path):
+    # Not at the top, since the check of the bare wheel imports this file.
+    from safetensors.torch import load_file, save_file
+
     def objective(trial, root):
         with tempfile.TemporaryDirectory() as folder, trialyard.observe(trial, epochs=4) as run:
             for epoch in run.epochs():
