@@ -64,7 +64,7 @@ def hidden_parts(thing: Any) -> Mapping[str, Any]:
     if is_a(thing, "sqlite3", "Cursor"):
         return {"connection": thing.connection}
     if is_a(thing, "sqlite3", "Connection"):
-        database = _Database(thing)
+        database = _MemoryDatabase(thing)
         return Properties(tables=(database.dump, database.load)).variables()
     if is_a(thing, "ctypes", "_SimpleCData", "Array") and hasattr(thing, "_wrapper"):
         # Only multiprocessing's. Any other may hold an address.
@@ -110,7 +110,7 @@ def _of_attributes(owner: Any, *names: str) -> dict[str, Accessors]:
     return {name: (partial(getattr, owner, name), partial(setattr, owner, name)) for name in names}
 
 
-class _Database:
+class _MemoryDatabase:
     """One in memory. A database that has a file lasts by itself."""
 
     def __init__(self, connection: Any) -> None:

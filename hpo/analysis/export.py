@@ -96,10 +96,12 @@ def load_results(
         curves = (c for t in read.trials for c in logged[t.number] or _reported_curves(read, t))
         columns, rows = _flattened(read, (_record(read, t, logged[t.number]) for t in read.trials))
         frame = pd.DataFrame(rows, columns=columns)
-        for name in map(str, frame.select_dtypes(exclude="number").filter(like=PARAMETER_PREFIX)):
+        numeric = list(frame.dropna(axis=1, how="all").select_dtypes("number"))
+        for name in map(str, frame.drop(columns=numeric).filter(like=PARAMETER_PREFIX)):
             # As text, since pandas would take the choice None for a missing value.
             is_none = np.array([row.get(name, 0) is None for row in rows], bool)
-            frame[name] = frame[name].mask(is_none, "None")
+            if is_none.any():
+                frame[name] = frame[name].astype(object).mask(is_none, "None")
         best = [result_of(locator, trial) for trial in read.best]
         return Results(frame, _curve_frame(curves), best)
 

@@ -266,7 +266,7 @@ def test_which_lines_make_the_curve(lines, curve):
     ],
 )
 def test_a_line_of_another_form_never_wins(lines):
-    with pytest.raises(CommandFailed, match=r"0\.99.*Give a pattern"):
+    with pytest.raises(CommandFailed, match=r"0\.99.*[Gg]ive a pattern"):
         curve_of(lines)
 
 
