@@ -123,9 +123,9 @@ class PauseScheduler:
         record: TrialCurve,
         history: History,
     ) -> Ruling:
+        """The same, where no rule has decided. Only then is the budget read."""
         if _seeks_feasible(history):
             return CONTINUE
-        """The same, where no rule has decided. Only then is the budget read."""
         budget = budget_left()
         if _is_spent(budget) or history.pauses_no_more or self._most_paused(history) == 0:
             return prune_or_continue(study, record.trial, study.pruner)

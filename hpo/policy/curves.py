@@ -70,7 +70,8 @@ class TrialCurve:
         self.objective = known.index(None) if known.count(None) == 1 else 0
         # -1 if its curve improves upwards. A run may watch its loss in a study of the accuracy.
         self.sign = _SIGNS.get(str(trial.user_attrs.get(attrs.DIRECTION)), signs[self.objective])
-        self._read(trial.intermediate_values if len(signs) == 1 else reports_of(trial), before)
+        self._by_step = trial.intermediate_values if len(signs) == 1 else reports_of(trial)
+        self._read(self._by_step, before)
 
         self.reports = len(self._epochs)
         # Epochs are counted from 1. These three are 0 without such a report.
@@ -216,15 +217,14 @@ class TrialCurve:
     @cached_property
     def runs_backwards(self) -> bool:
         """Whether it only got worse from its start, and its result is some other number."""
-        reports = sorted((self.trial.intermediate_values or reports_of(self.trial)).items())
+        reports = sorted(self._by_step.items())
         start = [self._signed(value) for _, value in reports[:4]]
         worsens = len(start) == 4 and self.best == start[0] < start[1] < start[2] < start[3]
         return worsens and self.value not in (self.best, self.latest)
 
     def mean_to(self, step: int) -> float:
         """The mean of its reports up to that step. Infinity without any."""
-        reports = (self.trial.intermediate_values or reports_of(self.trial)).items()
-        values = [self._signed(value) for at, value in reports if at <= step]
+        values = [self._signed(value) for at, value in self._by_step.items() if at <= step]
         return sum(values) / len(values) if values else math.inf
 
     def has_stalled(self, planned: int) -> bool:
