@@ -187,7 +187,7 @@ def check_capacity(database: Database, workers: int, others: int = 0) -> Iterato
     status, facts = OK, f"The database answers in {1000 * seconds:.1f} ms."
     if seconds > SLOW_SECONDS:
         status = WARNING
-        facts += " Each report waits for several answers, so short epochs want a nearer server."
+        facts += " Starting a trial takes many answers, so short trials want a nearer server."
     yield Finding("round trip", status, facts)
 
 

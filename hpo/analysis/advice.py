@@ -23,6 +23,11 @@ from .statistics import chance_of_overlap, chance_of_rise
 from .study_results import JUDGED, StudyResults
 
 TRIALS_FOR_TREND = 20
+_MISLEADING = (
+    "The best trials' reports only got worse as they trained, as when an objective reports its "
+    "loss and returns its accuracy. Such curves are no ground for pruning, so the study takes "
+    "longer than it needs to. Report the value that the objective returns."
+)
 
 
 def advise(study: StudyResults) -> list[str]:
@@ -38,7 +43,8 @@ def advise(study: StudyResults) -> list[str]:
     feasible = study if len(kept) == len(study.trials) else replace(study, trials=kept)
     to_narrow = {name for names in regions.values() for name in names}
     bounds = islice(_crowded_bounds(feasible, study.winner, leave=to_narrow), _MOST_BOUNDS)
-    return [*bounds, *_more_epochs(study, study.winner), *_more_trials(feasible), *regions]
+    budget = [*_more_epochs(study, study.winner), *_more_trials(feasible)]
+    return [*[_MISLEADING] * study.curves_mislead, *bounds, *budget, *regions]
 
 
 # Advice to widen a range whose best trials lie at one of its ends.

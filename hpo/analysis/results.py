@@ -19,7 +19,7 @@ from ...storage import attrs
 from ...storage.optuna_private import is_feasible
 from ...storage.overview import Ranking, rank
 from ...storage.rows.trial_rows import read_trials
-from ...storage.sql.choices import name_of
+from ...storage.sql.encoding import name_of
 from ...trials.checkpoint.files import Damaged, verify
 from ..errors import UsageError
 from ..study.locator import StudyLocator

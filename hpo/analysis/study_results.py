@@ -18,6 +18,8 @@ from ...storage.attrs import Outcome
 from ...storage.optuna_private import is_feasible, storage_of, study_id_of
 from ...storage.overview import best_places, trial_status
 from ...storage.snapshots import TrialStatus
+from ..policy.curves import TrialCurve
+from ..policy.history import BEST
 from .confirmation import Confirmation
 from .importance import Importance, curve_of, is_opposed, was_left_paused
 
@@ -83,7 +85,14 @@ class StudyResults:
     @cached_property
     def reports_other_metric(self) -> bool:
         """Whether the curves improve the other way than their objective, and so are not of it."""
-        return any(is_opposed(trial, self.maximize[self.curve_objective]) for trial in self.trials)
+        maximize = self.maximize[self.curve_objective]
+        return self.curves_mislead or any(is_opposed(trial, maximize) for trial in self.trials)
+
+    @cached_property
+    def curves_mislead(self) -> bool:
+        """Whether the policy has found that out by itself, and so has gone by results alone."""
+        curves = [TrialCurve(trial, tuple(self.signs)) for trial in self.ranked[:BEST]]
+        return bool(curves) and all(curve.runs_backwards for curve in curves)
 
     @property
     def curve_sign(self) -> int:

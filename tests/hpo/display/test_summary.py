@@ -188,6 +188,16 @@ def test_a_loss_that_is_reported_beside_an_accuracy_is_read_as_a_loss():
     assert "still improving" in summarize(study)
 
 
+def test_reports_that_run_against_the_study_are_read_as_a_loss_and_named():
+    def summary(direction):
+        trials = [descending(float(x), is_pruned=False, value=0.9 - x) for x in range(3)]
+        return " ".join(summarize(study_of(trials, direction=direction)).split())
+
+    assert "Report the value that the objective returns." in summary("maximize")
+    assert "still improving" in summary("maximize")
+    assert "Report the value" not in summary("minimize")
+
+
 def test_the_running_mean_of_folds_is_no_learning_curve():
     curve = {fold: 1 / fold for fold in range(1, 11)}
     noted = {attrs.FOLDS: 10, attrs.FOLD_VALUES: [0.1] * 10}
