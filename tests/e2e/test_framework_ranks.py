@@ -5,7 +5,7 @@ import runpy
 import pytest
 from objectives import story
 from optuna.trial import TrialState
-from rank_objectives import LIGHTNING, LIGHTNING_LOGS, LORA, TRANSFORMERS
+from rank_objectives import LIGHTNING, LIGHTNING_LOGS, LIGHTNING_SAMPLES, LORA, TRANSFORMERS
 from yard import is_gone, wait_until
 
 import trialyard
@@ -75,6 +75,15 @@ def test_lightnings_value_is_that_of_all_ranks_or_is_refused(yard):
     yard.write("tune.py", LIGHTNING_LOGS)
     assert "differs between the ranks" in yard(*RUN, *TWO, "--trials", 9, code=2).err
     assert [trial.value for trial in yard.trials()] == [2.5, 5, 3, 2.5, None]
+
+
+def test_lightning_validates_each_sample_once_and_gives_the_value_of_one_process(yard):
+    """The samples are the numbers from 0 to 36."""
+    yard.write("tune.py", LIGHTNING_SAMPLES)
+    yard(*RUN, *TWO, "--trials", 7, "--pruner", "none")
+    by_batch = (10 * (9 + 19 + 29) + 7 * 36) / 37
+    expected = [18, 18, 18, by_batch, sum(range(38)), 18, 18]
+    assert [trial.value for trial in yard.trials()] == pytest.approx(expected)
 
 
 def test_a_lora_fine_tune_resumes_without_its_base_model_and_its_winner_scores_its_value(yard):

@@ -110,7 +110,7 @@ class Module(lightning.LightningModule):
         assert self.trainer.callback_metrics["trained"] == 0.5
         assert self.trainer.callback_metrics["other"] == 0.5
     def validation_step(self, batch, index):
-        self.log("other", float(RANK))
+        self.log("other", float(RANK), batch_size=1)
         if self.way in ("mean", "sum", "max"):
             value = 1 + 2 * RANK if self.way == "mean" else 2 + RANK
             self.log("val_loss", float(value), reduce_fx=self.way, batch_size=1 + 2 * RANK)
@@ -124,6 +124,60 @@ def objective(trial):
     trainer = lightning.Trainer(max_epochs=1, devices=SIZE, accelerator="cpu", logger=False)
     module = Module(["mean", "sum", "max", "synced", "own"][trial.number])
     return trialyard.fit_lightning(trial, trainer, module, *[DataLoader(VAL, 99)] * 2)
+"""
+)
+
+LIGHTNING_SAMPLES = (
+    COMMON
+    + """
+import lightning, torchmetrics
+
+class Mean(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.total, self.kept = network(), torchmetrics.SumMetric(), []
+    def training_step(self, batch, index):
+        return mse(self.layers(batch[0]), batch[1])
+    def validation_step(self, batch, index):
+        self.log("val_loss", batch.mean())
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+class Synced(Mean):
+    def validation_step(self, batch, index):
+        self.log("val_loss", batch.mean(), on_step=True, on_epoch=True, sync_dist=True)
+
+class ByBatch(Mean):
+    def validation_step(self, batch, index):
+        self.log("val_loss", batch.max())
+
+class AtTheEnd(Mean):
+    def validation_step(self, batch, index):
+        self.total.update(batch + 1)
+    def on_validation_epoch_end(self):
+        self.log("val_loss", self.total.compute())
+        self.total.reset()
+
+class TwoSets(Mean):
+    def validation_step(self, batch, index, dataloader_idx):
+        self.log(["val_loss", "other"][dataloader_idx], batch.mean(), add_dataloader_idx=False)
+
+def distinct(module):
+    return module.all_gather(torch.cat(module.kept)).unique()
+
+class Gathers(Mean):
+    def validation_step(self, batch, index):
+        self.kept.append(batch)
+    def on_validation_epoch_end(self):
+        self.log("val_loss", distinct(self).mean())
+
+def objective(trial):
+    cases = [(Mean, 8), (Mean, 99), (Synced, 9), (ByBatch, 10), (AtTheEnd, 6), (Gathers, 8)]
+    kind, size = [*cases, (TwoSets, 8)][trial.number]
+    trainer = lightning.Trainer(max_epochs=1, devices=SIZE, accelerator="cpu", logger=False)
+    val = DataLoader(torch.arange(37.0), size, shuffle=kind is Mean)
+    data = DataLoader(TRAIN, 99), [val, val] if kind is TwoSets else val
+    return trialyard.fit_lightning(trial, trainer, kind(), *data)
 """
 )
 

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
+from unittest.mock import patch
 
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
@@ -28,7 +29,6 @@ from ..context import Decision
 from ..early_stopping import monitored_direction
 from ..introspection import is_users_class
 from ..metrics import to_scalar
-from ..paths import RunPaths
 from ..place_in_data import LoaderPass
 from ..result import Refusal, RunResult
 from ..run_factory import RunOptions, open_tracker
@@ -92,7 +92,7 @@ class Driver(ABC):
         """``epochs`` is a first guess. ``limits`` are the trainer's settings for when it ends."""
         if not isinstance(monitor, str) or not monitor:
             raise TypeError(f"monitor= takes the name of a logged metric, not {monitor!r}.")
-        self.monitor = monitor
+        self.monitor, self._is_trial = monitor, trial is not None
         self.resumed: Checkpoint | None = None
         self.names_seen: set[str] = set()
         self.why_no_validation: str | None = None
@@ -116,15 +116,15 @@ class Driver(ABC):
             monitor=monitor,
             **options,
         )
-        assert self.tracker.paths and self.tracker.checkpoints
-        self.variables = self.tracker.checkpoints.variables
+        assert self.tracker.checkpoints
+        self.checkpoints = self.tracker.checkpoints
+        self.variables = self.checkpoints.variables
         needs = self.needed_to_resume()
         if names := [n for owner, words in needs for n in words.split() if not hasattr(owner, n)]:
-            self.tracker.checkpoints.why_not_resumable = (
+            self.checkpoints.why_not_resumable = (
                 f"The installed version of {self.framework} lacks {', '.join(names)}. "
                 f"Install {self.requirement}."
             )
-        self.folders = OutputFolders(self.tracker.paths, self.framework, is_trial=trial is not None)
         self.hides_progress_bar = (
             options.get("progress", True) or self.tracker.context.draws_progress
         )
@@ -191,6 +191,27 @@ class Driver(ABC):
         own = checkpoint.folder / f"trialyard-{self.tracker.ranks.rank}.pt"
         is_new = checkpoint is self.resumed and not own.exists()
         return own.with_name("trialyard-0.pt") if is_new else own
+
+    def own_folder(self, owner: Any, chosen: str | os.PathLike[str] | None, part: str = "") -> str:
+        """For logs and checkpoints, in place of the folder that ``owner`` has. No trials share it.
+
+        A folder that the user chose gets a subfolder for the trial. ``None`` stands for the
+        framework's default, which becomes ``part`` of a folder beside the trial's records.
+        """
+        records = self.tracker.paths.records
+        # A logger that was made outside the objective comes back with the last trial's folder.
+        earlier: dict[str, str | None] = vars(owner).setdefault("_trialyard_folders", {})
+        chosen = None if chosen is None else earlier.get(os.fspath(chosen), os.fspath(chosen))
+        if chosen is None:
+            folder = str(records / self.framework / part)
+        elif not self._is_trial or Path(chosen).resolve().is_relative_to(records.resolve()):
+            return chosen
+        else:
+            if (name := self.tracker.paths.relative(records)).startswith("."):  # Outside the root.
+                name = f"{records.name}-{hashlib.sha256(os.fsencode(records)).hexdigest()[:8]}"
+            folder = f"{chosen.rstrip('/')}/{name}"  # It may be a URL.
+        earlier[folder] = chosen
+        return folder
 
     def set_plan(self, plan: ValidationPlan, by_steps: StepPlan | None) -> None:
         """Once the trainer is set up. With ``by_steps``, the screen shows the whole run's steps."""
@@ -316,8 +337,8 @@ class Driver(ABC):
         self.tracker.state.set_epochs(max(state["epochs"], at_least))
 
     def _check_optimizers(self) -> None:
-        if self._groups not in (None, _groups_of(self.optimizers())) and self.tracker.checkpoints:
-            self.tracker.checkpoints.why_not_resumable = (
+        if self._groups not in (None, _groups_of(self.optimizers())):
+            self.checkpoints.why_not_resumable = (
                 "Its optimizer has been replaced, or given more parameters. Give it all of them "
                 "from the start, and freeze those that are to wait."
             )
@@ -388,41 +409,8 @@ class Overrides(ExitStack):
                 f"The installed {type(owner).__name__} has no {name}, which trialyard needs in "
                 f"order to follow and resume the training. Install {self._requirement}."
             )
-        if name in vars(owner):
-            self.callback(setattr, owner, name, getattr(owner, name))
-        else:
-            self.callback(delattr, owner, name)
-        setattr(owner, name, value)
+        self.enter_context(patch.object(owner, name, value))
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """``wrapper`` is called in place of the method, with the method as its first argument."""
         self.set(owner, name, partial(wrapper, getattr(owner, name, None)))
-
-
-class OutputFolders:
-    """A folder of its own for what a framework writes in each trial: its logs and checkpoints."""
-
-    def __init__(self, paths: RunPaths, framework: str, *, is_trial: bool) -> None:
-        self._records, self._framework, self._is_trial = paths.records, framework, is_trial
-        self._name = paths.relative(paths.records)
-        if self._name.startswith("."):  # It lies outside of the root.
-            digest = hashlib.sha256(os.fsencode(paths.records)).hexdigest()
-            self._name = f"{paths.records.name}-{digest[:8]}"
-
-    def own(self, owner: Any, chosen: str | os.PathLike[str] | None, part: str = "") -> str:
-        """The folder to use in place of the one that ``owner`` has. It is the same in each attempt.
-
-        A folder that the user chose gets a subfolder for the trial. ``None`` stands for the
-        framework's default, which becomes ``part`` of a folder beside the trial's records.
-        """
-        # A logger that was made outside the objective comes back with the last trial's folder.
-        earlier: dict[str, str | None] = vars(owner).setdefault("_trialyard_folders", {})
-        chosen = None if chosen is None else earlier.get(os.fspath(chosen), os.fspath(chosen))
-        if chosen is None:
-            folder = str(self._records / self._framework / part)
-        elif not self._is_trial or Path(chosen).resolve().is_relative_to(self._records.resolve()):
-            return chosen
-        else:
-            folder = f"{chosen.rstrip('/')}/{self._name}"  # It may be a URL.
-        earlier[folder] = chosen
-        return folder

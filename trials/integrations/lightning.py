@@ -5,14 +5,15 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import pickle
 import signal
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
-
-import numpy as np
 
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
@@ -21,14 +22,15 @@ from ..checkpoint import files
 from ..checkpoint.objects import saved_state
 from ..checkpoint.store import Checkpoint
 from ..context import current_context
+from ..introspection import is_a
 from ..object_state import Variable
 from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import cpu_copy
-from . import lightning_setup as setup
-from .driver import Driver, Overrides, users
-from .lightning_resume import SAMPLES, LightningResume, open_sums
+from . import lightning_ranks
+from .driver import Driver, Overrides, ValidationPlan, users
+from .lightning_resume import LightningResume
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 CHECKPOINT_FILE = "lightning.ckpt"
 _SET_BY_HOOKS = ("gradient_clip_val", "limit_train_batches", "limit_val_batches")
 _DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.
+
+_logger = logging.getLogger("trialyard")
 
 
 def fit_lightning(
@@ -74,11 +78,11 @@ class _LightningDriver(Driver):
     how_to_log = "call self.log({name!r}, value) in validation_step"
 
     def __init__(self, trial: Any, trainer: Any, model: Any, data: Any, **options: Any) -> None:
-        self._package = setup.package_of(trainer)
-        setup.check(self._package, trainer, model)
+        self._package = _package_of(trainer)
+        _check(self._package, trainer, model)
         self._trainer, self._model, self._data = trainer, model, data
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._resume = LightningResume(trainer, self)
+        self._resume = LightningResume(self._package, trainer, self)
         self._has_validated = False
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
@@ -113,8 +117,8 @@ class _LightningDriver(Driver):
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides
         path = self.resumed and str(self.resumed.folder / CHECKPOINT_FILE)
-        setup.separate_logs(self._package, trainer, self.folders)
-        setup.own_port(trainer, overrides)
+        self._separate_logs()
+        lightning_ranks.own_port(trainer, overrides)
         self._add_callback()
         self._resume.install(overrides)
         overrides.wrap(self._loop, "run", self._run_loop)
@@ -162,26 +166,64 @@ class _LightningDriver(Driver):
             assert self._validated_weights is not None
             checkpoint.write_weights({"model": self._validated_weights})
 
+    def _separate_logs(self) -> None:
+        """Lightning offers no public way to move a logger or the root folder."""
+
+        def own(owner: Any, folder: str) -> str:
+            return self.own_folder(owner, None if Path(folder) == Path.cwd() else folder)
+
+        trainer, kinds = self._trainer, self._package.loggers
+        trainer._default_root_dir = own(trainer, trainer.default_root_dir)
+        for logger in trainer.loggers:
+            if not isinstance(logger, kinds.TensorBoardLogger | kinds.CSVLogger):
+                continue
+            # With this placeholder it writes a list of columns that takes over the HParams tab.
+            logger._default_hp_metric = False
+            if (folder := own(logger, logger.save_dir)) != logger.save_dir:
+                if logger._experiment is not None:  # It has a file open in the shared folder.
+                    logger.finalize("success")
+                logger._root_dir, logger._save_dir, logger._experiment = folder, folder, None
+
     def _add_callback(self) -> None:
+        trainer, overrides = self._trainer, self._overrides
         hooks = {
-            "setup": self._set_up_callbacks,
+            "setup": self._adapt_callbacks,
             "on_load_checkpoint": self._on_load_checkpoint,
+            "on_fit_start": lambda *_: lightning_ranks.share_validation(trainer, overrides),
             "on_train_batch_start": self._on_batch_start,
             "on_train_batch_end": self._on_batch_end,
-            "on_train_epoch_end": lambda *_: self._add_up_over_ranks(self._epoch_loop),
+            "on_train_epoch_end": lambda *_: lightning_ranks.add_up(trainer.fit_loop.epoch_loop),
             "on_validation_epoch_end": self._on_validation_epoch_end,
-            "on_validation_end": self._on_validation_end,
         }
         callback = type("TrialyardCallback", (self._package.Callback,), hooks)()
-        self._trainer.callbacks = [callback, *self._trainer.callbacks]
-        self._overrides.callback(lambda: self._trainer.callbacks.remove(callback))
+        trainer.callbacks = [callback, *trainer.callbacks]
+        overrides.callback(lambda: trainer.callbacks.remove(callback))
 
-    def _set_up_callbacks(self, trainer: Any, module: Any, stage: str) -> None:
+    def _adapt_callbacks(self, trainer: Any, module: Any, stage: str) -> None:
         """By now the trainer also has those of the model's ``configure_callbacks``."""
-        setup.adapt_callbacks(self._package, trainer, self.folders)
+        kinds, left_out = self._package.callbacks, []
+        for callback in trainer.callbacks:
+            name = type(callback).__name__
+            if isinstance(callback, kinds.LearningRateFinder | kinds.BatchSizeFinder):
+                raise Refusal(
+                    f"{name} trains within the training, which would be reported as the trial's. "
+                    "Remove it, and use Lightning's Tuner before fit_lightning."
+                )
+            if isinstance(callback, kinds.ModelCheckpoint):
+                callback.dirpath = self.own_folder(callback, callback.dirpath, "checkpoints")
+            elif isinstance(callback, kinds.OnExceptionCheckpoint):
+                callback.dirpath = self.own_folder(callback, callback.dirpath)
+            elif name == "PyTorchLightningPruningCallback":
+                _logger.warning("Leaving out %s: fit_lightning reports and prunes by itself.", name)
+                left_out.append(callback)
         if self.hides_progress_bar and (bar := trainer.progress_bar_callback):
-            trainer.callbacks = [each for each in trainer.callbacks if each is not bar]
+            left_out.append(bar)
             self._overrides.callback(lambda: trainer.callbacks.insert(0, bar))
+        trainer.callbacks = [each for each in trainer.callbacks if each not in left_out]
+
+    def _callbacks(self, kind: str) -> list[Any]:
+        base = getattr(self._package.callbacks, kind)
+        return [each for each in self._trainer.callbacks if isinstance(each, base)]
 
     def _on_load_checkpoint(self, trainer: Any, module: Any, saved: dict[str, Any]) -> None:
         import torch
@@ -200,24 +242,21 @@ class _LightningDriver(Driver):
         trainer = self._trainer
         self._resume.before_loop()
         self._loop.setup_data()
-        plan = setup.validation_plan(trainer)
+        plan, accumulate = _validation_plan(trainer), trainer.accumulate_grad_batches
         by_steps = None
-        if plan.every and setup.counts_steps(trainer, plan):
-            accumulate = trainer.accumulate_grad_batches
+        ends_by_steps = plan.total == trainer.max_steps * accumulate
+        if plan.every and ends_by_steps and trainer.lightning_module.automatic_optimization:
             by_steps = StepPlan(trainer.max_steps, math.ceil(plan.every / accumulate), accumulate)
         self.set_plan(plan, by_steps)
         self.tracker.state.has_scheduler = bool(trainer.lr_scheduler_configs)
-        # Lightning's callbacks for fine-tuning put their groups back by themselves.
-        finetuning = self._package.callbacks.BaseFinetuning
-        if not any(isinstance(callback, finetuning) for callback in trainer.callbacks):
+        if not self._callbacks("BaseFinetuning"):  # These put their groups back by themselves.
             self.note_optimizers()
-        if any(getattr(each, "_use_lottery_ticket_hypothesis", 0) for each in trainer.callbacks):
-            assert self.tracker.checkpoints
-            self.tracker.checkpoints.why_not_resumable = (
+        if any(each._use_lottery_ticket_hypothesis for each in self._callbacks("ModelPruning")):
+            self.checkpoints.why_not_resumable = (
                 "ModelPruning does not save the weights that it goes back to. Pass it "
                 "use_lottery_ticket_hypothesis=False."
             )
-        self.why_no_validation = setup.why_no_validation(trainer, plan)
+        self.why_no_validation = _why_no_validation(trainer, plan)
         if not self.has_stopped:
             run()
             return
@@ -248,32 +287,10 @@ class _LightningDriver(Driver):
         self.tracker.count_step()
 
     def _on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        if not (trainer.sanity_checking or self.tracker.ranks.rank):
+        self._has_validated = not trainer.sanity_checking
+        if self._has_validated and not self.tracker.ranks.rank:
             # Later hooks may change them before the save, as one that swaps in an average does.
             self._validated_weights = _copy_of_weights(module)
-        self._add_up_over_ranks(self._epoch_loop.val_loop)
-
-    def _add_up_over_ranks(self, loop: Any) -> None:
-        """Without ``sync_dist``, Lightning reduces a value over the batches of one rank alone.
-
-        This gives it those of all, before any callback or scheduler reads the value.
-        """
-        if self.tracker.ranks.size == 1:
-            return
-        sums = {key: each for key, each in open_sums(loop).items() if not each.meta.sync.should}
-        own = {k: (float(r.value), int(vars(r).get(SAMPLES, 0))) for k, r in sums.items()}
-        everyones = self.tracker.ranks.all_gather(own)
-        for key, result in sums.items():
-            values, samples = zip(*(each[key] for each in everyones if key in each), strict=True)
-            parts, result._computed = result.value.new_tensor(values), None
-            is_mean = result.meta.is_mean_reduction
-            result.value = parts.sum() if is_mean else result.meta.reduce_fx(parts)
-            if is_mean:
-                result.cumulated_batch_size = result.cumulated_batch_size.new_tensor(sum(samples))
-            result.compute()  # Left to Lightning, this comes with the advice to use sync_dist.
-
-    def _on_validation_end(self, trainer: Any, module: Any) -> None:
-        self._has_validated = not trainer.sanity_checking
 
     def _after_batch(self, on_advance_end: Callable[[Any], None], fetcher: Any) -> None:
         on_advance_end(fetcher)
@@ -292,38 +309,31 @@ class _LightningDriver(Driver):
         )
         cut_short = None
         if trainer.should_stop and loop._can_stop_early:
-            is_late = setup.is_out_of_time(self._package, trainer)
+            left = (timer.time_remaining() for timer in self._callbacks("Timer"))
+            is_late = any(seconds is not None and seconds <= 0 for seconds in left)
             cut_short = Outcome.FINISHED if is_late else Outcome.PLATEAU
         self._at_step_boundary(is_last, cut_short)
 
     def _at_step_boundary(self, is_last: bool = False, cut_short: Outcome | None = None) -> None:
         has_validated, self._has_validated = self._has_validated, False
-        if not (has_validated or is_last or cut_short):
+        if has_validated or is_last or cut_short:
+            value = self._validation_result() if has_validated else None
+            self.end_interval(value, is_last, cut_short)
+        else:
             self.end_step(can_save=not self._resume.is_accumulating)
-            return
+
+    def _validation_result(self) -> float | None:
+        """The monitored value. What else the validation has logged goes into the records."""
         metrics, value = self._trainer._logger_connector._callback_metrics, None
         # Lightning keeps a metric until it is logged again, and an old one is not a report.
         is_new = metrics.get(self.monitor, ()) is not self._last_monitored
-        if has_validated and is_new and (self.monitor in metrics or not self.tracker.ranks.rank):
+        if is_new and (self.monitor in metrics or not self.tracker.ranks.rank):
             value, self._last_monitored = self.monitored(metrics), metrics[self.monitor]
-        if has_validated:
-            value = self._of_all_ranks(value)
-        if has_validated and self.tracker.epoch is not None:
+        if self.tracker.epoch is not None:
             endings = ("", "_step", "_epoch")
             left_out = {name + ending for name in self._step_values for ending in endings}
             self.log({k: v for k, v in metrics.items() if k not in {*left_out, self.monitor}})
-        self.end_interval(value, is_last, cut_short)
-
-    def _of_all_ranks(self, own: float | None) -> float | None:
-        """What is logged at the validation's end can't be added up, so the ranks must agree."""
-        values = [value for value in self.tracker.ranks.all_gather(own) if value is not None]
-        if values and not np.allclose(values, values[0], rtol=1e-4, atol=0, equal_nan=True):
-            raise Refusal(
-                f"{self.monitor} differs between the ranks ({values}), since each has measured its "
-                "own part of the data. Log it as a TorchMetrics object, which sees the whole set; "
-                "or, if it is a mean, with sync_dist=True."
-            )
-        return values[0] if values else None
+        return lightning_ranks.agreed_value(self.monitor, value)
 
 
 def _copy_of_weights(module: torch.nn.Module) -> dict[str, Any]:
@@ -333,3 +343,64 @@ def _copy_of_weights(module: torch.nn.Module) -> dict[str, Any]:
         if f"{name}_orig" in weights:  # That is how torch stores a pruned parameter.
             weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
     return weights
+
+
+def _package_of(trainer: Any) -> Any:
+    """Lightning is published under two names, whose classes can't be mixed."""
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        if is_a(trainer, name, "Trainer"):
+            return sys.modules[name]
+    raise TypeError(
+        f"The second argument must be a Lightning Trainer, not a {type(trainer).__name__}. "
+        "Call fit_lightning(trial, trainer, model, ...)."
+    )
+
+
+def _check(package: Any, trainer: Any, model: Any) -> None:
+    if not isinstance(getattr(model, "_orig_mod", model), package.LightningModule):
+        raise TypeError(
+            f"The model must be a {package.__name__}.LightningModule, from the same package as the "
+            f"trainer, but is a {type(model).__name__}."
+        )
+    lightning_ranks.check_processes(trainer)
+    if trainer.global_step or trainer.current_epoch:
+        raise Refusal(
+            "This trainer has trained already, and would go on from there. "
+            "Make a new Trainer for each call, inside the objective."
+        )
+    if trainer._checkpoint_connector._user_managed:
+        raise Refusal(
+            "trainer.ckpt_path is set, but fit_lightning chooses the checkpoint to resume from. "
+            "To start from trained weights, load them into the model."
+        )
+
+
+def _validation_plan(trainer: Any) -> ValidationPlan:
+    """In batches, once the training data is set up."""
+    batches, accumulate = trainer.num_training_batches, trainer.accumulate_grad_batches
+    is_sized = 0 < batches < math.inf
+    limits = [trainer.max_epochs * batches] if is_sized and trainer.max_epochs > 0 else []
+    if trainer.max_steps > 0 and is_sized:
+        passes, updates = divmod(trainer.max_steps, math.ceil(batches / accumulate))
+        limits.append(passes * batches + updates * accumulate)
+    elif trainer.max_steps > 0:
+        limits.append(trainer.max_steps * accumulate)
+    total, every = min(limits, default=None), getattr(trainer, "val_check_batch", None)
+    if not (every and isinstance(every, int)):
+        return ValidationPlan(total=total, every=None)
+    epochs, steps = trainer.check_val_every_n_epoch, range(every, (total or 0) + 1, every)
+    if not (total and is_sized and epochs) or (epochs == 1 and batches % every == 0):
+        return ValidationPlan(total=total, every=every, steps=steps)
+    starts = range((epochs - 1) * batches, total, epochs * batches)  # Of the passes that validate.
+    uneven = (start + step for start in starts for step in range(every, batches + 1, every))
+    return ValidationPlan(total=total, every=every, steps=[s for s in uneven if s <= total])
+
+
+def _why_no_validation(trainer: Any, plan: ValidationPlan) -> str | None:
+    if trainer.limit_val_batches == 0:
+        return "Raise limit_val_batches above 0."
+    if not trainer.enable_validation:
+        return "Give the model a validation_step, and pass val_dataloaders= or a datamodule."
+    if plan.total and plan.every and not plan.steps:
+        return "Its training ends first: lower val_check_interval or check_val_every_n_epoch."
+    return None

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from ..batches import map_tensors
 from ..checkpoint import rng
@@ -27,7 +28,6 @@ from ..checkpoint.store import NotTheSameTrial
 from ..introspection import is_users
 from ..place_in_data import described, own_state
 from .driver import Driver, Overrides
-from .lightning_setup import package_of
 
 SAMPLES = "cumulated_batch_size"
 
@@ -39,8 +39,8 @@ def open_sums(loop: Any) -> dict[str, Any]:
 
 
 class LightningResume:
-    def __init__(self, trainer: Any, driver: Driver) -> None:
-        self._trainer, self._driver = trainer, driver
+    def __init__(self, package: Any, trainer: Any, driver: Driver) -> None:
+        self._package, self._trainer, self._driver = package, trainer, driver
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._val_loop = self._epoch_loop.val_loop
         self._fetcher: Any = None  # That of the pass under way.
@@ -53,7 +53,7 @@ class LightningResume:
         self._earlier_sums: dict[str, Any] = {}
         self._put_off: list[Callable[[], Any]] = []  # Until the hooks for the start have run.
         self._later_weights: dict[str, Any] = {}
-        self._sanity_check: tuple[Callable[[], None], dict[str, Any]] | None = None
+        self._sanity_check: list[tuple[Callable[[], None], dict[str, Any]]] = []  # While it waits.
         self._is_in_first_pass, self._stand_ins = False, Overrides(driver.requirement)
 
     @property
@@ -110,7 +110,7 @@ class LightningResume:
         for loader in self._train_loaders():
             if getattr(loader, "next_iter_state", None) is not None:
                 iter(loader)  # torchdata's loader first gives the rest of the pass that has ended.
-        _resume_averaging(self._trainer, within_pass=False)
+        self._resume_averaging(within_pass=False)
         self._restore(self._saved)
 
     def end_pass(self) -> None:
@@ -183,7 +183,23 @@ class LightningResume:
             trainer.sanity_checking = True
             self._val_loop.setup_data()  # That still comes first, and belongs to the set-up.
             trainer.training = True
-            self._sanity_check = None if self._saved else (check, rng.global_state())
+            self._sanity_check = [] if self._saved else [(check, rng.global_state())]
+
+    def _check_sanity(self, check: Callable[[], None], random: dict[str, Any]) -> None:
+        """It finds the training data not set up, as in Lightning, and its draws are undone."""
+        loop, loaders, at_iter = self._loop, self._loop._combined_loader, rng.global_state()
+
+        def set_up_data() -> None:
+            """A hook asks for the number of steps. So the loaders' start is a part of the check."""
+            nonlocal at_iter
+            at_iter = rng.global_state()
+            loop._combined_loader, loop.max_batches = loaders, max(loaders.limits)
+            self._stand_ins.callback(rng.set_global_state, random)
+
+        rng.set_global_state(random)
+        with patch.multiple(loop, _combined_loader=None, setup_data=set_up_data):
+            check()
+        rng.set_global_state(at_iter)
 
     def _set_up_data(self, setup_data: Callable[[], None]) -> None:
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
@@ -198,13 +214,7 @@ class LightningResume:
         lasting = [] if self._trainer.reload_dataloaders_every_n_epochs else self._train_loaders()
         self._driver.watch(lasting)
         if self._sanity_check:
-            (check, random), self._sanity_check = self._sanity_check, None
-            # A hook may ask for the number of steps, which Lightning has yet to work out.
-            self._loop.max_batches = max(self._loop._combined_loader.limits)
-            outer = rng.global_state()
-            rng.set_global_state(random)
-            check()
-            rng.set_global_state(outer)
+            self._check_sanity(*self._sanity_check.pop())
         if not self._saved:
             self._at_start = [own_state(each, may_start=False) for each in self._stateful()]
             self._after_first_batch = None
@@ -226,7 +236,7 @@ class LightningResume:
         self._fetcher = fetcher
         if self._saved:
             on_run_start(fetcher)
-            _resume_averaging(self._trainer, within_pass=True)
+            self._resume_averaging(within_pass=True)
             self._skip_batches(fetcher, self._saved)
             self._forget_restart()
             self._restore(self._saved)
@@ -286,6 +296,30 @@ class LightningResume:
         if self._later_weights:
             raise NotTheSameTrial(f"the restored model has no {min(self._later_weights)}")
 
+    def _resume_averaging(self, *, within_pass: bool) -> None:
+        """``StochasticWeightAveraging`` saves only a part of its state.
+
+        For a model with batch norms, it adds a last pass over the data that only gathers their
+        statistics. Call this when the weights are loaded, and before the modules' flags are.
+        """
+        from torch.nn.modules.batchnorm import _BatchNorm
+
+        trainer, model = self._trainer, self._trainer.lightning_module
+        for callback in trainer.callbacks:
+            if not isinstance(callback, self._package.callbacks.StochasticWeightAveraging):
+                continue
+            norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+            # It puts these back when the training ends, which may be at once.
+            callback.momenta = {each: each.momentum for each in norms}
+            callback._accumulate_grad_batches = trainer.accumulate_grad_batches
+            if within_pass:
+                # This hook makes its scheduler, and knows not to average an epoch twice. In the
+                # last pass it also clears the statistics, of which some have been gathered by now.
+                kept = [(b, name, each.clone()) for b in norms for name, each in b.named_buffers()]
+                callback.on_train_epoch_start(trainer, model)
+                for norm, name, values in kept:
+                    norm.get_buffer(name).copy_(values)
+
     def _forget_restart(self) -> None:
         for loop in (self._loop, self._epoch_loop, self._val_loop):
             loop.on_iteration_done()
@@ -296,7 +330,7 @@ class LightningResume:
                 loader.load_state_dict(copy.deepcopy(state))
 
     def _csv_writers(self) -> list[Any]:
-        kind, trainer = package_of(self._trainer).loggers.CSVLogger, self._trainer
+        kind, trainer = self._package.loggers.CSVLogger, self._trainer
         loggers = trainer.loggers if trainer.is_global_zero else ()
         return [logger.experiment for logger in loggers if isinstance(logger, kind)]
 
@@ -332,29 +366,3 @@ def _text_of(writer: Any) -> str:
     with suppress(OSError):  # Nothing is logged yet, or the file lies on a server.
         return Path(writer.metrics_file_path).read_text()
     return ""
-
-
-def _resume_averaging(trainer: Any, *, within_pass: bool) -> None:
-    """``StochasticWeightAveraging`` saves only a part of its state.
-
-    For a model with batch norms, it adds a last pass over the data that only gathers their
-    statistics. Call this when the weights are loaded, and before the modules' flags are.
-    """
-    from torch.nn.modules.batchnorm import _BatchNorm
-
-    model = trainer.lightning_module
-    for callback in trainer.callbacks:
-        if not isinstance(callback, package_of(trainer).callbacks.StochasticWeightAveraging):
-            continue
-        norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
-        # It puts these back when the training ends, which may be at once.
-        callback.momenta = {each: each.momentum for each in norms}
-        callback._accumulate_grad_batches = trainer.accumulate_grad_batches
-        if not within_pass:
-            continue
-        # This hook makes its scheduler, and knows not to average an epoch twice. In the last pass
-        # it also clears the statistics, of which some have been gathered by now.
-        gathered = [(b, name, each.clone()) for b in norms for name, each in b.named_buffers()]
-        callback.on_train_epoch_start(trainer, model)
-        for norm, name, values in gathered:
-            norm.get_buffer(name).copy_(values)

@@ -30,7 +30,7 @@ from ..checkpoint import files, rng
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..checkpoint.trainable import TrainableOnly
 from ..context import current_ranks
-from ..introspection import is_users_class, per_class
+from ..introspection import is_a, is_users_class, per_class
 from ..object_state import Variable
 from ..place_in_data import LoaderPass
 from ..result import Refusal
@@ -120,7 +120,7 @@ class _TransformersDriver(Driver):
         # The trainer keeps its new `output_dir`, so that a later `save_model()` goes there too.
         args = trainer.args = copy.copy(trainer.args)  # Several trainers may share the original.
         is_default = args.output_dir in _DEFAULT_OUTPUT_DIRS
-        args.output_dir = self.folders.own(args, None if is_default else args.output_dir)
+        args.output_dir = self.own_folder(args, None if is_default else args.output_dir)
         overrides.set(trainer.callback_handler, "callbacks", list(self._adapted_callbacks()))
         self.tracker.state.has_scheduler = args.lr_scheduler_type != "constant"
         if self.resumed:
@@ -161,7 +161,7 @@ class _TransformersDriver(Driver):
         for callback in self._trainer.callback_handler.callbacks:
             name = type(callback).__name__
             if name == "TensorBoardCallback" and callback.logging_dir:
-                callback.logging_dir = self.folders.own(callback, callback.logging_dir)
+                callback.logging_dir = self.own_folder(callback, callback.logging_dir)
             if name == "JITCheckpointCallback":
                 # On SIGTERM it ends the training, which would pass for early stopping.
                 with suppress(ValueError, TypeError):
@@ -347,9 +347,7 @@ class _Attributes(UserDict[str, Any]):
         self.data = vars(trainer)
 
     def __contains__(self, name: Any) -> bool:
-        is_loader = isinstance(
-            value := self.data.get(name), sys.modules["torch"].utils.data.DataLoader
-        )
+        is_loader = is_a(value := self.data.get(name), "torch.utils.data", "DataLoader")
         return name in self.data and not (is_loader or inspect.isfunction(value))
 
 
@@ -370,8 +368,7 @@ def _stored_by(kind: type) -> set[str]:
 
 
 def _check(trainer: Any) -> None:
-    kinds = [(kind.__module__, kind.__name__) for kind in type(trainer).__mro__]
-    if ("transformers.trainer", "Trainer") not in kinds:
+    if not is_a(trainer, "transformers.trainer", "Trainer"):
         raise TypeError(
             f"The second argument must be a transformers.Trainer, not a {type(trainer).__name__}. "
             "Call fit_transformers(trial, trainer)."

@@ -200,6 +200,14 @@ class OneCycle(Classifier):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class AsksInSanityCheck(Classifier):
+    """Lightning then starts the training data within the check, whose draws it undoes."""
+
+    def validation_step(self, batch, index):
+        self.log("progress", self.global_step / self.trainer.estimated_stepping_batches)
+        super().validation_step(batch, index)
+
+
 class WarmUp(torch.optim.lr_scheduler.LRScheduler):
     def __init__(self, optimizer):
         self.later = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
@@ -334,6 +342,7 @@ SETTINGS = {
     ),
     "manual": ({}, "shuffled", Manual),
     "hooks at the start": ({}, "shuffled", WithStartHooks),
+    "steps asked for in the sanity check": ({}, "shuffled", AsksInSanityCheck),
     "unfreezing": ({}, "shuffled", FineTuned),
     "weight averaging": ({}, "shuffled", Averaged),
     "averaging with batch norm": ({}, "shuffled", AveragedWithBatchNorm),

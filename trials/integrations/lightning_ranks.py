@@ -1,0 +1,168 @@
+"""A Lightning trainer on a trial's ranks, with the values that one process would log.
+
+Lightning gives the ranks equal parts of the validation set, by repeating some samples, and without
+``sync_dist`` it reduces a value over the batches of one rank alone. Both are put right here.
+"""
+
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from ..context import current_context, current_ranks
+from ..introspection import is_users, is_users_class, nested_code
+from ..result import Refusal
+from .driver import Overrides
+from .lightning_resume import SAMPLES, open_sums
+
+_AT_THE_END = "on_validation_epoch_end"
+_FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.", "trialyard.")
+# `gather` alone is torch's indexing.
+_COLLECTIVE = re.compile(r"(?!gather$).*gather.*|all_reduce.*|dist|distributed|strategy", re.I)
+
+
+def check_processes(trainer: Any) -> None:
+    processes, ranks = trainer.num_devices * trainer.num_nodes, current_ranks().size
+    if processes != ranks:
+        raise Refusal(
+            f"The trainer would use {processes} process(es), and this trial has {ranks}. Pass "
+            f"Trainer(devices={ranks}, num_nodes=1), or start it with trialyard run "
+            f"--nproc-per-trial {trainer.num_devices}."
+        )
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if ranks > 1 and not (environment and environment.creates_processes_externally):
+        raise Refusal(
+            "The trainer would start processes of its own, beside this trial's ranks. "
+            "Pass Trainer(strategy='ddp'), and no cluster environment."
+        )
+    launcher = type(trainer.strategy.launcher).__name__
+    is_sharded = trainer.strategy.restore_checkpoint_after_setup
+    if is_sharded or launcher == "_MultiProcessingLauncher":
+        raise Refusal(
+            f"fit_lightning can't follow a {type(trainer.strategy).__name__} that shards the model "
+            "or trains in another process. Pass Trainer(strategy='auto')."
+        )
+
+
+def own_port(trainer: Any, overrides: Overrides) -> None:
+    """Within a Slurm job, Lightning would give the process groups of all workers the same port."""
+    is_alone = current_context() is not None and current_ranks().size == 1
+    if is_alone and getattr(trainer.strategy, "cluster_environment", None):
+        before = os.environ.get("MASTER_PORT")
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            os.environ["MASTER_PORT"] = str(server.getsockname()[1])
+        overrides.callback(os.environ.update, {"MASTER_PORT": before} if before else {})
+        overrides.callback(os.environ.pop, "MASTER_PORT", None)
+
+
+def share_validation(trainer: Any, overrides: Overrides) -> None:
+    """Have each sample validated once, and where that can be, in the batch that one process has.
+
+    A model that itself exchanges tensors between the ranks needs Lightning's equal parts.
+    """
+    if (ranks := current_ranks().size) == 1:
+        return
+    parts = [*trainer.lightning_module.modules(), *trainer.callbacks]
+    loop, names = trainer.fit_loop.epoch_loop.val_loop, _names_used_by(parts)
+
+    def end_loader(store: Callable[[], None]) -> None:
+        add_up(loop)
+        store()
+
+    def sampler_for(resolve: Callable[..., Any], loader: Any, shuffle: bool, mode: str) -> Any:
+        is_plain = (loader.batch_size or loader.batch_sampler is None) and not loader.drop_last
+        if mode == "train" or not is_plain or len(loader.sampler) < ranks:
+            return resolve(loader, shuffle, mode)
+        # A hook for the end may log its rank's mean, so then the parts must be nearly equal.
+        by_batch = len(loader) >= ranks and _AT_THE_END not in names
+        return _Turns(loader.sampler, (by_batch and loader.batch_size) or 1)
+
+    def step_alone(step: Callable[..., None], *arguments: Any) -> None:
+        """Another rank may have no batch left, so ``sync_dist`` waits for ``add_up``."""
+        with patch.object(trainer.strategy, "reduce", _unreduced):
+            step(*arguments)
+
+    overrides.wrap(loop, "_store_dataloader_outputs", end_loader)
+    syncs_steps = any(getattr(part, "dist_sync_on_step", False) for part in parts)
+    if not (syncs_steps or any(map(_COLLECTIVE.fullmatch, names)) or trainer.limit_val_batches < 1):
+        overrides.wrap(trainer._data_connector, "_resolve_sampler", sampler_for)
+        overrides.wrap(loop, "_evaluation_step", step_alone)
+
+
+def add_up(loop: Any) -> None:
+    """Reduce what the loop's steps have logged over all ranks, before a callback reads it."""
+    if (ranks := current_ranks()).size == 1:
+        return
+    sums = open_sums(loop)
+    own = {key: (float(r.value), int(vars(r).get(SAMPLES, 0))) for key, r in sums.items()}
+    everyones = ranks.all_gather(own)
+    for key, result in sums.items():
+        values, samples = zip(*(each[key] for each in everyones if key in each), strict=True)
+        parts, is_mean = result.value.new_tensor(values), result.meta.is_mean_reduction
+        result._computed = parts.sum() / sum(samples) if is_mean else result.meta.reduce_fx(parts)
+
+
+def agreed_value(monitor: str, own: float | None) -> float | None:
+    """What is logged at the validation's end can't be added up, so the ranks must agree."""
+    values = [value for value in current_ranks().all_gather(own) if value is not None]
+    if values and not np.allclose(values, values[0], rtol=1e-4, atol=0, equal_nan=True):
+        raise Refusal(
+            f"{monitor} differs between the ranks ({values}), since each has measured its "
+            "own part of the data. Log it as a TorchMetrics object, which sees the whole set; "
+            "or, if it is a mean, with sync_dist=True."
+        )
+    return values[0] if values else None
+
+
+class _Turns:
+    """A sampler. The ranks take turns at the indices of rank 0's, so many at a time."""
+
+    def __init__(self, sampler: Any, at_a_time: int) -> None:
+        self.sampler, self._at_a_time = sampler, at_a_time
+
+    def __len__(self) -> int:
+        return len(self._own(range(len(self.sampler))))
+
+    def __iter__(self) -> Iterator[Any]:
+        order = list(self.sampler)  # All draw, so that their generators stay alike.
+        yield from self._own(current_ranks().share(lambda: order))
+
+    def _own(self, order: Iterable[Any]) -> list[Any]:
+        rank, size = current_ranks().rank, current_ranks().size
+        return [index for at, index in enumerate(order) if at // self._at_a_time % size == rank]
+
+
+def _unreduced(value: Any, *_: Any, **__: Any) -> Any:
+    return value
+
+
+def _names_used_by(parts: Iterable[Any]) -> set[str]:
+    """In the user's methods and the functions that those name, and in a library's validation."""
+    kinds = {kind for part in parts for kind in type(part).__mro__}
+    found = [
+        method
+        for kind in kinds
+        if not kind.__module__.startswith(_FRAMEWORKS)
+        for name, method in vars(kind).items()
+        if is_users_class(kind) or name in ("forward", "validation_step", _AT_THE_END)
+    ]
+    names: set[str] = set()
+    for function in map(inspect.unwrap, filter(inspect.isfunction, found)):
+        codes = nested_code(function.__code__) if inspect.isfunction(function) else ()
+        new = {name for code in codes for name in (code.co_name, *code.co_names)} - names
+        names |= new
+        for thing in map(function.__globals__.get, new) if new else ():
+            if inspect.ismodule(thing) and is_users(vars(thing)):
+                found += vars(thing).values()
+            elif inspect.isfunction(thing) and is_users(thing.__globals__):
+                found.append(thing)
+    return names
