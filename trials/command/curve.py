@@ -25,6 +25,7 @@ from ...storage.files import atomic_write
 from ..early_stopping import EarlyStopping
 from ..paths import RunPaths
 from .failures import CommandFailed, WrongMonitor, ambiguous
+from .options import CommandOptions
 
 FILE_NAME = "reports.jsonl"
 FORMAT_VERSION = 2
@@ -206,7 +207,7 @@ class CommandCurve:
     def __init__(self, record: ReportRecord, earlier: list[Report], saved_at: float | None) -> None:
         """``earlier`` is what earlier attempts reported, and ``saved_at`` the checkpoint's time."""
         self.counted: list[Report] = []
-        self.filter = ReportFilter(earlier)
+        self._filter = ReportFilter(earlier)
         self._record, self._waiting, self._saved_at = record, earlier, saved_at
         self._metrics: dict[str, float] = {}  # For the next report.
         self._last_at = time.monotonic()
@@ -214,30 +215,31 @@ class CommandCurve:
 
     def add(self, report: Report) -> list[Report]:
         """Returns what now joins the curve: any earlier reports, then this one; or nothing."""
-        passing = [] if report.value is None else self.filter.add(report)
+        passing = [] if report.value is None else self._filter.add(report)
         if not passing:
             self._add_metrics(report)
         return [joining for new in passing for joining in self._join(new)]
 
     def finish(self) -> list[Report]:
         """What joins once the program has ended well. It may have had nothing left to train."""
-        joining = [each for new in self.filter.finish() for each in self._join(new)]
+        joining = [each for new in self._filter.finish() for each in self._join(new)]
         if not self.counted:
             self.counted, joining, self._waiting = self._waiting, list(self._waiting), []
         if self.counted:  # Such as a test after the last epoch.
             self.counted[-1].metrics = self._metrics | self.counted[-1].metrics
         return joining
 
-    def check_no_placeholder(self) -> None:
-        """For a loss. Some programs give 0 or -1 for it in an epoch without a validation."""
+    def check(self, options: CommandOptions, stopping: EarlyStopping) -> None:
+        """Raises if the best value may not be the one that the user means."""
+        self._filter.check(stopping)
+        is_loss = "loss" in options.monitor.lower() and stopping.direction == "minimize"
         values = [report.value or 0.0 for report in self.counted]
-        # A true zero is followed by a tiny value, and a count of errors by a whole number.
-        jumps = (value in (0, -1) and later % 1 > 0.01 for value, later in pairwise(values))
-        if any(jumps) and min(values) in (0, -1):
+        if is_loss and not options.pattern and _has_placeholder(values):
+            name = f"{re.escape(options.monitor)}[:= ]+"
             raise CommandFailed(
                 f"A loss of exactly {min(values):g} is followed by a higher one, so it may stand "
-                "for a value that was not measured. Leave that out, or skip it with a pattern such "
-                r"as 'loss (?!0\.0+\b)(\S+)'. All that a pattern finds counts, zeros too."
+                "for a value that was not measured. To count it, give a pattern such as "
+                rf"'{name}(\S+)'. To skip it, give one such as '{name}([0.]*[1-9]\S*)'."
             )
 
     def _join(self, report: Report) -> list[Report]:
@@ -282,6 +284,19 @@ class CommandCurve:
         ends = [n for n in range(1, len(waiting)) if report.epoch in (None, waiting[n].epoch)]
         nearest = min([len(waiting), *ends], key=lambda n: abs(waiting[n - 1].read_at - saved_at))
         return waiting[:nearest]
+
+
+def _has_placeholder(losses: Sequence[float]) -> bool:
+    """Some programs give 0 or -1 for the loss in an epoch without a validation.
+
+    A true zero is followed by a tiny value, or by a small one if the first epochs were all
+    validated. A count of errors goes on with a whole number.
+    """
+    if not losses or (best := min(losses)) not in (0, -1):
+        return False
+    small = 0 if best in losses[:3] else (losses[0] - best) / 10
+    after = (later - best for value, later in pairwise(losses) if value == best)
+    return any(gap % 1 > 0.01 and gap > small for gap in after)
 
 
 def name_their_places(reports: Sequence[Report]) -> bool:

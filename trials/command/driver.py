@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ...observers import EpochCSV, Observer, Progress, TensorBoard
 from ...storage import attrs
 from ...storage.trial_folders import PREFIX
-from ..context import Decision, Interrupted, context_of
+from ..context import Decision, Interrupted, context_of, is_interrupted_soon
 from ..early_stopping import Direction
 from ..run_factory import RunOptions, checked_observers, open_tracker
 from ..seeding import trial_seed
@@ -51,7 +51,8 @@ STOP_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 # A save is waited for this long to begin, and to be over after its last write, and in all.
 _BEGIN_SECONDS, _QUIET_SECONDS, _SAVE_SECONDS = 2.0, 0.25, 60.0
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# The statuses after a signal to stop: the program's own, and that of a shell around it.
+_STOPPED = {n for s in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) for n in (-s, 128 + s)}
 _UNREAD_OUTPUT = f"{PREFIX}unread.log"
 _NO_EPOCHS = "The program's output names no epoch, so %s. Print the epoch with each report."
 
@@ -100,6 +101,7 @@ def run_command(
         epochs: How many the program trains, for the ETA and the pruner. It is no limit.
         source: ``"output"``, ``"tensorboard"``, or a CSV or JSON Lines file in ``{dir}``.
         pattern: A regular expression with a group around the number, for other kinds of output.
+            Of a file's values, it chooses those that count.
         decimal: The program's decimal mark, ``"."`` or ``","``. It settles what ``1,234`` means.
         record: Further metrics to read from the source, for ``epochs.csv`` and TensorBoard.
         cwd: The folder to run in. In ``"{dir}"``, the files that the command names are linked.
@@ -112,11 +114,8 @@ def run_command(
     """
     given, checked = dict(locals()), dict[str, Any]()
     for field in fields(CommandOptions):
-        checked[field.name] = checks.checked_option(field.name, given[field.name], checked)
-    run = {
-        name: given[name] for name in ("direction", "observers", "progress", "tensorboard", "csv")
-    }
-    return run_checked(trial, CommandOptions(**checked), {}, **run)
+        checked[field.name] = checks.checked_option(field.name, given.pop(field.name), checked)
+    return run_checked(given.pop("trial"), CommandOptions(**checked), {}, **given)
 
 
 def run_checked(
@@ -161,7 +160,6 @@ class _CommandRun:
         self, tracker: Tracker, options: CommandOptions, values: Values, tracked: list[Report]
     ) -> None:
         """``tracked`` gets each report as the tracker does."""
-        assert tracker.paths is not None
         self._tracker, self._state, self._context = tracker, tracker.state, tracker.context
         self._paths, self._options, self._tracked = tracker.paths, options, tracked
         self._folder = ProgramFolder(tracker.paths, options, values)
@@ -198,14 +196,7 @@ class _CommandRun:
         if self._decision is Decision.CONTINUE:
             self._check_own_end()
         if self._decision in (Decision.CONTINUE, Decision.STOP):
-            self._curve.filter.check(self._state.stopping)
-            is_loss = "loss" in self._options.monitor.lower()
-            if (
-                is_loss
-                and self._state.stopping.direction == "minimize"
-                and not self._options.pattern
-            ):
-                self._curve.check_no_placeholder()
+            self._curve.check(self._options, self._state.stopping)
         if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
             weights = folder.hand_over_weights()
             if folder.weights and not weights and self._decision is not Decision.PRUNE:
@@ -240,8 +231,12 @@ class _CommandRun:
             self._decision = Decision.INTERRUPT
             self._stop(STOP_SECONDS)
             raise
-        if self._decision is Decision.CONTINUE:
-            self._after_own_end()
+        if self._decision is Decision.CONTINUE and not program.status:
+            self._count(self._curve.finish(), are_judged=False)
+        elif self._decision is Decision.CONTINUE:
+            # A signal to all of a job's processes may reach the program first.
+            if program.status in _STOPPED and is_interrupted_soon():
+                self._decision = Decision.INTERRUPT
         elif self._decision is Decision.INTERRUPT:
             self._stop(math.inf)  # The supervisor ends the wait, when the grace is over.
         elif self._decision is Decision.PAUSE:
@@ -317,18 +312,6 @@ class _CommandRun:
             self._lacks_epochs = True
             _logger.warning(_NO_EPOCHS, "its trials are never paused")
         return False
-
-    def _after_own_end(self) -> None:
-        status = self._program.status or 0
-        if self._context.info and any(status in (-each, 128 + each) for each in _STOP_SIGNALS):
-            # A signal to all of a job's processes may reach the program first.
-            deadline = time.monotonic() + 1.0
-            while not self._context.should_interrupt() and time.monotonic() < deadline:
-                time.sleep(0.02)
-            if self._context.should_interrupt():
-                self._decision = Decision.INTERRUPT
-        elif not status:
-            self._count(self._curve.finish(), are_judged=False)
 
     def _check_own_end(self) -> None:
         program, info = self._program, self._context.info

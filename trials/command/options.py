@@ -73,6 +73,10 @@ class CommandOptions:
         """All that may hold a placeholder."""
         return (*self.command, *self.resume_words, self.source, self.weights or "")
 
+    def counts(self, value: float) -> bool:
+        """For a value in a file, which the pattern sees as if it were printed."""
+        return not self.pattern or bool(self.pattern.search(f"{self.monitor} {value}"))
+
 
 def checked_option(name: str, value: Any, earlier: Mapping[str, Any]) -> Any:
     """The value of one of ``CommandOptions``' fields. ``earlier`` has those that come before it."""
@@ -94,7 +98,7 @@ def checked_option(name: str, value: Any, earlier: Mapping[str, Any]) -> Any:
         case "epochs" | "patience":
             return count_option(name, value)
         case "pattern":
-            return _pattern(value, earlier.get("source", OUTPUT))
+            return _pattern(value, earlier.get("source", OUTPUT), earlier["monitor"])
         case "weights":
             return path_in_dir(name, str(value))
         case "cwd" if PurePosixPath(value) == PurePosixPath(OWN_FOLDER):
@@ -145,13 +149,16 @@ def _source(source: str) -> str:
     return path_in_dir("source", source)
 
 
-def _pattern(pattern: str | re.Pattern[str], source: str) -> re.Pattern[str]:
-    if source != OUTPUT:
-        raise ValueError(f"pattern reads the output, but the source is {source!r}. Drop one.")
+def _pattern(pattern: str | re.Pattern[str], source: str, monitor: str) -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"pattern is no regular expression: {error}.") from None
+    if source != OUTPUT and not compiled.search(f"{monitor} 0.5"):
+        raise ValueError(
+            f"With the source {source!r}, pattern only chooses among the values, as in "
+            f"'{monitor} 0.5', and it does not fit that. Drop one."
+        )
     named = compiled.groupindex
     if "value" not in named and compiled.groups - ("epoch" in named) != 1:
         raise ValueError(

@@ -298,27 +298,25 @@ def _count(pattern: re.Pattern[str], line: str) -> float | None:
     return next((float(count.replace(",", "")) for count in counts), None)
 
 
-class _FileSearch:
-    """The files that match a pattern, oldest first.
-
-    Searching takes a fixed share of the time, so that waiting costs no more in a full folder.
-    """
+class _FileSource(Source):
+    """Follows the files in ``folder`` that match ``name``, which may have wildcards."""
 
     _SHARE = 0.004
 
-    def __init__(self, folder: Path, pattern: str) -> None:
-        self.paths: list[Path] = []
-        self._folder, self._pattern = folder, pattern
+    def __init__(self, options: CommandOptions, folder: Path, name: str) -> None:
+        self._options, self._folder, self._name = options, folder, name
+        self._paths: list[Path] = []
         self._due_at = 0.0
 
-    def update(self, *, must: bool) -> list[Path]:
+    def _search(self, *, must: bool) -> list[Path]:
+        """Oldest first. It takes a fixed share of the time, so a full folder costs no more."""
         if must or time.monotonic() >= self._due_at:
-            began, exact = time.thread_time(), self._folder / self._pattern
+            began, exact = time.thread_time(), self._folder / self._name
             with suppress(OSError):  # The program may be removing a folder just now.
-                found = [exact] if exact.exists() else self._folder.glob(self._pattern)
-                self.paths = sorted(filter(Path.is_file, found), key=lambda p: p.stat().st_mtime)
+                found = [exact] if exact.exists() else self._folder.glob(self._name)
+                self._paths = sorted(filter(Path.is_file, found), key=lambda p: p.stat().st_mtime)
             self._due_at = time.monotonic() + (time.thread_time() - began) / self._SHARE
-        return self.paths
+        return self._paths
 
 
 _MISSING = ("", "na", "n/a", "none", "null", "-")
@@ -329,11 +327,9 @@ _COMPARED_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
 
 
-class TableSource(Source):
-    """``name`` is a file within the folder, and may have wildcards."""
-
+class TableSource(_FileSource):
     def __init__(self, options: CommandOptions, folder: Path, name: str) -> None:
-        self._options, self._name, self._search = options, name, _FileSearch(folder, name)
+        super().__init__(options, folder, name)
         self._files: dict[Path, _TableFile] = {}
         self._reporting: Path | None = None
 
@@ -363,7 +359,7 @@ class TableSource(Source):
         )
 
     def _found(self, *, must: bool) -> Iterable[_TableFile]:
-        for path in self._search.update(must=must):
+        for path in self._search(must=must):
             if path not in self._files:
                 self._files[path] = _TableFile(path, self._options)
         return self._files.values()
@@ -373,9 +369,9 @@ class _TableFile:
     """Gives each row once, whether the program appends to the file or writes all of it again."""
 
     def __init__(self, path: Path, options: CommandOptions) -> None:
-        self.path, self._monitor, self._recorded = path, options.monitor, options.record
+        self.path, self._options, self._monitor = path, options, options.monitor
         self.names: set[str] = set()
-        wanted = (self._monitor, *self._recorded, "epoch", "step")
+        wanted = (self._monitor, *options.record, "epoch", "step")
         self._metrics = {name: _Metric(name, options.decimal) for name in wanted}
         self._given: list[str] = []
         self._first_row: Mapping[str, Any] = {}
@@ -424,8 +420,10 @@ class _TableFile:
         return [report for row in rows for report in self._new_report(row, line)]
 
     def _new_report(self, row: Mapping[str, Any], line: str) -> list[Report]:
-        value = self._number(row, self._monitor, line)
-        metrics = {n: v for n in self._recorded if (v := self._number(row, n, line)) is not None}
+        found = {n: self._number(row, n, line) for n in (self._monitor, *self._options.record)}
+        metrics = {name: number for name, number in found.items() if number is not None}
+        if (value := metrics.pop(self._monitor, None)) is not None:
+            value = value if self._options.counts(value) else None
         if value is None and not metrics:
             return []
         if value is not None:
@@ -534,12 +532,12 @@ _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 
 
-class EventSource(Source):
+class EventSource(_FileSource):
     """Follows every event file below a folder. A name is a tag, or a run's folder and a tag."""
 
     def __init__(self, options: CommandOptions, folder: Path) -> None:
+        super().__init__(options, folder, "**/*tfevents*")
         self._monitor, self._wanted = options.monitor, (options.monitor, *options.record)
-        self._folder, self._search = folder, _FileSearch(folder, "**/*tfevents*")
         self._offsets: dict[Path, int] = {}
         self._tags: set[str] = set()
         self._runs: dict[str, str] = {}
@@ -570,13 +568,13 @@ class EventSource(Source):
 
     def _report(self, name: str, value: float, step: int) -> Report:
         if name == self._monitor:
-            return Report(value, step=step)
+            return Report(value if self._options.counts(value) else None, step=step)
         return Report(None, step=step, metrics={name: value})
 
     def _new_points(self, *, must: bool) -> list[tuple[str, float, int, str, Path]]:
         """In order of time: the name that was asked for, value, step, full name and file."""
         found = []
-        for path in self._search.update(must=must):
+        for path in self._search(must=must):
             for event in self._new_events(path):
                 for entry in event.summary.value:
                     if entry.tag == "_hparams_/session_end_info":

@@ -140,7 +140,7 @@ def test_waiting_does_not_search_the_folder_each_time_and_the_end_does(tmp_path)
     assert values(source) == []
     data = tensorboard.encode([tensorboard.scalars({"acc": 1, "time": 7}, 1)])
     append(tmp_path / "events.out.tfevents.1", data)
-    source._search._due_at += 60  # However slow this machine is.
+    source._due_at += 60  # However slow this machine is.
     assert values(source) == []
     assert [(r.value, r.metrics) for r in source.read("", is_last=True)] == [
         (1, {}),

@@ -174,6 +174,11 @@ def test_a_name_with_two_values_is_never_guessed():
     assert read(line, "val loss")[0].value == 0.7
 
 
+def test_a_name_means_what_it_does_in_keras():
+    line = "5/5 - 0s - accuracy: 0.9 - loss: 0.2 - val_accuracy: 0.8 - val_loss: 0.4"
+    assert [read(line, name)[0].value for name in ("accuracy", "val_accuracy")] == [0.9, 0.8]
+
+
 def test_a_line_about_the_best_counts_only_where_there_is_no_other():
     lone, usual = source("acc"), source("acc")
     assert [r.value for r in lone.read("Best acc: 0.9\n", is_last=True)] == [0.9]

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -72,6 +73,20 @@ def test_a_loss_of_zero_in_an_epoch_without_validation_does_not_win():
     assert best(0, 0.71, 0, 0.52) is best(0.71, 0, 0.52) is None
     assert best(0, 0.71, 0, 0.52, pattern=r"loss (?!0\.0+\b)(\S+)") == 0.52
     assert best(0.5, 0, 0.0001) == best(0, 0.033, monitor="error") == 0
+    assert best(0.9, 0.4, 0.1, 0, 0.025) == 0
+    assert best(0.9, 0.7, 0.6, 0, 0, 0.4) is best(2.3, 0, 0, 0.2) is None
+
+
+def test_both_patterns_that_the_refusal_of_a_zero_offers_work_for_a_file():
+    source = "open(sys.argv[1] + '/m.csv', 'w').write('epoch,val_loss\\n1,0.3\\n2,0\\n3,0.025')"
+    options = {"source": "m.csv", "monitor": "val_loss", "direction": "minimize"}
+    patterns = re.findall(
+        "'(val_loss.*?)'", run(source, "{dir}", **options).user_attrs["yard:error"]
+    )
+    curves = [run(source, "{dir}", pattern=p, **options).intermediate_values for p in patterns]
+    assert curves == [{1: 0.3, 2: 0, 3: 0.025}, {1: 0.3, 3: 0.025}]
+    with pytest.raises(ValueError, match=r"as in 'val_loss 0\.5'"):
+        run(source, "{dir}", pattern=r"accuracy is (\S+)", **options)
 
 
 def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd):
