@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from ...observers import GroupMeter, Observer, Progress
 from ...observers.base import batch_size
@@ -58,10 +60,8 @@ def evaluate(
     """
     import torch
 
-    from .data_parallel import broadcast, own_wrapper
+    from .data_parallel import Shard, broadcast, is_distributed, own_wrapper
     from .forward import ForwardPass, checked_metrics
-    from .modes import keeping_modes
-    from .sharding import Shard, is_distributed
     from .whole_set import WholeSet
 
     metrics = checked_metrics(model, metrics)
@@ -73,7 +73,7 @@ def evaluate(
         model = wrapper.module  # It would not stand ranks with unequal numbers of batches.
         broadcast(model.buffers(), device_of(model))
     if profiler is not None:
-        observers = [*observers, profiler if isinstance(profiler, Observer) else _Step(profiler)]
+        observers = [*observers, _as_observer(profiler)]
     step = ForwardPass(model, loss, forward, device, amp, amp_dtype, groups)
     if device is None and forward is None:  # Either may put the output somewhere else.
         place_beside(model, [loss, *metrics.values()])
@@ -90,7 +90,10 @@ def evaluate(
         stack.enter_context(torch.set_grad_enabled(grad))
         if tracker:
             stack.enter_context(tracker.validations.noting(None if forward else model, results))
-        full_size = stack.enter_context(_with_last_batch(batches))
+        sampler, full_size = getattr(batches, "batch_sampler", None), 0
+        if getattr(sampler, "__dict__", {}).get("drop_last"):
+            stack.enter_context(patch.object(sampler, "drop_last", False))
+            full_size = getattr(sampler, "batch_size", 0)
         stack.enter_context(whole_set.objects.one_pass(may_sync=current_ranks().size == 1))
 
         def measure(batch: Any) -> Any:
@@ -125,18 +128,15 @@ def evaluate(
     return results
 
 
-@contextmanager
-def _with_last_batch(loader: Any) -> Iterator[int]:
-    """Switches ``drop_last`` off meanwhile. Gives the loader's batch size if it was on, else 0."""
-    sampler: Any = getattr(loader, "batch_sampler", None)
-    if not getattr(sampler, "__dict__", {}).get("drop_last"):
-        yield 0
-        return
-    sampler.drop_last = False
-    try:
-        yield getattr(sampler, "batch_size", 0)
-    finally:
-        sampler.drop_last = True
+def _as_observer(profiler: Any) -> Any:
+    if isinstance(profiler, Observer):
+        return profiler
+    if isinstance(profiler, type) or not callable(getattr(profiler, "step", None)):
+        raise TypeError(
+            "profiler= takes a Profiler() or a running torch.profiler.profile, "
+            f"not {profiler!r:.80}."
+        )
+    return SimpleNamespace(on_step=lambda progress: profiler.step())
 
 
 def _gathered(ranks: Ranks, own: Any, model: torch.nn.Module) -> list[Any]:
@@ -208,14 +208,14 @@ class _Events:
         )
 
 
-class _Step(Observer):
-    def __init__(self, profile: Any) -> None:
-        if isinstance(profile, type) or not callable(getattr(profile, "step", None)):
-            raise TypeError(
-                "profiler= takes a Profiler() or a running torch.profiler.profile, "
-                f"not {profile!r:.80}."
-            )
-        self._profile = profile
-
-    def on_step(self, progress: Progress) -> None:
-        self._profile.step()
+@contextmanager
+def keeping_modes(parts: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Afterwards, each module in these parts has the mode that it had before."""
+    modes = [(module, module.training) for part in parts for module in part.modules()]
+    try:
+        yield
+    finally:
+        # Through train(), which some modules override; parents come before their children.
+        for module, was_training in modes:
+            if module.training != was_training:
+                module.train(was_training)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
@@ -20,7 +20,7 @@ from ..run import Run
 from ..run_factory import RunOptions, checked_observers, count_option, open_tracker
 from ..schedules import RunLength, Schedule
 from ..state import StepPlan
-from .evaluation import evaluate
+from .evaluation import evaluate, keeping_modes
 
 if TYPE_CHECKING:
     import torch
@@ -82,12 +82,10 @@ def fit(
     """
     import torch
 
-    from .data_parallel import ParallelUpdater, own_noise, own_wrapper
+    from .data_parallel import ParallelUpdater, Shard, own_noise, own_wrapper
     from .forward import ForwardPass, checked_metrics
-    from .modes import frozen_parts, keeping_modes
     from .optimizer_step import Updater
     from .resume_check import ResumeCheck, saving_if_stopped
-    from .sharding import Shard
     from .whole_set import MetricObjects, in_training
 
     ranks, metrics = context_of(trial).ranks, checked_metrics(model, metrics)
@@ -111,7 +109,7 @@ def fit(
 
     place_model(model, device, [optimizer, *more.values()])
     place_beside(model, [loss, *metrics.values()])
-    with keeping_modes(frozen_parts(model, trained)):
+    with keeping_modes(_frozen_parts(model, trained)):
         model.train()
     shared: dict[str, Any] = {"loss": loss, "forward": forward, "device": device, "groups": groups}
     shared |= {"amp": amp, "amp_dtype": amp_dtype}
@@ -290,6 +288,20 @@ def _trained_by(optimizer: Any, things: list[Any]) -> set[int]:
             "Make the optimizer from model.parameters(), after the model's last change."
         )
     return {id(weights) for weights in held if weights.requires_grad}
+
+
+def _frozen_parts(module: torch.nn.Module, trained: set[int]) -> Iterator[torch.nn.Module]:
+    """Those that are in eval mode on purpose. ``trained`` has the ids of the parameters that learn.
+
+    ``from_pretrained`` gives a model in eval mode, which would then train without its dropout.
+    """
+    for part in module.children() if module.training else ():
+        is_hugging_faces = type(part).__module__.startswith("transformers.")
+        is_pretrained = is_hugging_faces or hasattr(part, "from_pretrained")
+        if part.training:
+            yield from _frozen_parts(part, trained)
+        elif not is_pretrained or trained.isdisjoint(map(id, part.parameters())):
+            yield part
 
 
 def _check_monitor(monitor: str, metrics: Mapping[str, Metric], groups: int | None) -> None:

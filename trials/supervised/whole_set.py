@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
@@ -27,8 +28,7 @@ from torch.utils._pytree import tree_leaves
 from ..batches import map_tensors
 from ..metrics import to_scalar
 from ..result import Refusal, corrupts_cuda_context, is_out_of_memory
-from .forward import Metric, StepOutput, is_metric_object
-from .reductions import Reduction, ReductionWatcher
+from .forward import Metric, Reduction, ReductionWatcher, StepOutput, is_metric_object
 
 MAX_KEPT_BYTES = 256 << 20
 MAX_PAIRED_SAMPLES = 10_000
@@ -62,9 +62,8 @@ class MetricObjects:
         self._live = {n: m if hasattr(m, "reset") else copy.deepcopy(m) for n, m in given}
         with ExitStack() as stack:
             for part in (p for _, each in given for p in getattr(each, "modules", tuple)()):
-                if not may_sync and (check := vars(part).get(_CAN_SYNC)):
-                    stack.callback(setattr, part, _CAN_SYNC, check)
-                    setattr(part, _CAN_SYNC, bool)  # `bool()` is False.
+                if not may_sync and _CAN_SYNC in vars(part):
+                    stack.enter_context(patch.object(part, _CAN_SYNC, bool))  # `bool()` is False.
             self._reset()
             stack.callback(self._reset)
             yield
@@ -87,23 +86,19 @@ class MetricObjects:
 
 def in_training(metrics: Mapping[str, Any], result: StepOutput) -> dict[str, Any]:
     """The values of those that are functions, and are defined on this batch."""
-    values = {}
-    for name, metric in metrics.items():
-        try:
-            if not is_metric_object(metric):
-                values[name] = metric(result.output, result.target)
-        except Exception as error:
-            if not _may_be_undefined(error):
-                raise
-    return values
+    functions = ((name, each) for name, each in metrics.items() if not is_metric_object(each))
+    values = ((name, _value_or_error(f, result.output, result.target)) for name, f in functions)
+    return {name: value for name, value in values if not isinstance(value, Exception)}
 
 
-def _may_be_undefined(error: Exception) -> bool:
-    """Whether a metric that raised this on one batch may still have a value on the whole set."""
-    kinds = (ValueError, ArithmeticError, TypeError, IndexError, RuntimeError)
-    return isinstance(error, kinds) and not (
-        is_out_of_memory(error) or corrupts_cuda_context(error)
-    )
+def _value_or_error(metric: Metric, output: Any, target: Any) -> Any:
+    """A metric that has no value on one batch may still have one on the whole set."""
+    try:
+        return metric(output, target)
+    except (ValueError, ArithmeticError, TypeError, IndexError, RuntimeError) as error:
+        if is_out_of_memory(error) or corrupts_cuda_context(error):
+            raise
+        return error
 
 
 @dataclass
@@ -139,13 +134,11 @@ class WholeSet:
             scores.values["loss"] = to_scalar("loss", result.loss), result.reduction or Reduction()
         for name, metric in self._metrics.items():
             copies = map_tensors((result.output, result.target), torch.clone)  # It may change them.
-            try:
-                with ReductionWatcher() as watcher:
-                    value = metric(*copies)
-            except Exception as error:
-                if not _may_be_undefined(error):
-                    raise
-                value, scores.errors[name] = math.nan, error
+            with ReductionWatcher() as watcher:
+                value = _value_or_error(metric, *copies)
+            if isinstance(value, Exception):
+                scores.errors[name] = value
+                value = math.nan
             scores.values[name] = to_scalar(name, value), watcher.reduction_of(value)
 
         def kept(tensor: torch.Tensor) -> torch.Tensor:
