@@ -143,7 +143,7 @@ class ProgramFolder:
             return
         marker.touch()
         remove(self.path)
-        shutil.copytree(source / NAME, self.path, symlinks=True, copy_function=_copy_with_time)
+        _copy(source / NAME, self.path)
         with suppress(FileNotFoundError):
             shutil.copyfile(source / reports, records / reports)
         marker.unlink()
@@ -182,7 +182,13 @@ def _with_absolute(word: str, path: Path) -> str:
     return f"{option}{equals}{path.absolute()}" if name and Path(name) == path else word
 
 
-def _copy_with_time(source: str, target: str) -> None:
-    shutil.copyfile(source, target)
-    with suppress(OSError):  # Some mounts refuse it.
-        shutil.copystat(source, target)
+def _copy(source: Path, target: Path) -> None:
+    """With the files' times. ``shutil.copytree`` fails on a mount that can't set a folder's."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir(exist_ok=True)
+        for child in source.iterdir():
+            _copy(child, target / child.name)
+    else:
+        shutil.copyfile(source, target, follow_symlinks=False)
+        with suppress(OSError):
+            shutil.copystat(source, target, follow_symlinks=False)

@@ -8,6 +8,7 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import optuna
 import psutil
@@ -80,9 +81,8 @@ def test_a_loss_of_zero_in_an_epoch_without_validation_does_not_win():
 def test_both_patterns_that_the_refusal_of_a_zero_offers_work_for_a_file():
     source = "open(sys.argv[1] + '/m.csv', 'w').write('epoch,val_loss\\n1,0.3\\n2,0\\n3,0.025')"
     options = {"source": "m.csv", "monitor": "val_loss", "direction": "minimize"}
-    patterns = re.findall(
-        "'(val_loss.*?)'", run(source, "{dir}", **options).user_attrs["yard:error"]
-    )
+    refusal = run(source, "{dir}", **options).user_attrs["yard:error"]
+    patterns = re.findall("'(val_loss.*?)'", refusal)
     curves = [run(source, "{dir}", pattern=p, **options).intermediate_values for p in patterns]
     assert curves == [{1: 0.3, 2: 0, 3: 0.025}, {1: 0.3, 3: 0.025}]
     with pytest.raises(ValueError, match=r"as in 'val_loss 0\.5'"):
@@ -256,6 +256,21 @@ for epoch in range(done + 1, 7):
             break
         assert has_checkpoint(folder)
     assert attempt > 1 and paused.intermediate_values == twin.intermediate_values
+
+
+def test_a_retry_gets_the_failed_trials_files_on_a_mount_without_chmod(tmp_path, monkeypatch):
+    failed, folder = tmp_path / "failed", tmp_path / "trial"
+    (failed / "files/saved").mkdir(parents=True)
+    (failed / "files/saved/7.pt").write_text("epoch 8 acc=3")
+    (failed / "files/last.pt").symlink_to("saved/7.pt")
+    own = begin_attempt(folder, 1)
+    info = TrialInfo(
+        number=1, root=tmp_path, folder=folder, attempt_folder=own, resumes_from=failed
+    )
+    monkeypatch.setattr(os, "chmod", Mock(side_effect=PermissionError))
+    with running(TrialContext(info)):
+        assert run("print(open(sys.argv[1]).read())", resume="{dir}/last.pt").value == 3
+    assert (folder / "files/last.pt").is_symlink()
 
 
 HEADINGS = ["Epoch 1/3", "acc=1", "Epoch 2/3", "acc=2", "Epoch 3/3", "acc=3"]
