@@ -119,28 +119,18 @@ class _LeadersParams(optuna.samplers.RandomSampler):
         return self._known[param_name] if is_known else self._receive(("param", param_name))
 
 
-class _LeadersPruner(optuna.pruners.BasePruner):
-    knows_objectives = True
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive, self._count = receive, itertools.count()
-
-    def prune(self, study: optuna.Study, trial: Any) -> bool:
-        return bool(self._receive(("prune", next(self._count))))
-
-
 def _trial_of(begin: Begin, receive: Receive) -> optuna.Trial:
-    """A real one, in memory, whose sampler and pruner are rank 0."""
+    """A real one, in memory, whose parameters and pruning are rank 0's."""
+    questions = itertools.count()
 
     class FollowerTrial(ReportingTrial):
         number = begin.info.number
 
-    study = create_quietly(
-        study_name=begin.study,
-        directions=begin.directions,
-        sampler=_LeadersParams(begin.params, receive),
-        pruner=_LeadersPruner(receive),
-    )
+        def should_prune(self) -> bool:
+            return bool(receive(("prune", next(questions))))
+
+    sampler = _LeadersParams(begin.params, receive)
+    study = create_quietly(study_name=begin.study, directions=begin.directions, sampler=sampler)
     vars(study)["stop"] = lambda: None  # Rank 0's call counts.
     for key, value in begin.study_attrs.items():
         study.set_user_attr(key, value)

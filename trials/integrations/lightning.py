@@ -106,13 +106,10 @@ class _LightningDriver(Driver):
         ]
 
     def roots(self) -> dict[str, Any]:
-        callbacks, datamodule = users(self._trainer.callbacks), self._trainer.datamodule
-        settings = {name: Variable(name, vars(self._trainer)) for name in _SET_BY_HOOKS}
-        return settings | {
-            "datamodule": datamodule,
-            "data": list(self._data),
-            "callbacks": callbacks,
-        }
+        trainer = self._trainer
+        roots = {name: Variable(name, vars(trainer)) for name in _SET_BY_HOOKS}
+        data = {"datamodule": trainer.datamodule, "data": list(self._data)}
+        return {**roots, **data, "callbacks": users(trainer.callbacks)}
 
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides

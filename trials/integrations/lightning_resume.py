@@ -13,15 +13,14 @@ from __future__ import annotations
 import copy
 import csv
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from ..batches import map_tensors
+from ..batches import length_of, map_tensors
 from ..checkpoint import rng
 from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.store import NotTheSameTrial
@@ -221,7 +220,8 @@ class LightningResume:
             self._random["iter"] = self._driver.begin_pass(self._train_loaders(), None).start
         elif self._saved["pass"] and self._is_in_first_pass:
             # Lightning starts the loaders now, and so would use up the pass that is to be replayed.
-            stand_ins = list(map(_Unstarted, self._train_loaders()))
+            lengths = map(length_of, self._train_loaders())
+            stand_ins = [iter(()) if length is None else range(length) for length in lengths]
             self._stand_ins.set(self._loop._combined_loader, "_flattened", stand_ins)
 
     def _before_pass(self, on_advance_start: Callable[[], None]) -> None:
@@ -346,19 +346,6 @@ class LightningResume:
     def _all_loaders(self) -> list[Any]:
         val = self._val_loop._combined_loader
         return [*self._train_loaders(), *(() if val is None else val.flattened)]
-
-
-@dataclass
-class _Unstarted:
-    """It has a loader's length, and none of its batches."""
-
-    loader: Any
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
 
 
 def _text_of(writer: Any) -> str:
