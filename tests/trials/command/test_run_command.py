@@ -4,9 +4,11 @@ import csv
 import json
 import math
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import optuna
 import psutil
@@ -72,6 +74,19 @@ def test_a_loss_of_zero_in_an_epoch_without_validation_does_not_win():
     assert best(0, 0.71, 0, 0.52) is best(0.71, 0, 0.52) is None
     assert best(0, 0.71, 0, 0.52, pattern=r"loss (?!0\.0+\b)(\S+)") == 0.52
     assert best(0.5, 0, 0.0001) == best(0, 0.033, monitor="error") == 0
+    assert best(0.9, 0.4, 0.1, 0, 0.025) == 0
+    assert best(0.9, 0.7, 0.6, 0, 0, 0.4) is best(2.3, 0, 0, 0.2) is None
+
+
+def test_both_patterns_that_the_refusal_of_a_zero_offers_work_for_a_file():
+    source = "open(sys.argv[1] + '/m.csv', 'w').write('epoch,val_loss\\n1,0.3\\n2,0\\n3,0.025')"
+    options = {"source": "m.csv", "monitor": "val_loss", "direction": "minimize"}
+    refusal = run(source, "{dir}", **options).user_attrs["yard:error"]
+    patterns = re.findall("'(val_loss.*?)'", refusal)
+    curves = [run(source, "{dir}", pattern=p, **options).intermediate_values for p in patterns]
+    assert curves == [{1: 0.3, 2: 0, 3: 0.025}, {1: 0.3, 3: 0.025}]
+    with pytest.raises(ValueError, match=r"as in 'val_loss 0\.5'"):
+        run(source, "{dir}", pattern=r"accuracy is (\S+)", **options)
 
 
 def test_the_program_gets_its_words_as_they_are_and_the_log_gets_no_secret(capfd):
@@ -241,6 +256,21 @@ for epoch in range(done + 1, 7):
             break
         assert has_checkpoint(folder)
     assert attempt > 1 and paused.intermediate_values == twin.intermediate_values
+
+
+def test_a_retry_gets_the_failed_trials_files_on_a_mount_without_chmod(tmp_path, monkeypatch):
+    failed, folder = tmp_path / "failed", tmp_path / "trial"
+    (failed / "files/saved").mkdir(parents=True)
+    (failed / "files/saved/7.pt").write_text("epoch 8 acc=3")
+    (failed / "files/last.pt").symlink_to("saved/7.pt")
+    own = begin_attempt(folder, 1)
+    info = TrialInfo(
+        number=1, root=tmp_path, folder=folder, attempt_folder=own, resumes_from=failed
+    )
+    monkeypatch.setattr(os, "chmod", Mock(side_effect=PermissionError))
+    with running(TrialContext(info)):
+        assert run("print(open(sys.argv[1]).read())", resume="{dir}/last.pt").value == 3
+    assert (folder / "files/last.pt").is_symlink()
 
 
 HEADINGS = ["Epoch 1/3", "acc=1", "Epoch 2/3", "acc=2", "Epoch 3/3", "acc=3"]
