@@ -158,6 +158,14 @@ class AtTheEnd(Mean):
         self.log("val_loss", self.total.compute())
         self.total.reset()
 
+class Running(Mean):
+    def __init__(self):
+        super().__init__()
+        self.largest = torchmetrics.MaxMetric()
+    def validation_step(self, batch, index):
+        self.largest.update(batch)
+        self.log("val_loss", self.largest.compute(), reduce_fx="max")
+
 class TwoSets(Mean):
     def validation_step(self, batch, index, dataloader_idx):
         self.log(["val_loss", "other"][dataloader_idx], batch.mean(), add_dataloader_idx=False)
@@ -173,7 +181,7 @@ class Gathers(Mean):
 
 def objective(trial):
     cases = [(Mean, 8), (Mean, 99), (Synced, 9), (ByBatch, 10), (AtTheEnd, 6), (Gathers, 8)]
-    kind, size = [*cases, (TwoSets, 8)][trial.number]
+    kind, size = [*cases, (TwoSets, 8), (Running, 9)][trial.number]
     trainer = lightning.Trainer(max_epochs=1, devices=SIZE, accelerator="cpu", logger=False)
     val = DataLoader(torch.arange(37.0), size, shuffle=kind is Mean)
     data = DataLoader(TRAIN, 99), [val, val] if kind is TwoSets else val

@@ -92,7 +92,9 @@ def share_validation(trainer: Any, overrides: Overrides) -> None:
             step(*arguments)
 
     overrides.wrap(loop, "_store_dataloader_outputs", end_loader)
+    # A TorchMetrics object exchanges its state whenever it computes.
     syncs_steps = any(getattr(part, "dist_sync_on_step", False) for part in parts)
+    syncs_steps |= "compute" in _names_used_by(parts, within="step|batch")
     if not (syncs_steps or any(map(_COLLECTIVE.fullmatch, names)) or trainer.limit_val_batches < 1):
         overrides.wrap(trainer._data_connector, "_resolve_sampler", sampler_for)
         overrides.wrap(loop, "_evaluation_step", step_alone)
@@ -145,8 +147,11 @@ def _unreduced(value: Any, *_: Any, **__: Any) -> Any:
     return value
 
 
-def _names_used_by(parts: Iterable[Any]) -> set[str]:
-    """In the user's methods and the functions that those name, and in a library's validation."""
+def _names_used_by(parts: Iterable[Any], within: str = "") -> set[str]:
+    """In the user's methods and the functions that those name, and in a library's validation.
+
+    ``within`` is a pattern that a method's own name must hold.
+    """
     kinds = {kind for part in parts for kind in type(part).__mro__}
     found = [
         method
@@ -154,6 +159,7 @@ def _names_used_by(parts: Iterable[Any]) -> set[str]:
         if not kind.__module__.startswith(_FRAMEWORKS)
         for name, method in vars(kind).items()
         if is_users_class(kind) or name in ("forward", "validation_step", _AT_THE_END)
+        if re.search(within, name)
     ]
     names: set[str] = set()
     for function in map(inspect.unwrap, filter(inspect.isfunction, found)):
