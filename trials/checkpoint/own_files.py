@@ -2,9 +2,11 @@
 
 The checkpoint keeps a file that the set-up starts afresh and the loop goes on with, such as a log
 that is opened with ``"w"``, and what the loop writes into a temporary folder. Where the set-up
-makes another name each time, as from the clock, the loop's files are copied to the new name. What
-an interrupted trial deletes on its way out, or in its next set-up, is kept aside until the
-checkpoint has been loaded.
+makes another name each time, as from the clock, the loop's files are copied to the new name.
+
+Two kinds of file are kept aside, in the attempt's folder. One is what an interrupted trial deletes
+on its way out, or in its next set-up. The other is a loop's file that was read afterwards, such as
+a phase's best weights. A later loop may overwrite it, and a resumed trial has to read it again.
 """
 
 from __future__ import annotations
@@ -20,8 +22,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,9 +31,10 @@ from typing import Any
 import numpy as np
 
 from ...storage.errors import Interrupted
-from ...storage.files import link_or_copy, remove
-from ...storage.trial_folders import PREFIX
+from ...storage.files import draft_of, link_or_copy, remove
+from ...storage.trial_folders import MANIFEST, PREFIX
 from ..snapshot import Unsavable
+from .logs import Logs
 
 MAX_BYTES = 256 << 20
 MAX_FILES = 1000
@@ -42,7 +45,10 @@ FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
 class FileRecord:
-    """What one attempt at a trial does to files, as audit events tell."""
+    """What one attempt at a trial does to files, as audit events tell.
+
+    An attempt that finds checkpoints repeats the objective until it has loaded the last of them.
+    """
 
     EVENTS = frozenset(
         {"open", "os.rename", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", "tempfile.mkstemp"}
@@ -57,76 +63,156 @@ class FileRecord:
         """Those that it has written within its loops."""
         self.temporary: set[str] = set()
         """The temporary files and folders that its set-up has made."""
-        self.is_in_loop = False
+        self.call = 0
+        """The number of its latest call of ``observe`` or its kin."""
         self.began = time.time() - 0.01  # The clock that stamps files is coarser.
         self._folder, self._thread = attempt_folder, threading.get_ident()
+        self._study = str(attempt_folder.parents[1])
+        self._ours = f"{attempt_folder}/", f"{attempt_folder.parent}/undo/"
         self._aside = attempt_folder / f"{PREFIX}deleted"
+        self._read: dict[str, int] = {}  # The files yet to be kept aside, with their loop's call.
+        self._last_call, self._resumed_call = _last_saved_call(attempt_folder), 0
+        self._is_in_loop, self._is_repeating = False, True
+        self._logs = Logs(attempt_folder.parent)
+        if self._last_call >= 0:
+            self._logs.hold(lambda name: _full_path(name) not in self.emptied)
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self._is_in_loop
+
+    @is_in_loop.setter
+    def is_in_loop(self, is_in_loop: bool) -> None:
+        if is_in_loop and not self._is_in_loop:
+            self._keep_read("")
+            self.call += 1  # A loop that has checkpoints will tell its exact number.
+        self._is_in_loop = is_in_loop
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._thread != threading.get_ident() or isinstance(arguments[0], int):
             return
         if event == "open":
-            name, _, flags = arguments
-            is_append = flags & os.O_APPEND and (self.is_in_loop or not os.access(name, os.F_OK))
-            if is_append or flags & os.O_TRUNC:
-                self._note_write(_full_path(name))
-            elif flags & os.O_APPEND:
-                self._note(_full_path(name), self.continued)
-        elif event == "os.rename":
-            source, target = (Path(_full_path(name)) for name in arguments[:2])
-            for file in filter(Path.is_file, source.rglob("*")) if source.is_dir() else [source]:
-                self._note_write(str(target / file.relative_to(source)))
+            self._hear_open(arguments[0], arguments[2])
         elif event.startswith("tempfile."):
             self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
-        elif arguments[1] in (None, -1):
-            is_leaving = isinstance(sys.exception(), Interrupted)
-            if is_leaving or not self.is_in_loop:
-                with suppress(OSError):
-                    self._keep_aside(Path(_full_path(arguments[0])), is_leaving)
-
-    def new_folders(self, texts: Iterable[str]) -> set[str]:
-        """The folders that these name, if the set-up may have made them for this trial alone."""
-        found = set()
-        for text in (text for text in texts if re.search(r"\d{4}", text)):
-            with suppress(OSError, ValueError):
-                path = Path(_full_path(text))
-                is_ours = path.is_relative_to(
-                    self._folder.parents[1]
-                ) or self._folder.is_relative_to(path)
-                if not is_ours and path.is_dir() and path.stat().st_mtime >= self.began:
-                    found.add(str(path))
-        return found
-
-    def _note_write(self, path: str) -> None:
-        self._note(path, self.written if self.is_in_loop else self.emptied)
-
-    def _note(self, path: str, paths: set[str]) -> None:
-        # Each attempt gets a new file for TensorBoard.
-        is_left_out = "tfevents" in path or path.startswith(f"{self._folder}/")
-        if not (is_left_out or len(paths) >= MAX_FILES):
-            paths.add(path)
-
-    def _keep_aside(self, path: Path, is_leaving: bool) -> None:
-        if path.is_relative_to(self._folder) or not any(self._folder.glob(f"{PREFIX}*.pt")):
+        elif not self.is_users(path := _full_path(arguments[event == "os.rename"])):
             return
-        if str(path).startswith(tuple(self.temporary)):
-            return  # The checkpoint holds these.
-        for file in filter(Path.is_file, list(path.rglob("*")) if path.is_dir() else [path]):
-            kept = self._aside / hashlib.sha256(os.fsencode(file)).hexdigest()
-            is_earlier = file.stat().st_mtime < self.began
-            if (str(file) in self.written if is_leaving else is_earlier) and not kept.exists():
-                self._aside.mkdir(exist_ok=True)
-                kept.with_suffix(".path").write_bytes(os.fsencode(file))
-                link_or_copy(file, kept)
+        elif event == "os.rename":
+            for file in _files_in(source := _full_path(arguments[0])):
+                if not self.is_in_loop:
+                    self.note_read(file)
+                self._keep_read(file)
+                self._note_write(path + file.removeprefix(source))
+        elif arguments[1] in (None, -1):
+            self._keep_read(path)
+            self._keep_deleted(path)
+
+    def is_users(self, path: str) -> bool:
+        """Neither one of the study's own files, nor TensorBoard's, which each attempt makes anew."""
+        is_ours = path.startswith(self._ours) or path.rpartition("/")[0] == self._study
+        return not (is_ours or "tfevents" in path)
+
+    def is_new_folder(self, text: str) -> bool:
+        """Whether it names one that the set-up may have made for this trial alone."""
+        with suppress(OSError, ValueError):
+            if re.search(r"\d{4}", text) and (path := Path(text).absolute()).is_dir():
+                is_ours = path.is_relative_to(self._study) or self._folder.is_relative_to(path)
+                return not is_ours and path.stat().st_mtime >= self.began
+        return False
+
+    def note_read(self, path: str) -> None:
+        is_in_checkpoint = path in self.emptied or path.startswith(tuple(self.temporary))
+        if path in self.written and not is_in_checkpoint:
+            self._read[path] = self.call
 
     def finish(self, *, has_resumed: bool) -> None:
-        """Put back what was deleted. A file that the set-up has made anew stays open."""
-        for name in self._aside.glob("*.path") if has_resumed else ():
-            file = Path(os.fsdecode(name.read_bytes()))
-            with suppress(FileNotFoundError, shutil.SameFileError):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(name.with_suffix(""), file)
-        remove(self._aside)
+        """End a set-up. After a resume, the files that were kept aside go back to their places."""
+        goes_on = has_resumed and self.call < self._last_call
+        if self._is_repeating and has_resumed:
+            self._resumed_call = self.call
+            with self._unheard():
+                for note in self._aside.glob("*.path"):
+                    self._put_back(os.fsdecode(note.read_bytes()), goes_on)
+        if self._is_repeating and not goes_on:
+            self._is_repeating = False
+            self._logs.release(is_repeated=has_resumed)
+            for kept in list(self._aside.glob("*")):
+                call = kept.suffix[1:]
+                if not call or (call.isdigit() and int(call) > self._resumed_call):
+                    remove(kept)
+        self._logs.replace_handlers()
+
+    def close(self) -> None:
+        """The objective has ended, perhaps before it came to its checkpoint."""
+        self._logs.release(is_repeated=isinstance(sys.exception(), Interrupted))
+
+    def _hear_open(self, name: Any, flags: int) -> None:
+        if not flags & (os.O_APPEND | os.O_TRUNC):
+            if self.written:
+                self.note_read(_full_path(name))
+        elif flags & os.O_TRUNC or self.is_in_loop or not os.access(name, os.F_OK):
+            self._note_write(_full_path(name))
+        else:
+            self._add(_full_path(name), self.continued)
+
+    def _note_write(self, path: str) -> None:
+        if self.is_in_loop and path in self.written:
+            # What was read so far is not how this loop leaves the file.
+            self._read.pop(path, None)
+            self._kept(path, self.call).unlink(missing_ok=True)
+        self._keep_read(path)
+        self._add(path, self.written if self.is_in_loop else self.emptied)
+
+    def _add(self, path: str, paths: set[str]) -> None:
+        if self.is_users(path) and len(paths) < MAX_FILES:
+            paths.add(path)
+
+    def _keep_read(self, within: str) -> None:
+        """It waits until the file could change, so a trial of one loop seldom copies any."""
+        for file in [each for each in self._read if each.startswith(within)]:
+            self._keep(file, self._read.pop(file))
+
+    def _keep_deleted(self, path: str) -> None:
+        is_leaving = isinstance(sys.exception(), Interrupted)
+        is_repeated = self._is_repeating and self._last_call >= 0 and not self.is_in_loop
+        if (is_leaving or is_repeated) and not path.startswith(tuple(self.temporary)):
+            for file in _files_in(path):
+                if file in self.written if is_leaving else _time_of(file) < self.began:
+                    self._keep(file, None, link_or_copy)
+
+    def _kept(self, file: str, call: int | None) -> Path:
+        """Where the file lies as that call left it; or, without one, as the last attempt did."""
+        name = hashlib.sha256(os.fsencode(file)).hexdigest()
+        return self._aside / (name if call is None else f"{name}.{call}")
+
+    def _keep(self, file: str, call: int | None, copy: Any = shutil.copyfile) -> None:
+        with suppress(OSError), self._unheard():
+            if not (kept := self._kept(file, call)).exists():
+                self._aside.mkdir(exist_ok=True)
+                kept.with_suffix(".path").write_bytes(os.fsencode(file))
+                with draft_of(kept) as draft:
+                    copy(Path(file), draft)
+
+    def _put_back(self, file: str, goes_on: bool) -> None:
+        """By a copy, so that a file that the set-up has made anew stays open."""
+        if not (kept := self._kept(file, self.call)).exists():
+            if goes_on and Path(file).exists():
+                return
+            kept = self._kept(file, None)
+        elif goes_on:
+            self._keep(file, None)
+        if kept.exists():
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(shutil.SameFileError):
+                shutil.copyfile(kept, file)
+
+    @contextmanager
+    def _unheard(self) -> Iterator[None]:
+        thread, self._thread = self._thread, 0
+        try:
+            yield
+        finally:
+            self._thread = thread
 
 
 class OwnFiles:
@@ -138,46 +224,40 @@ class OwnFiles:
         """``texts`` has the strings, paths and integers among the variables, by their places."""
         if record:
             paths = set(filter(os.path.isfile, record.emptied))
-            # Only the heap knows a file that a `with` block or a logger holds.
-            is_held = _is_any_open(paths | record.continued)
-            handles = _open_files(gc.get_objects()) if is_held else {}
+            self._handles = _handles_on(paths | record.continued)
         else:  # Outside the runner, nobody has watched the set-up.
             files = filter(is_file, variables)
-            handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
-            paths = set(filter(os.path.isfile, handles))
-        began = record.began if record else math.inf
-        paths |= {_full_path(text) for text in texts.values() if _starts_afresh(text, began)}
+            self._handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
+            paths = set(filter(os.path.isfile, self._handles))
+        self._record, self._began = record, time.time() - 0.01
+        self._weights = {_full_path(text) for text in texts.values() if text.endswith(_WEIGHTS)}
+        paths |= {
+            p for p in self._weights if _starts_afresh(p, record.began if record else math.inf)
+        }
         # A mapped file is saved as the array that it is.
         paths -= {str(each.filename) for each in variables if type(each) is np.memmap}
         parts = {key: text.removeprefix("./").rstrip("/") for key, text in texts.items()}
         self._texts = {key: text for key, text in parts.items() if len(text) >= _SHORTEST_NAME}
         self._names: tuple[str, dict[str, str]] = "", {}  # Paths, and the texts that are in them.
-        self._handles = handles
         self._written = record.written if record else set()
-        self._written |= {_full_path(text) for text in texts.values() if text.endswith(_WEIGHTS)}
         self._temporary = tuple(record.temporary) if record else ()
-        self._began = time.time_ns() - 10**7
-        self._folders = [
-            *self._temporary,
-            *(record.new_folders(self._texts.values()) if record else ()),
-        ]
+        folders = filter(record.is_new_folder, self._texts.values()) if record else ()
+        self._folders = {*self._temporary, *map(_full_path, folders)}
+        self._flush()
         # The files whose contents are saved, once they differ from this.
-        self._stamps = {path: self._stamp(path) for path in paths}
+        self._stamps = {path: _stamp(path) for path in paths}
         self._contents: dict[str, list[str]] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        for folder in self._folders:  # No audit event tells of what C code writes.
-            with suppress(OSError):
-                files = filter(Path.is_file, islice(Path(folder).rglob("*"), MAX_FILES))
-                new = (str(file) for file in files if file.stat().st_mtime_ns > self._began)
-                self._written.update(path for path in new if "tfevents" not in path)
+        self._flush()
+        self._note_unheard_writes()
         for path in self._written - self._stamps.keys():
             if path.startswith(self._temporary):
                 self._stamps[path] = None
-        for path, before in self._stamps.items():
-            if (stamp := self._stamp(path)) is None:
+        for path in self._stamps:
+            if (stamp := _stamp(path)) is None:
                 self._contents.pop(path, None)
-            elif stamp != before:
+            elif stamp != self._stamps[path]:
                 self._stamps[path], self._contents[path] = stamp, _blocks_of(path, stamp[0])
         paths = "\0".join(sorted({*self._written, *self._contents}))
         if paths != self._names[0]:
@@ -192,30 +272,69 @@ class OwnFiles:
             if new in self._temporary:  # A restored variable may name a file in the old folder.
                 with suppress(OSError):
                     Path(old).symlink_to(new)
+        self._flush()
         for old in filter(None, state.get("paths", "").split("\0")):
             new = re.sub(pattern, lambda name: renamed[name[0]], old) if renamed else old
+            is_missing = not Path(new).exists()
+            is_stale = new != old and new in self._written and _time_of(new) <= _time_of(old)
             self._written.add(new)
-            self._stamp(new)  # It empties the buffers, which would otherwise come after this.
             is_own = new in self._stamps or new.startswith(self._temporary)
-            if old in contents and (is_own or _is_safe_to_restore(new, contents[old])):
+            if old in contents and (is_own or is_missing):
                 Path(new).parent.mkdir(parents=True, exist_ok=True)
                 Path(new).write_bytes("".join(contents[old]).encode("latin-1"))
                 self._stamps[new] = None
                 for handle in self._handles.get(new, ()):
                     with suppress(ValueError):  # It is closed.
                         handle.seek(0, os.SEEK_END)
-            elif Path(old).is_file() and not Path(new).exists():
+            elif Path(old).is_file() and (is_missing or is_stale):
                 Path(new).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(old, new)
 
-    def _stamp(self, path: str) -> tuple[int, int] | None:
-        for handle in self._handles.get(path, ()):
-            with suppress(ValueError):
+    def _note_unheard_writes(self) -> None:
+        """No audit event tells of what C code writes or reads, as that of safetensors does."""
+        listed = (file for folder in self._folders for file in islice(_files_in(folder), MAX_FILES))
+        record = self._record
+        for file in {*self._weights, *listed} - self._written:
+            if _time_of(file) > self._began and (record is None or record.is_users(file)):
+                self._written.add(file)
+        for file in self._weights & self._written:
+            if record and file.endswith(".safetensors"):
+                record.note_read(file)
+
+    def _flush(self) -> None:
+        for handle in (each for handles in self._handles.values() for each in handles):
+            with suppress(ValueError):  # It is closed.
                 handle.flush()
-        with suppress(FileNotFoundError):
-            status = Path(path).stat()
-            return status.st_size, status.st_mtime_ns
-        return None
+
+
+def _last_saved_call(attempt_folder: Path) -> int:
+    """0 if only finished folds are saved, and -1 if nothing is."""
+    later = {int(each.name.partition("-")[2]): each for each in attempt_folder.glob("call-*")}
+    saved = [
+        call * manifest.stem[-1].isdigit()
+        for call, folder in ({1: attempt_folder} | later).items()
+        for manifest in folder.glob(f"{PREFIX}*{MANIFEST}")
+    ]
+    return max(saved, default=-1)
+
+
+def _files_in(path: str) -> Iterator[str]:
+    """The file itself, or all within the folder."""
+    if os.path.isfile(path):  # noqa: PTH113, since a Path would take three times as long
+        yield path
+    for folder, _, names in os.walk(path):
+        yield from (f"{folder}/{name}" for name in names)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):
+        status = os.stat(path)  # noqa: PTH116
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _time_of(path: str) -> float:
+    return stamp[1] / 1e9 if (stamp := _stamp(path)) else -math.inf
 
 
 def _blocks_of(path: str, size: int) -> list[str]:
@@ -228,27 +347,11 @@ def _blocks_of(path: str, size: int) -> list[str]:
     return [text[at : at + _BLOCK_BYTES] for at in range(0, len(text), _BLOCK_BYTES)]
 
 
-def _is_safe_to_restore(path: str, blocks: list[str]) -> bool:
-    """It is gone, or its start is all that has been added, as by a set-up that appends a header."""
-    if not Path(path).exists():
-        return True
-    saved = "".join(blocks).encode("latin-1")
-    if not len(saved) < Path(path).stat().st_size <= 2 * len(saved):
-        return False
-    return (2 * saved).startswith(Path(path).read_bytes())
-
-
-def _starts_afresh(text: str, began: float) -> bool:
-    """Whether it names weights that the set-up has written, or that lie in a temporary folder.
-
-    No audit event tells of what C code writes, as that of safetensors does.
-    """
-    with suppress(OSError, ValueError):
-        if text.endswith(_WEIGHTS):
-            folder = (path := Path(text).absolute()).parent
-            is_temporary = folder.parent == Path(tempfile.gettempdir()) and folder != Path.cwd()
-            return is_temporary or path.stat().st_mtime >= began
-    return False
+def _starts_afresh(weights: str, began: float) -> bool:
+    """Whether the set-up has written that file, or it lies in a temporary folder."""
+    folder = Path(weights).parent
+    is_temporary = folder.parent == Path(tempfile.gettempdir()) and folder != Path.cwd()
+    return is_temporary or _time_of(weights) >= began
 
 
 def is_file(thing: object) -> bool:
@@ -299,8 +402,11 @@ def _open_files(things: Iterable[Any]) -> dict[str, list[Any]]:
     return found
 
 
-def _is_any_open(paths: set[str]) -> bool:
+def _handles_on(paths: set[str]) -> dict[str, list[Any]]:
+    """Only the heap knows a file that a ``with`` block or a logger holds."""
     import psutil
 
     real = set(map(os.path.realpath, paths))
-    return bool(real) and any(each.path in real for each in psutil.Process().open_files())
+    if not (real and any(each.path in real for each in psutil.Process().open_files())):
+        return {}
+    return {path: each for path, each in _open_files(gc.get_objects()).items() if path in paths}

@@ -121,6 +121,7 @@ class Variables:
         return self.earlier_state or {
             "now": self.capture(),
             "start": self._start,
+            "call": self._context and len(self._context.runs),
             "set_up": self.snapshot and self.snapshot.set_up(),
             "files": self._files and self._files.state_dict(),
             "clocks": self._clocks and self._clocks.state_dict(),
@@ -158,6 +159,8 @@ class Variables:
         is_follower = self._context and self._context.ranks.rank
         if state and state["set_up"] and self.snapshot and not is_follower:
             self.snapshot.check_set_up(state["set_up"])
+        if self._context and self._context.files:
+            self._context.files.call = (state or {}).get("call") or len(self._context.runs)
         self._saved = state
 
     def load_start(self) -> Callable[[], None]:

@@ -1,0 +1,213 @@
+"""The files and logs that a trial writes are those of an undisturbed one, though it resumes."""
+
+import logging
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from training import attempt
+
+import trialyard
+from trialyard.trials.context import Interrupted
+
+OPTIONS = {"direction": "minimize", "progress": False, "tensorboard": False, "csv": False}
+
+
+def run_attempt(objective, root, stop_at_check=None):
+    """Returns the objective's result, or ``None`` if it was interrupted."""
+    (root := Path(root).absolute()).mkdir(exist_ok=True)
+    with attempt(root, stop_at_check=stop_at_check), suppress(Interrupted):
+        return objective(root)
+    return None
+
+
+def assert_resumes(objective, *stops):
+    expected = run_attempt(objective, "whole")
+    for check in stops:
+        assert run_attempt(objective, "cut", check) is None
+    assert run_attempt(objective, "cut") == expected
+
+
+def train(epochs, each_epoch):
+    with trialyard.observe(None, epochs=epochs, **OPTIONS) as run:
+        for epoch in run.epochs():
+            each_epoch(epoch)
+            run.report(1.0)
+
+
+def read_and_remove(file):
+    text = file.read_text()
+    file.unlink()
+    return text
+
+
+@pytest.mark.parametrize("is_dated", [False, True])
+@pytest.mark.parametrize(
+    "read", [Path.read_text, read_and_remove, lambda file: file.replace(f"{file}.old").read_text()]
+)
+@pytest.mark.parametrize("stops", [[4], [5], [8], [5, 2, 3]])
+def test_the_code_after_a_loop_finds_that_loops_file(stops, read, is_dated):
+    def objective(root):
+        (folder := root / (str(time.time_ns()) if is_dated else "out")).mkdir(exist_ok=True)
+        found = []
+        for phase in range(3):
+            with trialyard.observe(None, epochs=3, **OPTIONS) as run:
+                for epoch in run.epochs():
+                    if epoch == 1:
+                        (folder / "best").write_text(f"phase {phase}")
+                    run.report(1.0)
+            found.append(read(folder / "best"))
+        return found
+
+    assert_resumes(objective, *stops)
+
+
+def test_a_loop_without_checkpoints_starts_again_from_the_earlier_loops_file():
+    def objective(root):
+        train(2, lambda _: (root / "best").write_text("first"))
+        found = (root / "best").read_text()
+        with trialyard.observe(None, epochs=3, checkpoint=False, **OPTIONS) as run:
+            for _ in run.epochs():
+                (root / "best").write_text("second")
+                run.report(1.0)
+        return found
+
+    assert_resumes(objective, 4)
+
+
+def test_a_file_that_is_read_in_the_runs_block_is_as_the_last_epoch_left_it():
+    def objective(root):
+        found = []
+        for phase in range(2):
+            with trialyard.observe(None, epochs=3, **OPTIONS) as run:
+                for epoch in run.epochs():
+                    with suppress(FileNotFoundError):
+                        read_and_remove(root / "best")
+                    (root / "best").write_text(f"phase {phase}, epoch {epoch}")
+                    run.report(1.0)
+                found.append((root / "best").read_text())
+        return found
+
+    assert_resumes(objective, 5)
+
+
+def test_weights_that_c_code_writes_and_reads_are_each_loops_own():
+    # Not at the top, since the check of the bare wheel has no safetensors.
+    import numpy as np
+    from safetensors.numpy import load_file, save_file
+
+    def objective(root):
+        file, found = f"{root}/best.safetensors", []
+        for phase in range(2):
+            with trialyard.observe(None, epochs=3, **OPTIONS) as run:
+                for _ in run.epochs():
+                    save_file({"phase": np.full(1, phase)}, file)
+                    run.report(1.0)
+            found.append(load_file(file)["phase"].item())
+        return found
+
+    assert_resumes(objective, 5)
+
+
+def test_only_a_file_that_a_later_loop_could_overwrite_is_copied():
+    def objective(root):
+        pretrained = str(root / "pretrained.pt")
+        Path(pretrained).write_text("weights")
+        os.utime(pretrained, (0, 0))
+        train(2, lambda _: (root / "first").write_text(pretrained))
+        Path(pretrained).read_text()
+        train(2, lambda _: (root / "second").write_text(pretrained))
+        return (root / "second").read_text()
+
+    run_attempt(objective, "whole")
+    assert not list(Path().rglob("resume-deleted"))
+
+
+@pytest.mark.parametrize("stop", [3, 6])
+def test_lines_that_set_ups_append_to_a_shared_log_are_there_once(stop):
+    def objective(root):
+        with (root / "log").open("a") as log:
+            for phase in range(2):
+                print("phase", phase, file=log)
+                train(4, lambda epoch: print(epoch, file=log))
+        return (root / "log").read_text()
+
+    expected = run_attempt(objective, "whole")
+    Path("cut").mkdir()
+    Path("cut/log").write_text("an earlier trial's\n")
+    assert run_attempt(objective, "cut", stop) is None
+    with Path("cut/log").open("a") as log:
+        log.write("another trial's\n")
+    found = run_attempt(objective, "cut")
+    assert found.replace("another trial's\n", "") == f"an earlier trial's\n{expected}"
+    assert "another" in found
+
+
+def test_a_header_is_there_once_after_a_kill():
+    def objective(root):
+        def each_epoch(epoch):
+            print(epoch, file=log)
+            if epoch == 3 and not Path("killed").exists():
+                shutil.copytree(root, "killed")  # Without what is still in a buffer.
+
+        with (root / "log").open("a") as log:
+            print("epoch", file=log)
+            with trialyard.observe(None, epochs=4, checkpoint_every=1, **OPTIONS) as run:
+                for epoch in run.epochs():
+                    each_epoch(epoch)
+                    run.report(1.0)
+        return (root / "log").read_text()
+
+    Path("whole").mkdir()
+    Path("whole/log").write_text("an earlier trial's\n")
+    expected = run_attempt(objective, "whole")
+    shutil.rmtree("whole")
+    Path("killed").rename("whole")
+    Path("killed").touch()
+    assert run_attempt(objective, "whole") == expected
+
+
+def test_a_trial_that_starts_again_writes_its_header_again():
+    def objective(root):
+        with (root / "log").open("a") as log:
+            log.write("header\n")
+        with trialyard.observe(None, epochs=4, monitor=monitor, **OPTIONS) as run:
+            for _ in run.epochs():
+                run.report(1.0)
+        return (root / "log").read_text()
+
+    monitor = "first"
+    run_attempt(objective, "cut", 3)
+    monitor = "second"
+    assert run_attempt(objective, "cut") == "header\nheader\n"
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+@pytest.mark.parametrize("is_added_once", [False, True])
+def test_a_handler_that_the_set_up_adds_writes_each_line_once(mode, is_added_once):
+    def objective(root):
+        logger = loggers[root.name]
+        if not (is_added_once and logger.handlers):
+            logger.addHandler(logging.FileHandler(root / "log", mode))
+        logger.warning("start")
+        train(4, lambda epoch: logger.warning(epoch))
+        return (root / "log").read_text()
+
+    loggers = {name: logging.getLogger(f"test_own_files.{name}") for name in ("whole", "cut")}
+    try:
+        assert_resumes(objective, 2, 2)
+    finally:
+        for logger in loggers.values():
+            while logger.handlers:
+                logger.handlers.pop().close()
+
+
+def test_the_studys_own_journals_are_not_taken_for_the_trials_files():
+    with attempt(Path().absolute()) as context:
+        (context.folder / "undo").mkdir()
+        for folder in (context.folder.parent, context.folder / "undo", context.folder):
+            (folder / "written-files.jsonl").write_text("{}")
+    assert context.files.emptied == {str(context.folder / "written-files.jsonl")}
