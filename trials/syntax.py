@@ -6,8 +6,9 @@ import linecache
 import textwrap
 import warnings
 from contextlib import suppress
+from functools import lru_cache
 from tokenize import TokenError
-from types import FunctionType
+from types import CodeType, FunctionType
 
 
 def parse(text: str | bytes) -> ast.Module | None:
@@ -18,6 +19,17 @@ def parse(text: str | bytes) -> ast.Module | None:
     ):
         return ast.parse(text)
     return None
+
+
+def nodes_of_file(code: CodeType) -> list[ast.AST]:
+    """The syntax tree of the file that it is in, root first. Callers share it, so change nothing."""
+    return _nodes_of("".join(linecache.getlines(code.co_filename)))
+
+
+@lru_cache(maxsize=8)
+def _nodes_of(text: str) -> list[ast.AST]:
+    tree = parse(text)  # The file may have been edited, or be a cell with magics.
+    return list(ast.walk(tree)) if tree else []
 
 
 def source_tree(function: FunctionType) -> ast.AST | None:

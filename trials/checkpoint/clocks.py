@@ -12,10 +12,9 @@ import ast
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
-from itertools import chain
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -24,40 +23,51 @@ from ..context import TrialContext, current_context
 from ..introspection import is_users, is_users_class, nested_code
 from ..object_state import Variable, members_of, put_members
 from ..snapshot import Snapshot, is_shared
-from ..syntax import called, name_of
+from ..syntax import called, name_of, nodes_of_file
 from . import frames
 
 _OF_TIME = ("time", "monotonic", "perf_counter")
-_CLOCKS = [getattr(time, name + unit) for name in _OF_TIME for unit in ("", "_ns")]
-_CLOCKS += [datetime.now, datetime.utcnow]
+_CLOCKS: dict[Any, type] = {
+    **{getattr(time, name): float for name in _OF_TIME},
+    **{getattr(time, f"{name}_ns"): int for name in _OF_TIME},
+    datetime.now: datetime,
+    datetime.utcnow: datetime,
+}
 _CLOCK_NAMES = {"default_timer", *(clock.__name__ for clock in _CLOCKS)}
 _TO_TEXT = ("str", "int", "round", "format", "strftime", "fromtimestamp")
+_MEASURING = re.compile("(?i)time|since|elapsed")
 _SHOWING = ("print", "write", "debug", "info", "warning")
+_RESULT = "<returned>"
 _OUTSIDE_RUNNER = TrialContext()  # There, a trial is as old as the process.
 
 
 class _Clock(NamedTuple):
     read: Callable[..., Any]
+    kind: type
+    """That of the readings: ``int``, ``float`` or ``datetime``."""
+    factor: float = 1
+    """By which the code multiplies its value, as for milliseconds."""
     is_deadline: bool = False
     """Whether the code adds something to its value, which may then lie in the future."""
 
-    def age_of(self, value: Any) -> float | None:
-        """In seconds. ``None`` if it gives no value of that type."""
-        if type(value) not in (int, float, datetime) or type(now := self._now(value)) is not type(
-            value
-        ):
-            return None
-        return float((now - value) / self._second(value))
+    def age_of(self, value: Any) -> float:
+        """In seconds."""
+        return float((self._now(value) - value) / self.second)
 
     def with_age(self, seconds: float, like: Any) -> Any:
-        age = seconds * self._second(like)
-        return self._now(like) - (round(age) if type(like) is int else age)
+        age = seconds * self.second
+        return self._now(like) - (round(age) if self.kind is int else age)
+
+    @property
+    def second(self) -> Any:
+        if self.kind is datetime:
+            return timedelta(seconds=1)
+        return self.factor * (10**9 if self.read.__name__.endswith("_ns") else 1)
 
     def _now(self, like: Any) -> Any:
-        return datetime.now(like.tzinfo) if getattr(like, "tzinfo", None) else self.read()
-
-    def _second(self, like: Any) -> Any:
-        return {datetime: timedelta(seconds=1), int: 10**9}.get(type(like), 1)
+        if self.kind is datetime:
+            return datetime.now(like.tzinfo) if like.tzinfo else self.read()
+        return self.kind(self.read() * self.factor)
 
 
 class _Reading(NamedTuple):
@@ -92,6 +102,7 @@ class ClockReadings:
         for function in (f for f in [*snapshot.functions, *methods] if type(f) is FunctionType):
             codes += [(code, function.__globals__) for code in nested_code(function.__code__)]
         names = {name: clock for each in codes for name, clock in _assigned_in(*each).items()}
+        names.pop(_RESULT, None)
         self._members = [
             (f"{path}.{name}", holder, name, clock)
             for path, holder in holders.items()
@@ -100,17 +111,16 @@ class ClockReadings:
         ]
 
     def state_dict(self) -> dict[str, float]:
-        ages = {each.place: (each.clock.age_of(each.value), each.clock) for each in self._found()}
-        oldest = time.monotonic() - self._context.began + 0.01  # The clocks may drift apart.
-        return {
-            place: age
-            for place, (age, clock) in ages.items()
-            if age is not None and age <= oldest and (age >= 0 or clock.is_deadline)
-        }
+        ages, oldest = {}, time.monotonic() - self._context.began + 0.01  # Clocks may drift apart.
+        for place, value, clock, _, _ in self._found():
+            age, rounding = clock.age_of(value), 1 / clock.second if clock.kind is int else 0.01
+            if age <= oldest + rounding and (age >= -rounding or clock.is_deadline):
+                ages[place] = age
+        return ages
 
     def load_state_dict(self, ages: Mapping[str, float]) -> None:
         for place, value, clock, name, write in self._found():
-            if place in ages and clock.age_of(value) is not None:
+            if place in ages:
                 write({name: clock.with_age(ages[place], value)})
                 self._context.began = min(self._context.began, time.monotonic() - ages[place] - 1)
 
@@ -127,7 +137,7 @@ class ClockReadings:
                 if known := own.get(name) or given.get(id(value)):
                     place = f"{frame.f_code.co_qualname}:{name}"
                     found.append(_Reading(place, value, known, name, partial(frames.write, frame)))
-        return found
+        return [each for each in found if type(each.value) is each.clock.kind]
 
 
 def _frames_of_trial() -> Iterator[FrameType]:
@@ -140,42 +150,62 @@ def _frames_of_trial() -> Iterator[FrameType]:
 
 
 def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clock]:
-    """The variables, attributes and keys to which it assigns a reading."""
+    """The variables, attributes and keys to which it assigns a reading, and its ``_RESULT``."""
     if (found := _assigned.get(code)) is not None:
         return found
     found = _assigned[code] = {}
     # Most functions name no clock, and then their file is not parsed.
-    if not any(name in _CLOCK_NAMES or _is_clock(namespace.get(name)) for name in code.co_names):
+    if not any(name in _CLOCK_NAMES or _as_clock(namespace.get(name)) for name in code.co_names):
         return found
-
-    def clock_of(node: ast.AST | None) -> _Clock | None:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-            clock = clock_of(node.left) or clock_of(node.right)
-            return clock and clock._replace(is_deadline=True)
-        if isinstance(node, ast.Call):
-            return _Clock(read) if _is_clock(read := _global_value(node.func, namespace)) else None
-        return found.get(str(name_of(node)))
-
-    lines, nodes = {line for *_, line in code.co_lines()}, frames.nodes_of_file(code)
+    lines, nodes = {line for *_, line in code.co_lines()}, nodes_of_file(code)
     own: list[Any] = [node for node in nodes if getattr(node, "lineno", -1) in lines]
     for node in sorted(own, key=lambda each: each.lineno):
         for name, value in _bindings(node):
-            if (
-                type(name) is str
-                and (clock := clock_of(value))
-                and name in _measured_from(nodes[0])
-            ):
-                found[name] = clock
+            if type(name) is str and (clock := _clock_of(value, found, namespace)):
+                found |= {name: clock} if name in _measured_from(nodes[0]) else {}
     return found
 
 
-def _is_clock(thing: object) -> bool:
-    return type(thing) is BuiltinFunctionType and thing in _CLOCKS
+def _clock_of(
+    node: ast.AST | None, known: Mapping[str, _Clock], namespace: Mapping[str, Any]
+) -> _Clock | None:
+    """The clock of which the expression is a reading. ``known`` has the names that hold one."""
+    inner = partial(_clock_of, known=known, namespace=namespace)
+    match node:
+        case ast.BinOp(left, ast.Add(), right) if clock := inner(left) or inner(right):
+            return clock._replace(is_deadline=True)
+        case ast.BinOp(each, ast.Mult(), ast.Constant(int(by) | float(by))) | ast.BinOp(
+            ast.Constant(int(by) | float(by)), ast.Mult(), each
+        ) if clock := inner(each):
+            kind = float if type(by) is float else clock.kind
+            return clock._replace(factor=clock.factor * by, kind=kind)
+        case ast.BinOp(
+            each, ast.Div() | ast.FloorDiv() as how, ast.Constant(int(by) | float(by))
+        ) if clock := inner(each):
+            kind = clock.kind if type(how) is ast.FloorDiv and type(by) is int else float
+            return clock._replace(factor=clock.factor / by, kind=kind)
+        case ast.Call(ast.Name("int" | "round"), [each]) if clock := inner(each):
+            return clock._replace(kind=int)
+        case ast.Call(ast.Attribute(each, "timestamp")) if inner(each):
+            return _as_clock(time.time)
+        case ast.Call(function):
+            return _as_clock(_global_value(function, namespace))
+    return known.get(str(name_of(node)))
+
+
+def _as_clock(function: Any) -> _Clock | None:
+    """One of the standard library's, or a function of the user's that returns a reading."""
+    if type(function) is FunctionType and is_users(function.__globals__):
+        return _assigned_in(function.__code__, function.__globals__).get(_RESULT)
+    is_clock = type(function) is BuiltinFunctionType and function in _CLOCKS
+    return _Clock(function, _CLOCKS[function]) if is_clock else None
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[object, ast.AST | None]]:
     if isinstance(node, ast.Dict):
         yield from zip((getattr(key, "value", 0) for key in node.keys), node.values, strict=True)
+    elif isinstance(node, ast.Return | ast.Lambda):
+        yield _RESULT, node.value if isinstance(node, ast.Return) else node.body
     elif isinstance(node, ast.keyword):
         yield node.arg, node.value
     elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -201,16 +231,17 @@ def _global_value(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
 @lru_cache(maxsize=8)
 def _measured_from(tree: ast.AST) -> set[object]:
     """The names that a file measures time by. One that may name a folder has to stay as it is."""
-
-    def operands(nodes: Iterable[ast.AST]) -> set[object]:
-        nodes = list(nodes)
-        owners = (getattr(getattr(node, "func", None), "value", None) for node in nodes)
-        return set(map(name_of, chain(owners, *map(ast.iter_child_nodes, nodes))))
-
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    shown = {part for call in calls if called(call) in _SHOWING for part in ast.walk(call)}
-    texts: list[ast.AST] = [node for node in ast.walk(tree) if isinstance(node, ast.FormattedValue)]
-    texts += [call for call in calls if called(call) in _TO_TEXT]
-    measures: list[ast.AST] = [n for n in ast.walk(tree) if isinstance(n, ast.BinOp | ast.Compare)]
-    measures += [call for call in calls if re.search("(?i)time|since|elapsed", called(call))]
-    return operands(measures) - operands(node for node in texts if node not in shown)
+    measured: set[object] = {_RESULT}
+    in_texts: set[object] = set()
+    pending = [(tree, False)]
+    for node, is_shown in pending:  # It grows on the way.
+        function = called(node) if isinstance(node, ast.Call) else ""
+        parts = list(ast.iter_child_nodes(node))
+        pending += [(part, is_shown or function in _SHOWING) for part in parts]
+        names = map(name_of, [*parts, getattr(getattr(node, "func", None), "value", None)])
+        is_format = isinstance(getattr(node, "op", None), ast.Mod)
+        if isinstance(node, ast.FormattedValue) or is_format or function in _TO_TEXT:
+            in_texts.update(() if is_shown else names)
+        elif isinstance(node, ast.BinOp | ast.Compare) or _MEASURING.search(function):
+            measured.update(names)
+    return measured - in_texts

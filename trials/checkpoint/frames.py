@@ -1,6 +1,6 @@
 """Reading and writing the variables of the functions that hold a user's loop.
 
-This is all that depends on how a version of CPython keeps its frames. It imports only the standard
+This is all that depends on how a version of CPython keeps its frames. It needs only the standard
 library, so that its tests run on any interpreter.
 """
 
@@ -10,14 +10,13 @@ import ast
 import ctypes
 import dis
 import inspect
-import linecache
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
+
+from ..syntax import nodes_of_file
 
 _NEVER_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RERAISE")
 _SET_UP_A_LOOP = ("GET_ITER", "SWAP", "EXTENDED_ARG")
@@ -164,18 +163,6 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
 def _loop_at(code: CodeType, line: int) -> ast.For | None:
     loops = (node for node in nodes_of_file(code) if isinstance(node, ast.For))
     return next((n for n in loops if n.lineno <= line <= (n.iter.end_lineno or 0)), None)
-
-
-def nodes_of_file(code: CodeType) -> list[ast.AST]:
-    """The syntax tree of the file that it is in."""
-    return _nodes_of("".join(linecache.getlines(code.co_filename)))
-
-
-@lru_cache(maxsize=8)
-def _nodes_of(text: str) -> list[ast.AST]:
-    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError):
-        return list(ast.walk(ast.parse(text)))
-    return []  # The file has been edited, or is a cell with magics.
 
 
 def _accesses(step: dis.Instruction) -> Iterator[tuple[str, str]]:

@@ -74,6 +74,25 @@ def test_readings_of_each_clock_keep_their_age(resumed):
     assert resumed(objective) == ([1] * 6, 2)
 
 
+def now_in_ms():
+    return int(round(time.time() * 1000))  # noqa: RUF046
+
+
+def test_a_scaled_reading_keeps_its_age(resumed):
+    def objective(trial):
+        ms, minutes, whole = 1e3 * time.perf_counter(), time.time() / 60, int(time.time())
+        us, helped, since_1970 = time.time_ns() // 1000, now_in_ms(), datetime.now().timestamp()
+        folder = int(time.time())
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                pass
+        ages = [time.perf_counter() - ms / 1e3, time.time() - 60 * minutes, time.time() - whole]
+        ages += [time.time() - us / 1e6, (now_in_ms() - helped) / 1e3, time.time() - since_1970]
+        return [*map(hours, ages), hours(time.time() - int("%d" % folder))]  # noqa: UP031
+
+    assert resumed(objective) == [1] * 6 + [0]
+
+
 def test_the_time_around_fit_includes_the_earlier_attempt(resumed):
     def objective(trial):
         seconds = time.time()

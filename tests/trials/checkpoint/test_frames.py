@@ -3,13 +3,14 @@
 Run as a script, it tests whichever interpreter runs it, since their frames differ.
 """
 
-import importlib.util
+import importlib
 import pickle
 import random
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 # Each habit: the lines before the loop, those within it, and what the function returns.
 HABITS = [
@@ -35,10 +36,9 @@ class Stop(Exception):
 
 
 def load_frames():
-    path = Path(__file__).parents[3] / "trials/checkpoint/frames.py"
-    spec = importlib.util.spec_from_file_location("frames", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    package = sys.modules["bare_trials"] = ModuleType("bare_trials")
+    package.__path__ = [str(Path(__file__).parents[3] / "trials")]
+    return importlib.import_module("bare_trials.checkpoint.frames")
 
 
 def wrapped(items):
