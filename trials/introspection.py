@@ -9,9 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
-from types import (
-    CodeType,
-)
+from types import CodeType
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -87,32 +85,25 @@ def is_subclass(kind: type, module: str, *names: str) -> bool:
     return False
 
 
+def instance_test(*classes: str) -> Callable[[object], bool]:
+    """A quicker ``is_a`` for the classes with these full names."""
+    test = per_class(lambda kind: any(is_subclass(kind, *n.rsplit(".", 1)) for n in classes))
+    return lambda value: test(type(value))
+
+
+is_tensor = instance_test("torch.Tensor")
+is_array = instance_test(
+    "numpy.ndarray", "torch.Tensor", "pandas.DataFrame", "pandas.Series", "pandas.Index"
+)
+is_lru_cache = instance_test("functools._lru_cache_wrapper")
+_is_random = instance_test(
+    "numpy.random.Generator", "numpy.random.RandomState", "random.Random", "torch.Generator"
+)
+
+
 def is_generator(value: object) -> bool:
     """Of random numbers."""
-    return _is_generator_class(type(value))
-
-
-@per_class
-def _is_generator_class(kind: type) -> bool:
-    is_usual = issubclass(kind, np.random.Generator | np.random.RandomState | random.Random)
-    return (is_usual and kind is not random.SystemRandom) or is_subclass(kind, "torch", "Generator")
-
-
-def is_lru_cache(value: object) -> bool:
-    return is_a(value, "functools", "_lru_cache_wrapper")
-
-
-def is_array(value: object) -> bool:
-    return _is_array_class(type(value))
-
-
-@per_class
-def _is_array_class(kind: type) -> bool:
-    return (
-        issubclass(kind, np.ndarray)
-        or is_subclass(kind, "torch", "Tensor")
-        or is_subclass(kind, "pandas", "DataFrame", "Series", "Index")
-    )
+    return _is_random(value) and type(value) is not random.SystemRandom
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -15,16 +15,20 @@ from collections import deque
 from collections.abc import Mapping, MutableMapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import (
-    CellType,
-    GeneratorType,
-    ModuleType,
-)
+from types import CellType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .introspection import is_a, is_array, is_generator, is_lru_cache, is_plain, per_class
+from .introspection import (
+    is_a,
+    is_array,
+    is_generator,
+    is_lru_cache,
+    is_plain,
+    is_tensor,
+    per_class,
+)
 
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
@@ -50,6 +54,14 @@ class Variable:
 
     name: str
     place: MutableMapping[str, Any] | CellType
+
+    def members(self) -> dict[str, Any]:
+        try:
+            if isinstance(self.place, CellType):
+                return {self.name: self.place.cell_contents}
+            return {self.name: self.place[self.name]}
+        except (KeyError, ValueError):
+            return {}
 
 
 @dataclass(eq=False, slots=True)
@@ -142,11 +154,7 @@ def _sample_step(items: Sized) -> int:
 
 def _attributes(value: Any) -> dict[str, Any] | None:
     if type(value) is Variable:
-        if isinstance(value.place, CellType):
-            with suppress(ValueError):
-                return {value.name: value.place.cell_contents}
-            return {}
-        return {value.name: value.place[value.name]} if value.name in value.place else {}
+        return value.members()
     if issubclass(type(value), io.IOBase):
         return None
     if issubclass(type(value), type | ModuleType):
@@ -231,7 +239,7 @@ def _mark(value: Any, depth: int = 0) -> object:
 
 def _array_checksum(array: Any, is_sampled: bool) -> object:
     parts: list[object] = [tuple(array.shape)]
-    if is_tensor := is_a(array, "torch", "Tensor"):
+    if has_version := is_tensor(array):
         # The version counts changes in place, except for those made through `.data`.
         parts += [array.requires_grad, array.is_inference() or array._version]  # noqa: SLF001
         try:
@@ -245,7 +253,7 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
         memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         # Sums miss a change of order, which only a tensor's version would show.
-        is_summed = is_tensor and len(memory) > 1 << 20
+        is_summed = has_version and len(memory) > 1 << 20
         summed = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES if is_summed else 0
         sums = memory[:summed].view(np.uint64).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
         return [*parts, zlib.crc32(sums.data), zlib.crc32(memory[summed:].data)]
@@ -297,18 +305,16 @@ def state_of(change: Change) -> ObjectState:
         state = dict(value)
     elif is_generator(value):
         state = generator_state(value)
-    elif is_a(value, "torch", "Tensor"):
+    elif is_tensor(value):
         if not sys.modules["torch"].nn.parameter.is_lazy(value):
             state = value.detach().to("cpu", copy=True), value.requires_grad
     elif is_array(value):
         state = value.copy()
-    elif type(value) in (io.StringIO, io.BytesIO):
-        state = value.getvalue(), value.tell()
     elif is_lru_cache(value) or is_a(value, "lightgbm", "Booster"):
         pass  # A cache's entries are out of reach, and a loaded booster can't be trained on.
     elif change.watched.members is not None and not issubclass(type(value), tuple):
         state = _attributes(value)
-    elif hasattr(value, "__setstate__"):  # A list's iterator, or an object of a C library.
+    elif hasattr(value, "__setstate__"):  # A StringIO, an iterator, or an object of a C library.
         state = (*value.__reduce_ex__(4), state)[2]
     length = _length_at_start(change.watched)
     return ObjectState(state, False, kind, length if length and len(value) == length else 0)
@@ -317,7 +323,7 @@ def state_of(change: Change) -> ObjectState:
 def _length_at_start(watched: Watched) -> int:
     """0 for all but lists, NumPy's arrays and tensors."""
     value, checksum = watched.value, watched.checksum
-    if type(value) is np.ndarray or is_a(value, "torch", "Tensor"):
+    if type(value) is np.ndarray or is_tensor(value):
         return checksum[0][0] if isinstance(checksum, list) and checksum[0] and value.ndim else 0
     return watched.size if type(value) is list else 0
 
@@ -330,11 +336,6 @@ def with_new_tail(watched: Watched, saved: ObjectState) -> ObjectState:
     new, old = (each[0] if type(each) is tuple else each for each in (whole, saved.value))
     new[: saved.length] = old
     return saved._replace(value=whole)
-
-
-def overwrite(target: Any, source: Watched) -> None:
-    """Give it the state of another object of its kind."""
-    put_state(target, state_of(Change(source)))
 
 
 def put_members(value: Any, members: Mapping[Any, Any]) -> None:
@@ -374,21 +375,19 @@ def put_state(value: Any, saved: ObjectState) -> None:
             (value.update if isinstance(value, set) else value.extend)(content)
     elif is_generator(value):
         set_generator_state(value, content)
-    elif is_a(value, "torch", "Tensor"):
+    elif is_tensor(value):
         _put_tensor(value, *content)
     elif issubclass(type(value), np.ndarray):
         if value.flags.writeable:
             value[...] = content
     elif is_array(value):
         value.__setstate__(content.__getstate__())
-    elif type(value) in (io.StringIO, io.BytesIO):
-        value.seek(0)
-        value.truncate()
-        value.write(content[0])
-        value.seek(content[1])
     elif (now := _attributes(value)) is not None:
-        for name in now.keys() - content.keys() if type(value) is not Variable else ():
-            delattr(value, name)
+        for name in now.keys() - content.keys():
+            if type(value) is not Variable:
+                delattr(value, name)
+            elif not isinstance(value.place, CellType):
+                del value.place[name]
         put_members(value, content)
     else:
         value.__setstate__(content)

@@ -20,6 +20,7 @@ from typing import Any
 from .batches import length_of
 from .checkpoint import rng
 from .checkpoint.iterators import skip
+from .checkpoint.loop_snapshot import is_stateful_data
 from .checkpoint.objects import UserObjects, is_stateful, load_state
 from .checkpoint.variables import Variables
 from .introspection import is_array
@@ -126,18 +127,22 @@ class StepResume:
 
     def __init__(self, objects: UserObjects | None) -> None:
         """``objects`` are those that code at the top of an epoch may change; ``fit`` has none."""
-        self._objects = objects
+        self._sources = objects.sources() if objects else None
         self._epoch_start: dict[str, Any] | None = None
         self._passes: list[_CountedPass] = []
         self._saved: list[Mapping[str, Any]] = []  # The passes still to be replayed.
         self._moved: set[str] = set()
 
     def begin_epoch(self) -> None:
-        if self._objects and self._saved and self._epoch_start:
-            self._objects.set_data_state(self._epoch_start["data"])
+        if self._sources is None:
+            return
+        if self._saved and self._epoch_start:
+            for name, source in self._sources.items():
+                load_state(source, self._epoch_start["data"][name])
             rng.set_global_state(self._epoch_start["random"])
-        elif self._objects:
-            self._epoch_start = {"data": self._objects.data_state(), "random": rng.global_state()}
+        else:
+            data = {name: own_state(source) for name, source in self._sources.items()}
+            self._epoch_start = {"data": data, "random": rng.global_state()}
 
     def end_epoch(self) -> None:
         if self._saved:
@@ -168,8 +173,8 @@ class StepResume:
             on_arrival(())
 
     def _places(self) -> dict[str, str]:
-        things = self._objects.iterables() if self._objects else {}
-        return {name: described(thing.state_dict()) for name, thing in things.items()}
+        loaders = (each for each in (self._sources or {}).items() if is_stateful_data(each[1]))
+        return {name: described(loader.state_dict()) for name, loader in loaders}
 
     def state_dict(self) -> dict[str, Any]:
         passes = [each.state_dict() for each in self._passes]

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
+from types import CodeType
 from typing import Any
 
-from .introspection import is_a, is_subclass, per_class
+from .introspection import instance_test, is_subclass, nested_code, per_class
 from .object_state import Variable
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
+PartsOf = Callable[[Any], Mapping[str, Any]]
+"""Gives the state that an object's attributes don't show, by name."""
 
-_SIMULATORS = (("ale_py", "ALEInterface"), ("Box2D", "b2World"), ("mujoco", "MjData"))
-_ARCHIVES = (("gzip", "GzipFile"), ("zipfile", "ZipFile"), ("tarfile", "TarFile"), ("h5py", "File"))
+_is_archive = instance_test("gzip.GzipFile", "zipfile.ZipFile", "tarfile.TarFile", "h5py.File")
+_has_outside_state = instance_test(
+    "ale_py.ALEInterface", "Box2D.b2World", "mujoco.MjData", "multiprocessing.connection.Connection"
+)
 
 
 class Properties(UserDict[str, Any]):
@@ -50,27 +56,46 @@ def torch_settings() -> Properties:
         device=(lambda: str(torch.get_default_device()), torch.set_default_device),
         precision=(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         algorithms=(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        **_of_attributes(torch.backends.cudnn, "benchmark", "deterministic", "allow_tf32"),
-        **_of_attributes(torch.backends.mkldnn, "enabled"),
+        **_accessors(torch.backends.cudnn, "benchmark", "deterministic", "allow_tf32"),
+        **_accessors(torch.backends.mkldnn, "enabled"),
     )
 
 
-def hidden_parts(thing: Any) -> Mapping[str, Any]:
-    """By name, the state that an object keeps in C."""
-    if is_a(thing, "numpy.random", "Generator"):  # That counts the generators spawned from it.
-        return {"seed_seq": thing.bit_generator.seed_seq}
-    if is_a(thing, "torch.jit", "ScriptModule"):
-        return Properties(**_of_attributes(thing, "training")).variables()
-    if is_a(thing, "sqlite3", "Cursor"):
-        return {"connection": thing.connection}
-    if is_a(thing, "sqlite3", "Connection"):
-        database = _MemoryDatabase(thing)
-        return Properties(tables=(database.dump, database.load)).variables()
-    if is_a(thing, "ctypes", "_SimpleCData", "Array") and hasattr(thing, "_wrapper"):
-        # Only multiprocessing's. Any other may hold an address.
-        write = partial(memoryview(thing).cast("B").__setitem__, slice(None))
-        return Properties(memory=(partial(bytes, thing), write)).variables()
-    return {}
+def environment_in(code: CodeType) -> dict[str, Variable]:
+    """The environment variables that code may name. The others belong to a worker or a library."""
+    codes = [each for each in nested_code(code) if "environ" in each.co_names]
+    constants = (c if type(c) is tuple else [c] for each in codes for c in each.co_consts)
+    names = {name for each in constants for name in each if type(name) is str}
+    return {f"${name}": Variable(name, os.environ) for name in sorted(names) if name.isidentifier()}
+
+
+def parts_by_class(table: Mapping[str, PartsOf]) -> PartsOf:
+    """The table's keys are full names of classes, and the first that fits an object counts."""
+
+    @per_class
+    def entry(kind: type) -> PartsOf:
+        fitting = (f for name, f in table.items() if is_subclass(kind, *name.rsplit(".", 1)))
+        return next(fitting, lambda _: {})
+
+    return lambda thing: entry(type(thing))(thing)
+
+
+def _shared_memory(thing: Any) -> Mapping[str, Any]:
+    if not hasattr(thing, "_wrapper"):  # Only multiprocessing's. Any other may hold an address.
+        return {}
+    write = partial(memoryview(thing).cast("B").__setitem__, slice(None))
+    return Properties(memory=(partial(bytes, thing), write)).variables()
+
+
+STATE_IN_C: dict[str, PartsOf] = {
+    # That counts the generators spawned from it.
+    "numpy.random.Generator": lambda each: {"seed_seq": each.bit_generator.seed_seq},
+    "torch.jit.ScriptModule": lambda each: Properties(**_accessors(each, "training")).variables(),
+    "sqlite3.Cursor": lambda each: {"connection": each.connection},
+    "sqlite3.Connection": lambda each: _MemoryDatabase(each).variables(),
+    "ctypes._SimpleCData": _shared_memory,
+    "ctypes.Array": _shared_memory,
+}
 
 
 def is_out_of_reach(thing: Any) -> bool:
@@ -78,47 +103,29 @@ def is_out_of_reach(thing: Any) -> bool:
 
     That holds for a simulator, a pipe to another process, and an archive that is being written.
     """
-    if not _may_be_out_of_reach(type(thing)):
+    if _has_outside_state(thing):
+        return not getattr(thing, "closed", False)
+    thing = thing.buffer if type(thing) is io.TextIOWrapper else thing
+    if not (_is_archive(thing) and thing and getattr(thing, "fp", True)):
         return False
-    with suppress(ValueError, OSError):  # It is closed.
-        thing = thing.buffer if type(thing) is io.TextIOWrapper else thing
-        if _is_any_of(type(thing), _ARCHIVES):
-            is_open = thing and getattr(thing, "fp", True) and not getattr(thing, "closed", False)
-            return bool(is_open) and thing.mode in ("w", "wb", "x", "r+", 2)  # gzip's WRITE is 2.
-        return not getattr(thing, "closed", False) and not isinstance(thing, io.IOBase)
-    return False
+    is_writing = thing.mode in ("w", "wb", "x", "r+", 2)  # gzip's WRITE is 2.
+    return is_writing and not getattr(thing, "closed", False)
 
 
-@per_class
-def _may_be_out_of_reach(kind: type) -> bool:
-    others = ("multiprocessing.connection", "Connection"), ("io", "TextIOWrapper")
-    return _is_any_of(kind, (*_SIMULATORS, *_ARCHIVES, *others))
-
-
-def _is_any_of(kind: type, classes: Iterable[tuple[str, str]]) -> bool:
-    return any(is_subclass(kind, *each) for each in classes)
-
-
-def flag_of(event: Any) -> Mapping[str, Variable]:
-    def put(is_set: bool) -> None:
-        event.set() if is_set else event.clear()
-
-    return Properties(is_set=(event.is_set, put)).variables()
-
-
-def _of_attributes(owner: Any, *names: str) -> dict[str, Accessors]:
+def _accessors(owner: Any, *names: str) -> dict[str, Accessors]:
     return {name: (partial(getattr, owner, name), partial(setattr, owner, name)) for name in names}
 
 
-class _MemoryDatabase:
+class _MemoryDatabase(Properties):
     """One in memory. A database that has a file lasts by itself."""
 
     def __init__(self, connection: Any) -> None:
+        super().__init__(tables=(self._dump, self._load))
         self._connection, self._changes = connection, -1
         with suppress(sys.modules["sqlite3"].Error):  # It is closed.
             self._changes = connection.total_changes
 
-    def dump(self) -> bytes | None:
+    def _dump(self) -> bytes | None:
         """``None`` until a row has changed."""
         if self._connection.total_changes == self._changes:
             return None
@@ -127,7 +134,7 @@ class _MemoryDatabase:
         *_, file = cursor.execute("PRAGMA database_list").fetchall()[0]
         return None if file else bytes(self._connection.serialize())
 
-    def load(self, tables: bytes) -> None:
+    def _load(self, tables: bytes) -> None:
         """By a copy, since a deserialized database would not show its uncommitted rows again."""
         with closing(sys.modules["sqlite3"].connect(":memory:")) as saved:
             saved.deserialize(tables)

@@ -30,11 +30,11 @@ from typing import Any
 
 import numpy as np
 
-from . import properties
 from .introspection import (
-    is_a,
+    instance_test,
     is_plain,
     is_standard,
+    is_tensor,
     is_users,
     is_users_class,
     module_of,
@@ -56,6 +56,7 @@ from .object_state import (
     state_of,
     with_new_tail,
 )
+from .properties import STATE_IN_C, PartsOf, parts_by_class
 
 # The smallest arrays are read whole, up to this size in all. The others are checked by a fixed
 # sample of their items, as is a container of more than FULL_ITEMS.
@@ -69,6 +70,8 @@ _EMPTY = ()  # There is only one, so it belongs to no variable.
 CONTAINERS = frozenset({dict, OrderedDict, set, list})
 """Most of a model's objects are empty ones of these, for its hooks. They get a quicker way."""
 _UNWATCHED = (logging.Logger, logging.Handler)
+_is_scripted = instance_test("torch.jit.ScriptModule")
+_parts_in_c = parts_by_class(STATE_IN_C)
 
 
 class Unsavable(Exception):
@@ -112,21 +115,23 @@ class Snapshot:
         shared: Mapping[str, Any] | None = None,
         skip: Callable[[object], bool] = lambda value: False,
         limit: int = MAX_OBJECTS,
+        hidden_parts: PartsOf = _parts_in_c,
     ) -> None:
         """``follow_globals`` adds the globals that the user's functions name, and their classes.
 
         Given ``shared`` roots, such as the objective, those and the globals are watched as data
         that all trials share. What ``skip`` picks is not watched, but a change may still refer to
-        it.
+        it. ``hidden_parts`` gives further objects to watch, also for what is skipped.
         """
         self.watched: dict[str, Watched] = {}
         self.functions: list[FunctionType] = []
         """The user's own, among what was reached."""
-        self._follow_globals, self._skip = follow_globals, skip
+        self._follow_globals, self._skip, self._hidden_parts = follow_globals, skip, hidden_parts
         self._by_id: dict[object, Watched] = {}
         self._named: dict[str, Any] = {}
         self._paths: dict[int, str] = {}
-        self._restored: dict[str, Change] = {}
+        # The objects that count as changed from now on, with the keys if only those were set.
+        self._touched: dict[str, dict[Any, None] | None] = {}
         self._globals: list[_Found] = []  # Those that were reached, and not followed.
         self._walk(_found(roots), limit)
         self.own = dict(self.watched)
@@ -149,7 +154,7 @@ class Snapshot:
                 if identity in self._paths or not (is_empty or self._is_followed(item)):
                     continue
                 path = self.name(value, path)
-                for key, part in () if is_empty else self.hidden_parts(value).items():
+                for key, part in () if is_empty else self._hidden_parts(value).items():
                     queue.append((part, f"{path}.{key}", key, parent))
                 if (not is_empty and _is_fixed(value)) or self._skip(value):
                     continue
@@ -168,10 +173,6 @@ class Snapshot:
             self._globals.append(item)
             return False
         return not issubclass(type(value), type) or is_users_class(value)
-
-    def hidden_parts(self, value: Any) -> Mapping[str, Any]:
-        """Further objects to watch, by name. It is asked about what is skipped too."""
-        return properties.hidden_parts(value)
 
     def name(self, value: object, path: str) -> str:
         """Have pickles refer to the object by a path, in place of copying it. Returns that path."""
@@ -222,39 +223,43 @@ class Snapshot:
         return NotImplemented
 
     def contents(self, changes: Iterable[Change]) -> dict[str, ObjectState]:
-        """What ``put`` needs, by path. What an earlier ``put`` has changed is included."""
+        """What ``put`` needs, by path. What ``touch`` was told of is included."""
         changed = {change.watched.path: change for change in changes}
         for change in list(changed.values()):
             # One item of a long list has changed, so those that are not watched may have too.
             for holder in lineage(change.watched.parent):
                 if holder.is_sampled:
                     changed[holder.path] = Change(holder)
-        for path, earlier in self._restored.items():
-            now = members_of(earlier.watched.value)[1] or {}
+        for path, keys in self._touched.items():
+            watched = self.watched[path]
             updated = changed[path].updated if path in changed else {}
-            if updated is None or earlier.updated is None or earlier.updated.keys() - now.keys():
-                changed[path] = Change(earlier.watched)
-            else:
-                changed[path] = Change(
-                    earlier.watched, {k: now[k] for k in earlier.updated} | updated
-                )
+            if keys is None or updated is None:
+                changed[path] = Change(watched)
+            elif keys.keys() - updated.keys():
+                now = members_of(watched.value)[1] or {}
+                kept = None if keys.keys() - now.keys() else {k: now[k] for k in keys} | updated
+                changed[path] = Change(watched, kept)
         return {path: state_of(change) for path, change in changed.items()}
+
+    def touch(self, contents: Mapping[str, ObjectState]) -> None:
+        """These count as changed from now on, even where they are as the snapshot found them."""
+        for path, content in contents.items():
+            if content.is_update and (keys := self._touched.get(path, {})) is not None:
+                self._touched[path] = keys | dict.fromkeys(content.value)
+            else:
+                self._touched[path] = None
 
     def put(self, contents: Mapping[str, ObjectState]) -> Callable[[], None]:
         """Change the objects that are here. Returns a function that undoes it."""
-        targets = [self.watched[path] for path in contents]
-        before, restored = [state_of(Change(each)) for each in targets], dict(self._restored)
-        for watched, content in zip(targets, contents.values(), strict=True):
-            put_state(watched.value, with_new_tail(watched, content))
-            earlier = self._restored.get(watched.path, Change(watched, {})).updated
-            is_update = content.is_update and earlier is not None
-            self._restored[watched.path] = Change(
-                watched, dict.fromkeys([*(earlier or ()), *content.value]) if is_update else None
-            )
+        before = [(self.watched[path], state_of(Change(self.watched[path]))) for path in contents]
+        touched = dict(self._touched)
+        for watched, _ in before:
+            put_state(watched.value, with_new_tail(watched, contents[watched.path]))
+        self.touch(contents)
 
         def undo() -> None:
-            self._restored = restored
-            for watched, content in zip(targets, before, strict=True):
+            self._touched = touched
+            for watched, content in before:
                 put_state(watched.value, content)
 
         return undo
@@ -295,7 +300,7 @@ class Snapshot:
         most = FULL_ITEMS if issubclass(type(value), dict) else FULL_ITEMS // 8
         watched.is_sampled = is_container and watched.size > most
         step = -(-len(members) // SAMPLE_ITEMS) if watched.is_sampled else 1
-        if is_a(value, "torch.jit", "ScriptModule"):  # It keeps its tensors out of Python's sight.
+        if _is_scripted(value):  # It keeps its tensors out of Python's sight.
             members += value.state_dict(keep_vars=True).items()
         if is_container and is_users_class(type(value)) and type(value).__dictoffset__:
             yield object.__getattribute__(value, "__dict__"), f"{path}.__dict__", None
@@ -343,7 +348,7 @@ def _take_checksums(objects: Iterable[Watched], *, largest_shared_tensor: int) -
     sizes = ((bytes_of(each.value), each) for each in objects if each.members is None)
     total = 0
     for size, watched in sorted(sizes, key=operator.itemgetter(0)):
-        is_large = size > largest_shared_tensor and is_a(watched.value, "torch", "Tensor")
+        is_large = size > largest_shared_tensor and is_tensor(watched.value)
         is_data = is_large and is_shared(watched)
         total += 0 if is_data else size
         watched.is_sampled = is_data or total > FULL_BYTES

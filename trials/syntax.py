@@ -22,7 +22,7 @@ def parse(text: str | bytes) -> ast.Module | None:
 
 
 def nodes_of_file(code: CodeType) -> list[ast.AST]:
-    """The syntax tree of the file that it is in, root first. Callers share it, so change nothing."""
+    """The syntax tree of the file that it is in, root first. It is shared, so change nothing."""
     return _nodes_of("".join(linecache.getlines(code.co_filename)))
 
 

@@ -9,6 +9,7 @@ value is one that the clock has had during this trial.
 from __future__ import annotations
 
 import ast
+import operator
 import re
 import sys
 import time
@@ -34,6 +35,7 @@ _CLOCKS: dict[Any, type] = {
     datetime.utcnow: datetime,
 }
 _CLOCK_NAMES = {"default_timer", *(clock.__name__ for clock in _CLOCKS)}
+_SCALINGS = {ast.Mult: operator.mul, ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv}
 _TO_TEXT = ("str", "int", "round", "format", "strftime", "fromtimestamp")
 _MEASURING = re.compile("(?i)time|since|elapsed")
 _SHOWING = ("print", "write", "debug", "info", "warning")
@@ -104,10 +106,9 @@ class ClockReadings:
         names = {name: clock for each in codes for name, clock in _assigned_in(*each).items()}
         names.pop(_RESULT, None)
         self._members = [
-            (f"{path}.{name}", holder, name, clock)
-            for path, holder in holders.items()
-            for name, clock in names.items()
-            if name in (members_of(holder)[1] or ())
+            (f"{path}.{name}", holder, name, names[name])
+            for path, holder in (holders.items() if names else ())
+            for name in names.keys() & (members_of(holder)[1] or {}).keys()
         ]
 
     def state_dict(self) -> dict[str, float]:
@@ -162,7 +163,9 @@ def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clo
     for node in sorted(own, key=lambda each: each.lineno):
         for name, value in _bindings(node):
             if type(name) is str and (clock := _clock_of(value, found, namespace)):
-                found |= {name: clock} if name in _measured_from(nodes[0]) else {}
+                found[name] = clock
+    for name in found.keys() - _measured_from(nodes[0]) if found else ():
+        del found[name]
     return found
 
 
@@ -174,16 +177,12 @@ def _clock_of(
     match node:
         case ast.BinOp(left, ast.Add(), right) if clock := inner(left) or inner(right):
             return clock._replace(is_deadline=True)
-        case ast.BinOp(each, ast.Mult(), ast.Constant(int(by) | float(by))) | ast.BinOp(
-            ast.Constant(int(by) | float(by)), ast.Mult(), each
-        ) if clock := inner(each):
-            kind = float if type(by) is float else clock.kind
-            return clock._replace(factor=clock.factor * by, kind=kind)
-        case ast.BinOp(
-            each, ast.Div() | ast.FloorDiv() as how, ast.Constant(int(by) | float(by))
-        ) if clock := inner(each):
-            kind = clock.kind if type(how) is ast.FloorDiv and type(by) is int else float
-            return clock._replace(factor=clock.factor / by, kind=kind)
+        case ast.BinOp(ast.Constant() as by, ast.Mult() as how, each):
+            return inner(ast.BinOp(each, how, by)) if type(each) is not ast.Constant else None
+        case ast.BinOp(each, how, ast.Constant(int(by) | float(by))) if clock := inner(each):
+            if scale := _SCALINGS.get(type(how)):
+                factor = clock.factor * by if scale is operator.mul else clock.factor / by
+                return clock._replace(factor=factor, kind=type(scale(clock.kind(1), by)))
         case ast.Call(ast.Name("int" | "round"), [each]) if clock := inner(each):
             return clock._replace(kind=int)
         case ast.Call(ast.Attribute(each, "timestamp")) if inner(each):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..introspection import is_a, is_plain, is_users_class
+from ..introspection import is_plain, is_tensor, is_users_class
 
 # Past these, only the snapshot's sample shows a change inside the items.
 MAX_PARTS = 100_000
@@ -41,7 +41,7 @@ class Fingerprint:
                 pending.append(getattr(part, "__dict__", None))
             elif type(part) is np.ndarray and (room := room - part.nbytes) > 0:
                 self._arrays.append(part)
-            elif is_a(part, "torch", "Tensor") and not part.is_inference():
+            elif is_tensor(part) and not part.is_inference():
                 self._tensors.append(part)
             elif issubclass(type(part), _CONTAINERS) and len(pending) + len(part) < MAX_PARTS:
                 self._containers += [] if issubclass(type(part), tuple) else [part]

@@ -29,7 +29,7 @@ class Logs:
 
     def __init__(self, trial_folder: Path) -> None:
         self._folder, self._handlers = trial_folder, _handlers()
-        self._thread, self._patches = threading.get_ident(), ExitStack()
+        self._thread, self._patches = (os.getpid(), threading.get_ident()), ExitStack()
         self._held: list[tuple[Any, Path, bytearray]] = []
         self._is_holding = False
 
@@ -79,7 +79,7 @@ class Logs:
         stock = raw.write
 
         def write(part: bytes) -> Any:
-            if threading.get_ident() != self._thread:
+            if (os.getpid(), threading.get_ident()) != self._thread:
                 return stock(part)
             data.extend(part)
             return len(part)
@@ -88,12 +88,9 @@ class Logs:
         self._held.append((file, Path(os.fsdecode(file.name)).absolute(), data))
 
     def _patch(self, owner: object, name: str, value: object) -> None:
-        attributes = vars(owner)
-        if name in attributes:
-            self._patches.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            self._patches.callback(attributes.pop, name, None)
-        attributes[name] = value
+        from unittest.mock import patch  # It imports asyncio, which a first attempt has no need of.
+
+        self._patches.enter_context(patch.object(owner, name, value))
 
 
 def _is_text(file: Any) -> bool:

@@ -14,7 +14,7 @@ import sys
 import threading
 import zlib
 from argparse import Namespace
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -27,11 +27,13 @@ import numpy as np
 
 from ...observers import Observer
 from ..introspection import (
+    instance_test,
     is_a,
     is_array,
     is_lru_cache,
     is_plain,
     is_standard,
+    is_tensor,
     is_users,
     is_users_class,
     module_of,
@@ -44,11 +46,12 @@ from ..object_state import (
     Variable,
     Watched,
     members_of,
-    overwrite,
     put_members,
+    put_state,
     sample_of,
+    state_of,
 )
-from ..properties import flag_of, is_out_of_reach
+from ..properties import STATE_IN_C, Properties, environment_in, is_out_of_reach, parts_by_class
 from ..snapshot import CONTAINERS, Snapshot, Unsavable, is_shared, lineage
 from . import iterators, own_files, tensors
 from .fingerprint import MAX_PARTS, Fingerprint
@@ -68,11 +71,13 @@ _SERVICES = (
     *("accelerate.accelerator", "accelerate.state", "torch._dynamo", "torch._inductor"),
     *("lightning.fabric.loggers", "lightning_fabric.loggers"),
 )
+_SERVICE_CLASSES = (Observer, type(os.environ), *own_files.FILES)
 _CONNECTIONS = (threading.Thread, type(threading.Lock()), type(threading.RLock()))
 _SETTINGS = (SimpleNamespace, Namespace, dict, Variable)
 _MAX_OBJECTS = 200_000  # A model has about 15 for each of its modules.
 _MAX_COMPARED = 64
 _INTERPRETER = os.urandom(8)  # With a process id, it tells this process from any other.
+_is_optimizer = instance_test("torch.optim.Optimizer")
 
 
 class LoopSnapshot(Snapshot):
@@ -103,6 +108,7 @@ class LoopSnapshot(Snapshot):
             shared=shared,
             skip=self._is_skipped,
             limit=_MAX_OBJECTS,
+            hidden_parts=_hidden_parts,
         )
         walk()
         self._replaced = self._count_iterators()
@@ -112,11 +118,7 @@ class LoopSnapshot(Snapshot):
         self._things = [each for each in self.objects() if type(each) not in CONTAINERS]
         self._out_of_reach = next(filter(is_out_of_reach, self._things), None)
         self._arrays = list(filter(is_array, self._things))
-        self._tensors = [
-            (each, tensors.attached_to(each))
-            for each in self._arrays
-            if is_a(each, "torch", "Tensor")
-        ]
+        self._tensors = [(t, tensors.attached_to(t)) for t in filter(is_tensor, self._arrays)]
         self.gradients = tensors.Gradients((), ())
         self._gradients_to_clear: list[tuple[Any, None]] = []
         self._read_files = [
@@ -132,7 +134,6 @@ class LoopSnapshot(Snapshot):
         self._reducer, self._has_drawn = tensors.ArrayReducer(()), False
         self._signs = dict(islice(self._signs_of_set_up(), _MAX_COMPARED))
         self._signs_as_text = json.dumps(self._signs)
-        self._changed_signs: set[str] = set()
 
     def is_watched(self, thing: object) -> bool:
         return id(thing) in self._by_id
@@ -157,31 +158,8 @@ class LoopSnapshot(Snapshot):
 
     def watch_gradients(self) -> None:
         """It costs each step a hook, so it is for a loop that does not say when it updates."""
-        optimizers = (each for each in self._things if is_a(each, "torch.optim", "Optimizer"))
+        optimizers = filter(_is_optimizer, self._things)
         self.gradients = tensors.Gradients(optimizers, (tensor for tensor, _ in self._tensors))
-
-    def hidden_parts(self, value: Any) -> Mapping[str, Any]:
-        if is_a(value, "torch", "Tensor"):
-            return tensors.attached_to(value)
-        if issubclass(type(value), defaultdict):
-            return {"default_factory": value.default_factory}
-        if is_a(value, "tqdm", "tqdm"):  # Some loops count their steps by it.
-            return {"n": Variable("n", vars(value))}
-        if is_a(value, "accelerate", "Accelerator"):  # Its place in an accumulation.
-            return {"step": Variable("step", vars(value))}
-        if is_a(value, "trialyard.trials.run", "Run"):  # Its own attributes are slots.
-            return {"__dict__": vars(value)}
-        if is_a(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
-            return {"value": value.get_obj()}
-        is_event = is_a(value, "threading", "Event") or is_a(
-            value, "multiprocessing.synchronize", "Event"
-        )
-        # What a thread of the user's fills or waits for starts again with that thread.
-        if (is_event or is_a(value, "queue", "Queue")) and not any(
-            map(_is_users_thread, threading.enumerate())
-        ):
-            return flag_of(value) if is_event else {"queue": value.queue}
-        return super().hidden_parts(value)
 
     def capture(self) -> bytes:
         if (thing := self._out_of_reach) is not None:
@@ -202,7 +180,7 @@ class LoopSnapshot(Snapshot):
                     f"The place in `{self._label(path)}` can't be saved. Keep that "
                     f"{type(value).__name__}() in a variable or a list, and not in a tuple."
                 )
-        self._changed_signs |= contents.keys() & self._signs.keys()
+        self.touch(contents)  # A replay starts from an earlier capture, and has to undo that.
         orders, tails = {}, {}
         for path in contents.keys() - deep:
             watched = self.watched[path]
@@ -288,11 +266,11 @@ class LoopSnapshot(Snapshot):
             members = (holder.members or {}).items()
             put_members(holder.value, {k: kept[id(v)][0] for k, v in members if id(v) in kept})
         for old, new in kept.values():
-            overwrite(old, new)
+            put_state(old, state_of(Change(new)))
 
     def set_up(self) -> tuple[str, list[str]]:
         """Signs of the data that the set-up has made, and which of them the loop has changed."""
-        return self._signs_as_text, sorted(self._changed_signs)
+        return self._signs_as_text, sorted(self._touched.keys() & self._signs.keys())
 
     def check_set_up(self, saved: tuple[str, list[str]]) -> None:
         """What has not changed is not saved, so it has to come from the set-up again."""
@@ -478,9 +456,42 @@ def _is_only_longer(watched: Watched) -> bool:
     return len(now) >= watched.size and all(now[at] is item for at, item in before.items())
 
 
-def _is_users_thread(thread: threading.Thread) -> bool:
-    namespace = getattr(getattr(thread, "_target", None), "__globals__", {})
-    return is_users_class(type(thread)) or is_users(namespace)
+def _has_own_threads() -> bool:
+    """What a thread of the user's fills or waits for starts again with that thread."""
+    threads = threading.enumerate()
+    targets = (getattr(vars(each).get("_target"), "__globals__", {}) for each in threads)
+    return any(map(is_users, targets)) or any(is_users_class(type(each)) for each in threads)
+
+
+def _environment_of(function: FunctionType) -> Mapping[str, Variable]:
+    return environment_in(function.__code__) if is_users(function.__globals__) else {}
+
+
+def _attribute(name: str, owner: Any) -> Mapping[str, Variable]:
+    return {name: Variable(name, vars(owner))}
+
+
+def _flag_of(event: Any) -> Mapping[str, Variable]:
+    flag = Properties(is_set=(event.is_set, lambda on: event.set() if on else event.clear()))
+    return {} if _has_own_threads() else flag.variables()
+
+
+_hidden_parts = parts_by_class(
+    {
+        "torch.Tensor": tensors.attached_to,
+        "types.FunctionType": _environment_of,
+        "collections.defaultdict": lambda each: {"default_factory": each.default_factory},
+        # Some loops count their steps by a bar. An accelerator's is its place in an accumulation.
+        "tqdm.tqdm": partial(_attribute, "n"),
+        "accelerate.Accelerator": partial(_attribute, "step"),
+        "trialyard.trials.run.Run": lambda run: {"__dict__": vars(run)},  # Its own are slots.
+        "multiprocessing.sharedctypes.SynchronizedBase": lambda each: {"value": each.get_obj()},
+        "multiprocessing.synchronize.Event": _flag_of,
+        "threading.Event": _flag_of,
+        "queue.Queue": lambda each: {} if _has_own_threads() else {"queue": each.queue},
+        **STATE_IN_C,
+    }
+)
 
 
 def _portable(item: object) -> object:
@@ -498,7 +509,7 @@ def is_stateful_data(thing: object) -> bool:
 
 def _parts_saved(thing: Any) -> list[Any]:
     """The large parts of an object in ``checkpoint=``, which the weights file holds."""
-    if is_a(thing, "torch.optim", "Optimizer"):
+    if _is_optimizer(thing):
         return [thing.state]
     if is_a(thing, "torch.nn", "Module"):
         parts = list(thing.state_dict(keep_vars=True).values())
@@ -507,7 +518,7 @@ def _parts_saved(thing: Any) -> list[Any]:
     for part in parts:
         if isinstance(part, dict | list | tuple):
             parts += part.values() if isinstance(part, dict) else part
-    tensors = (part for part in parts if is_a(part, "torch", "Tensor"))
+    tensors = filter(is_tensor, parts)
     return [each for each in tensors if not sys.modules["torch"].nn.parameter.is_lazy(each)]
 
 
@@ -527,13 +538,10 @@ def _is_service_class(kind: type) -> bool | None:
     if "torch.nn.modules.module." in modules:
         return False
     prefixes = tuple(f"{name}." for name in _SERVICES)
-    if issubclass(kind, (Observer, *own_files.FILES)) or any(
-        m.startswith(prefixes) for m in modules
-    ):
+    if issubclass(kind, _SERVICE_CLASSES) or any(m.startswith(prefixes) for m in modules):
         return True
-    return (
-        False if is_standard(kind) or is_users_class(kind) or hasattr(kind, "state_dict") else None
-    )
+    is_known = is_standard(kind) or is_users_class(kind) or hasattr(kind, "state_dict")
+    return False if is_known else None
 
 
 def _is_iterator(thing: object) -> bool:

@@ -195,21 +195,10 @@ class UserObjects:
         others = {name: thing for name, thing in self._objects.items() if name not in but}
         _load_states(others, _read(checkpoint, reader))
 
-    def data_state(self) -> dict[str, Any]:
-        """That of the loaders and random generators, from which an epoch can be replayed."""
-        return copy.deepcopy(_states(self._data_sources()))
-
-    def iterables(self) -> dict[str, Stateful]:
-        return {name: thing for name, thing in self._objects.items() if is_stateful_data(thing)}
-
-    def set_data_state(self, states: Mapping[str, Any]) -> None:
-        _load_states(self._data_sources(), states)
-
-    def _data_sources(self) -> dict[str, Stateful]:
+    def sources(self) -> dict[str, Stateful]:
+        """The loaders and random generators, from whose state an epoch can be replayed."""
         things = self._objects.items()
-        return {
-            name: t for name, t in things if is_stateful_data(t) or isinstance(t, GeneratorState)
-        }
+        return {n: t for n, t in things if is_stateful_data(t) or isinstance(t, GeneratorState)}
 
     def _reader(self, checkpoint: Checkpoint, states: Mapping[str, Any]) -> InPlaceReader:
         import torch

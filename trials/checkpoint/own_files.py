@@ -95,20 +95,19 @@ class FileRecord:
             self._hear_open(arguments[0], arguments[2])
         elif event.startswith("tempfile."):
             self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
-        elif not self.is_users(path := _full_path(arguments[event == "os.rename"])):
-            return
         elif event == "os.rename":
-            for file in _files_in(source := _full_path(arguments[0])):
+            source, target = map(_full_path, arguments[:2])
+            for file in _files_in(source) if self.is_users(target) else ():
                 if not self.is_in_loop:
                     self.note_read(file)
                 self._keep_read(file)
-                self._note_write(path + file.removeprefix(source))
-        elif arguments[1] in (None, -1):
+                self._note_write(target + file.removeprefix(source))
+        elif arguments[1] in (None, -1) and self.is_users(path := _full_path(arguments[0])):
             self._keep_read(path)
             self._keep_deleted(path)
 
     def is_users(self, path: str) -> bool:
-        """Neither one of the study's own files, nor TensorBoard's, which each attempt makes anew."""
+        """Neither the study's own file, nor TensorBoard's, which each attempt makes anew."""
         is_ours = path.startswith(self._ours) or path.rpartition("/")[0] == self._study
         return not (is_ours or "tfevents" in path)
 
@@ -231,9 +230,8 @@ class OwnFiles:
             paths = set(filter(os.path.isfile, self._handles))
         self._record, self._began = record, time.time() - 0.01
         self._weights = {_full_path(text) for text in texts.values() if text.endswith(_WEIGHTS)}
-        paths |= {
-            p for p in self._weights if _starts_afresh(p, record.began if record else math.inf)
-        }
+        began = record.began if record else math.inf
+        paths |= {path for path in self._weights if _starts_afresh(path, began)}
         # A mapped file is saved as the array that it is.
         paths -= {str(each.filename) for each in variables if type(each) is np.memmap}
         parts = {key: text.removeprefix("./").rstrip("/") for key, text in texts.items()}
@@ -311,7 +309,7 @@ def _last_saved_call(attempt_folder: Path) -> int:
     """0 if only finished folds are saved, and -1 if nothing is."""
     later = {int(each.name.partition("-")[2]): each for each in attempt_folder.glob("call-*")}
     saved = [
-        call * manifest.stem[-1].isdigit()
+        call if manifest.stem[-1].isdigit() else 0
         for call, folder in ({1: attempt_folder} | later).items()
         for manifest in folder.glob(f"{PREFIX}*{MANIFEST}")
     ]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..batches import default_device
-from ..introspection import is_a
+from ..introspection import is_tensor
 
 
 def attached_to(tensor: Any) -> dict[str, Any]:
@@ -188,7 +188,7 @@ def _memory_of(array: Any) -> Any:
 
 
 def _is_dense(thing: Any) -> bool:
-    if type(thing).__name__ not in ("Tensor", "Parameter") or not is_a(thing, "torch", "Tensor"):
+    if type(thing).__name__ not in ("Tensor", "Parameter") or not is_tensor(thing):
         return False
     is_special = thing.is_meta or thing.is_quantized or thing.is_nested
     return bool(thing.layout == sys.modules["torch"].strided and not is_special)

@@ -21,7 +21,7 @@ import numpy as np
 
 from ..context import current_context
 from ..introspection import is_a, is_users
-from ..properties import torch_settings
+from ..properties import environment_in, torch_settings
 from ..snapshot import Unsavable
 from . import frames, own_files
 from .clocks import ClockReadings
@@ -44,7 +44,7 @@ class Variables:
     def __init__(self, beside: Variables | None = None, *, is_main: bool = False) -> None:
         """What is watched ``beside`` it is left out.
 
-        Only the main set has the globals, the files, the clocks and torch's settings.
+        Only the main set has the globals, the files, the clocks and the process's settings.
         """
         self._beside, self._is_main = beside, is_main
         self._context = context = current_context()
@@ -89,6 +89,8 @@ class Variables:
         objective = context.objective if context and self._is_main else None
         if self._is_main:
             parts |= {f"torch {n}": each for n, each in torch_settings().variables().items()}
+            for frame in found:
+                parts |= environment_in(frame.f_code)
         with self._in_frames([]):
             own = {"": self._carried, " ": self._within_epoch, **parts, **roots, **self.observers}
             self.snapshot = LoopSnapshot(own, restored, named, unsaved, objective)

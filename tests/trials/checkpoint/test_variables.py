@@ -449,6 +449,24 @@ def test_torchs_settings_are_as_the_loop_left_them(tmp_path):
     assert_resumes(objective, tmp_path, 3)
 
 
+def test_the_environment_is_as_the_loop_left_it(tmp_path, monkeypatch):
+    def objective(trial, root):
+        monkeypatch.setenv("STAGE", "warm-up")
+        monkeypatch.setenv("FROZEN", "1")
+        monkeypatch.setenv("SLOT", slots.pop())
+        seen = []
+        with trialyard.observe(trial, epochs=4) as run:
+            for epoch in run.epochs():
+                seen.append((os.environ["STAGE"], os.getenv("FROZEN")))
+                if epoch == 1:
+                    os.environ.update(STAGE="main")
+                    del os.environ["FROZEN"]
+        return seen, os.environ["SLOT"]
+
+    slots = ["second", "first", "second"]  # What the loop has not changed stays the attempt's own.
+    assert_resumes(objective, tmp_path, 3)
+
+
 def test_a_sum_over_folds_includes_those_that_had_finished(tmp_path):
     def fold(trial, offset):
         with trialyard.observe(trial, epochs=3) as run:
@@ -724,6 +742,20 @@ def test_a_caller_that_holds_a_new_list_across_the_steps_adds_to_the_right_one(c
         return history
 
     assert_resumes(objective, tmp_path, check)
+
+
+def test_a_variable_that_is_back_at_its_first_value_within_an_epoch_resumes_with_that(tmp_path):
+    def objective(trial, root):
+        pending, updates = 0, []
+        with trialyard.observe(trial, epochs=3, resume_steps=True) as run:
+            for epoch in run.epochs():
+                for step in run.steps(range(3)):
+                    if not (pending := (pending + 1) % 2):
+                        updates.append((epoch, step))
+                run.report(1.0)
+        return updates
+
+    assert_resumes(objective, tmp_path, 6)
 
 
 def test_gradients_that_the_loop_always_drops_are_not_saved():
