@@ -13,7 +13,7 @@ import operator
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -92,24 +92,27 @@ class ClockReadings:
         holders = {
             each.path: each.value
             for each in snapshot.watched.values()
-            if each.size and (type(each.value) is Variable or not is_shared(each))
+            if (each.size or is_users_class(each.kind))
+            and (each.kind is Variable or not is_shared(each))
         }
         for frame in stack:
             for name, value in frames.read(frame).items():
                 if is_users_class(type(value)) and not snapshot.reaches(value):
                     holders[f"{frame.f_code.co_qualname}:{name}"] = value
         kinds = {base for each in holders.values() for base in type(each).__mro__}
-        methods = [m for kind in filter(is_users_class, kinds) for m in vars(kind).values()]
-        codes = [(frame.f_code, frame.f_globals) for frame in stack]
-        for function in (f for f in [*snapshot.functions, *methods] if type(f) is FunctionType):
-            codes += [(code, function.__globals__) for code in nested_code(function.__code__)]
-        names = {name: clock for each in codes for name, clock in _assigned_in(*each).items()}
+        by_class = {
+            kind: _assigned_by(vars(kind).values()) for kind in filter(is_users_class, kinds)
+        }
+        names = _assigned_by(snapshot.functions)
+        for more in [*(_assigned_in(f.f_code, f.f_globals) for f in stack), *by_class.values()]:
+            names |= more
         names.pop(_RESULT, None)
-        self._members = [
-            (f"{path}.{name}", holder, name, names[name])
-            for path, holder in (holders.items() if names else ())
-            for name in names.keys() & (members_of(holder)[1] or {}).keys()
-        ]
+        self._members = []
+        for path, holder in holders.items() if names else ():
+            # A method may take its first reading only later.
+            later = (name for kind in type(holder).__mro__ for name in by_class.get(kind, ()))
+            for name in names.keys() & {*(members_of(holder)[1] or ()), *later}:
+                self._members.append((f"{path}.{name}", holder, name, names[name]))
 
     def state_dict(self) -> dict[str, float]:
         ages, oldest = {}, time.monotonic() - self._context.began + 0.01  # Clocks may drift apart.
@@ -148,6 +151,17 @@ def _frames_of_trial() -> Iterator[FrameType]:
         if is_users(frame.f_globals):
             yield frame
         frame = frame.f_back
+
+
+def _assigned_by(things: Iterable[Any]) -> dict[str, _Clock]:
+    """By the functions among these, and those inside them."""
+    return {
+        name: clock
+        for function in things
+        if type(function) is FunctionType
+        for code in nested_code(function.__code__)
+        for name, clock in _assigned_in(code, function.__globals__).items()
+    }
 
 
 def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clock]:

@@ -21,12 +21,14 @@ from typing import Any
 import numpy as np
 
 from ..context import raise_if_interrupted
+from ..snapshot import Unsavable
 from . import rng
 
 # The random state is kept for this many of the first draws that use it, and as many of the last.
 # That covers the shuffles of a loader, though not an augmentation of every batch.
 _KEPT_STATES = 8
 
+_DRAWING_METHODS = ("next", "send", "read", "get_chunk")
 _END = object()
 _drawing = threading.local()
 
@@ -52,6 +54,7 @@ class CountedIterator:
         self.wrapped = wrapped
         self._drawn = 0
         self._random_before: dict[int, list[Any]] = {}
+        self._uncounted: str | None = None
 
     def __iter__(self) -> CountedIterator:
         return self
@@ -77,9 +80,17 @@ class CountedIterator:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "wrapped"), name)
+        found = getattr(object.__getattribute__(self, "wrapped"), name)
+        if name in _DRAWING_METHODS:
+            self._uncounted = name
+        return found
 
     def place(self) -> tuple[int, dict[int, list[Any]]]:
+        if self._uncounted:
+            raise Unsavable(
+                f"The place in a {type(self.wrapped).__name__} can't be saved once its "
+                f"{self._uncounted}() is used. Take its items with next()."
+            )
         return self._drawn, self._random_before
 
     def advance_to(self, drawn: int, random_before: dict[int, list[Any]]) -> None:

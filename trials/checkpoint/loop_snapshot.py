@@ -10,6 +10,7 @@ import io
 import json
 import os
 import random
+import re
 import sys
 import threading
 import zlib
@@ -17,10 +18,18 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -141,8 +150,12 @@ class LoopSnapshot(Snapshot):
     def objects(self) -> Iterable[Any]:
         return self._named.values()
 
-    def texts(self) -> dict[str, str]:
-        """What the set-up may have named files by, as ``args.out`` or a writer's ``log_dir``."""
+    def texts(self, codes: Iterable[CodeType]) -> dict[str, str]:
+        """What the trial may name files by, as ``args.out`` or a writer's ``log_dir``.
+
+        A date is given in each format that its functions, or these ``codes``, spell out.
+        """
+        codes = [*codes, *(function.__code__ for function in self.functions)]
         found = {}
         for path, thing in self._named.items():
             members = None
@@ -154,6 +167,12 @@ class LoopSnapshot(Snapshot):
                 is_number = type(member) is int and member.bit_length() <= 128
                 if is_number or issubclass(type(member), str | PurePath):
                     found[f"{path}.{key}"] = str(member)
+                elif type(member) is float and 1e9 < member < 1e10:  # It may be a time.
+                    found |= {f"{path}.{key}": str(member), f"{path}.{key}:d": str(int(member))}
+                elif type(member) is datetime:
+                    for form in (c for code in codes for c in code.co_consts if type(c) is str):
+                        if re.search("%[YyHM]", form):
+                            found[f"{path}.{key}:{form}"] = member.strftime(form)
         return found
 
     def watch_gradients(self) -> None:

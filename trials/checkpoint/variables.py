@@ -99,12 +99,13 @@ class Variables:
             self._clocks = ClockReadings(self.snapshot)
         self.expect(self._saved)
 
-    def _watch_files(self, found: Iterable[FrameType]) -> None:
+    def _watch_files(self, found: Sequence[FrameType]) -> None:
         assert self.snapshot
         values = [value for frame in found for value in frames.read(frame).values()]
         values += [each for each in self.snapshot.objects() if type(each) is np.memmap]
         record = self._context.files if self._context else None
-        self._files = own_files.OwnFiles(record, values, self.snapshot.texts())
+        texts = self.snapshot.texts(frame.f_code for frame in found)
+        self._files = own_files.OwnFiles(record, values, texts)
 
     def mark_start(self) -> None:
         """Note the state from which a checkpoint within this epoch or pass will be replayed."""

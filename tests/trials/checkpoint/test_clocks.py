@@ -74,6 +74,26 @@ def test_readings_of_each_clock_keep_their_age(resumed):
     assert resumed(objective) == ([1] * 6, 2)
 
 
+class Timer:
+    def tic(self):
+        self.started = time.time()
+
+    def toc(self):
+        return time.time() - self.started
+
+
+def test_a_reading_that_an_object_first_takes_in_the_loop_keeps_its_age(resumed):
+    def objective(trial):
+        timer = Timer()
+        with trialyard.observe(trial, epochs=4) as run:
+            for epoch in run.epochs():
+                if epoch == 1:
+                    timer.tic()
+        return hours(timer.toc())
+
+    assert resumed(objective) == 1
+
+
 def now_in_ms():
     return int(round(time.time() * 1000))  # noqa: RUF046
 

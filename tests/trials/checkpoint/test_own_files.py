@@ -5,12 +5,14 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 from training import attempt
 
 import trialyard
+from trialyard.hpo.effects.files import hooked
 from trialyard.trials.context import Interrupted
 
 OPTIONS = {"direction": "minimize", "progress": False, "tensorboard": False, "csv": False}
@@ -63,6 +65,20 @@ def test_the_code_after_a_loop_finds_that_loops_file(stops, read, is_dated):
         return found
 
     assert_resumes(objective, *stops)
+
+
+@pytest.mark.parametrize("is_date", [False, True])
+def test_a_file_that_the_loop_names_by_a_clocks_reading_is_found_again(is_date):
+    def objective(root):
+        date, seconds = datetime.now(), time.time()
+        with trialyard.observe(None, epochs=3, **OPTIONS) as run:
+            for epoch in run.epochs():
+                if epoch == 1:
+                    (root / (f"{date:%M%S.%f}" if is_date else f"{seconds}")).write_text("best")
+                run.report(1.0)
+        return (root / (f"{date:%M%S.%f}" if is_date else f"{seconds}")).read_text()
+
+    assert_resumes(objective, 3)
 
 
 def test_a_loop_without_checkpoints_starts_again_from_the_earlier_loops_file():
@@ -203,6 +219,17 @@ def test_a_handler_that_the_set_up_adds_writes_each_line_once(mode, is_added_onc
         for logger in loggers.values():
             while logger.handlers:
                 logger.handlers.pop().close()
+
+
+def test_saving_a_log_does_not_count_as_the_trial_reading_it():
+    def objective(root):
+        with (root / "log").open("a") as log:
+            train(2, lambda epoch: print(epoch, file=log))
+
+    heard = []
+    with hooked(lambda *access: heard.append(access), lambda stock, *a, **k: stock(*a, **k)):
+        run_attempt(objective, "whole")
+    assert [how for name, how in heard if name.endswith("/log")] == ["append"]
 
 
 def test_the_studys_own_journals_are_not_taken_for_the_trials_files():

@@ -817,6 +817,14 @@ def fills_a_queue_of_c(trial, root):
     return run.best
 
 
+def draws_by_a_method(trial, root):
+    numbers = (n * n for n in range(9))
+    with trialyard.observe(trial, epochs=3) as run:
+        for _ in run.epochs():
+            run.report(numbers.send(None))
+    return run.best
+
+
 def counts_its_epochs(trial, root):
     with trialyard.observe(trial, epochs=3) as run:
         for index, _ in enumerate(run.epochs()):
@@ -863,6 +871,7 @@ def changes_the_class_of_a_layer(trial, root):
         (caches_what_it_draws, "`drawn`"),
         (fills_a_queue_of_c, "`waiting`"),
         (cycles_in_a_tuple, "`streams"),
+        (draws_by_a_method, "send"),
         (counts_its_epochs, "enumerate"),
         (counts_through_a_bar, "enumerate"),
         (collects_in_a_comprehension, "`for` statement"),
