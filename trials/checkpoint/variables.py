@@ -21,7 +21,7 @@ import numpy as np
 
 from ..context import current_context
 from ..introspection import is_a, is_users
-from ..properties import torch_settings
+from ..properties import environment_in, torch_settings
 from ..snapshot import Unsavable
 from . import frames, own_files
 from .clocks import ClockReadings
@@ -44,7 +44,7 @@ class Variables:
     def __init__(self, beside: Variables | None = None, *, is_main: bool = False) -> None:
         """What is watched ``beside`` it is left out.
 
-        Only the main set has the globals, the files, the clocks and torch's settings.
+        Only the main set has the globals, the files, the clocks and the process's settings.
         """
         self._beside, self._is_main = beside, is_main
         self._context = context = current_context()
@@ -89,6 +89,8 @@ class Variables:
         objective = context.objective if context and self._is_main else None
         if self._is_main:
             parts |= {f"torch {n}": each for n, each in torch_settings().variables().items()}
+            for frame in found:
+                parts |= environment_in(frame.f_code)
         with self._in_frames([]):
             own = {"": self._carried, " ": self._within_epoch, **parts, **roots, **self.observers}
             self.snapshot = LoopSnapshot(own, restored, named, unsaved, objective)
@@ -97,12 +99,13 @@ class Variables:
             self._clocks = ClockReadings(self.snapshot)
         self.expect(self._saved)
 
-    def _watch_files(self, found: Iterable[FrameType]) -> None:
+    def _watch_files(self, found: Sequence[FrameType]) -> None:
         assert self.snapshot
         values = [value for frame in found for value in frames.read(frame).values()]
         values += [each for each in self.snapshot.objects() if type(each) is np.memmap]
         record = self._context.files if self._context else None
-        self._files = own_files.OwnFiles(record, values, self.snapshot.texts())
+        texts = self.snapshot.texts(frame.f_code for frame in found)
+        self._files = own_files.OwnFiles(record, values, texts)
 
     def mark_start(self) -> None:
         """Note the state from which a checkpoint within this epoch or pass will be replayed."""
@@ -121,6 +124,7 @@ class Variables:
         return self.earlier_state or {
             "now": self.capture(),
             "start": self._start,
+            "call": self._context and len(self._context.runs),
             "set_up": self.snapshot and self.snapshot.set_up(),
             "files": self._files and self._files.state_dict(),
             "clocks": self._clocks and self._clocks.state_dict(),
@@ -158,6 +162,8 @@ class Variables:
         is_follower = self._context and self._context.ranks.rank
         if state and state["set_up"] and self.snapshot and not is_follower:
             self.snapshot.check_set_up(state["set_up"])
+        if self._context and self._context.files:
+            self._context.files.call = (state or {}).get("call") or len(self._context.runs)
         self._saved = state
 
     def load_start(self) -> Callable[[], None]:
