@@ -247,6 +247,8 @@ def running(context: TrialContext) -> Iterator[None]:
         yield
     finally:
         _running = outer
+        if context.files:
+            context.files.close()
 
 
 def _note_file_event(event: str, arguments: tuple[Any, ...]) -> None:

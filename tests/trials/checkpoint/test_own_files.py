@@ -186,6 +186,19 @@ def test_a_header_is_there_once_after_a_kill():
     assert run_attempt(objective, "whole") == expected
 
 
+def test_a_set_up_that_returns_when_it_runs_again_loses_no_line():
+    def objective(root):
+        with (root / "log").open("a") as log:
+            log.write("gave up\n" if gives_up else "header\n")
+        return gives_up or train(4, lambda _: None)
+
+    stock, gives_up = open, False
+    run_attempt(objective, "cut", 3)
+    gives_up = True
+    run_attempt(objective, "cut")
+    assert (Path("cut/log").read_text(), open) == ("header\ngave up\n", stock)
+
+
 def test_a_trial_that_starts_again_writes_its_header_again():
     def objective(root):
         with (root / "log").open("a") as log:
