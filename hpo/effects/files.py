@@ -78,7 +78,7 @@ def flush_all(writers: Iterable[Any]) -> None:
 
 def written_files(study_folder: Path) -> set[Path]:
     """Those that still exist."""
-    return set(filter(os.path.isfile, {path for path, _ in Journal(study_folder).news()}))
+    return set(filter(os.path.isfile, Journal(study_folder).paths()))
 
 
 def is_our_database(path: Path) -> bool:

@@ -1,22 +1,30 @@
-"""Keeping the files that trials wrote from a set-up that runs again."""
+"""Keeping the files that trials wrote for a resumed run.
+
+The script may remove them twice: in its clean-up when it is cut short, and in its set-up when it
+runs again.
+"""
 
 from __future__ import annotations
 
+import atexit
 import io
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...storage.files import link_or_copy
+from ...storage.files import draft_of, link_or_copy, remove
+from ...trials.context import on_audit
 from .files import Access, flush_all, hooked, open_writers, written_files
-from .undo import JOURNAL
+from .undo import JOURNAL, Journal
 
 # The files are also held in memory, up to this size in all.
 SMALL_BYTES = 16 << 20
+_REMOVED = "removed"
 
 
 class KeptFiles:
@@ -84,3 +92,71 @@ class KeptFiles:
         if path and path in self._aside and set(mode) & set("wa"):
             self._scratch.setdefault(path, (self._aside[path].with_suffix(".scratch"), mode))
         return stock(self._scratch[path][0] if path in self._scratch else file, mode, *a, **k)
+
+
+class RemovedFiles:
+    """A copy of the trials' files in a folder that a script removes as it fails or is stopped.
+
+    A ``TemporaryDirectory`` is such a folder. The copies lie in the study's folder, under their
+    whole paths.
+    """
+
+    def __init__(self) -> None:
+        self._study_folders: set[Path] = set()
+        self._is_in_call = self._is_cut_short = False
+
+    @contextmanager
+    def after_call(self, study_folder: Path) -> Iterator[None]:
+        """Around a call of ``optimize``. What trials remove themselves is not kept."""
+        on_audit(("shutil.rmtree",), self._before_removal)
+        self._study_folders.add(study_folder)
+        self._is_in_call = self._is_cut_short = True
+        try:
+            yield
+            self._is_cut_short = False
+        finally:
+            self._is_in_call = False
+
+    def put_back(self, study_folder: Path, renamed: Iterable[tuple[Path, Path]]) -> None:
+        """``renamed`` has the paths that the set-up names differently this time, old and new.
+
+        An old folder becomes a link to the new one, since trials may have noted their files' paths.
+        """
+        if not (store := study_folder / _REMOVED).is_dir():
+            return
+        for old, new in renamed:
+            while old.name == new.name != "":
+                old, new = old.parent, new.parent
+            if new.is_dir() and Path(store, *old.resolve().parts[1:]).is_dir():
+                with suppress(OSError):
+                    (link := old.resolve()).symlink_to(new.resolve())
+                    atexit.register(self._unlink_at_last, link)
+        for copy in list(filter(Path.is_file, store.rglob("*"))):
+            if not (path := Path("/", copy.relative_to(store)).resolve()).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(copy, path)
+                Journal(study_folder).add(path, is_unseen=True)
+        remove(store)
+
+    def _is_failing(self) -> bool:
+        error = sys.exception() or getattr(sys, "last_value", None)
+        return self._is_cut_short or bool(error.code if isinstance(error, SystemExit) else error)
+
+    def _before_removal(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._is_in_call or not self._is_failing():
+            return
+        folder = Path(os.fsdecode(arguments[0])).resolve()
+        for study_folder in self._study_folders:
+            for path in (f for f in written_files(study_folder) if f.is_relative_to(folder)):
+                with suppress(OSError):
+                    copy = Path(study_folder, _REMOVED, *path.parts[1:])
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    with draft_of(copy) as draft:
+                        link_or_copy(path, draft)
+
+    def _unlink_at_last(self, link: Path) -> None:
+        if not self._is_failing():
+            link.unlink(missing_ok=True)
+
+
+removed_files = RemovedFiles()

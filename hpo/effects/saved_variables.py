@@ -15,6 +15,7 @@ from ...storage.files import atomic_write
 from ...trials.object_state import members_of, put_members
 from ...trials.snapshot import Unsavable
 from ..errors import UsageError
+from .kept_files import removed_files
 from .undo import Journal
 from .variables import added_items, settings_in, take_snapshot
 
@@ -91,7 +92,7 @@ class SavedVariables:
         """Keep the variables that say where trials have written, such as a folder with a time."""
         if not (self._file and self._journal):
             return
-        if written := "\0".join({str(path) for path, _ in self._journal.news()}):
+        if written := "\0".join(map(str, self._journal.paths())):
             found = {place: v for place, v in self._texts.items() if _as_path(v) in written}
             if found.keys() - self._output_paths.keys():
                 self._output_paths |= found
@@ -99,12 +100,15 @@ class SavedVariables:
 
     def restore_output_paths(self) -> Iterator[tuple[object, object]]:
         """Yields those that the set-up has named differently this time, with their old values."""
-        if not (self._file and (stored := _read(self._file.with_suffix(".paths")))):
+        if not self._file:
             return
-        paths = {path for path, _ in Journal(self._file.parent).news()}
-        written = "\0".join(map(str, filter(os.path.exists, paths)))
-        for (path, key), old in stored.items():
-            if self._texts.get((path, key), old) != old and _as_path(old) in written:
+        stored = _read(self._file.with_suffix(".paths")) or {}
+        before = {place: old for place, old in stored.items() if self._texts.get(place, old) != old}
+        paths = {at: (Path(str(old)), Path(str(self._texts[at]))) for at, old in before.items()}
+        removed_files.put_back(self._file.parent, paths.values())
+        written = "\0".join(map(str, filter(os.path.exists, Journal(self._file.parent).paths())))
+        for (path, key), old in before.items():
+            if _as_path(old) in written and len(set(map(Path.resolve, paths[path, key]))) > 1:
                 holder, self._texts[path, key] = self.first.watched[path], old
                 put_members(holder.value, {key: old})
                 holder.size, holder.members = members_of(holder.value)

@@ -47,6 +47,10 @@ class Journal:
                     entry = json.loads(line)
                     yield Path(entry["path"]), entry
 
+    def paths(self) -> set[Path]:
+        """Those of the new entries."""
+        return {path for path, _ in self.news()}
+
 
 class Append(NamedTuple):
     """Bytes that a trial has added to a file, to which other workers may add as well."""

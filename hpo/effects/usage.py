@@ -17,6 +17,8 @@ from ...trials.object_state import Variable, Watched
 from ...trials.snapshot import Snapshot, lineage
 from ...trials.syntax import name_of, source_tree
 
+# The nearest come first. So many are only reached in a library that is not in site-packages.
+MAX_FUNCTIONS = 500
 _ADDING = ("append", "extend", "add")
 _CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")
 
@@ -28,8 +30,10 @@ class Usage:
         self.uses: dict[object, list[ast.AST]] = defaultdict(list)
         self._parents: dict[ast.AST, ast.AST] = {}
         self._trees: dict[str, ast.AST] = {}
-        self._is_whole = True
-        for index, function in enumerate(_callable_in_a_trial(reached)):
+        functions = _callable_in_a_trial(reached)
+        self._is_whole = len(functions) <= MAX_FUNCTIONS
+        """If some of the code is unread, no change counts as harmless."""
+        for index, function in enumerate(functions[:MAX_FUNCTIONS]):
             if (tree := source_tree(function)) is None:
                 # Dataclasses make methods without a source, which touch only their own fields.
                 self._is_whole &= function.__name__.startswith("__")
@@ -38,13 +42,15 @@ class Usage:
             for node in ast.walk(tree):
                 self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
                 self.uses[name_of(node)].append(node)
+        statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
+        self._declared = {name for node in statements for name in node.names}
 
     def may_change(self, watched: Watched) -> set[object]:
         """What the code stores into, of this value, unless that is harmless."""
-        statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
-        stored = watched.names & {name for node in statements for name in node.names}
         users = [] if self.is_only_filled(watched) else self._users(watched)
-        return stored | {name_of(user) for user in users if _changes(user)}
+        return (watched.names & self._declared) | {
+            name_of(user) for user in users if _changes(user)
+        }
 
     def is_only_filled(self, watched: Watched) -> bool:
         may_be_cache = isinstance(watched.value, dict | Variable)
@@ -119,19 +125,19 @@ class Usage:
                     return True
             return False
 
+        def sets(statement: ast.stmt) -> bool:
+            targets = filter(is_it, _targets(statement))
+            return any(is_variable or name_of(getattr(t, "value", None)) in bases for t in targets)
+
+        declared = (s.names for s in self._statements if isinstance(s, ast.Global | ast.Nonlocal))
+        is_local = is_variable and not any(key in names for names in declared)
+        if key is None or is_local or not (first := next(filter(sets, self._statements), None)):
+            return False
         readers: set[object] = set()  # The functions that read it, and those that call them.
         while more := {k.split()[0] for k, tree in self._trees.items() if reads(tree)} - readers:
             readers |= more
-        declared = (s.names for s in self._statements if isinstance(s, ast.Global | ast.Nonlocal))
-        if key is None or (is_variable and not any(key in names for names in declared)):
-            return False
-        for statement in self._statements:
-            targets = filter(is_it, _targets(statement))
-            if any(is_variable or name_of(getattr(t, "value", None)) in bases for t in targets):
-                return not reads(statement.value)  # type: ignore[attr-defined]
-            if reads(statement):
-                break
-        return False
+        before = self._statements[: self._statements.index(first)]
+        return not any(map(reads, [*before, first.value]))  # type: ignore[attr-defined]
 
     @cached_property
     def _statements(self) -> list[ast.stmt]:

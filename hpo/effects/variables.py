@@ -38,7 +38,7 @@ from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
 from ...trials.syntax import imports_in, source_tree
 from .files import TESTS_OF_FILES
-from .usage import Usage
+from .usage import MAX_FUNCTIONS, Usage
 
 # A larger container holds data, and no settings.
 _MAX_SETTINGS = 200
@@ -70,7 +70,7 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
 
 def import_modules_with_state(roots: Mapping[str, object]) -> None:
     """The user's module that a trial would import is imported now, if it has variables to watch."""
-    trees = filter(None, map(source_tree, take_snapshot(roots).functions))
+    trees = filter(None, map(source_tree, take_snapshot(roots).functions[:MAX_FUNCTIONS]))
     for name in (name for tree in trees for name in imports_in(tree)):
         with suppress(Exception):  # The trial's own import then says what is wrong.
             file = find_spec(name.partition(".")[0]).origin  # type: ignore[union-attr]

@@ -33,7 +33,9 @@ from ...trials.seeding import entropy
 from ...trials.syntax import source_tree
 from ..display.live import open_display
 from ..effects.files import FileWatcher, flush_all, open_writers
+from ..effects.kept_files import removed_files
 from ..effects.saved_variables import SavedVariables
+from ..effects.usage import MAX_FUNCTIONS
 from ..effects.variables import TrialVariables, import_modules_with_state, strings_in, take_snapshot
 from ..errors import StudyFailed, UsageError
 from ..gpus import VARIABLES
@@ -55,7 +57,7 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
         return spec.script
     factories = [it.file for it in (options.sampler, options.pruner) if isinstance(it, Target)]
     reached = take_snapshot(spec.roots)
-    trees = filter(None, map(source_tree, reached.functions))
+    trees = filter(None, map(source_tree, reached.functions[:MAX_FUNCTIONS]))
     code = read_code(options.target, reached, factories, trees)
     changed = SavedVariables.changed
     data = {n: v for n, v in code.data.items() if not changed & {n, n.rpartition(".")[0]}}
@@ -106,9 +108,14 @@ class Caller:
         if isinstance(joined, Done):
             self._end(joined)
             raise SystemExit(1)  # A handler has let the script go on, but it has no study.
-        study = joined.study
-        self._joined, self._folder = joined, joined.options.root / study.settings.folder
-        self._storage = reopen(joined.url, study.key, study.directions)
+        self._joined, self._folder = joined, joined.options.root / joined.study.settings.folder
+        with removed_files.after_call(self._folder):
+            self._end(self._run(is_replacement))
+        return joined.study.is_over
+
+    def _run(self, is_replacement: bool) -> Done:
+        study = self._joined.study
+        self._storage = reopen(self._joined.url, study.key, study.directions)
         with closing(self._storage), _random_state_kept(), ExitStack() as cleanup:
             self._study = self.spec.bind(study.key.name, self._storage, self._folder)
             message: object
@@ -123,8 +130,7 @@ class Caller:
             done = self._serve()
         if self.leader:
             self.leader.go_on_alone()
-        self._end(done)
-        return study.is_over
+        return done
 
     def save_variables(self, number: int) -> None:
         self._saved.save(number)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import difflib
 import importlib
@@ -16,15 +17,17 @@ from typing import Any, NoReturn
 from ...trials.seeding import seed_trial
 from ..errors import ScriptError, UsageError, user_traceback
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
+from ..study.run_record import SetUp
 from ..study.source import code_of_files, read_source
 from ..worker.samplers import check_choices
 from ..worker.spec import ObjectiveSpec
 from . import objective_checks as checks
+from .call_site import calls_optimize, may_make_a_study
 from .intercept import OWN_PROCESSES, Interceptor, OnCall
 
 
 def run_file(
-    options: RunnerConfig, seed: int, on_call: OnCall, refuse: Callable[[str], NoReturn]
+    options: RunnerConfig, set_up: SetUp, on_call: OnCall, refuse: Callable[[str], NoReturn]
 ) -> None:
     """Call ``on_call`` from within each ``optimize`` of the script, or with the file's function."""
     target = options.target
@@ -43,19 +46,31 @@ def run_file(
         advice = f"\n{checks.sweep_advice(target.file, tree)}"
     sys.argv = [str(target.file), *options.arguments]
     sys.path.insert(0, str(Path.cwd() if target.module else target.file.resolve().parent))
-    seed_trial(seed)  # So that an unseeded split of the data is the same when this is run again.
+    seed_trial(set_up.seed)  # So that an unseeded split is the same when this is run again.
     if target.name:
         function = load_function(target)
-    elif main := _run_script(Interceptor(options, call, refuse)):
-        function = _find(main, "objective", target.file, advice)
     else:
-        return None
+        main = _run_script(interceptor := Interceptor(options, call, refuse))
+        if interceptor.calls or (not set_up.is_for_objective and _has_skipped(interceptor, tree)):
+            return interceptor.studies.store_the_rest()
+        if interceptor.studies.studies:
+            raise UsageError(
+                f"{target.file.name} makes a study, but ends without calling its optimize. Add "
+                f"that call, or name the objective: {target.file.name}:FUNCTION."
+            )
+        function = _find(main, "objective", target.file, advice)
     checks.check_function(target.file, target.name or "objective", function)
     call(ObjectiveSpec(objective=function), options)
 
 
-def _run_script(interceptor: Interceptor) -> ModuleType | None:
-    """Returns its module, if it has made no study."""
+def _has_skipped(interceptor: Interceptor, tree: ast.Module | None) -> bool:
+    """Whether the script has a study of its own, and has chosen not to run it this time."""
+    if interceptor.studies.studies:
+        return calls_optimize()
+    return bool(tree and not interceptor.options.directions and may_make_a_study(tree))
+
+
+def _run_script(interceptor: Interceptor) -> ModuleType:
     target, studies = interceptor.options.target, interceptor.studies
     main = _new_module("__main__", target.file)
     try:
@@ -75,14 +90,7 @@ def _run_script(interceptor: Interceptor) -> ModuleType | None:
             raise _load_failure(
                 target.file, error, f"\n{OWN_PROCESSES}" * bool(is_unseen)
             ) from None
-    if interceptor.calls:
-        studies.store_the_rest()
-    elif studies.studies:
-        raise UsageError(
-            f"{target.file.name} makes a study, but ends without calling its optimize. Add that "
-            f"call, or name the objective: {target.file.name}:FUNCTION."
-        )
-    return None if interceptor.calls else main
+    return main
 
 
 def _sweep(options: RunnerConfig) -> ObjectiveSpec:
@@ -178,6 +186,7 @@ def _load_failure(file: Path, error: BaseException, hint: str = "") -> ScriptErr
 
 
 def _exit_like_python(error: BaseException) -> SystemExit:
+    sys.last_value = error
     if isinstance(error, SystemExit):
         return error
     if isinstance(error, KeyboardInterrupt):

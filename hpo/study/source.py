@@ -18,6 +18,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -96,8 +97,7 @@ def read_code(
     loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     modules = (each for each in loaded if each.get("__name__") != "__main__")
     others = {Path(each["__file__"]) for each in modules if is_users(each)} - {*main, *apart_from}
-    paths = main + sorted(path for path in others if path.is_absolute() and path.is_file())
-    code = code_of_files(paths, target)
+    code = code_of_files(main + _small_packages_first(others), target)
     versions = {
         name: str(version)
         for name, module in sorted(sys.modules.items())
@@ -131,6 +131,15 @@ def code_of_files(paths: list[Path], target: Target = NO_FILE) -> Code:
         if name not in files:
             files[name], named[name] = mark, path
     return Code(files=files, paths=named)
+
+
+def _small_packages_first(files: Iterable[Path]) -> list[Path]:
+    """So that a large library does not use up ``MAX_FILES`` before the user's own modules."""
+    packages: dict[Path, list[Path]] = defaultdict(list)
+    for file in sorted(each for each in files if each.is_absolute() and each.is_file()):
+        root = _import_root(file)
+        packages[root / file.relative_to(root).parts[0]].append(file)
+    return [file for package in sorted(packages.values(), key=len) for file in package]
 
 
 def _import_root(file: Path) -> Path:

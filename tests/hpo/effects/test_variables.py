@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from trialyard.hpo.effects import usage
 from trialyard.hpo.effects.saved_variables import SavedVariables
 from trialyard.hpo.effects.variables import TrialVariables
 
@@ -185,3 +186,18 @@ def test_a_setting_reaches_the_caller_though_its_worker_had_that_value_already()
     own["sets_first"](0)
     caller.merge(0, worker.changes(with_data=True).data)
     assert made["args"].lr == 0
+
+
+def test_no_change_is_harmless_in_more_code_than_is_read(monkeypatch):
+    monkeypatch.setattr(usage, "MAX_FUNCTIONS", 1)
+    rows = []
+
+    def count():
+        return len(rows)
+
+    def objective():
+        rows.append(count())
+
+    variables = TrialVariables({"objective": objective})
+    objective()
+    assert "`rows`" in variables.changes().dependence

@@ -271,3 +271,65 @@ def objective(trial):
     yard.release("0")
     first.finish()
     assert [trial.value for trial in yard.trials()] == [1, 2, 3]
+
+
+PLOTTING = """
+import optuna, pickle, sys
+
+def open_study(name):
+    return optuna.create_study(study_name=name, storage="sqlite:///s.db", load_if_exists=True)
+
+def tune(study, count):
+    study.optimize(lambda trial: trial.suggest_int("n", 1, 1), n_trials=count)
+
+def main(name):
+    study = open_study(name)
+    left = int(sys.argv[1]) - len(study.trials)
+    if left > 0:
+        tune(study, left)
+    print(len(pickle.loads(pickle.dumps(study)).trials), study.best_params)
+
+main("a")
+main("b")
+"""
+
+
+def test_a_run_that_skips_optimize_reads_the_stored_studies(yard):
+    yard.write("tune.py", PLOTTING)
+    for count in (2, 0):
+        assert yard("run", "tune.py", "--", count).out == "2 {'n': 1}\n" * 2
+
+
+def test_a_script_that_finds_its_result_and_makes_no_study_ends_as_under_python(yard):
+    script = """
+        import optuna, os
+        objective = lambda trial: 0
+        def tune(): optuna.create_study().optimize(objective, n_trials=1)
+        if not os.path.exists("tune.py"): tune()
+        print("plotted")
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py").out == "plotted\n"
+
+
+def test_what_trials_wrote_in_a_temporary_folder_outlasts_a_stop_and_a_failure(yard):
+    body = """
+import optuna, tempfile
+with tempfile.TemporaryDirectory(dir=".") as folder:
+    (models := pathlib.Path(folder, "models")).mkdir()
+    (models / "base").write_text("base")
+    def objective(trial):
+        hold(trial.number)
+        (file := models / str(trial.number)).write_text((models / "base").read_text())
+        trial.set_user_attr("file", str(file))
+        return trial.suggest_int("n", 0, 0)
+    (study := optuna.create_study()).optimize(objective, n_trials=3)
+    assert os.path.exists("mended")
+    print(sorted(os.listdir(f"{folder}/models")), open(study.trials[0].user_attrs["file"]).read())
+"""
+    yard.write("tune.py", HOLD + body)
+    stopped_at(yard, "1")
+    yard("run", "tune.py", code=1)
+    yard.write("mended", "")
+    assert yard("run", "tune.py").out == "['0', '1', '2', 'base'] base\n"
+    assert not list(filter(os.path.exists, yard.dir.glob("tmp*")))

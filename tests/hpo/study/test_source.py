@@ -2,6 +2,8 @@
 
 import ast
 import json
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -177,3 +179,14 @@ def test_a_baseline_that_names_no_parameter_is_refused(yard):
     words = ("--direction", "minimize", "--trials", 3, "--baseline", "rate=0.1")
     assert "'rate'" in yard("run", "tune.py", *words, code=2).err
     assert [trial.state.name for trial in yard.trials()] == ["FAIL"]
+
+
+def test_a_large_library_leaves_room_for_the_users_own_modules(tmp_path, monkeypatch):
+    (tmp_path / "big").mkdir()
+    names = ["tune.py", "own.py", "big/__init__.py", *(f"big/{n}.py" for n in range(5))]
+    for name in names:
+        (tmp_path / name).touch()
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(tmp_path / name)))
+    monkeypatch.setattr(source, "is_users", lambda its: str(tmp_path) in str(its.get("__file__")))
+    monkeypatch.setattr(source, "MAX_FILES", 4)
+    assert "own.py" in read_code(Target(file=tmp_path / "tune.py"), Snapshot({}), ()).files
