@@ -24,15 +24,14 @@ from ..storage.secrets import mask, remember_arguments
 from ..trials.context import current_context
 from ..trials.introspection import is_users
 from ..trials.snapshot import Snapshot
-from .cli.options import take_locator
+from .cli import take_locator
 from .cli.run import run_command, to_options
 from .effects.variables import take_snapshot
 from .errors import UsageError
 from .script.call_site import caught_around_the_call, is_one_of_several, place_of_call
 from .script.caller import Caller, with_code
 from .script.intercept import Interceptor
-from .script.loader import load_function
-from .script.objective_checks import why_not_an_objective
+from .script.loader import load_function, why_not_an_objective
 from .script.staged_studies import StagedStudies
 from .study.config import NO_FILE, RunnerConfig, ScriptSettings, Target
 from .study.run_record import finish_run, run_key

@@ -1,22 +1,30 @@
-"""The commands. Each imports what it needs when it runs."""
+"""The commands, and the options that they share. Each imports what it needs when it runs."""
 
 import difflib
+import functools
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from ...observers.formatting import escape_controls
 from ..errors import UsageError
+from ..study.config import flag_names
+from ..study.locator import StudyLocator
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # In the order of --help, each with its module.
 COMMANDS = {
-    "run": "run",
-    **dict.fromkeys(("submit", "doctor"), "cluster"),
-    **dict.fromkeys(("status", "dashboard", "logs", "list"), "watch"),
+    **dict.fromkeys(("run", "submit"), "run"),
+    **dict.fromkeys(("doctor", "status", "dashboard", "logs", "list"), "watch"),
     **dict.fromkeys(("best", "report", "export"), "results"),
     **dict.fromkeys(("confirm", "replay"), "run"),
     **dict.fromkeys(("stop", "enqueue", "retry", "delete"), "manage"),
@@ -35,6 +43,81 @@ def require_extra(extra: str, *packages: str) -> None:
             f"The {extra} needs {' and '.join(missing)}. Install trialyard with its `{extra}` "
             f"extra, or run: pip install {' '.join(missing)}"
         )
+
+
+def _complete_study(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    with suppress(Exception):  # Completion has nowhere to show an error.
+        root = ctx.params.get("root") or Path("runs")
+        locator = StudyLocator(root=root.absolute(), storage=ctx.params.get("storage"))
+        return [name for name in locator.study_names() if name.startswith(incomplete)]
+    return []
+
+
+_COMMON_OPTIONS = (
+    click.option(
+        "--dir",
+        "root",
+        type=click.Path(path_type=Path),
+        default="runs",
+        show_default=True,
+        metavar="DIR",
+        help="The folder of the trials' files.",
+    ),
+    click.option(
+        "--storage",
+        envvar="TRIALYARD_STORAGE",
+        metavar="URL",
+        help="The database. With a password, set TRIALYARD_STORAGE instead.  "
+        "[default: SQLite in DIR/studies.db]",
+    ),
+    click.option(
+        "--study",
+        metavar="NAME",
+        shell_complete=_complete_study,
+        help="The study.  [default: the only one; for run, the script's or the file's name]",
+    ),
+    click.option(
+        "--single-host",
+        is_flag=True,
+        help="Allow SQLite on a network file system, which only this host uses.",
+    ),
+)
+
+
+def common_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds ``--dir``, ``--storage`` and ``--study``, and passes them on as one ``StudyLocator``."""
+
+    @functools.wraps(function)
+    def command(**given: Any) -> None:
+        if given["storage"]:
+            from ..runner.command_line import hide_secrets
+
+            hide_secrets(())
+        function(take_locator(given), **given)
+
+    return with_options(*_COMMON_OPTIONS)(command)
+
+
+def take_locator(given: dict[str, Any]) -> StudyLocator:
+    """Takes the common options out of ``given``."""
+    if given.pop("single_host"):
+        os.environ["TRIALYARD_SINGLE_HOST"] = "1"
+    if (study := given.pop("study")) == "":
+        raise click.BadParameter("a study's name cannot be empty.", param_hint="--study")
+    root = given.pop("root").expanduser().absolute()
+    return StudyLocator(root=root, storage=given.pop("storage") or None, study=study)
+
+
+def with_options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator for them all."""
+    return lambda function: functools.reduce(lambda f, add: add(f), reversed(options), function)
+
+
+def flags_of(kind: Any, *only: str) -> Callable[[F], F]:
+    """Adds the flags that a dataclass declares. One that is not given passes on no value."""
+    chosen = (f for f in fields(kind) if f.name in only or not only)
+    options = (click.option(*flag_names(f), f.name, **f.metadata["option"]) for f in chosen)
+    return with_options(*options)
 
 
 class _UsageExit(click.ClickException):

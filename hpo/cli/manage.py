@@ -13,10 +13,9 @@ from ...observers.formatting import counted
 from ...storage import attrs
 from ..errors import UsageError
 from ..slurm import commands
-from ..study.config import StudyConfig
+from ..study.config import StudyConfig, count
 from ..study.locator import StudyLocator
-from . import say
-from .options import Count, common_options
+from . import common_options, say
 
 if TYPE_CHECKING:
     from ...storage.queue.slurm_arrays import Submission
@@ -158,7 +157,7 @@ def enqueue_command(
 
 
 @click.command("retry")
-@click.argument("numbers", metavar="TRIAL...", nargs=-1, required=True, type=Count(0))
+@click.argument("numbers", metavar="TRIAL...", nargs=-1, required=True, type=count(0))
 @click.option("--resume", is_flag=True, help="Go on from each one's checkpoint, with its seed.")
 @common_options
 def retry_command(locator: StudyLocator, /, *, numbers: tuple[int, ...], resume: bool) -> None:

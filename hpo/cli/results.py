@@ -13,16 +13,16 @@ import click
 
 from ...observers.formatting import counted, escape_controls, values_text
 from ...storage import attrs
+from ..study.config import count
 from ..study.locator import StudyLocator
-from . import require_extra, say
-from .options import Count, common_options
+from . import common_options, require_extra, say
 
 if TYPE_CHECKING:
     from ..analysis.results import TrialResult
 
 
 @click.command("best")
-@click.option("--top", type=Count(1), metavar="K", help="The K best, best first.")
+@click.option("--top", type=count(1), metavar="K", help="The K best, best first.")
 @click.option(
     "--json", "as_json", is_flag=True, help="As JSON: a list with --top or several objectives."
 )
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     help="Write a folder for a colleague: weights, parameters, seed, source, versions, and a "
     "README with the command that trains it again.",
 )
-@click.option("--trial", "number", type=Count(0), metavar="N", help="With --out: this trial.")
+@click.option("--trial", "number", type=count(0), metavar="N", help="With --out: this trial.")
 @common_options
 def best_command(
     locator: StudyLocator, /, top: int | None, as_json: bool, out: Path | None, number: int | None
@@ -79,8 +79,8 @@ def best_command(
         if has_front:
             texts.insert(0, f"The Pareto front has {counted(len(ranking.best), 'trial')}.")
         click.echo("\n\n".join(texts))
-    if count := len(ranking.infeasible):
-        left_out = counted(count, "complete trial")
+    if ranking.infeasible:
+        left_out = counted(len(ranking.infeasible), "complete trial")
         say(f"Only feasible trials count, which leaves out {left_out}.", err=True)
     if as_json:
         say(*_which_fold(results[0]), err=True)

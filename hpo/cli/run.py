@@ -1,149 +1,30 @@
-"""The commands that train: ``run``, ``confirm`` and ``replay``."""
+"""The commands that train: ``run``, ``submit``, ``confirm`` and ``replay``."""
 
 from __future__ import annotations
 
 import os
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from ..study.config import NO_FILE, PRUNERS, SAMPLERS, RunnerConfig, Target
+from ..slurm.batch_script import SlurmOptions
+from ..study.config import NO_FILE, RunnerConfig, RunnerFlags, SearchFlags, Target, count
 from ..study.locator import StudyLocator
-from .options import Count, CountOrAll, Duration, NameOrFactory, common_options, with_options
+from . import common_options, flags_of, say, with_options
 
-MAX_WORKERS = 1024
+T = TypeVar("T")
 
-nproc_option = click.option(
-    "--nproc-per-trial",
-    type=Count(1, MAX_WORKERS),
-    help="Processes that train each trial together, as under torchrun.  "
-    "[default: 1; for confirm and replay, the study's]",
-)
-gpus_per_trial_option = click.option(
-    "--gpus-per-trial",
-    type=Count(0, MAX_WORKERS),
-    help="GPUs for each trial.  [default: --nproc-per-trial]",
-)
-
-module_option = click.option(
+_module_option = click.option(
     "-m", "is_module", is_flag=True, help="FILE is a module, PACKAGE.MODULE, as for python -m."
 )
-
-_OPTIONAL_FILE = click.argument(
+_file = click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
+_optional_file = click.argument(
     "target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False
 )
-_SEARCH = (
-    click.option(
-        "--direction",
-        "directions",
-        type=click.Choice(["minimize", "maximize"], case_sensitive=False),
-        multiple=True,
-        help="Needed for a new study, unless the script sets it. Repeat it for several objectives.",
-    ),
-    click.option(
-        "--trials",
-        type=Count(),
-        help="The study's total of complete and pruned trials, across hosts and restarts.",
-    ),
-    click.option(
-        "--total-epochs",
-        type=Count(),
-        help="The study's total of epochs. No trial starts once they are spent.",
-    ),
-    click.option(
-        "--sampler",
-        type=NameOrFactory(SAMPLERS),
-        help=f"{', '.join(SAMPLERS)}.  [default: the script's, or curve]",
-    ),
-    click.option(
-        "--pruner",
-        type=NameOrFactory(PRUNERS),
-        help=f"{', '.join(PRUNERS)}.  [default: the script's, or curve]",
-    ),
-    click.option(
-        "--pause/--no-pause",
-        default=None,
-        help="Pause trials that fall behind, and go on with those that come to look hopeful. It is "
-        "stored with the study.  [default: on for a new study with the curve pruner]",
-    ),
-    click.option(
-        "--max-paused",
-        type=Count(0),
-        help="The most trials that are paused at once.  [default: 50]",
-    ),
-    click.option(
-        "--from", "from_study", metavar="STUDY", help="Start from an earlier study's best settings."
-    ),
-    click.option(
-        "--baseline",
-        multiple=True,
-        metavar="NAME=VALUE",
-        help="Your present setting: the first trial, never pruned. Repeat it for each parameter.",
-    ),
-    click.option(
-        "--accept-changes",
-        is_flag=True,
-        help="Join a study whose code, arguments or data have changed: the values still compare.",
-    ),
-    click.option(
-        "--seed",
-        type=Count(0, 2**32 - 1),
-        help="Seeds the sampler and each trial.  [default: drawn once, and stored]",
-    ),
-)
-_RUNNER = (
-    click.option(
-        "--timeout",
-        type=Duration(),
-        help="Start no trial later than this after the first: 90s, 15m, 2h.",
-    ),
-    click.option(
-        "--workers",
-        type=Count(1, MAX_WORKERS),
-        help="Trials at a time on this host.  [default: a script's n_jobs, or 1; for an objective, "
-        "as many as the GPUs fit]",
-    ),
-    click.option("--gpus", metavar="LIST", help="Such as 0,2, or none.  [default: all visible]"),
-    nproc_option,
-    gpus_per_trial_option,
-    click.option(
-        "--keep-best",
-        type=CountOrAll(),
-        help="Keep the weights of this many of the best trials.  [default: 3]",
-    ),
-    click.option(
-        "--independent",
-        is_flag=True,
-        help="Keep all workers, even if trials change the same variables or files.",
-    ),
-    click.option("--isolate", is_flag=True, help="A fresh process for every trial."),
-    click.option(
-        "--max-failures",
-        type=Count(0),
-        help="Stop after this many failed trials in a row; 0 never stops.  [default: 10]",
-    ),
-    click.option("--trial-timeout", type=Duration(), help="Fail a trial that runs for longer."),
-    click.option(
-        "--lease-timeout",
-        type=Duration(least=1),
-        help="After this much silence, other hosts take this runner's trials.  [default: 60s]",
-    ),
-    click.option(
-        "--grace",
-        type=Duration(least=1),
-        help="How long the runner may take to save and leave after a signal.  "
-        "[default: 10s; for submit, most of --signal's time]",
-    ),
-    click.option("--no-wait", is_flag=True, help="Return once other hosts hold the last trials."),
-    click.option("--no-progress", is_flag=True, help="Show no progress."),
-    click.option("--no-tensorboard", is_flag=True, help="Write no TensorBoard events."),
-    click.option("--no-csv", is_flag=True, help="Write no epochs.csv."),
-)
-_FILE = click.argument("target", metavar="FILE[:FUNCTION]", type=click.Path())
-run_options = with_options(_FILE, module_option, *_SEARCH, *_RUNNER)
+_run_options = with_options(_file, _module_option, flags_of(SearchFlags), flags_of(RunnerFlags))
 _OPTUNAS_FLAGS = {"--n-trials": "--trials", "--n-jobs": "--workers", "--study-name": "--study"}
 
 
@@ -173,22 +54,19 @@ class ScriptCommand(click.Command):
 
 
 def to_options(locator: StudyLocator, *, target: str | None, **given: Any) -> RunnerConfig:
-    """From some or all of ``run_options``. The defaults are ``RunnerConfig``'s."""
-    is_module = given.pop("is_module")
-    off = {name for name in ("progress", "tensorboard", "csv") if given.pop(f"no_{name}", False)}
-    return RunnerConfig(
-        target=NO_FILE if target is None else Target.parse(target, is_module=is_module),
-        root=locator.root,
-        storage=locator.storage,
-        study=locator.study,
-        wait=not given.pop("no_wait", False),
-        switched_off=frozenset(off),
-        **{name: value for name, value in given.items() if value is not None},
-    )
+    """From some or all of the options of ``run``."""
+    found = NO_FILE if target is None else Target.parse(target, is_module=given["is_module"])
+    return _filled(RunnerConfig, given | vars(locator) | {"target": found})
+
+
+def _filled(kind: type[T], given: dict[str, Any]) -> T:
+    """A field keeps its default, unless it has been given a value."""
+    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: given[name] for name in names if given.get(name) is not None})
 
 
 @click.command("run", cls=ScriptCommand)
-@run_options
+@_run_options
 @common_options
 def run_command(locator: StudyLocator, /, **given: Any) -> None:
     """Run a study, or join it, or go on with it.
@@ -215,22 +93,50 @@ def run_command(locator: StudyLocator, /, **given: Any) -> None:
     sys.exit(run(RunnerJob(replace(options, run_key=run_key(options))), main))
 
 
+@click.command("submit", cls=ScriptCommand)
+@flags_of(SlurmOptions)
+@click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
+@_run_options
+@common_options
+def submit_command(locator: StudyLocator, /, *, dry_run: bool, **given: Any) -> None:
+    """Submit a Slurm job array of runners that join one study.
+
+    It needs PostgreSQL or MariaDB, and a --dir that all the nodes share. A job that is preempted
+    or out of time is requeued, and its trials go on from their last checkpoint.
+
+    \b
+    Examples:
+      trialyard submit train.py --direction minimize --trials 200 --jobs 8 \\
+          --partition gpu --gpus-per-job 1 --cpus 8 --mem 32G --time 4h
+      trialyard submit train.py --jobs 4 --dry-run > job.sh
+    """
+    from ..slurm.submit import Request
+
+    request = Request(_filled(SlurmOptions, given), to_options(locator, **given))
+    if dry_run:
+        click.echo(request.dry_run(), nl=False)
+        return
+    notes, lines = request.submit()
+    say(*notes, err=True)
+    say(*lines)
+
+
 @click.command("confirm", cls=ScriptCommand)
 @click.option(
     "--top",
-    type=Count(1, 100),
+    type=count(1, 100),
     default=3,
     metavar="K",
     help="How many of the best settings to train again.  [default: 3]",
 )
 @click.option(
     "--seeds",
-    type=Count(1, 1000),
+    type=count(1, 1000),
     default=5,
     help="The fresh seeds for each. Raised later, it trains only the new ones.  [default: 5]",
 )
 @click.option("--json", "as_json", is_flag=True, help="As JSON: a list, best mean first.")
-@with_options(_OPTIONAL_FILE, module_option, *_RUNNER)
+@with_options(_optional_file, _module_option, flags_of(RunnerFlags))
 @common_options
 def confirm_command(
     locator: StudyLocator, /, *, top: int, seeds: int, as_json: bool, **given: Any
@@ -260,13 +166,12 @@ def confirm_command(
 
 
 @click.command("replay", cls=ScriptCommand)
-@_OPTIONAL_FILE
-@click.argument("number", metavar="[TRIAL]", type=Count(0), required=False)
+@_optional_file
+@click.argument("number", metavar="[TRIAL]", type=count(0), required=False)
 @click.option("--pdb", "post_mortem", is_flag=True, help="Open the debugger if the trial raises.")
-@click.option("--seed", type=Count(0, 2**32 - 1), help="Another seed.  [default: the trial's]")
-@module_option
-@nproc_option
-@gpus_per_trial_option
+@click.option("--seed", type=count(0, 2**32 - 1), help="Another seed.  [default: the trial's]")
+@_module_option
+@flags_of(RunnerFlags, "nproc_per_trial", "gpus_per_trial")
 @common_options
 def replay_command(
     locator: StudyLocator,

@@ -1,10 +1,12 @@
-"""The commands that follow a study: ``status``, ``logs``, ``dashboard`` and ``list``."""
+"""The commands that only look: ``status``, ``logs``, ``dashboard``, ``list`` and ``doctor``."""
 
 import codecs
 import json
 import re
+import shutil
 import signal
 import sys
+import textwrap
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -17,9 +19,12 @@ from ...observers.formatting import escape_controls, values_text
 from ...storage import attrs, trial_folders
 from ...storage.snapshots import Overview
 from ..errors import UsageError
+from ..study.config import count
 from ..study.locator import StudyLocator
-from . import require_extra, say
-from .options import Count, common_options
+from . import common_options, require_extra, say
+
+_PORT = count(0, 65535)
+_COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
 
 @click.command("status")
@@ -93,7 +98,7 @@ def _as_json(overview: Overview) -> object:
 
 
 @click.command("logs")
-@click.argument("number", metavar="TRIAL", type=Count(0))
+@click.argument("number", metavar="TRIAL", type=count(0))
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the trial has ended.")
 @common_options
 def logs_command(locator: StudyLocator, /, *, number: int, follow: bool) -> None:
@@ -136,9 +141,6 @@ def _log_of(locator: StudyLocator, number: int, follow: bool) -> Iterator[bytes]
         if is_last:
             return
         time.sleep(0.25)
-
-
-_PORT = Count(0, 65535)
 
 
 @click.command("dashboard")
@@ -215,3 +217,39 @@ def _row(study: Overview) -> tuple[object, ...]:
     trials = done if budget is None else f"{done}/{budget}"
     best = values_text(study.best[0].values, 6) if study.best else "-"
     return study.study, directions, trials, study.counts.failed, len(study.workers), best
+
+
+@click.command("doctor")
+@click.option("--json", "as_json", is_flag=True, help="As JSON: a list of findings.")
+@common_options
+def doctor_command(locator: StudyLocator, /, *, as_json: bool) -> None:
+    """Check what a long study will depend on: versions, GPUs, the database, --dir and Slurm.
+
+    It changes nothing. Each warning and failure comes with its remedy, and a failure makes the
+    exit status 1.
+
+    \b
+    Examples:
+      trialyard doctor
+      trialyard doctor --dir /shared/runs --json
+    """
+    from ..doctor import all_checks
+
+    findings = []
+    for finding in all_checks(locator):
+        findings.append(finding._asdict())
+        if not as_json:
+            status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status])
+            click.echo(f"{status}  {finding.check:<11}  {_wrapped(finding.message)}")
+    if as_json:
+        click.echo(json.dumps(findings, indent=2))
+    sys.exit(int(any(finding["status"] == "failure" for finding in findings)))
+
+
+def _wrapped(message: str) -> str:
+    """On a terminal it stays within its column."""
+    indent = len("warning  connections  ")
+    width = max(shutil.get_terminal_size().columns - indent, 30) if sys.stdout.isatty() else 10**6
+    text = escape_controls(message)
+    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join(lines)

@@ -292,7 +292,7 @@ class Caller:
 
     def _show(self, call: messages.Show) -> None:
         if self._display is None:
-            progress = "progress" not in self._joined.options.switched_off
+            progress = not self._joined.options.no_progress
             self._display = open_display(sys.stderr, progress=progress).__enter__()
         getattr(self._display, call.method)(*call.args, **call.kwargs)
 

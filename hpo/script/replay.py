@@ -11,12 +11,10 @@ import time
 import traceback
 from contextlib import closing
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 import optuna
-from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from ...observers.formatting import escape_controls
@@ -43,13 +41,13 @@ from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
 from ..study.run_record import SetUp
-from ..worker.memory_study import create_quietly
 from ..worker.observed_trial import ObservedTrial
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import exit_process
 from .caller import with_code
 from .command import run_program, start_ranks
+from .staged_studies import copy_in_memory
 
 
 def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mortem: bool) -> None:
@@ -165,19 +163,15 @@ def _in_memory_trial(
     leader: Leader | None,
 ) -> optuna.Trial:
     """A live trial under the same number, so that ``trial.study`` and callbacks work."""
-    real, memory = locator.opened, optuna.storages.InMemoryStorage()
-    directions = real.get_study_directions(locator.key.study_id)
-    in_memory = create_quietly(study_name=locator.key.name, storage=memory, directions=directions)
-    study_id = study_id_of(in_memory)
-    for key, value in real.get_study_user_attrs(locator.key.study_id).items():
-        memory.set_study_user_attr(study_id, key, value)
-    for earlier in takewhile(lambda trial: trial.number < original.number, each_trial(locator)):
-        if not earlier.state.is_finished():
-            earlier.state = TrialState.FAIL
-        memory.create_new_trial(study_id, earlier)
+    earlier = [trial for trial in each_trial(locator) if trial.number < original.number]
+    for trial in earlier:
+        trial.state = trial.state if trial.state.is_finished() else TrialState.FAIL
+    memory = optuna.storages.InMemoryStorage()
+    in_memory = copy_in_memory(optuna.Study(locator.key.name, locator.opened), earlier, memory)
     own = attrs.users_own(original.user_attrs)
     own |= {} if seed is None else {attrs.SEED: seed}
-    trial_id = memory.create_new_trial(study_id, waiting_trial(params_of(original), own))
+    queued = waiting_trial(params_of(original), own)
+    trial_id = memory.create_new_trial(study_id_of(in_memory), queued)
     memory.set_trial_state_values(trial_id, TrialState.RUNNING)
 
     study = spec.study or in_memory
@@ -189,15 +183,9 @@ def _in_memory_trial(
 
 
 class _WarningSampler(optuna.samplers.RandomSampler):
-    def sample_independent(
-        self,
-        study: optuna.Study,
-        trial: FrozenTrial,
-        param_name: str,
-        param_distribution: BaseDistribution,
-    ) -> Any:
-        value = super().sample_independent(study, trial, param_name, param_distribution)
-        _say(f"Warning: trial {trial.number} had no {param_name!r}. Drew {value!r} at random.")
+    def sample_independent(self, study: Any, trial: Any, name: str, distribution: Any) -> Any:
+        value = super().sample_independent(study, trial, name, distribution)
+        _say(f"Warning: trial {trial.number} had no {name!r}. Drew {value!r} at random.")
         return value
 
 

@@ -78,12 +78,10 @@ class StagedStudies:
 
     def load_study(self, **given: Any) -> optuna.Study:
         memory = self._memory(given["storage"])
-        if given["study_name"] not in (names := optuna.get_all_study_names(memory)) and not (
-            given["study_name"] is None and len(names) == 1
-        ):
-            real = _load(study_name=given["study_name"], storage=given["storage"])
-            name, directions = real.study_name, real.directions
-            self._fill(create_quietly(study_name=name, storage=memory, directions=directions), real)
+        name, names = given["study_name"], optuna.get_all_study_names(memory)
+        if name not in names and not (name is None and len(names) == 1):
+            real = _load(study_name=name, storage=given["storage"])
+            self._fill(copy_in_memory(real, (), memory), real)
         staged: dict[str, Any] = given | {"storage": memory}
         return self._note(_load(**staged), given | {"study_name": True})
 
@@ -187,8 +185,7 @@ class StagedStudies:
         if not (is_passed or len(counted) > done > 0):
             return  # The later call has added nothing yet.
         counted = counted[:done]
-        earlier = create_quietly(study_name=name, storage=memory, directions=study.directions)
-        _copy(study, earlier, trials[: counted[-1].number + 1] if counted else trials)
+        copy_in_memory(study, trials[: counted[-1].number + 1] if counted else trials, memory)
         rebind(study, name, memory)
         self._loaded[memory, name] = range(sys.maxsize)
 
@@ -334,6 +331,15 @@ def _is_running(name: str, storage: str | BaseStorage) -> bool:
 def _optunas_system_attrs(study: optuna.Study) -> dict[str, Any]:
     stored = storage_of(study).get_study_system_attrs(study_id_of(study))
     return {key: value for key, value in stored.items() if not key.startswith("yard:")}
+
+
+def copy_in_memory(
+    study: optuna.Study, trials: Sequence[FrozenTrial], memory: InMemoryStorage
+) -> optuna.Study:
+    """With its attributes, and these trials."""
+    made = create_quietly(study_name=study.study_name, storage=memory, directions=study.directions)
+    _copy(study, made, trials)
+    return made
 
 
 def _copy(source: optuna.Study, target: optuna.Study, trials: Sequence[FrozenTrial]) -> None:

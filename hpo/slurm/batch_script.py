@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from ...storage.sql.url import has_secret, parse_url
+from ...observers.formatting import parse_duration
 from ..errors import UsageError
 from ..study import submitted
-from ..study.config import RunnerConfig
+from ..study.config import Parsed, RunnerConfig, count, duration, flag, flag_names
+from .commands import parse_time
 
 STORAGE_VARIABLE = "TRIALYARD_STORAGE"
 IDLE_SECONDS = 30.0
@@ -37,41 +38,88 @@ _RESERVED = {
     "--test-only": "Pipe --dry-run into `sbatch --test-only`",
     "--wait": "Follow the study with `trialyard status --watch`",
 }
-# The fields of a ``RunnerConfig`` that no plain flag passes on, and those whose flags differ.
-_NO_FLAG = {"target", "arguments", "root", "storage", "wait", "run_key", "switched_off"}
-_FLAGS = {"directions": "direction", "from_study": "from"}
+_COUNT = count(most=1_000_000)
+
+
+def _time(text: str) -> float:
+    """Slurm's forms come first, so a bare number is minutes here."""
+    seconds = parse_time(text)
+    if seconds == 0:
+        raise ValueError("a job needs some time. Leave the option out for the partition's limit.")
+    try:
+        return seconds or parse_duration(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is no time limit. Write 90m, 4h, 4:00:00 or 1-12.") from None
+
+
+def _signal(text: str) -> tuple[str | None, float | None]:
+    """Its name, and how many seconds before the time limit it comes."""
+    if text.lower() == "none":
+        return None, None
+    match = re.fullmatch(r"(?:B:)?(?:(?:SIG)?(USR[12])(?:@|$))?([\d.].*)?", text, re.IGNORECASE)
+    if not (match and text):
+        raise ValueError(f"{text!r} is no warning. Write 2m, USR1@120, USR2@2m or none.")
+    return (match[1] or "USR1").upper(), parse_duration(match[2]) if match[2] else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmOptions:
-    """Those that ``submit`` has and ``run`` lacks, under the names of their flags."""
+    """Those that ``submit`` has and ``run`` lacks."""
 
-    jobs: int
-    at_once: int | None
-    partition: str | None
-    account: str | None
-    qos: str | None
-    time: float | None
-    cpus_per_task: int | None
-    mem: str | None
-    gpus_per_job: str | None
-    gres: str | None
-    job_name: str | None
-    signal: tuple[str | None, float | None]
-    """Its name, and how many seconds before the time limit it comes."""
-    idle_timeout: float | None
-    sbatch: tuple[str, ...]
-    setup: tuple[str, ...]
+    jobs: int = flag("Runners.  [default: 1]", _COUNT, default=1)
+    at_once: int | None = flag("The most jobs that run together.", _COUNT)
+    partition: str | None = flag("Slurm's partition.", None, "--partition", "-p", metavar="NAME")
+    account: str | None = flag("The account to charge.", None, "--account", "-A", metavar="NAME")
+    qos: str | None = flag("Slurm's quality of service.", metavar="NAME")
+    time: float | None = flag(
+        "For each job: 4h, or as for sbatch. A job that reaches it is requeued.",
+        Parsed("limit", _time),
+        "--time",
+        "-t",
+    )
+    cpus_per_task: int | None = flag(
+        "CPUs for each job.  [default: --workers]", _COUNT, "--cpus-per-task", "--cpus", "-c"
+    )
+    mem: str | None = flag("Memory for each job, such as 16G.", metavar="SIZE")
+    gpus_per_job: str | None = flag("GPUs for each job, such as 2 or a100:2.", metavar="[TYPE:]N")
+    gres: str | None = flag("Slurm's generic resources.", metavar="LIST")
+    job_name: str | None = flag(
+        "[default: trialyard-STUDY]", None, "--job-name", "-J", metavar="NAME"
+    )
+    signal: tuple[str | None, float | None] = flag(
+        "How long before its time limit a job is warned, and leaves.  [default: USR1@60s]",
+        Parsed("signal", _signal),
+        default=("USR1", None),
+        metavar="[USR1|USR2@]DURATION|none",
+    )
+    idle_timeout: float = flag(
+        "A job that has had no trial for this long gives its node up.  [default: 30s]",
+        duration(),
+        default=IDLE_SECONDS,
+    )
+    sbatch: tuple[str, ...] = flag(
+        "Any other option of sbatch, as in --sbatch=--constraint=a100. Repeat it.",
+        default=(),
+        metavar="OPTION",
+    )
+    setup: tuple[str, ...] = flag(
+        "A line of bash that each job runs first, such as 'module load cuda'. Repeat it.",
+        default=(),
+        metavar="LINE",
+    )
 
 
 class BatchScript:
     """Making one refuses the options that Slurm or a job would."""
 
-    def __init__(self, slurm: SlurmOptions, run: RunnerConfig, study: str) -> None:
+    def __init__(
+        self, slurm: SlurmOptions, run: RunnerConfig, study: str, has_secret: bool
+    ) -> None:
         self.slurm, self.run, self.study, self.token = slurm, run, study, secrets.token_hex(6)
         plain = re.sub(r"[^\w.-]+", "_", study, flags=re.ASCII)[:60]
         self.job_name = slurm.job_name or f"trialyard-{plain}"
-        self.has_secret = has_secret(parse_url(str(run.storage)))
+        self.has_secret = has_secret
+        """Whether the database's URL holds a password."""
         extra = [option for text in slurm.sbatch for option in _split(text)]
         times, self._grace = _time_options(slurm, run.grace)
         self.options = [
@@ -114,11 +162,11 @@ class BatchScript:
                 "# The database's URL holds a password, so it comes from sbatch's environment.",
                 f': "${{{STORAGE_VARIABLE}:?set it before sbatch}}"',
             ]
-        idle = (self.slurm.idle_timeout or IDLE_SECONDS) if self.run.wait else 0.0
+        idle = self.slurm.idle_timeout if self.run.wait else 0.0
         command = [
             [sys.executable, "-P", "-m", _JOB_MODULE],
             [f"--token={self.token}", f"--name={self.study}", f"--idle={idle:g}"],
-            *_run_words(replace(self.run, grace=self._grace)),
+            *_run_words(replace(self.run, grace=self._grace, no_wait=False)),
         ]
         lines = [
             "#!/bin/bash",
@@ -230,14 +278,13 @@ def _run_words(run: RunnerConfig) -> Iterator[list[str]]:
     """The command line that gives these options, with a flag on each line."""
     yield ["run", *run.target.words]
     yield [f"--dir={run.root}"]
+    yield from [[f"--study={run.study}"]] * bool(run.study)
     for field in fields(run):
-        value, flag = getattr(run, field.name), _FLAGS.get(field.name, field.name.replace("_", "-"))
-        if field.name in _NO_FLAG or value == field.default:
-            continue
-        for each in value if isinstance(value, tuple) else [value]:
-            text = str(each).removesuffix(".0") if isinstance(each, float) else each
-            yield [f"--{'no-' * (not each)}{flag}" if type(each) is bool else f"--{flag}={text}"]
-    yield from ([f"--no-{name}"] for name in sorted(run.switched_off))
+        if field.metadata and (value := getattr(run, field.name)) != field.default:
+            name, _, opposite = flag_names(field)[0].partition("/")
+            for each in value if isinstance(value, tuple) else [value]:
+                text = str(each).removesuffix(".0") if isinstance(each, float) else each
+                yield [name if each is True else opposite if each is False else f"{name}={text}"]
     if run.arguments:
         yield ["--", *run.arguments]
 

@@ -18,13 +18,14 @@ from ...storage.secrets import mask
 from ...storage.snapshots import Budget
 from ...storage.sql.connection import Session
 from ...storage.sql.schema import open_database
-from ...storage.sql.url import parse_url, shown
+from ...storage.sql.url import has_secret, parse_url, shown
 from ..doctor import as_warnings, check_reach_of_jobs, starting_warnings
 from ..errors import UsageError
 from ..gpus import VARIABLES
-from ..script.objective_checks import check_definition
-from ..study import config, join
-from ..study.config import RunnerConfig, ScriptSettings, StudyConfig, Target
+from ..script.loader import check_definition
+from ..study import join
+from ..study.config import RunnerConfig, ScriptSettings, StudyConfig, Target, is_sweep_file
+from ..study.enqueue import baseline_of, find_earlier
 from ..study.submitted import copy_source
 from . import commands
 from .batch_script import STORAGE_VARIABLE, BatchScript, SlurmOptions
@@ -51,11 +52,11 @@ class Request:
                 "`submit` does not read a storage that the script names."
             )
         self._run, self._url, self._folder = run, url, run.root / "slurm"
-        self._file = _scan_sweep(run) if config.is_sweep_file(run.target.file) else _scan(run)
+        self._file = _scan_sweep(run) if is_sweep_file(run.target.file) else _scan(run)
         self._study = run.study or self._file.study
         join.check_study_name(self._study)
-        join.baseline_of(run)
-        self._script = BatchScript(slurm, run, self._study)
+        baseline_of(run)
+        self._script = BatchScript(slurm, run, self._study, has_secret(url))
         self._keeps_logs = not self._script.value_of("--output")
         for text in (*run.arguments, *slurm.setup, *self._script.options):
             # A value that the shell will fetch, as in PGPASSWORD=$(cat FILE), is no password.
@@ -129,11 +130,10 @@ class Request:
         if key and (file.only_objective or run.study):
             script = ScriptSettings(has_study=not file.only_objective, directions=file.directions)
             if stored := StudyConfig.load(study_rows.system_attrs.get(session, key.study_id)):
-                config.joined_settings(name, stored, run, script)
-            has = tuple(d.name.lower() for d in study_rows.directions_of(session, key.study_id))
-            config.check_directions(name, has, stored.flags if stored else (), run, script)
+                join.joined_settings(name, stored, run, script)
+            join.checked_directions(session, key, run, script)
         if run.from_study:
-            join.find_earlier(session, name=run.from_study, own_name=name)
+            find_earlier(session, name=run.from_study, own_name=name)
         return study_rows.read_budget(session, key) if key else Budget()
 
     def _sbatch(self) -> tuple[str, str]:

@@ -1,19 +1,26 @@
 """What a runner was asked to do, what its script says, and the settings that a study stores."""
 
+# ruff: noqa: RUF009, since `flag` returns a `field`
 from __future__ import annotations
 
+import difflib
 import hashlib
+import re
 import secrets
 import sys
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import click
+from click.shell_completion import CompletionItem
+
+from ...observers.formatting import parse_duration
 from ...storage import attrs
-from ...storage.snapshots import Budget
 from ..errors import UsageError
 from .submitted import submitted_copies
 
@@ -26,6 +33,7 @@ if TYPE_CHECKING:
 SAMPLERS = ("curve", "tpe", "random", "qmc", "cmaes", "gp", "brute-force")
 PRUNERS = ("curve", "median", "hyperband", "halving", "none")
 DEFAULT_GRACE_SECONDS = 10.0
+MAX_WORKERS = 1024
 KeepBest = int | Literal["all"]
 
 
@@ -82,51 +90,6 @@ NO_FILE = Target(file=Path("<no file>", "study"))
 """For an objective in a notebook, and for a command that was given no FILE."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunnerConfig:
-    """``None`` leaves the choice to the study, or to the script."""
-
-    target: Target
-    arguments: tuple[str, ...] = ()
-    root: Path
-    storage: str | None = field(default=None, repr=False)
-    study: str | None = None
-    directions: tuple[str, ...] = ()
-    trials: int | None = None
-    total_epochs: int | None = None
-    timeout: float | None = None
-    sampler: str | Target | None = None
-    pruner: str | Target | None = None
-    seed: int | None = None
-    keep_best: KeepBest | None = None
-    pause: bool | None = None
-    max_paused: int | None = None
-    from_study: str | None = None
-    baseline: tuple[str, ...] = ()
-    """``NAME=VALUE`` words."""
-    workers: int | None = None
-    gpus: str | None = None
-    nproc_per_trial: int = 1
-    gpus_per_trial: int | None = None
-    isolate: bool = False
-    max_failures: int = 10
-    trial_timeout: float | None = None
-    lease_timeout: float = 60.0
-    grace: float | None = None
-    wait: bool = True
-    independent: bool = False
-    accept_changes: bool = False
-    run_key: str | None = None
-    """Names the record of the program's run, where its calls have options of their own."""
-    switched_off: frozenset[str] = frozenset()
-
-    @property
-    def seconds_to_save(self) -> float:
-        """The trials' share of ``--grace``. The rest is for putting them back in the queue."""
-        grace = self.grace or DEFAULT_GRACE_SECONDS
-        return max(grace - 5, grace / 2)
-
-
 def _is_file(text: str) -> bool:
     try:
         return Path(text).is_file() or text in submitted_copies()
@@ -134,11 +97,8 @@ def _is_file(text: str) -> bool:
         return False
 
 
-# Finding the file that ``python -m`` would run, without importing its packages.
-
-
 def find_module(name: str, *, to_run: bool) -> tuple[str, Path]:
-    """Its full name and its file. A package that is to be run stands for its ``__main__``."""
+    """The name and the file that ``python -m`` would find, without importing its packages."""
     if not all(part and "/" not in part for part in name.split(".")):
         raise UsageError(f"{name!r} is no module's name. Write -m PACKAGE.MODULE, or drop -m.")
     spec = _find(name)
@@ -165,6 +125,203 @@ def _find(name: str) -> ModuleSpec | None:
         folders = list(spec.submodule_search_locations or ()) if spec else []
         spec = PathFinder.find_spec(part, folders)
     return spec
+
+
+# Each option is declared once: as a field, with its flag, its check and its help.
+
+
+def flag(help: str, type: Any = None, *names: str, default: Any = None, **more: Any) -> Any:
+    """A field with a flag of the same name, or of these ``names``.
+
+    With the default ``False`` it is a switch, and with ``()`` it may be repeated.
+    """
+    more |= {"is_flag": True} if default is False else {"type": type, "multiple": default == ()}
+    option = {"help": help, "default": None, **more}
+    return field(default=default, metadata={"names": names, "option": option})
+
+
+def flag_names(option: Field[Any]) -> tuple[str, ...]:
+    return tuple(option.metadata["names"]) or (f"--{option.name.replace('_', '-')}",)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A kind of value whose ``parse`` says in a ``ValueError`` what is wrong."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any], words: Sequence[str] = ()) -> None:
+        """The shell completes the ``words``."""
+        self.name, self._parse, self._words = name, parse, words
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(str(value))
+        except (ValueError, UsageError) as error:
+            self.fail(str(error), param, ctx)
+
+    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
+
+
+def duration(least: float = 0.0) -> Parsed:
+    def parse(text: str) -> float:
+        if (seconds := parse_duration(text)) < least:
+            raise ValueError(f"{text!r} is too short. Give at least {least:g} s.")
+        return seconds
+
+    return Parsed("duration", parse)
+
+
+def count(least: int = 1, most: int = 2**31 - 1) -> Parsed:
+    """Unlike ``click.IntRange``, it keeps its bounds out of ``--help``."""
+
+    def parse(text: str) -> int:
+        with suppress(ValueError):
+            if least <= (number := int(text)) <= most:
+                return number
+        raise ValueError(f"{text!r} is not a whole number from {least} to {most:,}.")
+
+    return Parsed("n", parse)
+
+
+def _name_or_factory(names: Sequence[str]) -> Any:
+    def parse(text: str) -> str | Target:
+        if text.lower() in names:
+            return text.lower()
+        if ":" in text and (target := Target.parse(text)).name:
+            return target
+        likely = difflib.get_close_matches(text.lower(), names, n=1)
+        hint = f" Did you mean {likely[0]!r}?" if likely else ""
+        raise ValueError(f"{text!r} is none of {', '.join(names)} or FILE:FACTORY.{hint}")
+
+    kind = Parsed("name|file:factory", parse, names)
+    return flag(f"{', '.join(names)}.  [default: the script's, or curve]", kind)
+
+
+def _count_or_all(text: str) -> KeepBest:
+    if not re.fullmatch(r"all|[1-9]\d{0,8}", text, re.ASCII | re.IGNORECASE):
+        raise ValueError(f"{text!r} is neither a number from 1 nor 'all'.")
+    return int(text) if text.isdigit() else "all"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerFlags:
+    """Those that ``confirm`` has too."""
+
+    timeout: float | None = flag(
+        "Start no trial later than this after the first: 90s, 15m, 2h.", duration()
+    )
+    workers: int | None = flag(
+        "Trials at a time on this host.  [default: a script's n_jobs, or 1; for an objective, "
+        "as many as the GPUs fit]",
+        count(1, MAX_WORKERS),
+    )
+    gpus: str | None = flag("Such as 0,2, or none.  [default: all visible]", metavar="LIST")
+    nproc_per_trial: int = flag(
+        "Processes that train each trial together, as under torchrun.  "
+        "[default: 1; for confirm and replay, the study's]",
+        count(1, MAX_WORKERS),
+        default=1,
+    )
+    gpus_per_trial: int | None = flag(
+        "GPUs for each trial.  [default: --nproc-per-trial]", count(0, MAX_WORKERS)
+    )
+    keep_best: KeepBest | None = flag(
+        "Keep the weights of this many of the best trials.  [default: 3]",
+        Parsed("k|all", _count_or_all),
+    )
+    independent: bool = flag(
+        "Keep all workers, even if trials change the same variables or files.", default=False
+    )
+    isolate: bool = flag("A fresh process for every trial.", default=False)
+    max_failures: int = flag(
+        "Stop after this many failed trials in a row; 0 never stops.  [default: 10]",
+        count(0),
+        default=10,
+    )
+    trial_timeout: float | None = flag("Fail a trial that runs for longer.", duration())
+    lease_timeout: float = flag(
+        "After this much silence, other hosts take this runner's trials.  [default: 60s]",
+        duration(least=1),
+        default=60.0,
+    )
+    grace: float | None = flag(
+        "How long the runner may take to save and leave after a signal.  "
+        "[default: 10s; for submit, most of --signal's time]",
+        duration(least=1),
+    )
+    no_wait: bool = flag("Return once other hosts hold the last trials.", default=False)
+    no_progress: bool = flag("Show no progress.", default=False)
+    no_tensorboard: bool = flag("Write no TensorBoard events.", default=False)
+    no_csv: bool = flag("Write no epochs.csv.", default=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchFlags:
+    directions: tuple[str, ...] = flag(
+        "Needed for a new study, unless the script sets it. Repeat it for several objectives.",
+        click.Choice(["minimize", "maximize"], case_sensitive=False),
+        "--direction",
+        default=(),
+    )
+    trials: int | None = flag(
+        "The study's total of complete and pruned trials, across hosts and restarts.", count()
+    )
+    total_epochs: int | None = flag(
+        "The study's total of epochs. No trial starts once they are spent.", count()
+    )
+    sampler: str | Target | None = _name_or_factory(SAMPLERS)
+    pruner: str | Target | None = _name_or_factory(PRUNERS)
+    pause: bool | None = flag(
+        "Pause trials that fall behind, and go on with those that come to look hopeful. It is "
+        "stored with the study.  [default: on for a new study with the curve pruner]",
+        None,
+        "--pause/--no-pause",
+    )
+    max_paused: int | None = flag(
+        "The most trials that are paused at once.  [default: 50]", count(0)
+    )
+    from_study: str | None = flag(
+        "Start from an earlier study's best settings.", None, "--from", metavar="STUDY"
+    )
+    baseline: tuple[str, ...] = flag(
+        "Your present setting: the first trial, never pruned. Repeat it for each parameter.",
+        default=(),
+        metavar="NAME=VALUE",
+    )
+    accept_changes: bool = flag(
+        "Join a study whose code, arguments or data have changed: the values still compare.",
+        default=False,
+    )
+    seed: int | None = flag(
+        "Seeds the sampler and each trial.  [default: drawn once, and stored]", count(0, 2**32 - 1)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerConfig(RunnerFlags, SearchFlags):
+    """``None`` leaves the choice to the study, or to the script."""
+
+    target: Target
+    arguments: tuple[str, ...] = ()
+    root: Path
+    storage: str | None = field(default=None, repr=False)
+    study: str | None = None
+    run_key: str | None = None
+    """Names the record of the program's run, where its calls have options of their own."""
+
+    @property
+    def wait(self) -> bool:
+        return not self.no_wait
+
+    @property
+    def switched_off(self) -> frozenset[str]:
+        """The observers, by name."""
+        return frozenset(n for n in ("progress", "tensorboard", "csv") if getattr(self, f"no_{n}"))
+
+    @property
+    def seconds_to_save(self) -> float:
+        """The trials' share of ``--grace``. The rest is for putting them back in the queue."""
+        grace = self.grace or DEFAULT_GRACE_SECONDS
+        return max(grace - 5, grace / 2)
 
 
 # What the user's own script says about its study, at a call of ``optimize``.
@@ -205,14 +362,13 @@ class ScriptSettings:
     asked_to_delete: bool = False
 
 
-# The settings that a study stores, and how a command that joins it is reconciled with them.
+# The settings that a study stores.
 
 
 VERSION = 1
 # The database never names code to run, only where the code must come from.
 FROM_FACTORY = "factory"
 FROM_SCRIPT = "script"
-_MAY_BE_CURVE = ("curve", FROM_FACTORY, f"{FROM_SCRIPT}:CurvePruner")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -285,109 +441,6 @@ def as_asked(settings: StudyConfig, options: RunnerConfig, script: ScriptSetting
         function=options.target.name or ("" if script.has_study else "objective"),
         ranks=options.nproc_per_trial,
         keep_best=options.keep_best or settings.keep_best,
-    )
-
-
-def first_settings(options: RunnerConfig, script: ScriptSettings, folder: str) -> StudyConfig:
-    given = {"direction": options.directions, "sampler": options.sampler, "pruner": options.pruner}
-    seed = script.seed if options.seed is None else options.seed
-    settings = StudyConfig(
-        seed=secrets.randbelow(2**31) if seed is None else seed,
-        sampler=_choice(options.sampler, script.sampler) or "curve",
-        pruner=_choice(options.pruner, script.pruner) or "curve",
-        folder=folder,
-        flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
-    )
-    settings = replace(settings, pause=settings.pruner in _MAY_BE_CURVE)
-    return _with_pausing(as_asked(settings, options, script), options)
-
-
-def joined_settings(
-    name: str, stored: StudyConfig, options: RunnerConfig, script: ScriptSettings
-) -> StudyConfig:
-    """Raises ``UsageError`` if the command, or its script, conflicts with the study."""
-    if options.seed not in (None, stored.seed):
-        raise _conflict(name, f"has the seed {stored.seed}", f"{options.seed}", "--seed")
-    for part in ("sampler", "pruner"):
-        has, flag = getattr(stored, part), getattr(options, part)
-        wanted = _choice(flag, None if part in stored.flags else getattr(script, part))
-        if (has, wanted) == ("curve", f"{FROM_SCRIPT}:Curve{part.title()}"):
-            continue  # The script has pickled ours in an earlier run.
-        if script.repeats and wanted:  # The script may set another between two of its calls.
-            stored = replace(stored, **{part: wanted})  # type: ignore[arg-type]
-            continue
-        if wanted is None and has == FROM_FACTORY:
-            raise UsageError(
-                f"Study {name!r} has a {part} of your own, and a database never names code to "
-                f"run. Give --{part} FILE:FACTORY again."
-            )
-        if wanted is None and has.startswith(FROM_SCRIPT) and not script.has_study:
-            raise UsageError(
-                f"Study {name!r} uses {_describe(part, has)}. "
-                "Run that script without :FUNCTION, or choose another --study."
-            )
-        if wanted not in (None, has):
-            source = f"--{part}" if flag else f"the script's {part}"
-            raise _conflict(name, f"uses {_describe(part, has)}", _describe(part, wanted), source)
-    flags = tuple(sorted({*stored.flags, "trials"})) if options.trials else stored.flags
-    return _with_pausing(as_asked(replace(stored, flags=flags), options, script), options)
-
-
-def _with_pausing(settings: StudyConfig, options: RunnerConfig) -> StudyConfig:
-    pause = settings.pause if options.pause is None else options.pause
-    if pause and settings.pruner not in _MAY_BE_CURVE:
-        raise UsageError(
-            f"--pause needs the curve pruner, and this study uses "
-            f"{_describe('pruner', settings.pruner)}. Drop --pause, or start a study with "
-            "--pruner curve."
-        )
-    if options.max_paused is not None and not pause:
-        raise UsageError("This study pauses no trials. Drop --max-paused, or add --pause.")
-    most = settings.max_paused if options.max_paused is None else options.max_paused
-    return replace(settings, pause=pause, max_paused=most)
-
-
-def check_directions(
-    name: str,
-    has: tuple[str, ...],
-    flags: tuple[str, ...],
-    options: RunnerConfig,
-    script: ScriptSettings,
-) -> None:
-    wanted = options.directions or (() if "direction" in flags else script.directions)
-    if wanted and wanted != has:
-        source = "--direction" if options.directions else "the script's direction"
-        raise _conflict(name, f"has the direction {', '.join(has)}", ", ".join(wanted), source)
-
-
-def raised_budget(stored: Budget, wanted: Budget) -> tuple[Budget, list[str]]:
-    """A larger figure raises the budget. A smaller one changes nothing, and a note says so."""
-    limits, notes = {}, []
-    for unit in ("trials", "epochs"):
-        has, asked = getattr(stored, unit), getattr(wanted, unit)
-        limits[unit] = max((n for n in (has, asked) if n is not None), default=None)
-        if None not in (has, asked) and asked < has:
-            notes.append(f"The study's budget stays at {has} {unit}; {asked} does not lower it.")
-    return Budget(**limits), notes
-
-
-def _choice(flag: str | Target | None, script_class: str | None) -> str | None:
-    if flag is not None:
-        return FROM_FACTORY if isinstance(flag, Target) else flag
-    return f"{FROM_SCRIPT}:{script_class}" if script_class else None
-
-
-def _describe(part: str, choice: str) -> str:
-    if choice.startswith(FROM_SCRIPT):
-        return f"its script's {choice.partition(':')[2]}"
-    return f"a {part} from FILE:FACTORY" if choice == FROM_FACTORY else f"the {part} {choice!r}"
-
-
-def _conflict(name: str, has: str, wanted: str | None, source: str) -> UsageError:
-    remedy = "Drop" if source.startswith("--") else "Restore"
-    return UsageError(
-        f"Study {name!r} {has}, but this command asks for {wanted}. "
-        f"{remedy} {source} to join it, or choose another --study."
     )
 
 

@@ -21,16 +21,9 @@ from ...storage.trial_folders import study_folder_name
 from ...trials.seeding import trial_seed
 from ..errors import UsageError
 from .compatibility import what_changed
-from .config import (
-    RunnerConfig,
-    ScriptSettings,
-    StudyConfig,
-    check_version,
-    first_settings,
-    is_sweep_file,
-)
+from .config import RunnerConfig, ScriptSettings, StudyConfig, check_version, is_sweep_file
 from .enqueue import waiting_trial
-from .join import JoinedStudy
+from .join import JoinedStudy, first_settings
 from .source import describe, read_source
 
 VERSION = 1

@@ -1,4 +1,4 @@
-"""Putting trials in a study's queue, all of them or none."""
+"""Putting trials in a study's queue: for ``enqueue``, ``--baseline`` and ``--from``."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,12 +7,14 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS
-from ...storage.overview import count_trials
-from ...storage.rows.study_rows import read_budget
-from ...storage.rows.trial_rows import insert_trial
+from ...storage.overview import count_trials, rank
+from ...storage.rows import study_rows
+from ...storage.rows.trial_rows import insert_trial, read_study, read_trials
 from ...storage.sql.connection import Session
 from ...trials.parsing import MARKS
 from ..errors import UsageError
+from ..policy.history import EARLIER_SETTINGS
+from .config import RunnerConfig
 from .locator import StudyLocator
 from .param_values import InvalidParam, KnownParams, Text
 
@@ -53,11 +55,11 @@ def waiting_trial(
 
 
 def enqueue(locator: StudyLocator, trials: Sequence[FrozenTrial]) -> tuple[list[int], str | None]:
-    """Returns their numbers, and a note if the budget has no room for them."""
+    """All or none. Returns their numbers, and a note if the budget has no room for them."""
     key = locator.key
 
     def add(session: Session) -> tuple[list[int], str | None]:
-        budget = read_budget(session, key, lock=True).trials
+        budget = study_rows.read_budget(session, key, lock=True).trials
         numbers = [insert_trial(session, key.study_id, trial)[1] for trial in trials]
         counts = count_trials(session, key.study_id)
         needed = counts.done + counts.running + counts.waiting
@@ -66,3 +68,57 @@ def enqueue(locator: StudyLocator, trials: Sequence[FrozenTrial]) -> tuple[list[
         return numbers, f"The budget is --trials {budget}. To run them all, use --trials {needed}."
 
     return locator.write(add)
+
+
+def baseline_of(options: RunnerConfig) -> dict[str, Any]:
+    """The values get their types when the objective asks for them."""
+    try:
+        return parse_words(options.baseline, KnownParams(()))
+    except UsageError as error:
+        cause = str(error).replace(" A file needs --from.", "").partition(" For several trials")[0]
+        raise UsageError(f"--baseline {cause}") from None
+
+
+def find_earlier(session: Session, name: str, own_name: str) -> int:
+    found = study_rows.find(session, name)
+    if name == own_name:
+        raise UsageError(f"--from {name!r} names this very study. Name the new one with --study.")
+    if found is None:
+        raise no_earlier_study(name)
+    return found
+
+
+def no_earlier_study(name: str) -> UsageError:
+    return UsageError(
+        f"--from {name!r} names no study in this database. `trialyard list` shows those there are."
+    )
+
+
+def queue_baseline(session: Session, study_id: int, params: dict[str, Any]) -> None:
+    for trial in read_study(session, study_id, curves=False):
+        is_same = trial.system_attrs.get(FIXED_PARAMS) == params
+        if is_same and trial.user_attrs.get(attrs.BASELINE) and trial.state is not TrialState.FAIL:
+            return
+    trial = waiting_trial(params, {attrs.BASELINE: True, attrs.NO_PRUNE: True})
+    insert_trial(session, study_id, trial)
+
+
+def start_from(session: Session, study_id: int, own_name: str, name: str) -> list[str]:
+    """Queue the earlier study's best settings. Returns notes for the user."""
+    if study_rows.system_attrs.get(session, study_id).get(attrs.FROM) == name:
+        return []
+    ranking = rank(session, find_earlier(session, name, own_name))
+    own = read_study(session, study_id, curves=False)
+    known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
+    ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
+    queued: list[dict[str, Any]] = []
+    for earlier in read_trials(session, ids, curves=False):
+        if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
+            queued.append(earlier.params)
+            trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})
+            if earlier.params not in known:
+                insert_trial(session, study_id, trial)
+    if not queued:
+        return [f"Study {name!r} has no complete trial, so none of its settings is queued."]
+    study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
+    return [f"Starting from study {name!r}: its best {len(queued)} settings come first."]

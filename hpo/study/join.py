@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import secrets
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,10 +20,10 @@ from sqlalchemy.engine import URL
 from ...storage import attrs
 from ...storage.optuna_private import FIXED_PARAMS
 from ...storage.optuna_storage import TIMEOUT_SECONDS
-from ...storage.overview import count_trials, rank
+from ...storage.overview import count_trials
 from ...storage.rows import study_rows
 from ...storage.rows.study_rows import StudyKey
-from ...storage.rows.trial_rows import insert_trial, read_study, read_trials
+from ...storage.rows.trial_rows import insert_trial, read_study
 from ...storage.snapshots import Budget, Counts
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.encoding import store_json
@@ -30,23 +31,23 @@ from ...storage.sql.schema import open_database
 from ...storage.sql.url import sqlite_file
 from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
-from ..policy.history import EARLIER_SETTINGS
 from . import read_files
 from .compatibility import what_changed
 from .config import (
+    FROM_FACTORY,
+    FROM_SCRIPT,
     RunnerConfig,
     ScriptSettings,
     StudyConfig,
-    check_directions,
-    first_settings,
-    joined_settings,
-    raised_budget,
+    Target,
+    as_asked,
 )
-from .enqueue import parse_words, waiting_trial
+from .enqueue import baseline_of, no_earlier_study, queue_baseline, start_from
 from .locator import StudyLocator
-from .param_values import KnownParams
 from .run_record import RecordedCall, RunRecord, locked
 from .source import describe, keep_source, stored_code
+
+_MAY_BE_CURVE = ("curve", FROM_FACTORY, f"{FROM_SCRIPT}:CurvePruner")
 
 
 class OtherSetUp(Exception):
@@ -168,8 +169,7 @@ class _Joining:
             settings = joined_settings(name, stored, options, script)
             if not settings.folder.endswith(key.uuid[:8]):  # It is a copy of another study.
                 settings = replace(settings, folder=folder)
-        directions = tuple(d.name.lower() for d in study_rows.directions_of(session, study_id))
-        check_directions(name, directions, settings.flags, options, script)
+        directions = checked_directions(session, key, options, script)
         version = self._store_code(key, system_attrs)
         if options.baseline and not script.repeats:
             queue_baseline(session, study_id, baseline_of(options))
@@ -296,9 +296,18 @@ class _Joining:
             total = None if script.trials is None else call.trials_before + script.trials
             return call, replace(old, trials=total)
         trials = options.trials if "trials" in settings.flags else script.trials
-        budget, notes = raised_budget(old, Budget(trials=trials, epochs=options.total_epochs))
-        self._notes += notes
-        return call, budget
+        return call, Budget(
+            trials=self._raised(old.trials, trials, "trials"),
+            epochs=self._raised(old.epochs, options.total_epochs, "epochs"),
+        )
+
+    def _raised(self, has: int | None, asked: int | None, unit: str) -> int | None:
+        """A larger figure raises the budget. A smaller one changes nothing, and a note says so."""
+        if has is not None and asked is not None and asked < has:
+            note = f"The study's budget stays at {has} {unit}; {asked} does not lower it."
+            self._notes.append(note)
+            return has
+        return has if asked is None else asked
 
 
 def undo_joining(session: Session, study: JoinedStudy) -> bool:
@@ -353,58 +362,97 @@ def needs_direction(name: str) -> UsageError:
     )
 
 
-# ``--baseline`` and ``--from``: the trials that a study starts with.
+# The study's settings, and how a command that joins it is reconciled with them.
 
 
-def baseline_of(options: RunnerConfig) -> dict[str, Any]:
-    """The values get their types when the objective asks for them."""
-    try:
-        return parse_words(options.baseline, KnownParams(()))
-    except UsageError as error:
-        cause = str(error).replace(" A file needs --from.", "").partition(" For several trials")[0]
-        raise UsageError(f"--baseline {cause}") from None
-
-
-def find_earlier(session: Session, name: str, own_name: str) -> int:
-    found = study_rows.find(session, name)
-    if name == own_name:
-        raise UsageError(f"--from {name!r} names this very study. Name the new one with --study.")
-    if found is None:
-        raise no_earlier_study(name)
-    return found
-
-
-def no_earlier_study(name: str) -> UsageError:
-    return UsageError(
-        f"--from {name!r} names no study in this database. `trialyard list` shows those there are."
+def first_settings(options: RunnerConfig, script: ScriptSettings, folder: str) -> StudyConfig:
+    given = {"direction": options.directions, "sampler": options.sampler, "pruner": options.pruner}
+    seed = script.seed if options.seed is None else options.seed
+    settings = StudyConfig(
+        seed=secrets.randbelow(2**31) if seed is None else seed,
+        sampler=_choice(options.sampler, script.sampler) or "curve",
+        pruner=_choice(options.pruner, script.pruner) or "curve",
+        folder=folder,
+        flags=tuple(name for name, value in (given | {"trials": options.trials}).items() if value),
     )
+    settings = replace(settings, pause=settings.pruner in _MAY_BE_CURVE)
+    return _with_pausing(as_asked(settings, options, script), options)
 
 
-def queue_baseline(session: Session, study_id: int, params: dict[str, Any]) -> None:
-    for trial in read_study(session, study_id, curves=False):
-        is_same = trial.system_attrs.get(FIXED_PARAMS) == params
-        if is_same and trial.user_attrs.get(attrs.BASELINE) and trial.state is not TrialState.FAIL:
-            return
-    trial = waiting_trial(params, {attrs.BASELINE: True, attrs.NO_PRUNE: True})
-    insert_trial(session, study_id, trial)
+def joined_settings(
+    name: str, stored: StudyConfig, options: RunnerConfig, script: ScriptSettings
+) -> StudyConfig:
+    """Raises ``UsageError`` if the command, or its script, conflicts with the study."""
+    if options.seed not in (None, stored.seed):
+        raise _conflict(name, f"has the seed {stored.seed}", f"{options.seed}", "--seed")
+    for part in ("sampler", "pruner"):
+        has, flag = getattr(stored, part), getattr(options, part)
+        wanted = _choice(flag, None if part in stored.flags else getattr(script, part))
+        if (has, wanted) == ("curve", f"{FROM_SCRIPT}:Curve{part.title()}"):
+            continue  # The script has pickled ours in an earlier run.
+        if script.repeats and wanted:  # The script may set another between two of its calls.
+            stored = replace(stored, **{part: wanted})  # type: ignore[arg-type]
+            continue
+        if wanted is None and has == FROM_FACTORY:
+            raise UsageError(
+                f"Study {name!r} has a {part} of your own, and a database never names code to "
+                f"run. Give --{part} FILE:FACTORY again."
+            )
+        if wanted is None and has.startswith(FROM_SCRIPT) and not script.has_study:
+            raise UsageError(
+                f"Study {name!r} uses {_describe(part, has)}. "
+                "Run that script without :FUNCTION, or choose another --study."
+            )
+        if wanted not in (None, has):
+            source = f"--{part}" if flag else f"the script's {part}"
+            raise _conflict(name, f"uses {_describe(part, has)}", _describe(part, wanted), source)
+    flags = tuple(sorted({*stored.flags, "trials"})) if options.trials else stored.flags
+    return _with_pausing(as_asked(replace(stored, flags=flags), options, script), options)
 
 
-def start_from(session: Session, study_id: int, own_name: str, name: str) -> list[str]:
-    """Queue the earlier study's best settings. Returns notes for the user."""
-    if study_rows.system_attrs.get(session, study_id).get(attrs.FROM) == name:
-        return []
-    ranking = rank(session, find_earlier(session, name, own_name))
-    own = read_study(session, study_id, curves=False)
-    known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
-    ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
-    queued: list[dict[str, Any]] = []
-    for earlier in read_trials(session, ids, curves=False):
-        if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
-            queued.append(earlier.params)
-            trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})
-            if earlier.params not in known:
-                insert_trial(session, study_id, trial)
-    if not queued:
-        return [f"Study {name!r} has no complete trial, so none of its settings is queued."]
-    study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
-    return [f"Starting from study {name!r}: its best {len(queued)} settings come first."]
+def _with_pausing(settings: StudyConfig, options: RunnerConfig) -> StudyConfig:
+    pause = settings.pause if options.pause is None else options.pause
+    if pause and settings.pruner not in _MAY_BE_CURVE:
+        raise UsageError(
+            f"--pause needs the curve pruner, and this study uses "
+            f"{_describe('pruner', settings.pruner)}. Drop --pause, or start a study with "
+            "--pruner curve."
+        )
+    if options.max_paused is not None and not pause:
+        raise UsageError("This study pauses no trials. Drop --max-paused, or add --pause.")
+    most = settings.max_paused if options.max_paused is None else options.max_paused
+    return replace(settings, pause=pause, max_paused=most)
+
+
+def checked_directions(
+    session: Session, key: StudyKey, options: RunnerConfig, script: ScriptSettings
+) -> tuple[str, ...]:
+    """The study's own. Raises ``UsageError`` if the command, or its script, asks for others."""
+    name, stored = key.name, StudyConfig.load(study_rows.system_attrs.get(session, key.study_id))
+    has = tuple(d.name.lower() for d in study_rows.directions_of(session, key.study_id))
+    is_by_flag = stored and "direction" in stored.flags
+    wanted = options.directions or (() if is_by_flag else script.directions)
+    if wanted and wanted != has:
+        source = "--direction" if options.directions else "the script's direction"
+        raise _conflict(name, f"has the direction {', '.join(has)}", ", ".join(wanted), source)
+    return has
+
+
+def _choice(flag: str | Target | None, script_class: str | None) -> str | None:
+    if flag is not None:
+        return FROM_FACTORY if isinstance(flag, Target) else flag
+    return f"{FROM_SCRIPT}:{script_class}" if script_class else None
+
+
+def _describe(part: str, choice: str) -> str:
+    if choice.startswith(FROM_SCRIPT):
+        return f"its script's {choice.partition(':')[2]}"
+    return f"a {part} from FILE:FACTORY" if choice == FROM_FACTORY else f"the {part} {choice!r}"
+
+
+def _conflict(name: str, has: str, wanted: str | None, source: str) -> UsageError:
+    remedy = "Drop" if source.startswith("--") else "Restore"
+    return UsageError(
+        f"Study {name!r} {has}, but this command asks for {wanted}. "
+        f"{remedy} {source} to join it, or choose another --study."
+    )

@@ -13,14 +13,15 @@ import re
 import shlex
 import shutil
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
+from optuna import Trial
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ...observers.formatting import escape_controls
@@ -35,14 +36,15 @@ from .config import Target
 from .param_values import literal
 from .submitted import as_submitted, edited_files, submitted_copies
 
-if TYPE_CHECKING:
-    from optuna import Trial
-
-
 MAX_BYTES = 100_000
 """Of the file, and of its content with every alias written out."""
 MAX_DEPTH = 20
 
+_TOO_LARGE = (
+    f"larger than {MAX_BYTES // 1000} kB, the limit for a sweep file. For a space that large, call "
+    "trialyard.run_command from an objective."
+)
+_BLANK = ("", "~", "null")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _OTHER_SPELLINGS = {"min": "low", "max": "high", "metric": "monitor", "goal": "direction"}
 
@@ -53,14 +55,14 @@ class SweepProblem(Exception):
         self.line = where.start_mark.line + 1 if isinstance(where, Node) else where
 
 
-def read_document(file: Path) -> Node:
+def _read_document(file: Path) -> Node:
     try:
         with Path(submitted_copies().get(str(file), file)).open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise SweepProblem(None, f"It cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
-        raise SweepProblem(None, _too_large("It is"))
+        raise SweepProblem(None, f"It is {_TOO_LARGE}")
     try:
         _check_size(data)
         documents = [node for node in yaml.compose_all(data, yaml.BaseLoader) if node.value]
@@ -76,34 +78,31 @@ def read_document(file: Path) -> Node:
     return documents[0]
 
 
-def entries(node: Node, what: str, known: Sequence[str] = ()) -> dict[str, tuple[Node, Node]]:
+def _entries(node: Node, what: str, known: Sequence[str] = ()) -> dict[str, tuple[Node, Node]]:
     """Each key's node and its value's, by name. ``what`` says how the mapping should look."""
     if not isinstance(node, MappingNode):
         raise SweepProblem(node, what)
     merged: dict[str, tuple[Node, Node]] = {}
     own: dict[str, tuple[Node, Node]] = {}
     for key, value in node.value:
-        name = text_of(key, "A key").strip()
+        name = _text_of(key, "A key").strip()
         if name == "<<":
             for part in value.value if isinstance(value, SequenceNode) else [value]:
-                merged = entries(part, what, known) | merged
+                merged = _entries(part, what, known) | merged
         elif name in own:
             raise SweepProblem(key, f"{name!r:.60} is given a second time. Remove one.")
         elif known and name not in known:
             likely = difflib.get_close_matches(_OTHER_SPELLINGS.get(name, name.lower()), known, n=1)
-            hint = (
-                f"Did you mean {likely[0]!r}?"
-                if likely
-                else f"The keys here are {', '.join(known)}."
-            )
-            remedy = "Put a space after the colon." if ":" in name else hint
+            remedy = f"The keys here are {', '.join(known)}."
+            remedy = f"Did you mean {likely[0]!r}?" if likely else remedy
+            remedy = "Put a space after the colon." if ":" in name else remedy
             raise SweepProblem(key, f"The key {name!r:.60} is unknown. {remedy}")
         else:
             own[name] = key, value
     return merged | own
 
 
-def text_of(node: Node, what: str) -> str:
+def _text_of(node: Node, what: str) -> str:
     if not isinstance(node, ScalarNode):
         raise SweepProblem(
             node, f"{what} must be one value. If it begins with {{ or [, put it in quotes."
@@ -111,19 +110,15 @@ def text_of(node: Node, what: str) -> str:
     return str(node.value)
 
 
-def is_blank(node: Node) -> bool:
-    return isinstance(node, ScalarNode) and not node.style and node.value in ("", "~", "null")
-
-
-def number(node: Node, what: str) -> int | float:
-    typed = text_of(node, what).strip()
+def _number(node: Node, what: str) -> int | float:
+    typed = _text_of(node, what).strip()
     value = literal(re.sub(r"(?<=\d)_(?=\d)", "", typed))
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e308:
         raise SweepProblem(node, f"{what} must be a number, such as 0.001, not {typed!r:.60}.")
     return value
 
 
-def truth(node: Node) -> bool | None:
+def _truth(node: Node) -> bool | None:
     return _TRUTH.get(node.value.strip().lower()) if isinstance(node, ScalarNode) else None
 
 
@@ -149,16 +144,9 @@ def _check_size(data: bytes) -> None:
             anchor, before = opened.pop()
             sizes[anchor] = total - before
         if total > MAX_BYTES:
-            raise SweepProblem(line, _too_large("With its aliases written out, the file is"))
+            raise SweepProblem(line, f"With its aliases written out, the file is {_TOO_LARGE}")
         if len(opened) > MAX_DEPTH:
             raise SweepProblem(line, f"This is nested more than {MAX_DEPTH} deep. Flatten it.")
-
-
-def _too_large(subject: str) -> str:
-    return (
-        f"{subject} larger than {MAX_BYTES // 1000} kB, the limit for a sweep file. For a space "
-        "that large, call trialyard.run_command from an objective."
-    )
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError) -> SweepProblem:
@@ -213,22 +201,22 @@ class ChoiceParameter:
 SweepParameter = RangeParameter | ChoiceParameter
 
 
-def read_parameter(name: str, key: Node, node: Node) -> SweepParameter:
+def _read_parameter(name: str, key: Node, node: Node) -> SweepParameter:
     if isinstance(node, SequenceNode):
         return _choices(name, node)
     how = f"Write {name!r:.60} as a range, {{low: 0.1, high: 0.9}}, or as a list, [32, 64]."
     if isinstance(node, ScalarNode):
         raise SweepProblem(key, how)
-    given = {part: value for part, (_, value) in entries(node, how, _RANGE_KEYS).items()}
+    given = {part: value for part, (_, value) in _entries(node, how, _RANGE_KEYS).items()}
     return _range(f"{name!r:.60}", key, given)
 
 
 def _range(name: str, key: Node, given: dict[str, Node]) -> RangeParameter:
     if missing := [part for part in ("low", "high") if part not in given]:
         raise SweepProblem(key, f"The range of {name} needs {' and '.join(missing)}.")
-    low, high = (number(given[part], part) for part in ("low", "high"))
-    step = number(given["step"], "step") if "step" in given else None
-    log = truth(given["log"]) if "log" in given else False
+    low, high = (_number(given[part], part) for part in ("low", "high"))
+    step = _number(given["step"], "step") if "step" in given else None
+    log = _truth(given["log"]) if "log" in given else False
     is_integer = all(isinstance(each, int) for each in (low, high, step or 1))
     if log is None:
         raise SweepProblem(given["log"], "log must be true or false.")
@@ -272,7 +260,7 @@ def _choice(node: Node, *, may_be_list: bool = True) -> tuple[ChoiceValue, Any]:
     if may_be_list and isinstance(node, SequenceNode):
         items = [_choice(item, may_be_list=False) for item in node.value]
         return [value for value, _ in items], tuple(text for _, text in items)
-    if "\0" in (text := text_of(node, "A choice" if may_be_list else "An item of a choice")):
+    if "\0" in (text := _text_of(node, "A choice" if may_be_list else "An item of a choice")):
         raise SweepProblem(node, "A choice holds a NUL character. Remove it.")
     value = text if getattr(node, "style", None) else _typed(text)
     return value, "null" if value is None else text
@@ -293,14 +281,14 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".r", ".jl", ".js", ".pl", ".rb")
 _SOURCE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 
 
-def check_program(
-    words: Sequence[str], names: Collection[str], folder: Path, sweep_folder: Path, *, on_path: bool
-) -> None:
+def _check_program(words: Sequence[str], folder: Path, sweep_folder: Path, on_path: bool) -> None:
     """Paths start from ``folder``. Without ``on_path``, a program may yet be put on the PATH."""
-    program = words[0]
-    if checks.placeholders([program], names):
-        return
-    if re.match(r"\w+=", program):
+
+    def missing(problem: str, name: str, remedy: str) -> ValueError:
+        beside = "It lies beside the sweep file: run trialyard in that folder."
+        return ValueError(f"{problem} {beside if _exists(sweep_folder / name) else remedy}")
+
+    if re.match(r"\w+=", program := words[0]):
         raise ValueError(
             "No shell runs the command, so it cannot begin with a variable. Put env before it."
         )
@@ -311,16 +299,20 @@ def check_program(
                 f"The program {program!r:.80} cannot be run as it is. Put its interpreter first, "
                 "as in `python train.py`; or make it executable, and begin its path with ./."
             )
-        remedy = _remedy(program, sweep_folder, "Install it, or give its path.")
-        raise ValueError(f"The program {program!r:.80} was not found. {remedy}")
+        remedy = "Install it, or give its path."
+        raise missing(f"The program {program!r:.80} was not found.", program, remedy)
     script = next((word for word in words[1:] if word != "-u"), "")
     is_script = script.lower().endswith(_SCRIPT_SUFFIXES) and not re.search("^-|[{}]", script)
     if is_script and _INTERPRETER.fullmatch(Path(program).name) and not _exists(folder / script):
-        remedy = _remedy(script, sweep_folder, "A path starts from the folder that you are in.")
-        raise ValueError(f"The script {script!r:.80} does not exist. {remedy}")
+        remedy = "A path starts from the folder that you are in."
+        raise missing(f"The script {script!r:.80} does not exist.", script, remedy)
 
 
-def check_no_text_for_a_shell(
+def _exists(path: Path) -> bool:
+    return os.access(path, os.F_OK)  # `Path.exists` raises if it is denied.
+
+
+def _check_no_text_for_a_shell(
     words: Sequence[str], parameters: Mapping[str, SweepParameter]
 ) -> None:
     """In ``sh -c '… {name}'`` the user's own shell would read a choice as code."""
@@ -339,14 +331,16 @@ def check_no_text_for_a_shell(
         return
 
 
-def _remedy(name: str, sweep_folder: Path, otherwise: str) -> str:
-    if _exists(sweep_folder / name):
-        return "It lies beside the sweep file: run trialyard in that folder."
-    return otherwise
-
-
-def _exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110, since Path's raises if it is denied
+def _check_no_edited_module(words: Sequence[str]) -> None:
+    """As ``python -m train`` runs. After a script's name, ``-m`` is the script's own option."""
+    own, copies = takewhile(lambda word: not word.endswith(".py"), words), submitted_copies()
+    packages = {name.partition(".")[0] for flag, name in pairwise(own) if flag == "-m"}
+    edited = [path.name for path in edited_files(copies) if path.suffix == ".py"]
+    if edited and any(packages & {*Path(file).with_suffix("").parts} for file in copies):
+        raise ValueError(
+            f"Changed since the study ran: {', '.join(edited[:5])}, and -m can't run the study's "
+            "copy. Put that back, or name the sweep file to use what is there now."
+        )
 
 
 _KEYS = (*(field.name for field in fields(CommandOptions)), "direction", "parameters")
@@ -431,16 +425,16 @@ def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool =
 
 def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     shape = "A sweep file has keys, each with a colon and a space, such as `monitor: val_acc`."
-    found = entries(read_document(file), shape, _KEYS)
-    given = {name: node for name, (_, node) in found.items() if not is_blank(node)}
+    found = _entries(_read_document(file), shape, _KEYS)
+    given = {name: node for name, (_, node) in found.items() if node.value not in _BLANK}
     for name, example in _REQUIRED.items():
         if name not in given:
             where = found[name][0] if name in found else None
             raise SweepProblem(where, f"{name} is missing. Add it, as in `{example}`.")
-    listed = entries(
+    listed = _entries(
         given["parameters"], "parameters needs an indented line for each, as in `width: [32, 64]`."
     )
-    parameters = {name: read_parameter(name, *pair) for name, pair in listed.items()}
+    parameters = {name: _read_parameter(name, *pair) for name, pair in listed.items()}
     names = {*parameters, *checks.BUILT_IN}
 
     options: dict[str, Any] = {}
@@ -448,41 +442,25 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
         with _at(found[name][0]):
             options[name] = checks.checked_option(name, _value(name, given[name]), options)
             checks.placeholders(CommandOptions(**{"monitor": "", **options}).templates, names)
-    goal = text_of(given["direction"], "direction").strip() if "direction" in given else None
+    goal = _text_of(given["direction"], "direction").strip() if "direction" in given else None
     if goal is not None and goal.lower() not in _DIRECTIONS:
         problem = f"direction must be minimize or maximize, not {goal!r:.60}."
         raise SweepProblem(given["direction"], problem)
-    with _at(found["command"][0]):
-        command = options["command"] = (*options["command"], *arguments)
-        used = checks.placeholders(command, names)
-    for name, (key, _) in listed.items():
-        if name not in used:
-            raise SweepProblem(
-                key,
-                f"The command never uses {name!r:.60}. Put {{{name:.60}}} in it, or remove this.",
-            )
-    edited = [path.name for path in edited_files(submitted_copies()) if path.suffix == ".py"]
-    if edited and _runs_a_copied_module(command):
-        raise SweepProblem(
-            found["command"][0],
-            f"Changed since the study ran: {', '.join(edited[:5])}, and -m can't run the study's "
-            "copy. Put that back, or name the sweep file to use what is there now.",
-        )
-    remember_secrets_in(command)  # Before any trial, so that its log is private from the start.
+    command = options["command"] = (*options["command"], *arguments)
     checked = CommandOptions(**options)
     with _at(found["command"][0]):
-        check_no_text_for_a_shell(command, parameters)
-        check_program(command, names, checked.launch_folder, file.parent, on_path=on_path)
+        used = checks.placeholders(command, names)
+        for name in (name for name in listed if name not in used):
+            remedy = f"Put {{{name:.60}}} in it, or remove this."
+            raise SweepProblem(listed[name][0], f"The command never uses {name!r:.60}. {remedy}")
+        remember_secrets_in(command)  # Before any trial, so that its log is private from the start.
+        _check_no_edited_module(command)
+        _check_no_text_for_a_shell(command, parameters)
+        if not checks.placeholders(command[:1], names):
+            _check_program(command, checked.launch_folder, file.parent, on_path)
     return Sweep(
         options=checked, parameters=parameters, direction=goal and _DIRECTIONS[goal.lower()]
     )
-
-
-def _runs_a_copied_module(command: Sequence[str]) -> bool:
-    """As ``python -m train`` does. After a script's name, ``-m`` is the script's own option."""
-    own = takewhile(lambda word: not word.endswith(".py"), command)
-    packages = {name.partition(".")[0] for flag, name in pairwise(own) if flag == "-m"}
-    return any(packages & {*Path(file).with_suffix("").parts} for file in submitted_copies())
 
 
 def _is_source(file: Path, shares_folder: bool) -> bool:
@@ -496,15 +474,15 @@ def _is_source(file: Path, shares_folder: bool) -> bool:
 def _value(name: str, node: Node) -> Any:
     """As ``run_command`` would be given it."""
     if isinstance(node, SequenceNode) and name in ("command", "resume", "record", "inputs"):
-        return [text_of(item, f"An item of {name}") for item in node.value]
-    if name == "cwd" and isinstance(node, MappingNode) and list(entries(node, "")) == ["dir"]:
+        return [_text_of(item, f"An item of {name}") for item in node.value]
+    if name == "cwd" and isinstance(node, MappingNode) and list(_entries(node, "")) == ["dir"]:
         return checks.OWN_FOLDER  # Without quotes, YAML takes {dir} for a mapping.
-    if name == "resume" and truth(node) is not None:
-        return truth(node)
+    if name == "resume" and _truth(node) is not None:
+        return _truth(node)
     if name in ("epochs", "patience", "min_delta", "smoothing"):
-        value = number(node, name)
+        value = _number(node, name)
         return int(value) if value == int(value) else value
-    text = text_of(node, name)
+    text = _text_of(node, name)
     if name == "pattern":
         return text.rstrip("\n")
     if name not in ("command", "resume"):

@@ -9,7 +9,7 @@ from objectives import HOLD
 from yard import wait_until
 
 from trialyard.hpo.errors import UsageError
-from trialyard.hpo.script.objective_checks import check_function, plain_program_notice
+from trialyard.hpo.script.loader import check_function, plain_program_notice
 
 PLAIN = (
     HOLD
