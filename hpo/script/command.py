@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import NoReturn
 
@@ -25,10 +25,9 @@ from ..ranks.follower import give_up
 from ..ranks.leader import Leader
 from ..ranks.messages import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
+from ..study.copies import source_or_empty, submitted_copies, use_copies
 from ..study.join import storage_url
 from ..study.run_record import SetUp
-from ..study.source import read_source, use_copies
-from ..study.submitted import submitted_copies
 from ..worker import output
 from ..worker.messages import Channel, Done, FatalError, OptimizeCall
 from ..worker.spec import ObjectiveSpec
@@ -156,9 +155,7 @@ def main(channel: Channel) -> None:
 
 def _looks_like_a_script(options: RunnerConfig) -> bool:
     """Only a script's set-up prints to stdout. For any other file, the summary goes there."""
-    with suppress(OSError):
-        text, is_sweep = read_source(options.target.file), is_sweep_file(options.target.file)
-        return not (options.target.name or is_sweep) and (
-            b"optimize" in text or b"objective" not in text
-        )
-    return False
+    text, is_sweep = source_or_empty(options.target.file), is_sweep_file(options.target.file)
+    return not (options.target.name or is_sweep) and (
+        b"optimize" in text or b"objective" not in text
+    )

@@ -12,7 +12,6 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -23,8 +22,9 @@ from ...trials.seeding import seed_trial
 from ...trials.syntax import called, calls_in, imports_in, parse
 from ..errors import ScriptError, UsageError, user_traceback
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
+from ..study.copies import read_source, source_or_empty
 from ..study.run_record import SetUp
-from ..study.source import code_of_files, read_source
+from ..study.source import code_of_files
 from ..worker.samplers import check_choices
 from ..worker.spec import ObjectiveSpec
 from .call_site import calls_optimize, may_make_a_study
@@ -48,7 +48,7 @@ def run_file(
 
     if is_sweep_file(target.file):
         return call(_sweep(options), options)
-    tree, advice = _parse_file(target.file), ""
+    tree, advice = parse(source_or_empty(target.file)), ""
     if tree and target.name:
         check_definition(target.file, tree, target.name)
     elif tree and not target.module and (notice := plain_program_notice(target.file, tree)):
@@ -202,12 +202,6 @@ def _load_failure(file: Path, error: BaseException, has_study: bool = False) -> 
 # Telling early that a file, or a function in it, is not what ``run`` needs.
 
 
-def _parse_file(file: Path) -> ast.Module | None:
-    with suppress(OSError):
-        return parse(read_source(file))
-    return None
-
-
 def plain_program_notice(file: Path, tree: ast.Module) -> str | None:
     """For a file that shows no sign of Optuna or of an objective."""
     uses_optuna = _packages(tree) & _PACKAGES or _STUDY_CALLS.intersection(calls_in(tree))
@@ -279,7 +273,7 @@ def why_not_an_objective(name: str, function: Callable[..., Any]) -> str | None:
 
 
 def _refusal(file: Path, name: str, why: str) -> UsageError:
-    tree = _parse_file(file)
+    tree = parse(source_or_empty(file))
     return UsageError(
         f"{file.name}:{name} cannot take a trial: {why}. An objective has one argument, the "
         "trial, and returns the value." + (f"\n{_sweep_advice(file, tree)}" if tree else "")

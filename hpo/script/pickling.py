@@ -20,12 +20,14 @@ from dataclasses import replace
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
+from unittest.mock import patch
 
 import cloudpickle
 
 from ...trials.introspection import is_users, module_of
 from ...trials.properties import torch_settings
 from ..effects.variables import take_snapshot
+from ..worker.memory_study import as_pointer
 from ..worker.spec import ObjectiveSpec
 
 Setting = Callable[[], object]  # Makes a fresh process like this one in one respect.
@@ -55,6 +57,9 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
         settings.append(partial(_set_torch, dict(torch_settings()), torch.is_grad_enabled()))
     cloudpickle.dump((sys.path, sys.argv, settings), file)
     with ExitStack() as registered:
+        if spec.study and not spec.is_in_memory:  # As it is, and not with Optuna's own storage.
+            plain = vars(as_pointer(spec.study))
+            registered.enter_context(patch.dict(vars(spec.study), plain, clear=True))
         for module in own.values():
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)

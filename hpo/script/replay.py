@@ -35,12 +35,12 @@ from ..ranks.messages import RankEnded
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..runner.command_line import hide_secrets
 from ..runner.program import why_rank_ended
-from ..study.compatibility import what_changed
 from ..study.config import RunnerConfig, ScriptSettings
 from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
 from ..study.run_record import SetUp
+from ..study.source import what_changed
 from ..worker.observed_trial import ObservedTrial
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec

@@ -30,7 +30,7 @@ from .. import CurvePruner, CurveSampler
 from ..effects.saved_variables import SavedVariables
 from ..errors import UsageError
 from ..study.config import ScriptSettings
-from ..worker.memory_study import as_json, create_quietly
+from ..worker.memory_study import DEFAULTS, as_json, create_quietly
 from ..worker.samplers import seed_from
 from ..worker.spec import ObjectiveSpec
 from .call_site import names_of_best_so_far, optimize_may_follow
@@ -108,12 +108,11 @@ class StagedStudies:
                 self.studies.append(found := copy.copy(twin))
                 found.study, found.defaults = study, [study.pruner]
                 return found
-        # It was unpickled, or built by hand. If an earlier run pickled it, it holds our defaults.
+        # It was unpickled, or built by hand. An earlier release has pickled our own defaults.
         ours = [p for p in (study.sampler, study.pruner) if isinstance(p, _OUR_DEFAULTS)]
+        defaults = [*ours, *vars(study).get(DEFAULTS, ())]
         named = not study.study_name.startswith("no-name-")
-        found = StagedStudy(
-            study=study, storage=storage_of(study), named=named, defaults=list(ours)
-        )
+        found = StagedStudy(study=study, storage=storage_of(study), named=named, defaults=defaults)
         self.studies.append(found)
         return found
 

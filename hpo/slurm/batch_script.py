@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...observers.formatting import parse_duration
 from ..errors import UsageError
-from ..study import submitted
+from ..study import copies
 from ..study.config import Parsed, RunnerConfig, count, duration, flag, flag_names
 from .commands import parse_time
 
@@ -179,7 +179,7 @@ class BatchScript:
             *(["", *self.slurm.setup] if self.slurm.setup else []),
             "",
             *storage,
-            *([f"export {submitted.VARIABLE}={_word(str(source))}"] if source else []),
+            *([f"export {copies.VARIABLE}={_word(str(source))}"] if source else []),
             "",
             "# This is `trialyard run`, within a process that requeues the job when it should "
             "go on.",

@@ -25,8 +25,8 @@ from ..gpus import VARIABLES
 from ..script.loader import check_definition
 from ..study import join
 from ..study.config import RunnerConfig, ScriptSettings, StudyConfig, Target, is_sweep_file
+from ..study.copies import copy_source
 from ..study.enqueue import baseline_of, find_earlier
-from ..study.submitted import copy_source
 from . import commands
 from .batch_script import STORAGE_VARIABLE, BatchScript, SlurmOptions
 

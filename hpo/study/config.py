@@ -22,7 +22,7 @@ from click.shell_completion import CompletionItem
 from ...observers.formatting import parse_duration
 from ...storage import attrs
 from ..errors import UsageError
-from .submitted import submitted_copies
+from .copies import submitted_copies
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial

@@ -20,11 +20,11 @@ from ...storage.sql.connection import Session
 from ...storage.trial_folders import study_folder_name
 from ...trials.seeding import trial_seed
 from ..errors import UsageError
-from .compatibility import what_changed
 from .config import RunnerConfig, ScriptSettings, StudyConfig, check_version, is_sweep_file
+from .copies import read_source
 from .enqueue import waiting_trial
 from .join import JoinedStudy, first_settings
-from .source import describe, read_source
+from .source import describe, what_changed
 
 VERSION = 1
 

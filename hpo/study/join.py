@@ -31,8 +31,6 @@ from ...storage.sql.schema import open_database
 from ...storage.sql.url import sqlite_file
 from ...storage.trial_folders import study_folder_name
 from ..errors import UsageError
-from . import read_files
-from .compatibility import what_changed
 from .config import (
     FROM_FACTORY,
     FROM_SCRIPT,
@@ -42,10 +40,11 @@ from .config import (
     Target,
     as_asked,
 )
+from .copies import keep_source
 from .enqueue import baseline_of, no_earlier_study, queue_baseline, start_from
 from .locator import StudyLocator
 from .run_record import RecordedCall, RunRecord, locked
-from .source import describe, keep_source, stored_code
+from .source import READ_FILES, describe, stored_code, what_changed
 
 _MAY_BE_CURVE = ("curve", FROM_FACTORY, f"{FROM_SCRIPT}:CurvePruner")
 
@@ -121,7 +120,7 @@ def join(
     if script.code and study.code_version:
         folder, command = options.root / study.settings.folder, record.command(options, index)
         with suppress(OSError):  # On a full disk, the first trial says so.
-            keep_source(folder, study.code_version, script.code, command)
+            keep_source(folder, study.code_version, script.code.paths, command)
     return database, study
 
 
@@ -272,7 +271,7 @@ class _Joining:
                 )
             number += 1
         if changes and (settings := StudyConfig.load(system_attrs)):
-            read_files.forget(self.options.root / settings.folder)
+            (self.options.root / settings.folder / READ_FILES).unlink(missing_ok=True)
         if changes or not old:
             study_rows.system_attrs.set(session, key.study_id, attrs.CODE, describe(code, number))
         return number

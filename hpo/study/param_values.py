@@ -10,6 +10,7 @@ import difflib
 import json
 import math
 import re
+import shlex
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +24,9 @@ from optuna.distributions import (
     CategoricalDistribution,
     FloatDistribution,
     IntDistribution,
+    check_distribution_compatibility,
 )
+from optuna.trial import FrozenTrial
 
 from ...storage.optuna_private import contains
 from ...storage.rows.trial_rows import all_distributions
@@ -177,6 +180,29 @@ def typed(given: Any, seen: Sequence[BaseDistribution], *, checked: bool) -> Any
     if not checked:
         return _as_it_looks(given)
     raise InvalidParam(f"{_shown(given)} is not among its choices: {_listed(choices)}.")
+
+
+def changed_space_refusal(
+    study: str, name: str, wanted: BaseDistribution, earlier: Iterable[FrozenTrial]
+) -> str | None:
+    """``None`` if the parameter, as it is asked for now, fits the earlier trials."""
+    had = next((t.distributions[name] for t in earlier if name in t.distributions), wanted)
+    try:
+        check_distribution_compatibility(had, wanted)
+    except ValueError:
+        return (
+            f"In study {study!r}, the parameter {name!r} {_kind(had)}, and now it "
+            f"{_kind(wanted)}. A study cannot change that. Start a new one from this one's "
+            f"best settings, with --study NEW --from {shlex.quote(study)}, or undo the change."
+        )
+    return None
+
+
+def _kind(distribution: BaseDistribution) -> str:
+    if isinstance(distribution, CategoricalDistribution):
+        return f"has the choices {list(distribution.choices)!r:.200}"
+    kind = "an integer" if type(distribution).__name__.startswith("Int") else "a float"
+    return f"is {kind} on a {'log' if getattr(distribution, 'log', False) else 'linear'} scale"
 
 
 def _number(given: Any, ranges: Sequence[Range], checked: bool) -> int | float:

@@ -27,9 +27,9 @@ from .config import (
     is_sweep_file,
     short_hash,
 )
+from .copies import FOLDER, run_stored_copies, source_or_empty, stored_command
 from .locator import StudyLocator
-from .source import FOLDER, digest, read_source, stored_command
-from .submitted import run_stored_copies
+from .source import digest
 
 VERSION = 1
 
@@ -100,9 +100,7 @@ class RunRecord:
 
     @classmethod
     def new(cls, options: RunnerConfig) -> RunRecord:
-        target, text = options.target, b""
-        with suppress(OSError):
-            text = read_source(target.file)
+        target, text = options.target, source_or_empty(options.target.file)
         if options.seed is not None or target.name or b"optimize" not in text:
             seed = 0
         elif options.study or options.storage:  # Every host then draws the same from the start.

@@ -1,11 +1,4 @@
-"""A study's code: what it is, whether it has changed, and the private copy that the study keeps.
-
-::
-
-    DIR/train-3f9a1c2e/source/     only its owner can read this folder
-        command.json               the file, the working folder and the arguments
-        1/  2/                     the user's own files, for each version of the code
-"""
+"""A study's code and data: their fingerprints, and what has changed since its trials ran."""
 
 from __future__ import annotations
 
@@ -13,16 +6,15 @@ import ast
 import functools
 import hashlib
 import json
-import linecache
 import os
 import re
 import subprocess
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
 from itertools import accumulate, islice, product
 from pathlib import Path
 from types import ModuleType
@@ -37,12 +29,19 @@ from ...trials.introspection import is_array, is_plain, is_users, is_users_class
 from ...trials.object_state import sample_of
 from ...trials.snapshot import Snapshot
 from ...trials.syntax import called, calls_in, is_loop, parse, source_tree
-from .config import NO_FILE, Target, check_version
+from .config import (
+    NO_FILE,
+    RunnerConfig,
+    ScriptSettings,
+    StudyConfig,
+    Target,
+    as_asked,
+    check_version,
+)
+from .copies import source_or_empty
 
 VERSION = 1
-FOLDER = "source"
-# Past this size in all, a version keeps only its files' hashes.
-MAX_COPIED_BYTES = 20 << 20
+READ_FILES = "read-files.json"
 MAX_FILES = 200
 MAX_ARRAYS = 40
 MAX_SETTINGS = 100
@@ -52,6 +51,7 @@ _BUDGETS = ("n_trials", "trials", "total_epochs", "timeout", "n_jobs", "workers"
 _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?uniform)")
 _INSTALLED = ("site-packages", "dist-packages")
 _SHORTEST_DATA_LIST = 16
+_COMPARED_BYTES = 16 << 20
 # Settings with such names or values describe the budget, the host or the moment, and not the task.
 _OTHER_NAMES = re.compile(
     r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|rank|world|pid|port|host"
@@ -211,60 +211,51 @@ def describe(code: Code, number: int) -> dict[str, Any]:
     }
 
 
-def keep_source(study_folder: Path, number: int, code: Code, command: Mapping[str, Any]) -> None:
-    """A version's files are replaced by any later ones that differ only in comments or ranges."""
-    study_folder.mkdir(parents=True, exist_ok=True)
-    (folder := study_folder / FOLDER).mkdir(mode=0o700, exist_ok=True)
-    sizes = (path.stat().st_size for path in code.paths.values() if path.exists())
-    for name, path in code.paths.items() if sum(sizes) <= MAX_COPIED_BYTES else ():
-        (copy := folder / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
-        if _read(copy) != (text := _read(path)) or not copy.exists():
-            with atomic_write(copy, "wb", private=True, sync=False) as file:
-                file.write(text)
-    paths = {name: str(path) for name, path in code.paths.items()}
-    with atomic_write(folder / "command.json", private=True, sync=False) as file:
-        json.dump({"version": VERSION, "number": number, "paths": paths, **command}, file)
+def what_changed(
+    system_attrs: Mapping[str, Any], options: RunnerConfig, script: ScriptSettings
+) -> list[str]:
+    """Since a study's trials last ran. One without stored code goes by the hash of its script."""
+    if (stored := StudyConfig.load(system_attrs)) is None:
+        return []
+    now = as_asked(stored, options, script)
+    found = ["the objective's name"] * (stored.function not in (None, now.function))
+    found += ["the arguments"] * (stored.arguments not in (None, now.arguments))
+    if (code := stored_code(system_attrs)) is None:
+        return found or ["the script"] * (stored.fingerprint != now.fingerprint)
+    found += script.code.differences(code) if script.code else []
+    for name, mark in _read_files(options.root / stored.folder).items():
+        with suppress(OSError):  # One that is missing may lie elsewhere on this host.
+            if _mark(Path(name), Path(name).stat().st_mtime_ns) != mark:
+                found.append(os.path.relpath(name))
+    return list(dict.fromkeys(found))
 
 
-def stored_command(study_folder: Path) -> dict[str, Any] | None:
-    """With ``copies``: each original's path, and that of its copy. ``None`` if it is not here."""
-    with suppress(OSError, ValueError):
-        command: dict[str, Any] = json.loads((study_folder / FOLDER / "command.json").read_bytes())
-        folder = study_folder / FOLDER / str(command["number"])
-        copies = {path: str(folder / name) for name, path in command["paths"].items()}
-        return command | {"copies": {p: copy for p, copy in copies.items() if Path(copy).exists()}}
-    return None
+def note_read_files(study_folder: Path, read: set[Path], written: set[Path], began: float) -> None:
+    """The data files that a trial has read by name. A change in one counts as changed code.
 
-
-_copies: dict[str, str] = {}
-
-
-def use_copies(copies: Mapping[str, str]) -> None:
-    """Load these copies under the originals' names, so that paths from ``__file__`` work."""
-    if not copies:
-        return
-    _copies.update(copies)
-    stock = SourceFileLoader.get_code
-
-    def get_code(self: SourceFileLoader, name: str) -> Any:
-        if self.path not in _copies:
-            return stock(self, name)
-        return compile(read_source(Path(self.path)), self.path, "exec", dont_inherit=True)
-
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-    for original, copy in copies.items():
-        linecache.cache[original] = (0, None, linecache.getlines(copy), original)
-    sys.path.append(str(Path(next(iter(copies.values()))).parent))  # For a file that is gone.
-
-
-def read_source(path: Path) -> bytes:
-    return Path(_copies.get(str(path), path)).read_bytes()
-
-
-def _read(path: Path) -> bytes:
+    Not those that trials write, nor those that the set-up has written since it ``began``.
+    """
     with suppress(OSError):
-        return read_source(path)
-    return b""
+        older = [p for p in read - written if p.is_file() and p.stat().st_mtime < began]
+        known = _read_files(study_folder) if older or written else {}
+        marks = {name: mark for name, mark in known.items() if Path(name) not in written}
+        marks |= {str(path): _mark(path, path.stat().st_mtime_ns) for path in older}
+        if marks != known:
+            with atomic_write(study_folder / READ_FILES, sync=False) as file:
+                json.dump({"version": VERSION, "files": marks}, file)
+
+
+def _read_files(study_folder: Path) -> dict[str, str]:
+    with suppress(OSError, ValueError):
+        stored = json.loads((study_folder / READ_FILES).read_bytes())
+        return dict(stored["files"]) if stored["version"] == VERSION else {}
+    return {}
+
+
+@functools.lru_cache(maxsize=100)
+def _mark(path: Path, written_at: int) -> str:
+    with path.open("rb") as file:
+        return f"{path.stat().st_size}:{zlib.crc32(file.read(_COMPARED_BYTES))}"
 
 
 def _hash(text: str | bytes) -> str:
@@ -275,7 +266,7 @@ def _hash(text: str | bytes) -> str:
 def digest(path: Path, target: Target) -> tuple[str, list[str]]:
     """A hash of what in the file can change a result, and the modules that it imports."""
     objective = (target.name or "objective").split(".")[0] if path == target.file else None
-    return _digest(_read(path), path.suffix, objective)
+    return _digest(source_or_empty(path), path.suffix, objective)
 
 
 @functools.lru_cache(MAX_FILES)  # Each call of `optimize` asks again.

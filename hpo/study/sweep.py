@@ -33,8 +33,8 @@ from ...trials.command.failures import EveryTrialWouldFail, WrongMonitor
 from ...trials.command.options import CommandOptions
 from ..errors import UsageError
 from .config import Target
+from .copies import as_submitted, edited_files, submitted_copies
 from .param_values import literal
-from .submitted import as_submitted, edited_files, submitted_copies
 
 MAX_BYTES = 100_000
 """Of the file, and of its content with every alias written out."""

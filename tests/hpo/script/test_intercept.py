@@ -375,6 +375,40 @@ def test_several_objectives_work_in_every_command(yard):
     assert yard.trials() == []
 
 
+@pytest.mark.parametrize(
+    "given", ["", "sampler=optuna.samplers.TPESampler()", "storage='sqlite:///s.db'"]
+)
+def test_a_pickled_study_needs_only_optuna(yard, given):
+    body = f"""
+        import pickle
+        study = optuna.create_study({given})
+        study.optimize(objective, n_trials=2)
+        data = pickle.dumps(study)
+        print(b"trialyard." in data, len(pickle.loads(data).trials))
+    """
+    script(yard, body)
+    assert yard("run", "tune.py").out == "False 2\n"
+
+
+@pytest.mark.parametrize("value", ["lambda: x", "weakref.ref(Model)"])
+def test_an_attribute_that_pickle_refuses_comes_back_from_two_workers(yard, value):
+    body = f"""
+        import weakref
+        class Model: pass
+        def noting(trial):
+            trial.set_user_attr("model", model := Model())
+            x = objective(trial)
+            model.predict = {value}
+            return x
+        (study := optuna.create_study()).optimize(noting, n_trials=3)
+        model = study.best_trial.user_attrs["model"]
+        print(type(model) is Model, model.predict() in (study.best_value, Model))
+    """
+    script(yard, body)
+    done = yard("run", "tune.py", "--workers", 2)
+    assert (done.out, "one at a time" in done.err) == ("True True\n", "lambda" not in value)
+
+
 def test_other_handles_on_the_study_and_attributes_that_are_filled_later(yard):
     script = """
         import optuna, os

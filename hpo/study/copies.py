@@ -1,33 +1,97 @@
-"""The source as it was at ``submit``, so that an edit neither changes nor kills waiting jobs.
+"""Private copies of the user's source, and running them in place of the originals.
 
 ::
 
-    DIR/slurm/source-TOKEN/        only its owner can read this folder
+    DIR/train-3f9a1c2e/source/     a study's, for a restart, ``confirm`` and ``replay``
+        command.json               the file, the working folder and the arguments
+        1/  2/                     the user's own files, for each version of the code
+    DIR/slurm/source-TOKEN/        as it was at ``submit``, so that no edit reaches waiting jobs
         copies.json                each original's path, and that of its copy
         files/home/me/project/     the Python files, and links to what lies beside them
 
 Python loads the copies under the originals' names. A sweep's command runs the originals until one
-of them is edited, and from then on the copies. ``confirm`` and ``replay`` run a sweep's stored
-source in the same way.
+of them is edited, and from then on the copies.
 """
 
 from __future__ import annotations
 
 import json
+import linecache
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ...storage.files import atomic_write
 
 VARIABLE = "TRIALYARD_SOURCE"
 VERSION = 1
-# Files past these limits are not copied. The nearest come first.
+FOLDER = "source"
+# Files past these limits are not copied.
 MAX_BYTES, MAX_ENTRIES = 20 << 20, 20_000
 _MAX_LINKS_IN_A_FOLDER = 200
+
+_copies: dict[str, str] = {}
+
+
+def keep_source(
+    study_folder: Path, number: int, files: Mapping[str, Path], command: Mapping[str, Any]
+) -> None:
+    """A version's files are replaced by any later ones that differ only in comments or ranges."""
+    study_folder.mkdir(parents=True, exist_ok=True)
+    (folder := study_folder / FOLDER).mkdir(mode=0o700, exist_ok=True)
+    sizes = (path.stat().st_size for path in files.values() if path.exists())
+    for name, path in files.items() if sum(sizes) <= MAX_BYTES else ():
+        (copy := folder / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
+        if source_or_empty(copy) != (text := source_or_empty(path)) or not copy.exists():
+            with atomic_write(copy, "wb", private=True, sync=False) as file:
+                file.write(text)
+    paths = {name: str(path) for name, path in files.items()}
+    with atomic_write(folder / "command.json", private=True, sync=False) as file:
+        json.dump({"version": VERSION, "number": number, "paths": paths, **command}, file)
+
+
+def stored_command(study_folder: Path) -> dict[str, Any] | None:
+    """With ``copies``: each original's path, and that of its copy. ``None`` if it is not here."""
+    with suppress(OSError, ValueError):
+        command: dict[str, Any] = json.loads((study_folder / FOLDER / "command.json").read_bytes())
+        folder = study_folder / FOLDER / str(command["number"])
+        copies = {path: str(folder / name) for name, path in command["paths"].items()}
+        return command | {"copies": {p: copy for p, copy in copies.items() if Path(copy).exists()}}
+    return None
+
+
+def use_copies(copies: Mapping[str, str]) -> None:
+    """Load these copies under the originals' names, so that paths from ``__file__`` work."""
+    if not copies:
+        return
+    _copies.update(copies)
+    stock = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, name: str) -> Any:
+        if self.path not in _copies:
+            return stock(self, name)
+        return compile(read_source(Path(self.path)), self.path, "exec", dont_inherit=True)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+    for original, copy in copies.items():
+        linecache.cache[original] = (0, None, linecache.getlines(copy), original)
+    sys.path.append(str(Path(next(iter(copies.values()))).parent))  # For a file that is gone.
+
+
+def read_source(path: Path) -> bytes:
+    return Path(_copies.get(str(path), path)).read_bytes()
+
+
+def source_or_empty(path: Path) -> bytes:
+    with suppress(OSError):
+        return read_source(path)
+    return b""
 
 
 def copy_source(folder: Path, files: Sequence[Path], roots: Sequence[Path]) -> None:
