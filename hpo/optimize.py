@@ -25,7 +25,7 @@ from ..trials.context import current_context
 from ..trials.introspection import is_users
 from ..trials.snapshot import Snapshot
 from .cli import take_locator
-from .cli.run import run_command, to_options
+from .cli.run import OPTUNAS_NAMES, run_command, to_options
 from .effects.variables import take_snapshot
 from .errors import UsageError
 from .script.call_site import caught_around_the_call, is_one_of_several, place_of_call
@@ -42,7 +42,6 @@ from .worker.supervisor_connection import STOP_SIGNALS
 
 _SUPERVISOR = "trialyard.hpo.runner.main"
 _OTHER_NAMES = {"from_": "from_study", "directions": "direction"}
-_OPTUNAS_NAMES = {"n_trials": "trials", "n_jobs": "workers", "study_name": "study"}
 
 
 def optimize(
@@ -133,7 +132,7 @@ def _checked(options: dict[str, Any], study: str | None) -> RunnerConfig:
     words = [] if study is None else [f"--study={study}"]
     for given, value in options.items():
         if (flag := flags.get(_OTHER_NAMES.get(given, given))) is None:
-            likely = [_OPTUNAS_NAMES.get(given), *difflib.get_close_matches(given, flags, n=1)]
+            likely = [OPTUNAS_NAMES.get(given), *difflib.get_close_matches(given, flags, n=1)]
             hint = next((f" Did you mean {name}=?" for name in likely if name), "")
             raise UsageError(f"optimize has no option {given!r}.{hint}")
         if isinstance(value, Mapping):

@@ -25,7 +25,7 @@ _optional_file = click.argument(
     "target", metavar="[FILE[:FUNCTION]]", type=click.Path(), required=False
 )
 _run_options = with_options(_file, _module_option, flags_of(SearchFlags), flags_of(RunnerFlags))
-_OPTUNAS_FLAGS = {"--n-trials": "--trials", "--n-jobs": "--workers", "--study-name": "--study"}
+OPTUNAS_NAMES = {"n_trials": "trials", "n_jobs": "workers", "study_name": "study"}
 
 
 class ScriptCommand(click.Command):
@@ -38,8 +38,8 @@ class ScriptCommand(click.Command):
         try:
             extra = super().parse_args(ctx, args[:end])
         except click.NoSuchOption as error:
-            if ours := _OPTUNAS_FLAGS.get(error.option_name.replace("_", "-")):
-                ctx.fail(f"Here, {error.option_name} is called {ours}.")
+            if ours := OPTUNAS_NAMES.get(error.option_name[2:].replace("-", "_")):
+                ctx.fail(f"Here, {error.option_name} is called --{ours}.")
             ctx.fail(f"{error.format_message()} A script's own options go after `--`.")
         if extra and not ctx.resilient_parsing:
             ctx.fail(

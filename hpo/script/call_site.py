@@ -3,7 +3,6 @@
 import ast
 import functools
 import linecache
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -148,11 +147,10 @@ def _callers_of(function: str) -> set[str]:
     return found
 
 
-def _trees_about_studies() -> Iterator[ast.AST]:
-    for module in list(sys.modules.values()):
-        file = (namespace := getattr(module, "__dict__", {})).get("__file__", "")
-        if is_users(namespace) and re.search("(?i)study", "".join(linecache.getlines(file))):
-            yield _tree_of(file)
+def _trees_about_studies() -> list[ast.Module]:
+    loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    files = (namespace.get("__file__", "") for namespace in loaded if is_users(namespace))
+    return [_tree_of(f) for f in files if "study" in "".join(linecache.getlines(f)).lower()]
 
 
 def _tree_of(file: str) -> ast.Module:

@@ -204,14 +204,11 @@ SweepParameter = RangeParameter | ChoiceParameter
 def _read_parameter(name: str, key: Node, node: Node) -> SweepParameter:
     if isinstance(node, SequenceNode):
         return _choices(name, node)
-    how = f"Write {name!r:.60} as a range, {{low: 0.1, high: 0.9}}, or as a list, [32, 64]."
+    name = f"{name!r:.60}"
+    how = f"Write {name} as a range, {{low: 0.1, high: 0.9}}, or as a list, [32, 64]."
     if isinstance(node, ScalarNode):
         raise SweepProblem(key, how)
     given = {part: value for part, (_, value) in _entries(node, how, _RANGE_KEYS).items()}
-    return _range(f"{name!r:.60}", key, given)
-
-
-def _range(name: str, key: Node, given: dict[str, Node]) -> RangeParameter:
     if missing := [part for part in ("low", "high") if part not in given]:
         raise SweepProblem(key, f"The range of {name} needs {' and '.join(missing)}.")
     low, high = (_number(given[part], part) for part in ("low", "high"))
@@ -403,12 +400,10 @@ class Sweep:
 
 def _has_worked_before(trial: Trial) -> bool:
     """Whether another trial has got further with the sweep file than this one."""
-    if (study := getattr(trial, "study", None)) is None:  # `replay` has none.
-        return True
     has_reported = attrs.EPOCH in trial.user_attrs
     return any(
         other.state.name == "COMPLETE" or (other.intermediate_values and not has_reported)
-        for other in study.get_trials(deepcopy=False)
+        for other in trial.study.get_trials(deepcopy=False)
     )
 
 
@@ -442,8 +437,8 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
         with _at(found[name][0]):
             options[name] = checks.checked_option(name, _value(name, given[name]), options)
             checks.placeholders(CommandOptions(**{"monitor": "", **options}).templates, names)
-    goal = _text_of(given["direction"], "direction").strip() if "direction" in given else None
-    if goal is not None and goal.lower() not in _DIRECTIONS:
+    goal = _text_of(given["direction"], "direction").strip() if "direction" in given else ""
+    if goal and goal.lower() not in _DIRECTIONS:
         problem = f"direction must be minimize or maximize, not {goal!r:.60}."
         raise SweepProblem(given["direction"], problem)
     command = options["command"] = (*options["command"], *arguments)
@@ -458,9 +453,7 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
         _check_no_text_for_a_shell(command, parameters)
         if not checks.placeholders(command[:1], names):
             _check_program(command, checked.launch_folder, file.parent, on_path)
-    return Sweep(
-        options=checked, parameters=parameters, direction=goal and _DIRECTIONS[goal.lower()]
-    )
+    return Sweep(options=checked, parameters=parameters, direction=_DIRECTIONS.get(goal.lower()))
 
 
 def _is_source(file: Path, shares_folder: bool) -> bool:
