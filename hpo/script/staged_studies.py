@@ -30,10 +30,10 @@ from .. import CurvePruner, CurveSampler
 from ..effects.saved_variables import SavedVariables
 from ..errors import UsageError
 from ..study.config import ScriptSettings
-from ..worker.memory_study import as_json, create_quietly
+from ..worker.memory_study import DEFAULTS, as_json, create_quietly
 from ..worker.samplers import seed_from
 from ..worker.spec import ObjectiveSpec
-from .call_site import names_of_best_so_far
+from .call_site import names_of_best_so_far, optimize_may_follow
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
@@ -63,7 +63,7 @@ class StagedStudies:
         self.deleted: list[tuple[str, str | BaseStorage]] = []
         self.spared_a_database = False
         self._memories: dict[object, InMemoryStorage] = {}
-        self._loaded: dict[tuple[object, str], range] = {}
+        self._loaded: dict[object, range] = {}
         """The numbers of the trials that are copies of stored ones."""
         self._real: dict[object, optuna.Study] = {}
         """Those that have been run, by where they were staged, or by their storage and name."""
@@ -78,12 +78,10 @@ class StagedStudies:
 
     def load_study(self, **given: Any) -> optuna.Study:
         memory = self._memory(given["storage"])
-        if given["study_name"] not in (names := optuna.get_all_study_names(memory)) and not (
-            given["study_name"] is None and len(names) == 1
-        ):
-            real = _load(study_name=given["study_name"], storage=given["storage"])
-            name, directions = real.study_name, real.directions
-            self._fill(create_quietly(study_name=name, storage=memory, directions=directions), real)
+        name, names = given["study_name"], optuna.get_all_study_names(memory)
+        if name not in names and not (name is None and len(names) == 1):
+            real = _load(study_name=name, storage=given["storage"])
+            self._fill(copy_in_memory(real, (), memory), real)
         staged: dict[str, Any] = given | {"storage": memory}
         return self._note(_load(**staged), given | {"study_name": True})
 
@@ -110,12 +108,11 @@ class StagedStudies:
                 self.studies.append(found := copy.copy(twin))
                 found.study, found.defaults = study, [study.pruner]
                 return found
-        # It was unpickled, or built by hand. If an earlier run pickled it, it holds our defaults.
+        # It was unpickled, or built by hand. An earlier release has pickled our own defaults.
         ours = [p for p in (study.sampler, study.pruner) if isinstance(p, _OUR_DEFAULTS)]
+        defaults = [*ours, *vars(study).get(DEFAULTS, ())]
         named = not study.study_name.startswith("no-name-")
-        found = StagedStudy(
-            study=study, storage=storage_of(study), named=named, defaults=list(ours)
-        )
+        found = StagedStudy(study=study, storage=storage_of(study), named=named, defaults=defaults)
         self.studies.append(found)
         return found
 
@@ -187,8 +184,7 @@ class StagedStudies:
         if not (is_passed or len(counted) > done > 0):
             return  # The later call has added nothing yet.
         counted = counted[:done]
-        earlier = create_quietly(study_name=name, storage=memory, directions=study.directions)
-        _copy(study, earlier, trials[: counted[-1].number + 1] if counted else trials)
+        copy_in_memory(study, trials[: counted[-1].number + 1] if counted else trials, memory)
         rebind(study, name, memory)
         self._loaded[memory, name] = range(sys.maxsize)
 
@@ -232,6 +228,12 @@ class StagedStudies:
         _copy(real, study, trials)
         self._loaded[storage_of(study), study.study_name] = range(first, first + len(trials))
 
+    def before_read(self, memory: InMemoryStorage) -> None:
+        """Code that has skipped ``optimize``, as in a run that only plots, sees the real study."""
+        unread = [staged for staged in self._looking_new() if staged.place[0] is memory]
+        if unread and not self.spared_a_database and not optimize_may_follow():
+            self._look_up(unread)
+
     def _fill_those_that_exist(self) -> None:
         """A script's only study looks new, so that ``N - len(study.trials)`` is the total, N.
 
@@ -242,18 +244,20 @@ class StagedStudies:
             if self.spared_a_database or not (names := names_of_best_so_far()):
                 return
             SavedVariables.changed.update(names)
-        deleted = {name for name, _ in self.deleted}
-        for staged in self.studies:
-            study, name = staged.study, staged.study.study_name
-            if (
-                staged.may_exist
-                and staged.place not in self._real
-                and name not in deleted
-                and (storage_of(study), name) not in self._loaded
-            ):
-                with _stored(name, staged.storage) as real:
-                    if real and real.directions == study.directions:
-                        self._fill(study, real)
+        self._look_up(self._looking_new())
+
+    def _looking_new(self) -> list[StagedStudy]:
+        """Those for which a storage may have trials, and has not been asked."""
+        known, deleted = self._real.keys() | self._loaded.keys(), dict(self.deleted)
+        new = {s.place: s for s in self.studies if s.may_exist and s.place not in known}
+        return [staged for (_, name), staged in new.items() if name not in deleted]
+
+    def _look_up(self, studies: list[StagedStudy]) -> None:
+        self._loaded |= {staged.place: range(0) for staged in studies}
+        for staged in studies:
+            with _stored(staged.place[1], staged.storage) as real:
+                if real and real.directions == staged.study.directions:
+                    self._fill(staged.study, real)
 
     def _memory(self, storage: str | BaseStorage | None) -> InMemoryStorage:
         if storage is None:
@@ -326,6 +330,15 @@ def _is_running(name: str, storage: str | BaseStorage) -> bool:
 def _optunas_system_attrs(study: optuna.Study) -> dict[str, Any]:
     stored = storage_of(study).get_study_system_attrs(study_id_of(study))
     return {key: value for key, value in stored.items() if not key.startswith("yard:")}
+
+
+def copy_in_memory(
+    study: optuna.Study, trials: Sequence[FrozenTrial], memory: InMemoryStorage
+) -> optuna.Study:
+    """With its attributes, and these trials."""
+    made = create_quietly(study_name=study.study_name, storage=memory, directions=study.directions)
+    _copy(study, made, trials)
+    return made
 
 
 def _copy(source: optuna.Study, target: optuna.Study, trials: Sequence[FrozenTrial]) -> None:
