@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import ANY
 
 import numpy
 import optuna
@@ -166,11 +167,6 @@ def rebind(study: optuna.Study, name: str, storage: BaseStorage) -> None:
     _allow_any_study(study.sampler)
 
 
-class _AnyStudy:
-    def __ne__(self, other: object) -> bool:
-        return False
-
-
 def _allow_any_study(sampler: BaseSampler) -> None:
     """Optuna's samplers refuse a second study id, but all studies in memory have the same one.
 
@@ -180,4 +176,4 @@ def _allow_any_study(sampler: BaseSampler) -> None:
         if isinstance(part, BaseSampler) and part is not sampler:
             _allow_any_study(part)
         elif isinstance(part, IntersectionSearchSpace | _GroupDecomposedSearchSpace):
-            vars(part)["_study_id"] = _AnyStudy()
+            vars(part)["_study_id"] = ANY

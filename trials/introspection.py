@@ -8,6 +8,7 @@ import random
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePath
 from types import CodeType
 from typing import Any, TypeVar
@@ -63,7 +64,19 @@ def is_users_class(kind: type) -> bool:
 
 @functools.cache  # Each checkpoint asks it about every frame on the stack.
 def _is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_LIBRARIES)
+    if "site-packages" in file or "dist-packages" in file or file.startswith(_LIBRARIES):
+        return True
+    path, searched = Path(file).resolve(), {Path(entry).resolve() for entry in sys.path}
+    return any(path in _installed_in(folder) for folder in searched.intersection(path.parents))
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[Path]:
+    """The files that ``pip install --target`` has put there."""
+    with suppress(OSError, ValueError):
+        texts = (record.read_text() for record in folder.glob("*.dist-info/RECORD"))
+        return {folder / line.partition(",")[0] for text in texts for line in text.splitlines()}
+    return set()
 
 
 def is_plain(value: object) -> bool:

@@ -30,10 +30,11 @@ from ...storage.secrets import MASK, is_known_in, mask, mask_file, remember_argu
 from ...storage.sql.url import sqlite_url
 from ...storage.trial_folders import LOG, PREFIX
 from ..errors import UsageError
-from ..study import source
 from ..study.config import is_sweep_file
+from ..study.copies import FOLDER, stored_command
 from ..study.locator import DATABASE_FILE, StudyLocator
 from ..study.run_record import RecordedCall
+from ..study.source import stored_code
 from .results import check_weights, finite, result_of
 
 ROOT = "runs"
@@ -83,7 +84,7 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
     if result.dir and result.dir.is_dir():
         own = root / result.dir.relative_to(locator.root)
         shutil.copytree(result.dir, own, ignore=partial(_left_out, result.dir))
-    code = source.stored_code(locator.opened.get_study_system_attrs(locator.key.study_id)) or {}
+    code = stored_code(locator.opened.get_study_system_attrs(locator.key.study_id)) or {}
     version = trial.system_attrs.get(attrs.CODE_VERSION)
     command = _copy_source(folder, locator, version)
     # A script's earlier calls of `optimize` get their studies back when it is replayed.
@@ -124,9 +125,9 @@ def _left_out(trial_folder: Path, folder: str, names: list[str]) -> list[str]:
 def _copy_source(folder: Path, locator: StudyLocator, version: int | None) -> dict[str, Any]:
     """Returns the study's command, with paths from ``folder``. It is empty without the source."""
     own = locator.settings and locator.within_root(locator.settings.folder)
-    if not (own and version and (command := source.stored_command(own))):
+    if not (own and version and (command := stored_command(own))):
         return {}
-    stored, originals = own / source.FOLDER / str(version), command["paths"]
+    stored, originals = own / FOLDER / str(version), command["paths"]
     places = {}
     for file in filter(Path.is_file, stored.rglob("*")):
         place = file.relative_to(stored)
@@ -144,7 +145,7 @@ def _copy_source(folder: Path, locator: StudyLocator, version: int | None) -> di
     remember_arguments(command["arguments"])
     command |= {"file": places[command["file"]], "cwd": ".", "paths": {}, "copies": {}}
     command["arguments"] = list(map(mask, command["arguments"]))
-    file = folder / ROOT / own.relative_to(locator.root) / source.FOLDER / "command.json"
+    file = folder / ROOT / own.relative_to(locator.root) / FOLDER / "command.json"
     file.parent.mkdir(parents=True)
     file.write_text(json.dumps(command))
     return command

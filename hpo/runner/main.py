@@ -17,10 +17,9 @@ from ..errors import UsageError
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.config import RunnerConfig
+from ..study.copies import submitted_copies, use_copies
 from ..study.join import OtherSetUp, check_writable
 from ..study.run_record import finish_run
-from ..study.source import use_copies
-from ..study.submitted import submitted_copies
 from ..worker.messages import Channel, Done, Launch, OptimizeCall
 from ..worker.supervisor_connection import GRACE_SECONDS, STOP_SIGNALS
 from .command_line import hide_secrets

@@ -14,8 +14,8 @@ from ..display.live import Display, open_display
 from ..display.terminal import NonBlockingWriter
 from ..errors import UsageError, describe_exit
 from ..ranks.messages import RankEnded
+from ..study.copies import stored_command
 from ..study.run_record import RunRecord, SetUp
-from ..study.source import stored_command
 from ..worker.messages import Channel, FatalError, Joined, Launch, OptimizeCall, Show, Signalled
 from .process import Process
 from .signals import Signals

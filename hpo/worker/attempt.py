@@ -94,12 +94,15 @@ class Attempt:
                     write()
         return self._after_error(result, raised) if raised else self._check_baseline(result)
 
-    def finish(self, result: RunResult) -> None:
-        """Tell the study."""
-        if self._trial and self._worker.spec.is_in_memory:  # There, Optuna keeps the very objects.
+    def store_attributes(self) -> None:
+        """As they are now. In a study in memory, Optuna keeps the very objects."""
+        if self._trial and self._worker.spec.is_in_memory:
             for key, value in attrs.users_own(latest(self._trial).user_attrs).items():
                 if not is_plain(value):
                     self._trial.stock.set_user_attr(key, value)
+
+    def finish(self, result: RunResult) -> None:
+        """Tell the study."""
         self._record(result)
         state = TrialState.PRUNED if result.values is None else TrialState.COMPLETE
         state = TrialState.FAIL if result.failed else state

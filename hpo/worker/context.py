@@ -24,7 +24,7 @@ from ...trials.early_stopping import Direction, EarlyStopping
 from ...trials.observer_list import live_progress
 from ...trials.state import RunState
 from ..pausing import TrialTimes
-from ..study.compatibility import changed_space_refusal
+from ..study.param_values import changed_space_refusal
 from . import output
 from .messages import Progressed
 from .observed_trial import WorkerTrial

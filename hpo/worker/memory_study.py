@@ -11,21 +11,28 @@ import json
 import logging
 import os
 import pickle
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
+import cloudpickle
 import optuna
-from optuna.storages import BaseStorage, InMemoryStorage
+from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial
 
 from ...storage import attrs
 from ...storage.files import atomic_write
 from ...storage.optuna_private import rebind, storage_of, study_id_of, trial_id_of
+from ...storage.optuna_storage import Storage, database_of
 from ...storage.sql.encoding import store_json
 from ...storage.worker_storage import WorkerStorage
+from ...trials.introspection import module_of
 
+DEFAULTS = "_yard_defaults"
+"""On an unpickled study: Optuna's sampler and pruner, which stand in for ours."""
 _HOOK = "__getstate__"  # `pickle` and `copy` look it up on the instance.
 _create = optuna.create_study  # Optuna's own, taken before `run` replaces it.
 
@@ -40,8 +47,9 @@ def create_quietly(**given: Any) -> optuna.Study:
         logger.disabled = before
 
 
-def pickle_with_trials(study: optuna.Study) -> None:
-    vars(study)[_HOOK] = partial(_state_in_memory, study)
+def pickle_for_optuna(study: optuna.Study, *, with_trials: bool, unchosen: Collection[str]) -> None:
+    """Its pickle then holds no class of ours. ``unchosen`` may name its sampler and its pruner."""
+    vars(study)[_HOOK] = partial(_stock_state, study, with_trials, unchosen)
 
 
 def as_pointer(study: optuna.Study) -> optuna.Study:
@@ -51,21 +59,26 @@ def as_pointer(study: optuna.Study) -> optuna.Study:
     return plain
 
 
-def _state_in_memory(study: optuna.Study) -> Any:
+def _stock_state(study: optuna.Study, with_trials: bool, unchosen: Collection[str]) -> Any:
     real, real_id, memory = storage_of(study), study_id_of(study), InMemoryStorage()
-    name = study.study_name
-    study_id = study_id_of(
-        create_quietly(study_name=name, storage=memory, directions=study.directions)
-    )
-    for key, value in study.user_attrs.items():
-        memory.set_study_user_attr(study_id, key, value)
-    for key, value in real.get_study_system_attrs(real_id).items():
-        memory.set_study_system_attr(study_id, key, value)
-    for trial in real.get_all_trials(real_id, deepcopy=False):
-        trial.user_attrs = copy.copy(trial.user_attrs)  # With ours, which tell who has run it.
-        memory.create_new_trial(study_id, trial)
-    moved = as_pointer(study)
-    rebind(moved, name, memory)
+    stock = create_quietly(study_name=study.study_name, storage=memory, directions=study.directions)
+    moved, study_id = as_pointer(study), study_id_of(stock)
+    ours = [part for part in unchosen if module_of(getattr(study, part)).startswith("trialyard.")]
+    defaults = {part: getattr(stock, part) for part in ours}
+    vars(moved).update(defaults, **{DEFAULTS: list(defaults.values())})
+    if with_trials:
+        for key, value in study.user_attrs.items():
+            memory.set_study_user_attr(study_id, key, value)
+        for key, value in real.get_study_system_attrs(real_id).items():
+            memory.set_study_system_attr(study_id, key, value)
+        for trial in real.get_all_trials(real_id, deepcopy=False):
+            trial.user_attrs = copy.copy(trial.user_attrs)  # With ours, which tell who has run it.
+            memory.create_new_trial(study_id, trial)
+        rebind(moved, study.study_name, memory)
+    elif isinstance(real, Storage):
+        opened = RDBStorage(database_of(real).url.render_as_string(hide_password=False))
+        rebind(moved, study.study_name, opened)
+        opened.engine.dispose()
     return moved.__getstate__()
 
 
@@ -78,6 +91,17 @@ def as_json(value: Any) -> Any:
 
 
 _loaded: dict[Path, tuple[int, str, Any]] = {}
+unsaved: set[str] = set()
+"""The keys of the attributes that only this process has."""
+
+
+class _AttributePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It holds lambdas and local classes too. The script's other classes stay the very same."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        is_named = issubclass(type(thing), type | FunctionType) and "<" not in thing.__qualname__
+        is_scripts = is_named and module_of(thing) == "__main__"
+        return NotImplemented if is_scripts else super().reducer_override(thing)
 
 
 class _UsersAttributes(dict[str, Any]):
@@ -110,8 +134,11 @@ def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
             file.unlink(missing_ok=True)
             return plain
         folder.mkdir(parents=True, exist_ok=True)
-        with atomic_write(file, "wb", sync=False) as opened, suppress(Exception):
-            opened.write(pickle.dumps((1, key, value)))  # Or only this process has it.
+        with atomic_write(file, "wb", sync=False) as opened:
+            try:
+                _AttributePickler(opened).dump((1, key, value))
+            except Exception:
+                unsaved.add(key)
         _loaded[file] = file.stat().st_mtime_ns, key, value
         return plain
 

@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial
 
 from ...storage.optuna_private import rebind
 from ..study.config import ScriptSettings
-from .memory_study import keep_objects, pickle_with_trials
+from .memory_study import keep_objects, pickle_for_optuna
 
 Callback = Callable[[optuna.Study, FrozenTrial], None]
 
@@ -67,7 +67,9 @@ class ObjectiveSpec:
         self.has_run = True
         if self.is_in_memory and folder:
             keep_objects(storage, folder)
-            pickle_with_trials(self.study)
+        if self.script.has_study:
+            unchosen = [part for part in ("sampler", "pruner") if not getattr(self.script, part)]
+            pickle_for_optuna(self.study, with_trials=self.is_in_memory, unchosen=unchosen)
         return self.study
 
     def pack(self, error: BaseException) -> tuple[int, bytes, str]:

@@ -26,9 +26,10 @@ from ..errors import ScriptError, UsageError, user_traceback
 from ..gpus import GpuCheck
 from ..pausing import Pausing
 from ..ranks.leader import Leader, RankFailure
-from ..study import read_files
+from ..study.source import note_read_files
 from . import output
 from .attempt import Attempt
+from .memory_study import unsaved
 from .messages import (
     AskToCommit,
     Assignment,
@@ -165,8 +166,9 @@ class Worker:
                 changes = VariableChanges() if self._caller else self.variables.changes()
                 attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
+            attempt.store_attributes()
             self._have_changes_accepted(number, attempt.error.reason if attempt.error else "")
-            read_files.note(self.folder, *self.files.read_and_written(), self.spec.began)
+            note_read_files(self.folder, *self.files.read_and_written(), self.spec.began)
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self.study)
@@ -185,6 +187,9 @@ class Worker:
             changes = self.variables.changes(with_data=bool(is_read and not self._caller))
             file = self.files.shared(by_workers=True, error=error)
             self.variables.forget_changes()
+        if unsaved and not (self._caller or self._is_confirming):
+            why = f"they set the attribute `{min(unsaved)}`, which can't be sent between processes"
+            changes = VariableChanges(dependence=why, data=None)
         if self.options.independent:
             changes, file = VariableChanges(data=changes.data or b""), None
         is_news = changes.dependence or file or changes.data

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from trialyard.trials.introspection import is_users
 from trialyard.trials.snapshot import Snapshot, Unsavable
 
 
@@ -83,3 +84,11 @@ def test_a_large_array_has_changed_even_if_its_sums_have_not(change):
     snapshot = Snapshot({"rows": (rows := np.arange(1.0, 2**18 + 1).reshape(-1, 8))})
     rows[:] = change(rows)
     assert [each.label for each in snapshot.changes()] == ["rows"]
+
+
+def test_what_pip_has_put_in_any_folder_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "big-1.0.dist-info").mkdir()
+    (tmp_path / "big-1.0.dist-info/RECORD").write_text("big/core.py,sha256=0,1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not is_users({"__file__": str(tmp_path / "big/core.py")})
+    assert is_users({"__file__": str(tmp_path / "own.py")})
