@@ -29,7 +29,7 @@ from optuna.trial import FrozenTrial
 
 from ..observers.tensorboard import has_row, record_trial
 from ..storage import attrs
-from ..storage.files import retried
+from ..storage.files import remove, retried
 from ..storage.optuna_private import storage_of, study_id_of
 from ..storage.queue import claims, runners
 from ..storage.queue.claims import Choice
@@ -39,6 +39,7 @@ from ..storage.sql.connection import Session
 from ..storage.trial_folders import has_checkpoint, trial_folder
 from ..storage.worker_queue import WorkerQueue
 from ..trials.context import Decision
+from .effects.undo import UNDO
 from .errors import UsageError
 from .policy import rules
 from .policy.curves import TrialCurve
@@ -438,10 +439,12 @@ def _left_paused(trial: FrozenTrial) -> str:
 
 
 def record_pruned(root: Path, trials: Iterable[FrozenTrial]) -> None:
-    """Complete their rows in TensorBoard, where this host sees their folders."""
+    """Where this host sees their folders: drop their undo journals, and end their rows."""
     for trial in trials:
         folder = StudyLocator(root=root).within_root(trial.user_attrs.get(attrs.DIR))
         try:
+            if folder:
+                remove(folder / UNDO)
             if folder and has_row(folder):
                 record_trial(
                     folder,

@@ -3,7 +3,6 @@
 A new release of Optuna can change any of these, so each has a test of its own.
 """
 
-import copy
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,8 +57,8 @@ def set_system_attr(trial: optuna.Trial, key: str, value: Any) -> None:
 
 def with_direction(study: optuna.Study, direction: str) -> optuna.Study:
     """A view of the same trials, for a pruner that is to read their curves the other way."""
-    view = copy.copy(study)
-    view._directions = [optuna.study.StudyDirection[direction.upper()]]
+    view = object.__new__(type(study))  # `copy` would go through the study's pickled state.
+    vars(view).update(vars(study), _directions=[optuna.study.StudyDirection[direction.upper()]])
     return view
 
 

@@ -7,6 +7,7 @@ and give the word away, so such a value is masked only where it is labelled as a
 Every pattern here takes time linear in the text, since an error may quote megabytes.
 """
 
+import ctypes
 import mmap
 import os
 import re
@@ -73,6 +74,21 @@ def remember_arguments(words: Sequence[str]) -> None:
     """Note the user's own arguments, and their secrets. Forked processes inherit what is known."""
     _arguments[:] = words
     remember_secrets_in(words)
+
+
+def hide_secrets(script_arguments: Sequence[str]) -> None:
+    """Take them out of the command line that ``ps`` shows to every user of the host.
+
+    They are masked in the arguments' own memory, which forks inherit. ``sys.argv`` is a copy.
+    """
+    remember_arguments(script_arguments)
+    with suppress(OSError, ValueError):  # Only Linux has the file and the symbol.
+        line = Path("/proc/self/cmdline").read_bytes()
+        start = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "program_invocation_name")
+        masked = b"\0".join(os.fsencode(mask(os.fsdecode(word))) for word in line.split(b"\0"))
+        if masked != line and ctypes.string_at(start, len(line)) == line:
+            size = len(line) - 1  # The last byte stays zero.
+            ctypes.memmove(start, masked.ljust(size, b"\0"), size)
 
 
 def remember_environment() -> None:

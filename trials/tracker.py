@@ -28,7 +28,7 @@ from ..observers.gpu import GpuMonitor
 from ..observers.speed import WARM_STEPS
 from ..storage import attrs
 from ..storage.attrs import Outcome
-from .checkpoint.load_into import Validations
+from .checkpoint.best_weights import Validations
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.store import Checkpoint, CheckpointMismatch
 from .context import (

@@ -74,7 +74,7 @@ class TrialResult:
         ``checkpoint="trainable"`` the model must have its frozen weights already. Where several
         saved states fit it, this takes the one that was validated, or else asks for its ``name``.
         """
-        from ...trials.checkpoint.load_into import load_into
+        from ...trials.checkpoint.best_weights import load_into
 
         load_into(model, self.weights, name)
         return model

@@ -90,7 +90,7 @@ def common_options(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def command(**given: Any) -> None:
         if given["storage"]:
-            from ..runner.command_line import hide_secrets
+            from ...storage.secrets import hide_secrets
 
             hide_secrets(())
         function(take_locator(given), **given)

@@ -24,7 +24,7 @@ from ..worker.output import flush
 from ..worker.run_trial import run_trial
 from ..worker.supervisor_connection import SupervisorConnection, exit_process
 from . import rendezvous
-from .messages import ActAt, Begin, Order, RankEnded, Sent
+from .rendezvous import ActAt, Begin, Order, RankEnded, Sent
 
 if TYPE_CHECKING:
     from ...trials.context import StepPosition

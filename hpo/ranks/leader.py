@@ -26,7 +26,7 @@ from ..worker.messages import Channel, Shutdown
 from ..worker.output import MarkedLines, marked_as_rank_0
 from ..worker.supervisor_connection import STOP_SIGNALS, die_with_parent
 from . import rendezvous
-from .messages import ActAt, Begin, Order, RankEnded, Sent
+from .rendezvous import ActAt, Begin, Order, RankEnded, Sent
 
 T = TypeVar("T")
 

@@ -21,8 +21,7 @@ from ...storage.sql.url import has_secret, shown, sqlite_file
 from ..analysis.confirmation import gather
 from ..analysis.results import finite, ranking_of
 from ..analysis.study_results import StudyResults
-from ..display.confirmation import conclusions, describe
-from ..display.summary import summarize
+from ..display.summary import conclusions, describe, summarize
 from ..effects.files import written_files
 from ..effects.undo import undo
 from ..errors import UsageError

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...storage.errors import StorageError
-from ...storage.secrets import mask
+from ...storage.secrets import hide_secrets, mask
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url, remember_secrets, sqlite_file
 from ..errors import UsageError
@@ -22,7 +22,6 @@ from ..study.join import OtherSetUp, check_writable
 from ..study.run_record import finish_run
 from ..worker.messages import Channel, Done, Launch, OptimizeCall
 from ..worker.supervisor_connection import GRACE_SECONDS, STOP_SIGNALS
-from .command_line import hide_secrets
 from .fork_server import ForkServer
 from .jobs import RunnerJob
 from .process import Process

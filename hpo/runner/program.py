@@ -13,7 +13,7 @@ from typing import Any, TextIO, TypeVar, cast
 from ..display.live import Display, open_display
 from ..display.terminal import NonBlockingWriter
 from ..errors import UsageError, describe_exit
-from ..ranks.messages import RankEnded
+from ..ranks.rendezvous import RankEnded
 from ..study.copies import stored_command
 from ..study.run_record import RunRecord, SetUp
 from ..worker.messages import Channel, FatalError, Joined, Launch, OptimizeCall, Show, Signalled

@@ -22,7 +22,7 @@ from ...storage.snapshots import LiveProgress, WorkerStatus
 from ...storage.sql.connection import Session
 from ..display.live import Display
 from ..errors import describe_exit
-from ..ranks.messages import RankEnded
+from ..ranks.rendezvous import RankEnded
 from ..worker import messages
 from ..worker.output import PARAMETER_PREFIX
 from ..worker.supervisor_connection import GRACE_SECONDS

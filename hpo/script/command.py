@@ -23,7 +23,7 @@ from ..gpus import VARIABLES
 from ..ranks import rendezvous
 from ..ranks.follower import give_up
 from ..ranks.leader import Leader
-from ..ranks.messages import RankEnded
+from ..ranks.rendezvous import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
 from ..study.copies import source_or_empty, submitted_copies, use_copies
 from ..study.join import storage_url

@@ -21,7 +21,7 @@ from ...observers.formatting import escape_controls
 from ...storage import attrs, trial_folders
 from ...storage.errors import StorageError
 from ...storage.optuna_private import begin_trial, rebind, study_id_of
-from ...storage.secrets import mask
+from ...storage.secrets import hide_secrets, mask
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
@@ -31,9 +31,7 @@ from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.leader import Leader
-from ..ranks.messages import RankEnded
-from ..ranks.rendezvous import refuse_under_torchrun
-from ..runner.command_line import hide_secrets
+from ..ranks.rendezvous import RankEnded, refuse_under_torchrun
 from ..runner.program import why_rank_ended
 from ..study.config import RunnerConfig, ScriptSettings
 from ..study.enqueue import params_of, waiting_trial

@@ -24,12 +24,12 @@ from ...storage.overview import count_trials
 from ...storage.queue import claims, leases, runners, slurm_arrays
 from ...storage.queue.slurm_arrays import State, Submission
 from ...storage.rows import study_rows
+from ...storage.secrets import hide_secrets
 from ...storage.sql.connection import Database, Session
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import parse_url
 from ..errors import UsageError
 from ..pausing import prune_at_end, record_pruned
-from ..runner.command_line import hide_secrets
 from .batch_script import IDLE_SECONDS, STORAGE_VARIABLE
 from .commands import SlurmError, call, cancel_pending, parse_time
 

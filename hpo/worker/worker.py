@@ -172,10 +172,10 @@ class Worker:
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self.study)
-        if (buffer.ended or buffer.pause) and not self._is_confirming:
+        if buffer.ended and not self._is_confirming:  # A paused one may yet have to start again.
             remove(attempt.folder / UNDO)
-            if attempt.asked_to_stop:
-                self.queue.stop_study()
+        if (buffer.ended or buffer.pause) and attempt.asked_to_stop and not self._is_confirming:
+            self.queue.stop_study()
         return attempt
 
     def _have_changes_accepted(self, number: int, error: str) -> None:

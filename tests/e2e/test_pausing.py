@@ -193,6 +193,18 @@ def test_a_paused_trial_finishes_its_finally_and_never_reads_another_trials_file
     assert TrialState.FAIL not in {trial.state for trial in yard.trials()}
 
 
+def test_a_resumed_trial_that_must_start_again_takes_back_the_lines_from_before_its_pause(yard):
+    shares = """    if "yard:epoch" in trial.user_attrs:
+        global calls
+        calls += 1
+    with trialyard"""
+    yard.write("tune.py", PAUSABLE.replace("    with trialyard", shares) + "calls = 0\n")
+    done = yard(*RUN, "--total-epochs", 150, "--workers", 2)
+    assert "Trials that overlapped start again" in done.err
+    assert max(Counter(yard.ledger()).values()) == 1
+    assert not any((yard.folder(trial) / "undo").exists() for trial in yard.trials())
+
+
 def test_paused_trials_hold_no_more_bytes_than_the_bound(yard):
     lowered = "import trialyard.hpo.pausing\ntrialyard.hpo.pausing.MAX_PAUSED_BYTES = 700_000\n"
     ballast = '    (trialyard.trial_dir(trial) / "ballast").write_bytes(bytes(200_000))\n'

@@ -50,7 +50,9 @@ from ..introspection import (
     per_class,
 )
 from ..object_state import (
+    MAX_PARTS,
     Change,
+    Fingerprint,
     ObjectState,
     Variable,
     Watched,
@@ -63,7 +65,6 @@ from ..object_state import (
 from ..properties import STATE_IN_C, Properties, environment_in, is_out_of_reach, parts_by_class
 from ..snapshot import CONTAINERS, Snapshot, Unsavable, is_shared, lineage
 from . import iterators, own_files, tensors
-from .fingerprint import MAX_PARTS, Fingerprint
 from .iterators import CountedIterator
 from .store import CheckpointMismatch, NotTheSameTrial
 

@@ -18,12 +18,11 @@ from ...storage.files import retried
 from ..context import current_ranks
 from ..introspection import is_a, is_generator
 from ..result import corrupts_cuda_context, is_out_of_memory
+from .best_weights import TrainableOnly, Validations
 from .in_place import InPlaceReader
-from .load_into import Validations
 from .loop_snapshot import is_stateful_data
 from .rng import GeneratorState
 from .store import Checkpoint, CheckpointMismatch
-from .trainable import TrainableOnly
 from .variables import Variables
 
 _BACKUP_IN_MEMORY_BYTES = 8 << 20

@@ -27,8 +27,8 @@ from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ..checkpoint import files, rng
+from ..checkpoint.best_weights import TrainableOnly
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
-from ..checkpoint.trainable import TrainableOnly
 from ..context import current_ranks
 from ..introspection import is_a, is_users_class, per_class
 from ..object_state import Variable

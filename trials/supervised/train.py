@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import length_of, place_beside, place_model
+from ..checkpoint.best_weights import TrainableOnly
 from ..checkpoint.objects import UserObjects, is_stateful
-from ..checkpoint.trainable import TrainableOnly
 from ..context import context_of
 from ..early_stopping import monitored_direction
 from ..place_in_data import FitData, StepResume

@@ -20,7 +20,7 @@ from ....observers.formatting import counted, duration, param_text
 from ....storage import attrs
 from ...analysis.advice import TRIALS_FOR_TREND, advise
 from ...analysis.study_results import StudyResults
-from .. import confirmation, summary
+from .. import summary
 from . import time_plots, value_plots
 from .figures import Figure, colour_of, label, short
 
@@ -59,7 +59,6 @@ def render(studies: Sequence[StudyResults]) -> str:
     environment.globals.update(
         attrs=attrs,
         colour_of=colour_of,
-        confirmation=confirmation,
         place=place,
         summary=summary,
         time_plots=time_plots,

@@ -5,7 +5,7 @@ import pytest
 
 from trialyard.hpo.analysis.confirmation import Candidate, Confirmation, compare
 from trialyard.hpo.analysis.statistics import t_quantile
-from trialyard.hpo.display.confirmation import conclusions, describe
+from trialyard.hpo.display.summary import conclusions, describe
 
 RUNS = 1000
 

@@ -9,7 +9,7 @@ from torch.optim.swa_utils import AveragedModel
 from training import batches, network, quick_fit
 
 import trialyard
-from trialyard.trials.checkpoint.load_into import load_into
+from trialyard.trials.checkpoint.best_weights import load_into
 
 
 def loss_of(model):

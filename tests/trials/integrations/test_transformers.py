@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from training import Ledger, Recorder, attempt, rows
 
 import trialyard
-from trialyard.trials.checkpoint.load_into import load_into
+from trialyard.trials.checkpoint.best_weights import load_into
 from trialyard.trials.context import Interrupted
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
