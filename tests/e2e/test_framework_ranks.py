@@ -78,11 +78,10 @@ def test_lightnings_value_is_that_of_all_ranks_or_is_refused(yard):
 
 
 def test_lightning_validates_each_sample_once_and_gives_the_value_of_one_process(yard):
-    """The samples are the numbers from 0 to 36."""
+    """The samples are the numbers from 0 to 36. In batches of 9, one rank would have one fewer."""
     yard.write("tune.py", LIGHTNING_SAMPLES)
     yard(*RUN, *TWO, "--trials", 8, "--pruner", "none")
-    by_batch = (10 * (9 + 19 + 29) + 7 * 36) / 37
-    expected = [18, 18, 18, by_batch, sum(range(38)), 18, 18, 36]
+    expected = [18, 18, 18, sum(range(38)), 18, 18, 36, 36]
     assert [trial.value for trial in yard.trials()] == pytest.approx(expected)
 
 

@@ -147,10 +147,6 @@ class Synced(Mean):
     def validation_step(self, batch, index):
         self.log("val_loss", batch.mean(), on_step=True, on_epoch=True, sync_dist=True)
 
-class ByBatch(Mean):
-    def validation_step(self, batch, index):
-        self.log("val_loss", batch.max())
-
 class AtTheEnd(Mean):
     def validation_step(self, batch, index):
         self.total.update(batch + 1)
@@ -180,8 +176,8 @@ class Gathers(Mean):
         self.log("val_loss", distinct(self).mean())
 
 def objective(trial):
-    cases = [(Mean, 8), (Mean, 99), (Synced, 9), (ByBatch, 10), (AtTheEnd, 6), (Gathers, 8)]
-    kind, size = [*cases, (TwoSets, 8), (Running, 9)][trial.number]
+    cases = [(Mean, 8), (Mean, 99), (Synced, 8), (AtTheEnd, 8), (Gathers, 8)]
+    kind, size = [*cases, (TwoSets, 8), (Running, 8), (Running, 9)][trial.number]
     trainer = lightning.Trainer(max_epochs=1, devices=SIZE, accelerator="cpu", logger=False)
     val = DataLoader(torch.arange(37.0), size, shuffle=kind is Mean)
     data = DataLoader(TRAIN, 99), [val, val] if kind is TwoSets else val

@@ -11,27 +11,32 @@ import io
 import logging
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
-_Handlers = set[tuple[logging.Logger, logging.Handler]]
-# By a trial's folder, those that its earlier attempts have added in this process.
-_added: defaultdict[Path, _Handlers] = defaultdict(set)
+_Handler = tuple[logging.Logger, logging.Handler]
+# The handlers that set-ups have added in this process, each with its attempt's folder.
+_added: dict[_Handler, Path] = {}
 
 
 class Logs:
     """Make it before the objective is called."""
 
-    def __init__(self, trial_folder: Path) -> None:
-        self._folder, self._handlers = trial_folder, _handlers()
+    def __init__(self, attempt_folder: Path) -> None:
+        self._folder, self._handlers = attempt_folder, _handlers()
         self._thread, self._patches = (os.getpid(), threading.get_ident()), ExitStack()
         self._held: list[tuple[Any, Path, bytearray]] = []
         self._is_holding = False
+
+    def files(self) -> dict[str, str]:
+        """Those of the handlers that this attempt has added, by their loggers' names."""
+        own = (each for each in _handlers() if each not in self._handlers)
+        return {log.name: h.baseFilename for log, h in own if isinstance(h, logging.FileHandler)}
 
     def hold(self, is_continued: Callable[[Any], bool]) -> None:
         """What goes to the loggers' files, and to the text files that ``is_continued`` picks."""
@@ -39,13 +44,15 @@ class Logs:
         def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             file = stock(*args, **kwargs)
             # A handler keeps this function, to open its next file with.
-            if self._is_holding and _is_text(file) and "a" in file.mode and is_continued(file.name):
+            is_append = self._is_holding and _is_text(file) and file.mode in ("a", "at")
+            if is_append and file.tell() and is_continued(file.name):
                 self._hold(file)
             return file
 
         self._is_holding = True
         for module in (builtins, io):
-            self._patch(module, "open", wraps(module.open)(partial(open_file, module.open)))
+            holding = wraps(module.open)(partial(open_file, module.open))
+            self._patches.enter_context(patch.object(module, "open", holding))
         for _, handler in self._handlers:
             if isinstance(handler, logging.FileHandler) and _is_text(handler.stream):
                 self._hold(handler.stream)
@@ -66,13 +73,16 @@ class Logs:
     def replace_handlers(self) -> None:
         """After a set-up, remove each handler of an earlier attempt that it has added again."""
         before, self._handlers = self._handlers, _handlers()
-        if new := self._handlers - before:
-            again = {_destination(*each) for each in new}
-            old = {each for each in _added[self._folder] if _destination(*each) in again}
-            for logger, handler in old:
+        new = self._handlers - before
+        again = {_destination(*each) for each in new}
+        for (logger, handler), attempt in list(_added.items()):
+            is_earlier = attempt != self._folder and attempt.parent == self._folder.parent
+            if is_earlier and _destination(logger, handler) in again:
                 logger.removeHandler(handler)
                 handler.close()
-            _added[self._folder] ^= old | new
+            if handler not in logger.handlers:
+                del _added[logger, handler]
+        _added.update(dict.fromkeys(new, self._folder))
 
     def _hold(self, file: Any) -> None:
         raw, data = file.buffer.raw, bytearray()
@@ -84,13 +94,8 @@ class Logs:
             data.extend(part)
             return len(part)
 
-        self._patch(raw, "write", write)
+        self._patches.enter_context(patch.object(raw, "write", write))
         self._held.append((file, Path(os.fsdecode(file.name)).absolute(), data))
-
-    def _patch(self, owner: object, name: str, value: object) -> None:
-        from unittest.mock import patch  # It imports asyncio, which a first attempt has no need of.
-
-        self._patches.enter_context(patch.object(owner, name, value))
 
 
 def _is_text(file: Any) -> bool:
@@ -99,7 +104,7 @@ def _is_text(file: Any) -> bool:
     return is_open and type(file.buffer) in _BUFFERS and type(file.name) is not int
 
 
-def _handlers() -> _Handlers:
+def _handlers() -> set[_Handler]:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     return {
         (each, h) for each in loggers if isinstance(each, logging.Logger) for h in each.handlers
@@ -107,4 +112,5 @@ def _handlers() -> _Handlers:
 
 
 def _destination(logger: logging.Logger, handler: logging.Handler) -> object:
-    return logger, type(handler), getattr(handler, "baseFilename", None)
+    stream = getattr(getattr(handler, "stream", None), "name", None)
+    return logger, type(handler), getattr(handler, "baseFilename", stream)

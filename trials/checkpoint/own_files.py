@@ -41,6 +41,7 @@ MAX_FILES = 1000
 _SHORTEST_NAME = 6  # A shorter text could be part of a path by chance.
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".safetensors")
 _BLOCK_BYTES = 1 << 20  # The store writes each full block only once.
+_RUNNING_A_PROGRAM = ("subprocess.Popen", "os.system")
 FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
@@ -52,7 +53,7 @@ class FileRecord:
 
     EVENTS = frozenset(
         {"open", "os.rename", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", "tempfile.mkstemp"}
-    )
+    ).union(_RUNNING_A_PROGRAM)
 
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
@@ -73,9 +74,10 @@ class FileRecord:
         self._read: dict[str, int] = {}  # The files yet to be kept aside, with their loop's call.
         self._last_call, self._resumed_call = _last_saved_call(attempt_folder), 0
         self._is_in_loop, self._is_repeating = False, True
-        self._logs = Logs(attempt_folder.parent)
+        self._has_run_a_program = False
+        self.logs = Logs(attempt_folder)
         if self._last_call >= 0:
-            self._logs.hold(lambda name: _full_path(name) not in self.emptied)
+            self.logs.hold(self._has_earlier_lines)
 
     @property
     def is_in_loop(self) -> bool:
@@ -93,6 +95,10 @@ class FileRecord:
             return
         if event == "open":
             self._hear_open(arguments[0], arguments[2])
+        elif event in _RUNNING_A_PROGRAM:
+            self._has_run_a_program = True
+        elif os.path.islink(arguments[0]):  # noqa: PTH114
+            return  # What it leads to stays as it is.
         elif event.startswith("tempfile."):
             self.temporary.update([] if self.is_in_loop else [_full_path(arguments[0])])
         elif event == "os.rename":
@@ -134,16 +140,22 @@ class FileRecord:
                     self._put_back(os.fsdecode(note.read_bytes()), goes_on)
         if self._is_repeating and not goes_on:
             self._is_repeating = False
-            self._logs.release(is_repeated=has_resumed)
+            self.logs.release(is_repeated=has_resumed)
             for kept in list(self._aside.glob("*")):
                 call = kept.suffix[1:]
                 if not call or (call.isdigit() and int(call) > self._resumed_call):
                     remove(kept)
-        self._logs.replace_handlers()
+        self.logs.replace_handlers()
 
     def close(self) -> None:
         """The objective has ended, perhaps before it came to its checkpoint."""
-        self._logs.release(is_repeated=isinstance(sys.exception(), Interrupted))
+        self.logs.release(is_repeated=isinstance(sys.exception(), Interrupted))
+
+    def _has_earlier_lines(self, name: Any) -> bool:
+        """Not if this set-up has made the file anew, or a program that it ran may have."""
+        path = _full_path(name)
+        is_doubtful = self._has_run_a_program and Path(path).stat().st_ctime >= self.began
+        return not (is_doubtful or path in self.emptied or path.startswith(tuple(self.temporary)))
 
     def _hear_open(self, name: Any, flags: int) -> None:
         if not flags & (os.O_APPEND | os.O_TRUNC):
@@ -234,6 +246,7 @@ class OwnFiles:
         paths |= {path for path in self._weights if _starts_afresh(path, began)}
         # A mapped file is saved as the array that it is.
         paths -= {str(each.filename) for each in variables if type(each) is np.memmap}
+        texts = {**texts, **(record.logs.files() if record else {})}
         parts = {key: text.removeprefix("./").rstrip("/") for key, text in texts.items()}
         self._texts = {key: text for key, text in parts.items() if len(text) >= _SHORTEST_NAME}
         self._names: tuple[str, dict[str, str]] = "", {}  # Paths, and the texts that are in them.

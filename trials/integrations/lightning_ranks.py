@@ -9,12 +9,12 @@ Lightning gives the ranks equal parts of the validation set, by repeating some s
 from __future__ import annotations
 
 import inspect
+import math
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from ..result import Refusal
 from .driver import Overrides
 from .lightning_resume import SAMPLES, open_sums
 
-_AT_THE_END = "on_validation_epoch_end"
+_VALIDATING = ("forward", "validation_step", "on_validation_epoch_end")
 _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.", "trialyard.")
 # `gather` alone is torch's indexing.
 _COLLECTIVE = re.compile(r"(?!gather$).*gather.*|all_reduce.*|dist|distributed|strategy", re.I)
@@ -65,39 +65,31 @@ def own_port(trainer: Any, overrides: Overrides) -> None:
 
 
 def share_validation(trainer: Any, overrides: Overrides) -> None:
-    """Have each sample validated once, and where that can be, in the batch that one process has.
+    """Have each sample validated once, where the ranks then still take equally many steps.
 
-    A model that itself exchanges tensors between the ranks needs Lightning's equal parts.
+    Any step may wait for the other ranks. And a model that gathers tensors needs equal parts.
     """
-    if (ranks := current_ranks().size) == 1:
+    if current_ranks().size == 1:
         return
-    parts = [*trainer.lightning_module.modules(), *trainer.callbacks]
-    loop, names = trainer.fit_loop.epoch_loop.val_loop, _names_used_by(parts)
+    loop = trainer.fit_loop.epoch_loop.val_loop
 
     def end_loader(store: Callable[[], None]) -> None:
         add_up(loop)
         store()
 
-    def sampler_for(resolve: Callable[..., Any], loader: Any, shuffle: bool, mode: str) -> Any:
-        is_plain = (loader.batch_size or loader.batch_sampler is None) and not loader.drop_last
-        if mode == "train" or not is_plain or len(loader.sampler) < ranks:
-            return resolve(loader, shuffle, mode)
-        # A hook for the end may log its rank's mean, so then the parts must be nearly equal.
-        by_batch = len(loader) >= ranks and _AT_THE_END not in names
-        return _Turns(loader.sampler, (by_batch and loader.batch_size) or 1)
-
-    def step_alone(step: Callable[..., None], *arguments: Any) -> None:
-        """Another rank may have no batch left, so ``sync_dist`` waits for ``add_up``."""
-        with patch.object(trainer.strategy, "reduce", _unreduced):
-            step(*arguments)
+    def without_repeats(resolve: Callable[..., Any], loader: Any, shuffle: bool, mode: str) -> Any:
+        sampler, size = resolve(loader, shuffle, mode), loader.batch_size
+        if mode != "train" and sampler is not loader.sampler and size and not loader.drop_last:
+            samples, ranks = len(sampler.dataset), sampler.num_replicas
+            if math.ceil(samples // ranks / size) == math.ceil(sampler.num_samples / size):
+                sampler.total_size = samples
+                sampler.num_samples = len(range(sampler.rank, samples, ranks))
+        return sampler
 
     overrides.wrap(loop, "_store_dataloader_outputs", end_loader)
-    # A TorchMetrics object exchanges its state whenever it computes.
-    syncs_steps = any(getattr(part, "dist_sync_on_step", False) for part in parts)
-    syncs_steps |= "compute" in _names_used_by(parts, within="step|batch")
-    if not (syncs_steps or any(map(_COLLECTIVE.fullmatch, names)) or trainer.limit_val_batches < 1):
-        overrides.wrap(trainer._data_connector, "_resolve_sampler", sampler_for)
-        overrides.wrap(loop, "_evaluation_step", step_alone)
+    names = _names_used_by([*trainer.lightning_module.modules(), *trainer.callbacks])
+    if not any(map(_COLLECTIVE.fullmatch, names)):
+        overrides.wrap(trainer._data_connector, "_resolve_sampler", without_repeats)
 
 
 def add_up(loop: Any) -> None:
@@ -125,46 +117,20 @@ def agreed_value(monitor: str, own: float | None) -> float | None:
     return values[0] if values else None
 
 
-class _Turns:
-    """A sampler. The ranks take turns at the indices of rank 0's, so many at a time."""
-
-    def __init__(self, sampler: Any, at_a_time: int) -> None:
-        self.sampler, self._at_a_time = sampler, at_a_time
-
-    def __len__(self) -> int:
-        return len(self._own(range(len(self.sampler))))
-
-    def __iter__(self) -> Iterator[Any]:
-        order = list(self.sampler)  # All draw, so that their generators stay alike.
-        yield from self._own(current_ranks().share(lambda: order))
-
-    def _own(self, order: Iterable[Any]) -> list[Any]:
-        rank, size = current_ranks().rank, current_ranks().size
-        return [index for at, index in enumerate(order) if at // self._at_a_time % size == rank]
-
-
-def _unreduced(value: Any, *_: Any, **__: Any) -> Any:
-    return value
-
-
-def _names_used_by(parts: Iterable[Any], within: str = "") -> set[str]:
-    """In the user's methods and the functions that those name, and in a library's validation.
-
-    ``within`` is a pattern that a method's own name must hold.
-    """
+def _names_used_by(parts: Iterable[Any]) -> set[str]:
+    """In the user's methods and the functions that those name, and in a library's validation."""
     kinds = {kind for part in parts for kind in type(part).__mro__}
     found = [
         method
         for kind in kinds
         if not kind.__module__.startswith(_FRAMEWORKS)
         for name, method in vars(kind).items()
-        if is_users_class(kind) or name in ("forward", "validation_step", _AT_THE_END)
-        if re.search(within, name)
+        if is_users_class(kind) or name in _VALIDATING
     ]
     names: set[str] = set()
     for function in map(inspect.unwrap, filter(inspect.isfunction, found)):
         codes = nested_code(function.__code__) if inspect.isfunction(function) else ()
-        new = {name for code in codes for name in (code.co_name, *code.co_names)} - names
+        new = {name for code in codes for name in code.co_names} - names
         names |= new
         for thing in map(function.__globals__.get, new) if new else ():
             if inspect.ismodule(thing) and is_users(vars(thing)):

@@ -1,9 +1,14 @@
 """The files and logs that a trial writes are those of an undisturbed one, though it resumes."""
 
+import gc
 import logging
 import os
 import shutil
+import subprocess
+import tempfile
 import time
+import warnings
+import weakref
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -251,3 +256,70 @@ def test_the_studys_own_journals_are_not_taken_for_the_trials_files():
         for folder in (context.folder.parent, context.folder / "undo", context.folder):
             (folder / "written-files.jsonl").write_text("{}")
     assert context.files.emptied == {str(context.folder / "written-files.jsonl")}
+
+
+def copy_by_a_program(root):
+    (root / "base").write_text("default\n")
+    subprocess.run(["cp", root / "base", root / "config"], check=True)
+    return root / "config"
+
+
+def temporary_file(root):
+    with tempfile.NamedTemporaryFile("w", dir=root, delete=False) as file:
+        file.write("default\n")
+    return Path(file.name)
+
+
+def emptied_file(root):
+    (root / "config").unlink(missing_ok=True)
+    (root / "config").touch()
+    return root / "config"
+
+
+@pytest.mark.parametrize("make", [copy_by_a_program, temporary_file, emptied_file])
+def test_what_a_set_up_appends_to_a_file_that_it_has_made_anew_can_be_read(make):
+    def objective(root):
+        with (path := make(root)).open("a") as file:
+            file.write("tuned\n")
+        seen.append(path.read_text())
+        train(4, lambda _: None)
+
+    seen = []
+    assert_resumes(objective, 3)
+    assert len(seen) == 3 and len(set(seen)) == 1
+
+
+def test_a_link_that_each_set_up_moves_leads_to_no_other_trials_files():
+    def objective(root):
+        root.mkdir(exist_ok=True)
+        Path("latest").unlink(missing_ok=True)
+        Path("latest").symlink_to(root / "out")
+        (root / "out").mkdir(exist_ok=True)
+        (root / "out/name").write_text(root.name)
+        train(4, lambda _: None)
+        return (root / "out/name").read_text()
+
+    run_attempt(objective, "first", 3)
+    run_attempt(objective, "second")
+    os.utime("second/out/name", (0, 0))
+    assert run_attempt(objective, "first") == "first"
+
+
+def test_a_log_whose_dated_folder_only_its_handler_knows_keeps_its_earlier_lines():
+    def start_log(root):
+        (folder := root / str(time.time_ns())).mkdir()
+        logger.handlers.clear()
+        logger.addHandler(logging.FileHandler(folder / "log"))
+        handlers.append(weakref.ref(logger.handlers[0]))
+
+    def objective(root):
+        start_log(root)
+        train(4, logger.warning)
+        return Path(logger.handlers[0].baseFilename).read_text()
+
+    logger, handlers = logging.getLogger("test_own_files.dated"), []
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        assert_resumes(objective, 3)
+        logger.handlers.pop().close()
+        gc.collect()
+    assert [handler() for handler in handlers[:-1]] == [None, None]
