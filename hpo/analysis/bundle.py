@@ -29,6 +29,7 @@ from ...storage import Storage, attrs
 from ...storage.secrets import MASK, is_known_in, mask, mask_file, remember_arguments
 from ...storage.sql.url import sqlite_url
 from ...storage.trial_folders import LOG, PREFIX
+from ..effects.files import last_written_by
 from ..errors import UsageError
 from ..study.config import is_sweep_file
 from ..study.copies import FOLDER, stored_command
@@ -51,8 +52,9 @@ def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> str
             raise UsageError(f"{target} exists already. Give --out a new or empty folder.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".bundle-", dir=target.parent) as draft:
-            has_source = _fill(Path(draft, "new"), locator, trial)
-            notes = list(_mask_own_files(Path(draft, "new")))
+            notes = list(_files_elsewhere(locator, trial))
+            has_source = _fill(Path(draft, "new"), locator, trial, notes)
+            notes += _mask_own_files(Path(draft, "new"))
             Path(draft, "new").replace(target)
     except OSError as error:
         raise UsageError(f"Cannot write {target}. {error}") from None
@@ -63,6 +65,14 @@ def write_bundle(locator: StudyLocator, trial: FrozenTrial, target: Path) -> str
     return " ".join(
         ["It lacks the source, of which the study has no copy that you can read.", *notes]
     )
+
+
+def _files_elsewhere(locator: StudyLocator, trial: FrozenTrial) -> Iterator[str]:
+    """They are only named, since another study may have overwritten them."""
+    own = locator.settings and locator.within_root(locator.settings.folder)
+    if own and (paths := last_written_by(own, trial.number)):
+        names = ", ".join(map(os.path.relpath, paths[:5])) + ", ..." * (len(paths) > 5)
+        yield f"The trial also wrote {names}, which this folder does not hold."
 
 
 def _mask_own_files(folder: Path) -> Iterator[str]:
@@ -76,7 +86,7 @@ def _mask_own_files(folder: Path) -> Iterator[str]:
             yield f"A secret from the arguments {'was masked' if is_text else 'is'} in {file.name}."
 
 
-def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
+def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial, notes: list[str]) -> bool:
     result, name, root = result_of(locator, trial), locator.key.name, folder / ROOT
     root.mkdir(parents=True)
     for weights in filter(None, (each.checkpoint for each in (result, *result.folds))):
@@ -109,7 +119,7 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial) -> bool:
         "packages": {"trialyard": metadata.version("trialyard"), **code.get("packages", {})},
     }
     (folder / "trial.json").write_text(json.dumps(finite(facts), indent=2) + "\n")
-    readme = _readme(facts, command)
+    readme = _readme(facts, command, notes)
     (folder / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
     return bool(command)
 
@@ -151,7 +161,7 @@ def _copy_source(folder: Path, locator: StudyLocator, version: int | None) -> di
     return command
 
 
-def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
+def _readme(facts: dict[str, Any], command: dict[str, Any], on_files: list[str]) -> str:
     number, study = facts["number"], facts["study"]
     words = ["trialyard", "replay", *([] if command else ["FILE"]), str(number), f"--study={study}"]
     words += [f"--storage=sqlite:///{ROOT}/{DATABASE_FILE}"]
@@ -173,7 +183,9 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
             f"ran. The arguments and the packages are those of version {command['number']}."
         )
     weights = [each["checkpoint"] for each in facts["folds"] or [facts] if each["checkpoint"]]
-    where = f"Its weights are in {', '.join(f'`{path}`' for path in weights)}." if weights else ""
+    where = f"Its weights are in {', '.join(f'`{path}`' for path in weights)}."
+    if not weights:
+        where = f"Its own files are in `{facts['dir']}`." if facts["dir"] else "It has no files."
     loading = ""
     if weights and not is_sweep_file(Path(command.get("file", ""))):
         which = "best.folds[0]" if facts["folds"] else "best"
@@ -187,10 +199,11 @@ def _readme(facts: dict[str, Any], command: dict[str, Any]) -> str:
         f"```sh\n{shlex.join(words)}\n```",
         *notes,
         "## Use it",
-        f"{where or 'It has no stored weights.'} In this folder, `best = trialyard.load_best("
+        f"{where} In this folder, `best = trialyard.load_best("
         f"{study!r}, trial={number})` gives its `params`, and the `dir` of its own files. {loading}"
         "From elsewhere, give the path of this folder's `runs` as `dir=`. `trial.json` has the "
         "same facts as this page.",
+        *on_files,
         "## Versions",
         ", ".join(f"{name} {version}" for name, version in facts["packages"].items())
         + (f". The source was at git commit {facts['git']}." if facts["git"] else "."),

@@ -66,7 +66,10 @@ class Results:
 
 
 def load_results(
-    study: str | None = None, *, dir: str | os.PathLike[str] = "runs", storage: str | None = None
+    study: str | optuna.Study | None = None,
+    *,
+    dir: str | os.PathLike[str] = "runs",
+    storage: str | None = None,
 ) -> Results:
     """All trials of a study and their curves, as pandas data frames. The study may be running.
 
@@ -77,7 +80,8 @@ def load_results(
         results.curves.pivot(index="epoch", columns="number", values="val_loss").plot()
 
     Args:
-        study, dir, storage: As the commands' ``--study``, ``--dir`` and ``--storage``.
+        study: Its name, or what ``optimize`` has returned.
+        dir, storage: As the commands' ``--dir`` and ``--storage``.
 
     Raises:
         LookupError: There is no such study.

@@ -12,11 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from optuna import Study
 from optuna.trial import FrozenTrial
 
 from ...observers.formatting import values_text
 from ...storage import attrs
-from ...storage.optuna_private import is_feasible
+from ...storage.optuna_private import is_feasible, storage_of
+from ...storage.optuna_storage import Storage, database_of
 from ...storage.overview import Ranking, rank
 from ...storage.rows.trial_rows import read_trials
 from ...storage.sql.encoding import name_of
@@ -57,9 +59,10 @@ class TrialResult:
         """The best epoch's state dicts, on the CPU, under their ``checkpoint=`` names."""
         if self.checkpoint is None:
             raise FileNotFoundError(
-                f"Trial {self.number} has no weights here. It saved none (`fit` does, and "
-                "`observe` with checkpoint=), it is not among the --keep-best, or its folder is "
-                f"under another dir=. `trialyard replay {self.number}` trains it again."
+                f"Trial {self.number} has no weights here. It saved none (`fit` does, `observe` "
+                "with checkpoint=, and a sweep with `weights:`), it is not among the --keep-best, "
+                "or its folder is under another dir=. "
+                f"`trialyard replay {self.number}` trains it again."
             )
         import torch
 
@@ -81,7 +84,7 @@ class TrialResult:
 
 
 def load_best(
-    study: str | None = None,
+    study: str | Study | None = None,
     *,
     dir: str | os.PathLike[str] = "runs",
     storage: str | None = None,
@@ -95,7 +98,8 @@ def load_best(
         model = best.load_into(make_model(best.params["width"]))
 
     Args:
-        study, dir, storage: As the commands' ``--study``, ``--dir`` and ``--storage``.
+        study: Its name, or what ``optimize`` has returned.
+        dir, storage: As the commands' ``--dir`` and ``--storage``.
         trial: This trial instead, such as one of the Pareto front that ``load_results`` lists.
 
     Raises:
@@ -107,9 +111,13 @@ def load_best(
 
 @contextmanager
 def located(
-    study: str | None, dir: str | os.PathLike[str], storage: str | None
+    study: str | Study | None, dir: str | os.PathLike[str], storage: str | None
 ) -> Iterator[StudyLocator]:
     """Finds a study as the commands do, with errors that name arguments in place of flags."""
+    if isinstance(study, Study):
+        if isinstance(own := storage_of(study), Storage):
+            storage = storage or database_of(own).url.render_as_string(hide_password=False)
+        study = study.study_name
     storage = storage or os.environ.get("TRIALYARD_STORAGE") or None
     locator = StudyLocator(root=Path(dir).expanduser().absolute(), storage=storage, study=study)
     try:

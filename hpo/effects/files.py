@@ -81,6 +81,12 @@ def written_files(study_folder: Path) -> set[Path]:
     return set(filter(os.path.isfile, Journal(study_folder).paths()))
 
 
+def last_written_by(folder: Path, number: int) -> list[Path]:
+    """The files outside the study's or the replay's folder that no trial wrote after this one."""
+    writers = {path: entry["trial"] for path, entry in Journal(folder).news() if "trial" in entry}
+    return sorted(path for path, last in writers.items() if last == number and path.is_file())
+
+
 def is_our_database(path: Path) -> bool:
     """Or one of the files that SQLite keeps beside it."""
     return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())

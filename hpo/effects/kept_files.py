@@ -117,7 +117,7 @@ class RemovedFiles:
         finally:
             self._is_in_call = False
 
-    def put_back(self, study_folder: Path, renamed: Iterable[tuple[Path, Path]]) -> None:
+    def put_back(self, study_folder: Path, renamed: Iterable[tuple[Path, Path]] = ()) -> None:
         """``renamed`` has the paths that the set-up names differently this time, old and new.
 
         An old folder becomes a link to the new one, since trials may have noted their files' paths.
@@ -139,7 +139,8 @@ class RemovedFiles:
         remove(store)
 
     def _is_failing(self) -> bool:
-        error = sys.exception() or getattr(sys, "last_value", None)
+        # A shell or a notebook goes on after an error.
+        error = sys.exception() or (not hasattr(sys, "ps1") and getattr(sys, "last_value", None))
         return self._is_cut_short or bool(error.code if isinstance(error, SystemExit) else error)
 
     def _before_removal(self, event: str, arguments: tuple[Any, ...]) -> None:

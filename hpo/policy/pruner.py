@@ -94,7 +94,11 @@ def judge(
     history = read_history(study, trial)
     if history.curves_mislead and record.is_feasible and not record.diverged:
         return CONTINUE
-    planned = planned or max(horizon_of(history.records, None), record.epoch)
+    if not planned:
+        usual = horizon_of(history.records, None)
+        if record.epoch == usual and history.best and record.best < math.inf and record.is_feasible:
+            return CONTINUE  # Its epochs seem to be paid for.
+        planned = max(usual, record.epoch)
     if reason := rules.dead_end(record, history, planned):
         return Ruling(Decision.PRUNE, reason)
     if not record.is_at_rung or record.diverged or rules.is_spared(record, history, planned):

@@ -7,8 +7,8 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
-from types import CodeType, FrameType
+from itertools import islice
+from types import FrameType
 from typing import Any
 
 from ...trials.introspection import is_plain, is_users
@@ -17,9 +17,6 @@ from ..study.config import short_hash
 
 _BEST = {"best_value", "best_trial", "best_params"}
 _TRIALS = {"trials", "get_trials", "trials_dataframe"}
-_EXITS = {"exit", "quit", "SystemExit"}
-_BLOCKS = ("body", "orelse", "finalbody")
-_DEFINITIONS = ast.FunctionDef | ast.ClassDef
 _parse_once = functools.lru_cache(maxsize=32)(parse)
 
 
@@ -92,71 +89,6 @@ def names_of_best_so_far() -> set[str]:
     return set()
 
 
-def optimize_may_follow() -> bool:
-    """Whether the code that is still to run may call ``optimize`` on a study that exists now."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if is_users(frame.f_globals))
-    return _may_follow(tuple((frame.f_code, frame.f_lineno) for frame in frames))
-
-
-@functools.cache
-def _may_follow(stack: tuple[tuple[CodeType, int], ...]) -> bool:
-    if not calls_optimize():
-        return True  # A library may call it, as LightGBMTuner does.
-    leading = _callers_of("optimize") - _callers_of("create_study")
-    for code, line in stack:
-        for statement in _statements_from(code, line):
-            calls = set(calls_in(statement))
-            if "optimize" in calls or calls & leading - {each.co_name for each, _ in stack}:
-                return True
-            is_exit = isinstance(statement, ast.Expr | ast.Raise) and calls & _EXITS
-            if is_exit or (statement.lineno > line and "create_study" in calls):
-                return False
-            if isinstance(statement, ast.Return):
-                break
-    return False
-
-
-def _statements_from(code: CodeType, line: int) -> Iterator[ast.stmt]:
-    """The one on this line, and those that follow it in each enclosing block of its function."""
-    nodes = ast.walk(_tree_of(code.co_filename))
-    blocks = [body for node in nodes for part in _BLOCKS if (body := getattr(node, part, None))]
-    own = (b for b in blocks if isinstance(b, list) and code.co_firstlineno <= b[0].lineno <= line)
-    for depth, block in enumerate(reversed([b for b in own if line <= b[-1].end_lineno])):
-        rest = (s for s in block if (s.lineno > line if depth else s.end_lineno >= line))
-        yield from (each for each in rest if not isinstance(each, _DEFINITIONS))
-
-
-def calls_optimize() -> bool:
-    """Whether any of the user's loaded code has such a call."""
-    return any("optimize" in calls_in(tree) for tree in _trees_about_studies())
-
-
-def may_make_a_study(script: ast.Module) -> bool:
-    """Whether its own statements lead to ``create_study``, in any of their branches."""
-    statements = (each for each in script.body if not isinstance(each, _DEFINITIONS))
-    return not _callers_of("create_study").isdisjoint(chain(*map(calls_in, statements)))
-
-
-def _callers_of(function: str) -> set[str]:
-    """That name, and those of the user's functions and classes whose calls lead to it."""
-    nodes = (node for tree in _trees_about_studies() for node in ast.walk(tree))
-    defined = [(node.name, calls_in(node)) for node in nodes if isinstance(node, _DEFINITIONS)]
-    found = {function}
-    while more := {name for name, calls in defined if found.intersection(calls)} - found:
-        found |= more
-    return found
-
-
-def _trees_about_studies() -> list[ast.Module]:
-    loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    files = (namespace.get("__file__", "") for namespace in loaded if is_users(namespace))
-    return [_tree_of(f) for f in files if "study" in "".join(linecache.getlines(f)).lower()]
-
-
-def _tree_of(file: str) -> ast.Module:
-    return _parse_once("".join(linecache.getlines(file))) or ast.Module([], [])
-
-
 def _names(tree: ast.AST) -> set[object]:
     return set(map(name_of, ast.walk(tree)))
 
@@ -164,7 +96,8 @@ def _names(tree: ast.AST) -> set[object]:
 def _users_frames() -> Iterator[tuple[FrameType, ast.AST, list[ast.AST]]]:
     """With each, its file's tree, and the nodes of its own function that enclose its line."""
     for frame, line in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
-        if is_users(frame.f_globals) and (tree := _tree_of(frame.f_code.co_filename)).body:
-            first = frame.f_code.co_firstlineno
+        lines = linecache.getlines(frame.f_code.co_filename) if is_users(frame.f_globals) else []
+        if lines and (tree := _parse_once("".join(lines))):
             nodes = (node for node in ast.walk(tree) if hasattr(node, "end_lineno"))
+            first = frame.f_code.co_firstlineno
             yield frame, tree, [n for n in nodes if first <= n.lineno <= line <= n.end_lineno]  # type: ignore[attr-defined]

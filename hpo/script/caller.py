@@ -77,6 +77,8 @@ def restore_variables(
             for name, value in saved.restore_output_paths():
                 output.note(f"`{name}` is {value} again, as when the earlier trials saved files.")
         saved.restore(spec.study.study_name, {trial.number for trial in trials})
+    if file:
+        removed_files.put_back(file.parent)
     return saved
 
 
@@ -292,7 +294,7 @@ class Caller:
 
     def _show(self, call: messages.Show) -> None:
         if self._display is None:
-            progress = not self._joined.options.no_progress
+            progress = "progress" not in self._joined.options.switched_off
             self._display = open_display(sys.stderr, progress=progress).__enter__()
         getattr(self._display, call.method)(*call.args, **call.kwargs)
 

@@ -78,7 +78,7 @@ def run_program(
             Interceptor.current.studies.rewind(spec.study, later[0].trials_before, is_passed)
 
     try:
-        run_file(options, set_up, on_call, refuse)
+        run_file(options, set_up.seed, on_call, refuse)
     except (UsageError, ScriptError, StorageError) as error:
         kept.end(put_back=True)
         refuse(str(error))

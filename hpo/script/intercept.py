@@ -27,7 +27,6 @@ from .call_site import caught_around_the_call, is_one_of_several, place_of_call
 from .staged_studies import StagedStudies
 
 _OPTIMIZE = inspect.signature(optuna.Study.optimize)
-_READS = ("get_all_trials", "get_best_trial", "get_study_user_attrs", "__getstate__")
 _ASK_AND_TELL = (
     "The script runs its own ask/tell loop, which cannot be spread over workers. Move the loop's "
     "body into a function of the trial that returns the value, and pass it to study.optimize."
@@ -64,8 +63,6 @@ class Interceptor:
         self._replace(optuna.Study, "optimize", self._optimize)
         self._replace(optuna.Study, "ask", self._ask)
         self._replace(optuna.storages.RDBStorage, "delete_study", self._delete_by_id)
-        for name in _READS:
-            self._replace(optuna.storages.InMemoryStorage, name, self._read)
         for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
             self._replace(owner, name, self._remove)
         self._replace(os, "mkdir", self._mkdir)
@@ -131,10 +128,6 @@ class Interceptor:
             self._refuse(_ASK_AND_TELL)
         self.studies.store_the_rest()
         return stock(*args, **kwargs)
-
-    def _read(self, stock: Callable[..., Any], memory: Any, *args: Any, **kwargs: Any) -> Any:
-        self.studies.before_read(memory)
-        return stock(memory, *args, **kwargs)
 
     def _delete_by_id(self, stock: Callable[..., None], storage: Any, study_id: int) -> None:
         if self.calls:

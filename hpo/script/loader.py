@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -23,21 +24,20 @@ from ...trials.syntax import called, calls_in, imports_in, parse
 from ..errors import ScriptError, UsageError, user_traceback
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
 from ..study.copies import read_source, source_or_empty
-from ..study.run_record import SetUp
 from ..study.source import code_of_files
 from ..worker.samplers import check_choices
 from ..worker.spec import ObjectiveSpec
-from .call_site import calls_optimize, may_make_a_study
 from .intercept import OWN_PROCESSES, Interceptor, OnCall
 
 _PACKAGES = {"optuna", "optuna_integration", "optunahub", "trialyard"}
 _STUDY_CALLS = {"hyperparameter_search", "optimize", "create_study", "load_study"}
 _SETTINGS_TYPES = ("Namespace", "DictConfig")
+_ONLY_READS = "Start a run that only reads the study, as for plots, with python."
 _RATES = ("--lr", "--learning-rate", "--base-lr", "--rate")
 
 
 def run_file(
-    options: RunnerConfig, set_up: SetUp, on_call: OnCall, refuse: Callable[[str], NoReturn]
+    options: RunnerConfig, seed: int, on_call: OnCall, refuse: Callable[[str], NoReturn]
 ) -> None:
     """Call ``on_call`` from within each ``optimize`` of the script, or with the file's function."""
     target = options.target
@@ -56,28 +56,21 @@ def run_file(
         advice = f"\n{_sweep_advice(target.file, tree)}"
     sys.argv = [str(target.file), *options.arguments]
     sys.path.insert(0, str(Path.cwd() if target.module else target.file.resolve().parent))
-    seed_trial(set_up.seed)  # So that an unseeded split is the same when this is run again.
+    seed_trial(seed)  # So that an unseeded split is the same when this is run again.
     if target.name:
         function = load_function(target)
     else:
         main = _run_script(interceptor := Interceptor(options, call, refuse))
-        if interceptor.calls or (not set_up.is_for_objective and _has_skipped(interceptor, tree)):
+        if interceptor.calls:
             return interceptor.studies.store_the_rest()
         if interceptor.studies.studies:
             raise UsageError(
                 f"{target.file.name} makes a study, but ends without calling its optimize. Add "
-                f"that call, or name the objective: {target.file.name}:FUNCTION."
+                f"that call, or name the objective: {target.file.name}:FUNCTION. {_ONLY_READS}"
             )
         function = _find(main, "objective", target.file, advice)
     check_function(target.file, target.name or "objective", function)
     call(ObjectiveSpec(objective=function), options)
-
-
-def _has_skipped(interceptor: Interceptor, tree: ast.Module | None) -> bool:
-    """Whether the script has a study of its own, and has chosen not to run it this time."""
-    if interceptor.studies.studies:
-        return calls_optimize()
-    return bool(tree and not interceptor.options.directions and may_make_a_study(tree))
 
 
 def _run_script(interceptor: Interceptor) -> ModuleType:
@@ -186,7 +179,8 @@ def _load_failure(file: Path, error: BaseException, has_study: bool = False) -> 
             f"{file.name} exited ({error.code or 0}) before any trial. "
             "Its own arguments go after `--`."
         )
-    hint = f"\n{OWN_PROCESSES}" if has_study and "Record does not exist" in str(error) else ""
+    is_unseen = has_study and re.search("Record does not exist|No trials are completed", str(error))
+    hint = f"\n{_ONLY_READS} {OWN_PROCESSES}" if is_unseen else ""
     if isinstance(error, FileExistsError) or "already exist" in str(error):
         hint = (
             "\nIt may have failed only because it ran before: the set-up runs again when a study "

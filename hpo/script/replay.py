@@ -6,6 +6,7 @@ import bdb
 import os
 import pdb
 import secrets
+import shutil
 import sys
 import time
 import traceback
@@ -25,7 +26,7 @@ from ...storage.secrets import hide_secrets, mask
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..effects.files import FileWatcher, open_writers, written_files
+from ..effects.files import FileWatcher, last_written_by, open_writers, written_files
 from ..effects.undo import undo
 from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
@@ -120,6 +121,8 @@ def _train(
         with files.watching(original.number, folder):
             ended, error = run_trial(spec.objective, trial, TrialContext(info, leader))
     finally:
+        overwritten = files.protected.intersection(last_written_by(folder, original.number))
+        copies = _keep_copies(overwritten, folder)
         undo([folder], only=files.protected)
     if error and ended.failed:
         raise error
@@ -130,6 +133,19 @@ def _train(
     print(escape_controls(f"Folder:  {folder}"))
     if weights := locator.within_root(trial.user_attrs.get(attrs.CHECKPOINT)):
         print(escape_controls(f"Weights: {weights}"))
+    for path, copy in copies.items():
+        print(escape_controls(f"{os.path.relpath(path)} stays the study's. This run's is {copy}"))
+
+
+def _keep_copies(paths: set[Path], folder: Path) -> dict[Path, Path]:
+    """Of the files that it has written over the study's, which are about to be put back."""
+    copies = {
+        path: folder / "files" / os.path.relpath(path).replace("../", "") for path in sorted(paths)
+    }
+    for path, copy in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    return copies
 
 
 def _compare_with_study(

@@ -33,7 +33,7 @@ from ..study.config import ScriptSettings
 from ..worker.memory_study import DEFAULTS, as_json, create_quietly
 from ..worker.samplers import seed_from
 from ..worker.spec import ObjectiveSpec
-from .call_site import names_of_best_so_far, optimize_may_follow
+from .call_site import names_of_best_so_far
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
@@ -228,12 +228,6 @@ class StagedStudies:
         _copy(real, study, trials)
         self._loaded[storage_of(study), study.study_name] = range(first, first + len(trials))
 
-    def before_read(self, memory: InMemoryStorage) -> None:
-        """Code that has skipped ``optimize``, as in a run that only plots, sees the real study."""
-        unread = [staged for staged in self._looking_new() if staged.place[0] is memory]
-        if unread and not self.spared_a_database and not optimize_may_follow():
-            self._look_up(unread)
-
     def _fill_those_that_exist(self) -> None:
         """A script's only study looks new, so that ``N - len(study.trials)`` is the total, N.
 
@@ -244,19 +238,11 @@ class StagedStudies:
             if self.spared_a_database or not (names := names_of_best_so_far()):
                 return
             SavedVariables.changed.update(names)
-        self._look_up(self._looking_new())
-
-    def _looking_new(self) -> list[StagedStudy]:
-        """Those for which a storage may have trials, and has not been asked."""
         known, deleted = self._real.keys() | self._loaded.keys(), dict(self.deleted)
         new = {s.place: s for s in self.studies if s.may_exist and s.place not in known}
-        return [staged for (_, name), staged in new.items() if name not in deleted]
-
-    def _look_up(self, studies: list[StagedStudy]) -> None:
-        self._loaded |= {staged.place: range(0) for staged in studies}
-        for staged in studies:
-            with _stored(staged.place[1], staged.storage) as real:
-                if real and real.directions == staged.study.directions:
+        for (_, name), staged in new.items():
+            with _stored(name, staged.storage) as real:
+                if real and name not in deleted and real.directions == staged.study.directions:
                     self._fill(staged.study, real)
 
     def _memory(self, storage: str | BaseStorage | None) -> InMemoryStorage:

@@ -162,7 +162,7 @@ class BatchScript:
                 "# The database's URL holds a password, so it comes from sbatch's environment.",
                 f': "${{{STORAGE_VARIABLE}:?set it before sbatch}}"',
             ]
-        idle = self.slurm.idle_timeout if self.run.wait else 0.0
+        idle = 0.0 if self.run.no_wait else self.slurm.idle_timeout
         command = [
             [sys.executable, "-P", "-m", _JOB_MODULE],
             [f"--token={self.token}", f"--name={self.study}", f"--idle={idle:g}"],

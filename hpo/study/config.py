@@ -309,10 +309,6 @@ class RunnerConfig(RunnerFlags, SearchFlags):
     """Names the record of the program's run, where its calls have options of their own."""
 
     @property
-    def wait(self) -> bool:
-        return not self.no_wait
-
-    @property
     def switched_off(self) -> frozenset[str]:
         """The observers, by name."""
         return frozenset(n for n in ("progress", "tensorboard", "csv") if getattr(self, f"no_{n}"))
@@ -370,6 +366,8 @@ VERSION = 1
 FROM_FACTORY = "factory"
 FROM_SCRIPT = "script"
 
+_BUDGET_ARGUMENT = re.compile(r"\0(--)?((n|num|max)[-_]?)?trials[=\0]\d+(?=\0|$)")
+
 
 @dataclass(frozen=True, kw_only=True)
 class StudyConfig:
@@ -417,7 +415,9 @@ def fingerprint(options: RunnerConfig) -> str:
 
 
 def hash_of_arguments(options: RunnerConfig) -> str:
-    return short_hash(options.arguments)
+    """Without one such as ``--n-trials 50``, since a budget may change."""
+    rest = _BUDGET_ARGUMENT.sub("", "".join(f"\0{word}" for word in options.arguments))
+    return short_hash(tuple(rest.split("\0")[1:]))
 
 
 def short_hash(parts: object) -> str:

@@ -418,10 +418,14 @@ def read_sweep(target: Target, arguments: Sequence[str] = (), *, on_path: bool =
         raise UsageError(escape_controls(mask(f"{target.file.name}{line}: {problem}"))) from None
 
 
+def _is_blank(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style and node.value in _BLANK
+
+
 def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
     shape = "A sweep file has keys, each with a colon and a space, such as `monitor: val_acc`."
     found = _entries(_read_document(file), shape, _KEYS)
-    given = {name: node for name, (_, node) in found.items() if node.value not in _BLANK}
+    given = {name: node for name, (_, node) in found.items() if not _is_blank(node)}
     for name, example in _REQUIRED.items():
         if name not in given:
             where = found[name][0] if name in found else None

@@ -15,10 +15,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial
@@ -95,15 +93,6 @@ unsaved: set[str] = set()
 """The keys of the attributes that only this process has."""
 
 
-class _AttributePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """It holds lambdas and local classes too. The script's other classes stay the very same."""
-
-    def reducer_override(self, thing: Any) -> Any:
-        is_named = issubclass(type(thing), type | FunctionType) and "<" not in thing.__qualname__
-        is_scripts = is_named and module_of(thing) == "__main__"
-        return NotImplemented if is_scripts else super().reducer_override(thing)
-
-
 class _UsersAttributes(dict[str, Any]):
     """It lists only what the script has set. Ours can still be looked up by their names."""
 
@@ -134,9 +123,10 @@ def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
             file.unlink(missing_ok=True)
             return plain
         folder.mkdir(parents=True, exist_ok=True)
-        with atomic_write(file, "wb", sync=False) as opened:
+        # The value may hold the trial, and so the database's password.
+        with atomic_write(file, "wb", private=True, sync=False) as opened:
             try:
-                _AttributePickler(opened).dump((1, key, value))
+                opened.write(pickle.dumps((1, key, value)))
             except Exception:
                 unsaved.add(key)
         _loaded[file] = file.stat().st_mtime_ns, key, value

@@ -17,6 +17,8 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial
 
 from ...storage.optuna_private import rebind
+from ...storage.optuna_storage import Storage, database_of
+from ...storage.sql.url import has_secret, parse_url
 from ..study.config import ScriptSettings
 from .memory_study import keep_objects, pickle_for_optuna
 
@@ -69,8 +71,15 @@ class ObjectiveSpec:
             keep_objects(storage, folder)
         if self.script.has_study:
             unchosen = [part for part in ("sampler", "pruner") if not getattr(self.script, part)]
-            pickle_for_optuna(self.study, with_trials=self.is_in_memory, unchosen=unchosen)
+            with_trials = self.is_in_memory or self._lacks_password_of(storage)
+            pickle_for_optuna(self.study, with_trials=with_trials, unchosen=unchosen)
         return self.study
+
+    def _lacks_password_of(self, storage: BaseStorage) -> bool:
+        """One from ``--storage`` must not reach the script's pickle of its study."""
+        if not (isinstance(storage, Storage) and has_secret(url := database_of(storage).url)):
+            return False
+        return url != (self.script.storage and parse_url(self.script.storage))
 
     def pack(self, error: BaseException) -> tuple[int, bytes, str]:
         """One of ``escaping``, for the calling process."""

@@ -80,6 +80,7 @@ class Worker:
         self.variables, self._is_dependent = variables, assignment.is_dependent
         self._is_confirming = joined.confirmed_folder is not None
         remember_environment()
+        unsaved.clear()
         self.queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
         self.storage = WorkerStorage(self.queue, joined.directions)
         self.files = FileWatcher(self.folder, assignment.worker, variables.strings(), writers)
@@ -125,7 +126,7 @@ class Worker:
             if answer is NoTrial.NEEDS_CHOICE:
                 choice = self.pausing.choose()
                 continue
-            waits_for_peers = answer is NoTrial.ELSEWHERE and self.options.wait
+            waits_for_peers = answer is NoTrial.ELSEWHERE and not self.options.no_wait
             if not (answer is NoTrial.LATER or waits_for_peers):
                 return answer
             if pause >= 1:

@@ -142,3 +142,15 @@ def test_a_notebook_tunes_two_studies_and_resumes_after_an_interrupt(yard):
     views = [each.data["text/plain"] for each in resumed if each.output_type == "display_data"]
     assert ["100" in view for view in views] == [True, True]
     assert (yard.dir / "ledger").read_text().split() == ["True"] * 5
+
+
+def test_results_are_loaded_from_the_study_that_optimize_returns(yard):
+    script = """
+        import trialyard
+        options = {"direction": "minimize", "trials": 2, "storage": "sqlite:///own.db"}
+        study = trialyard.optimize(lambda trial: trial.suggest_float("x", 0, 1), **options)
+        print(trialyard.load_best(study).value == study.best_value)
+        print(len(trialyard.load_results(study).trials))
+    """
+    yard.write("tune.py", script)
+    assert yard("tune.py", program=[sys.executable]).out.split()[-2:] == ["True", "2"]

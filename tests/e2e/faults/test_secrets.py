@@ -89,6 +89,27 @@ def test_no_command_gives_a_secret_away(tmp_path, server, usual_umask, form):
         assert leaks(tmp_path) == {}  # With all that the commands have printed.
 
 
+@pytest.mark.parametrize("given", ["", "storage='sqlite:///own.db'"])
+def test_pickles_of_a_study_and_of_its_attributes_keep_the_password_private(
+    tmp_path, server, usual_umask, given
+):
+    script = f"""
+        import optuna, pathlib, pickle
+        def objective(trial):
+            {'trial.set_user_attr("owner", [trial])' * (not given)}
+            return trial.suggest_int("n", 0, 0)
+        (study := optuna.create_study({given})).optimize(objective, n_trials=1)
+        if {bool(given)}:
+            pathlib.Path("study.pickle").write_bytes(data := pickle.dumps(study))
+            assert pickle.loads(data).best_params == {{"n": 0}}
+    """
+    url = make_url(server("postgres").new_database()).set(password=PASSWORD)
+    with closing(Yard(tmp_path, url.render_as_string(hide_password=False))) as yard:
+        yard.write("tune.py", script)
+        yard("run", "tune.py")
+        assert list(yard.dir.rglob("*.pickle")) and leaks(tmp_path) == {}
+
+
 def test_a_url_in_the_wrong_place_or_form_is_not_repeated(yard):
     yard.write("tune.py", QUICK)
     for password in ("hunter2", "ab@cd?hunter2=x"):

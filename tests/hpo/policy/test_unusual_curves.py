@@ -121,3 +121,9 @@ def test_a_study_of_the_accuracy_whose_trials_report_their_loss_finds_the_best()
     study.optimize(objective, n_trials=20)
     assert all(trial.state == TrialState.COMPLETE for trial in study.trials)
     assert study.best_params["x"] == pytest.approx(0.3, abs=0.02)
+
+
+def test_a_trial_that_stalls_only_by_the_usual_last_epoch_completes():
+    study = new_study()
+    assert completes(study, [0.1 + 1 / epoch for epoch in range(1, 4)], 0.1 + 1 / 3)
+    assert completes(study, [0.5, 0.7, 0.8], 0.5)

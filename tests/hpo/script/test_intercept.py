@@ -406,7 +406,8 @@ def test_an_attribute_that_pickle_refuses_comes_back_from_two_workers(yard, valu
     """
     script(yard, body)
     done = yard("run", "tune.py", "--workers", 2)
-    assert (done.out, "one at a time" in done.err) == ("True True\n", "lambda" not in value)
+    assert (done.out, "one at a time" in done.err) == ("True True\n", True)
+    assert {file.stat().st_mode & 0o077 for file in yard.dir.glob("runs/*/attributes/*")} == {0}
 
 
 def test_other_handles_on_the_study_and_attributes_that_are_filled_later(yard):

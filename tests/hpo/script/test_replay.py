@@ -121,3 +121,21 @@ def test_load_best_says_what_is_missing(desk, tmp_path, monkeypatch):
     with pytest.raises(LookupError, match=r"trials 0, 1 are its Pareto front.*trial="):
         trialyard.load_best(name, dir=desk.dir)
     assert trialyard.load_best(name, dir=desk.dir, trial=1).value == [1, 0]
+
+
+def test_a_file_that_a_replay_writes_over_the_studys_is_kept_in_its_own_folder(yard):
+    script = """
+        import pathlib, random
+        def objective(trial):
+            pathlib.Path(f"model-{trial.number}").write_text(repr(value := random.random()))
+            return value
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    out = yard("replay", "--seed", 8).out
+    (own,) = yard.dir.glob("runs/replays/*/*/files/model-0")
+    assert float((yard.dir / "model-0").read_text()) == yard.trials()[0].value
+    assert float(own.read_text()) == pytest.approx(float(out.split()[2]), rel=1e-4)
+    assert f"model-0 stays the study's. This run's is {own}" in out
+    yard("best", "--out", "winner")
+    assert "also wrote model-0" in (yard.dir / "winner/README.md").read_text()

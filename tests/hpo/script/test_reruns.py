@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import optuna
 import pytest
@@ -273,43 +274,38 @@ def objective(trial):
     assert [trial.value for trial in yard.trials()] == [1, 2, 3]
 
 
-PLOTTING = """
-import optuna, pickle, sys
-
-def open_study(name):
-    return optuna.create_study(study_name=name, storage="sqlite:///s.db", load_if_exists=True)
-
-def tune(study, count):
-    study.optimize(lambda trial: trial.suggest_int("n", 1, 1), n_trials=count)
-
-def main(name):
-    study = open_study(name)
-    left = int(sys.argv[1]) - len(study.trials)
-    if left > 0:
-        tune(study, left)
-    print(len(pickle.loads(pickle.dumps(study)).trials), study.best_params)
-
-main("a")
-main("b")
-"""
-
-
-def test_a_run_that_skips_optimize_reads_the_stored_studies(yard):
-    yard.write("tune.py", PLOTTING)
-    for count in (2, 0):
-        assert yard("run", "tune.py", "--", count).out == "2 {'n': 1}\n" * 2
-
-
-def test_a_script_that_finds_its_result_and_makes_no_study_ends_as_under_python(yard):
+def test_a_run_that_skips_optimize_is_sent_to_python(yard):
     script = """
-        import optuna, os
-        objective = lambda trial: 0
-        def tune(): optuna.create_study().optimize(objective, n_trials=1)
-        if not os.path.exists("tune.py"): tune()
-        print("plotted")
+        import optuna, sys
+        study = optuna.create_study(study_name="a", storage="sqlite:///s.db", load_if_exists=True)
+        if sys.argv[1:]:
+            study.optimize(lambda trial: trial.suggest_int("n", 1, 1), n_trials=1)
+        print(study.best_params)
     """
     yard.write("tune.py", script)
-    assert yard("run", "tune.py").out == "plotted\n"
+    yard("run", "tune.py", "--", "tune")
+    assert "as for plots, with python" in yard("run", "tune.py", code=2).err
+    assert yard("tune.py", program=[sys.executable]).out == "{'n': 1}\n"
+
+
+def test_files_in_a_folder_that_a_failing_script_removes_are_there_for_its_resume(yard):
+    script = """
+        import optuna, os, shutil
+        def objective(trial):
+            open(f"saved/{trial.number}", "w").close()
+            return trial.suggest_int("n", 0, 0)
+        os.makedirs("saved", exist_ok=True)
+        try:
+            optuna.create_study().optimize(objective, n_trials=2)
+            assert os.path.exists("mended")
+            print(sorted(os.listdir("saved")))
+        finally:
+            shutil.rmtree("saved")
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", code=1)
+    yard.write("mended", "")
+    assert yard("run", "tune.py").out == "['0', '1']\n"
 
 
 def test_what_trials_wrote_in_a_temporary_folder_outlasts_a_stop_and_a_failure(yard):
