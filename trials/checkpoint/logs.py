@@ -45,7 +45,7 @@ class Logs:
             file = stock(*args, **kwargs)
             # A handler keeps this function, to open its next file with.
             is_append = self._is_holding and _is_text(file) and file.mode in ("a", "at")
-            if is_append and file.tell() and is_continued(file.name):
+            if is_append and is_continued(file.name):
                 self._hold(file)
             return file
 

@@ -59,7 +59,7 @@ class FileRecord:
         self.emptied: set[str] = set()
         """The files that it has started afresh outside of its loops."""
         self.continued: set[str] = set()
-        """The existing ones that it has opened for appending, outside of its loops."""
+        """Those with earlier lines that it has opened for appending, outside of its loops."""
         self.written: set[str] = set()
         """Those that it has written within its loops."""
         self.temporary: set[str] = set()
@@ -161,7 +161,7 @@ class FileRecord:
         if not flags & (os.O_APPEND | os.O_TRUNC):
             if self.written:
                 self.note_read(_full_path(name))
-        elif flags & os.O_TRUNC or self.is_in_loop or not os.access(name, os.F_OK):
+        elif flags & os.O_TRUNC or self.is_in_loop or not (_stamp(name) or [0])[0]:
             self._note_write(_full_path(name))
         else:
             self._add(_full_path(name), self.continued)

@@ -289,6 +289,16 @@ def test_what_a_set_up_appends_to_a_file_that_it_has_made_anew_can_be_read(make)
     assert len(seen) == 3 and len(set(seen)) == 1
 
 
+def test_a_log_that_the_set_up_empties_by_touching_it_gets_its_earlier_lines_back():
+    def objective(root):
+        with emptied_file(root).open("a") as log:
+            print("epoch", file=log)
+            train(4, lambda epoch: print(epoch, file=log))
+        return (root / "config").read_text()
+
+    assert_resumes(objective, 3)
+
+
 def test_a_link_that_each_set_up_moves_leads_to_no_other_trials_files():
     def objective(root):
         root.mkdir(exist_ok=True)
