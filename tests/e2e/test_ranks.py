@@ -80,13 +80,13 @@ HIDDEN_STATE = (
 class Scaled(nn.Linear):
     def forward(self, x):
         if self.training:
-            os.environ["SCALE"] = str(0.9 ** int(self.calls))
+            nn.scale = 0.9 ** int(self.calls)  # No checkpoint holds a library's global.
             with open(f"ledger-{RANK}", "a") as ledger:
                 print(int(self.calls), file=ledger)
             hold(f"{RANK}-{int(self.calls)}")
             self.calls += 1
         dist.barrier()  # No rank can run this model alone.
-        return super().forward(x) * float(os.environ.get("SCALE", 1))
+        return super().forward(x) * getattr(nn, "scale", 1)
 
 def objective(trial):
     model = Scaled(6, 1)
