@@ -255,10 +255,14 @@ def tune(curve_of, result_of, trials=30):
     return study
 
 
-@pytest.mark.parametrize("result_of", [lambda curve: curve[-1], lambda curve: 100 * min(curve)])
-def test_it_prunes_when_the_result_is_not_the_curves_best(result_of):
+@pytest.mark.parametrize(
+    ("result_of", "fewest"), [(lambda curve: curve[-1], 5), (lambda curve: 100 * min(curve), 10)]
+)
+def test_it_prunes_when_the_result_is_not_the_curves_best(result_of, fewest):
+    """A trial that is below the best one's last value may yet win, so then it is kept."""
     study = tune(lambda x: [0.2 + x + 0.1 * ((e - 8) / 8) ** 2 for e in range(1, 31)], result_of)
-    assert len(study.get_trials(states=[TrialState.PRUNED])) >= 10
+    pruned = study.get_trials(states=[TrialState.PRUNED])
+    assert len(pruned) >= fewest and all(trial.last_step < 30 for trial in pruned)
     assert study.best_params["x"] < 0.15
 
 
