@@ -80,7 +80,7 @@ def load_results(
         results.curves.pivot(index="epoch", columns="number", values="val_loss").plot()
 
     Args:
-        study: Its name, or what ``optimize`` has returned.
+        study: Its name, or what ``optimize`` has returned. That gives the storage, but not ``dir``.
         dir, storage: As the commands' ``--dir`` and ``--storage``.
 
     Raises:

@@ -98,7 +98,7 @@ def load_best(
         model = best.load_into(make_model(best.params["width"]))
 
     Args:
-        study: Its name, or what ``optimize`` has returned.
+        study: Its name, or what ``optimize`` has returned. That gives the storage, but not ``dir``.
         dir, storage: As the commands' ``--dir`` and ``--storage``.
         trial: This trial instead, such as one of the Pareto front that ``load_results`` lists.
 

@@ -103,17 +103,22 @@ class RemovedFiles:
 
     def __init__(self) -> None:
         self._study_folders: set[Path] = set()
-        self._is_in_call = self._is_cut_short = False
+        self._is_in_call = self._is_cut_short = self._has_raised = False
 
     @contextmanager
     def after_call(self, study_folder: Path) -> Iterator[None]:
         """Around a call of ``optimize``. What trials remove themselves is not kept."""
         on_audit(("shutil.rmtree",), self._before_removal)
         self._study_folders.add(study_folder)
+        if self._has_raised:  # The script has caught that, and goes on without what it removed.
+            remove(study_folder / _REMOVED)
         self._is_in_call = self._is_cut_short = True
         try:
             yield
-            self._is_cut_short = False
+            self._is_cut_short = self._has_raised = False
+        except Exception:
+            self._has_raised = not _is_interactive()
+            raise
         finally:
             self._is_in_call = False
 
@@ -139,8 +144,7 @@ class RemovedFiles:
         remove(store)
 
     def _is_failing(self) -> bool:
-        # A shell or a notebook goes on after an error.
-        error = sys.exception() or (not hasattr(sys, "ps1") and getattr(sys, "last_value", None))
+        error = sys.exception() or (not _is_interactive() and getattr(sys, "last_value", None))
         return self._is_cut_short or bool(error.code if isinstance(error, SystemExit) else error)
 
     def _before_removal(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -158,6 +162,11 @@ class RemovedFiles:
     def _unlink_at_last(self, link: Path) -> None:
         if not self._is_failing():
             link.unlink(missing_ok=True)
+
+
+def _is_interactive() -> bool:
+    """A shell or a notebook goes on after an error."""
+    return hasattr(sys, "ps1")
 
 
 removed_files = RemovedFiles()

@@ -366,8 +366,6 @@ VERSION = 1
 FROM_FACTORY = "factory"
 FROM_SCRIPT = "script"
 
-_BUDGET_ARGUMENT = re.compile(r"\0(--)?((n|num|max)[-_]?)?trials[=\0]\d+(?=\0|$)")
-
 
 @dataclass(frozen=True, kw_only=True)
 class StudyConfig:
@@ -415,9 +413,7 @@ def fingerprint(options: RunnerConfig) -> str:
 
 
 def hash_of_arguments(options: RunnerConfig) -> str:
-    """Without one such as ``--n-trials 50``, since a budget may change."""
-    rest = _BUDGET_ARGUMENT.sub("", "".join(f"\0{word}" for word in options.arguments))
-    return short_hash(tuple(rest.split("\0")[1:]))
+    return short_hash(options.arguments)
 
 
 def short_hash(parts: object) -> str:

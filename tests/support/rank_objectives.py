@@ -166,14 +166,16 @@ class TwoSets(Mean):
     def validation_step(self, batch, index, dataloader_idx):
         self.log(["val_loss", "other"][dataloader_idx], batch.mean(), add_dataloader_idx=False)
 
-def distinct(module):
-    return module.all_gather(torch.cat(module.kept)).unique()
+class Helper:
+    @staticmethod
+    def distinct(module):
+        return module.all_gather(torch.cat(module.kept)).unique()
 
 class Gathers(Mean):
     def validation_step(self, batch, index):
         self.kept.append(batch)
     def on_validation_epoch_end(self):
-        self.log("val_loss", distinct(self).mean())
+        self.log("val_loss", Helper.distinct(self).mean())
 
 def objective(trial):
     cases = [(Mean, 8), (Mean, 99), (Synced, 8), (AtTheEnd, 8), (Gathers, 8)]

@@ -107,7 +107,11 @@ class FileRecord:
                 if not self.is_in_loop:
                     self.note_read(file)
                 self._keep_read(file)
-                self._note_write(target + file.removeprefix(source))
+                moved = target + file.removeprefix(source)
+                if _time_of(file) < self.began or self._kept(file, None).exists():
+                    self._keep_deleted(file)  # Both may be an earlier attempt's.
+                    self._keep_deleted(moved)
+                self._note_write(moved)
         elif arguments[1] in (None, -1) and self.is_users(path := _full_path(arguments[0])):
             self._keep_read(path)
             self._keep_deleted(path)
@@ -158,7 +162,7 @@ class FileRecord:
         return not (is_doubtful or path in self.emptied or path.startswith(tuple(self.temporary)))
 
     def _hear_open(self, name: Any, flags: int) -> None:
-        if not flags & (os.O_APPEND | os.O_TRUNC):
+        if not flags & (os.O_APPEND | os.O_TRUNC | (0 if self.is_in_loop else os.O_EXCL)):
             if self.written:
                 self.note_read(_full_path(name))
         elif flags & os.O_TRUNC or self.is_in_loop or not (_stamp(name) or [0])[0]:
@@ -213,7 +217,9 @@ class FileRecord:
         elif goes_on:
             self._keep(file, None)
         if kept.exists():
-            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            (path := Path(file)).parent.mkdir(parents=True, exist_ok=True)
+            if path.exists() and path.stat().st_nlink > 1 and not path.samefile(kept):
+                path.unlink()  # It was renamed from another file that is kept.
             with suppress(shutil.SameFileError):
                 shutil.copyfile(kept, file)
 

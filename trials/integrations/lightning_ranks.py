@@ -9,11 +9,10 @@ Lightning gives the ranks equal parts of the validation set, by repeating some s
 from __future__ import annotations
 
 import inspect
-import math
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -81,7 +80,8 @@ def share_validation(trainer: Any, overrides: Overrides) -> None:
         sampler, size = resolve(loader, shuffle, mode), loader.batch_size
         if mode != "train" and sampler is not loader.sampler and size and not loader.drop_last:
             samples, ranks = len(sampler.dataset), sampler.num_replicas
-            if math.ceil(samples // ranks / size) == math.ceil(sampler.num_samples / size):
+            # Its last batch must neither vanish nor shrink to one sample, which `squeeze` spoils.
+            if samples // ranks % size > 1:
                 sampler.total_size = samples
                 sampler.num_samples = len(range(sampler.rank, samples, ranks))
         return sampler
@@ -118,7 +118,7 @@ def agreed_value(monitor: str, own: float | None) -> float | None:
 
 
 def _names_used_by(parts: Iterable[Any]) -> set[str]:
-    """In the user's methods and the functions that those name, and in a library's validation."""
+    """In the user's methods and all the code that those name, and in a library's validation."""
     kinds = {kind for part in parts for kind in type(part).__mro__}
     found = [
         method
@@ -128,13 +128,23 @@ def _names_used_by(parts: Iterable[Any]) -> set[str]:
         if is_users_class(kind) or name in _VALIDATING
     ]
     names: set[str] = set()
-    for function in map(inspect.unwrap, filter(inspect.isfunction, found)):
-        codes = nested_code(function.__code__) if inspect.isfunction(function) else ()
-        new = {name for code in codes for name in code.co_names} - names
-        names |= new
-        for thing in map(function.__globals__.get, new) if new else ():
-            if inspect.ismodule(thing) and is_users(vars(thing)):
-                found += vars(thing).values()
-            elif inspect.isfunction(thing) and is_users(thing.__globals__):
-                found.append(thing)
+    for thing in found:  # The list grows meanwhile.
+        if inspect.isclass(thing) and is_users_class(thing):
+            found += (each for each in vars(thing).values() if not inspect.isclass(each))
+        elif type(thing) in (staticmethod, classmethod):
+            found.append(thing.__func__)
+        elif inspect.isfunction(thing) and inspect.isfunction(function := inspect.unwrap(thing)):
+            codes = nested_code(function.__code__)
+            new = {name for code in codes for name in code.co_names} - names
+            names |= new
+            found += _users_things(map(function.__globals__.get, new))
     return names
+
+
+def _users_things(named: Iterable[Any]) -> Iterator[Any]:
+    """The classes and the user's functions among these, and in the user's modules among them."""
+    for thing in named:
+        is_own_module = inspect.ismodule(thing) and is_users(vars(thing))
+        for each in vars(thing).values() if is_own_module else [thing]:
+            if inspect.isclass(each) or (inspect.isfunction(each) and is_users(each.__globals__)):
+                yield each

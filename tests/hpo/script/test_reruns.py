@@ -288,6 +288,25 @@ def test_a_run_that_skips_optimize_is_sent_to_python(yard):
     assert yard("tune.py", program=[sys.executable]).out == "{'n': 1}\n"
 
 
+def test_files_that_a_script_removes_before_it_tries_again_stay_removed(yard):
+    script = """
+        import optuna, os, shutil
+        def objective(trial):
+            open(f"saved/{trial.number}", "w").close()
+            return 1 / trial.number
+        os.mkdir("saved")
+        try:
+            (study := optuna.create_study()).optimize(objective, n_trials=1)
+        except ZeroDivisionError:
+            shutil.rmtree("saved")
+            os.mkdir("saved")
+            study.optimize(objective, n_trials=1)
+        print("0" in os.listdir("saved"))
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py").out == "False\n"
+
+
 def test_files_in_a_folder_that_a_failing_script_removes_are_there_for_its_resume(yard):
     script = """
         import optuna, os, shutil

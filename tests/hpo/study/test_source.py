@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from trialyard.hpo.study import source
-from trialyard.hpo.study.config import NO_FILE, RunnerConfig, Target, hash_of_arguments
+from trialyard.hpo.study.config import Target
 from trialyard.hpo.study.source import code_of_files, describe, read_code
 from trialyard.trials.snapshot import Snapshot
 
@@ -190,23 +190,3 @@ def test_a_large_library_leaves_room_for_the_users_own_modules(tmp_path, monkeyp
     monkeypatch.setattr(source, "is_users", lambda its: str(tmp_path) in str(its.get("__file__")))
     monkeypatch.setattr(source, "MAX_FILES", 4)
     assert "own.py" in read_code(Target(file=tmp_path / "tune.py"), Snapshot({}), ()).files
-
-
-@pytest.mark.parametrize(
-    ("words", "is_same"),
-    [
-        ("--n-trials 50 --lr 1", True),
-        ("--lr 1 --num_trials=9", True),
-        ("--lr 1 n_trials=9", True),
-        ("--lr 2 --n-trials 50", False),
-        ("--lr 1 --warmup-trials 5", False),
-        ("--lr 1 --trials 5.csv", False),
-    ],
-)
-def test_an_argument_that_sets_the_budget_is_no_change(tmp_path, words, is_same):
-    def hashed(text):
-        return hash_of_arguments(
-            RunnerConfig(target=NO_FILE, root=tmp_path, arguments=text.split())
-        )
-
-    assert (hashed(words) == hashed("--lr 1")) == is_same

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -297,6 +298,28 @@ def test_a_log_that_the_set_up_empties_by_touching_it_gets_its_earlier_lines_bac
         return (root / "config").read_text()
 
     assert_resumes(objective, 3)
+
+
+@pytest.mark.parametrize("stops", [[5], [8], [5, 4]])
+def test_a_log_that_is_renamed_after_each_loop_has_that_loops_lines(stops):
+    def objective(root):
+        for fold in range(3):
+            append = partial(append_line, root / "log", fold)
+            append("header")
+            train(3, append)
+            (root / "log").replace(root / f"fold-{fold}")
+        return [(root / f"fold-{fold}").read_text() for fold in range(3)]
+
+    def append_line(path, *words):
+        with path.open("a") as file:
+            print(*words, file=file)
+
+    expected = run_attempt(objective, "whole")
+    for check in stops:
+        assert run_attempt(objective, "cut", check) is None
+        for file in filter(Path.is_file, Path("cut").iterdir()):
+            os.utime(file, (0, 0))  # As if the next attempt came later.
+    assert run_attempt(objective, "cut") == expected
 
 
 def test_a_link_that_each_set_up_moves_leads_to_no_other_trials_files():
