@@ -104,8 +104,8 @@ class FileRecord:
         elif event == "os.rename":
             source, target = map(_full_path, arguments[:2])
             for file in _files_in(source) if self.is_users(target) else ():
-                if not self.is_in_loop:
-                    self.note_read(file)
+                if not self.is_in_loop and file in self.written:
+                    self._read[file] = self.call
                 self._keep_read(file)
                 moved = target + file.removeprefix(source)
                 if _time_of(file) < self.began or self._kept(file, None).exists():

@@ -300,7 +300,7 @@ def test_a_log_that_the_set_up_empties_by_touching_it_gets_its_earlier_lines_bac
     assert_resumes(objective, 3)
 
 
-@pytest.mark.parametrize("stops", [[5], [8], [5, 4]])
+@pytest.mark.parametrize("stops", [[4], [5], [8], [5, 4]])
 def test_a_log_that_is_renamed_after_each_loop_has_that_loops_lines(stops):
     def objective(root):
         for fold in range(3):
