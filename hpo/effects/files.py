@@ -26,17 +26,9 @@ from unittest.mock import patch
 
 from ...storage.files import DRAFT_SUFFIX
 from ...storage.sql.sqlite_files import has_our_tables
+from ...trials.checkpoint.logs import first_line, is_header, read_bytes
 from ...trials.context import audit_torch_save, on_audit
-from .undo import (
-    UNDO,
-    Append,
-    Journal,
-    appends_journal,
-    first_line,
-    is_header,
-    keep_original,
-    read_bytes,
-)
+from .undo import UNDO, Append, Journal, appends_journal, keep_original
 
 _NOT_RESULTS = (
     "/dev/",

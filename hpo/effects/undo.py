@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import re
 import shutil
 import time
 import zlib
@@ -15,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...storage.files import link_or_copy, remove
+from ...trials.checkpoint.logs import SEPARATOR, first_line, is_header, read_bytes
 
 JOURNAL = "written-files.jsonl"
 VERSION = 1
 UNDO = "undo"
-_SEPARATOR, _NUMBER = re.compile(rb"[,;|\t]"), re.compile(rb"(?<![\w@-])-?\d")
 
 
 class Journal:
@@ -143,7 +141,7 @@ def _in_order(pieces: list[tuple[int, bytes]]) -> bytes:
     is_text = not any(b"\0" in text for text in texts) and texts[-1].endswith(b"\n")
     for at in sorted(firsts.values()) if is_text else ():
         line = first_line(texts[at])
-        if is_header(line) and len(_SEPARATOR.findall(line)) == len(_SEPARATOR.findall(top)):
+        if is_header(line) and len(SEPARATOR.findall(line)) == len(SEPARATOR.findall(top)):
             texts[at] = texts[at].removeprefix(line)
             return line + b"".join(texts)
     return b"".join(texts)
@@ -157,21 +155,3 @@ def _intact(path: Path, parts: list[Append]) -> Iterator[tuple[Append, bytes]]:
         if data and part.start >= end and zlib.crc32(data) == part.checksum:
             end = part.end
             yield part, data
-
-
-def first_line(data: bytes) -> bytes:
-    """With its end. Empty if it has none."""
-    return data[: data.find(b"\n") + 1]
-
-
-def is_header(line: bytes) -> bool:
-    """It has several columns, and no number."""
-    return bool(_SEPARATOR.search(line)) and not _NUMBER.search(line)
-
-
-def read_bytes(path: Path, start: int, end: int) -> bytes:
-    """Not through ``open``, so that it is not taken for a trial's own read."""
-    with suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY), "rb") as file:
-        file.seek(start)
-        return file.read(end - start)
-    return b""

@@ -373,3 +373,13 @@ def test_a_baseline_that_has_failed_is_still_the_baseline_when_it_is_tried_again
     yard(*RUN, "--baseline", "x=1", "--max-failures", 1, code=1)
     yard("retry", 0)
     assert "The baseline, trial 1, gave 1" in yard(*RUN, "--trials", 2).out
+
+
+def test_a_study_of_counted_trials_resumes_some_and_their_set_ups_say_so(yard):
+    noting = """    with open("starts", "a") as file:
+        print(trial.number, file=file)
+    with trialyard"""
+    yard.write("tune.py", PAUSABLE.replace("    with trialyard", noting))
+    yard(*RUN, "--trials", 24)
+    again = {number for (number,), count in Counter(yard.ledger("starts")).items() if count > 1}
+    assert again and again >= {trial.number for trial in resumed(yard)}

@@ -77,7 +77,7 @@ class FileRecord:
         self._has_run_a_program = False
         self.logs = Logs(attempt_folder)
         if self._last_call >= 0:
-            self.logs.hold(self._has_earlier_lines)
+            self.logs.skip_repeats(self._has_earlier_lines)
 
     @property
     def is_in_loop(self) -> bool:
@@ -137,6 +137,7 @@ class FileRecord:
     def finish(self, *, has_resumed: bool) -> None:
         """End a set-up. After a resume, the files that were kept aside go back to their places."""
         goes_on = has_resumed and self.call < self._last_call
+        self.logs.end_set_up(is_followed_by_repeat=self._is_repeating and goes_on)
         if self._is_repeating and has_resumed:
             self._resumed_call = self.call
             with self._unheard():
@@ -144,7 +145,6 @@ class FileRecord:
                     self._put_back(os.fsdecode(note.read_bytes()), goes_on)
         if self._is_repeating and not goes_on:
             self._is_repeating = False
-            self.logs.release(is_repeated=has_resumed)
             for kept in list(self._aside.glob("*")):
                 call = kept.suffix[1:]
                 if not call or (call.isdigit() and int(call) > self._resumed_call):
@@ -153,7 +153,7 @@ class FileRecord:
 
     def close(self) -> None:
         """The objective has ended, perhaps before it came to its checkpoint."""
-        self.logs.release(is_repeated=isinstance(sys.exception(), Interrupted))
+        self.logs.end_set_up(is_followed_by_repeat=False)
 
     def _has_earlier_lines(self, name: Any) -> bool:
         """Not if this set-up has made the file anew, or a program that it ran may have."""

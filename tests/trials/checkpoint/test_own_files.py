@@ -153,7 +153,7 @@ def test_lines_that_set_ups_append_to_a_shared_log_are_there_once(stop):
     def objective(root):
         with (root / "log").open("a") as log:
             for phase in range(2):
-                print("phase", phase, file=log)
+                print("phase 1" if phase else "epoch,loss", file=log)
                 train(4, lambda epoch: print(epoch, file=log))
         return (root / "log").read_text()
 
@@ -176,7 +176,7 @@ def test_a_header_is_there_once_after_a_kill():
                 shutil.copytree(root, "killed")  # Without what is still in a buffer.
 
         with (root / "log").open("a") as log:
-            print("epoch", file=log)
+            print("epoch,loss", file=log)
             with trialyard.observe(None, epochs=4, checkpoint_every=1, **OPTIONS) as run:
                 for epoch in run.epochs():
                     each_epoch(epoch)
@@ -205,19 +205,17 @@ def test_a_set_up_that_returns_when_it_runs_again_loses_no_line():
     assert (Path("cut/log").read_text(), open) == ("header\ngave up\n", stock)
 
 
-def test_a_trial_that_starts_again_writes_its_header_again():
+def test_a_set_ups_other_lines_are_written_at_once_each_time_that_it_runs():
     def objective(root):
         with (root / "log").open("a") as log:
-            log.write("header\n")
-        with trialyard.observe(None, epochs=4, monitor=monitor, **OPTIONS) as run:
-            for _ in run.epochs():
-                run.report(1.0)
-        return (root / "log").read_text()
+            log.write("trial,event\n0,start\nstart\n")
+        seen.append((root / "log").read_text())
+        train(4, lambda _: None)
 
-    monitor = "first"
+    seen = []
     run_attempt(objective, "cut", 3)
-    monitor = "second"
-    assert run_attempt(objective, "cut") == "header\nheader\n"
+    run_attempt(objective, "cut")
+    assert seen[1] == "trial,event\n" + "0,start\nstart\n" * 2
 
 
 @pytest.mark.parametrize("mode", ["a", "w"])
@@ -227,7 +225,6 @@ def test_a_handler_that_the_set_up_adds_writes_each_line_once(mode, is_added_onc
         logger = loggers[root.name]
         if not (is_added_once and logger.handlers):
             logger.addHandler(logging.FileHandler(root / "log", mode))
-        logger.warning("start")
         train(4, lambda epoch: logger.warning(epoch))
         return (root / "log").read_text()
 
@@ -304,9 +301,8 @@ def test_a_log_that_the_set_up_empties_by_touching_it_gets_its_earlier_lines_bac
 def test_a_log_that_is_renamed_after_each_loop_has_that_loops_lines(stops):
     def objective(root):
         for fold in range(3):
-            append = partial(append_line, root / "log", fold)
-            append("header")
-            train(3, append)
+            append_line(root / "log", "fold,epoch")
+            train(3, partial(append_line, root / "log", fold))
             (root / "log").replace(root / f"fold-{fold}")
         return [(root / f"fold-{fold}").read_text() for fold in range(3)]
 
