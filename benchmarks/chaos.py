@@ -106,6 +106,9 @@ def main():
         )
         found, expected = storm.run(faults, trials=args.faults + 40, step_seconds=0.15)
         epochs = len(yard.ledger())
+        for trial in yard.trials():
+            if error := trial.user_attrs.get("yard:error"):
+                print(f"trial {trial.number} failed: {error}")
     same = sum(a == b for a, b in zip(found, expected, strict=False))
     print(
         f"{storm.faults.total()} faults in {time.monotonic() - began:.0f} s: {dict(storm.faults)}"

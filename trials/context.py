@@ -69,6 +69,8 @@ class TrialInfo:
     """The study's key. It signs what a checkpoint holds as a pickle."""
     switched_off: frozenset[str] = frozenset()
     """Default observers that flags switched off: ``progress``, ``tensorboard``, ``csv``."""
+    has_crashed: bool = False
+    """Whether the process of an earlier attempt has died."""
 
 
 @dataclass(frozen=True, kw_only=True)

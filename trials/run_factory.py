@@ -136,8 +136,10 @@ def open_tracker(
     if "checkpoint_every" in options:
         every = _interval(options["checkpoint_every"])
     else:  # A framework writes files of its own, and ranks would have to agree on the time.
-        is_alone = context.info is not None and context.ranks.size == 1
-        every = Interval(epochs=1, may_hold=is_alone and isinstance(content, UserObjects))
+        is_alone = isinstance(content, UserObjects) and context.ranks.size == 1
+        # After a crash, progress must reach the disk: a few more crashes without any fail a trial.
+        has_not_crashed = context.info is not None and not context.info.has_crashed
+        every = Interval(epochs=1, may_hold=is_alone and has_not_crashed)
     stopping = EarlyStopping(
         direction=monitored_direction(trial, options.get("direction"), monitor),
         min_delta=options.get("min_delta", 0.0),

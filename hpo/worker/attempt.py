@@ -163,6 +163,7 @@ class Attempt:
             attempt_folder=attempt_folder,
             resumes_from=source,
             switched_off=worker.options.switched_off,
+            has_crashed=lease.crashes > 0,
         )
 
     def _after_error(self, result: RunResult, error: BaseException) -> RunResult:

@@ -1,6 +1,6 @@
 """Who may write to a trial. Locks are taken in one order: study, trial, lease."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from optuna.trial import TrialState
@@ -27,6 +27,8 @@ class Lease:
     attempt: int
     runner: str
     worker: int
+    crashes: int = field(default=0, compare=False)
+    """As ``count_crash`` last returned it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ class Failure:
 
 def held_leases(session: Session, key: StudyKey) -> dict[Lease, bool]:
     """Each lease, and whether its trial still runs: a user can end one from optuna-dashboard."""
-    sql = f"""SELECT trial_id, number, attempt, runner, worker, state
+    sql = f"""SELECT trial_id, number, attempt, runner, worker, crashes, state
         FROM yard_leases JOIN trials USING (number)
         WHERE study_id = :study_id AND {IS_HELD_IN_STUDY}"""
     rows = session.records(sql, **key.where)
@@ -54,7 +56,8 @@ def grant(
     session.upsert(
         "yard_leases", study=key.uuid, sampling=int(sampling), ended=0, paused=0, **holder
     )
-    return Lease(study=key, trial_id=trial_id, **holder)
+    crashes = _read(session, key, number, "crashes") if holder["attempt"] > 1 else 0
+    return Lease(study=key, trial_id=trial_id, crashes=crashes, **holder)
 
 
 def hold(session: Session, lease: Lease, epochs: int = 0, steps: int = 0) -> None:

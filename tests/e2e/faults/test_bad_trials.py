@@ -256,3 +256,29 @@ def test_a_write_that_the_database_cannot_take_fails_only_its_trial(yard):
     yard(*RUN, "--trials", 2)
     assert [trial.state.name for trial in yard.trials()] == ["COMPLETE", "FAIL", "COMPLETE"]
     assert "refused" in yard.trials()[1].user_attrs["yard:error"]
+
+
+def test_a_trial_of_short_epochs_outlives_crashes_while_it_makes_progress(yard):
+    """Checkpoints that only waited in memory would let it begin again each time."""
+    yard.write(
+        "tune.py",
+        """
+import os, signal, trialyard
+
+def objective(trial):
+    total = 0
+    with trialyard.observe(trial, epochs=7) as run:
+        for epoch in run.epochs():
+            with open(f"epochs-of-{os.getpid()}", "a") as file:
+                if file.tell() == 2:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                file.write(".")
+            total += epoch
+            run.report(total)
+    return total
+""",
+    )
+    yard(*RUN, "--trials", 1)
+    (trial,) = yard.trials()
+    assert trial.value == sum(range(1, 8))
+    assert len(list(yard.dir.glob("epochs-of-*"))) == 5
