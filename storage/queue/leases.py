@@ -1,6 +1,7 @@
 """Who may write to a trial. Locks are taken in one order: study, trial, lease."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from optuna.trial import TrialState
@@ -124,11 +125,16 @@ def fail(session: Session, lease: Lease, failure: Failure) -> None:
 def count_crash(session: Session, lease: Lease, epochs: int, steps: int = 0) -> int:
     """Returns how often the trial's process has now died with no progress between."""
     hold(session, lease, epochs, steps)
+    read = partial(_read, session, lease.study, lease.number)
+    # The lease also counts epochs whose checkpoints were lost with the first process. So its count
+    # serves only for a later process that died in its set-up, and could not tell its own.
+    if not epochs and read("crashes"):
+        epochs = read("epochs")
     # The count comes first, since MySQL's later assignments see the earlier ones.
-    count = """crashes = CASE WHEN epochs > epochs_at_crash OR steps > steps_at_crash
-        THEN 1 ELSE crashes + 1 END, epochs_at_crash = epochs, steps_at_crash = steps"""
-    _update(session, lease, count)
-    return _read(session, lease.study, lease.number, "crashes")
+    count = """crashes = CASE WHEN :reached > epochs_at_crash OR steps > steps_at_crash
+        THEN 1 ELSE crashes + 1 END, epochs_at_crash = :most, steps_at_crash = steps"""
+    _update(session, lease, count, reached=epochs, most=max(epochs, read("epochs_at_crash")))
+    return read("crashes")
 
 
 def _read(session: Session, key: StudyKey, number: int, counter: str) -> int:

@@ -121,3 +121,15 @@ def test_a_checkpoint_within_an_epoch_is_progress_between_two_crashes(url):
     ]
     assert counts == [1, 2, 1, 2, 1]
     assert study.write(partial(steps_saved, key=study.key)) == 80
+
+
+@pytest.mark.parametrize(
+    ("saved", "counts"), [((0, 1, 2, 3), [1, 1, 1, 1]), ((0, 0, 0, 0), [1, 1, 2, 3])]
+)
+def test_epochs_that_were_lost_with_a_process_hide_no_later_progress(url, saved, counts):
+    study = Study(url)
+    lease = study.claim(0)
+    study.write(partial(leases.hold, lease=lease, epochs=4))
+    assert [
+        study.write(partial(leases.count_crash, lease=lease, epochs=n)) for n in saved
+    ] == counts
