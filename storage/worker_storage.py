@@ -7,17 +7,20 @@ Drawing a parameter and ending the trial wait for the database.
 import json
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.engine import URL
 
 from .optuna_storage import Storage
 from .rows import study_rows
 from .rows.trial_cache import States, as_states
 from .rows.trial_rows import Changes
-from .sql.connection import Session, check_size
+from .sql.connection import Database, Session, check_size
 from .sql.encoding import store_distribution, store_json
+from .sql.schema import open_database
+from .sql.url import seal, unseal
 from .worker_queue import WorkerQueue
 
 T = TypeVar("T")
@@ -31,6 +34,10 @@ class WorkerStorage(Storage):
         self._queue, self._thread, self._database = queue, queue.thread, queue.database
         self._caches, self._joined = {queue.key.study_id: queue.cache}, (queue.key, directions)
         self._reported_at = time.monotonic()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trial may land in a file that others can read, as among a model's hyperparameters."""
+        return _CopiedStorage, seal(self._database.url)
 
     def known_trials(self, *states: TrialState) -> list[FrozenTrial]:
         """As last read, and without the queue. Without states, all of them."""
@@ -103,3 +110,17 @@ class WorkerStorage(Storage):
 
     def _write(self, work: Callable[[Session], T]) -> T:
         return self._thread.wait(self._queue.fenced(work))
+
+
+class _CopiedStorage(Storage):
+    """It connects only when it is used, so a file that holds a trial loads without the database."""
+
+    def __init__(self, url: URL, sealed: bytes) -> None:
+        self._sealed, self._caches = (url, sealed), {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CopiedStorage, self._sealed
+
+    @cached_property
+    def _database(self) -> Database:  # type: ignore[override]
+        return open_database(unseal(*self._sealed))

@@ -35,6 +35,15 @@ T = TypeVar("T")
 # A signal to all of a job's processes may reach a loader's workers this long before their parent.
 SIGNAL_DELAY_SECONDS = 1.0
 
+# Each function's module and name, which of its arguments is the path, and the mode.
+_OPENERS_IN_C = (
+    ("torch.serialization", "_open_zipfile_writer", 0, "w"),
+    ("safetensors.torch", "serialize_file", 1, "w"),
+    ("safetensors.torch", "safe_open", 0, "r"),
+    ("safetensors.numpy", "serialize_file", 1, "w"),
+    ("safetensors.numpy", "safe_open", 0, "r"),
+)
+
 StepPosition = tuple[int, int, int]
 """The call of ``observe`` or its kin, the epoch, and the step within that."""
 
@@ -243,7 +252,7 @@ def running(context: TrialContext) -> Iterator[None]:
     if context.info and not (context.files or context.ranks.rank):
         context.files = FileRecord(context.info.attempt_folder)
         on_audit(FileRecord.EVENTS, _note_file_event)
-        audit_torch_save()
+        audit_weights_files()
     outer, _running = _running, context
     try:
         yield
@@ -267,22 +276,24 @@ def on_audit(events: Iterable[str], listener: Callable[[str, tuple[Any, ...]], N
         _audit_listeners.setdefault(event, []).append(listener)
 
 
-def audit_torch_save() -> None:
-    """``torch.save`` opens its file in C. If torch is imported, have it tell as ``open`` does."""
-    if serialization := sys.modules.get("torch.serialization"):
-        _wrap_zip_writer(serialization)
+def audit_weights_files() -> None:
+    """torch and safetensors open files in C. Have those that are imported tell as ``open`` does."""
+    for module, function, position, mode in _OPENERS_IN_C:
+        if hasattr(sys.modules.get(module), function):
+            _audit_calls(sys.modules[module], function, position, mode)
 
 
 @cache
-def _wrap_zip_writer(serialization: Any) -> None:
-    stock = serialization._open_zipfile_writer  # noqa: SLF001
+def _audit_calls(module: Any, function: str, position: int, mode: str) -> None:
+    stock = getattr(module, function)
 
-    def open_writer(name: Any) -> Any:
-        if isinstance(name, str | os.PathLike):
-            _audit("open", (name, "w", os.O_TRUNC))
-        return stock(name)
+    def opener(*arguments: Any, **keywords: Any) -> Any:
+        for name in arguments[position : position + 1]:
+            if isinstance(name, str | os.PathLike):
+                _audit("open", (name, mode, os.O_TRUNC if mode == "w" else os.O_RDONLY))
+        return stock(*arguments, **keywords)
 
-    serialization._open_zipfile_writer = open_writer  # noqa: SLF001
+    setattr(module, function, opener)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

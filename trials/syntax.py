@@ -8,7 +8,7 @@ import warnings
 from contextlib import suppress
 from functools import lru_cache
 from tokenize import TokenError
-from types import CodeType, FunctionType
+from types import FunctionType
 
 
 def parse(text: str | bytes) -> ast.Module | None:
@@ -21,9 +21,9 @@ def parse(text: str | bytes) -> ast.Module | None:
     return None
 
 
-def nodes_of_file(code: CodeType) -> list[ast.AST]:
-    """The syntax tree of the file that it is in, root first. It is shared, so change nothing."""
-    return _nodes_of("".join(linecache.getlines(code.co_filename)))
+def nodes_of_file(file: str) -> list[ast.AST]:
+    """Its syntax tree, root first. It is shared, so change nothing."""
+    return _nodes_of("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=8)

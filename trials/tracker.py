@@ -36,7 +36,7 @@ from .context import (
     EpochResult,
     Interrupted,
     TrialContext,
-    audit_torch_save,
+    audit_weights_files,
     tolerate_deaths_when_interrupted,
 )
 from .metrics import Means, StepMetrics, to_scalar
@@ -344,7 +344,7 @@ class Tracker:
     def _set_open(self, is_open: bool) -> None:
         self.state.is_open = is_open
         if self.context.files:
-            audit_torch_save()  # The set-up may have imported torch.
+            audit_weights_files()  # The set-up may have imported torch.
             self.context.files.is_in_loop = any(run.is_open for run in self.context.runs)
 
 

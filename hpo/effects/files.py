@@ -1,7 +1,7 @@
 """Watching the files that trials write outside the study's folder.
 
-Python's own writes and ``torch.save`` are seen as they happen. Those of other C code, or of another
-program, are seen afterwards, at the paths that the code spells out and in the folders it makes.
+The writes of Python, torch and safetensors are seen as they happen. Those of other C code, or of
+another program, are seen afterwards, at the paths that the code spells out and in its new folders.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from unittest.mock import patch
 from ...storage.files import DRAFT_SUFFIX
 from ...storage.sql.sqlite_files import has_our_tables
 from ...trials.checkpoint.logs import first_line, is_header, read_bytes
-from ...trials.context import audit_torch_save, on_audit
+from ...trials.context import audit_weights_files, on_audit
 from .undo import UNDO, Append, Journal, appends_journal, keep_original
 
 _NOT_RESULTS = (
@@ -362,7 +362,7 @@ def _state(path: Path) -> _FileState | None:
 def hooked(listener: Callable[[str, Access], None], opener: Callable[..., Any]) -> Iterator[None]:
     """``listener`` hears of each access before it is made, and ``opener`` wraps ``open``."""
     on_audit(("open", "os.rename", "os.remove", "shutil.rmtree"), _audit)
-    audit_torch_save()
+    audit_weights_files()
 
     def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = args or (kwargs.pop("file"),)

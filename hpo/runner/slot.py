@@ -252,12 +252,14 @@ class Slot:
         if rank and rank.exit_code is not None:
             code, where = rank.exit_code or 1, f" (rank {rank.rank})"
         if not (self._verdict or process.stop_requested):
-            if self.oom_kills.explains(code):
+            # The counter also counts other processes, so a trial's first kill is only a crash.
+            is_oom = self.oom_kills.explains(code)
+            if is_oom and (not trial.lease or trial.lease.crashes):
                 reason = f"The kernel killed its process{where} for want of memory."
                 seconds = None if trial.began is None else self.signals.clock() - trial.began
                 self._verdict = None, Failure(outcome=Outcome.OOM, reason=reason, seconds=seconds)
             elif code or trial.lease:
-                crash = describe_exit(code) + where
+                crash = describe_exit(code) + where + " as memory ran out" * is_oom
         failure = self._verdict[1] if self._verdict else None
         self._close_tail(lambda tail: tail.rest()[:40])
         if trial.lease and (failure or crash):

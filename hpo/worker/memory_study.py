@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial
@@ -123,12 +124,14 @@ def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
             file.unlink(missing_ok=True)
             return plain
         folder.mkdir(parents=True, exist_ok=True)
-        # The value may hold the trial, and so the database's password.
+        # The value may hold the study, and so the database's password.
         with atomic_write(file, "wb", private=True, sync=False) as opened:
             try:
                 opened.write(pickle.dumps((1, key, value)))
             except Exception:
                 unsaved.add(key)
+                with suppress(Exception):  # For a resume, a copy of a lambda or a class will do.
+                    opened.write(cloudpickle.dumps((1, key, value)))
         _loaded[file] = file.stat().st_mtime_ns, key, value
         return plain
 

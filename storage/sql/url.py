@@ -1,5 +1,7 @@
 """Database URLs: reading them, choosing a driver, and keeping their passwords out of sight."""
 
+import hashlib
+import operator
 import os
 import re
 from importlib.util import find_spec
@@ -22,6 +24,7 @@ _DRIVERS = {
 # SQLAlchemy's mysql dialect finds out which of the two it talks to; its mariadb one refuses MySQL.
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _PASSWORD_VARIABLES = {"PGPASSWORD": "postgresql", "MYSQL_PWD": "mysql"}
+_KEY_VARIABLE, _NONCE_BYTES = "_TRIALYARD_KEY", 16
 _remembered: set[URL] = set()
 _EXAMPLES = "sqlite:///runs/studies.db, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"
 
@@ -74,7 +77,7 @@ def environment_without_passwords() -> dict[str, str]:
     }
 
     def gives_away(name: str, value: str) -> bool:
-        if name == "TRIALYARD_STORAGE" and mask_urls(value) != value:
+        if name == _KEY_VARIABLE or (name == "TRIALYARD_STORAGE" and mask_urls(value) != value):
             return True
         return _PASSWORD_VARIABLES.get(name) in kinds or any(
             f":{secret}@" in value
@@ -90,8 +93,34 @@ def remember_secrets(url: URL) -> None:
     """From now on, this process masks the URL's passwords."""
     _remembered.add(url)
     for secret in _secrets(url):
+        _key()  # Before the objective can start a process.
         is_word = re.fullmatch(r"[A-Za-z]{,15}\d{,4}|\d+", secret)
         remember(secret, is_word=bool(is_word) or secret in (url.username, url.database))
+
+
+def seal(url: URL) -> tuple[URL, bytes]:
+    """The URL without its secrets, and the whole in a form that only this command can read."""
+    if not _secrets(url):
+        return url, b""
+    bare = url.difference_update_query(list(filter(_is_secret, url.query)))._replace(password=None)
+    nonce = os.urandom(_NONCE_BYTES)
+    return bare, nonce + _encrypted(url.render_as_string(hide_password=False).encode(), nonce)
+
+
+def unseal(bare: URL, sealed: bytes) -> URL:
+    """Outside that command's processes, it gives the URL without its secrets."""
+    text = _encrypted(sealed[_NONCE_BYTES:], sealed[:_NONCE_BYTES])
+    return make_url(text.decode()) if text.startswith(f"{bare.drivername}://".encode()) else bare
+
+
+def _encrypted(data: bytes, nonce: bytes) -> bytes:
+    """Done twice, it gives the data back."""
+    return bytes(map(operator.xor, data, hashlib.shake_256(_key() + nonce).digest(len(data))))
+
+
+def _key() -> bytes:
+    """It is in the environment, which child processes inherit and other users can't read."""
+    return os.environ.setdefault(_KEY_VARIABLE, os.urandom(32).hex()).encode()
 
 
 def _secrets(url: URL) -> list[str]:

@@ -100,9 +100,7 @@ class ClockReadings:
                 if is_users_class(type(value)) and not snapshot.reaches(value):
                     holders[f"{frame.f_code.co_qualname}:{name}"] = value
         kinds = {base for each in holders.values() for base in type(each).__mro__}
-        by_class = {
-            kind: _assigned_by(vars(kind).values()) for kind in filter(is_users_class, kinds)
-        }
+        by_class = {kind: _assigned_by_class(kind) for kind in filter(is_users_class, kinds)}
         names = _assigned_by(snapshot.functions)
         for more in [*(_assigned_in(f.f_code, f.f_globals) for f in stack), *by_class.values()]:
             names |= more
@@ -164,6 +162,16 @@ def _assigned_by(things: Iterable[Any]) -> dict[str, _Clock]:
     }
 
 
+def _assigned_by_class(kind: type) -> dict[str, _Clock]:
+    """By its methods, and by a dataclass's ``default_factory`` if the file measures time by it."""
+    found = _assigned_by(vars(kind).values())
+    for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+        if clock := _as_clock(field.default_factory):
+            nodes = nodes_of_file(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+            found |= {name: clock} if nodes and name in _measured_from(nodes[0]) else {}
+    return found
+
+
 def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clock]:
     """The variables, attributes and keys to which it assigns a reading, and its ``_RESULT``."""
     if (found := _assigned.get(code)) is not None:
@@ -172,7 +180,7 @@ def _assigned_in(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, _Clo
     # Most functions name no clock, and then their file is not parsed.
     if not any(name in _CLOCK_NAMES or _as_clock(namespace.get(name)) for name in code.co_names):
         return found
-    lines, nodes = {line for *_, line in code.co_lines()}, nodes_of_file(code)
+    lines, nodes = {line for *_, line in code.co_lines()}, nodes_of_file(code.co_filename)
     own: list[Any] = [node for node in nodes if getattr(node, "lineno", -1) in lines]
     for node in sorted(own, key=lambda each: each.lineno):
         for name, value in _bindings(node):

@@ -141,7 +141,7 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
         return None
     bound = [
         (target, node.value if isinstance(node, ast.Assign) else node.context_expr)
-        for node in nodes_of_file(code)
+        for node in nodes_of_file(code.co_filename)
         if isinstance(node, ast.Assign | ast.withitem)
         for target in (node.targets if isinstance(node, ast.Assign) else [node.optional_vars])
         if isinstance(target, ast.Name) and code.co_firstlineno <= target.lineno <= loop.lineno
@@ -161,7 +161,7 @@ def _counter_around(code: CodeType, line: int | None) -> str | None:
 
 @lru_cache(maxsize=256)
 def _loop_at(code: CodeType, line: int) -> ast.For | None:
-    loops = (node for node in nodes_of_file(code) if isinstance(node, ast.For))
+    loops = (node for node in nodes_of_file(code.co_filename) if isinstance(node, ast.For))
     return next((n for n in loops if n.lineno <= line <= (n.iter.end_lineno or 0)), None)
 
 

@@ -4,9 +4,10 @@ The checkpoint keeps a file that the set-up starts afresh and the loop goes on w
 that is opened with ``"w"``, and what the loop writes into a temporary folder. Where the set-up
 makes another name each time, as from the clock, the loop's files are copied to the new name.
 
-Two kinds of file are kept aside, in the attempt's folder. One is what an interrupted trial deletes
-on its way out, or in its next set-up. The other is a loop's file that was read afterwards, such as
-a phase's best weights. A later loop may overwrite it, and a resumed trial has to read it again.
+Three kinds of file are kept aside, in the attempt's folder. One is what an interrupted trial
+deletes on its way out, or in its next set-up. Another is a loop's file that was read afterwards,
+such as a phase's best weights. A later loop may overwrite it, and a resumed trial has to read it
+again. The third is a later loop's new file, for as long as the code before that loop runs again.
 """
 
 from __future__ import annotations
@@ -58,8 +59,8 @@ class FileRecord:
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
         """The files that it has started afresh outside of its loops."""
-        self.continued: set[str] = set()
-        """Those with earlier lines that it has opened for appending, outside of its loops."""
+        self.continued: dict[str, int] = {}
+        """Those that it has opened for appending outside of its loops, with their sizes before."""
         self.written: set[str] = set()
         """Those that it has written within its loops."""
         self.temporary: set[str] = set()
@@ -165,22 +166,35 @@ class FileRecord:
         if not flags & (os.O_APPEND | os.O_TRUNC | (0 if self.is_in_loop else os.O_EXCL)):
             if self.written:
                 self.note_read(_full_path(name))
-        elif flags & os.O_TRUNC or self.is_in_loop or not (_stamp(name) or [0])[0]:
-            self._note_write(_full_path(name))
-        else:
-            self._add(_full_path(name), self.continued)
+        elif flags & os.O_TRUNC or self.is_in_loop or not (size := _size_of(name)):
+            self._note_write(_full_path(name), is_whole=not flags & os.O_APPEND)
+        elif self.is_users(path := _full_path(name)) and len(self.continued) < MAX_FILES:
+            self.continued.setdefault(path, size)
 
-    def _note_write(self, path: str) -> None:
+    def _note_write(self, path: str, *, is_whole: bool = True) -> None:
         if self.is_in_loop and path in self.written:
             # What was read so far is not how this loop leaves the file.
             self._read.pop(path, None)
             self._kept(path, self.call).unlink(missing_ok=True)
         self._keep_read(path)
-        self._add(path, self.written if self.is_in_loop else self.emptied)
-
-    def _add(self, path: str, paths: set[str]) -> None:
+        paths = self.written if self.is_in_loop else self.emptied
         if self.is_users(path) and len(paths) < MAX_FILES:
+            is_new = self.is_in_loop and not (path in paths or path in self.emptied)
+            if is_new and is_whole and self.call > 1 and not os.path.lexists(path):
+                self._note_made(path)
             paths.add(path)
+
+    def _note_made(self, file: str) -> None:
+        """Such a file is hidden when the code before its loop runs again, and lists the folder."""
+        with suppress(OSError), self._unheard():
+            self._aside.mkdir(exist_ok=True)
+            self._kept(file, None).with_suffix(".path").write_bytes(os.fsencode(file))
+            self._kept(file, None).with_suffix(".made").write_text(str(self.call))
+
+    def _is_made_later(self, file: str) -> bool:
+        with suppress(OSError, ValueError):
+            return int(self._kept(file, None).with_suffix(".made").read_text()) > self.call
+        return False
 
     def _keep_read(self, within: str) -> None:
         """It waits until the file could change, so a trial of one loop seldom copies any."""
@@ -211,6 +225,11 @@ class FileRecord:
     def _put_back(self, file: str, goes_on: bool) -> None:
         """By a copy, so that a file that the set-up has made anew stays open."""
         if not (kept := self._kept(file, self.call)).exists():
+            if self._is_made_later(file):
+                self._keep(file, None, link_or_copy)
+                if self._kept(file, None).exists():
+                    Path(file).unlink(missing_ok=True)
+                return
             if goes_on and Path(file).exists():
                 return
             kept = self._kept(file, None)
@@ -240,8 +259,9 @@ class OwnFiles:
     ) -> None:
         """``texts`` has the strings, paths and integers among the variables, by their places."""
         if record:
-            paths = set(filter(os.path.isfile, record.emptied))
-            self._handles = _handles_on(paths | record.continued)
+            truncated = (path for path, size in record.continued.items() if _size_of(path) < size)
+            paths = set(filter(os.path.isfile, {*record.emptied, *truncated}))
+            self._handles = _handles_on({*paths, *record.continued})
         else:  # Outside the runner, nobody has watched the set-up.
             files = filter(is_file, variables)
             self._handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
@@ -308,7 +328,7 @@ class OwnFiles:
                 shutil.copyfile(old, new)
 
     def _note_unheard_writes(self) -> None:
-        """No audit event tells of what C code writes or reads, as that of safetensors does."""
+        """No audit event tells of what most C code writes, nor of a direct ``safe_open``."""
         listed = (file for folder in self._folders for file in islice(_files_in(folder), MAX_FILES))
         record = self._record
         for file in {*self._weights, *listed} - self._written:
@@ -348,6 +368,10 @@ def _stamp(path: str) -> tuple[int, int] | None:
         status = os.stat(path)  # noqa: PTH116
         return status.st_size, status.st_mtime_ns
     return None
+
+
+def _size_of(path: str) -> int:
+    return stamp[0] if (stamp := _stamp(path)) else 0
 
 
 def _time_of(path: str) -> float:

@@ -211,6 +211,15 @@ def test_the_kernels_kill_for_memory_is_an_oom(small_cgroup, yard):
     assert [t.user_attrs["yard:outcome"] for t in yard.trials()] == ["finished", "oom", "finished"]
 
 
+def test_a_trial_that_the_kernel_kills_once_is_not_lost(small_cgroup, yard):
+    once = "os.path.exists('once') or [os.mkdir('once'), *(b'x' * 10**8 for _ in range(40))]"
+    yard.write("tune.py", script(once))
+    enter = ["sh", "-c", 'echo $$ > "$0"/cgroup.procs && exec "$@"', str(small_cgroup), *COMMAND]
+    ran = yard(*RUN, "--trials", 2, program=enter)
+    assert [t.user_attrs["yard:outcome"] for t in yard.trials()] == ["finished", "finished"]
+    assert "as memory ran out" in ran.err + ran.out
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     disk = tmp_path / "disk"

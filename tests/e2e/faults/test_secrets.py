@@ -1,6 +1,7 @@
 """Secrets reach no table, no argument list, no output, and no file that another user can read."""
 
 import os
+import pickle
 import re
 from contextlib import closing
 
@@ -9,6 +10,8 @@ import servers
 from objectives import HOLD, QUICK
 from sqlalchemy import make_url
 from yard import Yard, wait_until
+
+from trialyard.storage.sql.url import unseal
 
 RUN = ("run", "tune.py", "--direction", "minimize")
 PASSWORD = "FAKE9db-word"
@@ -108,6 +111,30 @@ def test_pickles_of_a_study_and_of_its_attributes_keep_the_password_private(
         yard.write("tune.py", script)
         yard("run", "tune.py")
         assert list(yard.dir.rglob("*.pickle")) and leaks(tmp_path) == {}
+
+
+def test_a_pickled_trial_has_the_password_only_for_its_workers_processes(
+    tmp_path, server, usual_umask, monkeypatch
+):
+    script = """
+        import pathlib, pickle, subprocess, sys
+        READ = (
+            "import pickle; storage = pickle.load(open('trial.pickle', 'rb')).storage;"
+            "print(len(storage._database.url.password or ''))"
+        )
+        def objective(trial):
+            pathlib.Path("trial.pickle").write_bytes(pickle.dumps(trial))
+            return int(subprocess.check_output([sys.executable, "-c", READ]))
+    """
+    url = make_url(server("postgres").new_database()).set(password=PASSWORD)
+    with closing(Yard(tmp_path, url.render_as_string(hide_password=False))) as yard:
+        yard.write("tune.py", script)
+        yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+        assert [trial.value for trial in yard.trials()] == [len(PASSWORD)]
+        assert leaks(tmp_path) == {}
+    monkeypatch.delenv("_TRIALYARD_KEY", raising=False)  # This process has started the command.
+    copy = pickle.loads((yard.dir / "trial.pickle").read_bytes())
+    assert copy.number == 0 and unseal(*copy.storage._sealed).password is None
 
 
 def test_a_url_in_the_wrong_place_or_form_is_not_repeated(yard):

@@ -139,3 +139,19 @@ def test_a_file_that_a_replay_writes_over_the_studys_is_kept_in_its_own_folder(y
     assert f"model-0 stays the study's. This run's is {own}" in out
     yard("best", "--out", "winner")
     assert "also wrote model-0" in (yard.dir / "winner/README.md").read_text()
+
+
+def test_a_replay_keeps_the_studys_safetensors_file(yard):
+    script = """
+        import numpy as np
+        from safetensors.numpy import save_file
+        def objective(trial):
+            save_file({"w": (weights := np.random.rand(1))}, f"{trial.number}.safetensors")
+            return weights.item()
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    before = (yard.dir / "0.safetensors").read_bytes()
+    yard("replay", "--seed", 8)
+    (own,) = yard.dir.glob("runs/replays/*/*/files/0.safetensors")
+    assert (yard.dir / "0.safetensors").read_bytes() == before != own.read_bytes()

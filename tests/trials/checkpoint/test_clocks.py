@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from timeit import default_timer as timer
 
@@ -167,3 +168,19 @@ def test_a_reading_that_names_a_folder_keeps_naming_it(resumed, tmp_path):
         return "done"
 
     assert resumed(objective) == "done"
+
+
+@dataclass
+class Budget:
+    opened: float = field(default_factory=time.time)
+
+
+def test_a_reading_that_a_dataclass_takes_by_default_keeps_its_age(resumed):
+    def objective(trial):
+        budget = Budget()
+        with trialyard.observe(trial, epochs=4) as run:
+            for _ in run.epochs():
+                pass
+        return hours(time.time() - budget.opened)
+
+    assert resumed(objective) == 1

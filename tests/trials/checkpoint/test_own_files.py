@@ -134,6 +134,44 @@ def test_weights_that_c_code_writes_and_reads_are_each_loops_own():
     assert_resumes(objective, 5)
 
 
+def test_safetensors_files_are_seen_though_no_variable_has_their_path():
+    import numpy as np
+    from safetensors.numpy import load_file, save_file
+
+    def objective(root):
+        found = []
+        for phase in range(2):
+            train(3, lambda _, n=phase: save_file({"n": np.full(1, n)}, root / "best.safetensors"))
+            found.append(load_file(root / "best.safetensors")["n"].item())
+        return found
+
+    assert_resumes(objective, 5)
+
+
+@pytest.mark.parametrize("stops", [[4], [5], [8], [5, 2, 3], [8, 1]])
+def test_the_code_between_loops_does_not_list_a_later_loops_files(stops):
+    def objective(root):
+        listed = []
+        for phase in range(3):
+            train(3, lambda epoch, n=phase: (root / f"{n}-{epoch}.txt").write_text(f"{n} {epoch}"))
+            listed.append([file.read_text() for file in sorted(root.glob("*.txt"))])
+        return listed
+
+    assert_resumes(objective, *stops)
+
+
+@pytest.mark.parametrize("stops", [[3], [2, 2]])
+def test_a_log_that_the_set_up_truncates_gets_its_earlier_lines_back(stops):
+    def objective(root):
+        with (root / "log").open("a+") as log:
+            log.truncate(0)
+            print("epoch", file=log)
+            train(5, lambda epoch: print(epoch, file=log))
+        return (root / "log").read_text()
+
+    assert_resumes(objective, *stops)
+
+
 def test_only_a_file_that_a_later_loop_could_overwrite_is_copied():
     def objective(root):
         pretrained = str(root / "pretrained.pt")
@@ -145,7 +183,7 @@ def test_only_a_file_that_a_later_loop_could_overwrite_is_copied():
         return (root / "second").read_text()
 
     run_attempt(objective, "whole")
-    assert not list(Path().rglob("resume-deleted"))
+    assert {note.suffix for note in Path().rglob("resume-deleted/*")} == {".path", ".made"}
 
 
 @pytest.mark.parametrize("stop", [3, 6])
