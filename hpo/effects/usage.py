@@ -23,6 +23,11 @@ _ADDING = ("append", "extend", "add")
 _CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")
 
 
+def trees_of(reached: Snapshot) -> list[ast.AST]:
+    """The syntax trees of the user's functions."""
+    return list(filter(None, map(source_tree, reached.functions[:MAX_FUNCTIONS])))
+
+
 class Usage:
     """How the user's functions use each variable, attribute or key, by its name."""
 

@@ -36,9 +36,9 @@ from ...trials.introspection import (
 from ...trials.object_state import Change, Variable, Watched, members_of, sample_of
 from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
-from ...trials.syntax import imports_in, source_tree
+from ...trials.syntax import imports_in
 from .files import TESTS_OF_FILES
-from .usage import MAX_FUNCTIONS, Usage
+from .usage import Usage, trees_of
 
 # A larger container holds data, and no settings.
 _MAX_SETTINGS = 200
@@ -70,8 +70,7 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
 
 def import_modules_with_state(roots: Mapping[str, object]) -> None:
     """The user's module that a trial would import is imported now, if it has variables to watch."""
-    trees = filter(None, map(source_tree, take_snapshot(roots).functions[:MAX_FUNCTIONS]))
-    for name in (name for tree in trees for name in imports_in(tree)):
+    for name in (name for tree in trees_of(take_snapshot(roots)) for name in imports_in(tree)):
         with suppress(Exception):  # The trial's own import then says what is wrong.
             file = find_spec(name.partition(".")[0]).origin  # type: ignore[union-attr]
             if name not in sys.modules and is_users({"__file__": file}):

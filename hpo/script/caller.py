@@ -30,12 +30,11 @@ from ...storage.queue import runners
 from ...storage.sql.sqlite_files import write_log_into
 from ...storage.sql.url import sqlite_file
 from ...trials.seeding import entropy
-from ...trials.syntax import source_tree
 from ..display.live import open_display
 from ..effects.files import FileWatcher, flush_all, open_writers
 from ..effects.kept_files import removed_files
 from ..effects.saved_variables import SavedVariables
-from ..effects.usage import MAX_FUNCTIONS
+from ..effects.usage import trees_of
 from ..effects.variables import TrialVariables, import_modules_with_state, strings_in, take_snapshot
 from ..errors import StudyFailed, UsageError
 from ..gpus import VARIABLES
@@ -57,8 +56,7 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
         return spec.script
     factories = [it.file for it in (options.sampler, options.pruner) if isinstance(it, Target)]
     reached = take_snapshot(spec.roots)
-    trees = filter(None, map(source_tree, reached.functions[:MAX_FUNCTIONS]))
-    code = read_code(options.target, reached, factories, trees)
+    code = read_code(options.target, reached, factories, trees_of(reached))
     changed = SavedVariables.changed
     data = {n: v for n, v in code.data.items() if not changed & {n, n.rpartition(".")[0]}}
     return replace(spec.script, code=replace(code, data=data))

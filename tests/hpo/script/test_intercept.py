@@ -410,6 +410,19 @@ def test_an_attribute_that_pickle_refuses_comes_back_from_two_workers(yard, valu
     assert {file.stat().st_mode & 0o077 for file in yard.dir.glob("runs/*/attributes/*")} == {0}
 
 
+def test_an_attribute_that_pickle_refuses_comes_back_in_a_resumed_study(yard):
+    body = """
+        def noting(trial):
+            trial.set_user_attr("model", lambda n=trial.number: n)
+            return objective(trial)
+        (study := optuna.create_study()).optimize(noting, n_trials=1)
+        print([trial.user_attrs["model"]() for trial in study.trials])
+    """
+    script(yard, body)
+    yard("run", "tune.py")
+    assert yard("run", "tune.py", "--trials", 2).out == "[0, 1]\n"
+
+
 def test_other_handles_on_the_study_and_attributes_that_are_filled_later(yard):
     script = """
         import optuna, os
