@@ -1,5 +1,6 @@
 """A trial runner for people who tune PyTorch models with Optuna."""
 
+import os as _os
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,10 @@ __all__ = [
     "set_seed",
     "trial_dir",
 ]
+
+# With this key, child processes read the database's password in a pickled trial. It has to be
+# there before the user's program can start a pool of them.
+_os.environ.setdefault("_TRIALYARD_SEAL", _os.urandom(32).hex())
 
 # Names load on first use, so that `import trialyard` and the quick commands stay quick.
 _LAZY = {

@@ -8,6 +8,7 @@ interrupts and shows the trial.
 from __future__ import annotations
 
 import math
+import operator
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
+from itertools import product, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -42,6 +44,7 @@ _OPENERS_IN_C = (
     ("safetensors.torch", "safe_open", 0, "r"),
     ("safetensors.numpy", "serialize_file", 1, "w"),
     ("safetensors.numpy", "safe_open", 0, "r"),
+    ("transformers.modeling_utils", "safe_open", 0, "r"),
 )
 
 StepPosition = tuple[int, int, int]
@@ -94,6 +97,15 @@ class EpochResult:
     """Whether the run has just reported, and would go on."""
 
 
+@dataclass(frozen=True)
+class RunWeights:
+    run: RunState
+    path: str
+    """Of its best weights."""
+    take_last: Callable[[], bool]
+    """Puts the last epoch's weights in their place. Returns whether it has those."""
+
+
 class Ranks:
     """How the processes of one trial act as one. This class is for a trial of a single process.
 
@@ -144,8 +156,8 @@ class TrialContext:
         """The trials that a run reports to already. An objective may run a study of its own."""
         self.result: RunResult | None = None
         """How the run that reports to Optuna has ended."""
-        self.weights: list[tuple[float | None, str]] = []
-        """For each run that has ended with best weights: its best value, and their path."""
+        self.weights: list[RunWeights] = []
+        """One for each run that has ended with weights."""
         self.unwritten: list[Callable[[], None]] = []
         """These write a pruned run's checkpoints, which matter only if the trial completes."""
         self.objective: Callable[..., Any] | None = None
@@ -191,15 +203,32 @@ class TrialContext:
             self.stock(trial).set_user_attr(key, value)
 
     def note_value(self, trial: Any, values: Sequence[float]) -> None:
-        """Of several runs' weights, the trial keeps those that earned what its objective returned.
+        """The trial keeps the weights that earned what its objective returned, if that is known.
 
-        If no run's best value is among these, they are the last run's.
+        Otherwise they are the last run's best.
         """
         for write in self.unwritten:  # The objective has caught TrialPruned.
             write()
-        earned = [path for best, path in self.weights if best in values]
-        if earned and len(self.weights) > 1:
-            self.set_attrs(trial, {attrs.CHECKPOINT: earned[-1]})
+        earned = self.weights_for(values, self.weights)
+        if len(self.weights) > 1 and (earned or not self.amend_progress):
+            earned = earned or self.weights[-1]
+            stopping, noted = earned.run.stopping, {attrs.CHECKPOINT: earned.path}
+            best = {attrs.BEST: stopping.best, attrs.BEST_EPOCH: stopping.best_epoch}
+            self.set_attrs(trial, noted if self.amend_progress else {**noted, **best})
+
+    def weights_for(self, values: Sequence[float], among: list[RunWeights]) -> RunWeights | None:
+        """Of a run whose best value is among these, or else one that its last epoch has logged."""
+        for each in reversed(among):
+            if each.run.stopping.best in values:
+                return each
+        for is_same in (operator.eq, _is_rounded):
+            for each in reversed(among):
+                if any(is_same(value, each.run.stopping.best) for value in values):
+                    return each
+                pairs = product(values, each.run.metrics.values())
+                if any(starmap(is_same, pairs)) and (self.ranks.rank or each.take_last()):
+                    return each
+        return None
 
     def stock(self, trial: Any) -> Any:
         """The same trial, without what the runner adds to the objective's own calls of it."""
@@ -234,6 +263,14 @@ def _user_attrs(trial: Any) -> Mapping[str, Any]:
 
     is_live = isinstance(trial, sys.modules["optuna"].Trial)
     return getattr(optuna_private.latest(trial) if is_live else trial, "user_attrs", {})
+
+
+def _is_rounded(value: float, exact: float | None) -> bool:
+    """By ``round``, or by a float of 32 bits."""
+    if exact is None or not math.isfinite(exact):
+        return False
+    is_close = math.isclose(value, exact, rel_tol=1e-6)
+    return is_close or any(value == round(exact, digits) for digits in range(2, 10))
 
 
 def _is_known(value: Any) -> bool:

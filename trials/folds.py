@@ -48,6 +48,7 @@ MARGIN = 1.5
 """In standard errors. It was fitted on eight scikit-learn tasks, to keep the winner."""
 _PRIOR_WEIGHT = 0.3  # Of the best trial's own spread over its folds, in degrees of freedom.
 _RUNNERS_UP = 2
+_SMALL_FOLD = 100  # With fewer samples, different models often score alike on several folds.
 
 _logger = logging.getLogger("trialyard")
 
@@ -93,18 +94,33 @@ def is_clearly_behind(own: Sequence[float], leaders: Sequence[Sequence[float]]) 
     weight = _PRIOR_WEIGHT if others else 1.0
     squares = weight * _squares(best) / (len(best) - 1) + sum(map(_squares, [behind, *seen]))
     variance = squares / (weight + sum(len(row) - 1 for row in [behind, *seen]))
+    variance = max(variance, _step(own, *leaders) ** 2)  # Few samples often give equal values.
     return fmean(behind) > MARGIN * math.sqrt(variance * (1 / len(own) - 1 / len(best)))
 
 
-def is_a_repeat(own: list[float], finished: Sequence[Sequence[float]]) -> bool:
+def is_a_repeat(
+    own: list[float], finished: Sequence[Sequence[float]], *, is_twin: bool = False
+) -> bool:
     """Whether a trial has had exactly these first values, on too many folds for that to be chance.
 
     Many settings can give one and the same model, as all depths do that a tree never reaches.
+    ``is_twin`` says that a finished trial had the very same parameters.
     """
     # A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one.
     ratio = Fraction(own[0]).limit_denominator(10**5)
     is_coarse = math.isclose(ratio, own[0], rel_tol=1e-13) or float(np.float32(own[0])) == own[0]
-    return len(own) > 1 + is_coarse and any(list(row[: len(own)]) == own for row in finished)
+    is_enough = len(own) > 1 + is_coarse and (
+        is_twin or _step(own, *finished[:3]) <= 1 / _SMALL_FOLD
+    )
+    return is_enough and any(list(row[: len(own)]) == own for row in finished)
+
+
+def _step(*rows: Sequence[float]) -> float:
+    """By how much one sample changes a value, if all are ratios of small counts. Otherwise 0."""
+    ratios = {value: Fraction(value).limit_denominator(1000) for row in rows for value in row}
+    if not all(math.isclose(ratio, value, rel_tol=2e-7) for value, ratio in ratios.items()):
+        return 0.0
+    return 1 / max(ratio.denominator for ratio in ratios.values())
 
 
 def _sign(study: optuna.Study) -> int:
@@ -132,6 +148,8 @@ class _Finished:
     """Each rank's changed variables, and its random state."""
     user_attrs: dict[str, Any] = field(default_factory=dict)
     """The database may not have had the last fold's yet."""
+    earned_by: dict[int, int] = field(default_factory=dict)
+    """For each fold where that is known: which of its calls has earned its value."""
     version: int = FORMAT_VERSION
 
 
@@ -173,8 +191,10 @@ class _CrossValidation:
     def _train(self) -> None:
         context, done, fold = self._context, self._done, len(self._done.values)
         first_run, self._began = len(context.runs), time.monotonic()
-        result = self._train_fold(fold)
+        first_weights, result = len(context.weights), self._train_fold(fold)
         done.values.append(context.ranks.share(lambda: _value_of(result, fold)))
+        if earned := context.weights_for(done.values[-1:], context.weights[first_weights:]):
+            done.earned_by[fold] = context.runs.index(earned.run) - first_run
         done.seconds.append(time.monotonic() - self._began)
         done.runs.append([_stored(run) for run in context.runs[first_run:]])
         self._began = time.monotonic()
@@ -201,7 +221,8 @@ class _CrossValidation:
             return None
         rows = [other.user_attrs[attrs.FOLD_VALUES] for other in self._ranked]
         signed = [[_sign(trial.study) * value for value in row] for row in (own, *rows)]
-        if is_a_repeat(own, rows):
+        is_twin = any(other.params == trial.params for other in self._ranked)
+        if is_a_repeat(own, rows, is_twin=is_twin):
             return f"its first {len(own)} of {self._done.count} folds repeat an earlier trial's"
         if not is_clearly_behind(signed[0], signed[1 : 2 + _RUNNERS_UP]):
             return None
@@ -327,12 +348,14 @@ class _CrossValidation:
             tensorboard.new_file(info.folder, "folds").write_bytes(data)
 
     def _weights(self) -> list[str]:
-        """Each finished fold's best weights, which are those of its last call that saved any."""
+        """Each finished fold's: of the call that earned its value, or else of its last one."""
         info, folders = self._context.info, iter(self._context.folders[self._first_run :])
         found = []
-        for runs in self._done.runs:
+        for fold, runs in enumerate(self._done.runs):
             files: list[Path] = []
-            for _, folder in zip(runs, folders, strict=False):
+            for call, folder in zip(range(len(runs)), folders, strict=False):
+                if call != self._done.earned_by.get(fold, call):
+                    continue
                 inner = info.attempt_folder / folder.relative_to(info.folder) if info else None
                 files += inner.glob("best.*") if inner else folder.glob("attempt-*/best.*")
             root = info.root if info else STANDALONE_ROOT

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import SupportsFloat
 
 import optuna
 from optuna.trial import FrozenTrial
 
 from ..storage import attrs, optuna_private
+from .result import Refusal
 
 
 def set_objective(trial: optuna.trial.BaseTrial | None, index: int, value: SupportsFloat) -> None:
@@ -56,6 +58,17 @@ def set_objective(trial: optuna.trial.BaseTrial | None, index: int, value: Suppo
     trial.set_user_attr(f"{attrs.OBJECTIVE}{index}", number)
     if type(trial) is optuna.Trial:
         trial.__class__ = ReportingTrial
+
+
+def check_known_objectives(trial: optuna.Trial, values: Sequence[float]) -> None:
+    """With the wrong index, the curve has been judged in another objective's direction."""
+    for index in range(len(values)) if len(values) > 1 else ():
+        given = optuna_private.latest(trial).user_attrs.get(f"{attrs.OBJECTIVE}{index}")
+        if given != values[index] and given in values:
+            raise Refusal(
+                f"set_objective gave {given} as objective {index}, and the objective returned it "
+                f"as objective {values.index(given)}. Give set_objective that index."
+            )
 
 
 def reports_of(trial: FrozenTrial) -> dict[int, float]:

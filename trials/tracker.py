@@ -35,6 +35,7 @@ from .context import (
     Decision,
     EpochResult,
     Interrupted,
+    RunWeights,
     TrialContext,
     audit_weights_files,
     tolerate_deaths_when_interrupted,
@@ -321,9 +322,10 @@ class Tracker:
     def _hand_over(self, result: RunResult) -> None:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
         if self.checkpoints and (weights := self.checkpoints.best_weights):
-            context.weights.append((self.state.stopping.best, self.paths.relative(weights)))
+            path, take_last = self.paths.relative(weights), self.checkpoints.last_as_best()
+            context.weights.append(RunWeights(self.state, path, take_last))
             if self._is_live and len(context.weights) > 1:
-                context.set_attrs(self._given_trial, {attrs.CHECKPOINT: context.weights[-1][1]})
+                context.set_attrs(self._given_trial, {attrs.CHECKPOINT: path})
         if self.trial is None:
             return
         if not result.failed:

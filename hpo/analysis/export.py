@@ -171,6 +171,10 @@ def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _R
     value = one_or_several(status.values) if has_value else None
     if _is_pruned_with_folds(trial) and study.has_one_objective:
         value = study.score(trial)  # One fold may be far easier than the others.
+    # The call whose weights the trial keeps has earned its value.
+    call = re.search(r"/call-(\d+)/best", str(noted.get(attrs.CHECKPOINT)))
+    if call and attrs.FOLDS not in noted and trial.state is TrialState.COMPLETE:
+        logged = [curve for curve in logged if curve.fold == int(call[1])]
     return {
         "number": trial.number,
         "state": status.state,

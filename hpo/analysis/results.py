@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -67,7 +68,13 @@ class TrialResult:
         import torch
 
         check_weights(self.checkpoint, self.number)
-        weights: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+        try:
+            weights: dict[str, Any] = torch.load(self.checkpoint, "cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise ValueError(
+                f"{self.checkpoint} holds more than tensors. If you trust the program that wrote "
+                "it, read it with torch.load(best.checkpoint, weights_only=False)."
+            ) from None
         return weights
 
     def load_into(self, model: M, name: str | None = None) -> M:

@@ -13,6 +13,7 @@ import gc
 import io
 import os
 import re
+import sys
 import sysconfig
 import tempfile
 import time
@@ -28,6 +29,7 @@ from ...storage.files import DRAFT_SUFFIX
 from ...storage.sql.sqlite_files import has_our_tables
 from ...trials.checkpoint.logs import first_line, is_header, read_bytes
 from ...trials.context import audit_weights_files, on_audit
+from ...trials.introspection import is_users
 from .undo import UNDO, Append, Journal, appends_journal, keep_original
 
 _NOT_RESULTS = (
@@ -46,6 +48,7 @@ _ERRORS_OF_OVERLAP = re.compile(
 )
 # A file that is younger may still be being written.
 _FRESH_NANOSECONDS = 30e9
+_FIRST_READS = 16
 Access = Literal["read", "overwrite", "append", "remove"]
 _listeners: list[Callable[[str, Access], None]] = []
 
@@ -114,6 +117,9 @@ class FileWatcher:
         self._written: dict[Path, Access] = {}
         self._read: dict[Path, _FileState | None] = {}
         """The files that its code names, as they were when it first read them."""
+        self._first_reads: set[str] = set()
+        """Whatever their names, as those of a data set's files."""
+        self._modules = len(sys.modules)
         self._folders: set[Path] = set()
         self._own_folders: set[str] = set()
         self._appends: dict[Path, list[Append]] = defaultdict(list)
@@ -184,9 +190,13 @@ class FileWatcher:
         return numbers == {self._number}
 
     def read_and_written(self) -> tuple[set[Path], set[Path]]:
-        """The files that this trial has read by name, and those that any trial has written."""
+        """The files that this trial has read or imported, and those that any trial has written."""
         by_any = (p for by in (self._overwriters, self._appenders) for p in by if by[p])
-        return {path for path in self._read if path.suffix != ".py"}, {*self._written, *by_any}
+        new = (getattr(m, "__dict__", {}) for m in list(sys.modules.values())[self._modules :])
+        names = [*self._first_reads, *(each.get("__file__") for each in new if is_users(each))]
+        paths = (p for p in map(self._path, names) if p and p.is_relative_to(Path.cwd()))
+        nearby = {path for path in paths if "/." not in f"/{_shown(path)}"}  # Not those of git.
+        return {*self._read, *nearby}, {*self._written, *by_any}
 
     def overwritten_by_another(self) -> str | None:
         """A file that both this trial, in an earlier attempt, and another trial have written."""
@@ -242,6 +252,8 @@ class FileWatcher:
             is_named = name.rpartition("/")[2] in self._file_names  # Not each file of a data set.
             if is_named and (path := self._path(name)) and path not in self._read:
                 self._read[path] = _state(path)
+            elif len(self._first_reads) < _FIRST_READS and not name.endswith((".py", ".pyc")):
+                self._first_reads.add(name)
             return
         is_draft = name.endswith(DRAFT_SUFFIX) and name.startswith(self._own)  # There are many.
         if is_draft or not (self._undo and (path := self._path(name))):
@@ -257,6 +269,8 @@ class FileWatcher:
             if self.keeps_originals:
                 keep_original(path, self._undo, by_link=how == "remove")
             return
+        if how == "overwrite":  # By a callback.
+            self._journal.add(path, is_unseen=True)
         if not path.exists():
             self._note_for_undo(path, part=Append(0, 0))
         if not self._appenders[path]:

@@ -1,14 +1,17 @@
 """Keeping the files that trials wrote for a resumed run.
 
 The script may remove them twice: in its clean-up when it is cut short, and in its set-up when it
-runs again.
+runs again. And another study's trials may overwrite them.
 """
 
 from __future__ import annotations
 
 import atexit
+import filecmp
 import io
+import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -17,13 +20,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...storage.files import draft_of, link_or_copy, remove
+from ...storage.files import atomic_write, draft_of, link_or_copy, remove
 from ...trials.context import on_audit
 from .files import Access, flush_all, hooked, open_writers, written_files
 from .undo import JOURNAL, Journal
 
 # The files are also held in memory, up to this size in all.
 SMALL_BYTES = 16 << 20
+MAX_WEIGHTS_BYTES = 1 << 30
+_MODELS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".h5", ".keras", ".pkl", ".joblib")
 _REMOVED = "removed"
 
 
@@ -92,6 +97,57 @@ class KeptFiles:
         if path and path in self._aside and set(mode) & set("wa"):
             self._scratch.setdefault(path, (self._aside[path].with_suffix(".scratch"), mode))
         return stock(self._scratch[path][0] if path in self._scratch else file, mode, *a, **k)
+
+
+class LastWeights:
+    """A copy of each model that a study's trials have saved outside its folder, as they left it.
+
+    The script may move that file, or a later study write over it. A resumed call gets it back.
+    """
+
+    def __init__(self, study_folder: Path) -> None:
+        self._study_folder, self._folder = study_folder, study_folder / "last-weights"
+        self._note = self._folder / "files.json"
+
+    def keep(self, *, of_each_trial: bool) -> None:
+        """Without ``of_each_trial``, files that have their trial's number are left out."""
+        if self._copies() is not None:
+            return
+        with suppress(OSError):
+            remove(self._folder)
+            found: dict[Path, None] = {}
+            for path, entry in Journal(self._study_folder).news():
+                is_own = re.search(rf"(?<!\d)0*{entry.get('trial')}(?!\d)", os.path.relpath(path))
+                is_whole = entry.keys() & {"trial", "is_unseen"} and path.suffix in _MODELS
+                if is_whole and (of_each_trial or not is_own) and path.is_file():
+                    found[path] = None
+            if not found or sum(path.stat().st_size for path in found) > MAX_WEIGHTS_BYTES:
+                return
+            self._folder.mkdir()
+            for index, path in enumerate(found):
+                shutil.copy2(path, self._folder / str(index))
+            with atomic_write(self._note, sync=False) as file:
+                json.dump(
+                    {"version": 1, "after": self._writes(), "files": [*map(str, found)]}, file
+                )
+
+    def put_back(self) -> None:
+        for path, copy in (self._copies() or {}).items():
+            with suppress(OSError):
+                if not (path.exists() and filecmp.cmp(path, copy)):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with draft_of(path) as draft:
+                        shutil.copy2(copy, draft)
+
+    def _copies(self) -> dict[Path, Path] | None:
+        """``None`` if there are none, or the study has written since."""
+        with suppress(OSError, ValueError):
+            if (stored := json.loads(self._note.read_bytes()))["after"] == self._writes():
+                return {Path(name): self._folder / str(n) for n, name in enumerate(stored["files"])}
+        return None
+
+    def _writes(self) -> int:
+        return (self._study_folder / JOURNAL).stat().st_size
 
 
 class RemovedFiles:

@@ -12,7 +12,8 @@ from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
 from ...storage.files import atomic_write
-from ...trials.object_state import members_of, put_members
+from ...trials.introspection import is_plain
+from ...trials.object_state import Variable, Watched, members_of, put_members
 from ...trials.snapshot import Unsavable
 from ..errors import UsageError
 from .kept_files import removed_files
@@ -32,8 +33,11 @@ class SavedVariables:
     reached the database, the state before it counts.
     """
 
-    changed: ClassVar[set[str]] = set()
-    """The variables that trials have changed in this process. They are not a study's data."""
+    changed: ClassVar[dict[str, Path | None]] = {}
+    """The variables that trials have changed in this process. They are not a study's data.
+
+    With each is the file of the call that has last changed it.
+    """
 
     def __init__(self, file: Path | None, roots: Mapping[str, object]) -> None:
         """Without a ``file``, nothing is kept."""
@@ -42,6 +46,7 @@ class SavedVariables:
         """The variable that the last ``save`` could not hold."""
         self.first = self._last = take_snapshot(roots)
         self._is_too_large = False
+        self._of_earlier_calls = {n for n, by in self.changed.items() if by not in (None, file)}
         self._added_by: dict[str, dict[int, int]] = {}
         """For each list and dict that has only grown: the trial that added the item at an index."""
         self._journal = Journal(file.parent) if file else None
@@ -131,9 +136,14 @@ class SavedVariables:
             name = state.get("unsavable")
             try:
                 if name is None:
-                    paths = self.first.restore(state["data"])
-                    self.changed.update(path.partition(":")[2] for path in paths)
-                    self._last, self._added_by = take_snapshot(self._roots), state.get("order", {})
+                    start = state.get("start", {})
+                    paths = self._restore_on(start, state["data"])
+                    self.changed.update((path.partition(":")[2], self._file) for path in paths)
+                    self._last = take_snapshot(self._roots)
+                    order = state.get("order", {})
+                    self._added_by = {
+                        p: o for p, o in order.items() if not self._has_moved(p, start)
+                    }
                     return
             except (KeyError, AttributeError, ImportError, ValueError) as error:
                 name = str(error).strip("'\"").split(":")[-1]
@@ -142,6 +152,25 @@ class SavedVariables:
                 "be put back. Make it inside the objective, and start again with --study NEW."
             )
 
+    def _restore_on(self, start: Mapping[str, object], data: bytes) -> list[str]:
+        """An earlier call may have run further trials since, and left other values for this one.
+
+        A list then keeps the items of both. For a number or a text, it raises ``KeyError``.
+        """
+        moved = [path for path in start if self._has_moved(path, start)]
+        lists = {p: list(w.value) for p in moved if (w := self.first.watched[p]).kind is list}
+        if others := [path for path in moved if path not in lists]:
+            raise KeyError(others[0])
+        paths = self.first.restore(data)
+        for path, items in lists.items():
+            self.first.watched[path].value[: start[path]] = items
+        return paths
+
+    def _has_moved(self, path: str, start: Mapping[str, object]) -> bool:
+        watched = self.first.watched.get(path)
+        is_earlier_calls = watched and path in start and watched.label in self._of_earlier_calls
+        return bool(watched and is_earlier_calls and _start_of(watched) != start[path])
+
     def _save(self, number: int | None) -> None:
         self._last = take_snapshot(self._roots)
         if self._file is None or self._is_too_large:
@@ -149,7 +178,8 @@ class SavedVariables:
         state: dict[str, Any] = {"version": VERSION, "trial": number, "order": self._added_by}
         try:
             changes = self.first.changes()
-            self.changed.update(change.label for change in changes)
+            self.changed.update((change.label, self._file) for change in changes)
+            state["start"] = {change.watched.path: _start_of(change.watched) for change in changes}
             state["data"], self.unsavable = self.first.save(changes), None
             if len(state["data"]) > MAX_SAVED_BYTES:
                 self._is_too_large, state["data"] = True, b""
@@ -159,6 +189,12 @@ class SavedVariables:
         with suppress(OSError):
             self._file.replace(self._file.with_suffix(".before"))
         _write(self._file, state)
+
+
+def _start_of(watched: Watched) -> object:
+    """A list's length or a variable's plain value, as the call found it."""
+    values = (watched.members or {}).values() if watched.kind is Variable else ()
+    return watched.size if watched.kind is list else repr(list(filter(is_plain, values)))
 
 
 def _as_path(value: object) -> str:

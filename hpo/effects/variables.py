@@ -274,7 +274,9 @@ def strings_in(reached: Snapshot) -> set[str]:
     """
     codes = [code for function in reached.functions for code in nested_code(function.__code__)]
     values = [c for code in codes for c in code.co_consts] + [v for *_, v in settings_in(reached)]
-    texts = [str(v) for v in values if isinstance(v, str | PurePath) and len(str(v)) < 300]
+    texts = {str(v): None for v in values if isinstance(v, str | PurePath) and len(str(v)) < 300}
+    for function in reached.functions:
+        texts.pop(str(function.__doc__), None)
     words = [word for text in texts for word in (text, *re.split(r"[\s=<>;'\"]+", text))]
     names = filter(None, dict.fromkeys(n for w in words for n in (w, w.rpartition("/")[0])))
     likeliest = sorted(names, key=lambda name: not re.fullmatch(r"\S*[./]\w+/?", name))[:500]

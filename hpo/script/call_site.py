@@ -89,6 +89,21 @@ def names_of_best_so_far() -> set[str]:
     return set()
 
 
+def counts_what_is_left() -> bool:
+    """Whether the script subtracts its study's trials from a total: ``N - len(study.trials)``."""
+    for _, tree, _ in islice(_users_frames(), 1):
+        counts = set[object](_TRIALS)
+        for node in sorted(ast.walk(tree), key=lambda each: getattr(each, "lineno", 0)):
+            if isinstance(node, ast.Assign) and _names(node.value) & counts:
+                counts |= set(map(name_of, node.targets)) - {None}
+            if isinstance(getattr(node, "op", None), ast.Sub):
+                taken = node.right if isinstance(node, ast.BinOp) else getattr(node, "value", node)
+                is_count = isinstance(taken, ast.Name) or "len" in _names(taken)
+                if is_count and _names(taken) & counts:
+                    return True
+    return False
+
+
 def _names(tree: ast.AST) -> set[object]:
     return set(map(name_of, ast.walk(tree)))
 

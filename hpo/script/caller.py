@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -32,7 +33,7 @@ from ...storage.sql.url import sqlite_file
 from ...trials.seeding import entropy
 from ..display.live import open_display
 from ..effects.files import FileWatcher, flush_all, open_writers
-from ..effects.kept_files import removed_files
+from ..effects.kept_files import LastWeights, removed_files
 from ..effects.saved_variables import SavedVariables
 from ..effects.usage import trees_of
 from ..effects.variables import TrialVariables, import_modules_with_state, strings_in, take_snapshot
@@ -41,7 +42,7 @@ from ..gpus import VARIABLES
 from ..ranks.leader import Leader
 from ..runner.fork_server import ForkServer
 from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
-from ..study.run_record import RecordedCall
+from ..study.run_record import RecordedCall, RunRecord
 from ..study.source import read_code
 from ..worker import messages, output
 from ..worker.messages import Channel, Done, FatalError, Joined, Ready, Served
@@ -56,9 +57,14 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
         return spec.script
     factories = [it.file for it in (options.sampler, options.pruner) if isinstance(it, Target)]
     reached = take_snapshot(spec.roots)
-    code = read_code(options.target, reached, factories, trees_of(reached))
-    changed = SavedVariables.changed
+    words = (word for word in strings_in(reached) if word.endswith(".py"))
+    programs = [Path(word).absolute() for word in words if os.path.isfile(word)]  # noqa: PTH113
+    own = spec.study.study_name if spec.study else spec.script.study
+    code = read_code(options.target, reached, factories, trees_of(reached), own, programs)
+    changed = SavedVariables.changed.keys()
     data = {n: v for n, v in code.data.items() if not changed & {n, n.rpartition(".")[0]}}
+    if spec.script.default_name:  # One file may give several objectives the same `study=`.
+        data["objective"] = [spec.script.default_name, 0.0, 0.0]
     return replace(spec.script, code=replace(code, data=data))
 
 
@@ -78,6 +84,12 @@ def restore_variables(
     if file:
         removed_files.put_back(file.parent)
     return saved
+
+
+def keep_last_weights(options: RunnerConfig) -> None:
+    """Those of the run's last call, which may have been killed, before an earlier one's return."""
+    if (record := RunRecord.load(options)) and len(record.calls) > 1:
+        LastWeights(options.root / record.calls[-1].folder).keep(of_each_trial=True)
 
 
 @dataclass
@@ -110,7 +122,10 @@ class Caller:
             raise SystemExit(1)  # A handler has let the script go on, but it has no study.
         self._joined, self._folder = joined, joined.options.root / joined.study.settings.folder
         with removed_files.after_call(self._folder):
-            self._end(self._run(is_replacement))
+            done = self._run(is_replacement)
+            if self.spec.script.has_study and not joined.study.confirmed_folder:
+                LastWeights(self._folder).keep(of_each_trial=self.spec.script.is_one_of_several)
+            self._end(done)
         return joined.study.is_over
 
     def _run(self, is_replacement: bool) -> Done:
@@ -150,6 +165,8 @@ class Caller:
     def _prepare(self) -> None:
         spec, joined = self.spec, self._joined
         self._study.sampler, self._study.pruner = workers.choose_sampler(spec, joined)
+        keep_last_weights(joined.options)
+        LastWeights(self._folder).put_back()
         self._saved = restore_variables(spec, joined.options, joined.study.call)
         self._variables = TrialVariables(spec.roots)
         self._writers = open_writers()

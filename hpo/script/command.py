@@ -16,7 +16,7 @@ from ...storage.errors import StorageError
 from ...storage.optuna_storage import reopen
 from ...storage.secrets import mask_standard_streams, remember_arguments
 from ...trials.command.failures import one_command_for_all_ranks
-from ..effects.kept_files import KeptFiles
+from ..effects.kept_files import KeptFiles, LastWeights
 from ..effects.variables import TrialVariables
 from ..errors import ScriptError, UsageError
 from ..gpus import VARIABLES
@@ -25,9 +25,9 @@ from ..ranks.follower import give_up
 from ..ranks.leader import Leader
 from ..ranks.rendezvous import RankEnded
 from ..study.config import RunnerConfig, is_sweep_file
-from ..study.copies import source_or_empty, submitted_copies, use_copies
+from ..study.copies import submitted_copies, use_copies
 from ..study.join import storage_url
-from ..study.run_record import SetUp
+from ..study.run_record import SetUp, looks_like_a_script
 from ..worker import output
 from ..worker.messages import Channel, Done, FatalError, OptimizeCall
 from ..worker.spec import ObjectiveSpec
@@ -73,6 +73,8 @@ def run_program(
                 spec.set_callbacks(None)
             is_passed = work(spec, own, index, kept)
         kept = KeptFiles(folders[count:] if is_passed else ())
+        if index < set_up.passed and own.nproc_per_trial == 1:
+            LastWeights(folders[index]).put_back()
         later = [call for call in set_up.calls[count:] if call.folder == set_up.calls[index].folder]
         if later and spec.study and Interceptor.current and not own.accept_changes:
             Interceptor.current.studies.rewind(spec.study, later[0].trials_before, is_passed)
@@ -108,7 +110,8 @@ def main(channel: Channel) -> None:
     options, set_up, code = launch.options, launch.set_up, 0
     visible = {name: os.environ.get(name) for name in VARIABLES}
     stdout = os.dup(1)
-    if set_up.is_quiet or launch.joined or not _looks_like_a_script(options):
+    # Only a script's set-up prints to stdout. For any other file, the summary goes there.
+    if set_up.is_quiet or launch.joined or not looks_like_a_script(options):
         os.dup2(2, 1)
 
     def refuse(text: str) -> NoReturn:
@@ -151,11 +154,3 @@ def main(channel: Channel) -> None:
         if not isinstance(end.code, int | None):
             print(end.code, file=sys.stderr)
     ctypes.pythonapi.Py_Exit(code)  # All that Python does at its exit, from within a fork.
-
-
-def _looks_like_a_script(options: RunnerConfig) -> bool:
-    """Only a script's set-up prints to stdout. For any other file, the summary goes there."""
-    text, is_sweep = source_or_empty(options.target.file), is_sweep_file(options.target.file)
-    return not (options.target.name or is_sweep) and (
-        b"optimize" in text or b"objective" not in text
-    )

@@ -14,6 +14,7 @@ import marshal
 import pickle
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -23,8 +24,9 @@ from typing import IO, Any
 from unittest.mock import patch
 
 import cloudpickle
+import numpy
 
-from ...trials.introspection import is_users, module_of
+from ...trials.introspection import is_standard, is_users, module_of
 from ...trials.properties import torch_settings
 from ..effects.variables import take_snapshot
 from ..worker.memory_study import as_pointer
@@ -52,7 +54,14 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
     homes |= {e.value.__name__ for e in reached if type(e.value) is ModuleType}
     modules = [own[n] for n in own if any(f"{home}.".startswith(f"{n}.") for home in homes)]
     of_main = {e.__qualname__: e for e in named if module_of(e) == "__main__"}
-    settings = []
+    settings: list[Setting] = [partial(numpy.seterr, **numpy.geterr())]
+    if sklearn := sys.modules.get("sklearn"):
+        settings.append(partial(sklearn.set_config, **sklearn.get_config()))
+    filters: Any = warnings.filters
+    for action, text, kind, where, _ in reversed(filters):
+        if action == "error" and is_standard(kind):
+            text, where = (getattr(each, "pattern", each or "") for each in (text, where))
+            settings.append(partial(warnings.filterwarnings, action, text, kind, where))
     if torch := sys.modules.get("torch"):
         settings.append(partial(_set_torch, dict(torch_settings()), torch.is_grad_enabled()))
     cloudpickle.dump((sys.path, sys.argv, settings), file)

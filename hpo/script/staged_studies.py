@@ -33,7 +33,7 @@ from ..study.config import ScriptSettings
 from ..worker.memory_study import DEFAULTS, as_json, create_quietly
 from ..worker.samplers import seed_from
 from ..worker.spec import ObjectiveSpec
-from .call_site import names_of_best_so_far
+from .call_site import counts_what_is_left, names_of_best_so_far
 
 # Optuna's own, taken before they are replaced.
 _create, _load, _delete = optuna.create_study, optuna.load_study, optuna.delete_study
@@ -68,6 +68,8 @@ class StagedStudies:
         self._real: dict[object, optuna.Study] = {}
         """Those that have been run, by where they were staged, or by their storage and name."""
         self._calls: Counter[object] = Counter()
+        self._uuids: set[object] = set()
+        """Of the studies that this program has run."""
 
     def create_study(self, **given: Any) -> optuna.Study:
         staged: dict[str, Any] = given | {"storage": self._memory(given.get("storage"))}
@@ -120,8 +122,12 @@ class StagedStudies:
         """Its ``trials`` are the finished ones that the script has added, which come on top."""
         staged, added = self.find(study), self.added_trials(study)
         # The trials that an earlier run has left in a pickle are part of that run's total.
-        is_ours = attrs.UUID in storage_of(study).get_study_system_attrs(study_id_of(study))
-        own = [trial for trial in added if not (is_ours and attrs.WORKER in trial.user_attrs)]
+        is_earlier = _uuid(study) not in (None, *self._uuids)
+        own = [trial for trial in added if not (is_earlier and attrs.WORKER in trial.user_attrs)]
+        done = sum(trial.state in _COUNTED for trial in own)
+        if len(seen := study.get_trials(deepcopy=False)) > len(own) and counts_what_is_left():
+            is_first_call = staged.place not in self._real
+            done = sum(t.state is not TrialState.FAIL for t in seen) if is_first_call else done
         sampler = None if study.sampler in staged.defaults else study.sampler
         pruner = None if study.pruner in staged.defaults else study.pruner
         script = ScriptSettings(
@@ -133,7 +139,7 @@ class StagedStudies:
             sampler=type(sampler).__name__ if sampler else None,
             pruner=type(pruner).__name__ if pruner else None,
             seed=seed_from(sampler) if sampler else None,
-            trials=sum(trial.state in _COUNTED for trial in own),
+            trials=done,
             user_attrs={key: as_json(value) for key, value in study.user_attrs.items()},
             system_attrs=_optunas_system_attrs(study),
             added_trials=tuple(map(_portable, added)),
@@ -164,6 +170,7 @@ class StagedStudies:
         finally:
             if spec.has_run and (study := spec.study):
                 self._real[key], self._calls[key] = study, self._calls[key] + 1
+                self._uuids.add(_uuid(study))
                 self.deleted = [each for each in self.deleted if each[0] != script.study]
                 for name, value in attributes.items():
                     if study.user_attrs.get(name) == as_json(value):  # No trial has set another.
@@ -237,7 +244,7 @@ class StagedStudies:
         if len({s.place for s in self.studies} - self._real.keys()) < 2:
             if self.spared_a_database or not (names := names_of_best_so_far()):
                 return
-            SavedVariables.changed.update(names)
+            SavedVariables.changed.update(dict.fromkeys(names))
         known, deleted = self._real.keys() | self._loaded.keys(), dict(self.deleted)
         new = {s.place: s for s in self.studies if s.may_exist and s.place not in known}
         for (_, name), staged in new.items():
@@ -311,6 +318,10 @@ def _is_running(name: str, storage: str | BaseStorage) -> bool:
         read = partial(database_of(opened).read, timeout=TIMEOUT_SECONDS)
         key = read(lambda session: find_study(session, name))
         return key is not None and bool(read(partial(live_runners, key=key)))
+
+
+def _uuid(study: optuna.Study) -> object:
+    return storage_of(study).get_study_system_attrs(study_id_of(study)).get(attrs.UUID)
 
 
 def _optunas_system_attrs(study: optuna.Study) -> dict[str, Any]:

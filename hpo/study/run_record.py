@@ -9,6 +9,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -100,8 +101,8 @@ class RunRecord:
 
     @classmethod
     def new(cls, options: RunnerConfig) -> RunRecord:
-        target, text = options.target, source_or_empty(options.target.file)
-        if options.seed is not None or target.name or b"optimize" not in text:
+        target = options.target
+        if options.seed is not None or not looks_like_a_script(options):
             seed = 0
         elif options.study or options.storage:  # Every host then draws the same from the start.
             seed = int(short_hash([options.study, options.arguments]), 16) >> 33
@@ -115,7 +116,9 @@ class RunRecord:
         cls, options: RunnerConfig, index: int, call: RecordedCall, study: StudyConfig
     ) -> RunRecord:
         """To the last record if the call belongs to that run, or else to a new one."""
-        record = replace(cls.new(options), seed=study.set_up_seed, is_named=not study.is_unnamed)
+        is_dated = re.search(r"\d{6}|\d\d[-_:]\d\d[-_:]\d\d", call.study) and not options.study
+        is_named = not (study.is_unnamed or is_dated)  # The next run will have another time.
+        record = replace(cls.new(options), seed=study.set_up_seed, is_named=is_named)
         last = cls.load(options)
         if last and (index or last.calls[0].study == call.study):
             record.calls = last.calls
@@ -144,6 +147,14 @@ class RunRecord:
             _file(options).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_write(_file(options), sync=False) as file:
                 json.dump({"version": VERSION, **asdict(self)}, file)
+
+
+def looks_like_a_script(options: RunnerConfig) -> bool:
+    """As opposed to a file that only has an objective, and to a sweep file."""
+    text, is_sweep = source_or_empty(options.target.file), is_sweep_file(options.target.file)
+    return not (options.target.name or is_sweep) and (
+        b"optimize" in text or b"objective" not in text
+    )
 
 
 def finish_call(options: RunnerConfig, index: int) -> None:

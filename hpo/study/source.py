@@ -5,30 +5,34 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
+import inspect
 import json
 import os
 import re
 import subprocess
 import sys
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from itertools import accumulate, islice, product
-from pathlib import Path
-from types import ModuleType
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import psutil
 import yaml
 
 from ...storage import attrs
 from ...storage.files import atomic_write
-from ...trials.introspection import is_array, is_plain, is_users, is_users_class
-from ...trials.object_state import sample_of
+from ...trials.introspection import is_a, is_array, is_plain, is_users, is_users_class, module_of
+from ...trials.object_state import Variable, Watched, sample_of
 from ...trials.snapshot import Snapshot
-from ...trials.syntax import called, calls_in, is_loop, parse, source_tree
+from ...trials.syntax import called, calls_in, is_loop, name_of, parse, source_tree
 from .config import (
     NO_FILE,
     RunnerConfig,
@@ -59,7 +63,13 @@ _OTHER_NAMES = re.compile(
 )
 # These count only for a text, and not for a number such as `out_channels` or `max_tokens`.
 _OTHER_NAMES_OF_TEXTS = re.compile(r"(path|dir|folder|file|out|output|token|key)s?")
-_OTHER_TEXTS = re.compile(r"^[./~]|\\|/.*/|\d{6}|\d[:-]\d|^(cuda|cpu|mps)|.{41}")
+_OTHER_TEXTS = re.compile(
+    r"^[./~]|\\|/.*/|\d{6}|(?=[a-f]*\d)[\da-f]{8}|\d[:-]\d|^(cuda|cpu|mps)|.{41}"
+)
+_NAMES_OF_THE_TASK = (("lora", "rank"), ("model", "id"), ("time", "steps"), ("log", "target"))
+_DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
+_GROWING = ("append", "extend", "insert", "pop", "remove")
+_NUMBER_OF_TRIALS = re.compile(r"(?i)-*(n|num|max|total)[-_]?trials")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +80,7 @@ class Code:
     """By name: a hash of what in the file can change a result. The first is the one that is run."""
     paths: Mapping[str, Path] = field(default_factory=dict)
     data: Mapping[str, list[Any]] = field(default_factory=dict)
-    """By variable: its shape, and two sums over a sample of its items."""
+    """By variable: its shape, and pairs of a weighted and an absolute sum over a sample of it."""
     packages: Mapping[str, str] = field(default_factory=dict)
     ranges: str = ""
     """A hash of the ``suggest_`` calls, which the files' hashes leave out."""
@@ -82,22 +92,30 @@ class Code:
             files[next(iter(self.files))] = files.pop(stored["file"])
         found = [name for name, mark in self.files.items() if files.get(name, mark) != mark]
         for name in self.data.keys() & data.keys():
-            (kind, total, size), (old_kind, old_total, old_size) = self.data[name], data[name]
-            gap = max(abs(total - old_total), abs(size - old_size))
-            if kind != old_kind or gap > ROUNDING * size / 16:
+            (kind, *sums), (old_kind, *old_sums) = self.data[name], data[name]
+            pairs = zip(np.reshape(sums, (-1, 2)), np.reshape(old_sums, (-1, 2)), strict=False)
+            if kind != old_kind or any(abs(a - b).max() > ROUNDING * a[1] / 16 for a, b in pairs):
                 found.append(f"the data in `{name}`")
         return found
 
 
 def read_code(
-    target: Target, reached: Snapshot, apart_from: Iterable[Path], trees: Iterable[ast.AST] = ()
+    target: Target,
+    reached: Snapshot,
+    apart_from: Iterable[Path],
+    trees: Iterable[ast.AST] = (),
+    own_study: str | None = None,
+    programs: Iterable[Path] = (),
 ) -> Code:
-    """For the Python code that this process has loaded. ``trees`` are of the functions reached."""
+    """For the Python code that this process has loaded. ``trees`` are of the functions reached.
+
+    ``programs`` are the scripts that the trials may run.
+    """
     main = [] if target == NO_FILE else [target.file]
     loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     modules = (each for each in loaded if each.get("__name__") != "__main__")
     others = {Path(each["__file__"]) for each in modules if is_users(each)} - {*main, *apart_from}
-    code = code_of_files(main + _small_packages_first(others), target)
+    code = code_of_files(main + _small_packages_first(others | {*programs}), target)
     versions = {
         name: str(version)
         for name, module in sorted(sys.modules.items())
@@ -108,7 +126,7 @@ def read_code(
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
     ranges = _hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
     data = dict(islice(_fingerprints(reached), MAX_ARRAYS))
-    data |= islice(_settings(reached, trees), MAX_SETTINGS)
+    data |= islice(_settings(reached, trees, own_study), MAX_SETTINGS)
     files = code.files if main else {**_hashes_of_functions(reached), **code.files}
     return Code(files=files, paths=code.paths, data=data, packages=versions, ranges=ranges)
 
@@ -231,7 +249,7 @@ def what_changed(
 
 
 def note_read_files(study_folder: Path, read: set[Path], written: set[Path], began: float) -> None:
-    """The data files that a trial has read by name. A change in one counts as changed code.
+    """The files that a trial has read or imported. A change in one counts as changed code.
 
     Not those that trials write, nor those that the set-up has written since it ``began``.
     """
@@ -239,6 +257,7 @@ def note_read_files(study_folder: Path, read: set[Path], written: set[Path], beg
         older = [p for p in read - written if p.is_file() and p.stat().st_mtime < began]
         known = _read_files(study_folder) if older or written else {}
         marks = {name: mark for name, mark in known.items() if Path(name) not in written}
+        older = older[: max(MAX_FILES - len(marks), 0)]
         marks |= {str(path): _mark(path, path.stat().st_mtime_ns) for path in older}
         if marks != known:
             with atomic_write(study_folder / READ_FILES, sync=False) as file:
@@ -254,6 +273,8 @@ def _read_files(study_folder: Path) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=100)
 def _mark(path: Path, written_at: int) -> str:
+    if path.suffix == ".py":
+        return digest(path, NO_FILE)[0]
     with path.open("rb") as file:
         return f"{path.stat().st_size}:{zlib.crc32(file.read(_COMPARED_BYTES))}"
 
@@ -293,8 +314,20 @@ class _Essentials(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
         return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
 
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> ast.AST:
+        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        is_budget = _NUMBER_OF_TRIALS.fullmatch(str(name_of(target)))
+        if is_budget and isinstance(node.value, ast.Constant):
+            node.value = ast.Constant(0)
+        return self.generic_visit(node)
+
+    visit_AnnAssign = visit_Assign  # noqa: N815
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name, is_method = called(node), isinstance(node.func, ast.Attribute)
+        flags = (str(getattr(each, "value", "")) for each in node.args)
+        if name == "add_argument" and any(map(_NUMBER_OF_TRIALS.fullmatch, flags)):
+            node.keywords = []
         if is_method and _SUGGESTING.fullmatch(name):
             node.args, node.keywords = node.args[:1], [k for k in node.keywords if k.arg == "name"]
         elif name == "optimize":
@@ -365,11 +398,15 @@ def _fingerprints(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
             numbers = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
             weights = np.cos(np.arange(len(numbers)) ** 2.0)
             shape = str([watched.size] if is_list else list(value.shape))
-            yield watched.label[:80], [shape, float(numbers @ weights), float(abs(numbers).sum())]
+            # On the second scale, a column of large numbers does not hide a change in the others.
+            sums = [(each @ weights, abs(each).sum()) for each in (numbers, np.arcsinh(numbers))]
+            yield watched.label[:80], [shape, *np.ravel(sums).tolist()]
 
 
-def _settings(reached: Snapshot, trees: list[ast.AST]) -> Iterator[tuple[str, list[Any]]]:
-    """Plain values, which a file of settings or the environment may have given."""
+def _settings(
+    reached: Snapshot, trees: list[ast.AST], own_study: str | None
+) -> Iterator[tuple[str, list[Any]]]:
+    """Small values, which a file of settings, the environment or a notebook may have given."""
 
     def names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> set[object]:
         found = (n for n in nodes if isinstance(getattr(n, "ctx", None), context))
@@ -378,35 +415,101 @@ def _settings(reached: Snapshot, trees: list[ast.AST]) -> Iterator[tuple[str, li
 
     nodes = [node for tree in trees for node in ast.walk(tree)]
     kept = [node for tree in trees for node in ast.walk(_Essentials().visit(tree))]
+    later = (tree for tree in trees if not getattr(tree, "name", "").endswith("init__"))
+    stored = names((n for t in later for n in ast.walk(t) if type(n) is not ast.Name), ast.Store)
+    stored |= names(n.value for n in kept if type(n) is ast.Attribute and n.attr in _GROWING)
     declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    stored = names((node for node in kept if not isinstance(node, ast.Name)), ast.Store)
     # Not the ends of a range, nor what the trials themselves change.
     left_out = ((names(nodes) - names(kept)) | declared | stored) - {0, None}
     followed: set[object] = {None}
     for watched in reached.watched.values():
-        kind, is_variable = type(watched.value), watched.path.startswith("&")
-        is_own = kind in (dict, ModuleType) or kind.__name__.endswith("Namespace") or is_variable
-        is_own |= is_users_class(kind) and len(kind.__mro__) == 2
-        if not (is_own and (is_variable or watched.parent in followed)) or watched.names & left_out:
+        is_variable = watched.path.startswith("&")
+        if not (is_variable or watched.parent in followed) or watched.names & left_out:
+            continue
+        if (members := _settings_of(watched)) is None:
             continue
         followed.add(watched)
-        for key, value in (watched.members or {}).items() if watched.size <= MAX_SETTINGS else ():
-            if key not in left_out and (text := _setting_text(str(key), value)) is not None:
+        for key, value in members.items() if len(members) <= MAX_SETTINGS else ():
+            words = str(key).split(".")
+            if is_a(value, "optuna", "Study") and value.study_name == own_study:
+                continue
+            if left_out.isdisjoint(words) and (text := _setting_text(words[-1], value)) is not None:
                 label = watched.label if is_variable else f"{watched.label}.{key}"
                 yield label[:80], [_hash(text), 0.0, 0.0]
 
 
-def _setting_text(name: str, value: object) -> str | None:
+def _settings_of(watched: Watched) -> dict[Any, Any] | None:
+    """``None`` for an object that holds no settings, or whose attributes vary from run to run."""
+    value, kind, members = watched.value, type(watched.value), watched.members or {}
+    if kind is FunctionType:
+        parameters = inspect.signature(value, follow_wrapped=False).parameters.values()
+        defaults = {each.name: each.default for each in parameters}
+        return defaults if is_users(value.__globals__) else None
+    if kind is functools.partial:
+        return {f"args[{index}]": each for index, each in enumerate(value.args)}
+    if kind in (list, tuple, MethodType):  # Only what they hold may have settings.
+        return {}
+    if is_a(value, "omegaconf", "DictConfig"):
+        return dict(_flat(sys.modules["omegaconf"].OmegaConf.to_container(value)))
+    packages = {module_of(base).partition(".")[0] for base in kind.__mro__}
+    is_own = is_users_class(value if kind is type else kind) and "optuna" not in packages
+    is_own &= not is_a(value, "torch.nn", "Module")
+    is_known = packages & {"sklearn", "pydantic"} or is_a(value, "torch.utils.data", "DataLoader")
+    is_plain_holder = kind in (dict, ModuleType, Variable) or kind.__name__.endswith("Namespace")
+    return members if is_own or is_known or is_plain_holder else None
+
+
+def _flat(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        yield from _flat(value, f"{name}.") if type(value) is dict else [(name, value)]
+
+
+def _setting_text(name: str, value: Any) -> str | None:
+    """``None`` if it may describe the budget, the host or the moment, and not the task."""
     words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    is_of_the_model = words[-2:] in (["lora", "rank"], ["model", "id"])
-    if name.startswith("_") or (any(map(_OTHER_NAMES.fullmatch, words)) and not is_of_the_model):
+    if name.startswith("_"):
         return None
-    if isinstance(value, int | float):
-        return f"{value:.6g}" if abs(value) < 1e9 else None  # A larger one may be the time.
-    if not isinstance(value, str) or any(map(_OTHER_NAMES_OF_TEXTS.fullmatch, words)):
+    if is_a(value, "optuna", "Study"):  # That of an earlier stage.
+        with suppress(ValueError, RuntimeError):
+            return repr(value.best_params)
+    if is_a(value, "optuna.trial", "FrozenTrial"):
+        return repr(value.params)
+    if issubclass(type(value), str | PurePath) and (text := _name_of_input(str(value))):
+        return text
+    if any(map(_OTHER_NAMES.fullmatch, words)) and tuple(words[-2:]) not in _NAMES_OF_THE_TASK:
         return None
-    is_path = "/" in value and os.path.isdir(value.partition("/")[0])  # noqa: PTH112
-    return None if is_path or _OTHER_TEXTS.search(value) else value
+    if issubclass(type(value), int | float | np.integer | np.floating):
+        is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= _age())
+        return None if is_clock else f"{value:.6g}"
+    if type(value) in (list, tuple) and len(value) < _SHORTEST_DATA_LIST:
+        texts = [_setting_text(name, item) for item in value if is_plain(item)]
+        if None in texts or len(texts) < len(value):
+            return None
+        # A list of names may be in a set's order.
+        return repr(sorted(value) if {*map(type, value)} == {str} else texts)
+    if type(value) in (FunctionType, BuiltinFunctionType) or issubclass(type(value), type):
+        return None if value.__name__ == name else str(value.__name__)
+    if any(map(_OTHER_NAMES_OF_TEXTS.fullmatch, words)) or not issubclass(type(value), str | None):
+        return None
+    is_path = value and "/" in value and os.path.isdir(value.partition("/")[0])  # noqa: PTH112
+    return None if is_path or _OTHER_TEXTS.search(str(value)) else str(value)
+
+
+def _name_of_input(text: str) -> str | None:
+    """For a past date, and a data file that was there before the program began."""
+    with suppress(ValueError):
+        if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+            return text if (date.today() - date.fromisoformat(text)).days > 30 else None
+    with suppress(OSError, ValueError):
+        if (path := Path(text)).suffix in _DATA_SUFFIXES:
+            return path.name if time.time() - path.stat().st_mtime > _age() else None
+    return None
+
+
+def _age() -> float:
+    """This process's, in seconds."""
+    return time.time() - float(psutil.Process().create_time())
 
 
 def _number(item: object) -> float:

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -368,14 +368,18 @@ class Sweep:
 
     @property
     def source_files(self) -> list[Path]:
-        """The files that its command names, as absolute paths, less those that it may write."""
+        """The files that it names, and its inputs' code, less those that it may write."""
         options, folder = self.options, self.options.launch_folder
         words = (*options.resume_words, options.source, options.weights or "")
         outputs = {word.rpartition("=")[2] for word in words}
         choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
         given = [*options.command, *(str(text) for texts in choices for text in texts)]
         named = (name for name in checks.named_files(given, folder) if name not in outputs)
-        return [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
+        files = [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
+        for path in map(Path.absolute, map(Path, options.inputs)):
+            inner = sorted(each for each in islice(path.rglob("*"), 1000) if each.suffix == ".py")
+            files += [path] if path.is_file() and path.suffix in _SOURCE_SUFFIXES else inner
+        return list(dict.fromkeys(files))
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}

@@ -10,6 +10,7 @@ import optuna
 
 from ...storage.trial_folders import Superseded
 from ...trials.context import Interrupted, TrialContext, running
+from ...trials.objectives import check_known_objectives
 from ...trials.result import RunResult, checked_values, result_after, result_with
 from ...trials.seeding import seed_trial
 from ..gpus import release_gpu_memory
@@ -32,6 +33,7 @@ def run_trial(
         if context.ranks.rank > 0:  # Only rank 0's value counts.
             return result_after(context.result, None), None
         values = checked_values(returned, len(trial.study.directions))
+        check_known_objectives(trial, values)
         context.note_value(trial, values)
         return result_with(values, context.result), None
     except (Interrupted, Superseded):

@@ -24,7 +24,8 @@ _DRIVERS = {
 # SQLAlchemy's mysql dialect finds out which of the two it talks to; its mariadb one refuses MySQL.
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _PASSWORD_VARIABLES = {"PGPASSWORD": "postgresql", "MYSQL_PWD": "mysql"}
-_KEY_VARIABLE, _NONCE_BYTES = "_TRIALYARD_KEY", 16
+_KEY_VARIABLE = "_TRIALYARD_SEAL"  # `import trialyard` sets it.
+_NONCE_BYTES = 16
 _remembered: set[URL] = set()
 _EXAMPLES = "sqlite:///runs/studies.db, postgresql://USER@HOST/NAME or mysql://USER@HOST/NAME"
 
@@ -93,7 +94,6 @@ def remember_secrets(url: URL) -> None:
     """From now on, this process masks the URL's passwords."""
     _remembered.add(url)
     for secret in _secrets(url):
-        _key()  # Before the objective can start a process.
         is_word = re.fullmatch(r"[A-Za-z]{,15}\d{,4}|\d+", secret)
         remember(secret, is_word=bool(is_word) or secret in (url.username, url.database))
 
@@ -115,12 +115,8 @@ def unseal(bare: URL, sealed: bytes) -> URL:
 
 def _encrypted(data: bytes, nonce: bytes) -> bytes:
     """Done twice, it gives the data back."""
-    return bytes(map(operator.xor, data, hashlib.shake_256(_key() + nonce).digest(len(data))))
-
-
-def _key() -> bytes:
-    """It is in the environment, which child processes inherit and other users can't read."""
-    return os.environ.setdefault(_KEY_VARIABLE, os.urandom(32).hex()).encode()
+    key = os.environ.setdefault(_KEY_VARIABLE, os.urandom(32).hex()).encode()
+    return bytes(map(operator.xor, data, hashlib.shake_256(key + nonce).digest(len(data))))
 
 
 def _secrets(url: URL) -> list[str]:

@@ -206,3 +206,18 @@ def test_an_infeasible_trial_is_no_leader():
     study = optuna.create_study(sampler=sampler)
     study.optimize(objective, n_trials=4)
     assert study.best_trial.number == 1
+
+
+def test_accuracies_on_small_folds_are_equal_by_chance_and_lose_no_winner():
+    first, same_start = [28, 29, 27, 28, 27], [28, 29, 27, 30, 30]
+    rows = [first, first, first, same_start, [27, 30, 30, 30, 30]]
+
+    def objective(trial):
+        row = rows[trial.suggest_int("row", 0, 4)]
+        return trialyard.cross_validate(trial, lambda fold: row[fold] / 30)
+
+    study = optuna.create_study(direction="maximize")
+    for row in range(5):
+        study.enqueue_trial({"row": row})
+    study.optimize(objective, n_trials=5)
+    assert folds_trained(study)[3:] == [5, 5]

@@ -80,6 +80,8 @@ def load_into(model: torch.nn.Module, weights: Mapping[str, Any], name: str | No
             return OrderedDict(saved)
         return OrderedDict((own.get(short, name), saved[name]) for short, name in bare.items())
 
+    if not any(isinstance(each, Mapping) for each in weights.values()):
+        weights = {"model": weights}  # A program has saved a bare state dict.
     states = {key: state for key, state in weights.items() if isinstance(state, Mapping)}
 
     def fits(state: Mapping[str, Any]) -> bool:

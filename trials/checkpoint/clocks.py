@@ -145,7 +145,7 @@ class ClockReadings:
 def _frames_of_trial() -> Iterator[FrameType]:
     """The user's own, from the innermost to the objective's."""
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
-    while frame and frame.f_globals.get("__name__") != "trialyard.hpo.worker.run_trial":
+    while frame and frame.f_globals.get("__name__") != frames.RUN_TRIAL:
         if is_users(frame.f_globals):
             yield frame
         frame = frame.f_back

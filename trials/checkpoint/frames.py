@@ -11,13 +11,15 @@ import ctypes
 import dis
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 from ..syntax import nodes_of_file
 
+RUN_TRIAL = "trialyard.hpo.worker.run_trial"
+"""The module that calls the objective."""
 _NEVER_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RERAISE")
 _SET_UP_A_LOOP = ("GET_ITER", "SWAP", "EXTENDED_ARG")
 _SEE_ALL_VARIABLES = {"locals", "vars", "eval", "exec"}
@@ -29,6 +31,25 @@ def loop_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if frame.f_code.co_name != "__next__":
             yield frame
         frame = frame.f_back if is_iterator(frame) else None
+
+
+def calls_leading_here(is_users: Callable[[Mapping[str, Any]], bool]) -> list[tuple[str, int]]:
+    """The function that each of a trial's frames calls, and how often it has named that by then.
+
+    This tells one call in the code from another, and stays the same after most edits.
+    """
+    found, inner = [], sys._getframe()  # noqa: SLF001
+    while (frame := inner.f_back) and frame.f_globals.get("__name__") != RUN_TRIAL:
+        if is_users(frame.f_globals):
+            name = inner.f_code.co_name
+            found.append((name, _mentions(frame.f_code, name, frame.f_lasti)))
+        inner = frame
+    return found
+
+
+@lru_cache(maxsize=256)
+def _mentions(code: CodeType, name: str, end: int) -> int:
+    return sum(step.argval == name and step.offset < end for step in dis.get_instructions(code))
 
 
 def is_iterator(frame: FrameType) -> bool:

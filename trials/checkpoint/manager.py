@@ -28,17 +28,19 @@ from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ...storage.trial_folders import Position
 from ..context import Interrupted, TrialContext
+from ..introspection import is_users
 from ..paths import RunPaths
 from ..result import RunResult
 from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
+from .frames import calls_leading_here
 from .objects import Stateful, UserAttrs
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
 from .variables import Variables
 
-_SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params")
+_SAME_ON_ALL_RANKS = ("tally", "observers", "direction", "monitor", "params", "place")
 
 HOLD_SECONDS = 2.0
 MAX_RESTARTS = 3
@@ -121,11 +123,18 @@ class CheckpointManager:
         self._saved_at = Position(0)
         self._began = self._written_at = time.monotonic()
         self._saving_seconds = 0.0
+        # A call's number names its folder, but code that skips a call shifts the later numbers.
+        calls = calls_leading_here(is_users) if context.objective else ()
+        self._place = repr([*calls, *(run.done for run in context.runs if run.is_open)])
 
     @property
     def best_weights(self) -> Path | None:
         has_best = self._content.has_weights and self._state.stopping.best_epoch
         return self._store.best if has_best else None
+
+    def last_as_best(self) -> Callable[[], bool]:
+        """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
+        return partial(self._store.take_as_best, self._state.done)
 
     def end_epoch(self, epoch: int, *, resumable: bool) -> None:
         self.loaders.end_epoch()
@@ -317,6 +326,7 @@ class CheckpointManager:
             "direction": self._state.stopping.direction,
             "monitor": self._state.monitor,
             "params": self._params(),
+            "place": self._place,
             "epoch": epoch and epoch.state_dict(),
             "random": rng.global_state(),
         }
@@ -352,6 +362,8 @@ class CheckpointManager:
             for name, value in self._params().items():
                 if state["params"].get(name, value) != value:
                     raise CheckpointMismatch(f"it was trained with {name}={state['params'][name]}")
+            if state.get("place", self._place) != self._place:
+                raise CheckpointMismatch("it was saved by another call in the objective")
             if self._context.why_start_again:
                 raise NotTheSameTrial(self._context.why_start_again)
             if self.why_not_resumable:

@@ -4,10 +4,9 @@ The checkpoint keeps a file that the set-up starts afresh and the loop goes on w
 that is opened with ``"w"``, and what the loop writes into a temporary folder. Where the set-up
 makes another name each time, as from the clock, the loop's files are copied to the new name.
 
-Three kinds of file are kept aside, in the attempt's folder. One is what an interrupted trial
-deletes on its way out, or in its next set-up. Another is a loop's file that was read afterwards,
-such as a phase's best weights. A later loop may overwrite it, and a resumed trial has to read it
-again. The third is a later loop's new file, for as long as the code before that loop runs again.
+Two kinds of file are kept aside, in the attempt's folder. One is what an interrupted trial deletes
+on its way out, or in its next set-up. The other is a loop's file that was read afterwards, such as
+a phase's best weights. A later loop may overwrite it, and a resumed trial has to read it again.
 """
 
 from __future__ import annotations
@@ -54,7 +53,7 @@ class FileRecord:
 
     EVENTS = frozenset(
         {"open", "os.rename", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", "tempfile.mkstemp"}
-    ).union(_RUNNING_A_PROGRAM)
+    ).union(_RUNNING_A_PROGRAM, ["os.truncate"])
 
     def __init__(self, attempt_folder: Path) -> None:
         self.emptied: set[str] = set()
@@ -96,6 +95,8 @@ class FileRecord:
             return
         if event == "open":
             self._hear_open(arguments[0], arguments[2])
+        elif event == "os.truncate":
+            self._hear_open(arguments[0], os.O_TRUNC if arguments[1] == 0 else os.O_APPEND)
         elif event in _RUNNING_A_PROGRAM:
             self._has_run_a_program = True
         elif os.path.islink(arguments[0]):  # noqa: PTH114
@@ -163,15 +164,21 @@ class FileRecord:
         return not (is_doubtful or path in self.emptied or path.startswith(tuple(self.temporary)))
 
     def _hear_open(self, name: Any, flags: int) -> None:
+        if flags & os.O_RDWR and not self.is_in_loop:  # It may be truncated next.
+            self._note_continued(name)
         if not flags & (os.O_APPEND | os.O_TRUNC | (0 if self.is_in_loop else os.O_EXCL)):
             if self.written:
                 self.note_read(_full_path(name))
-        elif flags & os.O_TRUNC or self.is_in_loop or not (size := _size_of(name)):
-            self._note_write(_full_path(name), is_whole=not flags & os.O_APPEND)
-        elif self.is_users(path := _full_path(name)) and len(self.continued) < MAX_FILES:
-            self.continued.setdefault(path, size)
+        elif flags & os.O_TRUNC or self.is_in_loop or not _size_of(name):
+            self._note_write(_full_path(name))
+        else:
+            self._note_continued(name)
 
-    def _note_write(self, path: str, *, is_whole: bool = True) -> None:
+    def _note_continued(self, name: Any) -> None:
+        if self.is_users(path := _full_path(name)) and len(self.continued) < MAX_FILES:
+            self.continued.setdefault(path, _size_of(path))
+
+    def _note_write(self, path: str) -> None:
         if self.is_in_loop and path in self.written:
             # What was read so far is not how this loop leaves the file.
             self._read.pop(path, None)
@@ -179,22 +186,7 @@ class FileRecord:
         self._keep_read(path)
         paths = self.written if self.is_in_loop else self.emptied
         if self.is_users(path) and len(paths) < MAX_FILES:
-            is_new = self.is_in_loop and not (path in paths or path in self.emptied)
-            if is_new and is_whole and self.call > 1 and not os.path.lexists(path):
-                self._note_made(path)
             paths.add(path)
-
-    def _note_made(self, file: str) -> None:
-        """Such a file is hidden when the code before its loop runs again, and lists the folder."""
-        with suppress(OSError), self._unheard():
-            self._aside.mkdir(exist_ok=True)
-            self._kept(file, None).with_suffix(".path").write_bytes(os.fsencode(file))
-            self._kept(file, None).with_suffix(".made").write_text(str(self.call))
-
-    def _is_made_later(self, file: str) -> bool:
-        with suppress(OSError, ValueError):
-            return int(self._kept(file, None).with_suffix(".made").read_text()) > self.call
-        return False
 
     def _keep_read(self, within: str) -> None:
         """It waits until the file could change, so a trial of one loop seldom copies any."""
@@ -225,11 +217,6 @@ class FileRecord:
     def _put_back(self, file: str, goes_on: bool) -> None:
         """By a copy, so that a file that the set-up has made anew stays open."""
         if not (kept := self._kept(file, self.call)).exists():
-            if self._is_made_later(file):
-                self._keep(file, None, link_or_copy)
-                if self._kept(file, None).exists():
-                    Path(file).unlink(missing_ok=True)
-                return
             if goes_on and Path(file).exists():
                 return
             kept = self._kept(file, None)
@@ -237,8 +224,10 @@ class FileRecord:
             self._keep(file, None)
         if kept.exists():
             (path := Path(file)).parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() and path.stat().st_nlink > 1 and not path.samefile(kept):
-                path.unlink()  # It was renamed from another file that is kept.
+            # It may be mapped into memory, or have been renamed from another file that is kept.
+            is_shared = path.exists() and (file.endswith(_WEIGHTS) or path.stat().st_nlink > 1)
+            if is_shared and not (path.is_symlink() or path.samefile(kept)):
+                path.unlink()
             with suppress(shutil.SameFileError):
                 shutil.copyfile(kept, file)
 
@@ -259,7 +248,9 @@ class OwnFiles:
     ) -> None:
         """``texts`` has the strings, paths and integers among the variables, by their places."""
         if record:
-            truncated = (path for path, size in record.continued.items() if _size_of(path) < size)
+            truncated = (
+                path for path, size in record.continued.items() if not 0 < size <= _size_of(path)
+            )
             paths = set(filter(os.path.isfile, {*record.emptied, *truncated}))
             self._handles = _handles_on({*paths, *record.continued})
         else:  # Outside the runner, nobody has watched the set-up.

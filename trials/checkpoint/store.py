@@ -164,6 +164,12 @@ class CheckpointStore:
                 retried(lambda: files.sync(self.best))
             self._is_best_synced = True
 
+    def take_as_best(self, epoch: int) -> bool:
+        """Returns whether that epoch's weights are there."""
+        if is_there := (self.folder / Position(epoch).name(WEIGHTS)).exists():
+            retried(lambda: self._link_best(epoch))
+        return is_there
+
     def restarts(self) -> tuple[int, str | None]:
         """How often the run has started again, and why it will have to the next time."""
         path = self.folder / _RESTARTS

@@ -207,6 +207,8 @@ class CommandCurve:
     def __init__(self, record: ReportRecord, earlier: list[Report], saved_at: float | None) -> None:
         """``earlier`` is what earlier attempts reported, and ``saved_at`` the checkpoint's time."""
         self.counted: list[Report] = []
+        self.has_started_over = False
+        """Whether the program gave another first epoch, though it had saved after that."""
         self._filter = ReportFilter(earlier)
         self._record, self._waiting, self._saved_at = record, earlier, saved_at
         self._metrics: dict[str, float] = {}  # For the next report.
@@ -275,6 +277,10 @@ class CommandCurve:
             return []
         for unit in _rising_units(waiting):
             if (at := getattr(report, unit)) is not None:
+                first = waiting[0]
+                is_other = at <= getattr(first, unit) and report.value != first.value
+                is_saved = (self._saved_at or 0) > first.read_at - first.seconds / 4
+                self.has_started_over |= is_other and is_saved and not self.counted
                 self._waiting = [old for old in waiting if getattr(old, unit) > at]
                 return [old for old in waiting if getattr(old, unit) < at]
         self._waiting = []

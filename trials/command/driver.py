@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from ...observers import EpochCSV, Observer, Progress, TensorBoard
 from ...storage import attrs
@@ -179,6 +179,7 @@ class _CommandRun:
             if not (resumes := earlier is not None):
                 folder.empty()
                 self._source = open_source(self._options, folder.source, folder.path)
+            self._keep_best_weights(earlier or [])
             self._earlier = {id(report): report for report in earlier or ()}
             self._curve = CommandCurve(record, earlier or [], folder.saved_at())
             unread.unlink(missing_ok=True)  # Only now that its reports are in the record.
@@ -188,6 +189,10 @@ class _CommandRun:
             self._program = Program(words, folder.path, folder.cwd, unread)
             with closing(self._program):
                 self._follow()
+            if self._curve.has_started_over and not self._options.shares_folder:
+                record.replace([])
+                folder.empty()
+                self._start_again("its program counts its epochs from the start when it resumes")
         if (errno := self._program.start_error) is not None:
             raise failures.CommandFailed(
                 f"The program {words[0]!r} could not be started: {os.strerror(errno)}. The "
@@ -198,12 +203,27 @@ class _CommandRun:
         if self._decision in (Decision.CONTINUE, Decision.STOP):
             self._curve.check(self._options, self._state.stopping)
         if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
+            folder.put_weights_back(repr(self._state.stopping.best))
             weights = folder.hand_over_weights()
             if folder.weights and not weights and self._decision is not Decision.PRUNE:
                 _logger.warning("The program left no weights in %s.", folder.weights)
             noted = {attrs.CHECKPOINT: weights and self._paths.relative(weights)}
             self._context.set_attrs(self._tracker.trial, noted)
         return self._decision
+
+    def _keep_best_weights(self, earlier: list[Report]) -> None:
+        values = [report.value or 0.0 for report in earlier]
+        choose = min if self._state.stopping.direction == "minimize" else max
+        if finite := list(filter(math.isfinite, values)):
+            at = values.index(best := choose(finite))
+            times = [0.0, *(report.read_at for report in earlier), math.inf]
+            self._folder.set_weights_aside(repr(best), times[at], times[at + 2])
+
+    def _start_again(self, reason: str) -> NoReturn:
+        """It would train for more epochs than the other trials."""
+        _logger.warning("This trial starts again, since %s. Have it save its epoch.", reason)
+        self._context.stop_pausing(reason)
+        raise Interrupted
 
     def _earlier_reports(self, record: ReportRecord, unread: Path) -> list[Report] | None:
         """``None`` if nothing can show where the program would resume. It then starts again."""
@@ -261,6 +281,8 @@ class _CommandRun:
             reports = self._source.read(output, is_last=is_last)
             joining = [each for report in reports for each in self._curve.add(report)]
             program.mark_recorded()
+            if self._curve.has_started_over and not self._options.shares_folder:
+                self._decision = Decision.PRUNE  # That stops the program without delay.
             self._count(joining)
             self._read_at = time.monotonic()
         if self._decision is Decision.CONTINUE and self._context.should_interrupt():
@@ -302,6 +324,9 @@ class _CommandRun:
     def _can_pause(self) -> bool:
         """It needs a checkpoint, though the first may follow, and reports that name their epoch."""
         is_first, latest = not self._state.done, self._tracked[-2:]
+        if not self._options.shares_folder and (file := self._folder.shared_checkpoint()):
+            self._context.stop_pausing(f"`resume` names {file}, which lies outside {{dir}}")
+            return False
         if not self._has_checkpoint:
             self._has_checkpoint = self._folder.can_resume()
             if self._has_checkpoint or is_first:

@@ -87,7 +87,34 @@ class ProgramFolder:
     def can_resume(self) -> bool:
         if isinstance(self._options.resume, bool):
             return self._options.resume and self.path.is_dir()
-        return all(_written_at(path) is not None for path in self.checkpoints)
+        is_own = self._options.shares_folder or not self.shared_checkpoint()
+        return is_own and all(_written_at(path) is not None for path in self.checkpoints)
+
+    def shared_checkpoint(self) -> str | None:
+        """A file that ``resume`` names outside this folder, where any trial may have written it."""
+        command = fill(self._options.command, self._values)
+        for word in set(fill(self._options.resume_words, self._values)) - set(command):
+            path = self.cwd / word.rpartition("=")[2]
+            is_outside = not path.is_relative_to(self.path) and os.path.isfile(path)  # noqa: PTH113
+            if is_outside and path.suffix not in (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg"):
+                return word
+        return None
+
+    def set_weights_aside(self, name: str, after: float, before: float) -> None:
+        """If they were written between these times. A resumed program may forget its best value."""
+        weights, copy = self.weights, self._paths.checkpoints / f"{PREFIX}weights-{name}"
+        is_new = (
+            weights and weights.is_file() and not (weights in self.checkpoints or copy.exists())
+        )
+        if weights and is_new and after < weights.stat().st_mtime < before:
+            with draft_of(copy) as draft:
+                shutil.copyfile(weights, draft)
+
+    def put_weights_back(self, name: str) -> None:
+        copy = self._paths.checkpoints / f"{PREFIX}weights-{name}"
+        if self.weights and copy.exists():
+            with draft_of(self.weights) as draft:
+                shutil.copyfile(copy, draft)
 
     def saved_at(self) -> float | None:
         """When the checkpoint was written. If none is named, it is the newest file but a log."""

@@ -132,7 +132,7 @@ def test_a_pickled_trial_has_the_password_only_for_its_workers_processes(
         yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
         assert [trial.value for trial in yard.trials()] == [len(PASSWORD)]
         assert leaks(tmp_path) == {}
-    monkeypatch.delenv("_TRIALYARD_KEY", raising=False)  # This process has started the command.
+    monkeypatch.delenv("_TRIALYARD_SEAL", raising=False)  # This process has started the command.
     copy = pickle.loads((yard.dir / "trial.pickle").read_bytes())
     assert copy.number == 0 and unseal(*copy.storage._sealed).password is None
 

@@ -11,6 +11,7 @@ from optuna.trial import TrialState
 import trialyard
 from trialyard.hpo import CurvePruner, CurveSampler
 from trialyard.storage import Storage, attrs
+from trialyard.trials.objectives import check_known_objectives, set_objective
 
 EPOCHS = 16
 needs_constraints = pytest.mark.skipif(
@@ -174,3 +175,11 @@ def test_infeasible_trials_change_no_verdict_on_a_feasible_one():
         return [trial.last_step for trial in trials]
 
     assert last_epochs(True) == last_epochs(False) != [EPOCHS] * 6
+
+
+def test_a_known_objective_that_is_returned_in_another_place_is_refused():
+    trial = optuna.create_study(directions=["maximize", "minimize"]).ask()
+    set_objective(trial, 0, 300)
+    check_known_objectives(trial, [301, 0.8])  # It was measured again.
+    with pytest.raises(ValueError, match="returned it as objective 1"):
+        check_known_objectives(trial, [0.8, 300])

@@ -273,6 +273,27 @@ def test_a_sent_objective_sees_the_settings_of_its_modules(yard):
     assert (yard.dir / "loads").read_text() == "once"
 
 
+def test_a_sent_objective_has_the_set_ups_settings_of_libraries(yard):
+    body = """
+        import numpy, sklearn, threading, warnings
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        sklearn.set_config(transform_output="pandas"), numpy.seterr(divide="raise")
+        warnings.filterwarnings("error", "mine")
+        def objective(trial):
+            trial.set_user_attr("seen", [sklearn.get_config()["transform_output"], os.getpid()])
+            try:
+                warnings.warn("mine")
+            except UserWarning:
+                return int(numpy.geterr()["divide"] == "raise")
+        import os
+        (study := optuna.create_study()).optimize(objective, n_trials=1)
+        output, pid = study.best_trial.user_attrs["seen"]
+        print(study.best_value, output, pid == os.getpid())
+    """
+    script(yard, body)
+    assert yard("run", "tune.py", "--workers", 2).out == "1.0 pandas False\n"
+
+
 def test_a_list_of_the_trials_and_one_of_a_callback_stay_in_step(yard):
     script(
         yard,

@@ -348,3 +348,144 @@ with tempfile.TemporaryDirectory(dir=".") as folder:
     yard.write("mended", "")
     assert yard("run", "tune.py").out == "['0', '1', '2', 'base'] base\n"
     assert not list(filter(os.path.exists, yard.dir.glob("tmp*")))
+
+
+BEST_OF_EACH = """
+import optuna, shutil
+for name in ("mlp", "cnn"):
+    best = float("inf")
+    def objective(trial):
+        global best
+        hold(f"{name}-{trial.number}")
+        if trial.number < best:
+            best = trial.number
+            pathlib.Path("best.pt").write_text(name)
+        return trial.number
+    optuna.create_study().optimize(objective, n_trials=3)
+    shutil.copy("best.pt", f"{name}.pt")
+print(open("mlp.pt").read(), open("cnn.pt").read())
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_the_code_after_each_study_finds_that_studys_weights(yard, how):
+    yard.write("tune.py", HOLD + BEST_OF_EACH)
+    stopped_at(yard, "cnn-2", how=how)
+    assert yard("run", "tune.py").out == "mlp cnn\n"
+    yard("replay", 0, "--study", "tune-2")
+    assert [(yard.dir / f"{n}.pt").read_text() for n in ("mlp", "best")] == ["mlp", "cnn"]
+
+
+def test_a_raised_budget_gets_back_the_weights_that_the_script_has_moved(yard):
+    script = """
+        import optuna, os
+        best = float("inf")
+        def objective(trial):
+            global best
+            if trial.number < best:
+                best = trial.number
+                open("draft.pt", "w").close()
+            return trial.number
+        optuna.create_study().optimize(objective, n_trials=1)
+        os.replace("draft.pt", "final.pt")
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py")
+    yard("run", "tune.py", "--trials", 2)
+    assert len(yard.trials("tune")) == 2
+
+
+SHARED = """
+import optuna
+rows, best = [], 9
+for name in ("a", "b"):
+    def objective(trial):
+        global best
+        rows.append(f"{{name}}{{trial.number}}")
+        {change}
+        return 0
+    optuna.create_study({named}).optimize(objective, n_trials=1)
+print(sorted(rows), best)
+"""
+
+
+@pytest.mark.parametrize(
+    ("named", "change", "best"),
+    [("", "best -= 1", 5), ("study_name=name", "", 9), ("study_name=name", "best -= 1", None)],
+)
+def test_a_raised_budget_loses_nothing_of_what_two_studies_share(yard, named, change, best):
+    yard.write("tune.py", SHARED.format(named=named, change=change))
+    yard("run", "tune.py")
+    done = yard("run", "tune.py", "--trials", 2, code=0 if best else 2)
+    assert done.out == f"['a0', 'a1', 'b0', 'b1'] {best}\n" if best else "`best`" in done.err
+
+
+def test_a_rerun_that_skips_a_fold_gives_none_anothers_study_of_the_same_name(yard):
+    body = """
+import optuna
+for fold in range(3):
+    if not os.path.exists(str(fold)):
+        study, value = optuna.create_study(study_name="xgb"), complex(fold)
+        study.optimize(lambda trial: hold(int(value.real)) or value.real, n_trials=1)
+        pathlib.Path(str(fold)).write_text(f"{study.best_value:.0f}")
+"""
+    yard.write("tune.py", HOLD + body)
+    yard.hold("1")
+    run = yard.start("run", "tune.py")
+    yard.held("1")
+    run.kill()
+    yard.release("1")
+    yard("run", "tune.py")
+    assert [(yard.dir / name).read_text() for name in "012"] == list("012")
+
+
+def test_a_script_that_runs_what_is_left_of_a_total_gets_that_total(yard):
+    script = """
+        import optuna, os
+        given = {"study_name": "s", "storage": "sqlite:///s.db"}
+        study = (optuna.load_study if os.path.exists("s.db") else optuna.create_study)(**given)
+        study.optimize(lambda trial: 0, n_trials=int(os.environ["TOTAL"]) - len(study.trials))
+        print(len(study.trials))
+    """
+    yard.write("tune.py", script)
+    assert [yard("run", "tune.py", env={"TOTAL": n}).out for n in "25"] == ["2\n", "5\n"]
+
+
+def test_each_round_of_loading_running_and_pickling_adds_its_trials(yard):
+    script = """
+        import optuna, pickle
+        study = optuna.create_study()
+        for _ in range(2):
+            study.optimize(lambda trial: 0, n_trials=2)
+            study = pickle.loads(pickle.dumps(study))
+        print(len(study.trials))
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py").out == "4\n"
+
+
+@pytest.mark.parametrize("edited", ["run.py", "nets/small.py", "data/7", "tune.py"])
+def test_a_raised_budget_mixes_in_nothing_that_trials_run_import_read_or_draw(yard, edited):
+    script = """
+        import glob, importlib, optuna, subprocess, sys
+        def objective(trial):
+            value = float(subprocess.check_output([sys.executable, "run.py"]))
+            value += importlib.import_module("nets." + "small".lower()).SIZE
+            return value + float(open(*glob.glob("data/*")).read()) + trial.suggest_int("n", 1, 1)
+        (study := optuna.create_study()).optimize(objective)
+        print(study.best_value)
+    """
+    files = {"run.py": "print(1)", "nets/small.py": "SIZE = 1", "data/7": "1", "tune.py": script}
+    for name, text in files.items():
+        (yard.dir / name).parent.mkdir(exist_ok=True)
+        yard.write(name, text)
+        os.utime(yard.dir / name, (0, 0))
+    assert yard("run", "tune.py", "--trials", 1).out == "4.0\n"
+    yard.write(edited, files[edited].replace("1", "11"))
+    assert yard("run", "tune.py", "--trials", 2).out == "14.0\n"
+
+
+def test_each_run_of_a_script_whose_module_calls_optimize_draws_anew(yard):
+    yard.write("tuner.py", "import optuna\noptuna.create_study().optimize(lambda t: 0, n_trials=1)")
+    yard.write("tune.py", "import random\nprint(random.random())\nimport tuner")
+    assert yard("run", "tune.py").out != yard("run", "tune.py").out

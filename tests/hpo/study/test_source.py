@@ -3,11 +3,14 @@
 import ast
 import json
 import sys
+import time
 from types import SimpleNamespace
 
 import numpy as np
+import optuna
 import pytest
 
+from trialyard.hpo.effects.variables import take_snapshot
 from trialyard.hpo.study import source
 from trialyard.hpo.study.config import Target
 from trialyard.hpo.study.source import code_of_files, describe, read_code
@@ -190,3 +193,68 @@ def test_a_large_library_leaves_room_for_the_users_own_modules(tmp_path, monkeyp
     monkeypatch.setattr(source, "is_users", lambda its: str(tmp_path) in str(its.get("__file__")))
     monkeypatch.setattr(source, "MAX_FILES", 4)
     assert "own.py" in read_code(Target(file=tmp_path / "tune.py"), Snapshot({}), ()).files
+
+
+def test_a_column_of_large_numbers_hides_no_change_in_another(tmp_path):
+    ids, labels = 15_600_000 + np.arange(200), np.arange(200) % 10 == 0
+    first = describe(code_in(tmp_path / "a", FILES, x=np.column_stack([ids, labels])), 1)
+    flipped = code_in(tmp_path / "b", FILES, x=np.column_stack([ids, ~labels]))
+    assert flipped.differences(first) == ["the data in `x`"]
+
+
+HOLDERS = """
+import functools
+def plain(trial, given): return given
+class Objective:
+    def __init__(self, given): self.given = given
+    def __call__(self, trial): return self.given
+forms = [
+    functools.partial(plain, given=value), functools.partial(plain, value), Objective(value),
+    Objective(value).__call__, lambda trial, given=value: given, lambda trial: value,
+]
+"""
+
+
+def finished(x):
+    study = optuna.create_study()
+    space = {"x": optuna.distributions.IntDistribution(0, 9)}
+    study.add_trial(optuna.trial.create_trial(params={"x": x}, distributions=space, value=0))
+    return study
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        (1, 2, True),
+        (None, "balanced", True),
+        (["a"], ["a", "b"], True),
+        ("2020-01-01", "2023-01-01", True),
+        (min, max, True),
+        (finished(1), finished(2), True),
+        (finished(1), finished(1), False),
+        (["a", "b"], ["b", "a"], False),
+        ("run-3fa85f64", "run-9b1deb4d", False),
+        (time.monotonic(), time.monotonic() - 0.01, False),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_setting_counts_however_the_objective_gets_it(tmp_path, monkeypatch, old, new, counts):
+    monkeypatch.setattr(source, "is_users", lambda space: space.get("__name__") == "__main__")
+
+    def codes(value):
+        exec(HOLDERS, space := {"__name__": "__main__", "value": value})
+        trees = [n for n in ast.walk(ast.parse(HOLDERS)) if isinstance(n, ast.FunctionDef)]
+        for form in space["forms"]:
+            reached = take_snapshot({"objective": form})
+            yield read_code(Target(file=tmp_path / "tune.py"), reached, (), trees)
+
+    pairs = zip(codes(old), codes(new), strict=True)
+    assert [bool(b.differences(describe(a, 1))) for a, b in pairs] == [counts] * 6
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["N_TRIALS = 20", "def f(): n_trials: int = 20", "p.add_argument('--n-trials', default=20)"],
+)
+def test_a_number_of_trials_is_a_budget_in_any_file(tmp_path, line):
+    assert differences(tmp_path, FILES | {"metric.py": line}, "metric.py", "20", "40") == []

@@ -106,3 +106,43 @@ def test_an_average_that_is_kept_by_name_is_not_passed_over():
         load_into(network(), weights)
     load_into(fresh := network(), weights, "ema")
     assert loss_of(fresh) == loss_of(other)
+
+
+def test_a_programs_bare_state_dict_is_loaded():
+    torch.nn.init.normal_((trained := network())[3].bias)
+    load_into(model := network(), trained.state_dict())
+    assert model[3].bias.equal(trained[3].bias)
+
+
+PHASES = """
+import torch, trialyard
+def train(trial, losses):
+    model = torch.nn.Linear(1, 1)
+    given = {{"checkpoint": {{"model": model}}, "direction": "minimize"}}
+    with trialyard.observe(trial, epochs=len(losses), **given) as run:
+        for epoch in run.epochs():
+            torch.nn.init.constant_(model.bias, losses[epoch - 1])
+            run.log(score=-losses[epoch - 1])
+            run.report(losses[epoch - 1])
+    return run.best
+def objective(trial):
+    return [{results}][trial.number]()
+"""
+EARNED = {
+    "train(trial, [1, 0.5, 2]) and 2": 2,
+    "train(trial, [1, 0.5, 2]) and -2": 2,
+    "round(min(train(trial, [0.123456]), train(trial, [3])), 3)": 0.123456,
+    "train(trial, [3, 2]) and train(trial, [1, 4])": 1,
+    "trialyard.cross_validate(trial, lambda _: min(train(None, [5]), train(None, [6])))": 5,
+}
+
+
+def test_the_weights_and_the_exported_figures_are_those_that_earned_the_value(yard):
+    yard.write("tune.py", PHASES.format(results=", ".join(f"lambda: {each}" for each in EARNED)))
+    flags = ("--direction=minimize", "--pruner=none", "--keep-best=all")
+    yard("run", "tune.py", "--trials", len(EARNED), *flags)
+    results = [trialyard.load_best(dir=yard.dir / "runs", trial=n) for n in range(len(EARNED))]
+    biases = [result.weights["model"]["bias"].item() for result in results]
+    assert biases == pytest.approx(list(EARNED.values()))
+    row = trialyard.load_results(dir=yard.dir / "runs").trials.iloc[3]
+    assert (row.best_value, row.best_epoch, row.metrics_score) == (1, 1, -1)

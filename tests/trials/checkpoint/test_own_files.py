@@ -148,22 +148,27 @@ def test_safetensors_files_are_seen_though_no_variable_has_their_path():
     assert_resumes(objective, 5)
 
 
-@pytest.mark.parametrize("stops", [[4], [5], [8], [5, 2, 3], [8, 1]])
-def test_the_code_between_loops_does_not_list_a_later_loops_files(stops):
+def test_weights_that_were_loaded_do_not_change_as_a_later_loops_file_is_put_back():
+    import torch
+    from safetensors.torch import load_file, save_file
+
     def objective(root):
-        listed = []
-        for phase in range(3):
-            train(3, lambda epoch, n=phase: (root / f"{n}-{epoch}.txt").write_text(f"{n} {epoch}"))
-            listed.append([file.read_text() for file in sorted(root.glob("*.txt"))])
-        return listed
+        states = []
+        for phase in range(2):
+            weights = {"n": torch.full([1], phase)}
+            train(3, lambda _, w=weights: save_file(w, root / "best.safetensors"))
+            states.append(load_file(root / "best.safetensors"))
+        return [state["n"].item() for state in states]
 
-    assert_resumes(objective, *stops)
+    assert_resumes(objective, 5)
 
 
+@pytest.mark.parametrize("mode", ["a+", "r+"])
 @pytest.mark.parametrize("stops", [[3], [2, 2]])
-def test_a_log_that_the_set_up_truncates_gets_its_earlier_lines_back(stops):
+def test_a_log_that_the_set_up_truncates_gets_its_earlier_lines_back(stops, mode):
     def objective(root):
-        with (root / "log").open("a+") as log:
+        (root / "log").touch()
+        with (root / "log").open(mode) as log:
             log.truncate(0)
             print("epoch", file=log)
             train(5, lambda epoch: print(epoch, file=log))
@@ -183,7 +188,7 @@ def test_only_a_file_that_a_later_loop_could_overwrite_is_copied():
         return (root / "second").read_text()
 
     run_attempt(objective, "whole")
-    assert {note.suffix for note in Path().rglob("resume-deleted/*")} == {".path", ".made"}
+    assert not list(Path().rglob("resume-deleted"))
 
 
 @pytest.mark.parametrize("stop", [3, 6])

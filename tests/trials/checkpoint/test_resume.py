@@ -416,3 +416,29 @@ def test_a_pruned_run_is_written_only_if_its_objective_returns_all_the_same(tmp_
     assert not list(context.attempt_folder.iterdir())
     context.note_value(trial, [3])
     assert epoch_of(context.attempt_folder / "best.pt") == 1
+
+
+SHIFTING = """
+import os, trialyard
+def train(steps, die_at=None):
+    total = 0
+    with trialyard.observe(None, epochs=4, direction="minimize", checkpoint_every=1) as run:
+        for epoch in run.epochs():
+            if epoch == die_at and not os.path.exists(f"died-{die_at}"):
+                os.mkdir(f"died-{die_at}"), os._exit(9)
+            total += steps(epoch)
+            run.report(total)
+    return total
+def objective(trial):
+    if trial.number:  # Each epoch makes a call of its own.
+        return train(lambda epoch: train(lambda _: epoch), die_at=4)
+    if not os.path.exists("pretrained"):
+        train(lambda _: 100), os.mkdir("pretrained")
+    return train(lambda _: 1, die_at=3)
+"""
+
+
+def test_no_call_resumes_from_anothers_checkpoint(yard):
+    yard.write("tune.py", SHIFTING)
+    yard("run", "tune.py", "--direction=minimize", "--trials=2")
+    assert [trial.value for trial in yard.trials()] == [4, 40]

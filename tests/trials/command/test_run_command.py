@@ -342,3 +342,60 @@ def test_the_program_is_not_given_the_databases_password(monkeypatch):
 def test_a_last_line_with_more_digits_is_no_new_report(caplog):
     trial = run(printing("epoch 1 acc 0.5", "epoch 2 acc 0.9531", "final acc 0.953125"))
     assert trial.intermediate_values == {1: 0.5, 2: 0.9531} and "Warning" not in caplog.text
+
+
+class PausingAfterTwo(TrialContext):
+    stopped = None
+
+    def judge(self, result):
+        is_on = result.run.can_pause and not self.stopped
+        return Decision.PAUSE if result.run.done == 2 and is_on else Decision.CONTINUE
+
+    def stop_pausing(self, reason):
+        PausingAfterTwo.stopped = reason
+
+
+def run_with_a_pause(root, source, *words, **options):
+    PausingAfterTwo.stopped, folder = None, root / "trial"
+    for attempt in range(1, 5):
+        own = begin_attempt(folder, attempt)
+        info = TrialInfo(number=0, root=root, folder=folder, attempt_folder=own)
+        with running(PausingAfterTwo(info)), suppress(Interrupted):
+            return run(source, *words, resume="--resume last.pt", **options)
+    raise AssertionError("It never ends.")
+
+
+RESUMING = """
+done, best = json.load(open("last.pt")) if "last.pt" in sys.argv else 0, 0
+for epoch in {epochs}:
+    done += 1
+    if (value := {value}) > best:
+        json.dump(best := value, open("best.pt", "w"))
+    json.dump(done, open("last.pt", "w"))
+    print("epoch", epoch, "acc", value)
+    time.sleep(0.2)
+"""
+
+
+@pytest.mark.slow
+def test_a_program_that_counts_from_one_when_it_resumes_gets_no_extra_epochs(tmp_path):
+    source = RESUMING.format(epochs="range(1, 4)", value="done")
+    trial = run_with_a_pause(tmp_path, source, cwd="{dir}")
+    assert trial.intermediate_values == {1: 1, 2: 2, 3: 3}
+    assert "counts its epochs" in PausingAfterTwo.stopped
+
+
+@pytest.mark.slow
+def test_a_program_that_forgets_its_best_value_keeps_its_best_weights(tmp_path):
+    source = RESUMING.format(epochs="range(done + 1, 5)", value="9 - done")
+    trial = run_with_a_pause(tmp_path, source, cwd="{dir}", weights="best.pt")
+    assert (tmp_path / "trial/attempt-2").is_dir()
+    assert (trial.value, (tmp_path / "trial/files/best.pt").read_text()) == (8, "8")
+
+
+@pytest.mark.slow
+def test_a_program_that_saves_outside_its_folder_is_not_paused(tmp_path):
+    source = RESUMING.format(epochs="range(done + 1, 4)", value="done")
+    source = f"open(sys.argv[1] + '/log', 'w').close(){source}"
+    assert run_with_a_pause(tmp_path, source, "{dir}").value == 3
+    assert "outside {dir}" in PausingAfterTwo.stopped
