@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 from .files import DRAFT_SUFFIX, link_or_copy, remove, retried
 
+DEPENDENT = "trials-depend-on-each-other"
+"""An empty file in a study's folder, once that is known."""
 LOG = "output.log"
 EPOCH_CSV = "epochs.csv"
 BEST_WEIGHTS = "best.pt"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import re
 import signal
 import sys
 import time
@@ -46,6 +47,8 @@ _OPENERS_IN_C = (
     ("safetensors.numpy", "safe_open", 0, "r"),
     ("transformers.modeling_utils", "safe_open", 0, "r"),
 )
+
+_is_close = partial(math.isclose, rel_tol=1e-6)  # Either may have had 32 bits.
 
 StepPosition = tuple[int, int, int]
 """The call of ``observe`` or its kin, the epoch, and the step within that."""
@@ -209,25 +212,26 @@ class TrialContext:
         """
         for write in self.unwritten:  # The objective has caught TrialPruned.
             write()
-        earned = self.weights_for(values, self.weights)
-        if len(self.weights) > 1 and (earned or not self.amend_progress):
-            earned = earned or self.weights[-1]
-            stopping, noted = earned.run.stopping, {attrs.CHECKPOINT: earned.path}
+        if self.weights and not self.amend_progress:  # Each fold has chosen its own.
+            earned = self.weights_for(values, self.weights) or self.weights[-1]
+            stopping = earned.run.stopping
             best = {attrs.BEST: stopping.best, attrs.BEST_EPOCH: stopping.best_epoch}
-            self.set_attrs(trial, noted if self.amend_progress else {**noted, **best})
+            self.set_attrs(trial, {attrs.CHECKPOINT: earned.path, **best} if self.runs[1:] else {})
 
     def weights_for(self, values: Sequence[float], among: list[RunWeights]) -> RunWeights | None:
-        """Of a run whose best value is among these, or else one that its last epoch has logged."""
-        for each in reversed(among):
-            if each.run.stopping.best in values:
-                return each
+        """Of a run whose best value is among these, or else one whose last epoch has logged it."""
+        bests = [(each, each.run.stopping.best or 0.0) for each in reversed(among)]
         for is_same in (operator.eq, _is_rounded):
-            for each in reversed(among):
-                if any(is_same(value, each.run.stopping.best) for value in values):
+            for each, best in bests:
+                if any(starmap(is_same, product(values, (best, -best, 1 - best)))):
                     return each
-                pairs = product(values, each.run.metrics.values())
-                if any(starmap(is_same, pairs)) and (self.ranks.rank or each.take_last()):
-                    return each
+        for each, _ in bests:
+            last = each.run.metrics
+            is_last = any(_is_rounded(v, last.get(each.run.monitor, math.nan)) for v in values)
+            others = (v for name, v in last.items() if not re.match(r"train|loss$|lr", name))
+            is_last |= len(values) == 1 and any(_is_close(values[0], value) for value in others)
+            if is_last and (self.ranks.rank or each.take_last()):
+                return each
         return None
 
     def stock(self, trial: Any) -> Any:
@@ -265,12 +269,10 @@ def _user_attrs(trial: Any) -> Mapping[str, Any]:
     return getattr(optuna_private.latest(trial) if is_live else trial, "user_attrs", {})
 
 
-def _is_rounded(value: float, exact: float | None) -> bool:
-    """By ``round``, or by a float of 32 bits."""
-    if exact is None or not math.isfinite(exact):
-        return False
-    is_close = math.isclose(value, exact, rel_tol=1e-6)
-    return is_close or any(value == round(exact, digits) for digits in range(2, 10))
+def _is_rounded(value: float, exact: float) -> bool:
+    """A whole number is more likely a count."""
+    rounded = (round(exact, digits) for digits in range(2, 10) if value % 1)
+    return _is_close(value, exact) or value in rounded
 
 
 def _is_known(value: Any) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, SupportsFloat
@@ -48,7 +49,8 @@ MARGIN = 1.5
 """In standard errors. It was fitted on eight scikit-learn tasks, to keep the winner."""
 _PRIOR_WEIGHT = 0.3  # Of the best trial's own spread over its folds, in degrees of freedom.
 _RUNNERS_UP = 2
-_SMALL_FOLD = 100  # With fewer samples, different models often score alike on several folds.
+_MOST_CHANCE = 0.002  # That another model repeats a trial's values. Similar ones tie more often.
+_LARGE_FOLD = 100  # With so many samples, a model that ties on three folds is as good.
 
 _logger = logging.getLogger("trialyard")
 
@@ -109,9 +111,12 @@ def is_a_repeat(
     # A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one.
     ratio = Fraction(own[0]).limit_denominator(10**5)
     is_coarse = math.isclose(ratio, own[0], rel_tol=1e-13) or float(np.float32(own[0])) == own[0]
-    is_enough = len(own) > 1 + is_coarse and (
-        is_twin or _step(own, *finished[:3]) <= 1 / _SMALL_FOLD
-    )
+    # How often different models have tied on a fold, as they do if it has few samples.
+    rows = list(dict.fromkeys(map(tuple, finished)))[:5]
+    ties = [a == b for one, other in combinations(rows, 2) for a, b in zip(one, other, strict=True)]
+    chance = ((sum(ties) + is_coarse) / (len(ties) + 1.5)) ** len(own)
+    is_large = 0 < _step(own, *rows) <= 1 / _LARGE_FOLD
+    is_enough = len(own) > 1 + is_coarse and (is_twin or is_large or chance < _MOST_CHANCE)
     return is_enough and any(list(row[: len(own)]) == own for row in finished)
 
 

@@ -324,7 +324,7 @@ class Tracker:
         if self.checkpoints and (weights := self.checkpoints.best_weights):
             path, take_last = self.paths.relative(weights), self.checkpoints.last_as_best()
             context.weights.append(RunWeights(self.state, path, take_last))
-            if self._is_live and len(context.weights) > 1:
+            if self._is_live and len(context.runs) > 1:
                 context.set_attrs(self._given_trial, {attrs.CHECKPOINT: path})
         if self.trial is None:
             return

@@ -196,7 +196,8 @@ class FileWatcher:
         names = [*self._first_reads, *(each.get("__file__") for each in new if is_users(each))]
         paths = (p for p in map(self._path, names) if p and p.is_relative_to(Path.cwd()))
         nearby = {path for path in paths if "/." not in f"/{_shown(path)}"}  # Not those of git.
-        return {*self._read, *nearby}, {*self._written, *by_any}
+        nearby |= {path for path in self._read if path.suffix != ".py"}
+        return nearby, {*self._written, *by_any}
 
     def overwritten_by_another(self) -> str | None:
         """A file that both this trial, in an earlier attempt, and another trial have written."""

@@ -10,6 +10,7 @@ import atexit
 import filecmp
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -28,7 +29,9 @@ from .undo import JOURNAL, Journal
 # The files are also held in memory, up to this size in all.
 SMALL_BYTES = 16 << 20
 MAX_WEIGHTS_BYTES = 1 << 30
-_MODELS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".h5", ".keras", ".pkl", ".joblib")
+_MODEL = re.compile(
+    r"\.(pth?|ckpt|bin|safetensors|h5|keras)$|(?i:model|best|clf)[^.]*\.(pkl|joblib)$"
+)
 _REMOVED = "removed"
 
 
@@ -102,23 +105,29 @@ class KeptFiles:
 class LastWeights:
     """A copy of each model that a study's trials have saved outside its folder, as they left it.
 
-    The script may move that file, or a later study write over it. A resumed call gets it back.
+    The script may move that file, or another study write over it. A resumed call gets it back,
+    but never in place of a file of which there is no such copy.
     """
 
     def __init__(self, study_folder: Path) -> None:
         self._study_folder, self._folder = study_folder, study_folder / "last-weights"
         self._note = self._folder / "files.json"
 
-    def keep(self, *, of_each_trial: bool) -> None:
-        """Without ``of_each_trial``, files that have their trial's number are left out."""
-        if self._copies() is not None:
+    def keep(self, *, of_each_trial: bool, since: float = math.inf) -> None:
+        """Without ``of_each_trial``, files that have their trial's number are left out.
+
+        ``since`` is when the trials began. One may have written again what it had written before.
+        """
+        copies = self._copies()
+        changed = (path for path in copies if path.exists() and not _is_copy(path, copies[path]))
+        if copies and not any(path.stat().st_mtime > since for path in changed):
             return
         with suppress(OSError):
             remove(self._folder)
             found: dict[Path, None] = {}
             for path, entry in Journal(self._study_folder).news():
                 is_own = re.search(rf"(?<!\d)0*{entry.get('trial')}(?!\d)", os.path.relpath(path))
-                is_whole = entry.keys() & {"trial", "is_unseen"} and path.suffix in _MODELS
+                is_whole = entry.keys() & {"trial", "is_unseen"} and _MODEL.search(path.name)
                 if is_whole and (of_each_trial or not is_own) and path.is_file():
                     found[path] = None
             if not found or sum(path.stat().st_size for path in found) > MAX_WEIGHTS_BYTES:
@@ -132,22 +141,30 @@ class LastWeights:
                 )
 
     def put_back(self) -> None:
-        for path, copy in (self._copies() or {}).items():
+        for path, copy in self._copies().items():
+            everyones = self._study_folder.parent.glob(f"*/{self._folder.name}/[0-9]*")
+            others = (each for each in everyones if each.parent != self._folder)
             with suppress(OSError):
-                if not (path.exists() and filecmp.cmp(path, copy)):
+                if not os.path.lexists(path) or any(_is_copy(path, each) for each in others):
                     path.parent.mkdir(parents=True, exist_ok=True)
                     with draft_of(path) as draft:
                         shutil.copy2(copy, draft)
 
-    def _copies(self) -> dict[Path, Path] | None:
-        """``None`` if there are none, or the study has written since."""
+    def _copies(self) -> dict[Path, Path]:
+        """None count if the study has written since."""
         with suppress(OSError, ValueError):
             if (stored := json.loads(self._note.read_bytes()))["after"] == self._writes():
                 return {Path(name): self._folder / str(n) for n, name in enumerate(stored["files"])}
-        return None
+        return {}
 
     def _writes(self) -> int:
         return (self._study_folder / JOURNAL).stat().st_size
+
+
+def _is_copy(path: Path, copy: Path) -> bool:
+    with suppress(OSError):
+        return filecmp.cmp(path, copy)
+    return False
 
 
 class RemovedFiles:

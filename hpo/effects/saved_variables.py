@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
 from ...storage.files import atomic_write
+from ...storage.trial_folders import DEPENDENT
 from ...trials.introspection import is_plain
 from ...trials.object_state import Variable, Watched, members_of, put_members
 from ...trials.snapshot import Unsavable
@@ -155,11 +156,12 @@ class SavedVariables:
     def _restore_on(self, start: Mapping[str, object], data: bytes) -> list[str]:
         """An earlier call may have run further trials since, and left other values for this one.
 
-        A list then keeps the items of both. For a number or a text, it raises ``KeyError``.
+        A list then keeps the items of both. For a number that trials read, it raises ``KeyError``.
         """
         moved = [path for path in start if self._has_moved(path, start)]
         lists = {p: list(w.value) for p in moved if (w := self.first.watched[p]).kind is list}
-        if others := [path for path in moved if path not in lists]:
+        is_dependent = self._file and self._file.with_name(DEPENDENT).exists()
+        if is_dependent and (others := [path for path in moved if path not in lists]):
             raise KeyError(others[0])
         paths = self.first.restore(data)
         for path, items in lists.items():

@@ -91,16 +91,22 @@ def names_of_best_so_far() -> set[str]:
 
 def counts_what_is_left() -> bool:
     """Whether the script subtracts its study's trials from a total: ``N - len(study.trials)``."""
-    for _, tree, _ in islice(_users_frames(), 1):
-        counts = set[object](_TRIALS)
-        for node in sorted(ast.walk(tree), key=lambda each: getattr(each, "lineno", 0)):
-            if isinstance(node, ast.Assign) and _names(node.value) & counts:
-                counts |= set(map(name_of, node.targets)) - {None}
-            if isinstance(getattr(node, "op", None), ast.Sub):
-                taken = node.right if isinstance(node, ast.BinOp) else getattr(node, "value", node)
-                is_count = isinstance(taken, ast.Name) or "len" in _names(taken)
-                if is_count and _names(taken) & counts:
-                    return True
+    counts, left = set[object](_TRIALS), set[object]()
+
+    def is_left(node: ast.AST) -> bool:
+        subtractions = (n for n in ast.walk(node) if isinstance(getattr(n, "op", None), ast.Sub))
+        taken = (getattr(each, "right", getattr(each, "value", each)) for each in subtractions)
+        return bool(_names(node) & left) or any(_names(each) & counts for each in taken)
+
+    nodes = (node for _, tree, _ in islice(_users_frames(), 1) for node in ast.walk(tree))
+    for node in sorted(nodes, key=lambda each: getattr(each, "lineno", 0)):
+        if isinstance(node, ast.Assign | ast.AugAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names = set(map(name_of, targets)) - {None}
+            left.update(names if is_left(node) else ())
+            counts.update(names if _names(node.value) & counts else ())
+        elif isinstance(node, ast.Call) and called(node) == "optimize" and is_left(node):
+            return True
     return False
 
 

@@ -14,6 +14,7 @@ import random
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
@@ -122,9 +123,10 @@ class Caller:
             raise SystemExit(1)  # A handler has let the script go on, but it has no study.
         self._joined, self._folder = joined, joined.options.root / joined.study.settings.folder
         with removed_files.after_call(self._folder):
-            done = self._run(is_replacement)
+            began, done = time.time(), self._run(is_replacement)
             if self.spec.script.has_study and not joined.study.confirmed_folder:
-                LastWeights(self._folder).keep(of_each_trial=self.spec.script.is_one_of_several)
+                is_one_of_several = self.spec.script.is_one_of_several
+                LastWeights(self._folder).keep(of_each_trial=is_one_of_several, since=began)
             self._end(done)
         return joined.study.is_over
 

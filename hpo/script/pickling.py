@@ -26,7 +26,7 @@ from unittest.mock import patch
 import cloudpickle
 import numpy
 
-from ...trials.introspection import is_standard, is_users, module_of
+from ...trials.introspection import is_users, is_users_class, module_of
 from ...trials.properties import torch_settings
 from ..effects.variables import take_snapshot
 from ..worker.memory_study import as_pointer
@@ -59,7 +59,7 @@ def dump(spec: ObjectiveSpec, file: IO[bytes]) -> None:
         settings.append(partial(sklearn.set_config, **sklearn.get_config()))
     filters: Any = warnings.filters
     for action, text, kind, where, _ in reversed(filters):
-        if action == "error" and is_standard(kind):
+        if not is_users_class(kind):
             text, where = (getattr(each, "pattern", each or "") for each in (text, where))
             settings.append(partial(warnings.filterwarnings, action, text, kind, where))
     if torch := sys.modules.get("torch"):

@@ -29,7 +29,7 @@ from ...storage.sql.connection import Database, Session
 from ...storage.sql.encoding import store_json
 from ...storage.sql.schema import open_database
 from ...storage.sql.url import sqlite_file
-from ...storage.trial_folders import study_folder_name
+from ...storage.trial_folders import DEPENDENT, study_folder_name
 from ..errors import UsageError
 from .config import (
     FROM_FACTORY,
@@ -259,7 +259,8 @@ class _Joining:
         """
         calls = self.last.calls if self.last else []
         is_continued = any(each.repeats and each.study == recorded.study for each in calls)
-        has_variables = sum(each.variables_file(self.options.root).exists() for each in calls) > 1
+        saved = (each.variables_file(self.options.root) for each in calls)
+        has_variables = sum(f.exists() and f.with_name(DEPENDENT).exists() for f in saved) > 1
         return not (is_continued or has_variables) and recorded.ranges == self._ranges
 
     def _is_raised(self, budget: Sequence[int | None]) -> bool:

@@ -97,6 +97,8 @@ class RunRecord:
         """The last one, if the command may go on with it. Otherwise a new one, with a new seed."""
         last, new = cls.load(options), cls.new(options)
         is_over = last and (last.code != new.code or (last.is_finished and last.text == new.text))
+        if last and last.is_finished and _is_named_by_the_time(last.calls[0].study, options):
+            last.seed = new.seed
         return last if last and (last.is_named or not is_over) else new
 
     @classmethod
@@ -116,9 +118,7 @@ class RunRecord:
         cls, options: RunnerConfig, index: int, call: RecordedCall, study: StudyConfig
     ) -> RunRecord:
         """To the last record if the call belongs to that run, or else to a new one."""
-        is_dated = re.search(r"\d{6}|\d\d[-_:]\d\d[-_:]\d\d", call.study) and not options.study
-        is_named = not (study.is_unnamed or is_dated)  # The next run will have another time.
-        record = replace(cls.new(options), seed=study.set_up_seed, is_named=is_named)
+        record = replace(cls.new(options), seed=study.set_up_seed, is_named=not study.is_unnamed)
         last = cls.load(options)
         if last and (index or last.calls[0].study == call.study):
             record.calls = last.calls
@@ -147,6 +147,13 @@ class RunRecord:
             _file(options).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_write(_file(options), sync=False) as file:
                 json.dump({"version": VERSION, **asdict(self)}, file)
+
+
+def _is_named_by_the_time(study: str, options: RunnerConfig) -> bool:
+    """Then the next run makes another study, though this one has a name."""
+    found = re.search(r"\d{6,}|\d\d[-_:]\d\d[-_:]\d\d", study)
+    given = f"{source_or_empty(options.target.file)!r} {options.study} {options.arguments}"
+    return bool(found and found[0] not in given)
 
 
 def looks_like_a_script(options: RunnerConfig) -> bool:

@@ -311,12 +311,20 @@ def _digest(text: bytes, suffix: str, objective: str | None) -> tuple[str, list[
 class _Essentials(ast.NodeTransformer):
     """Drops docstrings, budgets, and the ranges of parameters."""
 
+    _may_hold_a_budget = True
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        outer, self._may_hold_a_budget = self._may_hold_a_budget, "optimize" in calls_in(node)
+        self.generic_visit(node)
+        self._may_hold_a_budget = outer
+        return node
+
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
         return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> ast.AST:
         target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-        is_budget = _NUMBER_OF_TRIALS.fullmatch(str(name_of(target)))
+        is_budget = self._may_hold_a_budget and _NUMBER_OF_TRIALS.fullmatch(str(name_of(target)))
         if is_budget and isinstance(node.value, ast.Constant):
             node.value = ast.Constant(0)
         return self.generic_visit(node)
@@ -416,7 +424,11 @@ def _settings(
     nodes = [node for tree in trees for node in ast.walk(tree)]
     kept = [node for tree in trees for node in ast.walk(_Essentials().visit(tree))]
     later = (tree for tree in trees if not getattr(tree, "name", "").endswith("init__"))
-    stored = names((n for t in later for n in ast.walk(t) if type(n) is not ast.Name), ast.Store)
+    in_trials = [n for tree in later if "optimize" not in calls_in(tree) for n in ast.walk(tree)]
+    read = names(in_trials, ast.Load)
+    changed = names((node for node in in_trials if type(node) is not ast.Name), ast.Store)
+    # What only a constructor sets counts if the trials read it.
+    stored = names((n for n in kept if type(n) is not ast.Name), ast.Store) - (read - changed)
     stored |= names(n.value for n in kept if type(n) is ast.Attribute and n.attr in _GROWING)
     declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
     # Not the ends of a range, nor what the trials themselves change.
@@ -428,14 +440,22 @@ def _settings(
             continue
         if (members := _settings_of(watched)) is None:
             continue
-        followed.add(watched)
-        for key, value in members.items() if len(members) <= MAX_SETTINGS else ():
-            words = str(key).split(".")
-            if is_a(value, "optuna", "Study") and value.study_name == own_study:
+        if is_a(watched.value, "omegaconf", "DictConfig"):  # It has the whole program's settings.
+            members = {k: v for k, v in members.items() if not read.isdisjoint(k.split("."))}
+        else:
+            followed.add(watched)
+        is_global = watched.kind in (Variable, ModuleType, type)
+        for key, value in members.items() if watched.size <= MAX_SETTINGS else ():
+            *owners, name = str(key).split(".")
+            is_own_study = is_a(value, "optuna", "Study") and value.study_name == own_study
+            if is_own_study or not left_out.isdisjoint([*owners, name]):
                 continue
-            if left_out.isdisjoint(words) and (text := _setting_text(words[-1], value)) is not None:
-                label = watched.label if is_variable else f"{watched.label}.{key}"
-                yield label[:80], [_hash(text), 0.0, 0.0]
+            if is_global and name in read and _NUMBER_OF_TRIALS.fullmatch(name):
+                name = "repeats"  # The trials read it, so it may be no budget.
+            with suppress(Exception):  # It is of some unusual subclass.
+                if (text := _setting_text(name, value)) is not None:
+                    label = watched.label if is_variable else f"{watched.label}.{key}"
+                    yield label[:80], [_hash(text), 0.0, 0.0]
 
 
 def _settings_of(watched: Watched) -> dict[Any, Any] | None:
@@ -451,10 +471,12 @@ def _settings_of(watched: Watched) -> dict[Any, Any] | None:
         return {}
     if is_a(value, "omegaconf", "DictConfig"):
         return dict(_flat(sys.modules["omegaconf"].OmegaConf.to_container(value)))
+    if is_a(value, "torch.utils.data", "DataLoader"):
+        return {"batch_size": members.get("batch_size")}
     packages = {module_of(base).partition(".")[0] for base in kind.__mro__}
     is_own = is_users_class(value if kind is type else kind) and "optuna" not in packages
     is_own &= not is_a(value, "torch.nn", "Module")
-    is_known = packages & {"sklearn", "pydantic"} or is_a(value, "torch.utils.data", "DataLoader")
+    is_known = packages & {"sklearn", "pydantic"}
     is_plain_holder = kind in (dict, ModuleType, Variable) or kind.__name__.endswith("Namespace")
     return members if is_own or is_known or is_plain_holder else None
 
@@ -492,8 +514,12 @@ def _setting_text(name: str, value: Any) -> str | None:
         return None if value.__name__ == name else str(value.__name__)
     if any(map(_OTHER_NAMES_OF_TEXTS.fullmatch, words)) or not issubclass(type(value), str | None):
         return None
-    is_path = value and "/" in value and os.path.isdir(value.partition("/")[0])  # noqa: PTH112
-    return None if is_path or _OTHER_TEXTS.search(str(value)) else str(value)
+    if value is None:  # On the next run it may name what this one has saved.
+        return None if re.search("(?i)resum|checkpoint|ckpt|prev|last|cache", name) else "None"
+    is_path = "/" in value and os.path.isdir(value.partition("/")[0])  # noqa: PTH112
+    if is_path or _OTHER_TEXTS.search(value):
+        return None
+    return Path(value).name if value.endswith(_DATA_SUFFIXES) else str(value)
 
 
 def _name_of_input(text: str) -> str | None:

@@ -15,6 +15,7 @@ from ...storage.files import remove
 from ...storage.optuna_private import is_stopped
 from ...storage.queue.claims import NoTrial
 from ...storage.secrets import remember_environment
+from ...storage.trial_folders import DEPENDENT
 from ...storage.worker_queue import WorkerQueue
 from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
@@ -198,6 +199,9 @@ class Worker:
             self.supervisor.send(AskToCommit(number=number, changes=changes, shared_file=file))
             self.supervisor.expect(Proceed, patiently=True)
         self._is_dependent |= bool(changes.dependence or file)
+        if self._is_dependent:
+            with suppress(OSError):
+                (self.folder / DEPENDENT).touch()
         if self._caller:
             self._caller.save_variables(number)
 

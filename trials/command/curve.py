@@ -278,7 +278,9 @@ class CommandCurve:
         for unit in _rising_units(waiting):
             if (at := getattr(report, unit)) is not None:
                 first = waiting[0]
-                is_other = at <= getattr(first, unit) and report.value != first.value
+                is_other = at <= getattr(first, unit) and (report.step or 0) <= (first.step or 0)
+                # It may report on the model that it has loaded, before it trains.
+                is_other &= all(report.value != old.value for old in waiting)
                 is_saved = (self._saved_at or 0) > first.read_at - first.seconds / 4
                 self.has_started_over |= is_other and is_saved and not self.counted
                 self._waiting = [old for old in waiting if getattr(old, unit) > at]

@@ -16,7 +16,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import fields, replace
+from datetime import datetime
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from ...observers import EpochCSV, Observer, Progress, TensorBoard
@@ -162,7 +164,8 @@ class _CommandRun:
         """``tracked`` gets each report as the tracker does."""
         self._tracker, self._state, self._context = tracker, tracker.state, tracker.context
         self._paths, self._options, self._tracked = tracker.paths, options, tracked
-        self._folder = ProgramFolder(tracker.paths, options, values)
+        began = getattr(tracker.trial, "datetime_start", None) or datetime.now()
+        self._folder = ProgramFolder(tracker.paths, options, values, began.timestamp())
         self._source = open_source(options, self._folder.source, self._folder.path)
         self._decision = Decision.CONTINUE
         self._late: list[Report] = []  # Those after the decision.
@@ -189,7 +192,7 @@ class _CommandRun:
             self._program = Program(words, folder.path, folder.cwd, unread)
             with closing(self._program):
                 self._follow()
-            if self._curve.has_started_over and not self._options.shares_folder:
+            if self._has_started_over:
                 record.replace([])
                 folder.empty()
                 self._start_again("its program counts its epochs from the start when it resumes")
@@ -203,7 +206,10 @@ class _CommandRun:
         if self._decision in (Decision.CONTINUE, Decision.STOP):
             self._curve.check(self._options, self._state.stopping)
         if self._decision not in (Decision.INTERRUPT, Decision.PAUSE):
-            folder.put_weights_back(repr(self._state.stopping.best))
+            best = self._state.stopping.best
+            is_new = any(r.value == best and id(r) not in self._earlier for r in self._tracked)
+            if not is_new:
+                folder.put_weights_back(repr(best))
             weights = folder.hand_over_weights()
             if folder.weights and not weights and self._decision is not Decision.PRUNE:
                 _logger.warning("The program left no weights in %s.", folder.weights)
@@ -211,13 +217,18 @@ class _CommandRun:
             self._context.set_attrs(self._tracker.trial, noted)
         return self._decision
 
+    @property
+    def _has_started_over(self) -> bool:
+        """Unless ``resume`` names its checkpoint, the program may rightly have found none."""
+        return self._curve.has_started_over and self._folder.checkpoints != [self._folder.path]
+
     def _keep_best_weights(self, earlier: list[Report]) -> None:
         values = [report.value or 0.0 for report in earlier]
         choose = min if self._state.stopping.direction == "minimize" else max
         if finite := list(filter(math.isfinite, values)):
             at = values.index(best := choose(finite))
             times = [0.0, *(report.read_at for report in earlier), math.inf]
-            self._folder.set_weights_aside(repr(best), times[at], times[at + 2])
+            self._folder.set_weights_aside(repr(best), fmean(times[at : at + 2]), times[at + 2])
 
     def _start_again(self, reason: str) -> NoReturn:
         """It would train for more epochs than the other trials."""
@@ -281,7 +292,7 @@ class _CommandRun:
             reports = self._source.read(output, is_last=is_last)
             joining = [each for report in reports for each in self._curve.add(report)]
             program.mark_recorded()
-            if self._curve.has_started_over and not self._options.shares_folder:
+            if self._has_started_over:
                 self._decision = Decision.PRUNE  # That stops the program without delay.
             self._count(joining)
             self._read_at = time.monotonic()
@@ -313,6 +324,8 @@ class _CommandRun:
         epoch.began = epoch.last_step_end = time.monotonic() - report.seconds
         epoch.logged.update(report.metrics)
         self._tracked.append(report)
+        if self._earlier:
+            self._folder.look_at_weights()
         # What an earlier attempt got past is not judged again, or a trial could pause for ever.
         is_new = len(self._tracked) > len(self._earlier)
         epoch.is_judged = is_judged and is_new and epoch.number != state.epochs
@@ -324,7 +337,7 @@ class _CommandRun:
     def _can_pause(self) -> bool:
         """It needs a checkpoint, though the first may follow, and reports that name their epoch."""
         is_first, latest = not self._state.done, self._tracked[-2:]
-        if not self._options.shares_folder and (file := self._folder.shared_checkpoint()):
+        if file := self._folder.shared_checkpoint():
             self._context.stop_pausing(f"`resume` names {file}, which lies outside {{dir}}")
             return False
         if not self._has_checkpoint:

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from ...observers.formatting import escape_controls
@@ -24,7 +25,12 @@ _LOG = re.compile(r"\.(log|out|txt|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 
 
 class ProgramFolder:
-    def __init__(self, paths: RunPaths, options: CommandOptions, values: Values) -> None:
+    def __init__(
+        self, paths: RunPaths, options: CommandOptions, values: Values, began: float
+    ) -> None:
+        """``began`` is when the trial's first attempt did."""
+        self._began, self._weights_written = began, 0.0
+        self._are_overwritten = paths.checkpoints / f"{PREFIX}weights-are-overwritten"
         self.path = paths.records / NAME
         self.cwd = self.path if options.cwd == OWN_FOLDER else options.launch_folder
         self._paths, self._options = paths, options
@@ -87,32 +93,41 @@ class ProgramFolder:
     def can_resume(self) -> bool:
         if isinstance(self._options.resume, bool):
             return self._options.resume and self.path.is_dir()
-        is_own = self._options.shares_folder or not self.shared_checkpoint()
-        return is_own and all(_written_at(path) is not None for path in self.checkpoints)
+        return not self.shared_checkpoint() and all(
+            _written_at(path) is not None for path in self.checkpoints
+        )
 
     def shared_checkpoint(self) -> str | None:
-        """A file that ``resume`` names outside this folder, where any trial may have written it."""
-        command = fill(self._options.command, self._values)
-        for word in set(fill(self._options.resume_words, self._values)) - set(command):
+        """What ``resume`` names outside this folder, if it was written since the trial began."""
+        words = () if self._options.shares_folder else self._options.resume_words
+        for word in fill(words, self._values):
             path = self.cwd / word.rpartition("=")[2]
-            is_outside = not path.is_relative_to(self.path) and os.path.isfile(path)  # noqa: PTH113
-            if is_outside and path.suffix not in (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg"):
-                return word
+            if not (path.is_relative_to(self.path) or self.path.is_relative_to(path.resolve())):
+                with suppress(OSError):
+                    files = [path, *islice(path.glob("*"), 100)]
+                    if any(file.stat().st_mtime > self._began for file in files):
+                        return word
         return None
 
     def set_weights_aside(self, name: str, after: float, before: float) -> None:
         """If they were written between these times. A resumed program may forget its best value."""
         weights, copy = self.weights, self._paths.checkpoints / f"{PREFIX}weights-{name}"
-        is_new = (
-            weights and weights.is_file() and not (weights in self.checkpoints or copy.exists())
-        )
-        if weights and is_new and after < weights.stat().st_mtime < before:
-            with draft_of(copy) as draft:
-                shutil.copyfile(weights, draft)
+        if weights and weights.is_file() and weights not in self.checkpoints:
+            self._weights_written = weights.stat().st_mtime
+            if after < self._weights_written < before and not copy.exists():
+                self._are_overwritten.unlink(missing_ok=True)
+                with draft_of(copy) as draft:
+                    shutil.copyfile(weights, draft)
+
+    def look_at_weights(self) -> None:
+        """At a report. What the program does to them after its last one is not undone."""
+        written = self._weights_written
+        if self.weights and written and last_change([self.weights]) != [written]:
+            self._are_overwritten.touch()
 
     def put_weights_back(self, name: str) -> None:
         copy = self._paths.checkpoints / f"{PREFIX}weights-{name}"
-        if self.weights and copy.exists():
+        if self.weights and copy.exists() and self._are_overwritten.exists():
             with draft_of(self.weights) as draft:
                 shutil.copyfile(copy, draft)
 

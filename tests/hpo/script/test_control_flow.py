@@ -279,8 +279,10 @@ def test_a_sent_objective_has_the_set_ups_settings_of_libraries(yard):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         sklearn.set_config(transform_output="pandas"), numpy.seterr(divide="raise")
         warnings.filterwarnings("error", "mine")
+        warnings.filterwarnings("ignore", "mine too")
         def objective(trial):
             trial.set_user_attr("seen", [sklearn.get_config()["transform_output"], os.getpid()])
+            warnings.warn("mine too")
             try:
                 warnings.warn("mine")
             except UserWarning:

@@ -489,3 +489,49 @@ def test_each_run_of_a_script_whose_module_calls_optimize_draws_anew(yard):
     yard.write("tuner.py", "import optuna\noptuna.create_study().optimize(lambda t: 0, n_trials=1)")
     yard.write("tune.py", "import random\nprint(random.random())\nimport tuner")
     assert yard("run", "tune.py").out != yard("run", "tune.py").out
+
+
+def test_a_rerun_leaves_a_model_that_the_user_has_saved_since(yard):
+    yard.write("tune.py", HOLD + BEST_OF_EACH)
+    yard("run", "tune.py", "--study", "both")
+    yard.write("best.pt", "trained on all the data")
+    yard("run", "tune.py", "--study", "both")
+    yard("replay", 0, "--study", "both-2")
+    assert (yard.dir / "best.pt").read_text() == "trained on all the data"
+
+
+def test_a_raised_budget_goes_on_whatever_the_trials_do_not_read(yard):
+    script = """
+        import argparse, numpy, optuna, os, time
+        args, horizon, table = argparse.Namespace(x=0), numpy.timedelta64(7, "D"), "out/rows.csv"
+        class Tuner:
+            def __init__(self):
+                self.pid_at_load, self.seconds, self.winners = os.getpid(), time.process_time(), {}
+            def objective(self, trial):
+                args.x = trial.suggest_float("x", 0, 1)
+                os.makedirs("out", exist_ok=True), open(table, "a").close()
+                return args.x * horizon.astype(int)
+            def run(self, name):
+                (study := optuna.create_study()).optimize(self.objective, n_trials=1)
+                self.winners[name] = study.best_params
+                print(study.study_name, len(study.trials) - len(study.trials[:0]))
+        tuner = Tuner()
+        for name in "ab": tuner.run(name)
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py")
+    os.utime(yard.dir / "out/rows.csv", (0, 0))
+    assert yard("run", "tune.py", "--trials", 2).out == "tune 2\ntune-2 2\n"
+
+
+def test_a_study_with_a_date_in_its_name_keeps_its_files(yard):
+    script = """
+        import optuna
+        open("rows", "w").close()
+        objective = lambda trial: open("rows", "a", 1).write("row\\n")
+        optuna.create_study(study_name="lgbm_20240115").optimize(objective, n_trials=1)
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py")
+    yard("run", "tune.py")
+    assert (yard.dir / "rows").read_text() == "row\n"

@@ -254,7 +254,16 @@ def test_a_setting_counts_however_the_objective_gets_it(tmp_path, monkeypatch, o
 
 @pytest.mark.parametrize(
     "line",
-    ["N_TRIALS = 20", "def f(): n_trials: int = 20", "p.add_argument('--n-trials', default=20)"],
+    [
+        "N_TRIALS = 20",
+        "def f(): n_trials: int = 20; optimize(g, n_trials=n_trials)",
+        "p.add_argument('--n-trials', default=20)",
+    ],
 )
 def test_a_number_of_trials_is_a_budget_in_any_file(tmp_path, line):
     assert differences(tmp_path, FILES | {"metric.py": line}, "metric.py", "20", "40") == []
+
+
+def test_a_number_of_trials_that_a_trial_itself_counts_to_is_code(tmp_path):
+    files = FILES | {"metric.py": "def score(lr):\n    num_trials = 20\n    return num_trials"}
+    assert differences(tmp_path, files, "metric.py", "20", "40") == ["metric.py"]

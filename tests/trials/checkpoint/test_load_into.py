@@ -133,6 +133,8 @@ EARNED = {
     "train(trial, [1, 0.5, 2]) and -2": 2,
     "round(min(train(trial, [0.123456]), train(trial, [3])), 3)": 0.123456,
     "train(trial, [3, 2]) and train(trial, [1, 4])": 1,
+    "1 - train(trial, [2, 1, 1.004])": 1,
+    "trialyard.cross_validate(trial, lambda k: train(None, [k + 1, 3]))": 1,
     "trialyard.cross_validate(trial, lambda _: min(train(None, [5]), train(None, [6])))": 5,
 }
 
