@@ -16,6 +16,9 @@ Direction = Literal["minimize", "maximize"]
 # The keys of its state in a checkpoint. They stay as they are, should a field be renamed.
 _STATE = ("best", "best_epoch", "ema", "best_ema", "epochs_no_improve", "diverged")
 # What may follow a metric's name, as in `loss/val` or `val_acc_epoch`.
+_ERRORS = ("error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "wer", "cer")
+_SCORES = ("f1", "auc", "auroc", "dice", "iou", "miou", "r2", "bleu", "psnr", "ssim", "mcc", "map")
+_SPLITS = re.compile(r"([_/.-](val|valid|validation|eval|test|epoch|macro|micro|score))+$")
 _QUALIFIERS = re.compile(r"([_/.-](val|valid|validation|eval|test|epoch|top)|[_/.@-]?\d+)+$")
 
 
@@ -116,7 +119,12 @@ def monitored_direction(trial: Any, given: Direction | None, monitor: str | None
     """The same for a named value. A loss is never maximized unasked, nor an accuracy minimized."""
     name = _QUALIFIERS.sub("", (monitor or "").lower())
     is_loss = name.endswith("loss") and "neg" not in name
-    if given or not (is_loss or name.endswith(("acc", "accuracy"))):
+    word = re.split(r"[^a-z\d]", _SPLITS.sub("", (monitor or "").lower()))[-1]
+    is_plain = not re.search(r"neg|minus|inv|^1-|_1-", name)
+    is_loss |= is_plain and word in _ERRORS
+    if given or not (
+        is_loss or name.endswith(("acc", "accuracy")) or (is_plain and word in _SCORES)
+    ):
         return direction_of(trial, given, is_loss="loss" in name and "neg" not in name)
     natural: Direction = "minimize" if is_loss else "maximize"
     study = getattr(trial, "study", None)

@@ -200,6 +200,8 @@ class _RateCurve:
             return "step" if self._peak <= updates else None
         if self._first_change <= _LATEST_DROP and self._falls_below(1e-6, updates):
             return "epoch"
+        if self._is_smooth and self.end > epochs > 1 and self.end * epochs == updates:
+            return None  # It may be sized for the batches of one epoch.
         if self.end > max(2 * epochs, _LONGEST_DECAY) and updates / 2 <= self.end <= updates:
             return None
         if self.end and self._first_change <= epochs and self._is_smooth:

@@ -135,7 +135,7 @@ def _left_out(trial_folder: Path, folder: str, names: list[str]) -> list[str]:
 def _copy_source(folder: Path, locator: StudyLocator, version: int | None) -> dict[str, Any]:
     """Returns the study's command, with paths from ``folder``. It is empty without the source."""
     own = locator.settings and locator.within_root(locator.settings.folder)
-    if not (own and version and (command := stored_command(own))):
+    if not (own and version and (command := stored_command(own, version))):
         return {}
     stored, originals = own / FOLDER / str(version), command["paths"]
     places = {}

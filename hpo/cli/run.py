@@ -200,9 +200,8 @@ def replay_command(
     options = to_options(locator, target=target, **given)
 
     from ..script.replay import replay
-    from ..study.run_record import as_it_ran
 
-    replay(*as_it_ran(options, given["nproc_per_trial"]), number, post_mortem=post_mortem)
+    replay(options, given["nproc_per_trial"], number, post_mortem=post_mortem)
 
 
 def _fix_hash_seed(*, keeps_debugger: bool = False) -> None:

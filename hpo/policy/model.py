@@ -21,8 +21,11 @@ from .search_space import CHOICES, SearchSpace
 
 ADDITIVE = 0.4  # The variance from each parameter's effect alone, in all,
 JOINT = 0.48  # from their effect together,
+WITHIN = 0.5  # from each number's effect within one choice, as a learning rate's by optimizer,
 COMMON = 0.25  # and from what all trials share.
 FREQUENCY = 2.8  # Of the joint effect.
+
+_MOST_WITHIN = 96  # Features of that kind. Categories that would need more go without.
 
 _key = attrgetter("number", "ranges")
 _WAVES = np.arange(1, 5)
@@ -88,15 +91,20 @@ class Features:
         numbers = np.where(absent, 0.5, numbers)
         waves = np.cos(numbers[:, :, None] * (np.pi * _WAVES)) * _AMPLITUDES
         waves[absent] = 0
-        alone, positions = [waves.reshape(len(points), -1)], [numbers]
+        alone, positions, within = [waves.reshape(len(points), -1)], [numbers], []
+        slow, room = waves[:, :, :2].reshape(len(points), 1, -1), _MOST_WITHIN
         for column in np.flatnonzero(choices):
             chosen = points[:, column, None] % CHOICES == np.arange(min(choices[column], CHOICES))
             alone.append(chosen.astype(float))
+            if (size := chosen.shape[1] * slow.shape[2]) <= room:
+                within.append((chosen[:, :, None] * slow).reshape(len(points), size))
+                room -= size
             positions.append(chosen * 0.35)  # Two categories lie half a range apart.
         joint = np.cos(np.hstack(positions) @ self._waves + self._phases)
         return np.hstack(
             [
                 np.hstack(alone) * math.sqrt(ADDITIVE / self.dimensions),
+                *(each * math.sqrt(WITHIN / len(within) / self.dimensions) for each in within),
                 joint * math.sqrt(2 * JOINT / len(self._phases)),
                 np.full((len(points), 1), math.sqrt(COMMON)),
             ]

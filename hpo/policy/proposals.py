@@ -34,6 +34,7 @@ EDGE = 0.85  # People put a range around the values they believe in.
 EDGE_TRIALS = 33  # After this many trials that counts half as much.
 EARLY = 0.41  # A trial that starts well is found out sooner,
 SLOW_START = 0.84  # but that counts for less, or against it, if the best ones started slowly.
+NEAR = 0.08  # Within this share of the ranges, a candidate is much like a trial before.
 
 REFINING = 0.2  # The greatest share of trials whose candidates all lie close to the best.
 REFINING_AGES = (30, 70)  # It grows between these ages,
@@ -41,6 +42,14 @@ REFINING_PATIENCE = 30  # and is halved after this many trials without a new bes
 CLOSE = 24
 CLOSE_WIDTH = 0.14  # At 50 trials. It shrinks with the square root of their number.
 CLOSE_OPTIMISM = 0.5
+
+# A few bad draws of the other parameters would condemn a choice for good. So each is due this many
+# trials, times the square root of an even share.
+DUE = 2.0
+DUE_EVERY = 4  # One trial in so many may go to a choice that has had fewer.
+SPREAD = 4.0  # It favours numbers that lie apart from those tried with that choice,
+APART = 0.25  # up to this share of their range.
+FAILED_TRIES = 4  # A trial that failed or broke a constraint counts as this many.
 
 COST = 0.5  # Under a limit of time, the weight of the logarithm of a setting's seconds.
 SURPLUS = 16  # This many times the candidates are drawn when some may not be feasible.
@@ -73,7 +82,8 @@ def propose_by_curves(
     best = space.points[leaders]
     widened = widenings(history.records) if number % 2 else []
     age = age_of(history, history.trials + 1, counted=counted)
-    refine = not widened and _is_refinement(number, history, age)
+    neglected = None if widened or number % DUE_EVERY else _neglected_choice(history, space)
+    refine = not (widened or neglected) and _is_refinement(number, history, age)
 
     surplus = SURPLUS if feasibility else 1
     times = surplus * (TRADE_OFF_CANDIDATES if trade_off else 1)
@@ -88,6 +98,10 @@ def propose_by_curves(
         candidates = np.vstack([space.uniform(rng, round(ANYWHERE * more) * times), nearby])
     if widened:
         _move_to_new_part(candidates, space, widened[number // 2 % len(widened)], rng)
+    if neglected:
+        with_choice = space.uniform(rng, len(candidates))
+        with_choice[:, neglected[0]] = neglected[1]
+        candidates = np.vstack([candidates, with_choice])
     candidates = _with_fixed(candidates, space, fixed)
     if feasibility:
         passed = rng.permutation(candidates[feasibility.passes(candidates)])
@@ -106,6 +120,12 @@ def propose_by_curves(
         score -= SOFTNESS * np.log(trade_off.chances(candidates) @ np.exp(slack / SOFTNESS))
     if not counted and (weight := speed_weight(history, model)):
         score += COST * weight * _predict_seconds(points, history, model)
+    if not refine:
+        score += _nearness(points, history, model)
+    if neglected:
+        score -= _gain_from_choice(points, model, *neglected)
+    if fixed:  # A queued value is of no use where the objective would not ask for it.
+        score += 500 * np.isnan(points[:, ~np.isnan(space.place([fixed])[0])]).any(axis=1)
     if history.discrete:
         score += 1000 * _were_tried(points, space)
     return space.params(candidates[score.argmin()])
@@ -193,6 +213,43 @@ def _warp(values: Floats) -> Floats:
     )
     scaled[values == HUGE] = max(scaled[values < HUGE].max(), 0.5)
     return np.asarray(2 * np.where(scaled > 0, np.log1p(scaled.clip(0, 20)), scaled))
+
+
+def _nearness(points: Floats, history: History, model: Model) -> Floats:
+    """1 at a setting that is tried or running, and 0 at some distance.
+
+    With few parameters, the proposals would otherwise creep along beside the best trial.
+    """
+    space = model.space
+    tried = np.vstack([space.points, space.place([r.trial.params for r in history.running])])
+    gaps = np.linalg.norm(space.embed(points)[:, None] - space.embed(tried), axis=2).min(axis=1)
+    reach = min(NEAR, len(tried) ** (-1 / model.features.dimensions))
+    return np.asarray((1 - gaps / reach).clip(min=0))
+
+
+def _neglected_choice(history: History, space: SearchSpace) -> tuple[int, int] | None:
+    """The column and the index of the one that is furthest below the trials that it is due."""
+    tries = np.array(
+        [1 if r.is_feasible and not r.failed else FAILED_TRIES for r in history.records]
+    )
+    shares = {}
+    for column, (name, axis) in enumerate(space.axes.items()):
+        if count := space.choices[column]:
+            chosen = axis.place([r.trial.params.get(name, math.nan) for r in history.records])
+            has = ~np.isnan(chosen)
+            counts = np.bincount(chosen[has].astype(int), tries[has], minlength=count)
+            due = DUE * math.sqrt(max(has.sum(), 1) / count)
+            shares[column, int(counts.argmin())] = counts.min() / due
+    return min((each for each in shares if shares[each] < 1), key=shares.__getitem__, default=None)
+
+
+def _gain_from_choice(points: Floats, model: Model, column: int, index: int) -> Floats:
+    """Large for the points that have this choice, and more so if their numbers are new to it."""
+    space = model.space
+    tried = space.points[space.points[:, column] == index]
+    gaps = np.abs(points[:, None] - tried)[:, :, space.choices == 0].min(axis=1, initial=APART)
+    spread = np.nansum(gaps, axis=1) / math.sqrt(model.features.dimensions)
+    return np.asarray((points[:, column] == index) * (100 + SPREAD * spread))
 
 
 def _with_fixed(candidates: Floats, space: SearchSpace, fixed: dict[str, Any]) -> Floats:

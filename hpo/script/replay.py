@@ -12,6 +12,7 @@ import time
 import traceback
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -38,8 +39,8 @@ from ..study.config import RunnerConfig, ScriptSettings
 from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
-from ..study.run_record import SetUp
-from ..study.source import what_changed
+from ..study.run_record import as_it_ran
+from ..study.source import of_older_code, what_changed
 from ..worker.observed_trial import ObservedTrial
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
@@ -48,9 +49,14 @@ from .caller import with_code
 from .command import run_program, start_ranks
 from .staged_studies import copy_in_memory
 
+_HOW = "as in `replay N`"
 
-def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mortem: bool) -> None:
+
+def replay(
+    options: RunnerConfig, ranks: int | None, number: int | None, *, post_mortem: bool
+) -> None:
     """Ends the process, with status 1 if the objective raised."""
+    options, set_up = as_it_ran(options, ranks, partial(_version_of, number))
     check_writable(options.root)
     hide_secrets(options.arguments)
     under_pdb = any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(None))
@@ -87,6 +93,10 @@ def replay(options: RunnerConfig, set_up: SetUp, number: int | None, *, post_mor
     run_program(options, set_up, work, refuse)
 
 
+def _version_of(number: int | None, locator: StudyLocator) -> int | None:
+    return chosen_trial(locator, number, how=_HOW).system_attrs.get(attrs.CODE_VERSION)
+
+
 def _train(
     options: RunnerConfig,
     number: int | None,
@@ -97,10 +107,10 @@ def _train(
     script = with_code(spec, options)
     locator = study_of_script(options, script)
     with closing(locator.opened):
-        original = chosen_trial(locator, number, how="as in `replay N`")
+        original = chosen_trial(locator, number, how=_HOW)
         seed = original.user_attrs.get(attrs.SEED) if options.seed is None else options.seed
         trial = _in_memory_trial(locator, original, spec, seed, leader)
-        _compare_with_study(locator, options, script, set_up_seed)
+        _compare_with_study(locator, options, script, set_up_seed, original)
         folder, stored = _new_folder(locator, original.number), locator.settings
     seeded = "unseeded: it has no stored seed" if seed is None else f"with seed {seed}"
     _say(f"Training trial {original.number} of study {locator.key.name!r} again, {seeded}.")
@@ -149,7 +159,11 @@ def _keep_copies(paths: set[Path], folder: Path) -> dict[Path, Path]:
 
 
 def _compare_with_study(
-    locator: StudyLocator, options: RunnerConfig, script: ScriptSettings, set_up_seed: int
+    locator: StudyLocator,
+    options: RunnerConfig,
+    script: ScriptSettings,
+    set_up_seed: int,
+    trial: FrozenTrial,
 ) -> None:
     if (stored := locator.settings) is None:
         return
@@ -159,7 +173,9 @@ def _compare_with_study(
             "study must be known beforehand. Add --storage and --study."
         )
     system_attrs = locator.opened.get_study_system_attrs(locator.key.study_id)
-    if changes := what_changed(system_attrs, options, script):
+    if older := of_older_code(system_attrs, [trial]):
+        _say(f"{older} Without FILE and ARGS, replay runs the trial's own.")
+    elif changes := what_changed(system_attrs, options, script):
         _say(f"Changed since the study ran: {', '.join(changes)}.")
 
 

@@ -24,7 +24,7 @@ from .config import RunnerConfig, ScriptSettings, StudyConfig, check_version, is
 from .copies import read_source
 from .enqueue import waiting_trial
 from .join import JoinedStudy, first_settings
-from .source import describe, what_changed
+from .source import describe, of_older_code, what_changed
 
 VERSION = 1
 
@@ -120,6 +120,8 @@ def queue_runs(
             f"Changed since the study ran: {', '.join(changes)}. These runs compare the settings "
             "under that change. Without FILE and ARGS, confirm runs the study's own."
         )
+    if older := of_older_code(theirs, best):
+        notes.append(f"{older} These runs do not, so their values may differ by more than luck.")
     file = options.target.file
     if is_sweep_file(file) and b"{seed}" not in read_source(file).replace(b"\0", b""):
         notes.append(

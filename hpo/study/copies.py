@@ -52,14 +52,22 @@ def keep_source(
             with atomic_write(copy, "wb", private=True, sync=False) as file:
                 file.write(text)
     paths = {name: str(path) for name, path in files.items()}
+    stored = {"version": VERSION, "number": number, "paths": paths, **command}
+    with suppress(OSError, ValueError):
+        last = json.loads((folder / "command.json").read_bytes())
+        stored["earlier"] = last.pop("earlier", []) + [last] * (last["number"] < number)
     with atomic_write(folder / "command.json", private=True, sync=False) as file:
-        json.dump({"version": VERSION, "number": number, "paths": paths, **command}, file)
+        json.dump(stored, file)
 
 
-def stored_command(study_folder: Path) -> dict[str, Any] | None:
-    """With ``copies``: each original's path, and that of its copy. ``None`` if it is not here."""
+def stored_command(study_folder: Path, number: int | None = None) -> dict[str, Any] | None:
+    """That version's, or else the latest. ``None`` if it is not here.
+
+    Its ``copies`` has each original's path, and that of its copy.
+    """
     with suppress(OSError, ValueError):
         command: dict[str, Any] = json.loads((study_folder / FOLDER / "command.json").read_bytes())
+        command = next((c for c in command.pop("earlier", []) if c["number"] == number), command)
         folder = study_folder / FOLDER / str(command["number"])
         copies = {path: str(folder / name) for name, path in command["paths"].items()}
         return command | {"copies": {p: copy for p, copy in copies.items() if Path(copy).exists()}}

@@ -11,7 +11,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -33,6 +33,8 @@ from .locator import StudyLocator
 from .source import digest
 
 VERSION = 1
+VersionOf = Callable[[StudyLocator], int | None]
+"""Chooses a version of a study's code. ``None`` stands for the latest."""
 
 
 @dataclass(kw_only=True)
@@ -200,10 +202,12 @@ def run_key(options: RunnerConfig) -> str:
     )
 
 
-def as_it_ran(options: RunnerConfig, ranks: int | None) -> tuple[RunnerConfig, SetUp]:
+def as_it_ran(
+    options: RunnerConfig, ranks: int | None, version_of: VersionOf = lambda _: None
+) -> tuple[RunnerConfig, SetUp]:
     """How to reach a study's objective again. FILE, ARGS and ranks default to the stored ones."""
     is_stored = options.target == NO_FILE
-    command = _command_of_study(options) if is_stored else _command_of_file(options)
+    command = _command_of_study(options, version_of) if is_stored else _command_of_file(options)
     set_up = SetUp(is_quiet=True, is_for_objective=True)
     if command is None:
         return options, set_up
@@ -225,11 +229,11 @@ def as_it_ran(options: RunnerConfig, ranks: int | None) -> tuple[RunnerConfig, S
     return options, replace(set_up, seed=command["seed"], calls=calls, passed=len(calls) - 1)
 
 
-def _command_of_study(options: RunnerConfig) -> dict[str, Any]:
+def _command_of_study(options: RunnerConfig, version_of: VersionOf) -> dict[str, Any]:
     locator = StudyLocator(root=options.root, storage=options.storage, study=options.study)
     with closing(locator.opened):
-        name, settings = locator.key.name, locator.settings
-    command = stored_command(options.root / settings.folder) if settings else None
+        name, settings, version = locator.key.name, locator.settings, version_of(locator)
+    command = stored_command(options.root / settings.folder, version) if settings else None
     if command and command["file"] == str(NO_FILE.file):
         raise UsageError(
             f"Study {name!r} was run from a notebook or a shell, so it has no script. Save the "

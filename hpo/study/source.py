@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 import psutil
 import yaml
+from optuna.trial import FrozenTrial
 
 from ...storage import attrs
 from ...storage.files import atomic_write
@@ -246,6 +247,14 @@ def what_changed(
             if _mark(Path(name), Path(name).stat().st_mtime_ns) != mark:
                 found.append(os.path.relpath(name))
     return list(dict.fromkeys(found))
+
+
+def of_older_code(system_attrs: Mapping[str, Any], trials: Iterable[FrozenTrial]) -> str:
+    """A sentence on those of the trials that ran another version than the latest, if any did."""
+    latest = (stored_code(system_attrs) or {}).get("number")
+    older = [t for t in trials if t.system_attrs.get(attrs.CODE_VERSION) not in (None, latest)]
+    numbers = ", ".join(str(trial.number) for trial in older)
+    return numbers and f"Trial {numbers} ran an earlier version of the study's code."
 
 
 def note_read_files(study_folder: Path, read: set[Path], written: set[Path], began: float) -> None:

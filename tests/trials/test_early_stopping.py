@@ -1,10 +1,13 @@
 import math
+from contextlib import nullcontext
 
+import optuna
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.trials.early_stopping import EarlyStopping
+from trialyard.trials.early_stopping import EarlyStopping, monitored_direction
+from trialyard.trials.result import Refusal
 
 
 def follow(curve, **options):
@@ -44,3 +47,18 @@ def test_the_directions_mirror_each_other(curve):
 def test_a_value_that_is_not_finite_is_never_the_best(value):
     stopping = follow([1.0, value])
     assert (stopping.diverged, stopping.best, stopping.ema) == (True, 1.0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "refused"),
+    [
+        *[(name, "minimize") for name in ("val_f1", "val/f1_macro", "val_r2_score", "mIoU")],
+        *[(name, "maximize") for name in ("val_rmse", "eval_error", "dice_loss")],
+        *[(name, None) for name in ("neg_rmse", "one_minus_dice", "heatmap", "answer")],
+    ],
+)
+def test_a_known_metric_is_never_tuned_the_wrong_way_unasked(monitor, refused):
+    for direction in ("minimize", "maximize"):
+        trial = optuna.create_study(direction=direction).ask()
+        with pytest.raises(Refusal) if direction == refused else nullcontext():
+            assert monitored_direction(trial, None, monitor) == direction

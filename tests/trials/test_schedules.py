@@ -239,3 +239,9 @@ def test_a_scheduler_of_timm_is_given_the_counts_of_epochs_and_updates():
     for epochs in 1, 2:
         quick_fit(scheduler=(scheduler := Timm()), epochs=epochs, accumulate=2, dir="run")
     assert scheduler.calls == [1, 2, ("epoch", 1, True), 3, 4, ("epoch", 2, True)]
+
+
+def test_a_cosine_of_one_epochs_batches_is_not_taken_for_one_in_epochs():
+    scheduler = cosine(100)(torch.optim.SGD(network().parameters(), lr=0.1))
+    with pytest.raises(Refusal, match="scheduler_step"):
+        Schedule(scheduler, None, RunLength(30, 3000), "val_loss", "minimize")

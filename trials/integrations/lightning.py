@@ -159,7 +159,8 @@ class _LightningDriver(Driver):
                     del saved[key]
             # Trainer.save_checkpoint goes through /tmp, changes modes, and hides a refused write.
             retried(lambda: files.write(checkpoint.folder / CHECKPOINT_FILE, saved))
-        if checkpoint.is_best:
+        # The objective may return the last epoch's value.
+        if checkpoint.is_best or (self.tracker.state.outcome and self._validated_weights):
             assert self._validated_weights is not None
             checkpoint.write_weights({"model": self._validated_weights})
 

@@ -117,6 +117,7 @@ def fit(
     step = ForwardPass(model, weighs=weighs, **shared)
     batches = (steps_per_epoch or length_of(each) or 0 for each in (train, given["train"]))
     length = _length(plan, epochs, accumulate, *batches)
+    _check_scheduler(scheduler, optimizer)
     schedule = Schedule(scheduler, scheduler_step, length, monitor, chosen, trial)
     parts = step, optimizer, schedule, accumulate, clip_grad_norm
     updater = ParallelUpdater(train, *parts) if isinstance(train, Shard) else Updater(*parts)
@@ -288,6 +289,16 @@ def _trained_by(optimizer: Any, things: list[Any]) -> set[int]:
             "Make the optimizer from model.parameters(), after the model's last change."
         )
     return {id(weights) for weights in held if weights.requires_grad}
+
+
+def _check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """By their groups, which an optimizer shares with any wrapper around it."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    if groups and set(map(id, groups)).isdisjoint(map(id, optimizer.param_groups)):
+        raise Refusal(
+            "The scheduler belongs to another optimizer, so it would change no learning rate. Make "
+            "it from the optimizer that you pass."
+        )
 
 
 def _frozen_parts(module: torch.nn.Module, trained: set[int]) -> Iterator[torch.nn.Module]:

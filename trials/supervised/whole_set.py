@@ -171,6 +171,8 @@ class WholeSet:
         results, inexact = {}, self._inexact(self.batches)
         for name in dict.fromkeys(name for each in self.batches for name in each.values):
             whole = self._at_once(name) if name in inexact else None
+            if whole is None and name in inexact:
+                self._check_is_sum(name)
             results[name] = self._by_batch(name) if whole is None else whole
             if name in inexact and self._has_fixed_divisor(name, results[name]):
                 results[name] *= self.batches[0].size / sum(each.size for each in self.batches)
@@ -204,15 +206,28 @@ class WholeSet:
                 total, weights = total + float(value) * weight, weights + weight
         return total / weights if weights else math.nan
 
+    def _check_is_sum(self, name: str) -> None:
+        """It is one if each further copy of a batch adds the same to it."""
+        if len(self.batches) < 2 or not (pair := (last := self.batches[-1]).pair):
+            return
+        with suppress(Exception):  # The user's function may fail in any way on these.
+            joined = (
+                [_joined([side] * n, [last.size] * n, _padded, slice(None)) for side in pair]
+                for n in (1, 2, 3)
+            )
+            one, two, three = (float(to_scalar(name, self._functions[name](*j))) for j in joined)
+            if self._agree(name, two - one, three - two) and not self._agree(name, one, two):
+                self._summed.add(name)
+
     def _check_adds_up(self, name: str) -> None:
         if (whole := self._at_once(name)) is None:
-            return
+            return self._check_is_sum(name)
         if not any(name in each.errors for each in self.batches):
             if self._agree(name, whole, self._by_batch(name)):
-                return
+                return None
             if self._is_total(name, whole):
                 self._summed.add(name)
-                return
+                return None
         if name != "loss" or self._loss_decides:
             raise Refusal(
                 f"{name!r} is not a mean over batches, and the outputs of the whole set do not fit "
@@ -228,7 +243,9 @@ class WholeSet:
         if not 2 <= len(pairs) == len(batches):
             return None
 
-        if set(sizes) == {1}:  # Then a single number is a sample's, and no term of the loss.
+        if are_single := set(sizes) == {
+            1
+        }:  # Then a single number is a sample's, and no term of the loss.
             pairs = [(_as_batch(output), _as_batch(target)) for output, target in pairs]
 
         def on(layout: Layout, chosen: slice) -> float:
@@ -239,6 +256,13 @@ class WholeSet:
             with _SquareWatcher(sum(sizes[:count])) as watcher, suppress(Exception):
                 on(layout, slice(count))
             return bool(watcher.has_seen)
+
+        def ignores_order(layout: Layout, index: int) -> bool:
+            at = min(index, len(batches) - 2)
+            orders = slice(at, at + 2), slice(at + 1, at - 1 if at else None, -1)
+            with suppress(Exception):  # Two samples may be too few for it.
+                return self._agree(name, *(on(layout, order) for order in orders))
+            return True
 
         defined = [i for i, each in enumerate(batches) if name not in each.errors]
         checked = defined[:: math.ceil(len(batches) / _BATCHES_CHECKED)]
@@ -252,6 +276,8 @@ class WholeSet:
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
                 if all(self._agree(name, again, float(before)) for again, before in values):
+                    if are_single and not all(ignores_order(layout, i) for i in checked):
+                        return None  # It is written for one sample, as with `output[0]`.
                     is_large = name == "loss" and sum(sizes) > MAX_PAIRED_SAMPLES
                     if is_large and all(is_square(layout, count) for count in (2, 3)):
                         return None

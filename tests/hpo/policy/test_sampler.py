@@ -325,3 +325,37 @@ def test_the_pair_needs_neither_torch_nor_scipy_and_loads_only_when_asked():
         "assert not {'torch', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_few_bad_learning_rates_do_not_condemn_the_best_optimizer():
+    best_rates = {"adam": -3, "sgd": -1.5, "rms": -3.7}
+
+    def objective(trial):
+        name = trial.suggest_categorical("optimizer", list(best_rates))
+        gap = math.log10(trial.suggest_float("lr", 1e-5, 1e-1, log=True)) - best_rates[name]
+        final = gap**2 / 2 + 0.2 * (name != "sgd") + (trial.suggest_float("d", 0, 1) - 0.8) ** 2
+        for epoch in range(1, 9):
+            trial.report(final + 1 / epoch, epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return final
+
+    winners = []
+    for seed in range(10):
+        pruner = CurvePruner(count_trials=True)
+        study = optuna.create_study(sampler=CurveSampler(seed), pruner=pruner)
+        study.optimize(objective, n_trials=40)
+        winners.append(study.best_params["optimizer"])
+    assert winners.count("sgd") >= 8
+
+
+def test_with_one_parameter_it_does_not_stay_beside_a_local_best():
+    def regret(seed):
+        def objective(trial):
+            gap = trial.suggest_float("x", 0, 1) - (0.1 + 0.618 * seed % 0.8)
+            return train(trial, gap**2 + 0.05 * (1 - math.cos(20 * gap)))
+
+        (study := new_study(seed)).optimize(objective, n_trials=30)
+        return study.best_value - 0.1
+
+    assert max(map(regret, range(12))) < 0.02

@@ -161,6 +161,15 @@ def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_
     yard(*run, "--trials", 2, "--accept-changes", "--", 5)
     found = [(t.value, t.system_attrs["yard:code_version"]) for t in yard.trials("tune")]
     assert found == [(5, 1), (105, 2)]
+    yard(*run, "--trials", 3, "--accept-changes", "--", 8)
+    assert "Trial 0: 5.0 " in yard("replay").out and "Trial 1: 105.0 " in yard("replay", 1).out
+    assert "Trial 0 ran an earlier version" in yard("confirm", "--seeds", 1).err
+    yard("best", "--out", "winner")
+    (command,) = (yard.dir / "winner").rglob("command.json")
+    assert (
+        json.loads(command.read_text())["arguments"] == ["5"]
+        and "earlier" not in command.read_text()
+    )
 
 
 def test_a_changed_space_stops_at_once_and_its_remedy_works(yard):

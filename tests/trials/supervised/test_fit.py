@@ -256,7 +256,7 @@ def test_a_batch_logger_of_ones_own_replaces_the_default():
     ("options", "message"),
     [
         ({"monitor": "val_acc"}, "is not measured"),
-        ({"metrics": {"f1": accuracy}, "monitor": "val_f1"}, "which way"),
+        ({"metrics": {"fit": accuracy}, "monitor": "val_fit"}, "which way"),
         ({"metrics": [accuracy]}, "dict of functions"),
         ({"train": iter(batches())}, "only once"),
         ({"val": iter(batches())}, "only once"),
@@ -379,6 +379,8 @@ def test_a_direction_on_the_call_is_obeyed_against_the_studys():
 def test_likely_slips_are_named():
     with pytest.raises(Refusal, match="none of the model's parameters"):
         quick_fit(optimizer=SGD(network().parameters(), lr=0.1))
+    with pytest.raises(Refusal, match="belongs to another optimizer"):
+        quick_fit(scheduler=torch.optim.lr_scheduler.StepLR(SGD(network().parameters()), 1))
     with pytest.raises(TypeError, match="takes a list"):
         quick_fit(observers=Observer())
     with pytest.raises(TypeError, match="with observe"):

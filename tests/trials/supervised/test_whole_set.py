@@ -271,3 +271,25 @@ def test_outputs_in_a_dataclass_are_joined():
     metrics = {"m": lambda output, _: output.scores.std()}
     found = evaluate(model := network(), batches(40, 4), metrics=metrics, **options)
     assert found["eval_m"] == expected(model, lambda o, _: o.std())
+
+
+@pytest.mark.parametrize("size", [40, 16, 4])
+def test_a_sum_with_a_term_that_is_kept_on_the_model_is_the_total(size):
+    model = network()
+    model.register_forward_hook(lambda own, _, output: setattr(own, "kl", (output**2).sum()))
+
+    def loss(output, target):
+        return ((output - one_hot(target)) ** 2).sum() + model.kl
+
+    found = evaluate(model, DataLoader(data(40), size), loss=loss)["eval_loss"]
+    assert found == expected(model, loss)
+
+
+def test_a_function_that_is_written_for_one_sample_is_averaged_over_them():
+    model, loader = network(), DataLoader(data(40), 1)
+    metrics = {"acc": lambda output, target: (output.argmax() == target).float().mean()}
+    found = evaluate(
+        model, loader, loss=lambda o, t: 1 * F.cross_entropy(o[0], t[0]), metrics=metrics
+    )
+    assert found["eval_acc"] == expected(model, accuracy)
+    assert found["eval_loss"] == expected(model, F.cross_entropy)
