@@ -119,12 +119,12 @@ def monitored_direction(trial: Any, given: Direction | None, monitor: str | None
     """The same for a named value. A loss is never maximized unasked, nor an accuracy minimized."""
     name = _QUALIFIERS.sub("", (monitor or "").lower())
     is_loss = name.endswith("loss") and "neg" not in name
-    word = re.split(r"[^a-z\d]", _SPLITS.sub("", (monitor or "").lower()))[-1]
-    is_plain = not re.search(r"neg|minus|inv|^1-|_1-", name)
-    is_loss |= is_plain and word in _ERRORS
-    if given or not (
-        is_loss or name.endswith(("acc", "accuracy")) or (is_plain and word in _SCORES)
-    ):
+    words = re.split(r"[^a-z\d]", _SPLITS.sub("", (monitor or "").lower()))
+    kinds = [{*words} & {*each} for each in (("loss", *_ERRORS), ("acc", "accuracy", *_SCORES))]
+    is_clear = not (all(kinds) or re.search(r"neg|minus|inv|^1-|_1-", name))
+    is_loss |= is_clear and words[-1] in _ERRORS
+    is_score = name.endswith(("acc", "accuracy")) or (is_clear and words[-1] in _SCORES)
+    if given or not (is_loss or is_score):
         return direction_of(trial, given, is_loss="loss" in name and "neg" not in name)
     natural: Direction = "minimize" if is_loss else "maximize"
     study = getattr(trial, "study", None)

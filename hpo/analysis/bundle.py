@@ -97,6 +97,13 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial, notes: list[s
     code = stored_code(locator.opened.get_study_system_attrs(locator.key.study_id)) or {}
     version = trial.system_attrs.get(attrs.CODE_VERSION)
     command = _copy_source(folder, locator, version)
+    if not (is_latest := version in (None, code.get("number"))):
+        later = "packages" if command.get("number") == version else "arguments and the packages"
+        notes = [
+            *notes,
+            f"The source is version {version} of the study's code, which this trial ran. The "
+            f"{later} are those of version {code.get('number')}.",
+        ]
     # A script's earlier calls of `optimize` get their studies back when it is replayed.
     calls = [RecordedCall(**call) for call in command.get("calls", ())][:-1]
     with closing(Storage(sqlite_url(root / DATABASE_FILE))) as copy:
@@ -115,7 +122,7 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial, notes: list[s
         **{"params": result.params, "seed": result.seed, "dir": within(result.dir)},
         "checkpoint": within(result.checkpoint),
         "folds": [{"value": f.value, "checkpoint": within(f.checkpoint)} for f in result.folds],
-        **{"code_version": version, "git": code.get("git")},
+        **{"code_version": version, "git": code.get("git") if is_latest else None},
         "packages": {"trialyard": metadata.version("trialyard"), **code.get("packages", {})},
     }
     (folder / "trial.json").write_text(json.dumps(finite(facts), indent=2) + "\n")
@@ -177,11 +184,6 @@ def _readme(facts: dict[str, Any], command: dict[str, Any], on_files: list[str])
         )
     elif any(MASK in word for word in command["arguments"]):
         notes.append(f"Put your own secret in place of each `{MASK}`.")
-    if command and command["number"] != facts["code_version"]:
-        notes.append(
-            f"The source is version {facts['code_version']} of the study's code, which this trial "
-            f"ran. The arguments and the packages are those of version {command['number']}."
-        )
     weights = [each["checkpoint"] for each in facts["folds"] or [facts] if each["checkpoint"]]
     where = f"Its weights are in {', '.join(f'`{path}`' for path in weights)}."
     if not weights:

@@ -222,7 +222,9 @@ def _nearness(points: Floats, history: History, model: Model) -> Floats:
     """
     space = model.space
     tried = np.vstack([space.points, space.place([r.trial.params for r in history.running])])
-    gaps = np.linalg.norm(space.embed(points)[:, None] - space.embed(tried), axis=2).min(axis=1)
+    new, old = space.embed(points), space.embed(tried)
+    squares = (new**2).sum(axis=1) + ((old**2).sum(axis=1) - 2 * new @ old.T).min(axis=1)
+    gaps = np.sqrt(squares.clip(min=0))
     reach = min(NEAR, len(tried) ** (-1 / model.features.dimensions))
     return np.asarray((1 - gaps / reach).clip(min=0))
 
@@ -238,6 +240,8 @@ def _neglected_choice(history: History, space: SearchSpace) -> tuple[int, int] |
             chosen = axis.place([r.trial.params.get(name, math.nan) for r in history.records])
             has = ~np.isnan(chosen)
             counts = np.bincount(chosen[has].astype(int), tries[has], minlength=count)
+            # A choice that equals nothing, as NaN, can't be counted.
+            counts[counts == 0] = sum(name in r.trial.params for r in history.records) - has.sum()
             due = DUE * math.sqrt(max(has.sum(), 1) / count)
             shares[column, int(counts.argmin())] = counts.min() / due
     return min((each for each in shares if shares[each] < 1), key=shares.__getitem__, default=None)

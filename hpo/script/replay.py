@@ -39,8 +39,8 @@ from ..study.config import RunnerConfig, ScriptSettings
 from ..study.enqueue import params_of, waiting_trial
 from ..study.join import check_writable
 from ..study.locator import StudyLocator, study_of_script
-from ..study.run_record import as_it_ran
-from ..study.source import of_older_code, what_changed
+from ..study.run_record import SetUp, as_it_ran
+from ..study.source import changed_read_files, of_older_code, what_changed
 from ..worker.observed_trial import ObservedTrial
 from ..worker.run_trial import run_trial
 from ..worker.spec import ObjectiveSpec
@@ -76,7 +76,7 @@ def replay(
     def work(spec: ObjectiveSpec, own: RunnerConfig, *_: object) -> NoReturn:
         code = 1
         try:
-            _train(replace(own, seed=options.seed), number, spec, leader, set_up.seed)
+            _train(replace(own, seed=options.seed), number, spec, leader, set_up)
             code = 0
         except (UsageError, StorageError) as error:
             refuse(str(error))
@@ -102,7 +102,7 @@ def _train(
     number: int | None,
     spec: ObjectiveSpec,
     leader: Leader | None,
-    set_up_seed: int,
+    set_up: SetUp,
 ) -> None:
     script = with_code(spec, options)
     locator = study_of_script(options, script)
@@ -110,7 +110,7 @@ def _train(
         original = chosen_trial(locator, number, how=_HOW)
         seed = original.user_attrs.get(attrs.SEED) if options.seed is None else options.seed
         trial = _in_memory_trial(locator, original, spec, seed, leader)
-        _compare_with_study(locator, options, script, set_up_seed, original)
+        _compare_with_study(locator, options, script, set_up, original)
         folder, stored = _new_folder(locator, original.number), locator.settings
     seeded = "unseeded: it has no stored seed" if seed is None else f"with seed {seed}"
     _say(f"Training trial {original.number} of study {locator.key.name!r} again, {seeded}.")
@@ -162,20 +162,23 @@ def _compare_with_study(
     locator: StudyLocator,
     options: RunnerConfig,
     script: ScriptSettings,
-    set_up_seed: int,
+    set_up: SetUp,
     trial: FrozenTrial,
 ) -> None:
     if (stored := locator.settings) is None:
         return
-    if stored.set_up_seed != set_up_seed and not script.repeats:
+    if stored.set_up_seed != set_up.seed and not script.repeats:
         raise UsageError(
             f"The set-up of study {locator.key.name!r} must be repeated with its own seed, so the "
             "study must be known beforehand. Add --storage and --study."
         )
     system_attrs = locator.opened.get_study_system_attrs(locator.key.study_id)
+    changes = what_changed(system_attrs, options, script)
     if older := of_older_code(system_attrs, [trial]):
-        _say(f"{older} Without FILE and ARGS, replay runs the trial's own.")
-    elif changes := what_changed(system_attrs, options, script):
+        is_own = set_up.code_version == trial.system_attrs[attrs.CODE_VERSION]
+        _say(f"{older} This run has {'that version' if is_own else 'another'}.")
+        changes = changed_read_files(options.root / stored.folder) if is_own else changes
+    if changes:
         _say(f"Changed since the study ran: {', '.join(changes)}.")
 
 

@@ -68,6 +68,8 @@ class SetUp:
     """So many calls only get their stored study back."""
     copies: Mapping[str, str] = field(default_factory=dict)
     """Stored source files, to load in place of the originals."""
+    code_version: int | None = None
+    """That of those copies."""
     is_quiet: bool = False
     """What it prints goes to stderr."""
     is_for_objective: bool = False
@@ -221,7 +223,7 @@ def as_it_ran(
         file = Path(command["file"]).absolute()
         target = Target(file=file, name=command["name"], module=command["module"])
         options = replace(options, target=target)
-        set_up = replace(set_up, copies=command["copies"])
+        set_up = replace(set_up, copies=command["copies"], code_version=command["number"])
         if is_sweep_file(file):
             run_stored_copies(set_up.copies, options.root / calls[-1].folder / FOLDER)
     elif options.target.name:

@@ -242,11 +242,16 @@ def what_changed(
     if (code := stored_code(system_attrs)) is None:
         return found or ["the script"] * (stored.fingerprint != now.fingerprint)
     found += script.code.differences(code) if script.code else []
-    for name, mark in _read_files(options.root / stored.folder).items():
+    return list(dict.fromkeys([*found, *changed_read_files(options.root / stored.folder)]))
+
+
+def changed_read_files(study_folder: Path) -> list[str]:
+    found = []
+    for name, mark in _read_files(study_folder).items():
         with suppress(OSError):  # One that is missing may lie elsewhere on this host.
             if _mark(Path(name), Path(name).stat().st_mtime_ns) != mark:
                 found.append(os.path.relpath(name))
-    return list(dict.fromkeys(found))
+    return found
 
 
 def of_older_code(system_attrs: Mapping[str, Any], trials: Iterable[FrozenTrial]) -> str:
@@ -323,7 +328,8 @@ class _Essentials(ast.NodeTransformer):
     _may_hold_a_budget = True
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        outer, self._may_hold_a_budget = self._may_hold_a_budget, "optimize" in calls_in(node)
+        outer = self._may_hold_a_budget
+        self._may_hold_a_budget = node.name == "__init__" or "optimize" in calls_in(node)
         self.generic_visit(node)
         self._may_hold_a_budget = outer
         return node
@@ -438,6 +444,13 @@ def _settings(
     changed = names((node for node in in_trials if type(node) is not ast.Name), ast.Store)
     # What only a constructor sets counts if the trials read it.
     stored = names((n for n in kept if type(n) is not ast.Name), ast.Store) - (read - changed)
+    stored |= names(_made_by_constructors(trees), ast.Store)
+    shown = (
+        n
+        for n in in_trials
+        if type(n) is ast.JoinedStr or name_of(getattr(n, "func", None)) == "print"
+    )
+    used = names({*in_trials} - {part for node in shown for part in ast.walk(node)}, ast.Load)
     stored |= names(n.value for n in kept if type(n) is ast.Attribute and n.attr in _GROWING)
     declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
     # Not the ends of a range, nor what the trials themselves change.
@@ -453,18 +466,30 @@ def _settings(
             members = {k: v for k, v in members.items() if not read.isdisjoint(k.split("."))}
         else:
             followed.add(watched)
-        is_global = watched.kind in (Variable, ModuleType, type)
+        is_in_code = not (watched.kind is dict or watched.kind.__name__.endswith("Namespace"))
         for key, value in members.items() if watched.size <= MAX_SETTINGS else ():
             *owners, name = str(key).split(".")
             is_own_study = is_a(value, "optuna", "Study") and value.study_name == own_study
             if is_own_study or not left_out.isdisjoint([*owners, name]):
                 continue
-            if is_global and name in read and _NUMBER_OF_TRIALS.fullmatch(name):
+            if is_in_code and name in used and _NUMBER_OF_TRIALS.fullmatch(name):
                 name = "repeats"  # The trials read it, so it may be no budget.
             with suppress(Exception):  # It is of some unusual subclass.
                 if (text := _setting_text(name, value)) is not None:
                     label = watched.label if is_variable else f"{watched.label}.{key}"
                     yield label[:80], [_hash(text), 0.0, 0.0]
+
+
+def _made_by_constructors(trees: list[ast.AST]) -> Iterator[ast.AST]:
+    """What one assigns from a call that has none of its arguments, as a name from the clock."""
+    for tree in trees:
+        if isinstance(tree, ast.FunctionDef) and tree.name.endswith("init__"):
+            given = {each.arg for each in ast.walk(tree.args) if isinstance(each, ast.arg)} - {
+                "self"
+            }
+            for node in (each for each in ast.walk(tree) if isinstance(each, ast.Assign)):
+                if calls_in(node) and given.isdisjoint(map(name_of, ast.walk(node.value))):
+                    yield from node.targets
 
 
 def _settings_of(watched: Watched) -> dict[Any, Any] | None:

@@ -172,8 +172,11 @@ def test_a_paused_trial_finishes_its_finally_and_never_reads_another_trials_file
         import os, pathlib, trialyard
 
         def objective(trial):
-            x = trial.suggest_float("x", 0, 1)
-            file = pathlib.Path(f"best{x:.2f}")
+            trial.suggest_float("x", 0, 1)
+            x = 0.3 + trial.number * 7 % 20 / 1000  # So close that paused trials stay hopeful.
+            file = pathlib.Path(f"best{trial.number}")
+            for others in pathlib.Path().glob("best*") if trial.number == 10 else ():
+                others.write_text("10")
             assert os.environ.setdefault("OPEN_RUN", str(trial.number)) == str(trial.number)
             try:
                 with trialyard.observe(trial, epochs=8) as run:

@@ -161,9 +161,12 @@ def test_it_pauses_and_resumes_and_has_a_result_early():
 
 @pytest.mark.parametrize("trials", [12, 30])
 def test_under_a_count_of_trials_hopeful_ones_wait_and_go_on_once_all_have_started(trials):
-    runner = Runner(trials=trials).run(lambda runner: runner.started == trials)
-    before = runner.resumes
-    assert runner.run().resumes > before
+    def late_resumes(seed):
+        runner = Runner(trials=trials, sampler=CurveSampler(seed))
+        before = runner.run(lambda runner: runner.started == trials).resumes
+        return runner.run().resumes - before
+
+    assert sum(map(late_resumes, range(4))) >= 4
 
 
 def test_no_epochs_wait_for_trials_that_the_time_limit_will_not_allow():

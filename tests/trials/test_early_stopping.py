@@ -54,7 +54,10 @@ def test_a_value_that_is_not_finite_is_never_the_best(value):
     [
         *[(name, "minimize") for name in ("val_f1", "val/f1_macro", "val_r2_score", "mIoU")],
         *[(name, "maximize") for name in ("val_rmse", "eval_error", "dice_loss")],
-        *[(name, None) for name in ("neg_rmse", "one_minus_dice", "heatmap", "answer")],
+        *[
+            (name, None)
+            for name in ("neg_rmse", "one_minus_dice", "heatmap", "val_loss_dice", "acc_mae")
+        ],
     ],
 )
 def test_a_known_metric_is_never_tuned_the_wrong_way_unasked(monitor, refused):

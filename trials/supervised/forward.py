@@ -273,6 +273,8 @@ class Reduction(NamedTuple):
     is_sum: bool = False
     divisor: float = 0.0
     """The plain number that it was last divided by, or 0."""
+    may_be_sum: bool = False
+    """Whether it ends in an addition, and no term of it has been divided."""
 
 
 class _Call(NamedTuple):
@@ -306,7 +308,9 @@ class ReductionWatcher(TorchFunctionMode):
         return result
 
     def reduction_of(self, value: Any) -> Reduction:
-        return self._weigh(value)._replace(divisor=self._divisor_of(value))
+        last, is_divided = self._maker_of(value), any(c.name in _DIVIDING for c in self._calls)
+        may_be_sum = bool(last and last.name in _ADDING and not is_divided)
+        return self._weigh(value)._replace(divisor=self._divisor_of(value), may_be_sum=may_be_sum)
 
     def _divisor_of(self, value: Any) -> float:
         for call in reversed(self._calls):

@@ -208,16 +208,19 @@ class WholeSet:
 
     def _check_is_sum(self, name: str) -> None:
         """It is one if each further copy of a batch adds the same to it."""
-        if len(self.batches) < 2 or not (pair := (last := self.batches[-1]).pair):
-            return
-        with suppress(Exception):  # The user's function may fail in any way on these.
-            joined = (
-                [_joined([side] * n, [last.size] * n, _padded, slice(None)) for side in pair]
-                for n in (1, 2, 3)
-            )
-            one, two, three = (float(to_scalar(name, self._functions[name](*j))) for j in joined)
-            if self._agree(name, two - one, three - two) and not self._agree(name, one, two):
+        if len(self.batches) > 1 and (last := self.batches[-1]).values[name][1].may_be_sum:
+            one, two, three = (self._on_copies(name, last, count) for count in (1, 2, 3))
+            is_linear = math.isfinite(three) and self._agree(name, two - one, three - two)
+            if is_linear and not self._agree(name, one, two):
                 self._summed.add(name)
+
+    def _on_copies(self, name: str, batch: BatchScores, count: int) -> float:
+        with suppress(Exception):  # The user's function may fail in any way on these.
+            sides = (_as_batch(side) if batch.size == 1 else side for side in batch.pair or ())
+            sizes = [batch.size] * count
+            joined = (_joined([side] * count, sizes, _padded, slice(None)) for side in sides)
+            return float(to_scalar(name, self._functions[name](*joined)))
+        return math.nan
 
     def _check_adds_up(self, name: str) -> None:
         if (whole := self._at_once(name)) is None:
@@ -264,6 +267,12 @@ class WholeSet:
                 return self._agree(name, *(on(layout, order) for order in orders))
             return True
 
+        def is_for_one_sample(layout: Layout) -> bool:
+            """As with ``output[0]``: the samples' order counts, and a copy of one does not."""
+            twice = ([self._on_copies(name, batches[i], n) for n in (1, 2)] for i in checked)
+            has_order = not all(ignores_order(layout, index) for index in checked)
+            return has_order and all(self._agree(name, *values) for values in twice)
+
         defined = [i for i, each in enumerate(batches) if name not in each.errors]
         checked = defined[:: math.ceil(len(batches) / _BATCHES_CHECKED)]
         # The shortest in each dimension are those that a layout changes most.
@@ -276,8 +285,8 @@ class WholeSet:
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
                 if all(self._agree(name, again, float(before)) for again, before in values):
-                    if are_single and not all(ignores_order(layout, i) for i in checked):
-                        return None  # It is written for one sample, as with `output[0]`.
+                    if are_single and is_for_one_sample(layout):
+                        return None
                     is_large = name == "loss" and sum(sizes) > MAX_PAIRED_SAMPLES
                     if is_large and all(is_square(layout, count) for count in (2, 3)):
                         return None

@@ -507,8 +507,10 @@ def test_a_raised_budget_goes_on_whatever_the_trials_do_not_read(yard):
         class Tuner:
             def __init__(self):
                 self.pid_at_load, self.seconds, self.winners = os.getpid(), time.process_time(), {}
+                self.tag = str(os.getpid())[-4:]
             def objective(self, trial):
                 args.x = trial.suggest_float("x", 0, 1)
+                trial.set_user_attr("tag", self.tag)
                 os.makedirs("out", exist_ok=True), open(table, "a").close()
                 return args.x * horizon.astype(int)
             def run(self, name):

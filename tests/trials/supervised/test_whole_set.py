@@ -293,3 +293,22 @@ def test_a_function_that_is_written_for_one_sample_is_averaged_over_them():
     )
     assert found["eval_acc"] == expected(model, accuracy)
     assert found["eval_loss"] == expected(model, F.cross_entropy)
+
+
+def test_such_a_sum_that_is_divided_by_the_models_count_is_a_mean():
+    model = network()
+    model.register_forward_hook(lambda own, _, output: setattr(own, "mu", output))
+
+    def loss(output, target):
+        return (((output - one_hot(target)) ** 2).sum() + (model.mu**2).sum()) / len(model.mu)
+
+    found = evaluate(model, DataLoader(data(40), 16), loss=loss)["eval_loss"]
+    assert found == expected(model, loss)
+
+
+def test_a_function_of_the_samples_order_gets_all_of_them_though_they_come_one_by_one():
+    def peak(output, _):
+        return output[:, 0].abs().cumsum(0).mean()
+
+    found = evaluate(model := network(), DataLoader(data(40), 1), loss=peak)["eval_loss"]
+    assert found == expected(model, peak)
