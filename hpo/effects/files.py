@@ -109,6 +109,8 @@ class FileWatcher:
         """For each folder, the trial that has last made it."""
         self._appenders: dict[Path, set[int | None]] = defaultdict(set)
         """For each log, the first few trials that have added to it."""
+        self._first_reads: set[str] = set()
+        """Of all its trials, whatever their names, as those of a data set's files."""
         self._undo: Path | None = None
         self._begin(None)
 
@@ -117,8 +119,6 @@ class FileWatcher:
         self._written: dict[Path, Access] = {}
         self._read: dict[Path, _FileState | None] = {}
         """The files that its code names, as they were when it first read them."""
-        self._first_reads: set[str] = set()
-        """Whatever their names, as those of a data set's files."""
         self._modules = len(sys.modules)
         self._folders: set[Path] = set()
         self._own_folders: set[str] = set()

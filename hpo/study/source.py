@@ -484,9 +484,7 @@ def _made_by_constructors(trees: list[ast.AST]) -> Iterator[ast.AST]:
     """What one assigns from a call that has none of its arguments, as a name from the clock."""
     for tree in trees:
         if isinstance(tree, ast.FunctionDef) and tree.name.endswith("init__"):
-            given = {each.arg for each in ast.walk(tree.args) if isinstance(each, ast.arg)} - {
-                "self"
-            }
+            given = {getattr(each, "arg", "self") for each in ast.walk(tree.args)} - {"self"}
             for node in (each for each in ast.walk(tree) if isinstance(each, ast.Assign)):
                 if calls_in(node) and given.isdisjoint(map(name_of, ast.walk(node.value))):
                     yield from node.targets
@@ -495,10 +493,9 @@ def _made_by_constructors(trees: list[ast.AST]) -> Iterator[ast.AST]:
 def _settings_of(watched: Watched) -> dict[Any, Any] | None:
     """``None`` for an object that holds no settings, or whose attributes vary from run to run."""
     value, kind, members = watched.value, type(watched.value), watched.members or {}
-    if kind is FunctionType:
+    if kind is FunctionType and is_users(value.__globals__):
         parameters = inspect.signature(value, follow_wrapped=False).parameters.values()
-        defaults = {each.name: each.default for each in parameters}
-        return defaults if is_users(value.__globals__) else None
+        return {each.name: each.default for each in parameters}
     if kind is functools.partial:
         return {f"args[{index}]": each for index, each in enumerate(value.args)}
     if kind in (list, tuple, MethodType):  # Only what they hold may have settings.
