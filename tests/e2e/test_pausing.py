@@ -11,7 +11,7 @@ import pytest
 from objectives import PAUSABLE, PLAIN, story
 from optuna.trial import TrialState
 from training import scalars
-from yard import wait_until
+from yard import is_gone, wait_until
 
 WITH_TENSORBOARD = ("run", "tune.py", "--direction", "minimize", "--seed", 1)
 RUN = (*WITH_TENSORBOARD, "--no-tensorboard")
@@ -116,9 +116,11 @@ def test_paused_trials_are_pruned_when_the_time_is_up(yard):
 def test_a_worker_that_cannot_reach_a_checkpoint_leaves_that_trial_alone(yard):
     yard.write("tune.py", PAUSABLE)
     run = hold_with_some_paused(yard, "--trials", 20)
+    worker = yard.held("9-1")
     run.kill()
-    waiting = paused(yard)
     yard.release("9-1")
+    wait_until(lambda: is_gone(worker), "the worker to end")  # It may yet pause its own trial.
+    waiting = paused(yard)
     elsewhere = (*RUN, "--storage", yard.url, "--dir", "elsewhere")
     assert "is paused and hopeful, but its folder" in yard(*elsewhere, code=1).err
     for trial in waiting:  # That says that their files are gone for good.
