@@ -108,6 +108,8 @@ def is_a_repeat(
     Many settings can give one and the same model, as all depths do that a tree never reaches.
     ``is_twin`` says that a finished trial had the very same parameters.
     """
+    if not any(list(row[: len(own)]) == own for row in finished):
+        return False
     # A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one.
     ratio = Fraction(own[0]).limit_denominator(10**5)
     is_coarse = math.isclose(ratio, own[0], rel_tol=1e-13) or float(np.float32(own[0])) == own[0]
@@ -116,8 +118,7 @@ def is_a_repeat(
     ties = [a == b for one, other in combinations(rows, 2) for a, b in zip(one, other, strict=True)]
     chance = ((sum(ties) + is_coarse) / (len(ties) + 1.5)) ** len(own)
     is_large = 0 < _step(own, *rows) <= 1 / _LARGE_FOLD
-    is_enough = len(own) > 1 + is_coarse and (is_twin or is_large or chance < _MOST_CHANCE)
-    return is_enough and any(list(row[: len(own)]) == own for row in finished)
+    return len(own) > 1 + is_coarse and (is_twin or is_large or chance < _MOST_CHANCE)
 
 
 def _step(*rows: Sequence[float]) -> float:

@@ -1,7 +1,8 @@
 """Watching the files that trials write outside the study's folder.
 
-The writes of Python, torch and safetensors are seen as they happen. Those of other C code, or of
-another program, are seen afterwards, at the paths that the code spells out and in its new folders.
+The writes of Python, ``torch.save`` and safetensors are seen as they happen. Those of other C code,
+or of another program, are seen afterwards, at the paths that the code spells out and in the folders
+it makes.
 """
 
 from __future__ import annotations

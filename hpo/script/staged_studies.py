@@ -125,9 +125,9 @@ class StagedStudies:
         is_earlier = _uuid(study) not in (None, *self._uuids)
         own = [trial for trial in added if not (is_earlier and attrs.WORKER in trial.user_attrs)]
         done = sum(trial.state in _COUNTED for trial in own)
-        if len(seen := study.get_trials(deepcopy=False)) > len(own) and counts_what_is_left():
-            is_first_call = staged.place not in self._real
-            done = sum(t.state is not TrialState.FAIL for t in seen) if is_first_call else done
+        seen = [] if staged.place in self._real else study.get_trials(deepcopy=False)
+        if len(seen) > len(own) and counts_what_is_left():
+            done = sum(trial.state is not TrialState.FAIL for trial in seen)
         sampler = None if study.sampler in staged.defaults else study.sampler
         pruner = None if study.pruner in staged.defaults else study.pruner
         script = ScriptSettings(

@@ -134,7 +134,7 @@ class _Joining:
 
     def __post_init__(self) -> None:
         options, script, calls = self.options, self.script, self.last.calls if self.last else []
-        self._earlier = calls[: self.index]
+        self._calls, self._earlier = calls, calls[: self.index]
         # The script may skip what it has finished, so a call is not known by its index.
         later = (call for call in calls[self.index :] if script.study or call.place == script.place)
         self._recorded = next(later, None)
@@ -219,12 +219,11 @@ class _Joining:
         if is_prefix and not (self._has_same_code(name) and not taken):
             name = f"{name}-{script.study or len(taken) + 1}"
         candidates = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
+        free = (each for each in candidates if study_rows.find(self.session, each) is None)
         if not self._is_unnamed and not self._is_name_reused(name):
             return next(each for each in candidates if each not in taken)
         if not self._is_unnamed:
-            calls = self.last.calls if self.last else []
-            own = (c.study for c in calls if c.place == script.place and c.study not in taken)
-            free = (each for each in candidates if study_rows.find(self.session, each) is None)
+            own = (c.study for c in self._calls if c.place == script.place and c.study not in taken)
             return next(itertools.chain(own, free))
         if recorded and self.last and self._has_same_code(recorded.study):
             # A script that only failed after its last call is run anew if its ranges have changed.
@@ -235,31 +234,28 @@ class _Joining:
                 return recorded.study
         elif not self.last and self._is_unfinished_without_record(name):
             return name
-        new = next(each for each in candidates if study_rows.find(self.session, each) is None)
         if recorded and not self.index and study_rows.find(self.session, recorded.study):
             self._notes.append(
                 f"This is a new run. To go on with the last, add --study {quote(recorded.study)}, "
                 f"or in Python study={recorded.study!r}."
             )
-        return new
+        return next(free)
 
     def _is_name_reused(self, name: str) -> bool:
         """Whether a loop gives it to each of its studies in memory. A rerun may skip some."""
         options, script = self.options, self.script
         if script.storage or options.study or script.default_name or not script.is_one_of_several:
             return False
-        calls = self.last.calls if self.last else []
-        is_anothers = any(call.study == name and call.place != script.place for call in calls)
-        return is_anothers or any(call.study == f"{name}-2" for call in calls)
+        is_anothers = any(call.study == name and call.place != script.place for call in self._calls)
+        return is_anothers or any(call.study == f"{name}-2" for call in self._calls)
 
     def _may_grow(self, recorded: RecordedCall) -> bool:
         """Not if one of the run's calls has gone on from another's study or variables.
 
         Nor with other ranges, since an old trial could win from outside them.
         """
-        calls = self.last.calls if self.last else []
-        is_continued = any(each.repeats and each.study == recorded.study for each in calls)
-        saved = (each.variables_file(self.options.root) for each in calls)
+        is_continued = any(each.repeats and each.study == recorded.study for each in self._calls)
+        saved = (each.variables_file(self.options.root) for each in self._calls)
         has_variables = sum(f.exists() and f.with_name(DEPENDENT).exists() for f in saved) > 1
         return not (is_continued or has_variables) and recorded.ranges == self._ranges
 

@@ -59,7 +59,7 @@ class FileRecord:
         self.emptied: set[str] = set()
         """The files that it has started afresh outside of its loops."""
         self.continued: dict[str, int] = {}
-        """Those that it has opened for appending outside of its loops, with their sizes before."""
+        """Those that it has opened to append or update outside its loops, with their old sizes."""
         self.written: set[str] = set()
         """Those that it has written within its loops."""
         self.temporary: set[str] = set()

@@ -8,7 +8,7 @@
     resume-7+120.pt     a checkpoint 120 steps into epoch 8, with files named likewise
     resume-texts/       long texts of the run's state, shared between the manifests
     resume-restarts.json  why the run can't resume, and how often it has started again for that
-    best.pt             a hard link to the best epoch's weights
+    best.pt             a hard link to the best epoch's weights, or to those that earned the value
 
 The manifest is written last, and the files that it needs stay as long as it does. So wherever a
 kill falls, the newest checkpoint is whole, and so is the one before it. An epoch's weights are

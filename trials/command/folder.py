@@ -111,7 +111,7 @@ class ProgramFolder:
 
     def set_weights_aside(self, name: str, after: float, before: float) -> None:
         """If they were written between these times. A resumed program may forget its best value."""
-        weights, copy = self.weights, self._paths.checkpoints / f"{PREFIX}weights-{name}"
+        weights, copy = self.weights, self._aside(name)
         if weights and weights.is_file() and weights not in self.checkpoints:
             self._weights_written = weights.stat().st_mtime
             if after < self._weights_written < before and not copy.exists():
@@ -126,7 +126,7 @@ class ProgramFolder:
             self._are_overwritten.touch()
 
     def put_weights_back(self, name: str) -> None:
-        copy = self._paths.checkpoints / f"{PREFIX}weights-{name}"
+        copy = self._aside(name)
         if self.weights and copy.exists() and self._are_overwritten.exists():
             with draft_of(self.weights) as draft:
                 shutil.copyfile(copy, draft)
@@ -189,6 +189,9 @@ class ProgramFolder:
         with suppress(FileNotFoundError):
             shutil.copyfile(source / reports, records / reports)
         marker.unlink()
+
+    def _aside(self, name: str) -> Path:
+        return self._paths.checkpoints / f"{PREFIX}weights-{name}"
 
     def _kept(self, weights: Path) -> Path:
         return self._paths.checkpoints / f"best{weights.suffix}"

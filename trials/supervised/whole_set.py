@@ -224,13 +224,14 @@ class WholeSet:
 
     def _check_adds_up(self, name: str) -> None:
         if (whole := self._at_once(name)) is None:
-            return self._check_is_sum(name)
+            self._check_is_sum(name)
+            return
         if not any(name in each.errors for each in self.batches):
             if self._agree(name, whole, self._by_batch(name)):
-                return None
+                return
             if self._is_total(name, whole):
                 self._summed.add(name)
-                return None
+                return
         if name != "loss" or self._loss_decides:
             raise Refusal(
                 f"{name!r} is not a mean over batches, and the outputs of the whole set do not fit "
@@ -246,9 +247,8 @@ class WholeSet:
         if not 2 <= len(pairs) == len(batches):
             return None
 
-        if are_single := set(sizes) == {
-            1
-        }:  # Then a single number is a sample's, and no term of the loss.
+        # Then a single number is a sample's, and no term of the loss.
+        if are_single := set(sizes) == {1}:
             pairs = [(_as_batch(output), _as_batch(target)) for output, target in pairs]
 
         def on(layout: Layout, chosen: slice) -> float:
