@@ -53,6 +53,7 @@ def check(trial, seed, rank=0):
             o.movedim(1, 2).flatten(0, 1), t.flatten(), weights, label_smoothing=0.1
         ),
         masked_mean,
+        lambda o, t: -(o.gather(1, t.clamp(min=0)[:, None])[:, 0] * (t >= 0)).sum(),
     ]
     loss = draw.choice(losses)
     metrics = {

@@ -251,9 +251,9 @@ class ParallelUpdater(Updater):
         """The model's come first, since an optimizer made from a set has them in any order."""
         return dict.fromkeys(chain(self._model.parameters(), self._parameters()))
 
-    def _mean(self, weight: Any) -> Any:
-        """Over the ranks. On a GPU it is a tensor, so that nobody waits for it."""
-        total = torch.zeros((), device=self._device) + weight
+    def _mean(self, number: Any) -> Any:
+        """On a GPU it is a tensor, so that nobody waits for it."""
+        total = torch.zeros((), device=self._device) + number
         dist.all_reduce(total)
         return (float(total) if total.is_cpu else total) / dist.get_world_size()
 

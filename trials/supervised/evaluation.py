@@ -79,7 +79,10 @@ def evaluate(
         place_beside(model, [loss, *metrics.values()])
     context, tracker = current_context(), active_tracker.get()
     loss_decides = not metrics or bool(tracker and tracker.state.monitor == f"{tag}_loss")
-    whole_set = WholeSet(None if loss is None else step.mean_loss, metrics, loss_decides)
+    sampler = getattr(batches, "batch_sampler", None)
+    full_size = getattr(sampler, "batch_size", None) or 0
+    drops_last = getattr(sampler, "__dict__", {}).get("drop_last")
+    whole_set = WholeSet(None if loss is None else step.mean_loss, metrics, loss_decides, full_size)
     meter = None if groups is None else GroupMeter(groups)
     results: dict[str, float] = {}
     events = _Events(ObserverList(observers), tag)
@@ -90,10 +93,8 @@ def evaluate(
         stack.enter_context(torch.set_grad_enabled(grad))
         if tracker:
             stack.enter_context(tracker.validations.noting(None if forward else model, results))
-        sampler, full_size = getattr(batches, "batch_sampler", None), 0
-        if getattr(sampler, "__dict__", {}).get("drop_last"):
+        if drops_last:
             stack.enter_context(patch.object(sampler, "drop_last", False))
-            full_size = getattr(sampler, "batch_size", 0)
         stack.enter_context(whole_set.objects.one_pass(may_sync=current_ranks().size == 1))
 
         def measure(batch: Any) -> Any:
@@ -101,7 +102,7 @@ def evaluate(
             try:
                 result = step(batch)
             except (RuntimeError, ValueError, AssertionError):
-                if (size or full_size) < full_size:
+                if drops_last and (size or full_size) < full_size:
                     return None  # The model takes only whole batches, which is why it was dropped.
                 raise
             scores = whole_set.measure(result, 1 if size is None else size)

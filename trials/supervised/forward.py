@@ -10,9 +10,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from ..batches import device_of, map_tensors, mover
+from ..result import Refusal
 
 if TYPE_CHECKING:
     from ..batches import Placement
@@ -109,8 +111,8 @@ class ForwardPass:
             # The commonest case goes straight through: a small model feels each check.
             inputs, target = batch
             if type(inputs) is torch.Tensor:
-                output, _ = _unpack(self.model(inputs))
-                return StepOutput(output, target, _mean(self.loss(output, target)))
+                output, _ = _unpack(raw := self.model(inputs))
+                return StepOutput(output, target, _mean(score(self.loss, output, target, raw)))
         watcher: Any = ReductionWatcher() if self.weighs else nullcontext()
         with watcher if self.loss is None else nullcontext():
             raw, target, groups = self._run_model(batch)
@@ -118,7 +120,7 @@ class ForwardPass:
         if self.dtype is not None:
             output = map_tensors(output, lambda t: t.float() if t.dtype == self.dtype else t)
         with watcher:  # Outside autocast, which on CUDA refuses BCELoss.
-            each = loss if self.loss is None else self.loss(output, target)
+            each = loss if self.loss is None else score(self.loss, output, target, raw)
             loss = _mean(each)
         if not self.weighs:
             return StepOutput(output, target, loss)
@@ -133,7 +135,7 @@ class ForwardPass:
         return _unpack(raw)
 
     def mean_loss(self, output: Any, target: Any) -> Any:
-        return _mean(self.loss(output, target))
+        return _mean(score(self.loss, output, target))
 
     def _run_model(self, batch: Any) -> tuple[Any, Any, Any]:
         """Returns its output, the target and the groups."""
@@ -166,6 +168,31 @@ class ForwardPass:
         if isinstance(plan := self._plans[keys], str):
             return model(inputs[plan])
         return model(**{name: inputs[key] for name, key in plan}) if plan else model(inputs)
+
+
+def score(function: Metric, output: Any, target: Any, whole: Any = None) -> Any:
+    """Calls a loss or a metric. One that takes the logits out by name gets the ``whole`` output."""
+    try:
+        return function(output, target)
+    except (IndexError, AttributeError):
+        if whole is not output:
+            with suppress(TypeError, AttributeError, LookupError):  # Then that was not the cause.
+                return function(_OnlyLogits(logits=output) if whole is None else whole, target)
+        raise
+
+
+class _OnlyLogits(dict[str, Any]):
+    """Stands for the whole output, of which the rest is not kept."""
+
+    logits = property(itemgetter("logits"))
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            raise KeyError(key)
+        raise Refusal(
+            f"A metric gets only the output's logits, and not its {key!r}. To pass it all parts, "
+            "give 'logits' another name."
+        )
 
 
 def is_metric_object(metric: Any) -> bool:
@@ -274,7 +301,7 @@ class Reduction(NamedTuple):
     divisor: float = 0.0
     """The plain number that it was last divided by, or 0."""
     may_be_sum: bool = False
-    """Whether it ends in an addition, and no term of it has been divided."""
+    """Whether it is made of sums, with no mean, and no division but that by ``divisor``."""
 
 
 class _Call(NamedTuple):
@@ -308,9 +335,11 @@ class ReductionWatcher(TorchFunctionMode):
         return result
 
     def reduction_of(self, value: Any) -> Reduction:
-        last, is_divided = self._maker_of(value), any(c.name in _DIVIDING for c in self._calls)
-        may_be_sum = bool(last and last.name in _ADDING and not is_divided)
-        return self._weigh(value)._replace(divisor=self._divisor_of(value), may_be_sum=may_be_sum)
+        weighed, divisor = self._weigh(value), self._divisor_of(value)
+        kinds = [call.options.get("reduction", call.name) for call in self._calls]
+        is_undivided = sum(map(kinds.count, _DIVIDING)) == bool(divisor)
+        may_be_sum = "sum" in kinds and is_undivided and {"mean", *_LOSSES}.isdisjoint(kinds)
+        return weighed._replace(divisor=divisor, may_be_sum=may_be_sum)
 
     def _divisor_of(self, value: Any) -> float:
         for call in reversed(self._calls):

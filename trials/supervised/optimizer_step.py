@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from ...observers.base import batch_size
+from ..batches import map_tensors
 from ..metrics import to_scalar
 from ..result import Refusal
 from ..schedules import Schedule
 from .forward import ForwardPass, StepOutput
+from .resume_check import leaving_no_trace
+from .whole_set import is_sum
 
 
 class Updater:
@@ -38,6 +41,13 @@ class Updater:
         self._batches = 0
         self._weight: Any = 0.0
         self._expected_weight: Any = 0.0
+        self._is_sum: bool | None = None  # Until a batch has shown it.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_sum": self._is_sum}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._is_sum = state["is_sum"]
 
     def learn(self, batch: Any) -> StepOutput:
         result = self._step(batch)
@@ -75,11 +85,26 @@ class Updater:
         """What the loss is the mean of. ``None`` if it is a sum, or is added to no other."""
         if result.loss is None:
             raise ValueError("The model's output has no loss. Pass loss=, such as cross_entropy.")
-        if result.reduction is None or result.reduction.is_sum:
+        if (reduction := result.reduction) is None:
             return None
-        weight = result.reduction.weight
-        weight = to_scalar("The weight", (batch_size(batch) or 1) if weight is None else weight)
-        return beside(weight, result.loss)
+        size = batch_size(batch) or 1
+        if self._is_sum is None:
+            with leaving_no_trace([self._step.loss]):
+                pair = map_tensors((result.output, result.target), torch.Tensor.detach)
+                adds_up = is_sum(self._step.mean_loss, pair, size, reduction)
+                # A loss of 0 shows nothing, and has added nothing to the gradients.
+                if vote := float(self._mean(bool(result.loss) * (1 if adds_up else -1))):
+                    self._is_sum = vote > 0
+            if self._is_sum:
+                self._weight = self._expected_weight = 0.0
+        if reduction.is_sum or (self._is_sum and not reduction.is_exact):
+            return None
+        weight = size if reduction.weight is None else reduction.weight
+        return beside(to_scalar("The weight", weight), result.loss)
+
+    def _mean(self, number: Any) -> Any:
+        """Over the ranks."""
+        return number
 
     def _add(self, loss: Any, weight: Any) -> None:
         if not self._batches:

@@ -100,21 +100,28 @@ class ResumeCheck:
             rng.restore(before, [self._val])
 
     def _output(self, batch: Any, random: Mapping[str, Any] | None = None) -> list[float]:
-        before, put_back, values = rng.global_state(), _note_state([self._step.model]), []
-        try:
+        with leaving_no_trace([self._step.model]), suppress(Exception):
             if random:
                 rng.set_global_state(random)
             for module in self._step.model.modules():
                 module.training = False  # Directly, since a layer's train() may change its weights.
-            with torch.no_grad(), suppress(Exception):
-                batch = map_tensors(batch, torch.clone)  # The model may change it in place.
-                for part in tree_leaves(None if batch is None else self._step.output_of(batch)):
-                    if isinstance(part, torch.Tensor):
-                        values += sample_of(part, _SAMPLED).astype(float).tolist()
-        finally:
-            put_back()
-            rng.set_global_state(before)
-        return values
+            batch = map_tensors(batch, torch.clone)  # The model may change it in place.
+            parts = tree_leaves(None if batch is None else self._step.output_of(batch))
+            samples = (sample_of(part, _SAMPLED) for part in parts if torch.is_tensor(part))
+            return [value for each in samples for value in each.astype(float).tolist()]
+        return []
+
+
+@contextmanager
+def leaving_no_trace(things: Sequence[Any]) -> Iterator[None]:
+    """For a call that the user has not asked for. These modules and the generators are put back."""
+    before, put_back = rng.global_state(), _note_state(things)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        put_back()
+        rng.set_global_state(before)
 
 
 @contextmanager
@@ -164,16 +171,17 @@ def _is_small(thing: Any) -> bool:
     return is_stateful(thing) and not is_other and size_of(thing.state_dict()) < 1 << 20
 
 
-def _note_state(models: Sequence[torch.nn.Module]) -> Callable[[], None]:
+def _note_state(things: Sequence[Any]) -> Callable[[], None]:
     """A forward pass may set attributes, add to lists or move buffers, as a stateful model does.
 
     Returns a function that puts them back.
     """
-    modules = [(module, module.training) for model in models for module in model.modules()]
+    models = torch.nn.ModuleList(each for each in things if isinstance(each, torch.nn.Module))
+    modules = [(module, module.training) for module in models.modules()]
     spaces = [space for m, _ in modules for space in (vars(m), vars(m).get("_buffers"))]
     copies = [(space, dict(space)) for space in spaces if isinstance(space, dict)]
     lists = [(x, len(x)) for m, _ in modules for x in vars(m).values() if type(x) is list]
-    plain = (b for model in models for b in model.buffers() if type(b) is torch.Tensor)
+    plain = (b for b in models.buffers() if type(b) is torch.Tensor)
     buffers = [(b, b.clone()) for b in plain if b.layout == torch.strided and not b.is_meta]
 
     def put_back() -> None:

@@ -147,7 +147,7 @@ def fit(
         trial,
         epochs=epochs,
         content=content,
-        parts={"data": data, "steps": step_resume},
+        parts={"data": data, "steps": step_resume, "updater": updater},
         resume_steps=True,
         monitor=monitor,
         device=next((weights.device for weights in model.parameters()), None),

@@ -17,6 +17,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -28,15 +29,18 @@ from torch.utils._pytree import tree_leaves
 from ..batches import map_tensors
 from ..metrics import to_scalar
 from ..result import Refusal, corrupts_cuda_context, is_out_of_memory
-from .forward import Metric, Reduction, ReductionWatcher, StepOutput, is_metric_object
+from .forward import Metric, Reduction, ReductionWatcher, StepOutput, is_metric_object, score
 
 MAX_KEPT_BYTES = 256 << 20
 MAX_PAIRED_SAMPLES = 10_000
 _BATCHES_CHECKED = 8
+_BACKWARDS = slice(None, None, -1)
 _CAN_SYNC = "distributed_available_fn"  # TorchMetrics calls it.
 
-Layout = Callable[[Sequence[torch.Tensor], slice], list[torch.Tensor]]
-"""Gives the chosen batches' tensors a shape in which those of all could be concatenated."""
+Join = Callable[[Sequence[torch.Tensor], slice], torch.Tensor]
+"""Of a tensor from each batch, it makes the chosen ones into one."""
+Layout = tuple[Join, Join]
+"""For the output and for the target."""
 
 
 class MetricObjects:
@@ -94,7 +98,7 @@ def in_training(metrics: Mapping[str, Any], result: StepOutput) -> dict[str, Any
 def _value_or_error(metric: Metric, output: Any, target: Any) -> Any:
     """A metric that has no value on one batch may still have one on the whole set."""
     try:
-        return metric(output, target)
+        return score(metric, output, target)
     except (ValueError, ArithmeticError, TypeError, IndexError, RuntimeError) as error:
         if is_out_of_memory(error) or corrupts_cuda_context(error):
             raise
@@ -117,12 +121,17 @@ class BatchScores:
 class WholeSet:
     """Every rank calls ``measure``. Rank 0 is given all ranks' results, in the order of the set."""
 
-    def __init__(self, loss: Metric | None, metrics: Mapping[str, Any], loss_decides: bool) -> None:
-        """Unless ``loss_decides`` which model wins, the loss is never refused."""
+    def __init__(
+        self, loss: Metric | None, metrics: Mapping[str, Any], loss_decides: bool, full_size: int
+    ) -> None:
+        """Unless ``loss_decides`` which model wins, the loss is never refused.
+
+        ``full_size`` is the loader's batch size, or 0.
+        """
         self.objects = MetricObjects(metrics)
         self._metrics = {n: each for n, each in metrics.items() if not is_metric_object(each)}
         self._functions = ({"loss": loss} if loss else {}) | self._metrics
-        self._loss_decides = loss_decides
+        self._loss_decides, self._full_size = loss_decides, full_size
         self.batches: list[BatchScores] = []
         self._measured = self._measured_bytes = self._kept_bytes = 0
         self._is_keeping = True
@@ -207,20 +216,9 @@ class WholeSet:
         return total / weights if weights else math.nan
 
     def _check_is_sum(self, name: str) -> None:
-        """It is one if each further copy of a batch adds the same to it."""
-        if len(self.batches) > 1 and (last := self.batches[-1]).values[name][1].may_be_sum:
-            one, two, three = (self._on_copies(name, last, count) for count in (1, 2, 3))
-            is_linear = math.isfinite(three) and self._agree(name, two - one, three - two)
-            if is_linear and not self._agree(name, one, two):
-                self._summed.add(name)
-
-    def _on_copies(self, name: str, batch: BatchScores, count: int) -> float:
-        with suppress(Exception):  # The user's function may fail in any way on these.
-            sides = (_as_batch(side) if batch.size == 1 else side for side in batch.pair or ())
-            sizes = [batch.size] * count
-            joined = (_joined([side] * count, sizes, _padded, slice(None)) for side in sides)
-            return float(to_scalar(name, self._functions[name](*joined)))
-        return math.nan
+        last, function = self.batches[-1], self._functions[name]
+        if self.batches[1:] and is_sum(function, last.pair, last.size, last.values[name][1]):
+            self._summed.add(name)
 
     def _check_adds_up(self, name: str) -> None:
         if (whole := self._at_once(name)) is None:
@@ -252,8 +250,7 @@ class WholeSet:
             pairs = [(_as_batch(output), _as_batch(target)) for output, target in pairs]
 
         def on(layout: Layout, chosen: slice) -> float:
-            joined = (_joined(side, sizes, layout, chosen) for side in zip(*pairs, strict=True))
-            return float(to_scalar(name, function(*joined)))
+            return _on_joined(function, pairs, sizes, layout, chosen)
 
         def is_square(layout: Layout, count: int) -> bool:
             with _SquareWatcher(sum(sizes[:count])) as watcher, suppress(Exception):
@@ -269,37 +266,89 @@ class WholeSet:
 
         def is_for_one_sample(layout: Layout) -> bool:
             """As with ``output[0]``: the samples' order counts, and a copy of one does not."""
-            twice = ([self._on_copies(name, batches[i], n) for n in (1, 2)] for i in checked)
+            twice = ([_on_copies(function, pairs[i], 1, n) for n in (1, 2)] for i in checked)
             has_order = not all(ignores_order(layout, index) for index in checked)
             return has_order and all(self._agree(name, *values) for values in twice)
 
         defined = [i for i, each in enumerate(batches) if name not in each.errors]
         checked = defined[:: math.ceil(len(batches) / _BATCHES_CHECKED)]
         # The shortest in each dimension are those that a layout changes most.
-        shapes = {i: getattr(tree_leaves(pairs[i])[0], "shape", ()) for i in defined}
-        for axis in range(min(map(len, shapes.values()), default=0)):
-            checked.append(min(shapes, key=lambda i: shapes[i][axis]))
-        for layout in (_padded, _by_position):
+        shapes = [_shape_of(pair) for pair in pairs]
+        for axis in range(min(map(len, shapes)) if defined else 0):
+            checked.append(min(defined, key=lambda i: shapes[i][axis]))
+        for layout in _layouts(shapes, self._full_size):
             with suppress(Exception):  # The user's function may fail in any way on this layout.
                 values = (
                     (on(layout, slice(i, i + 1)), batches[i].values[name][0]) for i in checked
                 )
-                if all(self._agree(name, again, float(before)) for again, before in values):
-                    if are_single and is_for_one_sample(layout):
-                        return None
-                    is_large = name == "loss" and sum(sizes) > MAX_PAIRED_SAMPLES
-                    if is_large and all(is_square(layout, count) for count in (2, 3)):
-                        return None
-                    return on(layout, slice(None))
+                if not all(self._agree(name, again, float(before)) for again, before in values):
+                    continue
+                if are_single and is_for_one_sample(layout):
+                    return None
+                is_large = name == "loss" and sum(sizes) > MAX_PAIRED_SAMPLES
+                if is_large and all(is_square(layout, count) for count in (2, 3)):
+                    return None
+                whole = on(layout, slice(None))
+                # If the second dimension is time after all, another order gives another value.
+                if layout in _BATCH_FIRST or self._agree(name, whole, on(layout, _BACKWARDS)):
+                    return whole
         return None
 
     def _agree(self, name: str, first: float, second: float) -> bool:
-        output = (self.batches[0].pair or [None])[0]
-        is_coarse = getattr(output, "dtype", None) in (torch.float16, torch.bfloat16)
-        share = 1e-2 if is_coarse else 1e-5
+        share = 1e-2 if _has_16_bits(self.batches[0].pair) else 1e-5
         scale = abs(float(self.batches[0].values[name][0]))  # For a mean whose terms cancel.
         is_close = math.isclose(first, second, rel_tol=share, abs_tol=max(1e-12, share * scale))
         return is_close or (math.isnan(first) and math.isnan(second))
+
+
+def is_sum(function: Metric, pair: Any, size: int, reduction: Reduction) -> bool:
+    """Whether each further copy of this output and target adds the same to the function's value."""
+    # A divisor that may count samples or tokens makes it a mean, even if that is a constant.
+    divisor, shape = reduction.divisor, _shape_of(pair)
+    if not (pair and reduction.may_be_sum) or (divisor and (divisor >= size or divisor in shape)):
+        return False
+    is_close, found = partial(math.isclose, rel_tol=0.03 if _has_16_bits(pair) else 1e-3), []
+    for layout in [_BATCH_FIRST[0], *(_TIME_FIRST if len(shape) == 3 else ())]:
+        one, two, three = (_on_copies(function, pair, size, n, layout) for n in (1, 2, 3))
+        if math.isfinite(three):
+            found.append(is_close(two - one, three - two) and not is_close(one, two))
+    return set(found) == {True}
+
+
+def _on_copies(
+    function: Metric, pair: Any, size: int, count: int, layout: Layout | None = None
+) -> float:
+    with suppress(Exception):  # The user's function may fail in any way on these.
+        pairs = [[_as_batch(side) if size == 1 else side for side in pair]] * count
+        return _on_joined(function, pairs, [size] * count, layout or _BATCH_FIRST[0], slice(None))
+    return math.nan
+
+
+def _on_joined(
+    function: Metric, pairs: Sequence[Any], sizes: Sequence[int], layout: Layout, chosen: slice
+) -> float:
+    sides = zip(zip(*pairs, strict=True), layout, strict=True)
+    output, target = (_joined(parts, sizes, join, chosen) for parts, join in sides)
+    return float(to_scalar("The value", score(function, output, target)))
+
+
+def _layouts(shapes: Sequence[Sequence[int]], full_size: int) -> list[Layout]:
+    """Those that outputs of these shapes may have, the likeliest first."""
+    if set(map(len, shapes)) != {3}:
+        return _BATCH_FIRST
+    *others, last = (shape[1] for shape in shapes)
+    if set(others) != {full_size or others[0]} or last > others[0]:
+        return _BATCH_FIRST
+    is_known = full_size and shapes[0][0] != full_size
+    return _TIME_FIRST + _BATCH_FIRST if is_known else _BATCH_FIRST + _TIME_FIRST
+
+
+def _shape_of(pair: Any) -> Sequence[int]:
+    return getattr(tree_leaves(pair)[0], "shape", ())
+
+
+def _has_16_bits(pair: Any) -> bool:
+    return bool(pair) and getattr(pair[0], "dtype", None) in (torch.float16, torch.bfloat16)
 
 
 class _SquareWatcher(TorchFunctionMode):
@@ -321,12 +370,12 @@ def _as_batch(part: Any) -> Any:
     return part[None] if isinstance(part, torch.Tensor) and not part.ndim else part
 
 
-def _joined(parts: Sequence[Any], sizes: Sequence[int], layout: Layout, chosen: slice) -> Any:
+def _joined(parts: Sequence[Any], sizes: Sequence[int], join: Join, chosen: slice) -> Any:
     """The chosen batches' parts as one, of the same structure."""
     first = parts[0]
     if isinstance(first, torch.Tensor) and (ndim := max(part.ndim for part in parts)):
         # A model that ends in squeeze() drops the first dimension of a batch of one sample.
-        return torch.cat(layout([p if p.ndim == ndim else p[None] for p in parts], chosen))
+        return join([p if p.ndim == ndim else p[None] for p in parts], chosen)
     if isinstance(first, torch.Tensor):  # A further term of the loss, say.
         shares = torch.tensor(sizes[chosen], device=first.device) / sum(sizes[chosen])
         return (torch.stack(list(parts[chosen])) * shares).sum()
@@ -335,15 +384,15 @@ def _joined(parts: Sequence[Any], sizes: Sequence[int], layout: Layout, chosen: 
     if isinstance(first, Mapping):
         twin: Any = copy.copy(first)
         for key in first:
-            twin[key] = _joined([part[key] for part in parts], sizes, layout, chosen)
+            twin[key] = _joined([part[key] for part in parts], sizes, join, chosen)
         return twin
     if is_dataclass(first):
-        vars(twin := copy.copy(first)).update(_joined([*map(vars, parts)], sizes, layout, chosen))
+        vars(twin := copy.copy(first)).update(_joined([*map(vars, parts)], sizes, join, chosen))
         return twin
     if isinstance(first, list | tuple):
         if _has_an_item_for_each_sample(parts, sizes):
             return [item for part in parts[chosen] for item in part]
-        items = [_joined(each, sizes, layout, chosen) for each in zip(*parts, strict=True)]
+        items = [_joined(each, sizes, join, chosen) for each in zip(*parts, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
     if all(part == first for part in parts):
         return first
@@ -360,25 +409,33 @@ def _has_an_item_for_each_sample(parts: Sequence[Any], sizes: Sequence[int]) -> 
     return not all(shape and shape[0] == size for shape, size in shapes)
 
 
-def _padded(parts: Sequence[torch.Tensor], chosen: slice) -> list[torch.Tensor]:
+def _padded(parts: Sequence[torch.Tensor], chosen: slice) -> torch.Tensor:
     """To the largest shape. Labels are padded with the negative number that they use, if any."""
     shapes = {part.shape[1:] for part in parts}
     if len(shapes) == 1:
-        return list(parts[chosen])
+        return torch.cat(list(parts[chosen]))
     largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
     fill = 0 if parts[0].is_floating_point() else min(0, *(int(part.min()) for part in parts))
     padded = [part.new_full((len(part), *largest), fill) for part in parts[chosen]]
     for whole, part in zip(padded, parts[chosen], strict=True):
         whole[tuple(map(slice, part.shape))] = part
-    return padded
+    return torch.cat(padded)
 
 
-def _by_position(parts: Sequence[torch.Tensor], chosen: slice) -> list[torch.Tensor]:
+def _by_position(parts: Sequence[torch.Tensor], chosen: slice) -> torch.Tensor:
     """Each token or pixel becomes a sample of its own, which needs no padding."""
     shape = parts[0].shape
     ragged = [d for d in range(1, len(shape)) if any(part.shape[d] != shape[d] for part in parts)]
-    if not ragged:
-        raise ValueError("It has no positions.")
     rest = [1 if d in ragged else shape[d] for d in range(1, len(shape))]
     front = list(range(1, len(ragged) + 1))
-    return [part.movedim(ragged, front).reshape(-1, *rest) for part in parts[chosen]]
+    return torch.cat([part.movedim(ragged, front).reshape(-1, *rest) for part in parts[chosen]])
+
+
+def _time_first(parts: Sequence[torch.Tensor], chosen: slice) -> torch.Tensor:
+    """Along the second dimension, where there is one."""
+    axis = min(1, parts[0].ndim - 1)
+    return _padded([part.movedim(axis, 0) for part in parts], chosen).movedim(0, axis).contiguous()
+
+
+_BATCH_FIRST: list[Layout] = [(_padded, _padded), (_by_position, _by_position)]
+_TIME_FIRST: list[Layout] = [(_time_first, _time_first), (_time_first, _padded)]

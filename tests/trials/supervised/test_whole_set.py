@@ -230,6 +230,12 @@ def test_a_batch_of_one_sample_does_not_spoil_a_metric(metric, size):
         nn.MultiMarginLoss(reduction="sum"),
         lambda o, t: torch.stack([F.cross_entropy(o, t), o.square().mean()]).sum(),
         lambda o, t: F.cross_entropy(o, t, reduction="sum") * (1 / len(t)),
+        lambda o, t: (o - one_hot(t)).square().sum(),
+        lambda o, t: (o - one_hot(t)).square().sum() / 5,
+        lambda o, t: 0.5 * (o - one_hot(t)).abs().mean(1).sum() + o.square().sum(),
+        lambda o, t: ((o - one_hot(t)).square() / len(t)).sum(),
+        lambda o, t: (o - one_hot(t)).square().mean(0).sum(),
+        lambda o, t: (o - one_hot(t)).square().sum() / len(t),
     ],
 )
 def test_accumulated_sums_and_means_give_the_update_of_one_batch(loss):
@@ -312,3 +318,90 @@ def test_a_function_of_the_samples_order_gets_all_of_them_though_they_come_one_b
 
     found = evaluate(model := network(), DataLoader(data(40), 1), loss=peak)["eval_loss"]
     assert found == expected(model, peak)
+
+
+def f1(scores, labels):
+    return macro_f1(scores.reshape(-1, 3), labels.reshape(-1))
+
+
+TIME_FIRST = {
+    "by token": (lambda y: y.T, f1),
+    "flat labels": (lambda y: y.T.flatten(), f1),
+    "labels by sample": (lambda y: y, lambda o, t: f1(o.transpose(0, 1), t)),
+    "shifted": (lambda y: y.T, lambda o, t: f1(o[1:], t[1:])),
+    "last step": (lambda y: y[:, 0], lambda o, t: f1(o[-1], t)),
+    "whole sequences": (lambda y: y.T, lambda o, t: (o.argmax(2) == t).all(0).float().mean()),
+}
+
+
+@pytest.mark.parametrize("size", [8, 9])
+@pytest.mark.parametrize("case", TIME_FIRST)
+def test_outputs_that_have_time_first_are_joined_by_sample(case, size):
+    def collate(samples):
+        x, y = map(torch.stack, zip(*samples, strict=True))
+        return x.transpose(0, 1), arrange(y)
+
+    arrange, metric = TIME_FIRST[case]
+    torch.manual_seed(0)
+    labels = torch.randint(3, (40, 5))
+    samples = list(zip(2 * F.one_hot(labels) + torch.randn(40, 5, 3), labels, strict=True))
+    loader, whole = DataLoader(samples, size, collate_fn=collate), metric(*collate(samples))
+    # If all batches are equal, only the loader's batch size tells which dimension is time.
+    for val in [loader, list(loader)] if 40 % size else [loader]:
+        assert evaluate(nn.Identity(), val, metrics={"m": metric})["eval_m"] == pytest.approx(whole)
+
+
+def test_forecasts_that_are_as_long_as_a_batch_keep_their_order():
+    def change(output, _):
+        return output.diff(dim=0).abs().mean()
+
+    x = torch.randn(32, 8, 2)
+    loader = DataLoader(list(zip(x, x, strict=True)), 8)
+    found = evaluate(nn.Identity(), loader, metrics={"m": change})["eval_m"]
+    assert found == pytest.approx(change(x, x).item())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: (o - t).square().sum(),
+        lambda o, t: (o - t).square().sum() / o.shape[1],
+        lambda o, t: (o - t).square().mean(1).sum(),
+        lambda o, t: ((o - t).square() * (t > 0)).sum(),
+    ],
+)
+def test_accumulated_batches_that_have_time_first_give_the_update_of_one(loss):
+    def weights(size):
+        torch.manual_seed(0)
+        model, x, y = nn.Linear(3, 1), torch.randn(9, 12, 3), torch.randn(9, 12, 1)
+        y[:, :4] = -1  # With the mask, the first batch's loss is 0.
+        train = list(zip(x.split(size, 1), y.split(size, 1), strict=True))
+        options = {"train": train, "val": train, "loss": loss, "accumulate": len(train)}
+        quick_fit(None, model, torch.optim.SGD(model.parameters(), 0.01), epochs=2, **options)
+        return model.weight
+
+    torch.testing.assert_close(weights(4), weights(12))
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, x):
+        return {"logits": (logits := super().forward(x)), "extra": logits.square().mean()}
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+def test_a_function_may_take_the_logits_from_the_output_by_itself():
+    def loss(output, target):
+        return F.cross_entropy(output["logits"], target) + output["extra"]
+
+    model, (x, y) = TwoHeads(data().tensors[0].shape[1], 2), data().tensors
+    metrics = {"a": lambda o, t: macro_f1(o["logits"], t), "b": lambda o, t: macro_f1(o.logits, t)}
+    best = quick_fit(model=model, loss=loss, metrics=metrics, val=batches(40, 7), epochs=1)
+    assert best == pytest.approx(loss(model(x), y).item())
+    found = evaluate(model, batches(40, 7), metrics=metrics | {"c": macro_f1})
+    assert list(found.values()) == pytest.approx([macro_f1(model(x)["logits"], y).item()] * 3)
+    with pytest.raises(ValueError, match="only the output's logits"):
+        evaluate(model, batches(), metrics={"m": lambda output, _: output["extra"]})
+    for mistaken in (lambda o, t: F.cross_entropy(o, t + 2), lambda o, t: o[99].sum()):
+        for given in ({"loss": mistaken}, {"metrics": {"m": mistaken}}):
+            with pytest.raises(IndexError, match="out of bounds"):
+                evaluate(model, batches(), **given)
