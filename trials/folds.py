@@ -15,9 +15,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import combinations
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
@@ -49,7 +48,6 @@ MARGIN = 1.5
 """In standard errors. It was fitted on eight scikit-learn tasks, to keep the winner."""
 _PRIOR_WEIGHT = 0.3  # Of the best trial's own spread over its folds, in degrees of freedom.
 _RUNNERS_UP = 2
-_MOST_CHANCE = 0.002  # That another model repeats a trial's values. Similar ones tie more often.
 _LARGE_FOLD = 100  # With so many samples, a model that ties on three folds is as good.
 
 _logger = logging.getLogger("trialyard")
@@ -84,19 +82,19 @@ def cross_validate(
         return validation.run()
 
 
-def is_clearly_behind(own: Sequence[float], leaders: Sequence[Sequence[float]]) -> bool:
+def is_clearly_behind(own: Sequence[float], finished: Sequence[Sequence[float]]) -> bool:
     """Whether a trial with these first values will hardly reach the best mean. Lower is better.
 
-    ``leaders`` has all the values of the best trial and its runners-up. Folds differ in how hard
+    ``finished`` has all the values of each complete trial, best first. Folds differ in how hard
     they are, so only differences on the same fold count. How much a difference varies from fold to
     fold is seen in the runners-up, which lets a single fold decide.
     """
-    best, *others = leaders
+    best, *others = finished[: 1 + _RUNNERS_UP]
     behind, *seen = ([a - b for a, b in zip(row, best, strict=False)] for row in (own, *others))
     weight = _PRIOR_WEIGHT if others else 1.0
     squares = weight * _squares(best) / (len(best) - 1) + sum(map(_squares, [behind, *seen]))
     variance = squares / (weight + sum(len(row) - 1 for row in [behind, *seen]))
-    variance = max(variance, _step(own, *leaders) ** 2)  # Few samples often give equal values.
+    variance = max(variance, _step(own, finished) ** 2)  # Few samples often give equal values.
     return fmean(behind) > MARGIN * math.sqrt(variance * (1 / len(own) - 1 / len(best)))
 
 
@@ -110,23 +108,32 @@ def is_a_repeat(
     """
     if not any(list(row[: len(own)]) == own for row in finished):
         return False
-    # A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one.
-    ratio = Fraction(own[0]).limit_denominator(10**5)
-    is_coarse = math.isclose(ratio, own[0], rel_tol=1e-13) or float(np.float32(own[0])) == own[0]
-    # How often different models have tied on a fold, as they do if it has few samples.
-    rows = list(dict.fromkeys(map(tuple, finished)))[:5]
-    ties = [a == b for one, other in combinations(rows, 2) for a, b in zip(one, other, strict=True)]
-    chance = ((sum(ties) + is_coarse) / (len(ties) + 1.5)) ** len(own)
-    is_large = 0 < _step(own, *rows) <= 1 / _LARGE_FOLD
-    return len(own) > 1 + is_coarse and (is_twin or is_large or chance < _MOST_CHANCE)
+    if not _is_coarse(own[0]):
+        return len(own) > 1
+    # On small folds, different models often get the same samples right.
+    is_large = 0 < _step(own, finished) * _LARGE_FOLD <= max(abs(own[0]), 1)
+    return len(own) > 2 and (is_twin or is_large)
 
 
-def _step(*rows: Sequence[float]) -> float:
-    """By how much one sample changes a value, if all are ratios of small counts. Otherwise 0."""
-    ratios = {value: Fraction(value).limit_denominator(1000) for row in rows for value in row}
-    if not all(math.isclose(ratio, value, rel_tol=2e-7) for value, ratio in ratios.items()):
-        return 0.0
-    return 1 / max(ratio.denominator for ratio in ratios.values())
+def _step(own: Sequence[float], finished: Sequence[Sequence[float]]) -> float:
+    """By how much one sample changes a ratio of counts. It is 0 for other values.
+
+    On most folds, the nearest value that is not the best trial's differs from it by one sample.
+    That also holds for a balanced accuracy or an F1 score, whose denominator does not show it.
+    """
+    best, *others = list(dict.fromkeys(map(tuple, finished)))[:5]
+    gaps = (
+        [abs(row[fold] - value) for row in (own, *others) if fold < len(row)]
+        for fold, value in enumerate(best)
+    )
+    nearest = [min((gap for gap in each if gap > 1e-9), default=0) for each in gaps]
+    return median(filter(None, nearest)) if any(nearest) and all(map(_is_coarse, best)) else 0.0
+
+
+def _is_coarse(value: float) -> bool:
+    """A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one."""
+    ratio = Fraction(value).limit_denominator(10**5)
+    return math.isclose(ratio, value, rel_tol=1e-13) or float(np.float32(value)) == value
 
 
 def _sign(study: optuna.Study) -> int:
@@ -230,7 +237,7 @@ class _CrossValidation:
         is_twin = any(other.params == trial.params for other in self._ranked)
         if is_a_repeat(own, rows, is_twin=is_twin):
             return f"its first {len(own)} of {self._done.count} folds repeat an earlier trial's"
-        if not is_clearly_behind(signed[0], signed[1 : 2 + _RUNNERS_UP]):
+        if not is_clearly_behind(signed[0], signed[1:]):
             return None
         return (
             f"{fmean(own):.4g} after {len(own)} of {self._done.count} folds, on which the best "

@@ -221,3 +221,23 @@ def test_accuracies_on_small_folds_are_equal_by_chance_and_lose_no_winner():
         study.enqueue_trial({"row": row})
     study.optimize(objective, n_trials=5)
     assert folds_trained(study)[3:] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "winner",
+    [[(1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0, 0), (0, 0, 0)], [(0, 0, 1)] + [(0, 0, 0)] * 4],
+)
+def test_balanced_accuracies_that_tie_or_lack_one_sample_lose_no_winner(winner):
+    """A row has each fold's mistakes, in classes of 12, 14 and 10 samples."""
+    first = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0), (0, 1, 0)]
+    rows = [first, [*first[:4], (0, 2, 0)], [*first[:3], (1, 2, 0), (0, 1, 0)], winner]
+
+    def objective(trial):
+        row = numpy.array(rows[trial.suggest_int("row", 0, 3)]) / [12, 14, 10]
+        return trialyard.cross_validate(trial, lambda fold: 1 - row[fold].mean())
+
+    study = optuna.create_study(direction="maximize")
+    for row in range(4):
+        study.enqueue_trial({"row": row})
+    study.optimize(objective, n_trials=4)
+    assert study.best_trial.number == 3
