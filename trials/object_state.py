@@ -12,7 +12,8 @@ import pickle
 import random
 import sys
 import zlib
-from collections import deque
+from array import ArrayType
+from collections import OrderedDict, deque
 from collections.abc import Container, Mapping, MutableMapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ _SUMMED_BYTES = 4096  # Summing each such block is several times as fast as a CR
 _MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 
 _CHANGEABLE_CONTAINERS = (dict, list, deque, set)
+_BUFFERS = (bytearray, ArrayType)
 
 # Attributes that hold or describe a part of this process, by the class that has them.
 _OF_THE_PROCESS = {
@@ -146,7 +148,8 @@ def members_of(value: Any) -> tuple[int, dict[Any, Any] | None]:
         step = 1 if len(value) <= FULL_ITEMS else len(value) // SAMPLE_ITEMS
         return len(value), {at: value[at] for at in range(0, len(value), step)}
     if issubclass(kind, dict | set):
-        items = dict.items(value) if issubclass(kind, dict) else zip(value, itertools.repeat(None))
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        items = base.items(value) if issubclass(kind, dict) else zip(value, itertools.repeat(None))
         return len(value), dict(itertools.islice(items, 0, _MAX_SCANNED, _sample_step(value)))
     found = None if is_array(value) or is_generator(value) else _attributes(value)
     return len(found or ()), found
@@ -208,6 +211,8 @@ def sample_of(array: Any, size: int = 4096) -> np.ndarray[Any, Any]:
 
 def bytes_of(value: Any) -> int:
     with suppress(Exception):
+        if is_a(value, "pandas", "DataFrame"):
+            return int(8 * value.size)
         return int(value.nbytes) if is_array(value) else 0
     return 0
 
@@ -224,9 +229,11 @@ def checksum_of(value: Any, is_sampled: bool = False) -> object:
             return frame and (frame.f_lasti, list(map(_mark, frame.f_locals.values())))
         if type(value) in (io.StringIO, io.BytesIO):
             return hash(value.getvalue())
-        if type(value).__module__ in ("builtins", "itertools", "array") and (
-            hasattr(value, "__next__") or hasattr(value, "__setitem__")
-        ):
+        if hasattr(type(value), "hexdigest"):
+            return value.hexdigest()
+        if type(value) in _BUFFERS:
+            return zlib.crc32(value)
+        if type(value).__module__ in ("builtins", "itertools") and hasattr(value, "__next__"):
             return _mark(value.__reduce__()[1:], depth=3)
         if hasattr(type(value), "__setstate__"):
             return zlib.crc32(pickle.dumps(value.__reduce_ex__(4)[2]))
@@ -252,8 +259,12 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
             parts.append(is_sampled or repr(array.detach().sum().item()))
             if array.layout != sys.modules["torch"].strided:
                 return parts
-    elif is_a(array, "pandas", "DataFrame"):
-        parts.append(repr(list(array.columns)))
+    elif is_a(array, "pandas", "DataFrame", "Series"):
+        frame = sys.modules["pandas"].DataFrame(array)
+        parts += [repr(list(frame.columns)), _array_checksum(frame.index, is_sampled=True)]
+        if not is_sampled:  # Only of its texts does a sample have to do.
+            numbers = frame.select_dtypes(["floating", "integer", "bool"], exclude="timedelta")
+            parts.append(_array_checksum(numbers.to_numpy(float, na_value=np.nan).T, False))
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
         memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         # Sums miss a change of order, which only a tensor's version would show.
@@ -313,7 +324,10 @@ def state_of(change: Change) -> ObjectState:
         if not sys.modules["torch"].nn.parameter.is_lazy(value):
             state = value.detach().to("cpu", copy=True), value.requires_grad
     elif is_array(value):
-        state = value.copy()
+        if not isinstance(value, np.ndarray) or value.shape == _shape_at_start(change.watched):
+            state = value.copy()
+    elif type(value) in _BUFFERS:
+        state = value[:]
     elif is_lru_cache(value) or is_a(value, "lightgbm", "Booster"):
         pass  # A cache's entries are out of reach, and a loaded booster can't be trained on.
     elif change.watched.members is not None and not issubclass(type(value), tuple):
@@ -326,10 +340,14 @@ def state_of(change: Change) -> ObjectState:
 
 def _length_at_start(watched: Watched) -> int:
     """0 for all but lists, NumPy's arrays and tensors."""
-    value, checksum = watched.value, watched.checksum
+    value = watched.value
     if type(value) is np.ndarray or is_tensor(value):
-        return checksum[0][0] if isinstance(checksum, list) and checksum[0] and value.ndim else 0
+        return shape[0] if (shape := _shape_at_start(watched)) and value.ndim else 0
     return watched.size if type(value) is list else 0
+
+
+def _shape_at_start(watched: Watched) -> Any:
+    return watched.checksum[0] if isinstance(watched.checksum, list) else None
 
 
 def with_new_tail(watched: Watched, saved: ObjectState) -> ObjectState:
@@ -351,9 +369,9 @@ def put_members(value: Any, members: Mapping[Any, Any]) -> None:
             else:
                 value.place[key] = member
         elif issubclass(type(value), dict | list | deque):
-            value[key] = member
+            _library_class(value).__setitem__(value, key, member)
         elif issubclass(type(value), set):
-            value.add(key)
+            set.add(value, key)
         elif issubclass(type(value), type):
             if vars(value).get(key) is not member:
                 setattr(value, key, member)
@@ -372,11 +390,13 @@ def put_state(value: Any, saved: ObjectState) -> None:
     if saved.is_update:
         put_members(value, content)
     elif issubclass(type(value), list | deque | set | dict):
-        value.clear()
+        (kind := _library_class(value)).clear(value)
         if isinstance(value, dict):
             put_members(value, content)
         else:
-            (value.update if isinstance(value, set) else value.extend)(content)
+            (kind.update if isinstance(value, set) else kind.extend)(value, content)
+    elif type(value) in _BUFFERS:
+        value[:] = content
     elif is_generator(value):
         set_generator_state(value, content)
     elif is_tensor(value):
@@ -397,13 +417,22 @@ def put_state(value: Any, saved: ObjectState) -> None:
         value.__setstate__(content)
 
 
+def _library_class(container: Any) -> Any:
+    """The user's own methods may do more than store an item, and their effects are saved too."""
+    kinds = (kind for kind in type(container).__mro__ if issubclass(kind, _CHANGEABLE_CONTAINERS))
+    return next(kind for kind in kinds if not is_users_class(kind))
+
+
 def _put_tensor(tensor: Any, values: Any, requires_grad: bool) -> None:
     torch = sys.modules["torch"]
     if torch.nn.parameter.is_lazy(tensor):
         tensor.materialize(values.shape)
     with torch.inference_mode(tensor.is_inference()):
-        if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
-            tensor.detach().copy_(values)
+        is_alike = (tensor.shape, tensor.dtype) == (values.shape, values.dtype)
+        if is_alike and tensor.layout == torch.strided:
+            # An expanded tensor has one item for many places.
+            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            tensor.detach()[once].copy_(values[once])
         else:
             tensor.data = values.to(tensor.device)
     if tensor.is_leaf:

@@ -66,6 +66,7 @@ MAX_OBJECTS = 20_000
 _Found = tuple[Any, str, object, "Watched | None"]
 """An object, its path, its name, and what holds it."""
 
+_LOWEST_ADDRESS = 1 << 32
 _EMPTY = ()  # There is only one, so it belongs to no variable.
 CONTAINERS = frozenset({dict, OrderedDict, set, list})
 """Most of a model's objects are empty ones of these, for its hooks. They get a quicker way."""
@@ -79,14 +80,36 @@ class Unsavable(Exception):
 
 
 class _Pickler(pickle.Pickler):
+    """A named object becomes its path. So does its address, since ``id(p)`` is a common key."""
+
     def __init__(
-        self, file: io.BytesIO, paths: dict[int, str], reduce: Callable[[Any], Any]
+        self,
+        file: io.BytesIO,
+        paths: dict[int, str],
+        named: Mapping[str, Any],
+        reduce: Callable[[Any], Any],
     ) -> None:
-        self._paths, self._reduce = paths, reduce
+        self._paths, self._named, self._reduce = paths, named, reduce
+        self.large_numbers: set[int] = set()
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
-    def persistent_id(self, thing: object) -> str | None:
-        return self._paths.get(id(thing))
+    def persistent_id(self, thing: object) -> str | tuple[str, str] | None:
+        if type(thing) is not int:
+            return self._paths.get(id(thing))
+        if thing in self._paths:
+            return "id", self._paths[thing]
+        if thing < _LOWEST_ADDRESS:
+            return None
+        self.large_numbers.add(thing)
+        return self._data_pointers.get(thing)
+
+    @functools.cached_property
+    def _data_pointers(self) -> dict[int, tuple[str, str]]:
+        found: dict[int, tuple[str, str]] = {}
+        for path, thing in self._named.items():
+            with suppress(Exception):  # It is lazy or sparse.
+                found |= {thing.data_ptr(): ("data_ptr", path)} if is_tensor(thing) else {}
+        return found
 
     def reducer_override(self, thing: object) -> Any:
         return self._reduce(thing)
@@ -97,8 +120,10 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._named = named
 
-    def persistent_load(self, path: str) -> Any:
-        return self._named[path]
+    def persistent_load(self, name: str | tuple[str, str]) -> Any:
+        if isinstance(name, str):
+            return self._named[name]
+        return id(self._named[name[1]]) if name[0] == "id" else self._named[name[1]].data_ptr()
 
     def find_class(self, module: str, name: str) -> Any:
         if np.__version__.startswith("1."):  # Another host of the study may have NumPy 2.
@@ -203,15 +228,21 @@ class Snapshot:
                     k: v for k, v in now.items() if k not in before or not is_same(before[k], v)
                 }
                 is_whole = (size, watched.size) == (len(now), len(before))
-                if updated or size != watched.size or type(watched.value) is not watched.kind:
-                    is_update = is_whole and before.keys() <= now.keys()
+                # The order of a dict's keys is state too, as in a buffer that drops its oldest.
+                is_ordered = is_whole and issubclass(watched.kind, dict)
+                is_reordered = is_ordered and not all(map(is_same, before, now))
+                is_new = size != watched.size or type(watched.value) is not watched.kind
+                if updated or is_new or is_reordered:
+                    is_update = is_whole and not is_reordered and before.keys() <= now.keys()
                     found.append(Change(watched, updated if is_update else None))
         return found
 
     def dumps(self, value: object) -> bytes:
         """A pickle in which each watched object is only named."""
         file = io.BytesIO()
-        _Pickler(file, self._paths, self.reduce).dump(value)
+        (pickler := _Pickler(file, self._paths, self._named, self.reduce)).dump(value)
+        if pickler.large_numbers and pickler.large_numbers & pickler.memo.copy().keys():
+            raise pickle.PicklingError("it goes by the id() of an object that will have another")
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
@@ -302,11 +333,13 @@ class Snapshot:
         step = -(-len(members) // SAMPLE_ITEMS) if watched.is_sampled else 1
         if _is_scripted(value):  # It keeps its tensors out of Python's sight.
             members += value.state_dict(keep_vars=True).items()
-        if is_container and is_users_class(type(value)) and type(value).__dictoffset__:
+        hides_attributes = is_container or watched.members is None
+        if hides_attributes and is_users_class(type(value)) and type(value).__dictoffset__:
             yield object.__getattribute__(value, "__dict__"), f"{path}.__dict__", None
         for index, (key, child) in list(enumerate(members))[::step]:
             if type(child) in CONTAINERS or not is_plain(child):
-                part = f"[{key if is_plain(key) else index!r}]" if is_container else f".{key}"
+                is_lasting = key < _LOWEST_ADDRESS if type(key) is int else is_plain(key)
+                part = f"[{key if is_lasting else index!r}]" if is_container else f".{key}"
                 yield child, path[1:] if type(value) is Variable else path + part, key
         if type(value) is FunctionType:
             yield from self._variables_of(value)

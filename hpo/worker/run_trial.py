@@ -9,6 +9,7 @@ from typing import Any
 import optuna
 
 from ...storage.trial_folders import Superseded
+from ...trials.checkpoint.rng import kept_across_imports
 from ...trials.context import Interrupted, TrialContext, running
 from ...trials.objectives import check_known_objectives
 from ...trials.result import RunResult, checked_values, result_after, result_with
@@ -28,7 +29,7 @@ def run_trial(
     if context.info and context.info.seed is not None:
         seed_trial(context.info.seed)
     try:
-        with running(context):
+        with running(context), kept_across_imports():
             returned = context.ranks.run(partial(objective, trial), trial, context.info)
         if context.ranks.rank > 0:  # Only rank 0's value counts.
             return result_after(context.result, None), None

@@ -9,20 +9,19 @@ its items, and after a resume the new one is advanced by as many.
 
 from __future__ import annotations
 
+import dis
 import gc
-import random
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from ..context import raise_if_interrupted
-from ..snapshot import Unsavable
-from . import rng
+from ..introspection import is_a, is_array, is_users, nested_code
+from ..object_state import checksum_of, is_same
+from ..snapshot import Snapshot, Unsavable
+from . import frames, rng
 
 # The random state is kept for this many of the first draws that use it, and as many of the last.
 # That covers the shuffles of a loader, though not an augmentation of every batch.
@@ -62,12 +61,12 @@ class CountedIterator:
     def __next__(self) -> Any:
         if getattr(_drawing, "is_inside", False):  # The outer iterator will draw this again.
             return next(self.wrapped)
-        before, _drawing.is_inside = _random_state(), True
+        before, _drawing.is_inside = rng.cpu_state(), True
         try:
             return next(self.wrapped)
         finally:
             _drawing.is_inside = False
-            if before != _random_state():
+            if before != rng.cpu_state():
                 self._random_before[self._drawn] = before
                 if len(self._random_before) > 2 * _KEPT_STATES:
                     del self._random_before[list(self._random_before)[_KEPT_STATES]]
@@ -95,11 +94,63 @@ class CountedIterator:
 
     def advance_to(self, drawn: int, random_before: dict[int, list[Any]]) -> None:
         """It leaves the global generators as they were."""
-        outer = _random_state()
+        outer = rng.cpu_state()
         states = {at - self._drawn: state for at, state in random_before.items()}
-        skip(self, drawn - self._drawn, states, _set_random_state)
+        skip(self, drawn - self._drawn, states, rng.set_cpu_state)
         self._random_before = random_before
-        _set_random_state(outer)
+        rng.set_cpu_state(outer)
+
+
+class GeneratorInputs:
+    """The variables and weights that a generator of the user's reads.
+
+    Once the loop has changed one, advancing the generator again would lead somewhere else, as with
+    episodes that a policy plays.
+    """
+
+    def __init__(self, generator: Any, skip: Callable[[object], bool]) -> None:
+        self._generator, code = generator, generator.gi_code
+        steps = [step for each in nested_code(code) for step in dis.get_instructions(each)]
+        self._names = {s.argval for s in steps if s.opname in ("LOAD_DEREF", "LOAD_GLOBAL")}
+        self._names -= {s.argval for s in steps if s.opname.startswith("STORE")}
+        self._before = self._variables()
+        roots = self._before | frames.read(generator.gi_frame)
+        attributes = getattr(roots.pop("self", None), "__dict__", {})
+        roots |= {name: attributes[name] for name in code.co_names if name in attributes}
+        weights: list[Any] = []
+
+        def is_skipped(thing: Any) -> bool:
+            if is_a(thing, "torch.nn", "Parameter"):
+                weights.append(thing)
+            return is_array(thing) or skip(thing)
+
+        Snapshot(roots, skip=is_skipped)
+        self._weights = [(each, checksum_of(each, is_sampled=True)) for each in weights]
+
+    def check(self) -> None:
+        now = self._variables()
+        causes = [f"`{n}`" for n, v in now.items() if not is_same(self._before.get(n), v)]
+        if any(checksum_of(each, is_sampled=True) != was for each, was in self._weights):
+            causes.append("a model")
+        if causes:
+            raise Unsavable(
+                f"The place in `{self._generator.__name__}()` can't be saved, since it reads "
+                f"{causes[0]}, which the loop changes. Write it as a class with __next__."
+            )
+
+    def _variables(self) -> dict[str, Any]:
+        frame = self._generator.gi_frame
+        found = frame.f_globals | frames.read(frame) if frame else {}
+        return {name: found[name] for name in sorted(self._names) if name in found}
+
+
+def users_generators_in(iterator: Any, depth: int = 3) -> Iterator[Any]:
+    """Itself, or those that it wraps, as ``enumerate`` and ``zip`` do."""
+    if type(iterator) is GeneratorType and iterator.gi_frame:
+        yield from [iterator] if is_users(iterator.gi_frame.f_globals) else []
+    if depth and (type(iterator) is tuple or hasattr(type(iterator), "__next__")):
+        for inner in gc.get_referents(iterator)[:50]:
+            yield from users_generators_in(inner, depth - 1)
 
 
 def wraps_any(thing: Any, targets: set[int], depth: int = 3) -> bool:
@@ -144,20 +195,3 @@ def _loader_iterator(loader: Any, drawn: int, order: Iterator[Any] | None) -> An
     else:
         batches._sampler_iter, batches._num_yielded = order, drawn
     return batches
-
-
-def _random_state() -> list[Any]:
-    """That of the CPU's generators, in a form that is quick to take and to compare."""
-    torch = sys.modules.get("torch")
-    name, keys, *rest = np.random.get_state()
-    own = torch and torch.get_rng_state().numpy().tobytes()
-    return [random.getstate(), (name, np.asarray(keys).tobytes(), *rest), own]
-
-
-def _set_random_state(state: list[Any]) -> None:
-    python, (name, keys, *rest), own = state
-    random.setstate(python)
-    legacy: Any = (name, np.frombuffer(keys, np.uint32), *rest)
-    np.random.set_state(legacy)
-    if own and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))

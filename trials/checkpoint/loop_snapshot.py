@@ -124,11 +124,17 @@ class LoopSnapshot(Snapshot):
         self._replaced = self._count_iterators()
         if self._replaced:
             walk()
+        self._generator_inputs = [
+            iterators.GeneratorInputs(each, _is_service)
+            for *_, wrapper in self._replaced
+            for each in iterators.users_generators_in(wrapper.wrapped)
+        ]
         self._name_what_lasts(named)
         self._things = [each for each in self.objects() if type(each) not in CONTAINERS]
         self._out_of_reach = next(filter(is_out_of_reach, self._things), None)
         self._arrays = list(filter(is_array, self._things))
         self._tensors = [(t, tensors.attached_to(t)) for t in filter(is_tensor, self._arrays)]
+        self._memories = tensors.Memories(tensor for tensor, _ in self._tensors)
         self.gradients = tensors.Gradients((), ())
         self._gradients_to_clear: list[tuple[Any, None]] = []
         self._read_files = [
@@ -187,6 +193,8 @@ class LoopSnapshot(Snapshot):
                 f"The state of `{self._paths[id(thing)].partition(':')[2].lstrip(' .')}` can't be "
                 f"saved. Make that {type(thing).__name__} anew in each epoch."
             )
+        for inputs in self._generator_inputs:
+            inputs.check()
         changes, prints = self.changes(), self._fingerprints
         # Containers within whose items something has changed. They are saved whole.
         deep = {path for path, each in prints.items() if each.has_changed_inside()}
@@ -224,8 +232,11 @@ class LoopSnapshot(Snapshot):
                 and any(before.get(name, now) is not value for name, value in now.items())
             ],
         }
-        self._reducer, self._has_drawn = tensors.ArrayReducer(self._arrays), False
+        self._reducer = tensors.ArrayReducer(self._arrays, self._memories.moved())
+        self._has_drawn = False
         data = self._pickled(state, contents)
+        if views := self._memories.views(self._reducer.is_shared):
+            data = self._pickled(state := state | {"views": views}, contents)
         if self._reducer.has_split_a_view:
             data = self._pickled(state, contents)
         self._reducer = tensors.ArrayReducer(())  # It holds on to what it has saved.
@@ -251,12 +262,18 @@ class LoopSnapshot(Snapshot):
             watched = self.watched[path]
             if size == watched.size or state["process"] != (_INTERPRETER, os.getpid()):
                 contents[path] = ObjectState([*watched.value[: watched.size], *tail])
-        undo = self.put(contents)
+        views = tensors.move(state.get("views", ()))
+        undo_contents = self.put(contents)
         for tensor, attributes in state["attached"]:
             tensors.attach(tensor, attributes)
         for tensor, gradient in [*self._gradients_to_clear, *state["gradients"]]:
             tensor.grad = gradient
         self._gradients_to_clear = [(tensor, None) for tensor, _ in state["gradients"]]
+
+        def undo() -> None:
+            undo_contents()
+            tensors.move(views)
+
         return undo
 
     def put_back_within_call(self, data: bytes) -> None:
@@ -374,7 +391,7 @@ class LoopSnapshot(Snapshot):
             return self.dumps((state, contents))
         except Exception as error:
             raise Unsavable(
-                f"`{self._cause(state, contents)}` can't be saved: {error}. Make it before the "
+                f"{self._cause(state, contents)} can't be saved: {error}. Make it before the "
                 "loop, or anew in each epoch, or keep it in a form that pickle can save."
             ) from None
 
@@ -425,6 +442,8 @@ class LoopSnapshot(Snapshot):
                     yield path, (str(zlib.crc32(exact)), sample.tolist() if is_float else [])
             elif issubclass(type(value), dict | list | tuple):
                 kinds = set(map(type, members.values()))
+                if kinds == {int} and self._paths.keys() & {*members, *members.values()}:
+                    continue  # They are ids, which differ in each attempt.
                 if kinds == {int} or (kinds == {str} and not isinstance(value, dict)):
                     items = (f"{k!r}:{_portable(v)}" for k, v in members.items())
                     exact = repr(sorted(items)).encode()
@@ -446,8 +465,8 @@ class LoopSnapshot(Snapshot):
             try:
                 self.dumps(part)
             except Exception:
-                return label.lstrip(" .")
-        return "a gradient"
+                return f"`{label.lstrip(' .')}`"
+        return "A variable or a gradient"
 
     def _label(self, path: str) -> str:
         return self.watched[path].label.lstrip(" .")

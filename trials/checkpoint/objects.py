@@ -16,7 +16,7 @@ import numpy as np
 from ...storage.attrs import users_own
 from ...storage.files import retried
 from ..context import current_ranks
-from ..introspection import is_a, is_generator
+from ..introspection import is_a, is_generator, is_tensor
 from ..result import corrupts_cuda_context, is_out_of_memory
 from .best_weights import TrainableOnly, Validations
 from .in_place import InPlaceReader
@@ -287,6 +287,10 @@ def _load_optimizer(optimizer: Any, state: Any) -> None:
     # A wrapper, such as Lookahead or SAM, shares its groups with the optimizer inside it.
     inner = [v for v in vars(optimizer).values() if getattr(v, "param_groups", None) is groups]
     optimizer.load_state_dict(state)
+    for old, new in zip(groups, optimizer.param_groups, strict=True):
+        if is_tensor(old.get("lr")) and is_tensor(new["lr"]):  # A compiled step holds on to it.
+            old["lr"].detach().copy_(new["lr"])
+            new["lr"] = old["lr"]
     for old, new in [*zip(groups, optimizer.param_groups, strict=True), (own, optimizer.state)]:
         if old is not new:
             old.clear()

@@ -6,10 +6,15 @@ import gc
 import hashlib
 import random
 import sys
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import numpy as np
 
 from ..introspection import is_a
 from ..object_state import generator_state, set_generator_state
@@ -21,13 +26,11 @@ if TYPE_CHECKING:
 
 def global_state() -> dict[str, Any]:
     """Without torch's, in a process that has not imported it."""
-    import numpy
-
     version, words, spare = random.getstate()
     state: dict[str, Any] = {
         # An array, because torch.save calls back into Python for each item of a tuple.
-        "python": (version, numpy.array(words), spare),
-        "numpy": numpy.random.get_state(legacy=False),
+        "python": (version, np.array(words), spare),
+        "numpy": np.random.get_state(legacy=False),
         "entropy": dict(entropy.drawn),
     }
     if torch := sys.modules.get("torch"):
@@ -39,11 +42,9 @@ def global_state() -> dict[str, Any]:
 
 
 def set_global_state(state: Mapping[str, Any]) -> None:
-    import numpy
-
     version, words, spare = state["python"]
     random.setstate((version, tuple(words.tolist()), spare))
-    numpy.random.set_state(state["numpy"])
+    np.random.set_state(state["numpy"])
     entropy.drawn = Counter(state.get("entropy", entropy.drawn))
     if "torch" not in state:
         return
@@ -56,6 +57,50 @@ def set_global_state(state: Mapping[str, Any]) -> None:
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     if state.get("mps") is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
+
+
+def cpu_state() -> list[Any]:
+    """That of the CPU's global generators, in a form that is quick to take and to compare."""
+    torch = sys.modules.get("torch")
+    name, keys, *rest = np.random.get_state()
+    own = torch and torch.get_rng_state().numpy().tobytes()
+    return [random.getstate(), (name, np.asarray(keys).tobytes(), *rest), own]
+
+
+def set_cpu_state(state: list[Any]) -> None:
+    python, (name, keys, *rest), own = state
+    random.setstate(python)
+    legacy: Any = (name, np.frombuffer(keys, np.uint32), *rest)
+    np.random.set_state(legacy)
+    if own and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))
+
+
+@contextmanager
+def kept_across_imports() -> Iterator[None]:
+    """In the block, what this thread's imports draw or seed is taken back.
+
+    A module runs once in a process. Otherwise a process's first trial would make another split than
+    its own resume does: importing rich is enough for that.
+    """
+    machinery: Any = sys.modules["_frozen_importlib"]
+    load, owner, is_inside = machinery._find_and_load, threading.get_ident(), False  # noqa: SLF001
+
+    def find_and_load(name: str, *rest: Any) -> Any:
+        nonlocal is_inside
+        if is_inside or name in sys.modules or threading.get_ident() != owner:
+            return load(name, *rest)
+        before, drawn, is_inside = cpu_state(), entropy.drawn.copy(), True
+        try:
+            return load(name, *rest)
+        finally:
+            if not before[2] and "torch" in sys.modules:
+                sys.modules["torch"].manual_seed(entropy.seed)
+            set_cpu_state(before)
+            entropy.drawn, is_inside = drawn, False
+
+    with patch.object(machinery, "_find_and_load", find_and_load):
+        yield
 
 
 def take(loaders: Iterable[Any]) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -104,6 +106,41 @@ def _is_stamp_of(stamp: Any, gradient: Any) -> bool:
     return stamp[0]() is gradient and stamp[1] == gradient._version
 
 
+class Memories:
+    """Which tensors the loop has given other memory, as by ``p.data = vector[:9]``."""
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        self._at_start = {id(t): (t, ref(_memory_of(t)), _form(t)) for t in tensors if _is_dense(t)}
+
+    def moved(self) -> list[Any]:
+        return [t for t, memory, _ in self._at_start.values() if _memory_of(t) is not memory()]
+
+    def views(self, is_shared: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
+        """For ``move``: those for which it is not enough to copy values into the old memory."""
+        moved = self.moved()
+        starts = Counter(each.data_ptr() for each in moved)
+        return [
+            (each, each.detach())
+            for each in moved
+            if starts[each.data_ptr()] > 1
+            or is_shared(each)
+            or _form(each) != self._at_start[id(each)][2]
+        ]
+
+
+def _form(tensor: Any) -> Any:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def move(views: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Give each tensor the memory of its view. Returns the views that undo this."""
+    before = []
+    for tensor, view in views:
+        before.append((tensor, tensor.detach()))
+        tensor.data = view
+    return before
+
+
 class ArrayReducer:
     """Pickles new tensors and arrays so that views stay views, and a slice takes only its own part.
 
@@ -111,9 +148,9 @@ class ArrayReducer:
     ``has_split_a_view`` is set, and pickling the same objects once more gets it right.
     """
 
-    def __init__(self, named: Iterable[Any]) -> None:
-        """``named`` has the objects that a pickle can refer to."""
-        self._named = named
+    def __init__(self, named: Iterable[Any], moved: Sequence[Any] = ()) -> None:
+        """A pickle can refer to the ``named`` objects, but not to the memory of the ``moved``."""
+        self._named, self._moved = named, moved
         self.has_split_a_view = False
         self._sliced: dict[int, Any] = {}
 
@@ -122,11 +159,16 @@ class ArrayReducer:
             return self._reduce_array(thing)
         return self._reduce_tensor(thing) if _is_dense(thing) else NotImplemented
 
+    def is_shared(self, moved: Any) -> bool:
+        """Whether a named or a pickled tensor has the same memory."""
+        return id(memory := _memory_of(moved)) in self._holders or id(memory) in self._sliced
+
     @cached_property
     def _holders(self) -> dict[int, tuple[Any, Any]]:
         """By id, each block of memory that is named or saved whole, with an object that has it."""
+        moved = set(map(id, self._moved))
         arrays = (t for t in self._named if issubclass(type(t), np.ndarray) or _is_dense(t))
-        return {id(memory := _memory_of(each)): (memory, each) for each in arrays}
+        return {id(memory := _memory_of(t)): (memory, t) for t in arrays if id(t) not in moved}
 
     def _holder_of(self, memory: Any, whole: Any = None) -> Any:
         """Without one, ``whole`` becomes that, if it is given."""

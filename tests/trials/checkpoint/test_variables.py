@@ -5,6 +5,8 @@ import csv
 import ctypes
 import functools
 import gzip
+import hashlib
+import importlib
 import itertools
 import logging
 import math
@@ -12,6 +14,7 @@ import multiprocessing
 import os
 import queue
 import random
+import re
 import shutil
 import sqlite3
 import tempfile
@@ -19,8 +22,11 @@ import textwrap
 import threading
 import time
 import uuid
-from collections import defaultdict, deque
+from array import array
+from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +34,7 @@ from zipfile import ZipFile
 
 import numpy as np
 import optuna
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -367,7 +374,7 @@ def run_attempt(objective, root, **options):
 
 
 def loop_with(names, options):
-    parts = zip(*(HABITS[name] for name in names), strict=True)
+    parts = zip(*((HABITS | STATES)[name] for name in names), strict=True)
     code = [textwrap.indent("\n".join(next(parts)), " " * depth) for depth in (4, 16, 12)]
     path = Path(f"loop{len(list(Path().iterdir()))}.py").absolute()
     path.write_text(LOOP.format(*code, ", ".join(next(parts)), options=options))
@@ -377,7 +384,8 @@ def loop_with(names, options):
 
 
 USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, Subset, tqdm, prune)
-USED_BY_THE_LOOPS += (multiprocessing, sqlite3, tempfile, time, uuid)
+USED_BY_THE_LOOPS += (multiprocessing, sqlite3, tempfile, time, uuid, pd, array, OrderedDict)
+USED_BY_THE_LOOPS += (ContextVar,)
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:.*torch.jit.script")
@@ -407,6 +415,109 @@ def assert_resumes(objective, root, stop_at_check):
     expected = run_attempt(objective, root / "whole")
     assert run_attempt(objective, root / "cut", stop_at_check=stop_at_check) is None
     assert run_attempt(objective, root / "cut") == expected
+
+
+class Totals(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, self.get(key, 0) + value)
+
+
+class CountingRandom(random.Random):
+    count = 0
+
+
+# These are laid out like the habits, but are tried alone, since some would disturb the others.
+STATES = {
+    "keyed by id": (
+        "by_id, sums = {id(p): [] for p in model.parameters()}, defaultdict(int)",
+        "for p in model.parameters(): by_id[id(p)].append(epoch); sums[p.data_ptr()] += 1",
+        "",
+        "list(by_id.values()), list(sums.values())",
+    ),
+    "order of keys": (
+        "plain, ordered = dict.fromkeys('abcde'), OrderedDict.fromkeys('abcde')",
+        "",
+        "key = next(iter(plain)); plain[key] = plain.pop(key); ordered.move_to_end(key)",
+        "list(plain), list(ordered)",
+    ),
+    "data frames": (
+        "moved = pd.DataFrame({'a': range(9)})\n"
+        "long = pd.DataFrame({'a': np.zeros(60001), 'b': 'x'})",
+        "",
+        "moved.index += 1; long.loc[1 + 7 * epoch, 'a'] = value",
+        "moved.to_dict(), long.a.sum()",
+    ),
+    "mask, bytes and sparse tensor": (
+        "masked, numbers = np.ma.zeros(5), array('d', [0] * 99)\nsparse = torch.eye(2).to_sparse()",
+        "numbers[90] += 1",
+        "masked[epoch] = np.ma.masked; sparse.mul_(2)",
+        "masked.tolist(), list(numbers), sparse.to_dense().tolist()",
+    ),
+    "of a thread or a context": (
+        "own, context = threading.local(), ContextVar('count', default=0)\nown.count = 0",
+        "own.count += 1; context.set(context.get() + 1)",
+        "",
+        "own.count, context.get()",
+    ),
+    "subclasses": (
+        "totals, drawn = Totals(steps=1), CountingRandom(1)",
+        "totals['steps'] = 1; drawn.count += 1",
+        "",
+        "dict(totals), drawn.count",
+    ),
+    "weights in a vector": (
+        "",
+        "",
+        "if epoch == 1: flat = nn.utils.parameters_to_vector(model.parameters()).detach()\n"
+        "if epoch == 1: nn.utils.vector_to_parameters(flat, model.parameters())\nflat.mul_(0.9)",
+        "flat.tolist()",
+    ),
+    "tied later": (
+        "twin = copy.deepcopy(model)",
+        "",
+        "if epoch == 1: twin[0].weight.data = model[0].weight.data",
+        "twin[0].weight.tolist()",
+    ),
+    "another dtype": (
+        "",
+        "",
+        "if epoch == 1: optimizer = torch.optim.SGD(model.double().parameters(), 0.1)\n"
+        "if epoch == 1: train = DataLoader([(a.double(), b) for a, b in train.dataset], 8)",
+        "0",
+    ),
+    "expanded": ("one = torch.zeros(1)\nmany = one.expand(3)", "one += 1", "", "many.tolist()"),
+    "rate as a tensor": (
+        "optimizer = torch.optim.Adam(model.parameters(), rate := torch.tensor(0.05))",
+        "rate.mul_(0.9)",
+        "",
+        "0",
+    ),
+}
+
+
+@pytest.mark.parametrize("named", ["True", "{'model': model, 'optimizer': optimizer}"])
+@pytest.mark.parametrize("name", STATES)
+def test_state_that_equal_items_do_not_show_is_resumed(name, named, tmp_path, caplog):
+    assert_resumes(loop_with([name], f"checkpoint={named}"), tmp_path, 10)
+    assert not [record for record in caplog.records if record.name == "trialyard"]
+
+
+def test_an_import_in_the_objective_leaves_the_trials_draws_alone(tmp_path, monkeypatch):
+    def objective(trial):
+        importlib.import_module("seeds_and_draws")
+        return random.random() + np.random.rand() + torch.rand(()).item()
+
+    def value():
+        with attempt(tmp_path) as context:
+            context.info = replace(context.info, seed=1)
+            return run_trial(objective, optuna.create_study().ask(), context)[0].values
+
+    text = "import numpy, random, torch\nrandom.random(), numpy.random.seed(3), torch.rand(1)"
+    (tmp_path / "seeds_and_draws.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    first = value()
+    assert first
+    assert value() == first
 
 
 def test_epochs_may_be_taken_by_next_and_through_an_iterators_class(tmp_path):
@@ -825,6 +936,61 @@ def draws_by_a_method(trial, root):
     return run.best
 
 
+def plays_by_its_model(trial, root):
+    def episodes(policy):
+        seen = torch.ones(1)
+        while True:
+            yield (seen := policy(seen).detach())
+
+    played = enumerate(episodes(layer := nn.Linear(1, 1)))
+    with trialyard.observe(trial, epochs=3) as run:
+        for _ in run.epochs():
+            layer.bias.data += 1
+            run.report(next(played)[1])
+    return run.best
+
+
+def reads_ever_longer_pieces(trial, root):
+    def starts(at=0):
+        while True:
+            yield (at := at + length)
+
+    length, pieces = 1, starts()
+    with trialyard.observe(trial, epochs=3) as run:
+        for _ in run.epochs():
+            length += 1
+            run.report(next(pieces))
+    return run.best
+
+
+def keys_by_a_new_layer(trial, root):
+    layer, steps = None, defaultdict(int)
+    with trialyard.observe(trial, epochs=3) as run:
+        for _ in run.epochs():
+            layer = layer or nn.Linear(1, 1)
+            steps[id(layer)] += 1
+            run.report(steps[id(layer)])
+    return run.best
+
+
+def hashes_what_it_sees(trial, root):
+    seen = hashlib.sha256()
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            seen.update(bytes(epoch))
+            run.report(seen.digest()[0])
+    return run.best
+
+
+def resizes_an_array(trial, root):
+    values = np.zeros(1)
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            values.resize(epoch + 1, refcheck=False)
+            run.report(len(values))
+    return run.best
+
+
 def counts_its_epochs(trial, root):
     with trialyard.observe(trial, epochs=3) as run:
         for index, _ in enumerate(run.epochs()):
@@ -872,6 +1038,11 @@ def changes_the_class_of_a_layer(trial, root):
         (fills_a_queue_of_c, "`waiting`"),
         (cycles_in_a_tuple, "`streams"),
         (draws_by_a_method, "send"),
+        (plays_by_its_model, "`episodes()`"),
+        (reads_ever_longer_pieces, "`length`"),
+        (keys_by_a_new_layer, "id() of an object"),
+        (hashes_what_it_sees, "`seen`"),
+        (resizes_an_array, "`values`"),
         (counts_its_epochs, "enumerate"),
         (counts_through_a_bar, "enumerate"),
         (collects_in_a_comprehension, "`for` statement"),
@@ -889,7 +1060,7 @@ def test_what_cannot_be_saved_is_named_and_the_trial_starts_again(
     assert_resumes(objective, tmp_path, 3)
     for _ in range(4):
         assert run_attempt(objective, tmp_path / "again", stop_at_check=2) is None
-    with pytest.raises(RuntimeError, match=f"started again 3 times.*{cause}"):
+    with pytest.raises(RuntimeError, match=f"started again 3 times.*{re.escape(cause)}"):
         run_attempt(objective, tmp_path / "again")
 
 
