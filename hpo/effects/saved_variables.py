@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -58,7 +59,7 @@ class SavedVariables:
         for change in changes:
             path, value = change.watched.path, change.watched.value
             is_first = path in self.first.watched and self.first.watched[path].value is value
-            has_grown = isinstance(value, list | dict) and added_items(change)
+            has_grown = isinstance(value, list | deque | dict) and added_items(change)
             if number is not None and is_first and has_grown:
                 new = dict.fromkeys(range(change.watched.size, len(value)), number)
                 self._added_by.setdefault(path, {}).update(new)

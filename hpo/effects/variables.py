@@ -5,6 +5,7 @@ A change is found by comparing snapshots. ``usage.py`` tells from the code wheth
 
 from __future__ import annotations
 
+import gc
 import io
 import itertools
 import os
@@ -13,7 +14,7 @@ import re
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,6 +29,7 @@ from ...trials.introspection import (
     is_a,
     is_array,
     is_generator,
+    is_lru_cache,
     is_plain,
     is_users,
     module_of,
@@ -42,6 +44,7 @@ from .usage import Usage, trees_of
 
 # A larger container holds data, and no settings.
 _MAX_SETTINGS = 200
+_MAX_COMPARED_ENTRIES = 8
 _CONNECTIONS = {
     "socket": ["socket"],
     "sqlite3": ["Connection", "Cursor"],
@@ -53,6 +56,7 @@ _CONNECTIONS = {
     "tarfile": ["TarFile"],
     "multiprocessing.connection": ["Connection"],
     "multiprocessing.managers": ["BaseProxy"],
+    "multiprocessing.sharedctypes": ["SynchronizedBase"],
 }
 
 
@@ -89,6 +93,7 @@ class VariableChanges:
     """For ``TrialVariables.merge``. ``None`` if pickle cannot hold the changes."""
     cached: dict[tuple[str, str], int] = field(default_factory=dict)
     """A checksum of each new entry of a cache. Workers that fill in the same key must agree."""
+    fills_lru_cache: bool = False
     has_appends: bool = False
     has_draws: bool = False
 
@@ -99,6 +104,7 @@ class TrialVariables:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._roots = roots
         self.first = self._last = take_snapshot(roots)
+        self._entries = set(self._lru_entries())
         self._merged: set[int] = set()
         self._last_settings = (-1, b"")
         """Those of the merged trial with the highest number."""
@@ -192,6 +198,9 @@ class TrialVariables:
                     added[watched.path] = self.first.dumps(new) if with_data else b""
             else:
                 result.has_appends, added[watched.path] = True, new
+        for key, value in () if by_callbacks else self._lru_entries().items():
+            if key not in self._entries:
+                result.cached[key], result.fills_lru_cache = _checksum(value), True
         # A trial may set what its worker's last one had set, while the caller has another's value.
         for holder, keys in self._settings.items() if with_data else ():
             now = members_of(holder.value)[1] or {}
@@ -208,6 +217,7 @@ class TrialVariables:
         return result
 
     def forget_changes(self) -> None:
+        self._entries = set(self._lru_entries())
         if self._last.changes():
             self._last = take_snapshot(self._roots)
 
@@ -228,6 +238,16 @@ class TrialVariables:
         """Leave the settings as the last trial would have, had the trials ended in order."""
         if self._merged:
             self.first.restore(self._last_settings[1])
+
+    def _lru_entries(self) -> dict[tuple[str, str], object]:
+        """By path and key, a few results of each of the user's ``lru_cache`` functions."""
+        return {
+            (path, repr(key)): result
+            for path, each in self.first.watched.items()
+            if is_lru_cache(each.value) and each.value.__wrapped__ in self.first.functions
+            for key, result in itertools.islice(_entries_of(each.value), _MAX_COMPARED_ENTRIES)
+            if all(is_plain(k) or type(k) is object for k in (key if type(key) is tuple else [key]))
+        }
 
     def _is_harmless(self, change: Change, added: list[Any] | None) -> bool:
         watched = change.watched
@@ -288,6 +308,8 @@ def added_items(change: Change) -> list[Any] | None:
     value, size, before = change.watched.value, change.watched.size, change.watched.members or {}
     if not isinstance(value, list | deque | dict | set) or len(value) <= size:
         return None
+    if getattr(value, "maxlen", None):  # Which items it keeps depends on their order.
+        return None
     if isinstance(value, set):
         return list(value - before.keys()) if size == len(before) and value >= set(before) else None
     with suppress(LookupError):
@@ -297,6 +319,15 @@ def added_items(change: Change) -> list[Any] | None:
                 itertools.islice(value.items() if isinstance(value, dict) else value, size, None)
             )
     return None
+
+
+def _entries_of(cached: Any) -> Iterable[tuple[Any, Any]]:
+    """CPython lists a bounded cache's entries in threes, and then its dict and its function."""
+    parts = gc.get_referents(cached)
+    *_, end = (at for at, part in enumerate(parts) if part is cached.__wrapped__)
+    if cached.cache_info().maxsize is None:
+        return parts[end - 1].items()  # type: ignore[no-any-return]
+    return zip(parts[1:end:3], parts[2:end:3], strict=False)
 
 
 def _checksum(value: object) -> int:

@@ -29,6 +29,7 @@ class Commits:
         self._waiting: deque[Channel] = deque()
         """The workers for which the calling process has yet to answer."""
         self._cached: dict[tuple[str, str], int] = {}
+        self._beside_first_fill: list[HeldTrial] = []
 
     def decide(self, *, has_older_peer: bool) -> None:
         """If only one runner can go on with the study, it is the oldest."""
@@ -40,10 +41,18 @@ class Commits:
             if is_early or self._turn in running or self._waiting or self.dependence:
                 break
             process, changes = running[trial], request.changes
-            reason = changes.dependence or self._disagreement(request) or request.shared_file
+            disagreement = next(filter(None, (self._disagreement(r) for r, _ in asking)), None)
+            reason = changes.dependence or disagreement or request.shared_file
             if reason and (len(self._slots) > 1 or has_older_peer or changes.data is None):
                 self.dependence = reason
                 break
+            if changes.fills_lru_cache:
+                # Its entries can't be sent, so they must first be seen to agree with another's.
+                self._beside_first_fill = self._beside_first_fill or [t for t in running if t.lease]
+                others = (t for t in self._beside_first_fill if t in running and t is not trial)
+                if len(asking) == 1 and any(not each.is_accepted for each in others):
+                    break
+                self._beside_first_fill = [trial]
             trial.request, trial.is_accepted, self._ordered = None, True, self._ordered - 1
             if not process.is_caller:
                 self.dependence = changes.dependence

@@ -194,7 +194,7 @@ class Worker:
             changes = VariableChanges(dependence=why, data=None)
         if self.options.independent:
             changes, file = VariableChanges(data=changes.data or b""), None
-        is_news = changes.dependence or file or changes.data
+        is_news = changes.dependence or file or changes.data or changes.fills_lru_cache
         if is_news or (assignment.checks_every_trial and not self._caller):
             self.supervisor.send(AskToCommit(number=number, changes=changes, shared_file=file))
             self.supervisor.expect(Proceed, patiently=True)

@@ -1,7 +1,9 @@
 """Which changes make trials depend on each other, and how the harmless ones are merged."""
 
 import argparse
+import collections
 import itertools
+import multiprocessing
 import queue
 
 import numpy as np
@@ -18,6 +20,7 @@ def objectives():
     config, rng, counter = {"lr": 0}, np.random.default_rng(0), itertools.count()
     model, grid, best = torch.nn.Linear(2, 2), np.zeros(9), 9
     history, joined = {"loss": []}, torch.utils.data.ChainDataset([])
+    latest = collections.deque(maxlen=3)
 
     def appends(n):
         rows.append(n)
@@ -93,6 +96,9 @@ def objectives():
     def trains_on(n):
         model.weight.data += 1
 
+    def keeps_the_latest(n):
+        latest.append(n)
+
     def marks(n):
         grid[n] = 1
 
@@ -117,13 +123,14 @@ def objectives():
         ("iterates", "counter"),
         ("trains_on", "model"),
         ("marks", "grid"),
+        ("keeps_the_latest", "latest"),
     ],
 )
 def test_a_change_is_harmless_or_names_its_variable(name, variable):
     objective = objectives()[name]
     variables = TrialVariables({"objective": objective})
     is_told_by_code = name.startswith(("reads", "counts", "sets_some", "keeps"))
-    is_told_by_code &= name != "reads_all_lists"
+    is_told_by_code &= name not in ("reads_all_lists", "keeps_the_latest")
     assert variables.may_be_changed() == is_told_by_code
     objective(1)
     dependence = variables.changes(with_data=True).dependence
@@ -156,7 +163,7 @@ def test_merged_changes_end_as_if_the_trials_had_run_in_order_across_a_resume(tm
 
 
 def test_a_queue_and_the_studys_attributes_keep_trials_apart_from_the_start():
-    gpus = queue.Queue()
+    gpus, count = queue.Queue(), multiprocessing.Value("i")
 
     def takes_a_gpu(trial):
         return gpus.get()
@@ -164,7 +171,8 @@ def test_a_queue_and_the_studys_attributes_keep_trials_apart_from_the_start():
     def keeps_the_best(trial):
         trial.study.set_user_attr("best", min(trial.study.user_attrs["best"], 0))
 
-    for objective, name in ((takes_a_gpu, "gpus"), (keeps_the_best, "study.user_attrs")):
+    names = {takes_a_gpu: "gpus", keeps_the_best: "study.user_attrs", lambda _: count: "count"}
+    for objective, name in names.items():
         variables = TrialVariables({"objective": objective})
         assert (f"`{name}`" in variables.connection(), variables.may_be_changed()) == (True, False)
 

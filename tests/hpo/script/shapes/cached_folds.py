@@ -1,5 +1,6 @@
 """Folds that are made once and cached, one that gives NaN, and a dump of the study."""
 
+import functools
 import math
 import pickle
 from pathlib import Path
@@ -10,9 +11,14 @@ from meeting import meet
 FOLDS = {}
 
 
+@functools.cache
+def size():
+    return 100
+
+
 def fold(index):
     if index not in FOLDS:
-        FOLDS[index] = [index / 10] * 100
+        FOLDS[index] = [index / 10] * size()
     return FOLDS[index]
 
 
