@@ -18,6 +18,7 @@ import click
 import optuna
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
+from optuna.storages import BaseStorage
 
 from ..observers.formatting import is_notebook
 from ..storage.secrets import mask, remember_arguments
@@ -32,7 +33,7 @@ from .script.call_site import caught_around_the_call, is_one_of_several, place_o
 from .script.caller import Caller, with_code
 from .script.intercept import Interceptor
 from .script.loader import load_function, why_not_an_objective
-from .script.staged_studies import StagedStudies
+from .script.staged_studies import StagedStudies, url_of
 from .study.config import NO_FILE, RunnerConfig, ScriptSettings, Target
 from .study.run_record import finish_run, run_key
 from .worker.messages import Channel, OptimizeCall
@@ -87,6 +88,8 @@ def optimize(
     if why := why_not_an_objective("objective", objective):
         raise UsageError(f"The objective cannot take a trial: {why}.")
     options |= {"direction": direction, "trials": trials, "workers": workers}
+    if isinstance(options.get("storage"), BaseStorage):
+        options["storage"] = url_of(options["storage"])
     chosen = {"sampler": sampler, "pruner": pruner}
     objects = {k: v for k, v in chosen.items() if isinstance(v, BaseSampler | BasePruner)}
     options |= {name: value for name, value in chosen.items() if name not in objects}

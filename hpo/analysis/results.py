@@ -57,7 +57,7 @@ class TrialResult:
 
     @cached_property
     def weights(self) -> dict[str, Any]:
-        """The best epoch's state dicts, on the CPU, under their ``checkpoint=`` names."""
+        """The state dicts that earned the value, on the CPU, under their ``checkpoint=`` names."""
         if self.checkpoint is None:
             raise FileNotFoundError(
                 f"Trial {self.number} has no weights here. It saved none (`fit` does, `observe` "
@@ -78,7 +78,7 @@ class TrialResult:
         return weights
 
     def load_into(self, model: M, name: str | None = None) -> M:
-        """Give the model the best epoch's weights, and return it.
+        """Give the model the weights that earned the value, and return it.
 
         Either may have been compiled, or wrapped for parallel training. After
         ``checkpoint="trainable"`` the model must have its frozen weights already. Where several

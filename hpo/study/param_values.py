@@ -234,6 +234,8 @@ def _choices(given: Any, choices: Sequence[Any]) -> list[Any]:
     """Those that match, by the strictest test that any of them passes."""
     raw = given.text if isinstance(given, Text) else given if isinstance(given, str) else None
     value = literal(given.text.strip()) if isinstance(given, Text) else given
+    if isinstance(given, Text) and raw in choices and raw != spell(value):
+        return [raw]  # As "none" beside None.
     if found := [choice for choice in choices if _same(choice, value)]:
         return found[:1]
     word = spell(given) if raw is None else raw.strip()

@@ -377,8 +377,10 @@ class Sweep:
         named = (name for name in checks.named_files(given, folder) if name not in outputs)
         files = [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
         for path in map(Path.absolute, map(Path, options.inputs)):
-            inner = sorted(each for each in islice(path.rglob("*"), 1000) if each.suffix == ".py")
-            files += [path] if path.is_file() and path.suffix in _SOURCE_SUFFIXES else inner
+            inner = sorted(f for f in islice(path.rglob("*"), 1000) if f.suffix in _SOURCE_SUFFIXES)
+            # Within a folder, JSON is more often data than settings.
+            is_source = path.is_file() and path.suffix in (*_SOURCE_SUFFIXES, ".json")
+            files += [path] if is_source else filter(Path.is_file, inner)
         return list(dict.fromkeys(files))
 
     def __call__(self, trial: Trial) -> float:
@@ -386,8 +388,10 @@ class Sweep:
         options, folder = self.options, self.options.launch_folder
         command = as_submitted(options.command, folder)
         texts |= {n: as_submitted([t], folder)[0] for n, t in texts.items() if isinstance(t, str)}
+        stored = submitted_copies()
+        copies = {path: Path(stored[str(path)]) for path in edited_files(stored)}
         try:
-            value = run_checked(trial, replace(options, command=command), texts)
+            value = run_checked(trial, replace(options, command=command), texts, copies)
         except WrongMonitor as error:
             if not _has_worked_before(trial):
                 raise EveryTrialWouldFail(str(error)) from None

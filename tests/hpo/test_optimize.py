@@ -146,8 +146,9 @@ def test_a_notebook_tunes_two_studies_and_resumes_after_an_interrupt(yard):
 
 def test_results_are_loaded_from_the_study_that_optimize_returns(yard):
     script = """
-        import trialyard
-        options = {"direction": "minimize", "trials": 2, "storage": "sqlite:///own.db"}
+        import optuna, trialyard
+        storage = optuna.storages.RDBStorage("sqlite:///own.db")
+        options = {"direction": "minimize", "trials": 2, "storage": storage}
         study = trialyard.optimize(lambda trial: trial.suggest_float("x", 0, 1), **options)
         print(trialyard.load_best(study).value == study.best_value)
         print(len(trialyard.load_results(study).trials))

@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import fields, replace
 from datetime import datetime
@@ -117,13 +117,20 @@ def run_command(
     given, checked = dict(locals()), dict[str, Any]()
     for field in fields(CommandOptions):
         checked[field.name] = checks.checked_option(field.name, given.pop(field.name), checked)
-    return run_checked(given.pop("trial"), CommandOptions(**checked), {}, **given)
+    return run_checked(given.pop("trial"), CommandOptions(**checked), {}, {}, **given)
 
 
 def run_checked(
-    trial: Any, options: CommandOptions, texts: Values, **run: Unpack[RunOptions]
+    trial: Any,
+    options: CommandOptions,
+    texts: Values,
+    copies: Mapping[Path, Path],
+    **run: Unpack[RunOptions],
 ) -> float:
-    """``texts`` spells parameters in another way than Python does."""
+    """``texts`` spells parameters in another way than Python does.
+
+    ``copies`` has the files to use in place of inputs that have been edited since.
+    """
     if (ranks := context_of(trial).ranks.size) > 1:
         raise ValueError(failures.one_command_for_all_ranks(ranks))
     params = {} if trial is None else trial.params
@@ -148,7 +155,7 @@ def run_checked(
     tracker.state.set_open_ended(options.epochs, _usual_epochs(trial))
     try:
         raise_for_decision(tracker.start(), tracker)
-        raise_for_decision(_CommandRun(tracker, options, values, tracked).run(), tracker)
+        raise_for_decision(_CommandRun(tracker, options, values, copies, tracked).run(), tracker)
     except BaseException as error:
         tracker.close(error)
         raise
@@ -159,13 +166,18 @@ def run_checked(
 
 class _CommandRun:
     def __init__(
-        self, tracker: Tracker, options: CommandOptions, values: Values, tracked: list[Report]
+        self,
+        tracker: Tracker,
+        options: CommandOptions,
+        values: Values,
+        copies: Mapping[Path, Path],
+        tracked: list[Report],
     ) -> None:
         """``tracked`` gets each report as the tracker does."""
         self._tracker, self._state, self._context = tracker, tracker.state, tracker.context
         self._paths, self._options, self._tracked = tracker.paths, options, tracked
         began = getattr(tracker.trial, "datetime_start", None) or datetime.now()
-        self._folder = ProgramFolder(tracker.paths, options, values, began.timestamp())
+        self._folder = ProgramFolder(tracker.paths, options, values, copies, began.timestamp())
         self._source = open_source(options, self._folder.source, self._folder.path)
         self._decision = Decision.CONTINUE
         self._late: list[Report] = []  # Those after the decision.
@@ -192,7 +204,7 @@ class _CommandRun:
             self._program = Program(words, folder.path, folder.cwd, unread)
             with closing(self._program):
                 self._follow()
-            if self._has_started_over:
+            if self._curve.has_started_over:
                 record.replace([])
                 folder.empty()
                 self._start_again("its program counts its epochs from the start when it resumes")
@@ -216,11 +228,6 @@ class _CommandRun:
             noted = {attrs.CHECKPOINT: weights and self._paths.relative(weights)}
             self._context.set_attrs(self._tracker.trial, noted)
         return self._decision
-
-    @property
-    def _has_started_over(self) -> bool:
-        """Unless ``resume`` names its checkpoint, the program may rightly have found none."""
-        return self._curve.has_started_over and self._folder.checkpoints != [self._folder.path]
 
     def _keep_best_weights(self, earlier: list[Report]) -> None:
         values = [report.value or 0.0 for report in earlier]
@@ -292,7 +299,7 @@ class _CommandRun:
             reports = self._source.read(output, is_last=is_last)
             joining = [each for report in reports for each in self._curve.add(report)]
             program.mark_recorded()
-            if self._has_started_over:
+            if self._curve.has_started_over:
                 self._decision = Decision.PRUNE  # That stops the program without delay.
             self._count(joining)
             self._read_at = time.monotonic()

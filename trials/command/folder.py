@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -26,14 +26,19 @@ _LOG = re.compile(r"\.(log|out|txt|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 
 class ProgramFolder:
     def __init__(
-        self, paths: RunPaths, options: CommandOptions, values: Values, began: float
+        self,
+        paths: RunPaths,
+        options: CommandOptions,
+        values: Values,
+        copies: Mapping[Path, Path],
+        began: float,
     ) -> None:
         """``began`` is when the trial's first attempt did."""
         self._began, self._weights_written = began, 0.0
         self._are_overwritten = paths.checkpoints / f"{PREFIX}weights-are-overwritten"
         self.path = paths.records / NAME
         self.cwd = self.path if options.cwd == OWN_FOLDER else options.launch_folder
-        self._paths, self._options = paths, options
+        self._paths, self._options, self._copies = paths, options, copies
         self._values = {"dir": str(self.path), **values}
         self.source = "".join(fill([options.source], self._values))
         self.weights: Path | None = None
@@ -168,13 +173,17 @@ class ProgramFolder:
         outputs += filter(None, [self.path / self.source, self.weights])
         if link in outputs:
             return
-        if any(link in output.parents for output in outputs) and source.is_dir():
+        has_edits = any(source in edited.parents for edited in self._copies)
+        if (has_edits or any(link in output.parents for output in outputs)) and source.is_dir():
             link.mkdir(parents=True, exist_ok=True)
             for child in source.iterdir():
                 self._link(child, link / child.name)
         elif not os.path.lexists(link):
             link.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, link) if copies else link.symlink_to(source)
+            if copies or source in self._copies:
+                shutil.copyfile(self._copies.get(source, source), link)
+            else:
+                link.symlink_to(source)
 
     def _take_over(self, failed_trial: Path) -> None:
         """Copies, not links: a program may write into its checkpoint, and spoil the original."""

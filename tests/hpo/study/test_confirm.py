@@ -160,7 +160,8 @@ TORCH_SEEDED_WITH_42 = """
 from types import SimpleNamespace as Names
 
 class Torch:
-    initial_seed = manual_seed = lambda *_: 42
+    initial_seed = manual_seed = set_rng_state = frombuffer = uint8 = lambda *_, **__: 42
+    get_rng_state = lambda: Names(numpy=lambda: memoryview(b""))
     utils = Names(hooks=Names(RemovableHandle=Names()))
 """
 

@@ -188,6 +188,12 @@ def test_a_word_gives_its_value_back(name, drawn):
     assert repr(parsed) == repr({name: value})
 
 
+@pytest.mark.parametrize(("word", "value"), [("none", "none"), ("None", None), ("null", None)])
+def test_a_choice_that_is_spelled_like_none_is_told_from_it(word, value):
+    known = KnownParams([("norm", CategoricalDistribution([None, "none"]))])
+    assert parse_words([f"norm={word}"], known) == {"norm": value}
+
+
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.text() | st.text("0123456789.,e-+% ()[]'\""))
 def test_any_word_is_a_value_in_range_or_a_refusal(text):

@@ -112,6 +112,20 @@ def test_confirm_runs_the_stored_program_after_an_edit(yard):
     assert yard.json("confirm", "--seeds=1")[0]["values"] == [7]
 
 
+def test_replay_gives_the_program_its_inputs_as_they_were(yard):
+    (yard.dir / "parts").mkdir()
+    inputs = ["settings.json", "parts/shift.py"]
+    for name in inputs:
+        yard.write(name, "1")
+    yard.write("train.py", f"print('acc', sum(int(open(name).read()) for name in {inputs}))")
+    command = f"command: {sys.executable} train.py {{x}}\ncwd: '{{dir}}'\nmonitor: acc"
+    yard.write("sweep.yaml", f"{command}\ninputs: [settings.json, parts]\nparameters: {{x: [1]}}")
+    start(yard, "--direction=maximize").finish()
+    for name in inputs:
+        yard.write(name, "100")
+    assert "2.0 (in the study: 2.0)" in yard("replay").out
+
+
 @pytest.mark.parametrize(("words", "code"), [("-m train", 2), ("train.py -m train", 0)])
 def test_replay_after_an_edit_is_refused_only_where_python_would_load_the_edit(yard, words, code):
     yard.write("train.py", "print('acc 1')")

@@ -361,7 +361,7 @@ def run_with_a_pause(root, source, *words, **options):
         own = begin_attempt(folder, attempt)
         info = TrialInfo(number=0, root=root, folder=folder, attempt_folder=own)
         with running(PausingAfterTwo(info)), suppress(Interrupted):
-            return run(source, *words, resume="--resume last.pt", **options)
+            return run(source, *words, **{"resume": "--resume last.pt"} | options)
     raise AssertionError("It never ends.")
 
 
@@ -378,9 +378,11 @@ for epoch in {epochs}:
 
 
 @pytest.mark.slow
-def test_a_program_that_counts_from_one_when_it_resumes_gets_no_extra_epochs(tmp_path):
+@pytest.mark.parametrize("resume", ["--resume last.pt", True])
+def test_a_program_that_counts_from_one_when_it_resumes_gets_no_extra_epochs(tmp_path, resume):
     source = RESUMING.format(epochs="range(1, 4)", value="done")
-    trial = run_with_a_pause(tmp_path, source, cwd="{dir}")
+    source = f"import os\nsys.argv += os.listdir() if {resume is True} else []{source}"
+    trial = run_with_a_pause(tmp_path, source, cwd="{dir}", resume=resume)
     assert trial.intermediate_values == {1: 1, 2: 2, 3: 3}
     assert "counts its epochs" in PausingAfterTwo.stopped
 
