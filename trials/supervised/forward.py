@@ -39,6 +39,7 @@ _OVER_ELEMENTS = (
     *("huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"),
 )
 _ADDING, _DIVIDING = ("add", "sub"), ("div", "__truediv__")
+_SCALING = (*_ADDING, *_DIVIDING, "__rsub__", "mul", "neg")
 _LOSSES = {
     name: {p.name: p.default for p in inspect.signature(vars(functional)[name]).parameters.values()}
     for name in (*_OVER_LABELS, *_OVER_ELEMENTS)
@@ -301,7 +302,7 @@ class Reduction(NamedTuple):
     divisor: float = 0.0
     """The plain number that it was last divided by, or 0."""
     may_be_sum: bool = False
-    """Whether it is made of sums, with no mean, and no division but that by ``divisor``."""
+    """Whether it has no mean, and no division but that by ``divisor``."""
 
 
 class _Call(NamedTuple):
@@ -338,7 +339,7 @@ class ReductionWatcher(TorchFunctionMode):
         weighed, divisor = self._weigh(value), self._divisor_of(value)
         kinds = [call.options.get("reduction", call.name) for call in self._calls]
         is_undivided = sum(map(kinds.count, _DIVIDING)) == bool(divisor)
-        may_be_sum = "sum" in kinds and is_undivided and {"mean", *_LOSSES}.isdisjoint(kinds)
+        may_be_sum = is_undivided and {"mean", *_LOSSES}.isdisjoint(kinds)
         return weighed._replace(divisor=divisor, may_be_sum=may_be_sum)
 
     def _divisor_of(self, value: Any) -> float:
@@ -361,6 +362,10 @@ class ReductionWatcher(TorchFunctionMode):
             total, count = self._maker_of(last.args[0]), last.args[1]
             if total and "sum" in (total.name, total.options.get("reduction")):
                 return Reduction(abs(count.detach() if torch.is_tensor(count) else count))
+        if last and last.name in _SCALING:  # As in -scores[mask].mean().
+            inner = list(filter(torch.is_tensor, last.args))
+            if len(inner) == 1 and inner[0] is not value and self._maker_of(inner[0]):
+                return Reduction(self._weigh(inner[0]).weight)
         # A sum of several terms goes by the first, which is usually the main one.
         return Reduction(next((_of_loss(c).weight for c in self._calls if c.name in _LOSSES), None))
 

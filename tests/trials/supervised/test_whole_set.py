@@ -236,6 +236,10 @@ def test_a_batch_of_one_sample_does_not_spoil_a_metric(metric, size):
         lambda o, t: ((o - one_hot(t)).square() / len(t)).sum(),
         lambda o, t: (o - one_hot(t)).square().mean(0).sum(),
         lambda o, t: (o - one_hot(t)).square().sum() / len(t),
+        lambda o, t: (o - one_hot(t)).norm() ** 2,
+        lambda o, t: sum(F.cross_entropy(o, t, reduction="none")),
+        lambda o, t: -o.log_softmax(1)[t > 0, 1].mean(),
+        lambda o, t: 1 - 2 * ((o[:, 1] * (t > 0)).sum() / (t > 0).sum()),
     ],
 )
 def test_accumulated_sums_and_means_give_the_update_of_one_batch(loss):
