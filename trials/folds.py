@@ -127,13 +127,18 @@ def _step(own: Sequence[float], finished: Sequence[Sequence[float]]) -> float:
         for fold, value in enumerate(best)
     )
     nearest = [min((gap for gap in each if gap > 1e-9), default=0) for each in gaps]
-    return median(filter(None, nearest)) if any(nearest) and all(map(_is_coarse, best)) else 0.0
+    # In 32 bits, only a small denominator tells a ratio from any other number.
+    are_ratios = all(_is_ratio(value) or _is_ratio(value, 1000, 2e-7) for value in best)
+    return median(filter(None, nearest)) if any(nearest) and are_ratios else 0.0
 
 
 def _is_coarse(value: float) -> bool:
     """A ratio of counts, such as an accuracy, is often equal by chance. 32 bits may hide one."""
-    ratio = Fraction(value).limit_denominator(10**5)
-    return math.isclose(ratio, value, rel_tol=1e-13) or float(np.float32(value)) == value
+    return _is_ratio(value) or float(np.float32(value)) == value
+
+
+def _is_ratio(value: float, denominator: int = 10**5, tolerance: float = 1e-13) -> bool:
+    return math.isclose(Fraction(value).limit_denominator(denominator), value, rel_tol=tolerance)
 
 
 def _sign(study: optuna.Study) -> int:

@@ -212,7 +212,7 @@ def sample_of(array: Any, size: int = 4096) -> np.ndarray[Any, Any]:
 def bytes_of(value: Any) -> int:
     with suppress(Exception):
         if is_a(value, "pandas", "DataFrame"):
-            return int(8 * value.size)
+            return int(sum(getattr(kind, "itemsize", 8) for kind in value.dtypes) * len(value))
         return int(value.nbytes) if is_array(value) else 0
     return 0
 
@@ -262,9 +262,10 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
     elif is_a(array, "pandas", "DataFrame", "Series"):
         frame = sys.modules["pandas"].DataFrame(array)
         parts += [repr(list(frame.columns)), _array_checksum(frame.index, is_sampled=True)]
-        if not is_sampled:  # Only of its texts does a sample have to do.
-            numbers = frame.select_dtypes(["floating", "integer", "bool"], exclude="timedelta")
-            parts.append(_array_checksum(numbers.to_numpy(float, na_value=np.nan).T, False))
+        for kind in () if is_sampled else dict.fromkeys(frame.dtypes):
+            if isinstance(kind, np.dtype) and kind.kind in "biuf":  # Other columns are sampled.
+                columns = frame.loc[:, (frame.dtypes == kind).to_numpy()]
+                parts.append(_array_checksum(columns.to_numpy().T, is_sampled=False))
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
         memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         # Sums miss a change of order, which only a tensor's version would show.
@@ -433,6 +434,8 @@ def _put_tensor(tensor: Any, values: Any, requires_grad: bool) -> None:
             # An expanded tensor has one item for many places.
             once = tuple(slice(None if stride else 1) for stride in tensor.stride())
             tensor.detach()[once].copy_(values[once])
+        elif is_alike and not tensor.is_sparse:  # A compressed layout, such as CSR.
+            tensor.detach().copy_(values)
         else:
             tensor.data = values.to(tensor.device)
     if tensor.is_leaf:

@@ -92,8 +92,6 @@ STATE_IN_C: dict[str, PartsOf] = {
     "numpy.random.Generator": lambda each: {"seed_seq": each.bit_generator.seed_seq},
     "torch.jit.ScriptModule": lambda each: Properties(**_accessors(each, "training")).variables(),
     "numpy.ma.MaskedArray": lambda each: {"__dict__": vars(each)},
-    "threading.local": lambda each: {"__dict__": vars(each)},
-    "contextvars.ContextVar": lambda each: Properties(value=(each.get, each.set)).variables(),
     "sqlite3.Cursor": lambda each: {"connection": each.connection},
     "sqlite3.Connection": lambda each: _MemoryDatabase(each).variables(),
     "ctypes._SimpleCData": _shared_memory,

@@ -12,7 +12,6 @@ import functools
 import io
 import itertools
 import logging
-import operator
 import pickle
 import sys
 from collections import OrderedDict, deque
@@ -32,6 +31,7 @@ import numpy as np
 
 from .introspection import (
     instance_test,
+    is_a,
     is_plain,
     is_standard,
     is_tensor,
@@ -90,18 +90,18 @@ class _Pickler(pickle.Pickler):
         reduce: Callable[[Any], Any],
     ) -> None:
         self._paths, self._named, self._reduce = paths, named, reduce
-        self.large_numbers: set[int] = set()
+        self.number_keys: set[int] = set()
+        """The first key of each dict that has integers as keys."""
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
     def persistent_id(self, thing: object) -> str | tuple[str, str] | None:
+        if type(thing) is dict and thing and type(key := next(iter(thing))) is int:
+            self.number_keys.add(key)
         if type(thing) is not int:
             return self._paths.get(id(thing))
         if thing in self._paths:
             return "id", self._paths[thing]
-        if thing < _LOWEST_ADDRESS:
-            return None
-        self.large_numbers.add(thing)
-        return self._data_pointers.get(thing)
+        return self._data_pointers.get(thing) if thing >= _LOWEST_ADDRESS else None
 
     @functools.cached_property
     def _data_pointers(self) -> dict[int, tuple[str, str]]:
@@ -241,8 +241,9 @@ class Snapshot:
         """A pickle in which each watched object is only named."""
         file = io.BytesIO()
         (pickler := _Pickler(file, self._paths, self._named, self.reduce)).dump(value)
-        if pickler.large_numbers and pickler.large_numbers & pickler.memo.copy().keys():
-            raise pickle.PicklingError("it goes by the id() of an object that will have another")
+        addresses = {key for key in pickler.number_keys if key >= _LOWEST_ADDRESS}
+        if addresses and addresses & pickler.memo.copy().keys():
+            raise pickle.PicklingError("a key is the id() of an object that the loop has made")
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
@@ -294,6 +295,13 @@ class Snapshot:
                 put_state(watched.value, content)
 
         return undo
+
+    def revert(self) -> None:
+        """Give variables, attributes and containers the members that they had. Arrays stay."""
+        for watched in (change.watched for change in self.changes()):
+            if (members := watched.members) is not None and len(members) == watched.size:
+                is_sequence = issubclass(watched.kind, list | deque)
+                put_state(watched.value, ObjectState(members.values() if is_sequence else members))
 
     def save(self, changes: Iterable[Change]) -> bytes:
         """For ``restore``. Raises ``Unsavable``."""
@@ -378,9 +386,11 @@ class Snapshot:
 
 def _take_checksums(objects: Iterable[Watched], *, largest_shared_tensor: int) -> None:
     """The limit is on the bytes that are read whole."""
-    sizes = ((bytes_of(each.value), each) for each in objects if each.members is None)
+    sizes = [(bytes_of(each.value), each) for each in objects if each.members is None]
+    # Data frames come last, since they are seldom edited.
+    sizes.sort(key=lambda pair: (is_a(pair[1].value, "pandas", "DataFrame"), pair[0]))
     total = 0
-    for size, watched in sorted(sizes, key=operator.itemgetter(0)):
+    for size, watched in sizes:
         is_large = size > largest_shared_tensor and is_tensor(watched.value)
         is_data = is_large and is_shared(watched)
         total += 0 if is_data else size

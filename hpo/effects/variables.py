@@ -45,6 +45,7 @@ from .usage import Usage, trees_of
 # A larger container holds data, and no settings.
 _MAX_SETTINGS = 200
 _MAX_COMPARED_ENTRIES = 8
+_DRAWING = re.compile(r"(?i)rand|rng|shuffle|sample|_split|fold|perm|choice|normal$|uniform|^make_")
 _CONNECTIONS = {
     "socket": ["socket"],
     "sqlite3": ["Connection", "Cursor"],
@@ -239,12 +240,24 @@ class TrialVariables:
         if self._merged:
             self.first.restore(self._last_settings[1])
 
+    @cached_property
+    def _random_lru_caches(self) -> dict[str, Watched]:
+        """The user's ``lru_cache`` functions that may draw random numbers, as for a split."""
+
+        def may_draw(function: Any) -> bool:
+            functions = Snapshot({"": function}, skip=is_array).functions
+            codes = (code for each in functions for code in nested_code(each.__code__))
+            return any(_DRAWING.search(name) for code in codes for name in code.co_names)
+
+        caches = (each for each in self.first.watched.values() if is_lru_cache(each.value))
+        own = (each for each in caches if each.value.__wrapped__ in self.first.functions)
+        return {each.path: each for each in own if may_draw(each.value.__wrapped__)}
+
     def _lru_entries(self) -> dict[tuple[str, str], object]:
-        """By path and key, a few results of each of the user's ``lru_cache`` functions."""
+        """By path and key, a few results of each of those functions."""
         return {
             (path, repr(key)): result
-            for path, each in self.first.watched.items()
-            if is_lru_cache(each.value) and each.value.__wrapped__ in self.first.functions
+            for path, each in self._random_lru_caches.items()
             for key, result in itertools.islice(_entries_of(each.value), _MAX_COMPARED_ENTRIES)
             if all(is_plain(k) or type(k) is object for k in (key if type(key) is tuple else [key]))
         }

@@ -47,7 +47,8 @@ class Commits:
                 self.dependence = reason
                 break
             if changes.fills_lru_cache:
-                # Its entries can't be sent, so they must first be seen to agree with another's.
+                # That cache can't be sent to other workers. So the first result waits for a second
+                # one, which shows whether all workers fill it with the same values.
                 self._beside_first_fill = self._beside_first_fill or [t for t in running if t.lease]
                 others = (t for t in self._beside_first_fill if t in running and t is not trial)
                 if len(asking) == 1 and any(not each.is_accepted for each in others):

@@ -16,10 +16,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
+import psutil
 import yaml
 from optuna import Trial
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -31,10 +33,12 @@ from ...trials.command import options as checks
 from ...trials.command.driver import run_checked
 from ...trials.command.failures import EveryTrialWouldFail, WrongMonitor
 from ...trials.command.options import CommandOptions
+from ...trials.context import current_context
 from ..errors import UsageError
 from .config import Target
 from .copies import as_submitted, edited_files, submitted_copies
 from .param_values import literal
+from .source import note_read_files
 
 MAX_BYTES = 100_000
 """Of the file, and of its content with every alias written out."""
@@ -377,11 +381,23 @@ class Sweep:
         named = (name for name in checks.named_files(given, folder) if name not in outputs)
         files = [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
         for path in map(Path.absolute, map(Path, options.inputs)):
-            inner = sorted(f for f in islice(path.rglob("*"), 1000) if f.suffix in _SOURCE_SUFFIXES)
-            # Within a folder, JSON is more often data than settings.
-            is_source = path.is_file() and path.suffix in (*_SOURCE_SUFFIXES, ".json")
-            files += [path] if is_source else filter(Path.is_file, inner)
+            inner = sorted(each for each in islice(path.rglob("*"), 1000) if each.suffix == ".py")
+            files += [path] if path.is_file() and path.suffix in _SOURCE_SUFFIXES else inner
         return list(dict.fromkeys(files))
+
+    def _note_other_inputs(self) -> None:
+        """A change in their data or settings counts as changed code, unless trials write them."""
+        context, began = current_context(), psutil.Process().create_time()
+        if context and context.info:
+            written = {p for p in self._other_inputs if p.exists() and p.stat().st_mtime >= began}
+            note_read_files(context.info.folder.parent, self._other_inputs, written, began)
+
+    @cached_property
+    def _other_inputs(self) -> set[Path]:
+        paths = [Path(name).absolute() for name in self.options.inputs]
+        inner = (each for path in paths for each in islice(path.rglob("*"), 1000))
+        settings = (each for each in inner if each.suffix in _SOURCE_SUFFIXES)
+        return set(filter(Path.is_file, [*paths, *settings])) - set(self.source_files)
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
@@ -396,6 +412,8 @@ class Sweep:
             if not _has_worked_before(trial):
                 raise EveryTrialWouldFail(str(error)) from None
             raise
+        finally:
+            self._note_other_inputs()
         lacks_weights = options.weights and attrs.CHECKPOINT not in trial.user_attrs
         ran_to_its_end = trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.FINISHED.value
         if lacks_weights and ran_to_its_end and not _has_worked_before(trial):

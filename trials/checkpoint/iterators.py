@@ -9,18 +9,21 @@ its items, and after a resume the new one is advanced by as many.
 
 from __future__ import annotations
 
-import dis
 import gc
+import random
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
-from types import FunctionType, GeneratorType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from ..context import raise_if_interrupted
-from ..introspection import is_a, is_array, is_users, nested_code
-from ..object_state import checksum_of, is_same
-from ..snapshot import Snapshot, Unsavable
+from ..introspection import is_users
+from ..snapshot import Unsavable
 from . import frames, rng
 
 # The random state is kept for this many of the first draws that use it, and as many of the last.
@@ -54,6 +57,8 @@ class CountedIterator:
         self._drawn = 0
         self._random_before: dict[int, list[Any]] = {}
         self._uncounted: str | None = None
+        self.weights_used: set[int] = set()
+        """The ids of the parameters of modules that have run during a draw."""
 
     def __iter__(self) -> CountedIterator:
         return self
@@ -61,12 +66,14 @@ class CountedIterator:
     def __next__(self) -> Any:
         if getattr(_drawing, "is_inside", False):  # The outer iterator will draw this again.
             return next(self.wrapped)
-        before, _drawing.is_inside = rng.cpu_state(), True
+        before, _drawing.is_inside = _random_state(), True
+        modules = sys.modules.get("torch.nn.modules.module")
         try:
-            return next(self.wrapped)
+            with modules.register_module_forward_pre_hook(self._note) if modules else nullcontext():
+                return next(self.wrapped)
         finally:
             _drawing.is_inside = False
-            if before != rng.cpu_state():
+            if before != _random_state():
                 self._random_before[self._drawn] = before
                 if len(self._random_before) > 2 * _KEPT_STATES:
                     del self._random_before[list(self._random_before)[_KEPT_STATES]]
@@ -84,73 +91,45 @@ class CountedIterator:
             self._uncounted = name
         return found
 
-    def place(self) -> tuple[int, dict[int, list[Any]]]:
+    def place(self) -> tuple[int, dict[int, list[Any]], list[dict[str, float]]]:
         if self._uncounted:
             raise Unsavable(
                 f"The place in a {type(self.wrapped).__name__} can't be saved once its "
                 f"{self._uncounted}() is used. Take its items with next()."
             )
-        return self._drawn, self._random_before
+        numbers = list(map(_numbers_in, _users_frames_in(self.wrapped)))
+        return self._drawn, self._random_before, numbers
 
-    def advance_to(self, drawn: int, random_before: dict[int, list[Any]]) -> None:
+    def advance_to(
+        self, drawn: int, random_before: dict[int, list[Any]], numbers: Iterable[Any] = ()
+    ) -> None:
         """It leaves the global generators as they were."""
-        outer = rng.cpu_state()
+        outer = _random_state()
         states = {at - self._drawn: state for at, state in random_before.items()}
-        skip(self, drawn - self._drawn, states, rng.set_cpu_state)
+        skip(self, drawn - self._drawn, states, _set_random_state)
         self._random_before = random_before
-        rng.set_cpu_state(outer)
+        _set_random_state(outer)
+        # They may have followed from variables that the loop has changed.
+        for frame, saved in zip(_users_frames_in(self.wrapped), numbers, strict=False):
+            frames.write(frame, {name: saved[name] for name in saved.keys() & _numbers_in(frame)})
+
+    def _note(self, module: Any, inputs: Any) -> None:
+        self.weights_used.update(map(id, module._parameters.values()))
 
 
-class GeneratorInputs:
-    """The variables and weights that a generator of the user's reads.
-
-    Once the loop has changed one, advancing the generator again would lead somewhere else, as with
-    episodes that a policy plays.
-    """
-
-    def __init__(self, generator: Any, skip: Callable[[object], bool]) -> None:
-        self._generator, code = generator, generator.gi_code
-        steps = [step for each in nested_code(code) for step in dis.get_instructions(each)]
-        self._names = {s.argval for s in steps if s.opname in ("LOAD_DEREF", "LOAD_GLOBAL")}
-        self._names -= {s.argval for s in steps if s.opname.startswith("STORE")}
-        self._before = self._variables()
-        roots = self._before | frames.read(generator.gi_frame)
-        attributes = getattr(roots.pop("self", None), "__dict__", {})
-        roots |= {name: attributes[name] for name in code.co_names if name in attributes}
-        weights: list[Any] = []
-
-        def is_skipped(thing: Any) -> bool:
-            if is_a(thing, "torch.nn", "Parameter"):
-                weights.append(thing)
-            return is_array(thing) or skip(thing)
-
-        Snapshot(roots, skip=is_skipped)
-        self._weights = [(each, checksum_of(each, is_sampled=True)) for each in weights]
-
-    def check(self) -> None:
-        now = self._variables()
-        causes = [f"`{n}`" for n, v in now.items() if not is_same(self._before.get(n), v)]
-        if any(checksum_of(each, is_sampled=True) != was for each, was in self._weights):
-            causes.append("a model")
-        if causes:
-            raise Unsavable(
-                f"The place in `{self._generator.__name__}()` can't be saved, since it reads "
-                f"{causes[0]}, which the loop changes. Write it as a class with __next__."
-            )
-
-    def _variables(self) -> dict[str, Any]:
-        frame = self._generator.gi_frame
-        found = frame.f_globals | frames.read(frame) if frame else {}
-        return {name: found[name] for name in sorted(self._names) if name in found}
+def _numbers_in(frame: FrameType) -> dict[str, float]:
+    """Those that a generator carries to its next item, such as a position in a text."""
+    names = frames.live_names(frame.f_code, max(frame.f_lasti, 0)) & {*frame.f_code.co_varnames}
+    return {n: v for n, v in frames.read(frame).items() if n in names and type(v) in (int, float)}
 
 
-def users_generators_in(iterator: Any, depth: int = 3) -> Iterator[Any]:
-    """Itself, or those that it wraps, as ``enumerate`` and ``zip`` do."""
-    if type(iterator) is GeneratorType and iterator.gi_frame:
-        yield from [iterator] if is_users(iterator.gi_frame.f_globals) else []
-    if depth and (type(iterator) is tuple or hasattr(type(iterator), "__next__")):
+def _users_frames_in(iterator: Any, depth: int = 3) -> Iterator[FrameType]:
+    """Of the user's generators: itself, or those that it wraps, as ``enumerate`` and ``zip`` do."""
+    if type(iterator) is GeneratorType and (frame := iterator.gi_frame):
+        yield from [frame] if is_users(frame.f_globals) else []
+    elif depth and (type(iterator) is tuple or hasattr(type(iterator), "__next__")):
         for inner in gc.get_referents(iterator)[:50]:
-            yield from users_generators_in(inner, depth - 1)
+            yield from _users_frames_in(inner, depth - 1)
 
 
 def wraps_any(thing: Any, targets: set[int], depth: int = 3) -> bool:
@@ -195,3 +174,20 @@ def _loader_iterator(loader: Any, drawn: int, order: Iterator[Any] | None) -> An
     else:
         batches._sampler_iter, batches._num_yielded = order, drawn
     return batches
+
+
+def _random_state() -> list[Any]:
+    """That of the CPU's generators, in a form that is quick to take and to compare."""
+    torch = sys.modules.get("torch")
+    name, keys, *rest = np.random.get_state()
+    own = torch and torch.get_rng_state().numpy().tobytes()
+    return [random.getstate(), (name, np.asarray(keys).tobytes(), *rest), own]
+
+
+def _set_random_state(state: list[Any]) -> None:
+    python, (name, keys, *rest), own = state
+    random.setstate(python)
+    legacy: Any = (name, np.frombuffer(keys, np.uint32), *rest)
+    np.random.set_state(legacy)
+    if own and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))

@@ -56,6 +56,7 @@ from ..object_state import (
     ObjectState,
     Variable,
     Watched,
+    checksum_of,
     members_of,
     put_members,
     put_state,
@@ -124,17 +125,17 @@ class LoopSnapshot(Snapshot):
         self._replaced = self._count_iterators()
         if self._replaced:
             walk()
-        self._generator_inputs = [
-            iterators.GeneratorInputs(each, _is_service)
-            for *_, wrapper in self._replaced
-            for each in iterators.users_generators_in(wrapper.wrapped)
-        ]
         self._name_what_lasts(named)
         self._things = [each for each in self.objects() if type(each) not in CONTAINERS]
         self._out_of_reach = next(filter(is_out_of_reach, self._things), None)
         self._arrays = list(filter(is_array, self._things))
         self._tensors = [(t, tensors.attached_to(t)) for t in filter(is_tensor, self._arrays)]
         self._memories = tensors.Memories(tensor for tensor, _ in self._tensors)
+        self._first_weights = [
+            (tensor, checksum_of(tensor, is_sampled=True))
+            for tensor, _ in (self._tensors if self._replaced else ())
+            if is_a(tensor, "torch.nn", "Parameter")
+        ]
         self.gradients = tensors.Gradients((), ())
         self._gradients_to_clear: list[tuple[Any, None]] = []
         self._read_files = [
@@ -193,8 +194,7 @@ class LoopSnapshot(Snapshot):
                 f"The state of `{self._paths[id(thing)].partition(':')[2].lstrip(' .')}` can't be "
                 f"saved. Make that {type(thing).__name__} anew in each epoch."
             )
-        for inputs in self._generator_inputs:
-            inputs.check()
+        self._check_iterators_repeat()
         changes, prints = self.changes(), self._fingerprints
         # Containers within whose items something has changed. They are saved whole.
         deep = {path for path, each in prints.items() if each.has_changed_inside()}
@@ -371,6 +371,16 @@ class LoopSnapshot(Snapshot):
         is_fed = self._loaders and _is_iterator(thing)
         return _is_service(thing) or bool(is_fed and iterators.wraps_any(thing, self._loaders))
 
+    def _check_iterators_repeat(self) -> None:
+        """A resume draws their items again with the first weights, which may give other items."""
+        for _, name, wrapper in self._replaced:
+            used = ((t, first) for t, first in self._first_weights if id(t) in wrapper.weights_used)
+            if any(checksum_of(tensor, is_sampled=True) != first for tensor, first in used):
+                raise Unsavable(
+                    f"The place in `{name}` can't be saved, since it runs the model, which the "
+                    "loop changes. Write it as a class with __next__."
+                )
+
     def _positions(self) -> list[tuple[Any, int | None]]:
         """Of the files that the loop reads."""
         found = [(f, now) for f, at in self._read_files if (now := own_files.position_in(f)) != at]
@@ -510,6 +520,11 @@ def _attribute(name: str, owner: Any) -> Mapping[str, Variable]:
     return {name: Variable(name, vars(owner))}
 
 
+def _numbers_of_thread(local: Any) -> Mapping[str, Variable]:
+    """Its other attributes are usually connections, which each attempt opens for itself."""
+    return {n: Variable(n, vars(local)) for n, v in vars(local).items() if type(v) in (int, float)}
+
+
 def _flag_of(event: Any) -> Mapping[str, Variable]:
     flag = Properties(is_set=(event.is_set, lambda on: event.set() if on else event.clear()))
     return {} if _has_own_threads() else flag.variables()
@@ -527,6 +542,8 @@ _hidden_parts = parts_by_class(
         "multiprocessing.sharedctypes.SynchronizedBase": lambda each: {"value": each.get_obj()},
         "multiprocessing.synchronize.Event": _flag_of,
         "threading.Event": _flag_of,
+        "threading.local": _numbers_of_thread,
+        "contextvars.ContextVar": lambda each: Properties(value=(each.get, each.set)).variables(),
         "queue.Queue": lambda each: {} if _has_own_threads() else {"queue": each.queue},
         **STATE_IN_C,
     }

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -59,44 +60,34 @@ def set_global_state(state: Mapping[str, Any]) -> None:
         torch.mps.set_rng_state(state["mps"])
 
 
-def cpu_state() -> list[Any]:
-    """That of the CPU's global generators, in a form that is quick to take and to compare."""
-    torch = sys.modules.get("torch")
-    name, keys, *rest = np.random.get_state()
-    own = torch and torch.get_rng_state().numpy().tobytes()
-    return [random.getstate(), (name, np.asarray(keys).tobytes(), *rest), own]
-
-
-def set_cpu_state(state: list[Any]) -> None:
-    python, (name, keys, *rest), own = state
-    random.setstate(python)
-    legacy: Any = (name, np.frombuffer(keys, np.uint32), *rest)
-    np.random.set_state(legacy)
-    if own and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))
-
-
 @contextmanager
 def kept_across_imports() -> Iterator[None]:
-    """In the block, what this thread's imports draw or seed is taken back.
+    """In the block, each of this thread's imports leaves the global generators as it found them.
 
     A module runs once in a process. Otherwise a process's first trial would make another split than
     its own resume does: importing rich is enough for that.
     """
     machinery: Any = sys.modules["_frozen_importlib"]
     load, owner, is_inside = machinery._find_and_load, threading.get_ident(), False  # noqa: SLF001
+    numpys = partial(np.random.get_state, legacy=False), np.random.set_state
+    accessors: Any = (random.getstate, random.setstate), numpys
 
     def find_and_load(name: str, *rest: Any) -> Any:
+        """torch imports modules while it traces a model, so this must not compute with tensors."""
         nonlocal is_inside
         if is_inside or name in sys.modules or threading.get_ident() != owner:
             return load(name, *rest)
-        before, drawn, is_inside = cpu_state(), entropy.drawn.copy(), True
+        states = [(put, get()) for get, put in accessors]
+        if own := getattr(sys.modules.get("torch"), "default_generator", None):
+            states.append((own.set_state, own.get_state()))
+        drawn, is_inside = entropy.drawn.copy(), True
         try:
             return load(name, *rest)
         finally:
-            if not before[2] and "torch" in sys.modules:
-                sys.modules["torch"].manual_seed(entropy.seed)
-            set_cpu_state(before)
+            if not own and (new := getattr(sys.modules.get("torch"), "default_generator", None)):
+                new.manual_seed(entropy.seed)
+            for put, state in states:
+                put(state)
             entropy.drawn, is_inside = drawn, False
 
     with patch.object(machinery, "_find_and_load", find_and_load):

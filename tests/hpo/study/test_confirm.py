@@ -160,8 +160,7 @@ TORCH_SEEDED_WITH_42 = """
 from types import SimpleNamespace as Names
 
 class Torch:
-    initial_seed = manual_seed = set_rng_state = frombuffer = uint8 = lambda *_, **__: 42
-    get_rng_state = lambda: Names(numpy=lambda: memoryview(b""))
+    initial_seed = manual_seed = lambda *_: 42
     utils = Names(hooks=Names(RemovableHandle=Names()))
 """
 

@@ -138,10 +138,10 @@ def test_a_sweep_knows_whether_its_trials_share_a_folder_and_what_its_source_is(
     assert [file.name for file in read(text).source_files] == ["train.py", "conf.yaml"]
     assert [file.name for file in own.source_files] == ["train.py", "conf.yaml", "table.csv"]
     (tmp_path / "src").mkdir()
-    for name in ("net.py", "net.yaml", "rows.csv", "rows.json"):
+    for name in ("net.py", "rows.csv"):
         (tmp_path / "src" / name).touch()
     linking = read(SWEEP + "cwd: '{dir}'\ninputs: [src, conf.yaml, table.csv]")
-    assert [file.name for file in linking.source_files] == ["net.py", "net.yaml", "conf.yaml"]
+    assert [file.name for file in linking.source_files] == ["net.py", "conf.yaml"]
 
 
 def test_a_choice_is_not_put_into_a_shells_script(read):

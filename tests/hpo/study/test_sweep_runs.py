@@ -114,16 +114,31 @@ def test_confirm_runs_the_stored_program_after_an_edit(yard):
 
 def test_replay_gives_the_program_its_inputs_as_they_were(yard):
     (yard.dir / "parts").mkdir()
-    inputs = ["settings.json", "parts/shift.py"]
+    inputs = ["settings.ini", "parts/shift.py"]
     for name in inputs:
         yard.write(name, "1")
     yard.write("train.py", f"print('acc', sum(int(open(name).read()) for name in {inputs}))")
     command = f"command: {sys.executable} train.py {{x}}\ncwd: '{{dir}}'\nmonitor: acc"
-    yard.write("sweep.yaml", f"{command}\ninputs: [settings.json, parts]\nparameters: {{x: [1]}}")
+    yard.write("sweep.yaml", f"{command}\ninputs: [settings.ini, parts]\nparameters: {{x: [1]}}")
     start(yard, "--direction=maximize").finish()
     for name in inputs:
         yard.write(name, "100")
     assert "2.0 (in the study: 2.0)" in yard("replay").out
+
+
+def test_an_edited_input_is_refused_but_not_one_that_the_trials_update(yard):
+    (yard.dir / "conf").mkdir()
+    for name in ("cache.json", "data.json", "conf/net.yaml"):
+        yard.write(name, "1")
+    yard.write("train.py", "open('cache.json', 'a').write('1'); print('acc 1')")
+    command = f"command: {sys.executable} train.py {{x}}\ncwd: '{{dir}}'\nmonitor: acc"
+    inputs = "inputs: [cache.json, data.json, conf]"
+    yard.write("sweep.yaml", f"{command}\n{inputs}\nparameters: {{x: [1, 2, 3]}}")
+    run = ("run", "sweep.yaml", "--direction=maximize", "--trials")
+    yard(*run, 1), yard(*run, 2)
+    yard.write("data.json", "2"), yard.write("conf/net.yaml", "2")
+    refused = yard(*run, 3, code=2).err
+    assert ("data.json" in refused, "net.yaml" in refused, "cache" in refused) == (1, 1, 0)
 
 
 @pytest.mark.parametrize(("words", "code"), [("-m train", 2), ("train.py -m train", 0)])

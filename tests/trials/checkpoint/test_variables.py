@@ -38,6 +38,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
@@ -448,10 +449,11 @@ STATES = {
         "moved.to_dict(), long.a.sum()",
     ),
     "mask, bytes and sparse tensor": (
-        "masked, numbers = np.ma.zeros(5), array('d', [0] * 99)\nsparse = torch.eye(2).to_sparse()",
+        "masked, numbers = np.ma.zeros(5), array('d', [0] * 99)\n"
+        "sparse, rows = torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()",
         "numbers[90] += 1",
-        "masked[epoch] = np.ma.masked; sparse.mul_(2)",
-        "masked.tolist(), list(numbers), sparse.to_dense().tolist()",
+        "masked[epoch] = np.ma.masked; sparse.mul_(2); rows.mul_(2)",
+        "masked.tolist(), list(numbers), sparse.to_dense().tolist(), rows.values().tolist()",
     ),
     "of a thread or a context": (
         "own, context = threading.local(), ContextVar('count', default=0)\nown.count = 0",
@@ -485,6 +487,20 @@ STATES = {
         "if epoch == 1: train = DataLoader([(a.double(), b) for a, b in train.dataset], 8)",
         "0",
     ),
+    "generator of ever longer pieces": (
+        "def starts(at=0):\n"
+        "    while True: yield (at := at + sizes['piece']), model[0].bias.dtype\n"
+        "sizes, pieces = {'piece': 1}, starts()",
+        "start = next(pieces)",
+        "sizes['piece'] += 1",
+        "start",
+    ),
+    "id that breaks ties": (
+        "top = []",
+        "",
+        "top.append((value, id(kept := [epoch]), kept))",
+        "[kept for *_, kept in top]",
+    ),
     "expanded": ("one = torch.zeros(1)\nmany = one.expand(3)", "one += 1", "", "many.tolist()"),
     "rate as a tensor": (
         "optimizer = torch.optim.Adam(model.parameters(), rate := torch.tensor(0.05))",
@@ -497,6 +513,7 @@ STATES = {
 
 @pytest.mark.parametrize("named", ["True", "{'model': model, 'optimizer': optimizer}"])
 @pytest.mark.parametrize("name", STATES)
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_state_that_equal_items_do_not_show_is_resumed(name, named, tmp_path, caplog):
     assert_resumes(loop_with([name], f"checkpoint={named}"), tmp_path, 10)
     assert not [record for record in caplog.records if record.name == "trialyard"]
@@ -505,6 +522,8 @@ def test_state_that_equal_items_do_not_show_is_resumed(name, named, tmp_path, ca
 def test_an_import_in_the_objective_leaves_the_trials_draws_alone(tmp_path, monkeypatch):
     def objective(trial):
         importlib.import_module("seeds_and_draws")
+        with FakeTensorMode():  # torch.compile imports modules while it traces.
+            importlib.import_module("empty")
         return random.random() + np.random.rand() + torch.rand(()).item()
 
     def value():
@@ -514,6 +533,7 @@ def test_an_import_in_the_objective_leaves_the_trials_draws_alone(tmp_path, monk
 
     text = "import numpy, random, torch\nrandom.random(), numpy.random.seed(3), torch.rand(1)"
     (tmp_path / "seeds_and_draws.py").write_text(text)
+    (tmp_path / "empty.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     first = value()
     assert first
@@ -950,19 +970,6 @@ def plays_by_its_model(trial, root):
     return run.best
 
 
-def reads_ever_longer_pieces(trial, root):
-    def starts(at=0):
-        while True:
-            yield (at := at + length)
-
-    length, pieces = 1, starts()
-    with trialyard.observe(trial, epochs=3) as run:
-        for _ in run.epochs():
-            length += 1
-            run.report(next(pieces))
-    return run.best
-
-
 def keys_by_a_new_layer(trial, root):
     layer, steps = None, defaultdict(int)
     with trialyard.observe(trial, epochs=3) as run:
@@ -1038,8 +1045,7 @@ def changes_the_class_of_a_layer(trial, root):
         (fills_a_queue_of_c, "`waiting`"),
         (cycles_in_a_tuple, "`streams"),
         (draws_by_a_method, "send"),
-        (plays_by_its_model, "`episodes()`"),
-        (reads_ever_longer_pieces, "`length`"),
+        (plays_by_its_model, "`played`"),
         (keys_by_a_new_layer, "id() of an object"),
         (hashes_what_it_sees, "`seen`"),
         (resizes_an_array, "`values`"),

@@ -324,6 +324,16 @@ def test_a_function_of_the_samples_order_gets_all_of_them_though_they_come_one_b
     assert found == expected(model, peak)
 
 
+def test_the_calls_that_tell_a_sum_leave_no_trace_in_the_loss():
+    def loss(output, target):
+        calls.append(len(target))
+        return (output - one_hot(target)).square().sum()
+
+    calls = []
+    quick_fit(loss=loss, train=batches(16, 8), val=batches(5, 5), accumulate=2, epochs=1)
+    assert calls == [8, 8, 5]
+
+
 def f1(scores, labels):
     return macro_f1(scores.reshape(-1, 3), labels.reshape(-1))
 
