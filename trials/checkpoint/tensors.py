@@ -116,16 +116,19 @@ class Memories:
         return [t for t, memory, _ in self._at_start.values() if _memory_of(t) is not memory()]
 
     def views(self, is_shared: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
-        """For ``move``: those for which it is not enough to copy values into the old memory."""
+        """For ``move``: those for which it is not enough to copy values into the old memory.
+
+        Another tensor uses their old memory or their new, or they have another dtype or layout.
+        """
         moved = self.moved()
         starts = Counter(each.data_ptr() for each in moved)
-        return [
-            (each, each.detach())
-            for each in moved
-            if starts[each.data_ptr()] > 1
-            or is_shared(each)
-            or _form(each) != self._at_start[id(each)][2]
-        ]
+
+        def needs_view(tensor: Any) -> bool:
+            _, old_memory, form = self._at_start[id(tensor)]
+            shares_new = starts[tensor.data_ptr()] > 1 or is_shared(tensor)
+            return shares_new or old_memory() is not None or _form(tensor) != form
+
+        return [(each, each.detach()) for each in filter(needs_view, moved)]
 
 
 def _form(tensor: Any) -> Any:

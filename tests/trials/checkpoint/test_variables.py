@@ -480,6 +480,12 @@ STATES = {
         "if epoch == 1: twin[0].weight.data = model[0].weight.data",
         "twin[0].weight.tolist()",
     ),
+    "untied later": (
+        "first = model.state_dict()",
+        "",
+        "model[0].weight.data = model[0].weight.data.clamp(-0.3, 0.3)",
+        "first['0.weight'].tolist()",
+    ),
     "another dtype": (
         "",
         "",
