@@ -34,7 +34,6 @@ from zipfile import ZipFile
 
 import numpy as np
 import optuna
-import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -385,7 +384,7 @@ def loop_with(names, options):
 
 
 USED_BY_THE_LOOPS = (copy, csv, itertools, logging, threading, defaultdict, Subset, tqdm, prune)
-USED_BY_THE_LOOPS += (multiprocessing, sqlite3, tempfile, time, uuid, pd, array, OrderedDict)
+USED_BY_THE_LOOPS += (multiprocessing, sqlite3, tempfile, time, uuid, array, OrderedDict)
 USED_BY_THE_LOOPS += (ContextVar,)
 
 
@@ -442,7 +441,7 @@ STATES = {
         "list(plain), list(ordered)",
     ),
     "data frames": (
-        "moved = pd.DataFrame({'a': range(9)})\n"
+        "import pandas as pd\nmoved = pd.DataFrame({'a': range(9)})\n"
         "long = pd.DataFrame({'a': np.zeros(60001), 'b': 'x'})",
         "",
         "moved.index += 1; long.loc[1 + 7 * epoch, 'a'] = value",
