@@ -137,6 +137,8 @@ def test_the_timeout_counts_from_the_first_trial_and_lets_it_finish(yard):
     yard.hold("0-2")
     run = yard.start(*RUN, "--timeout", "1s")
     yard.held("0-2")
+    # Until a heartbeat names the trial, the stored deadline is from before the clock started.
+    wait_until(lambda: [worker["trial"] for worker in yard.json("status")["workers"]] == [0])
     wait_until(lambda: yard.json("status")["percent"] == 100.0)
     yard.release("0-2")
     run.finish()
