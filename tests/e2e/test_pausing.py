@@ -42,12 +42,13 @@ def test_the_budget_is_exact_and_a_resumed_curve_equals_its_unpaused_one(any_yar
     yard.write("tune.py", PAUSABLE)
     # With two workers, chance decides whether any trial is resumed. With one, the seed does.
     yard(*WITH_TENSORBOARD, "--total-epochs", 90)
+    assert resumed(yard)  # Later, that trial may be paused again at its last epoch.
     budget = len(yard.trials()) + 12
     done = yard(*WITH_TENSORBOARD, "--trials", budget, "--total-epochs", 10_000, "--workers", 2)
     trials = yard.trials()
     assert {trial.state for trial in trials} == {TrialState.COMPLETE, TrialState.PRUNED}
     assert (len(trials), max(Counter(yard.ledger()).values())) == (budget, 1)
-    assert resumed(yard) and "Warning" not in done.err
+    assert "Warning" not in done.err
     for trial in trials:
         assert trial.state is TrialState.COMPLETE or trial.user_attrs["yard:reason"]
         assert any(yard.folder(trial).glob("*.result"))
