@@ -232,10 +232,10 @@ class LoopSnapshot(Snapshot):
                 and any(before.get(name, now) is not value for name, value in now.items())
             ],
         }
-        self._reducer = tensors.ArrayReducer(self._arrays, self._memories.moved())
-        self._has_drawn = False
+        moved_tensors = self._memories.moved()
+        self._reducer, self._has_drawn = tensors.ArrayReducer(self._arrays, moved_tensors), False
         data = self._pickled(state, contents)
-        if views := self._memories.views(self._reducer.is_shared):
+        if views := self._memories.views(moved_tensors, self._reducer.is_shared):
             data = self._pickled(state := state | {"views": views}, contents)
         if self._reducer.has_split_a_view:
             data = self._pickled(state, contents)

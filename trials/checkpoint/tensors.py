@@ -115,12 +115,11 @@ class Memories:
     def moved(self) -> list[Any]:
         return [t for t, memory, _ in self._at_start.values() if _memory_of(t) is not memory()]
 
-    def views(self, is_shared: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
+    def views(self, moved: list[Any], is_shared: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
         """For ``move``: those for which it is not enough to copy values into the old memory.
 
         Another tensor uses their old memory or their new, or they have another dtype or layout.
         """
-        moved = self.moved()
         starts = Counter(each.data_ptr() for each in moved)
 
         def needs_view(tensor: Any) -> bool:
