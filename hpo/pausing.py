@@ -57,7 +57,7 @@ from .policy.pruner import (
 )
 from .study.locator import StudyLocator
 from .worker.messages import Assignment, Notice
-from .worker.sampling_lock import exhaustion_test
+from .worker.samplers import exhaustion_test
 
 _logger = logging.getLogger("trialyard")
 

@@ -1,37 +1,29 @@
-"""A study's code and data: their fingerprints, and what has changed since its trials ran."""
+"""A study's code: a hash of what in it can change a result, and what has changed since it ran."""
 
 from __future__ import annotations
 
 import ast
 import functools
-import hashlib
-import inspect
 import json
 import os
 import re
 import subprocess
 import sys
-import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import date
 from itertools import accumulate, islice, product
-from pathlib import Path, PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import psutil
 import yaml
 from optuna.trial import FrozenTrial
 
 from ...storage import attrs
 from ...storage.files import atomic_write
-from ...trials.introspection import is_a, is_array, is_plain, is_users, is_users_class, module_of
-from ...trials.object_state import Variable, Watched, sample_of
+from ...trials.introspection import is_users
 from ...trials.snapshot import Snapshot
 from ...trials.syntax import called, calls_in, is_loop, name_of, parse, source_tree
 from .config import (
@@ -44,33 +36,16 @@ from .config import (
     check_version,
 )
 from .copies import source_or_empty
+from .fingerprints import NUMBER_OF_TRIALS, changed_data, fingerprints, short_hash
 
 VERSION = 1
 READ_FILES = "read-files.json"
 MAX_FILES = 200
-MAX_ARRAYS = 40
-MAX_SETTINGS = 100
-ROUNDING = 1e-4
 
 _BUDGETS = ("n_trials", "trials", "total_epochs", "timeout", "n_jobs", "workers", "accept_changes")
 _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?uniform)")
 _INSTALLED = ("site-packages", "dist-packages")
-_SHORTEST_DATA_LIST = 16
 _COMPARED_BYTES = 16 << 20
-# Settings with such names or values describe the budget, the host or the moment, and not the task.
-_OTHER_NAMES = re.compile(
-    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|rank|world|pid|port|host"
-    r"|log|run|exp|start|date|stamp|verbose|id|secret|password)s?"
-)
-# These count only for a text, and not for a number such as `out_channels` or `max_tokens`.
-_OTHER_NAMES_OF_TEXTS = re.compile(r"(path|dir|folder|file|out|output|token|key)s?")
-_OTHER_TEXTS = re.compile(
-    r"^[./~]|\\|/.*/|\d{6}|(?=[a-f]*\d)[\da-f]{8}|\d[:-]\d|^(cuda|cpu|mps)|.{41}"
-)
-_NAMES_OF_THE_TASK = (("lora", "rank"), ("model", "id"), ("time", "steps"), ("log", "target"))
-_DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
-_GROWING = ("append", "extend", "insert", "pop", "remove")
-_NUMBER_OF_TRIALS = re.compile(r"(?i)-*(n|num|max|total)[-_]?trials")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,23 +56,18 @@ class Code:
     """By name: a hash of what in the file can change a result. The first is the one that is run."""
     paths: Mapping[str, Path] = field(default_factory=dict)
     data: Mapping[str, list[Any]] = field(default_factory=dict)
-    """By variable: its shape, and pairs of a weighted and an absolute sum over a sample of it."""
+    """The fingerprint of each variable."""
     packages: Mapping[str, str] = field(default_factory=dict)
     ranges: str = ""
     """A hash of the ``suggest_`` calls, which the files' hashes leave out."""
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """The files and variables that are not as in a study's stored code."""
-        files, data = dict(stored["files"]), stored["data"]
+        files = dict(stored["files"])
         if files and self.files:  # The file that is run may have been renamed.
             files[next(iter(self.files))] = files.pop(stored["file"])
         found = [name for name, mark in self.files.items() if files.get(name, mark) != mark]
-        for name in self.data.keys() & data.keys():
-            (kind, *sums), (old_kind, *old_sums) = self.data[name], data[name]
-            pairs = zip(np.reshape(sums, (-1, 2)), np.reshape(old_sums, (-1, 2)), strict=False)
-            if kind != old_kind or any(abs(a - b).max() > ROUNDING * a[1] / 16 for a, b in pairs):
-                found.append(f"the data in `{name}`")
-        return found
+        return found + [f"the data in `{name}`" for name in changed_data(self.data, stored["data"])]
 
 
 def read_code(
@@ -123,11 +93,10 @@ def read_code(
         if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
         if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str)
     }
-    trees = list(trees)  # `_settings` takes the ranges out of them, so that comes later.
+    trees = list(trees)  # The fingerprints take the ranges out of them, so that comes later.
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
-    ranges = _hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
-    data = dict(islice(_fingerprints(reached), MAX_ARRAYS))
-    data |= islice(_settings(reached, trees, own_study), MAX_SETTINGS)
+    ranges = short_hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
+    data = fingerprints(reached, trees, _Essentials().visit, own_study)
     files = code.files if main else {**_hashes_of_functions(reached), **code.files}
     return Code(files=files, paths=code.paths, data=data, packages=versions, ranges=ranges)
 
@@ -187,7 +156,7 @@ def _hashes_of_functions(reached: Snapshot) -> dict[str, str]:
 
 
 def _hash_of_tree(tree: ast.AST) -> str:
-    return _hash(_dump(_Essentials().visit(tree)))
+    return short_hash(_dump(_Essentials().visit(tree)))
 
 
 def _dump(node: object) -> str:
@@ -293,11 +262,6 @@ def _mark(path: Path, written_at: int) -> str:
         return f"{path.stat().st_size}:{zlib.crc32(file.read(_COMPARED_BYTES))}"
 
 
-def _hash(text: str | bytes) -> str:
-    data = text.encode(errors="replace") if isinstance(text, str) else text
-    return hashlib.sha256(data).hexdigest()[:12]
-
-
 def digest(path: Path, target: Target) -> tuple[str, list[str]]:
     """A hash of what in the file can change a result, and the modules that it imports."""
     objective = (target.name or "objective").split(".")[0] if path == target.file else None
@@ -318,8 +282,8 @@ def _digest(text: bytes, suffix: str, objective: str | None) -> tuple[str, list[
             content = yaml.safe_load(text)
             if "command" in content:  # Of a sweep's parameters, only the names are code.
                 content["parameters"] = dict.fromkeys(content.get("parameters") or ())
-            return _hash(json.dumps(content, sort_keys=True, default=str)), []
-    return _hash(text), []
+            return short_hash(json.dumps(content, sort_keys=True, default=str)), []
+    return short_hash(text), []
 
 
 class _Essentials(ast.NodeTransformer):
@@ -339,7 +303,7 @@ class _Essentials(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> ast.AST:
         target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-        is_budget = self._may_hold_a_budget and _NUMBER_OF_TRIALS.fullmatch(str(name_of(target)))
+        is_budget = self._may_hold_a_budget and NUMBER_OF_TRIALS.fullmatch(str(name_of(target)))
         if is_budget and isinstance(node.value, ast.Constant):
             node.value = ast.Constant(0)
         return self.generic_visit(node)
@@ -349,7 +313,7 @@ class _Essentials(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name, is_method = called(node), isinstance(node.func, ast.Attribute)
         flags = (str(getattr(each, "value", "")) for each in node.args)
-        if name == "add_argument" and any(map(_NUMBER_OF_TRIALS.fullmatch, flags)):
+        if name == "add_argument" and any(map(NUMBER_OF_TRIALS.fullmatch, flags)):
             node.keywords = []
         if is_method and _SUGGESTING.fullmatch(name):
             node.args, node.keywords = node.args[:1], [k for k in node.keywords if k.arg == "name"]
@@ -406,172 +370,3 @@ def _drop_unused(tree: ast.Module, keep: str) -> None:
         if used & {"globals", "eval"} or not any(map(is_unused, tree.body)):
             return
         tree.body = [node for node in tree.body if not is_unused(node)]
-
-
-def _fingerprints(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
-    for watched in reached.watched.values():
-        value, members = watched.value, list((watched.members or {}).values())
-        is_list = type(value) in (list, tuple) and watched.size >= _SHORTEST_DATA_LIST
-        if not (is_array(value) or (is_list and all(map(is_plain, members)))):
-            continue
-        with suppress(Exception):  # A sparse tensor, say, or one without data.
-            sample = np.array(members) if is_list else sample_of(value, 1024)
-            if sample.dtype.kind not in "biuf":
-                sample = np.array([_number(item) for item in sample.tolist()])
-            numbers = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
-            weights = np.cos(np.arange(len(numbers)) ** 2.0)
-            shape = str([watched.size] if is_list else list(value.shape))
-            # On the second scale, a column of large numbers does not hide a change in the others.
-            sums = [(each @ weights, abs(each).sum()) for each in (numbers, np.arcsinh(numbers))]
-            yield watched.label[:80], [shape, *np.ravel(sums).tolist()]
-
-
-def _settings(
-    reached: Snapshot, trees: list[ast.AST], own_study: str | None
-) -> Iterator[tuple[str, list[Any]]]:
-    """Small values, which a file of settings, the environment or a notebook may have given."""
-
-    def names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> set[object]:
-        found = (n for n in nodes if isinstance(getattr(n, "ctx", None), context))
-        keys = ((getattr(n, "id", 0), getattr(n, "attr", 0), getattr(n, "slice", 0)) for n in found)
-        return {getattr(key, "value", key) for each in keys for key in each}
-
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    kept = [node for tree in trees for node in ast.walk(_Essentials().visit(tree))]
-    later = (tree for tree in trees if not getattr(tree, "name", "").endswith("init__"))
-    in_trials = [n for tree in later if "optimize" not in calls_in(tree) for n in ast.walk(tree)]
-    read = names(in_trials, ast.Load)
-    changed = names((node for node in in_trials if type(node) is not ast.Name), ast.Store)
-    # What only a constructor sets counts if the trials read it.
-    stored = names((n for n in kept if type(n) is not ast.Name), ast.Store) - (read - changed)
-    stored |= names(_made_by_constructors(trees), ast.Store)
-    shown = (
-        n
-        for n in in_trials
-        if type(n) is ast.JoinedStr or name_of(getattr(n, "func", None)) == "print"
-    )
-    used = names({*in_trials} - {part for node in shown for part in ast.walk(node)}, ast.Load)
-    stored |= names(n.value for n in kept if type(n) is ast.Attribute and n.attr in _GROWING)
-    declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    # Not the ends of a range, nor what the trials themselves change.
-    left_out = ((names(nodes) - names(kept)) | declared | stored) - {0, None}
-    followed: set[object] = {None}
-    for watched in reached.watched.values():
-        is_variable = watched.path.startswith("&")
-        if not (is_variable or watched.parent in followed) or watched.names & left_out:
-            continue
-        if (members := _settings_of(watched)) is None:
-            continue
-        if is_a(watched.value, "omegaconf", "DictConfig"):  # It has the whole program's settings.
-            members = {k: v for k, v in members.items() if not read.isdisjoint(k.split("."))}
-        else:
-            followed.add(watched)
-        is_in_code = not (watched.kind is dict or watched.kind.__name__.endswith("Namespace"))
-        for key, value in members.items() if watched.size <= MAX_SETTINGS else ():
-            *owners, name = str(key).split(".")
-            is_own_study = is_a(value, "optuna", "Study") and value.study_name == own_study
-            if is_own_study or not left_out.isdisjoint([*owners, name]):
-                continue
-            if is_in_code and name in used and _NUMBER_OF_TRIALS.fullmatch(name):
-                name = "repeats"  # The trials read it, so it may be no budget.
-            with suppress(Exception):  # It is of some unusual subclass.
-                if (text := _setting_text(name, value)) is not None:
-                    label = watched.label if is_variable else f"{watched.label}.{key}"
-                    yield label[:80], [_hash(text), 0.0, 0.0]
-
-
-def _made_by_constructors(trees: list[ast.AST]) -> Iterator[ast.AST]:
-    """What one assigns from a call that has none of its arguments, as a name from the clock."""
-    for tree in trees:
-        if isinstance(tree, ast.FunctionDef) and tree.name.endswith("init__"):
-            given = {getattr(each, "arg", "self") for each in ast.walk(tree.args)} - {"self"}
-            for node in (each for each in ast.walk(tree) if isinstance(each, ast.Assign)):
-                if calls_in(node) and given.isdisjoint(map(name_of, ast.walk(node.value))):
-                    yield from node.targets
-
-
-def _settings_of(watched: Watched) -> dict[Any, Any] | None:
-    """``None`` for an object that holds no settings, or whose attributes vary from run to run."""
-    value, kind, members = watched.value, type(watched.value), watched.members or {}
-    if kind is FunctionType and is_users(value.__globals__):
-        parameters = inspect.signature(value, follow_wrapped=False).parameters.values()
-        return {each.name: each.default for each in parameters}
-    if kind is functools.partial:
-        return {f"args[{index}]": each for index, each in enumerate(value.args)}
-    if kind in (list, tuple, MethodType):  # Only what they hold may have settings.
-        return {}
-    if is_a(value, "omegaconf", "DictConfig"):
-        return dict(_flat(sys.modules["omegaconf"].OmegaConf.to_container(value)))
-    if is_a(value, "torch.utils.data", "DataLoader"):
-        return {"batch_size": members.get("batch_size")}
-    packages = {module_of(base).partition(".")[0] for base in kind.__mro__}
-    is_own = is_users_class(value if kind is type else kind) and "optuna" not in packages
-    is_own &= not is_a(value, "torch.nn", "Module")
-    is_known = packages & {"sklearn", "pydantic"}
-    is_plain_holder = kind in (dict, ModuleType, Variable) or kind.__name__.endswith("Namespace")
-    return members if is_own or is_known or is_plain_holder else None
-
-
-def _flat(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        name = f"{prefix}{key}"
-        yield from _flat(value, f"{name}.") if type(value) is dict else [(name, value)]
-
-
-def _setting_text(name: str, value: Any) -> str | None:
-    """``None`` if it may describe the budget, the host or the moment, and not the task."""
-    words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if name.startswith("_"):
-        return None
-    if is_a(value, "optuna", "Study"):  # That of an earlier stage.
-        with suppress(ValueError, RuntimeError):
-            return repr(value.best_params)
-    if is_a(value, "optuna.trial", "FrozenTrial"):
-        return repr(value.params)
-    if issubclass(type(value), str | PurePath) and (text := _name_of_input(str(value))):
-        return text
-    if any(map(_OTHER_NAMES.fullmatch, words)) and tuple(words[-2:]) not in _NAMES_OF_THE_TASK:
-        return None
-    if issubclass(type(value), int | float | np.integer | np.floating):
-        is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= _age())
-        return None if is_clock else f"{value:.6g}"
-    if type(value) in (list, tuple) and len(value) < _SHORTEST_DATA_LIST:
-        texts = [_setting_text(name, item) for item in value if is_plain(item)]
-        if None in texts or len(texts) < len(value):
-            return None
-        # A list of names may be in a set's order.
-        return repr(sorted(value) if {*map(type, value)} == {str} else texts)
-    if type(value) in (FunctionType, BuiltinFunctionType) or issubclass(type(value), type):
-        return None if value.__name__ == name else str(value.__name__)
-    if any(map(_OTHER_NAMES_OF_TEXTS.fullmatch, words)) or not issubclass(type(value), str | None):
-        return None
-    if value is None:  # On the next run it may name what this one has saved.
-        return None if re.search("(?i)resum|checkpoint|ckpt|prev|last|cache", name) else "None"
-    is_path = "/" in value and os.path.isdir(value.partition("/")[0])  # noqa: PTH112
-    if is_path or _OTHER_TEXTS.search(value):
-        return None
-    return Path(value).name if value.endswith(_DATA_SUFFIXES) else str(value)
-
-
-def _name_of_input(text: str) -> str | None:
-    """For a past date, and a data file that was there before the program began."""
-    with suppress(ValueError):
-        if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
-            return text if (date.today() - date.fromisoformat(text)).days > 30 else None
-    with suppress(OSError, ValueError):
-        if (path := Path(text)).suffix in _DATA_SUFFIXES:
-            return path.name if time.time() - path.stat().st_mtime > _age() else None
-    return None
-
-
-def _age() -> float:
-    """This process's, in seconds."""
-    return time.time() - float(psutil.Process().create_time())
-
-
-def _number(item: object) -> float:
-    """Text stands for a number from 0 to 1. A path counts by its name, which any host shares."""
-    if isinstance(item, int | float):
-        return float(item)
-    text = str(item).rpartition(os.sep)[2] if isinstance(item, str | bytes | os.PathLike) else ""
-    return int(_hash(text), 16) / 16**12

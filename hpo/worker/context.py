@@ -28,7 +28,7 @@ from ..study.param_values import changed_space_refusal
 from . import output
 from .messages import Progressed
 from .observed_trial import WorkerTrial
-from .sampling_lock import SamplingLock
+from .samplers import SamplingLock
 
 if TYPE_CHECKING:
     from .worker import Worker

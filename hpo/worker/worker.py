@@ -41,8 +41,7 @@ from .messages import (
     Proceed,
     Refused,
 )
-from .samplers import set_sampler_and_pruner
-from .sampling_lock import exhaustion_test
+from .samplers import exhaustion_test, set_sampler_and_pruner
 from .spec import ObjectiveSpec
 from .supervisor_connection import SupervisorConnection
 

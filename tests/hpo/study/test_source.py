@@ -2,8 +2,10 @@
 
 import ast
 import json
+import os
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +13,7 @@ import optuna
 import pytest
 
 from trialyard.hpo.effects.variables import take_snapshot
-from trialyard.hpo.study import source
+from trialyard.hpo.study import fingerprints, source
 from trialyard.hpo.study.config import Target
 from trialyard.hpo.study.source import code_of_files, describe, read_code
 from trialyard.trials.snapshot import Snapshot
@@ -130,17 +132,54 @@ def test_data_may_differ_by_rounding_and_not_by_its_split(tmp_path):
         ({"high": 9, "n_trials": 9, "out_dir": "b", "began": 1.8e9, "device": "cuda"}, []),
     ],
 )
-def test_settings_that_the_objective_reaches_count_as_data(tmp_path, edit, found):
-    text = "def f(trial): return trial.suggest_int('n', 1, config['high']) * train(**config)"
-
-    def code(config):
-        exec(text, namespace := {"__name__": "__main__", "config": config})
-        reached = Snapshot({"objective": namespace["f"]})
-        return read_code(Target(file=tmp_path / "tune.py"), reached, (), [ast.parse(text)])
-
+def test_settings_that_the_objective_reaches_count_as_data(edit, found):
     first = {"scale": 1, "model": "small", "high": 2, "n_trials": 2, "out_dir": "a"}
     first |= {"began": 1.7e9, "device": "cpu"}
-    assert code(first | edit).differences(describe(code(first), 1)) == found
+    assert code_with(first | edit).differences(describe(code_with(first), 1)) == found
+
+
+def code_with(config):
+    text = "def f(trial): return trial.suggest_int('n', 1, config['high']) * train(**config)"
+    exec(text, namespace := {"__name__": "__main__", "config": config})
+    reached = Snapshot({"objective": namespace["f"]})
+    return read_code(Target(file=Path("tune.py").absolute()), reached, (), [ast.parse(text)])
+
+
+@pytest.mark.parametrize("place", ["config.json", "conf/model/large.yaml", "cell", None])
+@pytest.mark.parametrize(
+    ("name", "old", "new", "counts"),
+    [
+        ("model_name_or_path", "bert-base", "bert-large", True),
+        ("model_checkpoint", "Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-1.5B", True),
+        ("data_dir", "./data/v1", "./data/v2", True),
+        ("root", Path("/data/cats"), Path("/data/dogs"), True),
+        ("prompt", "Say whether this review is kind. " * 2, "Rate it from one to five. " * 2, True),
+        ("rank", 8, 16, True),
+        ("start_lr", 1e-3, 1e-4, True),
+        ("data_dir", "/mnt/cats", "/scratch/cats", False),
+        ("checkpoint_dir", "a/b", "a/c", False),
+        ("gpu_id", 0, 1, False),
+        ("url", "postgresql://me:a@db/x", "postgresql://me:b@db/x", False),
+    ],
+)
+def test_a_setting_that_could_vary_by_itself_counts_if_the_user_has_typed_it(
+    tmp_path, monkeypatch, place, name, old, new, counts
+):
+    monkeypatch.chdir(tmp_path)
+
+    def code(value):
+        text = json.dumps({name: value}, default=str)
+        if place == "cell":
+            monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(_ih=[text]))
+        elif place:
+            Path(place).parent.mkdir(parents=True, exist_ok=True)
+            Path(place).write_text(text)
+            os.utime(place, (0, 0))
+        return code_with({name: value})
+
+    stored = describe(code(old), 1)
+    assert not code(old).differences(stored)
+    assert bool(code(new).differences(stored)) == bool(counts and place)
 
 
 def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_ran(yard):
@@ -248,7 +287,7 @@ def finished(x):
     ids=lambda value: type(value).__name__,
 )
 def test_a_setting_counts_however_the_objective_gets_it(tmp_path, monkeypatch, old, new, counts):
-    monkeypatch.setattr(source, "is_users", lambda space: space.get("__name__") == "__main__")
+    monkeypatch.setattr(fingerprints, "is_users", lambda space: space.get("__name__") == "__main__")
 
     def codes(value):
         exec(HOLDERS, space := {"__name__": "__main__", "value": value})
