@@ -14,7 +14,7 @@ import json
 import math
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,6 +35,7 @@ _COUNTED = "epoch N"  # The form of a line that names its epoch or step.
 _JITTER_SECONDS = 0.02  # Between a report and its reading, and in the time stamps of files.
 TESTED = "tested"
 """The kind of a line that begins by naming a test, though its metric is a validation's."""
+_NEVER_ZERO = re.compile("(?i)loss|mse|mae|mape|nll|fid|ppl|perplexity")
 _GIVE_A_PATTERN = "Give a pattern that finds the right lines."
 
 
@@ -54,6 +55,8 @@ class Report:
     line: str = ""
     label: str | None = None
     """The word before the metric's name in that line. ``None`` where no name was searched for."""
+    wording: str = ""
+    """All the words before that name."""
     is_listed: bool = False
     """Whether the name is indented, or lies within brackets, as in a list of settings."""
     fold: int | None = None
@@ -87,6 +90,7 @@ class ReportFilter:
         self._held: dict[str, list[Report]] = {}
         self._last: Report | None = None
         self._seen: set[str] = set()
+        self._places: set[tuple[float | None, float | None]] = set()
 
     def add(self, report: Report) -> list[Report]:
         """Returns what now counts: nothing, this report, or held ones and then this."""
@@ -131,8 +135,12 @@ class ReportFilter:
         lines = self._passed + self._others
         winners = [report for report in lines if _is_same(report.value, best)]
         is_outnumbered = len(values) == 1 and len({other.value for other in self._others}) > 2
+        # As with `road IoU` beside `IoU`: the lines that have the name alone are the likelier ones.
+        has_other_word = not winners[0].is_counted and winners[0].label and not winners[0].kinds
+        is_outnamed = has_other_word and [other.label for other in self._others].count("") > 1
         for other in self._others:
             is_rival = is_outnumbered or stopping.beats(other.value or 0.0, best)
+            is_rival |= bool(is_outnamed) and other.label == ""
             if is_rival and not _is_same(other.value, best):
                 problem = (
                     f"Lines of two forms give the metric: the best is {best:g} in one, and another "
@@ -142,10 +150,13 @@ class ReportFilter:
         # The lines of an earlier attempt are not kept.
         if any(not each.line or each.label in ("best", "final", "last") for each in winners):
             return
+        epochs = [report.epoch for report in self._passed if report.epoch is not None]
+        has_repeats = any(a > b for a, b in pairwise(epochs))
         for kind in {"mean", "validation", "test"}.difference(*(each.kinds for each in winners)):
             found = [report for report in lines if kind in report.kinds]
             # One test may follow the training, and so may one mean over its epochs.
             is_over_epochs = winners[0].is_counted and not any(each.is_counted for each in found)
+            is_over_epochs &= not has_repeats
             if len(found) > (kind == "test" or (kind == "mean" and is_over_epochs)):
                 problem = f"The best value, {best:g}, is no {kind} value, and other lines give one."
                 remedy = f"Put more of their words into monitor. {_GIVE_A_PATTERN}"
@@ -156,10 +167,33 @@ class ReportFilter:
             problem = f"The best value, {best:g}, is that of one fold or run among several."
             remedy = "Set monitor to the words before their mean, such as 'mean acc'."
             raise ambiguous(problem, winners[0].line, remedy, WrongMonitor)
+        if rival := self._of_another_series(winners[0]):
+            problem = (
+                f"Each epoch gives several values, and the best, {best:g}, follows the words "
+                f"{winners[0].wording[-60:]!r}."
+            )
+            raise ambiguous(problem, rival.line, _GIVE_A_PATTERN, WrongMonitor)
         if self._is_unlike_the_others(winners):
             problem = f"The best value, {best:g}, is on a line unlike the other reports."
             remedy = "Have the program print only its validations, or give a pattern."
             raise ambiguous(problem, winners[0].line, remedy)
+
+    def _of_another_series(self, winner: Report) -> Report | None:
+        """A line whose other words show it to measure something else, such as a class or a batch.
+
+        It lies in the same epoch and step as a line like the winner's, and does so more than once.
+        """
+        places, heading, values = defaultdict(list), None, set()
+        for report in self._passed:
+            heading = heading if report.heading is None else report.heading
+            place = (heading if report.epoch is None else report.epoch, report.step)
+            if report.line and report.value not in values and place != (None, None):
+                places[place].append(report)
+            values.add(report.value)
+        shared = (each for each in places.values() if winner.wording in [r.wording for r in each])
+        others = ([r for r in each if r.wording != winner.wording] for each in shared)
+        rivals = [found[0] for found in others if found and not winner.kinds > found[0].kinds]
+        return rivals[-1] if len(rivals) > 1 else None
 
     def _is_unlike_the_others(self, winners: list[Report]) -> bool:
         # Lines that name their epoch have one form, whatever words stand before the metric.
@@ -194,6 +228,11 @@ class ReportFilter:
             return True
         if report.label == "best" and self._repeats_a_value(report):
             return True
+        # In a file with one value for each step, a further one is a test after the training.
+        place, is_regular = (report.epoch, report.step), len(self._places) == len(self._seen) > 1
+        if last and not report.line and is_regular and place == (last.epoch, last.step):
+            return True
+        self._places.add(place)
         self._seen.add(report.identity)
         self._last = report
         return False
@@ -234,12 +273,12 @@ class CommandCurve:
     def check(self, options: CommandOptions, stopping: EarlyStopping) -> None:
         """Raises if the best value may not be the one that the user means."""
         self._filter.check(stopping)
-        is_loss = "loss" in options.monitor.lower() and stopping.direction == "minimize"
+        is_loss = _NEVER_ZERO.search(options.monitor) and stopping.direction == "minimize"
         values = [report.value or 0.0 for report in self.counted]
         if is_loss and not options.pattern and _has_placeholder(values):
             name = f"{re.escape(options.monitor)}[:= ]+"
             raise CommandFailed(
-                f"A loss of exactly {min(values):g} is followed by a higher one, so it may stand "
+                f"A value of exactly {min(values):g} is followed by a higher one, so it may stand "
                 "for a value that was not measured. To count it, give a pattern such as "
                 rf"'{name}(\S+)'. To skip it, give one such as '{name}([0.]*[1-9]\S*)'."
             )

@@ -92,12 +92,15 @@ _VALUE = (
     r"""(?P<call>[a-z][\w.]{0,20}(?:\(\[?|\[))?["']?"""
     rf"(?P<number>[-+\u2212]?(?>{_FIGURES}|{_NON_FINITE})|\*{{4,}}+(?!\S))"
 )
-# After a number in a file's name, or the old one in "0.5 -> 0.4".
-_NO_REPORT = re.compile(r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]|%?\s?(?:--?>|→)\s?\d", re.I)
+# After a number in a file's name, the old one in "0.5 -> 0.4", or the percentage of a progress bar.
+_NO_REPORT = re.compile(
+    r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]|%?\s?(?:--?>|→)\s?\d|%\|[ #█-▏]{2}|% [━╸─]", re.I
+)
 # What shows that a number is not all there is to it.
 _GOES_ON = re.compile(
     r"""(?:[-+:^*'’]|//?)\.?\d | \.\#           # 1.0-100, 1:23, 45/50, 1'234, 1.#INF
     | %?\s/\s[\d.]++(?!\w)                       # 45 / 50
+    | %?[:,]?\s++\d++\.\d++%?(?=\s*+$|,?\s++\d)   # mAP 0.5: 0.83, or a table's next column
     | \s?[x×*·]\s?10(?![\d.]) | \s?[eE]\s?[-+]\d   # 1.5 x 10^-3
     | (?![sxh])[^\W\d](?![^\W\d]) | [^\W\d]++\d   # 1.2k, 0x1p-3, 1h30m
     | \s?(?:[kKMGB](?![\w=:])|(?:thousand|million|billion|bn)\b)""",
@@ -123,11 +126,23 @@ _FOLD = re.compile(r"(?:\bfold|^\W*(?:run|seed|repeat))[\s:=#_]{0,3}(\d{1,3})\b(
 _IN_BRACKETS = re.compile(r"%?\s{0,3}\(\s*+(\d++\.\d++(?:e[-+]\d++)?)%?\)")
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
-_PHASE = r"(?<![a-z])(train|val|eval|test)(?:ing|id|idation|uation)?(?![a-z])"
+_PHASE = (
+    r"(?<![a-z])(train|val|eval|test|holdout|(?<!/)(?<!std.)dev)"
+    r"(?:ing|id|idation|uation|elopment)?(?![a-z])"
+)
 _PHASES = re.compile(_PHASE, re.IGNORECASE)
 _MEAN = re.compile(r"\b(?:mean|average|avg|overall|cv)\b(?:(?!nan|inf)[^\d,])*$", re.IGNORECASE)
-_KINDS = {"val": "validation", "eval": "validation", "test": "test"}
-_PHASE_AFTER = re.compile(rf"%?\s?[(\[]{_PHASE}[)\]]", re.IGNORECASE)
+_KINDS = dict.fromkeys(("val", "eval", "dev", "holdout"), "validation") | {"test": "test"}
+# As in "0.9 (train)", "0.9 on the training set" and "0.9, split: train".
+_PHASE_AFTER = re.compile(
+    rf"(?:%?\s?[(\[](?=\w+[)\]])|%?\s+on\s+(?:the\s+)?|.{{0,200}}?\b(?:split|phase|mode|stage)"
+    rf"""["']?\s?[:=]\s?["']?){_PHASE}""",
+    re.IGNORECASE,
+)
+_PHASE_HEADING = re.compile(
+    rf"(?:^|\*\*\* )\W{{0,40}}+{_PHASE}(?: set)?(?: results?| metrics| scores?)?\W{{0,40}}$", re.I
+)
+_WORD = re.compile(r"[^\W\d]+(?:[-@]\d\b)?")
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
 _STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
 # The end of one of tqdm's bars: [00:01<00:00, 9.5it/s, val_acc=0.9]
@@ -140,13 +155,14 @@ class _PrintedMetric(_Metric):
 
     def __init__(self, name: str, decimal: str | None, *, is_monitor: bool = False) -> None:
         super().__init__(name, decimal)
-        self._is_monitor, self._signs = is_monitor, set[int]()
+        self._is_monitor, self._has_met_bracket = is_monitor, False
+        self._beside_brackets: set[float] = set()
         words = r"\s+".join(map(re.escape, name.split()))
         self._first_word = name.split()[0].lower()
         self._named = re.compile(f"{_BEST}{_NOT_WITHIN_A_NAME}{words}{_THEN}{_VALUE}", re.I)
 
-    def find(self, line: str, *, after_best: bool = False) -> Report | None:
-        """Its value, and what the words before its name say about it."""
+    def find(self, line: str, *, after_best: bool = False, under: str = "") -> Report | None:
+        """Its value, and what the words around it say. ``under`` is the phase of a heading."""
         if self._first_word not in line.lower():
             return None
         matches = [
@@ -163,6 +179,7 @@ class _PrintedMetric(_Metric):
         after = _PHASE_AFTER.match(line, matches[0].end())
         phases = [after[1]] if after else _PHASES.findall(before)[-1:]
         self.check_phase(phases, line, "The output gives", _WHOLE_NAME)
+        phases = phases or [under]
         kinds = {_KINDS.get(phase.lower()) for phase in phases if not _PHASES.search(self.name)}
         is_validation = {"val", "eval"} & {*_PHASES.findall(self.name.lower())}
         kinds.add(TESTED if is_validation and _TEST_FIRST.match(before) else None)
@@ -171,6 +188,7 @@ class _PrintedMetric(_Metric):
         return Report(
             self.value(matches[0], line),
             label="best" if after_best else word[1].lower() if word else "",
+            wording=" ".join(_WORD.findall(before[-200:].lower())),
             is_listed=bool(_LISTED.match(before[-200:])),
             kinds=frozenset(filter(None, kinds)),
         )
@@ -192,16 +210,17 @@ class _PrintedMetric(_Metric):
                 raise ambiguous(problem, line, "Print one unit, or give a pattern or a source.")
         value = self.number(number, line)
         if self._is_monitor and (other := _IN_BRACKETS.match(text, end)):
-            self._check_no_meter(value - float(other[1]), line)
+            self._check_no_meter(value, float(other[1]), line)
         return value
 
-    def _check_no_meter(self, gap: float, line: str) -> None:
+    def _check_no_meter(self, value: float, in_brackets: float, line: str) -> None:
         """A meter prints a batch's value, and in brackets the mean so far.
 
-        The two are equal at first, and then lie either way round, unlike a best so far.
+        The two are equal at first. Later the mean is none of the values, unlike a best so far.
         """
-        self._signs.add((gap > 0) - (gap < 0))
-        if len(self._signs) == 3:
+        self._has_met_bracket |= value == in_brackets
+        self._beside_brackets.add(value)
+        if self._has_met_bracket and in_brackets not in self._beside_brackets:
             problem = f"{self.name!r} is one batch's value, beside a running mean."
             raise ambiguous(problem, line, "Give a pattern that finds the mean of all batches.")
 
@@ -218,6 +237,7 @@ class OutputSource(Source):
         self._last: Report | None = None
         self._heading: float | None = None
         self._fold: int | None = None
+        self._phase = ""  # That of a heading since the last report.
         # "Best val_acc: 0.9" and W&B's summary repeat a report, unless there is no other.
         self._summaries: list[str] = []
 
@@ -250,7 +270,9 @@ class OutputSource(Source):
             self._fold = int(fold[1])
         if report:
             self._last, report.heading, self._heading = report, self._heading, None
-            report.fold = self._fold
+            report.fold, self._phase = self._fold, ""
+        elif phase := _PHASE_HEADING.search(line[-200:]):
+            self._phase = phase[1]
         elif epoch is not None and not is_redrawn:  # A bar's end may overtake a report.
             self._heading = epoch
         if report or metrics:
@@ -259,7 +281,7 @@ class OutputSource(Source):
         return report
 
     def _by_name(self, line: str, epoch: float | None) -> Report | None:
-        report = None if line.startswith("wandb: ") else self._monitor.find(line)
+        report = None if line.startswith("wandb: ") else self._monitor.find(line, under=self._phase)
         if report is None and not self._last and _SUMMARY.search(line):
             self._summaries.append(line)
         # A program may print "Epoch 3: new best val_acc 0.9" in place of its usual line.
@@ -375,6 +397,8 @@ class _TableFile:
         self._metrics = {name: _Metric(name, options.decimal) for name in wanted}
         self._given: list[str] = []
         self._first_row: Mapping[str, Any] = {}
+        self._last_row: tuple[object, object] = (None, None)
+        self._shared_places: set[object] = set()
         self._open_lines: list[str]  # Of a row that goes on in the next line.
         self._start_over()
 
@@ -434,21 +458,35 @@ class _TableFile:
             remedy = "Write each under its own name, and set monitor."
             self._metrics[self._monitor].check_phase(phases, line, "Rows give", remedy)
         report = Report(value, self._count(row, "epoch"), self._count(row, "step"), metrics)
+        if value is not None:
+            self._check_one_series(report, row, line)
         self._index += 1
         if self._given[self._index - 1 : self._index] == [report.identity]:
             return []
         self._given[self._index - 1 :] = [report.identity]
         return [report]
 
+    def _check_one_series(self, report: Report, row: Mapping[str, Any], line: str) -> None:
+        """Rows with other words for the same epoch and step measure other things, as classes."""
+        texts = (cell for cell in row.values() if isinstance(cell, str) and not numbers(cell))
+        words = [_WORD.findall(text) for text in texts if text.lower() not in _MISSING]
+        place, (last_place, last_words) = (report.epoch, report.step), self._last_row
+        self._last_row = place, words
+        if report.is_counted and place == last_place and words != last_words:
+            self._shared_places.add(place)
+        if len(self._shared_places) > 1:
+            problem = f"Each epoch has rows that give {self._monitor!r} for different things."
+            raise ambiguous(problem, line, "Write each under its own name, and set monitor.")
+
     def _is_summary(self, row: Mapping[str, Any], line: str) -> bool:
         """Whether the row sums up the epochs. Raises where the rows are folds, and not epochs."""
         first = self._first_row = self._first_row or row
         words = (name for name in first if _STATISTIC.fullmatch(str(row.get(name))))
         columns = {name for name in words if numbers(str(first[name]))}
-        columns |= {"fold"} if row.get("fold") != first.get("fold") else set()
+        columns |= {name for name in ("fold", "seed") if row.get(name) != first.get(name)}
         # A data frame's index has no name.
         if columns - {"epoch", "step"} - ({""} if "epoch" in row else set()):
-            problem = f"Rows give {self._monitor!r} for several folds, or a summary of other rows."
+            problem = f"Rows give {self._monitor!r} for several folds or seeds, or sum up others."
             raise ambiguous(problem, line, "Write their mean under its own name, and set monitor.")
         return bool(columns)
 

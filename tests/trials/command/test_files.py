@@ -63,8 +63,31 @@ def test_a_table_that_arrives_byte_by_byte(tmp_path, name, data):
 @pytest.mark.parametrize("column", ["fold", ""])
 def test_the_best_fold_is_not_taken_for_the_mean_below_it(column, tmp_path):
     append(tmp_path / "m.csv", f"{column},acc\n0,0.9\n1,0.7\nMean,0.8\n".encode())
-    with pytest.raises(CommandFailed, match="several folds, or a summary"):
+    with pytest.raises(CommandFailed, match="several folds or seeds, or sum up"):
         values(opened("acc", tmp_path, "m.csv"))
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "second", "refusal"),
+    [
+        ("class", "road", "car", "different things"),
+        ("set", "train", "dev", "both"),
+        ("seed", 1, 2, "seeds"),
+    ],
+)
+def test_rows_that_measure_several_things_make_no_curve(column, first, second, refusal, tmp_path):
+    lines = [f"{epoch},{each},0.{epoch}\n" for epoch in (1, 2) for each in (first, second)]
+    append(tmp_path / "m.csv", "".join([f"epoch,{column},acc\n", *lines]).encode())
+    with pytest.raises(CommandFailed, match=refusal):
+        values(opened("acc", tmp_path, "m.csv"))
+
+
+@pytest.mark.parametrize(("epochs", "counted"), [("1233", 3), ("1122", 4), ("1212", 4)])
+def test_a_test_at_the_last_epoch_of_a_file_is_no_report(epochs, counted, tmp_path):
+    lines = [f"{epoch},0.{index}\n" for index, epoch in enumerate(epochs)]
+    append(tmp_path / "m.csv", "".join(["epoch,acc\n", *lines]).encode())
+    found, reports = opened("acc", tmp_path, "m.csv").read("", is_last=True), ReportFilter([])
+    assert [new for each in found for new in reports.add(each)] == found[:counted]
 
 
 def test_a_comma_is_the_decimal_mark_between_semicolons(tmp_path):

@@ -79,6 +79,8 @@ def test_a_report(line, value):
         "python train.py --val_acc 0.9",
         "saved val_acc=0.91-v1.ckpt and val_acc=0.9_last/",
         "val_acc=0.91\rdone",
+        "  Class  Images  val_acc: 100%|██████| 4/4 [00:01<00:00, 3it/s]",
+        "  Class  Images  val_acc: 100% ━━━━━━ 4/4 3.1it/s",
         BAR,
     ],
 )
@@ -245,6 +247,11 @@ def curve_of(lines):
         ("epoch 1 new best acc 0.5; epoch 2 acc 0.4; epoch 3 new best acc 0.6", [0.5, 0.4, 0.6]),
         ("epoch 1 new best acc 0.5; epoch 1 acc 0.5; epoch 2 acc 0.4", [0.5, 0.4]),
         ("epoch 1 acc 0.5; saved, val acc 0.5; epoch 2 acc 0.4; last val acc 0.4", [0.5, 0.4]),
+        (
+            "epoch 1 step 5 acc 0.4; end of epoch 1 acc 0.5; epoch 2 step 15 acc 0.7; "
+            "end of epoch 2 acc 0.6",
+            [0.4, 0.5, 0.7, 0.6],
+        ),
         ("acc 0.5; saved epoch 1 acc 0.5; acc 0.4; acc 0.6", [0.5, 0.4, 0.6]),
         ("epoch 1 [1/2] acc 0.5; epoch 1 [2/2] acc 0.7; epoch 2 [1/2] acc 0.6", [0.5, 0.7, 0.6]),
         ("epoch 1 acc 0.87; epoch 1 acc 0.874; epoch 1 saved, acc 0.87", [0.87, 0.874]),
@@ -284,6 +291,12 @@ def test_a_line_of_another_form_never_wins(lines):
             "validation",
         ),
         ("acc 0.9; Test set: loss 1, acc 0.7; acc 0.99; Test set: loss 1, acc 0.8", "test"),
+        ("Train results:; acc 0.9; ***** Eval results *****; acc 0.7", "validation"),
+        ("epoch 1 acc 0.9; epoch 1 dev acc 0.7", "validation"),
+        (
+            "epoch 1 acc 0.8; epoch 2 acc 0.9; epoch 1 acc 0.6; epoch 2 acc 0.7; Mean acc 0.8",
+            "mean",
+        ),
         ("fold 1 acc 0.9; fold 2 acc 0.7; Mean CV acc 0.8", "mean"),
         ("epoch 1 batch 1 acc 0.9; epoch 1 batch 2 acc 0.7; epoch 1 average acc 0.8", "mean"),
     ],
@@ -303,6 +316,22 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         ("Fold 1; epoch 1 acc 0.9; Fold 2; epoch 1 acc 0.7; Mean acc 0.8", "one fold"),
         ("Run: 01, acc 0.9; Run: 02, acc 0.7; OOF acc 0.8", "one fold"),
         ("[0/9] acc 90.0 ( 90.0); [5/9] acc 100.0 ( 88.0); [9/9] acc 75.0 ( 85.0)", "running mean"),
+        ("[0/9] acc 90.0 ( 90.0); [9/9] acc 75.0 ( 85.0)", "running mean"),
+        ("acc 0.5; acc 0.6; Test results:; acc 0.9", "unlike"),
+        ('{"acc": 0.9, "split": "train"}; {"acc": 0.7, "split": "val"}', "both train and val"),
+        ("acc 0.9 on the training set; acc 0.7 on the dev set", "both dev and train"),
+        ("Epoch 1; road acc 0.8; acc 0.5; Epoch 2; road acc 0.9; acc 0.6", "two forms"),
+        (
+            "epoch 1 top-1 acc 0.5; epoch 1 top-5 acc 0.8; epoch 2 top-1 acc 0.6; "
+            "epoch 2 top-5 acc 0.9",
+            "several values.*top-5",
+        ),
+        (
+            "epoch 1 batch 1 acc 0.8; epoch 1 acc 0.5; epoch 2 batch 1 acc 0.9; epoch 2 acc 0.6",
+            "several values.*batch",
+        ),
+        ("| acc | 0.9 | 0.7 |", "more follows"),
+        ("acc 0.5: 0.83", "more follows"),
     ],
 )
 def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal):
@@ -318,6 +347,7 @@ def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal)
         "acc 0.9 (0.9); acc 0.5 (0.9)",
         "epoch 1 acc 0.9; seed 43; epoch 2 acc 0.5; no better acc | 1 bad epochs",
         "acc 0.9 (0.02); acc 0.5 (0.03)",
+        "acc 0.9, 1.5 s; Loading validation data; acc 0.5, 2.5 s; Testing...",
         "|  acc  | 0.9 |; |  acc  | 0.5 |",
     ],
 )
