@@ -14,7 +14,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
@@ -67,9 +67,8 @@ class CountedIterator:
         if getattr(_drawing, "is_inside", False):  # The outer iterator will draw this again.
             return next(self.wrapped)
         before, _drawing.is_inside = _random_state(), True
-        modules = sys.modules.get("torch.nn.modules.module")
         try:
-            with modules.register_module_forward_pre_hook(self._note) if modules else nullcontext():
+            with weights_in_use(self.weights_used):
                 return next(self.wrapped)
         finally:
             _drawing.is_inside = False
@@ -113,8 +112,15 @@ class CountedIterator:
         for frame, saved in zip(_users_frames_in(self.wrapped), numbers, strict=False):
             frames.write(frame, {name: saved[name] for name in saved.keys() & _numbers_in(frame)})
 
-    def _note(self, module: Any, inputs: Any) -> None:
-        self.weights_used.update(map(id, module._parameters.values()))
+
+def weights_in_use(ids: set[int]) -> AbstractContextManager[Any]:
+    """In the block, ``ids`` gets those of the parameters of each module that runs."""
+
+    def note(module: Any, inputs: Any) -> None:
+        ids.update(map(id, module._parameters.values()))
+
+    modules = sys.modules.get("torch.nn.modules.module")
+    return modules.register_module_forward_pre_hook(note) if modules else nullcontext()
 
 
 def _numbers_in(frame: FrameType) -> dict[str, float]:

@@ -145,6 +145,9 @@ class Driver(ABC):
     def optimizers(self) -> Iterable[Any]: ...
 
     @abstractmethod
+    def schedulers(self) -> Iterable[Any]: ...
+
+    @abstractmethod
     def needed_to_resume(self) -> list[tuple[Any, str]]:
         """The framework's objects, each with the private names that saving and resuming use."""
 
@@ -235,9 +238,14 @@ class Driver(ABC):
                     roots[f"dataset {index}"] = dataset
             self.variables.watch(roots, restored)
 
-    def note_optimizers(self) -> None:
+    def note_optimizers(self, *, may_grow: bool = False) -> None:
         """As the set-up makes them. A trainer can resume only with optimizers like those."""
-        self._groups = _groups_of(self.optimizers())
+        self._groups = None if may_grow else self._groups_now()
+        # A scheduler that a hook makes is saved as a variable, and must not get a copy of them.
+        for index, each in enumerate([*self.optimizers(), *self.schedulers()]):
+            for depth, part in enumerate([each, getattr(each, "optimizer", each)]):
+                if self.variables.snapshot:
+                    self.variables.snapshot.name(part, f"optimizers:{index}.{depth}")
 
     def begin_pass(self, loaders: Sequence[Any], start: Mapping[str, Any] | None) -> LoaderPass:
         """With the ``start`` of the checkpoint's pass, the data goes back to how it was then."""
@@ -337,11 +345,19 @@ class Driver(ABC):
         self.tracker.state.set_epochs(max(state["epochs"], at_least))
 
     def _check_optimizers(self) -> None:
-        if self._groups not in (None, _groups_of(self.optimizers())):
+        if self._groups not in (None, self._groups_now()):
             self.checkpoints.why_not_resumable = (
-                "Its optimizer has been replaced, or given more parameters. Give it all of them "
-                "from the start, and freeze those that are to wait."
+                "Its optimizer or scheduler has been replaced, or given more parameters. Give it "
+                "all of them from the start, and freeze those that are to wait. SequentialLR "
+                "switches between schedulers."
             )
+
+    def _groups_now(self) -> list[Any]:
+        groups = [
+            (type(each), [list(map(id, group["params"])) for group in each.param_groups])
+            for each in self.optimizers()
+        ]
+        return [*groups, *self.schedulers()]
 
     def _begin_epoch(self) -> None:
         tracker = self.tracker
@@ -375,13 +391,6 @@ class Driver(ABC):
 def users(callbacks: Iterable[Any]) -> list[Any]:
     """The framework saves the state of its own."""
     return [each for each in callbacks if is_users_class(type(each))]
-
-
-def _groups_of(optimizers: Iterable[Any]) -> list[Any]:
-    return [
-        (type(each), [list(map(id, group["params"])) for group in each.param_groups])
-        for each in optimizers
-    ]
 
 
 def _shapes(model: torch.nn.Module) -> str:

@@ -10,7 +10,8 @@ import math
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -22,7 +23,7 @@ from ..checkpoint import files
 from ..checkpoint.objects import saved_state
 from ..checkpoint.store import Checkpoint
 from ..context import current_context
-from ..introspection import is_a
+from ..introspection import is_a, is_plain
 from ..object_state import Variable
 from ..result import Refusal
 from ..run_factory import RunOptions
@@ -30,14 +31,13 @@ from ..state import StepPlan
 from ..weights_only import cpu_copy
 from . import lightning_ranks
 from .driver import Driver, Overrides, ValidationPlan, users
-from .lightning_resume import LightningResume
+from .lightning_resume import OWN_WEIGHTS, LightningResume, weights_not_in
 
 if TYPE_CHECKING:
     import torch
     from optuna.trial import BaseTrial
 
 CHECKPOINT_FILE = "lightning.ckpt"
-_SET_BY_HOOKS = ("gradient_clip_val", "limit_train_batches", "limit_val_batches")
 _DEFAULT_EPOCHS = 1000  # Lightning's own, for a trainer that is given no limit.
 
 _logger = logging.getLogger("trialyard")
@@ -84,6 +84,7 @@ class _LightningDriver(Driver):
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._resume = LightningResume(self._package, trainer, self)
         self._has_validated = False
+        self._versions: list[int | str | None] = []  # Of the loggers, in the checkpoint.
         self._step_values: dict[str, Any] = {}  # The newest of each metric that is logged by step.
         self._last_monitored: Any = None
         self._validated_weights: dict[str, Any] | None = None  # Until the next step.
@@ -99,6 +100,10 @@ class _LightningDriver(Driver):
     def optimizers(self) -> Iterable[Any]:
         return list(self._trainer.optimizers)
 
+    def schedulers(self) -> Iterable[Any]:
+        is_swapped = self._callbacks("StochasticWeightAveraging")  # It puts its own back.
+        return [] if is_swapped else [each.scheduler for each in self._trainer.lr_scheduler_configs]
+
     def needed_to_resume(self) -> list[tuple[Any, str]]:
         return [
             (self._loop, "on_iteration_done _last_train_dl_reload_epoch"),
@@ -107,7 +112,9 @@ class _LightningDriver(Driver):
 
     def roots(self) -> dict[str, Any]:
         trainer = self._trainer
-        roots = {name: Variable(name, vars(trainer)) for name in _SET_BY_HOOKS}
+        # A hook may change any of its settings. Lightning works out the last of these later.
+        settings = [n for n, v in vars(trainer).items() if n[0] != "_" and is_plain(v)]
+        roots = {n: Variable(n, vars(trainer)) for n in (*settings, "val_check_batch")}
         data = {"datamodule": trainer.datamodule, "data": list(self._data)}
         return {**roots, **data, "callbacks": users(trainer.callbacks)}
 
@@ -150,6 +157,8 @@ class _LightningDriver(Driver):
         if self.tracker.ranks.rank:
             return
         if checkpoint.state is not None:
+            module = self._trainer.lightning_module
+            saved[OWN_WEIGHTS] = weights_not_in(saved.get("state_dict", {}), module)
             configs = self._trainer.lr_scheduler_configs
             saved["lr_schedulers"] = [saved_state(config.scheduler) for config in configs]
             for key in [key for key in saved if key.endswith("hyper_parameters")]:
@@ -164,23 +173,38 @@ class _LightningDriver(Driver):
             assert self._validated_weights is not None
             checkpoint.write_weights({"model": self._validated_weights})
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"versions": [each._version for each in self._loggers()]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._versions = state.get("versions", [])
+
+    def _loggers(self) -> list[Any]:
+        """Those that write to a folder."""
+        kinds = self._package.loggers.TensorBoardLogger | self._package.loggers.CSVLogger
+        return [each for each in self._trainer.loggers if isinstance(each, kinds)]
+
     def _separate_logs(self) -> None:
         """Lightning offers no public way to move a logger or the root folder."""
 
         def own(owner: Any, folder: str) -> str:
             return self.own_folder(owner, None if Path(folder) == Path.cwd() else folder)
 
-        trainer, kinds = self._trainer, self._package.loggers
+        trainer = self._trainer
         trainer._default_root_dir = own(trainer, trainer.default_root_dir)
-        for logger in trainer.loggers:
-            if not isinstance(logger, kinds.TensorBoardLogger | kinds.CSVLogger):
-                continue
+        for logger in self._loggers():
             # With this placeholder it writes a list of columns that takes over the HParams tab.
             logger._default_hp_metric = False
             if (folder := own(logger, logger.save_dir)) != logger.save_dir:
                 if logger._experiment is not None:  # It has a file open in the shared folder.
                     logger.finalize("success")
                 logger._root_dir, logger._save_dir, logger._experiment = folder, folder, None
+        # A resume goes on in the same version_N, where the user's code may have saved files.
+        for logger, version in zip(self._loggers(), self._versions, strict=False):
+            if logger._experiment is None:
+                logger._version = version
+                warnings.filterwarnings("ignore", "Experiment logs directory .* is not empty")
 
     def _add_callback(self) -> None:
         trainer, overrides = self._trainer, self._overrides
@@ -230,7 +254,7 @@ class _LightningDriver(Driver):
         path = self.file_of_rank(self.resumed)
         own = retried(lambda: torch.load(path, map_location="cpu", weights_only=False))
         saved["loops"] = own["loops"]  # They hold the states of this rank's loaders.
-        self._resume.load(own["resume"], own["loops"])
+        self._resume.load(own["resume"], saved)
 
     def resume_tracker(self) -> None:
         self._last_monitored = self._trainer._logger_connector._callback_metrics.get(self.monitor)
@@ -247,8 +271,8 @@ class _LightningDriver(Driver):
             by_steps = StepPlan(trainer.max_steps, math.ceil(plan.every / accumulate), accumulate)
         self.set_plan(plan, by_steps)
         self.tracker.state.has_scheduler = bool(trainer.lr_scheduler_configs)
-        if not self._callbacks("BaseFinetuning"):  # These put their groups back by themselves.
-            self.note_optimizers()
+        # These put their groups back by themselves.
+        self.note_optimizers(may_grow=bool(self._callbacks("BaseFinetuning")))
         if any(each._use_lottery_ticket_hypothesis for each in self._callbacks("ModelPruning")):
             self.checkpoints.why_not_resumable = (
                 "ModelPruning does not save the weights that it goes back to. Pass it "

@@ -14,7 +14,7 @@ import copy
 import csv
 import io
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,19 +22,44 @@ from unittest.mock import patch
 
 from ..batches import length_of, map_tensors
 from ..checkpoint import rng
+from ..checkpoint.iterators import weights_in_use
 from ..checkpoint.objects import is_stateful, load_state
 from ..checkpoint.store import NotTheSameTrial
-from ..introspection import is_users
+from ..introspection import is_tensor, is_users
 from ..place_in_data import described, own_state
+from ..snapshot import Unsavable
 from .driver import Driver, Overrides
 
 SAMPLES = "cumulated_batch_size"
+OWN_WEIGHTS = "trialyard_weights"
+# The keys under which a checkpoint says how the training's and the validation's loaders were made.
+_TRAIN, _VAL = "made", "val_made"
+_RUNS_MODEL = (
+    "train_dataloader() runs the model, whose weights have changed since. Choose the samples in "
+    "on_train_epoch_end, and keep them in an attribute."
+)
 
 
 def open_sums(loop: Any) -> dict[str, Any]:
     """What Lightning has added up so far in this pass, for each ``self.log(on_epoch=True)``."""
     results = loop._results.items()
     return {k: r for k, r in results if r.is_tensor and r.meta.on_epoch and not r.has_reset}
+
+
+def weights_not_in(saved: Mapping[str, Any], module: Any) -> dict[str, Any]:
+    """Those that ``on_save_checkpoint`` has dropped or replaced, as with an average.
+
+    The set-up gives the frozen parameters again.
+    """
+    frozen = {name for name, each in module.named_parameters() if not each.requires_grad}
+    live = ((n, w) for n, w in module.state_dict().items() if is_tensor(w) and n not in frozen)
+    return {n: w for n, w in live if not (is_tensor(saved.get(n)) and _is_same_memory(saved[n], w))}
+
+
+def _is_same_memory(one: Any, other: Any) -> bool:
+    with suppress(RuntimeError):  # It is sparse or lazy.
+        return bool(one.data_ptr() == other.data_ptr())
+    return True
 
 
 class LightningResume:
@@ -46,12 +71,16 @@ class LightningResume:
         self._loader_states: list[Any] = []  # In the checkpoint, of the loaders that have one.
         self._at_start: list[Any] = []  # Each loader's own state, as the pass began.
         self._after_first_batch: str | None = None
-        # The random state as the loader was made, as `iter` was called, and at the first batch.
+        # The random state as the loaders were made, as `iter` was called, and at the first batch.
         self._random: dict[str, Any] = {}
+        self._variables_at_reload: dict[str, Any] = {}
+        self._loops = {_TRAIN: self._loop, _VAL: self._val_loop}
+        self._stock_set_ups = {key: loop.setup_data for key, loop in self._loops.items()}
         self._saved: Mapping[str, Any] | None = None  # Until the trainer has come back to it.
         self._earlier_sums: dict[str, Any] = {}
         self._put_off: list[Callable[[], Any]] = []  # Until the hooks for the start have run.
         self._later_weights: dict[str, Any] = {}
+        self._own_weights: dict[str, Any] = {}
         self._sanity_check: list[tuple[Callable[[], None], dict[str, Any]]] = []  # While it waits.
         self._is_in_first_pass, self._stand_ins = False, Overrides(driver.requirement)
 
@@ -63,10 +92,11 @@ class LightningResume:
         self._loop._combined_loader = None  # Lightning's Tuner may have left its own.
         connector = self._trainer._checkpoint_connector
         overrides.wrap(connector, "_restore_modules_and_callbacks", self._put_loading_off)
-        overrides.wrap(connector, "restore_lr_schedulers", self._load_schedulers)
+        overrides.set(connector, "restore_optimizers_and_schedulers", self._put_optimizers_off)
         overrides.wrap(self._trainer, "_run_sanity_check", self._put_sanity_check_off)
         overrides.wrap(self._loop, "on_run_start", self._start_training)
-        overrides.wrap(self._loop, "setup_data", self._set_up_data)
+        for key, loop in self._loops.items():
+            overrides.set(loop, "setup_data", partial(self._set_up_data, key))
         overrides.set(self._loop, "_load_combined_loader_states", self._before_iter)
         overrides.wrap(self._loop, "on_advance_start", self._before_pass)
         overrides.wrap(self._epoch_loop, "reset", self._reset_counters)
@@ -84,6 +114,7 @@ class LightningResume:
                 self._loop._last_train_dl_reload_epoch,
                 self._val_loop._last_val_dl_reload_epoch,
             ),
+            "variables_at_reload": self._variables_at_reload,
             "gradients": {name: each.grad for name, each in parameters if each.grad is not None},
             "should_stop": trainer.should_stop,  # It waits there while min_epochs is not reached.
             "logged_metrics": dict(trainer._logger_connector._logged_metrics),
@@ -91,9 +122,10 @@ class LightningResume:
             "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         }
 
-    def load(self, state: Mapping[str, Any], loops: Mapping[str, Any]) -> None:
-        """It takes the loaders' states out of Lightning's ``loops``, to load them in good time."""
-        self._saved = state
+    def load(self, state: Mapping[str, Any], checkpoint: dict[str, Any]) -> None:
+        """It takes the loaders' states out of Lightning's checkpoint, to load them in good time."""
+        self._saved, loops = state, checkpoint["loops"]
+        self._own_weights = checkpoint.pop(OWN_WEIGHTS, {})
         self._is_in_first_pass = not loops["fit_loop"]["epoch_progress"]["current"]["processed"]
         self._loader_states = loops["fit_loop"]["state_dict"].pop("combined_loader", [])
 
@@ -102,7 +134,9 @@ class LightningResume:
             self._forget_restart()
 
     def between_passes(self) -> None:
-        """Put back a checkpoint that was written at the end of a pass."""
+        """Put back the checkpoint's loaders, and all of one that was written at a pass's end."""
+        if self._saved:
+            self._repeat_reloads(self._saved)
         if not self._saved or self._saved["pass"]:
             return
         self._load_loader_states(self._loader_states)
@@ -115,6 +149,9 @@ class LightningResume:
     def end_pass(self) -> None:
         self._fetcher, self._earlier_sums = None, {}
         self._driver.variables.forget_start()
+        checkpoints = self._driver.checkpoints
+        if checkpoints.why_not_resumable == _RUNS_MODEL and self._loop._should_reload_train_dl:
+            checkpoints.why_not_resumable = None
 
     def after_batch(self) -> None:
         if self._after_first_batch is None and any(self._at_start):
@@ -168,10 +205,13 @@ class LightningResume:
         keys = self._trainer.lightning_module.load_state_dict(state, strict=False)
         self._later_weights = {key: state[key] for key in getattr(keys, "unexpected_keys", ())}
 
-    def _load_schedulers(self, _: object) -> None:
-        states = self._trainer._checkpoint_connector._loaded_checkpoint["lr_schedulers"]
-        for config, state in zip(self._trainer.lr_scheduler_configs, states, strict=False):
-            load_state(config.scheduler, state)
+    def _put_optimizers_off(self) -> None:
+        """A scheduler that a hook for the start makes would set the learning rate back."""
+        trainer, saved = self._trainer, self._trainer._checkpoint_connector._loaded_checkpoint
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        pairs = [*zip(trainer.optimizers, saved["optimizer_states"], strict=False)]
+        pairs += zip(schedulers, saved["lr_schedulers"], strict=False)
+        self._put_off += [partial(load_state, *pair) for pair in pairs]
 
     def _put_sanity_check_off(self, check: Callable[[], None]) -> None:
         """A resume skips it. So it waits for the snapshot, and what it changes is saved."""
@@ -200,13 +240,55 @@ class LightningResume:
             check()
         rng.set_global_state(at_iter)
 
-    def _set_up_data(self, setup_data: Callable[[], None]) -> None:
-        if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
-            if self._saved:
-                rng.set_global_state(self._saved["random"]["made"])
-            self._random["made"] = rng.global_state()
-        with self._stand_ins:
-            setup_data()
+    def _set_up_data(self, key: str) -> None:
+        """On a resume, the loaders are first made as at the start, since the snapshot follows."""
+        loop, driver = self._loops[key], self._driver
+        is_first = loop._combined_loader is None
+        if self._saved:
+            if is_first:
+                self._make_loaders_again(key, self._saved, epoch=0)
+            return
+        is_due = loop._should_reload_train_dl if key == _TRAIN else loop._should_reload_val_dl
+        if not (is_first or is_due):
+            return
+        self._random[key] = rng.global_state()
+        if not (self._trainer.reload_dataloaders_every_n_epochs and driver.variables.snapshot):
+            self._make_loaders(key)
+            return
+        try:
+            self._variables_at_reload[key] = driver.variables.capture()
+        except Unsavable as error:
+            driver.checkpoints.why_not_resumable = str(error)
+        with weights_in_use(used := set[int]()):
+            self._make_loaders(key)
+        if not used.isdisjoint(map(id, driver.model.parameters())) and key == _TRAIN:
+            driver.checkpoints.why_not_resumable = (
+                driver.checkpoints.why_not_resumable or _RUNS_MODEL
+            )
+
+    def _make_loaders(self, key: str) -> None:
+        with self._stand_ins if key == _TRAIN else nullcontext():
+            self._stock_set_ups[key]()
+
+    def _make_loaders_again(self, key: str, saved: Mapping[str, Any], epoch: int) -> None:
+        if key in saved["random"]:
+            rng.set_global_state(saved["random"][key])
+        self._loops[key]._combined_loader = None
+        with patch.multiple(self._loop.epoch_progress.current, processed=epoch, completed=epoch):
+            self._make_loaders(key)
+
+    def _repeat_reloads(self, saved: Mapping[str, Any]) -> None:
+        """Make the checkpoint's loaders again, with the epoch and the variables of that time."""
+        trainer = self._trainer
+        self._variables_at_reload = dict(saved.get("variables_at_reload", {}))
+        for (key, loop), epoch in zip(self._loops.items(), saved["loaded_in_epoch"], strict=True):
+            is_missing = loop._combined_loader is None and saved["has_val_loaders"]
+            if is_missing or epoch > 0 or key in self._variables_at_reload:
+                undo = self._driver.variables.put_back(self._variables_at_reload.get(key))
+                trainer.training, trainer.validating = True, key == _VAL
+                self._make_loaders_again(key, saved, max(epoch, 0))
+                trainer.training = True
+                undo()
 
     def _before_iter(self) -> None:
         # A loader that is made anew for each epoch has no state to carry on.
@@ -270,10 +352,6 @@ class LightningResume:
     def _restore(self, saved: Mapping[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         self._saved = None
-        if saved["has_val_loaders"] and self._val_loop._combined_loader is None:
-            trainer.validating = True
-            self._val_loop.setup_data()
-            trainer.training = True
         train_epoch, val_epoch = saved["loaded_in_epoch"]
         self._loop._last_train_dl_reload_epoch = train_epoch
         self._val_loop._last_val_dl_reload_epoch = val_epoch
@@ -291,8 +369,9 @@ class LightningResume:
         self._random = dict(saved["random"])
         rng.restore(self._random.pop("now"), self._all_loaders())
         self._driver.resume_tracker()
-        if self._later_weights:
-            self._load_weights(self._later_weights)
+        weights, self._own_weights = self._later_weights | self._own_weights, {}
+        if weights:
+            self._load_weights(weights)
         if self._later_weights:
             raise NotTheSameTrial(f"the restored model has no {min(self._later_weights)}")
 

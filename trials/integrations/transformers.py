@@ -30,7 +30,7 @@ from ..checkpoint import files, rng
 from ..checkpoint.best_weights import TrainableOnly
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import current_ranks
-from ..introspection import is_a, is_users_class, per_class
+from ..introspection import is_a, is_plain, is_users_class, per_class
 from ..object_state import Variable
 from ..place_in_data import LoaderPass
 from ..result import Refusal
@@ -44,7 +44,10 @@ if TYPE_CHECKING:
 
 _DEFAULT_OUTPUT_DIRS = ("trainer_output", "tmp_trainer")
 _PROGRESS_CALLBACKS = ("ProgressCallback", "NotebookProgressCallback", "PrinterCallback")
-_GIVEN = ("train_dataset", "eval_dataset", "data_collator", "compute_loss_func", "compute_metrics")
+_GIVEN = (
+    *("args", "train_dataset", "eval_dataset"),
+    *("data_collator", "compute_loss_func", "compute_metrics"),
+)
 _LOSS_SO_FAR = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 # The records have these already, from the tracker's own measurements.
 _MEASURED = ("loss", "learning_rate", "epoch", "step")
@@ -103,10 +106,14 @@ class _TransformersDriver(Driver):
     def optimizers(self) -> Iterable[Any]:
         return [self._trainer.optimizer]
 
+    def schedulers(self) -> Iterable[Any]:
+        return [self._trainer.lr_scheduler]
+
     def needed_to_resume(self) -> list[tuple[Any, str]]:
         return [
             (self._trainer, "_save_optimizer_and_scheduler _save_scaler store_flos"),
-            (self._trainer, "_load_from_checkpoint get_resumed_dataloader"),
+            (self._trainer, "_load_from_checkpoint _load_optimizer_and_scheduler"),
+            (self._trainer, "get_resumed_dataloader"),
         ]
 
     def roots(self) -> dict[str, Any]:
@@ -200,7 +207,9 @@ class _TransformersDriver(Driver):
         trainer, own = self._trainer, retried(lambda: files.read(self.file_of_rank(checkpoint)))
         saved = self._saved = from_plain(own["state"], own["recipe"])
         self._load_callbacks(json.loads(saved["callbacks"]))
-        overrides.set(trainer, "_load_from_checkpoint", lambda *_: None)  # See `_begin`.
+        self._load_optimizer = trainer._load_optimizer_and_scheduler
+        for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler"):
+            overrides.set(trainer, name, lambda *_: None)  # See `_load_states`.
         overrides.set(trainer, "get_resumed_dataloader", lambda loader, batches: loader)
         overrides.set(trainer.args, "restore_callback_states_from_checkpoint", False)
         overrides.set(trainer.args, "eval_on_start", False)
@@ -225,6 +234,12 @@ class _TransformersDriver(Driver):
 
     def _loaders(self) -> list[Any]:
         return [self._trainer.callback_handler.train_dataloader]
+
+    def _load_states(self, checkpoint: Checkpoint) -> None:
+        """After the callbacks that a resume runs again, since those may change any of them."""
+        saved = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
+        self._weights().load_state_dict(saved["model"])
+        retried(lambda: self._load_optimizer(str(checkpoint.folder)))
 
     def _arrive(self, saved: Mapping[str, Any]) -> None:
         self._saved = None
@@ -263,9 +278,8 @@ class _TransformersDriver(Driver):
             weights.note_frozen()  # Handing them to the other ranks has counted as a change.
         self.note_optimizers()
         control = on_train_begin(*arguments)
-        if checkpoint := self.resumed:  # Only now, since a callback may have set the first weights.
-            saved = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
-            weights.load_state_dict(saved["model"])
+        if self.resumed:
+            self._load_states(self.resumed)
         if self._saved and not self._saved["batches_taken"]:
             self._arrive(self._saved)
         return control
@@ -289,6 +303,8 @@ class _TransformersDriver(Driver):
             last = self._last_fetch = saved["last_fetch"]
             later = {last["after"]: {"global": last["random"], "loaders": []}}
             self._pass.replay(iterator, saved["batches_taken"], later)
+            if self.resumed and users(self._trainer.callback_handler.callbacks):
+                self._load_states(self.resumed)  # Their on_epoch_begin has run a second time.
             self._arrive(saved)
         before = {"random": rng.global_state(), "after": self._pass.taken}
         fetched = fetch(iterator, *others)
@@ -352,10 +368,11 @@ class _Attributes(UserDict[str, Any]):
 
 
 def _own_attributes(trainer: Any) -> list[str]:
-    """Those that only the user's subclass sets, such as a count of steps or a teacher."""
-    stored: dict[bool, set[str]] = {True: set(), False: set()}
-    kinds = type(trainer).__mro__
-    for kind in kinds if is_users_class(kinds[0]) else ():
+    """Those that only the user's code sets on its subclass, such as a count or a teacher."""
+    if not is_users_class(type(trainer)):
+        return []
+    stored = {True: {n for n, v in vars(trainer).items() if is_plain(v)}, False: set()}
+    for kind in type(trainer).__mro__:
         stored[is_users_class(kind)] |= _stored_by(kind)
     return sorted(stored[True] - stored[False])
 

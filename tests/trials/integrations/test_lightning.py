@@ -20,7 +20,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import Ledger, Recorder, attempt, rows
 
@@ -116,6 +116,12 @@ class Data(lightning.LightningDataModule):
             return DataLoader(OwnOrder(self.train), batch_size=11)
         if self.kind == "resampled":
             return DataLoader(random_split(self.train, [45, 5])[0], batch_size=10, shuffle=True)
+        if self.kind == "curriculum":
+            size = self.trainer.lightning_module.size + 2 * self.trainer.current_epoch
+            return DataLoader(Subset(self.train, range(size)), batch_size=8, shuffle=True)
+        if self.kind == "hardest":
+            scores = self.trainer.lightning_module.net(digits()[0][:50])[:, 0]
+            return DataLoader(Subset(self.train, scores.argsort()[:40].tolist()), batch_size=10)
         if self.kind == "counting":
             return CountsEpochs(DataLoader(self.train, batch_size=11, shuffle=True))
         if self.kind == "partly stateful":
@@ -130,6 +136,9 @@ class Data(lightning.LightningDataModule):
         return loader(self.train, batch_size=11, shuffle=True, generator=self.generator())
 
     def val_dataloader(self):
+        if self.kind == "curriculum":
+            size = self.trainer.lightning_module.size - self.trainer.current_epoch
+            return DataLoader(random_split(self.val, [size - 20, 50 - size])[0], batch_size=15)
         return DataLoader(self.val, batch_size=15, shuffle=True, generator=self.generator())
 
     def generator(self):
@@ -245,6 +254,34 @@ class WithStartHooks(Classifier):
         return [optimizer], [{"scheduler": WarmUp(optimizer), "interval": "step"}]
 
 
+class Curriculum(Classifier):
+    size = 30
+
+    def on_train_batch_end(self, *_):
+        self.size += 1
+
+
+class Meddling(Classifier):
+    """Its hooks make a scheduler, change the trainer's settings and trim the checkpoint."""
+
+    strict_loading = False
+
+    def on_train_start(self):
+        self.cosine = torch.optim.lr_scheduler.CosineAnnealingLR(self.trainer.optimizers[0], 20)
+
+    def on_train_batch_end(self, *_):
+        self.cosine.step()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.accumulate_grad_batches, self.trainer.val_check_batch = 2, 4
+
+    def on_save_checkpoint(self, checkpoint):
+        weights = checkpoint["state_dict"]
+        weights["net.3.bias"] = weights["net.3.bias"] / 2
+        del weights["net.0.bias"]
+
+
 class Unfreeze(lightning.pytorch.callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net[0])
@@ -340,6 +377,17 @@ SETTINGS = {
         "resampled",
         Classifier,
     ),
+    "curriculum": (
+        {"reload_dataloaders_every_n_epochs": 1, "val_check_interval": 2},
+        "curriculum",
+        Curriculum,
+    ),
+    "slow curriculum": (
+        {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
+        "curriculum",
+        Curriculum,
+    ),
+    "hooks that change the trainer": ({}, "shuffled", Meddling),
     "manual": ({}, "shuffled", Manual),
     "hooks at the start": ({}, "shuffled", WithStartHooks),
     "steps asked for in the sanity check": ({}, "shuffled", AsksInSanityCheck),
@@ -383,10 +431,11 @@ def test_a_run_equals_lightnings_own_however_often_it_is_interrupted(name, tmp_p
     assert len(trained) - len(expected.trained) < (attempts - 1) * (steps - 1)
 
 
-def test_the_csv_loggers_file_has_the_rows_of_all_attempts(tmp_path):
+def test_a_logger_keeps_its_folder_and_the_rows_of_all_attempts(tmp_path):
     for check in (7, None):
         with attempt(tmp_path, stop_at_check=check), suppress(Interrupted):
             fit(None, make_trainer(logger=(logger := loggers.CSVLogger("logs"))))
+    assert logger.version == 0
     table = rows(Path(logger.log_dir, "metrics.csv"))
     assert [row["epoch"] for row in table if row["val_loss"]] == ["0", "1", "2"]
 
@@ -400,16 +449,32 @@ class Switching(Classifier):
         return torch.optim.Adam(self.parameters(), lr=0.02)
 
 
-@pytest.mark.parametrize("cause", ["optimizer has been replaced", "lottery"])
-def test_what_lightning_cannot_restore_is_trained_again(cause, tmp_path, caplog):
+class Rescheduling(Classifier):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            later = torch.optim.lr_scheduler.StepLR(self.trainer.optimizers[0], 2)
+            self.trainer.lr_scheduler_configs[0].scheduler = later
+
+
+@pytest.mark.parametrize(
+    ("cause", "module"),
+    [
+        ("has been replaced", Switching),
+        ("has been replaced", Rescheduling),
+        ("lottery", Classifier),
+        ("runs the model", Classifier),
+    ],
+)
+def test_what_lightning_cannot_restore_is_trained_again(cause, module, tmp_path, caplog):
     def run(root, check=None):
         trialyard.set_seed(0)
         pruning = [callbacks.ModelPruning("l1_unstructured", amount=0.2)] * (cause == "lottery")
         with attempt(root, stop_at_check=check), suppress(Interrupted):
-            model = Classifier() if pruning else Switching()
-            return fit(None, make_trainer(callbacks=pruning), model)
+            trainer = make_trainer(callbacks=pruning, reload_dataloaders_every_n_epochs=reloads)
+            return fit(None, trainer, module(), Data("hardest" if reloads else "shuffled"))
 
-    assert run(tmp_path / "cut", 12) is None
+    reloads = int(cause == "runs the model")
+    assert run(tmp_path / "cut", 11 - reloads * 4) is None
     assert run(tmp_path / "cut") == run(tmp_path / "whole")
     assert cause in caplog.text
 

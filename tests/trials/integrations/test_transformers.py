@@ -104,8 +104,17 @@ class Annealing(transformers.Trainer):
 
 
 class Initialising(transformers.TrainerCallback):
-    def on_train_begin(self, args, state, control, model, **others):
+    def on_train_begin(self, args, state, control, model, optimizer, **others):
         torch.nn.init.ones_(model.classifier.weight)
+        self.decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def on_epoch_begin(self, args, state, control, model, lr_scheduler, **others):
+        model.classifier.weight.data.mul_(0.9)
+        lr_scheduler.base_lrs = [rate / 2 for rate in lr_scheduler.base_lrs]
+
+    def on_step_end(self, args, state, control, **others):
+        self.decay.step()
+        args.max_grad_norm *= 0.7
 
 
 def make_trainer(*callbacks, curve=None, parts=None, kind=transformers.Trainer, **settings):
