@@ -107,6 +107,8 @@ class RunWeights:
     """Of its best weights."""
     take_last: Callable[[], bool]
     """Puts the last epoch's weights in their place. Returns whether it has those."""
+    evaluated: list[tuple[list[float], Callable[[], bool]]] = field(default_factory=list)
+    """The results of each evaluation after the run, and what puts its weights in their place."""
 
 
 class Ranks:
@@ -219,13 +221,16 @@ class TrialContext:
             self.set_attrs(trial, {attrs.CHECKPOINT: earned.path, **best} if self.runs[1:] else {})
 
     def weights_for(self, values: Sequence[float], among: list[RunWeights]) -> RunWeights | None:
-        """Of a run whose best value is among these, or else one whose last epoch has logged it."""
+        """Of a run that has one of these as its best value, after its end, or in its last epoch."""
         bests = [(each, each.run.stopping.best or 0.0) for each in reversed(among)]
         for is_same in (operator.eq, _is_rounded):
             for each, best in bests:
                 if any(starmap(is_same, product(values, (best, -best, 1 - best)))):
                     return each
         for each, _ in bests:
+            for results, take in reversed(each.evaluated):
+                if any(starmap(_is_rounded, product(values, results))) and take():
+                    return each
             last = each.run.metrics
             is_last = any(_is_rounded(v, last.get(each.run.monitor, math.nan)) for v in values)
             others = (v for name, v in last.items() if not re.match(r"train|loss$|lr", name))

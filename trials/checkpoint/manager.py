@@ -27,7 +27,7 @@ from ...storage import trial_folders
 from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ...storage.trial_folders import Position
-from ..context import Interrupted, TrialContext
+from ..context import Interrupted, TrialContext, current_context
 from ..introspection import is_users
 from ..paths import RunPaths
 from ..result import RunResult
@@ -135,6 +135,19 @@ class CheckpointManager:
     def last_as_best(self) -> Callable[[], bool]:
         """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
         return partial(self._store.take_as_best, self._state.done)
+
+    def keep_evaluated(
+        self, weights: Callable[[], Mapping[str, Any]], results: list[float]
+    ) -> None:
+        """The objective may return one of the results that these have got after the run's end."""
+        context, state = self._context, self._state
+        is_after = current_context() is context and context.runs[-1] is state
+        is_after &= bool(context.weights) and context.weights[-1].run is state
+        if is_after and results and state.stopping.best not in results and not self._ranks.rank:
+            evaluated = context.weights[-1].evaluated
+            position = Position(state.done, len(evaluated) + 1)
+            with self._fenced():
+                evaluated.append((results, self._store.keep_evaluated(weights(), position)))
 
     def end_epoch(self, epoch: int, *, resumable: bool) -> None:
         self.loaders.end_epoch()

@@ -164,11 +164,18 @@ class CheckpointStore:
                 retried(lambda: files.sync(self.best))
             self._is_best_synced = True
 
-    def take_as_best(self, epoch: int) -> bool:
-        """Returns whether that epoch's weights are there."""
-        if is_there := (self.folder / Position(epoch).name(WEIGHTS)).exists():
-            retried(lambda: self._link_best(epoch))
+    def take_as_best(self, epoch: int, step: int = 0) -> bool:
+        """Returns whether the weights of that position are there."""
+        if is_there := (self.folder / Position(epoch, step).name(WEIGHTS)).exists():
+            retried(lambda: self._link_best(epoch, step))
         return is_there
+
+    def keep_evaluated(self, weights: Mapping[str, Any], at: Position) -> Callable[[], bool]:
+        """Those of an evaluation after the run's end. Returns what takes them as the best."""
+        Checkpoint(position=at, base=self.folder, best_epoch=None, state=None).write_weights(
+            weights
+        )
+        return partial(self.take_as_best, *at)
 
     def restarts(self) -> tuple[int, str | None]:
         """How often the run has started again, and why it will have to the next time."""
@@ -237,9 +244,9 @@ class CheckpointStore:
         files.verify_folder(checkpoint.folder, manifest["files"])
         return checkpoint
 
-    def _link_best(self, epoch: int) -> None:
+    def _link_best(self, epoch: int, step: int = 0) -> None:
         with draft_of(self.best) as draft:
-            link_or_copy(self.folder / Position(epoch).name(WEIGHTS), draft)
+            link_or_copy(self.folder / Position(epoch, step).name(WEIGHTS), draft)
 
 
 class LongTexts:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,11 +24,12 @@ from unittest.mock import patch
 
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
+from ..checkpoint.manager import CheckpointManager
 from ..checkpoint.objects import ModuleFlags, is_stateful, learning_rates
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import Decision
 from ..early_stopping import monitored_direction
-from ..introspection import is_users_class
+from ..introspection import module_of
 from ..metrics import to_scalar
 from ..place_in_data import LoaderPass
 from ..result import Refusal, RunResult
@@ -38,6 +40,10 @@ from ..tracker import raise_for_decision
 if TYPE_CHECKING:
     import torch
     from optuna.trial import BaseTrial
+
+WeightsOf = Callable[[Any], Mapping[str, Any]]
+"""Gives the state dict of a trainer's model."""
+_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "transformers.", "trialyard.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +194,12 @@ class Driver(ABC):
             tracker.close(error)
         best = tracker.state.stopping.best
         return math.nan if best is None else best
+
+    def follow_evaluations(self, trainer: Any, weights_of: WeightsOf, *methods: str) -> None:
+        """Keep the weights that these measure after the training, such as an average."""
+        for name in methods if self.tracker.context.info else ():
+            parts = weakref.ref(trainer), getattr(type(trainer), name), weights_of, self.checkpoints
+            vars(trainer).setdefault(name, _FollowedEvaluation(*parts))
 
     def file_of_rank(self, checkpoint: Checkpoint) -> Path:
         """For this rank's generators and place in the data. A rank that is new reads rank 0's."""
@@ -388,9 +400,32 @@ class Driver(ABC):
         )
 
 
-def users(callbacks: Iterable[Any]) -> list[Any]:
-    """The framework saves the state of its own."""
-    return [each for each in callbacks if is_users_class(type(each))]
+@dataclass(frozen=True)
+class _FollowedEvaluation:
+    """Stands in for a method of a trainer whose training has ended."""
+
+    trainer: Callable[[], Any]
+    """A weak reference, so that the trainer is freed as soon as the objective drops it."""
+    method: Callable[..., Any]
+    weights_of: WeightsOf
+    checkpoints: CheckpointManager
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        results = self.method(trainer := self.trainer(), *arguments, **options)
+        tables = results if isinstance(results, list) else [getattr(results, "metrics", results)]
+        values = (v for table in tables if isinstance(table, Mapping) for v in table.values())
+        numbers = [value for value in values if isinstance(value, float)]
+        self.checkpoints.keep_evaluated(lambda: {"model": self.weights_of(trainer)}, numbers)
+        return results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the trainer gets the plain method."""
+        return partial, (self.method, self.trainer())
+
+
+def foreign(callbacks: Iterable[Any]) -> list[Any]:
+    """Those of the user and of other libraries. The framework saves the state of its own."""
+    return [each for each in callbacks if not module_of(type(each)).startswith(_FRAMEWORKS)]
 
 
 def _shapes(model: torch.nn.Module) -> str:

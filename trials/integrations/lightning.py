@@ -30,7 +30,7 @@ from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import cpu_copy
 from . import lightning_ranks
-from .driver import Driver, Overrides, ValidationPlan, users
+from .driver import Driver, Overrides, ValidationPlan, foreign
 from .lightning_resume import OWN_WEIGHTS, LightningResume, weights_not_in
 
 if TYPE_CHECKING:
@@ -116,7 +116,8 @@ class _LightningDriver(Driver):
         settings = [n for n, v in vars(trainer).items() if n[0] != "_" and is_plain(v)]
         roots = {n: Variable(n, vars(trainer)) for n in (*settings, "val_check_batch")}
         data = {"datamodule": trainer.datamodule, "data": list(self._data)}
-        return {**roots, **data, "callbacks": users(trainer.callbacks)}
+        monitors = self._callbacks("LearningRateMonitor")  # It has a history, and saves none.
+        return {**roots, **data, "callbacks": foreign(trainer.callbacks), "monitors": monitors}
 
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides
@@ -142,6 +143,7 @@ class _LightningDriver(Driver):
             with suppress(ValueError, TypeError):
                 signal.signal(signal.SIGINT, on_interrupt)
             raise KeyboardInterrupt from None
+        self.follow_evaluations(trainer, _weights_of, "validate", "test")
 
     def stop_training(self) -> None:
         self._trainer.should_stop = True
@@ -238,9 +240,10 @@ class _LightningDriver(Driver):
             elif name == "PyTorchLightningPruningCallback":
                 _logger.warning("Leaving out %s: fit_lightning reports and prunes by itself.", name)
                 left_out.append(callback)
-        if self.hides_progress_bar and (bar := trainer.progress_bar_callback):
-            left_out.append(bar)
-            self._overrides.callback(lambda: trainer.callbacks.insert(0, bar))
+        bar = trainer.progress_bar_callback
+        if self.hides_progress_bar and getattr(bar, "is_enabled", False):
+            bar.disable()
+            self._overrides.callback(bar.enable)
         trainer.callbacks = [each for each in trainer.callbacks if each not in left_out]
 
     def _callbacks(self, kind: str) -> list[Any]:
@@ -312,7 +315,7 @@ class _LightningDriver(Driver):
         self._has_validated = not trainer.sanity_checking
         if self._has_validated and not self.tracker.ranks.rank:
             # Later hooks may change them before the save, as one that swaps in an average does.
-            self._validated_weights = _copy_of_weights(module)
+            self._validated_weights = _weights_of(trainer)
 
     def _after_batch(self, on_advance_end: Callable[[Any], None], fetcher: Any) -> None:
         on_advance_end(fetcher)
@@ -358,9 +361,9 @@ class _LightningDriver(Driver):
         return lightning_ranks.agreed_value(self.monitor, value)
 
 
-def _copy_of_weights(module: torch.nn.Module) -> dict[str, Any]:
-    """On the CPU, and as a new module can load them."""
-    weights: dict[str, Any] = cpu_copy(module.state_dict())
+def _weights_of(trainer: Any) -> dict[str, Any]:
+    """A copy on the CPU, as a new module can load it."""
+    weights: dict[str, Any] = cpu_copy(trainer.lightning_module.state_dict())
     for name in [key.removesuffix("_mask") for key in weights if key.endswith("_mask")]:
         if f"{name}_orig" in weights:  # That is how torch stores a pruned parameter.
             weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")

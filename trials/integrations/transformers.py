@@ -37,7 +37,7 @@ from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import from_plain, to_plain
-from .driver import Driver, Overrides, ValidationPlan, users
+from .driver import Driver, Overrides, ValidationPlan, foreign
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
@@ -120,7 +120,7 @@ class _TransformersDriver(Driver):
         roots = {name: getattr(self._trainer, name, None) for name in _GIVEN}
         attributes = _Attributes(self._trainer)
         roots |= {name: Variable(name, attributes) for name in self._attributes}
-        return roots | {"callbacks": users(self._trainer.callback_handler.callbacks)}
+        return roots | {"callbacks": foreign(self._trainer.callback_handler.callbacks)}
 
     def train(self, overrides: Overrides) -> None:
         trainer = self._trainer
@@ -141,6 +141,8 @@ class _TransformersDriver(Driver):
         overrides.wrap(trainer, "_evaluate", self._evaluate)
         overrides.wrap(trainer, "log", self._log)
         trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed.folder))
+        weights = self._weights()
+        self.follow_evaluations(trainer, lambda _: weights.state_dict(), "evaluate", "predict")
 
     def stop_training(self) -> None:
         self._trainer.control.should_training_stop = True
@@ -303,7 +305,7 @@ class _TransformersDriver(Driver):
             last = self._last_fetch = saved["last_fetch"]
             later = {last["after"]: {"global": last["random"], "loaders": []}}
             self._pass.replay(iterator, saved["batches_taken"], later)
-            if self.resumed and users(self._trainer.callback_handler.callbacks):
+            if self.resumed and foreign(self._trainer.callback_handler.callbacks):
                 self._load_states(self.resumed)  # Their on_epoch_begin has run a second time.
             self._arrive(saved)
         before = {"random": rng.global_state(), "after": self._pass.taken}

@@ -1,5 +1,6 @@
 """``fit_lightning`` in this process, with Lightning's own ``Trainer.fit`` as the reference."""
 
+import copy
 import math
 import os
 import random
@@ -477,6 +478,27 @@ def test_what_lightning_cannot_restore_is_trained_again(cause, module, tmp_path,
     assert run(tmp_path / "cut", 11 - reloads * 4) is None
     assert run(tmp_path / "cut") == run(tmp_path / "whole")
     assert cause in caplog.text
+
+
+def test_the_weights_are_the_averaged_ones_if_those_have_earned_the_value(tmp_path):
+    with attempt(tmp_path) as host:
+        fit(None, trainer := make_trainer(), model := Averaged())
+        (results,) = trainer.validate(model, Data(), verbose=False)
+        host.note_value(None, [results["val_loss"]])
+    (restored := Averaged()).load_state_dict(
+        torch.load(host.info.attempt_folder / "best.pt")["model"]
+    )
+    assert same_weights(restored, model)
+    assert copy.deepcopy(trainer).validate(restored, Data(), verbose=False)
+
+
+def test_a_hook_may_use_the_progress_bar_which_stays_silent(capsys):
+    class Asking(Classifier):
+        def on_validation_end(self):
+            self.shown = self.trainer.progress_bar_callback.get_metrics(self.trainer, self)
+
+    fit(None, make_trainer(), model := Asking())
+    assert model.shown == {} and "it/s" not in "".join(capsys.readouterr())
 
 
 def test_validation_may_go_by_the_clock():

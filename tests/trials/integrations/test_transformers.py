@@ -237,6 +237,14 @@ def test_the_records_have_the_trainers_loss_and_every_evaluation_set():
         assert [float(row[name]) for row in rows(Path("run/epochs.csv"))] == pytest.approx(logged)
 
 
+def test_the_weights_are_those_after_the_last_step_if_they_have_earned_the_value(tmp_path):
+    with attempt(tmp_path) as host:
+        fit(None, trainer := make_trainer(eval_strategy="steps", eval_steps=4))
+        host.note_value(None, [trainer.predict(digits()[:20]).metrics["test_loss"]])
+    load_into(restored := make_model(), torch.load(host.info.attempt_folder / "best.pt"))
+    assert same_weights(restored, trainer.model)
+
+
 def test_patience_ends_the_training():
     trainer = make_trainer(curve=[3, 1, 2, 2, 0], num_train_epochs=5)
     options = {"monitor": "eval_scripted", "patience": 2, "smoothing": 0}
