@@ -151,14 +151,10 @@ def submitted_copies() -> dict[str, str]:
     return {}
 
 
-def as_submitted(words: Sequence[str], folder: Path) -> tuple[str, ...]:
-    """A command's words, which name files from that folder."""
-    if not edited_files(copies := submitted_copies()):
-        return tuple(words)
-    parts = (word.rpartition("=") for word in words)
-    return tuple(
-        f"{flag}{equals}{copies.get(str(folder / name), name)}" for flag, equals, name in parts
-    )
+def with_copy(word: str, folder: Path, copies: Mapping[str, str]) -> str:
+    """A command's word, with the copy in place of any file that it names from that folder."""
+    flag, equals, name = word.rpartition("=")
+    return f"{flag}{equals}{copies.get(str(folder / name), name)}"
 
 
 def edited_files(copies: Mapping[str, str]) -> list[Path]:

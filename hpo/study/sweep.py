@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ from ...trials.command.options import CommandOptions
 from ...trials.context import current_context
 from ..errors import UsageError
 from .config import Target
-from .copies import as_submitted, edited_files, submitted_copies
+from .copies import edited_files, submitted_copies, with_copy
 from .param_values import literal
 from .source import note_read_files
 
@@ -402,10 +402,11 @@ class Sweep:
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
         options, folder = self.options, self.options.launch_folder
-        command = as_submitted(options.command, folder)
-        texts |= {n: as_submitted([t], folder)[0] for n, t in texts.items() if isinstance(t, str)}
         stored = submitted_copies()
         copies = {path: Path(stored[str(path)]) for path in edited_files(stored)}
+        rename = partial(with_copy, folder=folder, copies=stored if copies else {})
+        command = tuple(map(rename, options.command))
+        texts |= {name: rename(text) for name, text in texts.items() if isinstance(text, str)}
         try:
             value = run_checked(trial, replace(options, command=command), texts, copies)
         except WrongMonitor as error:

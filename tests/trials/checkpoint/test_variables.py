@@ -545,6 +545,23 @@ def test_an_import_in_the_objective_leaves_the_trials_draws_alone(tmp_path, monk
     assert value() == first
 
 
+COMPILES = """
+import torch, trialyard
+
+def objective(trial):
+    model = torch.compile(torch.nn.Linear(2, 1), backend="aot_eager")
+    data = [(torch.ones(4, 2), torch.ones(4, 1))]
+    optimizer, loss = torch.optim.SGD(model.parameters(), 0.1), torch.nn.MSELoss()
+    return trialyard.fit(trial, model, optimizer, train=data, val=data, loss=loss, epochs=2)
+"""
+
+
+def test_a_workers_first_trial_can_import_all_that_torch_compile_needs(yard):
+    yard.write("tune.py", COMPILES)
+    yard("run", "tune.py", "--direction=minimize", "--trials=1")
+    assert [trial.state.name for trial in yard.trials()] == ["COMPLETE"]
+
+
 def test_epochs_may_be_taken_by_next_and_through_an_iterators_class(tmp_path):
     class Wrapper:
         def __init__(self, items):
