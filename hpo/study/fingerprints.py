@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from itertools import chain, islice
+from numbers import Real
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,10 +26,18 @@ from typing import Any
 import numpy as np
 import psutil
 
-from ...trials.introspection import is_a, is_array, is_plain, is_users, is_users_class, module_of
+from ...trials.introspection import (
+    is_a,
+    is_array,
+    is_plain,
+    is_users,
+    is_users_class,
+    module_of,
+    per_class,
+)
 from ...trials.object_state import Variable, Watched, sample_of
-from ...trials.snapshot import Snapshot
-from ...trials.syntax import calls_in, name_of
+from ...trials.snapshot import Snapshot, lineage
+from ...trials.syntax import calls_in, name_of, parse
 
 MAX_ARRAYS = 40
 MAX_SETTINGS = 100
@@ -36,20 +45,31 @@ ROUNDING = 1e-4
 NUMBER_OF_TRIALS = re.compile(r"(?i)-*(n|num|max|total)[-_]?trials")
 
 _SHORTEST_DATA_LIST = 16
-# Settings with these words in their names describe the budget, the host or the output.
+_NAN = 0.7531  # It stands for NaN, and must not be a number that fills in for it.
+# These patterns see a name as its words, with a space before and after each.
+# Settings with such names describe the budget, the host or the output.
 _OTHER_NAMES = re.compile(
-    r"(trial|time|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|world|pid|port|host"
-    r"|log|run|exp|verbose|secret|password)s?"
+    r" (trial|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|world|pid|port|host|verbose|pin"
+    r"|prefetch|secret|password|(max|total) time|(log|run|exp|out|output|time)s? "
+    r"(dir|path|folder|file|root|prefix|name|id|level|every|interval|freq|limit|budget))s? "
 )
-# These count only for a text, and not for a number such as `out_channels` or `max_tokens`.
-_OTHER_NAMES_OF_TEXTS = re.compile(r"(out|output|token|key)s?")
+# These count only for a text, and not for a number such as `max_tokens`.
+_OTHER_NAMES_OF_TEXTS = re.compile(r" (token|key)s? |^ (out|output|log|run|exp)s? $")
 _OTHER_TEXTS = re.compile(r"^(cuda|cpu|mps)|://")
-_NAMES_OF_THE_TASK = (("lora", "rank"), ("model", "id"), ("time", "steps"), ("log", "target"))
 # Unless the user has typed it, such a setting may come from the clock, a launcher or chance.
-_VARYING_NAMES = re.compile(r"(rank|start|date|stamp|id)s?")
-_NAMES_OF_PATHS = re.compile(r"(path|dir|folder|file)s?")
+_VARYING_NAMES = re.compile(r" (time|log|run|exp|rank|start|date|stamp|id)s? ")
+_NAMES_OF_THE_TASK = re.compile(r" (lora rank|model id|time steps|log target) $")
+_NAMES_OF_PATHS = re.compile(r" (path|dir|folder|file|out|output)s? ")
 _VARYING_TEXTS = re.compile(r"^[./~]|\\|/.*/|\d{6}|(?=[a-f]*\d)[\da-f]{8}|\d[:-]\d|.{41}")
-_NAMES_OF_OUTPUTS = re.compile(r"(?i)resum|(ckpt|checkpoint).|prev|last|cache|save|result|tmp|work")
+_NAMES_OF_OUTPUTS = re.compile(r"resum|(ckpt|checkpoint)s? .|prev|last|cache|save|result|tmp|work")
+# What these calls give differs from run to run, and so does all that is made of it.
+_MOMENTS = re.compile(
+    r"time(_ns)?|strftime|ctime|(utc)?now|today|perf_counter|monotonic|uuid\d|token_\w+|urandom"
+    r"|mk[ds]?temp|getpid|gethostname|virtual_memory|mem_get_info|cpu_count|device_count"
+)
+# These tell of earlier runs. They may also choose where data is read from, which still counts.
+_LOOKS_AT_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir", "listdir"}
+_WITH_SETTINGS = {"torch", "torchvision", "sklearn"}
 _DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
 _MAX_SETTINGS_FILES, _MAX_SETTINGS_BYTES = 200, 100_000
@@ -59,12 +79,11 @@ Fingerprints = Mapping[str, list[Any]]
 Strip = Callable[[ast.AST], ast.AST]
 
 
-def fingerprints(
-    reached: Snapshot, trees: list[ast.AST], strip: Strip, own_study: str | None
-) -> Fingerprints:
-    """By variable. ``strip`` takes the budgets and the ranges out of a function's tree."""
+def fingerprints(reached: Snapshot, settings: Settings) -> Fingerprints:
+    """By variable."""
+    texts = islice(settings.texts(reached), MAX_SETTINGS)
     found = dict(islice(_arrays(reached), MAX_ARRAYS))
-    return found | dict(islice(_settings(reached, trees, strip, own_study), MAX_SETTINGS))
+    return {label[:80]: [short_hash(text), 0.0, 0.0] for label, text in texts} | found
 
 
 def changed_data(now: Fingerprints, before: Fingerprints) -> Iterator[str]:
@@ -82,15 +101,17 @@ def short_hash(text: str | bytes) -> str:
 
 def _arrays(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
     for watched in reached.watched.values():
-        value, members = watched.value, list((watched.members or {}).values())
+        value, members = watched.value, (watched.members or {}).values()
         is_list = type(value) in (list, tuple) and watched.size >= _SHORTEST_DATA_LIST
-        if not (is_array(value) or (is_list and all(map(is_plain, members)))):
+        rows = (row if type(row) is tuple else [row] for row in (members if is_list else ()))
+        items = list(chain.from_iterable(rows))
+        if not (is_array(value) or (is_list and all(map(is_plain, items)))):
             continue
         with suppress(Exception):  # A sparse tensor, say, or one without data.
-            sample = np.array(members) if is_list else sample_of(value, 1024)
+            sample = np.array(items, object) if is_list else sample_of(value, 1024)
             if sample.dtype.kind not in "biuf":
-                sample = np.array([_number(item) for item in sample.tolist()])
-            numbers = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
+                sample = np.array(_numbers(sample.tolist()))
+            numbers = np.nan_to_num(sample.astype(np.float64), nan=_NAN, posinf=0, neginf=0)
             weights = np.cos(np.arange(len(numbers)) ** 2.0)
             shape = str([watched.size] if is_list else list(value.shape))
             # On the second scale, a column of large numbers does not hide a change in the others.
@@ -98,176 +119,256 @@ def _arrays(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
             yield watched.label[:80], [shape, *np.ravel(sums).tolist()]
 
 
-def _settings(
-    reached: Snapshot, trees: list[ast.AST], strip: Strip, own_study: str | None
-) -> Iterator[tuple[str, list[Any]]]:
+def _numbers(items: list[Any]) -> list[float]:
+    """Text stands for a number from 0 to 1. Paths go without the folder that they all share."""
+    texts = [str(item) if isinstance(item, str | bytes | os.PathLike) else "" for item in items]
+    paths = [os.path.abspath(text) for text in texts if os.sep in text]  # noqa: PTH100
+    shared = os.path.commonpath(paths) if len(paths) > 1 else ""
+    texts = [os.path.relpath(text, shared) if shared and os.sep in text else text for text in texts]
+    hashes = (int(short_hash(text), 16) / 16**12 for text in texts)
+    pairs = zip(items, hashes, strict=True)
+    return [float(item) if isinstance(item, Real) else number for item, number in pairs]
+
+
+class Settings:
     """Small values, which a file of settings, the environment or a notebook may have given."""
 
-    def names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> set[object]:
-        found = (n for n in nodes if isinstance(getattr(n, "ctx", None), context))
-        keys = ((getattr(n, "id", 0), getattr(n, "attr", 0), getattr(n, "slice", 0)) for n in found)
-        return {getattr(key, "value", key) for each in keys for key in each}
+    def __init__(
+        self, trees: list[ast.AST], strip: Strip, script: ast.AST | None, own_study: str | None
+    ) -> None:
+        """``trees`` are of the functions that trials reach. ``strip`` drops budgets and ranges."""
+        self._own_study, self._is_notebook = own_study, script is None
+        cells = vars(sys.modules["__main__"]).get("_ih", ())  # IPython's input history.
+        self._typed = functools.cache(lambda: "\n".join([*cells, *_files_of_settings()]))
+        self._momentary = _momentary_names(filter(None, [script, *trees, *map(parse, cells)]))
+        self._set_by_script = {key for _, key in _stores(ast.walk(script) if script else ())}
 
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    kept = [node for tree in trees for node in ast.walk(strip(tree))]
-    later = (tree for tree in trees if not getattr(tree, "name", "").endswith("init__"))
-    in_trials = [n for tree in later if "optimize" not in calls_in(tree) for n in ast.walk(tree)]
-    read = names(in_trials, ast.Load)
-    changed = names((node for node in in_trials if type(node) is not ast.Name), ast.Store)
-    # What only a constructor sets counts if the trials read it.
-    stored = names((n for n in kept if type(n) is not ast.Name), ast.Store) - (read - changed)
-    stored |= names(_made_by_constructors(trees), ast.Store)
-    shown = (
-        n
-        for n in in_trials
-        if type(n) is ast.JoinedStr or name_of(getattr(n, "func", None)) == "print"
-    )
-    used = names({*in_trials} - {part for node in shown for part in ast.walk(node)}, ast.Load)
-    stored |= names(n.value for n in kept if type(n) is ast.Attribute and n.attr in _GROWING)
-    declared = {name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    # Not the ends of a range, nor what the trials themselves change.
-    left_out = ((names(nodes) - names(kept)) | declared | stored) - {0, None}
-    followed: set[object] = {None}
-    typed = functools.cache(_typed_text)
-    for watched in reached.watched.values():
-        is_variable = watched.path.startswith("&")
-        if not (is_variable or watched.parent in followed) or watched.names & left_out:
-            continue
-        if (members := _settings_of(watched)) is None:
-            continue
-        if is_a(watched.value, "omegaconf", "DictConfig"):  # It has the whole program's settings.
-            members = {k: v for k, v in members.items() if not read.isdisjoint(k.split("."))}
-        else:
-            followed.add(watched)
-        is_in_code = not (watched.kind is dict or watched.kind.__name__.endswith("Namespace"))
-        for key, value in members.items() if watched.size <= MAX_SETTINGS else ():
-            *owners, name = str(key).split(".")
-            is_own_study = is_a(value, "optuna", "Study") and value.study_name == own_study
-            if is_own_study or not left_out.isdisjoint([*owners, name]):
+        nodes = [node for tree in trees for node in ast.walk(tree)]
+        kept = [node for tree in trees for node in ast.walk(strip(tree))]
+        later = (tree for tree in trees if not getattr(tree, "name", "").endswith("init__"))
+        in_trials = [n for t in later if "optimize" not in calls_in(t) for n in ast.walk(t)]
+        shown = (
+            n
+            for n in in_trials
+            if type(n) is ast.JoinedStr or name_of(getattr(n, "func", None)) == "print"
+        )
+        self._used = _names({*in_trials} - {part for n in shown for part in ast.walk(n)}, ast.Load)
+        self._read = _names(kept, ast.Load) | {n.value for n in kept if type(n) is ast.Constant}
+
+        # Not the ends of a range, nor what the trials themselves change.
+        grown = (n.value for n in kept if type(n) is ast.Attribute and n.attr in _GROWING)
+        declared = (
+            name for n in kept if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
+        )
+        self._left_out = {*(_names(nodes) - _names(kept)), *_names(grown), *declared} - {0, None}
+        self._stored, unread = _stores(in_trials), _names(kept) - _names(in_trials, ast.Load)
+        # What only a constructor sets counts if the trials read it.
+        self._stored |= {(owner, key) for owner, key in _stores(kept) if key in unread}
+
+    def texts(self, reached: Snapshot) -> Iterator[tuple[str, str]]:
+        """Each one's label, and a text that differs once it has been edited."""
+        followed: set[object] = {None}
+        for holder in sorted(reached.watched.values(), key=_is_in_library_object):
+            is_variable = holder.path.startswith("&")
+            if not (is_variable or holder.parent in followed) or holder.names & self._left_out:
                 continue
-            if is_in_code and name in used and NUMBER_OF_TRIALS.fullmatch(name):
-                name = "repeats"  # The trials read it, so it may be no budget.
-            with suppress(Exception):  # It is of some unusual subclass.
-                if (text := _setting_text(name, value, typed)) is not None:
-                    label = watched.label if is_variable else f"{watched.label}.{key}"
-                    yield label[:80], [short_hash(text), 0.0, 0.0]
+            if (members := self._members_of(holder)) is None:
+                continue
+            if not is_a(holder.value, "omegaconf", "DictConfig"):
+                followed.add(holder)
+            owners = {*holder.names, "self"} if is_users_class(holder.kind) else holder.names
+            stored = {key for owner, key in self._stored if owner in owners and not is_variable}
+            is_table = holder.kind is dict or holder.kind.__name__.endswith(("Namespace", "Config"))
+            names = []
+            for key, value in members.items() if holder.size <= MAX_SETTINGS else ():
+                *_, name = parts = str(key).split(".")
+                if name in stored or self._left_out.intersection(parts):
+                    continue
+                if not is_table and name in self._used and NUMBER_OF_TRIALS.fullmatch(name):
+                    name = "repeats"  # The trials read it, so it may be no budget.
+                names += [name] * (type(key) is str and self._is_own_key(name))
+                with suppress(Exception):  # It is of some unusual subclass.
+                    if (text := self._text_of(name, value)) is not None:
+                        yield holder.label if is_variable else f"{holder.label}.{key}", text
+            # A key that the user adds is an edit too, unless trials may add any.
+            if is_table and None not in stored and any(map(self._literals_of, names)):
+                yield f"{holder.label}.keys()", repr(sorted(names))
 
+    def _is_own_key(self, name: str) -> bool:
+        is_other = any(each.search(_words(name)) for each in (_OTHER_NAMES, _NAMES_OF_OUTPUTS))
+        return not (is_other or name in self._set_by_script)
 
-def _made_by_constructors(trees: list[ast.AST]) -> Iterator[ast.AST]:
-    """What one assigns from a call that has none of its arguments, as a name from the clock."""
-    for tree in trees:
-        if isinstance(tree, ast.FunctionDef) and tree.name.endswith("init__"):
-            given = {getattr(each, "arg", "self") for each in ast.walk(tree.args)} - {"self"}
-            for node in (each for each in ast.walk(tree) if isinstance(each, ast.Assign)):
-                if calls_in(node) and given.isdisjoint(map(name_of, ast.walk(node.value))):
-                    yield from node.targets
+    def _members_of(self, holder: Watched) -> dict[Any, Any] | None:
+        """``None`` for an object that holds no settings, or whose attributes vary by themselves."""
+        value, kind, members = holder.value, type(holder.value), holder.members or {}
+        if kind is FunctionType and is_users(value.__globals__):
+            parameters = inspect.signature(value, follow_wrapped=False).parameters.values()
+            return {each.name: each.default for each in parameters}
+        if kind is functools.partial:
+            return {f"args[{index}]": each for index, each in enumerate(value.args)}
+        if kind in (list, tuple, MethodType):  # Only what they hold may have settings.
+            return {}
+        if is_a(value, "omegaconf", "DictConfig"):  # It has the whole program's settings.
+            return {k: v for k, v in _flat(value) if not self._read.isdisjoint(k.split("."))}
+        packages = _packages_of(kind)
+        if self._is_notebook and packages & _WITH_SETTINGS:  # No file's hash shows their edits.
+            return {k: v for k, v in members.items() if k != "training" and str(k)[-1] != "_"}
+        if is_a(value, "torch.utils.data", "DataLoader"):
+            return {"batch_size": members.get("batch_size")}
+        is_own = is_users_class(value if kind is type else kind) and "optuna" not in packages
+        is_own &= not is_a(value, "torch.nn", "Module")
+        is_known = packages & {"sklearn", "pydantic"}
+        is_plain_holder = kind in (dict, ModuleType, Variable) or kind.__name__.endswith(
+            "Namespace"
+        )
+        return members if is_own or is_known or is_plain_holder else None
 
-
-def _settings_of(watched: Watched) -> dict[Any, Any] | None:
-    """``None`` for an object that holds no settings, or whose attributes vary from run to run."""
-    value, kind, members = watched.value, type(watched.value), watched.members or {}
-    if kind is FunctionType and is_users(value.__globals__):
-        parameters = inspect.signature(value, follow_wrapped=False).parameters.values()
-        return {each.name: each.default for each in parameters}
-    if kind is functools.partial:
-        return {f"args[{index}]": each for index, each in enumerate(value.args)}
-    if kind in (list, tuple, MethodType):  # Only what they hold may have settings.
-        return {}
-    if is_a(value, "omegaconf", "DictConfig"):
-        return dict(_flat(sys.modules["omegaconf"].OmegaConf.to_container(value)))
-    if is_a(value, "torch.utils.data", "DataLoader"):
-        return {"batch_size": members.get("batch_size")}
-    packages = {module_of(base).partition(".")[0] for base in kind.__mro__}
-    is_own = is_users_class(value if kind is type else kind) and "optuna" not in packages
-    is_own &= not is_a(value, "torch.nn", "Module")
-    is_known = packages & {"sklearn", "pydantic"}
-    is_plain_holder = kind in (dict, ModuleType, Variable) or kind.__name__.endswith("Namespace")
-    return members if is_own or is_known or is_plain_holder else None
-
-
-def _flat(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        name = f"{prefix}{key}"
-        yield from _flat(value, f"{name}.") if type(value) is dict else [(name, value)]
-
-
-def _setting_text(name: str, value: Any, typed: Callable[[], str]) -> str | None:
-    """``None`` if it may describe the budget, the host or the moment, and not the task."""
-    words = re.split(r"[\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-
-    def has_word(pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.fullmatch, words)) and tuple(words[-2:]) not in _NAMES_OF_THE_TASK
-
-    if name.startswith("_"):
-        return None
-    if is_a(value, "optuna", "Study"):  # That of an earlier stage.
-        with suppress(ValueError, RuntimeError):
-            return repr(value.best_params)
-    if is_a(value, "optuna.trial", "FrozenTrial"):
-        return repr(value.params)
-    if issubclass(type(value), str | PurePath) and (text := _name_of_input(str(value))):
-        return text
-    if has_word(_OTHER_NAMES) or (has_word(_VARYING_NAMES) and not _is_typed(name, value, typed())):
-        return None
-    if issubclass(type(value), int | float | np.integer | np.floating):
-        is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= _age())
-        return None if is_clock else f"{value:.6g}"
-    if type(value) in (list, tuple) and len(value) < _SHORTEST_DATA_LIST:
-        texts = [_setting_text(name, item, typed) for item in value if is_plain(item)]
-        if None in texts or len(texts) < len(value):
+    def _text_of(self, name: str, value: Any) -> str | None:
+        """``None`` if it may describe the budget, the host or the moment, and not the task."""
+        words, kind = _words(name), type(value)
+        if name.startswith("_") and name != "_target_":  # That is Hydra's name for a class.
             return None
-        # A list of names may be in a set's order.
-        return repr(sorted(value) if {*map(type, value)} == {str} else texts)
-    if type(value) in (FunctionType, BuiltinFunctionType) or issubclass(type(value), type):
-        return None if value.__name__ == name else str(value.__name__)
-    if has_word(_OTHER_NAMES_OF_TEXTS) or not issubclass(type(value), str | PurePath | None):
-        return None
-    if value is None:  # On the next run it may name what this one has saved.
-        may_be_set = has_word(_NAMES_OF_PATHS) or _NAMES_OF_OUTPUTS.search(f"{name}_")
-        return None if may_be_set else "None"
-    is_path = isinstance(value, PurePath) or has_word(_NAMES_OF_PATHS)
-    is_path |= "/" in (text := str(value)) and os.path.isdir(text.partition("/")[0])  # noqa: PTH112
-    may_vary = is_path or _VARYING_TEXTS.search(text)
-    if _OTHER_TEXTS.search(text) or (may_vary and not _is_typed(name, value, typed())):
-        return None
-    # Another host may have the same data in another folder.
-    return Path(text).name if text.endswith(_DATA_SUFFIXES) or text[:1] in "/~" else text
+        if is_a(value, "optuna", "Study") and value.study_name != self._own_study:
+            with suppress(ValueError, RuntimeError):  # That of an earlier stage.
+                return repr(value.best_params)
+        if is_a(value, "optuna.trial", "FrozenTrial"):
+            return repr(value.params)
+        if issubclass(kind, str | PurePath | date) and (text := _name_of_input(str(value))):
+            return text
+        may_vary = _VARYING_NAMES.search(words) and not _NAMES_OF_THE_TASK.search(words)
+        may_vary = (may_vary or name in self._momentary) and not _packages_of(kind) & _WITH_SETTINGS
+        if _OTHER_NAMES.search(words) or (may_vary and not self._is_typed(name, value)):
+            return None
+        if issubclass(kind, int | float | np.integer | np.floating):
+            is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= _age())
+            return None if is_clock else f"{value:.6g}"
+        if kind in (list, tuple, set) and len(value) < _SHORTEST_DATA_LIST:
+            texts = [self._text_of(name, item) for item in value]
+            if None in texts:
+                return None
+            is_unordered = kind is set or {*map(type, value)} == {str}  # Names may come from a set.
+            return repr(sorted(map(str, texts)) if is_unordered else texts)
+        if kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type):
+            return None if value.__name__ == name else str(value.__name__)
+        if issubclass(kind, str | PurePath | None):
+            return None if _OTHER_NAMES_OF_TEXTS.search(words) else self._word_of(name, value)
+        is_chosen = self._is_notebook and bool(_packages_of(kind) & _WITH_SETTINGS)
+        is_chosen |= kind is dict and bool(self._literals_of(name))
+        return repr(value) if kind is range else kind.__name__ if is_chosen else None
+
+    def _word_of(self, name: str, value: str | PurePath | None) -> str | None:
+        is_path = isinstance(value, PurePath) or bool(_NAMES_OF_PATHS.search(_words(name)))
+        if value is None:  # On the next run it may name what this one has saved.
+            return None if is_path or _NAMES_OF_OUTPUTS.search(_words(f"{name}_of")) else "None"
+        is_path |= "/" in (text := str(value)) and os.path.isdir(text.partition("/")[0])  # noqa: PTH112
+        may_vary = is_path or _VARYING_TEXTS.search(text)
+        if _OTHER_TEXTS.search(text) or (may_vary and not self._is_typed(name, value)):
+            return None
+        return _on_any_host(text)
+
+    def _is_typed(self, name: str, value: object) -> bool:
+        """Then it changes only by an edit."""
+        if not issubclass(type(value), str | PurePath):
+            literals = self._literals_of(name)
+            if not isinstance(value, Real):
+                return bool(literals)
+            return str(value).lower() in literals or float(value) in map(_as_number, literals)
+        is_there = re.search(rf"(?<![\w-]){re.escape(str(value))}/?(?![\w/.-])", self._typed())
+        return bool(is_there) and not _NAMES_OF_OUTPUTS.search(_words(name))
+
+    def _literals_of(self, name: str) -> list[str]:
+        """The first word of each value that a file or a cell gives this name."""
+        pattern = rf"\b{re.escape(name)}\b['\"]?\]? *[:=] *([-+.\w]*)"
+        return [word.lower() for word in re.findall(pattern, self._typed())]
 
 
-def _typed_text() -> str:
-    """What the user has written that is no source file: a notebook's cells, and files of settings.
+def _as_number(text: str) -> float | None:
+    with suppress(ValueError):
+        return float(text)
+    return None
 
-    Those lie in the working folder or beside the script, in a folder there such as ``configs``, or
-    where an argument says.
-    """
-    main = vars(sys.modules["__main__"])
-    texts = list(main.get("_ih", ()))  # IPython's input history.
-    folders = {Path.cwd(), Path(main.get("__file__", "")).absolute().parent}
+
+def _is_in_library_object(holder: Watched) -> bool:
+    """Those come last, since a model's many layers could use up ``MAX_SETTINGS``."""
+    return any(_packages_of(each.kind) & _WITH_SETTINGS for each in lineage(holder))
+
+
+def _words(name: str) -> str:
+    words = re.findall(r"[^\W_\d]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return f" {' '.join(words)} "
+
+
+def _names(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> set[object]:
+    """Of variables, attributes and keys."""
+    return {name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), context)}
+
+
+def _stores(nodes: Iterable[ast.AST]) -> set[tuple[object, object]]:
+    """The name of each object that is stored into, and the member's, or ``None`` if it varies."""
+    members = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
+    return {(name_of(n.value), name_of(n)) for n in members if isinstance(n.ctx, ast.Store)}
+
+
+def _momentary_names(trees: Iterable[ast.AST]) -> set[object]:
+    """Those that the code sets from the clock, from the host, or from what earlier runs left."""
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    assignments = [node for node in nodes if type(node) is ast.Assign]
+    owners = {node.value for node in nodes if isinstance(node, ast.Attribute | ast.Subscript)}
+    made: set[object] = set()
+    for node in assignments * 2:  # Twice, since a function may stand above its input.
+        used = _names(each for each in ast.walk(node.value) if each not in owners)
+        if made & used or any(map(_MOMENTS.fullmatch, calls_in(node))):
+            made |= set(map(name_of, node.targets)) - {None}
+    tests = ((node.test, node) for node in nodes if type(node) is ast.If)
+    for test, statement in [*tests, *((node, node) for node in assignments)]:
+        if _LOOKS_AT_FILES.intersection(calls_in(test)):
+            made |= _names(ast.walk(statement), ast.Store)
+    return made
+
+
+@per_class
+def _packages_of(kind: type) -> set[str]:
+    return {module_of(base).partition(".")[0] for base in kind.__mro__}
+
+
+def _flat(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Of a ``DictConfig``, with its interpolations resolved."""
+    for key in settings:
+        with suppress(Exception):  # It is missing, or can't be resolved.
+            if is_a(value := settings[key], "omegaconf", "DictConfig"):
+                yield from _flat(value, f"{prefix}{key}.")
+            else:
+                yield (
+                    f"{prefix}{key}",
+                    list(value) if is_a(value, "omegaconf", "ListConfig") else value,
+                )
+
+
+def _on_any_host(path: str) -> str:
+    """Another host may have the same data in another folder."""
+    return Path(path).name if path[:1] in "/~" else path
+
+
+def _files_of_settings() -> Iterator[str]:
+    """The texts of those that an argument names, or that lie near the script or here."""
+    script = vars(sys.modules["__main__"]).get("__file__", "")
+    folders = {Path.cwd(), Path(script).absolute().parent}
     nearby = (folder.glob(pattern) for pattern in ("*", "conf*/**/*") for folder in folders)
     paths = chain((Path(word.rpartition("=")[2]) for word in sys.argv), *nearby)
     for path in islice((p for p in paths if p.suffix in _SETTINGS_SUFFIXES), _MAX_SETTINGS_FILES):
         with suppress(OSError, ValueError):
             if _is_older_than_process(path) and path.stat().st_size < _MAX_SETTINGS_BYTES:
-                texts.append(path.read_text(errors="replace"))
-    return "\n".join(texts)
-
-
-def _is_typed(name: str, value: object, typed: str) -> bool:
-    """Then it changes only by an edit. A number has many spellings, so it is found by its name."""
-    if not issubclass(type(value), str | PurePath):
-        return bool(re.search(rf"\b{re.escape(name)}\b['\"]? *[:=] *[-\[(\d]", typed))
-    is_there = re.search(rf"(?<![\w-]){re.escape(str(value))}/?(?![\w/.-])", typed)
-    return bool(is_there) and not _NAMES_OF_OUTPUTS.search(name)
+                yield path.read_text(errors="replace")
 
 
 def _name_of_input(text: str) -> str | None:
     """For a past date, and a data file that was there before the program began."""
     with suppress(ValueError):
-        if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
-            return text if (date.today() - date.fromisoformat(text)).days > 30 else None
+        if re.fullmatch(r"\d{4}-\d\d-\d\d( [\d:]+)?", text):
+            return text if (date.today() - date.fromisoformat(text[:10])).days > 30 else None
     with suppress(OSError, ValueError):
         if (path := Path(text)).suffix in _DATA_SUFFIXES:
-            return path.name if _is_older_than_process(path) else None
+            return _on_any_host(text) if _is_older_than_process(path) else None
     return None
 
 
@@ -278,11 +379,3 @@ def _is_older_than_process(path: Path) -> bool:
 def _age() -> float:
     """This process's, in seconds."""
     return time.time() - float(psutil.Process().create_time())
-
-
-def _number(item: object) -> float:
-    """Text stands for a number from 0 to 1. A path counts by its name, which any host shares."""
-    if isinstance(item, int | float):
-        return float(item)
-    text = str(item).rpartition(os.sep)[2] if isinstance(item, str | bytes | os.PathLike) else ""
-    return int(short_hash(text), 16) / 16**12

@@ -36,7 +36,7 @@ from .config import (
     check_version,
 )
 from .copies import source_or_empty
-from .fingerprints import NUMBER_OF_TRIALS, changed_data, fingerprints, short_hash
+from .fingerprints import NUMBER_OF_TRIALS, Settings, changed_data, fingerprints, short_hash
 
 VERSION = 1
 READ_FILES = "read-files.json"
@@ -96,7 +96,8 @@ def read_code(
     trees = list(trees)  # The fingerprints take the ranges out of them, so that comes later.
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
     ranges = short_hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
-    data = fingerprints(reached, trees, _Essentials().visit, own_study)
+    script = (parse(source_or_empty(target.file)) or ast.Module([], [])) if main else None
+    data = fingerprints(reached, Settings(trees, _Essentials().visit, script, own_study))
     files = code.files if main else {**_hashes_of_functions(reached), **code.files}
     return Code(files=files, paths=code.paths, data=data, packages=versions, ranges=ranges)
 

@@ -36,7 +36,7 @@ from ...trials.command.options import CommandOptions
 from ...trials.context import current_context
 from ..errors import UsageError
 from .config import Target
-from .copies import edited_files, submitted_copies, with_copy
+from .copies import edited_files, source_or_empty, submitted_copies, with_copy
 from .param_values import literal
 from .source import note_read_files
 
@@ -397,7 +397,8 @@ class Sweep:
         paths = [Path(name).absolute() for name in self.options.inputs]
         inner = (each for path in paths for each in islice(path.rglob("*"), 1000))
         settings = (each for each in inner if each.suffix in _SOURCE_SUFFIXES)
-        return set(filter(Path.is_file, [*paths, *settings])) - set(self.source_files)
+        named = _settings_named_in(self.source_files, self.options.launch_folder)
+        return set(filter(Path.is_file, [*paths, *settings, *named])) - set(self.source_files)
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
@@ -423,6 +424,16 @@ class Sweep:
                 "correct weights."
             )
         return value
+
+
+def _settings_named_in(programs: Sequence[Path], folder: Path) -> Iterator[Path]:
+    """The files of settings that a Python program may open by itself, Hydra's main one included."""
+    for file in (each for each in programs if each.suffix == ".py"):
+        text = source_or_empty(file).decode(errors="replace")
+        names = re.findall(r"""["']([\w./-]{1,200}\.(?:ya?ml|toml|ini|cfg))["']""", text)
+        if hydra := dict(re.findall(r"""config_(path|name)=["']([\w./-]{1,200})["']""", text)):
+            names.append(f"{hydra.get('path', '.')}/{Path(hydra.get('name', 'config')).stem}.yaml")
+        yield from (root / name for name in names for root in (folder, file.parent))
 
 
 def _has_worked_before(trial: Trial) -> bool:

@@ -6,15 +6,17 @@ import os
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import optuna
 import pytest
 
+from trialyard.hpo.effects.usage import trees_of
 from trialyard.hpo.effects.variables import take_snapshot
 from trialyard.hpo.study import fingerprints, source
-from trialyard.hpo.study.config import Target
+from trialyard.hpo.study.config import NO_FILE, Target
+from trialyard.hpo.study.fingerprints import changed_data
 from trialyard.hpo.study.source import code_of_files, describe, read_code
 from trialyard.trials.snapshot import Snapshot
 
@@ -180,6 +182,112 @@ def test_a_setting_that_could_vary_by_itself_counts_if_the_user_has_typed_it(
     stored = describe(code(old), 1)
     assert not code(old).differences(stored)
     assert bool(code(new).differences(stored)) == bool(counts and place)
+
+
+def edit_is_found(set_up, edit, body, *, is_notebook=False, config=None):
+    """Runs a program twice, as a script or as cells. ``edit`` replaces a text in between."""
+
+    def code(text):
+        if config:
+            Path("config.json").write_text(text.partition("#")[2])
+            os.utime("config.json", (0, 0))
+        Path("tune.py").write_text(source := f"{text}\ndef objective(trial):\n    {body}")
+        main = ModuleType("__main__")
+        vars(main).update({"_ih": [source]} if is_notebook else {})
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "__main__", main)
+            exec(compile(source, Path("tune.py").absolute(), "exec"), vars(main))
+            reached = take_snapshot({"objective": main.objective})
+            target = NO_FILE if is_notebook else Target(file=Path("tune.py").absolute())
+            return read_code(target, reached, (), trees_of(reached)).data
+
+    set_up += f"  #{json.dumps(config)}" if config else ""
+    return bool(list(changed_data(code(set_up), code(set_up.replace(*edit)))))
+
+
+READS = "import json; cfg = json.load(open('config.json'))"
+HYDRA = "from omegaconf import OmegaConf; cfg = OmegaConf.load('config.json')"
+
+
+@pytest.mark.parametrize(
+    ("set_up", "config", "edit", "body", "counts"),
+    [
+        (READS, {"k": 1}, ("1", "2"), "p = {}; p['k'] = cfg['k']", True),
+        (READS, {"k": 1}, ("1", "2"), "cfg['k'] = 5", False),
+        (READS, {"k": 1}, ("1", '1, "smoothing": 2'), "f(**cfg)", True),
+        (READS, {"k": 1}, ("1", '1, "n_workers": 2'), "f(**cfg)", False),
+        (READS, {"weights": None}, ("null", '{"a": 2}'), "f(**cfg)", True),
+        (READS, {"log_transform": False}, ("false", "true"), "f(**cfg)", True),
+        (READS, {"time_window": 7}, ("7", "8"), "f(**cfg)", True),
+        (READS, {"output_activation": "relu"}, ("relu", "tanh"), "f(**cfg)", True),
+        (READS, {"log_every": 7, "time_limit": 7}, ("7", "8"), "f(**cfg)", False),
+        (READS, {"data": "v1/train.csv"}, ("v1", "v2"), "f(**cfg)", True),
+        (HYDRA, {"k": 1}, ("1", "2"), "cfg.get('k')", True),
+        (HYDRA, {"base": 1, "k": "${base}"}, ("1", "2"), "cfg.k", True),
+        (HYDRA, {"net": {"_target_": "a.Small"}}, ("Small", "Large"), "f(cfg.net)", True),
+        (HYDRA, {"k": 1, "unread": 7}, ("7", "8"), "cfg.k", False),
+        ("rows = [('a.jpg', 0)] * 30", None, ("30", "40"), "f(rows)", True),
+        ("files = ['a/cat/1', 'a/dog/2'] * 9", None, ("cat", "cow"), "f(files)", True),
+        ("files = ['/a/cat/1', '/a/dog/2'] * 9", None, ("/a/", "/mnt/b/"), "f(files)", False),
+        ("import numpy as np; x = np.array([1, np.nan])", None, ("np.nan", "0"), "f(x)", True),
+        ("import uuid; u = uuid.uuid4().hex[:3]; tag = f'a{u}'", None, ("", ""), "f(tag)", False),
+        ("import os; n = len(os.listdir()); os.mkdir(str(n))", None, ("", ""), "f(n)", False),
+        (
+            "import time; c = {'k': 1, 'at': time.time()}; k = c['k']",
+            None,
+            ("1", "2"),
+            "f(k)",
+            True,
+        ),
+    ],
+)
+def test_what_a_scripts_rerun_counts_as_an_edit(
+    tmp_path, monkeypatch, set_up, config, edit, body, counts
+):
+    monkeypatch.chdir(tmp_path)
+    assert edit_is_found(set_up, edit, body, config=config) == counts
+
+
+@pytest.mark.parametrize(
+    ("made", "old", "new", "counts"),
+    [
+        ("nn.MSELoss()", "MSE", "L1", True),
+        ("nn.CrossEntropyLoss(label_smoothing=0.1)", "0.1", "0.2", True),
+        ("nn.CrossEntropyLoss(None)", "None", "torch.ones(2)", True),
+        ("DataLoader(Subset([0], range(5)))", "5", "9", True),
+        ("DataLoader([0], shuffle=False)", "False", "True", True),
+        (
+            "DataLoader([0], num_workers=0, pin_memory=0)",
+            "s=0, pin_memory=0",
+            "s=1, pin_memory=1",
+            False,
+        ),
+        ("nn.Dropout().train()", "train", "eval", False),
+        ("make_pipeline(PCA())", "PCA()", "PCA(), PCA()", True),
+        ("{'a'}", "'a'", "'a', 'b'", True),
+        ("datetime.date(2020, 1, 1)", "2020", "2021", True),
+    ],
+)
+def test_what_a_notebook_counts_as_an_edit(tmp_path, monkeypatch, made, old, new, counts):
+    monkeypatch.chdir(tmp_path)
+    imports = (
+        "import datetime, torch; from torch import nn; from torch.utils.data import *\n"
+        "from sklearn import decomposition as d, pipeline as p\n"
+        "make_pipeline, PCA = p.make_pipeline, d.PCA\n"
+    )
+    edit = f"= {made}", f"= {made.replace(old, new)}"
+    assert edit_is_found(f"{imports}used = {made}", edit, "f(used)", is_notebook=True) == counts
+
+
+def test_a_sweep_notices_an_edit_to_the_settings_that_its_program_opens(yard):
+    yard.write("train.py", "print('loss', open('config.yaml').read())")
+    sweep = f"command: {sys.executable} train.py {{x}}\nmonitor: loss\nparameters: {{x: [1, 2]}}"
+    yard.write("sweep.yaml", sweep)
+    yard.write("config.yaml", "1")
+    os.utime(yard.dir / "config.yaml", (0, 0))
+    yard("run", "sweep.yaml", "--direction=minimize", "--trials=1")
+    yard.write("config.yaml", "2")
+    assert "Changed since: config.yaml" in yard("run", "sweep.yaml", "--trials=2", code=2).err
 
 
 def test_changed_code_is_refused_until_accepted_and_confirm_runs_what_the_study_ran(yard):
