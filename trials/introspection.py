@@ -119,6 +119,12 @@ def is_generator(value: object) -> bool:
     return _is_random(value) and type(value) is not random.SystemRandom
 
 
+def is_stateful(thing: object) -> bool:
+    """Accelerate's loader has these methods even where they would fail."""
+    has_methods = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+    return has_methods and getattr(thing, "use_stateful_dataloader", True) is not False
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

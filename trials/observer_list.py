@@ -13,9 +13,8 @@ from typing import Any
 from ..observers import EpochCSV, Observer, Progress, ProgressView, TensorBoard
 from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
-from .checkpoint.objects import is_stateful
 from .context import TrialContext
-from .introspection import is_a
+from .introspection import is_a, is_stateful
 from .snapshot import Snapshot
 from .weights_only import to_plain
 

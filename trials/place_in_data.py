@@ -21,9 +21,9 @@ from .batches import length_of
 from .checkpoint import rng
 from .checkpoint.iterators import skip
 from .checkpoint.loop_snapshot import is_stateful_data
-from .checkpoint.objects import UserObjects, is_stateful, load_state
+from .checkpoint.objects import UserObjects, load_state
 from .checkpoint.variables import Variables
-from .introspection import is_array
+from .introspection import is_array, is_stateful
 from .weights_only import to_plain
 
 OnArrival = Callable[[Collection[str]], None]

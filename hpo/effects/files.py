@@ -200,6 +200,11 @@ class FileWatcher:
         nearby |= {path for path in self._read if path.suffix != ".py"}
         return nearby, {*self._written, *by_any}
 
+    def read_as_of(self, nanoseconds: int) -> set[Path]:
+        """The files that it has read before it wrote them, as far as is known. It began then."""
+        named = {path for path, state in self._read.items() if state and state.time < nanoseconds}
+        return named | set(filter(None, map(self._path, self._first_reads))) - self._read.keys()
+
     def overwritten_by_another(self) -> str | None:
         """A file that both this trial, in an earlier attempt, and another trial have written."""
         for path, writers in self._overwriters.items():
@@ -255,7 +260,7 @@ class FileWatcher:
             if is_named and (path := self._path(name)) and path not in self._read:
                 self._read[path] = _state(path)
             elif len(self._first_reads) < _FIRST_READS and not name.endswith((".py", ".pyc")):
-                self._first_reads.add(name)
+                self._first_reads |= set() if self._path(name) in self._written else {name}
             return
         is_draft = name.endswith(DRAFT_SUFFIX) and name.startswith(self._own)  # There are many.
         if is_draft or not (self._undo and (path := self._path(name))):

@@ -127,6 +127,8 @@ def _train(
         variables.reseed(seed)
     files = FileWatcher(folder, 0, variables.strings(), open_writers())
     files.protected = written_files(locator.root / stored.folder) if stored else set()
+    own = last_written_by(locator.root / stored.folder, original.number) if stored else []
+    began = time.time_ns() - 10**7  # Files have a coarser clock.
     try:
         with files.watching(original.number, folder):
             ended, error = run_trial(spec.objective, trial, TrialContext(info, leader))
@@ -134,6 +136,11 @@ def _train(
         overwritten = files.protected.intersection(last_written_by(folder, original.number))
         copies = _keep_copies(overwritten, folder)
         undo([folder], only=files.protected)
+    for path in sorted(files.read_as_of(began).intersection(own)):
+        _say(
+            f"It has read {os.path.relpath(path)}, which trial {original.number} wrote in the "
+            "study. If that is its checkpoint, move it away to train from the start."
+        )
     if error and ended.failed:
         raise error
     result = _shown(ended.values) if ended.values else ended.outcome

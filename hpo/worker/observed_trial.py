@@ -93,7 +93,7 @@ class WorkerTrial(ObservedTrial):
         return value
 
     def report(self, value: float, step: int) -> None:
-        self._context.check()
+        """It is stored first, since the objective's own checkpoint may hold this epoch already."""
         if self._is_new(value, step) and not self._context.runs:
             for at, earlier in self._context.reports.resume(int(step)).items():
                 super().report(earlier, at)
@@ -105,8 +105,9 @@ class WorkerTrial(ObservedTrial):
         self._context.check()
 
     def set_user_attr(self, key: str, value: Any) -> None:
-        self._context.check()
         super().set_user_attr(key, value)
+        if not self._steps:  # Otherwise the epoch's report is yet to come.
+            self._context.check()
 
     def _is_new(self, value: float, step: int) -> bool:
         """Optuna itself refuses a bad report, and passes over a step that it has already."""

@@ -60,6 +60,16 @@ def test_a_trial_that_repeats_another_ends_once_that_cannot_be_chance(first, fol
     assert (folds_trained(study), study.best_trial.number) == ([4, folds, 4], 2)
 
 
+def test_folds_that_every_trial_gets_right_make_no_repeat():
+    def objective(trial):
+        trial.suggest_float("x", 0, 1)
+        error = (4, 3, 2, 0)[trial.number] / 200
+        return trialyard.cross_validate(trial, lambda fold: error * (fold > 2))
+
+    (study := optuna.create_study()).optimize(objective, n_trials=4)
+    assert study.best_trial.number == 3
+
+
 def test_a_pruned_trials_partial_mean_never_wins():
     study = tune([[1, 9, 9], [1, 9.1, 9.1], [1, 9.2, 9.2], [5, 0, 0]])
     assert (folds_trained(study)[-1], study.best_trial.number) == (1, 0)

@@ -42,6 +42,7 @@ from ..introspection import (
     is_lru_cache,
     is_plain,
     is_standard,
+    is_stateful,
     is_tensor,
     is_users,
     is_users_class,
@@ -560,7 +561,7 @@ def _portable(item: object) -> object:
 def is_stateful_data(thing: object) -> bool:
     """A loader or a stream that saves its own place."""
     is_data = isinstance(thing, Iterable) and not isinstance(thing, Mapping)
-    return is_data and hasattr(thing, "state_dict") and not is_a(thing, "torch.nn", "Module")
+    return is_data and is_stateful(thing) and not is_a(thing, "torch.nn", "Module")
 
 
 def _parts_saved(thing: Any) -> list[Any]:

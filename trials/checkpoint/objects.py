@@ -16,7 +16,7 @@ import numpy as np
 from ...storage.attrs import users_own
 from ...storage.files import retried
 from ..context import current_ranks
-from ..introspection import is_a, is_generator, is_tensor
+from ..introspection import is_a, is_generator, is_stateful, is_tensor
 from ..result import corrupts_cuda_context, is_out_of_memory
 from .best_weights import TrainableOnly, Validations
 from .in_place import InPlaceReader
@@ -316,10 +316,6 @@ def _placed_like(saved: Any, live: Any) -> Any:
     if type(saved) in (list, tuple) and isinstance(live, list | tuple):
         return type(saved)([*map(_placed_like, saved, live), *saved[len(live) :]])
     return saved
-
-
-def is_stateful(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 def learning_rates(objects: Mapping[str, Any]) -> dict[str, float]:

@@ -25,11 +25,11 @@ from unittest.mock import patch
 from ...storage.attrs import Outcome
 from ..checkpoint import rng
 from ..checkpoint.manager import CheckpointManager
-from ..checkpoint.objects import ModuleFlags, is_stateful, learning_rates
+from ..checkpoint.objects import ModuleFlags, learning_rates
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import Decision
 from ..early_stopping import monitored_direction
-from ..introspection import module_of
+from ..introspection import is_stateful, module_of
 from ..metrics import to_scalar
 from ..place_in_data import LoaderPass
 from ..result import Refusal, RunResult

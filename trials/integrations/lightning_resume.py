@@ -23,9 +23,9 @@ from unittest.mock import patch
 from ..batches import length_of, map_tensors
 from ..checkpoint import rng
 from ..checkpoint.iterators import weights_in_use
-from ..checkpoint.objects import is_stateful, load_state
+from ..checkpoint.objects import load_state
 from ..checkpoint.store import NotTheSameTrial
-from ..introspection import is_tensor, is_users
+from ..introspection import is_stateful, is_tensor, is_users
 from ..place_in_data import described, own_state
 from ..snapshot import Unsavable
 from .driver import Driver, Overrides

@@ -16,11 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from ..batches import map_tensors
 from ..checkpoint import rng
-from ..checkpoint.objects import is_stateful, load_state
+from ..checkpoint.objects import load_state
 from ..checkpoint.store import NotTheSameTrial
 from ..checkpoint.variables import Variables
 from ..context import Interrupted, Ranks, current_context, is_interrupted_soon
-from ..introspection import is_generator
+from ..introspection import is_generator, is_stateful
 from ..object_state import sample_of
 from ..seeding import seed_globals
 from ..snapshot import Unsavable

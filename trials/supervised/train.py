@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import length_of, place_beside, place_model
 from ..checkpoint.best_weights import TrainableOnly
-from ..checkpoint.objects import UserObjects, is_stateful
+from ..checkpoint.objects import UserObjects
 from ..context import context_of
 from ..early_stopping import monitored_direction
+from ..introspection import is_stateful
 from ..place_in_data import FitData, StepResume
 from ..result import Refusal
 from ..run import Run

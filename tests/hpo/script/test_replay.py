@@ -141,6 +141,21 @@ def test_a_file_that_a_replay_writes_over_the_studys_is_kept_in_its_own_folder(y
     assert "also wrote model-0" in (yard.dir / "winner/README.md").read_text()
 
 
+def test_a_replay_names_the_trials_own_checkpoint_that_it_has_read(yard):
+    script = """
+        import pathlib
+        def objective(trial):
+            if not (saved := pathlib.Path(f"last-{trial.number}.txt")).exists():
+                saved.write_text("1")
+            (best := pathlib.Path(f"best-{trial.number}.txt")).write_text(saved.read_text())
+            return float(best.read_text())
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    said = yard("replay").err
+    assert "has read last-0.txt" in said and "has read best" not in said
+
+
 def test_a_replay_keeps_the_studys_safetensors_file(yard):
     script = """
         import numpy as np

@@ -2,6 +2,7 @@ import pickle
 
 import optuna
 import pytest
+from yard import wait_until
 
 from trialyard.hpo.worker.observed_trial import ObservedTrial
 from trialyard.storage import attrs
@@ -21,6 +22,35 @@ def test_a_queued_trial_can_be_sent_to_another_process():
         assert trial.suggest_categorical("shape", [(8,), (64, 32)]) == (64, 32)
     copy = pickle.loads(pickle.dumps(trial))
     assert (type(copy), copy.params) == (optuna.Trial, {"shape": (64, 32)})
+
+
+STOPPED = """
+import pathlib, time, trialyard.trials.context
+
+def objective(trial):
+    saved = pathlib.Path("epoch")
+    for epoch in range(int(saved.read_text()) if saved.exists() else 0, 4):
+        if epoch == 2:
+            pathlib.Path("reached").touch()
+            while not trialyard.trials.context.current_context().should_interrupt():
+                time.sleep(0.01)
+        saved.write_text(str(epoch + 1))
+        trial.set_user_attr(f"epoch {epoch}", True)
+        trial.report(1.0, epoch)
+    return 1.0
+"""
+
+
+def test_a_stop_keeps_the_epoch_that_the_objective_has_saved_itself(yard):
+    yard.write("tune.py", STOPPED)
+    words = ("run", "tune.py", "--direction=minimize", "--trials=1")
+    first = yard.start(*words)
+    wait_until((yard.dir / "reached").exists)
+    first.terminate()
+    first.wait()
+    yard(*words)
+    (trial,) = yard.trials()
+    assert list(trial.intermediate_values) == [0, 1, 2, 3] and trial.user_attrs["epoch 2"]
 
 
 def test_an_earlier_studys_value_is_kept_only_where_it_fits():

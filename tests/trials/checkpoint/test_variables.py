@@ -1209,6 +1209,16 @@ def test_fit_saves_what_changes_on_the_model_the_loss_and_the_data(name, tmp_pat
     assert "no longer fits" not in caplog.text
 
 
+def test_fit_resumes_within_a_loader_that_accelerate_has_prepared(tmp_path):
+    from accelerate.data_loader import prepare_data_loader
+
+    def objective(trial, root):
+        train = prepare_data_loader(DataLoader(data(), 8, shuffle=True), None, 1, 0)
+        return quick_fit(trial, train=train, epochs=3)
+
+    assert_resumes(objective, tmp_path, 10)
+
+
 def test_fit_tells_a_stream_its_epoch():
     class Told(Stream):
         def set_epoch(self, epoch):
