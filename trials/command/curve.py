@@ -230,7 +230,13 @@ class ReportFilter:
             return True
         # In a file with one value for each step, a further one is a test after the training.
         place, is_regular = (report.epoch, report.step), len(self._places) == len(self._seen) > 1
-        if last and not report.line and is_regular and place == (last.epoch, last.step):
+        if (
+            last
+            and report.step
+            and not report.line
+            and is_regular
+            and place == (last.epoch, last.step)
+        ):
             return True
         self._places.add(place)
         self._seen.add(report.identity)

@@ -94,7 +94,9 @@ _VALUE = (
 )
 # After a number in a file's name, the old one in "0.5 -> 0.4", or the percentage of a progress bar.
 _NO_REPORT = re.compile(
-    r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]|%?\s?(?:--?>|→)\s?\d|%\|[ #█-▏]{2}|% [━╸─]", re.I
+    r"(?:[-_][\w=.-]{0,200})?\.[a-z]|_[a-z]|%?\s?(?:--?>|→)\s?\d|"
+    r"%\|[ #█-▏\d]{2,200}+\||% [━╸─]{1,200}+ \d",
+    re.I,
 )
 # What shows that a number is not all there is to it.
 _GOES_ON = re.compile(
@@ -142,6 +144,7 @@ _PHASE_AFTER = re.compile(
 _PHASE_HEADING = re.compile(
     rf"(?:^|\*\*\* )\W{{0,40}}+{_PHASE}(?: set)?(?: results?| metrics| scores?)?\W{{0,40}}$", re.I
 )
+_PRAISE = re.compile(r"\b(?:improved?|new|best|sav\w+)\b")
 _WORD = re.compile(r"[^\W\d]+(?:[-@]\d\b)?")
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
 _STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
@@ -178,7 +181,11 @@ class _PrintedMetric(_Metric):
             raise ambiguous(problem, line, _WHOLE_NAME)
         after = _PHASE_AFTER.match(line, matches[0].end())
         phases = [after[1]] if after else _PHASES.findall(before)[-1:]
-        self.check_phase(phases, line, "The output gives", _WHOLE_NAME)
+        # A test may follow the validations. The curve's own check refuses one that would win.
+        is_late = self._first.get("phase") in _KINDS and {"test", "holdout"} & {
+            *map(str.lower, phases)
+        }
+        self.check_phase([] if is_late else phases, line, "The output gives", _WHOLE_NAME)
         phases = phases or [under]
         kinds = {_KINDS.get(phase.lower()) for phase in phases if not _PHASES.search(self.name)}
         is_validation = {"val", "eval"} & {*_PHASES.findall(self.name.lower())}
@@ -188,7 +195,7 @@ class _PrintedMetric(_Metric):
         return Report(
             self.value(matches[0], line),
             label="best" if after_best else word[1].lower() if word else "",
-            wording=" ".join(_WORD.findall(before[-200:].lower())),
+            wording=" ".join(_WORD.findall(_PRAISE.sub("", before[-200:].lower()))),
             is_listed=bool(_LISTED.match(before[-200:])),
             kinds=frozenset(filter(None, kinds)),
         )
@@ -218,9 +225,10 @@ class _PrintedMetric(_Metric):
 
         The two are equal at first. Later the mean is none of the values, unlike a best so far.
         """
-        self._has_met_bracket |= value == in_brackets
+        self._has_met_bracket |= value == in_brackets != 0
         self._beside_brackets.add(value)
-        if self._has_met_bracket and in_brackets not in self._beside_brackets:
+        could_be_mean = in_brackets > value / 2  # A deviation or a change is smaller.
+        if self._has_met_bracket and could_be_mean and in_brackets not in self._beside_brackets:
             problem = f"{self.name!r} is one batch's value, beside a running mean."
             raise ambiguous(problem, line, "Give a pattern that finds the mean of all batches.")
 
@@ -237,7 +245,7 @@ class OutputSource(Source):
         self._last: Report | None = None
         self._heading: float | None = None
         self._fold: int | None = None
-        self._phase = ""  # That of a heading since the last report.
+        self._phase = ""  # That of the last heading in this epoch.
         # "Best val_acc: 0.9" and W&B's summary repeat a report, unless there is no other.
         self._summaries: list[str] = []
 
@@ -270,11 +278,11 @@ class OutputSource(Source):
             self._fold = int(fold[1])
         if report:
             self._last, report.heading, self._heading = report, self._heading, None
-            report.fold, self._phase = self._fold, ""
+            report.fold = self._fold
         elif phase := _PHASE_HEADING.search(line[-200:]):
             self._phase = phase[1]
         elif epoch is not None and not is_redrawn:  # A bar's end may overtake a report.
-            self._heading = epoch
+            self._heading, self._phase = epoch, ""
         if report or metrics:
             report = report or Report(None, epoch)
             report.step, report.metrics, report.line = _count(_STEP, line), metrics, line[:2000]
@@ -468,7 +476,8 @@ class _TableFile:
 
     def _check_one_series(self, report: Report, row: Mapping[str, Any], line: str) -> None:
         """Rows with other words for the same epoch and step measure other things, as classes."""
-        texts = (cell for cell in row.values() if isinstance(cell, str) and not numbers(cell))
+        cells = (cell for name, cell in row.items() if not _PRAISE.search(name.replace("_", " ")))
+        texts = (cell for cell in cells if isinstance(cell, str) and not numbers(cell))
         words = [_WORD.findall(text) for text in texts if text.lower() not in _MISSING]
         place, (last_place, last_words) = (report.epoch, report.step), self._last_row
         self._last_row = place, words
@@ -483,7 +492,8 @@ class _TableFile:
         first = self._first_row = self._first_row or row
         words = (name for name in first if _STATISTIC.fullmatch(str(row.get(name))))
         columns = {name for name in words if numbers(str(first[name]))}
-        columns |= {name for name in ("fold", "seed") if row.get(name) != first.get(name)}
+        repeats = ("fold", "seed") if row.get("epoch") == first.get("epoch") else ("fold",)
+        columns |= {name for name in repeats if row.get(name) != first.get(name)}
         # A data frame's index has no name.
         if columns - {"epoch", "step"} - ({""} if "epoch" in row else set()):
             problem = f"Rows give {self._monitor!r} for several folds or seeds, or sum up others."

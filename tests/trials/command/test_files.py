@@ -82,10 +82,13 @@ def test_rows_that_measure_several_things_make_no_curve(column, first, second, r
         values(opened("acc", tmp_path, "m.csv"))
 
 
-@pytest.mark.parametrize(("epochs", "counted"), [("1233", 3), ("1122", 4), ("1212", 4)])
-def test_a_test_at_the_last_epoch_of_a_file_is_no_report(epochs, counted, tmp_path):
-    lines = [f"{epoch},0.{index}\n" for index, epoch in enumerate(epochs)]
-    append(tmp_path / "m.csv", "".join(["epoch,acc\n", *lines]).encode())
+@pytest.mark.parametrize(
+    ("unit", "places", "counted"),
+    [("step", "1233", 3), ("step", "1122", 4), ("step", "1212", 4), ("epoch", "1233", 4)],
+)
+def test_a_test_at_the_last_step_of_a_file_is_no_report(unit, places, counted, tmp_path):
+    lines = [f"{place},0.{index},{index % 2 == 0}\n" for index, place in enumerate(places)]
+    append(tmp_path / "m.csv", "".join([f"{unit},acc,is_best\n", *lines]).encode())
     found, reports = opened("acc", tmp_path, "m.csv").read("", is_last=True), ReportFilter([])
     assert [new for each in found for new in reports.add(each)] == found[:counted]
 
