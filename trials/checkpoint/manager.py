@@ -28,13 +28,14 @@ from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ...storage.trial_folders import Position
 from ..context import Interrupted, TrialContext, current_context
-from ..introspection import is_users
+from ..introspection import is_tensor, is_users
 from ..paths import RunPaths
 from ..result import RunResult
 from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
+from .best_weights import sample
 from .frames import calls_leading_here
 from .objects import Stateful, UserAttrs
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
@@ -108,6 +109,7 @@ class CheckpointManager:
         self._held: list[Checkpoint] = []  # The newest, and before it the best if that is another.
         self._told: set[tuple[str, bool]] = set()
         self._has_failed_check = False
+        self._evaluated_samples: list[list[float]] | None = None
         self.resumed: Checkpoint | None = None
         """The one that the run was restored from."""
         self.due_at = math.inf
@@ -144,10 +146,14 @@ class CheckpointManager:
         is_after = current_context() is context and context.runs[-1] is state
         is_after &= bool(context.weights) and context.weights[-1].run is state
         if is_after and results and state.stopping.best not in results and not self._ranks.rank:
-            evaluated = context.weights[-1].evaluated
-            position = Position(state.done, len(evaluated) + 1)
-            with self._fenced():
-                evaluated.append((results, self._store.keep_evaluated(weights(), position)))
+            evaluated, now = context.weights[-1].evaluated, weights()
+            samples = [sample(each) for each in now.values() if is_tensor(each)]
+            if samples != self._evaluated_samples:  # Predicting in chunks writes them only once.
+                position = Position(state.done, len(evaluated) + 1)
+                with self._fenced():
+                    evaluated.append(([], self._store.keep_evaluated({"model": now}, position)))
+            evaluated[-1][0].extend(results)
+            self._evaluated_samples = samples
 
     def end_epoch(self, epoch: int, *, resumable: bool) -> None:
         self.loaders.end_epoch()

@@ -29,8 +29,9 @@ from ..checkpoint.objects import ModuleFlags, learning_rates
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import Decision
 from ..early_stopping import monitored_direction
-from ..introspection import is_stateful, module_of
+from ..introspection import is_stateful, is_users_class, module_of
 from ..metrics import to_scalar
+from ..object_state import Variable
 from ..place_in_data import LoaderPass
 from ..result import Refusal, RunResult
 from ..run_factory import RunOptions, open_tracker
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 WeightsOf = Callable[[Any], Mapping[str, Any]]
 """Gives the state dict of a trainer's model."""
+TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 _FRAMEWORKS = ("lightning.", "pytorch_lightning.", "transformers.", "trialyard.")
 
 
@@ -255,7 +257,8 @@ class Driver(ABC):
         self._groups = None if may_grow else self._groups_now()
         # A scheduler that a hook makes is saved as a variable, and must not get a copy of them.
         for index, each in enumerate([*self.optimizers(), *self.schedulers()]):
-            for depth, part in enumerate([each, getattr(each, "optimizer", each)]):
+            parts = [each, getattr(each, "optimizer", each), *getattr(each, "param_groups", ())]
+            for depth, part in enumerate(parts):
                 if self.variables.snapshot:
                     self.variables.snapshot.name(part, f"optimizers:{index}.{depth}")
 
@@ -413,9 +416,9 @@ class _FollowedEvaluation:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         results = self.method(trainer := self.trainer(), *arguments, **options)
         tables = results if isinstance(results, list) else [getattr(results, "metrics", results)]
-        values = (v for table in tables if isinstance(table, Mapping) for v in table.values())
-        numbers = [value for value in values if isinstance(value, float)]
-        self.checkpoints.keep_evaluated(lambda: {"model": self.weights_of(trainer)}, numbers)
+        pairs = (pair for table in tables if isinstance(table, Mapping) for pair in table.items())
+        numbers = [v for name, v in pairs if isinstance(v, float) and not name.endswith(TIMINGS)]
+        self.checkpoints.keep_evaluated(partial(self.weights_of, trainer), numbers)
         return results
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -426,6 +429,14 @@ class _FollowedEvaluation:
 def foreign(callbacks: Iterable[Any]) -> list[Any]:
     """Those of the user and of other libraries. The framework saves the state of its own."""
     return [each for each in callbacks if not module_of(type(each)).startswith(_FRAMEWORKS)]
+
+
+def state_in(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """As roots: the user's, and the numbers of other libraries', which may also hold a session."""
+    own = [each for each in callbacks if is_users_class(type(each))]
+    others = enumerate(vars(each) for each in foreign(callbacks) if each not in own)
+    numbers = ((i, n, of) for i, of in others for n, v in of.items() if type(v) in (int, float))
+    return {"callbacks": own} | {f"callback {i} {n}": Variable(n, of) for i, n, of in numbers}
 
 
 def _shapes(model: torch.nn.Module) -> str:

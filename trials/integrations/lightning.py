@@ -30,7 +30,7 @@ from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import cpu_copy
 from . import lightning_ranks
-from .driver import Driver, Overrides, ValidationPlan, foreign
+from .driver import Driver, Overrides, ValidationPlan, state_in
 from .lightning_resume import OWN_WEIGHTS, LightningResume, weights_not_in
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class _LightningDriver(Driver):
         roots = {n: Variable(n, vars(trainer)) for n in (*settings, "val_check_batch")}
         data = {"datamodule": trainer.datamodule, "data": list(self._data)}
         monitors = self._callbacks("LearningRateMonitor")  # It has a history, and saves none.
-        return {**roots, **data, "callbacks": foreign(trainer.callbacks), "monitors": monitors}
+        return {**roots, **data, **state_in(trainer.callbacks), "monitors": monitors}
 
     def train(self, overrides: Overrides) -> None:
         trainer, self._overrides = self._trainer, overrides

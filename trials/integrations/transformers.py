@@ -37,7 +37,7 @@ from ..result import Refusal
 from ..run_factory import RunOptions
 from ..state import StepPlan
 from ..weights_only import from_plain, to_plain
-from .driver import Driver, Overrides, ValidationPlan, foreign
+from .driver import TIMINGS, Driver, Overrides, ValidationPlan, foreign, state_in
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
@@ -51,7 +51,6 @@ _GIVEN = (
 _LOSS_SO_FAR = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 # The records have these already, from the tracker's own measurements.
 _MEASURED = ("loss", "learning_rate", "epoch", "step")
-_TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 
 
 def fit_transformers(
@@ -120,7 +119,7 @@ class _TransformersDriver(Driver):
         roots = {name: getattr(self._trainer, name, None) for name in _GIVEN}
         attributes = _Attributes(self._trainer)
         roots |= {name: Variable(name, attributes) for name in self._attributes}
-        return roots | {"callbacks": foreign(self._trainer.callback_handler.callbacks)}
+        return roots | state_in(self._trainer.callback_handler.callbacks)
 
     def train(self, overrides: Overrides) -> None:
         trainer = self._trainer
@@ -241,7 +240,12 @@ class _TransformersDriver(Driver):
         """After the callbacks that a resume runs again, since those may change any of them."""
         saved = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
         self._weights().load_state_dict(saved["model"])
+        optimizer = self._trainer.optimizer
+        groups = list(optimizer.param_groups)  # A callback may hold on to one.
         retried(lambda: self._load_optimizer(str(checkpoint.folder)))
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups[:] = groups
 
     def _arrive(self, saved: Mapping[str, Any]) -> None:
         self._saved = None
@@ -348,7 +352,7 @@ class _TransformersDriver(Driver):
 
     def _record(self, metrics: Mapping[str, Any]) -> None:
         left_out = (*_MEASURED, self.monitor)
-        self.log({k: v for k, v in metrics.items() if not (k in left_out or k.endswith(_TIMINGS))})
+        self.log({k: v for k, v in metrics.items() if not (k in left_out or k.endswith(TIMINGS))})
 
     def _at_step_boundary(self, is_last: bool = False, cut_short: Outcome | None = None) -> None:
         value, self._value = self._value, None

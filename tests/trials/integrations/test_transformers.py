@@ -106,6 +106,7 @@ class Annealing(transformers.Trainer):
 class Initialising(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, optimizer, **others):
         torch.nn.init.ones_(model.classifier.weight)
+        self.group = optimizer.param_groups[0]
         self.decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
     def on_epoch_begin(self, args, state, control, model, lr_scheduler, **others):
@@ -114,6 +115,7 @@ class Initialising(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **others):
         self.decay.step()
+        self.group["eps"] *= 3
         args.max_grad_norm *= 0.7
 
 
@@ -240,9 +242,27 @@ def test_the_records_have_the_trainers_loss_and_every_evaluation_set():
 def test_the_weights_are_those_after_the_last_step_if_they_have_earned_the_value(tmp_path):
     with attempt(tmp_path) as host:
         fit(None, trainer := make_trainer(eval_strategy="steps", eval_steps=4))
-        host.note_value(None, [trainer.predict(digits()[:20]).metrics["test_loss"]])
+        losses = [trainer.predict(digits()[:size]).metrics["test_loss"] for size in (9, 20)]
+        host.note_value(None, losses[:1])
+    assert len(list(host.info.attempt_folder.glob("*+*.weights"))) == 1
     load_into(restored := make_model(), torch.load(host.info.attempt_folder / "best.pt"))
     assert same_weights(restored, trainer.model)
+
+
+def test_a_librarys_callback_gets_its_numbers_back_and_may_hold_a_session(tmp_path, caplog):
+    class Tracker(transformers.TrainerCallback):
+        __module__ = "sklearn"
+
+        def __init__(self):
+            self.steps, self.session = 0, None
+
+        def on_step_end(self, args, state, control, **others):
+            self.steps, self.session = self.steps + 1, (each for each in ())
+
+    for check in (7, None):
+        with attempt(tmp_path, stop_at_check=check), suppress(Interrupted):
+            fit(None, make_trainer(tracker := Tracker()))
+    assert tracker.steps == 15 and "not resumable" not in caplog.text
 
 
 def test_patience_ends_the_training():
