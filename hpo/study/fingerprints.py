@@ -37,7 +37,7 @@ from ...trials.introspection import (
 )
 from ...trials.object_state import Variable, Watched, sample_of
 from ...trials.snapshot import Snapshot, lineage
-from ...trials.syntax import calls_in, name_of, parse
+from ...trials.syntax import called, calls_in, name_of, parse
 
 MAX_ARRAYS = 40
 MAX_SETTINGS = 100
@@ -50,15 +50,17 @@ _NAN = 0.7531  # It stands for NaN, and must not be a number that fills in for i
 # Settings with such names describe the budget, the host or the output.
 _OTHER_NAMES = re.compile(
     r" (trial|timeout|worker|job|thread|proc|cpu|gpu|cuda|device|world|pid|port|host|verbose|pin"
-    r"|prefetch|secret|password|(max|total) time|(log|run|exp|out|output|time)s? "
-    r"(dir|path|folder|file|root|prefix|name|id|level|every|interval|freq|limit|budget))s? "
+    r"|prefetch|secret|password|log|run|plot|wandb|(out|log|save)dir|(max|total) time"
+    r"|(exp|out|output|time)s? (dir|path|folder|file|root|prefix|name|id|tag|limit|budget))s? "
 )
 # These count only for a text, and not for a number such as `max_tokens`.
-_OTHER_NAMES_OF_TEXTS = re.compile(r" (token|key)s? |^ (out|output|log|run|exp)s? $")
+_OTHER_NAMES_OF_TEXTS = re.compile(r" (token|key)s? |^ (out|output|exp)s? $")
 _OTHER_TEXTS = re.compile(r"^(cuda|cpu|mps)|://")
 # Unless the user has typed it, such a setting may come from the clock, a launcher or chance.
-_VARYING_NAMES = re.compile(r" (time|log|run|exp|rank|start|date|stamp|id)s? ")
-_NAMES_OF_THE_TASK = re.compile(r" (lora rank|model id|time steps|log target) $")
+_VARYING_NAMES = re.compile(r" (time|exp|rank|start|date|stamp|id)s? ")
+_NAMES_OF_THE_TASK = re.compile(
+    r" (lora rank|model id|time steps|run mode|log (target|transform|scale|std|input)s?) $"
+)
 _NAMES_OF_PATHS = re.compile(r" (path|dir|folder|file|out|output)s? ")
 _VARYING_TEXTS = re.compile(r"^[./~]|\\|/.*/|\d{6}|(?=[a-f]*\d)[\da-f]{8}|\d[:-]\d|.{41}")
 _NAMES_OF_OUTPUTS = re.compile(r"resum|(ckpt|checkpoint)s? .|prev|last|cache|save|result|tmp|work")
@@ -72,7 +74,7 @@ _LOOKS_AT_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir", "listdir"}
 _WITH_SETTINGS = {"torch", "torchvision", "sklearn"}
 _DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
-_MAX_SETTINGS_FILES, _MAX_SETTINGS_BYTES = 200, 100_000
+_MAX_SETTINGS_FILES, _MAX_SETTINGS_BYTES = 200, 500_000  # In all.
 _GROWING = ("append", "extend", "insert", "pop", "remove")
 
 Fingerprints = Mapping[str, list[Any]]
@@ -125,6 +127,7 @@ def _numbers(items: list[Any]) -> list[float]:
     paths = [os.path.abspath(text) for text in texts if os.sep in text]  # noqa: PTH100
     shared = os.path.commonpath(paths) if len(paths) > 1 else ""
     texts = [os.path.relpath(text, shared) if shared and os.sep in text else text for text in texts]
+    texts = [re.sub(r"[^/]*(te?mp|\d{6})[^/]*/", "", text) for text in texts]  # Made by this run.
     hashes = (int(short_hash(text), 16) / 16**12 for text in texts)
     pairs = zip(items, hashes, strict=True)
     return [float(item) if isinstance(item, Real) else number for item, number in pairs]
@@ -141,9 +144,12 @@ class Settings:
         cells = vars(sys.modules["__main__"]).get("_ih", ())  # IPython's input history.
         self._typed = functools.cache(lambda: "\n".join([*cells, *_files_of_settings()]))
         self._momentary = _momentary_names(filter(None, [script, *trees, *map(parse, cells)]))
-        self._set_by_script = {key for _, key in _stores(ast.walk(script) if script else ())}
 
         nodes = [node for tree in trees for node in ast.walk(tree)]
+        drawn = (n.args for n in nodes if type(n) is ast.Call and called(n).startswith("suggest_"))
+        # Keys that the program may add by itself, as from the best parameters.
+        self._added = {getattr(given[0], "value", None) for given in drawn if given}
+        self._added |= {key for _, key in _stores(ast.walk(script) if script else ())}
         kept = [node for tree in trees for node in ast.walk(strip(tree))]
         later = (tree for tree in trees if not getattr(tree, "name", "").endswith("init__"))
         in_trials = [n for t in later if "optimize" not in calls_in(t) for n in ast.walk(t)]
@@ -186,17 +192,18 @@ class Settings:
                     continue
                 if not is_table and name in self._used and NUMBER_OF_TRIALS.fullmatch(name):
                     name = "repeats"  # The trials read it, so it may be no budget.
-                names += [name] * (type(key) is str and self._is_own_key(name))
+                names += [name] * (type(key) is str and is_plain(value) and self._is_own_key(name))
                 with suppress(Exception):  # It is of some unusual subclass.
                     if (text := self._text_of(name, value)) is not None:
                         yield holder.label if is_variable else f"{holder.label}.{key}", text
             # A key that the user adds is an edit too, unless trials may add any.
-            if is_table and None not in stored and any(map(self._literals_of, names)):
+            is_fixed = is_table and None not in stored and not _is_in_library_object(holder)
+            if is_fixed and any(map(self._literals_of, names)):
                 yield f"{holder.label}.keys()", repr(sorted(names))
 
     def _is_own_key(self, name: str) -> bool:
         is_other = any(each.search(_words(name)) for each in (_OTHER_NAMES, _NAMES_OF_OUTPUTS))
-        return not (is_other or name in self._set_by_script)
+        return not (is_other or name in self._added)
 
     def _members_of(self, holder: Watched) -> dict[Any, Any] | None:
         """``None`` for an object that holds no settings, or whose attributes vary by themselves."""
@@ -209,7 +216,7 @@ class Settings:
         if kind in (list, tuple, MethodType):  # Only what they hold may have settings.
             return {}
         if is_a(value, "omegaconf", "DictConfig"):  # It has the whole program's settings.
-            return {k: v for k, v in _flat(value) if not self._read.isdisjoint(k.split("."))}
+            return {k: v for k, v in self._flat(value) if not self._read.isdisjoint(k.split("."))}
         packages = _packages_of(kind)
         if self._is_notebook and packages & _WITH_SETTINGS:  # No file's hash shows their edits.
             return {k: v for k, v in members.items() if k != "training" and str(k)[-1] != "_"}
@@ -218,10 +225,20 @@ class Settings:
         is_own = is_users_class(value if kind is type else kind) and "optuna" not in packages
         is_own &= not is_a(value, "torch.nn", "Module")
         is_known = packages & {"sklearn", "pydantic"}
-        is_plain_holder = kind in (dict, ModuleType, Variable) or kind.__name__.endswith(
-            "Namespace"
-        )
+        is_plain_holder = kind in (dict, ModuleType, Variable)
+        is_plain_holder |= kind.__name__.endswith("Namespace")
         return members if is_own or is_known or is_plain_holder else None
+
+    def _flat(self, settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """Of a ``DictConfig``. A text that an interpolation makes, as of the time, is left out."""
+        for key, raw in sys.modules["omegaconf"].OmegaConf.to_container(settings).items():
+            with suppress(Exception):  # It is missing, or can't be resolved.
+                value = settings[key] if type(raw) in (dict, str) else raw
+                is_made = type(value) is str and value != raw and not raw.startswith("${oc.env")
+                if is_a(value, "omegaconf", "DictConfig"):
+                    yield from self._flat(value, f"{prefix}{key}.")
+                elif not is_made or self._is_typed("", value):
+                    yield f"{prefix}{key}", value
 
     def _text_of(self, name: str, value: Any) -> str | None:
         """``None`` if it may describe the budget, the host or the moment, and not the task."""
@@ -235,9 +252,10 @@ class Settings:
             return repr(value.params)
         if issubclass(kind, str | PurePath | date) and (text := _name_of_input(str(value))):
             return text
-        may_vary = _VARYING_NAMES.search(words) and not _NAMES_OF_THE_TASK.search(words)
-        may_vary = (may_vary or name in self._momentary) and not _packages_of(kind) & _WITH_SETTINGS
-        if _OTHER_NAMES.search(words) or (may_vary and not self._is_typed(name, value)):
+        may_vary = _VARYING_NAMES.search(words) or name in self._momentary
+        may_vary = may_vary and not _packages_of(kind) & _WITH_SETTINGS
+        is_other = _OTHER_NAMES.search(words) or (may_vary and not self._is_typed(name, value))
+        if is_other and not _NAMES_OF_THE_TASK.search(words):
             return None
         if issubclass(kind, int | float | np.integer | np.floating):
             is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= _age())
@@ -319,11 +337,17 @@ def _momentary_names(trees: Iterable[ast.AST]) -> set[object]:
         used = _names(each for each in ast.walk(node.value) if each not in owners)
         if made & used or any(map(_MOMENTS.fullmatch, calls_in(node))):
             made |= set(map(name_of, node.targets)) - {None}
-    tests = ((node.test, node) for node in nodes if type(node) is ast.If)
-    for test, statement in [*tests, *((node, node) for node in assignments)]:
-        if _LOOKS_AT_FILES.intersection(calls_in(test)):
-            made |= _names(ast.walk(statement), ast.Store)
+    for branch in (each for each in nodes if type(each) is ast.If and _looks_at_files(each.test)):
+        for inner in (each for each in ast.walk(branch) if type(each) is ast.Assign):
+            is_flag = type(getattr(inner.value, "value", None)) is bool
+            if is_flag or {"load", "loads", "read"}.intersection(calls_in(inner)):
+                made |= set(map(name_of, inner.targets))
+    made |= {name_of(t) for node in assignments if _looks_at_files(node) for t in node.targets}
     return made
+
+
+def _looks_at_files(tree: ast.AST) -> bool:
+    return not _LOOKS_AT_FILES.isdisjoint(calls_in(tree))
 
 
 @per_class
@@ -331,22 +355,12 @@ def _packages_of(kind: type) -> set[str]:
     return {module_of(base).partition(".")[0] for base in kind.__mro__}
 
 
-def _flat(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Of a ``DictConfig``, with its interpolations resolved."""
-    for key in settings:
-        with suppress(Exception):  # It is missing, or can't be resolved.
-            if is_a(value := settings[key], "omegaconf", "DictConfig"):
-                yield from _flat(value, f"{prefix}{key}.")
-            else:
-                yield (
-                    f"{prefix}{key}",
-                    list(value) if is_a(value, "omegaconf", "ListConfig") else value,
-                )
-
-
-def _on_any_host(path: str) -> str:
+def _on_any_host(text: str) -> str:
     """Another host may have the same data in another folder."""
-    return Path(path).name if path[:1] in "/~" else path
+    path = Path(text)
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return path.name if text[:1] in "/~" else text.removeprefix("./")
 
 
 def _files_of_settings() -> Iterator[str]:
@@ -355,9 +369,13 @@ def _files_of_settings() -> Iterator[str]:
     folders = {Path.cwd(), Path(script).absolute().parent}
     nearby = (folder.glob(pattern) for pattern in ("*", "conf*/**/*") for folder in folders)
     paths = chain((Path(word.rpartition("=")[2]) for word in sys.argv), *nearby)
-    for path in islice((p for p in paths if p.suffix in _SETTINGS_SUFFIXES), _MAX_SETTINGS_FILES):
+    found = islice((p for p in paths if p.suffix in _SETTINGS_SUFFIXES), _MAX_SETTINGS_FILES)
+    room = _MAX_SETTINGS_BYTES
+    # The likeliest first, since JSON also holds data and results.
+    for path in sorted(found, key=lambda p: (p.suffix == ".json", "conf" not in str(p), p)):
         with suppress(OSError, ValueError):
-            if _is_older_than_process(path) and path.stat().st_size < _MAX_SETTINGS_BYTES:
+            if _is_older_than_process(path) and (size := path.stat().st_size) < room // 4:
+                room -= size
                 yield path.read_text(errors="replace")
 
 

@@ -257,7 +257,7 @@ def _read_files(study_folder: Path) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=100)
 def _mark(path: Path, written_at: int) -> str:
-    if path.suffix == ".py":
+    if path.suffix in (".py", ".yaml", ".yml") and path.stat().st_size < 1 << 20:
         return digest(path, NO_FILE)[0]
     with path.open("rb") as file:
         return f"{path.stat().st_size}:{zlib.crc32(file.read(_COMPARED_BYTES))}"

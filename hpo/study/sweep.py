@@ -344,6 +344,7 @@ def _check_no_edited_module(words: Sequence[str]) -> None:
         )
 
 
+_NAMED_SETTINGS = re.compile(r"""["'=]([\w./-]{1,200}\.(?:ya?ml|toml|ini|cfg))["']""")
 _KEYS = (*(field.name for field in fields(CommandOptions)), "direction", "parameters")
 _REQUIRED = {
     "command": "command: python train.py --lr {lr}",
@@ -397,7 +398,10 @@ class Sweep:
         paths = [Path(name).absolute() for name in self.options.inputs]
         inner = (each for path in paths for each in islice(path.rglob("*"), 1000))
         settings = (each for each in inner if each.suffix in _SOURCE_SUFFIXES)
-        named = _settings_named_in(self.source_files, self.options.launch_folder)
+        # The settings that the command names take the place of the program's default.
+        is_given = any(_NAMED_SETTINGS.search(f"'{word}'") for word in self.options.command)
+        programs = [] if is_given else self.source_files
+        named = _settings_named_in(programs, self.options.launch_folder)
         return set(filter(Path.is_file, [*paths, *settings, *named])) - set(self.source_files)
 
     def __call__(self, trial: Trial) -> float:
@@ -430,7 +434,7 @@ def _settings_named_in(programs: Sequence[Path], folder: Path) -> Iterator[Path]
     """The files of settings that a Python program may open by itself, Hydra's main one included."""
     for file in (each for each in programs if each.suffix == ".py"):
         text = source_or_empty(file).decode(errors="replace")
-        names = re.findall(r"""["']([\w./-]{1,200}\.(?:ya?ml|toml|ini|cfg))["']""", text)
+        names = _NAMED_SETTINGS.findall(text)
         if hydra := dict(re.findall(r"""config_(path|name)=["']([\w./-]{1,200})["']""", text)):
             names.append(f"{hydra.get('path', '.')}/{Path(hydra.get('name', 'config')).stem}.yaml")
         yield from (root / name for name in names for root in (folder, file.parent))
