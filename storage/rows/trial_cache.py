@@ -42,8 +42,8 @@ _QUEUED_AFTER = f"{_HEADS} AND state = 'WAITING' AND trial_id > :last ORDER BY t
 _CURVE_MARKS = """SELECT trial_id, count(*), max(trial_intermediate_value_id)
     FROM trial_intermediate_values WHERE trial_id IN IDS GROUP BY trial_id"""
 _PAUSE_MARKS = f"""SELECT s.trial_id, s.value_json
-    FROM trial_user_attributes s JOIN trial_user_attributes o ON o.trial_id = s.trial_id
-    WHERE s.trial_id IN IDS AND s.key = '{attrs.SECONDS}' AND o.key = '{attrs.OUTCOME}'"""
+    FROM trial_system_attributes s JOIN trial_user_attributes o ON o.trial_id = s.trial_id
+    WHERE s.trial_id IN IDS AND s.key = '{attrs.PAUSED_AT}' AND o.key = '{attrs.OUTCOME}'"""
 
 
 def as_states(states: Container[TrialState] | None) -> States:
@@ -175,10 +175,10 @@ class StudyCache:
         self._curve_marks = old_marks | marks
 
     def _still_paused(self, session: Session, heads: list[Row]) -> set[int]:
-        """Those that have not run since they were read. Every attempt adds to a trial's seconds."""
+        """Those that have not run since they were read. Each pause is at a later epoch."""
         waiting = [head[0] for head in heads if head[2] == TrialState.WAITING.name]
         known = {
-            i: self._open[i].user_attrs.get(attrs.SECONDS)
+            i: self._open[i].system_attrs.get(attrs.PAUSED_AT)
             for i in waiting
             if i in self._open and self._open[i].user_attrs.get(attrs.OUTCOME) == Outcome.PAUSED
         }

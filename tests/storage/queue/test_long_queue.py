@@ -28,8 +28,9 @@ def test_a_workers_cache_agrees_with_the_database_through_random_events(url):
             held.append(lease)
 
     def pause(step):
-        noted = {"yard:outcome": '"paused"', "yard:seconds": str(step)}
-        study.write(partial(leases.release, lease=held.pop(0), pause=Changes(user_attrs=noted)))
+        outcome, epoch = {"yard:outcome": '"paused"'}, {"yard:paused_at": str(step)}
+        noted = Changes(user_attrs=outcome, system_attrs=epoch)
+        study.write(partial(leases.release, lease=held.pop(0), pause=noted))
 
     def fail_a_waiting_one(step):
         for trial in study.optuna.get_trials(states=[TrialState.WAITING])[-1:]:

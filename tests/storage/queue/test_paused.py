@@ -80,7 +80,10 @@ def test_a_worker_reads_a_paused_trial_again_only_once_it_has_run(url):
     def pause_at(epoch):
         lease = choose(study, 0, 0)
         study.send(lease, Changes(reports={epoch: 0.25}))
-        noted = Changes(user_attrs={**PAUSE.user_attrs, "yard:seconds": f"{epoch}.5"})
+        seconds = {"yard:seconds": "0.033"}  # Two quick attempts can end with the same total.
+        noted = Changes(
+            user_attrs=PAUSE.user_attrs | seconds, system_attrs={"yard:paused_at": str(epoch)}
+        )
         study.write(partial(leases.release, lease=lease, pause=noted))
 
     pause_at(2)
