@@ -174,16 +174,18 @@ class Settings:
     def texts(self, reached: Snapshot) -> Iterator[tuple[str, str]]:
         """Each one's label, and a text that differs once it has been edited."""
         followed: set[object] = {None}
+        of_stored: set[int] = set()  # What lies within a member that is left out is left out too.
         for holder in sorted(reached.watched.values(), key=_is_in_library_object):
             is_variable = holder.path.startswith("&")
             if not (is_variable or holder.parent in followed) or holder.names & self._left_out:
                 continue
-            if (members := self._members_of(holder)) is None:
+            if id(holder.value) in of_stored or (members := self._members_of(holder)) is None:
                 continue
             if not is_a(holder.value, "omegaconf", "DictConfig"):
                 followed.add(holder)
             owners = {*holder.names, "self"} if is_users_class(holder.kind) else holder.names
             stored = {key for owner, key in self._stored if owner in owners and not is_variable}
+            of_stored |= {id(value) for key, value in members.items() if key in stored}
             is_table = holder.kind is dict or holder.kind.__name__.endswith(("Namespace", "Config"))
             names = []
             for key, value in members.items() if holder.size <= MAX_SETTINGS else ():

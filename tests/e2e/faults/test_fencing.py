@@ -31,6 +31,9 @@ def test_a_runner_frozen_past_its_lease_changes_nothing_when_it_wakes(any_yard):
     flags = ("--trials", 1, "--seed", 3)
     frozen = yard.start(*RUN, *flags, "--lease-timeout", 1, env={"FROZEN": "1"})
     worker = yard.held("0-2")
+    # The test's own mark is a write of the trial, which the worker notes just afterwards.
+    (journal,) = yard.dir.glob("runs/*/trial-0000/undo/written-files.jsonl")
+    wait_until(lambda: journal.read_text().count("at-0-2") == 2)
     worker.suspend()
     freeze_between_transactions(yard, frozen)
     assert "Traceback" not in yard(*RUN).err

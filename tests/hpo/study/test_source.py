@@ -214,6 +214,7 @@ HYDRA = "from omegaconf import OmegaConf; cfg = OmegaConf.load('config.json')"
     [
         (READS, {"k": 1}, ("1", "2"), "p = {}; p['k'] = cfg['k']", True),
         (READS, {"k": 1}, ("1", "2"), "cfg['k'] = 5", False),
+        (READS, {"last": {"k": 1}}, ("1", "2"), "cfg['last'] = {}", False),
         (READS, {"k": 1}, ("1", '1, "smoothing": 2'), "f(**cfg)", True),
         (READS, {"k": 1}, ("1", '1, "n_workers": 2'), "f(**cfg)", False),
         (READS, {"weights": None}, ("null", '{"a": 2}'), "f(**cfg)", True),
