@@ -59,6 +59,8 @@ class Report:
     """All the words before that name."""
     is_listed: bool = False
     """Whether the name is indented, or lies within brackets, as in a list of settings."""
+    is_bare: bool = False
+    """Whether no word says which data it is measured on, or that it is an improvement."""
     fold: int | None = None
     """The fold, or the repeated run, that the output has last named."""
     kinds: frozenset[str] = frozenset()
@@ -182,6 +184,7 @@ class ReportFilter:
         """A line whose other words show it to measure something else, such as a class or a batch.
 
         It lies in the same epoch and step as a line like the winner's, and does so more than once.
+        Where no words tell training from validation, so may any later line of the winner's epoch.
         """
         places, heading, values = defaultdict(list), None, set()
         for report in self._passed:
@@ -193,6 +196,11 @@ class ReportFilter:
         shared = (each for each in places.values() if winner.wording in [r.wording for r in each])
         others = ([r for r in each if r.wording != winner.wording] for each in shared)
         rivals = [found[0] for found in others if found and not winner.kinds > found[0].kinds]
+        several = [each for each in places.values() if len(each) > 1]
+        if len(several) > 1 and winner.is_bare and not winner.kinds:
+            for *earlier, last in several:
+                if winner in earlier:
+                    return last
         return rivals[-1] if len(rivals) > 1 else None
 
     def _is_unlike_the_others(self, winners: list[Report]) -> bool:

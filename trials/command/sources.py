@@ -147,7 +147,9 @@ _PHASE_HEADING = re.compile(
 _PRAISE = re.compile(r"\b(?:improved?|new|best|sav\w+)\b")
 _WORD = re.compile(r"[^\W\d]+(?:[-@]\d\b)?")
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
-_STEP = re.compile(rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration){_COUNT}", re.IGNORECASE)
+_STEP = re.compile(  # Not the time that one takes, as in "Step: 20ms".
+    rf"{_BEST}(?<![\w/])(?:global_)?(?:step|iter|iteration)(?>{_COUNT})(?!m?s(?![a-z]))", re.I
+)
 # The end of one of tqdm's bars: [00:01<00:00, 9.5it/s, val_acc=0.9]
 _BAR_END = re.compile(r"\[[\d:]++(?:<[\d:?]++)?, ++[\d.?]++[\w ]*+/\w++[^\]]*+\]")
 _WHOLE_NAME = r"Use the whole name, such as 'val loss', or a pattern such as 'val .*loss: (\S+)'."
@@ -197,6 +199,7 @@ class _PrintedMetric(_Metric):
             label="best" if after_best else word[1].lower() if word else "",
             wording=" ".join(_WORD.findall(_PRAISE.sub("", before[-200:].lower()))),
             is_listed=bool(_LISTED.match(before[-200:])),
+            is_bare=not (any(phases) or _PHASES.search(self.name) or _PRAISE.search(line.lower())),
             kinds=frozenset(filter(None, kinds)),
         )
 

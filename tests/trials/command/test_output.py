@@ -335,6 +335,11 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
             "epoch 1 batch 1 acc 0.8; epoch 1 acc 0.5; epoch 2 batch 1 acc 0.9; epoch 2 acc 0.6",
             "several values.*batch",
         ),
+        (
+            "Epoch: 0; Step: 21ms | Acc: 30% (15/50); Step: 9ms | Acc: 40% (4/10); "
+            "Epoch: 1; Step: 1s20ms | Acc: 90% (45/50); Step: 8ms | Acc: 70% (7/10)",
+            "several values",
+        ),
         ("| acc | 0.9 | 0.7 |", "more follows"),
         ("acc 0.5: 0.83", "more follows"),
     ],
