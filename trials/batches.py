@@ -1,16 +1,18 @@
-"""Getting batches and models to their device, and counting batches."""
+"""Getting batches, models and saved states to their device, and counting batches."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from .context import current_ranks
+from .introspection import is_tensor
 
 if TYPE_CHECKING:
     import torch
@@ -67,6 +69,45 @@ def place_beside(model: torch.nn.Module, things: Iterable[Any]) -> None:
     for thing in things:
         if isinstance(thing, torch.nn.Module):
             thing.to(device_of(model))
+
+
+def devices_in(state: Any) -> Any:
+    """For ``on_devices``: the state's layout, with the name of each tensor's device.
+
+    It is ``None`` in a process without a GPU. That process's own GPU has an empty name, since
+    another rank or host may number it otherwise.
+    """
+    if not ((torch := sys.modules.get("torch")) and torch.accelerator.is_available()):
+        return None
+    own = default_device()
+
+    def visit(part: Any) -> Any:
+        if is_tensor(part):
+            is_own = part.device.type == own.type and own.index in (None, part.device.index)
+            return "" if is_own and not part.is_cpu else str(part.device)
+        items: Any = enumerate(part) if type(part) in (list, tuple) else ()
+        items = part.items() if isinstance(part, dict) else items
+        return {key: name for key, item in items if (name := visit(item)) is not None} or None
+
+    return visit(state)
+
+
+def on_devices(state: Any, devices: Any) -> Any:
+    """A state that was read from a file, with its tensors where they were when it was saved."""
+    if is_tensor(state) and isinstance(devices, str):
+        try:
+            return state.to(devices or default_device())
+        except (AssertionError, RuntimeError):  # This host does not have that device.
+            return state.to(default_device())
+    if not isinstance(devices, dict):
+        return state
+    if type(state) in (list, tuple):
+        return type(state)(on_devices(item, devices.get(at)) for at, item in enumerate(state))
+    if isinstance(state, dict):
+        state = copy.copy(state)
+        for key in state.keys() & devices.keys():
+            state[key] = on_devices(state[key], devices[key])
+    return state
 
 
 def length_of(batches: Any) -> int | None:

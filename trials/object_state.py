@@ -37,7 +37,7 @@ from .introspection import (
 
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
-_SUMMED_BYTES = 4096  # Summing each such block is several times as fast as a CRC of it all.
+_SUMMED_BYTES = 4096
 _MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 
 _CHANGEABLE_CONTAINERS = (dict, list, deque, set)
@@ -256,9 +256,13 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
         try:
             array = array.detach().numpy()
         except (TypeError, RuntimeError):  # It is on a GPU, or of a kind that NumPy lacks.
-            parts.append(is_sampled or repr(array.detach().sum().item()))
-            if array.layout != sys.modules["torch"].strided:
-                return parts
+            torch = sys.modules["torch"]
+            if array.layout != torch.strided:
+                return [*parts, is_sampled or repr(array.detach().sum().item())]
+            if not is_sampled:
+                own = array.detach().clone(memory_format=torch.contiguous_format)
+                summed = _summed(own.view(-1).view(torch.uint8), torch)
+                return [*parts, zlib.crc32(summed.cpu().numpy().data)]
     elif is_a(array, "pandas", "DataFrame", "Series"):
         frame = sys.modules["pandas"].DataFrame(array)
         parts += [repr(list(frame.columns)), _array_checksum(frame.index, is_sampled=True)]
@@ -268,15 +272,24 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
                 parts.append(_array_checksum(columns.to_numpy().T, is_sampled=False))
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
         memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        # Sums miss a change of order, which only a tensor's version would show.
-        is_summed = has_version and len(memory) > 1 << 20
-        summed = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES if is_summed else 0
-        sums = memory[:summed].view(np.uint64).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
-        return [*parts, zlib.crc32(sums.data), zlib.crc32(memory[summed:].data)]
+        return [*parts, zlib.crc32((_summed(memory, np) if has_version else memory).data)]
     size = min(math.prod(array.shape) // 1024 + 16, 4096) if is_sampled else 10 * FULL_ITEMS
     sample = sample_of(array, size)
     text = repr(sample.tolist()).encode() if sample.dtype.hasobject else sample.tobytes()
     return [*parts, zlib.crc32(text)]
+
+
+def _summed(memory: Any, library: ModuleType) -> Any:
+    """Many bytes as a table's sums of rows and of columns, of which a change of order alters one.
+
+    That is several times as fast as a CRC of them all, and leaves little to fetch from a GPU.
+    """
+    if len(memory) <= 1 << 20:
+        return memory
+    end = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES
+    table = memory[:end].view(library.int64).reshape(-1, _SUMMED_BYTES // 8)
+    sums = (table.sum(axis).view(library.uint8) for axis in (0, 1))
+    return library.concatenate([*sums, memory[end:]])
 
 
 def generator_state(generator: Any) -> Any:

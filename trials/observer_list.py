@@ -13,6 +13,7 @@ from typing import Any
 from ..observers import EpochCSV, Observer, Progress, ProgressView, TensorBoard
 from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
+from .batches import devices_in, on_devices
 from .context import TrialContext
 from .introspection import is_a, is_stateful
 from .snapshot import Snapshot
@@ -110,6 +111,8 @@ class ObserverList:
                 state = entry.observer.state_dict()
                 to_plain(state)  # An observer's odd state must not fail the whole checkpoint.
                 states[entry.name] = state
+                if devices := devices_in(state):
+                    states[f"{entry.name} devices"] = devices
             except Exception:
                 self._switch_off(entry, "state_dict")
         return states
@@ -118,7 +121,8 @@ class ObserverList:
         for entry in self._stateful():
             try:
                 if entry.name in states:
-                    entry.observer.load_state_dict(states[entry.name])
+                    devices = states.get(f"{entry.name} devices")
+                    entry.observer.load_state_dict(on_devices(states[entry.name], devices))
             except Exception:
                 self._switch_off(entry, "load_state_dict")
 

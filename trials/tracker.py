@@ -28,6 +28,7 @@ from ..observers.gpu import GpuMonitor
 from ..observers.speed import WARM_STEPS
 from ..storage import attrs
 from ..storage.attrs import Outcome
+from .checkpoint import rng
 from .checkpoint.best_weights import Validations
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.store import Checkpoint, CheckpointMismatch
@@ -110,6 +111,7 @@ class Tracker:
     def begin_epoch(self, learning_rates: Mapping[str, float] | None = None) -> int:
         self.epoch = epoch = self.state.begin_epoch(learning_rates)
         self._first_step = self.resumed_step
+        rng.reseed_cudnn()
         self._emit("on_epoch_start")
         return epoch.number
 

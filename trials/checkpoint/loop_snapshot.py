@@ -35,6 +35,7 @@ from typing import Any
 import numpy as np
 
 from ...observers import Observer
+from ..batches import on_devices
 from ..introspection import (
     instance_test,
     is_a,
@@ -234,6 +235,7 @@ class LoopSnapshot(Snapshot):
             ],
         }
         moved_tensors = self._memories.moved()
+        state["devices"] = self._memories.devices(moved_tensors)
         self._reducer, self._has_drawn = tensors.ArrayReducer(self._arrays, moved_tensors), False
         data = self._pickled(state, contents)
         if views := self._memories.views(moved_tensors, self._reducer.is_shared):
@@ -263,7 +265,8 @@ class LoopSnapshot(Snapshot):
             watched = self.watched[path]
             if size == watched.size or state["process"] != (_INTERPRETER, os.getpid()):
                 contents[path] = ObjectState([*watched.value[: watched.size], *tail])
-        views = tensors.move(state.get("views", ()))
+        placed = [(t, on_devices(t.detach(), device)) for t, device in state.get("devices", ())]
+        views = tensors.move([*placed, *state.get("views", ())])
         undo_contents = self.put(contents)
         for tensor, attributes in state["attached"]:
             tensors.attach(tensor, attributes)
@@ -273,7 +276,7 @@ class LoopSnapshot(Snapshot):
 
         def undo() -> None:
             undo_contents()
-            tensors.move(views)
+            tensors.move(reversed(views))
 
         return undo
 

@@ -136,7 +136,7 @@ class CheckpointManager:
 
     def last_as_best(self) -> Callable[[], bool]:
         """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
-        return partial(self._store.take_as_best, self._state.done)
+        return partial(self._store.take_as_best, Position(self._state.done))
 
     def keep_evaluated(
         self, weights: Callable[[], Mapping[str, Any]], results: list[float]

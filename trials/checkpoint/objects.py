@@ -15,6 +15,7 @@ import numpy as np
 
 from ...storage.attrs import users_own
 from ...storage.files import retried
+from ..batches import devices_in, on_devices
 from ..context import current_ranks
 from ..introspection import is_a, is_generator, is_stateful, is_tensor
 from ..result import corrupts_cuda_context, is_out_of_memory
@@ -142,21 +143,29 @@ class UserObjects:
             checkpoint.state["check"] = self.check and self.check.measure()
         if not self._objects:
             return
+        states = _states(self._objects)
+        if checkpoint.state is not None:
+            checkpoint.state["devices"] = self._devices_in(states)
         if not current_ranks().rank:
-            self.validations.mark(states := _states(self._objects))
+            self.validations.mark(states)
             checkpoint.write_weights(states)
         elif checkpoint.state is not None:
             import torch
 
             # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
             alike = torch.nn.Module | torch.optim.Optimizer | TrainableOnly
-            own = {name: t for name, t in self._objects.items() if not isinstance(t, alike)}
-            checkpoint.state["objects"] = _states(own)
+            own = (name for name, thing in self._objects.items() if not isinstance(thing, alike))
+            checkpoint.state["objects"] = {name: states[name] for name in own}
+
+    def _devices_in(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """A module copies what it loads into its own tensors, so it needs none."""
+        others = (n for n, thing in self._objects.items() if not _has_weights(thing))
+        return devices_in({name: states[name] for name in others}) or {}
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
         if checkpoint.weights_recipe is None:
-            self._load({})
+            self._load({}, {})
             return
         # The modes come first, since a layer's own train() may change its weights.
         self._load_flags(checkpoint)
@@ -172,17 +181,18 @@ class UserObjects:
     def _load_or_undo(self, checkpoint: Checkpoint) -> None:
         before = _states(self._objects)
         reader = retried(lambda: self._reader(checkpoint, before))
+        devices = (checkpoint.state or {}).get("devices", {})
         # What is overwritten in place is backed up on disk, and only the rest in memory.
         before = copy.deepcopy(before, {id(tensor): tensor for tensor in reader.overwritten})
         with SpooledTemporaryFile(_BACKUP_IN_MEMORY_BYTES, dir=str(checkpoint.base)) as backup:
             retried(lambda: reader.back_up(backup))
             try:
-                self._load(_read(checkpoint, reader))
+                self._load(_read(checkpoint, reader), devices)
                 if self.check and checkpoint.state:
                     self.check.verify(checkpoint.state)
             except CheckpointMismatch:
                 reader.undo(backup)
-                _load_states(self._objects, before)
+                _load_states(self._objects, before, self._devices_in(before))
                 raise
 
     def load_again(self, checkpoint: Checkpoint, *, but: Collection[str]) -> None:
@@ -192,7 +202,7 @@ class UserObjects:
         self._load_flags(checkpoint)
         reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
         others = {name: thing for name, thing in self._objects.items() if name not in but}
-        _load_states(others, _read(checkpoint, reader))
+        _load_states(others, _read(checkpoint, reader), (checkpoint.state or {}).get("devices", {}))
 
     def sources(self) -> dict[str, Stateful]:
         """The loaders and random generators, from whose state an epoch can be replayed."""
@@ -211,7 +221,7 @@ class UserObjects:
                 devices[name] = {"state": {i: p.device for i, p in enumerate(parameters)}}
         return InPlaceReader(checkpoint.weights_file, live, devices)
 
-    def _load(self, states: Mapping[str, Any]) -> None:
+    def _load(self, states: Mapping[str, Any], devices: Mapping[str, Any]) -> None:
         if set(states) != set(self._objects):
             raise CheckpointMismatch(f"it holds {sorted(states)}, not {sorted(self._objects)}")
         for name, thing in self._objects.items():
@@ -220,7 +230,7 @@ class UserObjects:
                 if saved != now:
                     raise CheckpointMismatch(f"{name} was sized for {saved} steps, not {now}")
             try:
-                load_state(thing, states[name])
+                load_state(thing, states[name], devices.get(name))
             except Exception as error:
                 # These say nothing about the checkpoint. Nor does a typo in an edited script.
                 is_typo = isinstance(error, NameError | ImportError | AttributeError | OSError)
@@ -261,32 +271,40 @@ def _schedule_lengths(state: Any) -> list[int]:
     return own + [n for inner in state.get("_schedulers", ()) for n in _schedule_lengths(inner)]
 
 
-def _load_states(objects: Mapping[str, Stateful], states: Mapping[str, Any]) -> None:
+def _has_weights(thing: Any) -> bool:
+    return isinstance(thing, TrainableOnly) or is_a(thing, "torch.nn", "Module")
+
+
+def _load_states(
+    objects: Mapping[str, Stateful], states: Mapping[str, Any], devices: Mapping[str, Any]
+) -> None:
     for name, thing in objects.items():
-        load_state(thing, states[name])
+        load_state(thing, states[name], devices.get(name))
 
 
-def load_state(thing: Any, state: Any) -> None:
-    import torch
-
-    if isinstance(thing, torch.optim.Optimizer) and "state" in vars(thing):
-        _load_optimizer(thing, state)
-    elif isinstance(thing, torch.nn.Module | torch.optim.Optimizer | TrainableOnly | Iterable):
-        thing.load_state_dict(state)  # type: ignore[union-attr]
+def load_state(thing: Any, state: Any, devices: Any = None) -> None:
+    """``devices`` is from ``devices_in``. Without it, tensors go where their live twins are."""
+    is_optimizer = is_a(thing, "torch.optim", "Optimizer")
+    if is_optimizer and "state" in vars(thing):
+        _load_optimizer(thing, state, devices or {})
+    elif is_optimizer or _has_weights(thing):
+        thing.load_state_dict(state)
     else:  # Many just assign what they are given, so it has to be on the right device already.
-        thing.load_state_dict(_placed_like(state, thing.state_dict()))
+        state = state if isinstance(thing, Iterable) else _placed_like(state, thing.state_dict())
+        thing.load_state_dict(on_devices(state, devices))
     if is_stateful_data(thing):
         # torchdata's loader applies a state only when next used, and draws random numbers then.
         # This makes it do so now, before the generators are restored.
         thing.state_dict()
 
 
-def _load_optimizer(optimizer: Any, state: Any) -> None:
+def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[str, Any]) -> None:
     """Into the containers that it has, to which the user's variables may refer."""
     groups, own = optimizer.param_groups, optimizer.state
     # A wrapper, such as Lookahead or SAM, shares its groups with the optimizer inside it.
     inner = [v for v in vars(optimizer).values() if getattr(v, "param_groups", None) is groups]
     optimizer.load_state_dict(state)
+    _undo_casts(optimizer, state, devices.get("state", {}))
     for old, new in zip(groups, optimizer.param_groups, strict=True):
         if is_tensor(old.get("lr")) and is_tensor(new["lr"]):  # A compiled step holds on to it.
             old["lr"].detach().copy_(new["lr"])
@@ -299,6 +317,20 @@ def _load_optimizer(optimizer: Any, state: Any) -> None:
         each.param_groups = groups
         each.state = own if each.state is optimizer.state else each.state
     optimizer.param_groups, optimizer.state = groups, own
+
+
+def _undo_casts(optimizer: Any, saved: Any, devices: Mapping[int, Any]) -> None:
+    """torch gives all that it loads the dtype and the device of its parameter.
+
+    That would round float32 moments of bfloat16 weights, and turn a mask or an index into floats.
+    An optimizer with a ``load_state_dict`` of its own may have another format, and is left alone.
+    """
+    if type(optimizer).load_state_dict.__module__ != "torch.optim.optimizer":
+        return
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for weights, index in zip(group["params"], saved_group["params"], strict=True):
+            if type(own := optimizer.state.get(weights)) is dict and index in saved["state"]:
+                own.update(on_devices(_placed_like(saved["state"][index], own), devices.get(index)))
 
 
 def _placed_like(saved: Any, live: Any) -> Any:

@@ -60,6 +60,16 @@ def set_global_state(state: Mapping[str, Any]) -> None:
         torch.mps.set_rng_state(state["mps"])
 
 
+def reseed_cudnn() -> None:
+    """Have cuDNN seed the dropout of recurrent layers anew, as it does after a resume.
+
+    That has a generator of its own, which can't be saved. It takes a new seed from CUDA's
+    whenever CUDA's state is set.
+    """
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
+
+
 @contextmanager
 def kept_across_imports() -> Iterator[None]:
     """In the block, each of this thread's imports leaves the global generators as it found them.

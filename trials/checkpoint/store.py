@@ -145,7 +145,7 @@ class CheckpointStore:
             self._kept_texts = [self._kept_texts[-1], {name for _, _, name in texts}]
             self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.best_epoch)]
         if checkpoint.is_best:
-            retried(lambda: self._link_best(checkpoint.position.epoch))
+            retried(lambda: self._link_best(checkpoint.position))
             self._is_best_synced = sync
         kept = {position for position, _ in self._kept}
         bests = {(epoch, 0) for epoch in [*(best for _, best in self._kept), checkpoint.best_epoch]}
@@ -164,10 +164,10 @@ class CheckpointStore:
                 retried(lambda: files.sync(self.best))
             self._is_best_synced = True
 
-    def take_as_best(self, epoch: int, step: int = 0) -> bool:
+    def take_as_best(self, position: Position) -> bool:
         """Returns whether the weights of that position are there."""
-        if is_there := (self.folder / Position(epoch, step).name(WEIGHTS)).exists():
-            retried(lambda: self._link_best(epoch, step))
+        if is_there := (self.folder / position.name(WEIGHTS)).exists():
+            retried(lambda: self._link_best(position))
         return is_there
 
     def keep_evaluated(self, weights: Mapping[str, Any], at: Position) -> Callable[[], bool]:
@@ -175,7 +175,7 @@ class CheckpointStore:
         Checkpoint(position=at, base=self.folder, best_epoch=None, state=None).write_weights(
             weights
         )
-        return partial(self.take_as_best, *at)
+        return partial(self.take_as_best, at)
 
     def restarts(self) -> tuple[int, str | None]:
         """How often the run has started again, and why it will have to the next time."""
@@ -214,7 +214,7 @@ class CheckpointStore:
             else:
                 remove(path)
         if checkpoint is not None and checkpoint.best_epoch is not None:
-            self._link_best(checkpoint.best_epoch)
+            self._link_best(Position(checkpoint.best_epoch))
         self._kept = [(checkpoint.position, checkpoint.best_epoch)] if checkpoint else []
 
     def _read(self, position: Position, path: Path) -> Checkpoint:
@@ -244,9 +244,9 @@ class CheckpointStore:
         files.verify_folder(checkpoint.folder, manifest["files"])
         return checkpoint
 
-    def _link_best(self, epoch: int, step: int = 0) -> None:
+    def _link_best(self, position: Position) -> None:
         with draft_of(self.best) as draft:
-            link_or_copy(self.folder / Position(epoch, step).name(WEIGHTS), draft)
+            link_or_copy(self.folder / position.name(WEIGHTS), draft)
 
 
 class LongTexts:

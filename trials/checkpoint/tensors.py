@@ -15,7 +15,7 @@ from weakref import ref
 
 import numpy as np
 
-from ..batches import default_device
+from ..batches import devices_in, on_devices
 from ..introspection import is_tensor
 
 
@@ -111,9 +111,16 @@ class Memories:
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._at_start = {id(t): (t, ref(_memory_of(t)), _form(t)) for t in tensors if _is_dense(t)}
+        self._devices = {key: tensor.device for key, (tensor, _, _) in self._at_start.items()}
 
     def moved(self) -> list[Any]:
         return [t for t, memory, _ in self._at_start.values() if _memory_of(t) is not memory()]
+
+    def devices(self, moved: list[Any]) -> list[tuple[Any, str]]:
+        """Of those that have gone to another, as by ``model.to(device)`` within the loop."""
+        return [
+            (each, devices_in(each)) for each in moved if each.device != self._devices[id(each)]
+        ]
 
     def views(self, moved: list[Any], is_shared: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
         """For ``move``: those for which it is not enough to copy values into the old memory.
@@ -219,7 +226,8 @@ class _Memory:
     def __reduce__(self) -> Any:
         torch, device = sys.modules["torch"], self._tensor.device
         flat = torch.empty(0, dtype=torch.uint8, device=device).set_(_memory_of(self._tensor))
-        return _flat_tensor, (pickle.PickleBuffer(flat.cpu().numpy()), self.dtype, str(device))
+        memory = pickle.PickleBuffer(flat.cpu().numpy())
+        return _flat_tensor, (memory, self.dtype, devices_in(flat))
 
 
 def _memory_of(array: Any) -> Any:
@@ -254,12 +262,8 @@ def _tensor_view(
     return view.requires_grad_(requires_grad and is_leaf)
 
 
-def _flat_tensor(memory: bytearray, dtype: Any, device: str) -> Any:
+def _flat_tensor(memory: bytearray, dtype: Any, device: str | None) -> Any:
     import torch
 
-    flat = torch.tensor(np.frombuffer(memory, np.uint8))
-    flat = flat.view(dtype) if memory else torch.empty(0, dtype=dtype)
-    try:
-        return flat.to(device)
-    except (AssertionError, RuntimeError):  # This attempt runs on a host without that device.
-        return flat.to(default_device())
+    flat = torch.tensor(np.frombuffer(memory, np.uint8), device="cpu")
+    return on_devices(flat.view(dtype) if memory else flat.new_empty(0, dtype=dtype), device)

@@ -255,12 +255,13 @@ class Driver(ABC):
     def note_optimizers(self, *, may_grow: bool = False) -> None:
         """As the set-up makes them. A trainer can resume only with optimizers like those."""
         self._groups = None if may_grow else self._groups_now()
+        if (snapshot := self.variables.snapshot) is None:
+            return
         # A scheduler that a hook makes is saved as a variable, and must not get a copy of them.
         for index, each in enumerate([*self.optimizers(), *self.schedulers()]):
             parts = [each, getattr(each, "optimizer", each), *getattr(each, "param_groups", ())]
             for depth, part in enumerate(parts):
-                if self.variables.snapshot:
-                    self.variables.snapshot.name(part, f"optimizers:{index}.{depth}")
+                snapshot.name(part, f"optimizers:{index}.{depth}")
 
     def begin_pass(self, loaders: Sequence[Any], start: Mapping[str, Any] | None) -> LoaderPass:
         """With the ``start`` of the checkpoint's pass, the data goes back to how it was then."""
