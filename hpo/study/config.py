@@ -378,6 +378,8 @@ class StudyConfig:
     """Of the script and its arguments."""
     arguments: str | None = None
     """A hash of the ``ARGS`` with which trials last ran."""
+    other_arguments: str | None = None
+    """The same, without the one that gave the script its number of trials."""
     function: str | None = None
     """The ``FUNCTION`` with which trials last ran. It is empty for a script's own ``optimize``."""
     set_up_seed: int = 0
@@ -430,10 +432,12 @@ def check_version(stored: Mapping[str, Any], known: int, name: str) -> None:
 
 def as_asked(settings: StudyConfig, options: RunnerConfig, script: ScriptSettings) -> StudyConfig:
     """With those settings that each command brings up to date."""
+    budget = re.compile(rf"\0[-\w.]*trials[=\0]{script.trials}(?=\0|$)")
     return replace(
         settings,
         fingerprint=fingerprint(options),
         arguments=hash_of_arguments(options),
+        other_arguments=short_hash(budget.sub("", "".join(f"\0{a}" for a in options.arguments))),
         function=options.target.name or ("" if script.has_study else "objective"),
         ranks=options.nproc_per_trial,
         keep_best=options.keep_best or settings.keep_best,

@@ -85,7 +85,7 @@ def fingerprints(reached: Snapshot, settings: Settings) -> Fingerprints:
     """By variable."""
     texts = islice(settings.texts(reached), MAX_SETTINGS)
     found = dict(islice(_arrays(reached), MAX_ARRAYS))
-    return {label[:80]: [short_hash(text), 0.0, 0.0] for label, text in texts} | found
+    return {label[:80]: [hash_of_text(text), 0.0, 0.0] for label, text in texts} | found
 
 
 def changed_data(now: Fingerprints, before: Fingerprints) -> Iterator[str]:
@@ -96,7 +96,7 @@ def changed_data(now: Fingerprints, before: Fingerprints) -> Iterator[str]:
             yield name
 
 
-def short_hash(text: str | bytes) -> str:
+def hash_of_text(text: str | bytes) -> str:
     data = text.encode(errors="replace") if isinstance(text, str) else text
     return hashlib.sha256(data).hexdigest()[:12]
 
@@ -116,9 +116,16 @@ def _arrays(reached: Snapshot) -> Iterator[tuple[str, list[Any]]]:
             numbers = np.nan_to_num(sample.astype(np.float64), nan=_NAN, posinf=0, neginf=0)
             weights = np.cos(np.arange(len(numbers)) ** 2.0)
             shape = str([watched.size] if is_list else list(value.shape))
+            if is_a(value, "pandas", "DataFrame") and (categories := _categories(value)):
+                shape += hash_of_text(repr(categories))
             # On the second scale, a column of large numbers does not hide a change in the others.
             sums = [(each @ weights, abs(each).sum()) for each in (numbers, np.arcsinh(numbers))]
             yield watched.label[:80], [shape, *np.ravel(sums).tolist()]
+
+
+def _categories(frame: Any) -> list[int]:
+    """The columns of that dtype, which a model treats otherwise than the same numbers."""
+    return [index for index, kind in enumerate(frame.dtypes) if kind.name == "category"]
 
 
 def _numbers(items: list[Any]) -> list[float]:
@@ -128,7 +135,7 @@ def _numbers(items: list[Any]) -> list[float]:
     shared = os.path.commonpath(paths) if len(paths) > 1 else ""
     texts = [os.path.relpath(text, shared) if shared and os.sep in text else text for text in texts]
     texts = [re.sub(r"[^/]*(te?mp|\d{6})[^/]*/", "", text) for text in texts]  # Made by this run.
-    hashes = (int(short_hash(text), 16) / 16**12 for text in texts)
+    hashes = (int(hash_of_text(text), 16) / 16**12 for text in texts)
     pairs = zip(items, hashes, strict=True)
     return [float(item) if isinstance(item, Real) else number for item, number in pairs]
 

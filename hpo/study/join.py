@@ -290,8 +290,6 @@ class _Joining:
                     "the values are still comparable, add --accept-changes. Otherwise start a "
                     "study from this one's best settings, with "
                     f"--study NEW --from {quote(key.name)}."
-                    + " For a larger budget, leave the arguments as they were and give --trials."
-                    * ("the arguments" in changes)
                 )
             number += 1
         if changes and (settings := StudyConfig.load(system_attrs)):

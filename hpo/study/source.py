@@ -36,7 +36,7 @@ from .config import (
     check_version,
 )
 from .copies import source_or_empty
-from .fingerprints import NUMBER_OF_TRIALS, Settings, changed_data, fingerprints, short_hash
+from .fingerprints import NUMBER_OF_TRIALS, Settings, changed_data, fingerprints, hash_of_text
 
 VERSION = 1
 READ_FILES = "read-files.json"
@@ -95,7 +95,7 @@ def read_code(
     }
     trees = list(trees)  # The fingerprints take the ranges out of them, so that comes later.
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
-    ranges = short_hash(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
+    ranges = hash_of_text(_dump([call for call in calls if _SUGGESTING.fullmatch(called(call))]))
     script = (parse(source_or_empty(target.file)) or ast.Module([], [])) if main else None
     data = fingerprints(reached, Settings(trees, _Essentials().visit, script, own_study))
     files = code.files if main else {**_hashes_of_functions(reached), **code.files}
@@ -157,7 +157,7 @@ def _hashes_of_functions(reached: Snapshot) -> dict[str, str]:
 
 
 def _hash_of_tree(tree: ast.AST) -> str:
-    return short_hash(_dump(_Essentials().visit(tree)))
+    return hash_of_text(_dump(_Essentials().visit(tree)))
 
 
 def _dump(node: object) -> str:
@@ -208,7 +208,8 @@ def what_changed(
         return []
     now = as_asked(stored, options, script)
     found = ["the objective's name"] * (stored.function not in (None, now.function))
-    found += ["the arguments"] * (stored.arguments not in (None, now.arguments))
+    if stored.other_arguments != now.other_arguments:
+        found += ["the arguments"] * (stored.arguments not in (None, now.arguments))
     if (code := stored_code(system_attrs)) is None:
         return found or ["the script"] * (stored.fingerprint != now.fingerprint)
     found += script.code.differences(code) if script.code else []
@@ -283,8 +284,8 @@ def _digest(text: bytes, suffix: str, objective: str | None) -> tuple[str, list[
             content = yaml.safe_load(text)
             if "command" in content:  # Of a sweep's parameters, only the names are code.
                 content["parameters"] = dict.fromkeys(content.get("parameters") or ())
-            return short_hash(json.dumps(content, sort_keys=True, default=str)), []
-    return short_hash(text), []
+            return hash_of_text(json.dumps(content, sort_keys=True, default=str)), []
+    return hash_of_text(text), []
 
 
 class _Essentials(ast.NodeTransformer):

@@ -429,3 +429,24 @@ def test_a_number_of_trials_is_a_budget_in_any_file(tmp_path, line):
 def test_a_number_of_trials_that_a_trial_itself_counts_to_is_code(tmp_path):
     files = FILES | {"metric.py": "def score(lr):\n    num_trials = 20\n    return num_trials"}
     assert differences(tmp_path, files, "metric.py", "20", "40") == ["metric.py"]
+
+
+def test_a_column_that_becomes_a_category_is_other_data(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"zone": [1, 2, 1], "size": [0.5, 0.1, 0.7]})
+    stored = describe(code_in(tmp_path / "a", FILES, x=frame), 1)
+    edited = code_in(tmp_path / "b", FILES, x=frame.astype({"zone": "category"}))
+    assert edited.differences(stored) == ["the data in `x`"]
+
+
+def test_an_argument_that_gave_the_budget_may_be_raised_and_no_other(yard):
+    script = """
+    import sys, optuna
+    study = optuna.create_study(study_name="named")
+    study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=int(sys.argv[2]))
+    """
+    yard.write("tune.py", script)
+    for trials in (2, 3):
+        yard("run", "tune.py", "--", "--n-trials", trials, "--eeg-trials=7")
+    assert len(yard.trials()) == 3
+    refused = yard("run", "tune.py", "--", "--n-trials", 4, "--eeg-trials=8", code=2)
+    assert "the arguments" in refused.err
