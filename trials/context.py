@@ -163,6 +163,11 @@ class TrialContext:
         """How the run that reports to Optuna has ended."""
         self.weights: list[RunWeights] = []
         """One for each run that has ended with weights."""
+        self.take_present: Callable[[], bool] | None = None
+        """Puts the weights that the last run's model has now in the place of its best ones.
+
+        It is set where the objective has dropped that run's result, and so must measure its own.
+        """
         self.unwritten: list[Callable[[], None]] = []
         """These write a pruned run's checkpoints, which matter only if the trial completes."""
         self.objective: Callable[..., Any] | None = None
@@ -237,7 +242,7 @@ class TrialContext:
             is_last |= len(values) == 1 and any(_is_close(values[0], value) for value in others)
             if is_last and (self.ranks.rank or each.take_last()):
                 return each
-        return None
+        return among[-1] if among and self.take_present and self.take_present() else None
 
     def stock(self, trial: Any) -> Any:
         """The same trial, without what the runner adds to the objective's own calls of it."""

@@ -104,7 +104,7 @@ class Tracker:
 
         ``take_snapshot`` is called between the end of the set-up and the restoring.
         """
-        self.has_started = True
+        self.has_started, self.context.take_present = True, None
         self._set_open(True)
         return self._decision_after(lambda: self._start(take_snapshot))
 

@@ -41,3 +41,5 @@ def run_trial(
         raise Interrupted from None
     except BaseException as error:
         return result_after(context.result, error), error
+    finally:
+        context.take_present = None  # It holds the weights, whose memory the next trial needs.

@@ -52,6 +52,12 @@ def _mentions(code: CodeType, name: str, end: int) -> int:
     return sum(step.argval == name and step.offset < end for step in dis.get_instructions(code))
 
 
+@lru_cache(maxsize=256)
+def drops_result(code: CodeType, offset: int) -> bool:
+    """Whether the call at this offset is a statement of its own."""
+    return next(s.opname for s in dis.get_instructions(code) if s.offset > offset) == "POP_TOP"
+
+
 def is_iterator(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
 

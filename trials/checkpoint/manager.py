@@ -138,6 +138,12 @@ class CheckpointManager:
         """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
         return partial(self._store.take_as_best, Position(self._state.done))
 
+    def follow_weights(self, states: Mapping[str, Any]) -> None:
+        """The objective is about to measure these itself. They share their models' memory."""
+        if self._context.info and self.best_weights and not self._ranks.rank:
+            write = partial(self._store.keep_evaluated, states, Position(self._state.done, 1))
+            self._context.take_present = lambda: write()()
+
     def keep_evaluated(
         self, weights: Callable[[], Mapping[str, Any]], results: list[float]
     ) -> None:

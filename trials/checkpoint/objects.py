@@ -157,6 +157,9 @@ class UserObjects:
             own = (name for name, thing in self._objects.items() if not isinstance(thing, alike))
             checkpoint.state["objects"] = {name: states[name] for name in own}
 
+    def weights(self) -> dict[str, Any]:
+        return {name: t.state_dict() for name, t in self._objects.items() if _has_weights(t)}
+
     def _devices_in(self, states: Mapping[str, Any]) -> dict[str, Any]:
         """A module copies what it loads into its own tensors, so it needs none."""
         others = (n for n, thing in self._objects.items() if not _has_weights(thing))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import length_of, place_beside, place_model
 from ..checkpoint.best_weights import TrainableOnly
+from ..checkpoint.frames import drops_result
 from ..checkpoint.objects import UserObjects
 from ..context import context_of
 from ..early_stopping import monitored_direction
@@ -213,6 +215,9 @@ def fit(
                 run.report(results[monitor])
             schedule.after_epoch(epoch, results)
             data.end_epoch()
+    caller = sys._getframe(1)  # noqa: SLF001
+    if content and tracker.checkpoints and drops_result(caller.f_code, caller.f_lasti):
+        tracker.checkpoints.follow_weights(content.weights())
     return run.best
 
 

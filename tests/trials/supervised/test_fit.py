@@ -707,3 +707,19 @@ def test_handmade_loaders_schedulers_and_functions_resume_exactly(loader, check,
     with pytest.raises(Interrupted):
         run("stopped", check)
     assert run("stopped") == expected and len(updates) == 2 * 15
+
+
+@pytest.mark.parametrize("uses_result", [False, True])
+def test_a_score_of_the_objectives_own_keeps_the_weights_that_it_measured(uses_result, tmp_path):
+    model, penalized = network(), 0.0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"train": batches(), "val": batches(20), "loss": cross_entropy, "epochs": 2}
+    with attempt(tmp_path) as context:
+        if uses_result:
+            penalized = fit(None, model, optimizer, **options)
+        else:
+            fit(None, model, optimizer, **options)
+        nn.init.constant_(model[0].bias, 7)
+        context.note_value(None, [penalized + 0.123])
+    kept = torch.load(context.attempt_folder / "best.pt")["model"]
+    assert kept["0.bias"].equal(model[0].bias) != uses_result
