@@ -83,6 +83,30 @@ def last_written_by(folder: Path, number: int) -> list[Path]:
     return sorted(path for path, last in writers.items() if last == number and path.is_file())
 
 
+@contextmanager
+def looking_absent(paths: Collection[Path], until: int) -> Iterator[None]:
+    """The user's code is told that these don't exist, unless they were written after that time.
+
+    So a replay does not go on from the trial's own checkpoint. The files stay where they are.
+    """
+
+    def hiding(stock: Callable[..., bool]) -> Callable[..., bool]:
+        def test(path: Any, **options: Any) -> bool:
+            is_there = stock(path, **options)
+            if not is_there or type(path) is int or not is_users(sys._getframe(1).f_globals):  # noqa: SLF001
+                return is_there
+            real = Path(os.fsdecode(path)).resolve()
+            return real not in paths or real.stat().st_mtime_ns >= until
+
+        return test
+
+    tests = (os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")
+    with ExitStack() as patches:
+        for owner, name in tests:
+            patches.enter_context(patch.object(owner, name, hiding(getattr(owner, name))))
+        yield
+
+
 def is_our_database(path: Path) -> bool:
     """Or one of the files that SQLite keeps beside it."""
     return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())

@@ -27,7 +27,13 @@ from ...storage.secrets import hide_secrets, mask
 from ...trials.context import TrialContext, TrialInfo
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
-from ..effects.files import FileWatcher, last_written_by, open_writers, written_files
+from ..effects.files import (
+    FileWatcher,
+    last_written_by,
+    looking_absent,
+    open_writers,
+    written_files,
+)
 from ..effects.undo import undo
 from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
@@ -130,7 +136,7 @@ def _train(
     own = last_written_by(locator.root / stored.folder, original.number) if stored else []
     began = time.time_ns() - 10**7  # Files have a coarser clock.
     try:
-        with files.watching(original.number, folder):
+        with files.watching(original.number, folder), looking_absent(own, until=began):
             ended, error = run_trial(spec.objective, trial, TrialContext(info, leader))
     finally:
         overwritten = files.protected.intersection(last_written_by(folder, original.number))

@@ -141,11 +141,27 @@ def test_a_file_that_a_replay_writes_over_the_studys_is_kept_in_its_own_folder(y
     assert "also wrote model-0" in (yard.dir / "winner/README.md").read_text()
 
 
-def test_a_replay_names_the_trials_own_checkpoint_that_it_has_read(yard):
-    script = """
-        import pathlib
+@pytest.mark.parametrize("test", ["saved.exists()", "os.path.isfile(saved)"])
+def test_a_replay_does_not_go_on_from_the_trials_own_checkpoint(yard, test):
+    script = f"""
+        import os, pathlib
         def objective(trial):
-            if not (saved := pathlib.Path(f"last-{trial.number}.txt")).exists():
+            saved = pathlib.Path(f"last-{{trial.number}}.txt")
+            saved.write_text(str(int(saved.read_text()) + 1 if {test} else 1))
+            assert {test}
+            return float(saved.read_text())
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    done = yard("replay")
+    assert "Trial 0: 1.0 (in the study: 1.0)" in done.out and "has read" not in done.err
+
+
+def test_a_replay_names_the_trials_own_checkpoint_that_it_has_found_otherwise(yard):
+    script = """
+        import glob, pathlib
+        def objective(trial):
+            if not glob.glob(str(saved := pathlib.Path(f"last-{trial.number}.txt"))):
                 saved.write_text("1")
             (best := pathlib.Path(f"best-{trial.number}.txt")).write_text(saved.read_text())
             return float(best.read_text())
