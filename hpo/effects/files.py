@@ -49,8 +49,9 @@ _ERRORS_OF_OVERLAP = re.compile(
 )
 # A file that is younger may still be being written.
 _FRESH_NANOSECONDS = 30e9
-_FIRST_READS = 16
-Access = Literal["read", "overwrite", "append", "remove"]
+_FIRST_READS, _FIRST_LISTINGS = 16, 32
+_EVENTS = ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "shutil.rmtree")
+Access = Literal["read", "list", "overwrite", "append", "remove"]
 _listeners: list[Callable[[str, Access], None]] = []
 
 
@@ -136,6 +137,8 @@ class FileWatcher:
         """For each log, the first few trials that have added to it."""
         self._first_reads: set[str] = set()
         """Of all its trials, whatever their names, as those of a data set's files."""
+        self._listed: set[Path] = set()
+        """The first folders that its trials have listed, nearby or where the code points."""
         self._undo: Path | None = None
         self._begin(None)
 
@@ -215,14 +218,13 @@ class FileWatcher:
         return numbers == {self._number}
 
     def read_and_written(self) -> tuple[set[Path], set[Path]]:
-        """The files that this trial has read or imported, and those that any trial has written."""
+        """What this trial has read, listed or imported, and the files that any has written."""
         by_any = (p for by in (self._overwriters, self._appenders) for p in by if by[p])
         new = (getattr(m, "__dict__", {}) for m in list(sys.modules.values())[self._modules :])
         names = [*self._first_reads, *(each.get("__file__") for each in new if is_users(each))]
-        paths = (p for p in map(self._path, names) if p and p.is_relative_to(Path.cwd()))
-        nearby = {path for path in paths if "/." not in f"/{_shown(path)}"}  # Not those of git.
+        nearby = {path for path in map(self._path, names) if path and _is_nearby(path)}
         nearby |= {path for path in self._read if path.suffix != ".py"}
-        return nearby, {*self._written, *by_any}
+        return nearby | self._listed, {*self._written, *by_any}
 
     def read_as_of(self, nanoseconds: int) -> set[Path]:
         """The files that it has read before it wrote them, as far as is known. It began then."""
@@ -279,33 +281,42 @@ class FileWatcher:
         return None
 
     def _on_access(self, name: str, how: Access) -> None:
+        if how == "list":
+            return self._note_listing(name)
         if how == "read":
             is_named = name.rpartition("/")[2] in self._file_names  # Not each file of a data set.
             if is_named and (path := self._path(name)) and path not in self._read:
                 self._read[path] = _state(path)
             elif len(self._first_reads) < _FIRST_READS and not name.endswith((".py", ".pyc")):
                 self._first_reads |= set() if self._path(name) in self._written else {name}
-            return
+            return None
         is_draft = name.endswith(DRAFT_SUFFIX) and name.startswith(self._own)  # There are many.
         if is_draft or not (self._undo and (path := self._path(name))):
-            return
+            return None
         is_append = how == "append" or self._number is None
         if path in self._written and (is_append or self._written[path] != "append"):
-            return
+            return None
         if how == "overwrite" and path.is_dir():  # `tempfile` names the folder in its file's place.
-            return
+            return None
         self._written[path] = how
         if not is_append:
             self._journal.add(path, trial=self._number, worker=self._worker)
             if self.keeps_originals:
                 keep_original(path, self._undo, by_link=how == "remove")
-            return
+            return None
         if how == "overwrite":  # By a callback.
             self._journal.add(path, is_unseen=True)
         if not path.exists():
             self._note_for_undo(path, part=Append(0, 0))
         if not self._appenders[path]:
             self._journal.add(path, added_by=self._number)
+
+    def _note_listing(self, name: str) -> None:
+        """An import lists its folder too, but there only the modules that it loads count."""
+        is_wanted = len(self._listed) < _FIRST_LISTINGS and name not in sys.path_importer_cache
+        folder = self._path(name) if is_wanted else None
+        if folder and (_is_nearby(folder) or self._named & {*map(str, (folder, *folder.parents))}):
+            self._listed.add(folder)
 
     def _note_for_undo(self, path: Path, **facts: Any) -> None:
         if self._undo and self.keeps_originals:
@@ -372,6 +383,11 @@ class FileWatcher:
             parts.append(part)
 
 
+def _is_nearby(path: Path) -> bool:
+    """Within the working folder, and not hidden as git's files are."""
+    return path.is_relative_to(Path.cwd()) and "/." not in f"/{_shown(path)}"
+
+
 def _shown(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
@@ -406,7 +422,9 @@ def _state(path: Path) -> _FileState | None:
 @contextmanager
 def hooked(listener: Callable[[str, Access], None], opener: Callable[..., Any]) -> Iterator[None]:
     """``listener`` hears of each access before it is made, and ``opener`` wraps ``open``."""
-    on_audit(("open", "os.rename", "os.remove", "shutil.rmtree"), _audit)
+    on_audit(
+        ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "shutil.rmtree"), _audit
+    )
     audit_weights_files()
 
     def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -439,6 +457,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
             how = "read"
         else:
             return
+    elif event in ("os.listdir", "os.scandir"):
+        name, how = args[0], "list"
     elif event == "os.rename":
         name, how = args[1], "overwrite"
     elif _listeners and args[1] in (None, -1):

@@ -86,7 +86,7 @@ class KeptFiles:
         self._cleanup.close()
 
     def _before_write(self, name: str, how: Access) -> None:
-        if how in ("read", "remove"):
+        if how in ("read", "list", "remove"):
             return
         aside = self._aside.get(path := Path(os.path.realpath(name)))
         if aside and path.exists() and path.samefile(aside):

@@ -234,12 +234,15 @@ def of_older_code(system_attrs: Mapping[str, Any], trials: Iterable[FrozenTrial]
 
 
 def note_read_files(study_folder: Path, read: set[Path], written: set[Path], began: float) -> None:
-    """The files that a trial has read or imported. A change in one counts as changed code.
+    """What a trial has read, listed or imported. A change in that counts as changed code.
 
-    Not those that trials write, nor those that the set-up has written since it ``began``.
+    Not what trials write, nor what the set-up has written since it ``began``.
     """
     with suppress(OSError):
-        older = [p for p in read - written if p.is_file() and p.stat().st_mtime < began]
+        folders = {p for p in read if p.is_dir()}
+        written = written | {p for p in folders if p.stat().st_mtime >= began}
+        found = (p for p in read - written if p in folders or p.is_file())
+        older = [path for path in found if path.stat().st_mtime < began]
         known = _read_files(study_folder) if older or written else {}
         marks = {name: mark for name, mark in known.items() if Path(name) not in written}
         older = older[: max(MAX_FILES - len(marks), 0)]
@@ -258,6 +261,8 @@ def _read_files(study_folder: Path) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=100)
 def _mark(path: Path, written_at: int) -> str:
+    if path.is_dir():
+        return hash_of_text(repr(sorted(p.name for p in path.iterdir() if p.name[0] != ".")))
     if path.suffix in (".py", ".yaml", ".yml") and path.stat().st_size < 1 << 20:
         return digest(path, NO_FILE)[0]
     with path.open("rb") as file:

@@ -400,9 +400,9 @@ class Sweep:
         settings = (each for each in inner if each.suffix in _SOURCE_SUFFIXES)
         # The settings that the command names take the place of the program's default.
         is_given = any(_NAMED_SETTINGS.search(f"'{word}'") for word in self.options.command)
-        programs = [] if is_given else self.source_files
-        named = _settings_named_in(programs, self.options.launch_folder)
-        return set(filter(Path.is_file, [*paths, *settings, *named])) - set(self.source_files)
+        sources = self.source_files
+        named = _settings_named_in([] if is_given else sources, self.options.launch_folder)
+        return set(filter(Path.is_file, [*paths, *settings, *named])) - set(sources)
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}

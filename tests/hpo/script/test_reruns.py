@@ -485,6 +485,22 @@ def test_a_raised_budget_mixes_in_nothing_that_trials_run_import_read_or_draw(ya
     assert yard("run", "tune.py", "--trials", 2).out == "14.0\n"
 
 
+def test_a_new_file_in_a_folder_that_trials_list_is_other_data(yard):
+    script = """
+        import glob, optuna, pathlib
+        def objective(trial):
+            pathlib.Path(f"out/{len(glob.glob('out/*'))}").touch()
+            return len(glob.glob("data/*/*"))
+        optuna.create_study(study_name="named").optimize(objective)
+    """
+    for name, text in {"tune.py": script, "data/cats/1.png": "", "out/first": ""}.items():
+        os.utime(yard.write(name, text).parent, (0, 0))
+    for trials in (1, 2):
+        yard("run", "tune.py", "--trials", trials)
+    yard.write("data/cats/2.png", "")
+    assert "Changed since: data/cats." in yard("run", "tune.py", "--trials", 3, code=2).err
+
+
 def test_each_run_of_a_script_whose_module_calls_optimize_draws_anew(yard):
     yard.write("tuner.py", "import optuna\noptuna.create_study().optimize(lambda t: 0, n_trials=1)")
     yard.write("tune.py", "import random\nprint(random.random())\nimport tuner")
