@@ -37,7 +37,7 @@ from .introspection import (
 
 FULL_ITEMS = 2_000
 SAMPLE_ITEMS = 64
-_SUMMED_BYTES = 4096
+_ROW_BYTES = 4096
 _MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 
 _CHANGEABLE_CONTAINERS = (dict, list, deque, set)
@@ -46,7 +46,7 @@ _BUFFERS = (bytearray, ArrayType)
 # Attributes that hold or describe a part of this process, by the class that has them.
 _OF_THE_PROCESS = {
     "DataLoader": "_iterator next_iter_state _initial_iter_for_state_dict",
-    "Optimizer": "step _optimizer_step_post_hooks",
+    "Optimizer": "step",
     "Metric": "distributed_available_fn",
     "LightningModule": "_metric_attributes _current_fx_name",
     "DistributedDataParallel": "_has_rebuilt_buckets _lazy_init_ran modules_buffers "
@@ -202,10 +202,11 @@ def sample_of(array: Any, size: int = 4096) -> np.ndarray[Any, Any]:
     if issubclass(type(array), np.ndarray):
         return np.asarray(array.flat[::step]).ravel()
     if array.is_contiguous():
-        sample = array.detach().view(-1)[::step].cpu()
+        sample = array.detach().view(-1)[::step]
     else:
         at = np.unravel_index(np.arange(0, array.numel(), step), array.shape)
-        sample = array.detach()[at].cpu()
+        sample = array.detach()[at]
+    sample = sample.to("cpu", copy=True)  # A tensor that NumPy has seen can't be resized.
     return np.asarray((sample.double() if sample.is_floating_point() else sample).numpy())
 
 
@@ -250,19 +251,15 @@ def _mark(value: Any, depth: int = 0) -> object:
 
 def _array_checksum(array: Any, is_sampled: bool) -> object:
     parts: list[object] = [tuple(array.shape)]
-    if has_version := is_tensor(array):
+    if is_tensor(array):
         # The version counts changes in place, except for those made through `.data`.
         parts += [array.requires_grad, array.is_inference() or array._version]  # noqa: SLF001
-        try:
-            array = array.detach().numpy()
-        except (TypeError, RuntimeError):  # It is on a GPU, or of a kind that NumPy lacks.
-            torch = sys.modules["torch"]
-            if array.layout != torch.strided:
-                return [*parts, is_sampled or repr(array.detach().sum().item())]
-            if not is_sampled:
-                own = array.detach().clone(memory_format=torch.contiguous_format)
-                summed = _summed(own.view(-1).view(torch.uint8), torch)
-                return [*parts, zlib.crc32(summed.cpu().numpy().data)]
+        if not is_sampled:
+            with suppress(Exception):  # It is sparse, or a subclass that hides its memory.
+                return [*parts, _tensor_checksum(array.detach())]
+            parts.append(repr(array.detach().sum().item()))
+        if array.layout != sys.modules["torch"].strided:
+            return parts
     elif is_a(array, "pandas", "DataFrame", "Series"):
         frame = sys.modules["pandas"].DataFrame(array)
         parts += [repr(list(frame.columns)), _array_checksum(frame.index, is_sampled=True)]
@@ -271,25 +268,28 @@ def _array_checksum(array: Any, is_sampled: bool) -> object:
                 columns = frame.loc[:, (frame.dtypes == kind).to_numpy()]
                 parts.append(_array_checksum(columns.to_numpy().T, is_sampled=False))
     if issubclass(type(array), np.ndarray) and not (is_sampled or array.dtype.hasobject):
-        memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return [*parts, zlib.crc32((_summed(memory, np) if has_version else memory).data)]
+        return [*parts, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)]
     size = min(math.prod(array.shape) // 1024 + 16, 4096) if is_sampled else 10 * FULL_ITEMS
     sample = sample_of(array, size)
     text = repr(sample.tolist()).encode() if sample.dtype.hasobject else sample.tobytes()
     return [*parts, zlib.crc32(text)]
 
 
-def _summed(memory: Any, library: ModuleType) -> Any:
-    """Many bytes as a table's sums of rows and of columns, of which a change of order alters one.
+def _tensor_checksum(tensor: Any) -> int:
+    """Of its bytes. NumPy gets only copies, since a tensor that it has seen can't be resized.
 
-    That is several times as fast as a CRC of them all, and leaves little to fetch from a GPU.
+    Many bytes are first summed as a table's rows and columns, of which a change of order alters
+    one. That is several times as fast as a CRC of them all, and leaves little to fetch from a GPU.
     """
-    if len(memory) <= 1 << 20:
-        return memory
-    end = len(memory) // _SUMMED_BYTES * _SUMMED_BYTES
-    table = memory[:end].view(library.int64).reshape(-1, _SUMMED_BYTES // 8)
-    sums = (table.sum(axis).view(library.uint8) for axis in (0, 1))
-    return library.concatenate([*sums, memory[end:]])
+    torch, is_small = sys.modules["torch"], tensor.nbytes <= 1 << 20
+    if is_small or tensor.storage_offset() or tensor.is_complex() or not tensor.is_contiguous():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    memory = tensor.view(-1).view(torch.uint8)
+    if not is_small:
+        end = len(memory) // _ROW_BYTES * _ROW_BYTES
+        table = memory[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
+        memory = torch.cat([*(table.sum(axis).view(torch.uint8) for axis in (0, 1)), memory[end:]])
+    return zlib.crc32(memory.cpu().numpy().data)
 
 
 def generator_state(generator: Any) -> Any:

@@ -198,6 +198,14 @@ HABITS = {
         "after": "bank.data[epoch] += 1",
         "result": "bank[:7].tolist()",
     },
+    "tensors that grow": {
+        "before": "model.register_buffer('grown', first := torch.ones(1, device=device))\n"
+        "second, large = (torch.ones(n, device=device, dtype=torch.int64) for n in (1, 2**18))",
+        "after": "if epoch == 1: made = torch.ones(1, device=device)\n"
+        "for each in (second, large, made): each.resize_(len(each) + 1).fill_(epoch)\n"
+        "if epoch == 4: first.resize_(99)",
+        "result": "second.tolist(), len(large), made.tolist()",
+    },
     "data on the device": {
         "before": "inputs, labels = (each.to(device) for each in data(24).tensors)",
         "top": "order = torch.randperm(24, device=device).split(8)\n"

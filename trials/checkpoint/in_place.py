@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from . import files
 
 _PIECE_BYTES = 4 << 20
@@ -74,7 +76,7 @@ class InPlaceReader:
         file.seek(0)
         for storage in self._storages.values():
             for piece in _pieces(storage):
-                file.write(piece.cpu().numpy().data)
+                file.write(np.from_dlpack(piece.cpu()).data)  # `numpy()` fixes its size.
 
     def undo(self, file: IO[bytes]) -> None:
         file.seek(0)

@@ -111,6 +111,7 @@ class LoopSnapshot(Snapshot):
         self._observers = {id(each) for each in roots.values() if issubclass(type(each), Observer)}
         self._loaders = {id(each) for each in restored if is_stateful_data(each)}
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
+        self._restored_optimizers = list(filter(_is_optimizer, restored))
         self._saved_elsewhere |= {id(each): each for each in unsaved}
 
         shared = {"objective": objective} if objective else None
@@ -240,6 +241,8 @@ class LoopSnapshot(Snapshot):
         data = self._pickled(state, contents)
         if views := self._memories.views(moved_tensors, self._reducer.is_shared):
             data = self._pickled(state := state | {"views": views}, contents)
+        if states := self._reducer.states_pointed_into(self._restored_optimizers):
+            data = self._pickled(state := state | {"optimizer states": states}, contents)
         if self._reducer.has_split_a_view:
             data = self._pickled(state, contents)
         self._reducer = tensors.ArrayReducer(())  # It holds on to what it has saved.
@@ -268,6 +271,7 @@ class LoopSnapshot(Snapshot):
         placed = [(t, on_devices(t.detach(), device)) for t, device in state.get("devices", ())]
         views = tensors.move([*placed, *state.get("views", ())])
         undo_contents = self.put(contents)
+        states = tensors.put_states(state.get("optimizer states", ()))
         for tensor, attributes in state["attached"]:
             tensors.attach(tensor, attributes)
         for tensor, gradient in [*self._gradients_to_clear, *state["gradients"]]:
@@ -275,6 +279,7 @@ class LoopSnapshot(Snapshot):
         self._gradients_to_clear = [(tensor, None) for tensor, _ in state["gradients"]]
 
         def undo() -> None:
+            tensors.put_states(states)
             undo_contents()
             tensors.move(reversed(views))
 

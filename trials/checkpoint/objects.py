@@ -287,6 +287,9 @@ def _load_states(
 
 def load_state(thing: Any, state: Any, devices: Any = None) -> None:
     """``devices`` is from ``devices_in``. Without it, tensors go where their live twins are."""
+    thing = (
+        thing.optimizer if is_a(thing, "accelerate.optimizer", "AcceleratedOptimizer") else thing
+    )
     is_optimizer = is_a(thing, "torch.optim", "Optimizer")
     if is_optimizer and "state" in vars(thing):
         _load_optimizer(thing, state, devices or {})
@@ -312,7 +315,12 @@ def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[str, Any]) -> N
         if is_tensor(old.get("lr")) and is_tensor(new["lr"]):  # A compiled step holds on to it.
             old["lr"].detach().copy_(new["lr"])
             new["lr"] = old["lr"]
-    for old, new in [*zip(groups, optimizer.param_groups, strict=True), (own, optimizer.state)]:
+    pairs = [*zip(groups, optimizer.param_groups, strict=True)]
+    for weights, old in own.items():
+        if type(old) is dict and type(optimizer.state.get(weights)) is dict:
+            pairs.append((old, optimizer.state[weights]))
+            optimizer.state[weights] = old
+    for old, new in [*pairs, (own, optimizer.state)]:
         if old is not new:
             old.clear()
             old.update(new)

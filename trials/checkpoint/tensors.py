@@ -42,7 +42,9 @@ class Gradients:
     def __init__(self, optimizers: Iterable[Any], tensors: Iterable[Any]) -> None:
         # A wrapper, such as Accelerate's, has no hooks. The optimizer inside it has.
         self._optimizers = [o for o in optimizers if "_optimizer_step_post_hooks" in vars(o)]
-        self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers]
+        # One for all optimizers, since the hooks on each are the user's, and are saved.
+        module: Any = sys.modules.get("torch.optim.optimizer")
+        self._hook = self._optimizers and module.register_optimizer_step_post_hook(self._note)
         self._at_start = [(tensor, _stamp(_gradient(tensor))) for tensor in tensors]
         self._used: dict[int, Any] = {}  # By optimizer, the stamp of a gradient at its last step.
         self._clears: dict[int, bool] = {}  # Whether each of its steps has had new gradients.
@@ -50,7 +52,7 @@ class Gradients:
 
     def has_updated(self) -> bool:
         """Whether every optimizer that is in use has stepped since this last said yes."""
-        if self._hooks and not (self._stepped and self._stepped == self._used.keys()):
+        if self._optimizers and not (self._stepped and self._stepped == self._used.keys()):
             return False
         self._stepped = set()
         return True
@@ -71,10 +73,12 @@ class Gradients:
         ]
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        if self._hook:
+            self._hook.remove()
 
     def _note(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if optimizer not in self._optimizers:
+            return
         key, gradient = id(optimizer), _last(optimizer)
         if before := self._used.get(key):
             self._clears[key] = self._clears.get(key, True) and before[0]() is not gradient
@@ -150,6 +154,15 @@ def move(views: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     return before
 
 
+def put_states(entries: Iterable[tuple[Any, Any, Any]]) -> list[tuple[Any, Any, Any]]:
+    """Into their optimizers, whose loading then fills them in place. Returns what undoes this."""
+    before = []
+    for states, weights, own in entries:
+        before.append((states, weights, states.get(weights, {})))
+        states[weights] = own
+    return before
+
+
 class ArrayReducer:
     """Pickles new tensors and arrays so that views stay views, and a slice takes only its own part.
 
@@ -160,7 +173,7 @@ class ArrayReducer:
     def __init__(self, named: Iterable[Any], moved: Sequence[Any] = ()) -> None:
         """A pickle can refer to the ``named`` objects, but not to the memory of the ``moved``."""
         self._named, self._moved = named, moved
-        self.has_split_a_view = False
+        self.has_split_a_view = self._has_met_tensor = False
         self._sliced: dict[int, Any] = {}
 
     def reduce(self, thing: Any) -> Any:
@@ -171,6 +184,15 @@ class ArrayReducer:
     def is_shared(self, moved: Any) -> bool:
         """Whether a named or a pickled tensor has the same memory."""
         return id(memory := _memory_of(moved)) in self._holders or id(memory) in self._sliced
+
+    def states_pointed_into(self, optimizers: Iterable[Any]) -> list[tuple[Any, Any, Any]]:
+        """For ``put_states``: each parameter's state that shares memory with a pickled tensor."""
+        return [
+            (optimizer.state, weights, own)
+            for optimizer in (optimizers if self._has_met_tensor else ())
+            for weights, own in optimizer.state.items()
+            if type(own) is dict and any(map(self.is_shared, filter(_is_dense, own.values())))
+        ]
 
     @cached_property
     def _holders(self) -> dict[int, tuple[Any, Any]]:
@@ -203,7 +225,7 @@ class ArrayReducer:
         return _array_view, (holder, array.shape, array.dtype, offset, array.strides)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        own, memory = tensor.detach(), _memory_of(tensor)
+        own, memory, self._has_met_tensor = tensor.detach(), _memory_of(tensor), True
         is_lazy = tensor.is_conj() or tensor.is_neg()
         is_whole = memory.nbytes() <= tensor.nbytes
         holder = None if is_lazy else self._holder_of(memory, _Memory(own) if is_whole else None)
@@ -226,7 +248,7 @@ class _Memory:
     def __reduce__(self) -> Any:
         torch, device = sys.modules["torch"], self._tensor.device
         flat = torch.empty(0, dtype=torch.uint8, device=device).set_(_memory_of(self._tensor))
-        memory = pickle.PickleBuffer(flat.cpu().numpy())
+        memory = pickle.PickleBuffer(np.from_dlpack(flat.cpu()).data)  # `numpy()` fixes its size.
         return _flat_tensor, (memory, self.dtype, devices_in(flat))
 
 

@@ -21,13 +21,16 @@ from bisect import bisect_left
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
+from unittest.mock import patch
 
 from ...observers.base import batch_size
 from ...storage.attrs import Outcome
 from ...storage.files import retried
 from ..checkpoint import files, rng
 from ..checkpoint.best_weights import TrainableOnly
+from ..checkpoint.objects import load_state
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import current_ranks
 from ..introspection import is_a, is_plain, is_users_class, per_class
@@ -241,11 +244,8 @@ class _TransformersDriver(Driver):
         saved = checkpoint.with_types(retried(lambda: files.read(checkpoint.weights_file)))
         self._weights().load_state_dict(saved["model"])
         optimizer = self._trainer.optimizer
-        groups = list(optimizer.param_groups)  # A callback may hold on to one.
-        retried(lambda: self._load_optimizer(str(checkpoint.folder)))
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
-        optimizer.param_groups[:] = groups
+        with patch.object(optimizer, "load_state_dict", partial(load_state, optimizer)):
+            retried(lambda: self._load_optimizer(str(checkpoint.folder)))
 
     def _arrive(self, saved: Mapping[str, Any]) -> None:
         self._saved = None

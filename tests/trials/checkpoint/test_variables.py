@@ -506,6 +506,24 @@ STATES = {
         "top.append((value, id(kept := [epoch]), kept))",
         "[kept for *_, kept in top]",
     ),
+    "moment of the optimizer": (
+        "",
+        "",
+        "if epoch == 1: moment = optimizer.state[model[3].bias]['exp_avg']\nmoment.mul_(0.5)",
+        "moment.tolist()",
+    ),
+    "state of one parameter": (
+        "",
+        "",
+        "if epoch == 1: own = optimizer.state[model[3].bias]\nown['exp_avg'] = own['exp_avg'] / 2",
+        "0",
+    ),
+    "optimizer's hook": (
+        "def shrink(*_): model[3].weight.data.mul_(0.5)",
+        "",
+        "if epoch == 1: optimizer.register_step_post_hook(shrink)",
+        "0",
+    ),
     "expanded": ("one = torch.zeros(1)\nmany = one.expand(3)", "one += 1", "", "many.tolist()"),
     "rate as a tensor": (
         "optimizer = torch.optim.Adam(model.parameters(), rate := torch.tensor(0.05))",

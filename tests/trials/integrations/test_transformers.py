@@ -144,6 +144,18 @@ def same_weights(one, other):
     return all(map(torch.equal, one.state_dict().values(), other.state_dict().values()))
 
 
+def test_an_optimizers_float32_state_stays_so_beside_bfloat16_weights(tmp_path):
+    def trained(folder, killed_at=None):
+        parts = {"model": make_model().bfloat16()}
+        trainer = make_trainer(Steps(Ledger(), killed_at), parts=parts, optim="adafactor")
+        with suppress(Killed):
+            fit(None, trainer, dir=tmp_path / folder)
+        return trainer.model
+
+    trained("cut", killed_at=7)
+    assert same_weights(trained("cut"), trained("whole"))
+
+
 def measured(folder):
     kept = ("epoch", "loss", "eval_loss", "lr/group_0")
     return [{name: row.get(name) for name in kept} for row in rows(folder / "epochs.csv")]
