@@ -327,7 +327,7 @@ def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[str, Any]) -> N
     for each in inner:
         each.param_groups = groups
         each.state = own if each.state is optimizer.state else each.state
-    optimizer.param_groups, optimizer.state = groups, own
+    vars(optimizer).update(param_groups=groups, state=own)  # A wrapper's groups may be a property.
 
 
 def _undo_casts(optimizer: Any, saved: Any, devices: Mapping[int, Any]) -> None:

@@ -1192,8 +1192,25 @@ class Wrapper(torch.optim.Optimizer):
         self.inner.param_groups = self.param_groups
 
 
-def with_wrapped_optimizer():
-    optimizer = Wrapper((model := network()).parameters())
+class WrapperByProperty(torch.optim.Optimizer):
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def __init__(self, parameters):
+        self.inner, self.state, self.defaults = torch.optim.Adam(parameters, 0.1), {}, {}
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+    def step(self):
+        self.inner.step()
+
+
+def with_wrapped_optimizer(kind=Wrapper):
+    optimizer = kind((model := network()).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
@@ -1205,6 +1222,7 @@ def with_counting_metric():
 
 FITS = {
     "optimizer inside an optimizer": with_wrapped_optimizer,
+    "groups that are a property": partial(with_wrapped_optimizer, WrapperByProperty),
     "metric that counts its calls": lambda: with_counting_metric() | {"direction": "minimize"},
     "scheduler inside a scheduler": with_inner_scheduler,
     "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},
