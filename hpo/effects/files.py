@@ -88,7 +88,8 @@ def last_written_by(folder: Path, number: int) -> list[Path]:
 def looking_absent(paths: Collection[Path], until: int) -> Iterator[None]:
     """The user's code is told that these don't exist, unless they were written after that time.
 
-    So a replay does not go on from the trial's own checkpoint. The files stay where they are.
+    So a replay does not go on from the trial's own checkpoint. The files stay where they are. An
+    empty one is no checkpoint, but a mark that something has been done.
     """
 
     def hiding(stock: Callable[..., bool]) -> Callable[..., bool]:
@@ -97,7 +98,7 @@ def looking_absent(paths: Collection[Path], until: int) -> Iterator[None]:
             if not is_there or type(path) is int or not is_users(sys._getframe(1).f_globals):  # noqa: SLF001
                 return is_there
             real = Path(os.fsdecode(path)).resolve()
-            return real not in paths or real.stat().st_mtime_ns >= until
+            return real not in paths or real.stat().st_mtime_ns >= until or not real.stat().st_size
 
         return test
 

@@ -10,6 +10,7 @@ import copy
 import inspect
 import io
 import os
+import random
 import signal
 import socket
 import sys
@@ -21,6 +22,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage.errors import StorageError
@@ -29,7 +31,6 @@ from ...storage.optuna_storage import TIMEOUT_SECONDS, database_of, reopen
 from ...storage.queue import runners
 from ...storage.sql.sqlite_files import write_log_into
 from ...storage.sql.url import sqlite_file
-from ...trials.checkpoint import rng
 from ...trials.seeding import entropy
 from ..display.live import open_display
 from ..effects.files import FileWatcher, flush_all, open_writers
@@ -336,13 +337,19 @@ class Caller:
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
     """The rest of the script draws the same, wherever the trials have run, and after a resume."""
-    state, own = rng.global_state(), copy.deepcopy(vars(entropy))
+    torch = sys.modules.get("torch")
+    states = random.getstate(), numpy.random.get_state(), torch and torch.get_rng_state()
+    on_gpus = torch and torch.cuda.is_initialized() and torch.cuda.get_rng_state_all()
+    own = copy.deepcopy(vars(entropy))
     try:
         yield
     finally:
-        rng.set_global_state(state)
-        if state.get("cuda") == []:  # CUDA had not started, so it had drawn nothing from its seed.
-            sys.modules["torch"].cuda.manual_seed_all(sys.modules["torch"].initial_seed())
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+            torch.cuda.manual_seed_all(torch.initial_seed())  # As it was, unless CUDA had started.
+            torch.cuda.set_rng_state_all(on_gpus or ())
         vars(entropy).update(own)
 
 
