@@ -113,7 +113,7 @@ def on_devices(state: Any, devices: Any) -> Any:
 def length_of(batches: Any) -> int | None:
     try:
         return len(batches)
-    except (TypeError, NotImplementedError):  # A DataLoader has __len__, though its data may not.
+    except (TypeError, RuntimeError):  # A loader may know it only once it has started, or never.
         return None
 
 

@@ -342,6 +342,8 @@ class LoopSnapshot(Snapshot):
             self._has_drawn |= iterators.fix_remaining_order(thing)
             loaders = (t for t in self.objects() if is_a(t, "torch.utils.data", "DataLoader"))
             return iterators.reduce_loader_iterator(thing, loaders)
+        if any(base.__name__ == "_ModeIterator" for base in kind.__mro__):
+            return object.__new__, (kind,), vars(thing)  # Lightning's would drop its iterators.
         if is_a(thing, "tqdm", "tqdm"):
             return partial(sys.modules["tqdm"].tqdm, disable=True), ()
         if own_files.is_file(thing):
@@ -610,9 +612,15 @@ def _is_service_class(kind: type) -> bool | None:
 
 
 def _is_iterator(thing: object) -> bool:
-    """One of the user's own class is not counted, since its attributes say where it is."""
+    """One of the user's own class is not counted, since its attributes say where it is.
+
+    Nor is one that can start again: by ``reset``, or by an ``__iter__`` that does more than return.
+    """
     kind = type(thing)
-    return hasattr(kind, "__next__") and not (is_users_class(kind) or issubclass(kind, io.IOBase))
+    if not hasattr(kind, "__next__") or is_users_class(kind) or issubclass(kind, io.IOBase):
+        return False
+    code = getattr(getattr(kind, "__iter__", None), "__code__", None)
+    return not ((code and code.co_names) or hasattr(kind, "reset"))
 
 
 def _is_inside_iterator(watched: Watched | None) -> bool:

@@ -302,6 +302,8 @@ def load_state(thing: Any, state: Any, devices: Any = None) -> None:
         # torchdata's loader applies a state only when next used, and draws random numbers then.
         # This makes it do so now, before the generators are restored.
         thing.state_dict()
+    if is_a(thing, "torchdata.nodes", "Loader"):
+        vars(thing)["_iter_for_state_dict"] = False  # Or it would ignore the state for one pass.
 
 
 def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[str, Any]) -> None:

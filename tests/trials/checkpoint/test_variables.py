@@ -41,6 +41,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torchdata import nodes
 from tqdm import tqdm
 from training import Ledger, Recorder, StopAt, attempt, batches, data, network, quick_fit
 
@@ -540,6 +541,25 @@ STATES = {
 def test_state_that_equal_items_do_not_show_is_resumed(name, named, tmp_path, caplog):
     assert_resumes(loop_with([name], f"checkpoint={named}"), tmp_path, 10)
     assert not [record for record in caplog.records if record.name == "trialyard"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("check", [3, 8])
+def test_a_librarys_loader_that_is_its_own_iterator_starts_each_pass_anew(check, tmp_path):
+    from lightning.pytorch.utilities import CombinedLoader
+
+    def objective(trial, root):
+        both, seen = CombinedLoader([DataLoader(range(3), shuffle=True)]), []
+        with trialyard.observe(trial, epochs=3, resume_steps=True, **QUIET) as run:
+            for epoch in run.epochs():
+                for (index,), *_ in run.steps(both):
+                    seen.append(int(index))
+                run.report(epoch)
+        assert sorted(seen) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+        return seen
+
+    assert_resumes(objective, tmp_path, check)
 
 
 def test_an_import_in_the_objective_leaves_the_trials_draws_alone(tmp_path, monkeypatch):
@@ -1227,6 +1247,7 @@ FITS = {
     "scheduler inside a scheduler": with_inner_scheduler,
     "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},
     "dataset's generator": lambda: {"train": DataLoader(Noisy(), 4), "val": DataLoader(Noisy(), 8)},
+    "torchdata's nodes": lambda: {"train": nodes.Loader(nodes.IterableWrapper(batches(32)))},
     "stream": lambda: {"train": DataLoader(Stream(), 6)},
     "stream in rounds": lambda: {"train": DataLoader(Stream(), 6), "steps_per_epoch": 3},
     "lazy layer": lambda: {"model": nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(2))},
@@ -1240,7 +1261,7 @@ def test_fit_saves_what_changes_on_the_model_the_loss_and_the_data(name, tmp_pat
     def objective(trial, root):
         return quick_fit(trial, **FITS[name](), **QUIET)
 
-    for check in (2, 10):
+    for check in (2, 3, 10):
         assert_resumes(objective, tmp_path / str(check), check)
     assert "no longer fits" not in caplog.text
 
