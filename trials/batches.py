@@ -71,13 +71,18 @@ def place_beside(model: torch.nn.Module, things: Iterable[Any]) -> None:
             thing.to(device_of(model))
 
 
+def has_gpu() -> bool:
+    """Without importing torch, which a loop may not need."""
+    return bool((torch := sys.modules.get("torch")) and torch.accelerator.is_available())
+
+
 def devices_in(state: Any) -> Any:
     """For ``on_devices``: the state's layout, with the name of each tensor's device.
 
     It is ``None`` in a process without a GPU. That process's own GPU has an empty name, since
     another rank or host may number it otherwise.
     """
-    if not ((torch := sys.modules.get("torch")) and torch.accelerator.is_available()):
+    if not has_gpu():
         return None
     own = default_device()
 

@@ -166,7 +166,7 @@ class TrialContext:
         self.take_present: Callable[[], bool] | None = None
         """Puts the weights that the last run's model has now in the place of its best ones.
 
-        It is set where the objective has dropped that run's result, and so must measure its own.
+        It is set where the objective has dropped that run's result, and goes on with its model.
         """
         self.unwritten: list[Callable[[], None]] = []
         """These write a pruned run's checkpoints, which matter only if the trial completes."""

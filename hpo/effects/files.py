@@ -303,7 +303,9 @@ class FileWatcher:
         if not is_append:
             self._journal.add(path, trial=self._number, worker=self._worker)
             if self.keeps_originals:
+                read = dict(self._read)  # Our copy is no reading of the trial's.
                 keep_original(path, self._undo, by_link=how == "remove")
+                self._read = read
             return None
         if how == "overwrite":  # By a callback.
             self._journal.add(path, is_unseen=True)
@@ -423,9 +425,7 @@ def _state(path: Path) -> _FileState | None:
 @contextmanager
 def hooked(listener: Callable[[str, Access], None], opener: Callable[..., Any]) -> Iterator[None]:
     """``listener`` hears of each access before it is made, and ``opener`` wraps ``open``."""
-    on_audit(
-        ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "shutil.rmtree"), _audit
-    )
+    on_audit(_EVENTS, _audit)
     audit_weights_files()
 
     def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

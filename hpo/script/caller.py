@@ -348,7 +348,8 @@ def _random_state_kept() -> Iterator[None]:
         numpy.random.set_state(states[1])
         if torch:
             torch.set_rng_state(states[2])
-            torch.cuda.manual_seed_all(torch.initial_seed())  # As it was, unless CUDA had started.
+        if torch and entropy.seed != own["seed"]:  # A trial has run here, and has seeded CUDA too.
+            torch.cuda.manual_seed_all(torch.initial_seed())  # In case CUDA had not started.
             torch.cuda.set_rng_state_all(on_gpus or ())
         vars(entropy).update(own)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bdb
 import os
 import pdb
+import re
 import secrets
 import shutil
 import sys
@@ -135,8 +136,11 @@ def _train(
     files.protected = written_files(locator.root / stored.folder) if stored else set()
     own = last_written_by(locator.root / stored.folder, original.number) if stored else []
     began = time.time_ns() - 10**7  # Files have a coarser clock.
+    # A file that is not named by the trial's number may be a cache that all trials use.
+    has_number = re.compile(rf"(?<!\d)0*{original.number}(?!\d)").search
+    numbered = [path for path in own if has_number(os.path.relpath(path))]
     try:
-        with files.watching(original.number, folder), looking_absent(own, until=began):
+        with files.watching(original.number, folder), looking_absent(numbered, until=began):
             ended, error = run_trial(spec.objective, trial, TrialContext(info, leader))
     finally:
         overwritten = files.protected.intersection(last_written_by(folder, original.number))

@@ -432,12 +432,13 @@ def check_version(stored: Mapping[str, Any], known: int, name: str) -> None:
 
 def as_asked(settings: StudyConfig, options: RunnerConfig, script: ScriptSettings) -> StudyConfig:
     """With those settings that each command brings up to date."""
-    budget = re.compile(rf"\0[-\w.]*trials[=\0]{script.trials}(?=\0|$)")
+    budget = rf"\0-*(\w+\.)*((n|num|max|total)[-_]?)?trials[=\0]{script.trials}(?=\0|$)"
+    others = re.sub(budget, "", "".join(f"\0{word}" for word in options.arguments), count=1)
     return replace(
         settings,
         fingerprint=fingerprint(options),
         arguments=hash_of_arguments(options),
-        other_arguments=short_hash(budget.sub("", "".join(f"\0{a}" for a in options.arguments))),
+        other_arguments=short_hash(others),
         function=options.target.name or ("" if script.has_study else "objective"),
         ranks=options.nproc_per_trial,
         keep_best=options.keep_best or settings.keep_best,

@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -220,7 +220,7 @@ def changed_read_files(study_folder: Path) -> list[str]:
     found = []
     for name, mark in _read_files(study_folder).items():
         with suppress(OSError):  # One that is missing may lie elsewhere on this host.
-            if _mark(Path(name), Path(name).stat().st_mtime_ns) != mark:
+            if _mark_now(Path(name)) != mark:
                 found.append(os.path.relpath(name))
     return found
 
@@ -239,14 +239,14 @@ def note_read_files(study_folder: Path, read: set[Path], written: set[Path], beg
     Not what trials write, nor what the set-up has written since it ``began``.
     """
     with suppress(OSError):
-        folders = {p for p in read if p.is_dir()}
-        written = written | {p for p in folders if p.stat().st_mtime >= began}
-        found = (p for p in read - written if p in folders or p.is_file())
-        older = [path for path in found if path.stat().st_mtime < began]
+        folders = {path: path.stat().st_mtime for path in read if path.is_dir()}
+        written = written | {folder for folder, at in folders.items() if at >= began}
+        older = [p for p in read - written if p.is_file() and p.stat().st_mtime < began]
+        older += [each for f in folders.keys() - written for each in _patterns_in(f, folders[f])]
         known = _read_files(study_folder) if older or written else {}
-        marks = {name: mark for name, mark in known.items() if Path(name) not in written}
+        marks = {name: mark for name, mark in known.items() if _holder(Path(name)) not in written}
         older = older[: max(MAX_FILES - len(marks), 0)]
-        marks |= {str(path): _mark(path, path.stat().st_mtime_ns) for path in older}
+        marks |= {str(path): _mark_now(path) for path in older}
         if marks != known:
             with atomic_write(study_folder / READ_FILES, sync=False) as file:
                 json.dump({"version": VERSION, "files": marks}, file)
@@ -259,10 +259,27 @@ def _read_files(study_folder: Path) -> dict[str, str]:
     return {}
 
 
-@functools.lru_cache(maxsize=100)
+@functools.lru_cache(MAX_FILES)
+def _patterns_in(folder: Path, written_at: float) -> list[Path]:
+    """Such as ``folder/*.png``. A later file of another kind is more likely a result than data."""
+    suffixes = Counter(path.suffix for path in folder.glob("[!.]*"))
+    return [folder / f"*{suffix}" for suffix, _ in suffixes.most_common(3)]
+
+
+def _holder(path: Path) -> Path:
+    """The file itself, or the folder of a pattern."""
+    return path.parent if path.stem == "*" else path
+
+
+def _mark_now(path: Path) -> str:
+    return _mark(path, _holder(path).stat().st_mtime_ns)
+
+
+@functools.lru_cache(MAX_FILES)
 def _mark(path: Path, written_at: int) -> str:
-    if path.is_dir():
-        return hash_of_text(repr(sorted(p.name for p in path.iterdir() if p.name[0] != ".")))
+    if path.stem == "*":
+        found = (each for each in path.parent.glob("[!.]*") if each.suffix == path.suffix)
+        return hash_of_text(repr(sorted(each.name for each in found)))
     if path.suffix in (".py", ".yaml", ".yml") and path.stat().st_size < 1 << 20:
         return digest(path, NO_FILE)[0]
     with path.open("rb") as file:

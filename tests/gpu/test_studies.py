@@ -55,6 +55,24 @@ def test_a_paused_trial_goes_on_as_if_it_had_never_paused(yard):
     assert curve == pytest.approx([float(row["val_loss"]) for row in rows(again)][: len(curve)])
 
 
+def test_a_new_process_goes_on_with_the_devices_draws(yard):
+    script = """
+    import os, sys, torch, trialyard
+    torch.manual_seed(0)
+    drawn = []
+    with trialyard.observe(None, epochs=2, dir="run", direction="minimize") as run:
+        for epoch in run.epochs():
+            if epoch == int(sys.argv[1]):
+                sys.exit()
+            drawn.append(torch.rand((), device=os.environ["DEVICE"]).item())
+            run.report(epoch)
+    print(len(set(drawn)))
+    """
+    yard.write("draws.py", script)
+    yard.python("draws.py", 2)
+    assert yard.python("draws.py", 0).out.split()[-1] == "2"
+
+
 def test_out_of_memory_and_a_device_assert_each_cost_one_trial(yard, device):
     faults = """
     if trial.number == 0:

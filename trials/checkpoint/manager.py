@@ -138,11 +138,15 @@ class CheckpointManager:
         """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
         return partial(self._store.take_as_best, Position(self._state.done))
 
-    def follow_weights(self, states: Mapping[str, Any]) -> None:
-        """The objective is about to measure these itself. They share their models' memory."""
-        if self._context.info and self.best_weights and not self._ranks.rank:
-            write = partial(self._store.keep_evaluated, states, Position(self._state.done, 1))
-            self._context.take_present = lambda: write()()
+    def follow_weights(self, models: Mapping[str, Stateful]) -> None:
+        """The objective is about to measure these itself."""
+        store, position = self._store, Position(self._state.done, 1)
+
+        def take_present() -> bool:
+            return store.keep_evaluated({n: m.state_dict() for n, m in models.items()}, position)()
+
+        if self.best_weights and not self._ranks.rank:
+            self._context.take_present = take_present
 
     def keep_evaluated(
         self, weights: Callable[[], Mapping[str, Any]], results: list[float]

@@ -15,9 +15,9 @@ import numpy as np
 
 from ...storage.attrs import users_own
 from ...storage.files import retried
-from ..batches import devices_in, on_devices
+from ..batches import devices_in, has_gpu, on_devices
 from ..context import current_ranks
-from ..introspection import is_a, is_generator, is_stateful, is_tensor
+from ..introspection import instance_test, is_a, is_generator, is_stateful, is_tensor, module_of
 from ..result import corrupts_cuda_context, is_out_of_memory
 from .best_weights import TrainableOnly, Validations
 from .in_place import InPlaceReader
@@ -30,6 +30,7 @@ _BACKUP_IN_MEMORY_BYTES = 8 << 20
 # The names that torch's layers use. Another may make sense only with one that is not saved.
 _OF_MODULES = ("training", "track_running_stats", "momentum", "p")
 _MISSING = object()
+_is_optimizer = instance_test("torch.optim.Optimizer")
 
 
 class Stateful(Protocol):
@@ -143,27 +144,28 @@ class UserObjects:
             checkpoint.state["check"] = self.check and self.check.measure()
         if not self._objects:
             return
-        states = _states(self._objects)
+        is_first = not current_ranks().rank
+        # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
+        own = (n for n, t in self._objects.items() if not (_has_weights(t) or _is_optimizer(t)))
+        states = _states(self._objects if is_first else {name: self._objects[name] for name in own})
         if checkpoint.state is not None:
             checkpoint.state["devices"] = self._devices_in(states)
-        if not current_ranks().rank:
+        if is_first:
             self.validations.mark(states)
             checkpoint.write_weights(states)
         elif checkpoint.state is not None:
-            import torch
+            checkpoint.state["objects"] = states
 
-            # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
-            alike = torch.nn.Module | torch.optim.Optimizer | TrainableOnly
-            own = (name for name, thing in self._objects.items() if not isinstance(thing, alike))
-            checkpoint.state["objects"] = {name: states[name] for name in own}
-
-    def weights(self) -> dict[str, Any]:
-        return {name: t.state_dict() for name, t in self._objects.items() if _has_weights(t)}
+    def models(self) -> dict[str, Stateful]:
+        return {name: thing for name, thing in self._objects.items() if _has_weights(thing)}
 
     def _devices_in(self, states: Mapping[str, Any]) -> dict[str, Any]:
         """A module copies what it loads into its own tensors, so it needs none."""
-        others = (n for n, thing in self._objects.items() if not _has_weights(thing))
-        return devices_in({name: states[name] for name in others}) or {}
+        if not has_gpu():
+            return {}
+        others = {n: t for n, t in self._objects.items() if not _has_weights(t)}
+        parts = {n: _kept_apart(t) if _is_optimizer(t) else states[n] for n, t in others.items()}
+        return devices_in(parts) or {}
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load all of them, or raise ``CheckpointMismatch`` and leave all as they were."""
@@ -286,18 +288,16 @@ def _load_states(
 
 
 def load_state(thing: Any, state: Any, devices: Any = None) -> None:
-    """``devices`` is from ``devices_in``. Without it, tensors go where their live twins are."""
-    thing = (
-        thing.optimizer if is_a(thing, "accelerate.optimizer", "AcceleratedOptimizer") else thing
-    )
-    is_optimizer = is_a(thing, "torch.optim", "Optimizer")
-    if is_optimizer and "state" in vars(thing):
+    """``devices`` is from ``devices_in``, for the tensors that have no live twin to go by."""
+    if is_a(thing, "accelerate.optimizer", "AcceleratedOptimizer"):
+        thing = thing.optimizer
+    if _is_optimizer(thing) and "state" in vars(thing):
         _load_optimizer(thing, state, devices or {})
-    elif is_optimizer or _has_weights(thing):
+    elif _is_optimizer(thing) or _has_weights(thing):
         thing.load_state_dict(state)
     else:  # Many just assign what they are given, so it has to be on the right device already.
-        state = state if isinstance(thing, Iterable) else _placed_like(state, thing.state_dict())
-        thing.load_state_dict(on_devices(state, devices))
+        live = None if isinstance(thing, Iterable) else thing.state_dict()
+        thing.load_state_dict(_placed_like(on_devices(state, devices), live))
     if is_stateful_data(thing):
         # torchdata's loader applies a state only when next used, and draws random numbers then.
         # This makes it do so now, before the generators are restored.
@@ -306,13 +306,13 @@ def load_state(thing: Any, state: Any, devices: Any = None) -> None:
         vars(thing)["_iter_for_state_dict"] = False  # Or it would ignore the state for one pass.
 
 
-def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[str, Any]) -> None:
+def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[int, Any]) -> None:
     """Into the containers that it has, to which the user's variables may refer."""
     groups, own = optimizer.param_groups, optimizer.state
     # A wrapper, such as Lookahead or SAM, shares its groups with the optimizer inside it.
     inner = [v for v in vars(optimizer).values() if getattr(v, "param_groups", None) is groups]
     optimizer.load_state_dict(state)
-    _undo_casts(optimizer, state, devices.get("state", {}))
+    _undo_casts(optimizer, state, devices)
     for old, new in zip(groups, optimizer.param_groups, strict=True):
         if is_tensor(old.get("lr")) and is_tensor(new["lr"]):  # A compiled step holds on to it.
             old["lr"].detach().copy_(new["lr"])
@@ -332,18 +332,36 @@ def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[str, Any]) -> N
     vars(optimizer).update(param_groups=groups, state=own)  # A wrapper's groups may be a property.
 
 
+def _own_states(optimizer: Any) -> Iterator[tuple[int, Any, dict[Any, Any]]]:
+    """Each parameter that has a state: its index in a state dict, itself, and that state."""
+    parameters = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+    for index, weights in enumerate(parameters):
+        if type(own := getattr(optimizer, "state", {}).get(weights)) is dict:
+            yield index, weights, own
+
+
+def _kept_apart(optimizer: Any) -> dict[int, dict[Any, Any]]:
+    """The tensors of its state that are on another device than their parameter."""
+    return {
+        index: {key: t for key, t in own.items() if is_tensor(t) and t.device != weights.device}
+        for index, weights, own in _own_states(optimizer)
+    }
+
+
 def _undo_casts(optimizer: Any, saved: Any, devices: Mapping[int, Any]) -> None:
     """torch gives all that it loads the dtype and the device of its parameter.
 
     That would round float32 moments of bfloat16 weights, and turn a mask or an index into floats.
-    An optimizer with a ``load_state_dict`` of its own may have another format, and is left alone.
+    An optimizer that saves or loads in a way of its own may have another format, and is left alone.
     """
-    if type(optimizer).load_state_dict.__module__ != "torch.optim.optimizer":
+    methods = optimizer.state_dict, optimizer.load_state_dict
+    has_hooks = any(hooks for name, hooks in vars(optimizer).items() if "state_dict_p" in name)
+    if has_hooks or {module_of(each) for each in methods} != {"torch.optim.optimizer"}:
         return
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for weights, index in zip(group["params"], saved_group["params"], strict=True):
-            if type(own := optimizer.state.get(weights)) is dict and index in saved["state"]:
-                own.update(on_devices(_placed_like(saved["state"][index], own), devices.get(index)))
+    for index, _, own in _own_states(optimizer):
+        kept = {key: item for key, item in saved["state"].get(index, {}).items() if key in own}
+        cast = {k: v for k, v in kept.items() if is_tensor(v) or type(v) in (list, dict)}
+        own.update(on_devices(_placed_like(cast, own), devices.get(index)))
 
 
 def _placed_like(saved: Any, live: Any) -> Any:

@@ -55,6 +55,7 @@ def set_global_state(state: Mapping[str, Any]) -> None:
     handles = torch.utils.hooks.RemovableHandle  # A new hook must not replace a restored one.
     handles.next_id = max(handles.next_id, state.get("next_hook", 0))
     if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.init()  # type: ignore[no-untyped-call]  # Or a seed that waits for it would win.
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     if state.get("mps") is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])

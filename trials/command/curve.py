@@ -175,6 +175,9 @@ class ReportFilter:
                 f"{winners[0].wording[-60:]!r}."
             )
             raise ambiguous(problem, rival.line, _GIVE_A_PATTERN, WrongMonitor)
+        if rival := self._second_under_heading(winners[0]):
+            problem = "Each epoch gives several values, and no word tells training from validation."
+            raise ambiguous(problem, rival.line, _GIVE_A_PATTERN, WrongMonitor)
         if self._is_unlike_the_others(winners):
             problem = f"The best value, {best:g}, is on a line unlike the other reports."
             remedy = "Have the program print only its validations, or give a pattern."
@@ -184,7 +187,6 @@ class ReportFilter:
         """A line whose other words show it to measure something else, such as a class or a batch.
 
         It lies in the same epoch and step as a line like the winner's, and does so more than once.
-        Where no words tell training from validation, so may any later line of the winner's epoch.
         """
         places, heading, values = defaultdict(list), None, set()
         for report in self._passed:
@@ -196,12 +198,19 @@ class ReportFilter:
         shared = (each for each in places.values() if winner.wording in [r.wording for r in each])
         others = ([r for r in each if r.wording != winner.wording] for each in shared)
         rivals = [found[0] for found in others if found and not winner.kinds > found[0].kinds]
-        several = [each for each in places.values() if len(each) > 1]
-        if len(several) > 1 and winner.is_bare and not winner.kinds:
-            for *earlier, last in several:
-                if winner in earlier:
-                    return last
         return rivals[-1] if len(rivals) > 1 else None
+
+    def _second_under_heading(self, winner: Report) -> Report | None:
+        """One with another value than the first, if two epochs in a row have such a line."""
+        if winner.is_counted or winner.kinds or not winner.is_bare:
+            return None
+        seconds = {
+            first.heading: second
+            for first, second in pairwise(self._passed)
+            if first.heading is not None and second.heading is None and second.is_bare
+            if not _is_same(first.value, second.value)
+        }
+        return next((line for epoch, line in seconds.items() if epoch - 1 in seconds), None)
 
     def _is_unlike_the_others(self, winners: list[Report]) -> bool:
         # Lines that name their epoch have one form, whatever words stand before the metric.

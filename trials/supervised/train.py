@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import length_of, place_beside, place_model
 from ..checkpoint.best_weights import TrainableOnly
-from ..checkpoint.frames import drops_result
+from ..checkpoint.frames import drops_result_and_uses
 from ..checkpoint.objects import UserObjects
 from ..context import context_of
 from ..early_stopping import monitored_direction
@@ -216,8 +216,13 @@ def fit(
             schedule.after_epoch(epoch, results)
             data.end_epoch()
     caller = sys._getframe(1)  # noqa: SLF001
-    if content and tracker.checkpoints and drops_result(caller.f_code, caller.f_lasti):
-        tracker.checkpoints.follow_weights(content.weights())
+    if (
+        content
+        and tracker.checkpoints
+        and tracker.context.info
+        and drops_result_and_uses(caller, model)
+    ):
+        tracker.checkpoints.follow_weights(content.models())
     return run.best
 
 

@@ -497,8 +497,10 @@ def test_a_new_file_in_a_folder_that_trials_list_is_other_data(yard):
         os.utime(yard.write(name, text).parent, (0, 0))
     for trials in (1, 2):
         yard("run", "tune.py", "--trials", trials)
+        yard.write("data/best.json", "")
+        os.utime(yard.dir / "data", (trials, trials))
     yard.write("data/cats/2.png", "")
-    assert "Changed since: data/cats." in yard("run", "tune.py", "--trials", 3, code=2).err
+    assert "Changed since: data/cats/*.png." in yard("run", "tune.py", "--trials", 3, code=2).err
 
 
 def test_each_run_of_a_script_whose_module_calls_optimize_draws_anew(yard):

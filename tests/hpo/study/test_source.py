@@ -446,7 +446,7 @@ def test_an_argument_that_gave_the_budget_may_be_raised_and_no_other(yard):
     """
     yard.write("tune.py", script)
     for trials in (2, 3):
-        yard("run", "tune.py", "--", "--n-trials", trials, "--eeg-trials=7")
+        yard("run", "tune.py", "--", "--n-trials", trials, "--eeg-trials=3")
     assert len(yard.trials()) == 3
-    refused = yard("run", "tune.py", "--", "--n-trials", 4, "--eeg-trials=8", code=2)
+    refused = yard("run", "tune.py", "--", "--n-trials", 4, "--eeg-trials=4", code=2)
     assert "the arguments" in refused.err

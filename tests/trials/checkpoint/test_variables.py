@@ -47,6 +47,7 @@ from training import Ledger, Recorder, StopAt, attempt, batches, data, network, 
 
 import trialyard
 from trialyard.hpo.worker.run_trial import run_trial
+from trialyard.trials.batches import devices_in
 from trialyard.trials.checkpoint import loop_snapshot
 from trialyard.trials.checkpoint.objects import load_state
 from trialyard.trials.context import Decision, Interrupted
@@ -1348,6 +1349,31 @@ def test_an_objects_tensors_come_back_on_the_devices_of_those_that_it_has():
 
     load_state(average := Average(), {"shadow": [torch.zeros(2)], "decay": 0.9})
     assert (average.state["shadow"][0].is_meta, average.state["decay"]) == (True, 0.9)
+
+
+def test_tensors_without_a_twin_come_back_on_the_devices_that_they_had(monkeypatch):
+    """The meta device stands for a GPU."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr("trialyard.trials.batches.default_device", lambda: torch.device("meta"))
+    devices = devices_in({"shadow": [torch.ones(2), torch.ones(2, device="meta")], "decay": 0.5})
+    assert devices == {"shadow": {0: "cpu", 1: ""}}
+    average = SimpleNamespace(state_dict=dict, load_state_dict=(loaded := {}).update)
+    load_state(average, {"shadow": [torch.zeros(2), torch.zeros(2)], "decay": 0.9}, devices)
+    assert [each.is_meta for each in loaded["shadow"]] == [False, True]
+
+
+def test_an_optimizer_that_packs_its_state_unpacks_it_by_itself():
+    class Packing(torch.optim.Adam):
+        def state_dict(self):
+            state = copy.deepcopy(super().state_dict())
+            state["state"][0]["exp_avg"] = state["state"][0]["exp_avg"].bfloat16()
+            return state
+
+    optimizer = Packing([weights := nn.Parameter(torch.ones(2))])
+    weights.sum().backward()
+    optimizer.step()
+    load_state(optimizer, optimizer.state_dict())
+    assert optimizer.state[weights]["exp_avg"].dtype == torch.float32
 
 
 def test_a_loop_at_the_top_of_a_script_resumes():

@@ -239,6 +239,10 @@ def curve_of(lines):
         ("acc 0.1; epoch 1 acc 0.5; epoch 2 acc 0.6; test acc 0.4", [0.1, 0.5, 0.6]),
         ("mean acc 0.5; mean acc 0.5; mean acc 0.6", [0.5, 0.5, 0.6]),
         ("goal acc 0.2; mean acc 0.5", [0.5]),
+        (
+            "epoch 1 acc 0.5; epoch 1 acc 0.6; epoch 2 acc 0.8; epoch 2 acc 0.7",
+            [0.5, 0.6, 0.8, 0.7],
+        ),
         ("epoch 1 acc 80%; epoch 2 acc 82.3%; wandb:  acc 82.34567", [80, 82.3]),
         ("epoch 1 acc 0.0004; saved with acc 0.00044", [0.0004]),
         ("step 50 acc 0.5; step 50 acc 0.8; step 50 acc 0.8", [0.5, 0.8, 0.8]),
@@ -340,6 +344,7 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
             "Epoch: 1; Step: 1s20ms | Acc: 90% (45/50); Step: 8ms | Acc: 70% (7/10)",
             "several values",
         ),
+        ("Epoch: 0; acc 0.4; acc 0.3; Epoch: 1; acc 0.4; acc 0.9", "no word tells"),
         ("| acc | 0.9 | 0.7 |", "more follows"),
         ("acc 0.5: 0.83", "more follows"),
     ],

@@ -709,17 +709,35 @@ def test_handmade_loaders_schedulers_and_functions_resume_exactly(loader, check,
     assert run("stopped") == expected and len(updates) == 2 * 15
 
 
-@pytest.mark.parametrize("uses_result", [False, True])
-def test_a_score_of_the_objectives_own_keeps_the_weights_that_it_measured(uses_result, tmp_path):
-    model, penalized = network(), 0.0
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def scores_its_model(model, optimizer, options):
+    fit(None, model, optimizer, **options)
+    model[0].bias.data = torch.full((8,), 7.0)
+    return 0.123
+
+
+def adds_a_penalty(model, optimizer, options):
+    best = fit(None, model, optimizer, **options)
+    model[0].bias.data = torch.full((8,), 7.0)
+    return best + 0.123
+
+
+def scores_the_history(model, optimizer, options):
+    fit(None, model, optimizer, observers=[history := Recorder()], **options)
+    return 100 * min(each.metrics["val_loss"] for each in history.of("epoch"))
+
+
+@pytest.mark.parametrize("objective", [scores_its_model, adds_a_penalty, scores_the_history])
+def test_only_a_score_of_the_model_itself_keeps_its_present_weights(objective, tmp_path):
+    def trial():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        return objective(model, optimizer, options)
+
     options = {"train": batches(), "val": batches(20), "loss": cross_entropy, "epochs": 2}
     with attempt(tmp_path) as context:
-        if uses_result:
-            penalized = fit(None, model, optimizer, **options)
-        else:
-            fit(None, model, optimizer, **options)
-        nn.init.constant_(model[0].bias, 7)
-        context.note_value(None, [penalized + 0.123])
-    kept = torch.load(context.attempt_folder / "best.pt")["model"]
-    assert kept["0.bias"].equal(model[0].bias) != uses_result
+        value = trial()
+        best = (context.attempt_folder / "best.pt").read_bytes()
+        context.note_value(None, [value])
+    if objective is scores_its_model:
+        assert torch.load(context.attempt_folder / "best.pt")["model"]["0.bias"].eq(7).all()
+    else:
+        assert (context.attempt_folder / "best.pt").read_bytes() == best
