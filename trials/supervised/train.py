@@ -16,7 +16,7 @@ from ..checkpoint.frames import drops_result_and_uses
 from ..checkpoint.objects import UserObjects
 from ..context import context_of
 from ..early_stopping import monitored_direction
-from ..introspection import is_stateful
+from ..introspection import is_stateful, is_users_class
 from ..place_in_data import FitData, StepResume
 from ..result import Refusal
 from ..run import Run
@@ -215,13 +215,10 @@ def fit(
                 run.report(results[monitor])
             schedule.after_epoch(epoch, results)
             data.end_epoch()
-    caller = sys._getframe(1)  # noqa: SLF001
-    if (
-        content
-        and tracker.checkpoints
-        and tracker.context.info
-        and drops_result_and_uses(caller, model)
-    ):
+    # An observer of the user's may have scored any epoch.
+    may_follow = tracker.context.info and not any(is_users_class(type(o)) for o in observers)
+    is_scored = may_follow and drops_result_and_uses(sys._getframe(1), model)  # noqa: SLF001
+    if is_scored and content and tracker.checkpoints:
         tracker.checkpoints.follow_weights(content.models())
     return run.best
 

@@ -723,7 +723,7 @@ def adds_a_penalty(model, optimizer, options):
 
 def scores_the_history(model, optimizer, options):
     fit(None, model, optimizer, observers=[history := Recorder()], **options)
-    return 100 * min(each.metrics["val_loss"] for each in history.of("epoch"))
+    return len(model) * min(each.metrics["val_loss"] for each in history.of("epoch"))
 
 
 @pytest.mark.parametrize("objective", [scores_its_model, adds_a_penalty, scores_the_history])
