@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter, is_not
-from types import CellType, GeneratorType, ModuleType
+from types import CellType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -186,8 +186,8 @@ def _attribute_rules(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     slots: list[str] = []
     ignored: list[str] = []
     for base in kind.__mro__:
-        own = vars(base).get("__slots__", ())
-        slots += [name for name in ([own] if isinstance(own, str) else own) if name[:2] != "__"]
+        if "__slots__" in vars(base):  # By their descriptors, since a private name is mangled.
+            slots += [name for name, v in vars(base).items() if type(v) is MemberDescriptorType]
         ignored += _OF_THE_PROCESS.get(base.__name__, "").split()
     return tuple(slots), tuple(ignored)
 

@@ -424,6 +424,17 @@ class Totals(dict):
         super().__setitem__(key, self.get(key, 0) + value)
 
 
+class Slotted:
+    __slots__ = ("__count", "__extra__")
+
+    def __init__(self):
+        self.__count, self.__extra__ = 0, []
+
+    def add(self):
+        self.__count += 1
+        self.__extra__.append(self.__count)
+
+
 class CountingRandom(random.Random):
     count = 0
 
@@ -526,6 +537,7 @@ STATES = {
         "if epoch == 1: optimizer.register_step_post_hook(shrink)",
         "0",
     ),
+    "private slots": ("slotted = Slotted()", "slotted.add()", "", "slotted.__extra__"),
     "expanded": ("one = torch.zeros(1)\nmany = one.expand(3)", "one += 1", "", "many.tolist()"),
     "rate as a tensor": (
         "optimizer = torch.optim.Adam(model.parameters(), rate := torch.tensor(0.05))",
