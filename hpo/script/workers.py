@@ -49,7 +49,7 @@ Load = Callable[[], tuple[ObjectiveSpec, TrialVariables]]
 # Their threads hold no lock that a trial needs.
 _HARMLESS_THREADS = ("trialyard", "ipykernel", "IPython", "debugpy", "pydevd", "_pydev", "tqdm")
 # Their own threads, which Python does not see, are missing in a fork.
-_WITH_NATIVE_THREADS = ("jax", "tensorflow", "polars")
+_WITH_NATIVE_THREADS = ("jax", "tensorflow", "polars", "duckdb", "rustworkx", "tensorstore")
 _OMP_PAUSE_HARD = 2
 
 _retired: list[ForkServer] = []
