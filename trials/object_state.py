@@ -47,6 +47,7 @@ _BUFFERS = (bytearray, ArrayType)
 _OF_THE_PROCESS = {
     "DataLoader": "_iterator next_iter_state _initial_iter_for_state_dict",
     "Optimizer": "step",
+    "RecursiveScriptModule": "forward",
     "Metric": "distributed_available_fn",
     "LightningModule": "_metric_attributes _current_fx_name",
     "DistributedDataParallel": "_has_rebuilt_buckets _lazy_init_ran modules_buffers "

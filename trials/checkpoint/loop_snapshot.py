@@ -171,7 +171,7 @@ class LoopSnapshot(Snapshot):
         for path, thing in self._named.items():
             members = None
             if (watched := self.watched.get(path)) is None:
-                members = members_of(thing)[1] if _is_service(thing) else None
+                members = members_of(thing)[1] if is_service(thing) else None
             elif watched.size and (watched.kind in _SETTINGS or is_users_class(watched.kind)):
                 members = watched.members
             for key, member in (members or {}).items():
@@ -380,7 +380,7 @@ class LoopSnapshot(Snapshot):
         if type(thing) is GeneratorType and thing.gi_running:  # That of the run's own epochs.
             return True
         is_fed = self._loaders and _is_iterator(thing)
-        return _is_service(thing) or bool(is_fed and iterators.wraps_any(thing, self._loaders))
+        return is_service(thing) or bool(is_fed and iterators.wraps_any(thing, self._loaders))
 
     def _check_iterators_repeat(self) -> None:
         """A resume draws their items again with the first weights, which may give other items."""
@@ -439,7 +439,7 @@ class LoopSnapshot(Snapshot):
         before = self.watched[path].members or {}
 
         def is_left(key: Any, new: Any) -> bool:
-            is_handle = _is_service(new) or type(new) is np.memmap
+            is_handle = is_service(new) or type(new) is np.memmap
             is_handle &= not is_a(new, "concurrent.futures", "Future")  # That holds a result.
             is_log = own_files.is_file(new) and not new.closed and new.writable()
             return is_handle and not is_log and id(new) not in self._paths and key in before
@@ -589,7 +589,8 @@ def _parts_saved(thing: Any) -> list[Any]:
     return [each for each in tensors if not sys.modules["torch"].nn.parameter.is_lazy(each)]
 
 
-def _is_service(thing: object) -> bool:
+def is_service(thing: object) -> bool:
+    """Whether it shows, records or connects, as a trial, a logger or a progress bar does."""
     if (known := _is_service_class(type(thing))) is not None:
         return known
     with suppress(AttributeError):  # Any other library's object that has a thread or a lock.

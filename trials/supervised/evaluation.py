@@ -82,7 +82,7 @@ def evaluate(
     sampler = getattr(batches, "batch_sampler", None)
     full_size = getattr(sampler, "batch_size", None) or 0
     drops_last = getattr(sampler, "__dict__", {}).get("drop_last")
-    whole_set = WholeSet(None if loss is None else step.mean_loss, metrics, loss_decides, full_size)
+    whole_set = WholeSet(step, metrics, loss_decides, full_size)
     meter = None if groups is None else GroupMeter(groups)
     results: dict[str, float] = {}
     events = _Events(ObserverList(observers), tag)

@@ -16,14 +16,15 @@ from torch.utils._pytree import tree_leaves
 
 from ..batches import map_tensors
 from ..checkpoint import rng
+from ..checkpoint.loop_snapshot import is_service
 from ..checkpoint.objects import load_state
 from ..checkpoint.store import NotTheSameTrial
 from ..checkpoint.variables import Variables
 from ..context import Interrupted, Ranks, current_context, is_interrupted_soon
-from ..introspection import is_generator, is_stateful
+from ..introspection import is_a, is_array, is_generator, is_stateful
 from ..object_state import sample_of
 from ..seeding import seed_globals
-from ..snapshot import Unsavable
+from ..snapshot import Snapshot, Unsavable
 from ..tracker import Tracker
 from ..weights_only import cpu_copy, size_of
 from .forward import ForwardPass
@@ -125,6 +126,17 @@ def leaving_no_trace(things: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
+def probing(function: Any) -> Iterator[None]:
+    """For further calls of a loss or a metric, which may count them, or keep what it is given."""
+    reached = Snapshot({"": function}, skip=lambda it: is_array(it) or is_service(it), limit=1000)
+    with leaving_no_trace([each.value for each in reached.watched.values()]):
+        try:
+            yield
+        finally:
+            reached.revert()
+
+
+@contextmanager
 def saving_if_stopped(
     tracker: Tracker, things: Sequence[Any], loaders: Sequence[Any]
 ) -> Iterator[None]:
@@ -176,7 +188,7 @@ def _note_state(things: Sequence[Any]) -> Callable[[], None]:
 
     Returns a function that puts them back.
     """
-    models = torch.nn.ModuleList(each for each in things if isinstance(each, torch.nn.Module))
+    models = torch.nn.ModuleList(each for each in things if is_a(each, "torch.nn", "Module"))
     modules = [(module, module.training) for module in models.modules()]
     spaces = [space for m, _ in modules for space in (vars(m), vars(m).get("_buffers"))]
     copies = [(space, dict(space)) for space in spaces if isinstance(space, dict)]

@@ -29,7 +29,16 @@ from torch.utils._pytree import tree_leaves
 from ..batches import map_tensors
 from ..metrics import to_scalar
 from ..result import Refusal, corrupts_cuda_context, is_out_of_memory
-from .forward import Metric, Reduction, ReductionWatcher, StepOutput, is_metric_object, score
+from .forward import (
+    ForwardPass,
+    Metric,
+    Reduction,
+    ReductionWatcher,
+    StepOutput,
+    is_metric_object,
+    score,
+)
+from .resume_check import probing
 
 MAX_KEPT_BYTES = 256 << 20
 MAX_PAIRED_SAMPLES = 10_000
@@ -122,7 +131,7 @@ class WholeSet:
     """Every rank calls ``measure``. Rank 0 is given all ranks' results, in the order of the set."""
 
     def __init__(
-        self, loss: Metric | None, metrics: Mapping[str, Any], loss_decides: bool, full_size: int
+        self, step: ForwardPass, metrics: Mapping[str, Any], loss_decides: bool, full_size: int
     ) -> None:
         """Unless ``loss_decides`` which model wins, the loss is never refused.
 
@@ -130,7 +139,8 @@ class WholeSet:
         """
         self.objects = MetricObjects(metrics)
         self._metrics = {n: each for n, each in metrics.items() if not is_metric_object(each)}
-        self._functions = ({"loss": loss} if loss else {}) | self._metrics
+        self._given = {"loss": step.loss} | self._metrics
+        self._functions = ({} if step.loss is None else {"loss": step.mean_loss}) | self._metrics
         self._loss_decides, self._full_size = loss_decides, full_size
         self.batches: list[BatchScores] = []
         self._measured = self._measured_bytes = self._kept_bytes = 0
@@ -171,7 +181,8 @@ class WholeSet:
         # One batch alone can't show whether batches add up.
         if self._is_keeping and self._kept_bytes > MAX_KEPT_BYTES and len(self.batches) > 1:
             for name in self._inexact(self.batches):
-                self._check_adds_up(name)
+                with probing(self._given[name]):
+                    self._check_adds_up(name)
             self._is_keeping = False
             for each in self.batches:
                 each.pair = None
@@ -179,9 +190,11 @@ class WholeSet:
     def read(self) -> dict[str, float]:
         results, inexact = {}, self._inexact(self.batches)
         for name in dict.fromkeys(name for each in self.batches for name in each.values):
-            whole = self._at_once(name) if name in inexact else None
-            if whole is None and name in inexact:
-                self._check_is_sum(name)
+            whole = None
+            if name in inexact and self.batches[1:]:
+                with probing(self._given[name]):
+                    if (whole := self._at_once(name)) is None:
+                        self._check_is_sum(name)
             results[name] = self._by_batch(name) if whole is None else whole
             if name in inexact and self._has_fixed_divisor(name, results[name]):
                 results[name] *= self.batches[0].size / sum(each.size for each in self.batches)
@@ -217,7 +230,7 @@ class WholeSet:
 
     def _check_is_sum(self, name: str) -> None:
         last, function = self.batches[-1], self._functions[name]
-        if self.batches[1:] and is_sum(function, last.pair, last.size, last.values[name][1]):
+        if is_sum(function, last.pair, last.size, last.values[name][1]):
             self._summed.add(name)
 
     def _check_adds_up(self, name: str) -> None:

@@ -1263,12 +1263,13 @@ FITS = {
     "torchdata's nodes": lambda: {"train": nodes.Loader(nodes.IterableWrapper(batches(32)))},
     "stream": lambda: {"train": DataLoader(Stream(), 6)},
     "stream in rounds": lambda: {"train": DataLoader(Stream(), 6), "steps_per_epoch": 3},
+    "traced model": lambda: {"model": torch.jit.trace(network(dropout=0), torch.ones(2, 4))},
     "lazy layer": lambda: {"model": nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(2))},
     "parameter outside the model": with_outside_parameter,
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("name", FITS)
 def test_fit_saves_what_changes_on_the_model_the_loss_and_the_data(name, tmp_path, caplog):
     def objective(trial, root):
@@ -1276,7 +1277,7 @@ def test_fit_saves_what_changes_on_the_model_the_loss_and_the_data(name, tmp_pat
 
     for check in (2, 3, 10):
         assert_resumes(objective, tmp_path / str(check), check)
-    assert "no longer fits" not in caplog.text
+    assert "no longer fits" not in caplog.text and "not resumable" not in caplog.text
 
 
 def test_fit_resumes_within_a_loader_that_accelerate_has_prepared(tmp_path):

@@ -419,3 +419,22 @@ def test_a_function_may_take_the_logits_from_the_output_by_itself():
         for given in ({"loss": mistaken}, {"metrics": {"m": mistaken}}):
             with pytest.raises(IndexError, match="out of bounds"):
                 evaluate(model, batches(), **given)
+
+
+def test_a_loss_with_a_state_is_left_as_one_call_for_each_batch_leaves_it():
+    class Centered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+            self.register_buffer("center", torch.zeros(2))
+
+        def forward(self, output, target):
+            self.calls += 1
+            self.center.lerp_(output.detach().mean(0), 0.5)
+            return (output - self.center).square().mean().sqrt()
+
+    model, ours, plain = network().eval(), Centered(), Centered()
+    evaluate(model, batches(), loss=lambda *pair: ours(*pair))
+    for x, y in batches():
+        plain(model(x), y)
+    assert ours.calls == 3 and ours.center.equal(plain.center)
