@@ -21,6 +21,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from pathlib import PurePath
 from types import (
     BuiltinMethodType,
@@ -336,6 +337,8 @@ class LoopSnapshot(Snapshot):
         if kind is FunctionType and id(thing.__code__) in self._paths and not thing.__closure__:
             parts = thing.__code__, thing.__globals__, thing.__defaults__, thing.__kwdefaults__
             return _function, (*parts, vars(thing))
+        if kind is FunctionType and (outer := _outer_function(thing)):
+            return _inner_function, (outer, thing.__qualname__)
         if kind is GeneratorType and thing.gi_frame is None:
             return iter, ((),)
         if is_a(thing, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
@@ -497,6 +500,23 @@ def _function(code: Any, namespace: Any, defaults: Any, keywords: Any, attribute
     function = FunctionType(code, namespace, argdefs=defaults)
     function.__kwdefaults__, function.__dict__ = keywords, attributes
     return function
+
+
+def _outer_function(function: FunctionType) -> FunctionType | None:
+    """That of a library which can make this one again, such as a hook that it has registered."""
+    outer, is_inner, name = function.__qualname__.partition(".<locals>.")
+    has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    with suppress(KeyError, AttributeError, StopIteration):
+        if is_inner and name.isidentifier() and not (has_state or vars(function)):
+            found: FunctionType = attrgetter(outer)(sys.modules[function.__module__])
+            is_same = _inner_function(found, function.__qualname__).__code__ is function.__code__
+            return found if is_same else None
+    return None
+
+
+def _inner_function(outer: FunctionType, name: str) -> FunctionType:
+    code = next(each for each in nested_code(outer.__code__) if each.co_qualname == name)
+    return FunctionType(code, outer.__globals__)
 
 
 def _is_partly_seen(watched: Watched) -> bool:

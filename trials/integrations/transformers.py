@@ -33,7 +33,7 @@ from ..checkpoint.best_weights import TrainableOnly
 from ..checkpoint.objects import load_state
 from ..checkpoint.store import Checkpoint, CheckpointMismatch
 from ..context import current_ranks
-from ..introspection import is_a, is_plain, is_users_class, per_class
+from ..introspection import is_a, is_plain, module_of, per_class
 from ..object_state import Variable
 from ..place_in_data import LoaderPass
 from ..result import Refusal
@@ -374,13 +374,18 @@ class _Attributes(UserDict[str, Any]):
 
 
 def _own_attributes(trainer: Any) -> list[str]:
-    """Those that only the user's code sets on its subclass, such as a count or a teacher."""
-    if not is_users_class(type(trainer)):
+    """Those that only a subclass sets, such as a count, a teacher or a loss with weights."""
+    if not _is_added(type(trainer)):
         return []
     stored = {True: {n for n, v in vars(trainer).items() if is_plain(v)}, False: set()}
     for kind in type(trainer).__mro__:
-        stored[is_users_class(kind)] |= _stored_by(kind)
+        stored[_is_added(kind)] |= _stored_by(kind)
     return sorted(stored[True] - stored[False])
+
+
+def _is_added(kind: type) -> bool:
+    """By the user, or by a library such as TRL or Sentence Transformers."""
+    return not module_of(kind).startswith(("transformers.", "builtins"))
 
 
 @per_class

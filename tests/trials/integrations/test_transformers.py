@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import optuna
+import peft
 import pytest
 import torch
 import transformers
@@ -103,6 +104,24 @@ class Annealing(transformers.Trainer):
         return loss / self.seen if model.training else loss
 
 
+class OfALibrary(transformers.Trainer):
+    """It has a layer beside the model, and registers a hook as it trains, as those of TRL do."""
+
+    __module__ = peft.__name__
+
+    def __init__(self, **parts):
+        super().__init__(**parts)
+        self.norm = torch.nn.BatchNorm1d(1, affine=False)
+
+    def compute_loss(self, model, *arguments, **options):
+        loss = super().compute_loss(model, *arguments, **options)
+        if not model.training:
+            return loss
+        model.enable_input_require_grads()
+        self.norm(loss.detach().expand(2, 1))
+        return loss / self.norm.running_mean[0]
+
+
 class Initialising(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, optimizer, **others):
         torch.nn.init.ones_(model.classifier.weight)
@@ -175,6 +194,7 @@ SETTINGS = {
         "metric_for_best_model": "loss",
     },
     "subclass": {"kind": Annealing, "logging_strategy": "epoch"},
+    "library's subclass": {"kind": OfALibrary},
     "by steps": {"eval_strategy": "steps", "eval_steps": 4, "max_steps": 14},
     "accumulated": {"eval_strategy": "steps", "eval_steps": 2, "gradient_accumulation_steps": 2},
     "no length": {
