@@ -62,11 +62,11 @@ class LoaderPass:
 
 def own_state(loader: Any, *, may_start: bool = True) -> Any:
     """A copy of its ``state_dict``, or ``None``. Asking torchdata's loader for that starts it."""
-    may_ask = _saves_place(loader) and (may_start or not hasattr(loader, "next_iter_state"))
+    may_ask = saves_place(loader) and (may_start or not hasattr(loader, "next_iter_state"))
     return copy.deepcopy(loader.state_dict()) if may_ask else None
 
 
-def _saves_place(loader: Any) -> bool:
+def saves_place(loader: Any) -> bool:
     """That of ``torchdata.nodes`` would begin another pass if its state lay at the end of one."""
     return is_stateful(loader) and not is_a(loader, "torchdata.nodes", "Loader")
 
@@ -111,7 +111,7 @@ class _CountedPass(LoaderPass):
     def resume(self, batches: Iterable[Any], state: Mapping[str, Any]) -> Iterator[Any]:
         """The batches that are left."""
         self._first, self._after_first_batch = state["start"], state["after_first_batch"]
-        now, has_state, left = state["now"], _saves_place(self._loader), iter(())
+        now, has_state, left = state["now"], saves_place(self._loader), iter(())
         knows_its_place = has_state and described(now["loader"]) != self._after_first_batch
         go_to = partial(_load_source, self._loader, self._generators)
         if state["is_over"] and (has_state or not isinstance(batches, Iterator)):
@@ -211,7 +211,7 @@ class FitData:
         ``roots`` has the loaders as the user gave them, before ranks shared them out.
         """
         self._variables = variables
-        restored = [self._train] if _saves_place(self._train) else []
+        restored = [self._train] if saves_place(self._train) else []
         if restored and not is_stateful(dataset := getattr(self._train, "dataset", None)):
             roots = roots | {"train.dataset": dataset}
         # A stream is replayed from its start, which puts its state right. Ready batches have

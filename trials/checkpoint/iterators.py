@@ -174,11 +174,13 @@ def reduce_loader_iterator(batches: Any, loaders: Iterable[Any]) -> Any:
 
 
 def _loader_iterator(loader: Any, drawn: int, order: Iterator[Any] | None) -> Any:
-    batches = iter(loader)
+    """It leaves the global generators as they were."""
+    outer, batches = _random_state(), iter(loader)
     if order is None:  # Workers have fetched ahead, so the rest of this pass gets a new order.
         skip(batches, drawn)
     else:
         batches._sampler_iter, batches._num_yielded = order, drawn
+    _set_random_state(outer)
     return batches
 
 

@@ -316,8 +316,14 @@ class LoopSnapshot(Snapshot):
             put_state(old, state_of(Change(new)))
 
     def set_up(self) -> tuple[str, list[str]]:
-        """Signs of the data that the set-up has made, and which of them the loop has changed."""
-        return self._signs_as_text, sorted(self._touched.keys() & self._signs.keys())
+        """Signs of the set-up's data, and those that the loop has changed or replaced."""
+
+        def is_changed(path: str) -> bool:
+            each = self.watched[path]
+            replaced = self._touched.get(each.parent.path) if each.parent else None
+            return path in self._touched or not each.names.isdisjoint(replaced or ())
+
+        return self._signs_as_text, sorted(filter(is_changed, self._signs))
 
     def check_set_up(self, saved: tuple[str, list[str]]) -> None:
         """What has not changed is not saved, so it has to come from the set-up again."""
@@ -436,12 +442,17 @@ class LoopSnapshot(Snapshot):
         return replaced
 
     def _without_services(self, path: str, content: ObjectState) -> ObjectState:
-        """A handle that is opened on first use is left out, and so is opened again."""
+        """A handle that is opened on first use is left out, and so is opened again.
+
+        So is a class that a library makes on first use, as PyTorch Forecasting does for outputs.
+        """
         if not content.is_update:
             return content
         before = self.watched[path].members or {}
 
         def is_left(key: Any, new: Any) -> bool:
+            if type(new) is type and "<locals>" in new.__qualname__:
+                return not is_users_class(new) and key not in before
             is_handle = is_service(new) or type(new) is np.memmap
             is_handle &= not is_a(new, "concurrent.futures", "Future")  # That holds a result.
             is_log = own_files.is_file(new) and not new.closed and new.writable()

@@ -26,7 +26,7 @@ from ..checkpoint.iterators import weights_in_use
 from ..checkpoint.objects import load_state
 from ..checkpoint.store import NotTheSameTrial
 from ..introspection import is_stateful, is_tensor, is_users
-from ..place_in_data import described, own_state
+from ..place_in_data import described, own_state, saves_place
 from ..snapshot import Unsavable
 from .driver import Driver, Overrides
 
@@ -333,7 +333,7 @@ class LightningResume:
         self._at_start = place.get("at_start", [])
         first_state = self._after_first_batch = place.get("after_first_batch")
         is_static = first_state is not None and described(self._loader_states) == first_state
-        knows_its_place = all(map(is_stateful, loaders)) and not is_static
+        knows_its_place = all(map(saves_place, loaders)) and not is_static
         self._load_loader_states(self._loader_states if knows_its_place else self._at_start)
         again = self._driver.begin_pass(loaders, saved["random"]["iter"])
         fetcher.iterator = iter(fetcher.combined_loader)

@@ -575,6 +575,35 @@ def test_a_librarys_loader_that_is_its_own_iterator_starts_each_pass_anew(check,
     assert_resumes(objective, tmp_path, check)
 
 
+def test_a_class_that_a_library_makes_on_first_use_is_made_again(tmp_path, caplog):
+    def objective(trial, root):
+        model = network()
+        with trialyard.observe(trial, epochs=3, **QUIET) as run:
+            for epoch in run.epochs():
+                vars(model).setdefault("output_class", make_class("torch"))
+                run.report(epoch)
+
+    def make_class(module):
+        return type("Output", (), {"__module__": module, "__qualname__": "make.<locals>.Output"})
+
+    assert_resumes(objective, tmp_path, 2)
+    assert "not resumable" not in caplog.text
+
+
+def test_a_tensor_that_the_loop_replaces_may_start_with_another_value(tmp_path, caplog):
+    """As a metric's sum does, which Lightning has restored by then."""
+    starts = iter([0.0, 0.0, 5.0])
+
+    def objective(trial, root):
+        meter = SimpleNamespace(total=torch.tensor(next(starts)))
+        with trialyard.observe(trial, epochs=3, **QUIET) as run:
+            for epoch in run.epochs():
+                meter.total = meter.total + epoch
+                run.report(meter.total)
+
+    assert_resumes(objective, tmp_path, 2)
+
+
 def test_an_import_in_the_objective_leaves_the_trials_draws_alone(tmp_path, monkeypatch):
     def objective(trial):
         importlib.import_module("seeds_and_draws")
