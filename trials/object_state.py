@@ -289,7 +289,9 @@ def _tensor_checksum(tensor: Any) -> int:
     if not is_small:
         end = len(memory) // _ROW_BYTES * _ROW_BYTES
         table = memory[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
-        memory = torch.cat([*(table.sum(axis).view(torch.uint8) for axis in (0, 1)), memory[end:]])
+        sums = (table.sum(axis).view(torch.uint8) for axis in (0, 1))
+        # The last row comes whole, since flipping every sign of a float64 leaves the sums alone.
+        memory = torch.cat([*sums, memory[end - _ROW_BYTES :]])
     return zlib.crc32(memory.cpu().numpy().data)
 
 

@@ -67,7 +67,10 @@ def own_state(loader: Any, *, may_start: bool = True) -> Any:
 
 
 def saves_place(loader: Any) -> bool:
-    """That of ``torchdata.nodes`` would begin another pass if its state lay at the end of one."""
+    """Whether its ``state_dict`` is to be used within a pass.
+
+    The loader of ``torchdata.nodes`` would begin another pass if its state lay at the end of one.
+    """
     return is_stateful(loader) and not is_a(loader, "torchdata.nodes", "Loader")
 
 

@@ -88,6 +88,8 @@ class CountedIterator:
         found = getattr(object.__getattribute__(self, "wrapped"), name)
         if name in _DRAWING_METHODS:
             self._uncounted = name
+        elif name == "reset":  # It is then like the new one that a resume gets.
+            self._drawn, self._random_before = 0, {}
         return found
 
     def place(self) -> tuple[int, dict[int, list[Any]], list[dict[str, float]]]:

@@ -646,13 +646,14 @@ def _is_service_class(kind: type) -> bool | None:
 def _is_iterator(thing: object) -> bool:
     """One of the user's own class is not counted, since its attributes say where it is.
 
-    Nor is one that can start again: by ``reset``, or by an ``__iter__`` that does more than return.
+    Nor is a loader that is its own iterator. Its ``__iter__`` starts it again, and so uses some
+    attribute or function, whereas an iterator's only returns ``self``.
     """
     kind = type(thing)
     if not hasattr(kind, "__next__") or is_users_class(kind) or issubclass(kind, io.IOBase):
         return False
     code = getattr(getattr(kind, "__iter__", None), "__code__", None)
-    return not ((code and code.co_names) or hasattr(kind, "reset"))
+    return not (code and code.co_names)
 
 
 def _is_inside_iterator(watched: Watched | None) -> bool:

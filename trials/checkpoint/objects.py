@@ -358,10 +358,14 @@ def _undo_casts(optimizer: Any, saved: Any, devices: Mapping[int, Any]) -> None:
     has_hooks = any(hooks for name, hooks in vars(optimizer).items() if "state_dict_p" in name)
     if has_hooks or {module_of(each) for each in methods} != {"torch.optim.optimizer"}:
         return
+    # Only the scalars of torch's own have another dtype, so the rest may follow an edited model.
+    is_torchs = module_of(type(optimizer)).startswith("torch.")
     for index, _, own in _own_states(optimizer):
-        kept = {key: item for key, item in saved["state"].get(index, {}).items() if key in own}
-        cast = {k: v for k, v in kept.items() if is_tensor(v) or type(v) in (list, dict)}
-        own.update(on_devices(_placed_like(cast, own), devices.get(index)))
+        for key, item in saved["state"].get(index, {}).items():
+            is_nested = type(item) in (list, dict) and not is_torchs
+            if key in own and (is_nested or (is_tensor(item) and not (is_torchs and item.ndim))):
+                own[key] = _placed_like(item, own[key])
+        own.update(on_devices(own, devices.get(index)))
 
 
 def _placed_like(saved: Any, live: Any) -> Any:

@@ -60,7 +60,7 @@ class Report:
     is_listed: bool = False
     """Whether the name is indented, or lies within brackets, as in a list of settings."""
     is_bare: bool = False
-    """Whether no word says which data it is measured on, or that it is an improvement."""
+    """Whether it could be the training's: its name is a common one, and no word says more."""
     fold: int | None = None
     """The fold, or the repeated run, that the output has last named."""
     kinds: frozenset[str] = frozenset()

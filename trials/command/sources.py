@@ -144,6 +144,7 @@ _PHASE_AFTER = re.compile(
 _PHASE_HEADING = re.compile(
     rf"(?:^|\*\*\* )\W{{0,40}}+{_PHASE}(?: set)?(?: results?| metrics| scores?)?\W{{0,40}}$", re.I
 )
+_OF_ANY_PHASE = ("loss", "acc", "accuracy", "err", "error")
 _PRAISE = re.compile(r"\b(?:improved?|new|best|sav\w+)\b")
 _WORD = re.compile(r"[^\W\d]+(?:[-@]\d\b)?")
 _EPOCH = re.compile(rf"{_BEST}(?<!\w){_NOT_A_RATE}epoch{_COUNT}", re.IGNORECASE)
@@ -193,13 +194,13 @@ class _PrintedMetric(_Metric):
         is_validation = {"val", "eval"} & {*_PHASES.findall(self.name.lower())}
         kinds.add(TESTED if is_validation and _TEST_FIRST.match(before) else None)
         kinds.add(_MEAN.search(before[-40:]) and "mean")
-        word = _LABEL.search(before[-40:])
+        word, is_common = _LABEL.search(before[-40:]), self.name.lower() in _OF_ANY_PHASE
         return Report(
             self.value(matches[0], line),
             label="best" if after_best else word[1].lower() if word else "",
             wording=" ".join(_WORD.findall(_PRAISE.sub("", before[-200:].lower()))),
             is_listed=bool(_LISTED.match(before[-200:])),
-            is_bare=not (any(phases) or _PHASES.search(self.name) or _PRAISE.search(line.lower())),
+            is_bare=is_common and not (any(phases) or _PRAISE.search(line.lower())),
             kinds=frozenset(filter(None, kinds)),
         )
 

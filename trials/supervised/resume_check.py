@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from ..weights_only import cpu_copy, size_of
 from .forward import ForwardPass
 
 _SAMPLED = 64
+_MAX_ATTRIBUTE_ITEMS = 100_000  # A larger tensor that is no buffer is taken for data.
 
 
 class ResumeCheck:
@@ -126,14 +128,21 @@ def leaving_no_trace(things: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def probing(function: Any) -> Iterator[None]:
-    """For further calls of a loss or a metric, which may count them, or keep what it is given."""
-    reached = Snapshot({"": function}, skip=lambda it: is_array(it) or is_service(it), limit=1000)
-    with leaving_no_trace([each.value for each in reached.watched.values()]):
+def keeping_modules_of(loss: Any) -> Iterator[None]:
+    """Around further calls of a loss. The modules that it uses get their state back.
+
+    Such a module may count its calls for a warm-up, or keep a queue. Its other variables are left
+    alone, since other threads may share them.
+    """
+    near = partial(Snapshot, skip=lambda each: is_array(each) or is_service(each), limit=1000)
+    found = (each.value for each in near({"": loss}).watched.values())
+    modules = [each for each in found if is_a(each, "torch.nn", "Module")]
+    state = near({str(at): module for at, module in enumerate(modules)}, follow_globals=False)
+    with leaving_no_trace(modules):
         try:
             yield
         finally:
-            reached.revert()
+            state.revert()
 
 
 @contextmanager
@@ -188,12 +197,14 @@ def _note_state(things: Sequence[Any]) -> Callable[[], None]:
 
     Returns a function that puts them back.
     """
-    models = torch.nn.ModuleList(each for each in things if is_a(each, "torch.nn", "Module"))
+    models = torch.nn.ModuleList(each for each in things if isinstance(each, torch.nn.Module))
     modules = [(module, module.training) for module in models.modules()]
     spaces = [space for m, _ in modules for space in (vars(m), vars(m).get("_buffers"))]
     copies = [(space, dict(space)) for space in spaces if isinstance(space, dict)]
     lists = [(x, len(x)) for m, _ in modules for x in vars(m).values() if type(x) is list]
-    plain = (b for b in models.buffers() if type(b) is torch.Tensor)
+    plain = [b for b in models.buffers() if type(b) is torch.Tensor]
+    held = (x for m, _ in modules for x in vars(m).values() if type(x) is torch.Tensor)
+    plain += [x for x in held if x.numel() <= _MAX_ATTRIBUTE_ITEMS and not x.requires_grad]
     buffers = [(b, b.clone()) for b in plain if b.layout == torch.strided and not b.is_meta]
 
     def put_back() -> None:

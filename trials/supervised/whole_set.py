@@ -15,7 +15,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ from .forward import (
     is_metric_object,
     score,
 )
-from .resume_check import probing
+from .resume_check import keeping_modules_of
 
 MAX_KEPT_BYTES = 256 << 20
 MAX_PAIRED_SAMPLES = 10_000
@@ -139,7 +139,7 @@ class WholeSet:
         """
         self.objects = MetricObjects(metrics)
         self._metrics = {n: each for n, each in metrics.items() if not is_metric_object(each)}
-        self._given = {"loss": step.loss} | self._metrics
+        self._loss = step.loss
         self._functions = ({} if step.loss is None else {"loss": step.mean_loss}) | self._metrics
         self._loss_decides, self._full_size = loss_decides, full_size
         self.batches: list[BatchScores] = []
@@ -181,7 +181,7 @@ class WholeSet:
         # One batch alone can't show whether batches add up.
         if self._is_keeping and self._kept_bytes > MAX_KEPT_BYTES and len(self.batches) > 1:
             for name in self._inexact(self.batches):
-                with probing(self._given[name]):
+                with self._calling_again(name):
                     self._check_adds_up(name)
             self._is_keeping = False
             for each in self.batches:
@@ -192,13 +192,17 @@ class WholeSet:
         for name in dict.fromkeys(name for each in self.batches for name in each.values):
             whole = None
             if name in inexact and self.batches[1:]:
-                with probing(self._given[name]):
+                with self._calling_again(name):
                     if (whole := self._at_once(name)) is None:
                         self._check_is_sum(name)
             results[name] = self._by_batch(name) if whole is None else whole
             if name in inexact and self._has_fixed_divisor(name, results[name]):
                 results[name] *= self.batches[0].size / sum(each.size for each in self.batches)
         return results | self.objects.compute()
+
+    def _calling_again(self, name: str) -> AbstractContextManager[None]:
+        """The loss's state goes on into the training. A metric may keep what its last call made."""
+        return keeping_modules_of(self._loss) if name == "loss" else nullcontext()
 
     def _has_fixed_divisor(self, name: str, whole: float) -> bool:
         """Whether it divides a sum by the batch size, however many samples it is given.

@@ -537,6 +537,12 @@ STATES = {
         "if epoch == 1: optimizer.register_step_post_hook(shrink)",
         "0",
     ),
+    "iterator that is reset": (
+        "cells, read = np.nditer(np.arange(50)), []",
+        "read.append(int(next(cells)))",
+        "if epoch == 1: cells.reset()",
+        "read",
+    ),
     "private slots": ("slotted = Slotted()", "slotted.add()", "", "slotted.__extra__"),
     "expanded": ("one = torch.zeros(1)\nmany = one.expand(3)", "one += 1", "", "many.tolist()"),
     "rate as a tensor": (

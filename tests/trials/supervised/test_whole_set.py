@@ -425,11 +425,12 @@ def test_a_loss_with_a_state_is_left_as_one_call_for_each_batch_leaves_it():
     class Centered(nn.Module):
         def __init__(self):
             super().__init__()
-            self.calls = 0
+            self.calls, self.seen = 0, torch.zeros(())
             self.register_buffer("center", torch.zeros(2))
 
         def forward(self, output, target):
             self.calls += 1
+            self.seen += len(target)
             self.center.lerp_(output.detach().mean(0), 0.5)
             return (output - self.center).square().mean().sqrt()
 
@@ -437,4 +438,4 @@ def test_a_loss_with_a_state_is_left_as_one_call_for_each_batch_leaves_it():
     evaluate(model, batches(), loss=lambda *pair: ours(*pair))
     for x, y in batches():
         plain(model(x), y)
-    assert ours.calls == 3 and ours.center.equal(plain.center)
+    assert (ours.calls, ours.seen) == (3, 40) and ours.center.equal(plain.center)
