@@ -303,7 +303,10 @@ def load_state(thing: Any, state: Any, devices: Any = None) -> None:
         # This makes it do so now, before the generators are restored.
         thing.state_dict()
     if is_a(thing, "torchdata.nodes", "Loader"):
-        vars(thing)["_iter_for_state_dict"] = False  # Or it would ignore the state for one pass.
+        # Only `iter` applies its state, and skips that once after `state_dict` has started it.
+        if not vars(thing).get("_iter_for_state_dict"):  # The user holds an iterator already.
+            iter(thing)
+        vars(thing)["_iter_for_state_dict"] = False
 
 
 def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[int, Any]) -> None:

@@ -581,6 +581,18 @@ def test_a_librarys_loader_that_is_its_own_iterator_starts_each_pass_anew(check,
     assert_resumes(objective, tmp_path, check)
 
 
+def test_an_iterator_of_a_named_loader_of_nodes_goes_on_from_its_place(tmp_path):
+    def objective(trial, root):
+        items, seen = iter(loader := nodes.Loader(nodes.IterableWrapper(range(9)))), []
+        with trialyard.observe(trial, epochs=3, checkpoint={"data": loader}, **QUIET) as run:
+            for epoch in run.epochs():
+                seen.append(next(items))
+                run.report(epoch)
+        return seen
+
+    assert_resumes(objective, tmp_path, 2)
+
+
 def test_a_class_that_a_library_makes_on_first_use_is_made_again(tmp_path, caplog):
     def objective(trial, root):
         model = network()
