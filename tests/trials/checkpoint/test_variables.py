@@ -41,7 +41,6 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
-from torchdata import nodes
 from tqdm import tqdm
 from training import Ledger, Recorder, StopAt, attempt, batches, data, network, quick_fit
 
@@ -59,6 +58,12 @@ SHARED_LOADER = DataLoader(data(), 8, shuffle=True, generator=torch.Generator())
 def forever(items):
     while True:
         yield from items
+
+
+def loader_of_nodes(items):
+    from torchdata import nodes  # The check of the oldest versions runs this file without it.
+
+    return nodes.Loader(nodes.IterableWrapper(items))
 
 
 class Noisy(Dataset):
@@ -583,7 +588,7 @@ def test_a_librarys_loader_that_is_its_own_iterator_starts_each_pass_anew(check,
 
 def test_an_iterator_of_a_named_loader_of_nodes_goes_on_from_its_place(tmp_path):
     def objective(trial, root):
-        items, seen = iter(loader := nodes.Loader(nodes.IterableWrapper(range(9)))), []
+        items, seen = iter(loader := loader_of_nodes(range(9))), []
         with trialyard.observe(trial, epochs=3, checkpoint={"data": loader}, **QUIET) as run:
             for epoch in run.epochs():
                 seen.append(next(items))
@@ -1307,7 +1312,7 @@ FITS = {
     "scheduler inside a scheduler": with_inner_scheduler,
     "attribute, random in evaluation": lambda: {"model": Annealed(4, 2)},
     "dataset's generator": lambda: {"train": DataLoader(Noisy(), 4), "val": DataLoader(Noisy(), 8)},
-    "torchdata's nodes": lambda: {"train": nodes.Loader(nodes.IterableWrapper(batches(32)))},
+    "torchdata's nodes": lambda: {"train": loader_of_nodes(batches(32))},
     "stream": lambda: {"train": DataLoader(Stream(), 6)},
     "stream in rounds": lambda: {"train": DataLoader(Stream(), 6), "steps_per_epoch": 3},
     "traced model": lambda: {"model": torch.jit.trace(network(dropout=0), torch.ones(2, 4))},
