@@ -61,7 +61,7 @@ def forever(items):
 
 
 def loader_of_nodes(items):
-    from torchdata import nodes  # The check of the oldest versions runs this file without it.
+    from torchdata import nodes  # The check of a fresh install runs this file without it.
 
     return nodes.Loader(nodes.IterableWrapper(items))
 
