@@ -108,6 +108,7 @@ is_tensor = instance_test("torch.Tensor")
 is_array = instance_test(
     "numpy.ndarray", "torch.Tensor", "pandas.DataFrame", "pandas.Series", "pandas.Index"
 )
+is_optimizer = instance_test("torch.optim.Optimizer")
 is_lru_cache = instance_test("functools._lru_cache_wrapper")
 _is_random = instance_test(
     "numpy.random.Generator", "numpy.random.RandomState", "random.Random", "torch.Generator"

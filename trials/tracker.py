@@ -104,7 +104,8 @@ class Tracker:
 
         ``take_snapshot`` is called between the end of the set-up and the restoring.
         """
-        self.has_started, self.context.take_present = True, None
+        self.has_started = True
+        self.context.take_present = None  # That of an earlier run.
         self._set_open(True)
         return self._decision_after(lambda: self._start(take_snapshot))
 

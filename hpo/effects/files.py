@@ -283,22 +283,23 @@ class FileWatcher:
 
     def _on_access(self, name: str, how: Access) -> None:
         if how == "list":
-            return self._note_listing(name)
+            self._note_listing(name)
+            return
         if how == "read":
             is_named = name.rpartition("/")[2] in self._file_names  # Not each file of a data set.
             if is_named and (path := self._path(name)) and path not in self._read:
                 self._read[path] = _state(path)
             elif len(self._first_reads) < _FIRST_READS and not name.endswith((".py", ".pyc")):
                 self._first_reads |= set() if self._path(name) in self._written else {name}
-            return None
+            return
         is_draft = name.endswith(DRAFT_SUFFIX) and name.startswith(self._own)  # There are many.
         if is_draft or not (self._undo and (path := self._path(name))):
-            return None
+            return
         is_append = how == "append" or self._number is None
         if path in self._written and (is_append or self._written[path] != "append"):
-            return None
+            return
         if how == "overwrite" and path.is_dir():  # `tempfile` names the folder in its file's place.
-            return None
+            return
         self._written[path] = how
         if not is_append:
             self._journal.add(path, trial=self._number, worker=self._worker)
@@ -306,7 +307,7 @@ class FileWatcher:
                 read = dict(self._read)  # Our copy is no reading of the trial's.
                 keep_original(path, self._undo, by_link=how == "remove")
                 self._read = read
-            return None
+            return
         if how == "overwrite":  # By a callback.
             self._journal.add(path, is_unseen=True)
         if not path.exists():

@@ -38,10 +38,10 @@ import numpy as np
 from ...observers import Observer
 from ..batches import on_devices
 from ..introspection import (
-    instance_test,
     is_a,
     is_array,
     is_lru_cache,
+    is_optimizer,
     is_plain,
     is_standard,
     is_stateful,
@@ -91,7 +91,6 @@ _SETTINGS = (SimpleNamespace, Namespace, dict, Variable)
 _MAX_OBJECTS = 200_000  # A model has about 15 for each of its modules.
 _MAX_COMPARED = 64
 _INTERPRETER = os.urandom(8)  # With a process id, it tells this process from any other.
-_is_optimizer = instance_test("torch.optim.Optimizer")
 
 
 class LoopSnapshot(Snapshot):
@@ -112,7 +111,7 @@ class LoopSnapshot(Snapshot):
         self._observers = {id(each) for each in roots.values() if issubclass(type(each), Observer)}
         self._loaders = {id(each) for each in restored if is_stateful_data(each)}
         self._saved_elsewhere = {id(part): part for each in restored for part in _parts_saved(each)}
-        self._restored_optimizers = list(filter(_is_optimizer, restored))
+        self._restored_optimizers = list(filter(is_optimizer, restored))
         self._saved_elsewhere |= {id(each): each for each in unsaved}
 
         shared = {"objective": objective} if objective else None
@@ -189,7 +188,7 @@ class LoopSnapshot(Snapshot):
 
     def watch_gradients(self) -> None:
         """It costs each step a hook, so it is for a loop that does not say when it updates."""
-        optimizers = filter(_is_optimizer, self._things)
+        optimizers = filter(is_optimizer, self._things)
         self.gradients = tensors.Gradients(optimizers, (tensor for tensor, _ in self._tensors))
 
     def capture(self) -> bytes:
@@ -607,7 +606,7 @@ def is_stateful_data(thing: object) -> bool:
 
 def _parts_saved(thing: Any) -> list[Any]:
     """The large parts of an object in ``checkpoint=``, which the weights file holds."""
-    if _is_optimizer(thing):
+    if is_optimizer(thing):
         return [thing.state]
     if is_a(thing, "torch.nn", "Module"):
         parts = list(thing.state_dict(keep_vars=True).values())

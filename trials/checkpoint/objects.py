@@ -17,7 +17,7 @@ from ...storage.attrs import users_own
 from ...storage.files import retried
 from ..batches import devices_in, has_gpu, on_devices
 from ..context import current_ranks
-from ..introspection import instance_test, is_a, is_generator, is_stateful, is_tensor, module_of
+from ..introspection import is_a, is_generator, is_optimizer, is_stateful, is_tensor, module_of
 from ..result import corrupts_cuda_context, is_out_of_memory
 from .best_weights import TrainableOnly, Validations
 from .in_place import InPlaceReader
@@ -30,7 +30,6 @@ _BACKUP_IN_MEMORY_BYTES = 8 << 20
 # The names that torch's layers use. Another may make sense only with one that is not saved.
 _OF_MODULES = ("training", "track_running_stats", "momentum", "p")
 _MISSING = object()
-_is_optimizer = instance_test("torch.optim.Optimizer")
 
 
 class Stateful(Protocol):
@@ -146,7 +145,7 @@ class UserObjects:
             return
         is_first = not current_ranks().rank
         # Models and optimizers are alike on all ranks. Anything else may be this rank's own.
-        own = (n for n, t in self._objects.items() if not (_has_weights(t) or _is_optimizer(t)))
+        own = (n for n, t in self._objects.items() if not (_has_weights(t) or is_optimizer(t)))
         states = _states(self._objects if is_first else {name: self._objects[name] for name in own})
         if checkpoint.state is not None:
             checkpoint.state["devices"] = self._devices_in(states)
@@ -164,7 +163,7 @@ class UserObjects:
         if not has_gpu():
             return {}
         others = {n: t for n, t in self._objects.items() if not _has_weights(t)}
-        parts = {n: _kept_apart(t) if _is_optimizer(t) else states[n] for n, t in others.items()}
+        parts = {n: _kept_apart(t) if is_optimizer(t) else states[n] for n, t in others.items()}
         return devices_in(parts) or {}
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -215,15 +214,12 @@ class UserObjects:
         return {n: t for n, t in things if is_stateful_data(t) or isinstance(t, GeneratorState)}
 
     def _reader(self, checkpoint: Checkpoint, states: Mapping[str, Any]) -> InPlaceReader:
-        import torch
-
         live, devices = {}, {}
         for name, thing in self._objects.items():
-            if isinstance(thing, torch.nn.Module | torch.optim.Optimizer | TrainableOnly):
+            if _has_weights(thing) or is_optimizer(thing):
                 live[name] = states[name]
-            if isinstance(thing, torch.optim.Optimizer):
-                parameters = (p for group in thing.param_groups for p in group["params"])
-                devices[name] = {"state": {i: p.device for i, p in enumerate(parameters)}}
+            if is_optimizer(thing):
+                devices[name] = {"state": {i: p.device for i, p in enumerate(_parameters(thing))}}
         return InPlaceReader(checkpoint.weights_file, live, devices)
 
     def _load(self, states: Mapping[str, Any], devices: Mapping[str, Any]) -> None:
@@ -291,9 +287,9 @@ def load_state(thing: Any, state: Any, devices: Any = None) -> None:
     """``devices`` is from ``devices_in``, for the tensors that have no live twin to go by."""
     if is_a(thing, "accelerate.optimizer", "AcceleratedOptimizer"):
         thing = thing.optimizer
-    if _is_optimizer(thing) and "state" in vars(thing):
+    if is_optimizer(thing) and "state" in vars(thing):
         _load_optimizer(thing, state, devices or {})
-    elif _is_optimizer(thing) or _has_weights(thing):
+    elif is_optimizer(thing) or _has_weights(thing):
         thing.load_state_dict(state)
     else:  # Many just assign what they are given, so it has to be on the right device already.
         live = None if isinstance(thing, Iterable) else thing.state_dict()
@@ -335,10 +331,14 @@ def _load_optimizer(optimizer: Any, state: Any, devices: Mapping[int, Any]) -> N
     vars(optimizer).update(param_groups=groups, state=own)  # A wrapper's groups may be a property.
 
 
+def _parameters(optimizer: Any) -> Iterator[Any]:
+    """In the order in which its state dict numbers them."""
+    return (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+
+
 def _own_states(optimizer: Any) -> Iterator[tuple[int, Any, dict[Any, Any]]]:
     """Each parameter that has a state: its index in a state dict, itself, and that state."""
-    parameters = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
-    for index, weights in enumerate(parameters):
+    for index, weights in enumerate(_parameters(optimizer)):
         if type(own := getattr(optimizer, "state", {}).get(weights)) is dict:
             yield index, weights, own
 

@@ -225,7 +225,8 @@ class ArrayReducer:
         return _array_view, (holder, array.shape, array.dtype, offset, array.strides)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        own, memory, self._has_met_tensor = tensor.detach(), _memory_of(tensor), True
+        self._has_met_tensor = True
+        own, memory = tensor.detach(), _memory_of(tensor)
         is_lazy = tensor.is_conj() or tensor.is_neg()
         is_whole = memory.nbytes() <= tensor.nbytes
         holder = None if is_lazy else self._holder_of(memory, _Memory(own) if is_whole else None)
