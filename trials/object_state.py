@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .introspection import (
+    instance_test,
     is_a,
     is_array,
     is_generator,
@@ -42,6 +43,9 @@ _MAX_SCANNED = 100_000  # A dict can be sampled only by walking through it.
 
 _CHANGEABLE_CONTAINERS = (dict, list, deque, set)
 _BUFFERS = (bytearray, ArrayType)
+# Their attributes don't show their data, so they are saved whole, by their own `__setstate__`.
+_is_polars = instance_test("polars.DataFrame", "polars.Series")
+_is_image = instance_test("PIL.Image.Image")
 
 # Attributes that hold or describe a part of this process, by the class that has them.
 _OF_THE_PROCESS = {
@@ -163,7 +167,7 @@ def _sample_step(items: Sized) -> int:
 def _attributes(value: Any) -> dict[str, Any] | None:
     if type(value) is Variable:
         return value.members()
-    if issubclass(type(value), io.IOBase):
+    if issubclass(type(value), io.IOBase) or _is_polars(value) or _is_image(value):
         return None
     if issubclass(type(value), type | ModuleType):
         hidden = ("__", "_abc_")
@@ -215,6 +219,10 @@ def bytes_of(value: Any) -> int:
     with suppress(Exception):
         if is_a(value, "pandas", "DataFrame"):
             return int(sum(getattr(kind, "itemsize", 8) for kind in value.dtypes) * len(value))
+        if _is_polars(value):
+            return int(value.estimated_size())
+        if _is_image(value):
+            return 4 * math.prod(value.size)
         return int(value.nbytes) if is_array(value) else 0
     return 0
 
@@ -224,6 +232,13 @@ def checksum_of(value: Any, is_sampled: bool = False) -> object:
     with suppress(Exception):
         if is_array(value):
             return _array_checksum(value, is_sampled)
+        if _is_polars(value):
+            frame = sys.modules["polars"].DataFrame(value)
+            rows = frame.gather_every(len(frame) // SAMPLE_ITEMS + 1) if is_sampled else frame
+            hashes = rows.hash_rows().to_numpy().tobytes() if len(rows) else b""
+            return len(frame), repr(frame.schema), zlib.crc32(hashes)
+        if _is_image(value):
+            return value.size, is_sampled or zlib.crc32(value.tobytes())
         if is_generator(value):
             return pickle.dumps(generator_state(value))
         if type(value) is GeneratorType:
@@ -423,6 +438,9 @@ def put_state(value: Any, saved: ObjectState) -> None:
             value[...] = content
     elif is_array(value):
         value.__setstate__(content.__getstate__())
+    elif _is_image(value) and list(content[1:3]) == [value.mode, value.size]:
+        # Into the pixels that it has, on which an ImageDraw goes on to draw.
+        value.paste(sys.modules["PIL.Image"].frombytes(value.mode, value.size, content[4]))
     elif (now := _attributes(value)) is not None:
         for name in now.keys() - content.keys():
             if type(value) is not Variable:

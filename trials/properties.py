@@ -20,6 +20,7 @@ PartsOf = Callable[[Any], Mapping[str, Any]]
 """Gives the state that an object's attributes don't show, by name."""
 
 _is_archive = instance_test("gzip.GzipFile", "zipfile.ZipFile", "tarfile.TarFile", "h5py.File")
+_COMPRESSORS = ("Compress", "BZ2Compressor", "LZMACompressor")
 _has_outside_state = instance_test(
     "ale_py.ALEInterface", "Box2D.b2World", "mujoco.MjData", "multiprocessing.connection.Connection"
 )
@@ -42,6 +43,22 @@ class Properties(UserDict[str, Any]):
 
     def variables(self) -> dict[str, Variable]:
         return {name: Variable(name, self) for name in self}
+
+
+def mark(read: Callable[[], object]) -> dict[str, Variable]:
+    """For state that can't be put back: what ``read`` gives shows a change, and can't be saved."""
+    return Properties(state=(lambda: _Mark(read()), lambda _: None)).variables()
+
+
+class _Mark(str):
+    def __reduce__(self) -> Any:
+        raise TypeError("nothing can put it back as it was")
+
+
+def library_globals() -> dict[str, Any]:
+    """Those in which a library keeps what it learns."""
+    store = getattr(sys.modules.get("pyro"), "get_param_store", None)
+    return {"pyro.get_param_store()": store()} if store else {}
 
 
 def torch_settings() -> Properties:
@@ -102,9 +119,10 @@ STATE_IN_C: dict[str, PartsOf] = {
 def is_out_of_reach(thing: Any) -> bool:
     """Whether its use changes it in a way that nothing can put back.
 
-    That holds for a simulator, a pipe to another process, and an archive that is being written.
+    That holds for a simulator, a pipe to another process, a compressor, and an archive that is
+    being written.
     """
-    if _has_outside_state(thing):
+    if _has_outside_state(thing) or type(thing).__name__ in _COMPRESSORS:
         return not getattr(thing, "closed", False)
     thing = thing.buffer if type(thing) is io.TextIOWrapper else thing
     if not (_is_archive(thing) and thing and getattr(thing, "fp", True)):

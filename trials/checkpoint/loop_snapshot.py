@@ -13,6 +13,7 @@ import random
 import re
 import sys
 import threading
+import weakref
 import zlib
 from argparse import Namespace
 from collections import deque
@@ -66,7 +67,14 @@ from ..object_state import (
     sample_of,
     state_of,
 )
-from ..properties import STATE_IN_C, Properties, environment_in, is_out_of_reach, parts_by_class
+from ..properties import (
+    STATE_IN_C,
+    Properties,
+    environment_in,
+    is_out_of_reach,
+    mark,
+    parts_by_class,
+)
 from ..snapshot import CONTAINERS, Snapshot, Unsavable, is_shared, lineage
 from . import iterators, own_files, tensors
 from .iterators import CountedIterator
@@ -344,6 +352,8 @@ class LoopSnapshot(Snapshot):
             return _function, (*parts, vars(thing))
         if kind is FunctionType and (outer := _outer_function(thing)):
             return _inner_function, (outer, thing.__qualname__)
+        if kind is weakref.ref and is_tensor(thing()):  # Pyro's parameters have those.
+            return weakref.ref, (thing(),)
         if kind is GeneratorType and thing.gi_frame is None:
             return iter, ((),)
         if is_a(thing, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
@@ -563,7 +573,20 @@ def _attribute(name: str, owner: Any) -> Mapping[str, Variable]:
 
 def _numbers_of_thread(local: Any) -> Mapping[str, Variable]:
     """Its other attributes are usually connections, which each attempt opens for itself."""
-    return {n: Variable(n, vars(local)) for n, v in vars(local).items() if type(v) in (int, float)}
+    own = vars(local)
+
+    def read() -> str:
+        return json.dumps({name: each for name, each in own.items() if type(each) in (int, float)})
+
+    return Properties(numbers=(read, lambda text: own.update(json.loads(text)))).variables()
+
+
+def _trials_in_memory(study: Any) -> Mapping[str, Variable]:
+    """Of a study that the loop runs within the trial. One in a database lasts by itself."""
+    from ...storage.optuna_private import storage_of  # It imports Optuna.
+
+    is_in_memory = is_a(storage_of(study), "optuna.storages", "InMemoryStorage")
+    return mark(lambda: len(study.get_trials(deepcopy=False))) if is_in_memory else {}
 
 
 def _flag_of(event: Any) -> Mapping[str, Variable]:
@@ -584,6 +607,8 @@ _hidden_parts = parts_by_class(
         "multiprocessing.synchronize.Event": _flag_of,
         "threading.Event": _flag_of,
         "threading.local": _numbers_of_thread,
+        "optuna.Study": _trials_in_memory,
+        "tokenizers.Tokenizer": lambda each: mark(lambda: len(each.get_added_tokens_decoder())),
         "contextvars.ContextVar": lambda each: Properties(value=(each.get, each.set)).variables(),
         "queue.Queue": lambda each: {} if _has_own_threads() else {"queue": each.queue},
         **STATE_IN_C,

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..batches import devices_in, on_devices
 from ..introspection import is_tensor
+from .store import NotTheSameTrial
 
 
 def attached_to(tensor: Any) -> dict[str, Any]:
@@ -282,7 +283,18 @@ def _tensor_view(
     view = holder.detach().as_strided(*layout).detach()
     if is_parameter:
         return sys.modules["torch"].nn.Parameter(view, requires_grad)
-    return view.requires_grad_(requires_grad and is_leaf)
+    if not requires_grad or is_leaf:
+        return view.requires_grad_(requires_grad)
+    # Its graph is not saved. That matters only if it is used, which a sum of losses seldom is.
+    view.requires_grad_().register_hook(_miss_graph)
+    return view.clone()
+
+
+def _miss_graph(gradient: Any) -> None:
+    raise NotTheSameTrial(
+        "the loop goes back through a graph from before the checkpoint; call backward() within "
+        "the epoch, or detach() what the loop carries on"
+    )
 
 
 def _flat_tensor(memory: bytearray, dtype: Any, device: str | None) -> Any:

@@ -21,7 +21,7 @@ import numpy as np
 
 from ..context import current_context
 from ..introspection import is_a, is_users
-from ..properties import environment_in, torch_settings
+from ..properties import environment_in, library_globals, torch_settings
 from ..snapshot import Unsavable
 from . import frames, own_files
 from .clocks import ClockReadings
@@ -89,6 +89,7 @@ class Variables:
         objective = context.objective if context and self._is_main else None
         if self._is_main:
             parts |= {f"torch {n}": each for n, each in torch_settings().variables().items()}
+            parts |= library_globals()
             for frame in found:
                 parts |= environment_in(frame.f_code)
         with self._in_frames([]):

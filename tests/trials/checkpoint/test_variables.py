@@ -17,11 +17,14 @@ import random
 import re
 import shutil
 import sqlite3
+import sys
 import tempfile
 import textwrap
 import threading
 import time
 import uuid
+import weakref
+import zlib
 from array import array
 from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
@@ -475,8 +478,20 @@ STATES = {
     "of a thread or a context": (
         "own, context = threading.local(), ContextVar('count', default=0)\nown.count = 0",
         "own.count += 1; context.set(context.get() + 1)",
+        "own.late = getattr(own, 'late', 0) + epoch",
+        "own.count, own.late, context.get()",
+    ),
+    "picture": (
+        "from PIL import Image, ImageDraw\npen = ImageDraw.Draw(canvas := Image.new('L', (5, 1)))",
         "",
-        "own.count, context.get()",
+        "pen.point((epoch, 0), epoch)",
+        "canvas.tobytes()",
+    ),
+    "sum of losses that keeps its graph": (
+        "total = 0",
+        "total += loss",
+        "",
+        "total.item(), total.requires_grad",
     ),
     "subclasses": (
         "totals, drawn = Totals(steps=1), CountingRandom(1)",
@@ -1114,6 +1129,35 @@ def hashes_what_it_sees(trial, root):
     return run.best
 
 
+def compresses_what_it_sees(trial, root):
+    packer = zlib.compressobj()
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            packer.compress(bytes(range(epoch)))
+            run.report(epoch)
+    return packer.flush()
+
+
+def runs_an_inner_study(trial, root):
+    inner = optuna.create_study()
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            inner.tell(inner.ask(), epoch)
+            run.report(len(inner.trials))
+    return inner.best_value
+
+
+def adds_tokens(trial, root):
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.BPE())
+    with trialyard.observe(trial, epochs=3) as run:
+        for epoch in run.epochs():
+            words.add_tokens([f"word{epoch}"])
+            run.report(words.get_vocab_size())
+    return run.best
+
+
 def resizes_an_array(trial, root):
     values = np.zeros(1)
     with trialyard.observe(trial, epochs=3) as run:
@@ -1173,6 +1217,9 @@ def changes_the_class_of_a_layer(trial, root):
         (plays_by_its_model, "`played`"),
         (keys_by_a_new_layer, "id() of an object"),
         (hashes_what_it_sees, "`seen`"),
+        (compresses_what_it_sees, "`packer`"),
+        (runs_an_inner_study, "`inner"),
+        pytest.param(adds_tokens, "`words", marks=pytest.mark.slow),
         (resizes_an_array, "`values`"),
         (counts_its_epochs, "enumerate"),
         (counts_through_a_bar, "enumerate"),
@@ -1387,6 +1434,37 @@ def test_a_resume_that_is_not_the_same_starts_again_and_ends_the_pausing(
         assert objective(None, tmp_path / "cut") == expected
     assert (len(reasons), context.runs[0].can_pause) == (1, False)
     assert "Starting again" in caplog.text
+
+
+def test_a_resume_that_needs_a_graph_from_before_its_checkpoint_starts_again(tmp_path, caplog):
+    def objective(trial, root):
+        weight, total = torch.ones((), requires_grad=True), 0
+        with trialyard.observe(trial, epochs=3, **QUIET) as run:
+            for epoch in run.epochs():
+                total = total + epoch * weight
+                if epoch == 3:
+                    total.backward()
+                run.report(epoch)
+        return weight.grad.item()
+
+    assert run_attempt(objective, tmp_path, stop_at_check=2) is None
+    assert run_attempt(objective, tmp_path) is None
+    assert "detach()" in caplog.text
+    assert run_attempt(objective, tmp_path)[0] == 6
+
+
+def test_the_parameters_that_pyro_keeps_in_a_global_are_saved(tmp_path, monkeypatch, caplog):
+    def objective(trial, root):
+        store.clear()
+        with trialyard.observe(trial, epochs=3, **QUIET) as run:
+            for _ in run.epochs():
+                mean = sys.modules["pyro"].get_param_store().setdefault("mean", torch.ones(()))
+                run.report(vars(mean).setdefault("unconstrained", weakref.ref(mean))().mul_(2))
+
+    store = {}
+    monkeypatch.setitem(sys.modules, "pyro", SimpleNamespace(get_param_store=lambda: store))
+    assert_resumes(objective, tmp_path, 2)
+    assert "not resumable" not in caplog.text
 
 
 def test_a_model_that_changes_as_it_validates_is_not_run_more_often_for_the_check():
