@@ -556,7 +556,7 @@ def _is_only_longer(watched: Watched) -> bool:
     return len(now) >= watched.size and all(now[at] is item for at, item in before.items())
 
 
-def _has_own_threads() -> bool:
+def has_own_threads() -> bool:
     """What a thread of the user's fills or waits for starts again with that thread."""
     threads = threading.enumerate()
     targets = (getattr(vars(each).get("_target"), "__globals__", {}) for each in threads)
@@ -591,7 +591,7 @@ def _trials_in_memory(study: Any) -> Mapping[str, Variable]:
 
 def _flag_of(event: Any) -> Mapping[str, Variable]:
     flag = Properties(is_set=(event.is_set, lambda on: event.set() if on else event.clear()))
-    return {} if _has_own_threads() else flag.variables()
+    return {} if has_own_threads() else flag.variables()
 
 
 _hidden_parts = parts_by_class(
@@ -610,7 +610,7 @@ _hidden_parts = parts_by_class(
         "optuna.Study": _trials_in_memory,
         "tokenizers.Tokenizer": lambda each: mark(lambda: len(each.get_added_tokens_decoder())),
         "contextvars.ContextVar": lambda each: Properties(value=(each.get, each.set)).variables(),
-        "queue.Queue": lambda each: {} if _has_own_threads() else {"queue": each.queue},
+        "queue.Queue": lambda each: {} if has_own_threads() else {"queue": each.queue},
         **STATE_IN_C,
     }
 )

@@ -62,7 +62,7 @@ class Report:
     is_bare: bool = False
     """Whether it could be the training's: its name is a common one, and no word says more."""
     fold: int | None = None
-    """The fold, or the repeated run, that the output has last named."""
+    """The fold, the class or the repeated run that the output has last named."""
     kinds: frozenset[str] = frozenset()
     """What that line calls its value, among ``validation``, ``test`` and ``mean``."""
     heading: float | None = None
@@ -91,6 +91,7 @@ class ReportFilter:
         self._passed, self._others = list(earlier), list[Report]()
         self._held: dict[str, list[Report]] = {}
         self._last: Report | None = None
+        self._gap = 0.0  # The steps between the last two.
         self._seen: set[str] = set()
         self._places: set[tuple[float | None, float | None]] = set()
 
@@ -166,7 +167,7 @@ class ReportFilter:
         folds = {report.fold for report in self._passed if report.fold is not None}
         has_folds = any(fold + 1 in folds for fold in folds) and not _rising_units(self._passed)
         if has_folds and "mean" not in winners[0].kinds:
-            problem = f"The best value, {best:g}, is that of one fold or run among several."
+            problem = f"The best value, {best:g}, is that of one fold, run or class among several."
             remedy = "Set monitor to the words before their mean, such as 'mean acc'."
             raise ambiguous(problem, winners[0].line, remedy, WrongMonitor)
         if rival := self._of_another_series(winners[0]):
@@ -246,18 +247,15 @@ class ReportFilter:
         if report.label == "best" and self._repeats_a_value(report):
             return True
         # In a file with one value for each step, a further one is a test after the training.
+        # Lightning puts it one step after the last validation.
         place, is_regular = (report.epoch, report.step), len(self._places) == len(self._seen) > 1
-        if (
-            last
-            and report.step
-            and not report.line
-            and is_regular
-            and place == (last.epoch, last.step)
-        ):
+        gap = (report.step or 0) - (last.step or 0) if last else 0
+        is_extra = last and (place == (last.epoch, last.step) or gap == 1 < self._gap)
+        if is_extra and report.step and not report.line and is_regular:
             return True
         self._places.add(place)
         self._seen.add(report.identity)
-        self._last = report
+        self._last, self._gap = report, gap
         return False
 
     def _repeats_a_value(self, report: Report) -> bool:

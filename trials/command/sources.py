@@ -124,7 +124,9 @@ _NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
 _LISTED = re.compile(r"\s+$|.*[({][^)}]*$")
 _TEST_FIRST = re.compile(r"\D{0,30}\btest(?:ing)?\b", re.IGNORECASE)
-_FOLD = re.compile(r"(?:\bfold|^\W*(?:run|seed|repeat))[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.I)
+_FOLD = re.compile(
+    r"(?:\bfold|^\W*(?:run|seed|repeat|class))[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.IGNORECASE
+)
 _IN_BRACKETS = re.compile(r"%?\s{0,3}\(\s*+(\d++\.\d++(?:e[-+]\d++)?)%?\)")
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"

@@ -10,13 +10,11 @@ from torch.optim import Optimizer
 
 from ...observers.base import batch_size
 from ..batches import map_tensors
-from ..introspection import is_array
 from ..metrics import to_scalar
 from ..result import Refusal
 from ..schedules import Schedule
-from ..snapshot import Snapshot
 from .forward import ForwardPass, StepOutput
-from .resume_check import leaving_no_trace
+from .resume_check import keeping_state_of
 from .whole_set import is_sum
 
 
@@ -91,11 +89,9 @@ class Updater:
             return None
         size = batch_size(batch) or 1
         if self._is_sum is None:
-            with leaving_no_trace([self._step.loss]):
+            with keeping_state_of(self._step.loss):
                 pair = map_tensors((result.output, result.target), torch.Tensor.detach)
-                reached = Snapshot({"loss": self._step.loss}, skip=is_array)
                 adds_up = is_sum(self._step.mean_loss, pair, size, reduction)
-                reached.revert()  # The loss may count its calls, as for a warm-up.
                 # A loss of 0 shows nothing, and has added nothing to the gradients.
                 if vote := float(self._mean(bool(result.loss) * (1 if adds_up else -1))):
                     self._is_sum = vote > 0

@@ -6,9 +6,11 @@ is the net under state that no checkpoint holds, such as a module's global.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..batches import map_tensors
 from ..checkpoint import rng
-from ..checkpoint.loop_snapshot import is_service
+from ..checkpoint.loop_snapshot import has_own_threads, is_service
 from ..checkpoint.objects import load_state
 from ..checkpoint.store import NotTheSameTrial
 from ..checkpoint.variables import Variables
@@ -108,6 +110,8 @@ class ResumeCheck:
                 rng.set_global_state(random)
             for module in self._step.model.modules():
                 module.training = False  # Directly, since a layer's train() may change its weights.
+                if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+                    module.max_norm = None  # It would rescale the rows that it looks up.
             batch = map_tensors(batch, torch.clone)  # The model may change it in place.
             parts = tree_leaves(None if batch is None else self._step.output_of(batch))
             samples = (sample_of(part, _SAMPLED) for part in parts if torch.is_tensor(part))
@@ -117,7 +121,7 @@ class ResumeCheck:
 
 @contextmanager
 def leaving_no_trace(things: Sequence[Any]) -> Iterator[None]:
-    """For a call that the user has not asked for. These modules and the generators are put back."""
+    """For a call that the user has not asked for. These things and the generators are put back."""
     before, put_back = rng.global_state(), _note_state(things)
     try:
         with torch.no_grad():
@@ -128,17 +132,18 @@ def leaving_no_trace(things: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_modules_of(loss: Any) -> Iterator[None]:
-    """Around further calls of a loss. The modules that it uses get their state back.
+def keeping_state_of(loss: Any) -> Iterator[None]:
+    """Around further calls of a loss, which may count its calls for a warm-up, or keep a queue.
 
-    Such a module may count its calls for a warm-up, or keep a queue. Its other variables are left
-    alone, since other threads may share them.
+    Where other threads may share its variables, only the modules that it uses are put back.
     """
     near = partial(Snapshot, skip=lambda each: is_array(each) or is_service(each), limit=1000)
-    found = (each.value for each in near({"": loss}).watched.values())
-    modules = [each for each in found if is_a(each, "torch.nn", "Module")]
-    state = near({str(at): module for at, module in enumerate(modules)}, follow_globals=False)
-    with leaving_no_trace(modules):
+    state = near({"": loss})
+    modules = [w.value for w in state.watched.values() if is_a(w.value, "torch.nn", "Module")]
+    if has_own_threads() or threading.current_thread() is not threading.main_thread():
+        state = near({str(at): module for at, module in enumerate(modules)}, follow_globals=False)
+    held = (each for w in state.watched.values() for each in (w.members or {}).values())
+    with leaving_no_trace([*modules, *(each for each in held if type(each) is torch.Tensor)]):
         try:
             yield
         finally:
@@ -203,7 +208,8 @@ def _note_state(things: Sequence[Any]) -> Callable[[], None]:
     copies = [(space, dict(space)) for space in spaces if isinstance(space, dict)]
     lists = [(x, len(x)) for m, _ in modules for x in vars(m).values() if type(x) is list]
     plain = [b for b in models.buffers() if type(b) is torch.Tensor]
-    held = (x for m, _ in modules for x in vars(m).values() if type(x) is torch.Tensor)
+    members = chain(things, *(vars(m).values() for m, _ in modules))
+    held = {id(x): x for x in members if type(x) is torch.Tensor}.values()
     plain += [x for x in held if x.numel() <= _MAX_ATTRIBUTE_ITEMS and not x.requires_grad]
     buffers = [(b, b.clone()) for b in plain if b.layout == torch.strided and not b.is_meta]
 

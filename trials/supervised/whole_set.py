@@ -38,7 +38,7 @@ from .forward import (
     is_metric_object,
     score,
 )
-from .resume_check import keeping_modules_of
+from .resume_check import keeping_state_of
 
 MAX_KEPT_BYTES = 256 << 20
 MAX_PAIRED_SAMPLES = 10_000
@@ -202,7 +202,7 @@ class WholeSet:
 
     def _calling_again(self, name: str) -> AbstractContextManager[None]:
         """The loss's state goes on into the training. A metric may keep what its last call made."""
-        return keeping_modules_of(self._loss) if name == "loss" else nullcontext()
+        return keeping_state_of(self._loss) if name == "loss" else nullcontext()
 
     def _has_fixed_divisor(self, name: str, whole: float) -> bool:
         """Whether it divides a sum by the batch size, however many samples it is given.

@@ -1467,6 +1467,19 @@ def test_the_parameters_that_pyro_keeps_in_a_global_are_saved(tmp_path, monkeypa
     assert "not resumable" not in caplog.text
 
 
+def test_the_check_does_not_rescale_an_embedding():
+    def weights(checkpoint):
+        torch.manual_seed(0)
+        model, rows = nn.Embedding(4, 2, max_norm=0.1), [(torch.arange(4), torch.arange(4) % 2)]
+        optimizer = torch.optim.SGD(model.parameters(), 1, weight_decay=0.1)
+        trained = [(x[part], y[part]) for x, y in rows for part in (slice(2), slice(2, 4))]
+        options = {"epochs": 2, "eval_every": 2, "checkpoint": checkpoint, "loss": cross_entropy}
+        trialyard.fit(None, model, optimizer, train=trained, val=rows, **options, **QUIET)
+        return model.weight.tolist(), model.max_norm
+
+    assert weights(True) == weights(False)
+
+
 def test_a_model_that_changes_as_it_validates_is_not_run_more_often_for_the_check():
     class Counts(nn.Linear):
         calls = 0

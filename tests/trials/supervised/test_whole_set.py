@@ -421,6 +421,18 @@ def test_a_function_may_take_the_logits_from_the_output_by_itself():
                 evaluate(model, batches(), **given)
 
 
+def test_a_loss_that_is_no_module_keeps_its_count_and_its_tensors():
+    def centered(output, target):
+        nonlocal calls
+        calls += 1
+        seen.add_(len(target))
+        return output.square().mean().sqrt()
+
+    calls, seen = 0, torch.zeros(())
+    evaluate(nn.Linear(4, 2), batches(), loss=centered)
+    assert (calls, seen) == (3, 40)
+
+
 def test_a_loss_with_a_state_is_left_as_one_call_for_each_batch_leaves_it():
     class Centered(nn.Module):
         def __init__(self):
