@@ -44,8 +44,8 @@ def seed_trial(seed: int) -> None:
     That includes generators which are given no seed, such as ``default_rng()`` and ``Random()``.
     """
     seed_globals(seed, numbers_hooks=True)
-    _replace_system_entropy()
-    entropy.seed, entropy.owner = seed, (os.getpid(), threading.get_ident())
+    entropy.take_over()
+    entropy.seed = seed
     entropy.drawn.clear()
 
 
@@ -57,6 +57,11 @@ class _Entropy:
         self.owner: tuple[int, int] | None = None
         self.drawn: Counter[str] = Counter()
         """By the module that asks, so that a library's draws do not shift those of the script."""
+
+    def take_over(self) -> None:
+        """From now on, for this thread."""
+        _replace_system_entropy()
+        self.owner = os.getpid(), threading.get_ident()
 
     def bits(self, count: int) -> int:
         frame: FrameType | None = sys._getframe(1)  # noqa: SLF001

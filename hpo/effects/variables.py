@@ -5,16 +5,14 @@ A change is found by comparing snapshots. ``usage.py`` tells from the code wheth
 
 from __future__ import annotations
 
-import gc
 import io
 import itertools
 import os
 import random
 import re
 import sys
-import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,25 +25,22 @@ import numpy as np
 
 from ...trials.introspection import (
     is_a,
-    is_array,
     is_generator,
-    is_lru_cache,
     is_plain,
     is_users,
     module_of,
     nested_code,
 )
-from ...trials.object_state import Change, Variable, Watched, members_of, sample_of
+from ...trials.object_state import Change, Variable, Watched, members_of
 from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
 from ...trials.syntax import imports_in
+from .cached_draws import checksum, filled
 from .files import TESTS_OF_FILES
 from .usage import Usage, trees_of
 
 # A larger container holds data, and no settings.
 _MAX_SETTINGS = 200
-_MAX_COMPARED_ENTRIES = 8
-_DRAWING = re.compile(r"(?i)rand|rng|shuffle|sample|_split|fold|perm|choice|normal$|uniform|^make_")
 _CONNECTIONS = {
     "socket": ["socket"],
     "sqlite3": ["Connection", "Cursor"],
@@ -105,7 +100,6 @@ class TrialVariables:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._roots = roots
         self.first = self._last = take_snapshot(roots)
-        self._entries = set(self._lru_entries())
         self._merged: set[int] = set()
         self._last_settings = (-1, b"")
         """Those of the merged trial with the highest number."""
@@ -194,14 +188,13 @@ class TrialVariables:
             elif new is None:
                 others.append(Change(first, change.updated))
             elif isinstance(watched.value, dict) and self.code.is_cache(watched):
-                result.cached |= {(watched.path, repr(key)): _checksum(v) for key, v in new}
+                result.cached |= {(watched.path, repr(key)): checksum(v) for key, v in new}
                 with suppress(Exception):  # Without these entries, the cache is filled again.
                     added[watched.path] = self.first.dumps(new) if with_data else b""
             else:
                 result.has_appends, added[watched.path] = True, new
-        for key, value in () if by_callbacks else self._lru_entries().items():
-            if key not in self._entries:
-                result.cached[key], result.fills_lru_cache = _checksum(value), True
+        if filled and not by_callbacks:
+            result.cached, result.fills_lru_cache = result.cached | filled, True
         # A trial may set what its worker's last one had set, while the caller has another's value.
         for holder, keys in self._settings.items() if with_data else ():
             now = members_of(holder.value)[1] or {}
@@ -218,7 +211,7 @@ class TrialVariables:
         return result
 
     def forget_changes(self) -> None:
-        self._entries = set(self._lru_entries())
+        filled.clear()
         if self._last.changes():
             self._last = take_snapshot(self._roots)
 
@@ -239,28 +232,6 @@ class TrialVariables:
         """Leave the settings as the last trial would have, had the trials ended in order."""
         if self._merged:
             self.first.restore(self._last_settings[1])
-
-    @cached_property
-    def _random_lru_caches(self) -> dict[str, Watched]:
-        """The user's ``lru_cache`` functions that may draw random numbers, as for a split."""
-
-        def may_draw(function: Any) -> bool:
-            functions = Snapshot({"": function}, skip=is_array).functions
-            codes = (code for each in functions for code in nested_code(each.__code__))
-            return any(_DRAWING.search(name) for code in codes for name in code.co_names)
-
-        caches = (each for each in self.first.watched.values() if is_lru_cache(each.value))
-        own = (each for each in caches if each.value.__wrapped__ in self.first.functions)
-        return {each.path: each for each in own if may_draw(each.value.__wrapped__)}
-
-    def _lru_entries(self) -> dict[tuple[str, str], object]:
-        """By path and key, a few results of each of those functions."""
-        return {
-            (path, repr(key)): result
-            for path, each in self._random_lru_caches.items()
-            for key, result in itertools.islice(_entries_of(each.value), _MAX_COMPARED_ENTRIES)
-            if all(is_plain(k) or type(k) is object for k in (key if type(key) is tuple else [key]))
-        }
 
     def _is_harmless(self, change: Change, added: list[Any] | None) -> bool:
         watched = change.watched
@@ -332,23 +303,3 @@ def added_items(change: Change) -> list[Any] | None:
                 itertools.islice(value.items() if isinstance(value, dict) else value, size, None)
             )
     return None
-
-
-def _entries_of(cached: Any) -> Iterable[tuple[Any, Any]]:
-    """CPython lists a bounded cache's entries in threes, and then its dict and its function."""
-    parts = gc.get_referents(cached)
-    *_, end = (at for at, part in enumerate(parts) if part is cached.__wrapped__)
-    if cached.cache_info().maxsize is None:
-        return parts[end - 1].items()  # type: ignore[no-any-return]
-    return zip(parts[1:end:3], parts[2:end:3], strict=False)
-
-
-def _checksum(value: object) -> int:
-    """The same for equal values in any process."""
-    parts: list[object] = [value] if is_plain(value) else []
-    for watched in Snapshot({"": value}, follow_globals=False).watched.values():
-        if is_array(watched.value):
-            with suppress(Exception):
-                parts.append(sample_of(watched.value).tolist())
-        parts += filter(is_plain, (watched.members or {}).values())
-    return zlib.crc32(repr(parts).encode(errors="replace"))

@@ -33,6 +33,7 @@ from ...storage.sql.sqlite_files import write_log_into
 from ...storage.sql.url import sqlite_file
 from ...trials.seeding import entropy
 from ..display.live import open_display
+from ..effects.cached_draws import repeat_cached_draws
 from ..effects.files import FileWatcher, flush_all, open_writers
 from ..effects.kept_files import LastWeights, removed_files
 from ..effects.saved_variables import SavedVariables
@@ -75,6 +76,7 @@ def restore_variables(
     """Put back what the study's finished trials and callbacks had changed, and where they wrote."""
     import_modules_with_state(spec.roots)
     file = call.variables_file(options.root) if call else None
+    repeat_cached_draws(take_snapshot(spec.roots), file and file.parent)
     saved = SavedVariables(file, spec.roots | {"callbacks": tuple(spec.callbacks)})
     if spec.study and file and any(file.parent.glob(f"{file.stem}.*")):
         trials = [t for t in spec.study.get_trials(deepcopy=False) if t.state.is_finished()]

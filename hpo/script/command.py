@@ -16,8 +16,9 @@ from ...storage.errors import StorageError
 from ...storage.optuna_storage import reopen
 from ...storage.secrets import mask_standard_streams, remember_arguments
 from ...trials.command.failures import one_command_for_all_ranks
+from ..effects.cached_draws import repeat_cached_draws
 from ..effects.kept_files import KeptFiles, LastWeights
-from ..effects.variables import TrialVariables
+from ..effects.variables import TrialVariables, take_snapshot
 from ..errors import ScriptError, UsageError
 from ..gpus import VARIABLES
 from ..ranks import rendezvous
@@ -69,6 +70,8 @@ def run_program(
                 spec.bind(call.study, storage, own.root / call.folder)
                 restore_variables(spec, own, call)
         else:
+            is_repeated = set_up.is_for_objective and index < len(folders)
+            repeat_cached_draws(take_snapshot(spec.roots), folders[index] if is_repeated else None)
             if set_up.is_for_objective:  # They steer and record the search.
                 spec.set_callbacks(None)
             is_passed = work(spec, own, index, kept)

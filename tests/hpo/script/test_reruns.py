@@ -46,6 +46,46 @@ def test_workers_share_one_split_keep_the_study_and_lose_no_buffered_line(yard):
     assert f": {value!r} (in the study: {value!r})" in yard("replay", "tune.py").out
 
 
+def test_a_cached_split_is_the_same_in_a_later_run_a_replay_and_a_confirmation(yard):
+    script = """
+        import functools, numpy, optuna, random
+        own = random.Random(0)
+        @functools.cache
+        def split():
+            return random.random() + own.random() + numpy.random.default_rng().random()
+        def objective(trial):
+            return split()
+        (study := optuna.create_study()).optimize(objective)
+        print(len({split(), *(trial.value for trial in study.trials)}))
+    """
+    yard.write("tune.py", script)
+    for trials, workers in ((2, 1), (5, 2)):
+        assert yard("run", "tune.py", "--trials", trials, "--workers", workers).out == "1\n"
+    (value,) = {trial.value for trial in yard.trials()}
+    assert f": {value!r} (in the study: {value!r})" in yard("replay", 4).out
+    yard("confirm", "--top", 1, "--seeds", 2)
+    names = optuna.get_all_study_names(f"sqlite:///{yard.dir}/runs/studies.db")
+    assert {trial.value for name in names for trial in yard.trials(name)} == {value}
+    assert len(names) == 2
+
+
+def test_studies_share_a_cached_split_until_the_script_clears_it(yard):
+    script = """
+        import functools, optuna, random
+        @functools.cache
+        def split():
+            return random.random()
+        found = []
+        for clears in (False, True, False):
+            (study := optuna.create_study()).optimize(lambda trial: split(), n_trials=2)
+            found += {trial.value for trial in study.trials}
+            if clears: split.cache_clear()
+        print([found.index(each) for each in found])
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py", "--workers", 2).out == "[0, 0, 2]\n"
+
+
 def test_a_budget_given_by_flag_goes_on_overriding_the_script(yard):
     yard.write("tune.py", SCRIPT)
     yard("run", "tune.py", "--trials", 2)

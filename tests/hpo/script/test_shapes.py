@@ -16,7 +16,6 @@ ARGUMENTS = {"partial_and_arguments": ["--trials", "7", "--target", "4"]}
 # What the line names, by which `run` says that it uses one worker. The others keep both.
 DEPENDENT = {
     "best_so_far": "`best_loss`",
-    "cached_split": "`split`",
     "early_stopping_file": "checkpoint.pt",
     "header_if_new": "log.csv",
     "iterator_and_counter": "`chunks`",

@@ -25,4 +25,5 @@ def objective(trial):
 
 study = optuna.create_study()
 study.optimize(objective, n_trials=5)
-print(len({trial.value for trial in study.trials}), "split")
+afterwards = hash(tuple(split(size=10)["val"])) % 10**9
+print(len({afterwards, *(trial.value for trial in study.trials)}), "split")

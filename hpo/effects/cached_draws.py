@@ -1,0 +1,159 @@
+"""Making a function under ``lru_cache`` draw the same numbers in every process.
+
+Under python such a function draws its split once. Here each worker has a cache of its own, and so
+has a resumed run. So the first call with given arguments leaves its random state in the study's
+folder, and the same call in any other process starts from that state.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import pickle
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from ...trials.checkpoint import rng
+from ...trials.context import current_context
+from ...trials.introspection import (
+    is_array,
+    is_generator,
+    is_lru_cache,
+    is_plain,
+    is_users,
+    nested_code,
+)
+from ...trials.object_state import generator_state, put_members, sample_of, set_generator_state
+from ...trials.seeding import entropy
+from ...trials.snapshot import Snapshot
+
+VERSION = 1
+MAX_CALLS = 32  # Of each function. One with more of them draws for single samples, and no split.
+_DRAWING = re.compile(r"(?i)rand|rng|shuffle|sample|_split|fold|perm|choice|normal$|uniform|^make_")
+
+filled: dict[tuple[str, str], int] = {}
+"""By function and arguments, a checksum of each result. It shows draws that were not repeated."""
+_drawn_for: ContextVar[int | None] = ContextVar("drawn_for")
+"""Within such a function: the trial that first called it."""
+
+
+def repeat_cached_draws(reached: Snapshot, study_folder: Path | None) -> None:
+    """Give each such function a new cache. Call this before variables are watched for changes."""
+    for cached in (each.value for each in reached.watched.values() if is_lru_cache(each.value)):
+        own = getattr(cached.cache_clear, "__self__", None)
+        if type(own) is not _Repeating:
+            if cached.__wrapped__ not in reached.functions:
+                continue
+            used = Snapshot({"": cached.__wrapped__}, skip=is_array)
+            codes = (code for function in used.functions for code in nested_code(function.__code__))
+            if not any(_DRAWING.search(name) for code in codes for name in code.co_names):
+                continue
+            generators = [each.value for each in used.watched.values() if is_generator(each.value)]
+            own = _Repeating(cached, generators)
+            _replace(cached, own.cache, reached)
+        own.study_folders += [study_folder.absolute()] if study_folder else []
+
+
+def _replace(old: object, new: object, reached: Snapshot) -> None:
+    holders = [(w.value, w.members or {}) for w in reached.watched.values() if w.kind is not tuple]
+    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    for holder, members in [*holders, *((each, each) for each in spaces if is_users(each))]:
+        put_members(holder, {key: new for key, member in members.items() if member is old})
+
+
+class _Repeating:
+    """Stands between the cache and the function, so it is called only for a missing entry."""
+
+    def __init__(self, old: Any, generators: list[Any]) -> None:
+        self.study_folders: list[Path] = []
+        """Of the studies that have used it so far. The first that has a state decides."""
+        self.cache = functools.lru_cache(**old.cache_parameters())(self)
+        vars(self.cache).clear()
+        vars(self.cache).update(vars(old), cache_clear=self._clear)
+        self._old, self._name, self._generators = old, old.__qualname__, generators
+        # What the set-up has drawn stays.
+        self._call = old if old.cache_info().currsize else old.__wrapped__
+        self._seen: set[str] = set()
+        self._clears, self._is_on = 0, True
+
+    def _clear(self) -> None:
+        """The script wants new draws. A trial that wants its own gets them from its seed."""
+        for cache in (self.cache, self._old):
+            type(cache).cache_clear(cache)
+        self._seen, self._clears, self._is_on = set(), self._clears + 1, not current_context()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_due = self._is_on and len(self._seen) < MAX_CALLS
+        key = repr((args, kwargs)) if is_due and _are_plain([*args, *kwargs.values()]) else None
+        if key is None or key in self._seen:  # A full cache has dropped that entry.
+            return self._call(*args, **kwargs)
+        result = self._as_at_first(key, functools.partial(self._call, *args, **kwargs))
+        self._seen.add(key)
+        filled[f":{self._name}", key] = checksum(result)
+        return result
+
+    def _as_at_first(self, key: str, call: Callable[[], Any]) -> Any:
+        info = (context := current_context()) and context.info
+        trial, now, owner = _drawn_for.get(info and info.number), self._state(), entropy.owner
+        name = hashlib.sha256(f"{self._name}{key}{self._clears}".encode()).hexdigest()[:16]
+        folders = dict.fromkeys(self.study_folders or ([info.folder.parent] if info else ()))
+        first_trial, first = _first_of([f / "draws" / name for f in folders], (trial, now))
+        token = _drawn_for.set(first_trial)
+        self._set_state(first)
+        entropy.take_over()
+        try:
+            return call()
+        finally:
+            _drawn_for.reset(token)
+            entropy.owner = owner
+            # Under python, any other trial would have found the entry, and drawn nothing.
+            if first_trial != trial or checksum(first) != checksum(now):
+                self._set_state(now)
+
+    def _state(self) -> tuple[Any, ...]:
+        own = list(map(generator_state, self._generators))
+        return rng.global_state() | {"next_hook": 0}, entropy.seed, own
+
+    def _set_state(self, state: tuple[Any, ...]) -> None:
+        common, entropy.seed, own = state
+        rng.set_global_state(common)
+        for generator, its in zip(self._generators, own, strict=False):
+            with suppress(Exception):  # An edit has given it another kind.
+                set_generator_state(generator, its)
+
+
+def _are_plain(values: Iterable[object]) -> bool:
+    return all(_are_plain(each) if type(each) is tuple else is_plain(each) for each in values)
+
+
+def _first_of(files: list[Path], own: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Workers may come at the same moment. So each appends, and the file's first entry counts."""
+    first = None
+    for file in files:
+        with suppress(Exception):  # The checksums then show whether the workers agree.
+            if not file.exists():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with file.open("ab", buffering=0) as opened:
+                    opened.write(pickle.dumps((VERSION, first or own)))
+            if first is None and file.stat().st_uid == os.getuid():  # A pickle can run code.
+                version, entry = pickle.loads(file.read_bytes())
+                first = entry if version == VERSION else None
+    return first or own
+
+
+def checksum(value: object) -> int:
+    """The same for equal values in any process."""
+    parts: list[object] = [value] if is_plain(value) else []
+    for watched in Snapshot({"": value}, follow_globals=False).watched.values():
+        if is_array(watched.value):
+            with suppress(Exception):
+                parts.append(sample_of(watched.value).tolist())
+        parts += filter(is_plain, (watched.members or {}).values())
+    return zlib.crc32(repr(parts).encode(errors="replace"))
