@@ -18,6 +18,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -78,35 +79,14 @@ def written_files(study_folder: Path) -> set[Path]:
     return set(filter(os.path.isfile, Journal(study_folder).paths()))
 
 
-def last_written_by(folder: Path, number: int) -> list[Path]:
-    """The files outside the study's or the replay's folder that no trial wrote after this one."""
-    writers = {path: entry["trial"] for path, entry in Journal(folder).news() if "trial" in entry}
-    return sorted(path for path, last in writers.items() if last == number and path.is_file())
+def last_written_by(folder: Path, number: int, *, alone: bool = False) -> list[Path]:
+    """The files outside the study's or the replay's folder that no trial wrote after this one.
 
-
-@contextmanager
-def looking_absent(paths: Collection[Path], until: int) -> Iterator[None]:
-    """The user's code is told that these don't exist, unless they were written after that time.
-
-    So a replay does not go on from the trial's own checkpoint. The files stay where they are. An
-    empty one is no checkpoint, but a mark that something has been done.
+    With ``alone``, none wrote them before it either.
     """
-
-    def hiding(stock: Callable[..., bool]) -> Callable[..., bool]:
-        def test(path: Any, **options: Any) -> bool:
-            is_there = stock(path, **options)
-            if not is_there or type(path) is int or not is_users(sys._getframe(1).f_globals):  # noqa: SLF001
-                return is_there
-            real = Path(os.fsdecode(path)).resolve()
-            return real not in paths or real.stat().st_mtime_ns >= until or not real.stat().st_size
-
-        return test
-
-    tests = (os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")
-    with ExitStack() as patches:
-        for owner, name in tests:
-            patches.enter_context(patch.object(owner, name, hiding(getattr(owner, name))))
-        yield
+    writes = [(path, entry["trial"]) for path, entry in Journal(folder).news() if "trial" in entry]
+    own = {path for path, last in dict(writes).items() if last == number and path.is_file()}
+    return sorted(own - {path for path, writer in writes if alone and writer != number})
 
 
 def is_our_database(path: Path) -> bool:
@@ -317,8 +297,11 @@ class FileWatcher:
 
     def _note_listing(self, name: str) -> None:
         """An import lists its folder too, but there only the modules that it loads count."""
-        is_wanted = len(self._listed) < _FIRST_LISTINGS and name not in sys.path_importer_cache
-        folder = self._path(name) if is_wanted else None
+        is_full = len(self._listed) >= _FIRST_LISTINGS
+        if is_full or (name in sys.path_importer_cache and _is_importing()):
+            return
+        self._listed |= {Path(name).absolute()} & {Path.cwd()}
+        folder = self._path(name)
         if folder and (_is_nearby(folder) or self._named & {*map(str, (folder, *folder.parents))}):
             self._listed.add(folder)
 
@@ -385,6 +368,10 @@ class FileWatcher:
             parts[-1] = last._replace(end=end, checksum=zlib.crc32(data, last.checksum))
         else:
             parts.append(part)
+
+
+def _is_importing() -> bool:
+    return any("importlib" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
 
 
 def _is_nearby(path: Path) -> bool:
@@ -460,7 +447,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         else:
             return
     elif event in ("os.listdir", "os.scandir"):
-        name, how = args[0], "list"
+        name, how = args[0] or ".", "list"
     elif event == "os.rename":
         name, how = args[1], "overwrite"
     elif _listeners and args[1] in (None, -1):

@@ -29,7 +29,7 @@ from .undo import JOURNAL, Journal
 # The files are also held in memory, up to this size in all.
 SMALL_BYTES = 16 << 20
 MAX_WEIGHTS_BYTES = 1 << 30
-_MODEL = re.compile(
+MODEL = re.compile(
     r"\.(pth?|ckpt|bin|safetensors|h5|keras)$|(?i:model|best|clf)[^.]*\.(pkl|joblib)$"
 )
 _REMOVED = "removed"
@@ -127,7 +127,7 @@ class LastWeights:
             found: dict[Path, None] = {}
             for path, entry in Journal(self._study_folder).news():
                 is_own = re.search(rf"(?<!\d)0*{entry.get('trial')}(?!\d)", os.path.relpath(path))
-                is_whole = entry.keys() & {"trial", "is_unseen"} and _MODEL.search(path.name)
+                is_whole = entry.keys() & {"trial", "is_unseen"} and MODEL.search(path.name)
                 if is_whole and (of_each_trial or not is_own) and path.is_file():
                     found[path] = None
             if not found or sum(path.stat().st_size for path in found) > MAX_WEIGHTS_BYTES:

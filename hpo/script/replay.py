@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bdb
+import errno
+import glob
 import os
 import pdb
 import re
@@ -11,11 +13,14 @@ import shutil
 import sys
 import time
 import traceback
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -26,15 +31,18 @@ from ...storage.errors import StorageError
 from ...storage.optuna_private import begin_trial, rebind, study_id_of
 from ...storage.secrets import hide_secrets, mask
 from ...trials.context import TrialContext, TrialInfo
+from ...trials.introspection import is_users
 from ..analysis.export import each_trial
 from ..analysis.results import chosen_trial
 from ..effects.files import (
+    Access,
     FileWatcher,
+    hooked,
     last_written_by,
-    looking_absent,
     open_writers,
     written_files,
 )
+from ..effects.kept_files import MODEL
 from ..effects.undo import undo
 from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
@@ -57,6 +65,7 @@ from .command import run_program, start_ranks
 from .staged_studies import copy_in_memory
 
 _HOW = "as in `replay N`"
+_PASSING_ON = ("_audit", "opener", "open_file", "_open")  # Our functions that only watch an `open`.
 
 
 def replay(
@@ -135,18 +144,16 @@ def _train(
     files = FileWatcher(folder, 0, variables.strings(), open_writers())
     files.protected = written_files(locator.root / stored.folder) if stored else set()
     own = last_written_by(locator.root / stored.folder, original.number) if stored else []
+    hidden = _checkpoints_of(original.number, locator.root / stored.folder) if stored else set()
     began = time.time_ns() - 10**7  # Files have a coarser clock.
-    # A file that is not named by the trial's number may be a cache that all trials use.
-    has_number = re.compile(rf"(?<!\d)0*{original.number}(?!\d)").search
-    numbered = [path for path in own if has_number(os.path.relpath(path))]
     try:
-        with files.watching(original.number, folder), looking_absent(numbered, until=began):
+        with files.watching(original.number, folder), _looking_absent(hidden, until=began):
             ended, error = run_trial(spec.objective, trial, TrialContext(info, leader))
     finally:
         overwritten = files.protected.intersection(last_written_by(folder, original.number))
         copies = _keep_copies(overwritten, folder)
         undo([folder], only=files.protected)
-    for path in sorted(files.read_as_of(began).intersection(own)):
+    for path in sorted(files.read_as_of(began).intersection(own) - hidden):
         _say(
             f"It has read {os.path.relpath(path)}, which trial {original.number} wrote in the "
             "study. If that is its checkpoint, move it away to train from the start."
@@ -162,6 +169,81 @@ def _train(
         print(escape_controls(f"Weights: {weights}"))
     for path, copy in copies.items():
         print(escape_controls(f"{os.path.relpath(path)} stays the study's. This run's is {copy}"))
+
+
+def _checkpoints_of(number: int, study_folder: Path) -> set[Path]:
+    """The trial's files that have its number in their names, and the weights that only it wrote.
+
+    An empty file is no checkpoint, but a mark that something has been done.
+    """
+    has_number = re.compile(rf"(?<!\d)0*{number}(?!\d)").search
+    found = [p for p in last_written_by(study_folder, number) if has_number(os.path.relpath(p))]
+    found += [p for p in last_written_by(study_folder, number, alone=True) if MODEL.search(p.name)]
+    return {path for path in found if path.stat().st_size}
+
+
+@contextmanager
+def _looking_absent(paths: set[Path], until: int) -> Iterator[None]:
+    """The user's code does not find these files, unless they were written after that time.
+
+    So a replay does not go on from the trial's own checkpoint. The files stay where they are.
+    """
+
+    def is_hidden(*parts: Any) -> bool:
+        with suppress(OSError, TypeError, ValueError):
+            path = Path(os.path.realpath(Path(*map(os.fsdecode, parts))))
+            return path in paths and path.lstat().st_mtime_ns < until and _is_asked_by_the_user()
+        return False
+
+    def on_access(name: Any, how: Access) -> None:
+        if how == "read" and is_hidden(name):
+            why = "A replay trains from the start, so move the trial's own file away"
+            raise FileNotFoundError(errno.ENOENT, why, str(name))
+
+    def status(stock: Callable[..., Any]) -> Callable[..., Any]:
+        """``exists`` and ``isfile`` go by it."""
+
+        def stat(path: Any, **options: Any) -> Any:
+            found = stock(path, **options)
+            if found.st_ino in inodes and options.get("follow_symlinks", True):
+                on_access(path, "read")
+            return found
+
+        return stat
+
+    def search(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        return lambda *given, **options: filterfalse(is_hidden, stock(*given, **options))
+
+    def listing(stock: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        return lambda path=".": [name for name in stock(path) if not is_hidden(path, name)]
+
+    def opening(stock: Callable[..., Any], name: Any, *given: Any, **options: Any) -> Any:
+        if "x" in (given[0] if given else options.get("mode", "")) and is_hidden(name):
+            Path(name).unlink()  # As any other write, that is undone in the end.
+        return stock(name, *given, **options)
+
+    inodes = {path.stat().st_ino for path in paths}
+    wrapped: dict[Any, Any] = {
+        status: [(os, "stat")],
+        search: [(glob, "iglob"), (Path, "glob"), (Path, "rglob"), (Path, "iterdir")],
+        listing: [(os, "listdir")],
+    }
+    with ExitStack() as patches:
+        for wrap, places in wrapped.items() if paths else ():
+            for owner, name in places:
+                patches.enter_context(patch.object(owner, name, wrap(getattr(owner, name))))
+        patches.enter_context(hooked(on_access, opening) if paths else nullcontext())
+        yield
+
+
+def _is_asked_by_the_user() -> bool:
+    """Directly or through a library. Our own code has to find a file, to keep a copy of it."""
+    for frame, _ in traceback.walk_stack(None):
+        name = str(frame.f_globals.get("__name__"))
+        is_wrapper = name == __name__ or frame.f_code.co_name in _PASSING_ON
+        if is_users(frame.f_globals) or (name.startswith("trialyard.") and not is_wrapper):
+            return is_users(frame.f_globals)
+    return False
 
 
 def _keep_copies(paths: set[Path], folder: Path) -> dict[Path, Path]:

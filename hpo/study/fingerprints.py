@@ -151,6 +151,7 @@ class Settings:
         cells = vars(sys.modules["__main__"]).get("_ih", ())  # IPython's input history.
         self._typed = functools.cache(lambda: "\n".join([*cells, *_files_of_settings()]))
         self._momentary = _momentary_names(filter(None, [script, *trees, *map(parse, cells)]))
+        self._environment = dict(_environment_read_by(trees))
 
         nodes = [node for tree in trees for node in ast.walk(tree)]
         drawn = (n.args for n in nodes if type(n) is ast.Call and called(n).startswith("suggest_"))
@@ -180,6 +181,9 @@ class Settings:
 
     def texts(self, reached: Snapshot) -> Iterator[tuple[str, str]]:
         """Each one's label, and a text that differs once it has been edited."""
+        for name, value in self._environment.items():
+            if name not in self._left_out and (text := self._text_of(name.lower(), value)):
+                yield f"os.environ[{name!r}]", text
         followed: set[object] = {None}
         of_stored: set[int] = set()  # What lies within a member that is left out is left out too.
         for holder in sorted(reached.watched.values(), key=_is_in_library_object):
@@ -334,6 +338,29 @@ def _stores(nodes: Iterable[ast.AST]) -> set[tuple[object, object]]:
     """The name of each object that is stored into, and the member's, or ``None`` if it varies."""
     members = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
     return {(name_of(n.value), name_of(n)) for n in members if isinstance(n.ctx, ast.Store)}
+
+
+def _environment_read_by(trees: Iterable[ast.AST]) -> Iterator[tuple[str, object]]:
+    """Each variable whose value the code keeps or computes with, and that value or its default.
+
+    One that only stands in a condition, or is unset and has no default, is usually a switch for
+    debugging. Those with a default of 0 or -1 are such switches too.
+    """
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    set_by_code = {key for owner, key in _stores(nodes) if owner == "environ"}
+    kept = (n.value for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign | ast.Return))
+    for node in (node for value in kept if value for node in ast.walk(value)):
+        given: list[Any] = []
+        if type(node) is ast.Subscript and name_of(node.value) == "environ":
+            given = [node.slice]
+        elif type(node) is ast.Call and re.search(r"getenv$|environ\.get$", ast.unparse(node.func)):
+            given = node.args
+        name, default, *_ = (*(getattr(each, "value", None) for each in given), None, None)
+        is_switch = len(given) > 1 and ast.unparse(given[1]).strip("'") in ("0", "-1")
+        value = type(name) is str and os.environ.get(name, default)
+        if value and is_plain(value) and not (is_switch or name in set_by_code):
+            number = _as_number(str(value))
+            yield str(name), value if number is None else number
 
 
 def _momentary_names(trees: Iterable[ast.AST]) -> set[object]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import glob
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from itertools import accumulate, islice, product
 from pathlib import Path
 from typing import Any
@@ -46,6 +48,7 @@ _BUDGETS = ("n_trials", "trials", "total_epochs", "timeout", "n_jobs", "workers"
 _SUGGESTING = re.compile(r"suggest_(float|int|categorical|(log|discrete_)?uniform)")
 _INSTALLED = ("site-packages", "dist-packages")
 _COMPARED_BYTES = 16 << 20
+_PLAIN_DATA = (".csv", ".tsv", ".npy", ".npz", ".parquet", ".feather")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,15 +236,19 @@ def of_older_code(system_attrs: Mapping[str, Any], trials: Iterable[FrozenTrial]
     return numbers and f"Trial {numbers} ran an earlier version of the study's code."
 
 
-def note_read_files(study_folder: Path, read: set[Path], written: set[Path], began: float) -> None:
+def note_read_files(
+    study_folder: Path, read: set[Path], written: set[Path], began: float, called: float
+) -> None:
     """What a trial has read, listed or imported. A change in that counts as changed code.
 
-    Not what trials write, nor what the set-up has written since it ``began``.
+    Not what trials write. The set-up ran from when it ``began`` until it ``called`` ``optimize``.
     """
     with suppress(OSError):
-        folders = {path: path.stat().st_mtime for path in read if path.is_dir()}
+        with_code = read & {Path.cwd(), *map(Path, sys.path)}
+        folders = {path: path.stat().st_mtime for path in read - with_code if path.is_dir()}
         written = written | {folder for folder, at in folders.items() if at >= began}
-        older = [p for p in read - written if p.is_file() and p.stat().st_mtime < began]
+        older = [p for p in read - written if p.is_file() and _is_input(p, began, called)]
+        older += _patterns_like([p for p in older if p.parent in with_code and p.suffix != ".py"])
         older += [each for f in folders.keys() - written for each in _patterns_in(f, folders[f])]
         known = _read_files(study_folder) if older or written else {}
         marks = {name: mark for name, mark in known.items() if _holder(Path(name)) not in written}
@@ -250,6 +257,17 @@ def note_read_files(study_folder: Path, read: set[Path], written: set[Path], beg
         if marks != known:
             with atomic_write(study_folder / READ_FILES, sync=False) as file:
                 json.dump({"version": VERSION, "files": marks}, file)
+
+
+def _is_input(path: Path, began: float, called: float) -> bool:
+    """Of what the set-up writes, only tables and arrays count. Other files may hold the time."""
+    return path.stat().st_mtime < (called if path.suffix in _PLAIN_DATA else began)
+
+
+def _patterns_like(files: Iterable[Path]) -> set[Path]:
+    """Beside the code lie results too. So there, ``day-1.csv`` stands only for ``day-*.csv``."""
+    patterns = (file.with_stem(re.sub(r"\d+", "*", glob.escape(file.stem))) for file in files)
+    return {pattern for pattern in patterns if "*" in pattern.stem}
 
 
 def _read_files(study_folder: Path) -> dict[str, str]:
@@ -268,7 +286,7 @@ def _patterns_in(folder: Path, written_at: float) -> list[Path]:
 
 def _holder(path: Path) -> Path:
     """The file itself, or the folder of a pattern."""
-    return path.parent if path.stem == "*" else path
+    return path.parent if "*" in path.stem else path
 
 
 def _mark_now(path: Path) -> str:
@@ -277,8 +295,9 @@ def _mark_now(path: Path) -> str:
 
 @functools.lru_cache(MAX_FILES)
 def _mark(path: Path, written_at: int) -> str:
-    if path.stem == "*":
+    if "*" in path.stem:
         found = (each for each in path.parent.glob("[!.]*") if each.suffix == path.suffix)
+        found = (each for each in found if fnmatchcase(each.stem, path.stem))
         return hash_of_text(repr(sorted(each.name for each in found)))
     if path.suffix in (".py", ".yaml", ".yml") and path.stat().st_size < 1 << 20:
         return digest(path, NO_FILE)[0]

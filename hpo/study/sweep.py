@@ -391,7 +391,7 @@ class Sweep:
         context, began = current_context(), psutil.Process().create_time()
         if context and context.info:
             written = {p for p in self._other_inputs if p.exists() and p.stat().st_mtime >= began}
-            note_read_files(context.info.folder.parent, self._other_inputs, written, began)
+            note_read_files(context.info.folder.parent, self._other_inputs, written, began, began)
 
     @cached_property
     def _other_inputs(self) -> set[Path]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,8 @@ class ObjectiveSpec:
     has_run: bool = False
     began: float = field(default_factory=lambda: psutil.Process().create_time())
     """When the program's set-up began."""
+    called: float = field(default_factory=time.time)
+    """When it called ``optimize``."""
 
     @property
     def has_callbacks(self) -> bool:

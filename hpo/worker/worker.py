@@ -169,7 +169,10 @@ class Worker:
                 raise
             attempt.store_attributes()
             self._have_changes_accepted(number, attempt.error.reason if attempt.error else "")
-            note_read_files(self.folder, *self.files.read_and_written(), self.spec.began)
+            # A rerun compares the files at a study's first call, and they may change after that.
+            spec = self.spec
+            called = spec.began if spec.script.repeats else spec.called
+            note_read_files(self.folder, *self.files.read_and_written(), spec.began, called)
             attempt.finish(result)
             if not self._exhausted:  # Such a sampler may stop too early; our own test is exact.
                 attempt.asked_to_stop = is_stopped(self.study)

@@ -141,27 +141,40 @@ def test_a_file_that_a_replay_writes_over_the_studys_is_kept_in_its_own_folder(y
     assert "also wrote model-0" in (yard.dir / "winner/README.md").read_text()
 
 
-@pytest.mark.parametrize("test", ["saved.exists()", "os.path.isfile(saved)"])
-def test_a_replay_does_not_go_on_from_the_trials_own_checkpoint(yard, test):
-    script = f"""
-        import os, pathlib
+def test_a_replay_does_not_go_on_from_the_trials_own_checkpoints(yard):
+    script = """
+        import contextlib, os, pathlib
+        from glob import glob
+        def opens(path):
+            with contextlib.suppress(FileNotFoundError):
+                return path.read_text()
+        TESTS = [
+            pathlib.Path.exists, os.path.isfile, opens, lambda path: glob(f"{path.stem}.*"),
+            lambda path: path.name in os.listdir(), lambda path: [*path.parent.glob(path.name)],
+        ]
         def objective(trial):
-            saved = pathlib.Path(f"last-{{trial.number}}.txt")
-            saved.write_text(str(int(saved.read_text()) + 1 if {test} else 1))
-            assert {test}
-            return float(saved.read_text())
+            total = 0
+            for letter, test in zip("abcdef", TESTS):
+                for saved in map(pathlib.Path, [f"{letter}-{trial.number}.txt", f"{letter}.pt"]):
+                    total += 100 if test(saved) else 1
+                    with open(saved, "x") as file:
+                        file.write(str(os.getpid()))
+                    assert test(saved)
+            return total
     """
     yard.write("tune.py", script)
     yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    before = {path: path.read_text() for path in yard.dir.glob("?[.-]*")}
     done = yard("replay")
-    assert "Trial 0: 1.0 (in the study: 1.0)" in done.out and "has read" not in done.err
+    assert "Trial 0: 12.0 (in the study: 12.0)" in done.out and "has read" not in done.err
+    assert len(before) == 12 and before == {path: path.read_text() for path in before}
 
 
-def test_a_replay_names_the_trials_own_checkpoint_that_it_has_found_otherwise(yard):
+def test_a_replay_names_another_file_of_the_trial_that_it_has_read(yard):
     script = """
-        import glob, pathlib
+        import pathlib
         def objective(trial):
-            if not glob.glob(str(saved := pathlib.Path(f"last-{trial.number}.txt"))):
+            if not (saved := pathlib.Path("last.txt")).exists():
                 saved.write_text("1")
             (best := pathlib.Path(f"best-{trial.number}.txt")).write_text(saved.read_text())
             return float(best.read_text())
@@ -169,7 +182,7 @@ def test_a_replay_names_the_trials_own_checkpoint_that_it_has_found_otherwise(ya
     yard.write("tune.py", script)
     yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
     said = yard("replay").err
-    assert "has read last-0.txt" in said and "has read best" not in said
+    assert "has read last.txt" in said and "has read best" not in said
 
 
 def test_a_replay_keeps_the_studys_safetensors_file(yard):

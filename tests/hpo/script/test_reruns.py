@@ -543,6 +543,27 @@ def test_a_new_file_in_a_folder_that_trials_list_is_other_data(yard):
     assert "Changed since: data/cats/*.png." in yard("run", "tune.py", "--trials", 3, code=2).err
 
 
+def test_a_new_file_beside_the_script_and_a_table_that_the_set_up_writes_are_data(yard):
+    script = """
+        import glob, optuna, pathlib, time
+        pathlib.Path("clean.csv").write_text(pathlib.Path("raw").read_text())
+        pathlib.Path("began.json").write_text(str(time.time()))
+        def objective(trial):
+            names = ["clean.csv", "began.json", *glob.glob("day-*.csv")]
+            return len([open(name).read() for name in names])
+        optuna.create_study(study_name="named").optimize(objective)
+        pathlib.Path(f"results-{time.time_ns()}.csv").touch()
+    """
+    for name, text in {"tune.py": script, "raw": "1", "day-1.csv": "1"}.items():
+        os.utime(yard.write(name, text), (0, 0))
+    for trials in (1, 2):
+        yard("run", "tune.py", "--trials", trials)
+    yard.write("day-2.csv", "2")
+    yard.write("raw", "2")
+    said = yard("run", "tune.py", "--trials", 3, code=2).err
+    assert "Changed since: clean.csv, day-*.csv." in said
+
+
 def test_each_run_of_a_script_whose_module_calls_optimize_draws_anew(yard):
     yard.write("tuner.py", "import optuna\noptuna.create_study().optimize(lambda t: 0, n_trials=1)")
     yard.write("tune.py", "import random\nprint(random.random())\nimport tuner")
