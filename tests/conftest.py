@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -17,6 +18,11 @@ def pytest_configure():
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_finish():
+    """Otherwise each search for open files, and each full collection, goes through all of torch."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
