@@ -29,7 +29,7 @@ class RunResult:
 
 
 class BadResult(Exception):
-    """What the objective returned cannot be a trial's value."""
+    """It fails a trial with its message alone, as for a returned value that is no number."""
 
 
 class Refusal(BadResult, ValueError):

@@ -235,8 +235,11 @@ class _Joining:
         elif not self.last and self._is_unfinished_without_record(name):
             return name
         if recorded and not self.index and study_rows.find(self.session, recorded.study):
+            changes = self._changes_since(recorded.study)
             self._notes.append(
-                f"This is a new run. To go on with the last, add --study {quote(recorded.study)}, "
+                "This is a new run. "
+                + (f"Changed since the last: {_listed(changes)}. " if changes else "")
+                + f"To go on with the last, add --study {quote(recorded.study)}, "
                 f"or in Python study={recorded.study!r}."
             )
         return next(free)
@@ -264,10 +267,14 @@ class _Joining:
         return any(new is not None and old is not None and new > old for new, old in pairs)
 
     def _has_same_code(self, name: str) -> bool:
+        return self._changes_since(name) == []
+
+    def _changes_since(self, name: str) -> list[str] | None:
+        """``None`` if no runner has made such a study."""
         if (study_id := study_rows.find(self.session, name)) is None:
-            return False
+            return None
         stored = study_rows.system_attrs.get(self.session, study_id)
-        return attrs.SETTINGS in stored and not what_changed(stored, self.options, self.script)
+        return what_changed(stored, self.options, self.script) if attrs.SETTINGS in stored else None
 
     def _is_unfinished_without_record(self, name: str) -> bool:
         if not (self._has_same_code(name) and (key := study_rows.find_study(self.session, name))):
@@ -284,11 +291,10 @@ class _Joining:
         changes = what_changed(system_attrs, self.options, self.script)
         if changes and count_trials(session, key.study_id).done:
             if not self.options.accept_changes:
-                listed = ", ".join(changes[:5]) + (", ..." if len(changes) > 5 else "")
                 raise UsageError(
-                    f"Study {key.name!r} has results of other code. Changed since: {listed}. If "
-                    "the values are still comparable, add --accept-changes. Otherwise start a "
-                    "study from this one's best settings, with "
+                    f"Study {key.name!r} has results of other code. Changed since: "
+                    f"{_listed(changes)}. If the values are still comparable, add "
+                    "--accept-changes. Otherwise start a study from this one's best settings, with "
                     f"--study NEW --from {quote(key.name)}."
                 )
             number += 1
@@ -340,6 +346,10 @@ def undo_joining(session: Session, study: JoinedStudy) -> bool:
         settings, budget = study.before
         _store(session, study_id, replace(settings, folder=study.settings.folder), budget)
     return is_unchanged
+
+
+def _listed(changes: Sequence[str]) -> str:
+    return ", ".join(changes[:5]) + (", ..." if len(changes) > 5 else "")
 
 
 def _store(session: Session, study_id: int, settings: StudyConfig, budget: Budget) -> None:

@@ -12,6 +12,7 @@ from optuna.distributions import BaseDistribution
 from ...storage import attrs
 from ...storage.optuna_private import DrawingTrial, contains, latest
 from ...trials.objectives import ReportingTrial
+from ...trials.result import BadResult
 from ..ranks.leader import Leader
 from ..study.param_values import ABSENT, InvalidParam, typed
 from .memory_study import as_pointer
@@ -50,10 +51,15 @@ class ObservedTrial(ReportingTrial, DrawingTrial):
         value = self.queued.pop(name)
         with suppress(InvalidParam, TypeError):  # Optuna then says what is wrong with it.
             value = typed(value, [distribution], checked=False)
+        is_own = attrs.FROM_TRIAL not in latest(self).user_attrs
+        if is_own and getattr(distribution, "log", False) and value == 0:
+            raise BadResult(
+                f"{name}=0 from the queue, which a log scale cannot hold. Queue a tiny value, "
+                "such as 1e-12."
+            )
         with suppress(TypeError, ValueError):
             if value is not ABSENT and (
-                attrs.FROM_TRIAL not in latest(self).user_attrs
-                or contains(distribution, distribution.to_internal_repr(value))
+                is_own or contains(distribution, distribution.to_internal_repr(value))
             ):
                 self.queued[name] = value
 

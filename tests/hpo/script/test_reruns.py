@@ -522,7 +522,9 @@ def test_a_raised_budget_mixes_in_nothing_that_trials_run_import_read_or_draw(ya
         os.utime(yard.dir / name, (0, 0))
     assert yard("run", "tune.py", "--trials", 1).out == "4.0\n"
     yard.write(edited, files[edited].replace("1", "11"))
-    assert yard("run", "tune.py", "--trials", 2).out == "14.0\n"
+    again = yard("run", "tune.py", "--trials", 2)
+    assert again.out == "14.0\n"
+    assert (f"Changed since the last: {edited}." in again.err) == (edited != "tune.py")
 
 
 def test_a_new_file_in_a_folder_that_trials_list_is_other_data(yard):

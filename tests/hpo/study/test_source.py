@@ -346,6 +346,12 @@ def test_a_baseline_that_names_no_parameter_is_refused(yard):
     assert [trial.state.name for trial in yard.trials()] == ["FAIL"]
 
 
+def test_a_baseline_of_zero_on_a_log_scale_fails_with_the_remedy(yard):
+    yard.write("tune.py", "objective = lambda trial: trial.suggest_float('wd', 1e-6, 1, log=True)")
+    done = yard("run", "tune.py", "--direction", "minimize", "--trials", 1, "--baseline", "wd=0")
+    assert "such as 1e-12" in done.err and "Traceback" not in done.err
+
+
 def test_a_large_library_leaves_room_for_the_users_own_modules(tmp_path, monkeypatch):
     (tmp_path / "big").mkdir()
     names = ["tune.py", "own.py", "big/__init__.py", *(f"big/{n}.py" for n in range(5))]
