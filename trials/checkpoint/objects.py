@@ -20,7 +20,7 @@ from ..context import current_ranks
 from ..introspection import is_a, is_generator, is_optimizer, is_stateful, is_tensor, module_of
 from ..result import corrupts_cuda_context, is_out_of_memory
 from .best_weights import TrainableOnly, Validations
-from .in_place import InPlaceReader
+from .files import InPlaceReader
 from .loop_snapshot import is_stateful_data
 from .rng import GeneratorState
 from .store import Checkpoint, CheckpointMismatch
