@@ -45,7 +45,12 @@ _CHANGEABLE_CONTAINERS = (dict, list, deque, set)
 _BUFFERS = (bytearray, ArrayType)
 # Their attributes don't show their data, so they are saved whole, by their own `__setstate__`.
 _is_polars = instance_test("polars.DataFrame", "polars.Series")
-_is_image = instance_test("PIL.Image.Image")
+
+
+def _is_image(value: object) -> bool:
+    """Not one of a file, which is decoded on first use, and may have several frames."""
+    return type(value).__name__ == "Image" and is_a(value, "PIL.Image", "Image")
+
 
 # Attributes that hold or describe a part of this process, by the class that has them.
 _OF_THE_PROCESS = {
@@ -238,7 +243,7 @@ def checksum_of(value: Any, is_sampled: bool = False) -> object:
             hashes = rows.hash_rows().to_numpy().tobytes() if len(rows) else b""
             return len(frame), repr(frame.schema), zlib.crc32(hashes)
         if _is_image(value):
-            return value.size, is_sampled or zlib.crc32(value.tobytes())
+            return value.size, repr(value.info), is_sampled or zlib.crc32(value.tobytes())
         if is_generator(value):
             return pickle.dumps(generator_state(value))
         if type(value) is GeneratorType:
@@ -441,6 +446,7 @@ def put_state(value: Any, saved: ObjectState) -> None:
     elif _is_image(value) and list(content[1:3]) == [value.mode, value.size]:
         # Into the pixels that it has, on which an ImageDraw goes on to draw.
         value.paste(sys.modules["PIL.Image"].frombytes(value.mode, value.size, content[4]))
+        value.info = content[0]
     elif (now := _attributes(value)) is not None:
         for name in now.keys() - content.keys():
             if type(value) is not Variable:

@@ -12,7 +12,7 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from .introspection import instance_test, is_subclass, nested_code, per_class
+from .introspection import instance_test, is_subclass, module_of, nested_code, per_class
 from .object_state import Variable
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
@@ -20,7 +20,7 @@ PartsOf = Callable[[Any], Mapping[str, Any]]
 """Gives the state that an object's attributes don't show, by name."""
 
 _is_archive = instance_test("gzip.GzipFile", "zipfile.ZipFile", "tarfile.TarFile", "h5py.File")
-_COMPRESSORS = ("Compress", "BZ2Compressor", "LZMACompressor")
+_COMPRESSORS = ("zlib.Compress", "_bz2.BZ2Compressor", "_lzma.LZMACompressor")
 _has_outside_state = instance_test(
     "ale_py.ALEInterface", "Box2D.b2World", "mujoco.MjData", "multiprocessing.connection.Connection"
 )
@@ -122,7 +122,10 @@ def is_out_of_reach(thing: Any) -> bool:
     That holds for a simulator, a pipe to another process, a compressor, and an archive that is
     being written.
     """
-    if _has_outside_state(thing) or type(thing).__name__ in _COMPRESSORS:
+    if (
+        _has_outside_state(thing)
+        or f"{module_of(type(thing))}.{type(thing).__name__}" in _COMPRESSORS
+    ):
         return not getattr(thing, "closed", False)
     thing = thing.buffer if type(thing) is io.TextIOWrapper else thing
     if not (_is_archive(thing) and thing and getattr(thing, "fp", True)):

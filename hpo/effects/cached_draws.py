@@ -30,7 +30,13 @@ from ...trials.introspection import (
     is_users,
     nested_code,
 )
-from ...trials.object_state import generator_state, put_members, sample_of, set_generator_state
+from ...trials.object_state import (
+    Watched,
+    generator_state,
+    put_members,
+    sample_of,
+    set_generator_state,
+)
 from ...trials.seeding import entropy
 from ...trials.snapshot import Snapshot
 
@@ -38,66 +44,77 @@ VERSION = 1
 MAX_CALLS = 32  # Of each function. One with more of them draws for single samples, and no split.
 _DRAWING = re.compile(r"(?i)rand|rng|shuffle|sample|_split|fold|perm|choice|normal$|uniform|^make_")
 
-filled: dict[tuple[str, str], int] = {}
-"""By function and arguments, a checksum of each result. It shows draws that were not repeated."""
 _drawn_for: ContextVar[int | None] = ContextVar("drawn_for")
 """Within such a function: the trial that first called it."""
 
 
+def drawing_caches(reached: Snapshot) -> list[Watched]:
+    """The user's ``lru_cache`` functions that may draw random numbers."""
+
+    def may_draw(function: Any) -> bool:
+        functions = Snapshot({"": function}, skip=is_array).functions
+        codes = (code for each in functions for code in nested_code(each.__code__))
+        return any(_DRAWING.search(name) for code in codes for name in code.co_names)
+
+    caches = (each for each in reached.watched.values() if is_lru_cache(each.value))
+    own = (each for each in caches if each.value.__wrapped__ in reached.functions)
+    return [each for each in own if may_draw(each.value.__wrapped__)]
+
+
 def repeat_cached_draws(reached: Snapshot, study_folder: Path | None) -> None:
-    """Give each such function a new cache. Call this before variables are watched for changes."""
-    for cached in (each.value for each in reached.watched.values() if is_lru_cache(each.value)):
-        own = getattr(cached.cache_clear, "__self__", None)
-        if type(own) is not _Repeating:
-            if cached.__wrapped__ not in reached.functions:
-                continue
-            used = Snapshot({"": cached.__wrapped__}, skip=is_array)
-            codes = (code for function in used.functions for code in nested_code(function.__code__))
-            if not any(_DRAWING.search(name) for code in codes for name in code.co_names):
-                continue
-            generators = [each.value for each in used.watched.values() if is_generator(each.value)]
-            own = _Repeating(cached, generators)
-            _replace(cached, own.cache, reached)
+    """Wrap each such function where a variable, an attribute or an item holds it.
+
+    Call this before variables are watched for changes. For a call in any other way, the workers'
+    results are only compared.
+    """
+    names: list[str] = []
+    for cached in (each.value for each in drawing_caches(reached)):
+        names.append(name := cached.__qualname__)
+        if (own := vars(cached).get("_repeating")) is None:
+            own = vars(cached)["_repeating"] = _Repeating(cached, f"{name} {names.count(name)}")
+            _replace(cached, own.wrapper(), reached)
         own.study_folders += [study_folder.absolute()] if study_folder else []
 
 
 def _replace(old: object, new: object, reached: Snapshot) -> None:
-    holders = [(w.value, w.members or {}) for w in reached.watched.values() if w.kind is not tuple]
+    changeable = (w for w in reached.watched.values() if not issubclass(w.kind, tuple))
+    holders = [(each.value, each.members or {}) for each in changeable]
     spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     for holder, members in [*holders, *((each, each) for each in spaces if is_users(each))]:
         put_members(holder, {key: new for key, member in members.items() if member is old})
 
 
 class _Repeating:
-    """Stands between the cache and the function, so it is called only for a missing entry."""
+    """The calls of one cached function."""
 
-    def __init__(self, old: Any, generators: list[Any]) -> None:
+    def __init__(self, cached: Any, name: str) -> None:
         self.study_folders: list[Path] = []
         """Of the studies that have used it so far. The first that has a state decides."""
-        self.cache = functools.lru_cache(**old.cache_parameters())(self)
-        vars(self.cache).clear()
-        vars(self.cache).update(vars(old), cache_clear=self._clear)
-        self._old, self._name, self._generators = old, old.__qualname__, generators
-        # What the set-up has drawn stays.
-        self._call = old if old.cache_info().currsize else old.__wrapped__
-        self._seen: set[str] = set()
+        used = Snapshot({"": cached.__wrapped__}, skip=is_array).watched.values()
+        self._generators = [each.value for each in used if is_generator(each.value)]
+        self._cached, self._name = cached, name
+        self._seen: set[object] = set()
         self._clears, self._is_on = 0, True
+
+    def wrapper(self) -> Callable[..., Any]:
+        @functools.wraps(self._cached)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            key = args, tuple(kwargs.items())
+            if not self._is_on or key in self._seen or not _are_plain(key):
+                return self._cached(*args, **kwargs)
+            result = self._as_at_first(repr(key), lambda: self._cached(*args, **kwargs))
+            self._seen.add(key)
+            self._is_on = len(self._seen) < MAX_CALLS
+            return result
+
+        vars(call).update(cache_info=self._cached.cache_info, cache_clear=self._clear)
+        vars(call).update(__wrapped__=self._cached.__wrapped__, cache=self._cached)
+        return call
 
     def _clear(self) -> None:
         """The script wants new draws. A trial that wants its own gets them from its seed."""
-        for cache in (self.cache, self._old):
-            type(cache).cache_clear(cache)
+        self._cached.cache_clear()
         self._seen, self._clears, self._is_on = set(), self._clears + 1, not current_context()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_due = self._is_on and len(self._seen) < MAX_CALLS
-        key = repr((args, kwargs)) if is_due and _are_plain([*args, *kwargs.values()]) else None
-        if key is None or key in self._seen:  # A full cache has dropped that entry.
-            return self._call(*args, **kwargs)
-        result = self._as_at_first(key, functools.partial(self._call, *args, **kwargs))
-        self._seen.add(key)
-        filled[f":{self._name}", key] = checksum(result)
-        return result
 
     def _as_at_first(self, key: str, call: Callable[[], Any]) -> Any:
         info = (context := current_context()) and context.info

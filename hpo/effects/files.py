@@ -79,14 +79,15 @@ def written_files(study_folder: Path) -> set[Path]:
     return set(filter(os.path.isfile, Journal(study_folder).paths()))
 
 
-def last_written_by(folder: Path, number: int, *, alone: bool = False) -> list[Path]:
-    """The files outside the study's or the replay's folder that no trial wrote after this one.
+def writes_of_trials(folder: Path) -> list[tuple[Path, int]]:
+    """In their order, outside the study's or the replay's folder. Each has its trial's number."""
+    return [(path, entry["trial"]) for path, entry in Journal(folder).news() if "trial" in entry]
 
-    With ``alone``, none wrote them before it either.
-    """
-    writes = [(path, entry["trial"]) for path, entry in Journal(folder).news() if "trial" in entry]
-    own = {path for path, last in dict(writes).items() if last == number and path.is_file()}
-    return sorted(own - {path for path, writer in writes if alone and writer != number})
+
+def last_written_by(folder: Path, number: int) -> list[Path]:
+    """The files that no trial wrote after this one."""
+    writers = dict(writes_of_trials(folder))
+    return sorted(path for path, last in writers.items() if last == number and path.is_file())
 
 
 def is_our_database(path: Path) -> bool:

@@ -5,6 +5,7 @@ A change is found by comparing snapshots. ``usage.py`` tells from the code wheth
 
 from __future__ import annotations
 
+import gc
 import io
 import itertools
 import os
@@ -12,7 +13,7 @@ import random
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -35,12 +36,13 @@ from ...trials.object_state import Change, Variable, Watched, members_of
 from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
 from ...trials.syntax import imports_in
-from .cached_draws import checksum, filled
+from .cached_draws import checksum, drawing_caches
 from .files import TESTS_OF_FILES
 from .usage import Usage, trees_of
 
 # A larger container holds data, and no settings.
 _MAX_SETTINGS = 200
+_MAX_COMPARED_ENTRIES = 8
 _CONNECTIONS = {
     "socket": ["socket"],
     "sqlite3": ["Connection", "Cursor"],
@@ -100,6 +102,8 @@ class TrialVariables:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._roots = roots
         self.first = self._last = take_snapshot(roots)
+        self._drawing_caches = drawing_caches(self.first)
+        self._entries = set(self._lru_entries())
         self._merged: set[int] = set()
         self._last_settings = (-1, b"")
         """Those of the merged trial with the highest number."""
@@ -193,8 +197,9 @@ class TrialVariables:
                     added[watched.path] = self.first.dumps(new) if with_data else b""
             else:
                 result.has_appends, added[watched.path] = True, new
-        if filled and not by_callbacks:
-            result.cached, result.fills_lru_cache = result.cached | filled, True
+        for key, value in () if by_callbacks else self._lru_entries().items():
+            if key not in self._entries:
+                result.cached[key], result.fills_lru_cache = checksum(value), True
         # A trial may set what its worker's last one had set, while the caller has another's value.
         for holder, keys in self._settings.items() if with_data else ():
             now = members_of(holder.value)[1] or {}
@@ -211,7 +216,7 @@ class TrialVariables:
         return result
 
     def forget_changes(self) -> None:
-        filled.clear()
+        self._entries = set(self._lru_entries())
         if self._last.changes():
             self._last = take_snapshot(self._roots)
 
@@ -232,6 +237,15 @@ class TrialVariables:
         """Leave the settings as the last trial would have, had the trials ended in order."""
         if self._merged:
             self.first.restore(self._last_settings[1])
+
+    def _lru_entries(self) -> dict[tuple[str, str], object]:
+        """By path and key, a few results of each cached function that may draw random numbers."""
+        return {
+            (each.path.removesuffix(".cache"), repr(key)): result
+            for each in self._drawing_caches
+            for key, result in itertools.islice(_entries_of(each.value), _MAX_COMPARED_ENTRIES)
+            if all(is_plain(k) or type(k) is object for k in (key if type(key) is tuple else [key]))
+        }
 
     def _is_harmless(self, change: Change, added: list[Any] | None) -> bool:
         watched = change.watched
@@ -303,3 +317,12 @@ def added_items(change: Change) -> list[Any] | None:
                 itertools.islice(value.items() if isinstance(value, dict) else value, size, None)
             )
     return None
+
+
+def _entries_of(cached: Any) -> Iterable[tuple[Any, Any]]:
+    """CPython lists a bounded cache's entries in threes, and then its dict and its function."""
+    parts = gc.get_referents(cached)
+    *_, end = (at for at, part in enumerate(parts) if part is cached.__wrapped__)
+    if cached.cache_info().maxsize is None:
+        return parts[end - 1].items()  # type: ignore[no-any-return]
+    return zip(parts[1:end:3], parts[2:end:3], strict=False)

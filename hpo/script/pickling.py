@@ -18,7 +18,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 from unittest.mock import patch
@@ -26,7 +26,7 @@ from unittest.mock import patch
 import cloudpickle
 import numpy
 
-from ...trials.introspection import is_users, is_users_class, module_of
+from ...trials.introspection import is_lru_cache, is_users, is_users_class, module_of
 from ...trials.properties import torch_settings
 from ..effects.variables import take_snapshot
 from ..worker.memory_study import as_pointer
@@ -116,6 +116,10 @@ class _ModulePickler(cloudpickle.Pickler):  # type: ignore[misc]
             state = {name: v for name, v in vars(thing).items() if id(v) not in self._left_out}
             state.pop("__builtins__", None)
             return _whole_module, (thing.__name__,), state
+        cached = thing.__wrapped__ if is_lru_cache(thing) else None
+        is_own_cache = is_users(getattr(cached, "__globals__", {}))
+        if is_own_cache and not thing.cache_info().currsize:  # Its entries can't be sent.
+            return _lru_cache, (cached, thing.cache_parameters()), vars(thing)
         if type(thing) in _LOCKS and not self._is_reached(thing):  # Trials don't share this one.
             return _LOCKS[type(thing)], ()
         if id(thing) in self._left_out:
@@ -141,6 +145,10 @@ def _can_pickle(value: object) -> bool:
     with suppress(Exception):
         return type(value) is ModuleType or bool(cloudpickle.dumps(value))
     return False
+
+
+def _lru_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 def _nothing() -> None:

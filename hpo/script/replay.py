@@ -13,6 +13,7 @@ import shutil
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -40,6 +41,7 @@ from ..effects.files import (
     hooked,
     last_written_by,
     open_writers,
+    writes_of_trials,
     written_files,
 )
 from ..effects.kept_files import MODEL
@@ -172,14 +174,28 @@ def _train(
 
 
 def _checkpoints_of(number: int, study_folder: Path) -> set[Path]:
-    """The trial's files that have its number in their names, and the weights that only it wrote.
+    """The files that only this trial wrote, and that may not be data which it made for all.
 
-    An empty file is no checkpoint, but a mark that something has been done.
+    Such a file has its number, and no other in that place; or it holds weights, and other trials
+    have written their own beside it. An empty one is only a mark that something has been done.
     """
-    has_number = re.compile(rf"(?<!\d)0*{number}(?!\d)").search
-    found = [p for p in last_written_by(study_folder, number) if has_number(os.path.relpath(p))]
-    found += [p for p in last_written_by(study_folder, number, alone=True) if MODEL.search(p.name)]
-    return {path for path in found if path.stat().st_size}
+
+    def kind_of(path: Path) -> tuple[str, str]:
+        return re.sub(r"\d+", "0", str(path.parent)), path.suffix
+
+    writes = writes_of_trials(study_folder)
+    of_others = {path for path, writer in writes if writer != number}
+    kinds, own = set(map(kind_of, of_others)), {path for path, _ in writes} - of_others
+    places = [
+        (path, int(digits[0]), (name[: digits.start()], name[digits.end() :]))
+        for path in own
+        for name in [os.path.relpath(path)]
+        for digits in re.finditer(r"\d+", name)
+    ]
+    counts = Counter(around for *_, around in places)
+    found = {path for path in own if MODEL.search(path.name) and kind_of(path) in kinds}
+    found |= {path for path, n, around in places if n == number and counts[around] == 1}
+    return {path for path in found if path.is_file() and path.stat().st_size}
 
 
 @contextmanager
@@ -192,12 +208,12 @@ def _looking_absent(paths: set[Path], until: int) -> Iterator[None]:
     def is_hidden(*parts: Any) -> bool:
         with suppress(OSError, TypeError, ValueError):
             path = Path(os.path.realpath(Path(*map(os.fsdecode, parts))))
-            return path in paths and path.lstat().st_mtime_ns < until and _is_asked_by_the_user()
+            return path in paths and path.lstat().st_ctime_ns < until and _is_asked_by_the_user()
         return False
 
     def on_access(name: Any, how: Access) -> None:
         if how == "read" and is_hidden(name):
-            why = "A replay trains from the start, so move the trial's own file away"
+            why = "A replay trains from the start, and so does not find the trial's own file"
             raise FileNotFoundError(errno.ENOENT, why, str(name))
 
     def status(stock: Callable[..., Any]) -> Callable[..., Any]:

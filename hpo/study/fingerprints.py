@@ -55,6 +55,7 @@ _OTHER_NAMES = re.compile(
 )
 # These count only for a text, and not for a number such as `max_tokens`.
 _OTHER_NAMES_OF_TEXTS = re.compile(r" (token|key)s? |^ (out|output|exp)s? $")
+_OF_THE_JOB = re.compile(r"^(SLURM|PBS_|LSB_|SGE_|OMPI_|POD_|USER$)|HOST|NODE_?NAME|JOB|RESTART")
 _OTHER_TEXTS = re.compile(r"^(cuda|cpu|mps)|://")
 # Unless the user has typed it, such a setting may come from the clock, a launcher or chance.
 _VARYING_NAMES = re.compile(r" (time|exp|rank|start|date|stamp|id)s? ")
@@ -151,7 +152,6 @@ class Settings:
         cells = vars(sys.modules["__main__"]).get("_ih", ())  # IPython's input history.
         self._typed = functools.cache(lambda: "\n".join([*cells, *_files_of_settings()]))
         self._momentary = _momentary_names(filter(None, [script, *trees, *map(parse, cells)]))
-        self._environment = dict(_environment_read_by(trees))
 
         nodes = [node for tree in trees for node in ast.walk(tree)]
         drawn = (n.args for n in nodes if type(n) is ast.Call and called(n).startswith("suggest_"))
@@ -167,6 +167,7 @@ class Settings:
             if type(n) is ast.JoinedStr or name_of(getattr(n, "func", None)) == "print"
         )
         self._used = _names({*in_trials} - {part for n in shown for part in ast.walk(n)}, ast.Load)
+        self._environment = dict(_environment_read_by(trees, self._used))
         self._read = _names(kept, ast.Load) | {n.value for n in kept if type(n) is ast.Constant}
 
         # Not the ends of a range, nor what the trials themselves change.
@@ -340,16 +341,19 @@ def _stores(nodes: Iterable[ast.AST]) -> set[tuple[object, object]]:
     return {(name_of(n.value), name_of(n)) for n in members if isinstance(n.ctx, ast.Store)}
 
 
-def _environment_read_by(trees: Iterable[ast.AST]) -> Iterator[tuple[str, object]]:
-    """Each variable whose value the code keeps or computes with, and that value or its default.
+def _environment_read_by(
+    trees: Iterable[ast.AST], used: set[object]
+) -> Iterator[tuple[str, object]]:
+    """Each variable whose value is returned or goes into a ``used`` name, and that value.
 
     One that only stands in a condition, or is unset and has no default, is usually a switch for
     debugging. Those with a default of 0 or -1 are such switches too.
     """
     nodes = [node for tree in trees for node in ast.walk(tree)]
     set_by_code = {key for owner, key in _stores(nodes) if owner == "environ"}
-    kept = (n.value for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign | ast.Return))
-    for node in (node for value in kept if value for node in ast.walk(value)):
+    statements = (n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign | ast.Return))
+    kept = (n for n in statements if type(n) is ast.Return or used & _names(ast.walk(n), ast.Store))
+    for node in (node for statement in kept for node in ast.walk(statement)):
         given: list[Any] = []
         if type(node) is ast.Subscript and name_of(node.value) == "environ":
             given = [node.slice]
@@ -358,7 +362,8 @@ def _environment_read_by(trees: Iterable[ast.AST]) -> Iterator[tuple[str, object
         name, default, *_ = (*(getattr(each, "value", None) for each in given), None, None)
         is_switch = len(given) > 1 and ast.unparse(given[1]).strip("'") in ("0", "-1")
         value = type(name) is str and os.environ.get(name, default)
-        if value and is_plain(value) and not (is_switch or name in set_by_code):
+        is_other = is_switch or name in set_by_code or _OF_THE_JOB.search(str(name))
+        if value and is_plain(value) and not is_other:
             number = _as_number(str(value))
             yield str(name), value if number is None else number
 

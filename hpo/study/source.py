@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import ast
 import functools
-import glob
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
+import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import accumulate, islice, product
 from pathlib import Path
 from typing import Any
@@ -260,14 +260,21 @@ def note_read_files(
 
 
 def _is_input(path: Path, began: float, called: float) -> bool:
-    """Of what the set-up writes, only tables and arrays count. Other files may hold the time."""
-    return path.stat().st_mtime < (called if path.suffix in _PLAIN_DATA else began)
+    """Of what the set-up writes, only tables and arrays count, unless they tell of this run."""
+    if not (began <= (written_at := path.stat().st_mtime) < called and path.suffix in _PLAIN_DATA):
+        return written_at < began
+    with path.open("rb") as file:
+        start = file.read(4096).decode("latin-1")
+    return tempfile.gettempdir() not in start and time.strftime("%Y-%m-%d") not in start
 
 
 def _patterns_like(files: Iterable[Path]) -> set[Path]:
-    """Beside the code lie results too. So there, ``day-1.csv`` stands only for ``day-*.csv``."""
-    patterns = (file.with_stem(re.sub(r"\d+", "*", glob.escape(file.stem))) for file in files)
-    return {pattern for pattern in patterns if "*" in pattern.stem}
+    """Beside the code lie results too. So there, ``day-1.csv`` stands only for other days."""
+    return {pattern for file in files if (pattern := _any_number(file)) != file}
+
+
+def _any_number(file: Path) -> Path:
+    return file.with_name(re.sub(r"\d+", "[0-9]*", file.stem) + file.suffix)
 
 
 def _read_files(study_folder: Path) -> dict[str, str]:
@@ -297,7 +304,7 @@ def _mark_now(path: Path) -> str:
 def _mark(path: Path, written_at: int) -> str:
     if "*" in path.stem:
         found = (each for each in path.parent.glob("[!.]*") if each.suffix == path.suffix)
-        found = (each for each in found if fnmatchcase(each.stem, path.stem))
+        found = (each for each in found if path.stem == "*" or _any_number(each) == path)
         return hash_of_text(repr(sorted(each.name for each in found)))
     if path.suffix in (".py", ".yaml", ".yml") and path.stat().st_size < 1 << 20:
         return digest(path, NO_FILE)[0]

@@ -62,7 +62,7 @@ class Report:
     is_bare: bool = False
     """Whether it could be the training's: its name is a common one, and no word says more."""
     fold: int | None = None
-    """The fold, the class or the repeated run that the output has last named."""
+    """The class that its line names, or else the fold or the run that the output has last named."""
     kinds: frozenset[str] = frozenset()
     """What that line calls its value, among ``validation``, ``test`` and ``mean``."""
     heading: float | None = None
@@ -91,7 +91,8 @@ class ReportFilter:
         self._passed, self._others = list(earlier), list[Report]()
         self._held: dict[str, list[Report]] = {}
         self._last: Report | None = None
-        self._gap = 0.0  # The steps between the last two.
+        self._gaps = 0.0, 0.0  # The steps between the last three.
+        self._next: list[Report] = []
         self._seen: set[str] = set()
         self._places: set[tuple[float | None, float | None]] = set()
 
@@ -100,7 +101,10 @@ class ReportFilter:
         if self._is_repeated(report):
             return []
         if report.label is None:
-            return [report]
+            # Lightning logs a test one step after the last validation. So that waits for another.
+            is_next = not report.line and self._gaps[1] == 1 and self._gaps[0] > 2
+            passing, self._next = ([], [report]) if is_next else ([*self._next, report], [])
+            return passing
         first = self._passed[0] if self._passed else report
         if TESTED in report.kinds and first.line and not first.kinds:
             return []  # As `Test results: {'eval_loss': 0.3}` after Transformers' validations.
@@ -247,15 +251,14 @@ class ReportFilter:
         if report.label == "best" and self._repeats_a_value(report):
             return True
         # In a file with one value for each step, a further one is a test after the training.
-        # Lightning puts it one step after the last validation.
         place, is_regular = (report.epoch, report.step), len(self._places) == len(self._seen) > 1
-        gap = (report.step or 0) - (last.step or 0) if last else 0
-        is_extra = last and (place == (last.epoch, last.step) or gap == 1 < self._gap)
+        is_extra = last and place == (last.epoch, last.step)
         if is_extra and report.step and not report.line and is_regular:
             return True
         self._places.add(place)
         self._seen.add(report.identity)
-        self._last, self._gap = report, gap
+        gap = (report.step or 0) - (last.step or 0) if last else 0
+        self._last, self._gaps = report, (self._gaps[1], gap)
         return False
 
     def _repeats_a_value(self, report: Report) -> bool:

@@ -124,9 +124,8 @@ _NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
 _LISTED = re.compile(r"\s+$|.*[({][^)}]*$")
 _TEST_FIRST = re.compile(r"\D{0,30}\btest(?:ing)?\b", re.IGNORECASE)
-_FOLD = re.compile(
-    r"(?:\bfold|^\W*(?:run|seed|repeat|class))[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.IGNORECASE
-)
+_FOLD = re.compile(r"(?:\bfold|^\W*(?:run|seed|repeat))[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.I)
+_CLASS = re.compile(r"\W*class[\s:=#_]{0,3}(\d{1,3})\b(?![.,:]\d)", re.IGNORECASE)
 _IN_BRACKETS = re.compile(r"%?\s{0,3}\(\s*+(\d++\.\d++(?:e[-+]\d++)?)%?\)")
 _COUNT = r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<count>\d{1,12}(?:,\d{3}\b){0,3}(?:\.\d{1,9})?)"""
 _NOT_A_RATE = "(?<!per )(?<!s/)(?<!sec/)(?<!min/)(?<!time/)"
@@ -284,7 +283,7 @@ class OutputSource(Source):
             self._fold = int(fold[1])
         if report:
             self._last, report.heading, self._heading = report, self._heading, None
-            report.fold = self._fold
+            report.fold = int(named[1]) if (named := _CLASS.match(line[:200])) else self._fold
         elif phase := _PHASE_HEADING.search(line[-200:]):
             self._phase = phase[1]
         elif epoch is not None and not is_redrawn:  # A bar's end may overtake a report.

@@ -153,9 +153,13 @@ def test_a_replay_does_not_go_on_from_the_trials_own_checkpoints(yard):
             lambda path: path.name in os.listdir(), lambda path: [*path.parent.glob(path.name)],
         ]
         def objective(trial):
-            total = 0
+            total, number = 0, trial.number
+            if not os.path.isdir("data"):
+                os.mkdir("data"), [pathlib.Path(f"data/{n}.pt").write_text("1") for n in range(2)]
+            assert len([open(name).read() for name in glob("data/*")]) == 2
             for letter, test in zip("abcdef", TESTS):
-                for saved in map(pathlib.Path, [f"{letter}-{trial.number}.txt", f"{letter}.pt"]):
+                for name in (f"{letter}-{number}.txt", f"{letter}-{'xy'[number]}.pt"):
+                    saved = pathlib.Path(name)
                     total += 100 if test(saved) else 1
                     with open(saved, "x") as file:
                         file.write(str(os.getpid()))
@@ -163,11 +167,10 @@ def test_a_replay_does_not_go_on_from_the_trials_own_checkpoints(yard):
             return total
     """
     yard.write("tune.py", script)
-    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
-    before = {path: path.read_text() for path in yard.dir.glob("?[.-]*")}
-    done = yard("replay")
-    assert "Trial 0: 12.0 (in the study: 12.0)" in done.out and "has read" not in done.err
-    assert len(before) == 12 and before == {path: path.read_text() for path in before}
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 2)
+    before = {path: path.read_text() for path in yard.dir.glob("?-*")}
+    assert "Trial 0: 12.0 (in the study: 12.0)" in yard("replay", 0).out
+    assert len(before) == 24 and before == {path: path.read_text() for path in before}
 
 
 def test_a_replay_names_another_file_of_the_trial_that_it_has_read(yard):

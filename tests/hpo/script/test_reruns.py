@@ -69,6 +69,40 @@ def test_a_cached_split_is_the_same_in_a_later_run_a_replay_and_a_confirmation(y
     assert len(names) == 2
 
 
+def test_cached_functions_of_one_name_differ_and_one_in_a_partial_is_still_one(yard):
+    script = """
+        import functools, optuna, random
+        def make():
+            return functools.cache(lambda: random.random())
+        first, second = make(), make()
+        bound = functools.partial(first)
+        (study := optuna.create_study()).optimize(
+            lambda trial: (first() == bound()) + 2 * (first() != second()), n_trials=4
+        )
+        print({trial.value for trial in study.trials})
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py", "--workers", 2).out == "{3.0}\n"
+
+
+def test_fresh_processes_get_a_cached_function_and_draw_one_split(yard):
+    script = """
+        import functools, optuna, os, random, threading
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        @functools.cache
+        def split(depth):
+            return random.random() + (depth and split(depth - 1))
+        def objective(trial):
+            trial.set_user_attr("process", os.getpid())
+            return split(2)
+        (study := optuna.create_study()).optimize(objective, n_trials=4)
+        print(len({split(2), *(trial.value for trial in study.trials)}))
+        print(os.getpid() in [trial.user_attrs["process"] for trial in study.trials])
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py", "--workers", 2).out == "1\nFalse\n"
+
+
 def test_studies_share_a_cached_split_until_the_script_clears_it(yard):
     script = """
         import functools, optuna, random
@@ -551,10 +585,10 @@ def test_a_new_file_beside_the_script_and_a_table_that_the_set_up_writes_are_dat
         pathlib.Path("clean.csv").write_text(pathlib.Path("raw").read_text())
         pathlib.Path("began.json").write_text(str(time.time()))
         def objective(trial):
-            names = ["clean.csv", "began.json", *glob.glob("day-*.csv")]
+            names = ["clean.csv", "began.json", *glob.glob("day-?.csv")]
             return len([open(name).read() for name in names])
         optuna.create_study(study_name="named").optimize(objective)
-        pathlib.Path(f"results-{time.time_ns()}.csv").touch()
+        pathlib.Path(f"day-total-{time.time_ns()}.csv").touch()
     """
     for name, text in {"tune.py": script, "raw": "1", "day-1.csv": "1"}.items():
         os.utime(yard.write(name, text), (0, 0))
@@ -563,7 +597,7 @@ def test_a_new_file_beside_the_script_and_a_table_that_the_set_up_writes_are_dat
     yard.write("day-2.csv", "2")
     yard.write("raw", "2")
     said = yard("run", "tune.py", "--trials", 3, code=2).err
-    assert "Changed since: clean.csv, day-*.csv." in said
+    assert "Changed since: clean.csv, day-[0-9]*.csv." in said
 
 
 def test_each_run_of_a_script_whose_module_calls_optimize_draws_anew(yard):

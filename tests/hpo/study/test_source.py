@@ -423,13 +423,15 @@ def test_a_setting_counts_however_the_objective_gets_it(tmp_path, monkeypatch, o
 @pytest.mark.parametrize(
     ("line", "name", "old", "new", "counts"),
     [
-        ("size = int(os.environ.get('SIZE', 64))", "SIZE", None, "128", True),
-        ("size = int(os.getenv('SIZE', '64'))", "SIZE", None, "64", False),
+        ("size = int(os.environ.get('SIZE', 64)); f(size)", "SIZE", None, "128", True),
+        ("size = int(os.environ.get('SIZE', 64)); print(size)", "SIZE", None, "128", False),
+        ("return int(os.getenv('SIZE', '64'))", "SIZE", None, "64", False),
+        ("return os.environ['SLURMD_NODENAME']", "SLURMD_NODENAME", "a", "b", False),
         ("return os.environ['MODEL']", "MODEL", "small", "large", True),
-        ("rank = os.environ['RANK']", "RANK", "0", "1", False),
-        ("key = os.environ['HF_TOKEN']", "HF_TOKEN", "a", "b", False),
+        ("return os.environ['RANK']", "RANK", "0", "1", False),
+        ("return os.environ['HF_TOKEN']", "HF_TOKEN", "a", "b", False),
         ("if os.environ.get('DEBUG'): print()", "DEBUG", "1", "2", False),
-        ("at = int(os.environ.get('STOP_AT', -1))", "STOP_AT", "3", None, False),
+        ("return int(os.environ.get('STOP_AT', -1))", "STOP_AT", "3", None, False),
     ],
 )
 def test_a_variable_that_only_a_trial_reads_counts(monkeypatch, line, name, old, new, counts):

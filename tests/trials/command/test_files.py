@@ -86,7 +86,8 @@ def test_rows_that_measure_several_things_make_no_curve(column, first, second, r
     ("unit", "places", "counted"),
     [
         *(("step", "1233", 3), ("step", "2589", 3)),
-        *(("step", "1122", 4), ("step", "1212", 4), ("step", "6789", 4), ("epoch", "1233", 4)),
+        *(("step", "1122", 4), ("step", "1212", 4), ("epoch", "1233", 4)),
+        *(("step", "6789", 4), ("step", "14789", 5)),
     ],
 )
 def test_a_test_at_the_last_step_of_a_file_is_no_report(unit, places, counted, tmp_path):

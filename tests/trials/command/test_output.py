@@ -324,6 +324,7 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         ("acc 0.5 epoch 1; acc 0.6 epoch 2; acc 0.9 epoch 2", "unlike"),
         ("Fold 1; epoch 1 acc 0.9; Fold 2; epoch 1 acc 0.7; Mean acc 0.8", "one fold"),
         ("Run: 01, acc 0.9; Run: 02, acc 0.7; OOF acc 0.8", "one fold"),
+        ("Fold 1; Class 1: 9 rows; acc 0.7; Fold 2; Class 1: 9 rows; acc 0.9", "one fold"),
         ("Class 0: acc 0.7; Class 1: acc 0.9; Class 0: acc 0.8; Class 1: acc 0.95", "or class"),
         ("[0/9] acc 90.0 ( 90.0); [5/9] acc 100.0 ( 88.0); [9/9] acc 75.0 ( 85.0)", "running mean"),
         ("[0/9] acc 90.0 ( 90.0); [9/9] acc 75.0 ( 85.0)", "running mean"),
