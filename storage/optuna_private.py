@@ -125,6 +125,10 @@ def is_feasible(trial: FrozenTrial) -> bool:
     return all(value <= 0 for value in constraints_of(trial))
 
 
+def has_constraints(sampler: BaseSampler) -> bool:
+    return getattr(sampler, "_constraints_func", None) is not None
+
+
 def constraints_of(trial: FrozenTrial) -> list[float]:
     if hasattr(trial, "constraints"):  # From Optuna 5 on.
         return list(trial.constraints.values())

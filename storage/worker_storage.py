@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.engine import URL
 
+from .attrs import CONFIRMS
 from .optuna_storage import Storage
 from .rows import study_rows
 from .rows.trial_cache import States, as_states
@@ -55,7 +56,13 @@ class WorkerStorage(Storage):
         read = partial(self._queue.cache.refresh, states=states, queue=queue)
         self._queue.refresh(read, None if queue else self._queue.cache)
         own = self._queue.buffer.snapshot() if self._queue.buffer else None
-        return self._queue.cache.trials(states, own=own, queue=queue)
+        trials = self._queue.cache.trials(states, own=own, queue=queue)
+        if own and (setting := own.user_attrs.get(CONFIRMS)) is not None:
+            # An objective that skips repeated settings would return another seed's value.
+            alike = (t for t in trials if t.user_attrs.get(CONFIRMS) == setting)
+            hidden = {t.number for t in alike} - {own.number}
+            return [t for t in trials if t.number not in hidden]
+        return trials
 
     def _get_study_attrs(self, kind: study_rows.Attributes, study_id: int) -> dict[str, Any]:
         if study_id != self._queue.key.study_id:

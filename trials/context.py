@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache, partial, wraps
 from itertools import product, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,6 +30,7 @@ from .checkpoint.own_files import FileRecord
 
 if TYPE_CHECKING:
     from ..storage.snapshots import LiveProgress
+    from .checkpoint.best_weights import ScoredWeights
     from .result import RunResult
     from .state import RunState
 
@@ -39,6 +40,7 @@ T = TypeVar("T")
 SIGNAL_DELAY_SECONDS = 1.0
 
 # Each function's module and name, which of its arguments is the path, and the mode.
+# Without a mode, the function takes one after the path.
 _OPENERS_IN_C = (
     ("torch.serialization", "_open_zipfile_writer", 0, "w"),
     ("safetensors.torch", "serialize_file", 1, "w"),
@@ -46,6 +48,13 @@ _OPENERS_IN_C = (
     ("safetensors.numpy", "serialize_file", 1, "w"),
     ("safetensors.numpy", "safe_open", 0, "r"),
     ("transformers.modeling_utils", "safe_open", 0, "r"),
+    ("xgboost", "Booster.save_model", 1, "w"),
+    ("lightgbm", "Booster.save_model", 1, "w"),
+    ("catboost", "CatBoost.save_model", 1, "w"),
+    ("h5py", "File.__init__", 1, ""),
+    ("pandas", "DataFrame.to_parquet", 1, "w"),
+    ("polars", "DataFrame.write_parquet", 1, "w"),
+    ("polars", "DataFrame.write_csv", 1, "w"),
 )
 
 _is_close = partial(math.isclose, rel_tol=1e-6)  # Either may have had 32 bits.
@@ -107,6 +116,8 @@ class RunWeights:
     """Of its best weights."""
     take_last: Callable[[], bool]
     """Puts the last epoch's weights in their place. Returns whether it has those."""
+    numbers: Mapping[float, bool] = field(default_factory=dict)
+    """Those in its loop's variables, and whether its last epoch made each."""
     evaluated: list[tuple[list[float], Callable[[], bool]]] = field(default_factory=list)
     """The results of each evaluation after the run, and what puts its weights in their place."""
 
@@ -163,11 +174,8 @@ class TrialContext:
         """How the run that reports to Optuna has ended."""
         self.weights: list[RunWeights] = []
         """One for each run that has ended with weights."""
-        self.take_present: Callable[[], bool] | None = None
-        """Puts the weights that the last run's model has now in the place of its best ones.
-
-        It is set where the objective has dropped that run's result, and goes on with its model.
-        """
+        self.scored: ScoredWeights | None = None
+        """It follows the last run's models after that run."""
         self.unwritten: list[Callable[[], None]] = []
         """These write a pruned run's checkpoints, which matter only if the trial completes."""
         self.objective: Callable[..., Any] | None = None
@@ -226,23 +234,46 @@ class TrialContext:
             self.set_attrs(trial, {attrs.CHECKPOINT: earned.path, **best} if self.runs[1:] else {})
 
     def weights_for(self, values: Sequence[float], among: list[RunWeights]) -> RunWeights | None:
-        """Of a run that has one of these as its best value, after its end, or in its last epoch."""
+        """Of a run that has one of these as its best value, after its end, or in its last epoch.
+
+        For any other value, they are those of a model that the objective has run since.
+        """
         bests = [(each, each.run.stopping.best or 0.0) for each in reversed(among)]
         for is_same in (operator.eq, _is_rounded):
             for each, best in bests:
-                if any(starmap(is_same, product(values, (best, -best, 1 - best)))):
+                if any(starmap(is_same, product(values, _forms_of(best)))):
                     return each
         for each, _ in bests:
             for results, take in reversed(each.evaluated):
                 if any(starmap(_is_rounded, product(values, results))) and take():
                     return each
             last = each.run.metrics
-            is_last = any(_is_rounded(v, last.get(each.run.monitor, math.nan)) for v in values)
+            reported = _forms_of(last.get(each.run.monitor, math.nan))
+            is_last = any(starmap(_is_rounded, product(values, reported)))
             others = (v for name, v in last.items() if not re.match(r"train|loss$|lr", name))
-            is_last |= len(values) == 1 and any(_is_close(values[0], value) for value in others)
+            # Beside another objective, a whole number is more likely the model's size.
+            scores = [value for value in values if value % 1 or len(values) == 1]
+            computed = (number for number, is_new in each.numbers.items() if is_new)
+            logged = (form for v in (*others, *computed) for form in _forms_of(v))
+            is_last |= any(starmap(_is_close, product(scores, logged)))
             if is_last and (self.ranks.rank or each.take_last()):
                 return each
-        return among[-1] if among and self.take_present and self.take_present() else None
+        if not among:
+            return None
+        # The mean of folds, or what an earlier epoch has left in a variable.
+        older = [sum(best for _, best in bests) / len(bests), *among[-1].numbers]
+        forms = (form for number in older if number % 1 for form in _forms_of(number))
+        if any(starmap(_is_close, product(values, forms))):
+            return None
+        scored, last_run = self.scored, among[-1]
+        is_taken = scored and (scored.take() or (scored.has_run_compiled and last_run.take_last()))
+        return last_run if is_taken else None
+
+    def follow(self, scored: ScoredWeights | None) -> None:
+        """The last run's, in place of any earlier one's."""
+        if self.scored:
+            self.scored.close()
+        self.scored = scored
 
     def stock(self, trial: Any) -> Any:
         """The same trial, without what the runner adds to the objective's own calls of it."""
@@ -279,6 +310,12 @@ def _user_attrs(trial: Any) -> Mapping[str, Any]:
     return getattr(optuna_private.latest(trial) if is_live else trial, "user_attrs", {})
 
 
+def _forms_of(score: float) -> list[float]:
+    """What an objective may make of it: its negative, an error, a percentage, an RMSE."""
+    root, perplexity = math.sqrt(abs(score)), math.exp(min(score, 700))
+    return [score, -score, 1 - score, 100 * score, 100 - score, 100 * (1 - score), root, perplexity]
+
+
 def _is_rounded(value: float, exact: float) -> bool:
     """A whole number is more likely a count."""
     rounded = (round(exact, digits) for digits in range(2, 10) if value % 1)
@@ -307,6 +344,8 @@ def running(context: TrialContext) -> Iterator[None]:
         yield
     finally:
         _running = outer
+        if context.scored:
+            context.scored.close()
         if context.files:
             context.files.close()
 
@@ -326,23 +365,28 @@ def on_audit(events: Iterable[str], listener: Callable[[str, tuple[Any, ...]], N
 
 
 def audit_weights_files() -> None:
-    """torch and safetensors open files in C. Have those that are imported tell as ``open`` does."""
-    for module, function, position, mode in _OPENERS_IN_C:
-        if hasattr(sys.modules.get(module), function):
-            _audit_calls(sys.modules[module], function, position, mode)
+    """These libraries open files in C. Have those that are imported tell as ``open`` does."""
+    for module, name, position, mode in _OPENERS_IN_C:
+        kind, _, function = name.rpartition(".")
+        owner = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
+        if owner and hasattr(owner, function):
+            _audit_calls(owner, function, position, mode)
 
 
 @cache
-def _audit_calls(module: Any, function: str, position: int, mode: str) -> None:
-    stock = getattr(module, function)
+def _audit_calls(owner: Any, function: str, position: int, mode: str) -> None:
+    stock = getattr(owner, function)
 
+    @wraps(stock, updated=())
     def opener(*arguments: Any, **keywords: Any) -> Any:
-        for name in arguments[position : position + 1]:
-            if isinstance(name, str | os.PathLike):
-                _audit("open", (name, mode, os.O_TRUNC if mode == "w" else os.O_RDONLY))
+        named = [keywords[key] for key in ("fname", "filename", "path", "file") if key in keywords]
+        name, given, *_ = *arguments[position:], *named, keywords.get("mode"), None
+        if isinstance(name, str | os.PathLike):
+            is_new = (mode or given) == "w"
+            _audit("open", (name, "w" if is_new else "r", os.O_TRUNC if is_new else os.O_RDONLY))
         return stock(*arguments, **keywords)
 
-    setattr(module, function, opener)
+    setattr(owner, function, opener)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -121,6 +121,8 @@ class Run:
         # Not in __enter__, since the block may first move the model.
         decision = tracker.start(partial(self._watch, frame))
         del frame
+        if tracker.checkpoints:  # Those that the set-up or a checkpoint has left are not new.
+            tracker.numbers = dict.fromkeys(tracker.checkpoints.variables.numbers(), False)
         if decision is Decision.CONTINUE and self._content and self._content.check:
             self._content.check.verify_now()
         while raise_for_decision(decision, tracker):
@@ -227,6 +229,8 @@ class Run:
             self._is_open = False
             active_tracker.set(self._outer)
             tracker.close(error)
+        if error is None and self._content and tracker.checkpoints:
+            tracker.checkpoints.follow_weights(self._content.models())
 
     def _watch(self, frame: FrameType | None) -> None:
         if not (self._content and (checkpoints := self._tracker.checkpoints)):
@@ -240,7 +244,9 @@ class Run:
             self._has_updated = snapshot.gradients.has_updated
 
     def _end_epoch(self, *, resumable: bool = True) -> Decision:
-        if self._step_resume and (checkpoints := self._tracker.checkpoints):
+        if checkpoints := self._tracker.checkpoints:
+            self._tracker.numbers = checkpoints.variables.numbers()
+        if self._step_resume and checkpoints:
             self._step_resume.end_epoch()
             checkpoints.variables.forget_start()
         return self._tracker.end_epoch(resumable=resumable)

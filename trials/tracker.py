@@ -69,6 +69,8 @@ class Tracker:
         self.result: RunResult | None = None
         self.has_started = False
         self.validations = Validations({})
+        self.numbers: Mapping[float, bool] = {}
+        """Those in the variables of a user's own loop, and whether its last epoch made each."""
         self.finishes_evaluation = False
         """Whether ``evaluate`` goes on when told to leave, so that the run can save afterwards."""
         self.step_metrics: dict[str, Any] | None = None
@@ -105,7 +107,7 @@ class Tracker:
         ``take_snapshot`` is called between the end of the set-up and the restoring.
         """
         self.has_started = True
-        self.context.take_present = None  # That of an earlier run.
+        self.context.follow(None)
         self._set_open(True)
         return self._decision_after(lambda: self._start(take_snapshot))
 
@@ -326,7 +328,7 @@ class Tracker:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
         if self.checkpoints and (weights := self.checkpoints.best_weights):
             path, take_last = self.paths.relative(weights), self.checkpoints.last_as_best()
-            context.weights.append(RunWeights(self.state, path, take_last))
+            context.weights.append(RunWeights(self.state, path, take_last, self.numbers))
             if self._is_live and len(context.runs) > 1:
                 context.set_attrs(self._given_trial, {attrs.CHECKPOINT: path})
         if self.trial is None:

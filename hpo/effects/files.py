@@ -1,8 +1,8 @@
 """Watching the files that trials write outside the study's folder.
 
-The writes of Python, ``torch.save`` and safetensors are seen as they happen. Those of other C code,
-or of another program, are seen afterwards, at the paths that the code spells out and in the folders
-it makes.
+The writes of Python, and of the libraries in ``audit_weights_files``, are seen as they happen.
+Those of other C code, or of another program, are seen afterwards, at the paths that the code spells
+out and in the folders it makes.
 """
 
 from __future__ import annotations
@@ -90,6 +90,11 @@ def last_written_by(folder: Path, number: int) -> list[Path]:
     return sorted(path for path, last in writers.items() if last == number and path.is_file())
 
 
+def is_result(path: str) -> bool:
+    """As opposed to a cache, a lock or a device."""
+    return not (path.startswith(_NOT_RESULTS) or path.endswith(".lock") or ".pyc" in path)
+
+
 def is_our_database(path: Path) -> bool:
     """Or one of the files that SQLite keeps beside it."""
     return has_our_tables(Path(re.sub(r"-(wal|shm|journal)$", "", str(path))).absolute())
@@ -109,7 +114,7 @@ class FileWatcher:
         self._journal, self._own = Journal(study_folder), f"{study_folder.resolve()}/"
         self._appends_journal = appends_journal(study_folder, worker)
         self._worker, self._writers = worker, writers
-        self._inner_names = {name for name in names if name.strip("./") == name}
+        self._inner_names = {n for name in names if (n := name.removeprefix("/")).strip("./") == n}
         self._named = {str(path) for path in map(self._path, names) if path and path != Path.cwd()}
         self._file_names = {name.rpartition("/")[2] for name in names}
         self._overwriters: dict[Path, set[tuple[int, int | None]]] = defaultdict(set)
@@ -258,8 +263,7 @@ class FileWatcher:
         with suppress(OSError, TypeError, ValueError):
             text = os.path.realpath(os.fsdecode(name))
             is_ours = f"{text}/".startswith(self._own) or self._own.startswith(f"{text}/")
-            is_other = text.startswith(_NOT_RESULTS) or text.endswith(".lock") or ".pyc" in text
-            return None if is_ours or is_other else Path(text)
+            return Path(text) if is_result(text) and not is_ours else None
         return None
 
     def _on_access(self, name: str, how: Access) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import filecmp
+import glob
 import io
 import json
 import math
@@ -16,6 +17,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,12 +25,13 @@ from typing import Any
 
 from ...storage.files import atomic_write, draft_of, link_or_copy, remove
 from ...trials.context import on_audit
-from .files import Access, flush_all, hooked, open_writers, written_files
+from .files import Access, flush_all, hooked, is_result, open_writers, written_files
 from .undo import JOURNAL, Journal
 
 # The files are also held in memory, up to this size in all.
 SMALL_BYTES = 16 << 20
 MAX_WEIGHTS_BYTES = 1 << 30
+MAX_OUTPUT_BYTES = 4 << 30
 MODEL = re.compile(
     r"\.(pth?|ckpt|bin|safetensors|h5|keras)$|(?i:model|best|clf)[^.]*\.(pkl|joblib)$"
 )
@@ -100,6 +103,73 @@ class KeptFiles:
         if path and path in self._aside and set(mode) & set("wa"):
             self._scratch.setdefault(path, (self._aside[path].with_suffix(".scratch"), mode))
         return stock(self._scratch[path][0] if path in self._scratch else file, mode, *a, **k)
+
+
+class KeptOutputs:
+    """For ``replay`` and ``confirm``, which repeat a script's set-up and not its end.
+
+    That set-up may empty a report or a folder of results, which nothing would then write again.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._room = root.resolve(), MAX_OUTPUT_BYTES
+        self._began = time.time() - 0.01  # The clock that stamps files is coarser.
+        self._folder: Path | None = None
+        self._copies: dict[Path, Path] = {}
+        self._sizes: dict[Path, int] = {}  # Of the files that it has added to.
+        self._hooks = ExitStack()
+        self._hooks.enter_context(hooked(self._before, lambda stock, *a, **k: stock(*a, **k)))
+        on_audit(("os.system", "subprocess.Popen"), self._before_program)
+        self._is_watching = True
+        atexit.register(self.put_back, is_last=True)
+
+    def put_back(self, *, is_last: bool = False) -> None:
+        """A file that the set-up has made anew waits until the last, since trials may read it."""
+        self._hooks.close()
+        self._is_watching = False
+        flush_all(writers := open_writers())
+        named = (each for each in writers if type(each) is io.FileIO and type(each.name) is not int)
+        held = {Path(os.path.realpath(each.name)): each for each in named}
+        for path, copy in list(self._copies.items()):
+            if path in held:  # What is logged from now on goes nowhere.
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), held[path].fileno(), inheritable=False)
+            if is_last or path in held or not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if not _is_copy(path, copy):
+                    shutil.copy2(copy, path)
+                del self._copies[path]
+        for path in self._sizes.keys() - held.keys() - self._copies.keys():
+            with suppress(OSError):
+                os.truncate(path, self._sizes[path])
+        self._sizes.clear()
+        if is_last and self._folder:
+            remove(self._folder)
+
+    def _before(self, name: str, how: Access) -> None:
+        path = Path(os.path.realpath(name)) if how not in ("read", "list") else None
+        if not path or path in self._copies or path.is_relative_to(self._root):
+            return
+        with suppress(OSError):
+            is_old = path.is_file() and path.stat().st_mtime < self._began and is_result(str(path))
+            if is_old and how == "append":
+                self._sizes.setdefault(path, path.stat().st_size)
+            elif is_old and (size := max(path.stat().st_size, 1 << 16)) <= self._room:
+                self._folder = self._folder or Path(tempfile.mkdtemp(".outputs", ".", self._root))
+                self._copies[path], self._room = (
+                    self._folder / str(len(self._copies)),
+                    self._room - size,
+                )
+                shutil.copy2(path, self._copies[path])
+
+    def _before_program(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """As for ``os.system("rm -r output")``."""
+        command = arguments[0] if event == "os.system" else " ".join(map(str, arguments[1]))
+        lines = re.findall(r"\brm\s([^;&|]*)", os.fsdecode(command)) if self._is_watching else ()
+        for word in (word.strip("'\"") for line in lines for word in line.split()):
+            for found in glob.glob(word):  # noqa: PTH207
+                for file in (found, *map(str, Path(found).rglob("*"))):
+                    self._before(file, "remove")
 
 
 class LastWeights:

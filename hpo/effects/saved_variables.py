@@ -15,7 +15,14 @@ from typing import Any, ClassVar
 from ...storage.files import atomic_write
 from ...storage.trial_folders import DEPENDENT
 from ...trials.introspection import is_plain
-from ...trials.object_state import Variable, Watched, members_of, put_members
+from ...trials.object_state import (
+    Variable,
+    Watched,
+    generator_state,
+    members_of,
+    put_members,
+    set_generator_state,
+)
 from ...trials.snapshot import Unsavable
 from ..errors import UsageError
 from .kept_files import removed_files
@@ -24,6 +31,7 @@ from .variables import added_items, settings_in, take_snapshot
 
 VERSION = 1
 MAX_SAVED_BYTES = 1 << 30
+_GENERATORS = "generators.pickle"
 # A shorter text is part of many paths by chance.
 _SHORTEST_PATH = 5
 
@@ -192,6 +200,22 @@ class SavedVariables:
         with suppress(OSError):
             self._file.replace(self._file.with_suffix(".before"))
         _write(self._file, state)
+
+
+def save_generators(generators: list[Any], trial_folder: Path) -> None:
+    """For ``replay``: where a script's generators stand, if they go on from trial to trial."""
+    if generators and not (file := trial_folder / _GENERATORS).exists():
+        _write(file, {"version": VERSION, "states": list(map(generator_state, generators))})
+
+
+def load_generators(generators: list[Any], trial_folder: Path) -> bool:
+    """Returns whether they were saved, and still fit."""
+    with suppress(Exception):
+        states = _read(trial_folder / _GENERATORS)["states"]
+        for generator, state in zip(generators, states, strict=True):
+            set_generator_state(generator, state)
+        return True
+    return False
 
 
 def _start_of(watched: Watched) -> object:

@@ -159,10 +159,13 @@ class TrialVariables:
                 found[each] = [key for key in own if self.code.is_set_first(each, key)]
         return {each: keys for each, keys in found.items() if keys}
 
+    @cached_property
+    def generators(self) -> list[Any]:
+        return [each.value for each in self.first.watched.values() if is_generator(each.value)]
+
     def reseed(self, seed: int) -> None:
         """Or each worker's copy of a generator would draw the same numbers."""
-        found = (each.value for each in self.first.watched.values() if is_generator(each.value))
-        for index, generator in enumerate(found):
+        for index, generator in enumerate(self.generators):
             own = trial_seed(seed, index)
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = type(generator.bit_generator)(own).state

@@ -17,7 +17,7 @@ from ...storage.optuna_storage import reopen
 from ...storage.secrets import mask_standard_streams, remember_arguments
 from ...trials.command.failures import one_command_for_all_ranks
 from ..effects.cached_draws import repeat_cached_draws
-from ..effects.kept_files import KeptFiles, LastWeights
+from ..effects.kept_files import KeptFiles, KeptOutputs, LastWeights
 from ..effects.variables import TrialVariables, take_snapshot
 from ..errors import ScriptError, UsageError
 from ..gpus import VARIABLES
@@ -55,6 +55,8 @@ def run_program(
     use_copies({**submitted_copies(), **set_up.copies})
     gc.set_threshold(*_LOADING_GC)
     folders = [options.root / call.folder for call in set_up.calls]
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    outputs = KeptOutputs(options.root) if set_up.is_for_objective and is_first_rank else None
     kept, count = KeptFiles(folders), 0
 
     def on_call(spec: ObjectiveSpec, own: RunnerConfig) -> None:
@@ -70,6 +72,8 @@ def run_program(
                 spec.bind(call.study, storage, own.root / call.folder)
                 restore_variables(spec, own, call)
         else:
+            if outputs:
+                outputs.put_back()
             is_repeated = set_up.is_for_objective and index < len(folders)
             repeat_cached_draws(take_snapshot(spec.roots), folders[index] if is_repeated else None)
             if set_up.is_for_objective:  # They steer and record the search.

@@ -10,6 +10,7 @@ import pdb
 import re
 import secrets
 import shutil
+import signal
 import sys
 import time
 import traceback
@@ -45,6 +46,7 @@ from ..effects.files import (
     written_files,
 )
 from ..effects.kept_files import MODEL
+from ..effects.saved_variables import load_generators
 from ..effects.undo import undo
 from ..effects.variables import TrialVariables
 from ..errors import UsageError, user_traceback
@@ -74,7 +76,10 @@ def replay(
     options: RunnerConfig, ranks: int | None, number: int | None, *, post_mortem: bool
 ) -> None:
     """Ends the process, with status 1 if the objective raised."""
-    options, set_up = as_it_ran(options, ranks, partial(_version_of, number))
+    options, set_up = as_it_ran(options, ranks, partial(chosen_trial, number=number, how=_HOW))
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # So that the study's files are put back.
+        if signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, partial(_interrupt, os.getpid()))
     check_writable(options.root)
     hide_secrets(options.arguments)
     under_pdb = any(f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(None))
@@ -111,8 +116,10 @@ def replay(
     run_program(options, set_up, work, refuse)
 
 
-def _version_of(number: int | None, locator: StudyLocator) -> int | None:
-    return chosen_trial(locator, number, how=_HOW).system_attrs.get(attrs.CODE_VERSION)
+def _interrupt(process: int, number: int, frame: object) -> None:
+    if os.getpid() != process:  # A fork has inherited this handler.
+        os._exit(128 + number)
+    raise KeyboardInterrupt
 
 
 def _train(
@@ -141,7 +148,9 @@ def _train(
     if leader:
         leader.await_loading()
     variables = TrialVariables(spec.roots)
-    if seed is not None:
+    source = stored and trial_folders.trial_folder(locator.root / stored.folder, original.number)
+    is_as_it_ran = options.seed is None and source and load_generators(variables.generators, source)
+    if seed is not None and not is_as_it_ran:
         variables.reseed(seed)
     files = FileWatcher(folder, 0, variables.strings(), open_writers())
     files.protected = written_files(locator.root / stored.folder) if stored else set()

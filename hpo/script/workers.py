@@ -26,6 +26,7 @@ from optuna.samplers import BaseSampler
 from threadpoolctl import ThreadpoolController
 
 from ...observers.formatting import is_notebook
+from ...storage.optuna_private import has_constraints
 from ...storage.secrets import remember_arguments
 from ...trials.context import current_context
 from ..effects.files import FileWatcher, flush_all, open_writers
@@ -57,9 +58,10 @@ _retired: list[ForkServer] = []
 
 def choose_sampler(spec: ObjectiveSpec, joined: Joined) -> tuple[BaseSampler, BasePruner]:
     samplers.check_choices(joined.options, load_function)
-    chosen = spec.sampler, spec.pruner = samplers.choose(
-        spec, joined.options, joined.study.settings
-    )
+    chosen = samplers.choose(spec, joined.options, joined.study.settings)
+    if joined.study.confirmed_folder and spec.sampler and has_constraints(spec.sampler):
+        chosen = spec.sampler, chosen[1]  # It draws nothing there, and only stores those.
+    spec.sampler, spec.pruner = chosen
     return chosen
 
 

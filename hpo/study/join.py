@@ -313,8 +313,11 @@ class _Joining:
         call.place, call.ranges = script.place, self._ranges
         call.budget = [self._trials, options.total_epochs]
         call.trials_before = counts.done if script.repeats and script.trials else 0
+        if any(each.folder == call.folder for each in self._earlier):
+            call.first_trial = counts.total - counts.waiting
         if (recorded := self._recorded) and recorded.folder == call.folder and self.last:
             call.trials_before = recorded.trials_before
+            call.first_trial = call.first_trial and recorded.first_trial
             is_resumed = not self.last.is_finished and not self._is_raised(recorded.budget)
             call.is_done = recorded.is_done and is_resumed and script.has_study
         if call.is_done:

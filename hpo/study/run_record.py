@@ -17,6 +17,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from optuna.trial import FrozenTrial
+
+from ...storage import attrs
 from ...storage.files import atomic_write
 from ..errors import UsageError
 from .config import (
@@ -33,8 +36,8 @@ from .locator import StudyLocator
 from .source import digest
 
 VERSION = 1
-VersionOf = Callable[[StudyLocator], int | None]
-"""Chooses a version of a study's code. ``None`` stands for the latest."""
+TrialOf = Callable[[StudyLocator], FrozenTrial | None]
+"""Chooses a trial, whose code and call are wanted. ``None`` stands for the latest of both."""
 
 
 @dataclass(kw_only=True)
@@ -49,6 +52,8 @@ class RecordedCall:
     repeats: int = 0
     """How many earlier calls of the run were on the same study."""
     trials_before: int = 0
+    first_trial: int | None = None
+    """The number from which it has run the study's trials, if another call came before."""
     budget: list[int | None] = field(default_factory=list)
     """The trials and epochs that it asked for."""
     is_done: bool = False
@@ -205,11 +210,11 @@ def run_key(options: RunnerConfig) -> str:
 
 
 def as_it_ran(
-    options: RunnerConfig, ranks: int | None, version_of: VersionOf = lambda _: None
+    options: RunnerConfig, ranks: int | None, trial_of: TrialOf = lambda _: None
 ) -> tuple[RunnerConfig, SetUp]:
     """How to reach a study's objective again. FILE, ARGS and ranks default to the stored ones."""
     is_stored = options.target == NO_FILE
-    command = _command_of_study(options, version_of) if is_stored else _command_of_file(options)
+    command = _command_of_study(options, trial_of) if is_stored else _command_of_file(options)
     set_up = SetUp(is_quiet=True, is_for_objective=True)
     if command is None:
         return options, set_up
@@ -231,10 +236,11 @@ def as_it_ran(
     return options, replace(set_up, seed=command["seed"], calls=calls, passed=len(calls) - 1)
 
 
-def _command_of_study(options: RunnerConfig, version_of: VersionOf) -> dict[str, Any]:
+def _command_of_study(options: RunnerConfig, trial_of: TrialOf) -> dict[str, Any]:
     locator = StudyLocator(root=options.root, storage=options.storage, study=options.study)
     with closing(locator.opened):
-        name, settings, version = locator.key.name, locator.settings, version_of(locator)
+        name, settings, trial = locator.key.name, locator.settings, trial_of(locator)
+    version = trial.system_attrs.get(attrs.CODE_VERSION) if trial else None
     command = stored_command(options.root / settings.folder, version) if settings else None
     if command and command["file"] == str(NO_FILE.file):
         raise UsageError(
@@ -246,7 +252,10 @@ def _command_of_study(options: RunnerConfig, version_of: VersionOf) -> dict[str,
             f"Study {name!r} has no stored script here that you can read. Name a file that has its "
             "objective, and give its arguments after `--`."
         )
-    command["calls"][-1]["study"] = name  # It may have been renamed.
+    calls, folder = command["calls"], command["calls"][-1]["folder"]
+    while trial and trial.number < (calls[-1].get("first_trial") or 0):
+        del calls[max(at for at, call in enumerate(calls[:-1]) if call["folder"] == folder) + 1 :]
+    calls[-1]["study"] = name  # It may have been renamed.
     return command
 
 

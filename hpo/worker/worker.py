@@ -21,6 +21,7 @@ from ...storage.worker_storage import WorkerStorage
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Interrupted
 from ..effects.files import FileWatcher, written_files
+from ..effects.saved_variables import save_generators
 from ..effects.undo import UNDO
 from ..effects.variables import TrialVariables, VariableChanges
 from ..errors import ScriptError, UsageError, user_traceback
@@ -159,6 +160,8 @@ class Worker:
             cleanup.callback(self.queue.end)
             if self._assignment.reseeds:
                 self.variables.reseed(attempt.seed)
+            else:
+                save_generators(self.variables.generators, attempt.folder)
             try:
                 with self.files.watching(number, attempt.folder):
                     result = attempt.run(cleanup)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet, proxy
 
 if TYPE_CHECKING:
     import torch
@@ -18,6 +20,46 @@ _COMPILED, _PARALLEL = "_orig_mod", "module"
 _CAST_TOLERANCE = 0.01  # The model may have been cast to 16 bits since.
 VALIDATED = "yard:validated"
 """In the ``_metadata`` of the state dict whose model gave the reported value."""
+
+
+class ScoredWeights:
+    """Notes whether a model runs after its training has ended, and then holds on to its weights."""
+
+    def __init__(
+        self, models: Mapping[str, Any], keep: Callable[[Mapping[str, Any]], Callable[[], bool]]
+    ) -> None:
+        """``keep`` writes weights, and returns what takes them as the best."""
+        from torch.compiler import is_compiling
+        from torch.nn.modules.module import register_module_forward_pre_hook
+
+        self.has_run_compiled = False
+        """Whether some module has run within compiled code, where no more can be noted."""
+        self._keep, self._is_compiling = keep, is_compiling
+        self._states: dict[str, Any] = {}
+        self._models: dict[str, Any] = {}  # Weakly, since the objective may delete them.
+        self._layers: WeakSet[Any] = WeakSet()
+        for name, model in models.items():
+            module = model.model if isinstance(model, TrainableOnly) else model
+            self._layers.update(module.modules())
+            self._models[name] = proxy(module) if model is module else copy.copy(model)
+            if model is not module:
+                self._models[name].model = proxy(module)
+        # For all modules, since a hook on the model would get into the user's pickle of it.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        self.close = register_module_forward_pre_hook(self._note).remove
+
+    def take(self) -> bool:
+        """Make them the best ones, as they are now. Returns ``False`` if no model has run."""
+        return bool(self._states) and self._keep(self._states)()
+
+    def _note(self, module: Any, inputs: Any) -> None:
+        if self._is_compiling():
+            self.has_run_compiled = True
+        elif module in self._layers or module._modules.get(_COMPILED) in self._layers:  # noqa: SLF001
+            self.close()
+            for name, model in self._models.items():
+                with suppress(ReferenceError):
+                    self._states[name] = model.state_dict()
 
 
 class Validations:

@@ -11,10 +11,8 @@ import ctypes
 import dis
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -52,23 +50,6 @@ def calls_leading_here(is_users: Callable[[Mapping[str, Any]], bool]) -> list[tu
 @lru_cache(maxsize=256)
 def _mentions(code: CodeType, name: str, end: int) -> int:
     return sum(step.argval == name and step.offset < end for step in dis.get_instructions(code))
-
-
-def drops_result_and_uses(frame: FrameType, thing: object) -> bool:
-    """Whether the frame drops what its call returns, and it or a caller goes on to use this."""
-    if not _drops_result(frame.f_code, frame.f_lasti):
-        return False
-    frames = (each for each, _ in traceback.walk_stack(frame))
-    for each in takewhile(lambda each: each.f_globals.get("__name__") != RUN_TRIAL, frames):
-        names = {name for name, value in read(each).items() if value is thing}
-        if names and names & live_names(each.f_code, each.f_lasti):
-            return True
-    return False
-
-
-@lru_cache(maxsize=256)
-def _drops_result(code: CodeType, offset: int) -> bool:
-    return next(s.opname for s in dis.get_instructions(code) if s.offset > offset) == "POP_TOP"
 
 
 def is_iterator(frame: FrameType) -> bool:

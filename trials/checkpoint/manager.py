@@ -35,7 +35,7 @@ from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
-from .best_weights import sample
+from .best_weights import ScoredWeights, sample
 from .frames import calls_leading_here
 from .objects import Stateful, UserAttrs
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
@@ -139,14 +139,10 @@ class CheckpointManager:
         return partial(self._store.take_as_best, Position(self._state.done))
 
     def follow_weights(self, models: Mapping[str, Stateful]) -> None:
-        """The objective is about to measure these itself."""
-        store, position = self._store, Position(self._state.done, 1)
-
-        def take_present() -> bool:
-            return store.keep_evaluated({n: m.state_dict() for n, m in models.items()}, position)()
-
-        if self.best_weights and not self._ranks.rank:
-            self._context.take_present = take_present
+        """After the run's end, the objective may score these itself."""
+        if models and self.best_weights and self._context.info and not self._ranks.rank:
+            keep = partial(self._store.keep_evaluated, at=Position(self._state.done, 1))
+            self._context.follow(ScoredWeights(models, keep))
 
     def keep_evaluated(
         self, weights: Callable[[], Mapping[str, Any]], results: list[float]

@@ -32,6 +32,7 @@ Place = tuple[FrameType, int]
 """A frame, and the offset in its code at which it waits."""
 
 _SIGNATURE_BYTES = 32
+_FRACTIONS = (float, np.floating)
 _PARTS_OF_TRAINING = (
     ("torch.utils.data", "DataLoader", "Dataset", "Sampler"),
     ("torch.nn", "Module"),
@@ -58,6 +59,7 @@ class Variables:
         # The frames' variables as attributes: those that last between epochs, and the others.
         self._carried, self._within_epoch = SimpleNamespace(), SimpleNamespace()
         self._start: Any = None
+        self._numbers: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None
         self.earlier_state: dict[str, Any] | None = None
         """Saved in place of the present one, by a run that leaves some work half done."""
@@ -107,6 +109,14 @@ class Variables:
         record = self._context.files if self._context else None
         texts = self.snapshot.texts(frame.f_code for frame in found)
         self._files = own_files.OwnFiles(record, values, texts)
+
+    def numbers(self) -> dict[float, bool]:
+        """Those in the loop's variables, and whether each is new since the last call."""
+        variables = (item for frame, _ in self._loop for item in frames.read(frame).items())
+        before = self._numbers
+        self._numbers = {name: v for name, v in variables if issubclass(type(v), _FRACTIONS)}
+        found = [(float(v), before.get(name) is not v) for name, v in self._numbers.items()]
+        return dict(sorted(found, key=lambda pair: pair[1]))  # A new one counts over an equal one.
 
     def mark_start(self) -> None:
         """Note the state from which a checkpoint within this epoch or pass will be replayed."""

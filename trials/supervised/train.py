@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -12,11 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ...observers import CSVBatchLogger, GroupMeter, Observer
 from ..batches import length_of, place_beside, place_model
 from ..checkpoint.best_weights import TrainableOnly
-from ..checkpoint.frames import drops_result_and_uses
 from ..checkpoint.objects import UserObjects
 from ..context import context_of
 from ..early_stopping import monitored_direction
-from ..introspection import is_stateful, is_users_class
+from ..introspection import is_stateful
 from ..place_in_data import FitData, StepResume
 from ..result import Refusal
 from ..run import Run
@@ -215,11 +213,6 @@ def fit(
                 run.report(results[monitor])
             schedule.after_epoch(epoch, results)
             data.end_epoch()
-    # An observer of the user's may have scored any epoch.
-    may_follow = tracker.context.info and not any(is_users_class(type(o)) for o in observers)
-    is_scored = may_follow and drops_result_and_uses(sys._getframe(1), model)  # noqa: SLF001
-    if is_scored and content and tracker.checkpoints:
-        tracker.checkpoints.follow_weights(content.models())
     return run.best
 
 

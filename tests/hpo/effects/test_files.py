@@ -3,10 +3,12 @@
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -43,6 +45,17 @@ def test_undo_takes_back_one_trials_writes_and_leaves_the_others():
     undo([Path("runs/s/trial-0"), Path("runs/s/trial-2")])
     assert (Path("log").read_text(), Path("best").read_text()) == ("b", "old")
     assert not Path("model").exists()
+
+
+def test_a_model_that_a_library_saves_from_c_is_seen_under_any_name(monkeypatch):
+    class Booster:
+        def save_model(self, fname):
+            os.system(f"echo trees > {fname}")
+
+    monkeypatch.setitem(sys.modules, "xgboost", SimpleNamespace(Booster=Booster))
+    assert trial(0, lambda: Booster().save_model("fold1.json")).shared(by_workers=True) is None
+    second = trial(1, lambda: Booster().save_model(fname="fold1.json"))
+    assert "fold1.json" in second.shared(by_workers=True)
 
 
 @pytest.mark.parametrize("is_resumed", [True, False])

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+import optuna
 import pytest
 from yard import COMMAND
 
@@ -186,6 +187,73 @@ def test_a_replay_names_another_file_of_the_trial_that_it_has_read(yard):
     yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
     said = yard("replay").err
     assert "has read last.txt" in said and "has read best" not in said
+
+
+def test_a_replay_and_a_confirmation_leave_the_scripts_results_as_they_were(yard):
+    script = """
+        import optuna, os, pathlib, shutil
+        shutil.rmtree("out", ignore_errors=True), os.system("rm -rf plots; mkdir out plots")
+        report, done = open("report.txt", "w"), []
+        for name in "ab":
+            study = optuna.create_study(study_name=name)
+            study.optimize(lambda trial: len(done and open("done.txt").read()), n_trials=1)
+            pathlib.Path("done.txt").write_text("".join(done := [*done, name]))
+            with open("rows.txt", "a") as file:
+                file.write(name)
+        print("best", file=report), report.close()
+        for name in ("out/model.txt", "plots/curve.txt"):
+            pathlib.Path(name).write_text("final")
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py")
+    before = {path: path.read_text() for path in yard.dir.glob("**/*.txt")}
+    assert "1.0 (in the study: 1.0)" in yard("replay", "--study", "b").out
+    yard("confirm", "--study", "b", "--seeds", 2, "--workers", 2)
+    assert len(before) == 5 and before == {path: path.read_text() for path in before}
+
+
+def test_a_replay_has_its_own_calls_objective_and_the_generator_where_it_stood(yard):
+    script = """
+        import optuna, random
+        own, study = random.Random(0), optuna.create_study()
+        for stage in (1, 2):
+            study.optimize(lambda trial: stage + own.random(), n_trials=2)
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py")
+    for trial in yard.trials()[1:3]:
+        assert f"{trial.value!r} (in the study" in yard("replay", trial.number).out
+
+
+def test_a_replay_that_is_terminated_puts_the_studys_file_back(yard):
+    script = """
+        import os, pathlib, signal
+        def objective(trial):
+            is_replay = pathlib.Path("model.txt").exists()
+            pathlib.Path("model.txt").write_text(str(is_replay))
+            return signal.raise_signal(signal.SIGTERM) if is_replay else 0
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    yard("replay", code=130)
+    assert (yard.dir / "model.txt").read_text() == "False"
+
+
+def test_a_confirmation_calls_the_samplers_constraints_and_shows_no_run_its_twins(yard):
+    script = """
+        import optuna, random
+        def objective(trial):
+            trial.suggest_int("x", 0, 0)
+            twins = [t for t in trial.study.trials if t.value and t.params == trial.params]
+            return twins[0].value if twins else random.random()
+        sampler = optuna.samplers.TPESampler(constraints_func=lambda t: [t.number - 1])
+        optuna.create_study(sampler=sampler).optimize(objective, n_trials=1)
+    """
+    yard.write("tune.py", script)
+    yard("run", "tune.py")
+    assert "broke a constraint on 3 of 3 seeds" in yard("confirm", "--seeds", 3).out
+    names = optuna.get_all_study_names(f"sqlite:///{yard.dir}/runs/studies.db")
+    assert len({trial.value for name in names for trial in yard.trials(name)}) == 4
 
 
 def test_a_replay_keeps_the_studys_safetensors_file(yard):

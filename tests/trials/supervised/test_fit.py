@@ -710,9 +710,17 @@ def test_handmade_loaders_schedulers_and_functions_resume_exactly(loader, check,
 
 
 def scores_its_model(model, optimizer, options):
-    fit(None, model, optimizer, **options)
-    model[0].bias.data = torch.full((8,), 7.0)
-    return 0.123
+    print(fit(None, model, optimizer, **options))
+    model(torch.ones(4))
+    model[0].bias.data.fill_(7)
+    return model(torch.ones(4)).sum().item()
+
+
+def gives_a_root_after_a_test(model, optimizer, options):
+    best = fit(None, model, optimizer, **options)
+    model[0].bias.data.fill_(7)
+    model(torch.ones(4))
+    return best**0.5
 
 
 def adds_a_penalty(model, optimizer, options):
@@ -726,7 +734,9 @@ def scores_the_history(model, optimizer, options):
     return len(model) * min(each.metrics["val_loss"] for each in history.of("epoch"))
 
 
-@pytest.mark.parametrize("objective", [scores_its_model, adds_a_penalty, scores_the_history])
+@pytest.mark.parametrize(
+    "objective", [scores_its_model, gives_a_root_after_a_test, adds_a_penalty, scores_the_history]
+)
 def test_only_a_score_of_the_model_itself_keeps_its_present_weights(objective, tmp_path):
     def trial():
         optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)

@@ -421,6 +421,15 @@ def test_a_function_may_take_the_logits_from_the_output_by_itself():
                 evaluate(model, batches(), **given)
 
 
+def test_a_metric_of_scikit_learn_gets_the_target_first():
+    def missed(y_true, y_pred):
+        return (y_true - y_pred.argmax(1)).float().mean()
+
+    model, (x, y) = nn.Linear(4, 2), map(torch.cat, zip(*batches(), strict=True))
+    found = evaluate(model, batches(), metrics={"missed": missed})
+    assert found["eval_missed"] == pytest.approx(missed(y, model(x)).item())
+
+
 def test_a_loss_that_is_no_module_keeps_its_count_and_its_tensors():
     def centered(output, target):
         nonlocal calls
