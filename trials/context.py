@@ -30,7 +30,6 @@ from .checkpoint.own_files import FileRecord
 
 if TYPE_CHECKING:
     from ..storage.snapshots import LiveProgress
-    from .checkpoint.best_weights import ScoredWeights
     from .result import RunResult
     from .state import RunState
 
@@ -116,8 +115,8 @@ class RunWeights:
     """Of its best weights."""
     take_last: Callable[[], bool]
     """Puts the last epoch's weights in their place. Returns whether it has those."""
-    numbers: Mapping[float, bool] = field(default_factory=dict)
-    """Those in its loop's variables, and whether its last epoch made each."""
+    last_numbers: Sequence[float] = ()
+    """Those that its last epoch has computed, and perhaps not logged."""
     evaluated: list[tuple[list[float], Callable[[], bool]]] = field(default_factory=list)
     """The results of each evaluation after the run, and what puts its weights in their place."""
 
@@ -174,8 +173,11 @@ class TrialContext:
         """How the run that reports to Optuna has ended."""
         self.weights: list[RunWeights] = []
         """One for each run that has ended with weights."""
-        self.scored: ScoredWeights | None = None
-        """It follows the last run's models after that run."""
+        self.take_present: Callable[[], bool] | None = None
+        """Puts the weights that the last run's model has now in the place of its best ones.
+
+        It is set where the objective goes on with that model, and returns nothing from the run.
+        """
         self.unwritten: list[Callable[[], None]] = []
         """These write a pruned run's checkpoints, which matter only if the trial completes."""
         self.objective: Callable[..., Any] | None = None
@@ -234,10 +236,7 @@ class TrialContext:
             self.set_attrs(trial, {attrs.CHECKPOINT: earned.path, **best} if self.runs[1:] else {})
 
     def weights_for(self, values: Sequence[float], among: list[RunWeights]) -> RunWeights | None:
-        """Of a run that has one of these as its best value, after its end, or in its last epoch.
-
-        For any other value, they are those of a model that the objective has run since.
-        """
+        """Of a run that has one of these as its best value, after its end, or in its last epoch."""
         bests = [(each, each.run.stopping.best or 0.0) for each in reversed(among)]
         for is_same in (operator.eq, _is_rounded):
             for each, best in bests:
@@ -253,27 +252,11 @@ class TrialContext:
             others = (v for name, v in last.items() if not re.match(r"train|loss$|lr", name))
             # Beside another objective, a whole number is more likely the model's size.
             scores = [value for value in values if value % 1 or len(values) == 1]
-            computed = (number for number, is_new in each.numbers.items() if is_new)
-            logged = (form for v in (*others, *computed) for form in _forms_of(v))
+            logged = (form for v in (*others, *each.last_numbers) for form in _forms_of(v))
             is_last |= any(starmap(_is_close, product(scores, logged)))
             if is_last and (self.ranks.rank or each.take_last()):
                 return each
-        if not among:
-            return None
-        # The mean of folds, or what an earlier epoch has left in a variable.
-        older = [sum(best for _, best in bests) / len(bests), *among[-1].numbers]
-        forms = (form for number in older if number % 1 for form in _forms_of(number))
-        if any(starmap(_is_close, product(values, forms))):
-            return None
-        scored, last_run = self.scored, among[-1]
-        is_taken = scored and (scored.take() or (scored.has_run_compiled and last_run.take_last()))
-        return last_run if is_taken else None
-
-    def follow(self, scored: ScoredWeights | None) -> None:
-        """The last run's, in place of any earlier one's."""
-        if self.scored:
-            self.scored.close()
-        self.scored = scored
+        return among[-1] if among and self.take_present and self.take_present() else None
 
     def stock(self, trial: Any) -> Any:
         """The same trial, without what the runner adds to the objective's own calls of it."""
@@ -344,8 +327,6 @@ def running(context: TrialContext) -> Iterator[None]:
         yield
     finally:
         _running = outer
-        if context.scored:
-            context.scored.close()
         if context.files:
             context.files.close()
 
@@ -381,7 +362,8 @@ def _audit_calls(owner: Any, function: str, position: int, mode: str) -> None:
     def opener(*arguments: Any, **keywords: Any) -> Any:
         named = [keywords[key] for key in ("fname", "filename", "path", "file") if key in keywords]
         name, given, *_ = *arguments[position:], *named, keywords.get("mode"), None
-        if isinstance(name, str | os.PathLike):
+        is_in_parts = keywords.get("partition_cols") or keywords.get("partition_by")
+        if isinstance(name, str | os.PathLike) and not is_in_parts:
             is_new = (mode or given) == "w"
             _audit("open", (name, "w" if is_new else "r", os.O_TRUNC if is_new else os.O_RDONLY))
         return stock(*arguments, **keywords)

@@ -15,7 +15,7 @@ from ..observers.formatting import shown_steps
 from ..storage.snapshots import LiveProgress
 from .batches import devices_in, on_devices
 from .context import TrialContext
-from .introspection import is_a, is_stateful
+from .introspection import is_a, is_stateful, is_users_class
 from .snapshot import Snapshot
 from .weights_only import to_plain
 
@@ -43,6 +43,7 @@ class ObserverList:
             self._entries.append(
                 ObserverEntry(observer, f"{kind}#{namesakes[kind]}", _hooks(observer))
             )
+        self.has_users_own = any(is_users_class(type(each.observer)) for each in self._entries)
         self._started: list[ObserverEntry] = []
         self._started_at: int | None = None
         self.next_step: float = 0

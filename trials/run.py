@@ -122,7 +122,7 @@ class Run:
         decision = tracker.start(partial(self._watch, frame))
         del frame
         if tracker.checkpoints:  # Those that the set-up or a checkpoint has left are not new.
-            tracker.numbers = dict.fromkeys(tracker.checkpoints.variables.numbers(), False)
+            tracker.checkpoints.variables.new_numbers()
         if decision is Decision.CONTINUE and self._content and self._content.check:
             self._content.check.verify_now()
         while raise_for_decision(decision, tracker):
@@ -229,8 +229,11 @@ class Run:
             self._is_open = False
             active_tracker.set(self._outer)
             tracker.close(error)
-        if error is None and self._content and tracker.checkpoints:
-            tracker.checkpoints.follow_weights(self._content.models())
+        # An observer of the user's may have scored any epoch.
+        if error is None and self._content and tracker.checkpoints and not tracker.has_own_observer:
+            caller = sys._getframe(1)  # noqa: SLF001
+            line = self._loop[1] if self._loop and self._loop[0] is caller.f_code else None
+            tracker.checkpoints.follow_weights(self._content.models(), caller, line)
 
     def _watch(self, frame: FrameType | None) -> None:
         if not (self._content and (checkpoints := self._tracker.checkpoints)):
@@ -245,7 +248,7 @@ class Run:
 
     def _end_epoch(self, *, resumable: bool = True) -> Decision:
         if checkpoints := self._tracker.checkpoints:
-            self._tracker.numbers = checkpoints.variables.numbers()
+            self._tracker.last_numbers = checkpoints.variables.new_numbers()
         if self._step_resume and checkpoints:
             self._step_resume.end_epoch()
             checkpoints.variables.forget_start()

@@ -7,8 +7,9 @@ import textwrap
 import warnings
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from tokenize import TokenError
-from types import FunctionType
+from types import CodeType, FunctionType
 
 
 def parse(text: str | bytes) -> ast.Module | None:
@@ -30,6 +31,25 @@ def nodes_of_file(file: str) -> list[ast.AST]:
 def _nodes_of(text: str) -> list[ast.AST]:
     tree = parse(text)  # The file may have been edited, or be a cell with magics.
     return list(ast.walk(tree)) if tree else []
+
+
+def statements_from(code: CodeType, line: int) -> tuple[ast.stmt | None, list[ast.stmt]]:
+    """Of a function: its innermost statement that holds this line, and those below that one."""
+    functions = (n for n in nodes_of_file(code.co_filename) if isinstance(n, ast.FunctionDef))
+    own = (n for n in functions if n.name == code.co_name and n.lineno <= line <= _end(n))
+    found = [n for function in own for n in ast.walk(function) if isinstance(n, ast.stmt)]
+    found.sort(key=lambda each: (each.lineno, each.col_offset))
+    around = [each for each in found if each.lineno <= line <= _end(each)]
+    # A loop's body may begin on the loop's own line.
+    loops = (each for each in around if each.lineno == line and type(each) is ast.For)
+    if not (inner := next(chain(loops, reversed(around)), None)):
+        return None, []
+    within = set(ast.walk(inner))
+    return inner, [each for each in found[found.index(inner) :] if each not in within]
+
+
+def _end(statement: ast.stmt) -> int:
+    return statement.end_lineno or statement.lineno
 
 
 def source_tree(function: FunctionType) -> ast.AST | None:

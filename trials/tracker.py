@@ -69,8 +69,9 @@ class Tracker:
         self.result: RunResult | None = None
         self.has_started = False
         self.validations = Validations({})
-        self.numbers: Mapping[float, bool] = {}
-        """Those in the variables of a user's own loop, and whether its last epoch made each."""
+        self.last_numbers: Sequence[float] = ()
+        """What the last epoch of a user's own loop has put into its variables."""
+        self.has_own_observer = observers.has_users_own
         self.finishes_evaluation = False
         """Whether ``evaluate`` goes on when told to leave, so that the run can save afterwards."""
         self.step_metrics: dict[str, Any] | None = None
@@ -107,7 +108,7 @@ class Tracker:
         ``take_snapshot`` is called between the end of the set-up and the restoring.
         """
         self.has_started = True
-        self.context.follow(None)
+        self.context.take_present = None  # That of an earlier run.
         self._set_open(True)
         return self._decision_after(lambda: self._start(take_snapshot))
 
@@ -328,7 +329,7 @@ class Tracker:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
         if self.checkpoints and (weights := self.checkpoints.best_weights):
             path, take_last = self.paths.relative(weights), self.checkpoints.last_as_best()
-            context.weights.append(RunWeights(self.state, path, take_last, self.numbers))
+            context.weights.append(RunWeights(self.state, path, take_last, self.last_numbers))
             if self._is_live and len(context.runs) > 1:
                 context.set_attrs(self._given_trial, {attrs.CHECKPOINT: path})
         if self.trial is None:

@@ -14,6 +14,7 @@ import json
 import math
 import os
 import re
+import secrets
 import shutil
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ...observers.formatting import escape_controls
 from ...storage.files import atomic_write, draft_of, link_or_copy, remove
 from ...trials.context import on_audit
 from .files import Access, flush_all, hooked, is_result, open_writers, written_files
@@ -109,41 +111,55 @@ class KeptOutputs:
     """For ``replay`` and ``confirm``, which repeat a script's set-up and not its end.
 
     That set-up may empty a report or a folder of results, which nothing would then write again.
+    The copies lie in a folder ``kept-*`` within ``root``, under their whole paths.
     """
 
     def __init__(self, root: Path) -> None:
         self._root, self._room = root.resolve(), MAX_OUTPUT_BYTES
+        self._folder = self._root / f"kept-{secrets.token_hex(4)}"
         self._began = time.time() - 0.01  # The clock that stamps files is coarser.
-        self._folder: Path | None = None
         self._copies: dict[Path, Path] = {}
         self._sizes: dict[Path, int] = {}  # Of the files that it has added to.
+        self._left: dict[Path, object] | None = None  # How the set-up has left each file.
         self._hooks = ExitStack()
         self._hooks.enter_context(hooked(self._before, lambda stock, *a, **k: stock(*a, **k)))
-        on_audit(("os.system", "subprocess.Popen"), self._before_program)
-        self._is_watching = True
-        atexit.register(self.put_back, is_last=True)
+        on_audit(("os.rename", "os.system", "subprocess.Popen"), self._before_removal)
+        atexit.register(self._put_back)
 
-    def put_back(self, *, is_last: bool = False) -> None:
-        """A file that the set-up has made anew waits until the last, since trials may read it."""
+    def end_set_up(self) -> None:
+        """Only its logs go back now. The trials are to find the other files as it leaves them."""
         self._hooks.close()
-        self._is_watching = False
         flush_all(writers := open_writers())
         named = (each for each in writers if type(each) is io.FileIO and type(each.name) is not int)
         held = {Path(os.path.realpath(each.name)): each for each in named}
         for path, copy in list(self._copies.items()):
-            if path in held:  # What is logged from now on goes nowhere.
+            if path in held and not held[path].readable():
                 with Path(os.devnull).open("wb") as nowhere:
                     os.dup2(nowhere.fileno(), held[path].fileno(), inheritable=False)
-            if is_last or path in held or not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                if not _is_copy(path, copy):
-                    shutil.copy2(copy, path)
-                del self._copies[path]
+                shutil.copy2(copy, path)
+            if _is_copy(path, copy):
+                self._copies.pop(path).unlink()
         for path in self._sizes.keys() - held.keys() - self._copies.keys():
             with suppress(OSError):
                 os.truncate(path, self._sizes[path])
-        self._sizes.clear()
-        if is_last and self._folder:
+        self._left = {path: _stamp(path) for path in self._copies if path not in held}
+        atexit.unregister(self._put_back)
+        atexit.register(self._put_back)  # Before the script's own, for which time may run out.
+
+    def _put_back(self) -> None:
+        if self._left is None:
+            self.end_set_up()
+        for path, copy in list(self._copies.items()):
+            if (self._left or {}).get(path, _stamp(path)) == _stamp(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with draft_of(path) as draft:
+                    shutil.move(self._copies.pop(path), draft)
+            elif _is_copy(path, copy):
+                del self._copies[path]
+            else:
+                said = f"{path} was written meanwhile. What it held before is in {copy}."
+                print(escape_controls(said), file=sys.stderr)
+        if not self._copies:
             remove(self._folder)
 
     def _before(self, name: str, how: Access) -> None:
@@ -155,21 +171,27 @@ class KeptOutputs:
             if is_old and how == "append":
                 self._sizes.setdefault(path, path.stat().st_size)
             elif is_old and (size := max(path.stat().st_size, 1 << 16)) <= self._room:
-                self._folder = self._folder or Path(tempfile.mkdtemp(".outputs", ".", self._root))
-                self._copies[path], self._room = (
-                    self._folder / str(len(self._copies)),
-                    self._room - size,
-                )
-                shutil.copy2(path, self._copies[path])
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                copy = Path(self._folder, *path.parts[1:])
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, copy)
+                self._copies[path], self._room = copy, self._room - size
 
-    def _before_program(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """As for ``os.system("rm -r output")``."""
-        command = arguments[0] if event == "os.system" else " ".join(map(str, arguments[1]))
-        lines = re.findall(r"\brm\s([^;&|]*)", os.fsdecode(command)) if self._is_watching else ()
-        for word in (word.strip("'\"") for line in lines for word in line.split()):
-            for found in glob.glob(word):  # noqa: PTH207
-                for file in (found, *map(str, Path(found).rglob("*"))):
-                    self._before(file, "remove")
+    def _before_removal(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """By renaming, or by a command such as ``rm -r output``."""
+        if self._left is not None:
+            return
+        text = " ".join(map(str, arguments[1])) if "Popen" in event else os.fsdecode(arguments[0])
+        lines = re.findall(r"\b(?:rm|mv)\s([^;&|]*)", re.split(r"\bcd\s", text)[0])
+        words = (word.strip("'\"") for line in lines for word in line.split())
+        named = [text] if event == "os.rename" else [p for w in words for p in glob.glob(w)]  # noqa: PTH207
+        for found in named:
+            for file in (found, *map(str, Path(found).rglob("*"))):
+                self._before(file, "remove")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
 class LastWeights:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
 from ...storage.files import atomic_write
 from ...storage.trial_folders import DEPENDENT
-from ...trials.introspection import is_plain
+from ...trials.introspection import is_array, is_plain
 from ...trials.object_state import (
+    SAMPLE_ITEMS,
     Variable,
     Watched,
     generator_state,
@@ -23,7 +26,7 @@ from ...trials.object_state import (
     put_members,
     set_generator_state,
 )
-from ...trials.snapshot import Unsavable
+from ...trials.snapshot import Snapshot, Unsavable
 from ..errors import UsageError
 from .kept_files import removed_files
 from .undo import Journal
@@ -48,6 +51,9 @@ class SavedVariables:
 
     With each is the file of the call that has last changed it.
     """
+
+    _left: ClassVar[dict[Path | None, Mapping[str, object]]] = {}
+    """For each call that this process has made: how it left each object."""
 
     def __init__(self, file: Path | None, roots: Mapping[str, object]) -> None:
         """Without a ``file``, nothing is kept."""
@@ -138,7 +144,12 @@ class SavedVariables:
             if isinstance(value, str | PurePath | int) and len(_as_path(value)) >= _SHORTEST_PATH
         }
 
-    def restore(self, study: str, finished: set[int]) -> None:
+    def end_call(self) -> None:
+        """A notebook may make the same call again, after other work on its variables."""
+        now = take_snapshot(self._roots)
+        self._left[self._file] = _signs_of(now, now.watched if self.changed else ())
+
+    def restore(self, study: str, finished: set[int], *, accepts_changes: bool = False) -> None:
         files = (self._file, self._file.with_suffix(".before")) if self._file else ()
         for state in filter(None, map(_read, files)):
             if state["trial"] is not None and state["trial"] not in finished:
@@ -147,7 +158,9 @@ class SavedVariables:
             try:
                 if name is None:
                     start = state.get("start", {})
-                    paths = self._restore_on(start, state["data"])
+                    paths = self._restore_on(
+                        start, state["data"], self._edited(state, accepts_changes)
+                    )
                     self.changed.update((path.partition(":")[2], self._file) for path in paths)
                     self._last = take_snapshot(self._roots)
                     order = state.get("order", {})
@@ -162,20 +175,33 @@ class SavedVariables:
                 "be put back. Make it inside the objective, and start again with --study NEW."
             )
 
-    def _restore_on(self, start: Mapping[str, object], data: bytes) -> list[str]:
+    def _edited(self, state: Mapping[str, Any], accepts_changes: bool) -> set[str]:
+        """The objects that are neither as the study found them, nor as it left them. They stay."""
+        found, left = state.get("found", {}), self._left.get(self._file)
+        return {
+            path
+            for path, now in _signs_of(self.first, found).items()
+            if (accepts_changes and now[0] != found[path][0])
+            or (left and now not in (found[path], left.get(path)))
+        }
+
+    def _restore_on(self, start: Mapping[str, object], data: bytes, edited: set[str]) -> list[str]:
         """An earlier call may have run further trials since, and left other values for this one.
 
         A list then keeps the items of both. For a number that trials read, it raises ``KeyError``.
         """
-        moved = [path for path in start if self._has_moved(path, start)]
+        moved = [path for path in start.keys() - edited if self._has_moved(path, start)]
         lists = {p: list(w.value) for p in moved if (w := self.first.watched[p]).kind is list}
         is_dependent = self._file and self._file.with_name(DEPENDENT).exists()
         if is_dependent and (others := [path for path in moved if path not in lists]):
             raise KeyError(others[0])
-        paths = self.first.restore(data)
+        contents = {
+            path: each for path, each in self.first.loads(data).items() if path not in edited
+        }
+        self.first.put(contents)
         for path, items in lists.items():
             self.first.watched[path].value[: start[path]] = items
-        return paths
+        return list(contents)
 
     def _has_moved(self, path: str, start: Mapping[str, object]) -> bool:
         watched = self.first.watched.get(path)
@@ -191,6 +217,7 @@ class SavedVariables:
             changes = self.first.changes()
             self.changed.update((change.label, self._file) for change in changes)
             state["start"] = {change.watched.path: _start_of(change.watched) for change in changes}
+            state["found"] = _signs_of(self.first, state["start"])
             state["data"], self.unsavable = self.first.save(changes), None
             if len(state["data"]) > MAX_SAVED_BYTES:
                 self._is_too_large, state["data"] = True, b""
@@ -222,6 +249,18 @@ def _start_of(watched: Watched) -> object:
     """A list's length or a variable's plain value, as the call found it."""
     values = (watched.members or {}).values() if watched.kind is Variable else ()
     return watched.size if watched.kind is list else repr(list(filter(is_plain, values)))
+
+
+def _signs_of(snapshot: Snapshot, paths: Iterable[str]) -> dict[str, tuple[str, int]]:
+    """Of these objects as it found them: a sign of their arrays, and one of their other members."""
+    arrays = {id(w.value): w.checksum for w in snapshot.watched.values() if is_array(w.value)}
+    signs = {}
+    for each in filter(None, map(snapshot.watched.get, paths)):
+        members = list(islice((each.members or {}).values(), SAMPLE_ITEMS))
+        data = [arrays[id(part)] for part in (each.value, *members) if id(part) in arrays]
+        others = [each.size, *(m if is_plain(m) else type(m).__name__ for m in members)]
+        signs[each.path] = repr(data), zlib.crc32(repr(others).encode(errors="replace"))
+    return signs
 
 
 def _as_path(value: object) -> str:

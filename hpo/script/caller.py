@@ -43,7 +43,8 @@ from ..errors import StudyFailed, UsageError
 from ..gpus import VARIABLES
 from ..ranks.leader import Leader
 from ..runner.fork_server import ForkServer
-from ..study.config import RunnerConfig, ScriptSettings, Target, is_sweep_file
+from ..study.config import NO_FILE, RunnerConfig, ScriptSettings, Target, is_sweep_file
+from ..study.fingerprints import changed_data
 from ..study.run_record import RecordedCall, RunRecord
 from ..study.source import read_code
 from ..worker import messages, output
@@ -52,6 +53,9 @@ from ..worker.spec import ObjectiveSpec
 from ..worker.supervisor_connection import CallerConnection, exit_process
 from ..worker.worker import Worker, work
 from . import workers
+
+_as_left: dict[str, list[Any]] = {}
+"""In a notebook: the fingerprint of each variable that trials have changed, as they left it."""
 
 
 def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
@@ -63,8 +67,12 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
     programs = [Path(word).absolute() for word in words if os.path.isfile(word)]  # noqa: PTH113
     own = spec.study.study_name if spec.study else spec.script.study
     code = read_code(options.target, reached, factories, trees_of(reached), own, programs)
-    changed = SavedVariables.changed.keys()
-    data = {n: v for n, v in code.data.items() if not changed & {n, n.rpartition(".")[0]}}
+    if options.target == NO_FILE:  # In a notebook, the user may have changed them too.
+        same = code.data.keys() & _as_left.keys() - set(changed_data(code.data, _as_left))
+        code, data = replace(code, left_by_trials=frozenset(same)), dict(code.data)
+    else:
+        changed = SavedVariables.changed.keys()
+        data = {n: v for n, v in code.data.items() if not changed & {n, n.rpartition(".")[0]}}
     if spec.script.default_name:  # One file may give several objectives the same `study=`.
         data["objective"] = [spec.script.default_name, 0.0, 0.0]
     return replace(spec.script, code=replace(code, data=data))
@@ -83,7 +91,8 @@ def restore_variables(
         if any(t.state is not TrialState.FAIL for t in trials) and not options.accept_changes:
             for name, value in saved.restore_output_paths():
                 output.note(f"`{name}` is {value} again, as when the earlier trials saved files.")
-        saved.restore(spec.study.study_name, {trial.number for trial in trials})
+        finished = {trial.number for trial in trials}
+        saved.restore(spec.study.study_name, finished, accepts_changes=options.accept_changes)
     if file:
         removed_files.put_back(file.parent)
     return saved
@@ -125,12 +134,24 @@ class Caller:
             raise SystemExit(1)  # A handler has let the script go on, but it has no study.
         self._joined, self._folder = joined, joined.options.root / joined.study.settings.folder
         with removed_files.after_call(self._folder):
-            began, done = time.time(), self._run(is_replacement)
+            with self._noting_changes():
+                began, done = time.time(), self._run(is_replacement)
             if self.spec.script.has_study and not joined.study.confirmed_folder:
                 is_one_of_several = self.spec.script.is_one_of_several
                 LastWeights(self._folder).keep(of_each_trial=is_one_of_several, since=began)
             self._end(done)
         return joined.study.is_over
+
+    @contextmanager
+    def _noting_changes(self) -> Iterator[None]:
+        options = self._joined.options
+        before = with_code(self.spec, options).code if options.target == NO_FILE else None
+        try:
+            yield
+        finally:
+            if before and hasattr(self, "_saved") and (after := with_code(self.spec, options).code):
+                _as_left.update({n: after.data[n] for n in changed_data(after.data, before.data)})
+                self._saved.end_call()
 
     def _run(self, is_replacement: bool) -> Done:
         study = self._joined.study

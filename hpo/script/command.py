@@ -73,7 +73,7 @@ def run_program(
                 restore_variables(spec, own, call)
         else:
             if outputs:
-                outputs.put_back()
+                outputs.end_set_up()
             is_repeated = set_up.is_for_objective and index < len(folders)
             repeat_cached_draws(take_snapshot(spec.roots), folders[index] if is_repeated else None)
             if set_up.is_for_objective:  # They steer and record the search.

@@ -55,7 +55,7 @@ _OTHER_NAMES = re.compile(
 )
 # These count only for a text, and not for a number such as `max_tokens`.
 _OTHER_NAMES_OF_TEXTS = re.compile(r" (token|key)s? |^ (out|output|exp)s? $")
-_OF_THE_JOB = re.compile(r"^(SLURM|PBS_|LSB_|SGE_|OMPI_|POD_|USER$)|HOST|NODE_?NAME|JOB|RESTART")
+_OF_THE_JOB = re.compile(r"^(SLURM|PBS_|LSB_|SGE_|OMPI_|POD_|USER$)|(HOST|NODE|JOB)_?(NAME|ID)$")
 _OTHER_TEXTS = re.compile(r"^(cuda|cpu|mps)|://")
 # Unless the user has typed it, such a setting may come from the clock, a launcher or chance.
 _VARYING_NAMES = re.compile(r" (time|exp|rank|start|date|stamp|id)s? ")
@@ -72,7 +72,7 @@ _MOMENTS = re.compile(
 )
 # These tell of earlier runs. They may also choose where data is read from, which still counts.
 _LOOKS_AT_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir", "listdir"}
-_WITH_SETTINGS = {"torch", "torchvision", "sklearn"}
+_WITH_SETTINGS = {"torch", "torchvision", "sklearn", "transformers", "peft"}
 _DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
 _MAX_SETTINGS_FILES, _MAX_SETTINGS_BYTES = 200, 500_000  # In all.

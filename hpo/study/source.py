@@ -60,6 +60,8 @@ class Code:
     paths: Mapping[str, Path] = field(default_factory=dict)
     data: Mapping[str, list[Any]] = field(default_factory=dict)
     """The fingerprint of each variable."""
+    left_by_trials: frozenset[str] = frozenset()
+    """Those of them that trials have changed in this process, and nobody else since."""
     packages: Mapping[str, str] = field(default_factory=dict)
     ranges: str = ""
     """A hash of the ``suggest_`` calls, which the files' hashes leave out."""
@@ -70,7 +72,8 @@ class Code:
         if files and self.files:  # The file that is run may have been renamed.
             files[next(iter(self.files))] = files.pop(stored["file"])
         found = [name for name, mark in self.files.items() if files.get(name, mark) != mark]
-        return found + [f"the data in `{name}`" for name in changed_data(self.data, stored["data"])]
+        edited = set(changed_data(self.data, stored["data"])) - self.left_by_trials
+        return found + [f"the data in `{name}`" for name in sorted(edited)]
 
 
 def read_code(

@@ -42,4 +42,4 @@ def run_trial(
     except BaseException as error:
         return result_after(context.result, error), error
     finally:
-        context.follow(None)  # The next trial needs the memory.
+        context.take_present = None  # It holds the weights, whose memory the next trial needs.

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import copy
-import warnings
+import traceback
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
+from types import FrameType
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet, proxy
+
+from ..introspection import is_users
+from ..object_state import members_of
+from ..syntax import name_of, statements_from
+from .frames import RUN_TRIAL, read
 
 if TYPE_CHECKING:
     import torch
@@ -22,44 +29,56 @@ VALIDATED = "yard:validated"
 """In the ``_metadata`` of the state dict whose model gave the reported value."""
 
 
-class ScoredWeights:
-    """Notes whether a model runs after its training has ended, and then holds on to its weights."""
+def scores_afterwards(caller: FrameType, loop_line: int | None, models: Sequence[object]) -> bool:
+    """Whether the code after a run uses its model, and returns nothing that the run has given.
 
-    def __init__(
-        self, models: Mapping[str, Any], keep: Callable[[Mapping[str, Any]], Callable[[], bool]]
-    ) -> None:
-        """``keep`` writes weights, and returns what takes them as the best."""
-        from torch.compiler import is_compiling
-        from torch.nn.modules.module import register_module_forward_pre_hook
+    The run gives the result of its call, ``run.best``, and what its loop has stored.
+    """
+    frames = (each for each, _ in traceback.walk_stack(caller))
+    frames_of_trial = takewhile(lambda each: each.f_globals.get("__name__") != RUN_TRIAL, frames)
+    is_returned, is_used, given = True, False, set[object]()
+    for frame in (each for each in frames_of_trial if is_users(each.f_globals)):
+        line = loop_line if frame is caller and loop_line else frame.f_lineno
+        training, later = statements_from(frame.f_code, line)
+        if training is None:  # A lambda, which passes its result on.
+            continue
+        own = _names_of(models, read(frame))
+        holders = {name for name, each in read(frame).items() if _holds(each, models)}
+        given |= _changed_by(training) - own if is_returned else set()
+        is_returned &= isinstance(training, ast.Return)
+        for statement in later:
+            value = getattr(statement, "iter", None) or getattr(statement, "value", None)
+            reads = list(ast.walk(value)) if value else []
+            is_given = any(name_of(n) in given or "best" in getattr(n, "attr", "") for n in reads)
+            is_used |= any(name_of(node) in own | holders for node in reads)
+            is_returned |= is_given and isinstance(statement, ast.Return)
+            changed = _changed_by(getattr(statement, "target", statement)) - own - holders
+            given = given | changed if is_given else given
+            targets = ast.walk(statement.target if type(statement) is ast.For else statement)
+            if not is_given and type(statement) in (ast.Assign, ast.For):
+                given -= changed - {name_of(n.value) for n in targets if type(n) is ast.Subscript}
+    return is_used and not is_returned
 
-        self.has_run_compiled = False
-        """Whether some module has run within compiled code, where no more can be noted."""
-        self._keep, self._is_compiling = keep, is_compiling
-        self._states: dict[str, Any] = {}
-        self._models: dict[str, Any] = {}  # Weakly, since the objective may delete them.
-        self._layers: WeakSet[Any] = WeakSet()
-        for name, model in models.items():
-            module = model.model if isinstance(model, TrainableOnly) else model
-            self._layers.update(module.modules())
-            self._models[name] = proxy(module) if model is module else copy.copy(model)
-            if model is not module:
-                self._models[name].model = proxy(module)
-        # For all modules, since a hook on the model would get into the user's pickle of it.
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-        self.close = register_module_forward_pre_hook(self._note).remove
 
-    def take(self) -> bool:
-        """Make them the best ones, as they are now. Returns ``False`` if no model has run."""
-        return bool(self._states) and self._keep(self._states)()
+def _names_of(models: Sequence[object], variables: Mapping[str, object]) -> set[object]:
+    return {name for name, each in variables.items() if any(each is model for model in models)}
 
-    def _note(self, module: Any, inputs: Any) -> None:
-        if self._is_compiling():
-            self.has_run_compiled = True
-        elif module in self._layers or module._modules.get(_COMPILED) in self._layers:  # noqa: SLF001
-            self.close()
-            for name, model in self._models.items():
-                with suppress(ReferenceError):
-                    self._states[name] = model.state_dict()
+
+def _holds(thing: object, models: Sequence[object]) -> bool:
+    """As a class that trains does, or what ``torch.compile`` gives."""
+    attributes = members_of(thing)[1] or {}
+    inner = attributes.get("_modules")
+    return bool(_names_of(models, {**attributes, **(inner if type(inner) is dict else {})}))
+
+
+def _changed_by(code: ast.AST) -> set[object]:
+    """The variables and attributes that it assigns, or adds to."""
+    nodes = list(ast.walk(code))
+    stored = [node for node in nodes if type(getattr(node, "ctx", None)) is ast.Store]
+    stored += [
+        n.value for n in nodes if type(n) is ast.Attribute and n.attr in ("append", "extend")
+    ]
+    return {name_of(n.value if type(n) is ast.Subscript else n) for n in stored} - {None}
 
 
 class Validations:

@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from ...storage import trial_folders
@@ -35,7 +36,7 @@ from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
-from .best_weights import ScoredWeights, sample
+from .best_weights import TrainableOnly, sample, scores_afterwards
 from .frames import calls_leading_here
 from .objects import Stateful, UserAttrs
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
@@ -138,11 +139,19 @@ class CheckpointManager:
         """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
         return partial(self._store.take_as_best, Position(self._state.done))
 
-    def follow_weights(self, models: Mapping[str, Stateful]) -> None:
+    def follow_weights(
+        self, models: Mapping[str, Stateful], caller: FrameType, loop_line: int | None
+    ) -> None:
         """After the run's end, the objective may score these itself."""
-        if models and self.best_weights and self._context.info and not self._ranks.rank:
-            keep = partial(self._store.keep_evaluated, at=Position(self._state.done, 1))
-            self._context.follow(ScoredWeights(models, keep))
+        store, position = self._store, Position(self._state.done, 1)
+
+        def take_present() -> bool:
+            return store.keep_evaluated({n: m.state_dict() for n, m in models.items()}, position)()
+
+        modules = [each.model if type(each) is TrainableOnly else each for each in models.values()]
+        may_follow = self.best_weights and self._context.info and not self._ranks.rank
+        if may_follow and scores_afterwards(caller, loop_line, modules):
+            self._context.take_present = take_present
 
     def keep_evaluated(
         self, weights: Callable[[], Mapping[str, Any]], results: list[float]

@@ -11,6 +11,7 @@ The changes are pickled, and so they are signed with the study's key.
 from __future__ import annotations
 
 import hmac
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -110,13 +111,18 @@ class Variables:
         texts = self.snapshot.texts(frame.f_code for frame in found)
         self._files = own_files.OwnFiles(record, values, texts)
 
-    def numbers(self) -> dict[float, bool]:
-        """Those in the loop's variables, and whether each is new since the last call."""
+    def new_numbers(self) -> list[float]:
+        """Those that the loop has put into its variables since the last call."""
         variables = (item for frame, _ in self._loop for item in frames.read(frame).items())
         before = self._numbers
         self._numbers = {name: v for name, v in variables if issubclass(type(v), _FRACTIONS)}
-        found = [(float(v), before.get(name) is not v) for name, v in self._numbers.items()]
-        return dict(sorted(found, key=lambda pair: pair[1]))  # A new one counts over an equal one.
+        # An epoch may score as the one before did, or only work out the same best so far again.
+        return [
+            float(number)
+            for name, number in self._numbers.items()
+            if before.get(name) is not number
+            and (before.get(name) != number or not re.search("(?i)best|max|min|top", name))
+        ]
 
     def mark_start(self) -> None:
         """Note the state from which a checkpoint within this epoch or pass will be replayed."""

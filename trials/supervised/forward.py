@@ -221,7 +221,7 @@ def _output_first(function: Any) -> Any:
     """scikit-learn's and Keras's functions take the target first, and name it ``y_true``."""
     with suppress(TypeError, ValueError):  # It has no signature, or fewer parameters.
         first, second, *_ = inspect.signature(function).parameters
-        if first == "y_true" and second.startswith("y_"):
+        if first == "y_true" and (second.startswith("y_") or "pred" in second):
             return lambda output, target: function(target, output)
     return function
 

@@ -194,6 +194,7 @@ def test_a_replay_and_a_confirmation_leave_the_scripts_results_as_they_were(yard
         import optuna, os, pathlib, shutil
         shutil.rmtree("out", ignore_errors=True), os.system("rm -rf plots; mkdir out plots")
         report, done = open("report.txt", "w"), []
+        os.path.exists("new.txt") and os.replace("new.txt", "old.txt")
         for name in "ab":
             study = optuna.create_study(study_name=name)
             study.optimize(lambda trial: len(done and open("done.txt").read()), n_trials=1)
@@ -201,7 +202,7 @@ def test_a_replay_and_a_confirmation_leave_the_scripts_results_as_they_were(yard
             with open("rows.txt", "a") as file:
                 file.write(name)
         print("best", file=report), report.close()
-        for name in ("out/model.txt", "plots/curve.txt"):
+        for name in ("out/model.txt", "plots/curve.txt", "new.txt"):
             pathlib.Path(name).write_text("final")
     """
     yard.write("tune.py", script)
@@ -209,7 +210,7 @@ def test_a_replay_and_a_confirmation_leave_the_scripts_results_as_they_were(yard
     before = {path: path.read_text() for path in yard.dir.glob("**/*.txt")}
     assert "1.0 (in the study: 1.0)" in yard("replay", "--study", "b").out
     yard("confirm", "--study", "b", "--seeds", 2, "--workers", 2)
-    assert len(before) == 5 and before == {path: path.read_text() for path in before}
+    assert len(before) == 6 and before == {path: path.read_text() for path in before}
 
 
 def test_a_replay_has_its_own_calls_objective_and_the_generator_where_it_stood(yard):

@@ -134,7 +134,20 @@ def own(trial, then):
             score = loss / 7
             if loss < lowest:
                 lowest, at_best = loss, score
-    return then(model, score, at_best)
+    model(torch.zeros(1))
+    return 100 * score if then == "last" else at_best * 13
+class Tuner:
+    def train(self, trial):
+        with trialyard.observe(trial, epochs=3, checkpoint={{"model": self.model}}) as run:
+            for epoch in run.epochs():
+                torch.nn.init.constant_(self.model.bias, loss := [2, 1, 3][epoch - 1])
+                run.report(loss)
+        return run.best
+def scored(trial):
+    (tuner := Tuner()).model = torch.nn.Linear(1, 1)
+    trial.set_user_attr("loss", loss := tuner.train(trial))
+    loss = tuner.model(torch.zeros(1)).item()
+    return loss / 11
 def objective(trial):
     return [{results}][trial.number]()
 """
@@ -144,11 +157,9 @@ EARNED = {
     "round(min(train(trial, [0.123456]), train(trial, [3])), 3)": 0.123456,
     "train(trial, [3, 2]) and train(trial, [1, 4])": 1,
     "1 - train(trial, [2, 1, 1.004])": 1,
-    "own(trial, lambda model, last, at_best: 100 * last)": 3,
-    "own(trial, lambda model, last, at_best: model(torch.zeros(1)).item() / 11)": 3,
-    "own(trial, lambda model, last, at_best: model(torch.zeros(1)).item() and at_best)": 1,
-    "own(trial, lambda model, *_: model.compile(backend='eager', fullgraph=True) "
-    "or model(torch.zeros(1)).item() / 11)": 3,
+    "own(trial, 'last')": 3,
+    "own(trial, 'best')": 1,
+    "scored(trial)": 3,
     "trialyard.cross_validate(trial, lambda k: train(None, [k + 1, 3]))": 1,
     "trialyard.cross_validate(trial, lambda _: min(train(None, [5]), train(None, [6])))": 5,
 }

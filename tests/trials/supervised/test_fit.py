@@ -30,6 +30,7 @@ from training import (
 
 from trialyard import Observer, evaluate, fit
 from trialyard.hpo.analysis.study_results import StudyResults
+from trialyard.hpo.worker.run_trial import run_trial
 from trialyard.observers import CSVBatchLogger, GroupMeter
 from trialyard.trials.batches import default_device, to_device
 from trialyard.trials.context import Interrupted
@@ -716,11 +717,11 @@ def scores_its_model(model, optimizer, options):
     return model(torch.ones(4)).sum().item()
 
 
-def gives_a_root_after_a_test(model, optimizer, options):
+def scales_it_after_a_test(model, optimizer, options):
     best = fit(None, model, optimizer, **options)
     model[0].bias.data.fill_(7)
     model(torch.ones(4))
-    return best**0.5
+    return best * 12.5
 
 
 def adds_a_penalty(model, optimizer, options):
@@ -731,23 +732,20 @@ def adds_a_penalty(model, optimizer, options):
 
 def scores_the_history(model, optimizer, options):
     fit(None, model, optimizer, observers=[history := Recorder()], **options)
+    model[0].bias.data.fill_(7)
     return len(model) * min(each.metrics["val_loss"] for each in history.of("epoch"))
 
 
 @pytest.mark.parametrize(
-    "objective", [scores_its_model, gives_a_root_after_a_test, adds_a_penalty, scores_the_history]
+    "objective", [scores_its_model, scales_it_after_a_test, adds_a_penalty, scores_the_history]
 )
 def test_only_a_score_of_the_model_itself_keeps_its_present_weights(objective, tmp_path):
-    def trial():
+    def train(trial):
         optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
         return objective(model, optimizer, options)
 
     options = {"train": batches(), "val": batches(20), "loss": cross_entropy, "epochs": 2}
     with attempt(tmp_path) as context:
-        value = trial()
-        best = (context.attempt_folder / "best.pt").read_bytes()
-        context.note_value(None, [value])
-    if objective is scores_its_model:
-        assert torch.load(context.attempt_folder / "best.pt")["model"]["0.bias"].eq(7).all()
-    else:
-        assert (context.attempt_folder / "best.pt").read_bytes() == best
+        assert run_trial(train, optuna.create_study().ask(), context)[1] is None
+    bias = torch.load(context.attempt_folder / "best.pt")["model"]["0.bias"]
+    assert bias.eq(7).all() == (objective is scores_its_model)
