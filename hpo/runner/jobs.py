@@ -30,7 +30,7 @@ from ..study.confirm import queue_runs
 from ..study.join import JoinedStudy, OtherSetUp, join
 from ..study.locator import DATABASE_FILE, study_of_script
 from ..study.run_record import RunRecord, SetUp
-from ..study.source import stored_code
+from ..study.source import changed_read_files, stored_code
 from ..worker.messages import Joined, OptimizeCall
 from .pool import StopReason
 
@@ -116,6 +116,7 @@ class ConfirmJob(RunnerJob):
         code = stored_code(locator.opened.get_study_system_attrs(key.study_id))
         is_as_stored = stored and stored.arguments == hash_of_arguments(options)
         changes = script.code.differences(code) if code and script.code else []
+        changes += changed_read_files(options.root / stored.folder) if stored else []
         if self._set_up.copies and is_as_stored and changes:
             raise UsageError(
                 f"Changed since study {key.name!r} ran: {', '.join(changes[:5])}. Put that back, "

@@ -45,8 +45,11 @@ def keep_source(
     """A version's files are replaced by any later ones that differ only in comments or ranges."""
     study_folder.mkdir(parents=True, exist_ok=True)
     (folder := study_folder / FOLDER).mkdir(mode=0o700, exist_ok=True)
-    sizes = (path.stat().st_size for path in files.values() if path.exists())
-    for name, path in files.items() if sum(sizes) <= MAX_BYTES else ():
+    room = MAX_BYTES
+    for name, path in files.items():
+        if (size := path.stat().st_size if path.exists() else 0) > room:
+            continue
+        room -= size
         (copy := folder / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
         if source_or_empty(copy) != (text := source_or_empty(path)) or not copy.exists():
             with atomic_write(copy, "wb", private=True, sync=False) as file:

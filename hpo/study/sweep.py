@@ -13,7 +13,7 @@ import re
 import shlex
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -280,6 +280,8 @@ _SHELL = re.compile(r"(ba|da|z|k|c|tc|fi)?sh")
 _INTERPRETER = re.compile(rf"python[\d.]*|torchrun|Rscript|julia|node|perl|ruby|{_SHELL.pattern}")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".r", ".jl", ".js", ".pl", ".rb")
 _SOURCE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx")
+_LARGEST_SOURCE = 1 << 20  # Of a file that is not known as a program or its settings.
 
 
 def _check_program(words: Sequence[str], folder: Path, sweep_folder: Path, on_path: bool) -> None:
@@ -332,15 +334,17 @@ def _check_no_text_for_a_shell(
         return
 
 
-def _check_no_edited_module(words: Sequence[str]) -> None:
+def _check_no_edited_module(words: Sequence[str], is_in_own_folder: bool) -> None:
     """As ``python -m train`` runs. After a script's name, ``-m`` is the script's own option."""
     own, copies = takewhile(lambda word: not word.endswith(".py"), words), submitted_copies()
     packages = {name.partition(".")[0] for flag, name in pairwise(own) if flag == "-m"}
     edited = [path.name for path in edited_files(copies) if path.suffix == ".py"]
-    if edited and any(packages & {*Path(file).with_suffix("").parts} for file in copies):
+    has_module = any(packages & {*Path(file).with_suffix("").parts} for file in copies)
+    if edited and (has_module or (not is_in_own_folder and any(w.endswith(".sh") for w in words))):
+        what = "-m" if has_module else "a shell script"
         raise ValueError(
-            f"Changed since the study ran: {', '.join(edited[:5])}, and -m can't run the study's "
-            "copy. Put that back, or name the sweep file to use what is there now."
+            f"Changed since the study ran: {', '.join(edited[:5])}, and {what} can't run the "
+            "study's copy. Put that back, or name the sweep file to use what is there now."
         )
 
 
@@ -372,16 +376,22 @@ class Sweep:
         return self.options.shares_folder or is_shadowed
 
     @property
-    def source_files(self) -> list[Path]:
-        """The files that it names, and its inputs' code, less those that it may write."""
+    def _named_files(self) -> list[Path]:
+        """Less those that it is known to write."""
         options, folder = self.options, self.options.launch_folder
         words = (*options.resume_words, options.source, options.weights or "")
         outputs = {word.rpartition("=")[2] for word in words}
         choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
         given = [*options.command, *(str(text) for texts in choices for text in texts)]
         named = (name for name in checks.named_files(given, folder) if name not in outputs)
-        files = [folder / name for name in named if _is_source(folder / name, self.shares_folder)]
-        for path in map(Path.absolute, map(Path, options.inputs)):
+        return [folder / name for name in named]
+
+    @property
+    def source_files(self) -> list[Path]:
+        """The code and the settings that it names, and its inputs' code."""
+        files = [file for file in self._named_files if _is_source(file, self.shares_folder)]
+        files += _called_by_shell(files, self.options.launch_folder)
+        for path in map(Path.absolute, map(Path, self.options.inputs)):
             inner = sorted(each for each in islice(path.rglob("*"), 1000) if each.suffix == ".py")
             files += [path] if path.is_file() and path.suffix in _SOURCE_SUFFIXES else inner
         return list(dict.fromkeys(files))
@@ -401,8 +411,11 @@ class Sweep:
         # The settings that the command names take the place of the program's default.
         is_given = any(_NAMED_SETTINGS.search(f"'{word}'") for word in self.options.command)
         sources = self.source_files
-        named = _settings_named_in([] if is_given else sources, self.options.launch_folder)
-        return set(filter(Path.is_file, [*paths, *settings, *named])) - set(sources)
+        folder = self.options.launch_folder
+        named = [*_settings_named_in([] if is_given else sources, folder), *sources]
+        data = [] if self.shares_folder else [f for f in self._named_files if f.suffix != ".log"]
+        found = [*paths, *settings, *_with_inherited(named, folder), *data]
+        return {f for f in found if f.is_file() and not checks.holds_secret(f)} - set(sources)
 
     def __call__(self, trial: Trial) -> float:
         texts = {name: each.suggest(trial, name) for name, each in self.parameters.items()}
@@ -431,13 +444,33 @@ class Sweep:
 
 
 def _settings_named_in(programs: Sequence[Path], folder: Path) -> Iterator[Path]:
-    """The files of settings that a Python program may open by itself, Hydra's main one included."""
+    """The files of settings that a Python program may open by itself, Hydra's groups included."""
     for file in (each for each in programs if each.suffix == ".py"):
         text = source_or_empty(file).decode(errors="replace")
         names = _NAMED_SETTINGS.findall(text)
         if hydra := dict(re.findall(r"""config_(path|name)=["']([\w./-]{1,200})["']""", text)):
             names.append(f"{hydra.get('path', '.')}/{Path(hydra.get('name', 'config')).stem}.yaml")
+            if (groups := file.parent / hydra.get("path", ".")).resolve() != file.parent.resolve():
+                yield from islice(groups.glob("*/**/*.yaml"), 100)
         yield from (root / name for name in names for root in (folder, file.parent))
+
+
+def _with_inherited(files: Iterable[Path], folder: Path) -> list[Path]:
+    """The YAML files among these, and those that they name in turn, as with ``base: a.yaml``."""
+    found = list(dict.fromkeys(filter(Path.is_file, files)))
+    for file in islice(found, 100):  # The list grows meanwhile.
+        text = source_or_empty(file).decode(errors="replace") if ".y" in file.suffix else ""
+        names = re.findall(r"(?<![\w./-])[\w./-]{1,200}\.ya?ml\b", text)
+        named = {(root / name).resolve() for name in names for root in (folder, file.parent)}
+        found += sorted(filter(Path.is_file, named - set(found)))
+    return found
+
+
+def _called_by_shell(files: Iterable[Path], folder: Path) -> list[Path]:
+    """The programs that the shell scripts among these name."""
+    texts = (source_or_empty(f).decode(errors="replace") for f in files if f.suffix == ".sh")
+    names = (n for text in texts for n in checks.named_files(re.split(r"[\s;'\"]+", text), folder))
+    return [folder / name for name in names if name.endswith(_SCRIPT_SUFFIXES)]
 
 
 def _has_worked_before(trial: Trial) -> bool:
@@ -495,7 +528,7 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
             remedy = f"Put {{{name:.60}}} in it, or remove this."
             raise SweepProblem(listed[name][0], f"The command never uses {name!r:.60}. {remedy}")
         remember_secrets_in(command)  # Before any trial, so that its log is private from the start.
-        _check_no_edited_module(command)
+        _check_no_edited_module(command, options.get("cwd") == checks.OWN_FOLDER)
         _check_no_text_for_a_shell(command, parameters)
         if not checks.placeholders(command[:1], names):
             _check_program(command, checked.launch_folder, file.parent, on_path)
@@ -507,7 +540,9 @@ def _is_source(file: Path, shares_folder: bool) -> bool:
     if _INTERPRETER.fullmatch(file.name) or file.suffix == ".log":
         return False
     is_program = os.access(file, os.X_OK) and not file.suffix
-    return is_program or file.suffix.lower() in _SOURCE_SUFFIXES or not shares_folder
+    is_data = file.suffix.lower() in _DATA_SUFFIXES or file.stat().st_size > _LARGEST_SOURCE
+    is_other = is_data or shares_folder or checks.holds_secret(file)
+    return is_program or file.suffix.lower() in _SOURCE_SUFFIXES or not is_other
 
 
 def _value(name: str, node: Node) -> Any:

@@ -2,7 +2,9 @@
 
 import json
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 
 import nbformat
@@ -142,6 +144,32 @@ def test_a_notebook_tunes_two_studies_and_resumes_after_an_interrupt(yard):
     views = [each.data["text/plain"] for each in resumed if each.output_type == "display_data"]
     assert ["100" in view for view in views] == [True, True]
     assert (yard.dir / "ledger").read_text().split() == ["True"] * 5
+
+
+def test_a_session_notices_edits_to_what_trials_change_and_undoes_none(yard):
+    session = """
+        import numpy, trialyard
+        table, seen = numpy.zeros(3), []
+        def objective(trial):
+            table[0] += 1
+            seen.append(trial.study.study_name)
+            return len(table)
+        def values(study, trials, **more):
+            options = {"study": study, "trials": trials, "direction": "maximize", **more}
+            return [trial.value for trial in trialyard.optimize(objective, **options).trials]
+        values("a", 1), values("b", 1), values("a", 2)
+        print(seen, table[0])
+        table = numpy.zeros(5)
+        try:
+            values("a", 3)
+        except trialyard.UsageError as error:
+            print("`table`" in str(error), values("a", 3, accept_changes=True))
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(session)],
+        cwd=yard.dir, env=yard.env, capture_output=True, text=True, check=False,
+    )  # fmt: skip
+    assert done.stdout == "['a', 'b', 'a'] 3.0\nTrue [3.0, 3.0, 5.0]\n", done.stderr
 
 
 def test_results_are_loaded_from_the_study_that_optimize_returns(yard):

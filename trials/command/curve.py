@@ -228,6 +228,8 @@ class ReportFilter:
         if winner.epoch is None:
             return winner.is_listed and all(r.line and not r.is_listed for r in others)
         # A sanity check before the first epoch, or a test after the last, names that epoch too.
+        # The best model may have been validated once more before that test.
+        others = list({report.value: report for report in reversed(others)}.values())
         epochs = {report.epoch for report in others}
         is_extra = winner.epoch in epochs and len(others) == len(epochs) > 1
         return is_extra and not any(

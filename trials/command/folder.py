@@ -14,7 +14,15 @@ from ...storage.secrets import mask_command, without_arguments
 from ...storage.trial_folders import MANIFEST, PREFIX
 from ..paths import RunPaths
 from . import curve
-from .options import OWN_FOLDER, CommandOptions, Values, fill, named_files, path_in_dir
+from .options import (
+    OWN_FOLDER,
+    CommandOptions,
+    Values,
+    fill,
+    holds_secret,
+    named_files,
+    path_in_dir,
+)
 from .program import kill_orphans
 
 NAME = "files"
@@ -180,7 +188,8 @@ class ProgramFolder:
                 self._link(child, link / child.name)
         elif not os.path.lexists(link):
             link.parent.mkdir(parents=True, exist_ok=True)
-            if copies or source in self._copies:
+            if (copies and not holds_secret(source)) or source in self._copies:
+                link.touch(source.stat().st_mode & 0o777 | 0o600 if source.exists() else 0o600)
                 shutil.copyfile(self._copies.get(source, source), link)
             else:
                 link.symlink_to(source)

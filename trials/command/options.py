@@ -208,6 +208,12 @@ def fill(words: Sequence[str], values: Values) -> list[str]:
     return filled
 
 
+def holds_secret(file: Path) -> bool:
+    """By its name, as ``gcp-key.json``. Such a file is never copied."""
+    words = r"(?<![a-z])(key|secrets?|credentials?|token|password|pem|env)(?![a-z])"
+    return bool(re.search(words, file.name.lower()))
+
+
 def named_files(words: Sequence[str], folder: Path) -> list[str]:
     """The files that a command names, from ``folder``: as a word, after ``=``, or after ``-m``."""
     names = [word.rpartition("=")[2] for word in words]

@@ -119,7 +119,8 @@ _CAPTURED = re.compile(rf"\s*{_VALUE}", re.IGNORECASE)
 _THEN = r"""["']?(?:\s*+[:=]\s*+|\s++)"""
 _NOT_WITHIN_A_NAME = r"(?<![\w/@])(?<!\w[.-])(?<!--)"
 _BEST = r"(?P<best>\bbest:?\s{1,3})?"
-_SUMMARY = re.compile(r"^wandb: |best", re.IGNORECASE)
+_SUMMARY = re.compile("best", re.IGNORECASE)
+_LOADED = re.compile(r"\b(?:loaded checkpoint|(?:resum|restor)(?:ed|ing)\b)", re.IGNORECASE)
 _NEW_BEST = re.compile(r"\bnew best", re.IGNORECASE)
 _LABEL = re.compile(r"\b([^\W\d]+)\s+$")
 _LISTED = re.compile(r"\s+$|.*[({][^)}]*$")
@@ -294,8 +295,9 @@ class OutputSource(Source):
         return report
 
     def _by_name(self, line: str, epoch: float | None) -> Report | None:
-        report = None if line.startswith("wandb: ") else self._monitor.find(line, under=self._phase)
-        if report is None and not self._last and _SUMMARY.search(line):
+        is_repeat = line.startswith("wandb: ") or _LOADED.search(line[:200])
+        report = None if is_repeat else self._monitor.find(line, under=self._phase)
+        if report is None and not self._last and (is_repeat or _SUMMARY.search(line)):
             self._summaries.append(line)
         # A program may print "Epoch 3: new best val_acc 0.9" in place of its usual line.
         before = self._last.epoch if self._last else -1

@@ -136,7 +136,7 @@ def test_a_sweep_knows_whether_its_trials_share_a_folder_and_what_its_source_is(
     assert [read(text).shares_folder, own.shares_folder] == [True, False]
     assert not read(SWEEP.replace("echo", "echo --out={dir}")).shares_folder
     assert [file.name for file in read(text).source_files] == ["train.py", "conf.yaml"]
-    assert [file.name for file in own.source_files] == ["train.py", "conf.yaml", "table.csv"]
+    assert [file.name for file in own.source_files] == ["train.py", "conf.yaml"]
     (tmp_path / "src").mkdir()
     for name in ("net.py", "rows.csv"):
         (tmp_path / "src" / name).touch()

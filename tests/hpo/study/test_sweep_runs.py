@@ -151,6 +151,40 @@ def test_replay_after_an_edit_is_refused_only_where_python_would_load_the_edit(y
     assert ("-m can't run" in yard("replay", code=code).err) == bool(code)
 
 
+def test_what_a_shell_script_runs_and_what_settings_inherit_count_as_code(yard):
+    files = {
+        "run.sh": f"{sys.executable} train.py",
+        "train.py": "print('acc 1')",
+        "exp.yaml": "base: conf/base.yaml",
+        "conf/base.yaml": "width: 1",
+    }
+    for name, text in files.items():
+        os.utime(yard.write(name, text), (0, 0))
+    yard.write(
+        "sweep.yaml", "command: sh run.sh exp.yaml {x}\nmonitor: acc\nparameters: {x: [1, 2]}"
+    )
+    yard("run", "sweep.yaml", "--direction=maximize", "--trials", 1)
+    yard.write("conf/base.yaml", "width: 2")
+    assert "conf/base.yaml. Put that back" in yard("confirm", code=2).err
+    yard.write("train.py", "print('acc 2')")
+    assert "train.py, conf/base.yaml." in yard("run", "sweep.yaml", "--trials", 2, code=2).err
+    assert "a shell script can't run" in yard("replay", code=2).err
+
+
+def test_the_data_and_the_key_that_a_command_names_are_not_handed_on(yard):
+    yard.write("train.py", "import sys; print('acc', len(open(sys.argv[1]).read()))")
+    for name in ("gcp-key.json", "rows.csv"):
+        os.utime(yard.write(name, "private"), (0, 0))
+    command = f"command: {sys.executable} train.py gcp-key.json rows.csv {{dir}} {{x}}"
+    yard.write("sweep.yaml", f"{command}\nmonitor: acc\nparameters: {{x: [1, 2]}}")
+    yard("run", "sweep.yaml", "--direction=maximize", "--trials", 1)
+    yard("best", "--out", "winner")
+    names = {path.name for folder in ("runs", "winner") for path in (yard.dir / folder).rglob("*")}
+    assert "train.py" in names and not names & {"gcp-key.json", "rows.csv"}
+    yard.write("rows.csv", "more")
+    assert "rows.csv" in yard("run", "sweep.yaml", "--trials", 2, code=2).err
+
+
 def test_a_bad_file_makes_no_study(yard):
     sweep(yard, "patiense: 3")
     assert "sweep.yaml, line 5: " in yard("run", "sweep.yaml", code=2).err

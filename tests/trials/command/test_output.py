@@ -322,6 +322,7 @@ def test_training_or_one_fold_never_gives_the_value_in_place_of_another_line(lin
         ("Namespace(lr=0.1, acc=0.99); acc: 0.5; acc: 0.6", "unlike"),
         ("Epoch 0: acc 1.0; Epoch 0: acc 0.5; Epoch 1: acc 0.6", "unlike"),
         ("acc 0.5 epoch 1; acc 0.6 epoch 2; acc 0.9 epoch 2", "unlike"),
+        ("acc 0.6 epoch 1; acc 0.5 epoch 2; acc 0.6 epoch 2; acc 0.9 epoch 2", "unlike"),
         ("Fold 1; epoch 1 acc 0.9; Fold 2; epoch 1 acc 0.7; Mean acc 0.8", "one fold"),
         ("Run: 01, acc 0.9; Run: 02, acc 0.7; OOF acc 0.8", "one fold"),
         ("Fold 1; Class 1: 9 rows; acc 0.7; Fold 2; Class 1: 9 rows; acc 0.9", "one fold"),
@@ -360,6 +361,7 @@ def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal)
     "lines",
     [
         "45s acc 0.9 *; 1m 30s acc 0.5",
+        "=> loaded checkpoint (epoch 2, acc 0.7); epoch 4 acc 0.9; epoch 5 acc 0.5",
         "fold=3; epoch 1 acc 0.9; run 120 steps; epoch 2 acc 0.5",
         "acc 0.9 (0.9); acc 0.5 (0.9)",
         "epoch 1 acc 0.9; seed 43; epoch 2 acc 0.5; no better acc | 1 bad epochs",
