@@ -62,6 +62,8 @@ class SavedVariables:
         """The variable that the last ``save`` could not hold."""
         self.first = self._last = take_snapshot(roots)
         self._is_too_large = False
+        self._found: dict[str, object] = {}
+        """Signs of the restored objects, as the study's first run found them."""
         self._of_earlier_calls = {n for n, by in self.changed.items() if by not in (None, file)}
         self._added_by: dict[str, dict[int, int]] = {}
         """For each list and dict that has only grown: the trial that added the item at an index."""
@@ -158,15 +160,17 @@ class SavedVariables:
             try:
                 if name is None:
                     start = state.get("start", {})
-                    paths = self._restore_on(
-                        start, state["data"], self._edited(state, accepts_changes)
-                    )
+                    edited, found = self._edited(state, accepts_changes), state.get("found", {})
+                    paths = self._restore_on(start, state["data"], edited)
+                    lasting = found.keys() - edited if accepts_changes else found
+                    self._found = {path: found[path] for path in lasting}
                     self.changed.update((path.partition(":")[2], self._file) for path in paths)
                     self._last = take_snapshot(self._roots)
                     order = state.get("order", {})
-                    self._added_by = {
-                        p: o for p, o in order.items() if not self._has_moved(p, start)
-                    }
+                    kept = (
+                        path for path in order.keys() - edited if not self._has_moved(path, start)
+                    )
+                    self._added_by = {path: order[path] for path in kept}
                     return
             except (KeyError, AttributeError, ImportError, ValueError) as error:
                 name = str(error).strip("'\"").split(":")[-1]
@@ -217,7 +221,7 @@ class SavedVariables:
             changes = self.first.changes()
             self.changed.update((change.label, self._file) for change in changes)
             state["start"] = {change.watched.path: _start_of(change.watched) for change in changes}
-            state["found"] = _signs_of(self.first, state["start"])
+            state["found"] = _signs_of(self.first, state["start"]) | self._found
             state["data"], self.unsavable = self.first.save(changes), None
             if len(state["data"]) > MAX_SAVED_BYTES:
                 self._is_too_large, state["data"] = True, b""

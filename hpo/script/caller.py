@@ -44,7 +44,7 @@ from ..gpus import VARIABLES
 from ..ranks.leader import Leader
 from ..runner.fork_server import ForkServer
 from ..study.config import NO_FILE, RunnerConfig, ScriptSettings, Target, is_sweep_file
-from ..study.fingerprints import changed_data
+from ..study.fingerprints import changed_data, is_setting
 from ..study.run_record import RecordedCall, RunRecord
 from ..study.source import read_code
 from ..worker import messages, output
@@ -68,7 +68,9 @@ def with_code(spec: ObjectiveSpec, options: RunnerConfig) -> ScriptSettings:
     own = spec.study.study_name if spec.study else spec.script.study
     code = read_code(options.target, reached, factories, trees_of(reached), own, programs)
     if options.target == NO_FILE:  # In a notebook, the user may have changed them too.
-        same = code.data.keys() & _as_left.keys() - set(changed_data(code.data, _as_left))
+        # A setting that trials set says nothing of the task, and a refit sets it too.
+        arrays = {name: sums for name, sums in _as_left.items() if not is_setting(sums)}
+        same = _as_left.keys() - set(changed_data(code.data, arrays))
         code, data = replace(code, left_by_trials=frozenset(same)), dict(code.data)
     else:
         changed = SavedVariables.changed.keys()

@@ -97,6 +97,11 @@ def changed_data(now: Fingerprints, before: Fingerprints) -> Iterator[str]:
             yield name
 
 
+def is_setting(fingerprint: list[Any]) -> bool:
+    """As opposed to an array, which has two pairs of sums."""
+    return len(fingerprint) == 3
+
+
 def hash_of_text(text: str | bytes) -> str:
     data = text.encode(errors="replace") if isinstance(text, str) else text
     return hashlib.sha256(data).hexdigest()[:12]

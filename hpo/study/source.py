@@ -61,7 +61,7 @@ class Code:
     data: Mapping[str, list[Any]] = field(default_factory=dict)
     """The fingerprint of each variable."""
     left_by_trials: frozenset[str] = frozenset()
-    """Those of them that trials have changed in this process, and nobody else since."""
+    """Those of them that differ only by what trials have done in this process."""
     packages: Mapping[str, str] = field(default_factory=dict)
     ranges: str = ""
     """A hash of the ``suggest_`` calls, which the files' hashes leave out."""

@@ -376,14 +376,17 @@ class Sweep:
         return self.options.shares_folder or is_shadowed
 
     @property
+    def _words(self) -> list[str]:
+        choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
+        return [*self.options.command, *(str(text) for texts in choices for text in texts)]
+
+    @property
     def _named_files(self) -> list[Path]:
         """Less those that it is known to write."""
         options, folder = self.options, self.options.launch_folder
         words = (*options.resume_words, options.source, options.weights or "")
         outputs = {word.rpartition("=")[2] for word in words}
-        choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
-        given = [*options.command, *(str(text) for texts in choices for text in texts)]
-        named = (name for name in checks.named_files(given, folder) if name not in outputs)
+        named = (name for name in checks.named_files(self._words, folder) if name not in outputs)
         return [folder / name for name in named]
 
     @property
@@ -412,7 +415,7 @@ class Sweep:
         is_given = any(_NAMED_SETTINGS.search(f"'{word}'") for word in self.options.command)
         sources = self.source_files
         folder = self.options.launch_folder
-        named = [*_settings_named_in([] if is_given else sources, folder), *sources]
+        named = [*_settings_named_in([] if is_given else sources, folder, self._words), *sources]
         data = [] if self.shares_folder else [f for f in self._named_files if f.suffix != ".log"]
         found = [*paths, *settings, *_with_inherited(named, folder), *data]
         return {f for f in found if f.is_file() and not checks.holds_secret(f)} - set(sources)
@@ -443,15 +446,20 @@ class Sweep:
         return value
 
 
-def _settings_named_in(programs: Sequence[Path], folder: Path) -> Iterator[Path]:
-    """The files of settings that a Python program may open by itself, Hydra's groups included."""
+def _settings_named_in(programs: Sequence[Path], folder: Path, words: list[str]) -> Iterator[Path]:
+    """The files of settings that a Python program may open by itself, as Hydra does.
+
+    Of Hydra's groups, it is those options that its main file or the command's ``words`` choose.
+    """
     for file in (each for each in programs if each.suffix == ".py"):
         text = source_or_empty(file).decode(errors="replace")
         names = _NAMED_SETTINGS.findall(text)
         if hydra := dict(re.findall(r"""config_(path|name)=["']([\w./-]{1,200})["']""", text)):
             names.append(f"{hydra.get('path', '.')}/{Path(hydra.get('name', 'config')).stem}.yaml")
-            if (groups := file.parent / hydra.get("path", ".")).resolve() != file.parent.resolve():
-                yield from islice(groups.glob("*/**/*.yaml"), 100)
+            main = file.parent / names[-1]
+            chosen = set(re.findall(r"[\w.-]+", " ".join([_without_comments(main), *words])))
+            options = (*main.parent.glob("*/*.yaml"), *main.parent.glob("*/*/*.yaml"))
+            yield from (o for o in options if {o.stem, o.name} & chosen and o.parent.name in chosen)
         yield from (root / name for name in names for root in (folder, file.parent))
 
 
@@ -459,7 +467,7 @@ def _with_inherited(files: Iterable[Path], folder: Path) -> list[Path]:
     """The YAML files among these, and those that they name in turn, as with ``base: a.yaml``."""
     found = list(dict.fromkeys(filter(Path.is_file, files)))
     for file in islice(found, 100):  # The list grows meanwhile.
-        text = source_or_empty(file).decode(errors="replace") if ".y" in file.suffix else ""
+        text = _without_comments(file) if ".y" in file.suffix else ""
         names = re.findall(r"(?<![\w./-])[\w./-]{1,200}\.ya?ml\b", text)
         named = {(root / name).resolve() for name in names for root in (folder, file.parent)}
         found += sorted(filter(Path.is_file, named - set(found)))
@@ -468,9 +476,13 @@ def _with_inherited(files: Iterable[Path], folder: Path) -> list[Path]:
 
 def _called_by_shell(files: Iterable[Path], folder: Path) -> list[Path]:
     """The programs that the shell scripts among these name."""
-    texts = (source_or_empty(f).decode(errors="replace") for f in files if f.suffix == ".sh")
+    texts = (_without_comments(file) for file in files if file.suffix == ".sh")
     names = (n for text in texts for n in checks.named_files(re.split(r"[\s;'\"]+", text), folder))
     return [folder / name for name in names if name.endswith(_SCRIPT_SUFFIXES)]
+
+
+def _without_comments(file: Path) -> str:
+    return re.sub(r"(?m)(?<!\S)#.*", "", source_or_empty(file).decode(errors="replace"))
 
 
 def _has_worked_before(trial: Trial) -> bool:

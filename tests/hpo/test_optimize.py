@@ -51,13 +51,13 @@ def test_ctrl_c_raises_the_same_program_resumes_and_a_finished_one_starts_anew(y
 
 def test_a_crashed_worker_is_replaced_and_a_started_cuda_is_never_forked(yard):
     body = """
-        import os, sys, trialyard
+        import contextlib, os, sys, trialyard
         if "cuda" in sys.argv:
             __import__("torch").cuda.is_initialized = lambda: True
         sys.mark = "forked"
 
         def objective(trial):
-            if not os.path.exists("died"):
+            with contextlib.suppress(FileExistsError):
                 os.mkdir("died"), os._exit(3)
             trial.set_user_attr("how", getattr(sys, "mark", "fresh"))
             return 0

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 import copy
+import re
 import traceback
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from enum import IntEnum
 from itertools import takewhile
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ..introspection import is_users
 from ..object_state import members_of
-from ..syntax import name_of, statements_from
+from ..syntax import called, name_of, statements_from
 from .frames import RUN_TRIAL, read
 
 if TYPE_CHECKING:
@@ -25,50 +27,67 @@ Rename = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 # What torch.compile, and DataParallel or DistributedDataParallel, call the module inside them.
 _COMPILED, _PARALLEL = "_orig_mod", "module"
 _CAST_TOLERANCE = 0.01  # The model may have been cast to 16 bits since.
+_NO_SCORE = re.compile(r"param|state_dict|modules|size|flops|macs|latency")
 VALIDATED = "yard:validated"
 """In the ``_metadata`` of the state dict whose model gave the reported value."""
 
 
-def scores_afterwards(caller: FrameType, loop_line: int | None, models: Sequence[object]) -> bool:
-    """Whether the code after a run uses its model, and returns nothing that the run has given.
+class _Origin(IntEnum):
+    """Where a value comes from. One that is made of several has the highest of theirs."""
 
-    The run gives the result of its call, ``run.best``, and what its loop has stored.
-    """
+    ELSEWHERE = 0
+    SCORE = 1  # A call after the run that takes or runs its model.
+    RUN = 2  # The result of the run's call, `run.best`, or what its loop has stored.
+
+
+def scores_afterwards(caller: FrameType, loop_line: int | None, models: Sequence[object]) -> bool:
+    """Whether the objective, by its code, returns a score that it takes after this run."""
     frames = (each for each, _ in traceback.walk_stack(caller))
     frames_of_trial = takewhile(lambda each: each.f_globals.get("__name__") != RUN_TRIAL, frames)
-    is_returned, is_used, given = True, False, set[object]()
+    returned, origins = _Origin.RUN, dict[object, _Origin]()
     for frame in (each for each in frames_of_trial if is_users(each.f_globals)):
         line = loop_line if frame is caller and loop_line else frame.f_lineno
         training, later = statements_from(frame.f_code, line)
-        if training is None:  # A lambda, which passes its result on.
+        if training is None or type(training) is ast.Return:  # Also a lambda passes its result on.
             continue
-        own = _names_of(models, read(frame))
-        holders = {name for name, each in read(frame).items() if _holds(each, models)}
-        given |= _changed_by(training) - own if is_returned else set()
-        is_returned &= isinstance(training, ast.Return)
+        holders: set[object] = {name for name, each in read(frame).items() if _holds(each, models)}
+        origins |= dict.fromkeys(_changed_by(training) - holders, returned)
+        returned = _Origin.ELSEWHERE
         for statement in later:
             value = getattr(statement, "iter", None) or getattr(statement, "value", None)
-            reads = list(ast.walk(value)) if value else []
-            is_given = any(name_of(n) in given or "best" in getattr(n, "attr", "") for n in reads)
-            is_used |= any(name_of(node) in own | holders for node in reads)
-            is_returned |= is_given and isinstance(statement, ast.Return)
-            changed = _changed_by(getattr(statement, "target", statement)) - own - holders
-            given = given | changed if is_given else given
-            targets = ast.walk(statement.target if type(statement) is ast.For else statement)
-            if not is_given and type(statement) in (ast.Assign, ast.For):
-                given -= changed - {name_of(n.value) for n in targets if type(n) is ast.Subscript}
-    return is_used and not is_returned
+            origin = _origin_of(value, origins, holders) if value else _Origin.ELSEWHERE
+            returned = origin if type(statement) is ast.Return else returned
+            targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
+            has_items = any(type(target) is ast.Subscript for target in targets)
+            replaces = type(statement) in (ast.Assign, ast.For) and not has_items
+            for name in {name for target in targets for name in _changed_by(target)} - holders:
+                origins[name] = origin if replaces else max(origin, origins.get(name, origin))
+    return returned is _Origin.SCORE
 
 
-def _names_of(models: Sequence[object], variables: Mapping[str, object]) -> set[object]:
-    return {name for name, each in variables.items() if any(each is model for model in models)}
+def _origin_of(value: ast.AST, origins: Mapping[object, _Origin], holders: set[object]) -> _Origin:
+    nodes, own = list(ast.walk(value)), _changed_by(value)  # A comprehension has its own names.
+    if any("best" in getattr(node, "attr", "") for node in nodes):
+        return _Origin.RUN
+    calls = (n for n in nodes if type(n) is ast.Call and not _NO_SCORE.search(called(n)))
+    given = (
+        [n.func, getattr(n.func, "value", None), *n.args, *(k.value for k in n.keywords)]
+        for n in calls
+    )
+    roots = (getattr(part, "value", None) or part for parts in given for part in parts)
+    is_score = not holders.isdisjoint(map(name_of, roots))
+    found = (origins.get(name, _Origin.ELSEWHERE) for name in set(map(name_of, nodes)) - own)
+    return max([*found, _Origin.SCORE if is_score else _Origin.ELSEWHERE])
 
 
-def _holds(thing: object, models: Sequence[object]) -> bool:
-    """As a class that trains does, or what ``torch.compile`` gives."""
-    attributes = members_of(thing)[1] or {}
-    inner = attributes.get("_modules")
-    return bool(_names_of(models, {**attributes, **(inner if type(inner) is dict else {})}))
+def _holds(thing: Any, models: Sequence[object]) -> bool:
+    """Whether it is one of them, or has one, as a closure or a class that trains does."""
+    members = members_of(thing)[1] or {}
+    inner = [*members.values(), *(members_of(members.get("_modules"))[1] or {}).values()]
+    for cell in thing.__closure__ or () if type(thing) is FunctionType else ():
+        with suppress(ValueError):  # It is empty.
+            inner.append(cell.cell_contents)
+    return any(each is model for each in (thing, *inner) for model in models)
 
 
 def _changed_by(code: ast.AST) -> set[object]:

@@ -210,8 +210,8 @@ def fill(words: Sequence[str], values: Values) -> list[str]:
 
 def holds_secret(file: Path) -> bool:
     """By its name, as ``gcp-key.json``. Such a file is never copied."""
-    words = r"(?<![a-z])(key|secrets?|credentials?|token|password|pem|env)(?![a-z])"
-    return bool(re.search(words, file.name.lower()))
+    last_word = r"(?<![a-z])(key|secrets?|credentials?|token|password)(\.(json|txt|ya?ml|toml))?$"
+    return bool(re.search(rf"{last_word}|\.(pem|env)$|^\.env", file.name.lower()))
 
 
 def named_files(words: Sequence[str], folder: Path) -> list[str]:

@@ -206,6 +206,10 @@ class _PrintedMetric(_Metric):
             kinds=frozenset(filter(None, kinds)),
         )
 
+    def follows(self, words: re.Pattern[str], line: str) -> bool:
+        before, name, _ = line[:400].lower().partition(self._first_word)
+        return bool(name and words.search(before))
+
     def value(self, match: re.Match[str], line: str) -> float:
         number, text, end = match["number"], match.string, match.end()
         if (
@@ -295,7 +299,7 @@ class OutputSource(Source):
         return report
 
     def _by_name(self, line: str, epoch: float | None) -> Report | None:
-        is_repeat = line.startswith("wandb: ") or _LOADED.search(line[:200])
+        is_repeat = line.startswith("wandb: ") or self._monitor.follows(_LOADED, line)
         report = None if is_repeat else self._monitor.find(line, under=self._phase)
         if report is None and not self._last and (is_repeat or _SUMMARY.search(line)):
             self._summaries.append(line)

@@ -137,6 +137,20 @@ def test_a_change_is_harmless_or_names_its_variable(name, variable):
     assert f"`{variable}" in dependence if variable else dependence is None
 
 
+def test_a_cell_that_runs_again_restores_a_list_that_was_reset_but_no_edited_one(tmp_path):
+    def cell(seen, number):
+        saved = SavedVariables(tmp_path / "saved", {"seen": seen})
+        saved.restore("study", set(range(number)))
+        seen.append(number)
+        saved.save(number)
+        saved.end_call()
+        return seen
+
+    assert cell(cell([], 0), 1) == [0, 1]
+    assert cell([], 2) == [0, 1, 2]
+    assert cell(["mine"], 3) == ["mine", 3]
+
+
 def test_merged_changes_end_as_if_the_trials_had_run_in_order_across_a_resume(tmp_path):
     def program():
         made = objectives()

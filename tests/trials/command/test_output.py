@@ -361,7 +361,7 @@ def test_a_setting_a_sanity_check_a_fold_or_a_batch_does_not_win(lines, refusal)
     "lines",
     [
         "45s acc 0.9 *; 1m 30s acc 0.5",
-        "=> loaded checkpoint (epoch 2, acc 0.7); epoch 4 acc 0.9; epoch 5 acc 0.5",
+        "=> loaded checkpoint (epoch 2, acc 0.7); epoch 4 acc 0.9 (resumed); epoch 5 acc 0.5",
         "fold=3; epoch 1 acc 0.9; run 120 steps; epoch 2 acc 0.5",
         "acc 0.9 (0.9); acc 0.5 (0.9)",
         "epoch 1 acc 0.9; seed 43; epoch 2 acc 0.5; no better acc | 1 bad epochs",
