@@ -51,14 +51,14 @@ def test_ctrl_c_raises_the_same_program_resumes_and_a_finished_one_starts_anew(y
 
 def test_a_crashed_worker_is_replaced_and_a_started_cuda_is_never_forked(yard):
     body = """
-        import contextlib, os, sys, trialyard
+        import os, sys, trialyard
         if "cuda" in sys.argv:
             __import__("torch").cuda.is_initialized = lambda: True
         sys.mark = "forked"
 
         def objective(trial):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir("died"), os._exit(3)
+            if not os.path.exists("died"):
+                os.makedirs("died", exist_ok=True), os._exit(3)
             trial.set_user_attr("how", getattr(sys, "mark", "fresh"))
             return 0
         study = trialyard.optimize(objective, direction="minimize", trials=2, workers=2)
