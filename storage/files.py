@@ -5,6 +5,7 @@ Some of those have no ``chmod``, no hard links and no renaming of folders, and f
 
 import errno
 import os
+import pickle
 import shutil
 import time
 import uuid
@@ -69,6 +70,22 @@ def atomic_write(
             raise
         if not keep_open:
             file.close()
+
+
+def read_own_pickle(file: Path) -> Any:
+    """``None`` if it is missing, cut short or another user's, since a pickle can run code."""
+    with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
+        if file.stat().st_uid == os.getuid():
+            return pickle.loads(file.read_bytes())
+    return None
+
+
+def file_stamp(path: str | Path) -> tuple[int, int] | None:
+    """Its size and the time of its last change, if it exists."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)  # noqa: PTH116
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 def sync_to_disk(descriptor: int) -> None:

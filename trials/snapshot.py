@@ -15,7 +15,7 @@ import logging
 import pickle
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import (
     BuiltinMethodType,
@@ -325,9 +325,9 @@ class Snapshot:
                 left_out.add(owners[-1])
         return {p: c for p, c in contents.items() if left_out.isdisjoint(lineage(self.watched[p]))}
 
-    def restore(self, data: bytes) -> list[str]:
+    def restore(self, data: bytes, *, but: Container[str] = ()) -> list[str]:
         """Put saved changes into the objects that are here. Returns their paths."""
-        contents = self.loads(data)
+        contents = {path: each for path, each in self.loads(data).items() if path not in but}
         self.put(contents)
         return list(contents)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 import pickle
 import re
 import sys
@@ -20,6 +19,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from ...storage.files import read_own_pickle
 from ...trials.checkpoint import rng
 from ...trials.context import current_context
 from ...trials.introspection import (
@@ -159,8 +159,8 @@ def _first_of(files: list[Path], own: tuple[Any, ...]) -> tuple[Any, ...]:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with file.open("ab", buffering=0) as opened:
                     opened.write(pickle.dumps((VERSION, first or own)))
-            if first is None and file.stat().st_uid == os.getuid():  # A pickle can run code.
-                version, entry = pickle.loads(file.read_bytes())
+            if first is None and (stored := read_own_pickle(file)):
+                version, entry = stored
                 first = entry if version == VERSION else None
     return first or own
 

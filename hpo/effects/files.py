@@ -305,7 +305,8 @@ class FileWatcher:
         is_full = len(self._listed) >= _FIRST_LISTINGS
         if is_full or (name in sys.path_importer_cache and _is_importing()):
             return
-        self._listed |= {Path(name).absolute()} & {Path.cwd()}
+        if Path(name).absolute() == Path.cwd():
+            self._listed.add(Path.cwd())
         folder = self._path(name)
         if folder and (_is_nearby(folder) or self._named & {*map(str, (folder, *folder.parents))}):
             self._listed.add(folder)

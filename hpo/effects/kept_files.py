@@ -12,6 +12,7 @@ import glob
 import io
 import json
 import math
+import operator
 import os
 import re
 import secrets
@@ -25,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.formatting import escape_controls
-from ...storage.files import atomic_write, draft_of, link_or_copy, remove
+from ...storage.files import atomic_write, draft_of, file_stamp, link_or_copy, remove
 from ...trials.context import on_audit
 from .files import Access, flush_all, hooked, is_result, open_writers, written_files
 from .undo import JOURNAL, Journal
@@ -122,7 +123,7 @@ class KeptOutputs:
         self._sizes: dict[Path, int] = {}  # Of the files that it has added to.
         self._left: dict[Path, object] | None = None  # How the set-up has left each file.
         self._hooks = ExitStack()
-        self._hooks.enter_context(hooked(self._before, lambda stock, *a, **k: stock(*a, **k)))
+        self._hooks.enter_context(hooked(self._before, operator.call))
         on_audit(("os.rename", "os.system", "subprocess.Popen"), self._before_removal)
         atexit.register(self._put_back)
 
@@ -142,7 +143,7 @@ class KeptOutputs:
         for path in self._sizes.keys() - held.keys() - self._copies.keys():
             with suppress(OSError):
                 os.truncate(path, self._sizes[path])
-        self._left = {path: _stamp(path) for path in self._copies if path not in held}
+        self._left = {path: file_stamp(path) for path in self._copies if path not in held}
         atexit.unregister(self._put_back)
         atexit.register(self._put_back)  # Before the script's own, for which time may run out.
 
@@ -150,7 +151,7 @@ class KeptOutputs:
         if self._left is None:
             self.end_set_up()
         for path, copy in list(self._copies.items()):
-            if (self._left or {}).get(path, _stamp(path)) == _stamp(path):
+            if (self._left or {}).get(path, file_stamp(path)) == file_stamp(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with draft_of(path) as draft:
                     shutil.move(self._copies.pop(path), draft)
@@ -188,10 +189,6 @@ class KeptOutputs:
         for found in named:
             for file in (found, *map(str, Path(found).rglob("*"))):
                 self._before(file, "remove")
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
 class LastWeights:

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
-from ...storage.files import atomic_write
+from ...storage.files import atomic_write, read_own_pickle
 from ...storage.trial_folders import DEPENDENT
 from ...trials.introspection import is_array, is_plain
 from ...trials.object_state import (
@@ -125,7 +125,7 @@ class SavedVariables:
         """Yields those that the set-up has named differently this time, with their old values."""
         if not self._file:
             return
-        stored = _read(self._file.with_suffix(".paths")) or {}
+        stored = read_own_pickle(self._file.with_suffix(".paths")) or {}
         before = {place: old for place, old in stored.items() if self._texts.get(place, old) != old}
         paths = {at: (Path(str(old)), Path(str(self._texts[at]))) for at, old in before.items()}
         removed_files.put_back(self._file.parent, paths.values())
@@ -153,7 +153,7 @@ class SavedVariables:
 
     def restore(self, study: str, finished: set[int], *, accepts_changes: bool = False) -> None:
         files = (self._file, self._file.with_suffix(".before")) if self._file else ()
-        for state in filter(None, map(_read, files)):
+        for state in filter(None, map(read_own_pickle, files)):
             if state["trial"] is not None and state["trial"] not in finished:
                 continue
             name = state.get("unsavable")
@@ -199,13 +199,10 @@ class SavedVariables:
         is_dependent = self._file and self._file.with_name(DEPENDENT).exists()
         if is_dependent and (others := [path for path in moved if path not in lists]):
             raise KeyError(others[0])
-        contents = {
-            path: each for path, each in self.first.loads(data).items() if path not in edited
-        }
-        self.first.put(contents)
+        paths = self.first.restore(data, but=edited)
         for path, items in lists.items():
             self.first.watched[path].value[: start[path]] = items
-        return list(contents)
+        return paths
 
     def _has_moved(self, path: str, start: Mapping[str, object]) -> bool:
         watched = self.first.watched.get(path)
@@ -242,7 +239,7 @@ def save_generators(generators: list[Any], trial_folder: Path) -> None:
 def load_generators(generators: list[Any], trial_folder: Path) -> bool:
     """Returns whether they were saved, and still fit."""
     with suppress(Exception):
-        states = _read(trial_folder / _GENERATORS)["states"]
+        states = read_own_pickle(trial_folder / _GENERATORS)["states"]
         for generator, state in zip(generators, states, strict=True):
             set_generator_state(generator, state)
         return True
@@ -278,10 +275,3 @@ def _write(file: Path, content: object) -> None:
             pickle.dump(content, opened)
     except OSError as error:
         print(f"Warning: the script's variables could not be saved: {error}", file=sys.stderr)
-
-
-def _read(file: Path) -> Any:
-    with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
-        if file.stat().st_uid == os.getuid():  # A pickle can run code.
-            return pickle.loads(file.read_bytes())
-    return None

@@ -147,7 +147,7 @@ class Caller:
     @contextmanager
     def _noting_changes(self) -> Iterator[None]:
         options = self._joined.options
-        before = with_code(self.spec, options).code if options.target == NO_FILE else None
+        before = self.spec.script.code if options.target == NO_FILE else None
         try:
             yield
         finally:

@@ -75,7 +75,10 @@ def run_program(
             if outputs:
                 outputs.end_set_up()
             is_repeated = set_up.is_for_objective and index < len(folders)
-            repeat_cached_draws(take_snapshot(spec.roots), folders[index] if is_repeated else None)
+            # A replay and the ranks don't pass through `restore_variables`, which does this too.
+            if set_up.is_for_objective or own.nproc_per_trial > 1:
+                folder = folders[index] if is_repeated else None
+                repeat_cached_draws(take_snapshot(spec.roots), folder)
             if set_up.is_for_objective:  # They steer and record the search.
                 spec.set_callbacks(None)
             is_passed = work(spec, own, index, kept)

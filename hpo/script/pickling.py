@@ -116,10 +116,10 @@ class _ModulePickler(cloudpickle.Pickler):  # type: ignore[misc]
             state = {name: v for name, v in vars(thing).items() if id(v) not in self._left_out}
             state.pop("__builtins__", None)
             return _whole_module, (thing.__name__,), state
-        cached = thing.__wrapped__ if is_lru_cache(thing) else None
-        is_own_cache = is_users(getattr(cached, "__globals__", {}))
-        if is_own_cache and not thing.cache_info().currsize:  # Its entries can't be sent.
-            return _lru_cache, (cached, thing.cache_parameters()), vars(thing)
+        is_empty_cache = is_lru_cache(thing) and not thing.cache_info().currsize
+        # A cache's entries can't be sent.
+        if is_empty_cache and is_users(getattr(thing.__wrapped__, "__globals__", {})):
+            return _lru_cache, (thing.__wrapped__, thing.cache_parameters()), vars(thing)
         if type(thing) in _LOCKS and not self._is_reached(thing):  # Trials don't share this one.
             return _LOCKS[type(thing)], ()
         if id(thing) in self._left_out:

@@ -73,7 +73,7 @@ _MOMENTS = re.compile(
 # These tell of earlier runs. They may also choose where data is read from, which still counts.
 _LOOKS_AT_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir", "listdir"}
 _WITH_SETTINGS = {"torch", "torchvision", "sklearn", "transformers", "peft"}
-_DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
+DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx", ".jsonl")
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
 _MAX_SETTINGS_FILES, _MAX_SETTINGS_BYTES = 200, 500_000  # In all.
 _GROWING = ("append", "extend", "insert", "pop", "remove")
@@ -431,7 +431,7 @@ def _name_of_input(text: str) -> str | None:
         if re.fullmatch(r"\d{4}-\d\d-\d\d( [\d:]+)?", text):
             return text if (date.today() - date.fromisoformat(text[:10])).days > 30 else None
     with suppress(OSError, ValueError):
-        if (path := Path(text)).suffix in _DATA_SUFFIXES:
+        if (path := Path(text)).suffix in DATA_SUFFIXES:
             return _on_any_host(text) if _is_older_than_process(path) else None
     return None
 

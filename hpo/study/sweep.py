@@ -37,6 +37,7 @@ from ...trials.context import current_context
 from ..errors import UsageError
 from .config import Target
 from .copies import edited_files, source_or_empty, submitted_copies, with_copy
+from .fingerprints import DATA_SUFFIXES
 from .param_values import literal
 from .source import note_read_files
 
@@ -280,7 +281,6 @@ _SHELL = re.compile(r"(ba|da|z|k|c|tc|fi)?sh")
 _INTERPRETER = re.compile(rf"python[\d.]*|torchrun|Rscript|julia|node|perl|ruby|{_SHELL.pattern}")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".r", ".jl", ".js", ".pl", ".rb")
 _SOURCE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
-_DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".feather", ".npy", ".npz", ".h5", ".xlsx")
 _LARGEST_SOURCE = 1 << 20  # Of a file that is not known as a program or its settings.
 
 
@@ -552,7 +552,7 @@ def _is_source(file: Path, shares_folder: bool) -> bool:
     if _INTERPRETER.fullmatch(file.name) or file.suffix == ".log":
         return False
     is_program = os.access(file, os.X_OK) and not file.suffix
-    is_data = file.suffix.lower() in _DATA_SUFFIXES or file.stat().st_size > _LARGEST_SOURCE
+    is_data = file.suffix.lower() in DATA_SUFFIXES or file.stat().st_size > _LARGEST_SOURCE
     is_other = is_data or shares_folder or checks.holds_secret(file)
     return is_program or file.suffix.lower() in _SOURCE_SUFFIXES or not is_other
 

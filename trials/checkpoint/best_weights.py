@@ -5,19 +5,17 @@ from __future__ import annotations
 import ast
 import copy
 import re
-import traceback
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
-from itertools import takewhile
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ..introspection import is_users
 from ..object_state import members_of
 from ..syntax import called, name_of, statements_from
-from .frames import RUN_TRIAL, read
+from .frames import frames_of_trial, read
 
 if TYPE_CHECKING:
     import torch
@@ -42,10 +40,8 @@ class _Origin(IntEnum):
 
 def scores_afterwards(caller: FrameType, loop_line: int | None, models: Sequence[object]) -> bool:
     """Whether the objective, by its code, returns a score that it takes after this run."""
-    frames = (each for each, _ in traceback.walk_stack(caller))
-    frames_of_trial = takewhile(lambda each: each.f_globals.get("__name__") != RUN_TRIAL, frames)
     returned, origins = _Origin.RUN, dict[object, _Origin]()
-    for frame in (each for each in frames_of_trial if is_users(each.f_globals)):
+    for frame in frames_of_trial(is_users):
         line = loop_line if frame is caller and loop_line else frame.f_lineno
         training, later = statements_from(frame.f_code, line)
         if training is None or type(training) is ast.Return:  # Also a lambda passes its result on.

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -87,7 +87,10 @@ class ClockReadings:
     """Those in the functions that a trial is in, and in the objects that a snapshot watches."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._context, stack = current_context() or _OUTSIDE_RUNNER, list(_frames_of_trial())
+        self._context, stack = (
+            current_context() or _OUTSIDE_RUNNER,
+            list(frames.frames_of_trial(is_users)),
+        )
         # An object that all trials share may hold the whole study's deadline.
         holders = {
             each.path: each.value
@@ -131,7 +134,7 @@ class ClockReadings:
         for place, holder, name, clock in self._members:
             value = (members_of(holder)[1] or {}).get(name)
             found.append(_Reading(place, value, clock, name, partial(put_members, holder)))
-        for frame in reversed(list(_frames_of_trial())):
+        for frame in reversed(list(frames.frames_of_trial(is_users))):
             own = _assigned_in(frame.f_code, frame.f_globals)
             # A function may have been given its caller's reading, under another name.
             given = {id(each.value): each.clock for each in found}
@@ -140,15 +143,6 @@ class ClockReadings:
                     place = f"{frame.f_code.co_qualname}:{name}"
                     found.append(_Reading(place, value, known, name, partial(frames.write, frame)))
         return [each for each in found if type(each.value) is each.clock.kind]
-
-
-def _frames_of_trial() -> Iterator[FrameType]:
-    """The user's own, from the innermost to the objective's."""
-    frame: FrameType | None = sys._getframe()  # noqa: SLF001
-    while frame and frame.f_globals.get("__name__") != frames.RUN_TRIAL:
-        if is_users(frame.f_globals):
-            yield frame
-        frame = frame.f_back
 
 
 def _assigned_by(things: Iterable[Any]) -> dict[str, _Clock]:

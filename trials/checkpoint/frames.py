@@ -33,6 +33,15 @@ def loop_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back if is_iterator(frame) else None
 
 
+def frames_of_trial(is_users: Callable[[Mapping[str, Any]], bool]) -> Iterator[FrameType]:
+    """The user's own, from the innermost to the objective's."""
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
+    while frame and frame.f_globals.get("__name__") != RUN_TRIAL:
+        if is_users(frame.f_globals):
+            yield frame
+        frame = frame.f_back
+
+
 def calls_leading_here(is_users: Callable[[Mapping[str, Any]], bool]) -> list[tuple[str, int]]:
     """The function that each of a trial's frames calls, and how often it has named that by then.
 

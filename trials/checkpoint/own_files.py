@@ -31,7 +31,7 @@ from typing import Any
 import numpy as np
 
 from ...storage.errors import Interrupted
-from ...storage.files import draft_of, link_or_copy, remove
+from ...storage.files import draft_of, file_stamp, link_or_copy, remove
 from ...storage.trial_folders import MANIFEST, PREFIX
 from ..snapshot import Unsavable
 from .logs import Logs
@@ -273,7 +273,7 @@ class OwnFiles:
         self._folders = {*self._temporary, *map(_full_path, folders)}
         self._flush()
         # The files whose contents are saved, once they differ from this.
-        self._stamps = {path: _stamp(path) for path in paths}
+        self._stamps = {path: file_stamp(path) for path in paths}
         self._contents: dict[str, list[str]] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -283,7 +283,7 @@ class OwnFiles:
             if path.startswith(self._temporary):
                 self._stamps[path] = None
         for path in self._stamps:
-            if (stamp := _stamp(path)) is None:
+            if (stamp := file_stamp(path)) is None:
                 self._contents.pop(path, None)
             elif stamp != self._stamps[path]:
                 self._stamps[path], self._contents[path] = stamp, _blocks_of(path, stamp[0])
@@ -354,19 +354,12 @@ def _files_in(path: str) -> Iterator[str]:
         yield from (f"{folder}/{name}" for name in names)
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
-    with suppress(OSError, ValueError):
-        status = os.stat(path)  # noqa: PTH116
-        return status.st_size, status.st_mtime_ns
-    return None
-
-
 def _size_of(path: str) -> int:
-    return stamp[0] if (stamp := _stamp(path)) else 0
+    return stamp[0] if (stamp := file_stamp(path)) else 0
 
 
 def _time_of(path: str) -> float:
-    return stamp[1] / 1e9 if (stamp := _stamp(path)) else -math.inf
+    return stamp[1] / 1e9 if (stamp := file_stamp(path)) else -math.inf
 
 
 def _blocks_of(path: str, size: int) -> list[str]:
