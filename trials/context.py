@@ -113,8 +113,8 @@ class RunWeights:
     run: RunState
     path: str
     """Of its best weights."""
-    take_last: Callable[[], bool]
-    """Puts the last epoch's weights in their place. Returns whether it has those."""
+    take: Callable[[int], bool]
+    """Puts that epoch's weights in their place. Returns whether it has those."""
     last_numbers: Sequence[float] = ()
     """Those that its last epoch has computed, and perhaps not logged."""
     evaluated: list[tuple[list[float], Callable[[], bool]]] = field(default_factory=list)
@@ -236,7 +236,7 @@ class TrialContext:
             self.set_attrs(trial, {attrs.CHECKPOINT: earned.path, **best} if self.runs[1:] else {})
 
     def weights_for(self, values: Sequence[float], among: list[RunWeights]) -> RunWeights | None:
-        """Of a run that has one of these as its best value, after its end, or in its last epoch."""
+        """Of a run that has one of these as a best value, after its end, or in its last epoch."""
         bests = [(each, each.run.stopping.best or 0.0) for each in reversed(among)]
         for is_same in (operator.eq, _is_rounded):
             for each, best in bests:
@@ -246,6 +246,10 @@ class TrialContext:
             for results, take in reversed(each.evaluated):
                 if any(starmap(_is_rounded, product(values, results))) and take():
                     return each
+            epoch, record = each.run.returned_best or (0, math.nan)
+            is_record = any(starmap(_is_rounded, product(values, _forms_of(record))))
+            if is_record and (self.ranks.rank or each.take(epoch)):
+                return each
             last = each.run.metrics
             reported = _forms_of(last.get(each.run.monitor, math.nan))
             is_last = any(starmap(_is_rounded, product(values, reported)))
@@ -254,7 +258,7 @@ class TrialContext:
             scores = [value for value in values if value % 1 or len(values) == 1]
             logged = (form for v in (*others, *each.last_numbers) for form in _forms_of(v))
             is_last |= any(starmap(_is_close, product(scores, logged)))
-            if is_last and (self.ranks.rank or each.take_last()):
+            if is_last and (self.ranks.rank or each.take(each.run.done)):
                 return each
         return among[-1] if among and self.take_present and self.take_present() else None
 
@@ -321,7 +325,6 @@ def running(context: TrialContext) -> Iterator[None]:
     if context.info and not (context.files or context.ranks.rank):
         context.files = FileRecord(context.info.attempt_folder)
         on_audit(FileRecord.EVENTS, _note_file_event)
-        audit_weights_files()
     outer, _running = _running, context
     try:
         yield
@@ -340,23 +343,21 @@ def _note_file_event(event: str, arguments: tuple[Any, ...]) -> None:
 def on_audit(events: Iterable[str], listener: Callable[[str, tuple[Any, ...]], None]) -> None:
     """All listeners share one hook, since Python calls each hook even for every ``id()``."""
     if not _audit_listeners:
+        from wrapt import register_post_import_hook
+
         sys.addaudithook(_audit)
+        for module, name, position, mode in _OPENERS_IN_C:
+            register_post_import_hook(partial(_audit_calls, name, position, mode), module)
     for event in events:
         _audit_listeners.setdefault(event, []).append(listener)
 
 
-def audit_weights_files() -> None:
-    """These libraries open files in C. Have those that are imported tell as ``open`` does."""
-    for module, name, position, mode in _OPENERS_IN_C:
-        kind, _, function = name.rpartition(".")
-        owner = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
-        if owner and hasattr(owner, function):
-            _audit_calls(owner, function, position, mode)
-
-
-@cache
-def _audit_calls(owner: Any, function: str, position: int, mode: str) -> None:
-    stock = getattr(owner, function)
+def _audit_calls(name: str, position: int, mode: str, module: object) -> None:
+    """This function opens files in C. Have it tell as ``open`` does."""
+    kind, _, function = name.rpartition(".")
+    owner = getattr(module, kind, None) if kind else module
+    if (stock := getattr(owner, function, None)) is None:
+        return
 
     @wraps(stock, updated=())
     def opener(*arguments: Any, **keywords: Any) -> Any:

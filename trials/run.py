@@ -16,6 +16,7 @@ from ..observers.base import batch_size
 from .batches import default_device, length_of
 from .checkpoint import frames
 from .checkpoint.objects import UserObjects, learning_rates
+from .checkpoint.returned_score import returned_best
 from .context import Decision, Interrupted, is_interrupted_soon
 from .metrics import to_scalar
 from .place_in_data import StepResume
@@ -41,6 +42,7 @@ class Run:
         *("__dict__", "__weakref__"),
         *("dir", "_tracker", "_objects", "_step_resume", "_has_updated", "_content"),
         *("_roots", "_is_own_loop", "_on_arrival", "_loop", "_is_open", "_can_save", "_outer"),
+        "_loop_frame",
     )
 
     def __init__(
@@ -67,6 +69,7 @@ class Run:
         self._roots, self._is_own_loop = roots or {}, roots is None
         self._on_arrival = on_arrival
         self._loop: tuple[CodeType, int] | None = None
+        self._loop_frame: FrameType | None = None
         self._is_open = self._can_save = False
 
     @property
@@ -226,7 +229,7 @@ class Run:
             error = later
             raise
         finally:
-            self._is_open = False
+            self._is_open, self._loop_frame = False, None
             active_tracker.set(self._outer)
             tracker.close(error)
         # An observer of the user's may have scored any epoch.
@@ -243,16 +246,29 @@ class Run:
         if frame and (snapshot := checkpoints.variables.snapshot):
             *_, loop = frames.loop_frames(frame)
             self._loop = loop.f_code, loop.f_lineno
+            if self._content.has_weights and self._tracker.context.info:
+                self._loop_frame = loop
             snapshot.watch_gradients()
             self._has_updated = snapshot.gradients.has_updated
 
     def _end_epoch(self, *, resumable: bool = True) -> Decision:
         if checkpoints := self._tracker.checkpoints:
             self._tracker.last_numbers = checkpoints.variables.new_numbers()
+        self._note_returned_best()
         if self._step_resume and checkpoints:
             self._step_resume.end_epoch()
             checkpoints.variables.forget_start()
         return self._tracker.end_epoch(resumable=resumable)
+
+    def _note_returned_best(self) -> None:
+        """The epoch that changes it has earned it. So has a new best epoch that equals it."""
+        if not (self._loop and self._loop_frame):
+            return
+        value, state = returned_best(self._loop_frame, self._loop[1]), self._tracker.state
+        is_new = not state.returned_best or state.returned_best[1] != value
+        is_best = self._current("epochs").value == self.best != state.stopping.best
+        if math.isfinite(value) and (is_new or (is_best and value in self._tracker.last_numbers)):
+            state.returned_best = state.done + 1, value
 
     def _saving_if_cut_off(self, batches: Iterable[T]) -> Iterator[T]:
         """The signal that tells this process to leave may have ended the loader's workers."""

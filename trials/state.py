@@ -104,6 +104,8 @@ class RunState:
         # Saving text is quicker than saving a list's items. It holds so many of the reports.
         self._curve_text, self._reports_in_text = TextLog(), 0
         self.metrics: dict[str, float] = {}
+        self.returned_best: tuple[int, float] | None = None
+        """The epoch and the value of a best score that the loop keeps itself, to return it."""
         self.averaged: frozenset[str] = frozenset()
         self.samples_per_second: float | None = None
         self.exited_early = False
@@ -250,6 +252,7 @@ class RunState:
         self._reports_in_text = len(self.curve)
         return {name: getattr(self, name) for name in _SAVED} | {
             "was_left": self.exited_early,
+            "returned_best": self.returned_best,
             "curve": self._curve_text.blocks(),
             "seconds": self.elapsed_seconds,
             "stopping": self.stopping.state_dict(),
@@ -261,6 +264,7 @@ class RunState:
         self._curve_text, self.exited_early = TextLog(state["curve"]), state["was_left"]
         self.curve = list(map(tuple, json.loads(f"[{self._curve_text.text()[1:]}]")))
         self._reports_in_text, self.seconds_before = len(self.curve), state["seconds"]
+        self.returned_best = state.get("returned_best")
         self.stopping.load_state_dict(state["stopping"])
         self.eta.load_state_dict(state["eta"])
         if self.plan is not None:

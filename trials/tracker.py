@@ -38,7 +38,6 @@ from .context import (
     Interrupted,
     RunWeights,
     TrialContext,
-    audit_weights_files,
     tolerate_deaths_when_interrupted,
 )
 from .metrics import Means, StepMetrics, to_scalar
@@ -273,7 +272,8 @@ class Tracker:
         epoch, state = self.epoch, self.state
         assert epoch is not None
         if self.ranks.size > 1:
-            epoch.value = self.ranks.share(lambda: epoch.value)
+            shared = self.ranks.share(lambda: (epoch.value, state.returned_best))
+            epoch.value, state.returned_best = shared
             epoch.means = Means.merged(self.ranks.gather(epoch.means.state_dict()))
         # A `break` at the top of the loop leaves an epoch in which nothing happened.
         if not state.exited_early or epoch.step or epoch.logged or epoch.value is not None:
@@ -328,8 +328,8 @@ class Tracker:
     def _hand_over(self, result: RunResult) -> None:
         context, noted = self.context, {attrs.OUTCOME: result.outcome.value}
         if self.checkpoints and (weights := self.checkpoints.best_weights):
-            path, take_last = self.paths.relative(weights), self.checkpoints.last_as_best()
-            context.weights.append(RunWeights(self.state, path, take_last, self.last_numbers))
+            path, take = self.paths.relative(weights), self.checkpoints.epoch_as_best()
+            context.weights.append(RunWeights(self.state, path, take, self.last_numbers))
             if self._is_live and len(context.runs) > 1:
                 context.set_attrs(self._given_trial, {attrs.CHECKPOINT: path})
         if self.trial is None:
@@ -352,7 +352,6 @@ class Tracker:
     def _set_open(self, is_open: bool) -> None:
         self.state.is_open = is_open
         if self.context.files:
-            audit_weights_files()  # The set-up may have imported torch.
             self.context.files.is_in_loop = any(run.is_open for run in self.context.runs)
 
 

@@ -1,6 +1,6 @@
 """Watching the files that trials write outside the study's folder.
 
-The writes of Python, and of the libraries in ``audit_weights_files``, are seen as they happen.
+The writes of Python, and of the libraries in ``trials.context``, are seen as they happen.
 Those of other C code, or of another program, are seen afterwards, at the paths that the code spells
 out and in the folders it makes.
 """
@@ -30,7 +30,7 @@ from unittest.mock import patch
 from ...storage.files import DRAFT_SUFFIX
 from ...storage.sql.sqlite_files import has_our_tables
 from ...trials.checkpoint.logs import first_line, is_header, read_bytes
-from ...trials.context import audit_weights_files, on_audit
+from ...trials.context import on_audit
 from ...trials.introspection import is_users
 from .undo import UNDO, Append, Journal, appends_journal, keep_original
 
@@ -420,7 +420,6 @@ def _state(path: Path) -> _FileState | None:
 def hooked(listener: Callable[[str, Access], None], opener: Callable[..., Any]) -> Iterator[None]:
     """``listener`` hears of each access before it is made, and ``opener`` wraps ``open``."""
     on_audit(_EVENTS, _audit)
-    audit_weights_files()
 
     def open_file(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = args or (kwargs.pop("file"),)

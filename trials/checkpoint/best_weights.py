@@ -1,21 +1,12 @@
-"""The best weights: which of them are saved, which earned the value, and loading them."""
+"""The best weights: which of them are saved, which were validated, and loading them."""
 
 from __future__ import annotations
 
-import ast
 import copy
-import re
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from enum import IntEnum
-from types import FrameType, FunctionType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
-
-from ..introspection import is_users
-from ..object_state import members_of
-from ..syntax import called, name_of, statements_from
-from .frames import frames_of_trial, read
 
 if TYPE_CHECKING:
     import torch
@@ -25,75 +16,8 @@ Rename = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 # What torch.compile, and DataParallel or DistributedDataParallel, call the module inside them.
 _COMPILED, _PARALLEL = "_orig_mod", "module"
 _CAST_TOLERANCE = 0.01  # The model may have been cast to 16 bits since.
-_NO_SCORE = re.compile(r"param|state_dict|modules|size|flops|macs|latency")
 VALIDATED = "yard:validated"
 """In the ``_metadata`` of the state dict whose model gave the reported value."""
-
-
-class _Origin(IntEnum):
-    """Where a value comes from. One that is made of several has the highest of theirs."""
-
-    ELSEWHERE = 0
-    SCORE = 1  # A call after the run that takes or runs its model.
-    RUN = 2  # The result of the run's call, `run.best`, or what its loop has stored.
-
-
-def scores_afterwards(caller: FrameType, loop_line: int | None, models: Sequence[object]) -> bool:
-    """Whether the objective, by its code, returns a score that it takes after this run."""
-    returned, origins = _Origin.RUN, dict[object, _Origin]()
-    for frame in frames_of_trial(is_users):
-        line = loop_line if frame is caller and loop_line else frame.f_lineno
-        training, later = statements_from(frame.f_code, line)
-        if training is None or type(training) is ast.Return:  # Also a lambda passes its result on.
-            continue
-        holders: set[object] = {name for name, each in read(frame).items() if _holds(each, models)}
-        origins |= dict.fromkeys(_changed_by(training) - holders, returned)
-        returned = _Origin.ELSEWHERE
-        for statement in later:
-            value = getattr(statement, "iter", None) or getattr(statement, "value", None)
-            origin = _origin_of(value, origins, holders) if value else _Origin.ELSEWHERE
-            returned = origin if type(statement) is ast.Return else returned
-            targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
-            has_items = any(type(target) is ast.Subscript for target in targets)
-            replaces = type(statement) in (ast.Assign, ast.For) and not has_items
-            for name in {name for target in targets for name in _changed_by(target)} - holders:
-                origins[name] = origin if replaces else max(origin, origins.get(name, origin))
-    return returned is _Origin.SCORE
-
-
-def _origin_of(value: ast.AST, origins: Mapping[object, _Origin], holders: set[object]) -> _Origin:
-    nodes, own = list(ast.walk(value)), _changed_by(value)  # A comprehension has its own names.
-    if any("best" in getattr(node, "attr", "") for node in nodes):
-        return _Origin.RUN
-    calls = (n for n in nodes if type(n) is ast.Call and not _NO_SCORE.search(called(n)))
-    given = (
-        [n.func, getattr(n.func, "value", None), *n.args, *(k.value for k in n.keywords)]
-        for n in calls
-    )
-    roots = (getattr(part, "value", None) or part for parts in given for part in parts)
-    is_score = not holders.isdisjoint(map(name_of, roots))
-    found = (origins.get(name, _Origin.ELSEWHERE) for name in set(map(name_of, nodes)) - own)
-    return max([*found, _Origin.SCORE if is_score else _Origin.ELSEWHERE])
-
-
-def _holds(thing: Any, models: Sequence[object]) -> bool:
-    """Whether it is one of them, or has one, as a closure or a class that trains does."""
-    members = members_of(thing)[1] or {}
-    inner = [*members.values(), *(members_of(members.get("_modules"))[1] or {}).values()]
-    for cell in thing.__closure__ or () if type(thing) is FunctionType else ():
-        with suppress(ValueError):  # It is empty.
-            inner.append(cell.cell_contents)
-    return any(each is model for each in (thing, *inner) for model in models)
-
-
-def _changed_by(code: ast.AST) -> set[object]:
-    """The variables and attributes that it assigns, or adds to."""
-    nodes = list(ast.walk(code))
-    stored = [node for node in nodes if type(getattr(node, "ctx", None)) is ast.Store]
-    stored += [
-        n.value for n in nodes if type(n) is ast.Attribute and n.attr in ("append", "extend")
-    ]
-    return {name_of(n.value if type(n) is ast.Subscript else n) for n in stored} - {None}
 
 
 class Validations:

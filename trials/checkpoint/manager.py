@@ -36,9 +36,10 @@ from ..snapshot import Unsavable
 from ..state import EpochState, RunState
 from ..weights_only import cpu_copy
 from . import rng
-from .best_weights import TrainableOnly, sample, scores_afterwards
+from .best_weights import TrainableOnly, sample
 from .frames import calls_leading_here
 from .objects import Stateful, UserAttrs
+from .returned_score import scores_afterwards
 from .store import Checkpoint, CheckpointMismatch, CheckpointStore, NotTheSameTrial
 from .variables import Variables
 
@@ -107,7 +108,7 @@ class CheckpointManager:
         self.why_not_resumable: str | None = None
         """For a driver that knows it in advance."""
         self._unsavable: str | None = None
-        self._held: list[Checkpoint] = []  # The newest, and before it the best if that is another.
+        self._held: list[Checkpoint] = []  # The newest, and before it the best ones.
         self._told: set[tuple[str, bool]] = set()
         self._has_failed_check = False
         self._evaluated_samples: list[list[float]] | None = None
@@ -135,9 +136,10 @@ class CheckpointManager:
         has_best = self._content.has_weights and self._state.stopping.best_epoch
         return self._store.best if has_best else None
 
-    def last_as_best(self) -> Callable[[], bool]:
+    def epoch_as_best(self) -> Callable[[int], bool]:
         """For ``RunWeights``. It holds on to the store alone, and so not to the model."""
-        return partial(self._store.take_as_best, Position(self._state.done))
+        store = self._store
+        return lambda epoch: store.take_as_best(Position(epoch))
 
     def follow_weights(
         self, models: Mapping[str, Stateful], caller: FrameType, loop_line: int | None
@@ -178,6 +180,7 @@ class CheckpointManager:
         else:  # Beside the best weights, the rest costs next to nothing.
             is_due = is_best or self._ranks.share(lambda: time.monotonic() >= self.due_at)
         resumable &= is_due or self._state.outcome is not None
+        is_best |= self._returned_epoch() == epoch
         if resumable or is_best:
             state = self._own_state(None) if resumable else None
             if state is not None or (is_best and self._content.has_weights):
@@ -288,6 +291,7 @@ class CheckpointManager:
             position=position,
             base=self._store.folder,
             best_epoch=best_epoch,
+            returned_epoch=self._returned_epoch(),
             state=state,
             is_held=hold,
         )
@@ -299,7 +303,7 @@ class CheckpointManager:
                 # A tensor on this rank's GPU would be made again there, by rank 0.
                 state["ranks"] = self._ranks.gather(cpu_copy(own) if self._ranks.rank else {})[1:]
             if state is not None:  # Of those that it replaces, only the best weights still matter.
-                best = [each for each in self._held if each.position == (best_epoch, 0)]
+                best = [each for each in self._held if each.position in checkpoint.bests]
                 self._held = [replace(each, state=None) for each in best]
             if checkpoint.is_held:
                 self._held.append(replace(checkpoint, state=cpu_copy(state)))
@@ -315,6 +319,9 @@ class CheckpointManager:
         if is_slow and not (self._has_said_it_is_slow or self._ranks.rank):
             CheckpointManager._has_said_it_is_slow = True
             _logger.warning(_SLOW, 100 * self._saving_seconds / (now - self._began))
+
+    def _returned_epoch(self) -> int | None:
+        return self._state.returned_best[0] if self._state.returned_best else None
 
     @contextmanager
     def _fenced(self) -> Iterator[None]:

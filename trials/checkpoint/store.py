@@ -14,10 +14,10 @@ The manifest is written last, and the files that it needs stay as long as it doe
 kill falls, the newest checkpoint is whole, and so is the one before it. An epoch's weights are
 written once, also when it is the best. No folder is ever renamed, since some mounts refuse that.
 
-A manifest has its ``version`` and ``best_epoch``; the run's ``state``, with the other ranks' under
-``ranks``; the recipes for types that ``weights_only`` lacks; the checksums of the ``files``; and
-where its long ``texts`` belong. The state's ``variables`` are a signed pickle, so the names of our
-functions and classes in it are part of the format too.
+A manifest has its ``version``, ``best_epoch`` and perhaps ``returned_epoch``; the run's ``state``,
+with the other ranks' under ``ranks``; the recipes for types that ``weights_only`` lacks; the
+checksums of the ``files``; and where its long ``texts`` belong. The state's ``variables`` are a
+signed pickle, so the names of our functions and classes in it are part of the format too.
 """
 
 from __future__ import annotations
@@ -77,6 +77,8 @@ class Checkpoint:
     base: Path
     """The attempt's folder."""
     best_epoch: int | None
+    returned_epoch: int | None = None
+    """The best by the score that the objective is going to return, if the loop keeps one."""
     state: dict[str, Any] | None
     """The run's own. Without it, the epoch can be the best but can't be resumed from."""
     weights_recipe: Recipe | None = None
@@ -88,6 +90,11 @@ class Checkpoint:
     @property
     def is_best(self) -> bool:
         return self.position == (self.best_epoch, 0)
+
+    @property
+    def bests(self) -> set[Position]:
+        """Those whose weights it needs, beside its own."""
+        return {Position(epoch) for epoch in (self.best_epoch, self.returned_epoch) if epoch}
 
     @property
     def weights_file(self) -> Path:
@@ -120,7 +127,7 @@ class CheckpointStore:
         self._kept_texts: list[set[str]] = [set()]
         self.best = folder / BEST_WEIGHTS
         self._is_best_synced = False
-        self._kept: list[tuple[Position, int | None]] = []  # With the best epoch; oldest first.
+        self._kept: list[tuple[Position, set[Position]]] = []  # With its `bests`; oldest first.
 
     def commit(self, checkpoint: Checkpoint, *, sync: bool = True) -> None:
         """Its other files are written. Add the manifest, and remove what is no longer needed."""
@@ -135,6 +142,7 @@ class CheckpointStore:
             manifest = {
                 "version": FORMAT_VERSION,
                 "best_epoch": checkpoint.best_epoch,
+                "returned_epoch": checkpoint.returned_epoch,
                 "state": state,
                 "state_recipe": state_recipe,
                 "weights_recipe": checkpoint.weights_recipe,
@@ -143,12 +151,12 @@ class CheckpointStore:
             }
             retried(lambda: write(self.folder / checkpoint.position.name(MANIFEST), manifest))
             self._kept_texts = [self._kept_texts[-1], {name for _, _, name in texts}]
-            self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.best_epoch)]
+            self._kept = [*self._kept[-1:], (checkpoint.position, checkpoint.bests)]
         if checkpoint.is_best:
             retried(lambda: self._link_best(checkpoint.position))
             self._is_best_synced = sync
         kept = {position for position, _ in self._kept}
-        bests = {(epoch, 0) for epoch in [*(best for _, best in self._kept), checkpoint.best_epoch]}
+        bests = checkpoint.bests.union(*(each for _, each in self._kept))
         with suppress(OSError):  # The next save tries again.
             if len(self._kept_texts) > 1:
                 self._texts.keep_only(set().union(*self._kept_texts))
@@ -168,6 +176,7 @@ class CheckpointStore:
         """Returns whether the weights of that position are there."""
         if is_there := (self.folder / position.name(WEIGHTS)).exists():
             retried(lambda: self._link_best(position))
+            retried(lambda: files.sync(self.best))
         return is_there
 
     def keep_evaluated(self, weights: Mapping[str, Any], at: Position) -> Callable[[], bool]:
@@ -215,7 +224,7 @@ class CheckpointStore:
                 remove(path)
         if checkpoint is not None and checkpoint.best_epoch is not None:
             self._link_best(Position(checkpoint.best_epoch))
-        self._kept = [(checkpoint.position, checkpoint.best_epoch)] if checkpoint else []
+        self._kept = [(checkpoint.position, checkpoint.bests)] if checkpoint else []
 
     def _read(self, position: Position, path: Path) -> Checkpoint:
         files.verify(path)
@@ -234,13 +243,14 @@ class CheckpointStore:
             position=position,
             base=self.folder,
             best_epoch=manifest["best_epoch"],
+            returned_epoch=manifest.get("returned_epoch"),
             state=manifest["state"],
             weights_recipe=manifest["weights_recipe"],
         )
         if checkpoint.weights_recipe is not None:
             files.verify(checkpoint.weights_file)
-        if checkpoint.best_epoch is not None and not checkpoint.is_best:
-            files.verify(self.folder / Position(checkpoint.best_epoch).name(WEIGHTS))
+        for best in checkpoint.bests - {position}:
+            files.verify(self.folder / best.name(WEIGHTS))
         files.verify_folder(checkpoint.folder, manifest["files"])
         return checkpoint
 

@@ -8,7 +8,6 @@ import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -47,14 +46,18 @@ def test_undo_takes_back_one_trials_writes_and_leaves_the_others():
     assert not Path("model").exists()
 
 
-def test_a_model_that_a_library_saves_from_c_is_seen_under_any_name(monkeypatch):
-    class Booster:
-        def save_model(self, fname):
-            os.system(f"echo trees > {fname}")
+def test_a_model_that_a_library_saves_from_c_is_seen_under_any_name(tmp_path_factory, monkeypatch):
+    def booster():  # The trial is the first to import it.
+        return __import__("xgboost").Booster()
 
-    monkeypatch.setitem(sys.modules, "xgboost", SimpleNamespace(Booster=Booster))
-    assert trial(0, lambda: Booster().save_model("fold1.json")).shared(by_workers=True) is None
-    second = trial(1, lambda: Booster().save_model(fname="fold1.json"))
+    ((libraries := tmp_path_factory.mktemp("site-packages")) / "xgboost.py").write_text(
+        "import os\nclass Booster:\n  def save_model(self, fname): os.system(f'date > {fname}')"
+    )
+    monkeypatch.syspath_prepend(libraries)
+    monkeypatch.setitem(sys.modules, "xgboost", None)  # So that it is removed afterwards.
+    del sys.modules["xgboost"]
+    assert trial(0, lambda: booster().save_model("fold1.json")).shared(by_workers=True) is None
+    second = trial(1, lambda: booster().save_model(fname="fold1.json"))
     assert "fold1.json" in second.shared(by_workers=True)
 
 
