@@ -13,10 +13,12 @@ import pickle
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from pathlib import Path
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
 from ...storage.files import read_own_pickle
@@ -28,6 +30,7 @@ from ...trials.introspection import (
     is_lru_cache,
     is_plain,
     is_users,
+    is_users_class,
     nested_code,
 )
 from ...trials.object_state import (
@@ -73,6 +76,7 @@ def repeat_cached_draws(reached: Snapshot, study_folder: Path | None) -> None:
         if (own := vars(cached).get("_repeating")) is None:
             own = vars(cached)["_repeating"] = _Repeating(cached, f"{name} {names.count(name)}")
             _replace(cached, own.wrapper(), reached)
+        own.add_arguments(reached)
         own.study_folders += [study_folder.absolute()] if study_folder else []
 
 
@@ -93,16 +97,22 @@ class _Repeating:
         used = Snapshot({"": cached.__wrapped__}, skip=is_array).watched.values()
         self._generators = [each.value for each in used if is_generator(each.value)]
         self._cached, self._name = cached, name
+        self._objects: list[tuple[object, str]] = []
         self._seen: set[object] = set()
         self._clears, self._is_on = 0, True
+
+    def add_arguments(self, reached: Snapshot) -> None:
+        """An object that the set-up has made, such as a method's own, goes by its variable."""
+        own = (each for each in reached.watched.values() if is_users_class(each.kind))
+        self._objects += [(each.value, each.path) for each in own]
 
     def wrapper(self) -> Callable[..., Any]:
         @functools.wraps(self._cached)
         def call(*args: Any, **kwargs: Any) -> Any:
             key = args, tuple(kwargs.items())
-            if not self._is_on or key in self._seen or not _are_plain(key):
+            if not self._is_on or key in self._seen or (text := self._text_of(key)) is None:
                 return self._cached(*args, **kwargs)
-            result = self._as_at_first(repr(key), lambda: self._cached(*args, **kwargs))
+            result = self._as_at_first(text, lambda: self._cached(*args, **kwargs))
             self._seen.add(key)
             self._is_on = len(self._seen) < MAX_CALLS
             return result
@@ -110,6 +120,18 @@ class _Repeating:
         vars(call).update(cache_info=self._cached.cache_info, cache_clear=self._clear)
         vars(call).update(__wrapped__=self._cached.__wrapped__, cache=self._cached)
         return call
+
+    def _text_of(self, value: Any) -> str | None:
+        """The same in each process. ``None`` for an object that may be one trial's alone."""
+        if type(value) is tuple:
+            texts = [text for each in value if (text := self._text_of(each)) is not None]
+            is_whole = len(texts) == len(value)
+            return f"({', '.join(texts)}{',' * (len(texts) == 1)})" if is_whole else None
+        if is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+            return self._text_of(tuple(getattr(value, each.name) for each in fields(value)))
+        if is_plain(value) or isinstance(value, Enum | PurePath):
+            return repr(value)
+        return next((path for known, path in self._objects if known is value), None)
 
     def _clear(self) -> None:
         """The script wants new draws. A trial that wants its own gets them from its seed."""
@@ -144,10 +166,6 @@ class _Repeating:
         for generator, its in zip(self._generators, own, strict=False):
             with suppress(Exception):  # An edit has given it another kind.
                 set_generator_state(generator, its)
-
-
-def _are_plain(values: Iterable[object]) -> bool:
-    return all(_are_plain(each) if type(each) is tuple else is_plain(each) for each in values)
 
 
 def _first_of(files: list[Path], own: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -92,8 +92,7 @@ class ForwardPass:
     """Whether to find the loss's ``reduction``, for adding it to others. Groups need that too."""
 
     def __post_init__(self) -> None:
-        model, loss = self.model, _output_first(self.loss)
-        self.loss = loss
+        model, loss, self.loss = self.model, self.loss, output_first(self.loss)
         if isinstance(loss, type):
             raise TypeError(f"loss= takes an instance: write {loss.__name__}(), with the brackets.")
         if not isinstance(self.amp, bool):
@@ -214,16 +213,20 @@ def checked_metrics(model: Any, metrics: Any) -> dict[str, Any]:
         )
     if "loss" in named:
         raise ValueError("The name 'loss' is taken by loss=. Give that metric another.")
-    return {name: _output_first(each) for name, each in named.items()}
+    return {n: each if is_metric_object(each) else output_first(each) for n, each in named.items()}
 
 
-def _output_first(function: Any) -> Any:
+def output_first(function: Any) -> Any:
     """scikit-learn's and Keras's functions take the target first, and name it ``y_true``."""
     with suppress(TypeError, ValueError):  # It has no signature, or fewer parameters.
-        first, second, *_ = inspect.signature(function).parameters
+        first, second, *_ = inspect.signature(getattr(function, "forward", function)).parameters
         if first == "y_true" and (second.startswith("y_") or "pred" in second):
-            return lambda output, target: function(target, output)
+            return partial(_swapped, function)
     return function
+
+
+def _swapped(function: Metric, output: Any, target: Any) -> Any:
+    return function(target, output)
 
 
 def _plan(

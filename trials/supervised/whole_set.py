@@ -36,6 +36,7 @@ from .forward import (
     ReductionWatcher,
     StepOutput,
     is_metric_object,
+    output_first,
     score,
 )
 from .resume_check import keeping_state_of
@@ -63,6 +64,7 @@ class MetricObjects:
             for name, each in self._given.items()
         }
         self._live: dict[str, Any] = {}
+        self._updates: dict[str, Any] = {}
         self._has_data = False
 
     def __bool__(self) -> bool:
@@ -73,6 +75,7 @@ class MetricObjects:
         """They start and end empty. ``may_sync`` lets them add up over the ranks by themselves."""
         given = self._given.items()
         self._live = {n: m if hasattr(m, "reset") else copy.deepcopy(m) for n, m in given}
+        self._updates = {name: output_first(each.update) for name, each in self._live.items()}
         with ExitStack() as stack:
             for part in (p for _, each in given for p in getattr(each, "modules", tuple)()):
                 if not may_sync and _CAN_SYNC in vars(part):
@@ -84,8 +87,8 @@ class MetricObjects:
     def update(self, output: Any, target: Any) -> None:
         self._has_data = True
         pair = map_tensors((output, target), torch.Tensor.detach)
-        for name, metric in self._live.items():
-            metric.update(*([pair] if self._takes_pair[name] else pair))
+        for name, update in self._updates.items():
+            update(*([pair] if self._takes_pair[name] else pair))
 
     def compute(self) -> dict[str, float]:
         live = self._live.items() if self._has_data else ()

@@ -85,6 +85,30 @@ def test_cached_functions_of_one_name_differ_and_one_in_a_partial_is_still_one(y
     assert yard("run", "tune.py", "--workers", 2).out == "{3.0}\n"
 
 
+@pytest.mark.parametrize("has_thread", [False, True])
+def test_a_cached_method_draws_one_split_for_each_object(yard, has_thread):
+    script = f"""
+        import dataclasses, functools, optuna, random, threading
+        if {has_thread}: threading.Thread(target=threading.Event().wait, daemon=True).start()
+        @dataclasses.dataclass(frozen=True)
+        class Sizes:
+            val: float
+        class Data:
+            @functools.cache
+            def split(self, sizes):
+                return random.random()
+        first, second = Data(), Data()
+        def objective(trial):
+            return first.split(Sizes(0.2)) - second.split(Sizes(0.2))
+        (study := optuna.create_study()).optimize(objective, n_trials=4)
+        print(len({{0, objective(None), *(trial.value for trial in study.trials)}}))
+    """
+    yard.write("tune.py", script)
+    for trials in (4, 6):
+        run = yard("run", "tune.py", "--workers", 2, "--trials", trials)
+        assert (run.out, "one at a time" in run.err) == ("2\n", False)
+
+
 def test_fresh_processes_get_a_cached_function_and_draw_one_split(yard):
     script = """
         import functools, optuna, os, random, threading

@@ -425,9 +425,21 @@ def test_a_metric_of_scikit_learn_gets_the_target_first():
     def missed(y_true, y_pred):
         return (y_true - y_pred.argmax(1)).float().mean()
 
+    class Missed(nn.Module):
+        def forward(self, y_true, y_pred):
+            return missed(y_true, y_pred)
+
+    class Counted(list):
+        def update(self, y_true, y_pred):
+            self.extend((y_true - y_pred.argmax(1)).tolist())
+
+        def compute(self):
+            return sum(self) / len(self)
+
     model, (x, y) = nn.Linear(4, 2), map(torch.cat, zip(*batches(), strict=True))
-    found = evaluate(model, batches(), metrics={"missed": missed})
-    assert found["eval_missed"] == pytest.approx(missed(y, model(x)).item())
+    metrics = {"function": missed, "module": Missed(), "object": Counted()}
+    found = evaluate(model, batches(), loss=Missed(), metrics=metrics)
+    assert list(found.values()) == pytest.approx([missed(y, model(x)).item()] * 4)
 
 
 def test_a_loss_that_is_no_module_keeps_its_count_and_its_tensors():
