@@ -9,7 +9,7 @@ import pickle
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -78,6 +78,25 @@ def read_own_pickle(file: Path) -> Any:
         if file.stat().st_uid == os.getuid():
             return pickle.loads(file.read_bytes())
     return None
+
+
+def project_of(folder: Path) -> tuple[str, str]:
+    """The nearest folder that holds both this one and the working folder, and the way from there.
+
+    Store it with absolute paths, so that ``relocated`` can follow a rename or a copy.
+    """
+    with suppress(OSError):  # The working folder has been removed.
+        project = os.path.commonpath([Path.cwd(), folder.absolute()])
+        return project, os.path.relpath(folder, project)
+    return "", ""
+
+
+def relocated(path: str, then: Sequence[str] | None, now: Sequence[str]) -> str:
+    """Where a path of a project lies now. The others are what ``project_of`` has given."""
+    if not then or then[0] == now[0] or then[1] != now[1] or not Path(path).is_relative_to(then[0]):
+        return path
+    is_in_inner_copy = Path(now[0]).is_relative_to(then[0]) and Path(path).is_relative_to(now[0])
+    return path if is_in_inner_copy else str(now[0] / Path(path).relative_to(then[0]))
 
 
 def file_stamp(path: str | Path) -> tuple[int, int] | None:

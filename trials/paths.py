@@ -67,13 +67,19 @@ def trial_dir(trial: Any) -> Path:
     root = context.info.root if context.info else Path(STANDALONE_ROOT).absolute()
     if context.info and not has_ended:
         folder = context.info.folder
-    elif attrs.OWN_DIR in noted and Path(noted[attrs.OWN_DIR]).is_dir():
-        folder = Path(noted[attrs.OWN_DIR])
+    elif attrs.OWN_DIR in noted and (found := _found_again(Path(noted[attrs.OWN_DIR]))):
+        folder = found
     else:
         folder = root / (noted.get(attrs.DIR) or _new_folder(trial))
     folder.mkdir(parents=True, exist_ok=True)
     context.set_attrs(trial, {attrs.OWN_DIR: str(folder)})
     return folder
+
+
+def _found_again(folder: Path) -> Path | None:
+    """A project that was renamed or copied has the trial's folder below the working folder."""
+    nearby = (Path(*folder.parts[at:]).absolute() for at in range(1, len(folder.parts) - 2))
+    return next(filter(Path.is_dir, (*nearby, folder)), None)
 
 
 def _new_folder(trial: Any) -> Path:

@@ -242,8 +242,11 @@ def _more_epochs(study: StudyResults, best: FrozenTrial) -> Iterator[str]:
     # A rate that has decayed makes a curve end on its best, however many epochs it is given.
     is_spent = noted.get(attrs.LR_RATIO, 1.0) <= _SPENT_RATE * (1 + 1e-6)
     has_epochs = study.statuses[best.number].epochs_trained and len(values) >= _FEWEST_EPOCHS
-    if has_stopped or is_spent or not has_epochs or not np.isfinite(values).all():
+    # Of several calls only the first reports, and that may be a warm-up.
+    has_phases = attrs.TOTAL_EPOCH in noted and attrs.FOLDS not in noted
+    if has_stopped or is_spent or has_phases or not has_epochs or not np.isfinite(values).all():
         return
+    epochs = sorted(best.intermediate_values) if attrs.EPOCH in noted else range(1, len(values) + 1)
     curve, count = [-study.curve_sign * value for value in values], len(values)
     peak, last, window = max(curve), max(count // 4, 2), curve[-max(count // 3, 4) :]
     if (
@@ -255,7 +258,8 @@ def _more_epochs(study: StudyResults, best: FrozenTrial) -> Iterator[str]:
         schedule = ", and stretch the learning-rate schedule to match"
         yield (
             f"The best trial was still improving at its last epoch: trial {best.number} went from "
-            f"{values[-last - 1]:.4g} to {values[-1]:.4g} over the last {last:,} of its {count:,} "
+            f"{values[-last - 1]:.4g} to {values[-1]:.4g} over the last "
+            f"{epochs[-1] - epochs[-last - 1]:,} of its {epochs[-1]:,} "
             f"epochs. Train for more epochs{schedule if noted.get(attrs.LR_SCHEDULED) else ''}."
         )
 

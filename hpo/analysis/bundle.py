@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import Storage, attrs
@@ -108,7 +109,10 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial, notes: list[s
     calls = [RecordedCall(**call) for call in command.get("calls", ())][:-1]
     with closing(Storage(sqlite_url(root / DATABASE_FILE))) as copy:
         for study in dict.fromkeys([*(call.study for call in calls), name]):
-            optuna.copy_study(from_study_name=study, from_storage=locator.opened, to_storage=copy)
+            _copy_study(study, locator.opened, copy)
+        copy.set_study_system_attr(
+            copy.get_study_id_from_name(name), attrs.HANDED_OVER, trial.number
+        )
     for call in calls:
         if call.variables_file(locator.root).exists():
             call.variables_file(root).parent.mkdir(exist_ok=True)
@@ -129,6 +133,27 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial, notes: list[s
     readme = _readme(facts, command, notes)
     (folder / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
     return bool(command)
+
+
+def _copy_study(name: str, source: Storage, target: Storage) -> None:
+    """With secrets masked in the user's attributes, where many scripts put their arguments."""
+    optuna.copy_study(
+        from_study_name=name, from_storage=source, to_storage=(staged := InMemoryStorage())
+    )
+    study = optuna.load_study(study_name=name, storage=staged)
+    for key, value in _masked(study.user_attrs).items():
+        study.set_user_attr(key, value)
+    for trial in study.get_trials(deepcopy=False):
+        trial.user_attrs = trial.user_attrs | _masked(attrs.users_own(trial.user_attrs))
+    optuna.copy_study(from_study_name=name, from_storage=staged, to_storage=target)
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_masked, value))
+    return mask(value) if isinstance(value, str) else value
 
 
 def _left_out(trial_folder: Path, folder: str, names: list[str]) -> list[str]:

@@ -59,6 +59,8 @@ class Confirmation:
     """Parameters that the runs asked for, and that their candidate did not have."""
     infeasible: Sequence[int] = ()
     """For each run that broke a constraint, its candidate's number."""
+    is_changed: bool = False
+    """Whether the runs have other code, data or arguments than the candidates had."""
     own_seed: int | None = None
     """The one seed that torch had at the end of every run, whichever it was given."""
 
@@ -89,10 +91,10 @@ def compare(candidates: Sequence[Candidate], *, maximize: bool) -> list[Candidat
 
 
 def read_confirmation(locator: StudyLocator) -> Confirmation | None:
-    """That of the study's latest ``confirm``, if any of its runs has ended."""
+    """That of the study's latest ``confirm``, if any run has ended. One with no change first."""
     if not (plans := locator.read(lambda session: plans_of(session, locator.key))):
         return None
-    study_id = max(plans, key=lambda id_: plans[id_].asked_at)
+    study_id = max(plans, key=lambda id_: (not plans[id_].is_changed, plans[id_].asked_at))
     found = locator.read(lambda session: gather(session, study_id, plans[study_id]))
     return found if any(candidate.known for candidate in found.candidates) else None
 
@@ -131,6 +133,7 @@ def gather(session: Session, study_id: int, plan: ConfirmPlan) -> Confirmation:
         winner=candidates[0].number,
         drawn_names=sorted(drawn),
         infeasible=infeasible,
+        is_changed=plan.is_changed,
     )
 
 

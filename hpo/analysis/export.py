@@ -12,7 +12,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -130,9 +130,11 @@ def each_trial(locator: StudyLocator) -> list[FrozenTrial]:
 
 
 def _with_reports(
-    locator: StudyLocator, trials: list[FrozenTrial], also: Container[int] = ()
+    locator: StudyLocator, trials: list[FrozenTrial], also: Iterable[int] = ()
 ) -> StudyResults:
-    """Reports are read for the trials that have not noted their best one, and ``also`` these."""
+    """Reports are read for the leaders, for those that noted no best one, and ``also`` these."""
+    study = optuna.Study(locator.key.name, locator.opened)
+    also = {*also, *(trial.number for trial in StudyResults.of(study, trials).leaders)}
 
     def needs_reports(trial: FrozenTrial) -> bool:
         noted = trial.user_attrs
@@ -141,7 +143,6 @@ def _with_reports(
 
     wanted = list(map(trial_id_of, filter(needs_reports, trials)))
     whole = {trial.number: trial for trial in locator.read(partial(read_trials, trial_ids=wanted))}
-    study = optuna.Study(locator.key.name, locator.opened)
     return StudyResults.of(study, [whole.get(trial.number, trial) for trial in trials])
 
 
@@ -167,8 +168,8 @@ def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _R
     best = min(sound, key=lambda epoch: study.curve_sign * reports[epoch], default=None)
     queued = {} if trial.state.is_finished() else trial.system_attrs.get(FIXED_PARAMS, {})
     # Optuna takes a pruned trial's last report for its value.
-    has_value = trial.state is TrialState.COMPLETE or not study.reports_other_metric
-    value = one_or_several(status.values) if has_value else None
+    as_value = float if trial.state is TrialState.COMPLETE else study.as_value
+    value = one_or_several(list(map(as_value, status.values))) if as_value else None
     if _is_pruned_with_folds(trial) and study.has_one_objective:
         value = study.score(trial)  # One fold may be far easier than the others.
     # The call whose weights the trial keeps has earned its value.

@@ -136,7 +136,7 @@ def located(
 
 def chosen_trial(locator: StudyLocator, number: int | None, *, how: str) -> FrozenTrial:
     """That trial, or else the best. ``how`` tells the user how to name one."""
-    if number is None:
+    if number is None and (number := handed_over(locator)) is None:
         front = ranking_of(locator).best
         if len(shown := read_ranked(locator, front[:20])) > 1:
             raise UsageError(
@@ -147,6 +147,11 @@ def chosen_trial(locator: StudyLocator, number: int | None, *, how: str) -> Froz
             )
         number = shown[0].number
     return locator.opened.get_trial(locator.trial_id(number))
+
+
+def handed_over(locator: StudyLocator) -> int | None:
+    """In a folder from ``best --out``: the trial that it was written for, which counts as best."""
+    return locator.opened.get_study_system_attrs(locator.key.study_id).get(attrs.HANDED_OVER)
 
 
 def ranking_of(locator: StudyLocator) -> Ranking:

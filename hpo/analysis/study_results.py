@@ -3,10 +3,10 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import optuna
@@ -26,6 +26,14 @@ from .importance import Importance, curve_of, is_opposed, was_left_paused
 INFEASIBLE = "infeasible"
 JUDGED = (TrialState.COMPLETE, TrialState.PRUNED)
 _LARGEST = 1e300  # Beyond it, the difference of two values overflows.
+_COMPARABLE = 0.25  # A value within this share of its trial's reports is on their scale.
+# The same, a percentage, an RMSE and a perplexity.
+_SCALES: tuple[Callable[[float], float], ...] = (
+    float,
+    lambda score: 100 * score,
+    lambda score: math.sqrt(abs(score)),
+    lambda score: math.exp(min(score, 700)),
+)
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
@@ -83,10 +91,33 @@ class StudyResults:
         return next((each.index(None) for each in given if each.count(None) == 1), 0)
 
     @cached_property
-    def reports_other_metric(self) -> bool:
-        """Whether the curves improve the other way than their objective, and so are not of it."""
+    def curves_are_opposed(self) -> bool:
+        """Whether they improve the other way than their objective, and so are not of it."""
         maximize = self.maximize[self.curve_objective]
         return self.curves_mislead or any(is_opposed(trial, maximize) for trial in self.trials)
+
+    @cached_property
+    def as_value(self) -> Callable[[float], float] | None:
+        """What the objective makes of a report, such as its root. ``None`` for another metric."""
+        if self.curves_are_opposed:
+            return None
+        index, found = self.curve_objective, []
+        for trial in self.leaders if not self.has_folds else ():
+            if reports := [v for _, v in sorted(curve_of(trial).items()) if is_moderate(v)]:
+                best = (max if self.maximize[index] else min)(reports)
+                found.append((trial.values[index], (best, reports[-1])))
+
+        def fits(scale: Callable[[float], float], share: float) -> list[bool]:
+            is_close = partial(math.isclose, rel_tol=share, abs_tol=1e-9)
+            return [any(is_close(value, scale(each)) for each in ends) for value, ends in found]
+
+        exact = (scale for scale in _SCALES if all(fits(scale, 1e-3)))
+        # A score on a test set, or with a small penalty, can still be compared with the reports.
+        return next(exact, float if any(fits(float, _COMPARABLE)) else None)
+
+    @property
+    def reports_other_metric(self) -> bool:
+        return self.as_value is not float
 
     @cached_property
     def curves_mislead(self) -> bool:
@@ -96,13 +127,19 @@ class StudyResults:
 
     @property
     def curve_sign(self) -> int:
-        return self.signs[self.curve_objective] * (-1 if self.reports_other_metric else 1)
+        return self.signs[self.curve_objective] * (-1 if self.curves_are_opposed else 1)
+
+    @property
+    def has_names(self) -> bool:
+        """Whether the user has named the objectives, or the name of what is reported fits."""
+        is_monitored = attrs.MONITOR in self.system_attrs and not self.reports_other_metric
+        return is_monitored or bool(self.system_attrs.get(attrs.METRIC_NAMES))
 
     @cached_property
     def metrics(self) -> list[str]:
         """Each objective's name."""
         names, count = attrs.metric_names(self.system_attrs), len(self.maximize)
-        if len(names) == count:
+        if len(names) == count and self.has_names:
             return list(map(str, names))
         return ["value"] if count == 1 else [f"objective {index}" for index in range(count)]
 
@@ -134,6 +171,11 @@ class StudyResults:
         """The complete trials that meet their constraints, by each objective in turn."""
         complete = (trial for trial in self.trials if trial.state is TrialState.COMPLETE)
         return sorted(filter(is_feasible, complete), key=self.losses)
+
+    @property
+    def leaders(self) -> list[FrozenTrial]:
+        """The few whose reports show how the objective gets its value."""
+        return self.ranked[:3]
 
     @cached_property
     def best(self) -> list[FrozenTrial]:
@@ -220,8 +262,8 @@ class StudyResults:
             values = [sum(folds) / len(folds) + self._fold_offset(len(folds))]
         else:
             offset = self._fold_offset(1)
-            curve = {} if self.reports_other_metric else curve_of(trial)
-            values = [value + offset for value in curve.values()]
+            reports = filter(is_moderate, curve_of(trial).values())
+            values = [self.as_value(each) + offset for each in reports] if self.as_value else []
         return (max if self.maximize[objective] else min)(filter(is_moderate, values), default=None)
 
     def best_settings(self, top: int) -> list[tuple[FrozenTrial, float]]:

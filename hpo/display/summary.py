@@ -8,7 +8,6 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ...observers.formatting import counted, duration, params_text, values_text
-from ...storage import attrs
 from ..analysis.advice import advise
 from ..analysis.confirmation import Candidate, Confirmation
 from ..analysis.study_results import INFEASIBLE, JUDGED, StudyResults
@@ -118,7 +117,7 @@ def _best(study: StudyResults) -> list[str]:
         spread = f"{len(best)} spread over its " if len(best) < len(study.best) else ""
         title = f"Pareto front ({spread}{counted(len(study.best), f'{feasible}trial')})"
     values = "Value" if study.has_one_objective else "Values"
-    values = ", ".join(study.metrics) if attrs.metric_names(study.system_attrs) else values
+    values = ", ".join(study.metrics) if study.has_names else values
     rows = [(str(t.number), values_text(t.values, 6), params_text(t.params)) for t in best]
     return [title, *wrapped_table([("Trial", values, "Parameters"), *rows])]
 
@@ -214,7 +213,12 @@ def _findings(confirmation: Confirmation) -> Iterator[str]:
         if tied:
             text += f" It is tied with {_trials(tied)}; more --seeds may tell them apart."
         yield text
-    if winner.mean is not None and math.isfinite(gap := winner.value - winner.mean):
+    if confirmation.is_changed:
+        yield (
+            "These runs have other code, data or arguments than the study's trials had, so they "
+            "do not show whether its value was lucky."
+        )
+    elif winner.mean is not None and math.isfinite(gap := winner.value - winner.mean):
         how = f"did not flatter trial {winner.number}"
         if (gap if confirmation.maximize else -gap) > 0:
             how = f"flattered trial {winner.number} by {abs(gap):.3g}"

@@ -26,7 +26,15 @@ from pathlib import Path
 from typing import Any
 
 from ...observers.formatting import escape_controls
-from ...storage.files import atomic_write, draft_of, file_stamp, link_or_copy, remove
+from ...storage.files import (
+    atomic_write,
+    draft_of,
+    file_stamp,
+    link_or_copy,
+    project_of,
+    relocated,
+    remove,
+)
 from ...trials.context import on_audit
 from .files import Access, flush_all, hooked, is_result, open_writers, written_files
 from .undo import JOURNAL, Journal
@@ -224,10 +232,9 @@ class LastWeights:
             self._folder.mkdir()
             for index, path in enumerate(found):
                 shutil.copy2(path, self._folder / str(index))
+            note = {"version": 1, "after": self._writes(), "project": project_of(self._folder)}
             with atomic_write(self._note, sync=False) as file:
-                json.dump(
-                    {"version": 1, "after": self._writes(), "files": [*map(str, found)]}, file
-                )
+                json.dump(note | {"files": [*map(str, found)]}, file)
 
     def put_back(self) -> None:
         for path, copy in self._copies().items():
@@ -243,7 +250,9 @@ class LastWeights:
         """None count if the study has written since."""
         with suppress(OSError, ValueError):
             if (stored := json.loads(self._note.read_bytes()))["after"] == self._writes():
-                return {Path(name): self._folder / str(n) for n, name in enumerate(stored["files"])}
+                then, now = stored.get("project"), project_of(self._folder)
+                paths = (Path(relocated(name, then, now)) for name in stored["files"])
+                return {path: self._folder / str(n) for n, path in enumerate(paths)}
         return {}
 
     def _writes(self) -> int:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...storage.files import link_or_copy, remove
+from ...storage.files import link_or_copy, project_of, relocated, remove
 from ...trials.checkpoint.logs import SEPARATOR, first_line, is_header, read_bytes
 
 JOURNAL = "written-files.jsonl"
@@ -31,6 +31,7 @@ class Journal:
             if not self.file.parent.is_dir():
                 self.file.parent.mkdir(parents=True, exist_ok=True)
             entry = {"version": VERSION, "path": str(path), **facts}
+            entry["project"] = project_of(self.file.parent)
             with self.file.open("ab", buffering=0) as file:
                 file.write(f"{json.dumps(entry)}\n".encode())
 
@@ -40,10 +41,11 @@ class Journal:
             file.seek(self._offset)
             whole = file.read().rpartition(b"\n")[0]
             self._offset += len(whole)
+            now = project_of(self.file.parent) if whole else ()
             for line in whole.splitlines():
                 with suppress(ValueError):
                     entry = json.loads(line)
-                    yield Path(entry["path"]), entry
+                    yield Path(relocated(entry["path"], entry.get("project"), now)), entry
 
     def paths(self) -> set[Path]:
         """Those of the new entries."""

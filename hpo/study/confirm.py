@@ -39,6 +39,8 @@ class ConfirmPlan:
     """Each one's ``number``, ``params`` and ``value``, best first."""
     seeds: Sequence[int]
     asked_at: float
+    is_changed: bool = False
+    """Whether the runs have other code, data or arguments than the candidates had."""
 
     def stored(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -86,6 +88,7 @@ def queue_runs(
         folder = study_folder_name(f"{key.name[:50]}-confirm", own.uuid)
         settings = first_settings(asked, script, folder)
     settings = replace(settings, keep_best=options.keep_best or settings.keep_best)
+    changes, older = what_changed(theirs, options, script), of_older_code(theirs, best)
     plan = ConfirmPlan(
         study=key.uuid,
         script=options.target.stem,
@@ -95,6 +98,7 @@ def queue_runs(
         # No trial has a negative number, so the study has used none of these.
         seeds=[trial_seed(settings.seed, -1 - index) for index in range(seeds)],
         asked_at=session.now(),
+        is_changed=bool(changes or older),
     )
     _queue_missing(session, own, plan, best, count_trials(session, key.study_id).total)
 
@@ -115,12 +119,12 @@ def queue_runs(
     ]
     if pruned := ", ".join(str(t.number) for t in best if t.state is TrialState.PRUNED):
         notes.append(f"Too few trials are complete, so the best pruned ones take part: {pruned}.")
-    if changes := what_changed(theirs, options, script):
+    if changes:
         notes.append(
             f"Changed since the study ran: {', '.join(changes)}. These runs compare the settings "
             "under that change. Without FILE and ARGS, confirm runs the study's own."
         )
-    if older := of_older_code(theirs, best):
+    if older:
         notes.append(f"{older} These runs do not, so their values may differ by more than luck.")
     file = options.target.file
     if is_sweep_file(file) and b"{seed}" not in read_source(file).replace(b"\0", b""):

@@ -27,7 +27,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ...storage.files import atomic_write
+from ...storage.files import atomic_write, project_of, relocated
 
 VARIABLE = "TRIALYARD_SOURCE"
 VERSION = 1
@@ -56,6 +56,7 @@ def keep_source(
                 file.write(text)
     paths = {name: str(path) for name, path in files.items()}
     stored = {"version": VERSION, "number": number, "paths": paths, **command}
+    stored["project"] = project_of(study_folder)
     with suppress(OSError, ValueError):
         last = json.loads((folder / "command.json").read_bytes())
         stored["earlier"] = last.pop("earlier", []) + [last] * (last["number"] < number)
@@ -71,10 +72,20 @@ def stored_command(study_folder: Path, number: int | None = None) -> dict[str, A
     with suppress(OSError, ValueError):
         command: dict[str, Any] = json.loads((study_folder / FOLDER / "command.json").read_bytes())
         command = next((c for c in command.pop("earlier", []) if c["number"] == number), command)
+        _follow_project(command, study_folder)
         folder = study_folder / FOLDER / str(command["number"])
         copies = {path: str(folder / name) for name, path in command["paths"].items()}
         return command | {"copies": {p: copy for p, copy in copies.items() if Path(copy).exists()}}
     return None
+
+
+def _follow_project(command: dict[str, Any], study_folder: Path) -> None:
+    """If the study was moved or copied together with its script, it runs in the new place."""
+    then = command.pop("project", None)
+    now = then and (str(study_folder).removesuffix(f"/{then[1]}"), then[1])
+    if now and Path(relocated(command["file"], then, now)).exists():
+        command |= {key: relocated(command[key], then, now) for key in ("file", "cwd")}
+        command["paths"] = {name: relocated(p, then, now) for name, p in command["paths"].items()}
 
 
 def use_copies(copies: Mapping[str, str]) -> None:

@@ -119,14 +119,14 @@ class StudyLocator:
         return None if relative.is_absolute() or ".." in relative.parts else self.root / relative
 
     def _newest_run(self, names: list[str]) -> str | None:
-        """The last of NAME, NAME-2 and so on, if one script has made them all."""
+        """The last made of NAME, NAME-2 and so on, if one script has made them all."""
         from ...storage import attrs
 
         stem = min(names, key=len, default="")
-        numbers = {name: name.removeprefix(f"{stem}-") for name in names if name != stem}
-        if not (numbers and all(map(str.isdecimal, numbers.values()))):
+        numbers = [name.removeprefix(f"{stem}-") for name in names if name != stem]
+        if not (numbers and all(map(str.isdecimal, numbers))):
             return None
-        last = max(numbers, key=lambda name: int(numbers[name]))
+        last = names[-1]  # It may have the name of one that was deleted.
         stored = self.opened.get_study_system_attrs(self.opened.get_study_id_from_name(last))
         return last if stored.get(attrs.SETTINGS, {}).get("is_unnamed") else None
 

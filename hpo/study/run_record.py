@@ -204,9 +204,10 @@ def _file(options: RunnerConfig) -> Path:
 
 
 def run_key(options: RunnerConfig) -> str:
-    return short_hash(
-        [str(options.target), options.arguments, options.study, bool(options.storage)]
-    )
+    """It stays the same when the project's folder is renamed."""
+    if (target := options.target).file.is_absolute():
+        target = replace(target, file=Path(os.path.relpath(target.file, options.root)))
+    return short_hash([str(target), options.arguments, options.study, bool(options.storage)])
 
 
 def as_it_ran(

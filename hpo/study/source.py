@@ -24,7 +24,7 @@ import yaml
 from optuna.trial import FrozenTrial
 
 from ...storage import attrs
-from ...storage.files import atomic_write
+from ...storage.files import atomic_write, project_of, relocated
 from ...trials.introspection import is_users
 from ...trials.snapshot import Snapshot
 from ...trials.syntax import called, calls_in, is_loop, name_of, parse, source_tree
@@ -259,7 +259,8 @@ def note_read_files(
         marks |= {str(path): _mark_now(path) for path in older}
         if marks != known:
             with atomic_write(study_folder / READ_FILES, sync=False) as file:
-                json.dump({"version": VERSION, "files": marks}, file)
+                project = project_of(study_folder)
+                json.dump({"version": VERSION, "files": marks, "project": project}, file)
 
 
 def _is_input(path: Path, began: float, called: float) -> bool:
@@ -283,7 +284,11 @@ def _any_number(file: Path) -> Path:
 def _read_files(study_folder: Path) -> dict[str, str]:
     with suppress(OSError, ValueError):
         stored = json.loads((study_folder / READ_FILES).read_bytes())
-        return dict(stored["files"]) if stored["version"] == VERSION else {}
+        files, now = (
+            stored["files"] if stored["version"] == VERSION else {},
+            project_of(study_folder),
+        )
+        return {relocated(name, stored.get("project"), now): mark for name, mark in files.items()}
     return {}
 
 

@@ -31,7 +31,7 @@ from typing import Any
 import numpy as np
 
 from ...storage.errors import Interrupted
-from ...storage.files import draft_of, file_stamp, link_or_copy, remove
+from ...storage.files import draft_of, file_stamp, link_or_copy, project_of, relocated, remove
 from ...storage.trial_folders import MANIFEST, PREFIX
 from ..snapshot import Unsavable
 from .logs import Logs
@@ -69,6 +69,7 @@ class FileRecord:
         self.began = time.time() - 0.01  # The clock that stamps files is coarser.
         self._folder, self._thread = attempt_folder, threading.get_ident()
         self._study = str(attempt_folder.parents[1])
+        self.project = project_of(attempt_folder.parents[1])
         self._ours = f"{attempt_folder}/", f"{attempt_folder.parent}/undo/"
         self._aside = attempt_folder / f"{PREFIX}deleted"
         self._read: dict[str, int] = {}  # The files yet to be kept aside, with their loop's call.
@@ -258,6 +259,7 @@ class OwnFiles:
             self._handles = _open_files(each for each in files if "w" in getattr(each, "mode", ""))
             paths = set(filter(os.path.isfile, self._handles))
         self._record, self._began = record, time.time() - 0.01
+        self._project = record.project if record else ("", "")
         self._weights = {_full_path(text) for text in texts.values() if text.endswith(_WEIGHTS)}
         began = record.began if record else math.inf
         paths |= {path for path in self._weights if _starts_afresh(path, began)}
@@ -290,7 +292,8 @@ class OwnFiles:
         paths = "\0".join(sorted({*self._written, *self._contents}))
         if paths != self._names[0]:
             self._names = paths, {key: text for key, text in self._texts.items() if text in paths}
-        return {"contents": dict(self._contents), "paths": paths, "names": self._names[1]}
+        saved = {"contents": dict(self._contents), "paths": paths, "names": self._names[1]}
+        return saved | {"project": self._project}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         names, contents = state.get("names", {}), state.get("contents", {})
@@ -301,15 +304,16 @@ class OwnFiles:
                 with suppress(OSError):
                     Path(old).symlink_to(new)
         self._flush()
-        for old in filter(None, state.get("paths", "").split("\0")):
-            new = re.sub(pattern, lambda name: renamed[name[0]], old) if renamed else old
+        for saved in filter(None, state.get("paths", "").split("\0")):
+            new = re.sub(pattern, lambda name: renamed[name[0]], saved) if renamed else saved
+            old, new = (relocated(p, state.get("project"), self._project) for p in (saved, new))
             is_missing = not Path(new).exists()
             is_stale = new != old and new in self._written and _time_of(new) <= _time_of(old)
             self._written.add(new)
             is_own = new in self._stamps or new.startswith(self._temporary)
-            if old in contents and (is_own or is_missing):
+            if saved in contents and (is_own or is_missing):
                 Path(new).parent.mkdir(parents=True, exist_ok=True)
-                Path(new).write_bytes("".join(contents[old]).encode("latin-1"))
+                Path(new).write_bytes("".join(contents[saved]).encode("latin-1"))
                 self._stamps[new] = None
                 for handle in self._handles.get(new, ()):
                     with suppress(ValueError):  # It is closed.

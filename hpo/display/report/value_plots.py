@@ -29,7 +29,7 @@ _Reports = Mapping[int, Mapping[int, float]]
 
 def score_meaning(study: StudyResults) -> str:
     """What ``study.score`` is for a trial that was not completed."""
-    reported = "no value" if study.reports_other_metric else "its best report"
+    reported = "its best report" if study.as_value else "no value"
     return "the mean that its folds suggest" if study.has_folds else reported
 
 

@@ -134,6 +134,32 @@ def test_a_curve_that_still_improves_asks_for_more_epochs(maximize):
     assert "last 5 of its 20 epochs" in text and "schedule" not in text
 
 
+def test_epochs_are_not_reports_and_a_warm_up_gets_no_advice():
+    curve = [1 / epoch for epoch in range(1, 9)]
+    (trial,) = with_curve(curve, epoch=40)
+    trial.intermediate_values = dict(zip(range(5, 41, 5), curve, strict=True))
+    assert "last 10 of its 40 epochs" in said([trial], EPOCHS)
+    assert said(with_curve(curve, epoch=8, total_epoch=30), EPOCHS) == ""
+
+
+@pytest.mark.parametrize(
+    ("value", "score", "name"),
+    [
+        (0.04, 0.09, "mse"),
+        (0.043, 0.09, "mse"),
+        (0.2, 0.3, "value"),
+        (4, 9, "value"),
+        (7, None, "value"),
+    ],
+)
+def test_a_pruned_trial_is_scored_on_the_scale_of_the_values(value, score, name):
+    complete = create_trial(value=value, intermediate_values={1: 9.0, 2: 0.04, 3: 0.05})
+    pruned = create_trial(state=TrialState.PRUNED, intermediate_values={1: 0.09})
+    trials, noted = numbered([complete, pruned]), {attrs.MONITOR: ["mse"]}
+    study = StudyResults(trials=trials, maximize=[False], system_attrs=noted)
+    assert (study.score(pruned), study.metrics) == (pytest.approx(score), [name])
+
+
 def test_a_schedule_is_to_be_stretched_unless_it_explains_the_gain():
     curve = [1 / epoch for epoch in range(1, 21)]
     assert "stretch" in said(with_curve(curve, lr_scheduled=True, lr_ratio=0.5), EPOCHS)

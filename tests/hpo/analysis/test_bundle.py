@@ -24,6 +24,7 @@ SCRIPT = """
         value = scale * loss(trial.suggest_float("x", 0, 1)) + shift + random.random() / 100
         (trialyard.trial_dir(trial) / "model.txt").write_text(repr(value))
         (trialyard.trial_dir(trial) / "args.txt").write_text(repr(sys.argv))
+        trial.set_user_attr("args", {"words": sys.argv})
         return value
 
     first = optuna.create_study(study_name="first", storage="sqlite:///own.db")
@@ -96,6 +97,8 @@ def test_a_study_without_source_says_so_and_a_front_needs_a_choice(desk, tmp_pat
     assert "Choose one with --trial" in desk(*out, code=2).stderr
     assert "lacks the source" in desk(*out, "--trial=1").stderr
     assert "trialyard replay FILE 1" in (tmp_path / "winner/README.md").read_text()
+    runs = tmp_path / "winner/runs"
+    assert trialyard.load_best(dir=runs, storage=f"sqlite:///{runs}/studies.db").number == 1
 
 
 @pytest.mark.parametrize(

@@ -181,3 +181,15 @@ def test_runs_of_other_code_are_not_shared_and_other_ranks_are_refused(yard):
     assert "edited" not in yard(*words).err and len(yard.ledger()) == 4
     yard.write("other.py", "def objective(trial):\n    return 1 / 0")
     assert "No run gave a value" in yard("confirm", "other.py", "--top=1", "--seeds=1", code=1).err
+
+
+def test_runs_with_other_arguments_are_no_check_of_luck(yard):
+    yard.write(
+        "tune.py",
+        "import sys, random\ndef objective(trial): return random.random() + len(sys.argv)",
+    )
+    yard("run", "tune.py", "--direction", "minimize", "--trials", 1)
+    assert "The study's value" in yard("confirm", "--seeds", 2).out
+    assert "The study's value" not in yard("confirm", "tune.py", "--seeds", 2, "--", "--long").out
+    yard("report")
+    assert "flatter" in (yard.dir / "report.html").read_text()
