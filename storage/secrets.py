@@ -71,8 +71,9 @@ def remember(value: str, *, is_word: bool = False) -> None:
 
 
 def remember_arguments(words: Sequence[str]) -> None:
-    """Note the user's own arguments, and their secrets. Forked processes inherit what is known."""
+    """Note the user's arguments, and the secrets in them and the environment. Forks inherit all."""
     _arguments[:] = words
+    remember_environment()
     remember_secrets_in(words)
 
 
@@ -92,14 +93,11 @@ def hide_secrets(script_arguments: Sequence[str]) -> None:
 
 
 def remember_environment() -> None:
-    """Such as ``WANDB_API_KEY``. A short value is more likely a setting."""
+    """Such as ``WANDB_API_KEY``. Except for a password, a short value is more likely a setting."""
     for name, value in os.environ.items():
-        if (
-            is_secret_name(name)
-            and len(value) >= 16
-            and not (value[0] == "/" or _is_setting(value))
-        ):
-            remember(value)
+        is_long = len(value) >= (1 if re.search("(?i)passw|_pwd|secret", name) else 16)
+        if is_secret_name(name) and is_long and not (value[0] == "/" or _is_setting(value)):
+            remember(value, is_word=len(value) < 16 and value.isalpha())
 
 
 def remember_secrets_in(words: Sequence[str]) -> None:
@@ -169,8 +167,9 @@ def mask_standard_streams() -> None:
     """If a secret is known, mask what Python code prints from now on, as in ``print(args)``."""
     for stream in (sys.stdout, sys.stderr) if _known else ():
         with suppress(AttributeError):  # It is closed, or some other object has taken its place.
-            write = stream.write
+            write = getattr(stream.write, "unmasked", stream.write)
             stream.write = lambda text, write=write: write(mask(text))  # type: ignore[method-assign]
+            vars(stream.write)["unmasked"] = write
 
 
 def _is_setting(value: str) -> bool:

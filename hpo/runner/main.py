@@ -17,7 +17,7 @@ from ..errors import UsageError
 from ..gpus import choose_gpus, gpu_sets, worker_environment
 from ..ranks.rendezvous import refuse_under_torchrun
 from ..study.config import RunnerConfig
-from ..study.copies import submitted_copies, use_copies
+from ..study.copies import edit_since_submit, submitted_copies, use_copies
 from ..study.join import OtherSetUp, check_writable
 from ..study.run_record import finish_run
 from ..worker.messages import Channel, Done, Launch, OptimizeCall
@@ -70,6 +70,8 @@ def _check(options: RunnerConfig) -> None:
     hide_secrets(options.arguments)
     check_writable(options.root)
     refuse_under_torchrun()
+    if edit := edit_since_submit(in_trial=False):
+        raise UsageError(edit)
 
 
 def _environment(options: RunnerConfig) -> dict[str, str]:

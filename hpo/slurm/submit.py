@@ -25,8 +25,9 @@ from ..gpus import VARIABLES
 from ..script.loader import check_definition
 from ..study import join
 from ..study.config import RunnerConfig, ScriptSettings, StudyConfig, Target, is_sweep_file
-from ..study.copies import copy_source
+from ..study.copies import InPlace, copy_source, source_or_empty
 from ..study.enqueue import baseline_of, find_earlier
+from ..study.source import code_of_files
 from . import commands
 from .batch_script import STORAGE_VARIABLE, BatchScript, SlurmOptions
 
@@ -36,6 +37,11 @@ _JOB_VARIABLES = ("SLURM_", "GPU_DEVICE_ORDINAL", *VARIABLES)
 _PASSWORD = re.compile(
     r"(?i)\b(PGPASSWORD|MYSQL_PWD)=|^--[\w-]*(password|passwd|secret|db[_-]pass|pwd)(=|$)"
 )
+_STARTING = re.compile(r"subprocess|os\.(system|popen)|run_command|run_path")
+_SETTINGS = re.compile(r"(?i)\.(ya?ml|toml|ini|cfg|gin)$|(conf|param|setting).*\.json$")
+_JSON = re.compile(r"""(?i)["']([\w./-]{,100}(?:conf|param|setting)[\w./-]{,100}\.json)["']""")
+_WRITING = re.compile(r"""dump|save|write|["'][wa]b?["']""")
+_RESULTS = re.compile(r"(?i)best|result|out")
 
 
 class Request:
@@ -140,7 +146,7 @@ class Request:
         script, source = self._script, self._folder / f"source-{self._script.token}"
         text, made = script.text(source), [each for each in source.parents if not each.exists()]
         self._folder.mkdir(parents=True, exist_ok=True)
-        copy_source(source, self._file.files, self._file.roots)
+        copy_source(source, self._file.files, self._file.roots, self._file.in_place)
         env = {
             name: value
             for name, value in os.environ.items()
@@ -177,6 +183,7 @@ class _Scan(NamedTuple):
     files: Sequence[Path]
     roots: Sequence[Path]
     """The jobs run a copy of the files, and of the Python files under the roots."""
+    in_place: InPlace
     directions: tuple[str, ...] = ()
 
 
@@ -200,7 +207,38 @@ def _scan(run: RunnerConfig) -> _Scan:
                 names |= {str(each.value) for each in given if isinstance(each, ast.Constant)}
     files = [t.file for t in (run.target, run.sampler, run.pruner) if isinstance(t, Target)]
     name = (len(names) == 1 and names.pop()) or run.target.stem
-    return _Scan(name, defines and not uses, files, [*(f.parent for f in files), Path.cwd()])
+    code = _with_imports([file])
+    in_place = InPlace(_settings_of(code, run.arguments), _with_imports(_programs_run_by(code)))
+    roots = [*(each.parent for each in files), Path.cwd()]
+    return _Scan(name, defines and not uses, files, roots, in_place)
+
+
+def _with_imports(files: Sequence[Path]) -> list[Path]:
+    return list(code_of_files(list(files)).paths.values())
+
+
+def _programs_run_by(code: Sequence[Path]) -> list[Path]:
+    """Those that it names in a string, if it starts any."""
+    found: list[Path] = []
+    for file in code:
+        text = source_or_empty(file).decode(errors="replace")
+        lines = re.sub(r'''(?ms)#.*?$|^\s*""".*?"""''', "", text) if _STARTING.search(text) else ""
+        names = re.findall(r"[\w./-]{1,200}\.(?:py|sh)\b", lines)
+        found += [root / name for name in names for root in (Path.cwd(), file.parent)]
+    return [each for each in found if each.is_file() and each not in code]
+
+
+def _settings_of(code: Sequence[Path], words: Sequence[str]) -> list[Path]:
+    """The files of settings that it reads. Not results, since an earlier job may write them."""
+    from ..study.sweep import settings_named_in, with_inherited
+
+    texts = "\n".join(source_or_empty(file).decode(errors="replace") for file in code)
+    given = [Path(word.rpartition("=")[2]).absolute() for word in words if _SETTINGS.search(word)]
+    # Those that the command names take the place of the program's default.
+    named = [*settings_named_in(code, Path.cwd(), list(words)), *map(Path, _JSON.findall(texts))]
+    writing = "\n".join(filter(_WRITING.search, texts.splitlines()))
+    found = with_inherited(map(Path.absolute, given or named), Path.cwd())
+    return [each for each in found if each.name not in writing and not _RESULTS.search(each.name)]
 
 
 def _scan_sweep(run: RunnerConfig) -> _Scan:
@@ -208,8 +246,10 @@ def _scan_sweep(run: RunnerConfig) -> _Scan:
 
     # A job's set-up lines may be what puts the program on the PATH.
     file, sweep = run.target.file, read_sweep(run.target, run.arguments, on_path=False)
-    # A module is found by its name, so a copy of it could not be run in its place.
-    programs = [] if "-m" in sweep.options.command else sweep.source_files
-    roots = [each.parent for each in programs if each.suffix == ".py"]
+    code, command = _with_imports(sweep.source_files), sweep.options.command
+    settings = [each for each in _settings_of(code, command) if each not in code]
     directions = (sweep.direction,) if sweep.direction else ()
-    return _Scan(file.stem, True, [file, *programs], roots, directions)
+    if sweep.runs_in_place:
+        return _Scan(file.stem, True, [file], [], InPlace(trials=code + settings), directions)
+    roots = [each.parent for each in code if each.suffix == ".py"]
+    return _Scan(file.stem, True, [file, *code], roots, InPlace(trials=settings), directions)

@@ -6,15 +6,17 @@
         command.json               the file, the working folder and the arguments
         1/  2/                     the user's own files, for each version of the code
     DIR/slurm/source-TOKEN/        as it was at ``submit``, so that no edit reaches waiting jobs
-        copies.json                each original's path, and that of its copy
+        copies.json                each original's path, and that of its copy; and `InPlace`
         files/home/me/project/     the Python files, and links to what lies beside them
 
 Python loads the copies under the originals' names. A sweep's command runs the originals until one
-of them is edited, and from then on the copies.
+of them is edited, and from then on the copies. A job stops if a file has been edited for which no
+copy can stand in.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import linecache
 import os
@@ -25,7 +27,7 @@ from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...storage.files import atomic_write, project_of, relocated
 
@@ -116,11 +118,40 @@ def source_or_empty(path: Path) -> bytes:
     return b""
 
 
-def copy_source(folder: Path, files: Sequence[Path], roots: Sequence[Path]) -> None:
+class InPlace(NamedTuple):
+    """The files that a job's own code opens or runs by their paths, by when it does so."""
+
+    set_up: Sequence[Path] = ()
+    trials: Sequence[Path] = ()
+
+
+def edit_since_submit(*, in_trial: bool) -> str | None:
+    """The error, if one of the ``InPlace`` files that are about to be used has changed."""
+    stored = _submitted().get("in_place", {})
+    marks = stored.get("trials", {}) | ({} if in_trial else stored.get("set_up", {}))
+    edited = [os.path.relpath(path) for path, mark in marks.items() if _mark(Path(path)) != mark]
+    if not edited:
+        return None
+    return (
+        f"Changed since `submit`: {', '.join(edited[:5])}. The job can't use a copy of that. Put "
+        "it back, or submit again. For another variant, use a file of another name."
+    )
+
+
+def _mark(path: Path) -> str:
+    with suppress(OSError):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return ""
+
+
+def copy_source(
+    folder: Path, files: Sequence[Path], roots: Sequence[Path], in_place: InPlace
+) -> None:
     """Copies these files, and the Python files under those roots."""
     entries = list(islice(_entries(roots, apart_from=folder.parent.parent), MAX_ENTRIES))
     paths = [*files, *(each for each in entries if each.suffix == ".py")]
-    _lay_out(folder, {path: path for path in paths})
+    marks = {when: {str(p): _mark(p) for p in own} for when, own in in_place._asdict().items()}
+    _lay_out(folder, {path: path for path in paths}, in_place=marks)
 
 
 def run_stored_copies(stored: Mapping[str, str], parent: Path) -> None:
@@ -131,7 +162,7 @@ def run_stored_copies(stored: Mapping[str, str], parent: Path) -> None:
         os.environ[VARIABLE] = str(folder)
 
 
-def _lay_out(folder: Path, contents: Mapping[Path, Path]) -> None:
+def _lay_out(folder: Path, contents: Mapping[Path, Path], **facts: object) -> None:
     """``contents`` has each original, and the file that its copy is made from."""
     folder.mkdir(mode=0o700)
     copies, room = {}, MAX_BYTES
@@ -155,13 +186,17 @@ def _lay_out(folder: Path, contents: Mapping[Path, Path]) -> None:
                 if not (os.path.lexists(link := place_of(path)) or folder.is_relative_to(path)):
                     link.symlink_to(path)
     with atomic_write(folder / "copies.json", private=True) as file:
-        json.dump({"version": VERSION, "copies": copies}, file)
+        json.dump({"version": VERSION, "copies": copies, **facts}, file)
 
 
 def submitted_copies() -> dict[str, str]:
+    return dict(_submitted().get("copies", {}))
+
+
+def _submitted() -> dict[str, Any]:
     """Empty outside a submitted job, and on a node that does not share ``--dir``."""
     with suppress(KeyError, OSError):
-        return dict(json.loads(Path(os.environ[VARIABLE], "copies.json").read_bytes())["copies"])
+        return dict(json.loads(Path(os.environ[VARIABLE], "copies.json").read_bytes()))
     return {}
 
 

@@ -153,7 +153,7 @@ class Settings:
         self, trees: list[ast.AST], strip: Strip, script: ast.AST | None, own_study: str | None
     ) -> None:
         """``trees`` are of the functions that trials reach. ``strip`` drops budgets and ranges."""
-        self._own_study, self._is_notebook = own_study, script is None
+        self._own_study, self._is_notebook, self._began = own_study, script is None, process_start()
         cells = vars(sys.modules["__main__"]).get("_ih", ())  # IPython's input history.
         self._typed = functools.cache(lambda: "\n".join([*cells, *_files_of_settings()]))
         self._momentary = _momentary_names(filter(None, [script, *trees, *map(parse, cells)]))
@@ -277,7 +277,8 @@ class Settings:
         if is_other and not _NAMES_OF_THE_TASK.search(words):
             return None
         if issubclass(kind, int | float | np.integer | np.floating):
-            is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= _age())
+            age = time.time() - self._began
+            is_clock = abs(value) >= 1e9 or (value % 1 and 0 <= time.monotonic() - value <= age)
             return None if is_clock else f"{value:.6g}"
         if kind in (list, tuple, set) and len(value) < _SHORTEST_DATA_LIST:
             texts = [self._text_of(name, item) for item in value]
@@ -437,9 +438,11 @@ def _name_of_input(text: str) -> str | None:
 
 
 def _is_older_than_process(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime > _age()
+    return path.stat().st_mtime < process_start()
 
 
-def _age() -> float:
-    """This process's, in seconds."""
-    return time.time() - float(psutil.Process().create_time())
+def process_start() -> float:
+    """psutil counts from a boot time in whole seconds, and so may be up to one early."""
+    boot, now = psutil.boot_time(), time.time()
+    lost = now - time.clock_gettime(time.CLOCK_BOOTTIME) - boot if sys.platform == "linux" else 0
+    return float(psutil.Process().create_time() + (lost if 0 < lost < 1 else 0))

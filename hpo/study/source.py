@@ -37,7 +37,7 @@ from .config import (
     as_asked,
     check_version,
 )
-from .copies import source_or_empty
+from .copies import source_or_empty, stored_command
 from .fingerprints import NUMBER_OF_TRIALS, Settings, changed_data, fingerprints, hash_of_text
 
 VERSION = 1
@@ -219,15 +219,19 @@ def what_changed(
     if (code := stored_code(system_attrs)) is None:
         return found or ["the script"] * (stored.fingerprint != now.fingerprint)
     found += script.code.differences(code) if script.code else []
+    if stored.ranks not in (None, now.ranks):  # Other batches give other values.
+        found.append(f"--nproc-per-trial, which was {stored.ranks}")
     return list(dict.fromkeys([*found, *changed_read_files(options.root / stored.folder)]))
 
 
 def changed_read_files(study_folder: Path) -> list[str]:
-    found = []
+    """Run from another folder than the last time, a trial may read that folder's instead."""
+    found, last = [], (stored_command(study_folder) or {}).get("cwd", "")
     for name, mark in _read_files(study_folder).items():
-        with suppress(OSError):  # One that is missing may lie elsewhere on this host.
-            if _mark_now(Path(name)) != mark:
-                found.append(os.path.relpath(name))
+        for path in {name, relocated(name, (last, ""), (str(Path.cwd()), ""))}:
+            with suppress(OSError):  # One that is missing may lie elsewhere on this host.
+                if (path == name or Path(path).is_file()) and _mark_now(Path(path)) != mark:
+                    found.append(os.path.relpath(path))
     return found
 
 

@@ -21,7 +21,6 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-import psutil
 import yaml
 from optuna import Trial
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -37,7 +36,7 @@ from ...trials.context import current_context
 from ..errors import UsageError
 from .config import Target
 from .copies import edited_files, source_or_empty, submitted_copies, with_copy
-from .fingerprints import DATA_SUFFIXES
+from .fingerprints import DATA_SUFFIXES, process_start
 from .param_values import literal
 from .source import note_read_files
 
@@ -334,14 +333,22 @@ def _check_no_text_for_a_shell(
         return
 
 
-def _check_no_edited_module(words: Sequence[str], is_in_own_folder: bool) -> None:
-    """As ``python -m train`` runs. After a script's name, ``-m`` is the script's own option."""
-    own, copies = takewhile(lambda word: not word.endswith(".py"), words), submitted_copies()
+def _finds_code_by_name(options: CommandOptions, files: Iterable[str | Path]) -> str | None:
+    """What does so in the command, so that no copy of these files can run in their place.
+
+    After a script's name, ``-m`` is the script's own option.
+    """
+    own = takewhile(lambda word: not word.endswith(".py"), options.command)
     packages = {name.partition(".")[0] for flag, name in pairwise(own) if flag == "-m"}
-    edited = [path.name for path in edited_files(copies) if path.suffix == ".py"]
-    has_module = any(packages & {*Path(file).with_suffix("").parts} for file in copies)
-    if edited and (has_module or (not is_in_own_folder and any(w.endswith(".sh") for w in words))):
-        what = "-m" if has_module else "a shell script"
+    if any(packages & {*Path(file).with_suffix("").parts} for file in files):
+        return "-m"
+    has_shell = any(word.endswith(".sh") for word in options.command)
+    return "a shell script" if has_shell and options.cwd != checks.OWN_FOLDER else None
+
+
+def _check_no_edited_module(options: CommandOptions) -> None:
+    edited = [path.name for path in edited_files(submitted_copies()) if path.suffix == ".py"]
+    if edited and (what := _finds_code_by_name(options, submitted_copies())):
         raise ValueError(
             f"Changed since the study ran: {', '.join(edited[:5])}, and {what} can't run the "
             "study's copy. Put that back, or name the sweep file to use what is there now."
@@ -376,6 +383,10 @@ class Sweep:
         return self.options.shares_folder or is_shadowed
 
     @property
+    def runs_in_place(self) -> bool:
+        return bool(_finds_code_by_name(self.options, self.source_files))
+
+    @property
     def _words(self) -> list[str]:
         choices = (p.texts for p in self.parameters.values() if isinstance(p, ChoiceParameter))
         return [*self.options.command, *(str(text) for texts in choices for text in texts)]
@@ -401,7 +412,7 @@ class Sweep:
 
     def _note_other_inputs(self) -> None:
         """A change in their data or settings counts as changed code, unless trials write them."""
-        context, began = current_context(), psutil.Process().create_time()
+        context, began = current_context(), process_start()
         if context and context.info:
             written = {p for p in self._other_inputs if p.exists() and p.stat().st_mtime >= began}
             note_read_files(context.info.folder.parent, self._other_inputs, written, began, began)
@@ -415,9 +426,9 @@ class Sweep:
         is_given = any(_NAMED_SETTINGS.search(f"'{word}'") for word in self.options.command)
         sources = self.source_files
         folder = self.options.launch_folder
-        named = [*_settings_named_in([] if is_given else sources, folder, self._words), *sources]
+        named = [*settings_named_in([] if is_given else sources, folder, self._words), *sources]
         data = [] if self.shares_folder else [f for f in self._named_files if f.suffix != ".log"]
-        found = [*paths, *settings, *_with_inherited(named, folder), *data]
+        found = [*paths, *settings, *with_inherited(named, folder), *data]
         return {f for f in found if f.is_file() and not checks.holds_secret(f)} - set(sources)
 
     def __call__(self, trial: Trial) -> float:
@@ -446,7 +457,7 @@ class Sweep:
         return value
 
 
-def _settings_named_in(programs: Sequence[Path], folder: Path, words: list[str]) -> Iterator[Path]:
+def settings_named_in(programs: Sequence[Path], folder: Path, words: list[str]) -> Iterator[Path]:
     """The files of settings that a Python program may open by itself, as Hydra does.
 
     Of Hydra's groups, it is those options that its main file or the command's ``words`` choose.
@@ -463,7 +474,7 @@ def _settings_named_in(programs: Sequence[Path], folder: Path, words: list[str])
         yield from (root / name for name in names for root in (folder, file.parent))
 
 
-def _with_inherited(files: Iterable[Path], folder: Path) -> list[Path]:
+def with_inherited(files: Iterable[Path], folder: Path) -> list[Path]:
     """The YAML files among these, and those that they name in turn, as with ``base: a.yaml``."""
     found = list(dict.fromkeys(filter(Path.is_file, files)))
     for file in islice(found, 100):  # The list grows meanwhile.
@@ -540,7 +551,7 @@ def _read(file: Path, arguments: Sequence[str], on_path: bool) -> Sweep:
             remedy = f"Put {{{name:.60}}} in it, or remove this."
             raise SweepProblem(listed[name][0], f"The command never uses {name!r:.60}. {remedy}")
         remember_secrets_in(command)  # Before any trial, so that its log is private from the start.
-        _check_no_edited_module(command, options.get("cwd") == checks.OWN_FOLDER)
+        _check_no_edited_module(checked)
         _check_no_text_for_a_shell(command, parameters)
         if not checks.placeholders(command[:1], names):
             _check_program(command, checked.launch_folder, file.parent, on_path)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-import psutil
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
@@ -21,6 +20,7 @@ from ...storage.optuna_private import rebind
 from ...storage.optuna_storage import Storage, database_of
 from ...storage.sql.url import has_secret, parse_url
 from ..study.config import ScriptSettings
+from ..study.fingerprints import process_start
 from .memory_study import keep_objects, pickle_for_optuna
 
 Callback = Callable[[optuna.Study, FrozenTrial], None]
@@ -44,7 +44,7 @@ class ObjectiveSpec:
     """They stay in the calling process, and a worker waits for them."""
     gc_after_trial: bool = False
     has_run: bool = False
-    began: float = field(default_factory=lambda: psutil.Process().create_time())
+    began: float = field(default_factory=process_start)
     """When the program's set-up began."""
     called: float = field(default_factory=time.time)
     """When it called ``optimize``."""

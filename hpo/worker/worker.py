@@ -14,7 +14,7 @@ from ...storage.errors import StorageError
 from ...storage.files import remove
 from ...storage.optuna_private import is_stopped
 from ...storage.queue.claims import NoTrial
-from ...storage.secrets import remember_environment
+from ...storage.secrets import mask_standard_streams, remember_environment
 from ...storage.trial_folders import DEPENDENT
 from ...storage.worker_queue import WorkerQueue
 from ...storage.worker_storage import WorkerStorage
@@ -28,6 +28,7 @@ from ..errors import ScriptError, UsageError, user_traceback
 from ..gpus import GpuCheck
 from ..pausing import Pausing
 from ..ranks.leader import Leader, RankFailure
+from ..study.copies import edit_since_submit
 from ..study.source import note_read_files
 from . import output
 from .attempt import Attempt
@@ -80,7 +81,8 @@ class Worker:
         self._assignment, self._caller = assignment, caller
         self.variables, self._is_dependent = variables, assignment.is_dependent
         self._is_confirming = joined.confirmed_folder is not None
-        remember_environment()
+        remember_environment()  # The set-up may have loaded further secrets.
+        mask_standard_streams()
         unsaved.clear()
         self.queue = WorkerQueue(assignment.url, joined.key, supervisor.waits)
         self.storage = WorkerStorage(self.queue, joined.directions)
@@ -120,6 +122,8 @@ class Worker:
     def _claim(self) -> WriteBuffer | NoTrial:
         supervisor, assignment, pause, choice = self.supervisor, self._assignment, 0.02, None
         while not (supervisor.draining or supervisor.interrupted):
+            if edit := edit_since_submit(in_trial=True):
+                raise UsageError(edit)
             future = self.queue.claim(
                 assignment.runner, assignment.worker, self._exhausted, choice, self._is_confirming
             )

@@ -325,3 +325,27 @@ def test_a_sweep_file_is_told_to_start_its_own_ranks(yard):
     yard.write("sweep.yaml", "command: echo {lr}\nmonitor: loss\nparameters: {lr: [1, 2]}\n")
     refused = yard("run", "sweep.yaml", "--direction", "minimize", *TWO, code=2)
     assert "--gpus-per-trial 2" in refused.err
+
+
+def test_each_rank_keeps_its_statistics_and_the_study_its_number_of_ranks(yard):
+    script = """
+        import os, torch, trialyard, torch.distributed as dist
+        def objective(trial):
+            dist.init_process_group()
+            rank, model = dist.get_rank(), torch.nn.BatchNorm1d(1)
+            saving = {"checkpoint": {"model": model}, "checkpoint_every": 1}
+            with trialyard.observe(trial, epochs=3, **saving) as run:
+                for epoch in run.epochs():
+                    if (trial.number, epoch, rank) == (1, 3, 1) and not os.path.exists("killed"):
+                        open("killed", "w").close()
+                        os.kill(os.getpid(), 9)
+                    model(torch.arange(2.0)[:, None] + 5 * rank)
+                    dist.all_reduce(total := model.running_mean.clone())
+                    run.report(total)
+            return total.item()
+    """
+    yard.write("train.py", script)
+    words = ("run", "train.py", "--direction=minimize", "--pruner=none", "--workers=1", "--trials")
+    yard(*words, 2, "--nproc-per-trial=2")
+    assert (yard.dir / "killed").exists() and len({t.value for t in yard.trials()}) == 1
+    assert "--nproc-per-trial, which was 2" in yard(*words, 3, code=2).err

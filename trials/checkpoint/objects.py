@@ -27,6 +27,7 @@ from .store import Checkpoint, CheckpointMismatch
 from .variables import Variables
 
 _BACKUP_IN_MEMORY_BYTES = 8 << 20
+_LARGEST_STATISTIC = 1 << 16
 # The names that torch's layers use. Another may make sense only with one that is not saved.
 _OF_MODULES = ("training", "track_running_stats", "momentum", "p")
 _MISSING = object()
@@ -125,6 +126,7 @@ class UserObjects:
             )
         self._objects = {name: _stateful(name, thing) for name, thing in objects.items()}
         self.has_weights, self.check = bool(objects), check
+        self._modules: dict[str, Any] = {}
         self._flags, self.validations = ModuleFlags({}), Validations({})
 
     def watch(self, variables: Variables, roots: Mapping[str, Any], loop: FrameType | None) -> None:
@@ -134,7 +136,7 @@ class UserObjects:
         }
         stateful = {n: t for n, t in things.items() if not isinstance(t, GeneratorState)}
         variables.watch({**roots, **stateful}, stateful.values(), loop)
-        models: dict[str, Any] = {n: t for n, t in things.items() if is_a(t, "torch.nn", "Module")}
+        models = self._modules = {n: t for n, t in things.items() if is_a(t, "torch.nn", "Module")}
         self._flags, self.validations = ModuleFlags(models), Validations(models)
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -153,7 +155,29 @@ class UserObjects:
             self.validations.mark(states)
             checkpoint.write_weights(states)
         elif checkpoint.state is not None:
-            checkpoint.state["objects"] = states
+            checkpoint.state["objects"], checkpoint.state["buffers"] = states, self._statistics()
+
+    def _statistics(self) -> dict[str, Any]:
+        """The models' small buffers, such as batch norm's, of which each rank may have its own."""
+        buffers = (
+            each for name, model in self._modules.items() for each in model.named_buffers(name)
+        )
+        made = (
+            (name, each)
+            for name, each in buffers
+            if not is_a(each, "torch.nn", "UninitializedBuffer")
+        )
+        return {
+            name: each
+            for name, each in made
+            if each.numel() <= _LARGEST_STATISTIC and not each.is_sparse
+        }
+
+    def _load_statistics(self, checkpoint: Checkpoint) -> None:
+        saved = (checkpoint.state or {}).get("buffers", {})
+        for name, buffer in self._statistics().items() if saved else ():
+            if name in saved and saved[name].shape == buffer.shape and buffer.is_contiguous():
+                buffer.data.copy_(saved[name])
 
     def models(self) -> dict[str, Stateful]:
         return {name: thing for name, thing in self._objects.items() if _has_weights(thing)}
@@ -192,6 +216,7 @@ class UserObjects:
             retried(lambda: reader.back_up(backup))
             try:
                 self._load(_read(checkpoint, reader), devices)
+                self._load_statistics(checkpoint)
                 if self.check and checkpoint.state:
                     self.check.verify(checkpoint.state)
             except CheckpointMismatch:
@@ -207,6 +232,7 @@ class UserObjects:
         reader = retried(lambda: self._reader(checkpoint, _states(self._objects)))
         others = {name: thing for name, thing in self._objects.items() if name not in but}
         _load_states(others, _read(checkpoint, reader), (checkpoint.state or {}).get("devices", {}))
+        self._load_statistics(checkpoint)
 
     def sources(self) -> dict[str, Stateful]:
         """The loaders and random generators, from whose state an epoch can be replayed."""

@@ -443,3 +443,19 @@ def test_other_handles_on_the_study_and_attributes_that_are_filled_later(yard):
     assert done.out == "[[1], [1], [1]]\n"
     files = [file for file in (yard.dir / "runs").rglob("*") if file.is_file()]
     assert not [file for file in files if key.encode() in file.read_bytes()]
+
+
+def test_secrets_of_the_environment_are_masked_in_what_the_set_up_and_the_trials_print(yard):
+    script = """
+        import os
+        print(os.environ["DB_PASSWORD"])
+        os.environ["WANDB_API_KEY"] = "0123456789abcdef" * 2  # As `load_dotenv` would.
+        def objective(trial):
+            print("It has", os.environ["DB_PASSWORD"], os.environ["WANDB_API_KEY"])
+            return 1
+    """
+    yard.write("tune.py", script)
+    done = yard(
+        "run", "tune.py", "--direction=minimize", "--trials=1", env={"DB_PASSWORD": "Tr0ub4d"}
+    )
+    assert "It has *** ***" in done.err and "Tr0ub4d" not in done.out + done.err

@@ -258,3 +258,28 @@ def test_waiting_jobs_run_the_source_as_it_was_submitted(login, slurm):
     slurm("scontrol", "release", ",".join(arrays))
     slurm.drained()
     assert [login.trials(name)[0].value for name in ("train", "sweep")] == [1, 11]
+
+
+def test_a_job_stops_for_an_edit_that_no_copy_can_hide_and_for_no_other(login, slurm):
+    reading = "def objective(trial): return int(open('config.yaml').read())"
+    running = "import os\ndef objective(trial): return int(os.popen('sh job.sh').read())"
+    files = {"reads.py": reading, "runs.py": running, "config.yaml": "1", "job.sh": "echo 1"}
+    files |= {"module.py": "print('acc=1')", "kept.py": "print('acc=1')", "plot.py": ""}
+    files |= {
+        "go.sh": f"{sys.executable} kept.py",
+        "shell.yaml": SWEEP.replace("report", "sh go.sh"),
+    }
+    files |= {"by-name.yaml": SWEEP.replace("report", f"{sys.executable} -m module")}
+    for name, text in files.items():
+        login.write(name, text)
+    asked, arrays = ("--trials=1", "--direction=maximize", "--sbatch=--hold"), []
+    for name in ("reads.py", "runs.py", "by-name.yaml", "shell.yaml"):
+        arrays.append(login("submit", name, *asked).out.split()[2][:-1])
+    for name in ("config.yaml", "job.sh", "module.py", "plot.py"):
+        login.write(name, "2")
+    slurm("scontrol", "release", ",".join(arrays))
+    slurm.drained()
+    logs = "".join(path.read_text() for path in login.dir.glob("runs/slurm/*.log"))
+    named = re.findall(r"Changed since `submit`: (\S+)\. ", logs)
+    assert sorted(named) == ["config.yaml", "job.sh", "module.py"]
+    assert [trial.value for trial in login.trials("shell")] == [1]

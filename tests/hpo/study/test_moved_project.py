@@ -96,3 +96,13 @@ def test_the_newest_run_may_have_the_name_of_a_deleted_one(yard):
             yard("delete", "--study", "tune", "--yes")
         yard("run", "tune.py")
     assert json.loads(yard("best", "--json").out)["value"] == 3
+
+
+def test_a_runner_in_another_folder_is_refused_for_that_folders_data(yard):
+    script = yard.write("tune.py", "def objective(trial): return float(open('data.txt').read())")
+    words = ("run", script, "--dir", yard.dir / "runs", "--direction=minimize", "--trials")
+    yard.write("data.txt", "1")
+    yard(*words, 1)
+    yard.dir = yard.dir.with_name("other")
+    yard.write("data.txt", "2")
+    assert "Changed since: data.txt" in yard(*words, 2, code=2).err
