@@ -1,9 +1,8 @@
 """What a trial shows and records."""
 
 from .base import Observer, Progress
-from .csv_logs import CSVBatchLogger, EpochCSV
 from .meters import AverageMeter, GroupMeter, accuracy
-from .metric_log import LoggingMetrics, MetricLogger
+from .metric_log import CSVBatchLogger, EpochCSV, LoggingMetrics, MetricLogger
 from .progress_view import ProgressView
 from .speed import ElapsedRealTime, ExamplesPerSecond, Profiler, SampleCount, Speed
 from .tensorboard import TensorBoard

@@ -9,9 +9,7 @@ import random
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
 from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -108,6 +106,7 @@ def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
     from unittest.mock import patch
 
     import numpy
+    from wrapt import register_post_import_hook
 
     def seed_torch(torch: ModuleType) -> None:
         # For each kind of device it would format the whole stack, which takes a millisecond.
@@ -118,30 +117,4 @@ def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
 
     random.seed(seed)
     numpy.random.seed(seed)
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SeedTorch)]
-    if torch := sys.modules.get("torch"):
-        seed_torch(torch)
-    else:
-        sys.meta_path.insert(0, _SeedTorch(seed_torch))
-
-
-class _SeedTorch:
-    """Seeds torch as its import ends. An objective that needs no torch then never pays for it."""
-
-    def __init__(self, seed: Callable[[ModuleType], None]) -> None:
-        self._seed = seed
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == "torch" else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_seed(module: ModuleType) -> None:
-            execute(module)
-            self._seed(module)
-
-        spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
-        return spec
+    register_post_import_hook(seed_torch, "torch")  # An objective without torch never pays for it.

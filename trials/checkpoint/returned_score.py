@@ -78,7 +78,13 @@ def _returned_bests(code: CodeType, loop_line: int) -> list[str]:
     def may_be_best(value: ast.expr) -> bool:
         text = ast.unparse(value)
         is_kept = "best" in text.lower() or not kept.isdisjoint(map(name_of, ast.walk(value)))
-        return is_kept and "[-1]" not in text and _ARITHMETIC.issuperset(calls_in(value))
+        is_reported = re.search(r"\brun\.best\b", text)  # Those weights are kept anyway.
+        return (
+            is_kept
+            and not is_reported
+            and "[-1]" not in text
+            and _ARITHMETIC.issuperset(calls_in(value))
+        )
 
     returned: list[ast.expr] = []
     for statement in later:
