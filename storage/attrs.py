@@ -90,7 +90,7 @@ UUID = "yard:uuid"
 FROM = "yard:from"  # The name of the earlier study that it starts from.
 NO_PAUSING = "yard:no_pausing"  # Why it pauses no more trials. Empty after --pause.
 CONFIRMATION = "yard:confirmation"  # It holds the runs of `confirm`. See hpo/study/confirm.py.
-HANDED_OVER = "yard:handed_over"  # In the copy that `best --out` makes: its trial's number.
+HANDED_OVER = "yard:handed_over"  # In the copy of `best --out`: [its trial, the number of trials]
 METRIC_NAMES = "study:metric_names"  # Optuna's own. It renames `trials_dataframe`'s columns.
 MONITOR = "dashboard:objective_names"  # A list with the reported value's name.
 

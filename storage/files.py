@@ -95,6 +95,8 @@ def relocated(path: str, then: Sequence[str] | None, now: Sequence[str]) -> str:
     """Where a path of a project lies now. The others are what ``project_of`` has given."""
     if not then or then[0] == now[0] or then[1] != now[1] or not Path(path).is_relative_to(then[0]):
         return path
+    if os.path.realpath(Path(*then)) == os.path.realpath(Path(*now)):  # Both link to one folder.
+        return path
     is_in_inner_copy = Path(now[0]).is_relative_to(then[0]) and Path(path).is_relative_to(now[0])
     return path if is_in_inner_copy else str(now[0] / Path(path).relative_to(then[0]))
 

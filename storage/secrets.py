@@ -95,7 +95,7 @@ def hide_secrets(script_arguments: Sequence[str]) -> None:
 def remember_environment() -> None:
     """Such as ``WANDB_API_KEY``. Except for a password, a short value is more likely a setting."""
     for name, value in os.environ.items():
-        is_long = len(value) >= (1 if re.search("(?i)passw|_pwd|secret", name) else 16)
+        is_long = len(value) >= (1 if re.search("(?i)passw|_pwd", name) else 16)
         if is_secret_name(name) and is_long and not (value[0] == "/" or _is_setting(value)):
             remember(value, is_word=len(value) < 16 and value.isalpha())
 

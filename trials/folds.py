@@ -31,6 +31,7 @@ from ..storage.snapshots import LiveProgress
 from ..storage.trial_folders import MANIFEST, PREFIX
 from . import objectives
 from .checkpoint import rng
+from .checkpoint.objects import UserAttrs
 from .checkpoint.variables import Variables
 from .context import Interrupted, TrialContext, context_of
 from .early_stopping import EarlyStopping
@@ -43,7 +44,7 @@ from .state import RunState
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARGIN = 1.5
 """In standard errors. It was fitted on eight scikit-learn tasks, to keep the winner."""
 _PRIOR_WEIGHT = 0.3  # Of the best trial's own spread over its folds, in degrees of freedom.
@@ -77,7 +78,10 @@ def cross_validate(
     """
     count, context = count_option("folds", folds), context_of(trial)
     if context.amend_progress:  # Only a trial's first call is stored and judged.
-        return fmean(_value_of(train_fold(fold), fold) for fold in range(count))
+        weights = getattr(trial, "user_attrs", {}).get(attrs.CHECKPOINT)
+        mean = fmean(_value_of(train_fold(fold), fold) for fold in range(count))
+        context.set_attrs(trial, {attrs.CHECKPOINT: None if context.ranks.rank else weights})
+        return mean
     with closing(_CrossValidation(trial, context, train_fold, count)) as validation:
         return validation.run()
 
@@ -166,6 +170,8 @@ class _Finished:
     ranks: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
     """Each rank's changed variables, and its random state."""
     user_attrs: dict[str, Any] = field(default_factory=dict)
+    """The state of ``UserAttrs``."""
+    constraints: dict[str, float] = field(default_factory=dict)
     """The database may not have had the last fold's yet."""
     earned_by: dict[int, int] = field(default_factory=dict)
     """For each fold where that is known: which of its calls has earned its value."""
@@ -184,6 +190,8 @@ class _CrossValidation:
         self._first_run, self._began = len(context.runs), time.monotonic()
         self._file = info.attempt_folder / f"{PREFIX}folds{MANIFEST}" if info else None
         self._variables = Variables(is_main=True)
+        self._user_attrs = UserAttrs(self._trial and context.stock(self._trial))
+        self._user_attrs.end_set_up()
         if info:
             self._variables.watch({"train_fold": train_fold})
 
@@ -222,8 +230,8 @@ class _CrossValidation:
             (own,) = (each for each in running if each.number == trial.number)
             done.curve = dict(own.intermediate_values or objectives.reports_of(own))
         if trial and self._file:
-            users = attrs.users_own(latest(trial).user_attrs).items()
-            done.user_attrs = {k: v for k, v in users if isinstance(v, str | float | int | list)}
+            done.user_attrs = self._user_attrs.state_dict()
+            done.constraints = dict(getattr(latest(trial), "constraints", {}))
         self._save()
         self._report(fold + 1)
         context.on_progress()
@@ -310,9 +318,9 @@ class _CrossValidation:
             context.files.finish(has_resumed=True)
         self._variables.load_files_and_clocks()
         self._done = done
-        for key, value in done.user_attrs.items() if self._trial else ():
-            if key not in context.stock(self._trial).user_attrs:
-                context.stock(self._trial).set_user_attr(key, value)
+        self._user_attrs.load_state_dict(done.user_attrs)
+        for key, value in done.constraints.items() if self._trial else ():
+            context.stock(self._trial).set_constraint(key, value)
         for stored in (run for fold in done.runs for run in fold):
             # They keep their places, since a call's number names its folder.
             context.runs.append(_restored(stored))
@@ -352,6 +360,9 @@ class _CrossValidation:
         noted: dict[str, Any] = {attrs.FOLDS: done.count, attrs.FOLD_VALUES: values or None}
         noted[attrs.FOLD_CHECKPOINTS] = weights if any(weights) else None
         noted[attrs.CHECKPOINT] = (weights and weights[0]) or None
+        if len(values) == done.count and (call := done.earned_by.get(0)):
+            stopping = context.runs[self._first_run + call].stopping
+            noted |= {attrs.BEST: stopping.best, attrs.BEST_EPOCH: stopping.best_epoch}
         context.set_attrs(self._trial, noted)
         if info is None or context.ranks.rank:
             return

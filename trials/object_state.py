@@ -335,15 +335,6 @@ def set_generator_state(generator: Any, state: Any) -> None:
         )
 
 
-def seed_generator(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, random.Random | np.random.RandomState):
-        generator.seed(seed)
-    else:
-        generator.manual_seed(seed)
-
-
 class _Unchangeable:
     """Stands for the state of an object that can't be changed in place. Pickling it fails."""
 

@@ -126,6 +126,8 @@ class Run:
         del frame
         if tracker.checkpoints:  # Those that the set-up or a checkpoint has left are not new.
             tracker.checkpoints.variables.new_numbers()
+        if self._loop and self._loop_frame and not tracker.state.returned_best:
+            tracker.state.returned_best = 0, returned_best(self._loop_frame, self._loop[1])
         if decision is Decision.CONTINUE and self._content and self._content.check:
             self._content.check.verify_now()
         while raise_for_decision(decision, tracker):

@@ -105,7 +105,10 @@ class RunState:
         self._curve_text, self._reports_in_text = TextLog(), 0
         self.metrics: dict[str, float] = {}
         self.returned_best: tuple[int, float] | None = None
-        """The epoch and the value of a best score that the loop keeps itself, to return it."""
+        """The epoch and the value of a best score that the loop keeps itself, to return it.
+
+        The epoch is 0 while it is as the loop found it.
+        """
         self.averaged: frozenset[str] = frozenset()
         self.samples_per_second: float | None = None
         self.exited_early = False

@@ -110,9 +110,8 @@ def _fill(folder: Path, locator: StudyLocator, trial: FrozenTrial, notes: list[s
     with closing(Storage(sqlite_url(root / DATABASE_FILE))) as copy:
         for study in dict.fromkeys([*(call.study for call in calls), name]):
             _copy_study(study, locator.opened, copy)
-        copy.set_study_system_attr(
-            copy.get_study_id_from_name(name), attrs.HANDED_OVER, trial.number
-        )
+        handed = [trial.number, copy.get_n_trials(study_id := copy.get_study_id_from_name(name))]
+        copy.set_study_system_attr(study_id, attrs.HANDED_OVER, handed)
     for call in calls:
         if call.variables_file(locator.root).exists():
             call.variables_file(root).parent.mkdir(exist_ok=True)

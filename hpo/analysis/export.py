@@ -173,9 +173,12 @@ def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _R
     if _is_pruned_with_folds(trial) and study.has_one_objective:
         value = study.score(trial)  # One fold may be far easier than the others.
     # The call whose weights the trial keeps has earned its value.
-    call = re.search(r"/call-(\d+)/best", str(noted.get(attrs.CHECKPOINT)))
-    if call and attrs.FOLDS not in noted and trial.state is TrialState.COMPLETE:
+    weights, *_ = noted.get(attrs.FOLD_CHECKPOINTS) or [noted.get(attrs.CHECKPOINT)]
+    call = re.search(r"/call-(\d+)/best", str(weights))
+    if call and trial.state is TrialState.COMPLETE:
         logged = [curve for curve in logged if curve.fold == int(call[1])]
+    # One that is pruned may not have come to its constraints.
+    is_judged = trial.state in ([TrialState.COMPLETE] if study.has_constraints else JUDGED)
     return {
         "number": trial.number,
         "state": status.state,
@@ -189,7 +192,7 @@ def _record(study: StudyResults, trial: FrozenTrial, logged: list[_Curve]) -> _R
         "best_value": noted.get(attrs.BEST, None if best is None else reports[best]),
         "user_attrs": attrs.users_own(noted),
         "seed": noted.get(attrs.SEED),
-        "feasible": is_feasible(trial) if trial.state in JUDGED or constraints_of(trial) else None,
+        "feasible": is_feasible(trial) if is_judged or constraints_of(trial) else None,
         "code_version": trial.system_attrs.get(attrs.CODE_VERSION),
         "metrics": _metrics_at(logged[0], noted.get(attrs.BEST_EPOCH)) if logged else {},
     }

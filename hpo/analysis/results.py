@@ -150,8 +150,13 @@ def chosen_trial(locator: StudyLocator, number: int | None, *, how: str) -> Froz
 
 
 def handed_over(locator: StudyLocator) -> int | None:
-    """In a folder from ``best --out``: the trial that it was written for, which counts as best."""
-    return locator.opened.get_study_system_attrs(locator.key.study_id).get(attrs.HANDED_OVER)
+    """In a folder from ``best --out``: the trial that it was written for, which counts as best.
+
+    That ends once the study has gone on there.
+    """
+    storage, study_id = locator.opened, locator.key.study_id
+    number, trials = storage.get_study_system_attrs(study_id).get(attrs.HANDED_OVER, (None, None))
+    return number if trials and trials == storage.get_n_trials(study_id) else None
 
 
 def ranking_of(locator: StudyLocator) -> Ranking:

@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...storage import attrs
 from ...storage.attrs import Outcome
-from ...storage.optuna_private import is_feasible, storage_of, study_id_of
+from ...storage.optuna_private import constraints_of, is_feasible, storage_of, study_id_of
 from ...storage.overview import best_places, trial_status
 from ...storage.snapshots import TrialStatus
 from ..policy.curves import TrialCurve
@@ -83,6 +83,10 @@ class StudyResults:
     @cached_property
     def has_folds(self) -> bool:
         return any(attrs.FOLDS in trial.user_attrs for trial in self.trials)
+
+    @cached_property
+    def has_constraints(self) -> bool:
+        return any(map(constraints_of, self.trials))
 
     @cached_property
     def curve_objective(self) -> int:
@@ -269,14 +273,15 @@ class StudyResults:
     def best_settings(self, top: int) -> list[tuple[FrozenTrial, float]]:
         """With their scores, best first. Of trials with the same parameters, only the best counts.
 
-        A pruner may leave very few trials complete. The best pruned ones then fill the places.
+        A pruner may leave very few trials complete. So after the winner, pruned ones count too.
         """
         pruned = (trial for trial in self.trials if trial.state is TrialState.PRUNED)
         sound = (trial for trial in pruned if is_feasible(trial) and not self.failure_kind(trial))
         scored = [(trial, score) for trial in sound if (score := self.score(trial)) is not None]
-        scored.sort(key=lambda pair: self.signs[0] * pair[1])
+        complete = [(trial, trial.values[0]) for trial in self.ranked]
+        scored = sorted(complete[1:] + scored, key=lambda pair: self.signs[0] * pair[1])
         chosen: list[tuple[FrozenTrial, float]] = []
-        for trial, score in [*((trial, trial.values[0]) for trial in self.ranked), *scored]:
+        for trial, score in complete[:1] + scored:
             if len(chosen) < top and all(trial.params != other.params for other, _ in chosen):
                 chosen.append((trial, score))
         return chosen

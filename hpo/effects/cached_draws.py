@@ -97,14 +97,16 @@ class _Repeating:
         used = Snapshot({"": cached.__wrapped__}, skip=is_array).watched.values()
         self._generators = [each.value for each in used if is_generator(each.value)]
         self._cached, self._name = cached, name
-        self._objects: list[tuple[object, str]] = []
+        self._objects: list[tuple[object, str, int]] = []  # With the first study that reached it.
         self._seen: set[object] = set()
         self._clears, self._is_on = 0, True
 
     def add_arguments(self, reached: Snapshot) -> None:
         """An object that the set-up has made, such as a method's own, goes by its variable."""
         own = (each for each in reached.watched.values() if is_users_class(each.kind))
-        self._objects += [(each.value, each.path) for each in own]
+        known = {id(each[0]): each for each in self._objects}
+        first = len(self.study_folders)
+        self._objects = [known.get(id(w.value), (w.value, w.path, first)) for w in own]
 
     def wrapper(self) -> Callable[..., Any]:
         @functools.wraps(self._cached)
@@ -112,7 +114,9 @@ class _Repeating:
             key = args, tuple(kwargs.items())
             if not self._is_on or key in self._seen or (text := self._text_of(key)) is None:
                 return self._cached(*args, **kwargs)
-            result = self._as_at_first(text, lambda: self._cached(*args, **kwargs))
+            given = set(map(id, (*args, *kwargs.values())))
+            since = max((at for each, _, at in self._objects if id(each) in given), default=0)
+            result = self._as_at_first(text, since, lambda: self._cached(*args, **kwargs))
             self._seen.add(key)
             self._is_on = len(self._seen) < MAX_CALLS
             return result
@@ -128,21 +132,25 @@ class _Repeating:
             is_whole = len(texts) == len(value)
             return f"({', '.join(texts)}{',' * (len(texts) == 1)})" if is_whole else None
         if is_dataclass(value) and type(value).__eq__ is not object.__eq__:
-            return self._text_of(tuple(getattr(value, each.name) for each in fields(value)))
+            parts = (getattr(value, each.name) for each in fields(value))
+            return self._text_of((type(value).__qualname__, *parts))
         if is_plain(value) or isinstance(value, Enum | PurePath):
             return repr(value)
-        return next((path for known, path in self._objects if known is value), None)
+        return next((path for known, path, _ in self._objects if known is value), None)
 
     def _clear(self) -> None:
         """The script wants new draws. A trial that wants its own gets them from its seed."""
         self._cached.cache_clear()
         self._seen, self._clears, self._is_on = set(), self._clears + 1, not current_context()
 
-    def _as_at_first(self, key: str, call: Callable[[], Any]) -> Any:
+    def _as_at_first(self, key: str, since: int, call: Callable[[], Any]) -> Any:
+        """Before the study ``since``, the same variable may have held another object."""
+        own = self.study_folders[since:]
+        key += "'" * sum(map(self.study_folders[:since].count, own[:1]))
         info = (context := current_context()) and context.info
         trial, now, owner = _drawn_for.get(info and info.number), self._state(), entropy.owner
         name = hashlib.sha256(f"{self._name}{key}{self._clears}".encode()).hexdigest()[:16]
-        folders = dict.fromkeys(self.study_folders or ([info.folder.parent] if info else ()))
+        folders = dict.fromkeys(own or ([info.folder.parent] if info else ()))
         first_trial, first = _first_of([f / "draws" / name for f in folders], (trial, now))
         token = _drawn_for.set(first_trial)
         self._set_state(first)

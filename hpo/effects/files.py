@@ -123,6 +123,7 @@ class FileWatcher:
         self._appenders: dict[Path, set[int | None]] = defaultdict(set)
         """For each log, the first few trials that have added to it."""
         self._first_reads: set[str] = set()
+        self._names_read: set[str] = set()  # Of those in `_read`, as the trial has given them.
         """Of all its trials, whatever their names, as those of a data set's files."""
         self._listed: set[Path] = set()
         """The first folders that its trials have listed, nearby or where the code points."""
@@ -205,12 +206,18 @@ class FileWatcher:
         return numbers == {self._number}
 
     def read_and_written(self) -> tuple[set[Path], set[Path]]:
-        """What this trial has read, listed or imported, and the files that any has written."""
+        """What this trial has read, listed or imported, and the files that any has written.
+
+        A file that it has opened by a relative path is given by that path too.
+        """
         by_any = (p for by in (self._overwriters, self._appenders) for p in by if by[p])
         new = (getattr(m, "__dict__", {}) for m in list(sys.modules.values())[self._modules :])
         names = [*self._first_reads, *(each.get("__file__") for each in new if is_users(each))]
         nearby = {path for path in map(self._path, names) if path and _is_nearby(path)}
         nearby |= {path for path in self._read if path.suffix != ".py"}
+        nearby |= {
+            p for p in map(Path, self._first_reads | self._names_read) if not p.is_absolute()
+        }
         return nearby | self._listed, {*self._written, *by_any}
 
     def read_as_of(self, nanoseconds: int) -> set[Path]:
@@ -274,6 +281,7 @@ class FileWatcher:
             is_named = name.rpartition("/")[2] in self._file_names  # Not each file of a data set.
             if is_named and (path := self._path(name)) and path not in self._read:
                 self._read[path] = _state(path)
+                self._names_read.add(name)
             elif len(self._first_reads) < _FIRST_READS and not name.endswith((".py", ".pyc")):
                 self._first_reads |= set() if self._path(name) in self._written else {name}
             return

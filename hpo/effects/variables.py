@@ -9,6 +9,7 @@ import gc
 import io
 import itertools
 import os
+import random
 import re
 import sys
 from collections import deque
@@ -21,6 +22,8 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
+
 from ...trials.introspection import (
     is_a,
     is_generator,
@@ -29,7 +32,7 @@ from ...trials.introspection import (
     module_of,
     nested_code,
 )
-from ...trials.object_state import Change, Variable, Watched, members_of, seed_generator
+from ...trials.object_state import Change, Variable, Watched, members_of
 from ...trials.seeding import trial_seed
 from ...trials.snapshot import Snapshot, Unsavable
 from ...trials.syntax import imports_in
@@ -163,7 +166,13 @@ class TrialVariables:
     def reseed(self, seed: int) -> None:
         """Or each worker's copy of a generator would draw the same numbers."""
         for index, generator in enumerate(self.generators):
-            seed_generator(generator, trial_seed(seed, index))
+            own = trial_seed(seed, index)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, random.Random | np.random.RandomState):
+                generator.seed(own)
+            else:
+                generator.manual_seed(own)
 
     def changes(self, *, with_data: bool = False, by_callbacks: bool = False) -> VariableChanges:
         """Since the last ``forget_changes``."""

@@ -38,8 +38,9 @@ _PASSWORD = re.compile(
     r"(?i)\b(PGPASSWORD|MYSQL_PWD)=|^--[\w-]*(password|passwd|secret|db[_-]pass|pwd)(=|$)"
 )
 _STARTING = re.compile(r"subprocess|os\.(system|popen)|run_command|run_path")
-_SETTINGS = re.compile(r"(?i)\.(ya?ml|toml|ini|cfg|gin)$|(conf|param|setting).*\.json$")
-_JSON = re.compile(r"""(?i)["']([\w./-]{,100}(?:conf|param|setting)[\w./-]{,100}\.json)["']""")
+_PROGRAM = re.compile(r"""["'](?:(?:python\S*|sh|bash) )?([\w./-]{1,200}\.(?:py|sh))["' ]""")
+_SETTINGS = re.compile(r"(?i)conf|cfg|setting")
+_READING = re.compile(r"load|read|open\(|default")
 _WRITING = re.compile(r"""dump|save|write|["'][wa]b?["']""")
 _RESULTS = re.compile(r"(?i)best|result|out")
 
@@ -217,28 +218,40 @@ def _with_imports(files: Sequence[Path]) -> list[Path]:
     return list(code_of_files(list(files)).paths.values())
 
 
+def _lines_of(code: Sequence[Path]) -> list[str]:
+    """Without comments and docstrings."""
+    text = "\n".join(source_or_empty(file).decode(errors="replace") for file in code)
+    return re.sub(r'''(?ms)#.*?$|^\s*""".*?"""''', "", text).splitlines()
+
+
 def _programs_run_by(code: Sequence[Path]) -> list[Path]:
-    """Those that it names in a string, if it starts any."""
-    found: list[Path] = []
-    for file in code:
-        text = source_or_empty(file).decode(errors="replace")
-        lines = re.sub(r'''(?ms)#.*?$|^\s*""".*?"""''', "", text) if _STARTING.search(text) else ""
-        names = re.findall(r"[\w./-]{1,200}\.(?:py|sh)\b", lines)
-        found += [root / name for name in names for root in (Path.cwd(), file.parent)]
+    """Those that a string names alone or as a command, if the code starts any."""
+    lines = _lines_of(code)
+    others = (line for line in lines if not re.search("print|copy|log", line))
+    names = _PROGRAM.findall("\n".join(others)) if any(map(_STARTING.search, lines)) else []
+    found = (root / name for name in names for root in (Path.cwd(), code[0].parent))
     return [each for each in found if each.is_file() and each not in code]
 
 
 def _settings_of(code: Sequence[Path], words: Sequence[str]) -> list[Path]:
-    """The files of settings that it reads. Not results, since an earlier job may write them."""
+    """The files of settings that it surely reads. Any other may be one that a job writes."""
     from ..study.sweep import settings_named_in, with_inherited
 
-    texts = "\n".join(source_or_empty(file).decode(errors="replace") for file in code)
-    given = [Path(word.rpartition("=")[2]).absolute() for word in words if _SETTINGS.search(word)]
+    def is_read(file: Path) -> bool:
+        own = "\n".join(line for line in lines if file.name in line)  # Hydra's have none.
+        is_input = not own or _READING.search(own) or _SETTINGS.search(file.stem)
+        return bool(is_input) and not (_WRITING.search(own) or _RESULTS.search(file.name))
+
+    def is_settings(name: str) -> bool:
+        is_json = name.endswith(".json") and _SETTINGS.search(name)
+        return bool(is_json) or name.endswith((".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin"))
+
+    lines, given = _lines_of(code), (word.rpartition("=")[2] for word in words)
+    quoted = re.findall(r"""["']([\w./-]{1,200}\.json)["']""", "\n".join(lines))
+    named = [*settings_named_in(code, Path.cwd(), [*words]), *filter(is_settings, quoted)]
     # Those that the command names take the place of the program's default.
-    named = [*settings_named_in(code, Path.cwd(), list(words)), *map(Path, _JSON.findall(texts))]
-    writing = "\n".join(filter(_WRITING.search, texts.splitlines()))
-    found = with_inherited(map(Path.absolute, given or named), Path.cwd())
-    return [each for each in found if each.name not in writing and not _RESULTS.search(each.name)]
+    found = (Path(each).absolute() for each in list(filter(is_settings, given)) or named)
+    return list(filter(is_read, with_inherited(found, Path.cwd())))
 
 
 def _scan_sweep(run: RunnerConfig) -> _Scan:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from ...storage import attrs
-from ...storage.optuna_private import FIXED_PARAMS
+from ...storage.optuna_private import FIXED_PARAMS, is_feasible
 from ...storage.overview import count_trials, rank
 from ...storage.rows import study_rows
 from ...storage.rows.trial_rows import insert_trial, read_study, read_trials
@@ -107,12 +108,10 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
     """Queue the earlier study's best settings. Returns notes for the user."""
     if study_rows.system_attrs.get(session, study_id).get(attrs.FROM) == name:
         return []
-    ranking = rank(session, find_earlier(session, name, own_name))
     own = read_study(session, study_id, curves=False)
     known = [trial.system_attrs.get(FIXED_PARAMS) for trial in own]
-    ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
     queued: list[dict[str, Any]] = []
-    for earlier in read_trials(session, ids, curves=False):
+    for earlier in _best_first(session, find_earlier(session, name, own_name)):
         if earlier.params not in queued and len(queued) < EARLIER_SETTINGS:
             queued.append(earlier.params)
             trial = waiting_trial(earlier.params, {attrs.FROM_TRIAL: earlier.number})
@@ -122,3 +121,23 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
         return [f"Study {name!r} has no complete trial, so none of its settings is queued."]
     study_rows.system_attrs.set(session, study_id, attrs.FROM, name)
     return [f"Starting from study {name!r}: its best {len(queued)} settings come first."]
+
+
+def _best_first(session: Session, study_id: int) -> list[FrozenTrial]:
+    """A pruner leaves few complete. So a pruned one counts by its best report, if that compares."""
+    ranking = rank(session, study_id)
+    ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
+    complete = read_trials(session, ids, curves=False)
+    noted = complete[0].user_attrs if complete else {}
+    if not complete or attrs.FOLDS in noted or complete[0].values != [noted.get(attrs.BEST)]:
+        return complete
+    scored = [(trial.values[0], trial) for trial in complete[1:]]
+    for trial in read_study(session, study_id, curves=False):
+        is_sound = (
+            is_feasible(trial) and trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.PRUNED
+        )
+        if trial.state is TrialState.PRUNED and is_sound and attrs.BEST in trial.user_attrs:
+            scored.append((trial.user_attrs[attrs.BEST], trial))
+    maximize = study_rows.directions_of(session, study_id) == [StudyDirection.MAXIMIZE]
+    scored.sort(key=lambda pair: pair[0], reverse=maximize)
+    return [complete[0], *(trial for _, trial in scored)]

@@ -96,7 +96,8 @@ class RunRecord:
     @classmethod
     def load(cls, options: RunnerConfig) -> RunRecord | None:
         with suppress(OSError, ValueError, TypeError, KeyError):
-            stored = json.loads(_file(options).read_bytes())
+            latest = max(filter(Path.exists, _files(options)), key=os.path.getmtime)
+            stored = json.loads(latest.read_bytes())
             if stored.pop("version") == VERSION:
                 return cls(**stored | {"calls": [RecordedCall(**c) for c in stored["calls"]]})
         return None
@@ -153,9 +154,10 @@ class RunRecord:
 
     def save(self, options: RunnerConfig) -> None:
         with suppress(OSError):  # Then the next command starts a new run.
-            _file(options).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with atomic_write(_file(options), sync=False) as file:
-                json.dump({"version": VERSION, **asdict(self)}, file)
+            for path in _files(options):
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with atomic_write(path, sync=False) as file:
+                    json.dump({"version": VERSION, **asdict(self)}, file)
 
 
 def _is_named_by_the_time(study: str, options: RunnerConfig) -> bool:
@@ -199,15 +201,17 @@ def locked(root: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _file(options: RunnerConfig) -> Path:
-    return options.root / ".runs" / f"{options.run_key or run_key(options)}.json"
+def _files(options: RunnerConfig) -> list[Path]:
+    keys = (options.run_key or run_key(options)).split()
+    return [options.root / ".runs" / f"{key}.json" for key in keys]
 
 
 def run_key(options: RunnerConfig) -> str:
-    """It stays the same when the project's folder is renamed."""
-    if (target := options.target).file.is_absolute():
-        target = replace(target, file=Path(os.path.relpath(target.file, options.root)))
-    return short_hash([str(target), options.arguments, options.study, bool(options.storage)])
+    """Two names: one lasts when ``--dir`` is moved alone, and one when the whole project is."""
+    target = options.target
+    nearby = replace(target, file=Path(os.path.relpath(target.file, options.root)))
+    rest = [options.arguments, options.study, bool(options.storage)]
+    return " ".join(short_hash([str(each), *rest]) for each in (target, nearby))
 
 
 def as_it_ran(

@@ -225,14 +225,12 @@ def what_changed(
 
 
 def changed_read_files(study_folder: Path) -> list[str]:
-    """Run from another folder than the last time, a trial may read that folder's instead."""
-    found, last = [], (stored_command(study_folder) or {}).get("cwd", "")
+    found = []
     for name, mark in _read_files(study_folder).items():
-        for path in {name, relocated(name, (last, ""), (str(Path.cwd()), ""))}:
-            with suppress(OSError):  # One that is missing may lie elsewhere on this host.
-                if (path == name or Path(path).is_file()) and _mark_now(Path(path)) != mark:
-                    found.append(os.path.relpath(path))
-    return found
+        with suppress(OSError):  # One that is missing may lie elsewhere on this host.
+            if _mark_now(Path(name).absolute()) != mark:
+                found.append(os.path.relpath(name))
+    return list(dict.fromkeys(found))
 
 
 def of_older_code(system_attrs: Mapping[str, Any], trials: Iterable[FrozenTrial]) -> str:
@@ -251,6 +249,8 @@ def note_read_files(
     Not what trials write. The set-up ran from when it ``began`` until it ``called`` ``optimize``.
     """
     with suppress(OSError):
+        relative = {path for path in read if not path.is_absolute()}
+        read = read - relative
         with_code = read & {Path.cwd(), *map(Path, sys.path)}
         folders = {path: path.stat().st_mtime for path in read - with_code if path.is_dir()}
         written = written | {folder for folder, at in folders.items() if at >= began}
@@ -258,9 +258,16 @@ def note_read_files(
         older += _patterns_like([p for p in older if p.parent in with_code and p.suffix != ".py"])
         older += [each for f in folders.keys() - written for each in _patterns_in(f, folders[f])]
         known = _read_files(study_folder) if older or written else {}
-        marks = {name: mark for name, mark in known.items() if _holder(Path(name)) not in written}
+        marks = {
+            name: mark
+            for name, mark in known.items()
+            if _holder(Path(name).absolute()) not in written
+        }
         older = older[: max(MAX_FILES - len(marks), 0)]
         marks |= {str(path): _mark_now(path) for path in older}
+        # By such a name, a runner in another folder would read that folder's file.
+        if relative and (stored_command(study_folder) or {}).get("cwd") == str(Path.cwd()):
+            marks |= {str(p): _mark_now(p.absolute()) for p in relative if p.absolute() in older}
         if marks != known:
             with atomic_write(study_folder / READ_FILES, sync=False) as file:
                 project = project_of(study_folder)
@@ -288,11 +295,11 @@ def _any_number(file: Path) -> Path:
 def _read_files(study_folder: Path) -> dict[str, str]:
     with suppress(OSError, ValueError):
         stored = json.loads((study_folder / READ_FILES).read_bytes())
-        files, now = (
-            stored["files"] if stored["version"] == VERSION else {},
-            project_of(study_folder),
-        )
-        return {relocated(name, stored.get("project"), now): mark for name, mark in files.items()}
+        marks, now = {}, project_of(study_folder)
+        for name, mark in stored["files"].items() if stored["version"] == VERSION else ():
+            moved = relocated(name, stored.get("project"), now)
+            marks[moved if _holder(Path(moved)).exists() else name] = mark
+        return marks
     return {}
 
 

@@ -48,11 +48,6 @@ class Noisy(TensorDataset):
         return torch.rand(3), Y[index]
 
 
-class OwnNoise(TensorDataset):
-    def __getitem__(self, index):
-        return torch.rand(3, generator=self.noise), Y[index]
-
-
 def own_noise_and_then_the_same_again():
     for options in {}, {"num_workers": 1, "generator": torch.Generator().manual_seed(0)}:
         model, seen = nn.Sequential(nn.Dropout(0.5), nn.Linear(3, 1)), []
@@ -60,11 +55,6 @@ def own_noise_and_then_the_same_again():
         fit(model, train=DataLoader(Noisy(X), 12, drop_last=True, **options))
         assert not any(map(torch.equal, *both(seen[0])))
         assert torch.equal(*both(torch.randperm(100)))
-    noisy, model, seen = OwnNoise(X), nn.Linear(3, 1), []
-    noisy.noise = torch.Generator().manual_seed(0)
-    model.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
-    fit(model, train=DataLoader(noisy, 12, drop_last=True))
-    assert not torch.equal(*both(seen[0])) and torch.equal(*both(noisy.noise.get_state()))
 
 
 class Split(DistributedSampler):

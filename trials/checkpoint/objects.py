@@ -31,6 +31,7 @@ _LARGEST_STATISTIC = 1 << 16
 # The names that torch's layers use. Another may make sense only with one that is not saved.
 _OF_MODULES = ("training", "track_running_stats", "momentum", "p")
 _MISSING = object()
+_KEYS = "yard:keys"  # Beside a trial's changed attributes: the names of them all.
 
 
 class Stateful(Protocol):
@@ -96,25 +97,50 @@ class UserAttrs:
     def end_set_up(self) -> None:
         self._at_start = self._as_json()
 
-    def state_dict(self) -> dict[str, str]:
-        return dict(self._as_json().items() - self._at_start.items())
+    def state_dict(self) -> dict[str, Any]:
+        """Each is a text of JSON, or a list that holds the value, if JSON would change that."""
+        now, values = self._as_json(), self._values()
+        changed = dict(now.items() - self._at_start.items())
+        inexact = (key for key, text in changed.items() if json.loads(text) != values[key])
+        return changed | {key: [_plain(values[key])] for key in inexact} | {_KEYS: list(values)}
 
-    def load_state_dict(self, state: Mapping[str, str]) -> None:
-        for key, text in state.items() if self._trial else ():
-            self._at_start.pop(key, None)
-            self._trial.set_user_attr(key, json.loads(text))
-
-    def _as_json(self) -> dict[str, str]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Code that adds to a later attribute runs again, and so must not find that attribute."""
         if self._trial is None:
-            return {}
+            return
+        for key, value in self._values().items():
+            if key not in state.get(_KEYS, [key]) and isinstance(value, list | dict | float):
+                del self._own()[key]
+        for key, saved in users_own(state).items():
+            self._at_start.pop(key, None)
+            value = json.loads(saved) if isinstance(saved, str) else _plain(saved[0])
+            # A list that a variable holds too has been restored, and must stay the same object.
+            if repr(self._own().get(key, _MISSING)) != repr(value):
+                self._trial.set_user_attr(key, value)
+
+    def _own(self) -> dict[str, Any]:
         from ...storage.optuna_private import latest  # It imports Optuna.
 
+        return latest(self._trial).user_attrs
+
+    def _values(self) -> dict[str, Any]:
+        return users_own(self._own()) if self._trial else {}
+
+    def _as_json(self) -> dict[str, str]:
         texts = {}
-        for key, value in users_own(latest(self._trial).user_attrs).items():
+        for key, value in self._values().items():
             with suppress(TypeError, ValueError):  # A model or its weights, say.
-                if json.loads(text := json.dumps(value, default=np.generic.item)) == value:
-                    texts[key] = text
+                texts[key] = json.dumps(value, default=np.generic.item)
         return texts
+
+
+def _plain(value: Any) -> Any:
+    """A copy of what JSON can hold, which keeps its tuples and the types of its keys."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return json.loads(json.dumps(value, default=np.generic.item))
 
 
 class UserObjects:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..introspection import is_users
 from ..object_state import members_of
-from ..syntax import called, calls_in, name_of, statements_from
+from ..syntax import called, calls_in, is_loop, name_of, statements_from
 from .frames import frames_of_trial, read
 
 _NO_SCORE = re.compile(r"param|state_dict|modules|size|flops|macs|latency")
@@ -69,25 +69,25 @@ def returned_best(frame: FrameType, loop_line: int) -> float:
 def _returned_bests(code: CodeType, loop_line: int) -> list[str]:
     """The returned expressions that may be such a score, with later variables written out."""
     loop, later = statements_from(code, loop_line)
-    kept, assigned = _kept_by(loop) if loop else set(), dict[object, ast.expr]()
+    if loop is None:
+        return []
+    changed, kept, assigned = _changed_by(loop), _kept_by(loop), dict[object, ast.expr]()
 
     class Expander(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.expr:
             return assigned.get(name.id, name)
 
     def may_be_best(value: ast.expr) -> bool:
-        text = ast.unparse(value)
-        is_kept = "best" in text.lower() or not kept.isdisjoint(map(name_of, ast.walk(value)))
-        is_reported = re.search(r"\brun\.best\b", text)  # Those weights are kept anyway.
-        return (
-            is_kept
-            and not is_reported
-            and "[-1]" not in text
-            and _ARITHMETIC.issuperset(calls_in(value))
-        )
+        """With a second changing part, such as a penalty for the time, any epoch may change it."""
+        names, text = list(map(name_of, ast.walk(value))), ast.unparse(value)
+        bests = kept | {name for name in names if "best" in str(name).lower()}
+        parts = [name for name in names if name in (changed | bests) - _changed_by(value)]
+        is_one = len(parts) == 1 and parts[0] in bests and _ARITHMETIC.issuperset(calls_in(value))
+        return is_one and not re.search(r"\brun\.best\b|\[-1]", text)  # Those are kept anyway.
 
     returned: list[ast.expr] = []
-    for statement in later:
+    in_loops = {node for each in later if is_loop(each) for node in ast.walk(each)}
+    for statement in (each for each in later if each not in in_loops):
         if isinstance(statement, ast.Assign | ast.Return) and statement.value:
             value = Expander().visit(copy.deepcopy(statement.value))
             names = (each for each in getattr(statement, "targets", ()) if type(each) is ast.Name)
@@ -100,17 +100,18 @@ def _kept_by(training: ast.stmt) -> set[object]:
     """What may hold an earlier epoch's score. What each epoch overwrites or adds up does not."""
     if type(training) is not ast.For:
         return _changed_by(training)
-    plain, statements = _changed_by(training.target), list(training.body)
+    kept = _changed_by(training) - _changed_by(training.target)
+    statements = list(training.body)
     for each in statements:  # It grows on the way.
         if isinstance(each, ast.With | ast.For):
             statements += each.body
         elif type(each) is ast.AugAssign and type(each.value) is not ast.List:
-            plain.add(getattr(each.target, "id", None))
+            kept.discard(getattr(each.target, "id", None))
         elif type(each) is ast.Assign and not _CHOOSING.search(ast.unparse(each)):
             targets = (part for t in each.targets for part in getattr(t, "elts", [t]))
-            used = set(map(name_of, ast.walk(each.value)))
-            plain |= {part.id for part in targets if type(part) is ast.Name} - used
-    return _changed_by(training) - plain
+            if kept.isdisjoint(set(map(name_of, ast.walk(each.value))) - _changed_by(each.value)):
+                kept -= {part.id for part in targets if type(part) is ast.Name}
+    return kept
 
 
 def _origin_of(value: ast.AST, origins: Mapping[object, _Origin], holders: set[object]) -> _Origin:

@@ -25,11 +25,8 @@ from torch.utils import data
 from ..batches import default_device, device_of, length_of
 from ..checkpoint import rng
 from ..context import Ranks, current_ranks
-from ..introspection import is_array, is_generator
-from ..object_state import generator_state, seed_generator, set_generator_state
 from ..result import Refusal
 from ..seeding import seed_globals, trial_seed
-from ..snapshot import Snapshot
 from .forward import StepOutput
 from .optimizer_step import Updater, beside, nonzero
 
@@ -193,33 +190,18 @@ def own_wrapper(model: torch.nn.Module) -> DistributedDataParallel | None:
 
 
 @contextmanager
-def own_noise(ranks: Ranks, loader: Any) -> Iterator[None]:
+def own_noise(ranks: Ranks) -> Iterator[None]:
     """Within it the ranks draw other dropout masks and augmentations, as parts of a batch would.
 
     Rank 0 draws what one process would. Afterwards all do, so that a later random split agrees.
     """
     were_alike = len(set(ranks.all_gather(torch.initial_seed()))) == 1
-    generators = _generators_of_samples(loader) if ranks.size > 1 else []
     if ranks.rank:
-        seed_globals(seed := trial_seed(int(torch.randint(2**31, ())), ranks.rank))
-        for index, generator in enumerate(generators):
-            seed_generator(generator, trial_seed(seed, index))
+        seed_globals(trial_seed(int(torch.randint(2**31, ())), ranks.rank))
     yield
     if were_alike and ranks.size > 1:
         state = ranks.share(rng.global_state)
         rng.set_global_state(state | {"cuda": state["cuda"][:1] * len(state["cuda"])})
-        states = ranks.share(lambda: list(map(generator_state, generators)))
-        for generator, its in zip(generators, states, strict=False):
-            set_generator_state(generator, its)
-
-
-def _generators_of_samples(loader: Any) -> list[Any]:
-    """Those of its dataset. One that also shuffles has to stay alike on all ranks."""
-    orderers = loader, getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-    shuffling = {id(part) for each in orderers for part in getattr(each, "__dict__", {}).values()}
-    parts = {name: getattr(loader, name, None) for name in ("dataset", "collate_fn")}
-    reached = (each.value for each in Snapshot(parts, skip=is_array, limit=2000).watched.values())
-    return [each for each in reached if is_generator(each) and id(each) not in shuffling]
 
 
 class ParallelUpdater(Updater):

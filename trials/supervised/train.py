@@ -183,7 +183,7 @@ def fit(
             del result  # The next step can then use its memory.
 
     has_modes = hasattr(optimizer, "eval")  # A schedule-free one swaps in its averaged weights.
-    with own_noise(ranks, given["train"]), run, closing(data):
+    with own_noise(ranks), run, closing(data):
         for epoch in run.epochs():
             if not model.training:  # An observer has left it in eval mode.
                 model.train()

@@ -6,7 +6,9 @@ import json
 import optuna
 import pytest
 import torch
+from objectives import HOLD
 from tuning import script
+from yard import wait_until
 
 import trialyard
 from trialyard.observers import Profiler
@@ -79,3 +81,60 @@ def test_a_fold_of_nan_never_wins_and_counts_toward_the_budget(yard):
         """,
     )
     assert yard("run", "tune.py").out == "0 2 PRUNED\n"
+
+
+def test_attributes_that_folds_and_loops_add_to_are_as_under_python_after_a_resume(yard):
+    source = """
+import optuna, sys, trialyard
+def add(trial, key, item):
+    trial.set_user_attr(key, [*trial.user_attrs.get(key, []), item])
+def objective(trial):
+    trial.set_user_attr("folds", [])
+    trial.set_user_attr("epochs", [])
+    trial.set_user_attr("shared", shared := [])
+    def train(fold):
+        with trialyard.observe(trial, epochs=2) as run:
+            for epoch in run.epochs():
+                if (fold, epoch) in ((1, 1), (4, 1)): hold(f"fold-{fold}")
+                add(trial, "epochs", (fold, {epoch: 0}))
+                shared.append(epoch)
+                run.report(1)
+        add(trial, "folds" if fold < 2 else "later", fold)
+        return 1
+    trialyard.cross_validate(trial, train, folds=2)
+    for fold in (2, 3, 4):
+        train(fold)
+    return 1
+(study := optuna.create_study()).optimize(objective, n_trials=1)
+noted = study.trials[0].user_attrs
+print(noted["folds"], noted["later"], len(noted["epochs"]), len(noted["shared"]))
+"""
+    yard.write("tune.py", HOLD + source)
+    for point in ("fold-1", "fold-4"):
+        yard.hold(point)
+        run = yard.start("run", "tune.py")
+        yard.held(point)
+        run.terminate()
+        wait_until(lambda run=run: "Stopping" in run.err)
+        yard.release(point)
+        run.wait()
+    assert yard("run", "tune.py").out == "[0, 1] [2, 3, 4] 10 10\n"
+
+
+def test_a_later_study_and_confirm_take_a_pruned_trial_that_was_better(yard):
+    source = """
+        import optuna, trialyard
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 1)
+            with trialyard.observe(trial, epochs=1) as run:
+                for _ in run.epochs():
+                    run.report(trial.number + 1.0)
+            if trial.number == 1: raise optuna.TrialPruned
+            return run.best
+    """
+    yard.write("tune.py", source)
+    yard("run", "tune.py", "--direction=minimize", "--trials=4", "--pruner=none")
+    confirmed = yard.json("confirm", "--seeds=2")
+    assert sorted(each["number"] for each in confirmed) == [0, 1, 2]
+    yard("run", "tune.py", "--direction=minimize", "--trials=3", "--study=long", "--from=tune")
+    assert [trial.user_attrs["yard:from_trial"] for trial in yard.trials("long")] == [0, 1, 2]

@@ -109,6 +109,25 @@ def test_a_cached_method_draws_one_split_for_each_object(yard, has_thread):
         assert (run.out, "one at a time" in run.err) == ("2\n", False)
 
 
+def test_other_objects_and_classes_draw_other_splits(yard):
+    script = """
+        import dataclasses, functools, optuna, random
+        Train, Val = (dataclasses.make_dataclass(name, [], frozen=True) for name in "TV")
+        class Data:
+            @functools.cache
+            def split(self, part):
+                return random.random()
+        found = set()
+        for repeat in range(2):
+            data, study = Data(), optuna.create_study()
+            study.optimize(lambda trial: data.split(Train()) - data.split(Val()), n_trials=2)
+            found |= {trial.value for trial in study.trials}
+        print(len(found - {0}))
+    """
+    yard.write("tune.py", script)
+    assert yard("run", "tune.py", "--workers", 2).out == "2\n"
+
+
 def test_fresh_processes_get_a_cached_function_and_draw_one_split(yard):
     script = """
         import functools, optuna, os, random, threading

@@ -75,6 +75,23 @@ def equal_at_the_best_epoch(model, run):
     return best_test
 
 
+def with_a_penalty(model, run):
+    best = 0.0
+    for epoch in run.epochs():
+        train(model, run, epoch)
+        best = max(best, REPORTED[epoch])
+    return best - 0.001 * epoch
+
+
+def by_sorting(model, run):
+    history = []
+    for epoch in run.epochs():
+        train(model, run, epoch)
+        history.append(REPORTED[epoch])
+        top = sorted(history)[-1]
+    return top - 0.01 * score(model)
+
+
 def the_last(model, run):
     for epoch in run.epochs():
         with torch.no_grad():
@@ -99,6 +116,7 @@ def weight_after(loop, folder, stop_at_check=None, **options):
     ("loop", "epoch"),
     [
         *((loop, 3) for loop in (by_max, by_condition, by_history, by_rows)),
+        *((with_a_penalty, 2), (by_sorting, 2)),
         *((every_fourth_epoch, 4), (equal_at_the_best_epoch, 2), (the_last, 6)),
     ],
 )
@@ -120,6 +138,20 @@ def test_a_score_of_each_epoch_has_no_further_weights_written(tmp_path, monkeypa
     monkeypatch.setattr(Checkpoint, "write_weights", spy)
     weight_after(the_last, tmp_path, checkpoint_every="1h")
     assert written == [1, 2, 6]
+
+
+def test_a_later_loop_does_not_earn_the_best_that_it_has_found(tmp_path):
+    def objective(trial):
+        model, best = torch.nn.Linear(1, 1), 0.0
+        for epochs in (4, 2):
+            with observe(trial, epochs=epochs, checkpoint={"model": model}) as run:
+                for epoch in run.epochs():
+                    best = max(best, train(model, run, epoch))
+        return best
+
+    with attempt(tmp_path) as context:
+        run_trial(objective, trial := optuna.create_study(direction="maximize").ask(), context)
+    assert torch.load(tmp_path / trial.user_attrs["yard:checkpoint"])["model"]["weight"].item() == 3
 
 
 def test_a_final_score_less_a_cost_of_the_loop_keeps_the_present_weights(tmp_path):
