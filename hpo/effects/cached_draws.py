@@ -181,7 +181,7 @@ def _first_of(files: list[Path], own: tuple[Any, ...]) -> tuple[Any, ...]:
     first = None
     for file in files:
         with suppress(Exception):  # The checksums then show whether the workers agree.
-            if not file.exists():
+            if not read_own_pickle(file):  # Another may be in the middle of writing it.
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with file.open("ab", buffering=0) as opened:
                     opened.write(pickle.dumps((VERSION, first or own)))
