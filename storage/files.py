@@ -4,6 +4,7 @@ Some of those have no ``chmod``, no hard links and no renaming of folders, and f
 """
 
 import errno
+import hmac
 import os
 import pickle
 import shutil
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 T = TypeVar("T")
+
+SIGNATURE_BYTES = 32
 
 DRAFT_SUFFIX = ".draft"
 PAUSES_SECONDS = (0.05, 0.25, 1.0, 3.0)
@@ -78,6 +81,19 @@ def read_own_pickle(file: Path) -> Any:
         if file.stat().st_uid == os.getuid():
             return pickle.loads(file.read_bytes())
     return None
+
+
+def signed(data: bytes, secret: bytes) -> bytes:
+    """Loading a pickle can run code, so only those that the study has signed are loaded."""
+    return hmac.digest(secret, data, "sha256") + data
+
+
+def verified(stored: bytes, secret: bytes) -> bytes:
+    """The data of what ``signed`` has given. Raises ``ValueError`` for anything else."""
+    signature, data = stored[:SIGNATURE_BYTES], stored[SIGNATURE_BYTES:]
+    if not hmac.compare_digest(signature, hmac.digest(secret, data, "sha256")):
+        raise ValueError("it is damaged, or is another study's")
+    return data
 
 
 def project_of(folder: Path) -> tuple[str, str]:

@@ -240,25 +240,25 @@ class TrialContext:
         bests = [(each, each.run.stopping.best or 0.0) for each in reversed(among)]
         for is_same in (operator.eq, _is_rounded):
             for each, best in bests:
-                if any(starmap(is_same, product(values, _forms_of(best)))):
+                if any(starmap(is_same, product(values, forms_of(best)))):
                     return each
         for each, _ in bests:
             for results, take in reversed(each.evaluated):
                 if any(starmap(_is_rounded, product(values, results))) and take():
                     return each
-            epoch, record = each.run.returned_best or (0, math.nan)
-            is_record = any(starmap(_is_rounded, product(values, _forms_of(record))))
-            if is_record and (self.ranks.rank or each.take(epoch)):
-                return each
             last = each.run.metrics
-            reported = _forms_of(last.get(each.run.monitor, math.nan))
+            reported = forms_of(last.get(each.run.monitor, math.nan))
             is_last = any(starmap(_is_rounded, product(values, reported)))
             others = (v for name, v in last.items() if not re.match(r"train|loss$|lr", name))
             # Beside another objective, a whole number is more likely the model's size.
             scores = [value for value in values if value % 1 or len(values) == 1]
-            logged = (form for v in (*others, *each.last_numbers) for form in _forms_of(v))
+            logged = (form for v in (*others, *each.last_numbers) for form in forms_of(v))
             is_last |= any(starmap(_is_close, product(scores, logged)))
             if is_last and (self.ranks.rank or each.take(each.run.done)):
+                return each
+            epoch, record = each.run.returned_best or (0, math.nan)
+            is_record = any(starmap(_is_rounded, product(values, forms_of(record))))
+            if epoch and is_record and (self.ranks.rank or each.take(epoch)):
                 return each
         return among[-1] if among and self.take_present and self.take_present() else None
 
@@ -297,7 +297,7 @@ def _user_attrs(trial: Any) -> Mapping[str, Any]:
     return getattr(optuna_private.latest(trial) if is_live else trial, "user_attrs", {})
 
 
-def _forms_of(score: float) -> list[float]:
+def forms_of(score: float) -> list[float]:
     """What an objective may make of it: its negative, an error, a percentage, an RMSE."""
     root, perplexity = math.sqrt(abs(score)), math.exp(min(score, 700))
     return [score, -score, 1 - score, 100 * score, 100 - score, 100 * (1 - score), root, perplexity]

@@ -5,7 +5,6 @@ The rule that prunes lies here, and not in a pruner, so that it serves any Optun
 
 from __future__ import annotations
 
-import hmac
 import logging
 import math
 import os
@@ -25,7 +24,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ..observers import tensorboard
 from ..storage import attrs
-from ..storage.files import atomic_write
+from ..storage.files import atomic_write, signed, verified
 from ..storage.optuna_private import is_feasible, latest
 from ..storage.snapshots import LiveProgress
 from ..storage.trial_folders import MANIFEST, PREFIX
@@ -190,7 +189,7 @@ class _CrossValidation:
         self._first_run, self._began = len(context.runs), time.monotonic()
         self._file = info.attempt_folder / f"{PREFIX}folds{MANIFEST}" if info else None
         self._variables = Variables(is_main=True)
-        self._user_attrs = UserAttrs(self._trial and context.stock(self._trial))
+        self._user_attrs = UserAttrs(self._trial and context.stock(self._trial), context)
         self._user_attrs.end_set_up()
         if info:
             self._variables.watch({"train_fold": train_fold})
@@ -282,14 +281,9 @@ class _CrossValidation:
         elif self._context.ranks.rank == 0:
             if not file.parent.is_dir():
                 raise Interrupted("A later attempt has taken this trial over.")
-            data = pickle.dumps(vars(self._done))
+            assert self._context.info
             with atomic_write(file, "wb") as stream:
-                stream.writelines([self._signature(data), data])
-
-    def _signature(self, data: bytes) -> bytes:
-        """Loading a pickle can run code, so only the study's own are loaded."""
-        assert self._context.info
-        return hmac.digest(self._context.info.secret, data, "sha256")
+                stream.write(signed(pickle.dumps(vars(self._done)), self._context.info.secret))
 
     def _resume(self) -> None:
         context, file = self._context, self._file
@@ -298,9 +292,7 @@ class _CrossValidation:
             return
         failure = None
         try:
-            if not hmac.compare_digest(data[:32], self._signature(data[32:])):
-                raise ValueError("the file is damaged, or is another study's")
-            done = _Finished(**pickle.loads(data[32:]))
+            done = _Finished(**pickle.loads(verified(data, context.info.secret)))
             fits = (done.version, done.count) == (FORMAT_VERSION, self._done.count)
             if not (fits and self._done.params.items() <= done.params.items()):
                 return

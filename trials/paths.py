@@ -5,9 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import shutil
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,8 +17,6 @@ from ..storage.files import remove, retried
 from .context import Interrupted, TrialInfo, context_of
 
 STANDALONE_ROOT = "runs"
-_AGAIN = "-again"
-_CHECKPOINTS = shutil.ignore_patterns("attempt-*", f"{trial_folders.SET_ASIDE}*")
 
 _logger = logging.getLogger("trialyard")
 
@@ -65,32 +61,19 @@ def trial_dir(trial: Any) -> Path:
     of their runs a new one, so they never overwrite the study's files. Outside trialyard's runner
     it lies under ``runs``. Given a trial that has ended, such as ``study.best_trial``, it is the
     folder that this trial had; ``load_best().dir`` finds that from another program too.
-    ``objective(study.best_trial)`` gets a copy, so that it does not overwrite the winner's files.
     """
     context, noted = context_of(trial), getattr(trial, "user_attrs", {})
     has_ended = hasattr(trial, "state")  # Only a FrozenTrial has one.
     root = context.info.root if context.info else Path(STANDALONE_ROOT).absolute()
     if context.info and not has_ended:
         folder = context.info.folder
-    elif attrs.OWN_DIR in noted and (found := _found_again(Path(noted[attrs.OWN_DIR]))):
+    elif (own := noted.get(attrs.OWN_DIR)) and (found := _found_again(Path(own))):
         folder = found
     else:
         folder = root / (noted.get(attrs.DIR) or _new_folder(trial))
     folder.mkdir(parents=True, exist_ok=True)
-    if has_ended and not folder.name.endswith(_AGAIN) and _is_in_objective():
-        copy = root / f"{_new_folder(trial)}{_AGAIN}"
-        folder = shutil.copytree(folder, copy, symlinks=True, ignore=_CHECKPOINTS)
     context.set_attrs(trial, {attrs.OWN_DIR: str(folder)})
     return folder
-
-
-def _is_in_objective() -> bool:
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    functions = (code for code in codes if code.co_argcount)
-    return any(
-        "objective" in code.co_name or any(name.startswith("suggest_") for name in code.co_names)
-        for code in functions
-    )
 
 
 def _found_again(folder: Path) -> Path | None:

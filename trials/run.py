@@ -17,7 +17,7 @@ from .batches import default_device, length_of
 from .checkpoint import frames
 from .checkpoint.objects import UserObjects, learning_rates
 from .checkpoint.returned_score import returned_best
-from .context import Decision, Interrupted, is_interrupted_soon
+from .context import Decision, Interrupted, forms_of, is_interrupted_soon
 from .metrics import to_scalar
 from .place_in_data import StepResume
 from .result import is_pruning
@@ -269,7 +269,8 @@ class Run:
         value, state = returned_best(self._loop_frame, self._loop[1]), self._tracker.state
         is_new = not state.returned_best or state.returned_best[1] != value
         is_best = self._current("epochs").value == self.best != state.stopping.best
-        if math.isfinite(value) and (is_new or (is_best and value in self._tracker.last_numbers)):
+        is_equalled = is_best and any(value in forms_of(n) for n in self._tracker.last_numbers)
+        if math.isfinite(value) and (is_new or is_equalled):
             state.returned_best = state.done + 1, value
 
     def _saving_if_cut_off(self, batches: Iterable[T]) -> Iterator[T]:

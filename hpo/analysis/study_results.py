@@ -273,15 +273,14 @@ class StudyResults:
     def best_settings(self, top: int) -> list[tuple[FrozenTrial, float]]:
         """With their scores, best first. Of trials with the same parameters, only the best counts.
 
-        A pruner may leave very few trials complete. So after the winner, pruned ones count too.
+        A pruner may leave very few trials complete. The best pruned ones then fill the places.
         """
         pruned = (trial for trial in self.trials if trial.state is TrialState.PRUNED)
         sound = (trial for trial in pruned if is_feasible(trial) and not self.failure_kind(trial))
         scored = [(trial, score) for trial in sound if (score := self.score(trial)) is not None]
-        complete = [(trial, trial.values[0]) for trial in self.ranked]
-        scored = sorted(complete[1:] + scored, key=lambda pair: self.signs[0] * pair[1])
+        scored.sort(key=lambda pair: self.signs[0] * pair[1])
         chosen: list[tuple[FrozenTrial, float]] = []
-        for trial, score in complete[:1] + scored:
+        for trial, score in [*((trial, trial.values[0]) for trial in self.ranked), *scored]:
             if len(chosen) < top and all(trial.params != other.params for other, _ in chosen):
                 chosen.append((trial, score))
         return chosen

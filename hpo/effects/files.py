@@ -122,8 +122,8 @@ class FileWatcher:
         """For each folder, the trial that has last made it."""
         self._appenders: dict[Path, set[int | None]] = defaultdict(set)
         """For each log, the first few trials that have added to it."""
-        self._first_reads: set[str] = set()
         self._names_read: set[str] = set()  # Of those in `_read`, as the trial has given them.
+        self._first_reads: set[str] = set()
         """Of all its trials, whatever their names, as those of a data set's files."""
         self._listed: set[Path] = set()
         """The first folders that its trials have listed, nearby or where the code points."""

@@ -118,7 +118,7 @@ def queue_runs(
         f"{counted(seeds, 'seed')}, {counted(counts.running + counts.waiting, 'run')} to train.",
     ]
     if pruned := ", ".join(str(t.number) for t in best if t.state is TrialState.PRUNED):
-        notes.append(f"Few trials are complete, so the best pruned ones take part: {pruned}.")
+        notes.append(f"Too few trials are complete, so the best pruned ones take part: {pruned}.")
     if changes:
         notes.append(
             f"Changed since the study ran: {', '.join(changes)}. These runs compare the settings "

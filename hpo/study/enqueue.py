@@ -124,20 +124,18 @@ def start_from(session: Session, study_id: int, own_name: str, name: str) -> lis
 
 
 def _best_first(session: Session, study_id: int) -> list[FrozenTrial]:
-    """A pruner leaves few complete. So a pruned one counts by its best report, if that compares."""
+    """A pruner leaves few complete. So a pruned one counts by its last report, if that compares."""
     ranking = rank(session, study_id)
     ids = [*ranking.best, *ranking.others][: 10 * EARLIER_SETTINGS]
     complete = read_trials(session, ids, curves=False)
     noted = complete[0].user_attrs if complete else {}
     if not complete or attrs.FOLDS in noted or complete[0].values != [noted.get(attrs.BEST)]:
         return complete
-    scored = [(trial.values[0], trial) for trial in complete[1:]]
-    for trial in read_study(session, study_id, curves=False):
-        is_sound = (
-            is_feasible(trial) and trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.PRUNED
-        )
-        if trial.state is TrialState.PRUNED and is_sound and attrs.BEST in trial.user_attrs:
-            scored.append((trial.user_attrs[attrs.BEST], trial))
+    pruned = [
+        trial
+        for trial in read_study(session, study_id, curves=False)
+        if trial.state is TrialState.PRUNED and trial.values and is_feasible(trial)
+        if trial.user_attrs.get(attrs.OUTCOME) == attrs.Outcome.PRUNED
+    ]
     maximize = study_rows.directions_of(session, study_id) == [StudyDirection.MAXIMIZE]
-    scored.sort(key=lambda pair: pair[0], reverse=maximize)
-    return [complete[0], *(trial for _, trial in scored)]
+    return [complete[0], *sorted(complete[1:] + pruned, key=lambda t: t.values, reverse=maximize)]

@@ -119,7 +119,7 @@ class CheckpointManager:
         self._content, self._state, self._paths, self._trial = content, state, paths, trial
         # These keys are part of the format.
         self._parts: dict[str, Stateful] = {"tally": state, "loaders": self.loaders, **parts}
-        self._user_attrs = UserAttrs(trial if context.info and not context.ranks.rank else None)
+        self._user_attrs = UserAttrs(trial, context)
         self._parts["user_attrs"] = self._user_attrs
         self._context, self._ranks = context, context.ranks
         self._every, self._resumes_steps = every, resumes_steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
@@ -14,9 +15,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...storage.attrs import users_own
-from ...storage.files import retried
+from ...storage.files import retried, signed, verified
 from ..batches import devices_in, has_gpu, on_devices
-from ..context import current_ranks
+from ..context import TrialContext, current_ranks
 from ..introspection import is_a, is_generator, is_optimizer, is_stateful, is_tensor, module_of
 from ..result import corrupts_cuda_context, is_out_of_memory
 from .best_weights import TrainableOnly, Validations
@@ -90,19 +91,25 @@ class ModuleFlags:
 class UserAttrs:
     """The trial's user attributes that the loop has set. The set-up may set them again."""
 
-    def __init__(self, trial: Any) -> None:
-        self._trial: Any = trial if getattr(trial, "study", None) is not None else None
+    def __init__(self, trial: Any, context: TrialContext) -> None:
+        is_saved = context.info and not context.ranks.rank
+        self._trial: Any = trial if is_saved and getattr(trial, "study", None) is not None else None
+        self._secret = context.info.secret if context.info else b""
         self._at_start: dict[str, str] = {}
 
     def end_set_up(self) -> None:
         self._at_start = self._as_json()
 
     def state_dict(self) -> dict[str, Any]:
-        """Each is a text of JSON, or a list that holds the value, if JSON would change that."""
-        now, values = self._as_json(), self._values()
-        changed = dict(now.items() - self._at_start.items())
-        inexact = (key for key, text in changed.items() if json.loads(text) != values[key])
-        return changed | {key: [_plain(values[key])] for key in inexact} | {_KEYS: list(values)}
+        """Each is a text of JSON, or a signed pickle if JSON would change it, as a tuple."""
+        values = self._values()
+        state: dict[str, Any] = dict(self._as_json().items() - self._at_start.items())
+        for key, text in state.items():
+            if repr(json.loads(text)) != repr(values[key]):
+                with suppress(Exception):
+                    data = signed(pickle.dumps(values[key]), self._secret)
+                    state[key] = np.frombuffer(data, np.uint8)
+        return state | {_KEYS: list(values)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Code that adds to a later attribute runs again, and so must not find that attribute."""
@@ -113,10 +120,13 @@ class UserAttrs:
                 del self._own()[key]
         for key, saved in users_own(state).items():
             self._at_start.pop(key, None)
-            value = json.loads(saved) if isinstance(saved, str) else _plain(saved[0])
-            # A list that a variable holds too has been restored, and must stay the same object.
-            if repr(self._own().get(key, _MISSING)) != repr(value):
-                self._trial.set_user_attr(key, value)
+            with suppress(ValueError, AttributeError, ImportError):  # Its class may be gone.
+                is_text = isinstance(saved, str)
+                data = saved if is_text else verified(saved.tobytes(), self._secret)
+                value = json.loads(data) if is_text else pickle.loads(data)
+                # A list that a variable holds too has been restored, and must stay that object.
+                if repr(self._own().get(key, _MISSING)) != repr(value):
+                    self._trial.set_user_attr(key, value)
 
     def _own(self) -> dict[str, Any]:
         from ...storage.optuna_private import latest  # It imports Optuna.
@@ -132,15 +142,6 @@ class UserAttrs:
             with suppress(TypeError, ValueError):  # A model or its weights, say.
                 texts[key] = json.dumps(value, default=np.generic.item)
         return texts
-
-
-def _plain(value: Any) -> Any:
-    """A copy of what JSON can hold, which keeps its tuples and the types of its keys."""
-    if isinstance(value, dict):
-        return {_plain(key): _plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    return json.loads(json.dumps(value, default=np.generic.item))
 
 
 class UserObjects:

@@ -10,7 +10,6 @@ The changes are pickled, and so they are signed with the study's key.
 
 from __future__ import annotations
 
-import hmac
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from ...storage.files import SIGNATURE_BYTES, signed, verified
 from ..context import current_context
 from ..introspection import is_a, is_users
 from ..properties import environment_in, library_globals, torch_settings
@@ -32,7 +32,6 @@ from .store import CheckpointMismatch
 Place = tuple[FrameType, int]
 """A frame, and the offset in its code at which it waits."""
 
-_SIGNATURE_BYTES = 32
 _FRACTIONS = (float, np.floating)
 _PARTS_OF_TRAINING = (
     ("torch.utils.data", "DataLoader", "Dataset", "Sampler"),
@@ -153,14 +152,14 @@ class Variables:
             return None
         with self._in_frames(self._places_now(must_be_whole=True)):
             data = self.snapshot.capture()
-        return np.frombuffer(self._signature(data) + data, np.uint8)
+        return np.frombuffer(signed(data, self._secret), np.uint8)
 
     def put_back(self, captured: Any) -> Callable[[], None]:
         """Returns a function that undoes it."""
         if captured is None or self.snapshot is None:
             return lambda: None
         with self._in_frames(self._places_now()):
-            undo_objects = self.snapshot.put_back(captured[_SIGNATURE_BYTES:].tobytes())
+            undo_objects = self.snapshot.put_back(captured[SIGNATURE_BYTES:].tobytes())
 
         def undo() -> None:
             with self._in_frames([]):
@@ -172,10 +171,11 @@ class Variables:
         """Take a checkpoint's state. It changes nothing, and may raise ``CheckpointMismatch``."""
         self._saved = None
         for captured in (state["now"], state["start"]) if state else ():
-            signed = b"" if captured is None else captured.tobytes()
-            signature, data = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
-            if signed and not hmac.compare_digest(signature, self._signature(data)):
-                raise CheckpointMismatch("its variables were not saved by this study")
+            try:
+                if captured is not None and len(captured):
+                    verified(captured.tobytes(), self._secret)
+            except ValueError:
+                raise CheckpointMismatch("its variables were not saved by this study") from None
         is_follower = self._context and self._context.ranks.rank
         if state and state["set_up"] and self.snapshot and not is_follower:
             self.snapshot.check_set_up(state["set_up"])
@@ -195,7 +195,7 @@ class Variables:
         if self._saved and self._saved["now"] is not None and self.snapshot:
             with self._in_frames(inner := self._places_now()):
                 put = self.snapshot.put_back_within_call if inner else self.snapshot.put_back
-                put(self._saved["now"][_SIGNATURE_BYTES:].tobytes())
+                put(self._saved["now"][SIGNATURE_BYTES:].tobytes())
         self.load_files_and_clocks()
 
     def load_files_and_clocks(self) -> None:
@@ -211,9 +211,6 @@ class Variables:
                 self.snapshot.close()
         self.snapshot = self._files = self._clocks = None
         self._loop, self.observers = [], {}
-
-    def _signature(self, data: bytes) -> bytes:
-        return hmac.digest(self._secret, data, "sha256")
 
     def _places_now(self, *, must_be_whole: bool = False) -> list[Place]:
         """Where the loop's frames stand now, and those of the user's functions that they call.

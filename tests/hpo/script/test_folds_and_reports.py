@@ -85,7 +85,7 @@ def test_a_fold_of_nan_never_wins_and_counts_toward_the_budget(yard):
 
 def test_attributes_that_folds_and_loops_add_to_are_as_under_python_after_a_resume(yard):
     source = """
-import optuna, sys, trialyard
+import collections, optuna, trialyard
 def add(trial, key, item):
     trial.set_user_attr(key, [*trial.user_attrs.get(key, []), item])
 def objective(trial):
@@ -98,6 +98,9 @@ def objective(trial):
                 if (fold, epoch) in ((1, 1), (4, 1)): hold(f"fold-{fold}")
                 add(trial, "epochs", (fold, {epoch: 0}))
                 shared.append(epoch)
+                counts = trial.user_attrs.get("counts", collections.Counter())
+                counts[fold] += 1
+                trial.set_user_attr("counts", counts)
                 run.report(1)
         add(trial, "folds" if fold < 2 else "later", fold)
         return 1
@@ -108,6 +111,7 @@ def objective(trial):
 (study := optuna.create_study()).optimize(objective, n_trials=1)
 noted = study.trials[0].user_attrs
 print(noted["folds"], noted["later"], len(noted["epochs"]), len(noted["shared"]))
+assert noted["counts"] == dict.fromkeys(range(5), 2)
 """
     yard.write("tune.py", HOLD + source)
     for point in ("fold-1", "fold-4"):
@@ -121,7 +125,7 @@ print(noted["folds"], noted["later"], len(noted["epochs"]), len(noted["shared"])
     assert yard("run", "tune.py").out == "[0, 1] [2, 3, 4] 10 10\n"
 
 
-def test_a_later_study_and_confirm_take_a_pruned_trial_that_was_better(yard):
+def test_a_later_study_takes_a_pruned_trial_that_was_better(yard):
     source = """
         import optuna, trialyard
         def objective(trial):
@@ -134,7 +138,5 @@ def test_a_later_study_and_confirm_take_a_pruned_trial_that_was_better(yard):
     """
     yard.write("tune.py", source)
     yard("run", "tune.py", "--direction=minimize", "--trials=4", "--pruner=none")
-    confirmed = yard.json("confirm", "--seeds=2")
-    assert sorted(each["number"] for each in confirmed) == [0, 1, 2]
     yard("run", "tune.py", "--direction=minimize", "--trials=3", "--study=long", "--from=tune")
     assert [trial.user_attrs["yard:from_trial"] for trial in yard.trials("long")] == [0, 1, 2]

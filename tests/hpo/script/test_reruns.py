@@ -697,18 +697,13 @@ def test_a_study_with_a_date_in_its_name_keeps_its_files(yard):
     assert (yard.dir / "rows").read_text() == "row\n"
 
 
-def test_training_the_winner_again_leaves_its_files(yard):
+def test_a_study_in_memory_finds_its_winners_folder_under_any_dir(yard):
     script = """
         import optuna, trialyard
-        def train(trial):
-            trial.suggest_float("x", 0, 1)
-            for name in "ab":
-                (trialyard.trial_dir(trial) / name).write_text(type(trial).__name__[:6])
-            return 1
-        (study := optuna.create_study()).optimize(train, n_trials=1)
-        train(again := study.best_trial)
-        for trial in (study.best_trial, again):
-            print({(trialyard.trial_dir(trial) / name).read_text() == "Frozen" for name in "ab"})
+        def objective(trial):
+            return (trialyard.trial_dir(trial) / "model").write_text("weights")
+        (study := optuna.create_study()).optimize(objective, n_trials=1)
+        print((trialyard.trial_dir(study.best_trial) / "model").read_text())
     """
     yard.write("tune.py", script)
-    assert yard("run", "tune.py").out == "{False}\n{True}\n"
+    assert yard("run", "tune.py", "--dir", "elsewhere").out == "weights\n"

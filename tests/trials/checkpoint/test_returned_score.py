@@ -69,10 +69,10 @@ def every_fourth_epoch(model, run):
 def equal_at_the_best_epoch(model, run):
     best = 0.0
     for epoch in run.epochs():
-        test = train(model, run, epoch) * 0 + 0.123
+        test = 0 * train(model, run, epoch) + (0.123 if epoch < 3 else 0.234)
         if REPORTED[epoch] > best:
             best, best_test = REPORTED[epoch], test
-    return best_test
+    return 1 - best_test
 
 
 def with_a_penalty(model, run):
