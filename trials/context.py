@@ -163,6 +163,8 @@ class TrialContext:
         """A resume sets it back, by the age of the oldest clock reading that it restores."""
         self.why_start_again: str | None = None
         """What the runner knows against resuming from the trial's checkpoint."""
+        self.drawn: dict[str, None] = {}
+        """The parameters that this attempt has drawn, or had by the checkpoint that it resumed."""
         self.runs: list[RunState] = []
         """One for each call of ``observe`` or its kin in this attempt."""
         self.folders: list[Path] = []

@@ -172,6 +172,7 @@ class _Finished:
     """The state of ``UserAttrs``."""
     constraints: dict[str, float] = field(default_factory=dict)
     """The database may not have had the last fold's yet."""
+    drawn: dict[str, None] = field(default_factory=dict)
     earned_by: dict[int, int] = field(default_factory=dict)
     """For each fold where that is known: which of its calls has earned its value."""
     version: int = FORMAT_VERSION
@@ -229,7 +230,7 @@ class _CrossValidation:
             (own,) = (each for each in running if each.number == trial.number)
             done.curve = dict(own.intermediate_values or objectives.reports_of(own))
         if trial and self._file:
-            done.user_attrs = self._user_attrs.state_dict()
+            done.user_attrs, done.drawn = self._user_attrs.state_dict(), context.drawn
             done.constraints = dict(getattr(latest(trial), "constraints", {}))
         self._save()
         self._report(fold + 1)
@@ -310,6 +311,7 @@ class _CrossValidation:
             context.files.finish(has_resumed=True)
         self._variables.load_files_and_clocks()
         self._done = done
+        context.drawn |= done.drawn
         self._user_attrs.load_state_dict(done.user_attrs)
         for key, value in done.constraints.items() if self._trial else ():
             context.stock(self._trial).set_constraint(key, value)

@@ -94,6 +94,8 @@ class WorkerContext(TrialContext):
         if ruling.decision is Decision.PAUSE and self._worker.may_be_dependent():
             self._may_pause = False
             return super().judge(result)
+        if ruling.decision is Decision.PAUSE and self._worker.needs_first_result():
+            return Decision.CONTINUE
         if ruling.decision is Decision.PRUNE:
             self._buffer.add(as_changes({attrs.REASON: ruling.reason}))
         self.pause_reason = ruling.reason

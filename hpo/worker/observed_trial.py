@@ -85,6 +85,18 @@ class WorkerTrial(ObservedTrial):
         trial.__dict__ = self.__dict__
         return trial
 
+    @property
+    def params(self) -> dict[str, Any]:
+        return self._so_far(super().params)
+
+    @property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        return self._so_far(super().distributions)
+
+    def _so_far(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A set-up that runs again does not see what an earlier attempt has drawn later on."""
+        return {name: stored[name] for name in self._context.drawn if name in stored}
+
     def draw(self, name: str, distribution: BaseDistribution) -> Any:
         self._context.check()
         is_new = name not in latest(self).params
@@ -93,6 +105,7 @@ class WorkerTrial(ObservedTrial):
         except (ValueError, TypeError):
             self._context.refuse_changed_space(name, distribution)
             raise
+        self._context.drawn[name] = None
         if is_new:
             self._context.on_suggest(name, value)
         self._context.check()

@@ -389,3 +389,27 @@ def test_a_study_of_counted_trials_resumes_some_and_their_set_ups_say_so(yard):
     yard(*RUN, "--trials", 24)
     again = {number for (number,), count in Counter(yard.ledger("starts")).items() if count > 1}
     assert again and again >= {trial.number for trial in resumed(yard)}
+
+
+def test_a_pause_does_not_show_in_parameters_the_best_value_or_a_finally(yard):
+    script = """
+        import optuna, trialyard
+        ended = []
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 1)
+            assert list(trial.params) == list(trial.distributions) == ["x"]
+            assert trial.number == 0 or trial.study.best_value > 0
+            try:
+                with trialyard.observe(trial, epochs=10) as run:
+                    for epoch in run.epochs():
+                        if epoch == 1: trial.suggest_int("late", 1, 2)
+                        run.report(x + trial.params["late"] / 100 + 1 / epoch)
+            finally:
+                ended.append(trial.number)
+            return run.best
+        (study := optuna.create_study()).optimize(objective)
+        print(len(ended) == len(set(ended)))
+    """
+    yard.write("tune.py", script)
+    assert yard(*RUN, "--total-epochs", 120).out == "True\n"
+    assert resumed(yard) and TrialState.FAIL not in {trial.state for trial in yard.trials()}

@@ -100,7 +100,9 @@ class ClockReadings:
         }
         for frame in stack:
             for name, value in frames.read(frame).items():
-                if is_users_class(type(value)) and not snapshot.reaches(value):
+                if (type(value) is dict or is_users_class(type(value))) and not snapshot.reaches(
+                    value
+                ):
                     holders[f"{frame.f_code.co_qualname}:{name}"] = value
         kinds = {base for each in holders.values() for base in type(each).__mro__}
         by_class = {kind: _assigned_by_class(kind) for kind in filter(is_users_class, kinds)}

@@ -226,6 +226,7 @@ class CheckpointManager:
         if checkpoint is None:
             return False
         self.resumed, self._saved_at = checkpoint, checkpoint.position
+        self._context.drawn |= dict.fromkeys((checkpoint.state or {}).get("params", ()))
         self.data_variables.load_start()
         self.variables.load_files_and_clocks()
         for key in self._parts:

@@ -68,11 +68,16 @@ def test_readings_of_each_clock_keep_their_age(resumed):
     def objective(trial):
         start, date = time.time(), datetime.now(UTC)
         deadline = start + 3 * HOUR
+        outer = {"start": time.time()}
         ages = train(trial, start, Stopwatch())
-        ages += [since(start), (datetime.now(UTC) - date).total_seconds()]
+        ages += [
+            time.time() - outer["start"],
+            since(start),
+            (datetime.now(UTC) - date).total_seconds(),
+        ]
         return list(map(hours, ages)), hours(deadline - time.time())
 
-    assert resumed(objective) == ([1] * 6, 2)
+    assert resumed(objective) == ([1] * 7, 2)
 
 
 class Timer:
