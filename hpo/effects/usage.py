@@ -15,11 +15,12 @@ from typing import TypeGuard
 from ...trials.introspection import is_standard, is_users_class, nested_code
 from ...trials.object_state import Variable, Watched
 from ...trials.snapshot import Snapshot, lineage
-from ...trials.syntax import name_of, source_tree
+from ...trials.syntax import called, name_of, source_tree
 
 # The nearest come first. So many are only reached in a library that is not in site-packages.
 MAX_FUNCTIONS = 500
 _ADDING = ("append", "extend", "add")
+_RECORDING = (*_ADDING, "write", "writerow", "writelines", "to_csv")
 _CHANGING = (*_ADDING, "update", "pop", "insert", "remove", "clear")
 
 
@@ -49,6 +50,23 @@ class Usage:
                 self.uses[name_of(node)].append(node)
         statements = (n for n in self.uses[None] if isinstance(n, ast.Global | ast.Nonlocal))
         self._declared = {name for node in statements for name in node.names}
+
+    @cached_property
+    def asks_for_the_best(self) -> bool:
+        """As in ``trial.study.best_value``."""
+        names = ("best_value", "best_params", "best_trial", "best_trials")
+        owners = (getattr(node, "value", None) for n in names for node in self.uses.get(n, ()))
+        return any("study" in str(name_of(owner)).lower() for owner in owners)
+
+    @cached_property
+    def records_in_finally(self) -> bool:
+        """Whether a ``finally`` adds to a list or a file, or counts."""
+        blocks = (node.finalbody for node in self.uses[None] if isinstance(node, ast.Try))
+        nodes = (node for block in blocks for statement in block for node in ast.walk(statement))
+        return any(
+            type(node) is ast.AugAssign or (type(node) is ast.Call and called(node) in _RECORDING)
+            for node in nodes
+        )
 
     def may_change(self, watched: Watched) -> set[object]:
         """What the code stores into, of this value, unless that is harmless."""

@@ -218,10 +218,6 @@ class TrialVariables:
                 result.data = None
         return result
 
-    def revert(self) -> None:
-        """To how they were at the last ``forget_changes``."""
-        self._last.revert()
-
     def forget_changes(self) -> None:
         self._entries = set(self._lru_entries())
         if self._last.changes():

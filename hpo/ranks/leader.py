@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import psutil
 
 from ...storage.attrs import Outcome
+from ...storage.optuna_private import latest
 from ...trials.context import Decision, Interrupted, Ranks, StepPosition, TrialInfo
 from ...trials.result import RunResult, is_pruning
 from ..worker.messages import Channel, Shutdown
@@ -126,7 +127,7 @@ class Leader(Ranks):
             port=self._rendezvous.port if is_own_group else None,
             study=trial.study.study_name,
             directions=trial.study.directions,
-            params=trial.params,
+            params=dict(latest(trial).params),  # Also those that it has yet to draw again.
             user_attrs=trial.user_attrs,
             study_attrs=trial.study.user_attrs,
         )

@@ -18,6 +18,7 @@ from ...storage.overview import trial_status
 from ...storage.rows.trial_rows import Changes
 from ...storage.snapshots import LiveProgress
 from ...storage.sql.encoding import store_attrs
+from ...storage.trial_folders import has_checkpoint
 from ...storage.write_buffer import WriteBuffer
 from ...trials.context import Decision, EpochResult, Interrupted, TrialContext, TrialInfo
 from ...trials.early_stopping import Direction, EarlyStopping
@@ -50,6 +51,12 @@ class WorkerContext(TrialContext):
         self.reports = PlainReports(buffer, worker.joined.directions, complete)
         self._times = TrialTimes(worker.pausing, buffer.trial)
         self._may_pause = worker.pausing.is_on and not worker.spec.has_callbacks
+        # One that was queued whole may never draw its parameters. One with a checkpoint of its own
+        # may skip some.
+        is_whole = buffer.lease.attempt == 1 and buffer.trial.params
+        if is_whole or (buffer.earlier_reports and not has_checkpoint(info.folder)):
+            self.drawn = dict.fromkeys(buffer.trial.params)
+        self._may_pause &= not is_whole
         is_checked = attrs.PAUSED_AT in buffer.trial.system_attrs and not worker.options.independent
         if is_checked and (file := worker.files.overwritten_by_another()):
             self.why_start_again = f"another trial has written {file} during its pause"
@@ -94,12 +101,17 @@ class WorkerContext(TrialContext):
         if ruling.decision is Decision.PAUSE and self._worker.may_be_dependent():
             self._may_pause = False
             return super().judge(result)
-        if ruling.decision is Decision.PAUSE and self._worker.needs_first_result():
+        if ruling.decision is Decision.PAUSE and self._needs_first_result():
             return Decision.CONTINUE
         if ruling.decision is Decision.PRUNE:
             self._buffer.add(as_changes({attrs.REASON: ruling.reason}))
         self.pause_reason = ruling.reason
         return ruling.decision
+
+    def _needs_first_result(self) -> bool:
+        """Asking for the study's best trial raises until there is one."""
+        is_asked = self._worker.variables.code.asks_for_the_best
+        return is_asked and not self._worker.study.get_trials(False, (TrialState.COMPLETE,))
 
     def on_paused(self) -> None:
         self._buffer.abandoned = True

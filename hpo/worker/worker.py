@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import gc
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -10,7 +9,6 @@ from contextlib import ExitStack, suppress
 from typing import Any, Protocol, TypeVar
 
 import psutil
-from optuna.trial import TrialState
 
 from ...storage.errors import StorageError
 from ...storage.files import remove
@@ -52,7 +50,6 @@ from .supervisor_connection import SupervisorConnection
 T = TypeVar("T")
 
 MAX_GROWTH_BYTES = 1 << 30
-_OF_THE_BEST = ("best_value", "best_params", "best_trial", "best_trials")
 
 
 class CallingProcess(Protocol):
@@ -174,12 +171,8 @@ class Worker:
                     result = attempt.run(cleanup)
             except Interrupted:
                 # What it has changed is in this process alone, and must not reach a later trial.
-                is_seen = not self._caller or (buffer.pause and not self.options.independent)
-                changes = self.variables.changes() if is_seen else VariableChanges()
-                if (changes.dependence or changes.has_appends) and self._caller:
-                    self.variables.revert()  # It had changed nothing until a `finally` ran.
-                elif changes.dependence or changes.has_appends:
-                    attempt.needs_new_process = True
+                changes = VariableChanges() if self._caller else self.variables.changes()
+                attempt.needs_new_process |= bool(changes.dependence or changes.has_appends)
                 raise
             attempt.store_attributes()
             self._have_changes_accepted(number, attempt.error.reason if attempt.error else "")
@@ -225,16 +218,12 @@ class Worker:
         """Whether another trial could see what the running one has changed so far."""
         if self.options.independent:
             return False
+        if self.variables.code.records_in_finally:  # Each pause would add a record.
+            return True
         changes = self.variables.changes()
         is_changed = self._is_dependent or changes.dependence or changes.has_appends
         draws_on = changes.has_draws and not self._assignment.reseeds
         return bool(is_changed or draws_on or self.files.may_be_shared())
-
-    def needs_first_result(self) -> bool:
-        """Whether the objective asks for the best trial, which raises until there is one."""
-        uses = (node for name in _OF_THE_BEST for node in self.variables.code.uses.get(name, ()))
-        is_asked = any(isinstance(node, ast.Attribute) for node in uses)
-        return is_asked and not self.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
 
     def _report_end(self, attempt: Attempt, buffer: WriteBuffer) -> bool:
         """Returns whether this worker is to take no further trial."""

@@ -391,25 +391,40 @@ def test_a_study_of_counted_trials_resumes_some_and_their_set_ups_say_so(yard):
     assert again and again >= {trial.number for trial in resumed(yard)}
 
 
-def test_a_pause_does_not_show_in_parameters_the_best_value_or_a_finally(yard):
+def test_a_pause_does_not_show_in_the_parameters_or_the_best_value(yard):
+    script = """
+        import trialyard
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 1)
+            assert list(trial.params) == list(trial.distributions) == ["x"]
+            assert trial.number == 0 or trial.study.best_value > 0
+            with trialyard.observe(trial, epochs=10) as run:
+                for epoch in run.epochs():
+                    if epoch == 1: trial.suggest_int("late", 1, 2)
+                    run.report(x + trial.params["late"] / 100 + 1 / epoch)
+            return run.best
+    """
+    yard.write("tune.py", script)
+    yard(*RUN, "--total-epochs", 120, "--workers", 1)
+    assert resumed(yard) and TrialState.FAIL not in {trial.state for trial in yard.trials()}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_finally_records_each_trial_once(yard, workers):
     script = """
         import optuna, trialyard
         ended = []
         def objective(trial):
             x = trial.suggest_float("x", 0, 1)
-            assert list(trial.params) == list(trial.distributions) == ["x"]
-            assert trial.number == 0 or trial.study.best_value > 0
             try:
                 with trialyard.observe(trial, epochs=10) as run:
                     for epoch in run.epochs():
-                        if epoch == 1: trial.suggest_int("late", 1, 2)
-                        run.report(x + trial.params["late"] / 100 + 1 / epoch)
+                        run.report(x + 1 / epoch)
             finally:
                 ended.append(trial.number)
             return run.best
-        (study := optuna.create_study()).optimize(objective)
-        print(len(ended) == len(set(ended)))
+        optuna.create_study().optimize(objective, n_trials=20)
+        print(ended == list(range(20)))
     """
     yard.write("tune.py", script)
-    assert yard(*RUN, "--total-epochs", 120).out == "True\n"
-    assert resumed(yard) and TrialState.FAIL not in {trial.state for trial in yard.trials()}
+    assert yard(*RUN, "--workers", workers).out == "True\n"

@@ -12,6 +12,7 @@ from tempfile import SpooledTemporaryFile
 from types import FrameType, FunctionType
 from typing import Any, Protocol
 
+import cloudpickle
 import numpy as np
 
 from ...storage.attrs import users_own
@@ -107,7 +108,7 @@ class UserAttrs:
         for key, text in state.items():
             if repr(json.loads(text)) != repr(values[key]):
                 with suppress(Exception):
-                    data = signed(pickle.dumps(values[key]), self._secret)
+                    data = signed(cloudpickle.dumps(values[key]), self._secret)
                     state[key] = np.frombuffer(data, np.uint8)
         return state | {_KEYS: list(values)}
 

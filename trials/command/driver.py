@@ -133,7 +133,7 @@ def run_checked(
     """
     if (ranks := context_of(trial).ranks.size) > 1:
         raise ValueError(failures.one_command_for_all_ranks(ranks))
-    params = {} if trial is None else trial.params
+    params = {} if trial is None else context_of(trial).stock(trial).params
     values = {**{name: str(value) for name, value in params.items()}, **texts}
     used = checks.placeholders(options.templates, {*values, *checks.BUILT_IN})
     if "seed" in used:
