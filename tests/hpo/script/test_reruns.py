@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import textwrap
 
 import optuna
 import pytest
@@ -707,3 +708,31 @@ def test_a_study_in_memory_finds_its_winners_folder_under_any_dir(yard):
     """
     yard.write("tune.py", script)
     assert yard("run", "tune.py", "--dir", "elsewhere").out == "weights\n"
+
+
+def test_parameters_that_a_trial_will_not_draw_again_stay_in_sight(yard):
+    script = """
+        import optuna, os, trialyard
+        def objective(trial):
+            if "queued" in trial.params:
+                return trial.params["queued"]
+            if not (own := trialyard.trial_dir(trial) / "checkpoint").exists():
+                trial.suggest_int("late", 2, 2)
+                trial.report(1.0, 0)
+                own.touch()
+                hold("saved")
+            return trial.params["late"]
+        study, space = optuna.create_study(), {"queued": optuna.distributions.IntDistribution(0, 9)}
+        waiting = optuna.trial.TrialState.WAITING
+        whole = optuna.create_trial(state=waiting, params={"queued": 1}, distributions=space)
+        study.add_trial(whole)
+        study.optimize(objective, n_trials=2)
+        print([trial.value for trial in study.trials])
+    """
+    yard.write("tune.py", HOLD + textwrap.dedent(script))
+    yard.hold("saved")
+    run = yard.start("run", "tune.py")
+    process = yard.held("saved")
+    wait_until(lambda: yard.trials()[-1].intermediate_values)
+    process.kill()
+    assert run.finish().out == "[1.0, 2.0]\n"

@@ -3,10 +3,13 @@
 import json
 import shutil
 import signal
+from functools import partial
 
 import pytest
 from objectives import HOLD
 
+from trialyard.hpo.study.config import RunnerConfig, Target
+from trialyard.hpo.study.run_record import RunRecord
 from trialyard.storage.files import relocated
 
 SCRIPT = """
@@ -106,3 +109,24 @@ def test_a_runner_in_another_folder_is_refused_for_that_folders_data(yard):
     yard.dir = yard.dir.with_name("other")
     yard.write("data.txt", "2")
     assert "Changed since: data.txt" in yard(*words, 2, code=2).err
+
+
+def test_another_checkout_that_links_to_the_same_runs_is_no_copy(yard):
+    yard.write("tune.py", SCRIPT)
+    yard.write("data.txt", "1")
+    yard("run", "tune.py")
+    old = work_in_a_new_place(yard, partial(shutil.copytree, ignore=lambda *_: ["runs"]))
+    (yard.dir / "runs").symlink_to(old / "runs")
+    yard.write("data.txt", "100")
+    assert ": 1.0 (in the study: 1.0)" in yard("replay").out
+
+
+def test_a_run_is_found_after_its_runs_or_its_whole_project_have_moved(tmp_path):
+    def options(project, root):
+        return RunnerConfig(target=Target(file=tmp_path / project / "s.py"), root=tmp_path / root)
+
+    RunRecord(seed=7).save(options("a", "a/runs"))
+    shutil.copytree(tmp_path / "a/runs", tmp_path / "disk/big/runs")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for moved in (options("a", "disk/big/runs"), options("b", "b/runs")):
+        assert RunRecord.load(moved).seed == 7
