@@ -56,6 +56,14 @@ _OPENERS_IN_C = (
     ("polars", "DataFrame.write_csv", 1, "w"),
 )
 
+SCALES: tuple[Callable[[float], float], ...] = (
+    float,
+    lambda score: 100 * score,
+    lambda score: math.sqrt(abs(score)),
+    lambda score: math.exp(min(score, 700)),
+)
+"""What an objective may return for a score: the same, a percentage, an RMSE or a perplexity."""
+
 _is_close = partial(math.isclose, rel_tol=1e-6)  # Either may have had 32 bits.
 
 StepPosition = tuple[int, int, int]
@@ -301,8 +309,8 @@ def _user_attrs(trial: Any) -> Mapping[str, Any]:
 
 def forms_of(score: float) -> list[float]:
     """What an objective may make of it: its negative, an error, a percentage, an RMSE."""
-    root, perplexity = math.sqrt(abs(score)), math.exp(min(score, 700))
-    return [score, -score, 1 - score, 100 * score, 100 - score, 100 * (1 - score), root, perplexity]
+    reversed_forms = [-score, 1 - score, 100 - score, 100 * (1 - score)]
+    return [scale(score) for scale in SCALES] + reversed_forms
 
 
 def _is_rounded(value: float, exact: float) -> bool:

@@ -9,6 +9,7 @@ import random
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from types import FrameType, ModuleType
 from typing import Any
@@ -97,6 +98,10 @@ def _replace_system_entropy() -> None:
     numpy.random.bit_generator.randbits = entropy.bits  # type: ignore[attr-defined]
 
 
+_for_torch: list[Callable[[ModuleType], None]] = []
+"""The latest seeding, while torch is not imported. An objective without torch never pays for it."""
+
+
 def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
     """Seed Python and NumPy, and torch now or whenever it is imported.
 
@@ -117,4 +122,9 @@ def seed_globals(seed: int, *, numbers_hooks: bool = False) -> None:
 
     random.seed(seed)
     numpy.random.seed(seed)
-    register_post_import_hook(seed_torch, "torch")  # An objective without torch never pays for it.
+    if torch := sys.modules.get("torch"):
+        seed_torch(torch)
+        return
+    if not _for_torch:
+        register_post_import_hook(lambda torch: _for_torch.pop()(torch), "torch")
+    _for_torch[:] = [seed_torch]

@@ -14,7 +14,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import count
@@ -133,8 +133,8 @@ def _with_reports(
     locator: StudyLocator, trials: list[FrozenTrial], also: Iterable[int] = ()
 ) -> StudyResults:
     """Reports are read for the leaders, for those that noted no best one, and ``also`` these."""
-    study = optuna.Study(locator.key.name, locator.opened)
-    also = {*also, *(trial.number for trial in StudyResults.of(study, trials).leaders)}
+    study = StudyResults.of(optuna.Study(locator.key.name, locator.opened), trials)
+    also = {*also, *(trial.number for trial in study.leaders)}
 
     def needs_reports(trial: FrozenTrial) -> bool:
         noted = trial.user_attrs
@@ -143,7 +143,7 @@ def _with_reports(
 
     wanted = list(map(trial_id_of, filter(needs_reports, trials)))
     whole = {trial.number: trial for trial in locator.read(partial(read_trials, trial_ids=wanted))}
-    return StudyResults.of(study, [whole.get(trial.number, trial) for trial in trials])
+    return replace(study, trials=[whole.get(trial.number, trial) for trial in trials])
 
 
 def _cell(value: Any) -> str:

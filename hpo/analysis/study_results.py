@@ -18,6 +18,7 @@ from ...storage.attrs import Outcome
 from ...storage.optuna_private import constraints_of, is_feasible, storage_of, study_id_of
 from ...storage.overview import best_places, trial_status
 from ...storage.snapshots import TrialStatus
+from ...trials.context import SCALES
 from ..policy.curves import TrialCurve
 from ..policy.history import BEST
 from .confirmation import Confirmation
@@ -27,13 +28,6 @@ INFEASIBLE = "infeasible"
 JUDGED = (TrialState.COMPLETE, TrialState.PRUNED)
 _LARGEST = 1e300  # Beyond it, the difference of two values overflows.
 _COMPARABLE = 0.25  # A value within this share of its trial's reports is on their scale.
-# The same, a percentage, an RMSE and a perplexity.
-_SCALES: tuple[Callable[[float], float], ...] = (
-    float,
-    lambda score: 100 * score,
-    lambda score: math.sqrt(abs(score)),
-    lambda score: math.exp(min(score, 700)),
-)
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
@@ -115,7 +109,7 @@ class StudyResults:
             is_close = partial(math.isclose, rel_tol=share, abs_tol=1e-9)
             return [any(is_close(value, scale(each)) for each in ends) for value, ends in found]
 
-        exact = (scale for scale in _SCALES if all(fits(scale, 1e-3)))
+        exact = (scale for scale in SCALES if all(fits(scale, 1e-3)))
         # A score on a test set, or with a small penalty, can still be compared with the reports.
         return next(exact, float if any(fits(float, _COMPARABLE)) else None)
 

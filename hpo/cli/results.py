@@ -62,17 +62,17 @@ def best_command(
 
     if (out and top) or (number is not None and not out):
         raise click.UsageError("--out takes one trial: the best, or that of --trial.")
-    ranking, is_one = ranking_of(locator), out or (not top and handed_over(locator) is not None)
+    ranking = ranking_of(locator)
+    number = number if out or top else handed_over(locator)
+    if is_one := out or number is not None:
+        trials = [chosen_trial(locator, number, how="with --trial")]
+    else:
+        trials = read_ranked(locator, [*ranking.best, *ranking.others][: top or len(ranking.best)])
     if out:
         from ..analysis.bundle import write_bundle
 
-        trials = [chosen_trial(locator, number, how="with --trial")]
         said = write_bundle(locator, trials[0], out.expanduser().absolute())
         say(f"Wrote the folder {out}. {said} Its README.md says what to do.", err=True)
-    elif is_one:
-        trials = [chosen_trial(locator, None, how="")]
-    else:
-        trials = read_ranked(locator, [*ranking.best, *ranking.others][: top or len(ranking.best)])
     results = [result_of(locator, trial) for trial in trials]
     has_front = len(trials[0].values or ()) > 1 and not is_one
     noted = locator.read(lambda s: system_attr_values(s, locator.key.study_id, attrs.CODE_VERSION))

@@ -181,11 +181,11 @@ def _first_of(files: list[Path], own: tuple[Any, ...]) -> tuple[Any, ...]:
     first = None
     for file in files:
         with suppress(Exception):  # The checksums then show whether the workers agree.
-            if not read_own_pickle(file):  # Another may be in the middle of writing it.
+            if not (stored := read_own_pickle(file)):  # Another may be in the middle of writing it.
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with file.open("ab", buffering=0) as opened:
                     opened.write(pickle.dumps((VERSION, first or own)))
-            if first is None and (stored := read_own_pickle(file)):
+            if first is None and (stored := stored or read_own_pickle(file)):
                 version, entry = stored
                 first = entry if version == VERSION else None
     return first or own

@@ -266,8 +266,10 @@ def note_read_files(
         older = older[: max(MAX_FILES - len(marks), 0)]
         marks |= {str(path): _mark_now(path) for path in older}
         # By such a name, a runner in another folder would read that folder's file.
-        if relative and (stored_command(study_folder) or {}).get("cwd") == str(Path.cwd()):
-            marks |= {str(p): _mark_now(p.absolute()) for p in relative if p.absolute() in older}
+        by_name = {str(p): marks[str(p.absolute())] for p in relative if p.absolute() in older}
+        is_new = not by_name.items() <= marks.items()
+        if is_new and (stored_command(study_folder) or {}).get("cwd") == str(Path.cwd()):
+            marks |= by_name
         if marks != known:
             with atomic_write(study_folder / READ_FILES, sync=False) as file:
                 project = project_of(study_folder)

@@ -347,8 +347,9 @@ def _finds_code_by_name(options: CommandOptions, files: Iterable[str | Path]) ->
 
 
 def _check_no_edited_module(options: CommandOptions) -> None:
-    edited = [path.name for path in edited_files(submitted_copies()) if path.suffix == ".py"]
-    if edited and (what := _finds_code_by_name(options, submitted_copies())):
+    copies = submitted_copies()
+    edited = [path.name for path in edited_files(copies) if path.suffix == ".py"]
+    if edited and (what := _finds_code_by_name(options, copies)):
         raise ValueError(
             f"Changed since the study ran: {', '.join(edited[:5])}, and {what} can't run the "
             "study's copy. Put that back, or name the sweep file to use what is there now."

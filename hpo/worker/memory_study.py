@@ -9,7 +9,6 @@ import copy
 import hashlib
 import json
 import logging
-import os
 import pickle
 from collections.abc import Collection
 from contextlib import suppress
@@ -23,7 +22,7 @@ from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial
 
 from ...storage import attrs
-from ...storage.files import atomic_write
+from ...storage.files import atomic_write, read_own_pickle
 from ...storage.optuna_private import rebind, storage_of, study_id_of, trial_id_of
 from ...storage.optuna_storage import Storage, database_of
 from ...storage.sql.encoding import store_json
@@ -141,8 +140,8 @@ def keep_objects(storage: BaseStorage, study_folder: Path) -> None:
             with suppress(Exception):
                 status = file.stat()
                 is_known = _loaded.get(file, [None])[0] == status.st_mtime_ns
-                if not is_known and status.st_uid == os.getuid():  # A pickle can run code.
-                    _, key, value = pickle.loads(file.read_bytes())
+                if not is_known:
+                    _, key, value = read_own_pickle(file)
                     _loaded[file] = status.st_mtime_ns, key, value
                 _, key, value = _loaded[file]
                 found.setdefault(file.name.partition("-")[0], {})[key] = value

@@ -87,10 +87,8 @@ class ClockReadings:
     """Those in the functions that a trial is in, and in the objects that a snapshot watches."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._context, stack = (
-            current_context() or _OUTSIDE_RUNNER,
-            list(frames.frames_of_trial(is_users)),
-        )
+        self._context = current_context() or _OUTSIDE_RUNNER
+        stack = list(frames.frames_of_trial(is_users))
         # An object that all trials share may hold the whole study's deadline.
         holders = {
             each.path: each.value
@@ -100,9 +98,8 @@ class ClockReadings:
         }
         for frame in stack:
             for name, value in frames.read(frame).items():
-                if (type(value) is dict or is_users_class(type(value))) and not snapshot.reaches(
-                    value
-                ):
+                may_hold = type(value) is dict or is_users_class(type(value))
+                if may_hold and not snapshot.reaches(value):
                     holders[f"{frame.f_code.co_qualname}:{name}"] = value
         kinds = {base for each in holders.values() for base in type(each).__mro__}
         by_class = {kind: _assigned_by_class(kind) for kind in filter(is_users_class, kinds)}

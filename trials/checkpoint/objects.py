@@ -99,12 +99,12 @@ class UserAttrs:
         self._at_start: dict[str, str] = {}
 
     def end_set_up(self) -> None:
-        self._at_start = self._as_json()
+        self._at_start = _as_json(self._values())
 
     def state_dict(self) -> dict[str, Any]:
         """Each is a text of JSON, or a signed pickle if JSON would change it, as a tuple."""
         values = self._values()
-        state: dict[str, Any] = dict(self._as_json().items() - self._at_start.items())
+        state: dict[str, Any] = dict(_as_json(values).items() - self._at_start.items())
         for key, text in state.items():
             if repr(json.loads(text)) != repr(values[key]):
                 with suppress(Exception):
@@ -137,12 +137,13 @@ class UserAttrs:
     def _values(self) -> dict[str, Any]:
         return users_own(self._own()) if self._trial else {}
 
-    def _as_json(self) -> dict[str, str]:
-        texts = {}
-        for key, value in self._values().items():
-            with suppress(TypeError, ValueError):  # A model or its weights, say.
-                texts[key] = json.dumps(value, default=np.generic.item)
-        return texts
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, str]:
+    texts = {}
+    for key, value in values.items():
+        with suppress(TypeError, ValueError):  # A model or its weights, say.
+            texts[key] = json.dumps(value, default=np.generic.item)
+    return texts
 
 
 class UserObjects:
@@ -187,19 +188,13 @@ class UserObjects:
 
     def _statistics(self) -> dict[str, Any]:
         """The models' small buffers, such as batch norm's, of which each rank may have its own."""
-        buffers = (
-            each for name, model in self._modules.items() for each in model.named_buffers(name)
-        )
-        made = (
-            (name, each)
-            for name, each in buffers
-            if not is_a(each, "torch.nn", "UninitializedBuffer")
-        )
-        return {
-            name: each
-            for name, each in made
-            if each.numel() <= _LARGEST_STATISTIC and not each.is_sparse
-        }
+        found = {}
+        for root, model in self._modules.items():
+            for name, buffer in model.named_buffers(root):
+                is_dense = not (is_a(buffer, "torch.nn", "UninitializedBuffer") or buffer.is_sparse)
+                if is_dense and buffer.numel() <= _LARGEST_STATISTIC:
+                    found[name] = buffer
+        return found
 
     def _load_statistics(self, checkpoint: Checkpoint) -> None:
         saved = (checkpoint.state or {}).get("buffers", {})

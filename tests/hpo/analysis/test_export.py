@@ -147,3 +147,14 @@ def test_no_best_yet(desk):
     desk.new_study(None)
     assert "is complete yet" in desk("best", code=2).stderr
     assert json.loads(desk("export", "--format", "json").stdout) == []
+
+
+def test_a_trial_that_is_pruned_before_its_constraint_is_not_called_feasible(desk):
+    desk.new_study(None, directions=["minimize"])
+    for constraint in (-1.0, None):
+        trial = desk.study.ask()
+        if constraint is not None:
+            trial.set_constraint("size", constraint)
+        desk.study.tell(trial, state=TrialState.PRUNED)
+    exported = json.loads(desk("export", "--format", "json").stdout)
+    assert [trial["feasible"] for trial in exported] == [True, None]

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 from objectives import HOLD
+from yard import wait_until
 
 from trialyard.hpo.study.config import RunnerConfig, Target
 from trialyard.hpo.study.run_record import RunRecord
@@ -69,6 +70,7 @@ def objective(trial):
     run = yard.start(*(words := ("run", "tune.py", "--direction=minimize", "--trials=1")))
     yard.held("second")
     run.send_signal(signal.SIGTERM)
+    wait_until(lambda: "Stopping" in run.err)
     yard.release("second")
     run.wait()
     before = contents(old := work_in_a_new_place(yard, shutil.copytree))
